@@ -1,0 +1,190 @@
+//! Control groups, v1 and v2 behind one type.
+
+mod discover;
+mod gauges;
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+pub use gauges::Gauges;
+use rustix::process::{Pid, PidfdFlags, Signal};
+use serde::{Deserialize, Serialize};
+
+const CPU_PERIOD: Duration = Duration::from_millis(100);
+const REMOVAL_PATIENCE: Duration = Duration::from_secs(10);
+
+/// One group: a directory on v2, a directory for each controller on v1.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Group {
+    V1 { memory: PathBuf, pids: PathBuf, cpuacct: PathBuf, cpu: Option<PathBuf> },
+    V2 { dir: PathBuf, cpu: bool },
+}
+
+impl Group {
+    /// Names a group below this one without making it.
+    pub fn child(&self, name: &str) -> Group {
+        match self {
+            Group::V1 { memory, pids, cpuacct, cpu } => Group::V1 {
+                memory: memory.join(name),
+                pids: pids.join(name),
+                cpuacct: cpuacct.join(name),
+                cpu: cpu.as_ref().map(|cpu| cpu.join(name)),
+            },
+            Group::V2 { dir, cpu } => Group::V2 { dir: dir.join(name), cpu: *cpu },
+        }
+    }
+
+    pub fn limits_cpu(&self) -> bool {
+        matches!(self, Group::V1 { cpu: Some(_), .. } | Group::V2 { cpu: true, .. })
+    }
+
+    fn dirs(&self) -> Vec<&Path> {
+        let mut dirs: Vec<&Path> = match self {
+            Group::V1 { memory, pids, cpuacct, cpu } => {
+                [memory, pids, cpuacct].into_iter().chain(cpu).map(PathBuf::as_path).collect()
+            }
+            Group::V2 { dir, .. } => vec![dir],
+        };
+        // Controllers may share a mount, as `cpu,cpuacct` usually do.
+        dirs.sort_unstable();
+        dirs.dedup();
+        dirs
+    }
+
+    /// Makes the group, barred from swap so that its memory limit means what it says.
+    pub fn create(&self) -> Result<()> {
+        for dir in self.dirs() {
+            fs::create_dir(dir).with_context(|| format!("making the cgroup {}", dir.display()))?;
+        }
+        match self {
+            Group::V1 { memory, .. } => write(memory, "memory.swappiness", "0"),
+            // The file is absent where the kernel cannot swap.
+            Group::V2 { dir, .. } if dir.join("memory.swap.max").exists() => {
+                write(dir, "memory.swap.max", "0")
+            }
+            Group::V2 { .. } => Ok(()),
+        }
+    }
+
+    /// Lets the groups below this one have limits. On v2 that needs this one to hold no process.
+    pub fn delegate(&self) -> Result<()> {
+        self.switch_controllers('+')
+    }
+
+    /// Undoes [`Group::delegate`], so that the group can hold processes again.
+    pub fn undelegate(&self) -> Result<()> {
+        self.switch_controllers('-')
+    }
+
+    fn switch_controllers(&self, sign: char) -> Result<()> {
+        let Group::V2 { dir, cpu } = self else { return Ok(()) };
+        let cpu = if *cpu { format!("{sign}cpu") } else { String::new() };
+        write(dir, "cgroup.subtree_control", &format!("{sign}memory {sign}pids {cpu}"))
+    }
+
+    /// Moves the calling process, with all its threads, into the group.
+    pub fn join(&self) -> Result<()> {
+        self.dirs().into_iter().try_for_each(|dir| write(dir, "cgroup.procs", "0"))
+    }
+
+    /// On v1, lowering the limit below what cannot be reclaimed fails with `EBUSY`.
+    pub fn set_memory(&self, bytes: u64) -> Result<()> {
+        match self {
+            Group::V1 { memory, .. } => write(memory, "memory.limit_in_bytes", &bytes.to_string()),
+            Group::V2 { dir, .. } => write(dir, "memory.max", &bytes.to_string()),
+        }
+    }
+
+    pub fn set_processes(&self, count: u32) -> Result<()> {
+        let (Group::V1 { pids: dir, .. } | Group::V2 { dir, .. }) = self;
+        write(dir, "pids.max", &count.to_string())
+    }
+
+    /// Does nothing unless [`Group::limits_cpu`].
+    pub fn set_cpus(&self, cpus: f64) -> Result<()> {
+        let quota = CPU_PERIOD.mul_f64(cpus).as_micros().to_string();
+        match self {
+            Group::V1 { cpu: Some(dir), .. } => write(dir, "cpu.cfs_quota_us", &quota),
+            Group::V2 { dir, cpu: true } => write(dir, "cpu.max", &quota),
+            _ => Ok(()),
+        }
+    }
+
+    /// Files by which a process with one thread joins the group: it writes `0` to each.
+    ///
+    /// Unlike a directory, they give whoever holds them no path to the host's files.
+    pub fn entrances(&self) -> Result<Vec<OwnedFd>> {
+        // `tasks` spares v1 the system-wide lock that moving a whole process takes.
+        let name = if matches!(self, Group::V1 { .. }) { "tasks" } else { "cgroup.procs" };
+        self.dirs().into_iter().map(|dir| Ok(open(dir, name, true)?.into())).collect()
+    }
+
+    pub fn gauges(&self) -> Result<Gauges> {
+        let files: [(&Path, _); 4] = match self {
+            Group::V1 { memory, pids, cpuacct, .. } => [
+                (cpuacct, "cpuacct.usage"),
+                (memory, "memory.stat"),
+                (memory, "memory.oom_control"),
+                (pids, "pids.events"),
+            ],
+            Group::V2 { dir, .. } => {
+                [(dir, "cpu.stat"), (dir, "memory.stat"), (dir, "memory.events"), (dir, "pids.events")]
+            }
+        };
+        let files = files.iter().map(|(dir, name)| Ok(open(dir, name, false)?.into()));
+        Gauges::take(&mut files.collect::<Result<Vec<OwnedFd>>>()?.into_iter())
+    }
+
+    /// Removes the group and those below it, killing whatever is still in them.
+    pub fn remove(&self) -> Result<()> {
+        let deadline = Instant::now() + REMOVAL_PATIENCE;
+        self.dirs().into_iter().try_for_each(|dir| remove_dir(dir, deadline))
+    }
+}
+
+fn remove_dir(dir: &Path, deadline: Instant) -> Result<()> {
+    loop {
+        match fs::remove_dir(dir) {
+            Err(error) if error.kind() == io::ErrorKind::ResourceBusy && Instant::now() < deadline => {}
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                bail!("removing the cgroup {}: {error}", dir.display())
+            }
+            _ => return Ok(()),
+        }
+        kill_members(dir);
+        for entry in fs::read_dir(dir)?.flatten().filter(|entry| entry.path().is_dir()) {
+            remove_dir(&entry.path(), deadline)?;
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+fn kill_members(dir: &Path) {
+    let members = || -> Vec<Pid> {
+        let list = fs::read_to_string(dir.join("cgroup.procs")).unwrap_or_default();
+        list.lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect()
+    };
+    let open = |pid| Some((pid, rustix::process::pidfd_open(pid, PidfdFlags::empty()).ok()?));
+    let opened: Vec<_> = members().into_iter().filter_map(open).collect();
+    // Listing again proves that no pid was reused by a stranger before it was opened.
+    let still = members();
+    for (_, process) in opened.iter().filter(|(pid, _)| still.contains(pid)) {
+        // It may have ended by itself.
+        let _ = rustix::process::pidfd_send_signal(process, Signal::KILL);
+    }
+}
+
+fn open(dir: &Path, name: &str, writable: bool) -> Result<File> {
+    let path = dir.join(name);
+    let file = File::options().read(!writable).write(writable).open(&path);
+    file.with_context(|| format!("opening {}", path.display()))
+}
+
+fn write(dir: &Path, name: &str, value: &str) -> Result<()> {
+    io::Write::write_all(&mut open(dir, name, true)?, value.as_bytes())
+        .with_context(|| format!("writing {value} to {}", dir.join(name).display()))
+}

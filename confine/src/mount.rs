@@ -1,0 +1,63 @@
+//! Mount calls whose errors say what was being mounted.
+
+use std::ffi::CString;
+use std::fs::{self, File};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use rustix::fs::StatVfsMountFlags;
+pub use rustix::mount::MountFlags;
+use rustix::mount::{MountPropagationFlags, UnmountFlags};
+
+/// No setuid programs and no devices.
+pub const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
+
+/// Mounts a new file system, making the directory if it is missing.
+pub fn new(kind: &str, source: &str, target: &str, flags: MountFlags, options: &str) -> Result<()> {
+    let context = || format!("mounting {kind} on {target}");
+    fs::create_dir_all(target).with_context(context)?;
+    rustix::mount::mount(source, target, kind, flags, CString::new(options)?.as_c_str()).with_context(context)
+}
+
+/// Shows `source`, without the mounts below it, at `target`, which is made if it is missing.
+pub fn bind(source: impl AsRef<Path>, target: impl AsRef<Path>) -> Result<()> {
+    let (source, target) = (source.as_ref(), target.as_ref());
+    let context = || format!("binding {} to {}", source.display(), target.display());
+    if source.is_dir() {
+        fs::create_dir_all(target).with_context(context)?;
+    } else if !target.exists() {
+        File::create(target).with_context(context)?;
+    }
+    rustix::mount::mount_bind(source, target).with_context(context)
+}
+
+/// Shows `source` and the mounts below it at `target`.
+pub fn bind_tree(source: &str, target: &str) -> Result<()> {
+    rustix::mount::mount_bind_recursive(source, target)
+        .with_context(|| format!("binding {source} to {target}"))
+}
+
+pub fn make_read_only(target: impl AsRef<Path>) -> Result<()> {
+    let target = target.as_ref();
+    let context = || format!("making {} read-only", target.display());
+    // A user namespace may not clear the flags that a mount came with.
+    let current = rustix::fs::statvfs(target).with_context(context)?.f_flag;
+    let mut flags = MountFlags::BIND | MountFlags::RDONLY | INERT;
+    flags.set(MountFlags::NOEXEC, current.contains(StatVfsMountFlags::NOEXEC));
+    rustix::mount::mount_remount(target, flags, "").with_context(context)
+}
+
+/// Stops this namespace's mounts from reaching its parent's, and the reverse.
+pub fn make_private() -> Result<()> {
+    rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
+        .context("making mounts private")
+}
+
+/// Makes the mount at `root` the root of every process in this namespace, and detaches the old one.
+pub fn pivot(root: impl AsRef<Path>) -> Result<()> {
+    std::env::set_current_dir(root).context("entering the new root")?;
+    // Stacking the old root on the new one needs no directory to put it in.
+    rustix::process::pivot_root(".", ".").context("pivoting to the new root")?;
+    rustix::mount::unmount(".", UnmountFlags::DETACH).context("detaching the old root")?;
+    Ok(std::env::set_current_dir("/")?)
+}

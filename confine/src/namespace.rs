@@ -1,0 +1,81 @@
+//! Making namespaces, and the processes that live in them.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use anyhow::{Context, Result};
+use rustix::event::{PollFd, PollFlags};
+use rustix::process::{Gid, Pid, PidfdFlags, Signal, Uid, WaitOptions};
+pub use rustix::thread::UnshareFlags as Namespaces;
+
+use crate::check;
+use crate::tube::Tube;
+
+/// Every namespace that a container has.
+pub const CONTAINER: Namespaces = Namespaces::NEWUSER
+    .union(Namespaces::NEWNS)
+    .union(Namespaces::NEWPID)
+    .union(Namespaces::NEWNET)
+    .union(Namespaces::NEWIPC)
+    .union(Namespaces::NEWUTS)
+    .union(Namespaces::NEWCGROUP);
+
+pub fn unshare(namespaces: Namespaces) -> io::Result<()> {
+    // SAFETY: only `FILES`, masked off here, could invalidate descriptors that another thread owns.
+    Ok(unsafe { rustix::thread::unshare_unsafe(namespaces & CONTAINER) }?)
+}
+
+/// Forks into new namespaces, returning the child's pid to the parent. Fails if the caller has threads.
+pub fn fork_into(namespaces: Namespaces) -> io::Result<Option<Pid>> {
+    // SAFETY: this changes nothing; the kernel refuses it exactly when the process has other threads.
+    check(unsafe { libc::unshare(libc::CLONE_THREAD) })?;
+    let flags = libc::c_long::from((namespaces & CONTAINER).bits()) | libc::c_long::from(libc::SIGCHLD);
+    // SAFETY: no thread exists that could hold a lock, and with no stack and no shared memory `clone`
+    // behaves as `fork` does. The C library's `fork` cannot make namespaces.
+    let pid = check(unsafe { libc::syscall(libc::SYS_clone, flags, 0usize, 0usize, 0usize, 0usize) })?;
+    Ok(Pid::from_raw(i32::try_from(pid).map_err(io::Error::other)?))
+}
+
+/// Enters a user namespace and `others`, then waits until the parent has written the id maps.
+pub fn enter_mapped(parent: &Tube, others: Namespaces) -> Result<()> {
+    let entered = unshare(Namespaces::NEWUSER | others);
+    parent.send(&entered.as_ref().map_err(io::Error::to_string), &[])?;
+    entered.context("making a user namespace")?;
+    parent.receive::<()>().context("waiting for the id maps")?;
+    Ok(())
+}
+
+/// Takes the ids that the user namespace calls `id`.
+pub fn take_ids(id: u32) -> Result<()> {
+    // A namespace with a single id forbids this, and then the groups are not ours to drop.
+    if std::fs::read("/proc/self/setgroups").is_ok_and(|rule| rule.starts_with(b"allow")) {
+        rustix::thread::set_thread_groups(&[]).context("dropping groups")?;
+    }
+    let (uid, gid) = (Uid::from_raw(id), Gid::from_raw(id));
+    rustix::thread::set_thread_res_gid(gid, gid, gid).context("changing gid")?;
+    rustix::thread::set_thread_res_uid(uid, uid, uid).context("changing uid")
+}
+
+/// Which side of [`fork_init`] this is.
+#[derive(Debug)]
+pub enum Side {
+    /// PID 1 of the new namespace.
+    Init,
+    /// The original process, after the whole namespace has ended with this exit code.
+    Outside(u8),
+}
+
+/// Forks the init of a new PID namespace, which is killed, with all below it, when `parent` hangs up.
+pub fn fork_init(parent: &Tube) -> Result<Side> {
+    let Some(pid) = fork_into(Namespaces::NEWPID).context("making a PID namespace")? else {
+        rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+        return Ok(Side::Init);
+    };
+    let init: OwnedFd = rustix::process::pidfd_open(pid, PidfdFlags::empty())?;
+    let mut watched = [PollFd::new(&init, PollFlags::IN), PollFd::new(parent, PollFlags::RDHUP)];
+    rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, None))?;
+    rustix::process::kill_process(pid, Signal::KILL)?;
+    let status = rustix::process::waitpid(Some(pid), WaitOptions::empty())?.context("no status")?.1;
+    let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
+    Ok(Side::Outside(code.and_then(|code| u8::try_from(code).ok()).unwrap_or(u8::MAX)))
+}

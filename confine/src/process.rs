@@ -1,0 +1,175 @@
+//! Starting children with fewer rights, and hearing of their end.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus};
+use std::time::Duration;
+
+use rustix::process::{Gid, Resource, Rlimit, Uid};
+use rustix::thread::{CapabilitySet, CapabilitySets};
+
+use crate::check;
+use crate::namespace::{Namespaces, unshare};
+
+/// What a child does to itself between `fork` and `exec`, in the order of these fields.
+#[derive(Debug, Default)]
+pub struct Confinement {
+    /// From [`crate::cgroup::Group::entrances`].
+    pub cgroup: Vec<OwnedFd>,
+    pub namespaces: Option<Namespaces>,
+    /// Soft and hard values.
+    pub rlimits: Vec<(Resource, u64, u64)>,
+    /// Become this uid and gid, with no capabilities and no way to gain any.
+    pub user: Option<u32>,
+}
+
+impl Confinement {
+    /// The child also leads a new session, out of reach of the terminal's signals.
+    pub fn apply_to(self, command: &mut Command) {
+        // SAFETY: `enter` makes only system calls: it takes no lock and allocates nothing.
+        unsafe { command.pre_exec(move || self.enter()) };
+    }
+
+    fn enter(&self) -> io::Result<()> {
+        set_signal_mask(libc::SIG_SETMASK, None)?;
+        rustix::process::setsid()?;
+        for entrance in &self.cgroup {
+            rustix::io::write(entrance, b"0")?;
+        }
+        if let Some(namespaces) = self.namespaces {
+            unshare(namespaces)?;
+        }
+        for &(resource, soft, hard) in &self.rlimits {
+            rustix::process::setrlimit(resource, Rlimit { current: Some(soft), maximum: Some(hard) })?;
+        }
+        self.user.map_or(Ok(()), drop_privileges)
+    }
+}
+
+/// Becomes `id` for good. Call it only in a process with one thread.
+pub fn drop_privileges(id: u32) -> io::Result<()> {
+    for capability in 0..libc::c_ulong::from(u64::BITS) {
+        // SAFETY: this `prctl` takes integers only. rustix knows no capability newer than itself.
+        match check(unsafe { libc::prctl(libc::PR_CAPBSET_DROP, capability) }) {
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => break,
+            other => other?,
+        };
+    }
+    let (uid, gid) = (Uid::from_raw(id), Gid::from_raw(id));
+    rustix::thread::set_thread_res_gid(gid, gid, gid)?;
+    rustix::thread::set_thread_res_uid(uid, uid, uid)?;
+    let none = CapabilitySet::empty();
+    rustix::thread::set_capabilities(
+        None,
+        CapabilitySets { effective: none, permitted: none, inheritable: none },
+    )?;
+    Ok(rustix::thread::set_no_new_privs(true)?)
+}
+
+/// Has the kernel kill `pid` when the last writer of `pipe` closes, however that writer ends.
+///
+/// `pid` must hold this very read end. Unlike a parent-death signal, this survives a change of uid.
+pub fn kill_on_close(pipe: BorrowedFd<'_>, pid: u32) -> io::Result<()> {
+    const F_SETSIG: libc::c_int = 10;
+    let pid = libc::c_int::try_from(pid).map_err(io::Error::other)?;
+    let flags = libc::O_ASYNC | libc::O_NONBLOCK;
+    for (command, value) in [(libc::F_SETOWN, pid), (F_SETSIG, libc::SIGKILL), (libc::F_SETFL, flags)] {
+        // SAFETY: these three commands take an integer and touch no memory. rustix lacks two of them.
+        check(unsafe { libc::fcntl(pipe.as_raw_fd(), command, value) })?;
+    }
+    Ok(())
+}
+
+fn set_signal_mask(how: libc::c_int, signal: Option<libc::c_int>) -> io::Result<libc::sigset_t> {
+    let mut set = MaybeUninit::uninit();
+    // SAFETY: `sigemptyset` initialises the set before anything reads it.
+    unsafe {
+        libc::sigemptyset(set.as_mut_ptr());
+        if let Some(signal) = signal {
+            libc::sigaddset(set.as_mut_ptr(), signal);
+        }
+        check(libc::sigprocmask(how, set.as_ptr(), std::ptr::null_mut()))?;
+        Ok(set.assume_init())
+    }
+}
+
+/// A child that has ended. The figures include the children that it waited for.
+#[derive(Debug, Clone, Copy)]
+pub struct Reaped {
+    pub pid: u32,
+    pub status: ExitStatus,
+    pub cpu: Duration,
+    pub peak_resident_bytes: u64,
+}
+
+/// Readable when a child has ended. For a process with one thread.
+#[derive(Debug)]
+pub struct Reaper(OwnedFd);
+
+impl Reaper {
+    pub fn new() -> io::Result<Reaper> {
+        let set = set_signal_mask(libc::SIG_BLOCK, Some(libc::SIGCHLD))?;
+        // SAFETY: the set is initialised, and the descriptor is new, so nothing else owns it.
+        unsafe {
+            let descriptor = check(libc::signalfd(-1, &set, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK))?;
+            Ok(Reaper(OwnedFd::from_raw_fd(descriptor)))
+        }
+    }
+
+    /// The children that have ended so far.
+    pub fn ended(&self) -> impl Iterator<Item = Reaped> + use<> {
+        // Signals coalesce, so one read clears them; an empty queue is as good.
+        let _ = rustix::io::read(&self.0, &mut [0u8; size_of::<libc::signalfd_siginfo>()]);
+        std::iter::from_fn(|| wait(libc::WNOHANG))
+    }
+
+    /// Every child, waiting for each to end.
+    pub fn all(&self) -> impl Iterator<Item = Reaped> + use<> {
+        std::iter::from_fn(|| wait(0))
+    }
+}
+
+impl AsFd for Reaper {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+fn wait(options: libc::c_int) -> Option<Reaped> {
+    let mut status = 0;
+    // SAFETY: `rusage` is plain integers, so zeroes are valid, and both pointers outlive the call. Only
+    // `wait4` reports a child's usage.
+    let (pid, usage) = unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        (libc::wait4(-1, &mut status, options | libc::__WALL, &mut usage), usage)
+    };
+    let time = |t: libc::timeval| Duration::from_micros((t.tv_sec * 1_000_000 + t.tv_usec).unsigned_abs());
+    Some(Reaped {
+        pid: u32::try_from(pid).ok().filter(|&pid| pid > 0)?,
+        status: ExitStatus::from_raw(status),
+        cpu: time(usage.ru_utime) + time(usage.ru_stime),
+        peak_resident_bytes: usage.ru_maxrss.unsigned_abs() << 10,
+    })
+}
+
+/// Ends a forked child without running its parent's destructors a second time.
+pub fn exit_forked(code: u8) -> ! {
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { libc::_exit(code.into()) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn closing_the_pipe_kills_its_reader() {
+        let (reader, writer) = io::pipe().unwrap();
+        let mut child = Command::new("sleep").arg("20").stdin(reader.try_clone().unwrap()).spawn().unwrap();
+        kill_on_close(reader.as_fd(), child.id()).unwrap();
+        drop((reader, writer));
+        assert_eq!(child.wait().unwrap().signal(), Some(libc::SIGKILL));
+    }
+}

@@ -1,0 +1,68 @@
+//! What a wall hands to the server: all that differs between a microVM and a container.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+
+use anyhow::{Context, Result};
+use flashpan_confine::cgroup::Gauges;
+use flashpan_protocol::{GuestConfig, GuestLimits};
+
+use crate::program::python::Worker;
+use crate::root;
+use crate::scratch::Scratch;
+use crate::wall::vm::Machine;
+
+#[derive(Debug)]
+pub struct Guest {
+    pub config: GuestConfig,
+    /// Programs go in it; the agent stays out, so that it answers whatever they use up.
+    pub cgroup: Option<Cgroup>,
+    /// Absent in a microVM that has not been woken.
+    pub scratch: Option<Scratch>,
+    pub machine: Option<Machine>,
+    pub worker: Option<Worker>,
+    /// The agent has the program's uid, and so counts towards its `RLIMIT_NPROC`.
+    pub shares_uid: bool,
+    io_counters: Option<File>,
+}
+
+#[derive(Debug)]
+pub struct Cgroup {
+    pub gauges: Gauges,
+    pub entrances: Vec<OwnedFd>,
+}
+
+impl Guest {
+    pub fn new(config: GuestConfig, cgroup: Option<Cgroup>) -> Guest {
+        // Opened now because a process that cannot be dumped cannot open it.
+        let io_counters = File::open("/proc/self/io").ok();
+        Guest { config, cgroup, scratch: None, machine: None, worker: None, shares_uid: false, io_counters }
+    }
+
+    pub fn scratch(&self) -> Result<&Scratch> {
+        self.scratch.as_ref().context("this microVM has not been woken")
+    }
+
+    pub fn entrances(&self) -> &[OwnedFd] {
+        self.cgroup.as_ref().map_or(&[], |cgroup| &cgroup.entrances)
+    }
+
+    pub fn limit(&self, limits: &GuestLimits) -> Result<()> {
+        self.scratch()?.limit(limits.disk_bytes)?;
+        match &self.machine {
+            Some(machine) => machine.limit(limits),
+            None => root::show_cpus(limits.cpus),
+        }
+    }
+
+    /// Bytes written by the agent and every process that has ended, where the kernel counts them.
+    pub fn bytes_written(&self) -> Option<u64> {
+        let mut text = [0; 256];
+        let length = self.io_counters.as_ref()?.read_at(&mut text, 0).ok()?;
+        str::from_utf8(&text[..length])
+            .ok()?
+            .lines()
+            .find_map(|line| line.strip_prefix("wchar: ")?.parse().ok())
+    }
+}

@@ -1,0 +1,148 @@
+//! What a program has used: from its cgroup, or without one by watching `/proc`.
+
+use std::fs;
+use std::time::Duration;
+
+use anyhow::Result;
+use flashpan_confine::process::Reaped;
+use flashpan_protocol::{Ending, Exit, GuestLimits, Run, Stop};
+
+use crate::guest::Guest;
+
+pub const INTERVAL: Duration = Duration::from_millis(20);
+
+#[derive(Debug, Default)]
+pub struct Meter {
+    /// What the cgroup had used before the program started.
+    cpu_before: Duration,
+    cpu_reaped: Duration,
+    cpu: Duration,
+    peak_memory: u64,
+    out_of_memory: bool,
+    out_of_processes: bool,
+    out_of_disk: bool,
+}
+
+impl Meter {
+    pub fn start(guest: &Guest) -> Result<Meter> {
+        let cpu_before = guest.cgroup.as_ref().map(|cgroup| cgroup.gauges.cpu()).transpose()?;
+        Ok(Meter { cpu_before: cpu_before.unwrap_or_default(), ..Meter::default() })
+    }
+
+    pub fn add(&mut self, child: &Reaped) {
+        self.cpu_reaped += child.cpu;
+        self.peak_memory = self.peak_memory.max(child.peak_resident_bytes);
+    }
+
+    /// `departed` counts processes that ended just before this sample.
+    pub fn sample(&mut self, guest: &Guest, limits: &GuestLimits, departed: u64) -> Result<()> {
+        self.out_of_disk |= guest.scratch()?.is_full()?;
+        if let Some(cgroup) = &guest.cgroup {
+            self.cpu = cgroup.gauges.cpu()?.saturating_sub(self.cpu_before);
+            self.out_of_memory = cgroup.gauges.killed_for_memory()?;
+            self.out_of_processes = cgroup.gauges.refused_a_fork()?;
+            if departed == 0 {
+                self.peak_memory = self.peak_memory.max(cgroup.gauges.anonymous_bytes()?);
+            }
+            return Ok(());
+        }
+        let processes = census()?;
+        self.cpu = self.cpu.max(self.cpu_reaped + processes.iter().map(|process| process.cpu).sum());
+        let tasks = departed + processes.iter().map(|process| process.threads).sum::<u64>();
+        self.out_of_processes |= tasks >= limits.processes.into();
+        let mut memory = processes.iter().map(|process| process.resident).sum();
+        if memory > self.peak_memory && processes.len() > 1 {
+            memory = processes.iter().map(Process::own_share).sum();
+        }
+        self.peak_memory = self.peak_memory.max(memory);
+        self.out_of_memory = limits.memory_bytes.is_some_and(|limit| self.peak_memory > limit);
+        Ok(())
+    }
+
+    pub fn overrun(&self, run: &Run, wall: Duration) -> Option<Stop> {
+        if self.out_of_memory {
+            Some(Stop::Memory)
+        } else {
+            (wall >= run.timeout || self.cpu > run.cpu_time).then_some(Stop::Time)
+        }
+    }
+
+    /// A limit that was passed between two samples counts as much as one that was caught.
+    pub fn conclude(&self, run: &Run, ending: Ending, wall: Duration, stop: Option<Stop>) -> Exit {
+        Exit {
+            ending,
+            stop: stop.or_else(|| self.overrun(run, wall)),
+            met_disk_limit: self.out_of_disk,
+            met_process_limit: self.out_of_processes,
+            wall,
+            cpu: self.cpu,
+            peak_memory_bytes: self.peak_memory,
+        }
+    }
+}
+
+#[derive(Debug, PartialEq)]
+struct Process {
+    pid: u32,
+    /// With that of the children it has waited for.
+    cpu: Duration,
+    threads: u64,
+    resident: u64,
+}
+
+impl Process {
+    fn parse(stat: &str) -> Option<Process> {
+        // The name in parentheses is the program's to choose, spaces and parentheses included.
+        let fields: Vec<_> = stat.rsplit_once(") ")?.1.split(' ').collect();
+        let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
+        let ticks = field(14)? + field(15)? + field(16)? + field(17)?;
+        Some(Process {
+            pid: stat.split_once(' ')?.0.parse().ok()?,
+            cpu: Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second()),
+            threads: field(20)?,
+            resident: field(24)? * rustix::param::page_size() as u64,
+        })
+    }
+
+    /// Resident memory with shared pages divided among their sharers. It is slow to read.
+    fn own_share(&self) -> u64 {
+        let summary = fs::read_to_string(format!("/proc/{}/smaps_rollup", self.pid)).unwrap_or_default();
+        let kibibytes =
+            |line: &str| line.strip_prefix("Pss:")?.trim_end_matches("kB").trim().parse::<u64>().ok();
+        summary.lines().find_map(kibibytes).map_or(self.resident, |share| share << 10)
+    }
+}
+
+/// Every process but the agent.
+fn census() -> Result<Vec<Process>> {
+    let pids =
+        fs::read_dir("/proc")?.flatten().filter_map(|entry| entry.file_name().to_str()?.parse::<u32>().ok());
+    Ok(pids.filter(|&pid| pid != 1).filter_map(inspect).collect())
+}
+
+fn inspect(pid: u32) -> Option<Process> {
+    let read = |path: String| Process::parse(&String::from_utf8_lossy(&fs::read(path).ok()?));
+    let mut process = read(format!("/proc/{pid}/stat"))?;
+    // Once its first thread has ended, a process shows its memory only through the others.
+    if process.resident == 0 && process.threads > 1 {
+        let threads = fs::read_dir(format!("/proc/{pid}/task")).ok()?.flatten();
+        let mut threads = threads.filter_map(|thread| read(format!("{}/stat", thread.path().display())));
+        process.resident = threads.find(|thread| thread.resident > 0).map_or(0, |thread| thread.resident);
+    }
+    Some(process)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_pose_as_the_fields_after_it() {
+        let stat = "7 (a) R 1 (b) S 1 7 7 0 -1 0 0 0 0 0 100 50 25 25 20 0 3 0 1 1000 2 0";
+        let resident = 2 * rustix::param::page_size() as u64;
+        assert_eq!(
+            Process::parse(stat),
+            Some(Process { pid: 7, cpu: Duration::from_secs(2), threads: 3, resident })
+        );
+    }
+}

@@ -1,0 +1,225 @@
+"""Preloaded Python: a real `python3 main.py`, held just before it opens the script.
+
+The interpreter imports this file as `sitecustomize`, and stays here forking workers. A worker returns
+from the import once it has a program, and CPython carries on as it always does. Nothing about running
+a script is imitated, so frames, tracebacks and exit codes are the real ones.
+"""
+
+import _signal  # type: ignore[import-not-found]
+import _socket
+import atexit
+import ctypes
+import gc
+import json
+import os
+import resource
+import sys
+
+CLONE_NEWCGROUP = 0x02000000
+CLONE_NEWPID = 0x20000000
+PR_SET_DUMPABLE = 4
+PR_CAPBSET_DROP = 24
+PR_SET_NO_NEW_PRIVS = 38
+CAPABILITY_VERSION_3 = 0x20080522
+
+libc = ctypes.PyDLL(None, use_errno=True)
+# Looked up here so that no worker pays for it.
+c_fork, c_exit, setns, unshare, prctl, capset = (
+    libc[name] for name in ("fork", "exit", "setns", "unshare", "prctl", "capset")
+)
+prctl.argtypes = [ctypes.c_int] + [ctypes.c_ulong] * 4
+CAPABILITY_HEADER = CAPABILITY_VERSION_3.to_bytes(4, sys.byteorder) + bytes(4)
+
+
+def must(result: int) -> int:
+    if result == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+def receive(socket: _socket.socket) -> tuple[bytes, list[int]]:
+    data, control, _, _ = socket.recvmsg(4096, _socket.CMSG_SPACE(64))
+    return data, memoryview(control[0][2]).cast("i").tolist() if control else []
+
+
+def load(control: _socket.socket) -> None:
+    """Removes the traces of the hook, runs the image's own, and imports what the image names."""
+    hook = os.environ.pop("PYTHONPATH")
+    sys.path.remove(hook)
+    sys.path_importer_cache.pop(hook, None)
+    this = sys.modules.pop(__name__)
+    try:
+        __import__(__name__)
+    except ModuleNotFoundError:
+        sys.modules[__name__] = this
+    for name in json.loads(receive(control)[0]):
+        __import__(name)
+    rehearse()
+
+
+def rehearse() -> None:
+    """Takes the first-use costs of compiling, and in a worker its page faults, ahead of the request."""
+    code = compile("def f(x):\n return [x + 1, f'{x}']\nprint(end=f(1)[1][:0], flush=True)", "<>", "exec")
+    exec(code, {})
+
+
+def fork_workers(control: _socket.socket) -> _socket.socket:
+    """Returns only in a worker, with its socket to the agent."""
+    _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)
+    while True:
+        request, descriptors = receive(control)
+        if not request:
+            os._exit(0)
+        namespaces, user = map(int, request[1:-1].split(b","))
+        link, agent, *entrances = descriptors
+        # A failure here means that the sandbox has gone; its agent, if any, sees the link close.
+        if (not namespaces or setns(agent, CLONE_NEWPID) == 0) and c_fork() == 0:
+            break
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+    # The second fork orphans the worker, so that the agent reaps it.
+    control.close()
+    middle = os.getpid()
+    if os.fork():
+        os._exit(0)
+    socket = _socket.socket(fileno=link)
+    try:
+        enter(agent, namespaces & ~CLONE_NEWPID, entrances, user)
+        while os.getppid() == middle:
+            os.sched_yield()
+    except OSError as error:
+        socket.send(repr(error).encode())
+        raise
+    return socket
+
+
+def enter(agent: int, namespaces: int, entrances: list[int], user: int) -> None:
+    """Joins the sandbox and gives up every privilege, for good."""
+    for entrance in entrances:
+        os.write(entrance, b"0")
+        os.close(entrance)
+    if namespaces:
+        must(setns(agent, namespaces))
+    os.close(agent)
+    must(unshare(CLONE_NEWCGROUP))
+    os.setsid()
+    _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
+
+    capability = 0
+    while prctl(PR_CAPBSET_DROP, capability, 0, 0, 0) == 0:
+        capability += 1
+    os.setresgid(user, user, user)
+    os.setresuid(user, user, user)
+    must(capset(CAPABILITY_HEADER, bytes(24)))
+    must(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
+    # Changing uid cleared this, and `/proc/self` is closed to a process without it.
+    must(prctl(PR_SET_DUMPABLE, 1, 0, 0, 0))
+
+
+def await_program(socket: _socket.socket, workspace: str) -> None:
+    """Takes on the streams, arguments and environment of the run that the agent sends."""
+    socket.send(b"%d" % os.getpid())
+    message, streams = receive(socket)
+    if len(streams) != 3:
+        os._exit(1)
+    while len(message) < 4 + int.from_bytes(message[:4], "little"):
+        message += socket.recv(1 << 20) or os._exit(1)
+    socket.close()
+    for target, stream in enumerate(streams):
+        os.dup2(stream, target)
+        os.close(stream)
+
+    processes, count, *fields = message[4:].decode().split("\0")
+    sys.argv += fields[: int(count)]
+    sys.orig_argv += fields[: int(count)]
+    for pair in fields[int(count) :]:
+        name, _, value = pair.partition("=")
+        os.environ[name] = value
+    if int(processes):
+        resource.setrlimit(resource.RLIMIT_NPROC, (int(processes), int(processes)))
+    os.chdir(workspace)
+
+    if any(name.partition(".")[0] in sys.modules for name in os.listdir()):
+        # The caller's file must win over the module that is already loaded.
+        os.execv(sys.executable, sys.orig_argv)
+    # A microVM's worker was forked before the snapshot, so the seed that it took then is shared.
+    if "random" in sys.modules:
+        sys.modules["random"].seed()
+
+
+class QuickExit:
+    """Skips the teardown of the preloaded modules, which takes longer than most programs do.
+
+    It acts when CPython finalises it, just after the program's own globals, and only if nothing that
+    is left could tell the difference.
+    """
+
+    def __init__(self, modules: list[object], canary: object) -> None:
+        self.modules = modules
+        self.canary = canary
+        self.streams = (sys.__stdout__, sys.__stderr__)
+
+    def __del__(self) -> None:
+        survivors = gc.get_objects()
+        # The canary is missing if the program hid its objects with a `gc.freeze` of its own.
+        if self.flushed() and id(self.canary) in map(id, survivors):
+            if not any(hasattr(kind, "__del__") for kind in set(map(type, survivors)) - {QuickExit}):
+                c_exit(0)
+        del survivors
+        gc.unfreeze()
+        gc.collect()
+
+    def flushed(self) -> bool:
+        try:
+            for stream in self.streams:
+                if stream:
+                    stream.flush()
+        except (OSError, ValueError):
+            return False
+        return True
+
+
+def at_exit(modules: list[object], canary: object) -> None:
+    """The last atexit function. Only a script that ran off its end is known to be exiting with 0."""
+    # CPython removes `__file__` when a script ends, except by SystemExit.
+    names = vars(main)
+    ran = hasattr(names.get("__loader__"), "path")
+    ended = ran and "__file__" not in names and "__cached__" not in names
+    if ended and not hasattr(sys, "last_value"):
+        holder = type(sys)("_quick_exit")
+        modules.append(holder)
+        vars(holder)["quick_exit"] = QuickExit(modules, canary)
+        sys.modules[holder.__name__] = holder
+    else:
+        gc.unfreeze()
+    del globals()["main"]
+
+
+def preload() -> None:
+    workspace = os.getcwd()
+    control = _socket.socket(fileno=os.dup(0))
+    load(control)
+    modules: list[object] = [module for module in sys.modules.values() if module is not main]
+    # The collector would otherwise write to every inherited object, and so copy its page.
+    gc.collect()
+    gc.freeze()
+    atexit.register(at_exit, modules, [])
+    control.send(b"null")
+    socket = fork_workers(control)
+    os.close(0)
+    # Holding descriptor 0 keeps the program's streams from arriving on it.
+    os.open(os.devnull, os.O_RDONLY)
+    rehearse()
+    await_program(socket, workspace)
+
+
+main = sys.modules["__main__"]
+try:
+    preload()
+except BaseException as failure:
+    # `site` would swallow this and run the script, perhaps with privileges.
+    try:
+        os.write(2, f"preloading failed: {failure!r}\n".encode())
+    finally:
+        os._exit(1)

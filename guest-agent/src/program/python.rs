@@ -1,0 +1,110 @@
+//! The agent's side of preloaded Python. `preload.py` is the other.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use anyhow::{Context, Result, bail};
+use flashpan_confine::namespace::Namespaces;
+use flashpan_confine::process::Confinement;
+use flashpan_confine::tube::{Tube, send_with_descriptors};
+use flashpan_protocol::{GuestConfig, Interpreter, Run, USER_ID};
+
+use super::spawn;
+use crate::guest::Guest;
+
+const HOOK_DIR: &str = "/run/python";
+
+/// Variables that the loader, the C library or Python read once, at start-up.
+const STARTUP_PREFIXES: [&str; 5] = ["PYTHON", "LD_", "LC_", "MALLOC_", "GLIBC_"];
+const STARTUP_NAMES: [&str; 7] = ["LANG", "LANGUAGE", "LOCPATH", "GCONV_PATH", "HOME", "TZ", "TZDIR"];
+
+/// An interpreter that has started and loaded its modules, and now only forks.
+#[derive(Debug)]
+pub struct Parent {
+    control: Tube,
+    interpreter: Interpreter,
+}
+
+/// A fork of the [`Parent`], inside the sandbox and without privileges, that waits for a program.
+#[derive(Debug)]
+pub struct Worker {
+    pub pid: u32,
+    socket: UnixStream,
+    interpreter: Interpreter,
+}
+
+impl Parent {
+    pub fn start(config: &GuestConfig) -> Result<Option<Parent>> {
+        let Some(interpreter) = config.python.clone() else { return Ok(None) };
+        fs::create_dir(HOOK_DIR)?;
+        fs::write(format!("{HOOK_DIR}/sitecustomize.py"), include_str!("preload.py"))?;
+        let (control, theirs) = Tube::pair()?;
+        // Python sets up its streams for what it finds now, so these must be like a program's: no files.
+        let (mut complaints, output) = std::io::pipe()?;
+
+        let mut command = spawn::command(config, &interpreter.program)?;
+        command.arg(&interpreter.script).env("PYTHONPATH", HOOK_DIR);
+        command.stdin(OwnedFd::from(theirs)).stdout(output.try_clone()?).stderr(output);
+        Confinement { rlimits: spawn::rlimits(interpreter.stack_bytes), ..Confinement::default() }
+            .apply_to(&mut command);
+        command.spawn().context("starting Python")?;
+        drop(command);
+
+        if control.send(&interpreter.modules, &[]).and_then(|()| control.receive::<()>()).is_err() {
+            let mut text = String::new();
+            complaints.by_ref().take(4096).read_to_string(&mut text)?;
+            bail!("Python failed to start: {}", text.trim());
+        }
+        Ok(Some(Parent { control, interpreter }))
+    }
+
+    /// Has a worker forked into these `namespaces` of the caller, who becomes its parent.
+    pub fn send_worker(self, namespaces: Namespaces, guest: &Guest) -> Result<Worker> {
+        let (mut socket, theirs) = UnixStream::pair()?;
+        let agent = super::own_pidfd()?;
+        let mut descriptors = vec![theirs.as_fd(), agent.as_fd()];
+        descriptors.extend(guest.entrances().iter().map(AsFd::as_fd));
+        self.control
+            .send(&(namespaces.bits(), USER_ID), &descriptors)
+            .context("the loaded Python has gone")?;
+        drop(theirs);
+
+        let mut answer = [0; 512];
+        let length = socket.read(&mut answer)?;
+        let answer = String::from_utf8_lossy(&answer[..length]);
+        let pid = answer.parse().ok().with_context(|| format!("no Python worker arrived: {answer:?}"))?;
+        Ok(Worker { pid, socket, interpreter: self.interpreter })
+    }
+}
+
+impl Worker {
+    /// Whether a fork would behave as a fresh interpreter does. It checks for shadowed modules itself.
+    pub fn can_serve(&self, run: &Run) -> bool {
+        let Interpreter { program, script, stack_bytes, .. } = &self.interpreter;
+        let read_at_startup = |name: &String| {
+            STARTUP_NAMES.contains(&name.as_str())
+                || STARTUP_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+        };
+        run.argv.iter().take(2).eq([program, script])
+            && run.limits.stack_bytes == *stack_bytes
+            && !run.env.keys().any(read_at_startup)
+    }
+
+    /// Sends a length, then NUL-separated fields: the process limit, how many arguments follow, the
+    /// arguments, and `NAME=value` pairs. Returns the program's pid.
+    pub fn serve(mut self, run: &Run, process_limit: Option<u64>, streams: [OwnedFd; 3]) -> Result<u32> {
+        let arguments = &run.argv[2..];
+        let mut fields = vec![process_limit.unwrap_or(0).to_string(), arguments.len().to_string()];
+        fields.extend_from_slice(arguments);
+        fields.extend(run.env.iter().map(|(name, value)| format!("{name}={value}")));
+        let fields = fields.join("\0");
+        let message = [&u32::try_from(fields.len())?.to_le_bytes(), fields.as_bytes()].concat();
+
+        send_with_descriptors(self.socket.as_fd(), &message, &streams.each_ref().map(AsFd::as_fd))
+            .and_then(|sent| self.socket.write_all(&message[sent..]))
+            .context("the Python worker has gone")?;
+        Ok(self.pid)
+    }
+}

@@ -1,0 +1,105 @@
+//! The file system that a program sees, built in two stages.
+//!
+//! The first is shared: the read-only image with a few mounts on it, where the loaded interpreter lives.
+//! The second is private to one sandbox: its scratch space laid over the image.
+
+use std::fs;
+use std::os::unix::fs::{MetadataExt, chown, symlink};
+
+use anyhow::{Context, Result};
+use flashpan_confine::mount::{self, INERT, MountFlags};
+use flashpan_protocol::{USER_ID, WORKSPACE};
+
+pub const HOSTNAME: &str = "sandbox";
+
+/// Where the scratch file system must be mounted before [`enter_private`].
+pub const SCRATCH: &str = "/run/scratch";
+
+const HOME: &str = "/home/user";
+const ONLINE_CPUS: &str = "/sys/devices/system/cpu/online";
+const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
+const DEVICE_LINKS: [(&str, &str); 5] = [
+    ("fd", "/proc/self/fd"),
+    ("stdin", "/proc/self/fd/0"),
+    ("stdout", "/proc/self/fd/1"),
+    ("stderr", "/proc/self/fd/2"),
+    ("ptmx", "pts/ptmx"),
+];
+
+/// Files that describe the host rather than the container, and that anyone may read.
+const MASKED: [&str; 3] = ["cmdline", "keys", "key-users"];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Wall {
+    Container,
+    Vm,
+}
+
+/// Adds `/dev`, `/proc` and `/run` to the image that is mounted at the working directory.
+pub fn furnish_image() -> Result<()> {
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+    mount::new("tmpfs", "tmpfs", "run", INERT, "mode=755,size=1m")?;
+    for dir in ["run/image", "run/scratch", "run/root"] {
+        fs::create_dir(dir)?;
+    }
+    // An overlay's lower layer may have no mounts below it.
+    mount::bind(".", "run/image")?;
+
+    mount::new("tmpfs", "tmpfs", "dev", INERT, "mode=755,size=64k")?;
+    for name in DEVICES {
+        mount::bind(format!("/dev/{name}"), format!("dev/{name}"))?;
+    }
+    for (name, target) in DEVICE_LINKS {
+        symlink(target, format!("dev/{name}"))?;
+    }
+    fs::create_dir("dev/pts")?;
+    fs::create_dir("dev/shm")?;
+    mount::make_read_only("dev")?;
+    mount::new("proc", "proc", "proc", INERT | MountFlags::NOEXEC, "")
+}
+
+/// Lays the scratch space over the image and makes the result the root.
+pub fn enter_private(wall: Wall) -> Result<()> {
+    let upper = format!("{SCRATCH}/upper");
+    fs::create_dir(format!("{SCRATCH}/work"))?;
+    fs::create_dir_all(format!("{upper}{WORKSPACE}"))?;
+    let mut options = format!("lowerdir=/run/image,upperdir={upper},workdir={SCRATCH}/work");
+    if wall == Wall::Container {
+        options.push_str(",userxattr");
+        fs::create_dir_all(format!("{upper}/sys/devices/system/cpu"))?;
+        fs::write(format!("{upper}{ONLINE_CPUS}"), "0\n")?;
+    }
+    mount::new("overlay", "overlay", "/run/root", INERT, &options)?;
+
+    mount::bind_tree("/dev", "/run/root/dev")?;
+    mount::new("tmpfs", "shm", "/run/root/dev/shm", INERT, "mode=1777,size=64m,nr_inodes=4096")?;
+    let terminals = "newinstance,ptmxmode=666,mode=620,max=16";
+    mount::new("devpts", "devpts", "/run/root/dev/pts", MountFlags::NOSUID | MountFlags::NOEXEC, terminals)?;
+    mount::new("proc", "proc", "/run/root/proc", INERT | MountFlags::NOEXEC, "hidepid=invisible")?;
+    match wall {
+        Wall::Vm => mount::bind_tree("/sys", "/run/root/sys")?,
+        Wall::Container => {
+            let present = MASKED.map(|name| format!("/run/root/proc/{name}"));
+            for path in present.iter().filter(|path| fs::exists(path).unwrap_or(true)) {
+                mount::bind("/dev/null", path)?;
+            }
+        }
+    }
+    mount::pivot("/run/root")?;
+
+    // An image built with a single id records no owner but root.
+    for dir in [WORKSPACE, HOME] {
+        if fs::metadata(dir).with_context(|| format!("the image has no {dir}"))?.uid() != USER_ID {
+            chown(dir, Some(USER_ID), Some(USER_ID))?;
+        }
+    }
+    Ok(())
+}
+
+/// Sets the CPU count that a container's C library reports, so that pools are sized for the sandbox.
+pub fn show_cpus(cpus: f64) -> Result<()> {
+    if cpus > 1.0 {
+        fs::write(ONLINE_CPUS, format!("0-{}\n", cpus.ceil() - 1.0))?;
+    }
+    Ok(())
+}

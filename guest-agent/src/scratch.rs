@@ -1,0 +1,84 @@
+//! The file system that takes a sandbox's writes. It is made ahead of the request, then cut to size.
+
+use std::fs::{self, File};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use anyhow::{Context, Result};
+use flashpan_confine::mount;
+use rustix::fs::CWD;
+use rustix::io::Errno;
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags};
+
+use crate::root::SCRATCH;
+
+/// A write can fail with a little room left.
+const AS_GOOD_AS_FULL: u64 = 256 << 10;
+
+const EXT4_RESERVE: &str = "/sys/fs/ext4/vdb/reserved_clusters";
+
+#[derive(Debug)]
+pub struct Scratch {
+    root: OwnedFd,
+    kind: Kind,
+}
+
+#[derive(Debug)]
+enum Kind {
+    Memory { settings: OwnedFd },
+    Disk { free_blocks: u64, block_bytes: u64 },
+}
+
+impl Scratch {
+    pub fn in_memory() -> Result<Scratch> {
+        let mount = || -> rustix::io::Result<Scratch> {
+            let settings = rustix::mount::fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
+            for (key, value) in [("size", "1g"), ("nr_inodes", "131072"), ("mode", "755")] {
+                rustix::mount::fsconfig_set_string(&settings, key, value)?;
+            }
+            rustix::mount::fsconfig_create(&settings)?;
+            let root =
+                rustix::mount::fsmount(&settings, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?;
+            rustix::mount::move_mount(&root, "", CWD, SCRATCH, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+            Ok(Scratch { root, kind: Kind::Memory { settings } })
+        };
+        mount().context("mounting the scratch space")
+    }
+
+    pub fn on_disk(device: &str) -> Result<Scratch> {
+        // The disk dies with the VM, so nothing is done in the background to keep it tidy.
+        let options = "noinit_itable,nobarrier,no_prefetch_block_bitmaps";
+        mount::new("ext4", device, SCRATCH, mount::INERT | mount::MountFlags::NOATIME, options)?;
+        let root = OwnedFd::from(File::open(SCRATCH)?);
+        let space = rustix::fs::fstatvfs(&root)?;
+        Ok(Scratch { root, kind: Kind::Disk { free_blocks: space.f_bfree, block_bytes: space.f_frsize } })
+    }
+
+    /// Fails with `ENOSPC` if more than `bytes` is in use already.
+    pub fn limit(&self, bytes: u64) -> Result<()> {
+        match &self.kind {
+            Kind::Memory { settings } => {
+                rustix::mount::fsconfig_set_string(settings, "size", bytes.to_string())?;
+                let resized = rustix::mount::fsconfig_reconfigure(settings);
+                Ok(resized.map_err(|error| if error == Errno::INVAL { Errno::NOSPC } else { error })?)
+            }
+            Kind::Disk { free_blocks, block_bytes } => {
+                // Reserving the excess takes no I/O, unlike resizing.
+                let excess = free_blocks.checked_sub(bytes / block_bytes).context("the disk is too small")?;
+                fs::write(EXT4_RESERVE, excess.to_string()).context("limiting the disk")?;
+                let fits = rustix::fs::fstatvfs(&self.root)?.f_bfree >= excess;
+                Ok(if fits { Ok(()) } else { Err(Errno::NOSPC) }?)
+            }
+        }
+    }
+
+    pub fn is_full(&self) -> Result<bool> {
+        let space = rustix::fs::fstatvfs(&self.root)?;
+        Ok(space.f_bavail * space.f_frsize < AS_GOOD_AS_FULL || space.f_ffree == 0)
+    }
+}
+
+impl AsFd for Scratch {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.root.as_fd()
+    }
+}

@@ -1,0 +1,197 @@
+//! The agent's event loop: requests in, replies out, one program at a time.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use anyhow::{Context, Result, ensure};
+use flashpan_confine::process::Reaper;
+use flashpan_protocol::{Frame, Reply, Request, VERSION, WORKSPACE};
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
+use vsock::{VMADDR_CID_HOST, VsockListener};
+
+use crate::collect::Collection;
+use crate::guest::Guest;
+use crate::link::Link;
+use crate::program::Program;
+use crate::upload::Upload;
+
+#[derive(Debug)]
+pub struct Server {
+    guest: Guest,
+    reaper: Reaper,
+    /// It outlives any connection.
+    program: Option<Program>,
+    write_failed: bool,
+}
+
+/// All that ends with a connection.
+#[derive(Debug)]
+struct Session {
+    link: Link,
+    uploads: HashMap<u32, Upload>,
+    collections: HashMap<u32, Collection>,
+    /// The channel that the program's streams are bound to.
+    attached: Option<u32>,
+}
+
+impl Session {
+    fn new(socket: OwnedFd) -> Result<Session> {
+        Ok(Session {
+            link: Link::new(socket)?,
+            uploads: HashMap::new(),
+            collections: HashMap::new(),
+            attached: None,
+        })
+    }
+
+    fn fail(&mut self, channel: u32, error: &anyhow::Error) {
+        let errno = error.downcast_ref::<io::Error>().and_then(Errno::from_io_error);
+        let disk_full = errno.or(error.downcast_ref().copied()) == Some(Errno::NOSPC);
+        self.link.reply(channel, Reply::Failed { message: format!("{error:#}"), disk_full });
+    }
+}
+
+impl Server {
+    pub fn new(guest: Guest, reaper: Reaper) -> Server {
+        Server { guest, reaper, program: None, write_failed: false }
+    }
+
+    /// Serves until the host hangs up.
+    pub fn serve_one(mut self, socket: OwnedFd) -> Result<()> {
+        let mut session = Some(Session::new(socket)?);
+        while session.is_some() {
+            self.turn(&mut session, None)?;
+        }
+        Ok(())
+    }
+
+    /// Serves the host's newest connection, since a snapshot cuts the old one.
+    pub fn serve_forever(mut self, listener: &VsockListener) -> Result<()> {
+        let mut session = None;
+        loop {
+            if self.turn(&mut session, Some(listener))?
+                && let Ok((stream, peer)) = listener.accept()
+                && peer.cid() == VMADDR_CID_HOST
+            {
+                session = Some(Session::new(stream.as_fd().try_clone_to_owned()?)?);
+            }
+        }
+    }
+
+    /// Waits for something to happen and deals with it. Returns whether the listener has a caller.
+    fn turn(&mut self, session: &mut Option<Session>, listener: Option<&VsockListener>) -> Result<bool> {
+        let mut watched = vec![PollFd::new(&self.reaper, PollFlags::IN)];
+        watched.extend(listener.map(|listener| PollFd::new(listener, PollFlags::IN)));
+        watched.extend(session.as_ref().map(|session| session.link.interest()));
+        if let Some(program) = &self.program {
+            let has_room = session.as_ref().is_some_and(|s| s.attached.is_some_and(|id| s.link.has_room(id)));
+            watched.extend(program.pipes.interest(has_room));
+        }
+        let patience =
+            self.program.as_ref().and_then(Program::next_check).map(TryInto::try_into).transpose()?;
+        rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, patience.as_ref()))?;
+        let child_ended = !watched[0].revents().is_empty();
+        let called = listener.is_some() && !watched[1].revents().is_empty();
+
+        if child_ended {
+            for child in self.reaper.ended() {
+                self.guest.worker.take_if(|worker| worker.pid == child.pid);
+                if let Some(program) = &mut self.program {
+                    program.reaped(child);
+                }
+            }
+        }
+        if let Some(program) = &mut self.program {
+            program.supervise(&self.guest, &self.reaper)?;
+        }
+        session.take_if(|session| self.exchange(session).is_err());
+        Ok(called)
+    }
+
+    /// An error ends the connection.
+    fn exchange(&mut self, session: &mut Session) -> Result<()> {
+        for (channel, frame) in session.link.receive()? {
+            if let Err(error) = self.handle(session, channel, frame) {
+                self.write_failed |= session.uploads.remove(&channel).is_some();
+                session.fail(channel, &error);
+            }
+        }
+        if let (Some(program), Some(channel)) = (&mut self.program, session.attached)
+            && program.pump(&self.guest, &mut session.link, channel)?
+        {
+            (self.program, session.attached) = (None, None);
+        }
+        for (channel, mut collection) in std::mem::take(&mut session.collections) {
+            match collection.pump(&mut session.link, channel) {
+                Ok(true) => {}
+                Ok(false) => drop(session.collections.insert(channel, collection)),
+                Err(error) => session.fail(channel, &error),
+            }
+        }
+        session.link.flush()
+    }
+
+    fn handle(&mut self, session: &mut Session, channel: u32, frame: Frame<Request>) -> Result<()> {
+        let program = self.program.as_mut().filter(|_| session.attached == Some(channel));
+        match (frame, program) {
+            (Frame::Message(request), _) => return self.open(session, channel, request),
+            (Frame::Data(_, bytes), Some(program)) => program.pipes.feed(bytes),
+            (Frame::End, Some(program)) => program.pipes.end_input(),
+            (Frame::Close, Some(_)) => session.attached = None,
+            (Frame::Data(_, bytes), None) => {
+                if let Some(upload) = session.uploads.get_mut(&channel) {
+                    upload.write(&bytes)?;
+                    session.link.acknowledge(channel, bytes.len());
+                }
+            }
+            (Frame::End, None) => {
+                if session.uploads.remove(&channel).is_some() {
+                    session.link.reply(channel, Reply::Done);
+                }
+            }
+            (Frame::Close, None) => {
+                self.write_failed |= session.uploads.remove(&channel).is_some();
+                session.collections.remove(&channel);
+            }
+            (Frame::Credit(_), _) => {}
+        }
+        Ok(())
+    }
+
+    fn open(&mut self, session: &mut Session, channel: u32, request: Request) -> Result<()> {
+        match request {
+            Request::Hello => session.link.reply(channel, Reply::Hello { version: VERSION }),
+            Request::Wake { entropy, since_epoch } => {
+                let machine = self.guest.machine.as_ref().filter(|_| self.guest.scratch.is_none());
+                self.guest.scratch = Some(machine.context("already awake")?.wake(&entropy, since_epoch)?);
+                session.link.reply(channel, Reply::Done);
+            }
+            Request::Write { path } => {
+                let upload = Upload::create(&path).inspect_err(|_| self.write_failed = true)?;
+                session.uploads.insert(channel, upload);
+            }
+            Request::Run(run) => {
+                ensure!(self.program.is_none(), "a program is running already");
+                ensure!(!self.write_failed && session.uploads.is_empty(), "a file was not written");
+                self.program = Some(Program::start(&mut self.guest, &self.reaper, run)?);
+                session.attached = Some(channel);
+                session.link.reply(channel, Reply::Started);
+            }
+            Request::Attach => {
+                self.program.as_mut().context("there is no program")?.pipes.forget_credit();
+                session.attached = Some(channel);
+                session.link.reply(channel, Reply::Started);
+            }
+            Request::Kill => {
+                self.program.as_ref().map(Program::kill).transpose()?;
+                session.link.reply(channel, Reply::Done);
+            }
+            Request::Collect(collect) => {
+                session.collections.insert(channel, Collection::find(WORKSPACE.as_ref(), &collect)?);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,134 @@
+//! The launcher, which forks containers of one image.
+//!
+//! It is PID 1 of namespaces that hold only the image, and every container's namespaces nest inside
+//! them, so all containers end when the orchestrator does. It never sees a caller's data.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+
+use anyhow::{Context, Result};
+use flashpan_confine::cgroup::Gauges;
+use flashpan_confine::namespace::{self, Namespaces, Side};
+use flashpan_confine::process::{Reaper, exit_forked};
+use flashpan_confine::tube::Tube;
+use flashpan_confine::{device, idmap, mount, seccomp};
+use flashpan_protocol::{Launch, LaunchResult, LauncherConfig, USER_ID};
+use rustix::event::{PollFd, PollFlags};
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+
+use crate::guest::{Cgroup, Guest};
+use crate::program::python::Parent;
+use crate::scratch::Scratch;
+use crate::server::Server;
+use crate::{program, root};
+
+pub fn launcher() -> Result<u8> {
+    let host = Tube::from_stdin()?;
+    let private = Namespaces::NEWNS | Namespaces::NEWNET | Namespaces::NEWIPC | Namespaces::NEWUTS;
+    namespace::enter_mapped(&host, private)?;
+    let (config, _) = host.receive::<LauncherConfig>()?;
+
+    // The path to the image is open only to the ids that we came with.
+    mount::make_private()?;
+    mount::bind(&config.tree, &config.tree)?;
+    mount::make_read_only(&config.tree)?;
+    std::env::set_current_dir(&config.tree)?;
+    namespace::take_ids(0)?;
+    // Changing ids cleared this, and writing a child's id maps needs it.
+    set_dumpable_behavior(DumpableBehavior::Dumpable)?;
+    if let Side::Outside(code) = namespace::fork_init(&host)? {
+        return Ok(code);
+    }
+
+    root::furnish_image()?;
+    mount::pivot(".")?;
+    seccomp::install_container_filter()?;
+    let python = Parent::start(&config.guest)?;
+    let reaper = Reaper::new()?;
+    // Nothing of the host's may pass to a container, not even a pipe to its log.
+    let null = fs::File::options().write(true).open("/dev/null")?;
+    rustix::stdio::dup2_stdout(&null)?;
+    rustix::stdio::dup2_stderr(null)?;
+    host.send(&(), &[])?;
+
+    loop {
+        let mut watched = [PollFd::new(&host, PollFlags::IN), PollFd::new(&reaper, PollFlags::IN)];
+        rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, None))?;
+        reaper.ended().for_each(drop);
+        if watched[0].revents().is_empty() {
+            continue;
+        }
+        let (launch, descriptors) = host.receive::<Launch>()?;
+        let mut descriptors = descriptors.into_iter();
+        let reply = Tube::from(descriptors.next().context("a launch came without its socket")?);
+        match fork_container(config.single_id) {
+            Ok(false) => {}
+            Ok(true) => {
+                drop((host, reaper));
+                exit_forked(u8::from(contain(&config, &launch, python, reply, descriptors).is_err()));
+            }
+            Err(error) => refuse(&reply, &error),
+        }
+    }
+}
+
+fn refuse(reply: &Tube, error: &anyhow::Error) {
+    // A host that has stopped waiting needs no answer.
+    let _ = reply.send(&LaunchResult::Err(format!("{error:#}")), &[]);
+}
+
+/// Returns true in the child, once it has its ids.
+fn fork_container(single_id: bool) -> Result<bool> {
+    let (mut mapped, mut announce) = std::io::pipe()?;
+    let Some(pid) = namespace::fork_into(namespace::CONTAINER).context("making namespaces")? else {
+        drop(announce);
+        return mapped.read_exact(&mut [0]).map(|()| true).or_else(|_| exit_forked(1));
+    };
+    let map = if single_id { format!("{USER_ID} 0 1") } else { format!("0 0 {}", idmap::RANGE) };
+    idmap::write_maps(pid.as_raw_pid().unsigned_abs(), &map, &map)?;
+    announce.write_all(&[0])?;
+    Ok(false)
+}
+
+/// The life of a container's PID 1.
+fn contain(
+    config: &LauncherConfig,
+    launch: &Launch,
+    python: Option<Parent>,
+    reply: Tube,
+    mut descriptors: impl Iterator<Item = OwnedFd>,
+) -> Result<()> {
+    let socket = descriptors.next().context("a launch came without the agent's socket")?;
+    let guest = build(config, launch, python, descriptors).inspect_err(|error| refuse(&reply, error))?;
+    let scratch = guest.scratch.as_ref().context("no scratch space")?;
+    reply.send(&LaunchResult::Ok(()), &[program::own_pidfd()?.as_fd(), scratch.as_fd()])?;
+    drop(reply);
+    Server::new(guest, Reaper::new()?).serve_one(socket)
+}
+
+fn build(
+    config: &LauncherConfig,
+    launch: &Launch,
+    python: Option<Parent>,
+    mut descriptors: impl Iterator<Item = OwnedFd>,
+) -> Result<Guest> {
+    let cgroup = match launch.cgroup {
+        true => Some(Cgroup { gauges: Gauges::take(&mut descriptors)?, entrances: descriptors.collect() }),
+        false => None,
+    };
+    // In a namespace of its own the program would hold capabilities, and reach far more of the kernel.
+    fs::write("/proc/sys/user/max_user_namespaces", "0").context("forbidding user namespaces")?;
+    rustix::system::sethostname(root::HOSTNAME.as_bytes())?;
+    device::loopback_up().context("starting the loopback interface")?;
+    let scratch = Scratch::in_memory()?;
+    root::enter_private(root::Wall::Container)?;
+
+    let mut guest = Guest::new(config.guest.clone(), cgroup);
+    guest.scratch = Some(scratch);
+    guest.shares_uid = config.single_id;
+    // Consuming the parent closes its socket before any request is read.
+    guest.worker = python.map(|python| python.send_worker(namespace::CONTAINER, &guest)).transpose()?;
+    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    Ok(guest)
+}

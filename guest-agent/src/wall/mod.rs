@@ -1,0 +1,6 @@
+//! The roles that this binary can start in. Each builds a wall, then serves or runs something inside it.
+
+pub mod build;
+pub mod container;
+pub mod jail;
+pub mod vm;

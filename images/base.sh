@@ -1,0 +1,19 @@
+#!/bin/sh
+# Runs as root inside the new `base` image.
+set -eu
+
+useradd --create-home --uid 1000 --user-group --shell /bin/bash user
+install -d -o user -g user /workspace
+# It takes effect only in a sandbox that allows new privileges, which no single run does.
+echo 'user ALL=(ALL) NOPASSWD: ALL' >/etc/sudoers.d/user
+chmod 440 /etc/sudoers.d/user
+
+# A sandbox is disposable, so pip has no system to protect.
+rm -f /usr/lib/python3*/EXTERNALLY-MANAGED
+
+# These came from the host that is building the image.
+rm -f /etc/hostname /etc/resolv.conf /etc/apt/apt.conf.d/99mmdebstrap
+sed -i 's/ \[signed-by=[^]]*\]//' /etc/apt/sources.list
+echo sandbox >/etc/hostname
+: >/etc/resolv.conf
+printf '127.0.0.1\tlocalhost sandbox\n::1\tlocalhost\n' >/etc/hosts

@@ -1,0 +1,15 @@
+#!/bin/sh
+# Makes ./tree from Debian's signed archive, then runs ./finish.sh inside it.
+# Usage: bootstrap.sh SUITE PACKAGES
+set -eu
+
+# A user namespace can make no device nodes and mount no sysfs, so a few devices are borrowed instead.
+# shellcheck disable=SC2016 # mmdebstrap expands the hooks.
+mmdebstrap --mode=unshare --variant=apt --include="$2" \
+    --skip=chroot/mount/dev --skip=chroot/mount/sys \
+    --aptopt='APT::Sandbox::User "root"' --aptopt='Acquire::Retries "3"' \
+    --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-include=/usr/share/doc/*/copyright' \
+    --dpkgopt='path-exclude=/usr/share/man/*' --dpkgopt='path-exclude=/usr/share/locale/*' \
+    --extract-hook='for d in null zero urandom; do touch "$1/dev/$d"; mount --bind "/dev/$d" "$1/dev/$d"; done' \
+    --customize-hook='chroot "$1" /bin/sh <finish.sh' \
+    "$1" tree ${FLASHPAN_DEBIAN_MIRROR:+"$FLASHPAN_DEBIAN_MIRROR"}

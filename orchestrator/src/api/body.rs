@@ -1,0 +1,119 @@
+//! Reading a JSON request body within bounds of size, time and the server's memory.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::{Body, HttpBody};
+use axum::extract::Request;
+use axum::http::{StatusCode, header};
+use http_body_util::BodyExt;
+use serde::de::DeserializeOwned;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::error::Refusal;
+use crate::host::patience;
+use crate::policy::Invalid;
+
+const MAX_BODY: usize = 64 << 20;
+pub const BUDGET: usize = 16 * MAX_BODY;
+
+/// How long the rest of a refused body is read for.
+const LINGER: Duration = Duration::from_secs(10);
+
+/// The body, and its share of the `budget`, to be held for as long as what is made from it.
+pub async fn read(
+    request: Request,
+    budget: &Arc<Semaphore>,
+) -> Result<(Vec<u8>, OwnedSemaphorePermit), Refusal> {
+    if request.body().size_hint().lower() > MAX_BODY as u64 {
+        discard(request);
+        return Err(too_large());
+    }
+    let mut body = request.into_body();
+    let late =
+        || Invalid::new("body_timeout", "the request body did not arrive in time; send it faster").into();
+    let outcome = tokio::time::timeout(patience(60), gather(&mut body, budget)).await.map_err(|_| late());
+    outcome.and_then(|gathered| gathered.inspect_err(|_| drain(body)))
+}
+
+async fn gather(
+    body: &mut Body,
+    budget: &Arc<Semaphore>,
+) -> Result<(Vec<u8>, OwnedSemaphorePermit), Refusal> {
+    let take = |bytes: usize| {
+        let share =
+            u32::try_from(bytes).ok().and_then(|bytes| Arc::clone(budget).try_acquire_many_owned(bytes).ok());
+        let message = "the server is holding too many large requests; retry shortly";
+        share.ok_or_else(|| Refusal::new(StatusCode::TOO_MANY_REQUESTS, "overloaded", message))
+    };
+    let (mut bytes, mut share) = (Vec::new(), take(0)?);
+    while let Some(frame) = body.frame().await {
+        let frame = frame
+            .map_err(|_| Invalid::new("invalid_body", "the request body was cut short; send it again"))?;
+        let Some(data) = frame.data_ref() else { continue };
+        if bytes.len() + data.len() > MAX_BODY {
+            return Err(too_large());
+        }
+        share.merge(take(data.len())?);
+        bytes.extend_from_slice(data);
+    }
+    Ok((bytes, share))
+}
+
+fn too_large() -> Refusal {
+    let message = format!("the request body exceeds the limit of {} MiB; send less", MAX_BODY >> 20);
+    Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", message)
+}
+
+/// Many clients read no answer until they have sent everything, and would see a reset instead of it.
+pub fn discard(request: Request) {
+    // A client that has asked first is spared the sending.
+    if !request.headers().contains_key(header::EXPECT) {
+        drain(request.into_body());
+    }
+}
+
+fn drain(mut body: Body) {
+    tokio::spawn(tokio::time::timeout(LINGER, async move { while let Some(Ok(_)) = body.frame().await {} }));
+}
+
+/// Errors name the field.
+pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Invalid> {
+    let bytes = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes);
+    // Serde would take an array as the fields in order.
+    if !bytes.trim_ascii_start().starts_with(b"{") {
+        return Err(Invalid::new(
+            "invalid_json",
+            r#"the body must be a JSON object in UTF-8, such as {"code": "print(1)"}"#,
+        ));
+    }
+    let mut reader = serde_json::Deserializer::from_slice(bytes);
+    let value = serde_path_to_error::deserialize(&mut reader)
+        .map_err(|error| describe(&error.path().to_string(), error.inner()))?;
+    reader.end().map(|()| value).map_err(|error| describe(".", &error))
+}
+
+fn describe(path: &str, error: &serde_json::Error) -> Invalid {
+    let text = error.to_string();
+    let code = match text.split(" `").next() {
+        _ if !error.is_data() => {
+            return Invalid::new("invalid_json", format!("the body is not valid JSON: {text}"));
+        }
+        Some("unknown field") => "unknown_field",
+        Some("missing field") => "missing_field",
+        _ => "invalid_field",
+    };
+    let place = if path == "." { String::new() } else { format!("in `{}`: ", shorten(path)) };
+    Invalid::new(code, place + &shorten(&text))
+}
+
+/// Serde repeats the caller's text, however long, and ends with what it expected.
+fn shorten(text: &str) -> String {
+    const KEPT: usize = 200;
+    let length = text.chars().count();
+    let printable = |c: char| if c.is_control() { ' ' } else { c };
+    if length <= 2 * KEPT {
+        return text.chars().map(printable).collect();
+    }
+    text.chars().take(KEPT).chain(['…']).chain(text.chars().skip(length - KEPT)).map(printable).collect()
+}

@@ -1,0 +1,76 @@
+//! Flashpan's own refusals, as HTTP answers.
+
+use axum::Json;
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde::{Deserialize, Serialize};
+
+use crate::policy::Invalid;
+use crate::sandbox::Error;
+
+/// Why Flashpan itself refused or failed. A program's own failure is never one of these.
+#[derive(Debug, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct ErrorBody {
+    /// The HTTP status
+    pub code: u16,
+    #[schema(example = "unknown_field")]
+    pub error_code: String,
+    /// The cause, and the cure
+    pub message: String,
+}
+
+#[derive(Debug)]
+pub struct Refusal {
+    status: StatusCode,
+    pub body: ErrorBody,
+    retry_after: Option<u16>,
+}
+
+impl Refusal {
+    pub fn new(status: StatusCode, error_code: &str, message: impl Into<String>) -> Refusal {
+        let body =
+            ErrorBody { code: status.as_u16(), error_code: error_code.into(), message: message.into() };
+        Refusal { status, body, retry_after: (status == StatusCode::TOO_MANY_REQUESTS).then_some(1) }
+    }
+}
+
+impl From<Invalid> for Refusal {
+    fn from(invalid: Invalid) -> Refusal {
+        Refusal::new(StatusCode::BAD_REQUEST, invalid.code, invalid.message)
+    }
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Refusal {
+        let (status, error_code) = match error {
+            Error::QueueFull | Error::QueueTimeout(_) => (StatusCode::TOO_MANY_REQUESTS, "overloaded"),
+            Error::TierForbidden { .. } => (StatusCode::FORBIDDEN, "tier_forbidden"),
+            Error::TierPreparing(_) => (StatusCode::SERVICE_UNAVAILABLE, "tier_preparing"),
+            Error::TierUnavailable(..) => (StatusCode::BAD_REQUEST, "tier_unavailable"),
+            Error::Unenforceable(_) => (StatusCode::BAD_REQUEST, "unenforceable"),
+            Error::DiskTooSmall => (StatusCode::PAYLOAD_TOO_LARGE, "files_too_large"),
+            Error::Broken(_) => {
+                tracing::error!("{error}");
+                (StatusCode::INTERNAL_SERVER_ERROR, "sandbox_failed")
+            }
+        };
+        let mut refusal = Refusal::new(status, error_code, error.to_string());
+        if let Error::TierPreparing(_) = error {
+            refusal.retry_after = Some(30);
+        }
+        refusal
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        let mut response = (self.status, Json(self.body)).into_response();
+        if let Some(seconds) = self.retry_after {
+            response.headers_mut().insert(header::RETRY_AFTER, seconds.into());
+        }
+        if self.status == StatusCode::UNAUTHORIZED {
+            response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        }
+        response
+    }
+}

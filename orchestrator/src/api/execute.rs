@@ -1,0 +1,146 @@
+//! `POST /execute`. When the caller hangs up, the server drops the future or the body that owns the run.
+
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use axum::Json;
+use axum::body::Body;
+use axum::extract::{Request, State};
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use flashpan_protocol::{CHUNK, Stream};
+use tokio::sync::{OwnedSemaphorePermit, mpsc};
+
+use super::error::Refusal;
+use super::text::{json_line, whole_characters};
+use super::wire::{Chunk, ExecuteRequest, ExecuteResult, StreamEvent};
+use super::{App, ErrorBody, body};
+use crate::policy::Job;
+use crate::sandbox::{Error, Input, Lease, Outcome};
+
+const NDJSON: &str = "application/x-ndjson";
+
+/// A run that has its sandbox.
+struct Admitted {
+    lease: Lease,
+    job: Job,
+    stdin: Vec<u8>,
+    _body_share: OwnedSemaphorePermit,
+}
+
+/// Runs one program in a fresh sandbox
+///
+/// Whatever the program does, the answer is 200. With `Accept: application/x-ndjson` its output streams.
+#[utoipa::path(post, path = "/execute", request_body = ExecuteRequest, responses(
+    (status = 200, description = "The program ran",
+        content((ExecuteResult = "application/json"), (StreamEvent = "application/x-ndjson"))),
+    (status = 400, description = "The request is not valid, or cannot be served on this host", body = ErrorBody),
+    (status = 401, description = "The key is missing or wrong", body = ErrorBody),
+    (status = 403, description = "The tier is weaker than the server allows", body = ErrorBody),
+    (status = 413, description = "The body or its files are too large", body = ErrorBody),
+    (status = 429, description = "The queue is full", body = ErrorBody,
+        headers(("Retry-After" = u16, description = "Seconds"))),
+    (status = 500, description = "The sandbox failed", body = ErrorBody),
+    (status = 503, description = "The tier is being set up", body = ErrorBody,
+        headers(("Retry-After" = u16, description = "Seconds"))),
+))]
+pub(super) async fn execute(State(app): State<Arc<App>>, request: Request) -> Result<Response, Refusal> {
+    let mut accepted =
+        request.headers().get_all(header::ACCEPT).iter().filter_map(|value| value.to_str().ok());
+    let streaming = accepted.any(|types| types.to_ascii_lowercase().contains(NDJSON));
+
+    let (bytes, _body_share) = body::read(request, &app.body_budget).await?;
+    let mut request: ExecuteRequest = body::parse(&bytes)?;
+    drop(bytes);
+    let (tier, stdin) = (request.tier, request.stdin.take().unwrap_or_default().into_bytes());
+    let job = request.into_job()?;
+    let lease = app.engine.lease(tier, &job.limits).await?;
+    let admitted = Admitted { lease, job, stdin, _body_share };
+    if streaming { Ok(stream(admitted)) } else { answer_whole(admitted).await }
+}
+
+async fn answer_whole(mut run: Admitted) -> Result<Response, Refusal> {
+    let mut transcript = Transcript::default();
+    let mut keep = |stream, bytes| transcript.push(stream, bytes);
+    let outcome = run.lease.run(&run.job, Input::Whole(run.stdin), &mut keep).await?;
+    Ok(Json(transcript.into_result(outcome)).into_response())
+}
+
+/// The run goes on at its own pace, so a slow reader never costs the program its time limit.
+fn stream(mut run: Admitted) -> Response {
+    let transcript = Arc::new(Mutex::new(Transcript::default()));
+    let (nudge, nudged) = mpsc::channel(1);
+    let shared = Arc::clone(&transcript);
+    tokio::spawn(async move {
+        let lock = || shared.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut keep = |stream, bytes| {
+            lock().push(stream, bytes);
+            // A nudge that is still waiting covers this output too.
+            let _ = nudge.try_send(());
+        };
+        tokio::select! {
+            ended = run.lease.run(&run.job, Input::Whole(run.stdin), &mut keep) => lock().ended = Some(ended),
+            () = nudge.closed() => {}
+        }
+    });
+    let lines = futures_util::stream::unfold((transcript, nudged), async |(transcript, mut nudged)| {
+        let mut open = true;
+        loop {
+            let event = transcript.lock().unwrap_or_else(PoisonError::into_inner).next_event();
+            match event {
+                Some(event) => return Some((Ok::<_, Infallible>(json_line(&event)), (transcript, nudged))),
+                None if open => open = nudged.recv().await.is_some(),
+                None => return None,
+            }
+        }
+    });
+    ([(header::CONTENT_TYPE, NDJSON)], Body::from_stream(lines)).into_response()
+}
+
+/// A run's output so far, and how much of it has been streamed.
+#[derive(Default)]
+struct Transcript {
+    output: [Vec<u8>; 2],
+    streamed: [usize; 2],
+    /// The stream to look at first, so that neither starves the other.
+    turn: usize,
+    ended: Option<Result<Outcome, Error>>,
+}
+
+impl Transcript {
+    fn push(&mut self, stream: Stream, bytes: Vec<u8>) {
+        let index = usize::from(stream == Stream::Stderr);
+        if self.streamed[1 - index] == self.output[1 - index].len() {
+            self.turn = index;
+        }
+        self.output[index].extend(bytes);
+    }
+
+    fn next_event(&mut self) -> Option<StreamEvent> {
+        for index in [self.turn, 1 - self.turn] {
+            let fresh = &self.output[index][self.streamed[index]..];
+            let is_last = self.ended.is_some() && fresh.len() <= CHUNK;
+            let length =
+                if is_last { fresh.len() } else { whole_characters(&fresh[..fresh.len().min(CHUNK)]) };
+            if length > 0 {
+                let chunk = Chunk::new(fresh[..length].to_vec());
+                self.streamed[index] += length;
+                self.turn = 1 - index;
+                return Some(if index == 0 {
+                    StreamEvent::Stdout(chunk)
+                } else {
+                    StreamEvent::Stderr(chunk)
+                });
+            }
+        }
+        Some(match self.ended.take()? {
+            Ok(outcome) => StreamEvent::Result(Box::new(std::mem::take(self).into_result(outcome))),
+            Err(error) => StreamEvent::Error(Refusal::from(error).body),
+        })
+    }
+
+    fn into_result(self, outcome: Outcome) -> ExecuteResult {
+        let [stdout, stderr] = self.output;
+        ExecuteResult::new(outcome, stdout, stderr)
+    }
+}

@@ -1,0 +1,61 @@
+//! The HTTP door.
+
+mod auth;
+mod body;
+mod error;
+mod execute;
+mod openapi;
+mod text;
+pub mod wire;
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::http::{Method, StatusCode, Uri};
+use axum::routing::{get, post};
+use axum::{Json, Router, middleware};
+use tokio::sync::Semaphore;
+
+pub use self::auth::Key;
+pub use self::error::ErrorBody;
+use self::error::Refusal;
+use self::wire::Health;
+use crate::policy::quote;
+use crate::sandbox::Engine;
+
+#[derive(Debug)]
+struct App {
+    engine: Arc<Engine>,
+    key: Key,
+    /// The bytes of request bodies that may be held at once.
+    body_budget: Arc<Semaphore>,
+}
+
+pub fn router(engine: Arc<Engine>, key: Key) -> Router {
+    let app = Arc::new(App { engine, key, body_budget: Arc::new(Semaphore::new(body::BUDGET)) });
+    Router::new()
+        .route("/execute", post(execute::execute))
+        .route("/health", get(health))
+        .route("/openapi.json", get(openapi::document))
+        .fallback(not_found)
+        .method_not_allowed_fallback(wrong_method)
+        .layer(middleware::from_fn_with_state(Arc::clone(&app), auth::require_key))
+        .with_state(app)
+}
+
+/// Says that the server is up
+#[utoipa::path(get, path = "/health", security(()), responses((status = 200, description = "It is up", body = Health)))]
+async fn health(State(app): State<Arc<App>>) -> Json<Health> {
+    Json(Health { status: "ok", version: env!("CARGO_PKG_VERSION"), tier: app.engine.tier() })
+}
+
+async fn not_found(uri: Uri) -> Refusal {
+    let message = format!("there is no route {}; GET /openapi.json lists them", quote(uri.path()));
+    Refusal::new(StatusCode::NOT_FOUND, "not_found", message)
+}
+
+async fn wrong_method(method: Method, uri: Uri) -> Refusal {
+    let message =
+        format!("{} does not take {}; GET /openapi.json has its method", uri.path(), quote(method.as_str()));
+    Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message)
+}

@@ -1,0 +1,31 @@
+//! `GET /openapi.json`, derived from the handlers and the wire types.
+
+use axum::Json;
+use utoipa::OpenApi;
+use utoipa::openapi::security::{ApiKey, ApiKeyValue, Http, HttpAuthScheme, SecurityScheme};
+
+use super::ErrorBody;
+
+#[derive(OpenApi)]
+#[openapi(
+    info(title = "Flashpan"),
+    paths(super::execute::execute, super::health, document),
+    security(("bearer" = []), ("api_key" = [])),
+)]
+struct Description;
+
+/// Describes this API
+#[utoipa::path(get, path = "/openapi.json", responses(
+    (status = 200, description = "An OpenAPI 3.1 document", body = Object),
+    (status = 401, description = "The key is missing or wrong", body = ErrorBody),
+))]
+pub(super) async fn document() -> Json<utoipa::openapi::OpenApi> {
+    let mut document = Description::openapi();
+    let components = document.components.get_or_insert_default();
+    components.add_security_scheme("bearer", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
+    components.add_security_scheme(
+        "api_key",
+        SecurityScheme::ApiKey(ApiKey::Header(ApiKeyValue::new("X-API-Key"))),
+    );
+    Json(document)
+}

@@ -1,0 +1,62 @@
+//! Bytes as JSON text.
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+
+/// The text, with U+FFFD for what is not UTF-8, and in that case the exact bytes in base64.
+pub fn lossless(bytes: Vec<u8>) -> (String, Option<String>) {
+    match String::from_utf8(bytes) {
+        Ok(text) => (text, None),
+        Err(error) => {
+            (String::from_utf8_lossy(error.as_bytes()).into_owned(), Some(STANDARD.encode(error.as_bytes())))
+        }
+    }
+}
+
+/// The length of `bytes` without a last character that more bytes could complete.
+pub fn whole_characters(bytes: &[u8]) -> usize {
+    let is_unfinished = |start: &usize| {
+        str::from_utf8(&bytes[*start..])
+            .is_err_and(|error| error.valid_up_to() == 0 && error.error_len().is_none())
+    };
+    (bytes.len().saturating_sub(3)..bytes.len()).find(is_unfinished).unwrap_or(bytes.len())
+}
+
+/// One line of NDJSON. Some clients split lines at these three characters too, so they are escaped.
+pub fn json_line(value: &impl serde::Serialize) -> String {
+    let mut line = serde_json::to_string(value).expect("answers hold only plain data");
+    for (separator, escaped) in [('\u{85}', "\\u0085"), ('\u{2028}', "\\u2028"), ('\u{2029}', "\\u2029")] {
+        if line.contains(separator) {
+            line = line.replace(separator, escaped);
+        }
+    }
+    line + "\n"
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn decoding_piece_by_piece_gives_the_same_text(
+            parts in vec(prop_oneof![any::<char>().prop_map(|c| c.to_string().into_bytes()), vec(any::<u8>(), 1)], 0..20),
+            step in 1..5usize,
+        ) {
+            let bytes = parts.concat();
+            let (mut text, mut held) = (String::new(), Vec::new());
+            for piece in bytes.chunks(step) {
+                held.extend_from_slice(piece);
+                let whole = whole_characters(&held);
+                text += &lossless(held.drain(..whole).collect()).0;
+            }
+            prop_assert_eq!(text + &lossless(held).0, lossless(bytes).0);
+        }
+    }
+}

@@ -1,0 +1,226 @@
+//! The JSON of `POST /execute`, which the command line speaks too.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use flashpan_protocol::Ending;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::ErrorBody;
+use super::text::lossless;
+use crate::host::random;
+use crate::policy::{Invalid, Job, Limits, RequestedLimits, Tier, quote};
+use crate::sandbox::{Outcome, Status};
+use crate::{image, language};
+
+/// One program to run in a fresh sandbox. A field that is null counts as absent.
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ExecuteRequest {
+    #[schema(example = "print(6*7)")]
+    pub code: String,
+    /// `python` (the default), `bash` or `javascript`
+    pub language: Option<String>,
+    pub stdin: Option<String>,
+    pub args: Option<Vec<String>>,
+    /// Laid over the image's environment
+    pub env: Option<BTreeMap<String, String>>,
+    /// Written below /workspace before the program starts
+    pub files: Option<Vec<File>>,
+    /// Globs below /workspace; the files that match are returned
+    pub collect: Option<Vec<String>>,
+    /// Seconds, from the program's start (default 30)
+    #[schema(minimum = 0.001, maximum = 3600)]
+    pub timeout: Option<f64>,
+    /// The server's by default
+    pub tier: Option<Tier>,
+    /// `base`, the default
+    pub image: Option<String>,
+    pub limits: Option<RequestedLimits>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct File {
+    pub path: String,
+    pub content: String,
+    /// `utf8` by default
+    pub encoding: Option<Encoding>,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Encoding {
+    #[serde(alias = "utf-8")]
+    Utf8,
+    Base64,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct ExecuteResult {
+    pub id: String,
+    pub status: Status,
+    /// Null if a signal ended the program
+    #[schema(required)]
+    pub exit_code: Option<u8>,
+    /// The number of the signal that ended it
+    #[schema(required)]
+    pub signal: Option<u8>,
+    pub stdout: String,
+    pub stderr: String,
+    /// The exact bytes, present only if they are not UTF-8
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stdout_base64: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stderr_base64: Option<String>,
+    /// Output or collected files were left out
+    pub truncated: bool,
+    pub files: Vec<File>,
+    /// What a policy denied. Requests carry no policy, so it is empty
+    #[schema(value_type = Vec<Object>)]
+    pub denials: Vec<serde_json::Value>,
+    pub tier: Tier,
+    /// The controls that held
+    pub enforced: Vec<String>,
+    pub usage: Usage,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Usage {
+    /// Waiting for a free slot
+    pub queue_ms: f64,
+    /// Getting a sandbox, writing the files and starting the program
+    pub start_ms: f64,
+    pub wall_ms: f64,
+    pub cpu_ms: f64,
+    pub peak_memory_bytes: u64,
+}
+
+/// One line of a streamed answer. The last is a `result` or an `error`.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum StreamEvent {
+    Stdout(Chunk),
+    Stderr(Chunk),
+    Result(Box<ExecuteResult>),
+    Error(ErrorBody),
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Chunk {
+    pub data: String,
+    /// The exact bytes, present only if they are not UTF-8
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub data_base64: Option<String>,
+}
+
+#[derive(Debug, Serialize, ToSchema)]
+pub struct Health {
+    #[schema(example = "ok")]
+    pub status: &'static str,
+    pub version: &'static str,
+    /// The tier that a request gets unless it names another
+    pub tier: Tier,
+}
+
+impl ExecuteRequest {
+    /// The job that it asks for. `stdin` and `tier` are left to the caller.
+    pub fn into_job(self) -> Result<Job, Invalid> {
+        let name = self.language.as_deref().unwrap_or(language::DEFAULT);
+        let language = language::find(name).ok_or_else(|| {
+            Invalid::new(
+                "unknown_language",
+                format!("unknown language {}; use one of {}", quote(name), language::names()),
+            )
+        })?;
+        if let Some(name) = self.image.filter(|name| name != image::BASE) {
+            return Err(Invalid::new(
+                "unknown_image",
+                format!("unknown image {}; use {:?}", quote(&name), image::BASE),
+            ));
+        }
+        let limits = Limits::new(self.timeout, &self.limits.unwrap_or_default())?;
+        let files = self.files.into_iter().flatten().map(File::decode).collect::<Result<_, _>>()?;
+        Job::new(language, self.code.into_bytes(), limits)
+            .with_command(self.args.unwrap_or_default(), self.env.unwrap_or_default())?
+            .with_files(files)?
+            .with_patterns(&self.collect.unwrap_or_default())
+    }
+}
+
+impl File {
+    fn encode(path: String, bytes: Vec<u8>) -> File {
+        let (content, encoding) = match String::from_utf8(bytes) {
+            Ok(text) => (text, Encoding::Utf8),
+            Err(error) => (STANDARD.encode(error.as_bytes()), Encoding::Base64),
+        };
+        File { path, content, encoding: Some(encoding) }
+    }
+
+    fn decode(self) -> Result<(String, Vec<u8>), Invalid> {
+        let File { path, content, encoding } = self;
+        let mut bytes = content.into_bytes();
+        if let Some(Encoding::Base64) = encoding {
+            // The `base64` command wraps its lines.
+            bytes.retain(|byte| !byte.is_ascii_whitespace());
+            bytes = STANDARD.decode(bytes).map_err(|error| {
+                Invalid::new(
+                    "invalid_field",
+                    format!("the content of {} is not standard, padded base64: {error}", quote(&path)),
+                )
+            })?;
+        }
+        Ok((path, bytes))
+    }
+}
+
+impl Chunk {
+    pub fn new(bytes: Vec<u8>) -> Chunk {
+        let (data, data_base64) = lossless(bytes);
+        Chunk { data, data_base64 }
+    }
+
+    pub fn into_bytes(self) -> Result<Vec<u8>, base64::DecodeError> {
+        self.data_base64.map_or(Ok(self.data.into_bytes()), |exact| STANDARD.decode(exact))
+    }
+}
+
+impl ExecuteResult {
+    pub fn new(outcome: Outcome, stdout: Vec<u8>, stderr: Vec<u8>) -> ExecuteResult {
+        let milliseconds = |time: Duration| (time.as_secs_f64() * 1e6).round() / 1e3;
+        let ((stdout, stdout_base64), (stderr, stderr_base64)) = (lossless(stdout), lossless(stderr));
+        let (exit_code, signal) = match outcome.exit.ending {
+            Ending::Code(code) => (Some(code), None),
+            Ending::Signal(signal) => (None, Some(signal)),
+        };
+        ExecuteResult {
+            id: hex::encode(random::<12>()),
+            status: outcome.status,
+            exit_code,
+            signal,
+            stdout,
+            stderr,
+            stdout_base64,
+            stderr_base64,
+            truncated: outcome.truncated,
+            files: outcome
+                .files
+                .into_iter()
+                .map(|(path, bytes)| File::encode(path.as_str().into(), bytes))
+                .collect(),
+            denials: Vec::new(),
+            tier: outcome.tier,
+            enforced: outcome.enforced.into_iter().map(String::from).collect(),
+            usage: Usage {
+                queue_ms: milliseconds(outcome.queue_time),
+                start_ms: milliseconds(outcome.start_time),
+                wall_ms: milliseconds(outcome.exit.wall),
+                cpu_ms: milliseconds(outcome.exit.cpu),
+                peak_memory_bytes: outcome.exit.peak_memory_bytes,
+            },
+        }
+    }
+}

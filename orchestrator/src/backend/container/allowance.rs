@@ -1,0 +1,63 @@
+//! Keeps a container's files from counting as its memory.
+//!
+//! Scratch space is a tmpfs, the only file system that an unprivileged user can size, and the kernel charges
+//! its pages to the writer's cgroup. So the cgroup's limit follows the files up and down. It never passes
+//! the memory and disk limits together.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use anyhow::Result;
+use flashpan_confine::cgroup::Group;
+
+const INTERVAL: Duration = Duration::from_millis(4);
+
+/// While files grow, the limit runs ahead of them by this many intervals' growth, in case the next look
+/// comes late.
+const LEAD: u64 = 64;
+
+/// Returns when the program holds more than it may, which on v1 the kernel does not kill it for.
+pub async fn follow(group: &Group, scratch: BorrowedFd<'_>, memory: u64, disk: u64) -> Result<()> {
+    let used =
+        || rustix::fs::fstatvfs(scratch).map(|space| (space.f_blocks - space.f_bfree) * space.f_frsize);
+    let (mut before, mut lead, mut gauges) = (used()?, 0, None);
+    loop {
+        tokio::time::sleep(INTERVAL).await;
+        let now = used()?;
+        if now == before && lead == 0 {
+            continue;
+        }
+        lead = next_lead(lead, now.saturating_sub(before));
+        before = now;
+        let gauges = match &mut gauges {
+            Some(gauges) => gauges,
+            empty => empty.insert(group.gauges()?),
+        };
+        // The caller's own files were written by the agent, and are not charged here.
+        let charged = if lead == 0 { now.min(gauges.shared_bytes()?) } else { now };
+        match group.set_memory(memory + disk.min(charged + lead)) {
+            Err(error) if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::ResourceBusy) => {
+                return Ok(());
+            }
+            other => other?,
+        }
+    }
+}
+
+/// The lead fades once the writing stops.
+fn next_lead(lead: u64, growth: u64) -> u64 {
+    (growth * LEAD).max(lead - lead.min(lead / 8 + 4096))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_lead_is_gone_within_half_a_second_of_the_last_write() {
+        let lead = next_lead(0, 16 << 20);
+        assert_eq!(lead, 1 << 30);
+        assert_eq!((0..125).fold(lead, |lead, _| next_lead(lead, 0)), 0);
+    }
+}

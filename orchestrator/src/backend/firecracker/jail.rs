@@ -1,0 +1,160 @@
+//! Starting Firecracker confined: by its jailer as root, and by the agent's `jail` role otherwise.
+
+use std::fs::{self, File};
+use std::io::{PipeReader, PipeWriter};
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use flashpan_confine::idmap::{IdMap, RANGE, VM_BASE};
+use flashpan_confine::namespace::Namespaces;
+use flashpan_confine::process::{Confinement, kill_on_close};
+use rustix::process::Resource;
+use tempfile::TempDir;
+
+use super::release::Release;
+use super::scratch::Template;
+use super::{SCRATCH_DISK, Shape};
+use crate::host::cgroups::Lease;
+use crate::host::helper::Helper;
+use crate::host::process::Process;
+use crate::host::{is_root, random};
+use crate::store::run_dir::RunDir;
+
+pub const API_SOCKET: &str = "api.sock";
+
+/// Firecracker's own memory, the guest's page tables, and some cache for the disks.
+const VMM_MEMORY: u64 = 128 << 20;
+/// Device emulation runs beside the vCPUs.
+const VMM_CPUS: f64 = 0.5;
+const VMM_THREADS: u32 = 16;
+
+#[derive(Debug)]
+pub struct Plan {
+    pub release: Release,
+    /// Files that Firecracker may read, by their names in the jail.
+    pub shared: Vec<(&'static str, PathBuf)>,
+    pub scratch: Arc<Template>,
+    pub shape: Shape,
+    pub memory_bytes: u64,
+    pub run_dir: Arc<RunDir>,
+}
+
+/// Dropping it blocks until all of it has gone; the fields are in the order that they must go in.
+#[derive(Debug)]
+pub struct Jail {
+    pub process: Process,
+    root: File,
+    _dir: TempDir,
+    pub cgroup: Option<Lease>,
+    /// Present under the real jailer.
+    pub jailer: Option<Jailed>,
+    _run_dir: Arc<RunDir>,
+}
+
+#[derive(Debug)]
+pub struct Jailed {
+    _lifeline: PipeWriter,
+    _uid: UnixDatagram,
+}
+
+impl Plan {
+    /// Also returns the pipe that has Firecracker's log and the guest's console.
+    pub fn start(self) -> Result<(Jail, PipeReader)> {
+        let id = format!("vm-{}", hex::encode(random::<6>()));
+        let dir = tempfile::Builder::new().prefix(&id).rand_bytes(0).tempdir_in(&self.run_dir.dir)?;
+        // The layout is the jailer's.
+        let program = self.release.firecracker.file_name().context("Firecracker's path has no file name")?;
+        let root = dir.path().join(program).join(&id).join("root");
+        fs::create_dir_all(&root)?;
+        self.scratch.write_to(&root.join(SCRATCH_DISK)).context("making the scratch disk")?;
+
+        let cgroup = self.run_dir.cgroups.as_ref().ok().map(|cgroups| cgroups.lease(&id)).transpose()?;
+        let confinement = self.confinement(cgroup.as_ref())?;
+        let (output, log) = std::io::pipe()?;
+        let (process, jailer) = match is_root() {
+            true => self
+                .start_jailer(&id, dir.path(), &root, confinement, log)
+                .map(|(p, held)| (p, Some(held)))?,
+            false => (self.start_rootless(&root, confinement, log)?, None),
+        };
+        let root = File::open(root)?;
+        Ok((Jail { process, root, _dir: dir, cgroup, jailer, _run_dir: self.run_dir }, output))
+    }
+
+    /// The jailer's own cgroup flags write up to the hierarchy's root, so the group is joined before it runs.
+    fn confinement(&self, cgroup: Option<&Lease>) -> Result<Confinement> {
+        let largest_file = self.scratch.bytes.max(self.shape.memory_bytes());
+        let rlimits = vec![(Resource::Fsize, largest_file, largest_file), (Resource::Core, 0, 0)];
+        let Some(Lease(group)) = cgroup else { return Ok(Confinement { rlimits, ..Confinement::default() }) };
+        group.set_memory(self.memory_bytes + self.memory_bytes / 64 + VMM_MEMORY)?;
+        group.set_cpus(f64::from(self.shape.vcpus) + VMM_CPUS)?;
+        group.set_processes(self.shape.vcpus + VMM_THREADS)?;
+        Ok(Confinement { cgroup: group.entrances()?, rlimits, ..Confinement::default() })
+    }
+
+    fn start_jailer(
+        &self,
+        id: &str,
+        base: &Path,
+        root: &Path,
+        confinement: Confinement,
+        log: PipeWriter,
+    ) -> Result<(Process, Jailed)> {
+        let (uid, uid_lease) = lease_uid()?;
+        std::os::unix::fs::chown(root.join(SCRATCH_DISK), Some(uid), Some(uid))?;
+        for (name, source) in &self.shared {
+            fs::hard_link(source, root.join(name))
+                .with_context(|| format!("linking {}", source.display()))?;
+        }
+        let (stdin, lifeline) = std::io::pipe()?;
+        let mut command = Command::new(self.release.jailer()?);
+        command.args(["--id", id, "--uid", &uid.to_string(), "--gid", &uid.to_string(), "--exec-file"]);
+        command.arg(&self.release.firecracker).arg("--chroot-base-dir").arg(base).arg("--").args(arguments());
+        command.env_clear().stdin(stdin.try_clone()?).stdout(log.try_clone()?).stderr(log);
+        let namespaces = Some(Namespaces::NEWNET | Namespaces::NEWIPC | Namespaces::NEWUTS);
+        Confinement { namespaces, ..confinement }.apply_to(&mut command);
+
+        let process = Process::spawn(&mut command, None).context("starting the jailer")?;
+        // So that the VM ends with this process, even if this process is killed.
+        kill_on_close(stdin.as_fd(), process.id())?;
+        Ok((process, Jailed { _lifeline: lifeline, _uid: uid_lease }))
+    }
+
+    fn start_rootless(&self, root: &Path, confinement: Confinement, log: PipeWriter) -> Result<Process> {
+        let mut helper = Helper::new("jail", IdMap::Single)?;
+        helper.command.arg("/firecracker").args(arguments()).stdout(log.try_clone()?).stderr(log);
+        helper.confinement = confinement;
+        let process = helper.start()?;
+        let shared = [&self.shared[..], &[("firecracker", self.release.firecracker.clone())]].concat();
+        process.tube()?.send(&(root, shared), &[])?;
+        Ok(process)
+    }
+}
+
+impl Jail {
+    /// A path to a file in the jail that is short enough for a socket's address.
+    pub fn path(&self, name: &str) -> PathBuf {
+        format!("/proc/self/fd/{}/{name}", self.root.as_raw_fd()).into()
+    }
+}
+
+fn arguments() -> [&'static str; 4] {
+    ["--api-sock", API_SOCKET, "--level", "Warn"]
+}
+
+/// A uid that no other Flashpan's VM has. The kernel frees the socket's name when its holder ends.
+fn lease_uid() -> Result<(u32, UnixDatagram)> {
+    let first = u32::from(u16::from_le_bytes(random()));
+    let lease = |uid: u32| {
+        let name = SocketAddr::from_abstract_name(format!("flashpan-uid-{uid}")).ok()?;
+        Some((uid, UnixDatagram::bind_addr(&name).ok()?))
+    };
+    (0..RANGE)
+        .find_map(|step| lease(VM_BASE + (first + step) % RANGE))
+        .context("no uid is free for another VM")
+}

@@ -1,0 +1,116 @@
+//! The `vm` tier: one cold boot for each shape makes a snapshot, and every sandbox is a restore of it.
+
+mod api;
+mod console;
+mod initramfs;
+mod jail;
+pub mod probe;
+pub mod release;
+mod scratch;
+mod shape;
+mod snapshot;
+mod vmm;
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use anyhow::Result;
+use flashpan_protocol::{Reply, Request};
+
+use self::release::Release;
+use self::scratch::Templates;
+pub use self::shape::Shape;
+pub use self::snapshot::SNAPSHOTS;
+pub use self::vmm::Vmm;
+use super::agent::Agent;
+use crate::host::random;
+use crate::image::{CachedFile, Image, kernel};
+use crate::policy::Limits;
+use crate::store::cache::Cache;
+use crate::store::run_dir::RunDir;
+
+/// Names inside a jail. A snapshot reopens its drives by them.
+const ROOT_DISK: &str = "root.ext4";
+const SCRATCH_DISK: &str = "scratch.ext4";
+const VSOCK: &str = "vsock.sock";
+const STATE: &str = "state";
+const MEMORY: &str = "memory";
+
+#[derive(Debug)]
+pub struct Firecracker {
+    cache: Cache,
+    release: Release,
+    image: Image,
+    disk: CachedFile,
+    kernel: CachedFile,
+    scratch: Templates,
+    /// Everything but the shape that a snapshot depends on.
+    lineage: String,
+    run_dir: Arc<RunDir>,
+}
+
+impl Firecracker {
+    pub async fn open(cache: &Cache, run_dir: Arc<RunDir>) -> Result<Firecracker> {
+        probe::check_host()?;
+        let release = Release::get(cache).await?;
+        let image = Image::base(cache).await?;
+        let disk = image.disk(cache).await?;
+        let kernel = kernel::get(cache).await?;
+        let lineage = snapshot::lineage(&release, &image, &disk, &kernel)?;
+        Ok(Firecracker {
+            cache: cache.clone(),
+            release,
+            image,
+            disk,
+            kernel,
+            scratch: Templates::default(),
+            lineage,
+            run_dir,
+        })
+    }
+
+    pub fn shape(&self, limits: &Limits) -> Shape {
+        Shape::new(limits, self.image.memory_mib)
+    }
+
+    pub async fn create(&self, shape: Shape) -> Result<(Agent, Vmm)> {
+        let snapshot = self.snapshot(shape).await?;
+        let shared = [STATE, MEMORY].map(|name| (name, snapshot.dir.join(name)));
+        let mut vmm = self.start_vmm(shape, shared, shape.memory_bytes()).await?;
+        let restore = async |vmm: &mut Vmm| {
+            vmm.api().await?.load_snapshot(STATE, MEMORY).await?;
+            let agent = vmm.connect().await?;
+            let since_epoch = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH)?;
+            agent.open(Request::Wake { entropy: random(), since_epoch }).expect(&Reply::Done).await?;
+            Ok(agent)
+        };
+        let outcome = tokio::time::timeout(vmm::start_patience(shape), restore(&mut vmm)).await;
+        match vmm.started("restore", outcome).await {
+            Ok(agent) => Ok((agent, vmm)),
+            Err(error) => {
+                // The snapshot may be at fault, and costs only a boot to make again.
+                drop(snapshot);
+                self.forget_snapshot(shape)?;
+                Err(error)
+            }
+        }
+    }
+
+    /// A jailed Firecracker that has the two drives and these `files`, and may hold `memory_bytes`.
+    async fn start_vmm(
+        &self,
+        shape: Shape,
+        files: [(&'static str, std::path::PathBuf); 2],
+        memory_bytes: u64,
+    ) -> Result<Vmm> {
+        let plan = jail::Plan {
+            release: self.release.clone(),
+            shared: files.into_iter().chain([(ROOT_DISK, self.disk.path.clone())]).collect(),
+            scratch: self.scratch.get(shape.disk_mib, &self.run_dir.dir).await?,
+            shape,
+            memory_bytes,
+            run_dir: Arc::clone(&self.run_dir),
+        };
+        Vmm::new(tokio::task::spawn_blocking(|| plan.start()).await??)
+    }
+}

@@ -1,0 +1,120 @@
+//! One running Firecracker, and the ways to reach it and its guest.
+
+use std::io::PipeReader;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail, ensure};
+use flashpan_protocol::VSOCK_PORT;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::time::error::Elapsed;
+
+use super::api::Api;
+use super::console::Console;
+use super::jail::{API_SOCKET, Jail};
+use super::{Shape, VSOCK};
+use crate::backend::agent::Agent;
+use crate::host::patience;
+
+#[derive(Debug)]
+pub struct Vmm {
+    pub(super) jail: Jail,
+    console: Console,
+    /// Firecracker's own, which under a rootless jail is not the process that was started.
+    pid: Option<i32>,
+    filtered: bool,
+}
+
+/// How long a boot with its snapshot, or a restore, may take.
+pub fn start_patience(shape: Shape) -> Duration {
+    patience(30 + shape.memory_mib / 32)
+}
+
+impl Vmm {
+    pub(super) fn new((jail, output): (Jail, PipeReader)) -> Result<Vmm> {
+        Ok(Vmm { jail, console: Console::follow(output)?, pid: None, filtered: false })
+    }
+
+    /// Waits until Firecracker listens.
+    pub(super) async fn api(&mut self) -> Result<Api> {
+        let socket = self.jail.path(API_SOCKET);
+        loop {
+            if let Ok(stream) = UnixStream::connect(&socket).await {
+                self.pid = stream.peer_cred()?.pid();
+                return Ok(Api::new(socket));
+            }
+            self.pause(Duration::from_millis(1)).await?;
+        }
+    }
+
+    /// Waits until the agent answers.
+    pub(super) async fn connect(&mut self) -> Result<Agent> {
+        loop {
+            // Until the guest listens, Firecracker just closes the stream.
+            if let Ok(stream) = self.dial().await {
+                let agent = Agent::new(stream);
+                agent.greet().await?;
+                return Ok(agent);
+            }
+            self.pause(Duration::from_millis(10)).await?;
+        }
+    }
+
+    async fn dial(&self) -> Result<UnixStream> {
+        let mut stream = UnixStream::connect(self.jail.path(VSOCK)).await?;
+        stream.write_all(format!("CONNECT {VSOCK_PORT}\n").as_bytes()).await?;
+        // The agent never speaks first, so nothing follows the line.
+        let (mut line, mut length) = ([0; 32], 0);
+        while !line[..length].ends_with(b"\n") {
+            let read = stream.read(&mut line[length..]).await?;
+            ensure!(read > 0, "the guest is not listening");
+            length += read;
+        }
+        ensure!(line.starts_with(b"OK "), "the guest is not listening");
+        Ok(stream)
+    }
+
+    async fn pause(&mut self, time: Duration) -> Result<()> {
+        if let Some(status) = self.jail.process.status() {
+            bail!("Firecracker ended ({status})");
+        }
+        tokio::time::sleep(time).await;
+        Ok(())
+    }
+
+    /// Concludes a boot or a restore. A failure comes with the console's last lines.
+    pub(super) async fn started<T>(&mut self, what: &str, outcome: Result<Result<T>, Elapsed>) -> Result<T> {
+        match outcome.unwrap_or_else(|_| Err(anyhow!("it did not answer in time"))) {
+            Ok(value) => {
+                // Only Firecracker's musl builds carry its filters, so their presence is looked up.
+                self.filtered =
+                    self.pid.is_some_and(|pid| seccomp_filters(&pid.to_string()) > seccomp_filters("self"));
+                Ok(value)
+            }
+            Err(error) => {
+                self.console.settle().await;
+                Err(self.explain(error.context(format!("the microVM failed to {what}"))))
+            }
+        }
+    }
+
+    pub fn explain(&self, error: anyhow::Error) -> anyhow::Error {
+        match self.console.last_lines().as_str() {
+            "" => anyhow!("{error:#}; its console is empty"),
+            lines => anyhow!("{error:#}; its console ends:\n{lines}"),
+        }
+    }
+
+    pub fn enforced(&self) -> Vec<&'static str> {
+        let mut controls = vec!["kvm", if self.jail.jailer.is_some() { "jailer" } else { "rootless_jail" }];
+        controls.extend(self.filtered.then_some("vmm_seccomp"));
+        controls.extend(self.jail.cgroup.as_ref().map(|_| "cgroup"));
+        controls.push("no_network");
+        controls
+    }
+}
+
+fn seccomp_filters(process: &str) -> u32 {
+    let status = std::fs::read_to_string(format!("/proc/{process}/status")).unwrap_or_default();
+    status.lines().find_map(|line| line.strip_prefix("Seccomp_filters:")?.trim().parse().ok()).unwrap_or(0)
+}

@@ -1,0 +1,128 @@
+//! `flashpan doctor`. A tier is said to work only once a program has run on it; nothing is built for that.
+
+use anyhow::{Result, ensure};
+use flashpan_confine::idmap::IdMap;
+use serde::Serialize;
+
+use crate::api::wire::ExecuteRequest;
+use crate::backend::firecracker::probe;
+use crate::backend::firecracker::release::Release;
+use crate::host::helper::{self, IDS};
+use crate::host::{Obstacle, setup_host_cure, tools};
+use crate::image::{Image, kernel};
+use crate::policy::Tier;
+use crate::sandbox::{Capacity, Engine, Input, Status, Tiers};
+use crate::store::cache::Cache;
+
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    /// Print the findings as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Debug, Serialize)]
+struct Finding {
+    tier: Tier,
+    works: bool,
+    enforced: Vec<&'static str>,
+    /// Why it does not work, or else what would make it stronger.
+    problems: Vec<Obstacle>,
+}
+
+/// Exits with 1 if no tier works.
+pub async fn doctor(options: Options) -> Result<u8> {
+    let cache = Cache::open()?;
+    let findings = [examine(Tier::Vm, &cache).await, examine(Tier::Container, &cache).await];
+    if options.json {
+        println!("{}", serde_json::json!({ "tiers": findings }));
+    } else {
+        for Finding { tier, works, enforced, problems } in &findings {
+            let verdict =
+                if *works { format!("works: {}", enforced.join(", ")) } else { "does not work".into() };
+            println!("{tier:<10} {verdict}");
+            for Obstacle { cause, cure } in problems {
+                println!(
+                    "  {}: {}\n  cure:  {cure}",
+                    if *works { "note " } else { "cause" },
+                    cause.replace('\n', "\n    ")
+                );
+            }
+        }
+    }
+    Ok(u8::from(!findings.iter().any(|finding| finding.works)))
+}
+
+async fn examine(tier: Tier, cache: &Cache) -> Finding {
+    let mut problems: Vec<_> =
+        prerequisites(tier, cache).into_iter().filter_map(Result::err).map(obstacle).collect();
+    if problems.is_empty() {
+        problems.extend(unbuilt(tier, cache));
+    }
+    if problems.is_empty() {
+        match try_a_program(tier, cache).await {
+            Ok((enforced, problems)) => return Finding { tier, works: true, enforced, problems },
+            Err(error) => problems.push(obstacle(error)),
+        }
+    }
+    Finding { tier, works: false, enforced: Vec::new(), problems }
+}
+
+fn prerequisites(tier: Tier, cache: &Cache) -> Vec<Result<()>> {
+    let mut checks = vec![helper::check_namespaces()];
+    if !Image::is_built(cache) {
+        checks.push(tools::require("building the base image", tools::FOR_IMAGES).map_err(Into::into));
+    }
+    if tier == Tier::Vm {
+        checks.push(probe::check_host().map_err(Into::into));
+        checks.push(Release::find(cache).map(drop));
+        if !kernel::is_ready(cache) {
+            checks.push(tools::require("building the guest kernel", tools::FOR_KERNEL).map_err(Into::into));
+        }
+    }
+    checks
+}
+
+fn unbuilt(tier: Tier, cache: &Cache) -> Option<Obstacle> {
+    let parts = [
+        ("the base image", Image::is_built(cache)),
+        ("the guest kernel", tier != Tier::Vm || kernel::is_ready(cache)),
+        ("Firecracker", tier != Tier::Vm || matches!(Release::find(cache), Ok(Some(_)))),
+    ];
+    let missing: Vec<_> = parts.iter().filter(|(_, present)| !present).map(|(name, _)| *name).collect();
+    let cause = format!("the host looks fit, but this is not set up yet: {}", missing.join(", "));
+    (!missing.is_empty()).then(|| Obstacle::new(cause, "run `flashpan setup`"))
+}
+
+async fn try_a_program(tier: Tier, cache: &Cache) -> Result<(Vec<&'static str>, Vec<Obstacle>)> {
+    let tiers = Tiers::new(cache.clone())?;
+    let mut notes: Vec<_> = tiers.cgroup_obstacle().cloned().into_iter().collect();
+    if tier == Tier::Container && *IDS == IdMap::Single {
+        notes.push(Obstacle::new(
+            "you have no subordinate uids, so programs run under your own",
+            setup_host_cure(),
+        ));
+    }
+    let choice = tiers.choose(Some(tier), None).await?;
+    let engine = Engine::start(tiers, choice, &[], Capacity { pool: 0, running: 1, queued: 0 }).await?;
+    let job = ExecuteRequest { code: "print(6*7)".into(), ..ExecuteRequest::default() }.into_job()?;
+    let mut said = Vec::new();
+    let mut lease = engine.lease(None, &job.limits).await?;
+    let outcome = lease.run(&job, Input::Whole(Vec::new()), &mut |_, bytes| said.extend(bytes)).await?;
+    let said = String::from_utf8_lossy(&said);
+    ensure!(
+        outcome.status == Status::Ok && said == "42\n",
+        "a test program ended in {:?}: {said:?}",
+        outcome.status
+    );
+    Ok((outcome.enforced, notes))
+}
+
+fn obstacle(error: anyhow::Error) -> Obstacle {
+    error.downcast().unwrap_or_else(|error| {
+        Obstacle::new(
+            format!("{error:#}"),
+            "see to the cause above; `flashpan setup --clean` then rebuilds everything",
+        )
+    })
+}

@@ -1,0 +1,118 @@
+//! The command line. Results go to standard output; progress and notices to standard error.
+
+mod doctor;
+mod remote;
+mod run;
+mod serve;
+mod setup;
+mod setup_host;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use rustix::process::{Resource, Rlimit};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+use crate::policy::Tier;
+use crate::sandbox::{Choice, Tiers};
+
+/// Flashpan itself failed, as opposed to the program.
+const FAILED: u8 = 125;
+
+/// Runs untrusted code in Firecracker microVMs, or in containers where there is no KVM.
+#[derive(Debug, Parser)]
+#[command(name = "flashpan", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Run one program in a fresh sandbox, passing its input, output and exit code through
+    Run(run::Options),
+    /// Serve the HTTP API
+    Serve(serve::Options),
+    /// Say which tiers work here, and how to fix those that do not
+    Doctor(doctor::Options),
+    /// Build and cache the image and the kernel, and fetch Firecracker
+    Setup(setup::Options),
+}
+
+pub fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => {
+            // There is nowhere to report a failure to print.
+            let _ = error.print();
+            // Clap's own code, 2, could be taken for the program's.
+            return ExitCode::from(if error.use_stderr() { FAILED } else { 0 });
+        }
+    };
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
+    ExitCode::from(dispatch(cli.command).unwrap_or_else(|error| {
+        eprintln!("flashpan: {error:#}");
+        FAILED
+    }))
+}
+
+/// Dropping the runtime drops every sandbox and half-made build, and each clears up after itself.
+fn dispatch(command: Command) -> Result<u8> {
+    // Each sandbox takes a few descriptors.
+    let hard = rustix::process::getrlimit(Resource::Nofile).maximum;
+    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: hard, maximum: hard })?;
+    tokio::runtime::Runtime::new()?.block_on(async {
+        let mut interrupts = Interrupts::new()?;
+        match command {
+            Command::Run(options) => interrupts.unless(run::run(options)).await,
+            Command::Serve(options) => serve::serve(options, &mut interrupts).await,
+            Command::Doctor(options) => interrupts.unless(doctor::doctor(options)).await,
+            Command::Setup(options) => interrupts.unless(setup::setup(options)).await,
+        }
+    })
+}
+
+#[derive(Debug)]
+struct Interrupts {
+    interrupt: Signal,
+    terminate: Signal,
+}
+
+impl Interrupts {
+    fn new() -> Result<Interrupts> {
+        Ok(Interrupts {
+            interrupt: signal(SignalKind::interrupt())?,
+            terminate: signal(SignalKind::terminate())?,
+        })
+    }
+
+    /// The exit code that a shell would report for the next one.
+    async fn next(&mut self) -> u8 {
+        tokio::select! {
+            _ = self.interrupt.recv() => 130,
+            _ = self.terminate.recv() => 143,
+        }
+    }
+
+    async fn unless(&mut self, work: impl Future<Output = Result<u8>>) -> Result<u8> {
+        tokio::select! {
+            code = work => code,
+            code = self.next() => Ok(code),
+        }
+    }
+}
+
+/// Says which tier was taken, why, and what it lacks here.
+fn announce(tiers: &Tiers, choice: &Choice) {
+    match (choice.tier, &choice.passed_over) {
+        (Tier::Vm, _) => {
+            eprintln!("flashpan: tier vm: a jailed Firecracker microVM, restored from a snapshot")
+        }
+        (tier, Some(why)) => eprintln!("flashpan: tier {tier}, because vm does not work here: {why:#}"),
+        (tier, None) => eprintln!("flashpan: tier {tier}"),
+    }
+    if let Some(obstacle) = tiers.cgroup_obstacle() {
+        eprintln!("flashpan: running without cgroups: {obstacle}");
+    }
+}

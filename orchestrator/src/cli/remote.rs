@@ -1,0 +1,82 @@
+//! `flashpan run` on the server that `FLASHPAN_URL` names.
+
+use std::io::{self, BufRead, BufReader, IsTerminal, Read};
+
+use anyhow::{Context, Result, bail, ensure};
+use flashpan_protocol::Stream;
+
+use super::run::Printer;
+use crate::api::ErrorBody;
+use crate::api::wire::{ExecuteRequest, ExecuteResult, StreamEvent};
+use crate::host::{http_client, last_lines, setting};
+use crate::store::home::Home;
+
+const MAX_STDIN: u64 = 64 << 20;
+
+/// The largest output, escaped as JSON in both the stream and the result, is below this.
+const MAX_ANSWER: u64 = 2 << 30;
+
+pub async fn run(
+    url: String,
+    request: ExecuteRequest,
+    passthrough: Option<Printer>,
+) -> Result<ExecuteResult> {
+    // A plain thread, which an interrupted process need not wait for.
+    let (sender, result) = tokio::sync::oneshot::channel();
+    std::thread::spawn(move || drop(sender.send(call(&url, request, passthrough))));
+    result.await?
+}
+
+fn call(url: &str, mut request: ExecuteRequest, passthrough: Option<Printer>) -> Result<ExecuteResult> {
+    let key = key_for(url)?;
+    if !io::stdin().is_terminal() {
+        let mut text = String::new();
+        io::stdin()
+            .take(MAX_STDIN + 1)
+            .read_to_string(&mut text)
+            .context("a server takes only UTF-8 as input")?;
+        ensure!(text.len() as u64 <= MAX_STDIN, "a server takes at most {} MiB of input", MAX_STDIN >> 20);
+        request.stdin = Some(text);
+    }
+    let response = http_client()
+        .post(format!("{}/execute", url.trim_end_matches('/')))
+        .header("authorization", format!("Bearer {key}"))
+        .header("accept", "application/x-ndjson")
+        .content_type("application/json")
+        .send(serde_json::to_vec(&request)?)
+        .with_context(|| {
+            format!("no answer from {url}; start the server, or unset FLASHPAN_URL to run here")
+        })?;
+    let status = response.status();
+    let mut answer = response.into_body().into_with_config().limit(MAX_ANSWER).reader();
+    if !status.is_success() {
+        let refusal = serde_json::from_reader(&mut answer).map(|refusal: ErrorBody| refusal.message);
+        bail!("the server answered {status}: {}", last_lines(refusal.unwrap_or_default().as_bytes(), 20));
+    }
+    for line in BufReader::new(answer).lines() {
+        let (stream, chunk) =
+            match serde_json::from_str(&line?).with_context(|| format!("{url} is no Flashpan server"))? {
+                StreamEvent::Stdout(chunk) => (Stream::Main, chunk),
+                StreamEvent::Stderr(chunk) => (Stream::Stderr, chunk),
+                StreamEvent::Result(result) => return Ok(*result),
+                StreamEvent::Error(refusal) => bail!(last_lines(refusal.message.as_bytes(), 20)),
+            };
+        if let Some(printer) = &passthrough {
+            printer.send((stream, chunk.into_bytes()?))?;
+        }
+    }
+    bail!("the server hung up before the result")
+}
+
+/// The local server's key is offered to no other host.
+fn key_for(url: &str) -> Result<String> {
+    if let Some(key) = setting("FLASHPAN_API_KEY") {
+        return Ok(key);
+    }
+    let url: hyper::Uri = url.parse().context("FLASHPAN_URL is no URL")?;
+    let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
+    let is_local =
+        host == "localhost" || host.parse().is_ok_and(|address: std::net::IpAddr| address.is_loopback());
+    let key = if is_local { Home::open()?.key()? } else { None };
+    key.context("there is no key for FLASHPAN_URL; set FLASHPAN_API_KEY")
+}

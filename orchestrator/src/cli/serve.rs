@@ -1,0 +1,138 @@
+//! `flashpan serve`.
+
+use std::io::IsTerminal;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use axum::serve::ListenerExt;
+use clap::value_parser;
+use tokio::net::{TcpListener, TcpSocket};
+
+use super::{Interrupts, announce};
+use crate::api::{self, Key};
+use crate::policy::Tier;
+use crate::sandbox::{Capacity, Engine, Tiers};
+use crate::store::cache::Cache;
+use crate::store::home::Home;
+
+/// How long runs in progress get to finish after a signal.
+const DRAIN: Duration = Duration::from_secs(30);
+const BACKLOG: u32 = 1024;
+
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    #[arg(long, default_value = "127.0.0.1:8787", value_name = "HOST:PORT")]
+    listen: String,
+    /// By default vm if it works here, else container
+    #[arg(long)]
+    tier: Option<Tier>,
+    /// Also admit requests for this weaker tier
+    #[arg(long, value_name = "TIER")]
+    allow_tier: Vec<Tier>,
+    /// Clean sandboxes kept ready, for each tier (default: as --max-running)
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(..=4096))]
+    pool: Option<u16>,
+    /// Programs running at once (default: twice the CPUs, and at least 4)
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=4096))]
+    max_running: Option<u16>,
+    /// Requests that may wait for their turn; more get 429
+    #[arg(long, value_name = "N", default_value_t = 256)]
+    max_queued: u16,
+    /// Refuse to start unless limits are enforced by cgroups
+    #[arg(long)]
+    require_cgroup: bool,
+}
+
+pub async fn serve(options: Options, interrupts: &mut Interrupts) -> Result<u8> {
+    let (listener, router, _key_file) = tokio::select! {
+        started = start(options) => started?,
+        code = interrupts.next() => return Ok(code),
+    };
+    let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
+    // A failure here costs only latency.
+    let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
+    let server = tokio::spawn(
+        axum::serve(listener, router).with_graceful_shutdown(async { drop(stopped.await) }).into_future(),
+    );
+
+    interrupts.next().await;
+    drop(stop);
+    eprintln!("flashpan: stopping; runs in progress have {} s, or until a second signal", DRAIN.as_secs());
+    tokio::select! {
+        _ = tokio::time::timeout(DRAIN, server) => {}
+        _ = interrupts.next() => {}
+    }
+    Ok(0)
+}
+
+async fn start(options: Options) -> Result<(TcpListener, axum::Router, Option<tempfile::NamedTempFile>)> {
+    let mut home = Home::open()?;
+    let given = std::env::var("FLASHPAN_API_KEY").ok();
+    let key = given.clone().map_or_else(|| home.key_or_create(), Ok)?;
+    ensure!(
+        !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic()),
+        "the API key must be printable ASCII without spaces, and not empty; correct FLASHPAN_API_KEY or unset it"
+    );
+    // Bound first, so that a port in use is found before any build; listening comes last.
+    let socket = bind(&options.listen)
+        .await
+        .with_context(|| format!("cannot listen on {}; change --listen", options.listen))?;
+
+    let tiers = Tiers::new(Cache::open()?)?;
+    if let (true, Some(obstacle)) = (options.require_cgroup, tiers.cgroup_obstacle()) {
+        return Err(obstacle.clone()).context("--require-cgroup is set");
+    }
+    let choice = tiers.choose(options.tier, home.strongest_tier()).await?;
+    announce(&tiers, &choice);
+    home.record_tier(choice.tier)?;
+
+    let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+    let running = options.max_running.map_or((2 * cpus).max(4), usize::from);
+    let capacity = Capacity {
+        pool: options.pool.map_or(running, usize::from),
+        running,
+        queued: options.max_queued.into(),
+    };
+    let engine = Engine::start(tiers, choice, &options.allow_tier, capacity).await?;
+
+    // A log must not hold the key, yet the line must work in any shell of this user's.
+    let copy = given.filter(|_| !std::io::stderr().is_terminal()).map(|key| home.stage(&key)).transpose()?;
+    let key_word = match &copy {
+        _ if std::io::stderr().is_terminal() => shell_word(&key),
+        Some(copy) => read_word(copy.path()),
+        None => read_word(&home.key_path()),
+    };
+    let listener = socket.listen(BACKLOG)?;
+    eprintln!("{}", greeting(listener.local_addr()?, &key_word));
+    Ok((listener, api::router(engine, Key::new(key.as_bytes())), copy))
+}
+
+async fn bind(address: &str) -> Result<TcpSocket> {
+    let address = tokio::net::lookup_host(address).await?.next().context("it has no address")?;
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    Ok(socket)
+}
+
+fn greeting(listening: SocketAddr, key_word: &str) -> String {
+    let mut local = listening;
+    if local.ip().is_unspecified() {
+        local.set_ip(if local.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
+    }
+    format!(
+        "flashpan: listening on http://{listening}. Try:\n\n\
+         curl -s 'http://{local}/execute' -H X-API-Key:{key_word} -d '{{\"code\": \"print(6*7)\"}}'\n"
+    )
+}
+
+fn read_word(path: &Path) -> String {
+    format!("\"$(cat {})\"", shell_word(&path.to_string_lossy()))
+}
+
+fn shell_word(text: &str) -> String {
+    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "_-./".contains(c));
+    if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}

@@ -1,0 +1,65 @@
+//! `flashpan setup`: doing ahead of time what the first run would do.
+
+use anyhow::{Result, ensure};
+
+use super::{announce, setup_host};
+use crate::backend::firecracker::release::{RELEASES, Release};
+use crate::backend::firecracker::{SNAPSHOTS, probe};
+use crate::image::kernel::{self, KERNELS};
+use crate::image::{DISKS, Image, TREES};
+use crate::policy::Tier;
+use crate::sandbox::Tiers;
+use crate::store::cache::Cache;
+
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    /// Set up this tier, and fail if it does not work (default: every tier that can work here)
+    #[arg(long)]
+    tier: Option<Tier>,
+    /// Build and fetch, but start no sandbox; with `--tier vm`, this works on a host without KVM
+    #[arg(long)]
+    build_only: bool,
+    /// Empty the cache instead, so that the next set-up picks up Debian's updates
+    #[arg(long, conflicts_with_all = ["tier", "build_only"])]
+    clean: bool,
+    /// As root: make the changes to this host that an ordinary user needs, instead
+    #[arg(long, conflicts_with_all = ["tier", "build_only", "clean"])]
+    host: bool,
+    #[command(flatten, next_help_heading = "With --host")]
+    host_options: setup_host::Options,
+}
+
+pub async fn setup(options: Options) -> Result<u8> {
+    if options.host {
+        return setup_host::setup_host(options.host_options).await.map(|()| 0);
+    }
+    let cache = Cache::open()?;
+    if options.clean {
+        return clean(&cache).map(|()| 0);
+    }
+    let image = Image::base(&cache).await?;
+    if options.tier.map_or_else(|| probe::check_host().is_ok(), |tier| tier == Tier::Vm) {
+        Release::get(&cache).await?;
+        image.disk(&cache).await?;
+        kernel::get(&cache).await?;
+    }
+    if !options.build_only {
+        let tiers = Tiers::new(cache)?;
+        announce(&tiers, &tiers.choose(options.tier, None).await?);
+    }
+    Ok(0)
+}
+
+fn clean(cache: &Cache) -> Result<()> {
+    let mut busy = 0;
+    for kind in [SNAPSHOTS, DISKS, TREES, KERNELS, RELEASES] {
+        for key in cache.keys(kind)? {
+            busy += usize::from(!cache.remove(kind, &key)?);
+        }
+    }
+    ensure!(
+        busy == 0,
+        "{busy} of the cache's entries are in use; stop the Flashpan that has them, and try again"
+    );
+    Ok(())
+}

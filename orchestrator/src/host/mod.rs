@@ -1,0 +1,81 @@
+//! The machine that Flashpan runs on: its processes, cgroups and tools, and what stands in the way.
+
+pub mod cgroups;
+pub mod helper;
+pub mod process;
+pub mod progress;
+pub mod tools;
+
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use ureq::tls::{RootCerts, TlsConfig};
+
+/// The cure for whatever `setup --host` can change.
+pub fn setup_host_cure() -> String {
+    let program = std::env::current_exe().map_or("flashpan".into(), |path| path.display().to_string());
+    format!("run `sudo {program} setup --host`")
+}
+
+/// Why something cannot work on this host, and what to do about it.
+#[derive(Debug, Clone, serde::Serialize, thiserror::Error)]
+#[error("{cause}. To fix it, {cure}")]
+pub struct Obstacle {
+    pub cause: String,
+    pub cure: String,
+}
+
+impl Obstacle {
+    pub fn new(cause: impl Into<String>, cure: impl Into<String>) -> Obstacle {
+        Obstacle { cause: cause.into(), cure: cure.into() }
+    }
+}
+
+/// How long Flashpan waits for its own machinery. `FLASHPAN_TIME_SCALE` stretches that on a slow host; it
+/// never changes a program's limits.
+pub fn patience(seconds: u32) -> Duration {
+    static SCALE: LazyLock<u32> =
+        LazyLock::new(|| setting("FLASHPAN_TIME_SCALE").and_then(|text| text.parse().ok()).unwrap_or(1));
+    Duration::from_secs(seconds.into()) * SCALE.clamp(1, 100)
+}
+
+/// An environment variable; an empty one counts as unset.
+pub fn setting(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+/// A blocking client that trusts the system's certificates and honours the proxy variables.
+pub fn http_client() -> ureq::Agent {
+    ureq::Agent::config_builder()
+        .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
+        .timeout_connect(Some(Duration::from_secs(15)))
+        .http_status_as_error(false)
+        .build()
+        .into()
+}
+
+pub fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+pub fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).expect("every kernel that Flashpan runs on has getrandom");
+    bytes
+}
+
+/// The last lines of another program's output, safe to show on a terminal.
+pub fn last_lines(output: &[u8], count: usize) -> String {
+    let text = String::from_utf8_lossy(output);
+    let lines: Vec<_> = text.lines().map(str::trim_end).filter(|line| !line.is_empty()).collect();
+    let tidy = |line: &&str| line.chars().take(300).map(|c| if c.is_control() { ' ' } else { c }).collect();
+    lines[lines.len().saturating_sub(count)..].iter().map(tidy).collect::<Vec<String>>().join("\n")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn last_lines_carry_no_terminal_escapes() {
+        assert_eq!(super::last_lines(b"old\none\r\n\n\x1b[2Jtwo\x07\n", 2), "one\n [2Jtwo ");
+    }
+}

@@ -1,0 +1,47 @@
+//! A child process that cannot outlive its owner.
+
+use std::io;
+use std::process::{Child, Command, ExitStatus};
+
+use flashpan_confine::tube::Tube;
+
+/// Dropping it ends the process and waits until it has gone.
+#[derive(Debug)]
+pub struct Process {
+    child: Child,
+    /// A helper is ended by closing this: it then kills its namespace and waits for it, which a signal
+    /// would not let it do.
+    tube: Option<Tube>,
+}
+
+impl Process {
+    pub fn spawn(command: &mut Command, tube: Option<Tube>) -> io::Result<Process> {
+        Ok(Process { child: command.spawn()?, tube })
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn tube(&self) -> io::Result<&Tube> {
+        self.tube.as_ref().ok_or_else(|| io::Error::other("the process is no helper"))
+    }
+
+    pub fn status(&mut self) -> Option<ExitStatus> {
+        self.child.try_wait().ok().flatten()
+    }
+
+    pub fn wait_blocking(&mut self) -> io::Result<ExitStatus> {
+        self.child.wait()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        // Either call fails only if the process has been reaped already.
+        if self.tube.take().is_none() {
+            let _ = self.child.kill();
+        }
+        let _ = self.child.wait();
+    }
+}

@@ -1,0 +1,32 @@
+//! Showing a slow step on standard error: a live line on a terminal, and a line now and then in a log.
+
+use std::time::{Duration, Instant};
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+const LOG_INTERVAL: Duration = Duration::from_secs(20);
+
+#[derive(Debug)]
+pub struct Step {
+    bar: ProgressBar,
+    logged: Instant,
+}
+
+impl Step {
+    pub fn start(title: &str) -> Step {
+        eprintln!("flashpan: {title}");
+        let style =
+            ProgressStyle::with_template("{spinner} {elapsed:>3} {wide_msg}").expect("the template is fixed");
+        let bar = ProgressBar::new_spinner().with_style(style).with_finish(ProgressFinish::AndClear);
+        bar.enable_steady_tick(Duration::from_millis(120));
+        Step { bar, logged: Instant::now() }
+    }
+
+    pub fn report(&mut self, detail: String) {
+        if self.bar.is_hidden() && self.logged.elapsed() >= LOG_INTERVAL {
+            self.logged = Instant::now();
+            eprintln!("flashpan:   {:>3} s  {}", self.bar.elapsed().as_secs(), detail.trim());
+        }
+        self.bar.set_message(detail);
+    }
+}

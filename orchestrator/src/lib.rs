@@ -1,0 +1,21 @@
+//! Flashpan's orchestrator. Each module imports only from those listed after it.
+
+#![forbid(unsafe_code)]
+
+pub mod cli;
+
+pub mod api;
+
+pub mod sandbox;
+
+pub mod backend;
+
+pub mod image;
+
+pub mod store;
+
+pub mod host;
+
+pub mod policy;
+
+pub mod language;

@@ -1,0 +1,122 @@
+//! One program to run, with its files.
+
+use std::collections::BTreeMap;
+
+use flashpan_protocol::WorkspacePath;
+
+use super::{Invalid, Limits, quote};
+use crate::language::Language;
+
+pub const MAX_COLLECTED_FILES: usize = 1000;
+pub const MAX_COLLECTED_BYTES: u64 = 64 << 20;
+
+const MAX_FILES: usize = 1000;
+const MAX_PATTERNS: usize = 64;
+/// Linux allows 128 KiB for one string, and for all of them a quarter of the stack limit.
+const MAX_STRING: usize = (128 << 10) - 1;
+const MAX_STRINGS: usize = 192 << 10;
+
+#[derive(Debug)]
+pub struct Job {
+    pub limits: Limits,
+    language: &'static Language,
+    args: Vec<String>,
+    env: BTreeMap<String, String>,
+    /// The code is one of them.
+    files: BTreeMap<WorkspacePath, Vec<u8>>,
+    patterns: Vec<String>,
+}
+
+impl Job {
+    pub fn new(language: &'static Language, code: Vec<u8>, limits: Limits) -> Job {
+        let files = BTreeMap::from([(language.file.clone(), code)]);
+        Job { limits, language, args: Vec::new(), env: BTreeMap::new(), files, patterns: Vec::new() }
+    }
+
+    pub fn with_command(mut self, args: Vec<String>, env: BTreeMap<String, String>) -> Result<Job, Invalid> {
+        if let Some(name) = env.keys().find(|name| name.is_empty() || name.contains('=')) {
+            let message =
+                format!("{} is no name for a variable; a name is not empty and has no `=`", quote(name));
+            return Err(Invalid::new("invalid_env", message));
+        }
+        let pairs: Vec<_> = env.iter().map(|(name, value)| format!("{name}={value}")).collect();
+        if let Some(text) = args.iter().chain(&pairs).find(|text| text.contains('\0')) {
+            let message =
+                format!("{} in `args` or `env` has a NUL byte; pass it in a file instead", quote(text));
+            return Err(Invalid::new("invalid_field", message));
+        }
+        // Each string also costs a terminator and a pointer.
+        let sizes = args.iter().chain(&pairs).map(String::len);
+        if sizes.clone().any(|size| size > MAX_STRING)
+            || sizes.map(|size| size + 9).sum::<usize>() > MAX_STRINGS
+        {
+            let message = "`args` and `env` exceed 128 KiB for one or 192 KiB in all; use `stdin` or `files`";
+            return Err(Invalid::new("invalid_field", message));
+        }
+        (self.args, self.env) = (args, env);
+        Ok(self)
+    }
+
+    pub fn with_files(mut self, files: Vec<(String, Vec<u8>)>) -> Result<Job, Invalid> {
+        if files.len() > MAX_FILES {
+            let message =
+                format!("there are {} files, over the limit of {MAX_FILES}; send an archive", files.len());
+            return Err(Invalid::new("too_many_files", message));
+        }
+        for (text, content) in files {
+            let path = parse_path("path", &text)?;
+            if path == self.language.file {
+                return Err(path_error("path", &text, "is where `code` is written; choose another name"));
+            } else if self.files.insert(path, content).is_some() {
+                return Err(path_error("path", &text, "is given twice; keep one"));
+            }
+        }
+        let is_file = |dir: &&str| WorkspacePath::new(dir).is_ok_and(|dir| self.files.contains_key(&dir));
+        if let Some(dir) = self.files.keys().flat_map(WorkspacePath::parents).find(is_file) {
+            return Err(path_error("path", dir, "is both a file and a directory; rename one"));
+        }
+        Ok(self)
+    }
+
+    pub fn with_patterns(mut self, patterns: &[String]) -> Result<Job, Invalid> {
+        if patterns.len() > MAX_PATTERNS {
+            let message = format!("`collect` has more than {MAX_PATTERNS} patterns; use wildcards");
+            return Err(Invalid::new("invalid_field", message));
+        }
+        for text in patterns {
+            let pattern = parse_path("pattern", text)?.as_str().to_owned();
+            if let Err(error) = glob::Pattern::new(&pattern) {
+                return Err(path_error("pattern", text, &format!("is no valid glob: {}", error.msg)));
+            }
+            self.patterns.push(pattern);
+        }
+        Ok(self)
+    }
+
+    pub fn argv(&self) -> Vec<String> {
+        [&self.language.run[..], &self.args].concat()
+    }
+
+    /// The caller's variables, over those that size numerical libraries' thread pools to the sandbox.
+    pub fn env(&self) -> BTreeMap<String, String> {
+        let threads = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"];
+        let threads = threads.map(|name| (name.to_owned(), self.limits.cpus.ceil().to_string()));
+        threads.into_iter().chain(self.env.clone()).collect()
+    }
+
+    pub fn files(&self) -> &BTreeMap<WorkspacePath, Vec<u8>> {
+        &self.files
+    }
+
+    pub fn patterns(&self) -> &[String] {
+        &self.patterns
+    }
+}
+
+fn parse_path(what: &str, text: &str) -> Result<WorkspacePath, Invalid> {
+    WorkspacePath::new(text).map_err(|error| path_error(what, text, &error.to_string()))
+}
+
+fn path_error(what: &str, text: &str, problem: &str) -> Invalid {
+    Invalid::new("invalid_path", format!("the {what} {} {problem}", quote(text)))
+}

@@ -1,0 +1,182 @@
+//! Running one job in a leased sandbox, whatever its tier.
+
+use std::pin::pin;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use flashpan_protocol::{Collect, Exit, GuestLimits, Reply, Request, Run, Stream, WorkspacePath};
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+
+use super::{Error, Outcome, Place, Status};
+use crate::backend::Sandbox;
+use crate::backend::agent::{self, Channel, Event, Refused};
+use crate::host::patience;
+use crate::policy::{Job, MAX_COLLECTED_BYTES, MAX_COLLECTED_FILES, Tier};
+
+/// A program's standard input.
+#[derive(Debug)]
+pub enum Input {
+    Whole(Vec<u8>),
+    Streamed(mpsc::Receiver<Vec<u8>>),
+}
+
+/// Takes the program's output as it comes. It must not block: the output limit bounds what it is given.
+pub type Output<'a> = &'a mut (dyn FnMut(Stream, Vec<u8>) + Send);
+
+/// A sandbox for one caller. Dropping it cancels the run, if any, and destroys the sandbox.
+#[derive(Debug)]
+pub struct Lease {
+    pub(super) sandbox: Sandbox,
+    pub(super) tier: Tier,
+    pub(super) queue_time: Duration,
+    pub(super) admitted: Instant,
+    pub(super) place: Option<Place>,
+}
+
+impl Lease {
+    /// The lease is only borrowed so that the caller can answer before the teardown begins.
+    pub async fn run(&mut self, job: &Job, input: Input, output: Output<'_>) -> Result<Outcome, Error> {
+        let _place = self.place.take().context("a sandbox serves one run").map_err(Error::Broken)?;
+        self.try_run(job, input, output).await.map_err(|error| match error.downcast_ref() {
+            Some(Refused { disk_full: true, .. }) => Error::DiskTooSmall,
+            _ => Error::Broken(self.sandbox.explain(error)),
+        })
+    }
+
+    async fn try_run(&self, job: &Job, input: Input, output: Output<'_>) -> Result<Outcome> {
+        let limits = self.sandbox.limit(&job.limits)?;
+        let (mut program, input) =
+            timeout(patience(60), self.start(job, limits, input)).await.context("starting the program")??;
+        let start_time = self.admitted.elapsed();
+
+        // The agent stops the program on time. This is for an agent that does not.
+        let deadline = job.limits.timeout + patience(5);
+        let following = self.follow(&mut program, input, &limits, job.limits.output_bytes, output);
+        let (exit, stopped) =
+            timeout(deadline, following).await.context("the agent missed the deadline")??;
+        let (files, left_out) =
+            timeout(patience(60), self.collect(job)).await.context("collecting files")??;
+        Ok(Outcome {
+            status: Status::of(&exit, stopped),
+            exit,
+            truncated: left_out || stopped == Some(Status::OutputLimit),
+            files,
+            tier: self.tier,
+            enforced: self.sandbox.enforced(),
+            queue_time: self.queue_time,
+            start_time,
+        })
+    }
+
+    /// Sends the files and the command without waiting in between, since a round trip costs more than
+    /// a short program does. Returns the input that is still to be sent.
+    async fn start(&self, job: &Job, limits: GuestLimits, input: Input) -> Result<(Channel, Option<Input>)> {
+        let mut writes = Vec::new();
+        for (path, content) in job.files() {
+            let mut write = self.sandbox.agent.open(Request::Write { path: path.clone() });
+            let data = write.input();
+            tokio::select! {
+                biased;
+                sent = data.send(content) => sent?,
+                answer = write.next() => return Err(answer.err().context("the agent answered out of turn")?),
+            }
+            data.end();
+            writes.push(write);
+        }
+        let (timeout, cpu_time) = (job.limits.timeout, job.limits.cpu_time);
+        let run = Run { argv: job.argv(), env: job.env(), timeout, cpu_time, limits };
+        let mut program = self.sandbox.agent.open(Request::Run(run));
+        let input = match input {
+            Input::Whole(bytes) if bytes.is_empty() => {
+                program.input().end();
+                None
+            }
+            input => Some(input),
+        };
+        for write in &mut writes {
+            write.expect(&Reply::Done).await?;
+        }
+        program.expect(&Reply::Started).await?;
+        Ok((program, input))
+    }
+
+    /// Moves input and output until the program has ended. Also returns the limit that the host struck.
+    async fn follow(
+        &self,
+        program: &mut Channel,
+        input: Option<Input>,
+        limits: &GuestLimits,
+        mut room: usize,
+        output: Output<'_>,
+    ) -> Result<(Exit, Option<Status>)> {
+        let mut feeding = pin!(feed(program.input(), input));
+        let mut out_of_memory = pin!(self.sandbox.out_of_memory(limits));
+        let mut stopped = None;
+        loop {
+            let struck = tokio::select! {
+                never = &mut feeding => match never {},
+                result = &mut out_of_memory, if stopped.is_none() => result.map(|()| Status::MemoryLimit)?,
+                event = program.next() => match event? {
+                    Event::Reply(Reply::Exited(exit)) => return Ok((exit, stopped)),
+                    Event::Reply(_) => bail!("the agent answered out of turn"),
+                    Event::Data(stream, mut bytes) => {
+                        let fits = bytes.len() <= room;
+                        bytes.truncate(room);
+                        room -= bytes.len();
+                        if !bytes.is_empty() {
+                            output(stream, bytes);
+                        }
+                        if fits { continue } else { Status::OutputLimit }
+                    }
+                },
+            };
+            if stopped.is_none() {
+                stopped = Some(struck);
+                self.sandbox.agent.open(Request::Kill);
+            }
+        }
+    }
+
+    /// The matching files, and whether any was left out.
+    async fn collect(&self, job: &Job) -> Result<(Vec<(WorkspacePath, Vec<u8>)>, bool)> {
+        let mut files: Vec<(WorkspacePath, Vec<u8>)> = Vec::new();
+        if job.patterns().is_empty() {
+            return Ok((files, false));
+        }
+        let (max_files, max_bytes) = (MAX_COLLECTED_FILES, MAX_COLLECTED_BYTES);
+        let request = Request::Collect(Collect { patterns: job.patterns().to_vec(), max_files, max_bytes });
+        let (mut channel, mut total) = (self.sandbox.agent.open(request), 0);
+        loop {
+            match (channel.next().await?, files.last_mut()) {
+                (Event::Reply(Reply::File { path }), _) => files.push((path, Vec::new())),
+                (Event::Data(_, bytes), Some((_, content))) => {
+                    total += bytes.len() as u64;
+                    content.extend(bytes);
+                }
+                (Event::Reply(Reply::Collected { truncated }), _) => return Ok((files, truncated)),
+                _ => bail!("the agent answered out of turn"),
+            }
+            ensure!(
+                files.len() <= max_files && total <= max_bytes,
+                "the agent sent more than it was asked for"
+            );
+        }
+    }
+}
+
+/// Never ends: a program need not read its input, and a lost agent shows on the other half of the channel.
+async fn feed(stdin: agent::Input, input: Option<Input>) -> std::convert::Infallible {
+    if let Some(input) = input {
+        match input {
+            Input::Whole(bytes) => drop(stdin.send(&bytes).await),
+            Input::Streamed(mut chunks) => {
+                while let Some(chunk) = chunks.recv().await
+                    && stdin.send(&chunk).await.is_ok()
+                {}
+            }
+        }
+        stdin.end();
+    }
+    std::future::pending().await
+}

@@ -1,0 +1,87 @@
+//! Which tiers work on this host, shown by making a sandbox, and which to take when none is named.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, bail};
+
+use crate::backend::firecracker::probe::{self, Verdict};
+use crate::backend::{Backend, Sandbox};
+use crate::host::Obstacle;
+use crate::policy::{Limits, Tier};
+use crate::store::cache::Cache;
+use crate::store::run_dir::RunDir;
+
+#[derive(Debug)]
+pub struct Tiers {
+    cache: Cache,
+    run_dir: Arc<RunDir>,
+}
+
+/// A backend, and the first sandbox that it made.
+#[derive(Debug)]
+pub struct Proven {
+    pub sandbox: Sandbox,
+    pub backend: Backend,
+}
+
+#[derive(Debug)]
+pub struct Choice {
+    pub tier: Tier,
+    /// Why no stronger tier was taken, if one was tried.
+    pub passed_over: Option<anyhow::Error>,
+    pub(super) proven: Proven,
+}
+
+impl Tiers {
+    pub fn new(cache: Cache) -> Result<Tiers> {
+        Ok(Tiers { run_dir: Arc::new(RunDir::create(&cache)?), cache })
+    }
+
+    /// Why there are no cgroups, if there are none.
+    pub fn cgroup_obstacle(&self) -> Option<&Obstacle> {
+        self.run_dir.cgroups.as_ref().err()
+    }
+
+    /// The `named` tier, or else the strongest that works, provided that it is at least `floor`.
+    pub async fn choose(&self, named: Option<Tier>, floor: Option<Tier>) -> Result<Choice> {
+        if let Some(tier) = named {
+            let proven = self.prove(tier).await.with_context(|| format!("tier {tier} does not work here"))?;
+            return Ok(Choice { tier, passed_over: None, proven });
+        }
+        let attempt = if floor == Some(Tier::Vm) { self.prove(Tier::Vm).await } else { self.try_vm().await };
+        let vm = match attempt {
+            Ok(proven) => return Ok(Choice { tier: Tier::Vm, passed_over: None, proven }),
+            Err(error) => error,
+        };
+        if floor == Some(Tier::Vm) {
+            bail!(
+                "this server has run on tier vm, and will not start on less unless `--tier container` says so. \
+                 Tier vm does not work now: {vm:#}"
+            );
+        }
+        let container = self.prove(Tier::Container).await;
+        let proven =
+            container.map_err(|error| anyhow!("no tier works here.\nvm: {vm:#}\ncontainer: {error:#}"))?;
+        Ok(Choice { tier: Tier::Container, passed_over: Some(vm), proven })
+    }
+
+    /// Like proving `vm`, but takes an earlier failure's word for it.
+    pub(super) async fn try_vm(&self) -> Result<Proven> {
+        probe::check_host()?;
+        match Verdict::open(&self.cache)?.and_then(|verdict| verdict.failure()) {
+            Some(failure) => Err(failure.into()),
+            None => self.prove(Tier::Vm).await,
+        }
+    }
+
+    pub(super) async fn prove(&self, tier: Tier) -> Result<Proven> {
+        let backend = Backend::open(tier, &self.cache, Arc::clone(&self.run_dir)).await?;
+        let sandbox = backend.create(&Limits::default()).await;
+        if tier == Tier::Vm
+            && let Some(verdict) = Verdict::open(&self.cache)?
+        {
+            verdict.record(sandbox.as_ref().err())?;
+        }
+        Ok(Proven { sandbox: sandbox?, backend })
+    }
+}

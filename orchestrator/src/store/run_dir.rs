@@ -1,0 +1,69 @@
+//! What one running Flashpan owns: a directory for its jails, and its cgroup.
+//!
+//! The directory is locked for as long as its owner lives, so the next to start can clear up after one
+//! that was killed. It lies in the cache because jails hard-link to the files there.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use flashpan_confine::cgroup::Group;
+
+use super::cache::Cache;
+use super::{make_private_dir, remove_tree};
+use crate::host::cgroups::Cgroups;
+use crate::host::{Obstacle, random};
+
+const CGROUP_RECORD: &str = "cgroup.json";
+
+#[derive(Debug)]
+pub struct RunDir {
+    pub dir: PathBuf,
+    pub cgroups: Result<Cgroups, Obstacle>,
+    _lock: File,
+}
+
+impl RunDir {
+    pub fn create(cache: &Cache) -> Result<RunDir> {
+        let shelf = cache.shelf("running")?;
+        // Held so that nobody takes a new directory, not yet locked, for an abandoned one.
+        let turn = File::open(&shelf)?;
+        turn.lock()?;
+        for other in fs::read_dir(&shelf)?.flatten() {
+            if let Err(error) = clear_if_abandoned(&other.path()) {
+                tracing::warn!("clearing up after an earlier Flashpan: {error:#}");
+            }
+        }
+        let name = format!("flashpan-{}", hex::encode(random::<6>()));
+        let dir = shelf.join(&name);
+        make_private_dir(&dir)?;
+        let lock = File::open(&dir)?;
+        lock.lock()?;
+        drop(turn);
+
+        let cgroups = Cgroups::claim(&name);
+        if let Ok(cgroups) = &cgroups {
+            fs::write(dir.join(CGROUP_RECORD), serde_json::to_vec(&cgroups.top)?)?;
+        }
+        Ok(RunDir { dir, cgroups, _lock: lock })
+    }
+}
+
+fn clear_if_abandoned(dir: &Path) -> Result<()> {
+    if !File::open(dir).is_ok_and(|lock| lock.try_lock().is_ok()) {
+        return Ok(());
+    }
+    let record = fs::read(dir.join(CGROUP_RECORD)).unwrap_or_default();
+    if let Ok(group) = serde_json::from_slice::<Group>(&record) {
+        group.remove()?;
+    }
+    remove_tree(dir)
+}
+
+impl Drop for RunDir {
+    fn drop(&mut self) {
+        if let Err(error) = remove_tree(&self.dir) {
+            tracing::warn!("{error:#}");
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! What the orchestrator and the guest agent say to each other.
+//!
+//! One byte stream carries many channels. The host opens a channel by sending a [`Request`] on a fresh
+//! number, and the agent answers on it with [`Reply`] messages and data. Each direction of each channel
+//! has its own [`WINDOW`], so a slow reader stalls only its own channel. A program outlives its channel
+//! and its connection: [`Request::Attach`] picks it up again.
+
+#![forbid(unsafe_code)]
+
+mod frame;
+mod launch;
+mod message;
+mod path;
+
+pub use frame::{Decoder, Frame, FrameError, Stream, cost};
+pub use launch::{GuestConfig, Interpreter, Launch, LaunchResult, LauncherConfig};
+pub use message::{Collect, Ending, Exit, GuestLimits, Reply, Request, Run, Stop};
+pub use path::{PathError, WorkspacePath};
+
+/// Raised when an agent of one version could not serve a host of another.
+pub const VERSION: u32 = 1;
+
+/// The vsock port that the agent listens on.
+pub const VSOCK_PORT: u32 = 52;
+
+/// Where programs start.
+pub const WORKSPACE: &str = "/workspace";
+
+/// The uid and gid that programs run as.
+pub const USER_ID: u32 = 1000;
+
+/// The most data in one frame, and the largest frame that the host accepts.
+pub const CHUNK: usize = 64 << 10;
+
+/// The largest frame that the agent accepts: a request's arguments and environment, escaped as JSON.
+pub const MAX_REQUEST: usize = 4 << 20;
+
+/// The credit that each direction of a channel starts with. A sender stops once it has none left, so it
+/// overshoots by less than one frame.
+pub const WINDOW: usize = 256 << 10;

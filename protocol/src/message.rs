@@ -1,0 +1,95 @@
+//! The messages, as JSON. Unknown fields are ignored, so adding an optional one needs no new version.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::WorkspacePath;
+
+/// Opens a channel. Any request may be answered by [`Reply::Failed`].
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    /// Answered by [`Reply::Hello`].
+    Hello,
+    /// Makes a restored microVM unlike its siblings, then mounts its scratch disk. Answered by `Done`.
+    Wake { entropy: [u8; 32], since_epoch: Duration },
+    /// Followed by data and an end frame. Answered by `Done`.
+    Write { path: WorkspacePath },
+    /// Answered by `Started`, output, then `Exited`. Data from the host is standard input. Refused if a
+    /// `Write` has failed, so the host need not wait for its writes before it asks.
+    Run(Run),
+    /// Moves the running or finished program to this channel. Answered as `Run` is.
+    Attach,
+    /// Kills the program and all that it started. Answered by `Done`.
+    Kill,
+    /// Answered by `File` and its data for each match, then `Collected`.
+    Collect(Collect),
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    pub argv: Vec<String>,
+    /// Laid over the image's environment.
+    pub env: BTreeMap<String, String>,
+    pub timeout: Duration,
+    pub cpu_time: Duration,
+    pub limits: GuestLimits,
+}
+
+/// The agent enforces those of these that the host has not set on a cgroup of its own.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct GuestLimits {
+    pub cpus: f64,
+    /// `None` is all that the guest can spare.
+    pub memory_bytes: Option<u64>,
+    pub disk_bytes: u64,
+    pub processes: u32,
+    pub stack_bytes: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Collect {
+    pub patterns: Vec<String>,
+    pub max_files: usize,
+    pub max_bytes: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply {
+    Hello { version: u32 },
+    Done,
+    Started,
+    Exited(Exit),
+    File { path: WorkspacePath },
+    Collected { truncated: bool },
+    Failed { message: String, disk_full: bool },
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Exit {
+    pub ending: Ending,
+    /// The limit that the program was killed for, or overran before it could be.
+    pub stop: Option<Stop>,
+    pub met_disk_limit: bool,
+    pub met_process_limit: bool,
+    pub wall: Duration,
+    pub cpu: Duration,
+    pub peak_memory_bytes: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ending {
+    Code(u8),
+    Signal(u8),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stop {
+    Time,
+    Memory,
+}

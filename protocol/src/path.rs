@@ -1,0 +1,102 @@
+//! Paths that stay inside the workspace, whichever side wrote them.
+
+use serde::{Deserialize, Serialize};
+
+use crate::WORKSPACE;
+
+const MAX_PATH: usize = 1024;
+const MAX_NAME: usize = 255;
+
+/// A normalised path below the workspace: relative, with no `.`, `..` or empty part.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct WorkspacePath(String);
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum PathError {
+    #[error("leaves {WORKSPACE}; use a relative path without `..`")]
+    Escapes,
+    #[error("names no file; give a path such as `data/input.csv`")]
+    NoName,
+    #[error("contains a NUL byte; remove it")]
+    Nul,
+    #[error("is too long; the limits are {MAX_PATH} bytes in all and {MAX_NAME} for one name")]
+    TooLong,
+}
+
+impl WorkspacePath {
+    /// Accepts a relative path, or an absolute one that starts with the workspace.
+    pub fn new(text: &str) -> Result<Self, PathError> {
+        let relative = match text.strip_prefix(WORKSPACE) {
+            Some(rest) if rest.is_empty() || rest.starts_with('/') => rest,
+            _ if text.starts_with('/') => return Err(PathError::Escapes),
+            _ => text,
+        };
+        let parts: Vec<_> = relative.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
+        if parts.contains(&"..") {
+            Err(PathError::Escapes)
+        } else if text.contains('\0') {
+            Err(PathError::Nul)
+        } else if parts.is_empty() || text.ends_with('/') {
+            Err(PathError::NoName)
+        } else if relative.len() > MAX_PATH || parts.iter().any(|part| part.len() > MAX_NAME) {
+            Err(PathError::TooLong)
+        } else {
+            Ok(WorkspacePath(parts.join("/")))
+        }
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    /// The directories above the file, outermost first.
+    pub fn parents(&self) -> impl Iterator<Item = &str> {
+        self.0.match_indices('/').map(|(end, _)| &self.0[..end])
+    }
+}
+
+impl TryFrom<String> for WorkspacePath {
+    type Error = PathError;
+
+    fn try_from(text: String) -> Result<Self, PathError> {
+        WorkspacePath::new(&text)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn equal_paths_are_spelled_alike() {
+        for text in ["a/b", "./a//b", "a/./b", "/workspace/a/b"] {
+            assert_eq!(WorkspacePath::new(text).unwrap().as_str(), "a/b");
+        }
+    }
+
+    #[test]
+    fn paths_that_leave_the_workspace_are_refused() {
+        for text in ["..", "../a", "a/../../b", "/etc/passwd", "/workspace2/a", "/workspace/../etc"] {
+            assert_eq!(WorkspacePath::new(text), Err(PathError::Escapes), "{text}");
+        }
+    }
+
+    #[test]
+    fn paths_without_a_file_name_are_refused() {
+        for text in ["", ".", "a/", "/workspace"] {
+            assert_eq!(WorkspacePath::new(text), Err(PathError::NoName), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_guest_cannot_send_an_escaping_path() {
+        let error = serde_json::from_str::<WorkspacePath>(r#""../x""#).unwrap_err();
+        assert!(error.to_string().contains("leaves /workspace"));
+    }
+
+    #[test]
+    fn parents_come_outermost_first() {
+        assert_eq!(WorkspacePath::new("a/b/c").unwrap().parents().collect::<Vec<_>>(), ["a", "a/b"]);
+    }
+}
