@@ -10,10 +10,11 @@ use crate::image::{DISKS, Image, TREES};
 use crate::policy::Tier;
 use crate::sandbox::Tiers;
 use crate::store::cache::Cache;
+use crate::store::run_dir::RunDir;
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
-    /// Set up this tier, and fail if it does not work (default: every tier that can work here)
+    /// Set up this tier, and fail if it does not work (default: the strongest that works here)
     #[arg(long)]
     tier: Option<Tier>,
     /// Build and fetch, but start no sandbox; with `--tier vm`, this works on a host without KVM
@@ -37,20 +38,22 @@ pub async fn setup(options: Options) -> Result<u8> {
     if options.clean {
         return clean(&cache).map(|()| 0);
     }
-    let image = Image::base(&cache).await?;
-    if options.tier.map_or_else(|| probe::check_host().is_ok(), |tier| tier == Tier::Vm) {
-        Release::get(&cache).await?;
-        image.disk(&cache).await?;
-        kernel::get(&cache).await?;
-    }
     if !options.build_only {
         let tiers = Tiers::new(cache)?;
         announce(&tiers, &tiers.choose(options.tier, None).await?);
+    } else if options.tier.map_or_else(|| probe::check_host().is_ok(), |tier| tier == Tier::Vm) {
+        Release::get(&cache).await?;
+        Image::base(&cache).await?.disk(&cache).await?;
+        kernel::get(&cache).await?;
+    } else {
+        Image::base(&cache).await?;
     }
     Ok(0)
 }
 
 fn clean(cache: &Cache) -> Result<()> {
+    // Making one clears up after any Flashpan that was killed.
+    drop(RunDir::create(cache)?);
     let mut busy = 0;
     for kind in [SNAPSHOTS, DISKS, TREES, KERNELS, RELEASES] {
         for key in cache.keys(kind)? {

@@ -12,7 +12,7 @@ use serde::Deserialize;
 
 use self::script::Script;
 use crate::host::helper::IDS;
-use crate::host::tools;
+use crate::host::{random, tools};
 use crate::language;
 use crate::policy::DEFAULT_STACK_MIB;
 use crate::store::cache::{self, Cache, Claim, Entry};
@@ -20,6 +20,9 @@ use crate::store::cache::{self, Cache, Claim, Entry};
 pub const BASE: &str = "base";
 pub const TREES: &str = "images";
 pub const DISKS: &str = "disks";
+
+/// Tells two builds of one recipe apart, since Debian's packages change under it.
+const BUILD_ID: &str = "build-id";
 
 const BOOTSTRAP: &str = include_str!("../../../images/bootstrap.sh");
 const FINISH: &str = include_str!("../../../images/base.sh");
@@ -76,6 +79,7 @@ impl Image {
             Claim::Vacant(staging) => staging,
         };
         std::fs::write(staging.dir.join("finish.sh"), FINISH)?;
+        std::fs::write(staging.dir.join(BUILD_ID), hex::encode(random::<16>()))?;
         let arguments = [recipe.suite.as_str().into(), recipe.packages.join(",").into()];
         Script { what: "the base image", takes: "about a minute", needs: tools::FOR_IMAGES, text: BOOTSTRAP }
             .run(&staging, &arguments)
@@ -91,7 +95,8 @@ impl Image {
     /// The image as a disk, for microVMs.
     pub async fn disk(&self, cache: &Cache) -> Result<CachedFile> {
         const NAME: &str = "root.ext4";
-        let staging = match cache.claim(DISKS, &cache::key(&[PACK, &cache::identity(&self.tree())?])).await? {
+        let build = std::fs::read_to_string(self.entry.dir.join(BUILD_ID))?;
+        let staging = match cache.claim(DISKS, &cache::key(&[PACK, &build])).await? {
             Claim::Ready(entry) => return Ok(CachedFile::new(entry, NAME)),
             Claim::Vacant(staging) => staging,
         };

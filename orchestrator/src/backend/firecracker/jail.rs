@@ -53,6 +53,8 @@ pub struct Jail {
     pub cgroup: Option<Lease>,
     /// Present under the real jailer.
     pub jailer: Option<Jailed>,
+    /// Firecracker is known to carry its seccomp filters.
+    pub filtered: bool,
     _run_dir: Arc<RunDir>,
 }
 
@@ -83,7 +85,18 @@ impl Plan {
             false => (self.start_rootless(&root, confinement, log)?, None),
         };
         let root = File::open(root)?;
-        Ok((Jail { process, root, _dir: dir, cgroup, jailer, _run_dir: self.run_dir }, output))
+        Ok((
+            Jail {
+                process,
+                root,
+                _dir: dir,
+                cgroup,
+                jailer,
+                filtered: self.release.is_official,
+                _run_dir: self.run_dir,
+            },
+            output,
+        ))
     }
 
     /// The jailer's own cgroup flags write up to the hierarchy's root, so the group is joined before it runs.

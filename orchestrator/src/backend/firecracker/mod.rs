@@ -26,7 +26,7 @@ use super::agent::Agent;
 use crate::host::random;
 use crate::image::{CachedFile, Image, kernel};
 use crate::policy::Limits;
-use crate::store::cache::Cache;
+use crate::store::cache::{Cache, Entry};
 use crate::store::run_dir::RunDir;
 
 /// Names inside a jail. A snapshot reopens its drives by them.
@@ -74,7 +74,17 @@ impl Firecracker {
     }
 
     pub async fn create(&self, shape: Shape) -> Result<(Agent, Vmm)> {
-        let snapshot = self.snapshot(shape).await?;
+        let error = match self.restore(self.snapshot(shape).await?, shape).await {
+            Ok(restored) => return Ok(restored),
+            Err(error) => error,
+        };
+        // The snapshot may be at fault, and costs only a boot to make again.
+        tracing::warn!("{error:#}");
+        self.forget_snapshot(shape)?;
+        self.restore(self.snapshot(shape).await?, shape).await
+    }
+
+    async fn restore(&self, snapshot: Entry, shape: Shape) -> Result<(Agent, Vmm)> {
         let shared = [STATE, MEMORY].map(|name| (name, snapshot.dir.join(name)));
         let mut vmm = self.start_vmm(shape, shared, shape.memory_bytes()).await?;
         let restore = async |vmm: &mut Vmm| {
@@ -85,15 +95,7 @@ impl Firecracker {
             Ok(agent)
         };
         let outcome = tokio::time::timeout(vmm::start_patience(shape), restore(&mut vmm)).await;
-        match vmm.started("restore", outcome).await {
-            Ok(agent) => Ok((agent, vmm)),
-            Err(error) => {
-                // The snapshot may be at fault, and costs only a boot to make again.
-                drop(snapshot);
-                self.forget_snapshot(shape)?;
-                Err(error)
-            }
-        }
+        Ok((vmm.started("restore", outcome).await?, vmm))
     }
 
     /// A jailed Firecracker that has the two drives and these `files`, and may hold `memory_bytes`.

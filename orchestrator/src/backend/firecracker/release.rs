@@ -12,7 +12,7 @@ use sha2::{Digest, Sha256};
 
 use crate::host::progress::Step;
 use crate::host::{Obstacle, http_client, setting, tools};
-use crate::store::cache::{Cache, Claim};
+use crate::store::cache::{Cache, Claim, Entry};
 
 pub const RELEASES: &str = "firecracker";
 
@@ -29,6 +29,8 @@ const MAX_ARCHIVE: u64 = 128 << 20;
 #[derive(Debug, Clone)]
 pub struct Release {
     pub firecracker: PathBuf,
+    /// It came from the pinned archive. Other builds may install a seccomp filter that allows everything.
+    pub is_official: bool,
 }
 
 impl Release {
@@ -37,9 +39,11 @@ impl Release {
         let named = setting("FLASHPAN_FIRECRACKER").map(PathBuf::from);
         let path = named
             .map(|path| if path.is_dir() { path.join("firecracker") } else { path })
-            .or_else(|| tools::find("firecracker"))
-            .or_else(|| Some(cache.get(RELEASES, KEY)?.dir.join("firecracker")));
-        path.map(|path| Release::at(&path)).transpose()
+            .or_else(|| tools::find("firecracker"));
+        Ok(path
+            .map(|path| Release::at(&path))
+            .transpose()?
+            .or_else(|| cache.get(RELEASES, KEY).map(Release::official)))
     }
 
     pub async fn get(cache: &Cache) -> Result<Release> {
@@ -57,7 +61,11 @@ impl Release {
             let cure = "set FLASHPAN_FIRECRACKER to the program or its directory, or unset it";
             Obstacle::new(format!("there is no Firecracker at {} ({error})", path.display()), cure)
         })?;
-        Ok(Release { firecracker })
+        Ok(Release { firecracker, is_official: false })
+    }
+
+    fn official(entry: Entry) -> Release {
+        Release { firecracker: entry.dir.join("firecracker"), is_official: true }
     }
 
     /// Beside Firecracker and named like it, or else on `PATH`.
@@ -106,7 +114,7 @@ impl Release {
                 staging.commit().await?
             }
         };
-        Release::at(&entry.dir.join("firecracker"))
+        Ok(Release::official(entry))
     }
 }
 

@@ -20,9 +20,6 @@ use crate::host::patience;
 pub struct Vmm {
     pub(super) jail: Jail,
     console: Console,
-    /// Firecracker's own, which under a rootless jail is not the process that was started.
-    pid: Option<i32>,
-    filtered: bool,
 }
 
 /// How long a boot with its snapshot, or a restore, may take.
@@ -32,15 +29,14 @@ pub fn start_patience(shape: Shape) -> Duration {
 
 impl Vmm {
     pub(super) fn new((jail, output): (Jail, PipeReader)) -> Result<Vmm> {
-        Ok(Vmm { jail, console: Console::follow(output)?, pid: None, filtered: false })
+        Ok(Vmm { jail, console: Console::follow(output)? })
     }
 
     /// Waits until Firecracker listens.
     pub(super) async fn api(&mut self) -> Result<Api> {
         let socket = self.jail.path(API_SOCKET);
         loop {
-            if let Ok(stream) = UnixStream::connect(&socket).await {
-                self.pid = stream.peer_cred()?.pid();
+            if UnixStream::connect(&socket).await.is_ok() {
                 return Ok(Api::new(socket));
             }
             self.pause(Duration::from_millis(1)).await?;
@@ -83,14 +79,9 @@ impl Vmm {
     }
 
     /// Concludes a boot or a restore. A failure comes with the console's last lines.
-    pub(super) async fn started<T>(&mut self, what: &str, outcome: Result<Result<T>, Elapsed>) -> Result<T> {
+    pub(super) async fn started<T>(&self, what: &str, outcome: Result<Result<T>, Elapsed>) -> Result<T> {
         match outcome.unwrap_or_else(|_| Err(anyhow!("it did not answer in time"))) {
-            Ok(value) => {
-                // Only Firecracker's musl builds carry its filters, so their presence is looked up.
-                self.filtered =
-                    self.pid.is_some_and(|pid| seccomp_filters(&pid.to_string()) > seccomp_filters("self"));
-                Ok(value)
-            }
+            Ok(value) => Ok(value),
             Err(error) => {
                 self.console.settle().await;
                 Err(self.explain(error.context(format!("the microVM failed to {what}"))))
@@ -107,14 +98,9 @@ impl Vmm {
 
     pub fn enforced(&self) -> Vec<&'static str> {
         let mut controls = vec!["kvm", if self.jail.jailer.is_some() { "jailer" } else { "rootless_jail" }];
-        controls.extend(self.filtered.then_some("vmm_seccomp"));
+        controls.extend(self.jail.filtered.then_some("vmm_seccomp"));
         controls.extend(self.jail.cgroup.as_ref().map(|_| "cgroup"));
         controls.push("no_network");
         controls
     }
-}
-
-fn seccomp_filters(process: &str) -> u32 {
-    let status = std::fs::read_to_string(format!("/proc/{process}/status")).unwrap_or_default();
-    status.lines().find_map(|line| line.strip_prefix("Seccomp_filters:")?.trim().parse().ok()).unwrap_or(0)
 }

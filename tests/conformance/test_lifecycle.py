@@ -1,0 +1,115 @@
+"""Admission, cancellation, and what is left afterwards. Every server is checked for leftovers as it stops."""
+
+import os
+import select
+import signal
+
+import pytest
+
+from support.host import SCALE, descendants, read, survivors, wait_until
+from support.server import Server, receive
+
+SLEEPER = {"code": "sleep 3000", "language": "bash", "timeout": 3000}
+
+
+@pytest.fixture(scope="module")
+def narrow(target):
+    """With no pool, every sandbox that this server has belongs to a request."""
+    with Server(target, "--pool", "0", "--max-running", "1", "--max-queued", "1") as server:
+        server.output("")
+        yield server
+
+
+def sandbox_processes(server):
+    """A container's processes are two PID namespaces down. A VM is the server's only kind of child."""
+    found = descendants(server.process.pid)
+    if server.tier == "vm":
+        return found
+    depth = {
+        pid: len(read(f"/proc/{pid}/status").partition("NSpid:")[2].partition("\n")[0].split())
+        for pid in found
+    }
+    own = len(read("/proc/self/status").partition("NSpid:")[2].partition("\n")[0].split())
+    return {pid: started for pid, started in found.items() if depth[pid] > own + 1}
+
+
+def is_idle(server):
+    groups = [path for top in server.cgroups() for path in top.glob("*-*") if path.is_dir()]
+    return not (sandbox_processes(server) or groups or list(server.run_dir().glob("vm-*")))
+
+
+@pytest.mark.core
+def test_a_finished_run_leaves_no_process_cgroup_or_jail(narrow):
+    with narrow.running():
+        assert not is_idle(narrow)
+    assert narrow.bash("setsid sleep 3000 & echo done") == "done\n"
+    wait_until(lambda: is_idle(narrow))
+
+
+def test_a_caller_who_hangs_up_has_the_run_cancelled(narrow):
+    wait_until(lambda: is_idle(narrow))
+    connection = narrow.send(SLEEPER)
+    wait_until(lambda: sandbox_processes(narrow))
+    connection.close()
+    # There is one slot, so this runs only once the sleeper has gone.
+    assert narrow.output("print(1)") == "1\n"
+
+
+def test_a_full_queue_answers_429_and_the_queued_run_gets_its_turn(narrow):
+    with narrow.running():
+        callers = {caller.sock: caller for caller in (narrow.send({"code": "print(1)"}) for _ in range(2))}
+        [first], _, _ = select.select(list(callers), [], [], 20 * SCALE)
+        refused = receive(callers.pop(first))
+        assert narrow.request(method="GET", path="/health").status == 200
+    assert (refused.status, refused.json["error_code"], refused.headers["Retry-After"]) == (
+        429,
+        "overloaded",
+        "1",
+    )
+    queued = receive(*callers.values()).json
+    assert queued["stdout"] == "1\n" and queued["usage"]["queue_ms"] > 0
+
+
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_a_broken_sandbox_is_not_the_programs_failure(narrow, blow):
+    wait_until(lambda: is_idle(narrow))
+    with narrow.stream("echo ready; sleep 3000", language="bash", timeout=SCALE) as events:
+        next(events)
+        processes = sandbox_processes(narrow)
+        os.kill(min(processes, key=lambda pid: (int(processes[pid]), pid)), blow)
+        [last] = events
+    assert (last["type"], last["code"], last["error_code"]) == ("error", 500, "sandbox_failed")
+    wait_until(lambda: is_idle(narrow))
+
+
+def test_the_pool_is_filled_ahead_and_heals(target):
+    with Server(target, "--pool", "1") as server:
+        wait_until(lambda: sandbox_processes(server))
+        before = descendants(server.process.pid)
+        for pid in survivors(before):
+            os.kill(pid, signal.SIGKILL)
+        wait_until(lambda: not survivors(before))
+        assert server.output("print(1)") == "1\n"
+        wait_until(lambda: len(sandbox_processes(server)) >= 1)
+
+
+@pytest.mark.core
+def test_a_killed_server_takes_its_sandboxes_with_it_and_the_next_clears_up(target, account):
+    with Server(target, "--pool", "1", account=account) as server, server.running():
+        footprint = server.footprint()
+        server.process.kill()
+        server.process.wait()
+        wait_until(lambda: not survivors(footprint.processes))
+    assert footprint.processes and footprint.remains()
+    with Server(target, "--pool", "0", account=account):
+        assert footprint.remains() == []
+
+
+def test_a_stopping_server_finishes_the_run_in_progress(target):
+    with Server(target, "--pool", "0") as server:
+        with server.stream("echo ready; sleep 1; echo done", language="bash") as events:
+            next(events)
+            footprint = server.footprint()
+            server.process.terminate()
+            assert list(events)[-1]["stdout"] == "ready\ndone\n"
+        assert (server.process.wait(30 * SCALE), footprint.remains()) == (0, [])

@@ -1,0 +1,34 @@
+"""`Accept: application/x-ndjson`."""
+
+import base64
+import time
+
+from support.host import SCALE
+
+
+def test_output_arrives_while_the_program_is_still_running(server):
+    with server.stream(
+        "echo out; sleep 0.5; echo err >&2; sleep 3000", language="bash", timeout=3000
+    ) as events:
+        assert next(events) == {"type": "stdout", "data": "out\n"}
+        assert next(events) == {"type": "stderr", "data": "err\n"}
+
+
+def test_the_pieces_add_up_to_the_result_which_comes_last(server):
+    code = r"printf '\xe3\x81'; sleep 0.2; printf '\x82\xe2\x80\xa8'; sleep 0.2; printf '\xff\xe3'; exit 2"
+    with server.stream(code, language="bash") as events:
+        *pieces, result = events
+    exact = b"".join(
+        base64.b64decode(piece["data_base64"]) if "data_base64" in piece else piece["data"].encode()
+        for piece in pieces
+    )
+    assert (result["type"], result["status"], result["exit_code"]) == ("result", "error", 2)
+    assert "".join(piece["data"] for piece in pieces) == result["stdout"] == "あ\u2028\ufffd\ufffd"
+    assert exact == base64.b64decode(result["stdout_base64"]) == "あ\u2028".encode() + b"\xff\xe3"
+
+
+def test_a_slow_reader_costs_the_program_no_time(server):
+    with server.stream("yes | head -c 12000000", language="bash", timeout=2 * SCALE) as events:
+        time.sleep(2 * SCALE + 0.5)
+        *pieces, result = events
+    assert (result["status"], sum(len(piece["data"]) for piece in pieces)) == ("ok", 12_000_000)

@@ -1,0 +1,67 @@
+"""Looking at the host, to see what a server has made and what it has left."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+REPO = Path(__file__).resolve().parents[2]
+BINARY = REPO / "target/release/flashpan"
+CACHE = Path(
+    os.environ.get("FLASHPAN_CACHE")
+    or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "flashpan")
+)
+IN_LAB = "FLASHPAN_LAB" in os.environ
+IS_ROOT = os.geteuid() == 0
+
+# Stretches the tests' own deadlines under emulation.
+SCALE = int(os.environ.get("FLASHPAN_TIME_SCALE", "1"))
+
+
+def wait_until(condition, seconds=20):
+    deadline = time.monotonic() + seconds * SCALE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02 * SCALE)
+    return value
+
+
+def read(path):
+    """The file's text, or nothing if it has gone."""
+    with contextlib.suppress(OSError):
+        return Path(path).read_text(errors="replace")
+    return ""
+
+
+def stat_fields(pid):
+    """The fields of /proc/PID/stat from the state on, or none once the process has ended."""
+    fields = read(f"/proc/{pid}/stat").rpartition(") ")[2].split()
+    return [] if fields[:1] == ["Z"] else fields
+
+
+def descendants(root):
+    """Maps each live process below `root` to its start time, which tells it from a later one of that pid."""
+    stats = {int(pid): stat_fields(pid) for pid in os.listdir("/proc") if pid.isdigit()}
+    found, parents = {}, {root}
+    while children := {pid for pid, fields in stats.items() if fields and int(fields[1]) in parents}:
+        found.update({pid: stats[pid][19] for pid in children})
+        parents = children
+    return found
+
+
+def survivors(processes):
+    return [pid for pid, started in processes.items() if stat_fields(pid)[19:20] == [started]]
+
+
+def status_of(pid):
+    return dict(line.split(":\t", 1) for line in read(f"/proc/{pid}/status").splitlines() if ":\t" in line)
+
+
+def unsandboxed(code, *args, cwd=None):
+    """What the same Python prints with no wall around it."""
+    command = [sys.executable, "-c", code, *args]
+    return subprocess.run(
+        command, capture_output=True, text=True, check=True, cwd=cwd, timeout=60 * SCALE
+    ).stdout

@@ -1,0 +1,144 @@
+"""A real `flashpan serve` on loopback, and a client for it."""
+
+import contextlib
+import http.client
+import json
+import os
+import re
+import signal
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from .host import SCALE, descendants, read, survivors, wait_until
+from .targets import Account
+
+
+@dataclass
+class Answer:
+    status: int
+    headers: http.client.HTTPMessage
+    json: dict
+
+
+@dataclass
+class Footprint:
+    """What a server has made on the host."""
+
+    processes: dict
+    paths: list
+
+    def remains(self):
+        mounts = read("/proc/self/mountinfo")
+        return survivors(self.processes) + [
+            path for path in self.paths if path.exists() or str(path) in mounts
+        ]
+
+
+class Server:
+    def __init__(self, target, *args, account=None, name_tier=True, **env):
+        self.tier = target.tier
+        self.account = account or Account(target)
+        self.owns_account = account is None
+        self.log = self.account.dir / "server.log"
+        tier = ["--tier", target.tier] if name_tier else []
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                self.account.command("serve", "--listen", "127.0.0.1:0", *tier, *args),
+                env=self.account.env(**env),
+                stdin=subprocess.DEVNULL,
+                stderr=log,
+            )
+        try:
+            self.port = wait_until(self._port, seconds=600)
+        except BaseException:
+            self.process.kill()
+            raise
+        self.key = env.get("FLASHPAN_API_KEY") or (self.account.home / "api-key").read_text().strip()
+
+    def _port(self):
+        assert self.process.poll() is None, self.log.read_text()
+        found = re.search(
+            r"listening on http://127.0.0.1:(\d+).*\ncurl .*\n", self.log.read_text(), re.DOTALL
+        )
+        return found and int(found[1])
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        """Every server is checked for leftovers as it stops."""
+        footprint = self.footprint() if self.process.poll() is None else None
+        self.process.send_signal(signal.SIGTERM)
+        try:
+            self.process.wait(60 * SCALE)
+        finally:
+            self.process.kill()
+        if footprint:
+            assert (self.process.returncode, footprint.remains()) == (0, []), self.log.read_text()
+        if self.owns_account:
+            self.account.close()
+
+    def run_dir(self):
+        links = []
+        for descriptor in Path(f"/proc/{self.process.pid}/fd").iterdir():
+            with contextlib.suppress(OSError):
+                links.append(os.readlink(descriptor))
+        return self.account.cache / "v1/running" / re.search(r"running/(flashpan-\w+)", " ".join(links))[1]
+
+    def cgroups(self):
+        record = json.loads(read(self.run_dir() / "cgroup.json") or "{}")
+        return sorted(
+            {Path(path) for group in record.values() for path in group.values() if isinstance(path, str)}
+        )
+
+    def footprint(self):
+        return Footprint(descendants(self.process.pid), [self.run_dir(), *self.cgroups()])
+
+    def send(self, body=None, method="POST", path="/execute", headers=None):
+        """Returns the connection with the request sent. By default the key goes with it."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120 * SCALE)
+        data = json.dumps(body).encode() if isinstance(body, dict) else body
+        connection.request(method, path, data, {"X-API-Key": self.key} if headers is None else headers)
+        return connection
+
+    def request(self, *args, **kwargs):
+        return receive(self.send(*args, **kwargs))
+
+    def execute(self, code, **fields):
+        answer = self.request({"code": code, "timeout": 30 * SCALE, **fields})
+        assert answer.status == 200, answer.json
+        return answer.json
+
+    def output(self, code, **fields):
+        """What a program that must succeed prints."""
+        result = self.execute(code, **fields)
+        assert result["status"] == "ok", result
+        return result["stdout"]
+
+    def bash(self, code, **fields):
+        return self.output(code, language="bash", **fields)
+
+    @contextlib.contextmanager
+    def stream(self, code, **fields):
+        """Yields the events as they come, and hangs up afterwards."""
+        headers = {"X-API-Key": self.key, "Accept": "application/x-ndjson"}
+        body = {"code": code, "timeout": 30 * SCALE, **fields}
+        with contextlib.closing(self.send(body, headers=headers)) as connection:
+            with connection.getresponse() as response:
+                assert (response.status, response.headers["Content-Type"]) == (200, "application/x-ndjson")
+                yield map(json.loads, response)
+
+    @contextlib.contextmanager
+    def running(self, setup=""):
+        """Holds a program at the end of `setup`, and yields the rest of its events."""
+        code = f"{setup}\nprint('ready', flush=True)\nimport time\ntime.sleep({300 * SCALE})"
+        with self.stream(code, timeout=300 * SCALE) as events:
+            assert next(events) == {"type": "stdout", "data": "ready\n"}
+            yield events
+
+
+def receive(connection):
+    with contextlib.closing(connection):
+        response = connection.getresponse()
+        return Answer(response.status, response.headers, json.loads(response.read()))

@@ -1,0 +1,126 @@
+"""The ways in which Flashpan can be run: a tier, and who runs it."""
+
+import contextlib
+import os
+import shlex
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from .host import BINARY, CACHE, IN_LAB, read, wait_until
+
+NOBODY = 65534
+ROOTS_IDS = 1_900_000_000
+CGROUPS = Path("/sys/fs/cgroup")
+
+
+@dataclass(frozen=True)
+class Target:
+    tier: str
+    # Run by `nobody`, rather than by whoever runs the tests.
+    rootless: bool = False
+    # With subordinate ids and a delegated cgroup, if rootless.
+    equipped: bool = True
+
+
+TARGETS = {
+    "container": Target("container"),
+    "container-rootless": Target("container", rootless=True),
+    "container-bare": Target("container", rootless=True, equipped=False),
+    "vm": Target("vm"),
+    "vm-rootless": Target("vm", rootless=True),
+}
+
+
+class Account:
+    """Starts Flashpan as a target says. What it changes for that is in a mount namespace of its own."""
+
+    def __init__(self, target):
+        self.target = target
+        self.dir = Path(tempfile.mkdtemp(prefix="flashpan-test-"))
+        self.home = self.dir / "home"
+        self.home.mkdir()
+        self.cache = CACHE
+        self.cgroups = []
+        if target.rootless:
+            self.dir.chmod(0o755)
+            os.chown(self.home, NOBODY, NOBODY)
+            # Kept between runs, because building an image takes a minute.
+            self.cache = CACHE / "tests" / ("equipped" if target.equipped else "bare")
+            for path in (self.cache, self.cache / "v1"):
+                path.mkdir(parents=True, exist_ok=True)
+                os.chown(path, NOBODY, NOBODY)
+
+    def env(self, **more):
+        kept = (
+            "PATH",
+            "FLASHPAN_TIME_SCALE",
+            "FLASHPAN_KERNEL",
+            "FLASHPAN_FIRECRACKER",
+            "FLASHPAN_DEBIAN_MIRROR",
+        )
+        env = {name: value for name, value in os.environ.items() if name in kept or "_proxy" in name.lower()}
+        cache = self.dir / "cache" if self.target.rootless else CACHE
+        return {**env, "FLASHPAN_HOME": str(self.home), "FLASHPAN_CACHE": str(cache), **more}
+
+    def command(self, *args):
+        """A command line that ends by becoming `flashpan ARGS`, so that its pid is Flashpan's."""
+        steps = self._join_cgroups() if self.target.equipped else []
+        if not self.target.rootless:
+            return ["sh", "-ec", "\n".join([*steps, 'exec "$@"']), "sh", str(BINARY), *args]
+        kvm = f"--groups={os.stat('/dev/kvm').st_gid}" if self.target.tier == "vm" else "--clear-groups"
+        steps += [*self._mounts(), "cd /", f'exec setpriv --reuid={NOBODY} --regid={NOBODY} {kvm} "$@"']
+        return ["unshare", "--mount", "sh", "-ec", "\n".join(steps), "sh", str(self.dir / "flashpan"), *args]
+
+    def _mounts(self):
+        # A microVM needs root's kernel, and the lab is too slow to build anything, so these borrow root's.
+        borrows = IN_LAB or self.target.tier == "vm"
+        ids = self.dir / "subordinate-ids"
+        ids.write_text(
+            f"nobody:{ROOTS_IDS if borrows else 1_800_000_000}:65536\n" if self.target.equipped else ""
+        )
+        (self.dir / "flashpan").touch()
+        (self.dir / "cache").mkdir(exist_ok=True)
+        binds = [(ids, "/etc/subuid"), (ids, "/etc/subgid"), (BINARY, self.dir / "flashpan")]
+        binds.append((self.cache, self.dir / "cache"))
+        for shelf in ("images", "disks", "kernels", "firecracker") if borrows else ():
+            (self.cache / "v1" / shelf).mkdir(exist_ok=True)
+            os.chown(self.cache / "v1" / shelf, NOBODY, NOBODY)
+            for entry in (entry for entry in (CACHE / "v1" / shelf).glob("*") if not entry.suffix):
+                (self.cache / "v1" / shelf / entry.name).mkdir(exist_ok=True)
+                binds.append((entry, self.dir / "cache/v1" / shelf / entry.name))
+        return [shlex.join(["mount", "--bind", str(source), str(target)]) for source, target in binds]
+
+    def _join_cgroups(self):
+        """Gives the process a group of its own, as a systemd unit with `Delegate=yes` would."""
+        made = [Path(tempfile.mkdtemp(prefix="test-", dir=parent)) for parent in delegable_cgroups()]
+        self.cgroups += made
+        for group in made:
+            group.chmod(0o755)
+            for path in (group, *group.iterdir()) if self.target.rootless else ():
+                os.chown(path, NOBODY, NOBODY)
+        return [f"echo 0 >{shlex.quote(str(group))}/cgroup.procs" for group in made]
+
+    def close(self):
+        """Removing a cgroup fails while anything is in it, so this also checks for leftovers."""
+        for group in self.cgroups:
+            wait_until(lambda group=group: not read(group / "cgroup.procs"))
+            group.rmdir()
+        shutil.rmtree(self.dir)
+
+
+def delegable_cgroups():
+    """This process's groups, where it may make others below them."""
+    own = {}
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        own.update({name: CGROUPS / controllers / path.lstrip("/") for name in controllers.split(",")})
+    if os.geteuid() != 0:
+        return []
+    if "memory" in own:
+        return sorted({own[name] for name in ("memory", "pids", "cpu", "cpuacct")})
+    with contextlib.suppress(OSError):
+        (own[""] / "cgroup.subtree_control").write_text("+memory +pids +cpu")
+        return [own[""]]
+    return []
