@@ -35,6 +35,8 @@ pub struct LauncherConfig {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Launch {
     pub cgroup: bool,
+    /// The cgroup's entrances work only once the container has opened them anew.
+    pub reopen: bool,
 }
 
 /// On success it comes with a pidfd of the agent and a descriptor of the scratch file system.

@@ -3,9 +3,10 @@
 mod discover;
 mod gauges;
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -121,6 +122,20 @@ impl Group {
         // `tasks` spares v1 the system-wide lock that moving a whole process takes.
         let name = if matches!(self, Group::V1 { .. }) { "tasks" } else { "cgroup.procs" };
         self.dirs().into_iter().map(|dir| Ok(open(dir, name, true)?.into())).collect()
+    }
+
+    /// On v1 an entrance admits only the uid that opened it, unless that was root. This readies the
+    /// entrances to be opened again by whoever is handed them, and returns whether that is needed.
+    pub fn lend_entrances(&self) -> Result<bool> {
+        if matches!(self, Group::V2 { .. }) || rustix::process::geteuid().is_root() {
+            return Ok(false);
+        }
+        for dir in self.dirs() {
+            // With the directory closed, a descriptor is the only way to the file.
+            fs::set_permissions(dir, Permissions::from_mode(0o700))?;
+            fs::set_permissions(dir.join("tasks"), Permissions::from_mode(0o622))?;
+        }
+        Ok(true)
     }
 
     pub fn gauges(&self) -> Result<Gauges> {

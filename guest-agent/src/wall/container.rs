@@ -5,7 +5,7 @@
 
 use std::fs;
 use std::io::{Read, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use anyhow::{Context, Result};
 use flashpan_confine::cgroup::Gauges;
@@ -113,10 +113,10 @@ fn build(
     python: Option<Parent>,
     mut descriptors: impl Iterator<Item = OwnedFd>,
 ) -> Result<Guest> {
-    let cgroup = match launch.cgroup {
-        true => Some(Cgroup { gauges: Gauges::take(&mut descriptors)?, entrances: descriptors.collect() }),
-        false => None,
-    };
+    let gauges = launch.cgroup.then(|| Gauges::take(&mut descriptors)).transpose()?;
+    let entrances = descriptors.map(|entrance| if launch.reopen { reopen(&entrance) } else { Ok(entrance) });
+    let entrances = entrances.collect::<Result<_>>()?;
+    let cgroup = gauges.map(|gauges| Cgroup { gauges, entrances });
     // In a namespace of its own the program would hold capabilities, and reach far more of the kernel.
     fs::write("/proc/sys/user/max_user_namespaces", "0").context("forbidding user namespaces")?;
     rustix::system::sethostname(root::HOSTNAME.as_bytes())?;
@@ -131,4 +131,9 @@ fn build(
     guest.worker = python.map(|python| python.send_worker(namespace::CONTAINER, &guest)).transpose()?;
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     Ok(guest)
+}
+
+fn reopen(entrance: &OwnedFd) -> Result<OwnedFd> {
+    let file = fs::File::options().write(true).open(format!("/proc/self/fd/{}", entrance.as_raw_fd()));
+    Ok(file.context("opening the cgroup")?.into())
 }

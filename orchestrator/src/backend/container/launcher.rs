@@ -58,13 +58,14 @@ impl Launcher {
     pub fn launch(&self, socket: BorrowedFd<'_>, group: Option<&Group>) -> Result<[OwnedFd; 2]> {
         let gauges = group.map(Group::gauges).transpose()?;
         let entrances = group.map(Group::entrances).transpose()?.unwrap_or_default();
+        let reopen = group.map_or(Ok(false), Group::lend_entrances)?;
         let (reply, theirs) = Tube::pair()?;
         set_socket_timeout(&reply, Timeout::Recv, Some(patience(30)))?;
 
         let mut descriptors = vec![theirs.as_fd(), socket];
         descriptors.extend(gauges.iter().flat_map(|gauges| gauges.descriptors()));
         descriptors.extend(entrances.iter().map(AsFd::as_fd));
-        let sent = self.process.tube()?.send(&Launch { cgroup: group.is_some() }, &descriptors);
+        let sent = self.process.tube()?.send(&Launch { cgroup: group.is_some(), reopen }, &descriptors);
         drop(theirs);
 
         match sent.and_then(|()| reply.receive::<LaunchResult>()) {

@@ -1,0 +1,169 @@
+"""Flashpan's published figures. Each is measured in turns with its baseline, so that noise hits both."""
+
+import contextlib
+import http.client
+import json
+import os
+import re
+import secrets
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+EMULATED = "FLASHPAN_LAB" in os.environ
+CACHE = Path(
+    os.environ.get("FLASHPAN_CACHE")
+    or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "flashpan")
+)
+KEY = secrets.token_hex()
+
+
+class Server:
+    def __init__(self, pid: int, port: int) -> None:
+        self.pid = pid
+        self.port = port
+
+    def caller(self) -> Callable[[], None]:
+        """Runs `print(1)` over one kept-alive connection, and checks the answer."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port)
+
+        def call() -> None:
+            connection.request("POST", "/execute", b'{"code": "print(1)"}', {"X-API-Key": KEY})
+            answer = json.loads(connection.getresponse().read())
+            if answer.get("stdout") != "1\n":
+                raise SystemExit(f"wrong answer: {answer}")
+
+        return call
+
+    def children(self) -> list[str]:
+        lists = Path(f"/proc/{self.pid}/task").glob("*/children")
+        found = [pid for children in lists for pid in children.read_text().split()]
+        return found + [pid for child in found for pid in Server(int(child), 0).children()]
+
+
+@contextlib.contextmanager
+def serve(flashpan: str, tier: str, pool: int) -> Iterator[Server]:
+    command = [flashpan, "serve", "--listen", "127.0.0.1:0", "--tier", tier, "--pool", str(pool)]
+    with tempfile.TemporaryDirectory() as home:
+        env = {**os.environ, "FLASHPAN_HOME": home, "FLASHPAN_API_KEY": KEY}
+        with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) as process:
+            try:
+                log = ""
+                for line in process.stderr or ():
+                    log += line
+                    if found := re.search(r"listening on http://[\d.]+:(\d+)", line):
+                        yield Server(process.pid, int(found[1]))
+                        return
+                raise SystemExit(log)
+            finally:
+                process.terminate()
+                process.communicate()
+
+
+def timed(work: Callable[[], None]) -> float:
+    started = time.perf_counter()
+    work()
+    return (time.perf_counter() - started) * 1000
+
+
+def settle() -> None:
+    """Waits until the machine is idle, which it is once the pool has refilled."""
+
+    def idle_share() -> float:
+        before = [int(n) for n in Path("/proc/stat").read_text().split()[1:9]]
+        time.sleep(1)
+        after = [int(n) for n in Path("/proc/stat").read_text().split()[1:9]]
+        return (after[3] - before[3]) / max(1, sum(after) - sum(before))
+
+    for _ in range(60):
+        if idle_share() > 0.9:
+            return
+
+
+def unsandboxed() -> None:
+    subprocess.run([sys.executable, "-c", "print(1)"], stdout=subprocess.PIPE, check=True)
+
+
+def summary(times: list[float]) -> str:
+    ordered = sorted(times)
+    return f"p50 {statistics.median(times):.2f} ms, p99 {ordered[len(times) * 99 // 100]:.2f} ms, n={len(times)}"
+
+
+def report(name: str, value: float, unit: str, target: float | None, details: list[str]) -> None:
+    verdict = "" if target is None else f" (target at most {target}: {'met' if value <= target else 'MISSED'})"
+    print(f"{name}: {value:.3g} {unit}{verdict}")
+    for detail in details:
+        print(f"    {detail}")
+
+
+def rate(make_worker: Callable[[], Callable[[], None]], clients: int, each: int) -> float:
+    def work(_: int) -> None:
+        call = make_worker()
+        for _ in range(each):
+            call()
+
+    with ThreadPoolExecutor(clients) as threads:
+        return clients * each * 1000 / timed(lambda: [*threads.map(work, range(clients))].clear())
+
+
+def bench_container(flashpan: str) -> None:
+    with serve(flashpan, "container", 4) as server:
+        call = server.caller()
+        pooled, plain = [], []
+        for _ in range(300):
+            # Each pause lets the teardown and refill end, so that neither side pays for them.
+            time.sleep(0.03)
+            pooled.append(timed(call))
+            time.sleep(0.03)
+            plain.append(timed(unsandboxed))
+        ratio = statistics.median(pooled) / statistics.median(plain)
+        details = [f"pooled /execute: {summary(pooled)}", f"python3 -c: {summary(plain)}"]
+        report("container, pooled print(1) over HTTP", ratio, "times unsandboxed Python", 1, details)
+
+        clients = 2 * (os.cpu_count() or 1)
+        rounds = [(rate(server.caller, clients, 100), rate(lambda: unsandboxed, clients, 100)) for _ in range(3)]
+        ours, theirs = (statistics.median(side) for side in zip(*rounds, strict=True))
+        details = [f"{ours:.0f} against {theirs:.0f} runs/s, {clients} clients, refill and teardown included"]
+        report("container, sustained", ours / theirs, "times unsandboxed Python's rate", None, details)
+
+
+def private_mib(pid: str) -> float:
+    """What the host would get back if this process ended: its private pages and its page tables."""
+    text = Path(f"/proc/{pid}/smaps_rollup").read_text() + Path(f"/proc/{pid}/status").read_text()
+    return sum(map(int, re.findall(r"^(?:Private_Clean|Private_Dirty|VmPTE):\s+(\d+)", text, re.M))) / 1024
+
+
+def bench_vm(flashpan: str) -> None:
+    label = "vm (emulated)" if EMULATED else "vm"
+    boots, pooled, memory = [], [], []
+    for _ in range(3):
+        # Without a snapshot the server boots a VM, and records the time to its agent's first answer.
+        for snapshot in CACHE.glob("v1/snapshots/1cpu-256mib-1024disk-*/state"):
+            shutil.rmtree(snapshot.parent)
+        with serve(flashpan, "vm", 4) as server:
+            [record] = CACHE.glob("v1/snapshots/1cpu-256mib-1024disk-*/boot.json")
+            boots.append(json.loads(record.read_text())["boot_ms"])
+            settle()
+            vms = [pid for pid in server.children() if "firecracker" in Path(f"/proc/{pid}/comm").read_text()]
+            memory += map(private_mib, vms)
+            call = server.caller()
+            for _ in range(5):
+                pooled.append(timed(call))
+                settle()
+    ratio = statistics.median(pooled) / statistics.median(boots)
+    # Emulated times say nothing about real hardware, so only their ratio is shown.
+    times = [f"pooled /execute: {summary(pooled)}", f"cold boot: {summary(boots)}"]
+    details = [f"medians of {len(pooled)} runs and {len(boots)} boots"] if EMULATED else times
+    report(f"{label}, pooled print(1) over HTTP", ratio, "times a cold boot", 0.1, details)
+    details = [f"the largest of {len(memory)} pooled VMs; the median is {statistics.median(memory):.1f} MiB"]
+    report(f"{label}, private host memory of an idle restored VM", max(memory), "MiB", 12, details)
+
+
+if __name__ == "__main__":
+    {"container": bench_container, "vm": bench_vm}[sys.argv[2]](sys.argv[1])
