@@ -128,9 +128,9 @@ impl Reaper {
         std::iter::from_fn(|| wait(libc::WNOHANG))
     }
 
-    /// Every child, waiting for each to end.
-    pub fn all(&self) -> impl Iterator<Item = Reaped> + use<> {
-        std::iter::from_fn(|| wait(0))
+    /// Waits for a child to end, unless there is none.
+    pub fn next_to_end(&self) -> Option<Reaped> {
+        wait(0)
     }
 }
 

@@ -4,9 +4,13 @@ use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use flashpan_confine::cgroup::Gauges;
+use flashpan_confine::namespace::Namespaces;
+use flashpan_confine::process::{Reaped, Reaper};
 use flashpan_protocol::{GuestConfig, GuestLimits};
+use rustix::io::Errno;
+use rustix::process::{Pid, Signal};
 
 use crate::program::python::Worker;
 use crate::root;
@@ -54,6 +58,39 @@ impl Guest {
             Some(machine) => machine.limit(limits),
             None => root::show_cpus(limits.cpus),
         }
+    }
+
+    /// Kills every process of the program at once, so that none can fork or move out of the way.
+    pub fn kill_all(&self) -> Result<()> {
+        if let Some(machine) = &self.machine {
+            return machine.group.kill();
+        }
+        ensure!(std::process::id() == 1, "only the init of a container may kill all processes");
+        // Group 1 is how `kill(-1)` is spelled here. Finding no process is no failure.
+        match rustix::process::kill_process_group(Pid::INIT, Signal::KILL) {
+            Ok(()) | Err(Errno::SRCH) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Kills them, and waits until all have gone.
+    pub fn clear(&self, reaper: &Reaper, mut reaped: impl FnMut(Reaped)) -> Result<()> {
+        self.kill_all()?;
+        // In a microVM the loaded interpreter is a child too, and stays.
+        while self.machine.as_ref().map(|machine| machine.group.processes()).transpose()? != Some(0)
+            && let Some(child) = reaper.next_to_end()
+        {
+            reaped(child);
+        }
+        Ok(())
+    }
+
+    /// Makes sure that a worker is waiting, where the loaded interpreter is the agent's own.
+    pub fn preload(&mut self) -> Result<()> {
+        if let (None, Some(Machine { python: Some(python), .. })) = (&self.worker, &self.machine) {
+            self.worker = Some(python.send_worker(Namespaces::empty(), self)?);
+        }
+        Ok(())
     }
 
     /// Bytes written by the agent and every process that has ended, where the kernel counts them.

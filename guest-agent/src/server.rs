@@ -168,6 +168,11 @@ impl Server {
                 self.guest.scratch = Some(machine.context("already awake")?.wake(&entropy, since_epoch)?);
                 session.link.reply(channel, Reply::Done);
             }
+            Request::Preload => {
+                ensure!(self.program.is_none(), "a program is running already");
+                self.guest.preload()?;
+                session.link.reply(channel, Reply::Done);
+            }
             Request::Write { path } => {
                 let upload = Upload::create(&path).inspect_err(|_| self.write_failed = true)?;
                 session.uploads.insert(channel, upload);
@@ -185,7 +190,7 @@ impl Server {
                 session.link.reply(channel, Reply::Started);
             }
             Request::Kill => {
-                self.program.as_ref().map(Program::kill).transpose()?;
+                self.program.as_ref().map(|_| self.guest.kill_all()).transpose()?;
                 session.link.reply(channel, Reply::Done);
             }
             Request::Collect(collect) => {

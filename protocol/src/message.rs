@@ -15,6 +15,8 @@ pub enum Request {
     Hello,
     /// Makes a restored microVM unlike its siblings, then mounts its scratch disk. Answered by `Done`.
     Wake { entropy: [u8; 32], since_epoch: Duration },
+    /// Has a microVM fork a Python worker for the next run, if it has none. Answered by `Done`.
+    Preload,
     /// Followed by data and an end frame. Answered by `Done`.
     Write { path: WorkspacePath },
     /// Answered by `Started`, output, then `Exited`. Data from the host is standard input. Refused if a

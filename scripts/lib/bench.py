@@ -134,9 +134,10 @@ def bench_container(flashpan: str) -> None:
 
 
 def private_mib(pid: str) -> float:
-    """What the host would get back if this process ended: its private pages and its page tables."""
-    text = Path(f"/proc/{pid}/smaps_rollup").read_text() + Path(f"/proc/{pid}/status").read_text()
-    return sum(map(int, re.findall(r"^(?:Private_Clean|Private_Dirty|VmPTE):\s+(\d+)", text, re.M))) / 1024
+    """Its anonymous pages, its page tables, and the copy of Firecracker that the jailer made for it."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    kib = sum(map(int, re.findall(r"^(?:RssAnon|VmPTE):\s+(\d+)", status, re.MULTILINE)))
+    return (kib * 1024 + Path(f"/proc/{pid}/exe").stat().st_size) / 2**20
 
 
 def bench_vm(flashpan: str) -> None:

@@ -154,6 +154,18 @@ impl Group {
         Gauges::take(&mut files.collect::<Result<Vec<OwnedFd>>>()?.into_iter())
     }
 
+    /// Counts threads too, and those that have ended but are not yet reaped.
+    pub fn processes(&self) -> Result<u32> {
+        let (Group::V1 { pids: dir, .. } | Group::V2 { dir, .. }) = self;
+        Ok(io::read_to_string(open(dir, "pids.current", false)?)?.trim().parse()?)
+    }
+
+    /// Kills every member at once, which only v2 can.
+    pub fn kill(&self) -> Result<()> {
+        let Group::V2 { dir, .. } = self else { bail!("cgroup v1 cannot kill a group at once") };
+        write(dir, "cgroup.kill", "1")
+    }
+
     /// Removes the group and those below it, killing whatever is still in them.
     pub fn remove(&self) -> Result<()> {
         let deadline = Instant::now() + REMOVAL_PATIENCE;

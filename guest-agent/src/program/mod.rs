@@ -9,10 +9,10 @@ use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use flashpan_confine::process::{Reaped, Reaper};
 use flashpan_protocol::{Ending, Exit, Reply, Run, Stop};
-use rustix::process::{Pid, PidfdFlags, Signal};
+use rustix::process::PidfdFlags;
 
 use self::meter::Meter;
 use self::pipes::Pipes;
@@ -48,8 +48,7 @@ impl Program {
         let worker = worker.filter(|worker| worker.can_serve(&run));
         if unwanted && worker.is_none() {
             // It would take up one of the program's processes.
-            kill_all()?;
-            reaper.all().for_each(drop);
+            guest.clear(reaper, drop)?;
         }
         let meter = Meter::start(guest)?;
         let (pipes, streams) = Pipes::new()?;
@@ -78,23 +77,18 @@ impl Program {
         }
     }
 
-    pub fn kill(&self) -> Result<()> {
-        kill_all()
-    }
-
     /// Checks the limits when that is due, and clears up once the first process has ended.
     pub fn supervise(&mut self, guest: &Guest, reaper: &Reaper) -> Result<()> {
         if let State::Ended(ending, wall) = self.state {
             self.meter.sample(guest, &self.run.limits, 1)?;
-            kill_all()?;
-            reaper.all().for_each(|child| self.meter.add(&child));
+            guest.clear(reaper, |child| self.meter.add(&child))?;
             self.state = State::Finished(self.meter.conclude(&self.run, ending, wall, self.stop));
         } else if self.next_check() == Some(Duration::ZERO) {
             self.meter.sample(guest, &self.run.limits, 0)?;
             self.checked = Instant::now();
             self.stop = self.meter.overrun(&self.run, self.started.elapsed());
             if self.stop.is_some() {
-                kill_all()?;
+                guest.kill_all()?;
             }
         }
         Ok(())
@@ -112,16 +106,6 @@ impl Program {
             && guest.bytes_written().is_some_and(|written| written >= self.run.limits.disk_bytes / 2);
         link.reply(channel, Reply::Exited(exit));
         Ok(true)
-    }
-}
-
-/// Kills every process in the sandbox at once, so that none can fork or move out of the way.
-fn kill_all() -> Result<()> {
-    ensure!(std::process::id() == 1, "only the init of a sandbox may kill all processes");
-    // Group 1 is how `kill(-1)` is spelled here. Finding no process is no failure.
-    match rustix::process::kill_process_group(Pid::INIT, Signal::KILL) {
-        Ok(()) | Err(rustix::io::Errno::SRCH) => Ok(()),
-        Err(error) => Err(error.into()),
     }
 }
 

@@ -61,7 +61,7 @@ impl Parent {
     }
 
     /// Has a worker forked into these `namespaces` of the caller, who becomes its parent.
-    pub fn send_worker(self, namespaces: Namespaces, guest: &Guest) -> Result<Worker> {
+    pub fn send_worker(&self, namespaces: Namespaces, guest: &Guest) -> Result<Worker> {
         let (mut socket, theirs) = UnixStream::pair()?;
         let agent = super::own_pidfd()?;
         let mut descriptors = vec![theirs.as_fd(), agent.as_fd()];
@@ -75,7 +75,7 @@ impl Parent {
         let length = socket.read(&mut answer)?;
         let answer = String::from_utf8_lossy(&answer[..length]);
         let pid = answer.parse().ok().with_context(|| format!("no Python worker arrived: {answer:?}"))?;
-        Ok(Worker { pid, socket, interpreter: self.interpreter })
+        Ok(Worker { pid, socket, interpreter: self.interpreter.clone() })
     }
 }
 

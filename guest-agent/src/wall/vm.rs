@@ -7,7 +7,6 @@ use anyhow::{Context, Result, ensure};
 use flashpan_confine::cgroup::Group;
 use flashpan_confine::device;
 use flashpan_confine::mount::{self, MountFlags};
-use flashpan_confine::namespace::Namespaces;
 use flashpan_confine::process::Reaper;
 use flashpan_protocol::{GuestConfig, GuestLimits, VSOCK_PORT};
 use rustix::system::RebootCommand;
@@ -33,7 +32,8 @@ const SYSCTLS: [(&str, &str); 3] = [
 /// What the agent controls in a microVM, and the host controls in a container.
 #[derive(Debug)]
 pub struct Machine {
-    group: Group,
+    pub group: Group,
+    pub python: Option<Parent>,
     spare_memory: u64,
 }
 
@@ -74,11 +74,10 @@ fn boot() -> Result<()> {
         Guest::new(config, Some(Cgroup { gauges: group.gauges()?, entrances: group.entrances()? }));
     let memory = rustix::system::sysinfo();
     let spare_memory = (memory.totalram * u64::from(memory.mem_unit)).saturating_sub(RESERVE);
-    guest.machine = Some(Machine { group, spare_memory });
+    guest.machine = Some(Machine { group, python: Parent::start(&guest.config)?, spare_memory });
 
     // The worker is forked before the snapshot; the later pivot carries it into the private root.
-    let python = Parent::start(&guest.config)?;
-    guest.worker = python.map(|python| python.send_worker(Namespaces::empty(), &guest)).transpose()?;
+    guest.preload()?;
 
     let listener =
         VsockListener::bind_with_cid_port(VMADDR_CID_ANY, VSOCK_PORT).context("listening on vsock")?;

@@ -81,6 +81,13 @@ impl Sandbox {
         self.wall.as_ref().expect("only dropping takes the wall")
     }
 
+    pub fn tier(&self) -> Tier {
+        match self.wall() {
+            Wall::Container(_) => Tier::Container,
+            Wall::Vm(_) => Tier::Vm,
+        }
+    }
+
     pub fn hold_until_destroyed(&mut self, permit: tokio::sync::OwnedSemaphorePermit) {
         self.keepsakes.push(permit);
     }

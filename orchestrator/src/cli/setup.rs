@@ -20,6 +20,9 @@ pub struct Options {
     /// Build and fetch, but start no sandbox; with `--tier vm`, this works on a host without KVM
     #[arg(long)]
     build_only: bool,
+    /// Find or fetch Firecracker, and do nothing else
+    #[arg(long, conflicts_with_all = ["tier", "build_only", "clean", "host"])]
+    firecracker_only: bool,
     /// Empty the cache instead, so that the next set-up picks up Debian's updates
     #[arg(long, conflicts_with_all = ["tier", "build_only"])]
     clean: bool,
@@ -38,7 +41,9 @@ pub async fn setup(options: Options) -> Result<u8> {
     if options.clean {
         return clean(&cache).map(|()| 0);
     }
-    if !options.build_only {
+    if options.firecracker_only {
+        println!("{}", Release::get(&cache).await?.firecracker.display());
+    } else if !options.build_only {
         let tiers = Tiers::new(cache)?;
         announce(&tiers, &tiers.choose(options.tier, None).await?);
     } else if options.tier.map_or_else(|| probe::check_host().is_ok(), |tier| tier == Tier::Vm) {

@@ -87,10 +87,9 @@ impl Engine {
             vms: OnceCell::new(),
             tiers,
         };
-        engine.cell(choice.tier).get_or_init(async || Pool::start(choice.proven, capacity.pool)).await;
+        engine.cell(choice.tier).get_or_try_init(|| Pool::start(choice.proven, capacity.pool)).await?;
         for &tier in allowed {
-            let start =
-                async || engine.tiers.prove(tier).await.map(|proven| Pool::start(proven, capacity.pool));
+            let start = async || Pool::start(engine.tiers.prove(tier).await?, capacity.pool).await;
             engine.cell(tier).get_or_try_init(start).await?;
         }
         Ok(Arc::new(engine))
@@ -108,7 +107,7 @@ impl Engine {
         let slot = self.admission.admit(&place).await?;
         let admitted = Instant::now();
         let sandbox = pool.take(limits, slot).await.map_err(Error::Broken)?;
-        Ok(Lease { sandbox, tier, queue_time: admitted - queued, admitted, place: Some(place) })
+        Ok(Lease { sandbox, queue_time: admitted - queued, admitted, place: Some(place) })
     }
 
     fn cell(&self, tier: Tier) -> &OnceCell<Pool> {
@@ -126,9 +125,7 @@ impl Engine {
             // It may have a kernel to build, which goes on after this caller has been answered.
             let engine = Arc::clone(self);
             let start = tokio::spawn(async move {
-                let start = async || {
-                    Ok::<_, anyhow::Error>(Pool::start(engine.tiers.try_vm().await?, engine.pool_size))
-                };
+                let start = async || Pool::start(engine.tiers.try_vm().await?, engine.pool_size).await;
                 engine.vms.get_or_try_init(start).await.map(drop)
             });
             if let Ok(Ok(Err(error))) = tokio::time::timeout(patience(10), start).await {

@@ -8,6 +8,7 @@ use anyhow::Result;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::AbortHandle;
 
+use super::run::rehearse;
 use super::tiers::Proven;
 use crate::backend::{Backend, Sandbox};
 use crate::policy::Limits;
@@ -30,12 +31,14 @@ struct Shared {
 }
 
 impl Pool {
-    pub fn start(Proven { sandbox, backend }: Proven, size: usize) -> Pool {
+    /// The first sandbox is kept even in a pool of none, where its caller is already waiting.
+    pub async fn start(Proven { sandbox, backend }: Proven, size: usize) -> Result<Pool> {
+        let sandbox = if size == 0 { sandbox } else { rehearse(sandbox).await? };
         let vacancies = Arc::new(Semaphore::new(size));
         let first = (sandbox, Arc::clone(&vacancies).try_acquire_owned().ok());
         let shared = Arc::new(Shared { ready: Mutex::new([first].into()), backend });
         let filler = tokio::spawn(Arc::clone(&shared).fill(vacancies)).abort_handle();
-        Pool { shared, size, filler }
+        Ok(Pool { shared, size, filler })
     }
 
     pub fn backend(&self) -> &Backend {
@@ -86,7 +89,7 @@ impl Shared {
     async fn fill(self: Arc<Self>, vacancies: Arc<Semaphore>) {
         let mut backoff = FIRST_BACKOFF;
         while let Ok(vacancy) = Arc::clone(&vacancies).acquire_owned().await {
-            match self.backend.create(&Limits::default()).await {
+            match async { rehearse(self.backend.create(&Limits::default()).await?).await }.await {
                 Ok(sandbox) => {
                     self.ready().push_back((sandbox, Some(vacancy)));
                     backoff = FIRST_BACKOFF;

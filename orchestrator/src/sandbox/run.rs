@@ -12,7 +12,8 @@ use super::{Error, Outcome, Place, Status};
 use crate::backend::Sandbox;
 use crate::backend::agent::{self, Channel, Event, Refused};
 use crate::host::patience;
-use crate::policy::{Job, MAX_COLLECTED_BYTES, MAX_COLLECTED_FILES, Tier};
+use crate::language;
+use crate::policy::{Job, Limits, MAX_COLLECTED_BYTES, MAX_COLLECTED_FILES, Tier};
 
 /// A program's standard input.
 #[derive(Debug)]
@@ -28,10 +29,33 @@ pub type Output<'a> = &'a mut (dyn FnMut(Stream, Vec<u8>) + Send);
 #[derive(Debug)]
 pub struct Lease {
     pub(super) sandbox: Sandbox,
-    pub(super) tier: Tier,
     pub(super) queue_time: Duration,
     pub(super) admitted: Instant,
     pub(super) place: Option<Place>,
+}
+
+/// It leaves nothing behind, itself included.
+const REHEARSAL: &str = "import os\nos.remove(__file__)\nprint(1)";
+
+/// Readies a sandbox that will wait in a pool.
+///
+/// A restored microVM traps to the host at its first touch of each page, which is most of what a short
+/// program costs. A run of our own takes those traps before the caller comes.
+pub(super) async fn rehearse(sandbox: Sandbox) -> Result<Sandbox> {
+    if sandbox.tier() != Tier::Vm {
+        return Ok(sandbox);
+    }
+    let python = language::find("python").context("there is no Python")?;
+    let job = Job::new(
+        python,
+        REHEARSAL.into(),
+        Limits { timeout: patience(30), cpu_time: patience(30), ..Limits::default() },
+    );
+    let lease = Lease { sandbox, queue_time: Duration::ZERO, admitted: Instant::now(), place: None };
+    let outcome = lease.try_run(&job, Input::Whole(Vec::new()), &mut |_, _| ()).await?;
+    ensure!(outcome.status == Status::Ok, "a new sandbox's test run ended in {:?}", outcome.status);
+    timeout(patience(30), lease.sandbox.agent.open(Request::Preload).expect(&Reply::Done)).await??;
+    Ok(lease.sandbox)
 }
 
 impl Lease {
@@ -62,7 +86,7 @@ impl Lease {
             exit,
             truncated: left_out || stopped == Some(Status::OutputLimit),
             files,
-            tier: self.tier,
+            tier: self.sandbox.tier(),
             enforced: self.sandbox.enforced(),
             queue_time: self.queue_time,
             start_time,
