@@ -21,6 +21,8 @@ def pytest_generate_tests(metafunc):
         names = [name for name in names if name in only.args]
     elif IN_LAB and not metafunc.definition.get_closest_marker("core"):
         names = [name for name in names if not TARGETS[name].rootless]
+    if IN_LAB and metafunc.definition.get_closest_marker("native"):
+        names = []
     metafunc.parametrize("target", names, indirect=True, scope="session")
 
 

@@ -8,19 +8,9 @@ import pytest
 
 from support.host import SCALE, descendants, survivors
 
-pytestmark = pytest.mark.only("container")
+pytestmark = [pytest.mark.only("container"), pytest.mark.native]
 
 RUN = ("run", "--tier", "container")
-
-
-@pytest.mark.only("container", "container-rootless", "container-bare", "vm", "vm-rootless")
-def test_run_passes_input_output_and_the_exit_code_through(flashpan, target):
-    code = 'cat; echo "$1 $A" >&2; exit 7'
-    ran = flashpan(
-        "run", "--tier", target.tier, "-l", "sh", "-c", code, "-e", "A=b", "--", "-x", stdin=b"\xff\0"
-    )
-    assert (ran.returncode, ran.stdout) == (7, b"\xff\0")
-    assert ran.stderr.endswith(b"-x b\n")
 
 
 @pytest.mark.parametrize(
@@ -42,9 +32,9 @@ def test_run_tells_its_endings_apart(flashpan, args, code, notice):
 
 
 def test_run_takes_the_language_from_the_files_name(flashpan, tmp_path):
-    (tmp_path / "a.sh").write_text("\ufeffecho bash")
+    (tmp_path / "a.sh").write_text("\ufeffecho $1")
     (tmp_path / "a.txt").write_text("print(1)")
-    assert flashpan(*RUN, str(tmp_path / "a.sh")).stdout == "bash\n"
+    assert flashpan(*RUN, str(tmp_path / "a.sh"), "bash").stdout == "bash\n"
     assert "--language" in flashpan(*RUN, str(tmp_path / "a.txt")).stderr
 
 
@@ -78,7 +68,7 @@ def test_run_uses_the_server_that_is_named_and_finds_its_key(flashpan, server):
     ran = flashpan("run", "-l", "bash", "-c", r"cat; printf '\xff'; exit 3", stdin=b"in", **env)
     assert (ran.returncode, ran.stdout, ran.stderr) == (3, b"in\xff", b"")
     refused = flashpan("run", "-c", "", FLASHPAN_API_KEY="wrong", **env)
-    assert refused.returncode == 125 and "401" in refused.stderr
+    assert refused.returncode == 125 and "FLASHPAN_API_KEY" in refused.stderr
 
 
 def test_with_no_tier_named_run_says_which_it_took_and_why(flashpan):

@@ -8,7 +8,7 @@ import pytest
 
 from support.server import Server
 
-pytestmark = pytest.mark.only("container")
+pytestmark = [pytest.mark.only("container"), pytest.mark.native]
 
 
 def with_file(path, **more):

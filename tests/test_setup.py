@@ -49,7 +49,7 @@ def test_doctor_names_the_setting_that_forbids_user_namespaces(account):
     assert ran.returncode == 1 and "sysctl user.max_user_namespaces" in ran.stdout
 
 
-@pytest.mark.skipif(IN_LAB, reason="nothing is built under emulation")
+@pytest.mark.native
 @pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGKILL], ids=["interrupted", "killed"])
 def test_a_set_up_that_is_cut_short_leaves_nothing_half_made(flashpan, account, tmp_path, blow):
     def images():

@@ -95,7 +95,7 @@ def test_a_server_takes_vm_by_itself_remembers_it_and_can_allow_less(target, acc
 
 @pytest.fixture
 def kernel_without_an_init(tmp_path):
-    """An operator's kernel that boots, but looks for the agent under a parameter that it is never given."""
+    """An operator's kernel that boots, but never finds the agent."""
     original = os.environ.get("FLASHPAN_KERNEL") or max(CACHE.glob("v1/kernels/*/build.log")).with_name(
         "kernel"
     )

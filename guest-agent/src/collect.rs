@@ -1,11 +1,12 @@
 //! Sending back the workspace files that match a caller's patterns.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{Read, Take};
 use std::path::Path;
 
 use anyhow::Result;
-use flashpan_protocol::{CHUNK, Collect, Frame, Reply, Stream, WorkspacePath};
+use flashpan_protocol::{CHUNK, Collect, Frame, MAX_PATH, Reply, Stream, WorkspacePath};
 use glob::{MatchOptions, Pattern};
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 
@@ -26,10 +27,10 @@ impl Collection {
     pub fn find(dir: &Path, request: &Collect) -> Result<Collection> {
         let patterns: Vec<_> =
             request.patterns.iter().map(|text| Pattern::new(text)).collect::<Result<_, _>>()?;
-        let options = MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
-        let (mut names, mut truncated) = list(dir);
-        names.retain(|name| patterns.iter().any(|pattern| pattern.matches_with(name, options)));
-        names.sort();
+        // Some of the matches may turn out too large, or no files.
+        let mut search = Search { patterns, keep: 4 * request.max_files, ..Search::default() };
+        search.descend(dir, "");
+        let Search { matches: names, mut truncated, .. } = search;
 
         let root = File::open(dir)?;
         let (mut chosen, mut room) = (Vec::new(), request.max_bytes);
@@ -69,30 +70,46 @@ impl Collection {
     }
 }
 
-/// Everything below `top` but directories, and whether something had to be passed over.
-fn list(top: &Path) -> (Vec<String>, bool) {
-    let (mut names, mut truncated, mut seen) = (Vec::new(), false, 0);
-    let mut dirs = std::collections::VecDeque::from([String::new()]);
-    while let Some(dir) = dirs.pop_front() {
-        let Ok(entries) = fs::read_dir(top.join(&dir)) else {
-            truncated = true;
-            continue;
-        };
-        for entry in entries.flatten() {
-            seen += 1;
-            if seen > MAX_ENTRIES {
-                return (names, true);
+/// A walk of the workspace in bounded time and memory, whatever the program left there.
+#[derive(Default)]
+struct Search {
+    patterns: Vec<Pattern>,
+    keep: usize,
+    seen: usize,
+    /// The first `keep` in order.
+    matches: BTreeSet<String>,
+    truncated: bool,
+}
+
+impl Search {
+    fn descend(&mut self, top: &Path, dir: &str) {
+        let entries = fs::read_dir(top.join(dir)).ok().filter(|_| dir.len() < MAX_PATH);
+        self.truncated |= entries.is_none();
+        for entry in entries.into_iter().flatten().flatten() {
+            self.seen += 1;
+            if self.seen > MAX_ENTRIES {
+                self.truncated = true;
+                return;
             }
-            match entry.file_name().to_str() {
-                Some(name) if entry.file_type().is_ok_and(|kind| kind.is_dir()) => {
-                    dirs.push_back(format!("{dir}{name}/"));
-                }
-                Some(name) => names.push(format!("{dir}{name}")),
-                None => truncated = true,
+            let path = format!("{dir}{}", entry.file_name().display());
+            if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                self.descend(top, &format!("{path}/"));
+            } else if self.wants(&path) {
+                self.truncated |= entry.file_name().to_str().is_none();
+                self.matches.insert(path);
+                self.truncated |= self.matches.len() > self.keep && self.matches.pop_last().is_some();
             }
         }
     }
-    (names, truncated)
+
+    /// A pattern that is just a directory's name takes everything below it.
+    fn wants(&self, path: &str) -> bool {
+        let options = MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
+        self.patterns.iter().any(|pattern| {
+            pattern.matches_with(path, options)
+                || path.strip_prefix(pattern.as_str()).is_some_and(|rest| rest.starts_with('/'))
+        })
+    }
 }
 
 /// The file and its size. The kernel refuses any link that leads out of `root`.

@@ -3,12 +3,14 @@
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use flashpan_confine::cgroup::Gauges;
 use flashpan_confine::namespace::Namespaces;
 use flashpan_confine::process::{Reaped, Reaper};
 use flashpan_protocol::{GuestConfig, GuestLimits};
+use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal};
 
@@ -52,6 +54,10 @@ impl Guest {
         self.cgroup.as_ref().map_or(&[], |cgroup| &cgroup.entrances)
     }
 
+    pub fn memory_limit(&self, limits: &GuestLimits) -> u64 {
+        limits.memory_bytes.or(self.machine.as_ref().map(|machine| machine.spare_memory)).unwrap_or(u64::MAX)
+    }
+
     pub fn limit(&self, limits: &GuestLimits) -> Result<()> {
         self.scratch()?.limit(limits.disk_bytes)?;
         match &self.machine {
@@ -76,11 +82,15 @@ impl Guest {
     /// Kills them, and waits until all have gone.
     pub fn clear(&self, reaper: &Reaper, mut reaped: impl FnMut(Reaped)) -> Result<()> {
         self.kill_all()?;
+        let Some(machine) = &self.machine else {
+            std::iter::from_fn(|| reaper.next_to_end()).for_each(reaped);
+            return Ok(());
+        };
         // In a microVM the loaded interpreter is a child too, and stays.
-        while self.machine.as_ref().map(|machine| machine.group.processes()).transpose()? != Some(0)
-            && let Some(child) = reaper.next_to_end()
-        {
-            reaped(child);
+        while machine.group.processes()? > 0 {
+            let moment = Duration::from_millis(1).try_into()?;
+            rustix::event::poll(&mut [PollFd::new(reaper, PollFlags::IN)], Some(&moment))?;
+            reaper.ended().for_each(&mut reaped);
         }
         Ok(())
     }

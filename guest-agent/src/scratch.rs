@@ -11,8 +11,8 @@ use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags};
 
 use crate::root::SCRATCH;
 
-/// A write can fail with a little room left.
-const AS_GOOD_AS_FULL: u64 = 256 << 10;
+/// On ext4 a write can fail with a few blocks left.
+const EXT4_SLACK: u64 = 8;
 
 const EXT4_RESERVE: &str = "/sys/fs/ext4/vdb/reserved_clusters";
 
@@ -73,7 +73,8 @@ impl Scratch {
 
     pub fn is_full(&self) -> Result<bool> {
         let space = rustix::fs::fstatvfs(&self.root)?;
-        Ok(space.f_bavail * space.f_frsize < AS_GOOD_AS_FULL || space.f_ffree == 0)
+        let slack = if matches!(self.kind, Kind::Disk { .. }) { EXT4_SLACK } else { 0 };
+        Ok(space.f_bavail <= slack || space.f_ffree == 0)
     }
 }
 

@@ -173,8 +173,8 @@ impl Server {
                 self.guest.preload()?;
                 session.link.reply(channel, Reply::Done);
             }
-            Request::Write { path } => {
-                let upload = Upload::create(&path).inspect_err(|_| self.write_failed = true)?;
+            Request::Write { path, executable } => {
+                let upload = Upload::create(&path, executable).inspect_err(|_| self.write_failed = true)?;
                 session.uploads.insert(channel, upload);
             }
             Request::Run(run) => {

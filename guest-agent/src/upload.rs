@@ -13,7 +13,7 @@ use rustix::io::Errno;
 pub struct Upload(File);
 
 impl Upload {
-    pub fn create(path: &WorkspacePath) -> Result<Upload> {
+    pub fn create(path: &WorkspacePath, executable: bool) -> Result<Upload> {
         let create = || -> rustix::io::Result<Upload> {
             let mut dir = rustix::fs::open(WORKSPACE, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
             let mut names = path.as_str().split('/');
@@ -25,7 +25,7 @@ impl Upload {
                 }
             }
             let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC | OFlags::NONBLOCK;
-            Ok(Upload(open_for_user(dir, file, flags, 0o644)?.into()))
+            Ok(Upload(open_for_user(dir, file, flags, if executable { 0o755 } else { 0o644 })?.into()))
         };
         create().with_context(|| format!("writing {:?}", path.as_str()))
     }

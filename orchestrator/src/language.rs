@@ -16,6 +16,7 @@ static TABLE: LazyLock<BTreeMap<String, Language>> = LazyLock::new(|| {
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Language {
+    /// File extensions and interpreters' names are among them.
     aliases: Vec<String>,
     pub file: WorkspacePath,
     pub run: Vec<String>,
@@ -23,17 +24,20 @@ pub struct Language {
 
 /// By name or alias, in any case.
 pub fn find(name: &str) -> Option<&'static Language> {
-    let name = name.to_ascii_lowercase();
-    TABLE.get(&name).or_else(|| TABLE.values().find(|language| language.aliases.contains(&name)))
+    lookup(name).map(|(_, language)| language)
 }
 
-/// The name of the language whose files end as `path` does.
-pub fn of_file(path: &Path) -> Option<&'static str> {
-    let extension = path.extension()?;
-    let matches = |language: &Language| {
-        Path::new(language.file.as_str()).extension().is_some_and(|own| own.eq_ignore_ascii_case(extension))
-    };
-    TABLE.iter().find(|(_, language)| matches(language)).map(|(name, _)| name.as_str())
+fn lookup(name: &str) -> Option<(&'static String, &'static Language)> {
+    let name = name.to_ascii_lowercase();
+    TABLE.iter().find(|(own, language)| **own == name || language.aliases.contains(&name))
+}
+
+/// The name of a file's language, by its extension or else by its `#!` line.
+pub fn of_file(path: &Path, code: &str) -> Option<&'static str> {
+    let extension = path.extension().and_then(|extension| extension.to_str());
+    let command = code.lines().next().and_then(|line| line.strip_prefix("#!")).unwrap_or_default();
+    let mut hints = extension.into_iter().chain(command.split(['/', ' ']));
+    hints.find_map(lookup).map(|(name, _)| name.as_str())
 }
 
 /// For messages.
@@ -51,8 +55,9 @@ mod tests {
     }
 
     #[test]
-    fn an_extension_names_its_language() {
-        assert_eq!(of_file(Path::new("dir/job.sh")), Some("bash"));
-        assert_eq!(of_file(Path::new("notes.txt")), None);
+    fn an_extension_or_a_first_line_names_the_language() {
+        assert_eq!(of_file(Path::new("dir/job.sh"), ""), Some("bash"));
+        assert_eq!(of_file(Path::new("job"), "#!/usr/bin/env node\r\n"), Some("javascript"));
+        assert_eq!(of_file(Path::new("notes.txt"), "bash"), None);
     }
 }

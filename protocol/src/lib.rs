@@ -15,7 +15,7 @@ mod path;
 pub use frame::{Decoder, Frame, FrameError, Stream, cost};
 pub use launch::{GuestConfig, Interpreter, Launch, LaunchResult, LauncherConfig};
 pub use message::{Collect, Ending, Exit, GuestLimits, Reply, Request, Run, Stop};
-pub use path::{PathError, WorkspacePath};
+pub use path::{MAX_PATH, PathError, WorkspacePath};
 
 /// Raised when an agent of one version could not serve a host of another.
 pub const VERSION: u32 = 1;

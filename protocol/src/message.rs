@@ -18,7 +18,7 @@ pub enum Request {
     /// Has a microVM fork a Python worker for the next run, if it has none. Answered by `Done`.
     Preload,
     /// Followed by data and an end frame. Answered by `Done`.
-    Write { path: WorkspacePath },
+    Write { path: WorkspacePath, executable: bool },
     /// Answered by `Started`, output, then `Exited`. Data from the host is standard input. Refused if a
     /// `Write` has failed, so the host need not wait for its writes before it asks.
     Run(Run),

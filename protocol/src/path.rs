@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::WORKSPACE;
 
-const MAX_PATH: usize = 1024;
+pub const MAX_PATH: usize = 1024;
 const MAX_NAME: usize = 255;
 
 /// A normalised path below the workspace: relative, with no `.`, `..` or empty part.

@@ -92,11 +92,15 @@ def unsandboxed() -> None:
 
 def summary(times: list[float]) -> str:
     ordered = sorted(times)
-    return f"p50 {statistics.median(times):.2f} ms, p99 {ordered[len(times) * 99 // 100]:.2f} ms, n={len(times)}"
+    return (
+        f"p50 {statistics.median(times):.2f} ms, p99 {ordered[len(times) * 99 // 100]:.2f} ms, n={len(times)}"
+    )
 
 
 def report(name: str, value: float, unit: str, target: float | None, details: list[str]) -> None:
-    verdict = "" if target is None else f" (target at most {target}: {'met' if value <= target else 'MISSED'})"
+    verdict = (
+        "" if target is None else f" (target at most {target}: {'met' if value <= target else 'MISSED'})"
+    )
     print(f"{name}: {value:.3g} {unit}{verdict}")
     for detail in details:
         print(f"    {detail}")
@@ -127,7 +131,9 @@ def bench_container(flashpan: str) -> None:
         report("container, pooled print(1) over HTTP", ratio, "times unsandboxed Python", 1, details)
 
         clients = 2 * (os.cpu_count() or 1)
-        rounds = [(rate(server.caller, clients, 100), rate(lambda: unsandboxed, clients, 100)) for _ in range(3)]
+        rounds = [
+            (rate(server.caller, clients, 100), rate(lambda: unsandboxed, clients, 100)) for _ in range(3)
+        ]
         ours, theirs = (statistics.median(side) for side in zip(*rounds, strict=True))
         details = [f"{ours:.0f} against {theirs:.0f} runs/s, {clients} clients, refill and teardown included"]
         report("container, sustained", ours / theirs, "times unsandboxed Python's rate", None, details)
@@ -142,7 +148,8 @@ def private_mib(pid: str) -> float:
 
 def bench_vm(flashpan: str) -> None:
     label = "vm (emulated)" if EMULATED else "vm"
-    boots, pooled, memory = [], [], []
+    boots, pooled = [], []
+    memory: list[float] = []
     for _ in range(3):
         # Without a snapshot the server boots a VM, and records the time to its agent's first answer.
         for snapshot in CACHE.glob("v1/snapshots/1cpu-256mib-1024disk-*/state"):

@@ -4,10 +4,7 @@ import base64
 import hashlib
 import random
 
-import pytest
 
-
-@pytest.mark.core
 def test_files_go_in_and_come_back(server):
     blob = base64.b64encode(random.Random(1).randbytes(1_000_000)).decode()
     files = [
@@ -30,10 +27,15 @@ def test_many_files_all_arrive_before_the_program_starts(server):
     assert server.bash("cat d*/* | md5sum", files=files).split()[0] == digest.hexdigest()
 
 
-def test_a_star_stays_in_its_directory_and_two_descend(server):
-    code = "mkdir -p a/b; touch top.txt a/mid.txt a/b/low.txt a/b/low.png"
-    files = server.execute(code, language="bash", collect=["*.txt", "**/*.png", "missing"])["files"]
-    assert [file["path"] for file in files] == ["a/b/low.png", "top.txt"]
+def test_a_star_stays_in_its_directory_but_two_or_a_directorys_name_descend(server):
+    code = "mkdir -p a/b c; touch top.txt a/mid.txt a/b/low.txt a/b/low.png c/any cat"
+    files = server.execute(code, language="bash", collect=["*.txt", "**/*.png", "c/", "missing"])["files"]
+    assert [file["path"] for file in files] == ["a/b/low.png", "c/any", "top.txt"]
+
+
+def test_a_script_arrives_executable_and_data_does_not(server):
+    files = [{"path": "tool", "content": "#!/bin/sh\necho ran"}, {"path": "data", "content": "x"}]
+    assert server.bash("./tool; test ! -x data", files=files) == "ran\n"
 
 
 def test_files_are_collected_after_a_limit_has_struck(server):

@@ -15,7 +15,9 @@ SLEEPER = {"code": "sleep 3000", "language": "bash", "timeout": 3000}
 @pytest.fixture(scope="module")
 def narrow(target):
     """With no pool, every sandbox that this server has belongs to a request."""
-    with Server(target, "--pool", "0", "--max-running", "1", "--max-queued", "1") as server:
+    flags = ("--pool", "0", "--max-running", "1", "--max-queued", "1")
+    # Less patient than the lab's default, since one test waits for it to give up.
+    with Server(target, *flags, FLASHPAN_TIME_SCALE=str(min(SCALE, 3))) as server:
         server.output("")
         yield server
 

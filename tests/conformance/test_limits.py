@@ -7,16 +7,20 @@ import pytest
 from support.host import SCALE, status_of
 
 # All bounded, so that they stop by themselves even if no limit holds.
-FORKS = "import os, signal\nfor _ in range(40):\n    if os.fork() == 0:\n        signal.alarm(600)\n        signal.pause()"
-HOG = "blocks = [b'x' * (1 << 20) for _ in range(100)]"
-FILLER = "with open('/tmp/fill', 'wb') as file:\n    for _ in range(24):\n        file.write(bytes(1 << 20))"
+FORKS = """import os, signal
+for _ in range(12):
+    if os.fork() == 0:
+        signal.alarm(600)
+        signal.pause()"""
+HOG = "blocks = [b'x' * (1 << 20) for _ in range(40)]"
+FILLER = "with open('/tmp/fill', 'wb') as file:\n    for _ in range(12):\n        file.write(bytes(1 << 20))"
 SPIN = "import time\nwhile time.process_time() < {}: pass"
 
 STRIKES = {
-    "process_limit": (FORKS, {"limits": {"processes": 16}}),
-    "memory_limit": (HOG, {"limits": {"memory_mib": 48}}),
+    "process_limit": (FORKS, {"limits": {"processes": 6}}),
+    "memory_limit": (HOG, {"limits": {"memory_mib": 24}}),
     "disk_limit": (FILLER, {"limits": {"disk_mib": 8}}),
-    "timeout": (SPIN.format(SCALE / 2 + 1), {"timeout": SCALE / 2}),
+    "timeout": (SPIN.format(SCALE / 5 + 0.5), {"timeout": SCALE / 5}),
 }
 
 
@@ -36,6 +40,29 @@ def test_a_sleeper_meets_the_wall_clock(server):
     result = server.execute("trap '' TERM; setsid sleep 600 & sleep 600", language="bash", timeout=0.5)
     assert (result["status"], result["exit_code"], result["signal"]) == ("timeout", None, 9)
     assert result["usage"]["wall_ms"] >= 500
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("wait", ["while True: pass", "import time; time.sleep(600)"])
+def test_what_python_printed_before_a_timeout_is_kept(server, wait):
+    result = server.execute(f"print('unflushed')\n{wait}", timeout=0.3)
+    assert (result["status"], result["signal"], result["stdout"]) == ("timeout", 9, "unflushed\n")
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(
+    "code, status",
+    [
+        ("for (let i = 0; i < 1e5; i++) console.log('x'.repeat(1000))", "output_limit"),
+        ("const kept = []; for (let i = 0; i < 150; i++) kept[i] = Array(5e5).fill(1.5)", "memory_limit"),
+        ("const kept = []; for (let i = 0; i < 150; i++) kept[i % 4] = Array(5e5).fill(1.5)", "ok"),
+        ("const f = n => n && 1 + f(n - 1); f(200000)", "ok"),
+        ("const f = n => 1 + f(n); try { f(0) } catch (error) {}", "ok"),
+    ],
+    ids=["endless output", "hog", "garbage", "deep recursion", "endless recursion"],
+)
+def test_node_lives_by_the_sandboxs_limits(server, code, status):
+    assert server.execute(code, language="javascript")["status"] == status
 
 
 def test_cpu_time_is_shared_by_all_processes(server):
@@ -63,13 +90,13 @@ def test_named_memory_is_what_the_program_gets(server):
 
 
 def test_memory_is_counted_across_processes(server):
-    code = "import os, time\nos.fork()\nos.fork()\nblock = b'x' * (30 << 20)\ntime.sleep(600)"
-    assert server.execute(code, limits={"memory_mib": 64})["status"] == "memory_limit"
+    code = "import os, time\nos.fork()\nos.fork()\nblock = b'x' * (12 << 20)\ntime.sleep(600)"
+    assert server.execute(code, limits={"memory_mib": 32})["status"] == "memory_limit"
 
 
 def test_shared_mappings_are_memory_too(server):
     code = "import mmap\nblock = mmap.mmap(-1, 100 << 20)\nfor _ in range(100): block.write(bytes(1 << 20))"
-    assert server.execute(code, limits={"memory_mib": 48})["status"] == "memory_limit"
+    assert server.execute(code, limits={"memory_mib": 24})["status"] == "memory_limit"
 
 
 def test_address_space_is_not_memory(server):
@@ -79,15 +106,25 @@ def test_address_space_is_not_memory(server):
     )
 
 
-@pytest.mark.core
 def test_files_are_not_memory(server):
-    code = "head -c 150M /dev/zero >big && du -m big"
-    assert server.bash(code, limits={"memory_mib": 96}).split()[0] in ("150", "151")
+    code = "head -c 100M /dev/zero >big && du -m big"
+    assert server.bash(code, limits={"memory_mib": 64}).split()[0] in ("100", "101")
+
+
+@pytest.mark.only("container", "container-rootless", "container-bare")
+@pytest.mark.native
+def test_empty_files_are_not_memory_either(server):
+    assert server.bash("seq 60000 | xargs touch; ls | wc -l", limits={"memory_mib": 32}) == "60001\n"
 
 
 def test_a_deleted_file_buys_no_memory(server):
-    code = f"import os, time\n{FILLER.replace('24', '80')}\nos.remove('/tmp/fill')\ntime.sleep(1)\n{HOG}"
-    assert server.execute(code, limits={"memory_mib": 64})["status"] == "memory_limit"
+    code = f"import os, time\n{FILLER.replace('12', '24')}\nos.remove('/tmp/fill')\ntime.sleep(1)\n{HOG}"
+    assert server.execute(code, limits={"memory_mib": 32})["status"] == "memory_limit"
+
+
+def test_writing_files_buys_no_memory(server):
+    code = f"import time\n{FILLER}\n{HOG}\ntime.sleep(0.1)"
+    assert server.execute(code, limits={"memory_mib": 32})["status"] == "memory_limit"
 
 
 def test_a_temporary_file_meets_the_disk_limit_too(server):
@@ -97,6 +134,15 @@ def test_a_temporary_file_meets_the_disk_limit_too(server):
 
 def test_a_program_cannot_claim_a_limit_that_it_never_met(server):
     assert server.execute("raise OSError(28, 'No space left on device')")["status"] == "error"
+
+
+def test_a_failure_on_a_disk_with_room_is_no_disk_limit(server):
+    files = [{"path": "a", "content": "x" * 900_000}]
+    assert server.execute("raise SystemExit(1)", files=files, limits={"disk_mib": 1})["status"] == "error"
+
+
+def test_a_failure_in_a_single_process_is_no_process_limit(server):
+    assert server.execute("raise SystemExit(1)", limits={"processes": 1})["status"] == "error"
 
 
 def test_a_limit_that_is_met_and_handled_is_no_failure(server):

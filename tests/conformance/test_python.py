@@ -11,11 +11,12 @@ print(sys.argv, sys.orig_argv[1:], __name__, __file__, __spec__, type(__loader__
 print(sys.path, sys.flags, sys.executable, sys.getrecursionlimit(), sys._getframe().f_back)
 print(sorted(item for item in os.environ.items() if item[0] not in ('PWD', 'SHLVL', '_')))
 print(os.getresuid(), os.getresgid(), os.umask(0), os.getppid(), sorted(os.listdir('/proc/self/fd')))
-print([(n, signal.getsignal(n)) for n in range(1, 32)], signal.pthread_sigmask(0, []))
+print([signal.getsignal(n) for n in range(1, 32) if n != signal.SIGPWR], signal.pthread_sigmask(0, []))
 print([resource.getrlimit(n) for n in range(16)])
 print([line for line in open('/proc/self/status') if line.startswith(('Cap', 'NoNew', 'Seccomp'))])
 for stream in sys.stdin, sys.stdout, sys.stderr:
-    print(stream, stream.errors, stream.line_buffering, stream.seekable(), os.get_inheritable(stream.fileno()))
+    print(stream, stream.errors, stream.line_buffering, stream.seekable())
+    print(os.get_inheritable(stream.fileno()))
 print(open('/dev/stdin').read())
 """,
     "traceback": "def f():\n    raise KeyError('x')\ntry:\n    f()\nexcept KeyError as e:\n    1 / 0\n",
@@ -48,6 +49,7 @@ ctypes.CDLL(None).printf(b'from C')
     "a simple unclosed file": "file = open('own.txt', 'w')\nfile.write('1')\nprint('a')",
     "frozen objects": "import gc\nfile = open('own.txt', 'w')\nfile.write('1')\ngc.freeze()",
     "output that cannot be flushed": "import os\nprint('lost')\nos.close(1)",
+    "a replaced stream that cannot be flushed": "import sys\nsys.stdout = open('/dev/full', 'w')\nprint('x')",
     "fork": "import os\nif pid := os.fork():\n    print(os.waitpid(pid, 0)[1])\nelse:\n    print('child')",
 }
 
@@ -67,7 +69,6 @@ def test_a_fork_behaves_as_a_cold_interpreter(server, name):
     assert observe(server.execute(PROGRAMS[name], **fields)) == observe(cold)
 
 
-@pytest.mark.core
 def test_an_ordinary_run_is_preloaded(server):
     assert server.output(IS_PRELOADED, env={"A": "1"}, files=[{"path": "own.py", "content": ""}]) == "True\n"
 

@@ -11,7 +11,6 @@ from support.host import IS_ROOT, SCALE
 HELLO = {"python": "print('hello')", "bash": "echo hello", "javascript": "console.log('hello')"}
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("language", HELLO)
 def test_hello_world_runs_in_the_default_memory(server, language):
     result = server.execute(HELLO[language], language=language)
@@ -74,8 +73,17 @@ def test_a_signal_is_not_an_exit_code(server):
     assert (result["status"], result["exit_code"], result["signal"]) == ("error", None, 11)
 
 
-def test_one_very_long_line_arrives_whole(server):
-    assert server.output("print('x' * 500_000)") == "x" * 500_000 + "\n"
+@pytest.mark.parametrize(
+    "language, code",
+    [
+        ("python", "print('x' * 500_000)"),
+        ("bash", "head -c 500000 /dev/zero | tr '\\0' x; echo"),
+        ("javascript", "console.log('x'.repeat(500000)); process.exit(0)"),
+    ],
+    ids=HELLO,
+)
+def test_one_very_long_line_arrives_whole(server, language, code):
+    assert server.output(code, language=language) == "x" * 500_000 + "\n"
 
 
 def test_both_pipes_are_drained_while_the_program_runs(server):
@@ -107,6 +115,11 @@ def test_a_background_process_does_not_hold_the_answer(server, launcher):
     assert server.bash(f"{launcher} sleep {100 * SCALE} & echo done") == "done\n"
 
 
+@pytest.mark.native
+def test_output_still_passing_through_a_filter_is_kept(server):
+    assert server.bash("exec > >(cat); echo hello") == "hello\n"
+
+
 def test_bytes_that_are_not_utf8_come_back_exactly(server):
     result = server.execute(r"printf 'a\xffb'; printf ok >&2", language="bash")
     assert (result["stdout"], base64.b64decode(result["stdout_base64"])) == ("a\ufffdb", b"a\xffb")
@@ -118,7 +131,6 @@ def test_a_character_split_across_writes_is_whole(server):
     assert (result["stdout"], result.get("stdout_base64")) == ("あ", None)
 
 
-@pytest.mark.core
 def test_multiprocessing_has_a_private_capped_shm(server):
     code = """
 import multiprocessing, shutil
@@ -132,17 +144,19 @@ def test_thread_pools_follow_the_sandboxs_cpus(server, cpus, count):
     if cpus and not server.cgroups():
         assert server.request({"code": "", "limits": {"cpus": cpus}}).json["error_code"] == "unenforceable"
         return
-    code = (
-        "import os; print(os.cpu_count(), os.environ['OMP_NUM_THREADS'], os.environ['OPENBLAS_NUM_THREADS'])"
-    )
-    assert server.output(code, limits={"cpus": cpus}) == f"{count} {count} {count}\n"
+    code = """
+import os
+threads = (os.environ[name + '_NUM_THREADS'] for name in ('OMP', 'OPENBLAS'))
+print(os.process_cpu_count(), os.sysconf('SC_NPROCESSORS_ONLN'), *threads)
+"""
+    assert server.output(code, limits={"cpus": cpus}) == f"{count} {count} {count} {count}\n"
 
 
-@pytest.mark.core
 def test_fresh_sandboxes_differ_in_their_randomness_and_know_the_date(server):
     code = """
 import json, os, random, time
-print(json.dumps([time.time(), random.random(), os.urandom(8).hex(), open('/proc/sys/kernel/random/uuid').read()]))
+uuid = open('/proc/sys/kernel/random/uuid').read()
+print(json.dumps([time.time(), random.random(), os.urandom(8).hex(), uuid]))
 """
     started = time.time()
     runs = [json.loads(server.output(code)) for _ in range(3)]
@@ -166,8 +180,17 @@ def test_the_image_has_its_tools_and_its_user(server):
 
 
 def test_usage_counts_children(server):
-    child = "import time\nblock = b'x' * (50 << 20)\nwhile time.process_time() < 0.3: pass"
+    child = "import time\nblock = b'x' * (20 << 20)\nwhile time.process_time() < 0.3: pass"
     result = server.execute(f"import subprocess; subprocess.run(['python3', '-c', {child!r}], check=True)")
     assert result["status"] == "ok"
     assert 300 <= result["usage"]["cpu_ms"] <= result["usage"]["wall_ms"] * 1.5
-    assert 50 << 20 < result["usage"]["peak_memory_bytes"] < 100 << 20
+    assert 20 << 20 < result["usage"]["peak_memory_bytes"] < 50 << 20
+
+
+def test_the_command_line_passes_input_output_and_the_exit_code_through(flashpan, target):
+    code = 'cat; echo "$1 $A" >&2; exit 7'
+    ran = flashpan(
+        "run", "--tier", target.tier, "-l", "sh", "-c", code, "-e", "A=b", "--", "-x", stdin=b"\xff\0"
+    )
+    assert (ran.returncode, ran.stdout) == (7, b"\xff\0")
+    assert ran.stderr.endswith(b"-x b\n")

@@ -3,6 +3,8 @@
 import base64
 import time
 
+import pytest
+
 from support.host import SCALE
 
 
@@ -27,6 +29,7 @@ def test_the_pieces_add_up_to_the_result_which_comes_last(server):
     assert exact == base64.b64decode(result["stdout_base64"]) == "あ\u2028".encode() + b"\xff\xe3"
 
 
+@pytest.mark.native
 def test_a_slow_reader_costs_the_program_no_time(server):
     with server.stream("yes | head -c 12000000", language="bash", timeout=2 * SCALE) as events:
         time.sleep(2 * SCALE + 0.5)

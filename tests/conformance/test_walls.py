@@ -11,9 +11,6 @@ from pathlib import Path
 import pytest
 
 from support.host import IS_ROOT, unsandboxed
-from support.targets import Account
-
-pytestmark = pytest.mark.core
 
 ATTEMPT = """
 import ctypes, glob, os, socket, sys
@@ -37,6 +34,7 @@ def canary():
         yield path
 
 
+@pytest.mark.core
 def test_host_files_are_invisible(server, canary):
     code = f"""{ATTEMPT}
 roots = ['', '/../..', '/proc/self/root', '/proc/self/cwd/../../..', '/proc/1/root', '/dev/..']
@@ -62,6 +60,7 @@ print(any(sys.argv[1][::-1] in line for line in seen))
             process.kill()
 
 
+@pytest.mark.core
 def test_servers_on_the_host_are_unreachable(server):
     name = secrets.token_hex()
     code = f"""{ATTEMPT}
@@ -105,8 +104,10 @@ def test_nothing_passes_to_a_neighbour_or_to_the_next_run(server):
     assert server.output(look) == "False\n"
 
 
+@pytest.mark.core
 def test_a_program_has_no_privileges_and_can_gain_none(server):
-    code = "id -u; grep -E '^(Cap(Prm|Eff|Bnd)|NoNewPrivs)' /proc/self/status | cut -f2; sudo -n true 2>&- || echo no"
+    code = """id -u; grep -E '^(Cap(Prm|Eff|Bnd)|NoNewPrivs)' /proc/self/status | cut -f2
+sudo -n true 2>&- || echo no"""
     assert server.bash(code).split() == ["1000", "0" * 16, "0" * 16, "0" * 16, "1", "no"]
 
 
@@ -134,10 +135,9 @@ def test_signalling_everything_harms_only_the_program(server):
 
 def test_the_image_cannot_be_changed_for_later_runs(server):
     # Where there is one uid the write succeeds, but only in this sandbox's own layer.
-    server.bash(
-        "echo 'raise SystemExit(9)' >>$(python3 -c 'import this; print(this.__file__)' | tail -1); true"
-    )
-    assert server.execute("import this")["status"] == "ok"
+    code = f"{ATTEMPT}\nprint(attempt(lambda: open('/etc/hostname', 'a').write('changed')))"
+    assert server.output(code) == f"{'single_uid' in server.execute('')['enforced']}\n"
+    assert server.output("print(open('/etc/hostname').read())") == "sandbox\n\n"
 
 
 def test_collect_follows_no_link_out_of_the_workspace(server, canary):
@@ -153,14 +153,13 @@ ln -s {canary.parent} dir; ln -s /etc/passwd guest; ln -s /proc/self/root{canary
 
 
 @pytest.mark.parametrize("language", ["python", "bash"])
-def test_flashpans_own_descriptors_and_variables_stay_outside(target, canary, language):
+def test_flashpans_own_descriptors_and_variables_stay_outside(target, account, canary, language):
     listing = "ls -l /proc/$$/fd; env"
     code = (
         listing
         if language == "bash"
         else f"import os; os.system({listing!r}.replace('$$', str(os.getpid())))"
     )
-    account = Account(target)
     with canary.open() as file:
         commands = [
             ["bash", "-c", listing],
@@ -172,6 +171,5 @@ def test_flashpans_own_descriptors_and_variables_stay_outside(target, canary, la
             "stdin": subprocess.DEVNULL,
         }
         outside, inside = (subprocess.check_output(command, text=True, **options) for command in commands)
-    account.close()
     assert os.fspath(canary) in outside and "hunter2" in outside
     assert "pipe:" in inside and "canary" not in inside and "hunter2" not in inside

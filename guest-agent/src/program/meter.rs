@@ -34,28 +34,32 @@ impl Meter {
         self.peak_memory = self.peak_memory.max(child.peak_resident_bytes);
     }
 
-    /// `departed` counts processes that ended just before this sample.
-    pub fn sample(&mut self, guest: &Guest, limits: &GuestLimits, departed: u64) -> Result<()> {
+    /// `ended` says that the first process has just gone.
+    pub fn sample(&mut self, guest: &Guest, limits: &GuestLimits, ended: bool) -> Result<()> {
         self.out_of_disk |= guest.scratch()?.is_full()?;
         if let Some(cgroup) = &guest.cgroup {
             self.cpu = cgroup.gauges.cpu()?.saturating_sub(self.cpu_before);
-            self.out_of_memory = cgroup.gauges.killed_for_memory()?;
+            self.out_of_memory |= cgroup.gauges.killed_for_memory()?;
             self.out_of_processes = cgroup.gauges.refused_a_fork()?;
-            if departed == 0 {
-                self.peak_memory = self.peak_memory.max(cgroup.gauges.anonymous_bytes()?);
+            if !ended {
+                let memory = cgroup.gauges.anonymous_bytes()?;
+                self.peak_memory = self.peak_memory.max(memory);
+                // A container's cgroup has room for its files on top, which is not for this.
+                self.out_of_memory |= memory > guest.memory_limit(limits);
             }
             return Ok(());
         }
         let processes = census()?;
         self.cpu = self.cpu.max(self.cpu_reaped + processes.iter().map(|process| process.cpu).sum());
-        let tasks = departed + processes.iter().map(|process| process.threads).sum::<u64>();
-        self.out_of_processes |= tasks >= limits.processes.into();
+        let tasks = u64::from(ended) + processes.iter().map(|process| process.threads).sum::<u64>();
+        // Nothing records a refused fork here, so a full house of several stands for one.
+        self.out_of_processes |= tasks >= limits.processes.max(2).into();
         let mut memory = processes.iter().map(|process| process.resident).sum();
         if memory > self.peak_memory && processes.len() > 1 {
             memory = processes.iter().map(Process::own_share).sum();
         }
         self.peak_memory = self.peak_memory.max(memory);
-        self.out_of_memory = limits.memory_bytes.is_some_and(|limit| self.peak_memory > limit);
+        self.out_of_memory = self.peak_memory > guest.memory_limit(limits);
         Ok(())
     }
 

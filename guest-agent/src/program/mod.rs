@@ -19,11 +19,19 @@ use self::pipes::Pipes;
 use crate::guest::Guest;
 use crate::link::Link;
 
+/// How long output that is already on its way is waited for: in Python's buffer at a timeout, or in a
+/// filter such as `tee` that outlives the first process.
+const GRACE: Duration = Duration::from_millis(100);
+const GRACE_STEP: Duration = Duration::from_millis(2);
+
+const ABORTED: Ending = Ending::Signal(6);
+
 #[derive(Debug)]
 pub struct Program {
     pub pipes: Pipes,
     run: Run,
     pid: u32,
+    preloaded: bool,
     started: Instant,
     checked: Instant,
     meter: Meter,
@@ -34,8 +42,11 @@ pub struct Program {
 #[derive(Debug)]
 enum State {
     Running,
+    /// It has met a limit, and is killed at this moment.
+    Condemned(Instant),
+    Killed,
     /// The first process has ended; others may not have.
-    Ended(Ending, Duration),
+    Ended(Ending, Instant),
     /// Nothing is left but output to send.
     Finished(Exit),
 }
@@ -52,44 +63,73 @@ impl Program {
         }
         let meter = Meter::start(guest)?;
         let (pipes, streams) = Pipes::new()?;
-        let started = Instant::now();
+        let (started, preloaded) = (Instant::now(), worker.is_some());
         let pid = match worker {
             Some(worker) => worker.serve(&run, spawn::process_rlimit(guest, &run), streams)?,
             None => spawn::cold(guest, &run, streams)?,
         };
-        Ok(Program { pipes, run, pid, started, checked: started, meter, stop: None, state: State::Running })
+        Ok(Program {
+            pipes,
+            run,
+            pid,
+            preloaded,
+            started,
+            checked: started,
+            meter,
+            stop: None,
+            state: State::Running,
+        })
     }
 
     /// How long the event loop may sleep.
     pub fn next_check(&self) -> Option<Duration> {
         let until = |moment: Instant| moment.saturating_duration_since(Instant::now());
-        (matches!(self.state, State::Running) && self.stop.is_none())
-            .then(|| until(self.checked + meter::INTERVAL).min(until(self.started + self.run.timeout)))
+        match self.state {
+            State::Running => {
+                Some(until(self.checked + meter::INTERVAL).min(until(self.started + self.run.timeout)))
+            }
+            State::Condemned(moment) => Some(until(moment)),
+            State::Ended(..) => Some(GRACE_STEP),
+            State::Killed | State::Finished(_) => None,
+        }
     }
 
     pub fn reaped(&mut self, child: Reaped) {
         self.meter.add(&child);
-        if child.pid == self.pid && matches!(self.state, State::Running) {
+        if child.pid == self.pid && !matches!(self.state, State::Ended(..) | State::Finished(_)) {
             let byte = |number: Option<i32>| number.and_then(|number| u8::try_from(number).ok());
             let signal = Ending::Signal(byte(child.status.signal()).unwrap_or_default());
-            self.state =
-                State::Ended(byte(child.status.code()).map_or(signal, Ending::Code), self.started.elapsed());
+            self.state = State::Ended(byte(child.status.code()).map_or(signal, Ending::Code), Instant::now());
         }
     }
 
     /// Checks the limits when that is due, and clears up once the first process has ended.
     pub fn supervise(&mut self, guest: &Guest, reaper: &Reaper) -> Result<()> {
-        if let State::Ended(ending, wall) = self.state {
-            self.meter.sample(guest, &self.run.limits, 1)?;
-            guest.clear(reaper, |child| self.meter.add(&child))?;
-            self.state = State::Finished(self.meter.conclude(&self.run, ending, wall, self.stop));
-        } else if self.next_check() == Some(Duration::ZERO) {
-            self.meter.sample(guest, &self.run.limits, 0)?;
-            self.checked = Instant::now();
-            self.stop = self.meter.overrun(&self.run, self.started.elapsed());
-            if self.stop.is_some() {
-                guest.kill_all()?;
+        match self.state {
+            State::Ended(ending, moment) => {
+                self.meter.sample(guest, &self.run.limits, true)?;
+                if self.stop.is_none() && moment.elapsed() < GRACE && self.pipes.have_writers()? {
+                    return Ok(());
+                }
+                guest.clear(reaper, |child| self.meter.add(&child))?;
+                self.state =
+                    State::Finished(self.meter.conclude(&self.run, ending, moment - self.started, self.stop));
             }
+            State::Running if self.next_check() == Some(Duration::ZERO) => {
+                self.meter.sample(guest, &self.run.limits, false)?;
+                self.checked = Instant::now();
+                self.stop = self.meter.overrun(&self.run, self.started.elapsed());
+                if let Some(stop) = self.stop {
+                    let is_warned = stop == Stop::Time && self.preloaded && python::last_call(self.pid);
+                    self.state =
+                        State::Condemned(self.checked + if is_warned { GRACE } else { Duration::ZERO });
+                }
+            }
+            State::Condemned(moment) if moment <= Instant::now() => {
+                guest.kill_all()?;
+                self.state = State::Killed;
+            }
+            _ => {}
         }
         Ok(())
     }
@@ -100,10 +140,17 @@ impl Program {
         let drained = self.pipes.pump(link, channel, finished)?;
         let (State::Finished(exit), true) = (&self.state, drained) else { return Ok(false) };
         let mut exit = exit.clone();
-        // A temporary file can fill the disk and vanish between two samples. The program's own word for
-        // that counts only if it really wrote enough.
-        exit.met_disk_limit |= self.pipes.complained_of_space()
-            && guest.bytes_written().is_some_and(|written| written >= self.run.limits.disk_bytes / 2);
+        // Some limits pass unseen: a temporary file fills the disk and vanishes between two samples, and V8
+        // gives up short of the memory limit. The program's word for it counts only with evidence.
+        let limits = &self.run.limits;
+        exit.met_disk_limit |= self.pipes.complained_of("no space left on device")
+            && guest.bytes_written().is_some_and(|written| written >= limits.disk_bytes / 2);
+        if exit.ending == ABORTED
+            && self.pipes.complained_of("javascript heap out of memory")
+            && exit.peak_memory_bytes >= guest.memory_limit(limits) / 2
+        {
+            exit.stop.get_or_insert(Stop::Memory);
+        }
         link.reply(channel, Reply::Exited(exit));
         Ok(true)
     }

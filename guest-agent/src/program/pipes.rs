@@ -13,7 +13,7 @@ use rustix::pipe::PipeFlags;
 
 use crate::link::Link;
 
-const TAIL: usize = 2048;
+const TAIL: usize = 16 << 10;
 
 #[derive(Debug)]
 pub struct Pipes {
@@ -124,8 +124,17 @@ impl Pipes {
         Ok(())
     }
 
-    pub fn complained_of_space(&self) -> bool {
-        String::from_utf8_lossy(&self.stderr_tail).to_ascii_lowercase().contains("no space left on device")
+    /// Whether some process could still write output.
+    pub fn have_writers(&self) -> Result<bool> {
+        let mut outputs: Vec<_> =
+            self.outputs.iter().map(|(_, pipe)| PollFd::new(pipe, PollFlags::IN)).collect();
+        rustix::event::poll(&mut outputs, Some(&Default::default()))?;
+        Ok(outputs.iter().any(|pipe| !pipe.revents().contains(PollFlags::HUP)))
+    }
+
+    /// Whether standard error has this lower-case `text` near its end.
+    pub fn complained_of(&self, text: &str) -> bool {
+        String::from_utf8_lossy(&self.stderr_tail).to_ascii_lowercase().contains(text)
     }
 }
 

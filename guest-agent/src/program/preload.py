@@ -21,6 +21,7 @@ PR_SET_DUMPABLE = 4
 PR_CAPBSET_DROP = 24
 PR_SET_NO_NEW_PRIVS = 38
 CAPABILITY_VERSION_3 = 0x20080522
+LAST_CALL = _signal.SIGPWR
 
 libc = ctypes.PyDLL(None, use_errno=True)
 # Looked up here so that no worker pays for it.
@@ -117,8 +118,17 @@ def enter(agent: int, namespaces: int, entrances: list[int], user: int) -> None:
     must(prctl(PR_SET_DUMPABLE, 1, 0, 0, 0))
 
 
+def flush_and_die(_number: int, _frame: object) -> None:
+    """The agent's warning that time is up: what was printed is saved from the buffer."""
+    try:
+        sys.stdout.flush()
+    finally:
+        os.kill(os.getpid(), _signal.SIGKILL)
+
+
 def await_program(socket: _socket.socket, workspace: str) -> None:
     """Takes on the streams, arguments and environment of the run that the agent sends."""
+    _signal.signal(LAST_CALL, flush_and_die)
     socket.send(b"%d" % os.getpid())
     message, streams = receive(socket)
     if len(streams) != 3:
@@ -186,7 +196,9 @@ def at_exit(modules: list[object], canary: object) -> None:
     names = vars(main)
     ran = hasattr(names.get("__loader__"), "path")
     ended = ran and "__file__" not in names and "__cached__" not in names
-    if ended and not hasattr(sys, "last_value"):
+    # CPython is about to flush these, and a failure there changes the exit code.
+    own_streams = sys.stdout is sys.__stdout__ and sys.stderr is sys.__stderr__
+    if ended and own_streams and not (hasattr(sys, "last_value") or hasattr(sys, "last_exc")):
         holder = type(sys)("_quick_exit")
         modules.append(holder)
         vars(holder)["quick_exit"] = QuickExit(modules, canary)

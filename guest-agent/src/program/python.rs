@@ -11,6 +11,8 @@ use flashpan_confine::process::Confinement;
 use flashpan_confine::tube::{Tube, send_with_descriptors};
 use flashpan_protocol::{GuestConfig, Interpreter, Run, USER_ID};
 
+use rustix::process::{Pid, Signal};
+
 use super::spawn;
 use crate::guest::Guest;
 
@@ -19,6 +21,17 @@ const HOOK_DIR: &str = "/run/python";
 /// Variables that the loader, the C library or Python read once, at start-up.
 const STARTUP_PREFIXES: [&str; 5] = ["PYTHON", "LD_", "LC_", "MALLOC_", "GLIBC_"];
 const STARTUP_NAMES: [&str; 7] = ["LANG", "LANGUAGE", "LOCPATH", "GCONV_PATH", "HOME", "TZ", "TZDIR"];
+
+/// Asks a worker to flush its output and kill itself. Returns whether it was asked: a program that has
+/// become another by `exec` no longer catches the signal, and would die of the wrong one.
+pub fn last_call(pid: u32) -> bool {
+    let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
+    let caught = |line: &str| u64::from_str_radix(line.strip_prefix("SigCgt:")?.trim(), 16).ok();
+    let caught = String::from_utf8_lossy(&status).lines().find_map(caught).unwrap_or(0);
+    caught >> (Signal::POWER.as_raw() - 1) & 1 == 1
+        && Pid::from_raw(pid.cast_signed())
+            .is_some_and(|pid| rustix::process::kill_process(pid, Signal::POWER).is_ok())
+}
 
 /// An interpreter that has started and loaded its modules, and now only forks.
 #[derive(Debug)]

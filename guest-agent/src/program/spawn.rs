@@ -38,19 +38,23 @@ pub fn command(config: &GuestConfig, program: &str) -> Result<Command> {
 }
 
 pub fn rlimits(stack_bytes: u64) -> Vec<(Resource, u64, u64)> {
-    let at_most = |resource, wanted: u64| {
-        let value = rustix::process::getrlimit(resource).maximum.map_or(wanted, |hard| hard.min(wanted));
-        (resource, value, value)
-    };
-    // A core limit of exactly 1 also keeps the kernel from piping a dump to the host's crash handler.
+    let fixed =
+        |resource, wanted: u64| (resource, wanted.min(ceiling(resource)), wanted.min(ceiling(resource)));
     vec![
-        at_most(Resource::Core, 1),
-        at_most(Resource::Nofile, OPEN_FILES),
-        (Resource::Stack, stack_bytes, stack_bytes),
+        // A limit of exactly 1 also keeps the kernel from piping a dump to the host's crash handler.
+        fixed(Resource::Core, 1),
+        fixed(Resource::Nofile, OPEN_FILES),
+        // Programs often raise this for themselves, and the memory limit bounds it anyway.
+        (Resource::Stack, stack_bytes, ceiling(Resource::Stack)),
     ]
 }
 
 /// The process limit, where there is no cgroup to hold it.
 pub fn process_rlimit(guest: &Guest, run: &Run) -> Option<u64> {
-    guest.cgroup.is_none().then(|| u64::from(run.limits.processes) + u64::from(guest.shares_uid))
+    let wanted = u64::from(run.limits.processes) + u64::from(guest.shares_uid);
+    guest.cgroup.is_none().then(|| wanted.min(ceiling(Resource::Nproc)))
+}
+
+fn ceiling(resource: Resource) -> u64 {
+    rustix::process::getrlimit(resource).maximum.unwrap_or(u64::MAX)
 }

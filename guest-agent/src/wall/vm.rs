@@ -34,7 +34,7 @@ const SYSCTLS: [(&str, &str); 3] = [
 pub struct Machine {
     pub group: Group,
     pub python: Option<Parent>,
-    spare_memory: u64,
+    pub spare_memory: u64,
 }
 
 pub fn init() -> Result<u8> {

@@ -20,6 +20,17 @@ pub const BUDGET: usize = 16 * MAX_BODY;
 /// How long the rest of a refused body is read for.
 const LINGER: Duration = Duration::from_secs(10);
 
+/// Serde describes what it expected in Rust's terms.
+const PLAIN_WORDS: [(&str, &str); 7] = [
+    ("expected f64", "expected a number"),
+    ("expected u32", "expected a whole number, not negative and without a decimal point"),
+    ("expected usize", "expected a whole number, not negative and without a decimal point"),
+    ("expected struct RequestedLimits", "expected an object"),
+    ("expected struct File", "expected an object"),
+    ("expected a map", "expected an object"),
+    ("expected a sequence", "expected an array"),
+];
+
 /// The body, and its share of the `budget`, to be held for as long as what is made from it.
 pub async fn read(
     request: Request,
@@ -104,7 +115,8 @@ fn describe(path: &str, error: &serde_json::Error) -> Invalid {
         _ => "invalid_field",
     };
     let place = if path == "." { String::new() } else { format!("in `{}`: ", shorten(path)) };
-    Invalid::new(code, place + &shorten(&text))
+    let plain = PLAIN_WORDS.iter().fold(shorten(&text), |text, (serdes, ours)| text.replace(serdes, ours));
+    Invalid::new(code, place + &plain)
 }
 
 /// Serde repeats the caller's text, however long, and ends with what it expected.

@@ -31,7 +31,7 @@ struct Admitted {
 /// Runs one program in a fresh sandbox
 ///
 /// Whatever the program does, the answer is 200. With `Accept: application/x-ndjson` its output streams.
-#[utoipa::path(post, path = "/execute", request_body = ExecuteRequest, responses(
+#[utoipa::path(post, path = "/execute", tag = "run", request_body = ExecuteRequest, responses(
     (status = 200, description = "The program ran",
         content((ExecuteResult = "application/json"), (StreamEvent = "application/x-ndjson"))),
     (status = 400, description = "The request is not valid, or cannot be served on this host", body = ErrorBody),
@@ -45,25 +45,37 @@ struct Admitted {
         headers(("Retry-After" = u16, description = "Seconds"))),
 ))]
 pub(super) async fn execute(State(app): State<Arc<App>>, request: Request) -> Result<Response, Refusal> {
-    let mut accepted =
-        request.headers().get_all(header::ACCEPT).iter().filter_map(|value| value.to_str().ok());
-    let streaming = accepted.any(|types| types.to_ascii_lowercase().contains(NDJSON));
+    let accepted = request.headers().get_all(header::ACCEPT).iter().filter_map(|value| value.to_str().ok());
+    let streaming = accepted.flat_map(|types| types.split(',')).any(asks_for_stream);
 
     let (bytes, _body_share) = body::read(request, &app.body_budget).await?;
-    let mut request: ExecuteRequest = body::parse(&bytes)?;
-    drop(bytes);
+    let size = bytes.len();
+    let mut request: ExecuteRequest = sized(size, move || body::parse(&bytes))?;
     let (tier, stdin) = (request.tier, request.stdin.take().unwrap_or_default().into_bytes());
-    let job = request.into_job()?;
+    let job = sized(size, || request.into_job())?;
     let lease = app.engine.lease(tier, &job.limits).await?;
     let admitted = Admitted { lease, job, stdin, _body_share };
     if streaming { Ok(stream(admitted)) } else { answer_whole(admitted).await }
+}
+
+fn asks_for_stream(media_range: &str) -> bool {
+    let mut parts = media_range.split(';').map(str::trim);
+    parts.next().is_some_and(|name| name.eq_ignore_ascii_case(NDJSON))
+        && !parts.any(|part| part.strip_prefix("q=").is_some_and(|weight| weight.parse() == Ok(0.0)))
+}
+
+/// Large JSON is handled off the runtime's threads, where it would delay other runs' timers.
+fn sized<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
+    if bytes > CHUNK { tokio::task::block_in_place(work) } else { work() }
 }
 
 async fn answer_whole(mut run: Admitted) -> Result<Response, Refusal> {
     let mut transcript = Transcript::default();
     let mut keep = |stream, bytes| transcript.push(stream, bytes);
     let outcome = run.lease.run(&run.job, Input::Whole(run.stdin), &mut keep).await?;
-    Ok(Json(transcript.into_result(outcome)).into_response())
+    let size =
+        transcript.output.iter().chain(outcome.files.iter().map(|(_, content)| content)).map(Vec::len).sum();
+    Ok(sized(size, || Json(transcript.into_result(outcome)).into_response()))
 }
 
 /// The run goes on at its own pace, so a slow reader never costs the program its time limit.
@@ -88,7 +100,13 @@ fn stream(mut run: Admitted) -> Response {
         loop {
             let event = transcript.lock().unwrap_or_else(PoisonError::into_inner).next_event();
             match event {
-                Some(event) => return Some((Ok::<_, Infallible>(json_line(&event)), (transcript, nudged))),
+                Some(event) => {
+                    let size = if let StreamEvent::Result(result) = &event { result.text_bytes() } else { 0 };
+                    return Some((
+                        Ok::<_, Infallible>(sized(size, || json_line(&event))),
+                        (transcript, nudged),
+                    ));
+                }
                 None if open => open = nudged.recv().await.is_some(),
                 None => return None,
             }

@@ -44,7 +44,7 @@ pub fn router(engine: Arc<Engine>, key: Key) -> Router {
 }
 
 /// Says that the server is up
-#[utoipa::path(get, path = "/health", security(()), responses((status = 200, description = "It is up", body = Health)))]
+#[utoipa::path(get, path = "/health", tag = "server", security(()), responses((status = 200, description = "It is up", body = Health)))]
 async fn health(State(app): State<Arc<App>>) -> Json<Health> {
     Json(Health { status: "ok", version: env!("CARGO_PKG_VERSION"), tier: app.engine.tier() })
 }

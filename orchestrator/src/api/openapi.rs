@@ -15,7 +15,7 @@ use super::ErrorBody;
 struct Description;
 
 /// Describes this API
-#[utoipa::path(get, path = "/openapi.json", responses(
+#[utoipa::path(get, path = "/openapi.json", tag = "server", responses(
     (status = 200, description = "An OpenAPI 3.1 document", body = Object),
     (status = 401, description = "The key is missing or wrong", body = ErrorBody),
 ))]

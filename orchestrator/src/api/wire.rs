@@ -189,6 +189,12 @@ impl Chunk {
 }
 
 impl ExecuteResult {
+    pub fn text_bytes(&self) -> usize {
+        self.stdout.len()
+            + self.stderr.len()
+            + self.files.iter().map(|file| file.content.len()).sum::<usize>()
+    }
+
     pub fn new(outcome: Outcome, stdout: Vec<u8>, stderr: Vec<u8>) -> ExecuteResult {
         let milliseconds = |time: Duration| (time.as_secs_f64() * 1e6).round() / 1e3;
         let ((stdout, stdout_base64), (stderr, stderr_base64)) = (lossless(stdout), lossless(stderr));

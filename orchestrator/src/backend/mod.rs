@@ -108,6 +108,14 @@ impl Sandbox {
         }
     }
 
+    /// What the program gets, or in a microVM of the default size a little less than that.
+    pub fn program_memory_mib(&self, limits: &Limits) -> u32 {
+        limits.memory_mib.unwrap_or(match self.wall() {
+            Wall::Container(container) => container.default_memory_mib(),
+            Wall::Vm(vmm) => vmm.shape().spare_mib(),
+        })
+    }
+
     /// To be polled while a program runs. It ends only if the program must be killed for its memory.
     pub async fn out_of_memory(&self, limits: &GuestLimits) -> Result<()> {
         match self.wall() {

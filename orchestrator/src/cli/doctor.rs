@@ -33,7 +33,8 @@ struct Finding {
 /// Exits with 1 if no tier works.
 pub async fn doctor(options: Options) -> Result<u8> {
     let cache = Cache::open()?;
-    let findings = [examine(Tier::Vm, &cache).await, examine(Tier::Container, &cache).await];
+    let tiers = Tiers::new(cache.clone())?;
+    let findings = [examine(Tier::Vm, &cache, &tiers).await, examine(Tier::Container, &cache, &tiers).await];
     if options.json {
         println!("{}", serde_json::json!({ "tiers": findings }));
     } else {
@@ -53,14 +54,14 @@ pub async fn doctor(options: Options) -> Result<u8> {
     Ok(u8::from(!findings.iter().any(|finding| finding.works)))
 }
 
-async fn examine(tier: Tier, cache: &Cache) -> Finding {
+async fn examine(tier: Tier, cache: &Cache, tiers: &Tiers) -> Finding {
     let mut problems: Vec<_> =
         prerequisites(tier, cache).into_iter().filter_map(Result::err).map(obstacle).collect();
     if problems.is_empty() {
         problems.extend(unbuilt(tier, cache));
     }
     if problems.is_empty() {
-        match try_a_program(tier, cache).await {
+        match try_a_program(tier, tiers.clone()).await {
             Ok((enforced, problems)) => return Finding { tier, works: true, enforced, problems },
             Err(error) => problems.push(obstacle(error)),
         }
@@ -94,9 +95,8 @@ fn unbuilt(tier: Tier, cache: &Cache) -> Option<Obstacle> {
     (!missing.is_empty()).then(|| Obstacle::new(cause, "run `flashpan setup`"))
 }
 
-async fn try_a_program(tier: Tier, cache: &Cache) -> Result<(Vec<&'static str>, Vec<Obstacle>)> {
-    let tiers = Tiers::new(cache.clone())?;
-    let mut notes: Vec<_> = tiers.cgroup_obstacle().cloned().into_iter().collect();
+async fn try_a_program(tier: Tier, tiers: Tiers) -> Result<(Vec<&'static str>, Vec<Obstacle>)> {
+    let mut notes: Vec<_> = tiers.shortfall(tier).into_iter().collect();
     if tier == Tier::Container && *IDS == IdMap::Single {
         notes.push(Obstacle::new(
             "you have no subordinate uids, so programs run under your own",

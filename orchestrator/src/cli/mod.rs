@@ -77,13 +77,20 @@ fn dispatch(command: Command) -> Result<u8> {
 struct Interrupts {
     interrupt: Signal,
     terminate: Signal,
+    /// Absent under `nohup`.
+    hangup: Option<Signal>,
 }
 
 impl Interrupts {
     fn new() -> Result<Interrupts> {
+        let status = std::fs::read_to_string("/proc/self/status")?;
+        let ignored = status
+            .lines()
+            .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
         Ok(Interrupts {
             interrupt: signal(SignalKind::interrupt())?,
             terminate: signal(SignalKind::terminate())?,
+            hangup: (ignored.unwrap_or(0) & 1 == 0).then(|| signal(SignalKind::hangup())).transpose()?,
         })
     }
 
@@ -92,6 +99,7 @@ impl Interrupts {
         tokio::select! {
             _ = self.interrupt.recv() => 130,
             _ = self.terminate.recv() => 143,
+            Some(()) = async { self.hangup.as_mut()?.recv().await } => 129,
         }
     }
 
@@ -112,7 +120,11 @@ fn announce(tiers: &Tiers, choice: &Choice) {
         (tier, Some(why)) => eprintln!("flashpan: tier {tier}, because vm does not work here: {why:#}"),
         (tier, None) => eprintln!("flashpan: tier {tier}"),
     }
-    if let Some(obstacle) = tiers.cgroup_obstacle() {
-        eprintln!("flashpan: running without cgroups: {obstacle}");
+    warn_of_shortfall(tiers, choice);
+}
+
+fn warn_of_shortfall(tiers: &Tiers, choice: &Choice) {
+    if let Some(obstacle) = tiers.shortfall(choice.tier) {
+        eprintln!("flashpan: limits are weaker than they could be: {obstacle}");
     }
 }

@@ -1,9 +1,11 @@
 //! `flashpan run` on the server that `FLASHPAN_URL` names.
 
 use std::io::{self, BufRead, BufReader, IsTerminal, Read};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use flashpan_protocol::Stream;
+use rustix::event::{PollFd, PollFlags};
 
 use super::run::Printer;
 use crate::api::ErrorBody;
@@ -28,9 +30,14 @@ pub async fn run(
 }
 
 fn call(url: &str, mut request: ExecuteRequest, passthrough: Option<Printer>) -> Result<ExecuteResult> {
+    let has_scheme = url.starts_with("http://") || url.starts_with("https://");
+    ensure!(has_scheme, "FLASHPAN_URL must start with http:// or https://, as in http://127.0.0.1:8787");
     let key = key_for(url)?;
     if !io::stdin().is_terminal() {
-        let mut text = String::new();
+        let (mut text, wait) = (String::new(), Duration::from_secs(2).try_into()?);
+        if rustix::event::poll(&mut [PollFd::new(&io::stdin(), PollFlags::IN)], Some(&wait))? == 0 {
+            eprintln!("flashpan: waiting for standard input to end; if there is none, add `</dev/null`");
+        }
         io::stdin()
             .take(MAX_STDIN + 1)
             .read_to_string(&mut text)
@@ -45,9 +52,10 @@ fn call(url: &str, mut request: ExecuteRequest, passthrough: Option<Printer>) ->
         .content_type("application/json")
         .send(serde_json::to_vec(&request)?)
         .with_context(|| {
-            format!("no answer from {url}; start the server, or unset FLASHPAN_URL to run here")
+            format!("no answer from {url}; start the server, correct FLASHPAN_URL, or unset it to run here")
         })?;
     let status = response.status();
+    ensure!(status != 401, "the server answered {status}; set FLASHPAN_API_KEY to its key");
     let mut answer = response.into_body().into_with_config().limit(MAX_ANSWER).reader();
     if !status.is_success() {
         let refusal = serde_json::from_reader(&mut answer).map(|refusal: ErrorBody| refusal.message);

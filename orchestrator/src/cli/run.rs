@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail};
 use flashpan_protocol::{CHUNK, Stream};
 use tokio::sync::{mpsc, oneshot};
 
-use super::{announce, remote};
+use super::{announce, remote, warn_of_shortfall};
 use crate::api::wire::{ExecuteRequest, ExecuteResult};
 use crate::host::setting;
 use crate::language;
@@ -25,7 +25,7 @@ const MAX_CODE: u64 = 64 << 20;
 #[derive(Debug, clap::Args)]
 #[command(group = clap::ArgGroup::new("program").required(true))]
 pub struct Options {
-    /// The program; its extension gives the language
+    /// The program; its extension or `#!` line gives the language
     #[arg(group = "program")]
     file: Option<PathBuf>,
     /// The program's text
@@ -46,7 +46,10 @@ pub struct Options {
     /// Print the result as POST /execute would, instead of passing the output through
     #[arg(long)]
     json: bool,
-    /// The program's arguments
+    /// Arguments for FILE
+    #[arg(value_name = "ARGS", requires = "file")]
+    plain_args: Vec<String>,
+    /// Arguments that look like flags, or that go with --code
     #[arg(last = true)]
     args: Vec<String>,
     #[command(flatten, next_help_heading = "Limits")]
@@ -64,14 +67,12 @@ impl Options {
             None => self.code.unwrap_or_default(),
             Some(path) => {
                 let code = read_code(&path).with_context(|| format!("reading {}", path.display()))?;
-                if language.is_none() && path.extension().is_some() {
-                    let advice = || {
-                        format!(
-                            "{path:?} is in no known language; pass --language with {}",
-                            language::names()
-                        )
-                    };
-                    language = Some(language::of_file(&path).with_context(advice)?.into());
+                language = language.or_else(|| language::of_file(&path, &code).map(String::from));
+                if language.is_none() && (path.extension().is_some() || code.starts_with("#!")) {
+                    bail!(
+                        "{path:?} is in no known language; pass --language with one of {}",
+                        language::names()
+                    );
                 }
                 code
             }
@@ -79,7 +80,7 @@ impl Options {
         Ok(ExecuteRequest {
             code,
             language,
-            args: Some(self.args),
+            args: Some([self.plain_args, self.args].concat()),
             env: Some(self.env.into_iter().collect()),
             timeout: self.timeout,
             tier: self.tier,
@@ -137,8 +138,9 @@ async fn run_here(request: ExecuteRequest, passthrough: Option<Printer>) -> Resu
     let job = request.into_job()?;
     let tiers = Tiers::new(Cache::open()?)?;
     let choice = tiers.choose(named, None).await?;
-    if named.is_none() {
-        announce(&tiers, &choice);
+    match named {
+        None => announce(&tiers, &choice),
+        Some(_) => warn_of_shortfall(&tiers, &choice),
     }
     let engine = Engine::start(tiers, choice, &[], Capacity { pool: 0, running: 1, queued: 0 }).await?;
 

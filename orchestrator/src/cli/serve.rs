@@ -81,10 +81,11 @@ async fn start(options: Options) -> Result<(TcpListener, axum::Router, Option<te
         .with_context(|| format!("cannot listen on {}; change --listen", options.listen))?;
 
     let tiers = Tiers::new(Cache::open()?)?;
-    if let (true, Some(obstacle)) = (options.require_cgroup, tiers.cgroup_obstacle()) {
-        return Err(obstacle.clone()).context("--require-cgroup is set");
-    }
     let choice = tiers.choose(options.tier, home.strongest_tier()).await?;
+    let weakest = options.allow_tier.iter().copied().fold(choice.tier, Tier::min);
+    if let (true, Some(obstacle)) = (options.require_cgroup, tiers.shortfall(weakest)) {
+        return Err(obstacle).context("--require-cgroup is set");
+    }
     announce(&tiers, &choice);
     home.record_tier(choice.tier)?;
 

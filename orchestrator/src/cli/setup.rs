@@ -44,6 +44,9 @@ pub async fn setup(options: Options) -> Result<u8> {
     if options.firecracker_only {
         println!("{}", Release::get(&cache).await?.firecracker.display());
     } else if !options.build_only {
+        if let Ok(Some(verdict)) = probe::Verdict::open(&cache) {
+            verdict.record(None)?;
+        }
         let tiers = Tiers::new(cache)?;
         announce(&tiers, &tiers.choose(options.tier, None).await?);
     } else if options.tier.map_or_else(|| probe::check_host().is_ok(), |tier| tier == Tier::Vm) {

@@ -24,7 +24,7 @@ impl Cgroups {
         let claim = || Cgroups::claim_below(Group::own()?, name);
         claim().or_else(|error| if enter_scope(name) { claim() } else { Err(error) }).map_err(|error| {
             let cure =
-                "run Flashpan as root, or alone in a delegated cgroup (`Delegate=yes` in its systemd unit)";
+                "run Flashpan alone in a cgroup that it may write to (`Delegate=yes` in its systemd unit)";
             Obstacle::new(format!("no cgroup can be made here ({error:#})"), cure)
         })
     }
@@ -77,14 +77,28 @@ impl Drop for Lease {
     }
 }
 
-/// Asks systemd for a delegated scope. Only a login's or terminal's scope is left for it: leaving a
-/// service would escape the limits that the operator put on it.
+/// Asks systemd for a delegated scope beside the current one. Only a scope without limits, such as a
+/// login's or a terminal's, is left for it: leaving any other unit would escape the operator's limits.
 fn enter_scope(name: &str) -> bool {
     let membership = || std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let current = membership();
-    if !(current.starts_with("0::") && current.trim_end().ends_with(".scope")) {
+    let Some((parent, own)) = current.trim_end().strip_prefix("0::").and_then(|path| path.rsplit_once('/'))
+    else {
+        return false;
+    };
+    let is_limited = ["memory.max", "memory.high", "cpu.max"].iter().any(|file| {
+        std::fs::read_to_string(format!("/sys/fs/cgroup{parent}/{own}/{file}"))
+            .is_ok_and(|limit| !limit.starts_with("max"))
+    });
+    if is_limited || !own.ends_with(".scope") {
         return false;
     }
+    // A user's manager has slices of its own, all within the user's limits.
+    let slice = parent
+        .rsplit('/')
+        .next()
+        .filter(|slice| is_root() && slice.ends_with(".slice") && !parent.contains(".service"));
+    let slice = slice.unwrap_or(if is_root() { "system.slice" } else { "app.slice" });
     let unit = format!("{name}.scope");
     let granted = Command::new("busctl")
         .args([
@@ -94,8 +108,8 @@ fn enter_scope(name: &str) -> bool {
             "org.freedesktop.systemd1",
         ])
         .args(["/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager", "StartTransientUnit"])
-        .args(["ssa(sv)a(sa(sv))", &unit, "fail", "3", "PIDs", "au", "1", &std::process::id().to_string()])
-        .args(["Delegate", "b", "true", "CollectMode", "s", "inactive-or-failed", "0"])
+        .args(["ssa(sv)a(sa(sv))", &unit, "fail", "4", "PIDs", "au", "1", &std::process::id().to_string()])
+        .args(["Delegate", "b", "true", "Slice", "s", slice, "CollectMode", "s", "inactive-or-failed", "0"])
         .output()
         .is_ok_and(|output| output.status.success());
     // systemd answers before it moves the process.

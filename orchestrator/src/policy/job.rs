@@ -35,8 +35,10 @@ impl Job {
 
     pub fn with_command(mut self, args: Vec<String>, env: BTreeMap<String, String>) -> Result<Job, Invalid> {
         if let Some(name) = env.keys().find(|name| name.is_empty() || name.contains('=')) {
-            let message =
-                format!("{} is no name for a variable; a name is not empty and has no `=`", quote(name));
+            let message = format!(
+                "{} in `env` is no name for a variable; a name is not empty and has no `=`",
+                quote(name)
+            );
             return Err(Invalid::new("invalid_env", message));
         }
         let pairs: Vec<_> = env.iter().map(|(name, value)| format!("{name}={value}")).collect();
@@ -50,7 +52,8 @@ impl Job {
         if sizes.clone().any(|size| size > MAX_STRING)
             || sizes.map(|size| size + 9).sum::<usize>() > MAX_STRINGS
         {
-            let message = "`args` and `env` exceed 128 KiB for one or 192 KiB in all; use `stdin` or `files`";
+            let message =
+                "`args` and `env` must be under 128 KiB each and 192 KiB in all; use `stdin` or `files`";
             return Err(Invalid::new("invalid_field", message));
         }
         (self.args, self.env) = (args, env);
@@ -64,16 +67,16 @@ impl Job {
             return Err(Invalid::new("too_many_files", message));
         }
         for (text, content) in files {
-            let path = parse_path("path", &text)?;
+            let path = parse_path("files", &text)?;
             if path == self.language.file {
-                return Err(path_error("path", &text, "is where `code` is written; choose another name"));
+                return Err(path_error("files", &text, "is where `code` is written; choose another name"));
             } else if self.files.insert(path, content).is_some() {
-                return Err(path_error("path", &text, "is given twice; keep one"));
+                return Err(path_error("files", &text, "is given twice; keep one"));
             }
         }
         let is_file = |dir: &&str| WorkspacePath::new(dir).is_ok_and(|dir| self.files.contains_key(&dir));
         if let Some(dir) = self.files.keys().flat_map(WorkspacePath::parents).find(is_file) {
-            return Err(path_error("path", dir, "is both a file and a directory; rename one"));
+            return Err(path_error("files", dir, "is both a file and a directory; rename one"));
         }
         Ok(self)
     }
@@ -84,24 +87,32 @@ impl Job {
             return Err(Invalid::new("invalid_field", message));
         }
         for text in patterns {
-            let pattern = parse_path("pattern", text)?.as_str().to_owned();
+            let pattern = parse_path("collect", text.strip_suffix('/').unwrap_or(text))?.as_str().to_owned();
             if let Err(error) = glob::Pattern::new(&pattern) {
-                return Err(path_error("pattern", text, &format!("is no valid glob: {}", error.msg)));
+                return Err(path_error("collect", text, &format!("is no valid glob: {}", error.msg)));
             }
             self.patterns.push(pattern);
         }
         Ok(self)
     }
 
-    pub fn argv(&self) -> Vec<String> {
-        [&self.language.run[..], &self.args].concat()
+    /// `memory_mib` is what the program gets.
+    pub fn argv(&self, memory_mib: u32) -> Vec<String> {
+        // A runtime needs some of each for itself.
+        let (heap_mib, stack_kib) = (memory_mib - (memory_mib / 4).min(96), self.limits.stack_mib * 896);
+        let fill = |word: &String| {
+            word.replace("{heap_mib}", &heap_mib.to_string()).replace("{stack_kib}", &stack_kib.to_string())
+        };
+        self.language.run.iter().map(fill).chain(self.args.iter().cloned()).collect()
     }
 
-    /// The caller's variables, over those that size numerical libraries' thread pools to the sandbox.
+    /// The caller's variables, over those that size pools of threads and processes to the sandbox.
     pub fn env(&self) -> BTreeMap<String, String> {
-        let threads = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"];
-        let threads = threads.map(|name| (name.to_owned(), self.limits.cpus.ceil().to_string()));
-        threads.into_iter().chain(self.env.clone()).collect()
+        let mut names = vec!["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"];
+        // The image sets this one to 1; setting it here costs the preloaded interpreter.
+        names.extend((self.limits.cpus > 1.0).then_some("PYTHON_CPU_COUNT"));
+        let counts = names.into_iter().map(|name| (name.to_owned(), self.limits.cpus.ceil().to_string()));
+        counts.chain(self.env.clone()).collect()
     }
 
     pub fn files(&self) -> &BTreeMap<WorkspacePath, Vec<u8>> {
@@ -113,10 +124,10 @@ impl Job {
     }
 }
 
-fn parse_path(what: &str, text: &str) -> Result<WorkspacePath, Invalid> {
-    WorkspacePath::new(text).map_err(|error| path_error(what, text, &error.to_string()))
+fn parse_path(field: &str, text: &str) -> Result<WorkspacePath, Invalid> {
+    WorkspacePath::new(text).map_err(|error| path_error(field, text, &error.to_string()))
 }
 
-fn path_error(what: &str, text: &str, problem: &str) -> Invalid {
-    Invalid::new("invalid_path", format!("the {what} {} {problem}", quote(text)))
+fn path_error(field: &str, text: &str, problem: &str) -> Invalid {
+    Invalid::new("invalid_path", format!("{} in `{field}` {problem}", quote(text)))
 }

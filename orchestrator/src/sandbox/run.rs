@@ -98,7 +98,8 @@ impl Lease {
     async fn start(&self, job: &Job, limits: GuestLimits, input: Input) -> Result<(Channel, Option<Input>)> {
         let mut writes = Vec::new();
         for (path, content) in job.files() {
-            let mut write = self.sandbox.agent.open(Request::Write { path: path.clone() });
+            let executable = content.starts_with(b"#!") || content.starts_with(b"\x7fELF");
+            let mut write = self.sandbox.agent.open(Request::Write { path: path.clone(), executable });
             let data = write.input();
             tokio::select! {
                 biased;
@@ -109,7 +110,13 @@ impl Lease {
             writes.push(write);
         }
         let (timeout, cpu_time) = (job.limits.timeout, job.limits.cpu_time);
-        let run = Run { argv: job.argv(), env: job.env(), timeout, cpu_time, limits };
+        let run = Run {
+            argv: job.argv(self.sandbox.program_memory_mib(&job.limits)),
+            env: job.env(),
+            timeout,
+            cpu_time,
+            limits,
+        };
         let mut program = self.sandbox.agent.open(Request::Run(run));
         let input = match input {
             Input::Whole(bytes) if bytes.is_empty() => {

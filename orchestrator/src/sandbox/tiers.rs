@@ -11,7 +11,7 @@ use crate::policy::{Limits, Tier};
 use crate::store::cache::Cache;
 use crate::store::run_dir::RunDir;
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Tiers {
     cache: Cache,
     run_dir: Arc<RunDir>,
@@ -37,9 +37,16 @@ impl Tiers {
         Ok(Tiers { run_dir: Arc::new(RunDir::create(&cache)?), cache })
     }
 
-    /// Why there are no cgroups, if there are none.
-    pub fn cgroup_obstacle(&self) -> Option<&Obstacle> {
-        self.run_dir.cgroups.as_ref().err()
+    /// What `tier` cannot enforce on this host, if anything.
+    pub fn shortfall(&self, tier: Tier) -> Option<Obstacle> {
+        match &self.run_dir.cgroups {
+            Err(obstacle) => Some(obstacle.clone()),
+            Ok(cgroups) if cgroups.top.limits_cpu() || tier == Tier::Vm => None,
+            Ok(_) => Some(Obstacle::new(
+                "the cpu cgroup controller is missing, so a program may use every CPU",
+                "delegate it to Flashpan (`Delegate=cpu memory pids` in its systemd unit or in user@.service)",
+            )),
+        }
     }
 
     /// The `named` tier, or else the strongest that works, provided that it is at least `floor`.

@@ -129,14 +129,17 @@ impl Cache {
 
     /// Removes the least recently used entries that are not in use, down to both bounds.
     pub fn trim(&self, kind: &str, max_entries: usize, max_bytes: u64) -> Result<()> {
-        let mut bytes = 0;
-        for (index, key) in self.keys(kind)?.iter().enumerate() {
-            let files = fs::read_dir(self.root.join(kind).join(key));
-            let unfinished = files.is_err();
-            let files = files.into_iter().flatten().flatten().filter_map(|file| file.metadata().ok());
-            bytes += files.map(|file| file.blocks() * 512).sum::<u64>();
-            if unfinished || index >= max_entries || bytes > max_bytes {
-                self.remove(kind, key)?;
+        let (mut entries, mut bytes) = (0, 0);
+        for key in self.keys(kind)? {
+            let size = fs::read_dir(self.root.join(kind).join(&key)).map(|files| {
+                files.flatten().filter_map(|file| Some(file.metadata().ok()?.blocks() * 512)).sum::<u64>()
+            });
+            match size {
+                // One that is too large by itself does not push out the rest.
+                Ok(size) if entries < max_entries && bytes + size <= max_bytes => {
+                    (entries, bytes) = (entries + 1, bytes + size);
+                }
+                _ => drop(self.remove(kind, &key)?),
             }
         }
         Ok(())

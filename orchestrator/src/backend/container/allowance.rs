@@ -2,7 +2,7 @@
 //!
 //! Scratch space is a tmpfs, the only file system that an unprivileged user can size, and the kernel charges
 //! its pages to the writer's cgroup. So the cgroup's limit follows the files up and down. It never passes
-//! the memory and disk limits together.
+//! the memory and disk limits together by more than the files' inodes.
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -17,26 +17,33 @@ const INTERVAL: Duration = Duration::from_millis(4);
 /// comes late.
 const LEAD: u64 = 64;
 
+/// What the kernel keeps for a file with a long name, besides its content.
+const INODE_BYTES: u64 = 1536;
+
 /// Returns when the program holds more than it may, which on v1 the kernel does not kill it for.
 pub async fn follow(group: &Group, scratch: BorrowedFd<'_>, memory: u64, disk: u64) -> Result<()> {
-    let used =
-        || rustix::fs::fstatvfs(scratch).map(|space| (space.f_blocks - space.f_bfree) * space.f_frsize);
-    let (mut before, mut lead, mut gauges) = (used()?, 0, None);
+    let used = || -> Result<(u64, u64)> {
+        let space = rustix::fs::fstatvfs(scratch)?;
+        Ok(((space.f_blocks - space.f_bfree) * space.f_frsize, (space.f_files - space.f_ffree) * INODE_BYTES))
+    };
+    let (mut before, mut lead, mut gauges) = (used().map(|(content, inodes)| content + inodes)?, 0, None);
     loop {
         tokio::time::sleep(INTERVAL).await;
-        let now = used()?;
-        if now == before && lead == 0 {
+        let (mut content, inodes) = used()?;
+        if content + inodes == before && lead == 0 {
             continue;
         }
-        lead = next_lead(lead, now.saturating_sub(before));
-        before = now;
-        let gauges = match &mut gauges {
-            Some(gauges) => gauges,
-            empty => empty.insert(group.gauges()?),
-        };
-        // The caller's own files were written by the agent, and are not charged here.
-        let charged = if lead == 0 { now.min(gauges.shared_bytes()?) } else { now };
-        match group.set_memory(memory + disk.min(charged + lead)) {
+        lead = next_lead(lead, (content + inodes).saturating_sub(before));
+        before = content + inodes;
+        if lead == 0 {
+            // The caller's own files were written by the agent, and are not charged here.
+            let gauges = match &mut gauges {
+                Some(gauges) => gauges,
+                empty => empty.insert(group.gauges()?),
+            };
+            content = content.min(gauges.shared_bytes()?);
+        }
+        match group.set_memory(memory + inodes + disk.min(content + lead)) {
             Err(error) if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::ResourceBusy) => {
                 return Ok(());
             }

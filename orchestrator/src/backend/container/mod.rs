@@ -106,8 +106,12 @@ impl Container {
         controls
     }
 
+    pub fn default_memory_mib(&self) -> u32 {
+        self.backend.image.memory_mib
+    }
+
     pub fn limit(&self, limits: &Limits) -> Result<GuestLimits> {
-        let guest = limits.for_guest(Some(self.backend.image.memory_mib));
+        let guest = limits.for_guest(Some(self.default_memory_mib()));
         if let (Some(Lease(group)), Some(memory)) = (&self.cgroup, guest.memory_bytes) {
             group.set_memory(memory)?;
             group.set_processes(guest.processes)?;

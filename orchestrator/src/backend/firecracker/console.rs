@@ -42,7 +42,11 @@ impl Console {
     }
 
     pub fn last_lines(&self) -> String {
-        last_lines(self.0.lock().unwrap_or_else(PoisonError::into_inner).make_contiguous(), SHOWN_LINES)
+        let mut kept = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let text = String::from_utf8_lossy(kept.make_contiguous());
+        // The dump that follows a panic would push out its reason.
+        let panic_end = text.find("Kernel panic").and_then(|start| Some(start + text[start..].find('\n')?));
+        last_lines(text[..panic_end.unwrap_or(text.len())].as_bytes(), SHOWN_LINES)
     }
 }
 

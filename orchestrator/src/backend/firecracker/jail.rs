@@ -53,6 +53,7 @@ pub struct Jail {
     pub cgroup: Option<Lease>,
     /// Present under the real jailer.
     pub jailer: Option<Jailed>,
+    pub shape: Shape,
     /// Firecracker is known to carry its seccomp filters.
     pub filtered: bool,
     _run_dir: Arc<RunDir>,
@@ -92,6 +93,7 @@ impl Plan {
                 _dir: dir,
                 cgroup,
                 jailer,
+                shape: self.shape,
                 filtered: self.release.is_official,
                 _run_dir: self.run_dir,
             },

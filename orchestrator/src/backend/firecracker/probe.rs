@@ -4,6 +4,7 @@
 use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::Result;
 
@@ -11,6 +12,8 @@ use super::release::Release;
 use crate::host::{Obstacle, setup_host_cure};
 use crate::image::kernel;
 use crate::store::cache::{self, Cache};
+
+const LIFETIME: Duration = Duration::from_secs(3600);
 
 pub fn check_host() -> Result<(), Obstacle> {
     if Path::new("/sys/module/kvm_pvm").exists() && kernel::supplied().is_none() {
@@ -33,8 +36,8 @@ pub fn check_host() -> Result<(), Obstacle> {
     })
 }
 
-/// The memory of a boot that failed, so that choosing a tier does not wait for it again. It holds until
-/// the host restarts, or Firecracker or the kernel changes.
+/// The memory of a boot that failed, so that choosing a tier does not wait for it again. It holds for an
+/// hour, or until Firecracker or the kernel changes.
 #[derive(Debug)]
 pub struct Verdict(PathBuf);
 
@@ -42,13 +45,17 @@ impl Verdict {
     /// `None` while there is no Firecracker to have failed.
     pub fn open(cache: &Cache) -> Result<Option<Verdict>> {
         let Some(release) = Release::find(cache)? else { return Ok(None) };
-        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
-        let key = cache::key(&[&boot, &cache::identity(&release.firecracker)?, &kernel::key()?]);
+        let key = cache::key(&[
+            &rustix::system::uname().nodename().to_string_lossy(),
+            &cache::identity(&release.firecracker)?,
+            &kernel::key()?,
+        ]);
         Ok(Some(Verdict(cache.shelf("verdicts")?.join(key))))
     }
 
     pub fn failure(&self) -> Option<Obstacle> {
-        let cause = fs::read_to_string(&self.0).ok()?;
+        let age = fs::metadata(&self.0).ok()?.modified().ok()?.elapsed().ok()?;
+        let cause = fs::read_to_string(&self.0).ok().filter(|_| age < LIFETIME)?;
         Some(Obstacle::new(
             format!("earlier, {cause}"),
             "run `flashpan doctor`, which tries again and shows more",
@@ -56,8 +63,10 @@ impl Verdict {
     }
 
     pub fn record(&self, failure: Option<&anyhow::Error>) -> Result<()> {
-        match failure.map(|error| format!("{error:#}")) {
-            Some(text) => fs::write(&self.0, text.split("; its console").next().unwrap_or_default())?,
+        // Any other failure is quick to find again, and may have been cured since.
+        let text = failure.map(|error| format!("{error:#}")).unwrap_or_default();
+        match text.split_once("; its console") {
+            Some((cause, _)) => fs::write(&self.0, cause)?,
             None if self.0.exists() => fs::remove_file(&self.0)?,
             None => {}
         }

@@ -26,6 +26,10 @@ impl Shape {
         }
     }
 
+    pub fn spare_mib(self) -> u32 {
+        self.memory_mib - OVERHEAD_MIB
+    }
+
     pub fn memory_bytes(self) -> u64 {
         u64::from(self.memory_mib) << 20
     }

@@ -96,6 +96,10 @@ impl Vmm {
         }
     }
 
+    pub fn shape(&self) -> Shape {
+        self.jail.shape
+    }
+
     pub fn enforced(&self) -> Vec<&'static str> {
         let mut controls = vec!["kvm", if self.jail.jailer.is_some() { "jailer" } else { "rootless_jail" }];
         controls.extend(self.jail.filtered.then_some("vmm_seccomp"));
