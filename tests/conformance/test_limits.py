@@ -20,7 +20,7 @@ STRIKES = {
     "process_limit": (FORKS, {"limits": {"processes": 6}}),
     "memory_limit": (HOG, {"limits": {"memory_mib": 24}}),
     "disk_limit": (FILLER, {"limits": {"disk_mib": 8}}),
-    "timeout": (SPIN.format(SCALE / 5 + 0.5), {"timeout": SCALE / 5}),
+    "timeout": (SPIN.format(SCALE * 0.6 + 0.5), {"timeout": SCALE * 0.6}),
 }
 
 

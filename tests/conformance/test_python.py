@@ -58,8 +58,12 @@ def observe(result):
     return {key: result[key] for key in ("status", "exit_code", "signal", "stdout", "stderr", "files")}
 
 
+# The rest concern CPython alone.
+MARKS = {"identity": pytest.mark.core, "traceback": (), "unclosed files": (), "fork": ()}
+
+
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.core] * (name == "identity")) for name in PROGRAMS]
+    "name", [pytest.param(name, marks=MARKS.get(name, pytest.mark.native)) for name in PROGRAMS]
 )
 def test_a_fork_behaves_as_a_cold_interpreter(server, name):
     fields = {"args": ["a b", ""], "env": {"A": "1"}, "stdin": "in", "collect": ["*.txt"]}

@@ -4,6 +4,7 @@ use std::io;
 use std::process::{Child, Command, ExitStatus};
 
 use flashpan_confine::tube::Tube;
+use rustix::process::{Pid, Signal};
 
 /// Dropping it ends the process and waits until it has gone.
 #[derive(Debug)]
@@ -38,9 +39,12 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        // Either call fails only if the process has been reaped already.
+        // These calls fail only if the process has been reaped already.
         if self.tube.take().is_none() {
             let _ = self.child.kill();
+        } else if self.status().is_none() {
+            // A helper that someone has stopped would never see its tube close.
+            let _ = rustix::process::kill_process(Pid::from_child(&self.child), Signal::CONT);
         }
         let _ = self.child.wait();
     }

@@ -1,0 +1,58 @@
+//! The protocol's promises that no route uses, checked against the real agent in a real container.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use flashpan::backend::agent::{Channel, Event};
+use flashpan::backend::{Backend, Sandbox};
+use flashpan::policy::{Limits, Tier};
+use flashpan::store::cache::Cache;
+use flashpan::store::run_dir::RunDir;
+use flashpan_protocol::{Ending, Reply, Request, Run};
+
+async fn start(backend: &Backend, script: &str) -> Result<(Sandbox, Channel)> {
+    let sandbox = backend.create(&Limits::default()).await?;
+    let mut channel = sandbox.agent.open(Request::Run(Run {
+        argv: ["bash", "-c", script].map(String::from).into(),
+        env: Default::default(),
+        timeout: Duration::from_secs(60),
+        cpu_time: Duration::from_secs(60),
+        limits: sandbox.limit(&Limits::default())?,
+    }));
+    channel.expect(&Reply::Started).await?;
+    Ok((sandbox, channel))
+}
+
+async fn finish(mut channel: Channel) -> Result<(Vec<u8>, Ending)> {
+    let mut output = Vec::new();
+    loop {
+        match channel.next().await? {
+            Event::Data(_, bytes) => output.extend(bytes),
+            Event::Reply(Reply::Exited(exit)) => return Ok((output, exit.ending)),
+            Event::Reply(other) => bail!("unexpected {other:?}"),
+        }
+    }
+}
+
+/// One test, because a process claims one cgroup.
+#[tokio::test]
+async fn programs_outlive_their_channels_and_stall_no_others() -> Result<()> {
+    let cache = Cache::open()?;
+    let backend = Backend::open(Tier::Container, &cache, Arc::new(RunDir::create(&cache)?)).await?;
+
+    let (sandbox, channel) = start(&backend, "read -r word; echo $word; exit 3").await?;
+    drop(channel);
+    let mut channel = sandbox.agent.open(Request::Attach);
+    channel.expect(&Reply::Started).await?;
+    channel.input().send(b"again\n").await?;
+    assert_eq!(finish(channel).await?, (b"again\n".to_vec(), Ending::Code(3)));
+
+    let (sandbox, unread) = start(&backend, "head -c 5000000 /dev/zero").await?;
+    for _ in 0..20 {
+        tokio::time::sleep(Duration::from_millis(10)).await;
+        sandbox.agent.greet().await?;
+    }
+    assert_eq!(finish(unread).await?, (vec![0; 5_000_000], Ending::Code(0)));
+    Ok(())
+}
