@@ -14,24 +14,6 @@ rm -f /usr/lib/python3*/EXTERNALLY-MANAGED
 git config --system user.name user
 git config --system user.email user@sandbox
 
-# Node queues what a full pipe cannot take, loses the queue at exit, and lets it grow without bound.
-mkdir -p /usr/local/lib/flashpan
-cat >/usr/local/lib/flashpan/blocking-output.js <<'END'
-for (const name of ['stdout', 'stderr']) {
-  const original = Object.getOwnPropertyDescriptor(process, name);
-  if (!original.get || !original.configurable) continue;
-  Object.defineProperty(process, name, {
-    ...original,
-    get() {
-      const stream = original.get.call(process);
-      stream._handle?.setBlocking?.(true);
-      Object.defineProperty(process, name, original);
-      return stream;
-    },
-  });
-}
-END
-
 # These came from the host that is building the image.
 rm -f /etc/hostname /etc/resolv.conf /etc/apt/apt.conf.d/99mmdebstrap
 sed -i 's/ \[signed-by=[^]]*\]//' /etc/apt/sources.list

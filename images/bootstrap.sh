@@ -13,3 +13,6 @@ mmdebstrap --mode=unshare --variant=apt --include="$2" \
     --extract-hook='for d in null zero urandom; do touch "$1/dev/$d"; mount --bind "/dev/$d" "$1/dev/$d"; done' \
     --customize-hook='chroot "$1" /bin/sh <finish.sh' \
     "$1" tree ${FLASHPAN_DEBIAN_MIRROR:+"$FLASHPAN_DEBIAN_MIRROR"}
+
+# Receipts name the image by this.
+tar --create --sort=name --numeric-owner --mtime=@0 --directory=tree . | sha256sum | cut -d' ' -f1 >digest

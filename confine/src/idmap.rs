@@ -12,8 +12,8 @@ pub const RANGE: u32 = 65536;
 /// Where root's containers get their ids: above the ranges that `useradd` and systemd hand out.
 const ROOT_BASE: u32 = 1_900_000_000;
 
-/// Where jailed microVMs get theirs, one each.
-pub const VM_BASE: u32 = ROOT_BASE + 2 * RANGE;
+/// Where jailed microVMs and confined processes get theirs, one each.
+pub const LEASED_BASE: u32 = ROOT_BASE + 2 * RANGE;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum IdMap {

@@ -3,10 +3,12 @@
 #![allow(unsafe_code)]
 
 pub mod cgroup;
-pub mod device;
+pub mod entropy;
 pub mod idmap;
+pub mod landlock;
 pub mod mount;
 pub mod namespace;
+pub mod net;
 pub mod process;
 pub mod seccomp;
 pub mod tube;

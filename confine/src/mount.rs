@@ -37,14 +37,24 @@ pub fn bind_tree(source: &str, target: &str) -> Result<()> {
         .with_context(|| format!("binding {source} to {target}"))
 }
 
+/// Makes `path` a mount of its own, with the mounts below it, so that it can be given other flags.
+pub fn set_apart(path: &Path) -> Result<()> {
+    rustix::mount::mount_bind_recursive(path, path).with_context(|| format!("binding {}", path.display()))
+}
+
 pub fn make_read_only(target: impl AsRef<Path>) -> Result<()> {
-    let target = target.as_ref();
-    let context = || format!("making {} read-only", target.display());
+    restrict(target.as_ref(), MountFlags::RDONLY)
+}
+
+/// Adds `RDONLY` or `NOEXEC` to the mount at `target`.
+pub fn restrict(target: &Path, more: MountFlags) -> Result<()> {
+    let context = || format!("restricting the mount at {}", target.display());
     // A user namespace may not clear the flags that a mount came with.
     let current = rustix::fs::statvfs(target).with_context(context)?.f_flag;
-    let mut flags = MountFlags::BIND | MountFlags::RDONLY | INERT;
+    let mut flags = MountFlags::BIND | INERT;
     flags.set(MountFlags::NOEXEC, current.contains(StatVfsMountFlags::NOEXEC));
-    rustix::mount::mount_remount(target, flags, "").with_context(context)
+    flags.set(MountFlags::RDONLY, current.contains(StatVfsMountFlags::RDONLY));
+    rustix::mount::mount_remount(target, flags | more, "").with_context(context)
 }
 
 /// Stops this namespace's mounts from reaching its parent's, and the reverse.

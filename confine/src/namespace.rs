@@ -1,12 +1,13 @@
 //! Making namespaces, and the processes that live in them.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Gid, Pid, PidfdFlags, Signal, Uid, WaitOptions};
 pub use rustix::thread::UnshareFlags as Namespaces;
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use crate::check;
 use crate::tube::Tube;
@@ -43,6 +44,20 @@ pub fn enter_mapped(parent: &Tube, others: Namespaces) -> Result<()> {
     entered.context("making a user namespace")?;
     parent.receive::<()>().context("waiting for the id maps")?;
     Ok(())
+}
+
+/// Enters a network namespace, with every capability over it. The caller must be root or own it.
+pub fn enter_network(namespace: &OwnedFd) -> Result<()> {
+    const NS_GET_USERNS: libc::Ioctl = 0xb701;
+    if !rustix::process::geteuid().is_root() {
+        // SAFETY: the request takes no argument, and returns a new descriptor that nothing else owns.
+        let owner =
+            unsafe { OwnedFd::from_raw_fd(check(libc::ioctl(namespace.as_raw_fd(), NS_GET_USERNS))?) };
+        move_into_link_name_space(owner.as_fd(), Some(LinkNameSpaceType::User))
+            .context("entering the user namespace")?;
+    }
+    move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))
+        .context("entering the network namespace")
 }
 
 /// Takes the ids that the user namespace calls `id`.

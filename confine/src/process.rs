@@ -1,5 +1,6 @@
 //! Starting children with fewer rights, and hearing of their end.
 
+use std::ffi::CString;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
@@ -7,11 +8,14 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
 use std::time::Duration;
 
+use rustix::fs::{Mode, OFlags};
 use rustix::process::{Gid, Resource, Rlimit, Uid};
 use rustix::thread::{CapabilitySet, CapabilitySets};
 
-use crate::check;
-use crate::namespace::{Namespaces, unshare};
+use crate::namespace::{Namespaces, fork_into, unshare};
+use crate::seccomp::Filter;
+use crate::tube::Tube;
+use crate::{check, landlock};
 
 /// What a child does to itself between `fork` and `exec`, in the order of these fields.
 #[derive(Debug, Default)]
@@ -21,18 +25,41 @@ pub struct Confinement {
     pub namespaces: Option<Namespaces>,
     /// Soft and hard values.
     pub rlimits: Vec<(Resource, u64, u64)>,
+    /// A security module's file in `/proc`, and what to write to it.
+    pub label: Option<(CString, String)>,
     /// Become this uid and gid, with no capabilities and no way to gain any.
     pub user: Option<u32>,
+    pub landlock: Option<OwnedFd>,
+    pub filter: Option<Filter>,
 }
 
 impl Confinement {
     /// The child also leads a new session, out of reach of the terminal's signals.
     pub fn apply_to(self, command: &mut Command) {
         // SAFETY: `enter` makes only system calls: it takes no lock and allocates nothing.
-        unsafe { command.pre_exec(move || self.enter()) };
+        unsafe { command.pre_exec(move || self.enter().map(drop)) };
     }
 
-    fn enter(&self) -> io::Result<()> {
+    /// For a filter that listens, which may hold back the `exec` that `Command::spawn` would wait for.
+    /// Returns the child's pid and the listener's descriptor. Fails if the caller has threads.
+    pub fn spawn_watched(self, mut command: Command) -> io::Result<(u32, OwnedFd)> {
+        let (ours, theirs) = Tube::pair()?;
+        let Some(child) = fork_into(Namespaces::empty())? else {
+            let report = move || {
+                let listener = self.enter()?.ok_or(io::ErrorKind::InvalidInput)?;
+                theirs.send(&(), &[listener.as_fd()])
+            };
+            // SAFETY: `exec` runs this in the present process, which has one thread.
+            let error = unsafe { command.pre_exec(report) }.exec();
+            eprintln!("flashpan: {}: {error}", command.get_program().display());
+            exit_forked(126)
+        };
+        drop((theirs, command));
+        let listener = ours.receive::<()>()?.1.pop().ok_or(io::ErrorKind::InvalidData)?;
+        Ok((child.as_raw_pid().unsigned_abs(), listener))
+    }
+
+    fn enter(&self) -> io::Result<Option<OwnedFd>> {
         set_signal_mask(libc::SIG_SETMASK, None)?;
         rustix::process::setsid()?;
         // Whatever started Flashpan may have left it descriptors, and none may reach a sandbox.
@@ -47,7 +74,16 @@ impl Confinement {
         for &(resource, soft, hard) in &self.rlimits {
             rustix::process::setrlimit(resource, Rlimit { current: Some(soft), maximum: Some(hard) })?;
         }
-        self.user.map_or(Ok(()), drop_privileges)
+        if let Some((file, request)) = &self.label {
+            let file = rustix::fs::open(file.as_c_str(), OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
+            rustix::io::write(file, request.as_bytes())?;
+        }
+        self.user.map_or(Ok(()), drop_privileges)?;
+        if let Some(ruleset) = &self.landlock {
+            rustix::thread::set_no_new_privs(true)?;
+            landlock::enter(ruleset)?;
+        }
+        self.filter.as_ref().map_or(Ok(None), Filter::install)
     }
 }
 

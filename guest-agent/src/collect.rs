@@ -1,14 +1,16 @@
-//! Sending back the workspace files that match a caller's patterns.
+//! Sending files back, and finding those in the workspace that match a caller's patterns.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{Read, Take};
+use std::os::fd::AsRawFd;
 use std::path::Path;
 
 use anyhow::Result;
 use flashpan_protocol::{CHUNK, Collect, Frame, MAX_PATH, Reply, Stream, WorkspacePath};
 use glob::{MatchOptions, Pattern};
 use rustix::fs::{Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
 
 use crate::link::Link;
 
@@ -18,12 +20,23 @@ const MAX_ENTRIES: usize = 200_000;
 #[derive(Debug)]
 pub struct Collection {
     root: File,
-    waiting: std::vec::IntoIter<(WorkspacePath, u64)>,
+    waiting: std::vec::IntoIter<Item>,
     sending: Option<Take<File>>,
     truncated: bool,
 }
 
+#[derive(Debug)]
+pub struct Item {
+    pub heading: Reply,
+    /// The file that follows it, by its name below the root, and its size.
+    pub content: Option<(String, u64)>,
+}
+
 impl Collection {
+    pub fn new(root: File, items: Vec<Item>, truncated: bool) -> Collection {
+        Collection { root, waiting: items.into_iter(), sending: None, truncated }
+    }
+
     pub fn find(dir: &Path, request: &Collect) -> Result<Collection> {
         let patterns: Vec<_> =
             request.patterns.iter().map(|text| Pattern::new(text)).collect::<Result<_, _>>()?;
@@ -39,12 +52,12 @@ impl Collection {
             match WorkspacePath::new(&name) {
                 Ok(path) if size <= room && chosen.len() < request.max_files => {
                     room -= size;
-                    chosen.push((path, size));
+                    chosen.push(Item { heading: Reply::File { path }, content: Some((name, size)) });
                 }
                 _ => truncated = true,
             }
         }
-        Ok(Collection { root, waiting: chosen.into_iter(), sending: None, truncated })
+        Ok(Collection::new(root, chosen, truncated))
     }
 
     /// Sends as much as the channel has room for. Returns whether all has gone.
@@ -56,11 +69,15 @@ impl Collection {
                     0 => self.sending = None,
                     _ => link.send(channel, &Frame::Data(Stream::Main, bytes)),
                 }
-            } else if let Some((path, size)) = self.waiting.next() {
-                if let Some((file, _)) = open_regular(&self.root, path.as_str()) {
+            } else if let Some(Item { heading, content }) = self.waiting.next() {
+                if let Some((name, size)) = content {
+                    let Some((file, _)) = open_regular(&self.root, &name) else {
+                        self.truncated = true;
+                        continue;
+                    };
                     self.sending = Some(file.take(size));
-                    link.reply(channel, Reply::File { path });
                 }
+                link.reply(channel, heading);
             } else {
                 link.reply(channel, Reply::Collected { truncated: self.truncated });
                 return Ok(true);
@@ -116,7 +133,15 @@ impl Search {
 fn open_regular(root: &File, name: &str) -> Option<(File, u64)> {
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC | OFlags::NOCTTY;
     let within = ResolveFlags::BENEATH | ResolveFlags::NO_MAGICLINKS;
-    let file = File::from(rustix::fs::openat2(root, name, flags, Mode::empty(), within).ok()?);
+    let file = File::from(match rustix::fs::openat2(root, name, flags, Mode::empty(), within) {
+        // gVisor lacks the call. There the whole file system is the sandbox's, and no process is left to race.
+        Err(Errno::NOSYS) => {
+            let root = fs::read_link(format!("/proc/self/fd/{}", root.as_raw_fd())).ok()?;
+            let path = root.join(name).canonicalize().ok().filter(|path| path.starts_with(root))?;
+            rustix::fs::open(path, flags, Mode::empty()).ok()?
+        }
+        opened => opened.ok()?,
+    });
     let size = file.metadata().ok().filter(fs::Metadata::is_file)?.len();
     Some((file, size))
 }
@@ -130,7 +155,7 @@ mod tests {
     fn find(dir: &Path, pattern: &str, max_bytes: u64) -> (Vec<String>, bool) {
         let request = Collect { patterns: vec![pattern.into()], max_files: 10, max_bytes };
         let found = Collection::find(dir, &request).unwrap();
-        (found.waiting.map(|(path, _)| path.as_str().to_owned()).collect(), found.truncated)
+        (found.waiting.map(|item| item.content.unwrap().0).collect(), found.truncated)
     }
 
     #[test]

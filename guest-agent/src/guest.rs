@@ -1,36 +1,51 @@
-//! What a wall hands to the server: all that differs between a microVM and a container.
+//! What a wall hands to the server: all that differs from one tier to another.
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use flashpan_confine::cgroup::Gauges;
 use flashpan_confine::namespace::Namespaces;
 use flashpan_confine::process::{Reaped, Reaper};
-use flashpan_protocol::{GuestConfig, GuestLimits};
+use flashpan_protocol::{GuestConfig, GuestLimits, GuestPath, USER_ID};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal};
 
 use crate::program::python::Worker;
-use crate::root;
 use crate::scratch::Scratch;
+use crate::wall::process::Host;
 use crate::wall::vm::Machine;
+use crate::{offspring, root};
 
 #[derive(Debug)]
 pub struct Guest {
     pub config: GuestConfig,
+    pub wall: Wall,
     /// Programs go in it; the agent stays out, so that it answers whatever they use up.
     pub cgroup: Option<Cgroup>,
     /// Absent in a microVM that has not been woken.
     pub scratch: Option<Scratch>,
-    pub machine: Option<Machine>,
     pub worker: Option<Worker>,
-    /// The agent has the program's uid, and so counts towards its `RLIMIT_NPROC`.
-    pub shares_uid: bool,
     io_counters: Option<File>,
+}
+
+#[derive(Debug)]
+pub enum Wall {
+    Container {
+        /// The agent has the program's uid, and so counts towards its `RLIMIT_NPROC`.
+        shares_uid: bool,
+        /// The agent runs under the default filter, which programs inherit.
+        filtered: bool,
+    },
+    Oci {
+        can_listen: bool,
+    },
+    Vm(Machine),
+    Host(Host),
 }
 
 #[derive(Debug)]
@@ -39,11 +54,21 @@ pub struct Cgroup {
     pub entrances: Vec<OwnedFd>,
 }
 
+/// The policy does not fit what is in the sandbox, which is the caller's to mend.
+#[derive(Debug)]
+pub struct Misfit(pub String);
+
+impl std::fmt::Display for Misfit {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str(&self.0)
+    }
+}
+
 impl Guest {
-    pub fn new(config: GuestConfig, cgroup: Option<Cgroup>) -> Guest {
+    pub fn new(config: GuestConfig, wall: Wall, cgroup: Option<Cgroup>) -> Guest {
         // Opened now because a process that cannot be dumped cannot open it.
         let io_counters = File::open("/proc/self/io").ok();
-        Guest { config, cgroup, scratch: None, machine: None, worker: None, shares_uid: false, io_counters }
+        Guest { config, wall, cgroup, scratch: None, worker: None, io_counters }
     }
 
     pub fn scratch(&self) -> Result<&Scratch> {
@@ -54,24 +79,50 @@ impl Guest {
         self.cgroup.as_ref().map_or(&[], |cgroup| &cgroup.entrances)
     }
 
+    /// The directory that guest paths start from.
+    pub fn root(&self) -> &Path {
+        match &self.wall {
+            Wall::Host(host) => &host.dir,
+            _ => Path::new("/"),
+        }
+    }
+
+    pub fn locate(&self, path: &GuestPath) -> PathBuf {
+        self.root().join(&path.as_str()[1..])
+    }
+
+    /// Who programs run as, unless that is the agent's own user.
+    pub fn user(&self) -> Option<u32> {
+        match &self.wall {
+            Wall::Host(host) => host.user,
+            _ => Some(USER_ID),
+        }
+    }
+
     pub fn memory_limit(&self, limits: &GuestLimits) -> u64 {
-        limits.memory_bytes.or(self.machine.as_ref().map(|machine| machine.spare_memory)).unwrap_or(u64::MAX)
+        match &self.wall {
+            Wall::Vm(machine) => limits.memory_bytes.unwrap_or(machine.spare_memory),
+            _ => limits.memory_bytes.unwrap_or(u64::MAX),
+        }
     }
 
     pub fn limit(&self, limits: &GuestLimits) -> Result<()> {
         self.scratch()?.limit(limits.disk_bytes)?;
-        match &self.machine {
-            Some(machine) => machine.limit(limits),
-            None => root::show_cpus(limits.cpus),
+        match &self.wall {
+            Wall::Vm(machine) => machine.limit(limits),
+            Wall::Container { .. } => root::show_cpus(limits.cpus),
+            Wall::Oci { .. } | Wall::Host(_) => Ok(()),
         }
     }
 
-    /// Kills every process of the program at once, so that none can fork or move out of the way.
+    /// Kills every process of the program at once, so that none can fork or move out of the way. On the
+    /// host, where nothing can do that, it kills the first process at least.
     pub fn kill_all(&self) -> Result<()> {
-        if let Some(machine) = &self.machine {
-            return machine.group.kill();
+        match &self.wall {
+            Wall::Vm(machine) => return machine.group.kill(),
+            Wall::Host(_) => return offspring::kill_children().map(drop),
+            _ => ensure!(std::process::id() == 1, "only the init of a container may kill all processes"),
         }
-        ensure!(std::process::id() == 1, "only the init of a container may kill all processes");
         // Group 1 is how `kill(-1)` is spelled here. Finding no process is no failure.
         match rustix::process::kill_process_group(Pid::INIT, Signal::KILL) {
             Ok(()) | Err(Errno::SRCH) => Ok(()),
@@ -82,12 +133,17 @@ impl Guest {
     /// Kills them, and waits until all have gone.
     pub fn clear(&self, reaper: &Reaper, mut reaped: impl FnMut(Reaped)) -> Result<()> {
         self.kill_all()?;
-        let Some(machine) = &self.machine else {
+        let remain = || match &self.wall {
+            // In a microVM the loaded interpreter is a child too, and stays.
+            Wall::Vm(machine) => Ok(machine.group.processes()? > 0),
+            // Each generation becomes the agent's children as its parents go.
+            _ => offspring::kill_children(),
+        };
+        if matches!(self.wall, Wall::Container { .. } | Wall::Oci { .. }) {
             std::iter::from_fn(|| reaper.next_to_end()).for_each(reaped);
             return Ok(());
-        };
-        // In a microVM the loaded interpreter is a child too, and stays.
-        while machine.group.processes()? > 0 {
+        }
+        while remain()? {
             let moment = Duration::from_millis(1).try_into()?;
             rustix::event::poll(&mut [PollFd::new(reaper, PollFlags::IN)], Some(&moment))?;
             reaper.ended().for_each(&mut reaped);
@@ -97,7 +153,7 @@ impl Guest {
 
     /// Makes sure that a worker is waiting, where the loaded interpreter is the agent's own.
     pub fn preload(&mut self) -> Result<()> {
-        if let (None, Some(Machine { python: Some(python), .. })) = (&self.worker, &self.machine) {
+        if let (None, Wall::Vm(Machine { python: Some(python), .. })) = (&self.worker, &self.wall) {
             self.worker = Some(python.send_worker(Namespaces::empty(), self)?);
         }
         Ok(())

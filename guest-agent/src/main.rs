@@ -5,13 +5,16 @@
 
 #![forbid(unsafe_code)]
 
+mod changes;
 mod collect;
 mod guest;
 mod link;
+mod offspring;
 mod program;
 mod root;
 mod scratch;
 mod server;
+mod tree;
 mod upload;
 mod wall;
 
@@ -23,6 +26,10 @@ fn main() -> ExitCode {
     let outcome = match arguments.split_first().map(|(role, rest)| (role.to_str(), rest)) {
         Some((Some("vm"), [])) if std::process::id() == 1 => wall::vm::init(),
         Some((Some("launcher"), [])) => wall::container::launcher(),
+        Some((Some("process"), [])) => wall::process::supervise(),
+        Some((Some("runtime"), [])) => wall::oci::run_runtime(),
+        Some((Some("oci"), [config])) if std::process::id() == 1 => wall::oci::init(config),
+        Some((Some("gateway"), [])) => wall::gateway::open(),
         Some((Some("jail"), rest)) => wall::jail::exec(rest),
         Some((Some("build"), rest)) => wall::build::exec(rest),
         _ => Err(anyhow::anyhow!("this program is started by `flashpan`, not by hand")),

@@ -5,10 +5,13 @@
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, chown, symlink};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use flashpan_confine::mount::{self, INERT, MountFlags};
+use flashpan_confine::namespace;
 use flashpan_protocol::{USER_ID, WORKSPACE};
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
 pub const HOSTNAME: &str = "sandbox";
 
@@ -33,6 +36,18 @@ const MASKED: [&str; 3] = ["cmdline", "keys", "key-users"];
 pub enum Wall {
     Container,
     Vm,
+}
+
+/// Makes the image read-only and the working directory, then becomes the root of its ids. The path to the
+/// image is open only to the ids that the caller came with.
+pub fn enter_image(tree: &Path) -> Result<()> {
+    mount::make_private()?;
+    mount::bind(tree, tree)?;
+    mount::make_read_only(tree)?;
+    std::env::set_current_dir(tree)?;
+    namespace::take_ids(0)?;
+    // Changing ids cleared this, and writing a child's id maps needs it.
+    Ok(set_dumpable_behavior(DumpableBehavior::Dumpable)?)
 }
 
 /// Adds `/dev`, `/proc` and `/run` to the image that is mounted at the working directory.

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use flashpan_confine::mount;
@@ -24,8 +25,15 @@ pub struct Scratch {
 
 #[derive(Debug)]
 enum Kind {
-    Memory { settings: OwnedFd },
-    Disk { free_blocks: u64, block_bytes: u64 },
+    Memory {
+        settings: OwnedFd,
+    },
+    Disk {
+        free_blocks: u64,
+        block_bytes: u64,
+    },
+    /// The host made it at its size.
+    Sized,
 }
 
 impl Scratch {
@@ -53,9 +61,14 @@ impl Scratch {
         Ok(Scratch { root, kind: Kind::Disk { free_blocks: space.f_bfree, block_bytes: space.f_frsize } })
     }
 
+    pub fn sized_already(root: &Path) -> Result<Scratch> {
+        Ok(Scratch { root: File::open(root)?.into(), kind: Kind::Sized })
+    }
+
     /// Fails with `ENOSPC` if more than `bytes` is in use already.
     pub fn limit(&self, bytes: u64) -> Result<()> {
         match &self.kind {
+            Kind::Sized => Ok(()),
             Kind::Memory { settings } => {
                 rustix::mount::fsconfig_set_string(settings, "size", bytes.to_string())?;
                 let resized = rustix::mount::fsconfig_reconfigure(settings);
@@ -74,7 +87,8 @@ impl Scratch {
     pub fn is_full(&self) -> Result<bool> {
         let space = rustix::fs::fstatvfs(&self.root)?;
         let slack = if matches!(self.kind, Kind::Disk { .. }) { EXT4_SLACK } else { 0 };
-        Ok(space.f_bavail <= slack || space.f_ffree == 0)
+        // Some file systems count no inodes.
+        Ok(space.f_bavail <= slack || (space.f_ffree == 0 && space.f_files > 0))
     }
 }
 

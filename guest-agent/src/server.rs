@@ -3,19 +3,21 @@
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use flashpan_confine::process::Reaper;
-use flashpan_protocol::{Frame, Reply, Request, VERSION, WORKSPACE};
+use flashpan_protocol::{Access, Blame, Frame, GuestPath, Node, Reply, Request, VERSION};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use vsock::{VMADDR_CID_HOST, VsockListener};
 
+use crate::changes::Look;
 use crate::collect::Collection;
-use crate::guest::Guest;
+use crate::guest::{Guest, Misfit, Wall};
 use crate::link::Link;
-use crate::program::Program;
-use crate::upload::Upload;
+use crate::program::{Program, Seal};
+use crate::upload::{self, Upload};
 
 #[derive(Debug)]
 pub struct Server {
@@ -24,6 +26,8 @@ pub struct Server {
     /// It outlives any connection.
     program: Option<Program>,
     write_failed: bool,
+    /// The writable shares, as they were when the program started.
+    looks: Vec<(GuestPath, Look)>,
 }
 
 /// All that ends with a connection.
@@ -48,23 +52,27 @@ impl Session {
 
     fn fail(&mut self, channel: u32, error: &anyhow::Error) {
         let errno = error.downcast_ref::<io::Error>().and_then(Errno::from_io_error);
-        let disk_full = errno.or(error.downcast_ref().copied()) == Some(Errno::NOSPC);
-        self.link.reply(channel, Reply::Failed { message: format!("{error:#}"), disk_full });
+        let blame = match errno.or(error.downcast_ref().copied()) {
+            _ if error.is::<Misfit>() => Blame::Policy,
+            Some(Errno::NOSPC) => Blame::DiskFull,
+            _ => Blame::Sandbox,
+        };
+        self.link.reply(channel, Reply::Failed { message: format!("{error:#}"), blame });
     }
 }
 
 impl Server {
     pub fn new(guest: Guest, reaper: Reaper) -> Server {
-        Server { guest, reaper, program: None, write_failed: false }
+        Server { guest, reaper, program: None, write_failed: false, looks: Vec::new() }
     }
 
-    /// Serves until the host hangs up.
+    /// Serves until the host hangs up, and leaves no process behind.
     pub fn serve_one(mut self, socket: OwnedFd) -> Result<()> {
-        let mut session = Some(Session::new(socket)?);
-        while session.is_some() {
-            self.turn(&mut session, None)?;
+        let (mut session, mut outcome) = (Some(Session::new(socket)?), Ok(()));
+        while session.is_some() && outcome.is_ok() {
+            outcome = self.turn(&mut session, None).map(drop);
         }
-        Ok(())
+        self.guest.clear(&self.reaper, drop).and(outcome)
     }
 
     /// Serves the host's newest connection, since a snapshot cuts the old one.
@@ -87,7 +95,7 @@ impl Server {
         watched.extend(session.as_ref().map(|session| session.link.interest()));
         if let Some(program) = &self.program {
             let has_room = session.as_ref().is_some_and(|s| s.attached.is_some_and(|id| s.link.has_room(id)));
-            watched.extend(program.pipes.interest(has_room));
+            watched.extend(program.interest(has_room));
         }
         let patience =
             self.program.as_ref().and_then(Program::next_check).map(TryInto::try_into).transpose()?;
@@ -147,6 +155,7 @@ impl Server {
                 }
             }
             (Frame::End, None) => {
+                session.uploads.get(&channel).map(Upload::finish).transpose()?;
                 if session.uploads.remove(&channel).is_some() {
                     session.link.reply(channel, Reply::Done);
                 }
@@ -164,8 +173,10 @@ impl Server {
         match request {
             Request::Hello => session.link.reply(channel, Reply::Hello { version: VERSION }),
             Request::Wake { entropy, since_epoch } => {
-                let machine = self.guest.machine.as_ref().filter(|_| self.guest.scratch.is_none());
-                self.guest.scratch = Some(machine.context("already awake")?.wake(&entropy, since_epoch)?);
+                let (Wall::Vm(machine), None) = (&self.guest.wall, &self.guest.scratch) else {
+                    bail!("already awake");
+                };
+                self.guest.scratch = Some(machine.wake(&entropy, since_epoch)?);
                 session.link.reply(channel, Reply::Done);
             }
             Request::Preload => {
@@ -174,13 +185,29 @@ impl Server {
                 session.link.reply(channel, Reply::Done);
             }
             Request::Write { path, executable } => {
-                let upload = Upload::create(&path, executable).inspect_err(|_| self.write_failed = true)?;
+                let node =
+                    Node::File { mode: if executable { 0o755 } else { 0o644 }, modified: Duration::ZERO };
+                self.open(session, channel, Request::Place { path: (&path).into(), node })?;
+            }
+            Request::Place { path, node } => {
+                let upload =
+                    Upload::create(&self.guest, &path, &node).inspect_err(|_| self.write_failed = true)?;
                 session.uploads.insert(channel, upload);
+            }
+            Request::UseProxy { authority } => {
+                ensure!(!matches!(self.guest.wall, Wall::Host(_)), "these files are the host's");
+                upload::use_proxy(authority.as_deref())?;
+                session.link.reply(channel, Reply::Done);
             }
             Request::Run(run) => {
                 ensure!(self.program.is_none(), "a program is running already");
                 ensure!(!self.write_failed && session.uploads.is_empty(), "a file was not written");
-                self.program = Some(Program::start(&mut self.guest, &self.reaper, run)?);
+                let seal = Seal::prepare(&self.guest, &run)?;
+                let writable =
+                    run.restrictions.copied.iter().filter(|(_, access)| *access == Access::ReadWrite);
+                let looks = writable.map(|(share, _)| Ok((share.clone(), Look::at(&self.guest, share)?)));
+                self.looks = looks.collect::<Result<_>>()?;
+                self.program = Some(Program::start(&mut self.guest, &self.reaper, run, seal)?);
                 session.attached = Some(channel);
                 session.link.reply(channel, Reply::Started);
             }
@@ -194,7 +221,13 @@ impl Server {
                 session.link.reply(channel, Reply::Done);
             }
             Request::Collect(collect) => {
-                session.collections.insert(channel, Collection::find(WORKSPACE.as_ref(), &collect)?);
+                let workspace = self.guest.locate(&GuestPath::workspace());
+                session.collections.insert(channel, Collection::find(&workspace, &collect)?);
+            }
+            Request::Changes { share } => {
+                let (_, look) =
+                    self.looks.iter().find(|(path, _)| *path == share).context("no such share")?;
+                session.collections.insert(channel, look.changes(&self.guest, &share)?);
             }
         }
         Ok(())

@@ -1,44 +1,116 @@
-//! Writing a caller's file into the workspace.
+//! Putting a caller's files, directories and links into the sandbox.
+//!
+//! The agent is privileged, so it follows no link that a share or an earlier program may have left.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::Write;
 use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
-use flashpan_protocol::{USER_ID, WORKSPACE, WorkspacePath};
-use rustix::fs::{Gid, Mode, OFlags, ResolveFlags, Uid};
+use flashpan_protocol::{GuestPath, Node, network};
+use rustix::fs::{AtFlags, Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
 
+use crate::guest::{Guest, Misfit};
+
+const DIRECTORY: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
+
+/// An entry that is being made. Only a file takes content.
 #[derive(Debug)]
-pub struct Upload(File);
+pub struct Upload {
+    file: Option<File>,
+    modified: Option<Duration>,
+}
 
 impl Upload {
-    pub fn create(path: &WorkspacePath, executable: bool) -> Result<Upload> {
-        let create = || -> rustix::io::Result<Upload> {
-            let mut dir = rustix::fs::open(WORKSPACE, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
-            let mut names = path.as_str().split('/');
-            let file = names.next_back().unwrap_or_default();
-            for name in names {
-                match rustix::fs::mkdirat(&dir, name, Mode::from_raw_mode(0o755)) {
-                    Ok(()) | Err(Errno::EXIST) => dir = open_for_user(dir, name, OFlags::DIRECTORY, 0)?,
-                    Err(error) => return Err(error),
-                }
+    /// Replaces what is there, unless that is a directory. A file's time of zero stands for now.
+    pub fn create(guest: &Guest, path: &GuestPath, node: &Node) -> Result<Upload> {
+        Upload::try_create(guest, path, node).map_err(|error| match error {
+            Errno::NOTDIR | Errno::LOOP | Errno::EXIST | Errno::ROFS => anyhow::Error::msg(Misfit(format!(
+                "{:?} cannot be made in the sandbox, since something else is at or above it; choose another path",
+                path.as_str()
+            ))),
+            error => anyhow::Error::new(error).context(format!("writing {:?}", path.as_str())),
+        })
+    }
+
+    fn try_create(guest: &Guest, path: &GuestPath, node: &Node) -> rustix::io::Result<Upload> {
+        let mut dir = rustix::fs::open(guest.root(), DIRECTORY, Mode::empty())?;
+        let mut names = path.as_str()[1..].split('/');
+        let name = names.next_back().unwrap_or_default();
+        for parent in names {
+            let is_new = make_dir(&dir, parent)?;
+            dir = rustix::fs::openat(dir, parent, DIRECTORY, Mode::empty())?;
+            if is_new {
+                hand_over(guest, &dir)?;
             }
-            let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC | OFlags::NONBLOCK;
-            Ok(Upload(open_for_user(dir, file, flags, if executable { 0o755 } else { 0o644 })?.into()))
-        };
-        create().with_context(|| format!("writing {:?}", path.as_str()))
+        }
+        if !matches!(node, Node::Dir { .. }) {
+            // If something stays in the way, the next step says so.
+            let _ = rustix::fs::unlinkat(&dir, name, AtFlags::empty());
+        }
+        let mut upload = Upload { file: None, modified: None };
+        match *node {
+            Node::Link { ref target } => {
+                rustix::fs::symlinkat(target, &dir, name)?;
+                let (uid, gid) = (guest.user().map(Uid::from_raw), guest.user().map(Gid::from_raw));
+                rustix::fs::chownat(&dir, name, uid, gid, AtFlags::SYMLINK_NOFOLLOW)?;
+            }
+            Node::Dir { mode } => {
+                make_dir(&dir, name)?;
+                let made = rustix::fs::openat(dir, name, DIRECTORY, Mode::empty())?;
+                rustix::fs::fchmod(&made, Mode::from_raw_mode(mode & 0o777 | 0o700))?;
+                hand_over(guest, made)?;
+            }
+            Node::File { mode, modified } => {
+                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+                let file = rustix::fs::openat(dir, name, flags, Mode::empty())?;
+                rustix::fs::fchmod(&file, Mode::from_raw_mode(mode & 0o777))?;
+                hand_over(guest, &file)?;
+                upload = Upload {
+                    file: Some(file.into()),
+                    modified: Some(modified).filter(|time| !time.is_zero()),
+                };
+            }
+        }
+        Ok(upload)
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        self.0.write_all(bytes).context("writing a file")
+        self.file.as_ref().context("only a file has content")?.write_all(bytes).context("writing a file")
+    }
+
+    pub fn finish(&self) -> Result<()> {
+        if let (Some(file), Some(modified)) = (&self.file, self.modified) {
+            file.set_modified(SystemTime::UNIX_EPOCH + modified)?;
+        }
+        Ok(())
     }
 }
 
-/// The agent is privileged, so it follows no link that an earlier program may have left.
-fn open_for_user(dir: impl AsFd, name: &str, flags: OFlags, mode: u32) -> rustix::io::Result<OwnedFd> {
-    let mode = Mode::from_raw_mode(mode);
-    let opened = rustix::fs::openat2(dir, name, flags | OFlags::CLOEXEC, mode, ResolveFlags::NO_SYMLINKS)?;
-    rustix::fs::fchown(&opened, Some(Uid::from_raw(USER_ID)), Some(Gid::from_raw(USER_ID)))?;
-    Ok(opened)
+/// Returns whether it is new.
+fn make_dir(parent: &OwnedFd, name: &str) -> rustix::io::Result<bool> {
+    match rustix::fs::mkdirat(parent, name, Mode::from_raw_mode(0o755)) {
+        Err(Errno::EXIST) => Ok(false),
+        made => made.map(|()| true),
+    }
+}
+
+/// Makes a file the program's.
+pub fn hand_over(guest: &Guest, file: impl AsFd) -> rustix::io::Result<()> {
+    guest
+        .user()
+        .map_or(Ok(()), |id| rustix::fs::fchown(file, Some(Uid::from_raw(id)), Some(Gid::from_raw(id))))
+}
+
+pub fn use_proxy(authority: Option<&str>) -> Result<()> {
+    fs::write("/etc/resolv.conf", format!("nameserver {}\n", network::IPV4.gateway))
+        .context("setting the resolver")?;
+    let Some(authority) = authority else { return Ok(()) };
+    fs::write(network::AUTHORITY, authority)
+        .and_then(|()| {
+            File::options().append(true).create(true).open(network::TRUSTED)?.write_all(authority.as_bytes())
+        })
+        .context("trusting the proxy's certificate")
 }

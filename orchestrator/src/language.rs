@@ -10,12 +10,17 @@ use serde::Deserialize;
 pub const DEFAULT: &str = "python";
 
 static TABLE: LazyLock<BTreeMap<String, Language>> = LazyLock::new(|| {
-    toml::from_str(include_str!("../../images/languages.toml")).expect("the table is tested")
+    let mut table: BTreeMap<String, Language> =
+        toml::from_str(include_str!("../../images/languages.toml")).expect("the table is tested");
+    table.iter_mut().for_each(|(name, language)| language.name.clone_from(name));
+    table
 });
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Language {
+    #[serde(skip)]
+    pub name: String,
     /// File extensions and interpreters' names are among them.
     aliases: Vec<String>,
     pub file: WorkspacePath,
@@ -24,12 +29,8 @@ pub struct Language {
 
 /// By name or alias, in any case.
 pub fn find(name: &str) -> Option<&'static Language> {
-    lookup(name).map(|(_, language)| language)
-}
-
-fn lookup(name: &str) -> Option<(&'static String, &'static Language)> {
     let name = name.to_ascii_lowercase();
-    TABLE.iter().find(|(own, language)| **own == name || language.aliases.contains(&name))
+    TABLE.values().find(|language| language.name == name || language.aliases.contains(&name))
 }
 
 /// The name of a file's language, by its extension or else by its `#!` line.
@@ -37,7 +38,7 @@ pub fn of_file(path: &Path, code: &str) -> Option<&'static str> {
     let extension = path.extension().and_then(|extension| extension.to_str());
     let command = code.lines().next().and_then(|line| line.strip_prefix("#!")).unwrap_or_default();
     let mut hints = extension.into_iter().chain(command.split(['/', ' ']));
-    hints.find_map(lookup).map(|(name, _)| name.as_str())
+    hints.find_map(find).map(|language| language.name.as_str())
 }
 
 /// For messages.

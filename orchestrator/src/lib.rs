@@ -10,6 +10,10 @@ pub mod sandbox;
 
 pub mod backend;
 
+pub mod egress;
+
+pub mod audit;
+
 pub mod image;
 
 pub mod store;

@@ -12,10 +12,11 @@ use flashpan::store::run_dir::RunDir;
 use flashpan_protocol::{Ending, Reply, Request, Run};
 
 async fn start(backend: &Backend, script: &str) -> Result<(Sandbox, Channel)> {
-    let sandbox = backend.create(&Limits::default()).await?;
+    let sandbox = backend.create(&Default::default()).await?;
     let mut channel = sandbox.agent.open(Request::Run(Run {
         argv: ["bash", "-c", script].map(String::from).into(),
         env: Default::default(),
+        restrictions: Default::default(),
         timeout: Duration::from_secs(60),
         cpu_time: Duration::from_secs(60),
         limits: sandbox.limit(&Limits::default())?,
@@ -39,7 +40,9 @@ async fn finish(mut channel: Channel) -> Result<(Vec<u8>, Ending)> {
 #[tokio::test]
 async fn programs_outlive_their_channels_and_stall_no_others() -> Result<()> {
     let cache = Cache::open()?;
-    let backend = Backend::open(Tier::Container, &cache, Arc::new(RunDir::create(&cache)?)).await?;
+    let backend =
+        Backend::open(Tier::Container, &cache, Arc::new(RunDir::create(&cache)?), &Default::default())
+            .await?;
 
     let (sandbox, channel) = start(&backend, "read -r word; echo $word; exit 3").await?;
     drop(channel);

@@ -10,6 +10,15 @@ use serde::{Deserialize, Serialize};
 pub struct GuestConfig {
     pub env: BTreeMap<String, String>,
     pub python: Option<Interpreter>,
+    #[serde(default)]
+    pub label: Option<Label>,
+}
+
+/// What the host's security module is to confine programs with.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Label {
+    AppArmor(String),
+    SeLinux(String),
 }
 
 /// A Python to keep loaded. A run whose command begins `program script` is served by a fork of it.
@@ -27,6 +36,8 @@ pub struct LauncherConfig {
     pub tree: PathBuf,
     /// The host lends one uid rather than a range, so the agent and the program share it.
     pub single_id: bool,
+    /// Containers inherit the default filter. One that does could not hear of the calls that it refuses.
+    pub filtered: bool,
     pub guest: GuestConfig,
 }
 
@@ -39,5 +50,51 @@ pub struct Launch {
     pub reopen: bool,
 }
 
-/// On success it comes with a pidfd of the agent and a descriptor of the scratch file system.
+/// On success it comes with a pidfd of the agent, and descriptors of the scratch file system and of the
+/// network namespace.
 pub type LaunchResult = Result<(), String>;
+
+/// The first message to an agent that supervises a process on the host. Its descriptors are the agent's
+/// socket, then the cgroup's files if it has one.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct ProcessConfig {
+    /// It stands for `/`, and the agent removes it as it ends.
+    pub dir: PathBuf,
+    /// False on the `none` tier.
+    pub confined: bool,
+    /// Out of the program's reach even if they lie among the system's files.
+    pub hidden: Vec<PathBuf>,
+    /// `None` keeps the agent's own.
+    pub user: Option<u32>,
+    pub cgroup: bool,
+    pub guest: GuestConfig,
+}
+
+/// The first message to the helper that runs an OCI runtime. Its descriptor is the agent's socket.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct OciConfig {
+    pub tree: PathBuf,
+    /// The runtime and its own flags.
+    pub command: Vec<String>,
+    /// The bundle's `config.json`.
+    pub spec: String,
+    pub disk_bytes: u64,
+}
+
+/// Where an OCI bundle has the agent, whose arguments are `oci` and an [`OciGuest`] as JSON.
+pub const OCI_AGENT: &str = "/.flashpan-agent";
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct OciGuest {
+    /// The runtime's kernel can hand a filtered call to the agent.
+    pub can_listen: bool,
+    pub guest: GuestConfig,
+}
+
+/// Asks a helper to lead a network namespace's traffic to sockets, which it answers with. Its descriptor
+/// is that namespace.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct GatewayConfig {
+    /// The sandbox is a microVM, whose Firecracker has this uid there.
+    pub tap_owner: Option<u32>,
+}

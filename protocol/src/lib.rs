@@ -10,12 +10,20 @@
 mod frame;
 mod launch;
 mod message;
+pub mod network;
 mod path;
+mod policy;
 
 pub use frame::{Decoder, Frame, FrameError, Stream, cost};
-pub use launch::{GuestConfig, Interpreter, Launch, LaunchResult, LauncherConfig};
-pub use message::{Collect, Ending, Exit, GuestLimits, Reply, Request, Run, Stop};
-pub use path::{MAX_PATH, PathError, WorkspacePath};
+pub use launch::{
+    GatewayConfig, GuestConfig, Interpreter, Label, Launch, LaunchResult, LauncherConfig, OCI_AGENT,
+    OciConfig, OciGuest, ProcessConfig,
+};
+pub use message::{Blame, Collect, Ending, Exit, GuestLimits, Reply, Request, Run, Stop};
+pub use path::{GuestPath, MAX_PATH, PathError, WorkspacePath};
+pub use policy::{
+    Access, Act, MAX_OBSERVATIONS, MAX_OBSERVED, MAX_SHARED_ENTRIES, Node, Observation, Restrictions,
+};
 
 /// Raised when an agent of one version could not serve a host of another.
 pub const VERSION: u32 = 1;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::WorkspacePath;
+use crate::{GuestPath, Node, Observation, Restrictions, WorkspacePath};
 
 /// Opens a channel. Any request may be answered by [`Reply::Failed`].
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -19,8 +19,12 @@ pub enum Request {
     Preload,
     /// Followed by data and an end frame. Answered by `Done`.
     Write { path: WorkspacePath, executable: bool },
-    /// Answered by `Started`, output, then `Exited`. Data from the host is standard input. Refused if a
-    /// `Write` has failed, so the host need not wait for its writes before it asks.
+    /// Like `Write`, for an entry of a share.
+    Place { path: GuestPath, node: Node },
+    /// Points the resolver at the proxy, and trusts its `authority`, in PEM. Answered by `Done`.
+    UseProxy { authority: Option<String> },
+    /// Answered by `Started`, output and `Observed`, then `Exited`. Data from the host is standard input.
+    /// Refused if a `Write` has failed, so the host need not wait for its writes before it asks.
     Run(Run),
     /// Moves the running or finished program to this channel. Answered as `Run` is.
     Attach,
@@ -28,6 +32,9 @@ pub enum Request {
     Kill,
     /// Answered by `File` and its data for each match, then `Collected`.
     Collect(Collect),
+    /// Answered by `Changed` for each entry of this writable share that the program changed, then `Collected`.
+    /// Removals come first and deepest first; otherwise a directory comes before its content.
+    Changes { share: GuestPath },
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -38,6 +45,8 @@ pub struct Run {
     pub timeout: Duration,
     pub cpu_time: Duration,
     pub limits: GuestLimits,
+    #[serde(default)]
+    pub restrictions: Restrictions,
 }
 
 /// The agent enforces those of these that the host has not set on a cgroup of its own.
@@ -61,13 +70,37 @@ pub struct Collect {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Reply {
-    Hello { version: u32 },
+    Hello {
+        version: u32,
+    },
     Done,
     Started,
+    Observed(Observation),
     Exited(Exit),
-    File { path: WorkspacePath },
-    Collected { truncated: bool },
-    Failed { message: String, disk_full: bool },
+    File {
+        path: WorkspacePath,
+    },
+    Collected {
+        truncated: bool,
+    },
+    /// `None` says that it is gone.
+    Changed {
+        path: GuestPath,
+        node: Option<Node>,
+    },
+    Failed {
+        message: String,
+        blame: Blame,
+    },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Blame {
+    Sandbox,
+    DiskFull,
+    /// The policy does not fit what is in the sandbox.
+    Policy,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -80,6 +113,26 @@ pub struct Exit {
     pub wall: Duration,
     pub cpu: Duration,
     pub peak_memory_bytes: u64,
+    /// Observations beyond the limit.
+    #[serde(default)]
+    pub unreported: u64,
+}
+
+impl Exit {
+    /// For a program that was killed along with its agent, so that nothing was measured.
+    pub fn killed(wall: Duration) -> Exit {
+        let (cpu, peak_memory_bytes, unreported) = Default::default();
+        Exit {
+            ending: Ending::Signal(9),
+            stop: None,
+            met_disk_limit: false,
+            met_process_limit: false,
+            wall,
+            cpu,
+            peak_memory_bytes,
+            unreported,
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -94,4 +147,7 @@ pub enum Ending {
 pub enum Stop {
     Time,
     Memory,
+    /// These two only where the kernel does not hold the limit.
+    Disk,
+    Processes,
 }

@@ -1,4 +1,4 @@
-//! Paths that stay inside the workspace, whichever side wrote them.
+//! Paths in a sandbox that mean what they seem to, whichever side wrote them.
 
 use serde::{Deserialize, Serialize};
 
@@ -16,6 +16,8 @@ pub struct WorkspacePath(String);
 pub enum PathError {
     #[error("leaves {WORKSPACE}; use a relative path without `..`")]
     Escapes,
+    #[error("is not absolute, or has `..`; write it out from `/`")]
+    NotPlain,
     #[error("names no file; give a path such as `data/input.csv`")]
     NoName,
     #[error("contains a NUL byte; remove it")]
@@ -64,9 +66,79 @@ impl TryFrom<String> for WorkspacePath {
     }
 }
 
+/// A normalised absolute path other than `/`.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct GuestPath(String);
+
+impl GuestPath {
+    pub fn new(text: &str) -> Result<Self, PathError> {
+        let relative = text.strip_prefix('/').ok_or(PathError::NotPlain)?.trim_matches('/');
+        match WorkspacePath::new(relative) {
+            Ok(path) => Ok(GuestPath(format!("/{}", path.0))),
+            Err(PathError::Escapes) => Err(PathError::NotPlain),
+            Err(error) => Err(error),
+        }
+    }
+
+    pub fn workspace() -> GuestPath {
+        GuestPath(WORKSPACE.into())
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    pub fn join(&self, name: &str) -> Result<Self, PathError> {
+        GuestPath::new(&format!("{}/{name}", self.0))
+    }
+
+    /// The rest of the path if it lies in `dir`, which is empty for `dir` itself.
+    pub fn below(&self, dir: &GuestPath) -> Option<&str> {
+        let rest = self.0.strip_prefix(&dir.0)?;
+        rest.strip_prefix('/').or(rest.is_empty().then_some(rest))
+    }
+}
+
+impl From<&WorkspacePath> for GuestPath {
+    fn from(path: &WorkspacePath) -> GuestPath {
+        GuestPath(format!("{WORKSPACE}/{}", path.0))
+    }
+}
+
+impl TryFrom<String> for GuestPath {
+    type Error = PathError;
+
+    fn try_from(text: String) -> Result<Self, PathError> {
+        GuestPath::new(&text)
+    }
+}
+
+impl AsRef<std::path::Path> for GuestPath {
+    fn as_ref(&self) -> &std::path::Path {
+        self.0.as_ref()
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_guest_path_is_absolute_and_plain() {
+        assert_eq!(GuestPath::new("//a/./b/").unwrap().as_str(), "/a/b");
+        for text in ["a", "/a/../b", ""] {
+            assert_eq!(GuestPath::new(text), Err(PathError::NotPlain), "{text}");
+        }
+        assert_eq!(GuestPath::new("/"), Err(PathError::NoName));
+    }
+
+    #[test]
+    fn a_longer_name_is_not_below_a_shorter_one() {
+        let below =
+            |path| GuestPath::new(path).unwrap().below(&GuestPath::new("/a").unwrap()).map(String::from);
+        assert_eq!(["/a", "/a/b", "/ab"].map(below), [Some("".into()), Some("b".into()), None]);
+    }
 
     #[test]
     fn equal_paths_are_spelled_alike() {

@@ -31,8 +31,9 @@ need_packages() {
     say "installing ${missing[*]}"
     # One unreachable third-party source should not stop the rest.
     as_root apt-get -qq update </dev/null >&2 || true
-    as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends "${missing[@]}" \
-        </dev/null >&2 || die "could not install ${missing[*]}; install them, then run this again"
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=600 install \
+        --no-install-recommends "${missing[@]}" </dev/null >&2 ||
+        die "could not install ${missing[*]}; install them, then run this again"
 }
 
 need_rust() {

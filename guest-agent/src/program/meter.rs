@@ -7,7 +7,9 @@ use anyhow::Result;
 use flashpan_confine::process::Reaped;
 use flashpan_protocol::{Ending, Exit, GuestLimits, Run, Stop};
 
-use crate::guest::Guest;
+use crate::guest::{Guest, Wall};
+use crate::offspring;
+use crate::wall::process::DiskWatch;
 
 pub const INTERVAL: Duration = Duration::from_millis(20);
 
@@ -21,12 +23,17 @@ pub struct Meter {
     out_of_memory: bool,
     out_of_processes: bool,
     out_of_disk: bool,
+    /// Present where nothing but the agent holds the program to its disk limit.
+    disk: Option<DiskWatch>,
+    /// A limit was passed that the kernel did not hold.
+    passed: Option<Stop>,
 }
 
 impl Meter {
-    pub fn start(guest: &Guest) -> Result<Meter> {
+    pub fn start(guest: &Guest, run: &Run) -> Result<Meter> {
         let cpu_before = guest.cgroup.as_ref().map(|cgroup| cgroup.gauges.cpu()).transpose()?;
-        Ok(Meter { cpu_before: cpu_before.unwrap_or_default(), ..Meter::default() })
+        let disk = if let Wall::Host(host) = &guest.wall { Some(host.watch_disk(run)?) } else { None };
+        Ok(Meter { disk, cpu_before: cpu_before.unwrap_or_default(), ..Meter::default() })
     }
 
     pub fn add(&mut self, child: &Reaped) {
@@ -36,7 +43,10 @@ impl Meter {
 
     /// `ended` says that the first process has just gone.
     pub fn sample(&mut self, guest: &Guest, limits: &GuestLimits, ended: bool) -> Result<()> {
-        self.out_of_disk |= guest.scratch()?.is_full()?;
+        match &mut self.disk {
+            Some(disk) => self.passed = self.passed.or(disk.is_over(ended).then_some(Stop::Disk)),
+            None => self.out_of_disk |= guest.scratch()?.is_full()?,
+        }
         if let Some(cgroup) = &guest.cgroup {
             self.cpu = cgroup.gauges.cpu()?.saturating_sub(self.cpu_before);
             self.out_of_memory |= cgroup.gauges.killed_for_memory()?;
@@ -49,11 +59,14 @@ impl Meter {
             }
             return Ok(());
         }
-        let processes = census()?;
+        let processes = census(guest)?;
         self.cpu = self.cpu.max(self.cpu_reaped + processes.iter().map(|process| process.cpu).sum());
         let tasks = u64::from(ended) + processes.iter().map(|process| process.threads).sum::<u64>();
         // Nothing records a refused fork here, so a full house of several stands for one.
         self.out_of_processes |= tasks >= limits.processes.max(2).into();
+        if tasks > limits.processes.into() && !ended {
+            self.passed.get_or_insert(Stop::Processes);
+        }
         let mut memory = processes.iter().map(|process| process.resident).sum();
         if memory > self.peak_memory && processes.len() > 1 {
             memory = processes.iter().map(Process::own_share).sum();
@@ -67,7 +80,7 @@ impl Meter {
         if self.out_of_memory {
             Some(Stop::Memory)
         } else {
-            (wall >= run.timeout || self.cpu > run.cpu_time).then_some(Stop::Time)
+            self.passed.or((wall >= run.timeout || self.cpu > run.cpu_time).then_some(Stop::Time))
         }
     }
 
@@ -81,6 +94,7 @@ impl Meter {
             wall,
             cpu: self.cpu,
             peak_memory_bytes: self.peak_memory,
+            unreported: 0,
         }
     }
 }
@@ -117,8 +131,11 @@ impl Process {
     }
 }
 
-/// Every process but the agent.
-fn census() -> Result<Vec<Process>> {
+/// The program's processes.
+fn census(guest: &Guest) -> Result<Vec<Process>> {
+    if let Wall::Host(_) = guest.wall {
+        return Ok(offspring::descendants().into_iter().filter_map(inspect).collect());
+    }
     let pids =
         fs::read_dir("/proc")?.flatten().filter_map(|entry| entry.file_name().to_str()?.parse::<u32>().ok());
     Ok(pids.filter(|&pid| pid != 1).filter_map(inspect).collect())

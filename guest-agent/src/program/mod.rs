@@ -1,9 +1,15 @@
 //! One run: starting the program, holding it to its limits, and reporting how it ended.
 
+mod caller;
+mod commands;
+mod guard;
 mod meter;
+mod mounts;
 mod pipes;
 pub mod python;
+mod seal;
 mod spawn;
+mod watch;
 
 use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
@@ -12,10 +18,13 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use flashpan_confine::process::{Reaped, Reaper};
 use flashpan_protocol::{Ending, Exit, Reply, Run, Stop};
+use rustix::event::PollFd;
 use rustix::process::PidfdFlags;
 
 use self::meter::Meter;
 use self::pipes::Pipes;
+pub use self::seal::Seal;
+use self::watch::Watch;
 use crate::guest::Guest;
 use crate::link::Link;
 
@@ -35,6 +44,7 @@ pub struct Program {
     started: Instant,
     checked: Instant,
     meter: Meter,
+    watch: Option<Watch>,
     stop: Option<Stop>,
     state: State,
 }
@@ -52,22 +62,22 @@ enum State {
 }
 
 impl Program {
-    pub fn start(guest: &mut Guest, reaper: &Reaper, run: Run) -> Result<Program> {
-        guest.limit(&run.limits)?;
+    pub fn start(guest: &mut Guest, reaper: &Reaper, run: Run, mut seal: Seal) -> Result<Program> {
         let worker = guest.worker.take();
         let unwanted = worker.is_some();
-        let worker = worker.filter(|worker| worker.can_serve(&run));
+        let worker = worker.filter(|worker| worker.can_serve(&guest.config, &run));
         if unwanted && worker.is_none() {
             // It would take up one of the program's processes.
             guest.clear(reaper, drop)?;
         }
-        let meter = Meter::start(guest)?;
-        let (pipes, streams) = Pipes::new()?;
+        let meter = Meter::start(guest, &run)?;
+        let (pipes, streams) = Pipes::new(guest)?;
         let (started, preloaded) = (Instant::now(), worker.is_some());
-        let pid = match worker {
-            Some(worker) => worker.serve(&run, spawn::process_rlimit(guest, &run), streams)?,
-            None => spawn::cold(guest, &run, streams)?,
+        let (pid, listener) = match worker {
+            Some(worker) => worker.serve(guest, &run, &seal, streams)?,
+            None => spawn::cold(guest, &run, &mut seal, streams)?,
         };
+        let watch = listener.map(|listener| Watch::new(listener, seal, started));
         Ok(Program {
             pipes,
             run,
@@ -76,9 +86,14 @@ impl Program {
             started,
             checked: started,
             meter,
+            watch,
             stop: None,
             state: State::Running,
         })
+    }
+
+    pub fn interest(&self, has_room: bool) -> impl Iterator<Item = PollFd<'_>> {
+        self.pipes.interest(has_room).chain(self.watch.iter().filter_map(Watch::interest))
     }
 
     /// How long the event loop may sleep.
@@ -105,6 +120,7 @@ impl Program {
 
     /// Checks the limits when that is due, and clears up once the first process has ended.
     pub fn supervise(&mut self, guest: &Guest, reaper: &Reaper) -> Result<()> {
+        self.watch.as_mut().map(Watch::attend).transpose()?;
         match self.state {
             State::Ended(ending, moment) => {
                 self.meter.sample(guest, &self.run.limits, true)?;
@@ -137,9 +153,10 @@ impl Program {
     /// Moves input and output. Returns true once the exit has been reported, after the last output.
     pub fn pump(&mut self, guest: &Guest, link: &mut Link, channel: u32) -> Result<bool> {
         let finished = matches!(self.state, State::Finished(_));
+        let reported = self.watch.as_mut().is_none_or(|watch| watch.pump(link, channel));
         let drained = self.pipes.pump(link, channel, finished)?;
-        let (State::Finished(exit), true) = (&self.state, drained) else { return Ok(false) };
-        let mut exit = exit.clone();
+        let (State::Finished(exit), true) = (&self.state, reported && drained) else { return Ok(false) };
+        let mut exit = Exit { unreported: self.watch.as_ref().map_or(0, Watch::unreported), ..exit.clone() };
         // Some limits pass unseen: a temporary file fills the disk and vanishes between two samples, and V8
         // gives up short of the memory limit. The program's word for it counts only with evidence.
         let limits = &self.run.limits;

@@ -4,14 +4,16 @@ use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 
 use anyhow::Result;
-use flashpan_protocol::{CHUNK, Frame, Stream, USER_ID};
+use flashpan_protocol::{CHUNK, Frame, Stream};
 use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags};
-use rustix::fs::{Gid, Uid};
+
 use rustix::io::Errno;
 use rustix::pipe::PipeFlags;
 
+use crate::guest::Guest;
 use crate::link::Link;
+use crate::upload;
 
 const TAIL: usize = 16 << 10;
 
@@ -34,8 +36,8 @@ struct Chunk {
 
 impl Pipes {
     /// Also returns the program's ends: its standard input, output and error.
-    pub fn new() -> Result<(Pipes, [OwnedFd; 3])> {
-        let ((stdin, input), (output, stdout), (errors, stderr)) = (pipe()?, pipe()?, pipe()?);
+    pub fn new(guest: &Guest) -> Result<(Pipes, [OwnedFd; 3])> {
+        let ((stdin, input), (output, stdout), (errors, stderr)) = (pipe(guest)?, pipe(guest)?, pipe(guest)?);
         for ours in [&input, &output, &errors] {
             rustix::io::ioctl_fionbio(ours, true)?;
         }
@@ -138,9 +140,9 @@ impl Pipes {
     }
 }
 
-fn pipe() -> Result<(OwnedFd, OwnedFd)> {
+fn pipe(guest: &Guest) -> Result<(OwnedFd, OwnedFd)> {
     let (reader, writer) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
     // Only a pipe's owner can open it again as `/dev/stdin` or `/dev/stdout`.
-    rustix::fs::fchown(&reader, Some(Uid::from_raw(USER_ID)), Some(Gid::from_raw(USER_ID)))?;
+    upload::hand_over(guest, &reader)?;
     Ok((reader, writer))
 }

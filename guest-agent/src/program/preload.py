@@ -21,6 +21,9 @@ PR_SET_DUMPABLE = 4
 PR_CAPBSET_DROP = 24
 PR_SET_NO_NEW_PRIVS = 38
 CAPABILITY_VERSION_3 = 0x20080522
+SECCOMP_SET_MODE_FILTER = 1
+SECCOMP_NEW_LISTENER = 8
+LANDLOCK_RESTRICT_SELF = 446
 LAST_CALL = _signal.SIGPWR
 
 libc = ctypes.PyDLL(None, use_errno=True)
@@ -118,6 +121,21 @@ def enter(agent: int, namespaces: int, entrances: list[int], user: int) -> None:
     must(prctl(PR_SET_DUMPABLE, 1, 0, 0, 0))
 
 
+def seal(seccomp: int, program: bytes, report: int, ruleset: int | None = None) -> None:
+    """Takes on the run's own restrictions, and hands the agent the filter's listener."""
+    long = ctypes.c_long
+    if ruleset is not None:
+        must(libc.syscall(long(LANDLOCK_RESTRICT_SELF), long(ruleset), long(0)))
+        os.close(ruleset)
+    # A `sock_fprog`: the count of instructions, padded, and their address.
+    header = (long * 2)(len(program) // 8, ctypes.cast(program, ctypes.c_void_p).value)
+    socket = _socket.socket(fileno=report)
+    listener = must(libc.syscall(long(seccomp), long(SECCOMP_SET_MODE_FILTER), long(SECCOMP_NEW_LISTENER), header))
+    socket.sendmsg([b"null"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, listener.to_bytes(4, sys.byteorder))])
+    os.close(listener)
+    socket.close()
+
+
 def flush_and_die(_number: int, _frame: object) -> None:
     """The agent's warning that time is up: what was printed is saved from the buffer."""
     try:
@@ -130,17 +148,17 @@ def await_program(socket: _socket.socket, workspace: str) -> None:
     """Takes on the streams, arguments and environment of the run that the agent sends."""
     _signal.signal(LAST_CALL, flush_and_die)
     socket.send(b"%d" % os.getpid())
-    message, streams = receive(socket)
-    if len(streams) != 3:
+    message, descriptors = receive(socket)
+    if len(descriptors) < 3:
         os._exit(1)
     while len(message) < 4 + int.from_bytes(message[:4], "little"):
         message += socket.recv(1 << 20) or os._exit(1)
     socket.close()
-    for target, stream in enumerate(streams):
+    for target, stream in enumerate(descriptors[:3]):
         os.dup2(stream, target)
         os.close(stream)
 
-    processes, count, *fields = message[4:].decode().split("\0")
+    processes, profile, seccomp, program, count, *fields = message[4:].decode().split("\0")
     sys.argv += fields[: int(count)]
     sys.orig_argv += fields[: int(count)]
     for pair in fields[int(count) :]:
@@ -149,6 +167,11 @@ def await_program(socket: _socket.socket, workspace: str) -> None:
     if int(processes):
         resource.setrlimit(resource.RLIMIT_NPROC, (int(processes), int(processes)))
     os.chdir(workspace)
+    if profile:
+        with open("/proc/self/attr/apparmor/current", "w") as label:
+            label.write(f"changeprofile {profile}")
+    if program:
+        seal(int(seccomp), bytes.fromhex(program), *descriptors[3:])
 
     if any(name.partition(".")[0] in sys.modules for name in os.listdir()):
         # The caller's file must win over the module that is already loaded.

@@ -4,16 +4,18 @@ use std::fs;
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use flashpan_confine::namespace::Namespaces;
 use flashpan_confine::process::Confinement;
+use flashpan_confine::seccomp::{self, Filter};
 use flashpan_confine::tube::{Tube, send_with_descriptors};
-use flashpan_protocol::{GuestConfig, Interpreter, Run, USER_ID};
+use flashpan_protocol::{GuestConfig, Interpreter, Label, Run, USER_ID};
 
 use rustix::process::{Pid, Signal};
 
-use super::spawn;
+use super::{Seal, mounts, spawn};
 use crate::guest::Guest;
 
 const HOOK_DIR: &str = "/run/python";
@@ -49,7 +51,8 @@ pub struct Worker {
 }
 
 impl Parent {
-    pub fn start(config: &GuestConfig) -> Result<Option<Parent>> {
+    /// Workers must end up under the default filter, so pass it unless the caller is under it already.
+    pub fn start(config: &GuestConfig, filter: Option<Filter>) -> Result<Option<Parent>> {
         let Some(interpreter) = config.python.clone() else { return Ok(None) };
         fs::create_dir(HOOK_DIR)?;
         fs::write(format!("{HOOK_DIR}/sitecustomize.py"), include_str!("preload.py"))?;
@@ -60,7 +63,7 @@ impl Parent {
         let mut command = spawn::command(config, &interpreter.program)?;
         command.arg(&interpreter.script).env("PYTHONPATH", HOOK_DIR);
         command.stdin(OwnedFd::from(theirs)).stdout(output.try_clone()?).stderr(output);
-        Confinement { rlimits: spawn::rlimits(interpreter.stack_bytes), ..Confinement::default() }
+        Confinement { filter, rlimits: spawn::rlimits(interpreter.stack_bytes), ..Confinement::default() }
             .apply_to(&mut command);
         command.spawn().context("starting Python")?;
         drop(command);
@@ -94,30 +97,72 @@ impl Parent {
 
 impl Worker {
     /// Whether a fork would behave as a fresh interpreter does. It checks for shadowed modules itself.
-    pub fn can_serve(&self, run: &Run) -> bool {
+    pub fn can_serve(&self, config: &GuestConfig, run: &Run) -> bool {
         let Interpreter { program, script, stack_bytes, .. } = &self.interpreter;
         let read_at_startup = |name: &String| {
             STARTUP_NAMES.contains(&name.as_str())
                 || STARTUP_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
         };
-        run.argv.iter().take(2).eq([program, script])
+        let asked = &run.restrictions;
+        let mut altered =
+            asked.copied.iter().map(|(share, _)| share).chain(&asked.blocked).map(AsRef::<Path>::as_ref);
+        let was_read = |path: &Path| {
+            let places =
+                mounts::SYSTEM.into_iter().chain(["/etc"]).chain(config.env.get("HOME").map(String::as_str));
+            places.map(Path::new).any(|place| path.starts_with(place) || place.starts_with(path))
+        };
+        // The worker's own filter would refuse calls before a trace could hear of them.
+        !asked.trace
+            && !matches!(config.label, Some(Label::SeLinux(_)))
+            && !altered.any(was_read)
+            && run.argv.iter().take(2).eq([program, script])
             && run.limits.stack_bytes == *stack_bytes
             && !run.env.keys().any(read_at_startup)
     }
 
-    /// Sends a length, then NUL-separated fields: the process limit, how many arguments follow, the
-    /// arguments, and `NAME=value` pairs. Returns the program's pid.
-    pub fn serve(mut self, run: &Run, process_limit: Option<u64>, streams: [OwnedFd; 3]) -> Result<u32> {
-        let arguments = &run.argv[2..];
-        let mut fields = vec![process_limit.unwrap_or(0).to_string(), arguments.len().to_string()];
+    /// Sends a length, then NUL-separated fields: the process limit, the AppArmor profile, the number of
+    /// the `seccomp` call, the filter in hex, how many arguments follow, the arguments, and `NAME=value`
+    /// pairs. With a filter, the streams are followed by a socket to answer on, then any Landlock ruleset.
+    ///
+    /// Returns the program's pid, and its filter's listener if it has one.
+    pub fn serve(
+        mut self,
+        guest: &Guest,
+        run: &Run,
+        seal: &Seal,
+        streams: [OwnedFd; 3],
+    ) -> Result<(u32, Option<OwnedFd>)> {
+        let (arguments, filter) = (&run.argv[2..], seal.filter(true)?);
+        let digits = |byte: u8| {
+            [byte >> 4, byte & 15].map(|digit| char::from(b"0123456789abcdef"[usize::from(digit)]))
+        };
+        let mut fields = vec![
+            spawn::process_rlimit(guest, run).unwrap_or(0).to_string(),
+            if let Some(Label::AppArmor(profile)) = &guest.config.label {
+                profile.clone()
+            } else {
+                String::new()
+            },
+            seccomp::SYSCALL.to_string(),
+            filter.iter().flat_map(Filter::to_bytes).flat_map(digits).collect(),
+            arguments.len().to_string(),
+        ];
         fields.extend_from_slice(arguments);
         fields.extend(run.env.iter().map(|(name, value)| format!("{name}={value}")));
         let fields = fields.join("\0");
         let message = [&u32::try_from(fields.len())?.to_le_bytes(), fields.as_bytes()].concat();
 
-        send_with_descriptors(self.socket.as_fd(), &message, &streams.each_ref().map(AsFd::as_fd))
+        let (ours, theirs) = filter.as_ref().map(|_| Tube::pair()).transpose()?.unzip();
+        let mut descriptors = streams.each_ref().map(AsFd::as_fd).to_vec();
+        descriptors.extend(
+            theirs.as_ref().map(AsFd::as_fd).into_iter().chain(seal.landlock.as_ref().map(AsFd::as_fd)),
+        );
+        send_with_descriptors(self.socket.as_fd(), &message, &descriptors)
             .and_then(|sent| self.socket.write_all(&message[sent..]))
             .context("the Python worker has gone")?;
-        Ok(self.pid)
+        drop(theirs);
+        let sealed =
+            ours.map(|tube| tube.receive::<()>()).transpose().context("confining the Python worker")?;
+        Ok((self.pid, sealed.and_then(|((), mut listener)| listener.pop())))
     }
 }

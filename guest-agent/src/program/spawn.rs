@@ -4,42 +4,80 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use flashpan_confine::namespace::Namespaces;
 use flashpan_confine::process::Confinement;
-use flashpan_protocol::{GuestConfig, Run, USER_ID, WORKSPACE};
+use flashpan_confine::seccomp::Filter;
+use flashpan_protocol::{GuestConfig, GuestPath, Run, WORKSPACE};
 use rustix::process::Resource;
 
-use crate::guest::Guest;
+use super::seal::{self, Seal};
+use crate::guest::{Guest, Misfit, Wall};
+use crate::wall::process::Host;
 
 const OPEN_FILES: u64 = 4096;
 
-pub fn cold(guest: &Guest, run: &Run, [stdin, stdout, stderr]: [OwnedFd; 3]) -> Result<u32> {
+/// Returns the program's pid, and its filter's listener if it has one.
+pub fn cold(
+    guest: &Guest,
+    run: &Run,
+    seal: &mut Seal,
+    [stdin, stdout, stderr]: [OwnedFd; 3],
+) -> Result<(u32, Option<OwnedFd>)> {
     let (program, arguments) = run.argv.split_first().context("the command is empty")?;
-    let mut command = command(&guest.config, program)?;
+    // The image is known to work, so a failure here is the policy's doing if it hides or covers anything.
+    let blame = |error: anyhow::Error| match run.restrictions.blocked.is_empty()
+        && run.restrictions.copied.is_empty()
+    {
+        true => error,
+        false => anyhow!(Misfit(format!("{error:#}; a share or `blocked` may be hiding what it needs"))),
+    };
+    let mut command = command(&guest.config, program).map_err(blame)?;
     command.args(arguments).envs(&run.env).stdin(stdin).stdout(stdout).stderr(stderr);
+    command.current_dir(guest.locate(&GuestPath::workspace()));
 
     let mut rlimits = rlimits(run.limits.stack_bytes);
     rlimits.extend(process_rlimit(guest, run).map(|count| (Resource::Nproc, count, count)));
-    let cgroup = guest.entrances().iter().map(OwnedFd::try_clone).collect::<Result<_, _>>()?;
-    Confinement { cgroup, namespaces: Some(Namespaces::NEWCGROUP), rlimits, user: Some(USER_ID) }
-        .apply_to(&mut command);
-    Ok(command.spawn().with_context(|| format!("starting {program}"))?.id())
+    if let Wall::Host(_) = guest.wall {
+        rlimits.push(fixed(Resource::Fsize, run.limits.disk_bytes));
+    }
+    let confinement = Confinement {
+        cgroup: guest.entrances().iter().map(OwnedFd::try_clone).collect::<Result<_, _>>()?,
+        namespaces: matches!(guest.wall, Wall::Container { .. } | Wall::Vm(_))
+            .then_some(Namespaces::NEWCGROUP),
+        rlimits,
+        label: seal::label_on_exec(&guest.config),
+        user: guest.user(),
+        landlock: seal.landlock.take(),
+        filter: seal.filter(matches!(guest.wall, Wall::Container { filtered: true, .. }))?,
+    };
+    let started = if confinement.filter.as_ref().is_some_and(Filter::listens) {
+        confinement.spawn_watched(command).map(|(pid, listener)| (pid, Some(listener)))
+    } else {
+        confinement.apply_to(&mut command);
+        command.spawn().map(|child| (child.id(), None))
+    };
+    started.with_context(|| format!("starting {program}")).map_err(blame)
 }
 
-/// A command with the image's environment. The image's `PATH` finds it, whatever a request sets.
+/// The image's `PATH` finds it, whatever a request sets.
+pub fn find(config: &GuestConfig, program: &str) -> Option<PathBuf> {
+    std::env::split_paths(config.env.get("PATH")?).map(|dir| dir.join(program)).find(|file| file.is_file())
+}
+
+/// A command with the image's environment.
 pub fn command(config: &GuestConfig, program: &str) -> Result<Command> {
-    let path = config.env.get("PATH").map_or("", String::as_str);
-    let found: Option<PathBuf> =
-        std::env::split_paths(path).map(|dir| dir.join(program)).find(|file| file.is_file());
-    let mut command = Command::new(found.with_context(|| format!("the image has no {program}"))?);
+    let mut command =
+        Command::new(find(config, program).with_context(|| format!("the image has no {program}"))?);
     command.env_clear().envs(&config.env).current_dir(WORKSPACE);
     Ok(command)
 }
 
+fn fixed(resource: Resource, wanted: u64) -> (Resource, u64, u64) {
+    (resource, wanted.min(ceiling(resource)), wanted.min(ceiling(resource)))
+}
+
 pub fn rlimits(stack_bytes: u64) -> Vec<(Resource, u64, u64)> {
-    let fixed =
-        |resource, wanted: u64| (resource, wanted.min(ceiling(resource)), wanted.min(ceiling(resource)));
     vec![
         // A limit of exactly 1 also keeps the kernel from piping a dump to the host's crash handler.
         fixed(Resource::Core, 1),
@@ -51,8 +89,20 @@ pub fn rlimits(stack_bytes: u64) -> Vec<(Resource, u64, u64)> {
 
 /// The process limit, where there is no cgroup to hold it.
 pub fn process_rlimit(guest: &Guest, run: &Run) -> Option<u64> {
-    let wanted = u64::from(run.limits.processes) + u64::from(guest.shares_uid);
-    guest.cgroup.is_none().then(|| wanted.min(ceiling(Resource::Nproc)))
+    if guest.cgroup.is_some() {
+        return None;
+    }
+    let others = match &guest.wall {
+        Wall::Container { shares_uid, .. } => u64::from(*shares_uid),
+        // The limit counts all of this user's tasks, so here it is only a bound, and the meter holds the rest.
+        Wall::Host(Host { user: None, .. }) => tasks_on_host().unwrap_or(0),
+        _ => 0,
+    };
+    Some((u64::from(run.limits.processes) + others).min(ceiling(Resource::Nproc)))
+}
+
+fn tasks_on_host() -> Option<u64> {
+    std::fs::read_to_string("/proc/loadavg").ok()?.split(['/', ' ']).nth(4)?.parse().ok()
 }
 
 fn ceiling(resource: Resource) -> u64 {

@@ -10,14 +10,16 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use anyhow::{Context, Result};
 use flashpan_confine::cgroup::Gauges;
 use flashpan_confine::namespace::{self, Namespaces, Side};
+use flashpan_confine::net::route::Interface;
 use flashpan_confine::process::{Reaper, exit_forked};
+use flashpan_confine::seccomp::Filter;
 use flashpan_confine::tube::Tube;
-use flashpan_confine::{device, idmap, mount, seccomp};
+use flashpan_confine::{idmap, mount};
 use flashpan_protocol::{Launch, LaunchResult, LauncherConfig, USER_ID};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
-use crate::guest::{Cgroup, Guest};
+use crate::guest::{Cgroup, Guest, Wall};
 use crate::program::python::Parent;
 use crate::scratch::Scratch;
 use crate::server::Server;
@@ -29,22 +31,18 @@ pub fn launcher() -> Result<u8> {
     namespace::enter_mapped(&host, private)?;
     let (config, _) = host.receive::<LauncherConfig>()?;
 
-    // The path to the image is open only to the ids that we came with.
-    mount::make_private()?;
-    mount::bind(&config.tree, &config.tree)?;
-    mount::make_read_only(&config.tree)?;
-    std::env::set_current_dir(&config.tree)?;
-    namespace::take_ids(0)?;
-    // Changing ids cleared this, and writing a child's id maps needs it.
-    set_dumpable_behavior(DumpableBehavior::Dumpable)?;
+    root::enter_image(&config.tree)?;
     if let Side::Outside(code) = namespace::fork_init(&host)? {
         return Ok(code);
     }
 
     root::furnish_image()?;
     mount::pivot(".")?;
-    seccomp::install_container_filter()?;
-    let python = Parent::start(&config.guest)?;
+    let mut python = None;
+    if config.filtered {
+        Filter::inherited()?.install().context("installing the seccomp filter")?;
+        python = Parent::start(&config.guest, None)?;
+    }
     let reaper = Reaper::new()?;
     // Nothing of the host's may pass to a container, not even a pipe to its log.
     let null = fs::File::options().write(true).open("/dev/null")?;
@@ -100,10 +98,11 @@ fn contain(
     mut descriptors: impl Iterator<Item = OwnedFd>,
 ) -> Result<()> {
     let socket = descriptors.next().context("a launch came without the agent's socket")?;
+    let network = fs::File::open("/proc/self/ns/net")?;
     let guest = build(config, launch, python, descriptors).inspect_err(|error| refuse(&reply, error))?;
     let scratch = guest.scratch.as_ref().context("no scratch space")?;
-    reply.send(&LaunchResult::Ok(()), &[program::own_pidfd()?.as_fd(), scratch.as_fd()])?;
-    drop(reply);
+    reply.send(&LaunchResult::Ok(()), &[program::own_pidfd()?.as_fd(), scratch.as_fd(), network.as_fd()])?;
+    drop((reply, network));
     Server::new(guest, Reaper::new()?).serve_one(socket)
 }
 
@@ -120,13 +119,13 @@ fn build(
     // In a namespace of its own the program would hold capabilities, and reach far more of the kernel.
     fs::write("/proc/sys/user/max_user_namespaces", "0").context("forbidding user namespaces")?;
     rustix::system::sethostname(root::HOSTNAME.as_bytes())?;
-    device::loopback_up().context("starting the loopback interface")?;
+    Interface::LOOPBACK.up().context("starting the loopback interface")?;
     let scratch = Scratch::in_memory()?;
     root::enter_private(root::Wall::Container)?;
 
-    let mut guest = Guest::new(config.guest.clone(), cgroup);
+    let wall = Wall::Container { shares_uid: config.single_id, filtered: config.filtered };
+    let mut guest = Guest::new(config.guest.clone(), wall, cgroup);
     guest.scratch = Some(scratch);
-    guest.shares_uid = config.single_id;
     // Consuming the parent closes its socket before any request is read.
     guest.worker = python.map(|python| python.send_worker(namespace::CONTAINER, &guest)).transpose()?;
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;

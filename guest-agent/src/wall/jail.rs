@@ -10,20 +10,21 @@ use flashpan_confine::namespace::{self, Namespaces, Side};
 use flashpan_confine::tube::Tube;
 use flashpan_confine::{mount, process};
 
-/// The host sends the jail's directory, and the files to show in it read-only, each with its name there.
+/// The host sends the jail's directory, the devices that it needs, and the files to show in it read-only, each
+/// with its name there.
 pub fn exec(command: &[OsString]) -> Result<u8> {
     let (program, arguments) = command.split_first().context("no command to run")?;
     let host = Tube::from_stdin()?;
     let private = Namespaces::NEWNS | Namespaces::NEWNET | Namespaces::NEWIPC | Namespaces::NEWUTS;
     namespace::enter_mapped(&host, private)?;
-    let ((root, shared), _) = host.receive::<(PathBuf, Vec<(String, PathBuf)>)>()?;
+    let ((root, devices, shared), _) = host.receive::<(PathBuf, Vec<String>, Vec<(String, PathBuf)>)>()?;
     if let Side::Outside(code) = namespace::fork_init(&host)? {
         return Ok(code);
     }
     mount::make_private()?;
     mount::bind(&root, &root)?;
-    std::fs::create_dir(root.join("dev"))?;
-    for device in ["dev/kvm", "dev/urandom"] {
+    std::fs::create_dir_all(root.join("dev/net"))?;
+    for device in devices {
         mount::bind(format!("/{device}"), root.join(device))?;
     }
     // Firecracker keeps the uid that owns these files, so only the mount stops it changing them.

@@ -2,5 +2,8 @@
 
 pub mod build;
 pub mod container;
+pub mod gateway;
 pub mod jail;
+pub mod oci;
+pub mod process;
 pub mod vm;

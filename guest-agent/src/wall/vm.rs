@@ -5,15 +5,17 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use flashpan_confine::cgroup::Group;
-use flashpan_confine::device;
+use flashpan_confine::entropy;
 use flashpan_confine::mount::{self, MountFlags};
+use flashpan_confine::net::route::Interface;
 use flashpan_confine::process::Reaper;
-use flashpan_protocol::{GuestConfig, GuestLimits, VSOCK_PORT};
+use flashpan_confine::seccomp::Filter;
+use flashpan_protocol::{GuestConfig, GuestLimits, VSOCK_PORT, network};
 use rustix::system::RebootCommand;
 use rustix::time::ClockId;
 use vsock::{VMADDR_CID_ANY, VsockListener};
 
-use crate::guest::{Cgroup, Guest};
+use crate::guest::{Cgroup, Guest, Wall};
 use crate::program::python::Parent;
 use crate::root;
 use crate::scratch::Scratch;
@@ -64,17 +66,20 @@ fn boot() -> Result<()> {
         fs::write(format!("/proc/sys/{name}"), value).with_context(|| format!("setting {name}"))?;
     }
     rustix::system::sethostname(root::HOSTNAME.as_bytes())?;
-    device::loopback_up().context("starting the loopback interface")?;
+    Interface::LOOPBACK.up().context("starting the loopback interface")?;
+    if let Ok(interface) = Interface::find("eth0") {
+        connect(interface).context("setting up the network interface")?;
+    }
 
     let top = Group::own()?;
     top.delegate()?;
     let group = top.child("program");
     group.create()?;
-    let mut guest =
-        Guest::new(config, Some(Cgroup { gauges: group.gauges()?, entrances: group.entrances()? }));
+    let cgroup = Cgroup { gauges: group.gauges()?, entrances: group.entrances()? };
     let memory = rustix::system::sysinfo();
     let spare_memory = (memory.totalram * u64::from(memory.mem_unit)).saturating_sub(RESERVE);
-    guest.machine = Some(Machine { group, python: Parent::start(&guest.config)?, spare_memory });
+    let python = Parent::start(&config, Some(Filter::inherited()?))?;
+    let mut guest = Guest::new(config, Wall::Vm(Machine { group, python, spare_memory }), Some(cgroup));
 
     // The worker is forked before the snapshot; the later pivot carries it into the private root.
     guest.preload()?;
@@ -84,12 +89,21 @@ fn boot() -> Result<()> {
     Server::new(guest, Reaper::new()?).serve_forever(&listener)
 }
 
+fn connect(interface: Interface) -> std::io::Result<()> {
+    interface.up()?;
+    for subnet in [network::IPV4, network::IPV6] {
+        interface.add_address(subnet.guest, subnet.prefix)?;
+        interface.add_default_route(subnet.gateway)?;
+    }
+    Ok(())
+}
+
 impl Machine {
     /// Everything that must differ between the clones of one snapshot.
     pub fn wake(&self, entropy: &[u8; 32], since_epoch: Duration) -> Result<Scratch> {
         rustix::time::clock_settime(ClockId::Realtime, since_epoch.try_into()?)
             .context("setting the clock")?;
-        device::reseed(entropy).context("reseeding the kernel")?;
+        entropy::reseed(entropy).context("reseeding the kernel")?;
         let scratch = Scratch::on_disk("/run/disk")?;
         root::enter_private(root::Wall::Vm)?;
         Ok(scratch)

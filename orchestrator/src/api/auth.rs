@@ -12,17 +12,22 @@ use subtle::ConstantTimeEq;
 use super::error::Refusal;
 use super::{App, body};
 
-/// A key's digest, so that comparing it tells nothing of its length.
 #[derive(Debug)]
-pub struct Key([u8; 32]);
+pub struct Key {
+    /// Compared in the key's place, so that comparing tells nothing of its length.
+    digest: [u8; 32],
+    /// What receipts call it.
+    pub(super) id: String,
+}
 
 impl Key {
     pub fn new(key: &[u8]) -> Key {
-        Key(Sha256::digest(key).into())
+        let digest: [u8; 32] = Sha256::digest(key).into();
+        Key { digest, id: format!("sha256:{}", hex::encode(&digest[..6])) }
     }
 
     fn matches(&self, offered: &[u8]) -> bool {
-        self.0.ct_eq(&Key::new(offered).0).into()
+        self.digest.ct_eq(&Sha256::digest(offered)).into()
     }
 }
 

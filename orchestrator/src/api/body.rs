@@ -20,13 +20,20 @@ pub const BUDGET: usize = 16 * MAX_BODY;
 /// How long the rest of a refused body is read for.
 const LINGER: Duration = Duration::from_secs(10);
 
+const WHOLE: &str = "expected a whole number, not negative and without a decimal point";
+
 /// Serde describes what it expected in Rust's terms.
-const PLAIN_WORDS: [(&str, &str); 7] = [
+const PLAIN_WORDS: [(&str, &str); 12] = [
     ("expected f64", "expected a number"),
-    ("expected u32", "expected a whole number, not negative and without a decimal point"),
-    ("expected usize", "expected a whole number, not negative and without a decimal point"),
-    ("expected struct RequestedLimits", "expected an object"),
-    ("expected struct File", "expected an object"),
+    ("expected u32", WHOLE),
+    ("expected u64", WHOLE),
+    ("expected usize", WHOLE),
+    ("struct RequestedLimits", "an object"),
+    ("struct RequestedPolicy", "an object"),
+    ("struct RequestedNetwork", "an object"),
+    ("struct RequestedCommands", "an object"),
+    ("struct RequestedFilesystem", "an object"),
+    ("struct File", "an object"),
     ("expected a map", "expected an object"),
     ("expected a sequence", "expected an array"),
 ];
@@ -114,6 +121,13 @@ fn describe(path: &str, error: &serde_json::Error) -> Invalid {
         Some("missing field") => "missing_field",
         _ => "invalid_field",
     };
+    if path.starts_with("policy.network.secrets") && code == "invalid_field" {
+        // Serde would quote the value.
+        return Invalid::new(
+            code,
+            "`policy.network.secrets` must be an array of objects with the strings `host`, `header` and `value`",
+        );
+    }
     let place = if path == "." { String::new() } else { format!("in `{}`: ", shorten(path)) };
     let plain = PLAIN_WORDS.iter().fold(shorten(&text), |text, (serdes, ours)| text.replace(serdes, ours));
     Invalid::new(code, place + &plain)

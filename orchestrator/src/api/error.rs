@@ -9,7 +9,7 @@ use crate::policy::Invalid;
 use crate::sandbox::Error;
 
 /// Why Flashpan itself refused or failed. A program's own failure is never one of these.
-#[derive(Debug, Serialize, Deserialize, utoipa::ToSchema)]
+#[derive(Debug, Clone, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct ErrorBody {
     /// The HTTP status
     pub code: u16,
@@ -36,25 +36,27 @@ impl Refusal {
 
 impl From<Invalid> for Refusal {
     fn from(invalid: Invalid) -> Refusal {
-        Refusal::new(StatusCode::BAD_REQUEST, invalid.code, invalid.message)
+        Error::Invalid(invalid).into()
     }
 }
 
 impl From<Error> for Refusal {
     fn from(error: Error) -> Refusal {
-        let (status, error_code) = match error {
-            Error::QueueFull | Error::QueueTimeout(_) => (StatusCode::TOO_MANY_REQUESTS, "overloaded"),
-            Error::TierForbidden { .. } => (StatusCode::FORBIDDEN, "tier_forbidden"),
-            Error::TierPreparing(_) => (StatusCode::SERVICE_UNAVAILABLE, "tier_preparing"),
-            Error::TierUnavailable(..) => (StatusCode::BAD_REQUEST, "tier_unavailable"),
-            Error::Unenforceable(_) => (StatusCode::BAD_REQUEST, "unenforceable"),
-            Error::DiskTooSmall => (StatusCode::PAYLOAD_TOO_LARGE, "files_too_large"),
-            Error::Broken(_) => {
+        let status = match &error {
+            Error::Invalid(invalid) if invalid.code == Invalid::CEILING => StatusCode::FORBIDDEN,
+            Error::Invalid(_) | Error::TierUnavailable(..) | Error::Unenforceable(_) => {
+                StatusCode::BAD_REQUEST
+            }
+            Error::QueueFull | Error::QueueTimeout(_) => StatusCode::TOO_MANY_REQUESTS,
+            Error::TierForbidden { .. } => StatusCode::FORBIDDEN,
+            Error::TierPreparing(_) => StatusCode::SERVICE_UNAVAILABLE,
+            Error::DiskTooSmall => StatusCode::PAYLOAD_TOO_LARGE,
+            Error::Unrecorded(_) | Error::Broken(_) => {
                 tracing::error!("{error}");
-                (StatusCode::INTERNAL_SERVER_ERROR, "sandbox_failed")
+                StatusCode::INTERNAL_SERVER_ERROR
             }
         };
-        let mut refusal = Refusal::new(status, error_code, error.to_string());
+        let mut refusal = Refusal::new(status, error.code(), error.to_string());
         if let Error::TierPreparing(_) = error {
             refusal.retry_after = Some(30);
         }
@@ -64,7 +66,8 @@ impl From<Error> for Refusal {
 
 impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
-        let mut response = (self.status, Json(self.body)).into_response();
+        let mut response = (self.status, Json(&self.body)).into_response();
+        response.extensions_mut().insert(self.body);
         if let Some(seconds) = self.retry_after {
             response.headers_mut().insert(header::RETRY_AFTER, seconds.into());
         }

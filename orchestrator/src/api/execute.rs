@@ -12,10 +12,11 @@ use flashpan_protocol::{CHUNK, Stream};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
 use super::error::Refusal;
+use super::receipts::RECEIPT;
 use super::text::{json_line, whole_characters};
 use super::wire::{Chunk, ExecuteRequest, ExecuteResult, StreamEvent};
 use super::{App, ErrorBody, body};
-use crate::policy::Job;
+
 use crate::sandbox::{Error, Input, Lease, Outcome};
 
 const NDJSON: &str = "application/x-ndjson";
@@ -23,7 +24,6 @@ const NDJSON: &str = "application/x-ndjson";
 /// A run that has its sandbox.
 struct Admitted {
     lease: Lease,
-    job: Job,
     stdin: Vec<u8>,
     _body_share: OwnedSemaphorePermit,
 }
@@ -36,11 +36,11 @@ struct Admitted {
         content((ExecuteResult = "application/json"), (StreamEvent = "application/x-ndjson"))),
     (status = 400, description = "The request is not valid, or cannot be served on this host", body = ErrorBody),
     (status = 401, description = "The key is missing or wrong", body = ErrorBody),
-    (status = 403, description = "The tier is weaker than the server allows", body = ErrorBody),
+    (status = 403, description = "The request exceeds a ceiling, or its tier is weaker than the server allows", body = ErrorBody),
     (status = 413, description = "The body or its files are too large", body = ErrorBody),
     (status = 429, description = "The queue is full", body = ErrorBody,
         headers(("Retry-After" = u16, description = "Seconds"))),
-    (status = 500, description = "The sandbox failed", body = ErrorBody),
+    (status = 500, description = "The sandbox or the audit log failed", body = ErrorBody),
     (status = 503, description = "The tier is being set up", body = ErrorBody,
         headers(("Retry-After" = u16, description = "Seconds"))),
 ))]
@@ -50,12 +50,13 @@ pub(super) async fn execute(State(app): State<Arc<App>>, request: Request) -> Re
 
     let (bytes, _body_share) = body::read(request, &app.body_budget).await?;
     let size = bytes.len();
-    let mut request: ExecuteRequest = sized(size, move || body::parse(&bytes))?;
-    let (tier, stdin) = (request.tier, request.stdin.take().unwrap_or_default().into_bytes());
-    let job = sized(size, || request.into_job())?;
-    let lease = app.engine.lease(tier, &job.limits).await?;
-    let admitted = Admitted { lease, job, stdin, _body_share };
-    if streaming { Ok(stream(admitted)) } else { answer_whole(admitted).await }
+    let request: ExecuteRequest = sized(size, move || body::parse(&bytes))?;
+    let tier = request.tier;
+    let (job, stdin) = sized(size, || request.into_job(&app.engine.services.terms))?;
+    let lease = app.engine.lease(tier, job, &app.key.id).await?;
+    let receipt = [(RECEIPT, lease.id().to_owned())];
+    let admitted = Admitted { lease, stdin, _body_share };
+    Ok((receipt, if streaming { Ok(stream(admitted)) } else { answer_whole(admitted).await }).into_response())
 }
 
 fn asks_for_stream(media_range: &str) -> bool {
@@ -72,7 +73,7 @@ fn sized<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
 async fn answer_whole(mut run: Admitted) -> Result<Response, Refusal> {
     let mut transcript = Transcript::default();
     let mut keep = |stream, bytes| transcript.push(stream, bytes);
-    let outcome = run.lease.run(&run.job, Input::Whole(run.stdin), &mut keep).await?;
+    let outcome = run.lease.run(Input::Whole(run.stdin), &mut keep).await?;
     let size =
         transcript.output.iter().chain(outcome.files.iter().map(|(_, content)| content)).map(Vec::len).sum();
     Ok(sized(size, || Json(transcript.into_result(outcome)).into_response()))
@@ -91,7 +92,7 @@ fn stream(mut run: Admitted) -> Response {
             let _ = nudge.try_send(());
         };
         tokio::select! {
-            ended = run.lease.run(&run.job, Input::Whole(run.stdin), &mut keep) => lock().ended = Some(ended),
+            ended = run.lease.run(Input::Whole(run.stdin), &mut keep) => lock().ended = Some(ended),
             () = nudge.closed() => {}
         }
     });

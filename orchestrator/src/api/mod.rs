@@ -5,7 +5,8 @@ mod body;
 mod error;
 mod execute;
 mod openapi;
-mod text;
+mod receipts;
+pub mod text;
 pub mod wire;
 
 use std::sync::Arc;
@@ -27,19 +28,28 @@ use crate::sandbox::Engine;
 struct App {
     engine: Arc<Engine>,
     key: Key,
+    strangers: receipts::Strangers,
     /// The bytes of request bodies that may be held at once.
     body_budget: Arc<Semaphore>,
 }
 
 pub fn router(engine: Arc<Engine>, key: Key) -> Router {
-    let app = Arc::new(App { engine, key, body_budget: Arc::new(Semaphore::new(body::BUDGET)) });
+    let app = Arc::new(App {
+        engine,
+        key,
+        strangers: Default::default(),
+        body_budget: Arc::new(Semaphore::new(body::BUDGET)),
+    });
     Router::new()
         .route("/execute", post(execute::execute))
         .route("/health", get(health))
         .route("/openapi.json", get(openapi::document))
+        .route("/receipts/{id}", get(receipts::receipt))
+        .route("/receipts/{id}/trace", get(receipts::trace))
         .fallback(not_found)
         .method_not_allowed_fallback(wrong_method)
         .layer(middleware::from_fn_with_state(Arc::clone(&app), auth::require_key))
+        .layer(middleware::from_fn_with_state(Arc::clone(&app), receipts::record_refusals))
         .with_state(app)
 }
 

@@ -22,13 +22,17 @@ pub fn whole_characters(bytes: &[u8]) -> usize {
     (bytes.len().saturating_sub(3)..bytes.len()).find(is_unfinished).unwrap_or(bytes.len())
 }
 
-/// One line of NDJSON. Some clients split lines at these three characters too, so they are escaped.
+/// One line of JSON. Some clients split lines at these characters too, and some terminals obey them, so
+/// they are escaped.
 pub fn json_line(value: &impl serde::Serialize) -> String {
-    let mut line = serde_json::to_string(value).expect("answers hold only plain data");
-    for (separator, escaped) in [('\u{85}', "\\u0085"), ('\u{2028}', "\\u2028"), ('\u{2029}', "\\u2029")] {
-        if line.contains(separator) {
-            line = line.replace(separator, escaped);
-        }
+    let is_special = |c: char| c.is_control() || matches!(c, '\u{2028}' | '\u{2029}');
+    let text = serde_json::to_string(value).expect("answers hold only plain data");
+    let mut line = String::with_capacity(text.len() + 1);
+    for piece in text.split_inclusive(is_special) {
+        line.push_str(piece.trim_end_matches(is_special));
+        line.extend(
+            piece.chars().next_back().filter(|&c| is_special(c)).map(|c| format!("\\u{:04x}", u32::from(c))),
+        );
     }
     line + "\n"
 }

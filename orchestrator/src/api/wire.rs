@@ -11,9 +11,10 @@ use utoipa::ToSchema;
 
 use super::ErrorBody;
 use super::text::lossless;
-use crate::host::random;
-use crate::policy::{Invalid, Job, Limits, RequestedLimits, Tier, quote};
-use crate::sandbox::{Outcome, Status};
+use crate::policy::{
+    Denial, Flag, Invalid, Job, RequestedLimits, RequestedPolicy, Terms, Tier, Wishes, flags, quote,
+};
+use crate::sandbox::{Outcome, Status, Trace};
 use crate::{image, language};
 
 /// One program to run in a fresh sandbox. A field that is null counts as absent.
@@ -40,6 +41,7 @@ pub struct ExecuteRequest {
     /// `base`, the default
     pub image: Option<String>,
     pub limits: Option<RequestedLimits>,
+    pub policy: Option<RequestedPolicy>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -49,6 +51,9 @@ pub struct File {
     pub content: String,
     /// `utf8` by default
     pub encoding: Option<Encoding>,
+    /// In a result, present if the file is or holds a program. In a request, ignored
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub flags: Vec<Flag>,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize, ToSchema)]
@@ -79,9 +84,11 @@ pub struct ExecuteResult {
     /// Output or collected files were left out
     pub truncated: bool,
     pub files: Vec<File>,
-    /// What a policy denied. Requests carry no policy, so it is empty
-    #[schema(value_type = Vec<Object>)]
-    pub denials: Vec<serde_json::Value>,
+    /// What the policy kept the program from doing
+    pub denials: Vec<Denial>,
+    /// Present if the policy asked for it
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trace: Option<Trace>,
     pub tier: Tier,
     /// The controls that held
     pub enforced: Vec<String>,
@@ -127,8 +134,8 @@ pub struct Health {
 }
 
 impl ExecuteRequest {
-    /// The job that it asks for. `stdin` and `tier` are left to the caller.
-    pub fn into_job(self) -> Result<Job, Invalid> {
+    /// The job that it asks for, and that job's input. `tier` is left to the caller.
+    pub fn into_job(self, terms: &Terms) -> Result<(Job, Vec<u8>), Invalid> {
         let name = self.language.as_deref().unwrap_or(language::DEFAULT);
         let language = language::find(name).ok_or_else(|| {
             Invalid::new(
@@ -142,26 +149,30 @@ impl ExecuteRequest {
                 format!("unknown image {}; use {:?}", quote(&name), image::BASE),
             ));
         }
-        let limits = Limits::new(self.timeout, &self.limits.unwrap_or_default())?;
+        let (limits, policy) = (self.limits.unwrap_or_default(), self.policy.unwrap_or_default());
+        let (limits, policy) = terms.apply(Wishes { timeout: self.timeout, limits, policy })?;
         let files = self.files.into_iter().flatten().map(File::decode).collect::<Result<_, _>>()?;
-        Job::new(language, self.code.into_bytes(), limits)
+        let job = Job::new(language, self.code.into_bytes(), limits, policy)
             .with_command(self.args.unwrap_or_default(), self.env.unwrap_or_default())?
             .with_files(files)?
-            .with_patterns(&self.collect.unwrap_or_default())
+            .with_patterns(&self.collect.unwrap_or_default())?;
+        let stdin = self.stdin.unwrap_or_default().into_bytes();
+        job.validate(&stdin).map(|()| (job, stdin))
     }
 }
 
 impl File {
     fn encode(path: String, bytes: Vec<u8>) -> File {
+        let flags = flags::of_file(&path, &bytes);
         let (content, encoding) = match String::from_utf8(bytes) {
             Ok(text) => (text, Encoding::Utf8),
             Err(error) => (STANDARD.encode(error.as_bytes()), Encoding::Base64),
         };
-        File { path, content, encoding: Some(encoding) }
+        File { path, content, encoding: Some(encoding), flags }
     }
 
-    fn decode(self) -> Result<(String, Vec<u8>), Invalid> {
-        let File { path, content, encoding } = self;
+    pub fn decode(self) -> Result<(String, Vec<u8>), Invalid> {
+        let File { path, content, encoding, .. } = self;
         let mut bytes = content.into_bytes();
         if let Some(Encoding::Base64) = encoding {
             // The `base64` command wraps its lines.
@@ -203,7 +214,7 @@ impl ExecuteResult {
             Ending::Signal(signal) => (None, Some(signal)),
         };
         ExecuteResult {
-            id: hex::encode(random::<12>()),
+            id: outcome.id,
             status: outcome.status,
             exit_code,
             signal,
@@ -212,12 +223,9 @@ impl ExecuteResult {
             stdout_base64,
             stderr_base64,
             truncated: outcome.truncated,
-            files: outcome
-                .files
-                .into_iter()
-                .map(|(path, bytes)| File::encode(path.as_str().into(), bytes))
-                .collect(),
-            denials: Vec::new(),
+            files: outcome.files.into_iter().map(|(path, bytes)| File::encode(path, bytes)).collect(),
+            denials: outcome.denials,
+            trace: outcome.trace,
             tier: outcome.tier,
             enforced: outcome.enforced.into_iter().map(String::from).collect(),
             usage: Usage {

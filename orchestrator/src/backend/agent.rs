@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Result, anyhow, bail, ensure};
-use flashpan_protocol::{CHUNK, Decoder, Frame, Reply, Request, Stream, VERSION, WINDOW, cost};
+use flashpan_protocol::{Blame, CHUNK, Decoder, Frame, Reply, Request, Stream, VERSION, WINDOW, cost};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
@@ -25,6 +25,12 @@ const MAX_UNSENT: usize = 256 << 20;
 pub struct Agent {
     shared: Arc<Shared>,
     task: AbortHandle,
+}
+
+/// Opens channels from another thread. Once the [`Agent`] is dropped, they all fail.
+#[derive(Debug, Clone)]
+pub struct Opener {
+    shared: Arc<Shared>,
 }
 
 /// One request and its answers. Dropping it closes the channel.
@@ -54,8 +60,8 @@ pub enum Event {
 #[derive(Debug, thiserror::Error)]
 #[error("the agent failed: {message}")]
 pub struct Refused {
-    message: String,
-    pub disk_full: bool,
+    pub message: String,
+    pub blame: Blame,
 }
 
 #[derive(Debug, Default)]
@@ -95,10 +101,33 @@ impl Agent {
         Agent { shared, task: task.abort_handle() }
     }
 
+    /// Runs the blocking work that starts a sandbox, and connects to the socket that it returns.
+    pub async fn launch<T: Send + 'static>(
+        start: impl FnOnce() -> Result<(std::os::unix::net::UnixStream, T)> + Send + 'static,
+    ) -> Result<(Agent, T)> {
+        let (socket, wall) = tokio::task::spawn_blocking(start).await??;
+        socket.set_nonblocking(true)?;
+        Ok((Agent::new(UnixStream::from_std(socket)?), wall))
+    }
+
     pub fn is_connected(&self) -> bool {
         self.shared.state().broken.is_none()
     }
 
+    pub fn open(&self, request: Request) -> Channel {
+        self.opener().open(request)
+    }
+
+    pub fn opener(&self) -> Opener {
+        Opener { shared: Arc::clone(&self.shared) }
+    }
+
+    pub async fn greet(&self) -> Result<()> {
+        self.open(Request::Hello).expect(&Reply::Hello { version: VERSION }).await
+    }
+}
+
+impl Opener {
     /// Requests reach the agent in the order that they are opened in.
     pub fn open(&self, request: Request) -> Channel {
         let (sender, events) = mpsc::unbounded_channel();
@@ -114,10 +143,6 @@ impl Agent {
         drop(state);
         self.shared.send(id, &Frame::Message(request));
         Channel { input: Input { id, shared: Arc::clone(&self.shared), credit }, events, consumed: 0 }
-    }
-
-    pub async fn greet(&self) -> Result<()> {
-        self.open(Request::Hello).expect(&Reply::Hello { version: VERSION }).await
     }
 }
 
@@ -215,10 +240,20 @@ impl Channel {
             shared.send(*id, &Frame::Credit(u32::try_from(amount)?));
         }
         match event {
-            Event::Reply(Reply::Failed { message, disk_full }) => {
-                Err(Refused { message: last_lines(message.as_bytes(), 3), disk_full }.into())
+            Event::Reply(Reply::Failed { message, blame }) => {
+                Err(Refused { message: last_lines(message.as_bytes(), 3), blame }.into())
             }
             event => Ok(event),
+        }
+    }
+
+    /// Sends a file's content. A refusal ends the wait for the agent's window.
+    pub async fn send(&mut self, content: &[u8]) -> Result<()> {
+        let input = self.input();
+        tokio::select! {
+            biased;
+            sent = input.send(content) => sent,
+            answer = self.next() => Err(answer.err().unwrap_or_else(|| anyhow!("the agent answered out of turn"))),
         }
     }
 

@@ -1,144 +1,154 @@
 //! The walls. A backend builds one and hands back a connected agent; all else is written above it, once.
 
 pub mod agent;
-pub mod container;
+mod container;
 pub mod firecracker;
+mod oci;
+mod process;
+mod sandbox;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
-use flashpan_protocol::GuestLimits;
+use flashpan_protocol::Label;
+use serde_json::{Value, json};
 
-use self::agent::Agent;
-use self::container::{Container, Containers};
-use self::firecracker::{Firecracker, Vmm};
-use crate::host::Obstacle;
-use crate::policy::{Limits, Tier};
+use self::container::Containers;
+use self::firecracker::Firecracker;
+use self::oci::OciContainers;
+pub use self::oci::Runtime;
+use self::process::Processes;
+pub use self::process::is_lent;
+pub use self::sandbox::Sandbox;
+use self::sandbox::Wall;
+use crate::host::{Obstacle, label};
+use crate::image::{self, Image};
+use crate::policy::{Job, Limits, Tier};
 use crate::store::cache::Cache;
 use crate::store::run_dir::RunDir;
 
+/// What the operator says about walls.
+#[derive(Debug, Clone, Default)]
+pub struct Settings {
+    /// Builds containers in Flashpan's place.
+    pub runtime: Option<Runtime>,
+    /// For the tiers that run programs on the host's kernel.
+    pub label: Option<Label>,
+    /// Flashpan's own files, which a program on the host must not read.
+    pub private: Vec<PathBuf>,
+}
+
+/// What must be known when a sandbox is made. The default is what pools hold.
+#[derive(Debug, Clone, Default)]
+pub struct Order {
+    pub limits: Limits,
+    pub network: bool,
+    pub trace: bool,
+}
+
+impl From<&Job> for Order {
+    fn from(job: &Job) -> Order {
+        Order { limits: job.limits.clone(), network: job.policy.has_network(), trace: job.policy.trace }
+    }
+}
+
 #[derive(Debug)]
 pub enum Backend {
+    Process(Arc<Processes>),
     Container(Arc<Containers>),
+    Oci(Arc<OciContainers>),
     Vm(Box<Firecracker>),
-}
-
-/// A clean sandbox that has run nothing. Dropping it destroys it, off the caller's thread.
-#[derive(Debug)]
-pub struct Sandbox {
-    pub agent: Agent,
-    wall: Option<Wall>,
-    /// Released once the wall is gone, so that whatever counts sandboxes counts dying ones too.
-    keepsakes: Vec<tokio::sync::OwnedSemaphorePermit>,
-}
-
-#[derive(Debug)]
-enum Wall {
-    Container(Container),
-    Vm(Vmm),
 }
 
 impl Backend {
     /// Finds or builds what the tier needs. Only a first sandbox shows that the tier works.
-    pub async fn open(tier: Tier, cache: &Cache, run_dir: Arc<RunDir>) -> Result<Backend> {
+    pub async fn open(
+        tier: Tier,
+        cache: &Cache,
+        run_dir: Arc<RunDir>,
+        settings: &Settings,
+    ) -> Result<Backend> {
+        if let (Tier::Process | Tier::Container, Some(label)) = (tier, &settings.label) {
+            label::check(label)?;
+        }
         Ok(match tier {
-            Tier::Container => Backend::Container(Arc::new(Containers::open(cache, run_dir).await?)),
+            Tier::None | Tier::Process => {
+                Backend::Process(Arc::new(Processes::open(tier, run_dir, settings)?))
+            }
+            Tier::Container => {
+                let mut image = Image::base(cache).await?;
+                image.guest.label.clone_from(&settings.label);
+                match &settings.runtime {
+                    Some(runtime) => Backend::Oci(Arc::new(OciContainers::open(image, runtime, run_dir)?)),
+                    None => Backend::Container(Arc::new(Containers::new(image, run_dir))),
+                }
+            }
             Tier::Vm => Backend::Vm(Box::new(Firecracker::open(cache, run_dir).await?)),
         })
     }
 
-    /// Whether a sandbox made for the default limits can be given these.
-    pub fn default_fits(&self, limits: &Limits) -> bool {
+    /// Whether a sandbox made for the default order can fill this one.
+    pub fn default_fits(&self, order: &Order) -> bool {
         match self {
-            Backend::Container(_) => true,
-            Backend::Vm(vms) => vms.shape(limits) == vms.shape(&Limits::default()),
+            Backend::Process(_) => true,
+            Backend::Container(_) => !order.trace,
+            Backend::Oci(containers) => containers.default_fits(order),
+            Backend::Vm(vms) => vms.shape(order) == vms.shape(&Order::default()),
         }
     }
 
-    /// Refuses limits that the caller named and this host cannot enforce.
-    pub fn check(&self, limits: &Limits) -> Result<(), Obstacle> {
-        match self {
-            Backend::Container(containers) => containers.check(limits),
-            Backend::Vm(_) => Ok(()),
+    /// Refuses what the job asks for and this wall cannot enforce here.
+    pub fn check(&self, job: &Job) -> Result<(), Obstacle> {
+        let run_dir = match self {
+            Backend::Process(processes) => processes.check(job).map(|()| &processes.run_dir)?,
+            Backend::Container(containers) => &containers.run_dir,
+            Backend::Oci(containers) => containers.check(job).map(|()| &containers.run_dir)?,
+            Backend::Vm(_) => return Ok(()),
+        };
+        let cause = "`limits.cpus` cannot be enforced, since this server has no cpu cgroup controller";
+        match &run_dir.cgroups {
+            _ if !job.limits.cpus_requested => Ok(()),
+            Ok(cgroups) if cgroups.top.limits_cpu() => Ok(()),
+            Ok(_) => Err(Obstacle::new(cause, "leave it out, or delegate that controller to the server")),
+            Err(obstacle) => Err(Obstacle::new(cause, format!("leave it out, or {}", obstacle.cure))),
         }
     }
 
-    pub async fn create(&self, limits: &Limits) -> Result<Sandbox> {
+    /// The image and the kernel that programs run on, for receipts.
+    pub fn platform(&self) -> [Value; 2] {
+        let image = |image: &Image| json!({"name": image::BASE, "digest": image.digest});
+        let host = json!({"host_release": rustix::system::uname().release().to_string_lossy()});
+        match self {
+            Backend::Process(_) => [Value::Null, host],
+            Backend::Container(containers) => [image(&containers.image), host],
+            Backend::Oci(containers) => [
+                image(&containers.image),
+                json!({"host_release": host["host_release"], "runtime": containers.version}),
+            ],
+            Backend::Vm(vms) => [image(&vms.image), json!({"digest": vms.kernel_digest})],
+        }
+    }
+
+    pub async fn create(&self, order: &Order) -> Result<Sandbox> {
         let (agent, wall) = match self {
+            Backend::Process(processes) => {
+                processes.create().await.map(|(agent, made)| (agent, Wall::Process(made)))?
+            }
             Backend::Container(containers) => {
-                containers.create().await.map(|(agent, container)| (agent, Wall::Container(container)))?
+                containers.create(order.trace).await.map(|(agent, made)| (agent, Wall::Container(made)))?
+            }
+            Backend::Oci(containers) => {
+                containers.create(order).await.map(|(agent, made)| (agent, Wall::Oci(made)))?
             }
             Backend::Vm(vms) => {
-                vms.create(vms.shape(limits)).await.map(|(agent, vmm)| (agent, Wall::Vm(vmm)))?
+                vms.create(vms.shape(order)).await.map(|(agent, vmm)| (agent, Wall::Vm(Box::new(vmm))))?
             }
         };
-        Ok(Sandbox { agent, wall: Some(wall), keepsakes: Vec::new() })
+        Ok(Sandbox::new(agent, wall))
     }
 }
 
-impl Sandbox {
-    fn wall(&self) -> &Wall {
-        self.wall.as_ref().expect("only dropping takes the wall")
-    }
-
-    pub fn tier(&self) -> Tier {
-        match self.wall() {
-            Wall::Container(_) => Tier::Container,
-            Wall::Vm(_) => Tier::Vm,
-        }
-    }
-
-    pub fn hold_until_destroyed(&mut self, permit: tokio::sync::OwnedSemaphorePermit) {
-        self.keepsakes.push(permit);
-    }
-
-    /// The names of the controls that hold for this sandbox.
-    pub fn enforced(&self) -> Vec<&'static str> {
-        match self.wall() {
-            Wall::Container(container) => container.enforced(),
-            Wall::Vm(vmm) => vmm.enforced(),
-        }
-    }
-
-    /// Sets the limits that the host enforces, and returns those for the agent.
-    pub fn limit(&self, limits: &Limits) -> Result<GuestLimits> {
-        match self.wall() {
-            Wall::Container(container) => container.limit(limits),
-            Wall::Vm(_) => Ok(limits.for_guest(None)),
-        }
-    }
-
-    /// What the program gets, or in a microVM of the default size a little less than that.
-    pub fn program_memory_mib(&self, limits: &Limits) -> u32 {
-        limits.memory_mib.unwrap_or(match self.wall() {
-            Wall::Container(container) => container.default_memory_mib(),
-            Wall::Vm(vmm) => vmm.shape().spare_mib(),
-        })
-    }
-
-    /// To be polled while a program runs. It ends only if the program must be killed for its memory.
-    pub async fn out_of_memory(&self, limits: &GuestLimits) -> Result<()> {
-        match self.wall() {
-            Wall::Container(container) => container.out_of_memory(limits).await,
-            Wall::Vm(_) => std::future::pending().await,
-        }
-    }
-
-    /// Adds what the wall knows about a failure.
-    pub fn explain(&self, error: anyhow::Error) -> anyhow::Error {
-        match self.wall() {
-            Wall::Container(_) => error,
-            Wall::Vm(vmm) => vmm.explain(error),
-        }
-    }
-}
-
-impl Drop for Sandbox {
-    fn drop(&mut self) {
-        let remains = (self.wall.take(), std::mem::take(&mut self.keepsakes));
-        // A runtime that is shutting down drops the closure instead, which does the same at once.
-        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
-            runtime.spawn_blocking(move || drop(remains));
-        }
-    }
+fn cannot_enforce(wall: &str, field: &str, instead: &str) -> Obstacle {
+    Obstacle::new(format!("{wall} cannot enforce `{field}`"), format!("leave that out, or use {instead}"))
 }

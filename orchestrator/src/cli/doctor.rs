@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 use flashpan_confine::idmap::IdMap;
 use serde::Serialize;
 
+use super::config::Config;
 use crate::api::wire::ExecuteRequest;
 use crate::backend::firecracker::probe;
 use crate::backend::firecracker::release::Release;
@@ -11,14 +12,18 @@ use crate::host::helper::{self, IDS};
 use crate::host::{Obstacle, setup_host_cure, tools};
 use crate::image::{Image, kernel};
 use crate::policy::Tier;
-use crate::sandbox::{Capacity, Engine, Input, Status, Tiers};
+use crate::sandbox::{Capacity, Engine, Input, Services, Status, Tiers};
 use crate::store::cache::Cache;
+use crate::store::home::Home;
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
     /// Print the findings as JSON
     #[arg(long)]
     json: bool,
+    /// Use the runtime and the label that this configuration names
+    #[arg(long, value_name = "FILE")]
+    config: Option<std::path::PathBuf>,
 }
 
 #[derive(Debug, Serialize)]
@@ -30,11 +35,14 @@ struct Finding {
     problems: Vec<Obstacle>,
 }
 
-/// Exits with 1 if no tier works.
+/// Exits with 1 if no tier works that Flashpan would take by itself.
 pub async fn doctor(options: Options) -> Result<u8> {
     let cache = Cache::open()?;
-    let tiers = Tiers::new(cache.clone())?;
-    let findings = [examine(Tier::Vm, &cache, &tiers).await, examine(Tier::Container, &cache, &tiers).await];
+    let tiers = Tiers::new(cache.clone(), Config::load(options.config.as_deref())?.walls(&Home::open()?)?)?;
+    let mut findings = Vec::new();
+    for tier in [Tier::Vm, Tier::Container, Tier::Process] {
+        findings.push(examine(tier, &cache, &tiers).await);
+    }
     if options.json {
         println!("{}", serde_json::json!({ "tiers": findings }));
     } else {
@@ -51,13 +59,14 @@ pub async fn doctor(options: Options) -> Result<u8> {
             }
         }
     }
-    Ok(u8::from(!findings.iter().any(|finding| finding.works)))
+    Ok(u8::from(!findings.iter().any(|finding| finding.works && finding.tier >= Tier::Container)))
 }
 
 async fn examine(tier: Tier, cache: &Cache, tiers: &Tiers) -> Finding {
-    let mut problems: Vec<_> =
-        prerequisites(tier, cache).into_iter().filter_map(Result::err).map(obstacle).collect();
-    if problems.is_empty() {
+    let needs_image = tier >= Tier::Container;
+    let checks = if needs_image { prerequisites(tier, cache) } else { Vec::new() };
+    let mut problems: Vec<_> = checks.into_iter().filter_map(Result::err).map(obstacle).collect();
+    if problems.is_empty() && needs_image {
         problems.extend(unbuilt(tier, cache));
     }
     if problems.is_empty() {
@@ -104,11 +113,12 @@ async fn try_a_program(tier: Tier, tiers: Tiers) -> Result<(Vec<&'static str>, V
         ));
     }
     let choice = tiers.choose(Some(tier), None).await?;
-    let engine = Engine::start(tiers, choice, &[], Capacity { pool: 0, running: 1, queued: 0 }).await?;
-    let job = ExecuteRequest { code: "print(6*7)".into(), ..ExecuteRequest::default() }.into_job()?;
+    let engine = Engine::start(tiers, choice, &[], Capacity::ONE, Services::default()).await?;
+    let (job, _) = ExecuteRequest { code: "print(6*7)".into(), ..ExecuteRequest::default() }
+        .into_job(&engine.services.terms)?;
     let mut said = Vec::new();
-    let mut lease = engine.lease(None, &job.limits).await?;
-    let outcome = lease.run(&job, Input::Whole(Vec::new()), &mut |_, bytes| said.extend(bytes)).await?;
+    let mut lease = engine.lease(None, job, "doctor").await?;
+    let outcome = lease.run(Input::Whole(Vec::new()), &mut |_, bytes| said.extend(bytes)).await?;
     let said = String::from_utf8_lossy(&said);
     ensure!(
         outcome.status == Status::Ok && said == "42\n",

@@ -1,11 +1,17 @@
 //! The command line. Results go to standard output; progress and notices to standard error.
 
+mod audit;
+mod config;
 mod doctor;
+mod policy_flags;
+mod printer;
 mod remote;
+mod report;
 mod run;
 mod serve;
 mod setup;
 mod setup_host;
+mod terminal;
 
 use std::process::ExitCode;
 
@@ -31,13 +37,16 @@ struct Cli {
 #[derive(Debug, Subcommand)]
 enum Command {
     /// Run one program in a fresh sandbox, passing its input, output and exit code through
-    Run(run::Options),
+    Run(Box<run::Options>),
     /// Serve the HTTP API
     Serve(serve::Options),
     /// Say which tiers work here, and how to fix those that do not
     Doctor(doctor::Options),
     /// Build and cache the image and the kernel, and fetch Firecracker
     Setup(setup::Options),
+    /// Check the audit log or a receipt, or export a checkpoint
+    #[command(subcommand)]
+    Audit(audit::Command),
 }
 
 pub fn main() -> ExitCode {
@@ -65,10 +74,11 @@ fn dispatch(command: Command) -> Result<u8> {
     tokio::runtime::Runtime::new()?.block_on(async {
         let mut interrupts = Interrupts::new()?;
         match command {
-            Command::Run(options) => interrupts.unless(run::run(options)).await,
+            Command::Run(options) => interrupts.unless(run::run(*options)).await,
             Command::Serve(options) => serve::serve(options, &mut interrupts).await,
             Command::Doctor(options) => interrupts.unless(doctor::doctor(options)).await,
             Command::Setup(options) => interrupts.unless(setup::setup(options)).await,
+            Command::Audit(command) => interrupts.unless(remote::detached(|| audit::audit(command))).await,
         }
     })
 }
@@ -118,13 +128,16 @@ fn announce(tiers: &Tiers, choice: &Choice) {
             eprintln!("flashpan: tier vm: a jailed Firecracker microVM, restored from a snapshot")
         }
         (tier, Some(why)) => eprintln!("flashpan: tier {tier}, because vm does not work here: {why:#}"),
+        (Tier::None, _) => {
+            eprintln!("flashpan: tier none: there is no wall, and programs can do whatever you can")
+        }
         (tier, None) => eprintln!("flashpan: tier {tier}"),
     }
     warn_of_shortfall(tiers, choice);
 }
 
 fn warn_of_shortfall(tiers: &Tiers, choice: &Choice) {
-    if let Some(obstacle) = tiers.shortfall(choice.tier) {
+    if let Some(obstacle) = tiers.shortfall(choice.tier).filter(|_| choice.tier != Tier::None) {
         eprintln!("flashpan: limits are weaker than they could be: {obstacle}");
     }
 }

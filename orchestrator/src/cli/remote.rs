@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use flashpan_protocol::Stream;
 use rustix::event::{PollFd, PollFlags};
 
-use super::run::Printer;
+use super::printer::Printer;
 use crate::api::ErrorBody;
 use crate::api::wire::{ExecuteRequest, ExecuteResult, StreamEvent};
 use crate::host::{http_client, last_lines, setting};
@@ -20,37 +20,52 @@ const MAX_ANSWER: u64 = 2 << 30;
 
 pub async fn run(
     url: String,
-    request: ExecuteRequest,
+    mut request: ExecuteRequest,
     passthrough: Option<Printer>,
 ) -> Result<ExecuteResult> {
-    // A plain thread, which an interrupted process need not wait for.
+    let has_scheme = url.starts_with("http://") || url.starts_with("https://");
+    ensure!(has_scheme, "FLASHPAN_URL must start with http:// or https://, as in http://127.0.0.1:8787");
+    let key = key_for(&url)?;
+    request.stdin = Some(whole_stdin().await?);
+    detached(move || call(&url, &key, &request, passthrough)).await
+}
+
+/// On a plain thread, which an interrupted process need not wait for.
+pub async fn detached<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     let (sender, result) = tokio::sync::oneshot::channel();
-    std::thread::spawn(move || drop(sender.send(call(&url, request, passthrough))));
+    std::thread::spawn(move || drop(sender.send(work())));
     result.await?
 }
 
-fn call(url: &str, mut request: ExecuteRequest, passthrough: Option<Printer>) -> Result<ExecuteResult> {
-    let has_scheme = url.starts_with("http://") || url.starts_with("https://");
-    ensure!(has_scheme, "FLASHPAN_URL must start with http:// or https://, as in http://127.0.0.1:8787");
-    let key = key_for(url)?;
-    if !io::stdin().is_terminal() {
+/// A terminal counts as empty.
+pub async fn whole_stdin() -> Result<String> {
+    detached(|| {
         let (mut text, wait) = (String::new(), Duration::from_secs(2).try_into()?);
-        if rustix::event::poll(&mut [PollFd::new(&io::stdin(), PollFlags::IN)], Some(&wait))? == 0 {
+        if io::stdin().is_terminal() {
+            return Ok(text);
+        } else if rustix::event::poll(&mut [PollFd::new(&io::stdin(), PollFlags::IN)], Some(&wait))? == 0 {
             eprintln!("flashpan: waiting for standard input to end; if there is none, add `</dev/null`");
         }
-        io::stdin()
-            .take(MAX_STDIN + 1)
-            .read_to_string(&mut text)
-            .context("a server takes only UTF-8 as input")?;
-        ensure!(text.len() as u64 <= MAX_STDIN, "a server takes at most {} MiB of input", MAX_STDIN >> 20);
-        request.stdin = Some(text);
-    }
+        let limited = "input for a server, or for validation, must be UTF-8 and at most 64 MiB";
+        io::stdin().take(MAX_STDIN + 1).read_to_string(&mut text).context(limited)?;
+        ensure!(text.len() as u64 <= MAX_STDIN, limited);
+        Ok(text)
+    })
+    .await
+}
+
+fn call(
+    url: &str,
+    key: &str,
+    request: &ExecuteRequest,
+    passthrough: Option<Printer>,
+) -> Result<ExecuteResult> {
     let response = http_client()
         .post(format!("{}/execute", url.trim_end_matches('/')))
         .header("authorization", format!("Bearer {key}"))
         .header("accept", "application/x-ndjson")
         .content_type("application/json")
-        .send(serde_json::to_vec(&request)?)
+        .send(serde_json::to_vec(request)?)
         .with_context(|| {
             format!("no answer from {url}; start the server, correct FLASHPAN_URL, or unset it to run here")
         })?;

@@ -1,23 +1,25 @@
 //! `flashpan run`.
 
-use std::io::{self, IsTerminal, Read, Write};
+use std::io::{self, IsTerminal, Read};
 use std::path::PathBuf;
-use std::sync::mpsc as blocking;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use flashpan_protocol::{CHUNK, Stream};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 
-use super::{announce, remote, warn_of_shortfall};
+use super::config::{Callers, Config};
+use super::policy_flags::PolicyFlags;
+use super::printer::{self, Neutralise, Printer};
+use super::{announce, remote, report, warn_of_shortfall};
+use crate::api::text::json_line;
 use crate::api::wire::{ExecuteRequest, ExecuteResult};
 use crate::host::setting;
-use crate::language;
 use crate::policy::{RequestedLimits, Tier};
-use crate::sandbox::{Capacity, Engine, Input, Status, Tiers};
+use crate::sandbox::{Capacity, Engine, Error, Input, Tiers};
 use crate::store::cache::Cache;
+use crate::store::home::Home;
+use crate::{audit, language};
 
-const TIMED_OUT: u8 = 124;
-const KILLED: u8 = 128 + 9;
 const BROKEN_PIPE: u8 = 128 + 13;
 
 const MAX_CODE: u64 = 64 << 20;
@@ -46,6 +48,18 @@ pub struct Options {
     /// Print the result as POST /execute would, instead of passing the output through
     #[arg(long)]
     json: bool,
+    /// Bring back the files in /workspace that match; repeat it for more
+    #[arg(long, value_name = "GLOB")]
+    collect: Option<Vec<String>>,
+    /// Where to save them
+    #[arg(long, value_name = "DIR", requires = "collect")]
+    out_dir: Option<PathBuf>,
+    /// When to defuse terminal escapes in the output, other than colours
+    #[arg(long, value_name = "WHEN", default_value = "auto")]
+    neutralise: Neutralise,
+    /// A configuration file, as for `serve`
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
     /// Arguments for FILE
     #[arg(value_name = "ARGS", requires = "file")]
     plain_args: Vec<String>,
@@ -54,6 +68,8 @@ pub struct Options {
     args: Vec<String>,
     #[command(flatten, next_help_heading = "Limits")]
     limits: RequestedLimits,
+    #[command(flatten, next_help_heading = "Policy")]
+    policy: PolicyFlags,
 }
 
 fn parse_variable(text: &str) -> Result<(String, String), &'static str> {
@@ -84,7 +100,9 @@ impl Options {
             env: Some(self.env.into_iter().collect()),
             timeout: self.timeout,
             tier: self.tier,
+            collect: self.collect,
             limits: Some(self.limits),
+            policy: Some(self.policy.into_policy()?),
             ..ExecuteRequest::default()
         })
     }
@@ -102,14 +120,20 @@ fn read_code(path: &std::path::Path) -> Result<String> {
 }
 
 pub async fn run(options: Options) -> Result<u8> {
-    let json = options.json;
+    let (json, out_dir, url) = (options.json, options.out_dir.clone(), setting("FLASHPAN_URL"));
+    ensure!(options.collect.is_none() || json || out_dir.is_some(), "--collect needs --out-dir or --json");
+    ensure!(
+        options.config.is_none() || url.is_none(),
+        "the server at FLASHPAN_URL has its own configuration; unset that, or leave --config out"
+    );
+    let config = Config::load(options.config.as_deref())?;
+    let (printer, mut printed) = printer::start(options.neutralise);
     let request = options.into_request()?;
-    let (printer, mut printed) = start_printer();
     let passthrough = (!json).then(|| printer.clone());
     let running = async {
-        match setting("FLASHPAN_URL") {
+        match url {
             Some(url) => remote::run(url, request, passthrough).await,
-            None => run_here(request, passthrough).await,
+            None => run_here(request, &config, passthrough).await,
         }
     };
     let result = tokio::select! {
@@ -118,12 +142,17 @@ pub async fn run(options: Options) -> Result<u8> {
     };
     if let (Ok(result), true) = (&result, json) {
         // A printer that has stopped says why just below.
-        let _ = printer.send((Stream::Main, format!("{}\n", serde_json::to_string(result)?).into_bytes()));
+        let _ = printer.send((Stream::Main, json_line(result).into_bytes()));
     }
     drop(printer);
     let unprinted = printing_failed(printed.await?)?;
     let result = result?;
-    Ok(unprinted.unwrap_or_else(|| conclude(&result)))
+    if !json {
+        report::tell(&result);
+    }
+    let code = unprinted.unwrap_or_else(|| report::conclude(&result));
+    out_dir.map(|dir| report::save(result.files, &dir)).transpose()?;
+    Ok(code)
 }
 
 fn printing_failed(outcome: io::Result<()>) -> Result<Option<u8>> {
@@ -133,16 +162,35 @@ fn printing_failed(outcome: io::Result<()>) -> Result<Option<u8>> {
     }
 }
 
-async fn run_here(request: ExecuteRequest, passthrough: Option<Printer>) -> Result<ExecuteResult> {
-    let named = request.tier;
-    let job = request.into_job()?;
-    let tiers = Tiers::new(Cache::open()?)?;
+async fn run_here(
+    request: ExecuteRequest,
+    config: &Config,
+    passthrough: Option<Printer>,
+) -> Result<ExecuteResult> {
+    let (home, cache, named) = (Home::open()?, Cache::open()?, request.tier);
+    let services = config.services(&home, &cache, Callers::Local)?;
+    let (log, key) = (services.log.clone(), format!("uid:{}", rustix::process::getuid().as_raw()));
+    let refused = |error: Error| {
+        log.refuse(&audit::Refusal {
+            key: Some(&key),
+            error_code: error.code(),
+            message: &error.to_string(),
+            ..Default::default()
+        });
+        error
+    };
+    let (job, _) = request.into_job(&services.terms).map_err(|error| refused(error.into()))?;
+    // Input can be validated only if it is all there before the program starts.
+    let stdin = if job.policy.validate { Some(remote::whole_stdin().await?.into_bytes()) } else { None };
+    stdin.as_ref().map(|stdin| job.validate(stdin)).transpose().map_err(|error| refused(error.into()))?;
+
+    let tiers = Tiers::new(cache, config.walls(&home)?)?;
     let choice = tiers.choose(named, None).await?;
     match named {
         None => announce(&tiers, &choice),
         Some(_) => warn_of_shortfall(&tiers, &choice),
     }
-    let engine = Engine::start(tiers, choice, &[], Capacity { pool: 0, running: 1, queued: 0 }).await?;
+    let engine = Engine::start(tiers, choice, &[], Capacity::ONE, services).await?;
 
     let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
     let mut output = |stream, bytes| match (&passthrough, stream) {
@@ -150,38 +198,9 @@ async fn run_here(request: ExecuteRequest, passthrough: Option<Printer>) -> Resu
         (None, Stream::Main) => stdout.extend(bytes),
         (None, Stream::Stderr) => stderr.extend(bytes),
     };
-    let outcome = engine.lease(None, &job.limits).await?.run(&job, forward_stdin(), &mut output).await?;
+    let mut lease = engine.lease(None, job, &key).await.map_err(refused)?;
+    let outcome = lease.run(stdin.map_or_else(forward_stdin, Input::Whole), &mut output).await?;
     Ok(ExecuteResult::new(outcome, stdout, stderr))
-}
-
-/// The exit code, after a word on any limit that struck.
-fn conclude(result: &ExecuteResult) -> u8 {
-    let own = result.exit_code.or(result.signal.map(|signal| signal.saturating_add(128))).unwrap_or(KILLED);
-    let (limit, flag, code) = match result.status {
-        Status::Ok | Status::Error | Status::CompileError => return own,
-        Status::Timeout => ("time", "--timeout or --cpu-time", TIMED_OUT),
-        Status::MemoryLimit => ("memory", "--memory-mib", KILLED),
-        Status::OutputLimit => ("output", "--output-bytes", KILLED),
-        Status::DiskLimit => ("disk", "--disk-mib", own),
-        Status::ProcessLimit => ("process", "--processes", own),
-    };
-    eprintln!("flashpan: the program met its {limit} limit; {flag} raises it");
-    code
-}
-
-pub type Printer = blocking::Sender<(Stream, Vec<u8>)>;
-
-/// Writes on a thread of its own, so that a stalled reader holds up no deadline and no interrupt.
-fn start_printer() -> (Printer, oneshot::Receiver<io::Result<()>>) {
-    let (printer, queue) = blocking::channel::<(Stream, Vec<u8>)>();
-    let (done, printed) = oneshot::channel();
-    std::thread::spawn(move || {
-        done.send(queue.into_iter().try_for_each(|(stream, bytes)| match stream {
-            Stream::Main => io::stdout().write_all(&bytes).and_then(|()| io::stdout().flush()),
-            Stream::Stderr => io::stderr().write_all(&bytes),
-        }))
-    });
-    (printer, printed)
 }
 
 /// Reads on a plain thread, which is left behind if the program ends without wanting more.

@@ -2,7 +2,7 @@
 
 use std::io::IsTerminal;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -10,6 +10,7 @@ use axum::serve::ListenerExt;
 use clap::value_parser;
 use tokio::net::{TcpListener, TcpSocket};
 
+use super::config::{Callers, Config};
 use super::{Interrupts, announce};
 use crate::api::{self, Key};
 use crate::policy::Tier;
@@ -31,6 +32,12 @@ pub struct Options {
     /// Also admit requests for this weaker tier
     #[arg(long, value_name = "TIER")]
     allow_tier: Vec<Tier>,
+    /// Let requests allow public hosts
+    #[arg(long)]
+    allow_internet: bool,
+    /// Defaults, ceilings, secrets and more, in TOML
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
     /// Clean sandboxes kept ready, for each tier (default: as --max-running)
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(..=4096))]
     pool: Option<u16>,
@@ -68,7 +75,9 @@ pub async fn serve(options: Options, interrupts: &mut Interrupts) -> Result<u8> 
 }
 
 async fn start(options: Options) -> Result<(TcpListener, axum::Router, Option<tempfile::NamedTempFile>)> {
-    let mut home = Home::open()?;
+    let (mut home, cache, config) = (Home::open()?, Cache::open()?, Config::load(options.config.as_deref())?);
+    let services =
+        config.services(&home, &cache, Callers::Remote { allow_internet: options.allow_internet })?;
     let given = std::env::var("FLASHPAN_API_KEY").ok();
     let key = given.clone().map_or_else(|| home.key_or_create(), Ok)?;
     ensure!(
@@ -80,7 +89,7 @@ async fn start(options: Options) -> Result<(TcpListener, axum::Router, Option<te
         .await
         .with_context(|| format!("cannot listen on {}; change --listen", options.listen))?;
 
-    let tiers = Tiers::new(Cache::open()?)?;
+    let tiers = Tiers::new(cache, config.walls(&home)?)?;
     let choice = tiers.choose(options.tier, home.strongest_tier()).await?;
     let weakest = options.allow_tier.iter().copied().fold(choice.tier, Tier::min);
     if let (true, Some(obstacle)) = (options.require_cgroup, tiers.shortfall(weakest)) {
@@ -96,7 +105,7 @@ async fn start(options: Options) -> Result<(TcpListener, axum::Router, Option<te
         running,
         queued: options.max_queued.into(),
     };
-    let engine = Engine::start(tiers, choice, &options.allow_tier, capacity).await?;
+    let engine = Engine::start(tiers, choice, &options.allow_tier, capacity, services).await?;
 
     // A log must not hold the key, yet the line must work in any shell of this user's.
     let copy = given.filter(|_| !std::io::stderr().is_terminal()).map(|key| home.stage(&key)).transpose()?;

@@ -47,13 +47,13 @@ pub async fn setup(options: Options) -> Result<u8> {
         if let Ok(Some(verdict)) = probe::Verdict::open(&cache) {
             verdict.record(None)?;
         }
-        let tiers = Tiers::new(cache)?;
+        let tiers = Tiers::new(cache, Default::default())?;
         announce(&tiers, &tiers.choose(options.tier, None).await?);
     } else if options.tier.map_or_else(|| probe::check_host().is_ok(), |tier| tier == Tier::Vm) {
         Release::get(&cache).await?;
         Image::base(&cache).await?.disk(&cache).await?;
         kernel::get(&cache).await?;
-    } else {
+    } else if options.tier.is_none_or(|tier| tier == Tier::Container) {
         Image::base(&cache).await?;
     }
     Ok(0)

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use flashpan_confine::cgroup::Group;
+use flashpan_protocol::GuestLimits;
 
 use super::{Obstacle, is_root};
 
@@ -58,6 +59,23 @@ impl Cgroups {
             own.join()?;
         }
         self.top.remove()
+    }
+}
+
+impl Lease {
+    pub fn limit(&self, limits: &GuestLimits) -> Result<()> {
+        limits.memory_bytes.map(|bytes| self.0.set_memory(bytes)).transpose()?;
+        self.0.set_processes(limits.processes)?;
+        self.0.set_cpus(limits.cpus)
+    }
+
+    /// The names in `enforced` for a program that has this group, or has none.
+    pub fn controls(lease: Option<&Lease>) -> &'static [&'static str] {
+        match lease {
+            Some(lease) if lease.0.limits_cpu() => &["cgroup", "cpu_quota"],
+            Some(_) => &["cgroup"],
+            None => &["rlimits", "memory_watchdog"],
+        }
     }
 }
 

@@ -41,32 +41,33 @@ static EXECUTABLE: LazyLock<std::io::Result<File>> = LazyLock::new(|| {
 pub struct Helper {
     pub command: Command,
     pub confinement: Confinement,
-    ids: IdMap,
+    /// For a role that makes a user namespace.
+    pub ids: Option<IdMap>,
     with_own_ids: bool,
 }
 
 impl Helper {
     /// The agent in one of its roles, with an empty environment.
-    pub fn new(role: &str, ids: IdMap) -> Result<Helper> {
+    pub fn new(role: &str) -> Result<Helper> {
         let file = EXECUTABLE.as_ref().map_err(|error| anyhow!("loading the agent: {error}"))?;
         let mut command = Command::new(format!("/proc/self/fd/{}", file.as_raw_fd()));
         command.arg0("flashpan-agent").arg(role).env_clear().stdout(Stdio::null());
-        Ok(Helper { command, confinement: Confinement::default(), ids, with_own_ids: false })
+        Ok(Helper { command, confinement: Confinement::default(), ids: None, with_own_ids: false })
     }
 
     /// Runs `program` as the root of images' ids, with the caller's files still in reach.
     pub fn build(program: &str) -> Result<Helper> {
-        let mut helper = Helper::new("build", *IDS)?;
+        let mut helper = Helper::new("build")?;
         // Make's variables would steer the kernel's build; proxies and the mirror must get through.
         let wanted =
             |name: &str| name.starts_with("FLASHPAN_") || name.to_ascii_lowercase().ends_with("_proxy");
         let env = std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(wanted));
         helper.command.arg(program).envs(env).env("PATH", tools::search_path()).env("LC_ALL", "C.UTF-8");
-        helper.with_own_ids = true;
+        (helper.ids, helper.with_own_ids) = (Some(*IDS), true);
         Ok(helper)
     }
 
-    /// Starts it and gives its user namespace the ids. Blocks for a few milliseconds.
+    /// Starts it and gives its user namespace, if it makes one, the ids. Blocks for a few milliseconds.
     pub fn start(mut self) -> Result<Process> {
         let (ours, theirs) = Tube::pair()?;
         set_socket_timeout(&ours, Timeout::Recv, Some(patience(30)))?;
@@ -74,11 +75,11 @@ impl Helper {
         self.command.stdin(OwnedFd::from(theirs));
         let process = Process::spawn(&mut self.command, Some(ours)).context("starting the agent")?;
         drop(self.command);
+        let Some(ids) = self.ids else { return Ok(process) };
 
         let (entered, _) = process.tube()?.receive::<Result<(), String>>().context("starting the agent")?;
         entered.map_err(|error| namespaces_obstacle(&error))?;
-        self.ids
-            .apply(process.id(), self.with_own_ids)
+        ids.apply(process.id(), self.with_own_ids)
             .map_err(|error| namespaces_obstacle(&format!("{error:#}")))?;
         process.tube()?.send(&(), &[])?;
         Ok(process)

@@ -1,10 +1,14 @@
 //! The machine that Flashpan runs on: its processes, cgroups and tools, and what stands in the way.
 
 pub mod cgroups;
+pub mod gateway;
 pub mod helper;
+pub mod label;
+pub mod landing;
 pub mod process;
 pub mod progress;
 pub mod tools;
+pub mod uid;
 
 use std::sync::LazyLock;
 use std::time::Duration;

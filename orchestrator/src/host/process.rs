@@ -24,6 +24,11 @@ impl Process {
         self.child.id()
     }
 
+    /// Without root, this works only until the process changes its ids.
+    pub fn network_namespace(&self) -> io::Result<std::os::fd::OwnedFd> {
+        Ok(std::fs::File::open(format!("/proc/{}/ns/net", self.id()))?.into())
+    }
+
     pub fn tube(&self) -> io::Result<&Tube> {
         self.tube.as_ref().ok_or_else(|| io::Error::other("the process is no helper"))
     }

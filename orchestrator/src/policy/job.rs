@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use flashpan_protocol::WorkspacePath;
 
-use super::{Invalid, Limits, quote};
+use super::{Invalid, Limits, Policy, quote, validate};
 use crate::language::Language;
 
 pub const MAX_COLLECTED_FILES: usize = 1000;
@@ -19,7 +19,8 @@ const MAX_STRINGS: usize = 192 << 10;
 #[derive(Debug)]
 pub struct Job {
     pub limits: Limits,
-    language: &'static Language,
+    pub policy: Policy,
+    pub language: &'static Language,
     args: Vec<String>,
     env: BTreeMap<String, String>,
     /// The code is one of them.
@@ -28,9 +29,9 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn new(language: &'static Language, code: Vec<u8>, limits: Limits) -> Job {
+    pub fn new(language: &'static Language, code: Vec<u8>, limits: Limits, policy: Policy) -> Job {
         let files = BTreeMap::from([(language.file.clone(), code)]);
-        Job { limits, language, args: Vec::new(), env: BTreeMap::new(), files, patterns: Vec::new() }
+        Job { limits, policy, language, args: Vec::new(), env: BTreeMap::new(), files, patterns: Vec::new() }
     }
 
     pub fn with_command(mut self, args: Vec<String>, env: BTreeMap<String, String>) -> Result<Job, Invalid> {
@@ -96,12 +97,30 @@ impl Job {
         Ok(self)
     }
 
-    /// `memory_mib` is what the program gets.
-    pub fn argv(&self, memory_mib: u32) -> Vec<String> {
+    /// Does nothing unless the policy asks for validation.
+    pub fn validate(&self, stdin: &[u8]) -> Result<(), Invalid> {
+        if !self.policy.validate {
+            return Ok(());
+        }
+        validate::text("`code`", self.code())?;
+        validate::text("`stdin`", stdin)?;
+        self.args.iter().try_for_each(|word| validate::text("`args`", word.as_bytes()))?;
+        self.env.iter().try_for_each(|(name, value)| validate::variable(name, value))?;
+        self.files.iter().try_for_each(|(path, content)| validate::file(path.as_str(), content))
+    }
+
+    pub fn code(&self) -> &[u8] {
+        &self.files[&self.language.file]
+    }
+
+    /// `memory_mib` is what the program gets, and `support` is where the sandbox has Flashpan's own files.
+    pub fn argv(&self, memory_mib: u32, support: &str) -> Vec<String> {
         // A runtime needs some of each for itself.
         let (heap_mib, stack_kib) = (memory_mib - (memory_mib / 4).min(96), self.limits.stack_mib * 896);
         let fill = |word: &String| {
-            word.replace("{heap_mib}", &heap_mib.to_string()).replace("{stack_kib}", &stack_kib.to_string())
+            word.replace("{heap_mib}", &heap_mib.to_string())
+                .replace("{stack_kib}", &stack_kib.to_string())
+                .replace("{support}", support)
         };
         self.language.run.iter().map(fill).chain(self.args.iter().cloned()).collect()
     }

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Invalid;
 
+pub const DEFAULT_MEMORY_MIB: u32 = 256;
 pub const DEFAULT_STACK_MIB: u32 = 64;
 
 const MAX_CPUS: f64 = 32.0;
@@ -104,7 +105,7 @@ impl Default for Limits {
     }
 }
 
-fn within<T>(name: &str, value: Option<T>, range: RangeInclusive<T>) -> Result<Option<T>, Invalid>
+pub(super) fn within<T>(name: &str, value: Option<T>, range: RangeInclusive<T>) -> Result<Option<T>, Invalid>
 where
     T: PartialOrd + Debug + Display,
 {

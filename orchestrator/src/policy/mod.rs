@@ -1,11 +1,34 @@
 //! What may be asked of a sandbox, as types that hold only valid values.
 
+pub mod address;
+mod control;
+mod denial;
+mod expanded;
+pub mod flags;
+mod hosts;
 mod job;
 mod limits;
+mod request;
+pub mod secret;
+mod share;
+mod terms;
 mod tier;
+pub mod validate;
 
+pub use control::Control;
+pub use denial::Denial;
+pub use expanded::{Network, Policy};
+pub use flags::Flag;
+pub use hosts::{Host, Rule, plain_name};
 pub use job::{Job, MAX_COLLECTED_BYTES, MAX_COLLECTED_FILES};
-pub use limits::{DEFAULT_STACK_MIB, Limits, RequestedLimits};
+pub use limits::{DEFAULT_MEMORY_MIB, DEFAULT_STACK_MIB, Limits, RequestedLimits};
+pub use request::{
+    Level, RequestedCommands, RequestedFilesystem, RequestedNetwork, RequestedPolicy, RequestedSecret,
+    Syscalls,
+};
+pub use secret::Secret;
+pub use share::Share;
+pub use terms::{Terms, Wishes};
 pub use tier::Tier;
 
 /// A request that can never be served as it stands. The message names the cause and the cure.
@@ -17,6 +40,13 @@ pub struct Invalid {
 }
 
 impl Invalid {
+    /// The code of a request that is valid, but asks for more than the operator allows.
+    pub const CEILING: &str = "ceiling_exceeded";
+
+    pub fn policy(message: impl Into<String>) -> Invalid {
+        Invalid::new("invalid_policy", message)
+    }
+
     pub fn new(code: &'static str, message: impl Into<String>) -> Invalid {
         Invalid { code, message: message.into() }
     }

@@ -19,6 +19,10 @@ use serde::{Deserialize, Serialize};
 )]
 #[serde(rename_all = "lowercase")]
 pub enum Tier {
+    /// No wall, for debugging
+    None,
+    /// The host's own interpreters, under Landlock and seccomp
+    Process,
     /// Namespaces, cgroups and seccomp on the host's kernel
     Container,
     /// A Firecracker microVM
@@ -28,6 +32,8 @@ pub enum Tier {
 impl fmt::Display for Tier {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.pad(match self {
+            Tier::None => "none",
+            Tier::Process => "process",
             Tier::Container => "container",
             Tier::Vm => "vm",
         })

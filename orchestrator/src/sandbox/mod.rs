@@ -10,45 +10,43 @@
 //! The task that holds a [`Lease`] is the only one that touches its sandbox.
 
 mod admission;
+mod error;
+mod lease;
 mod outcome;
 mod pool;
+mod receipt;
 mod run;
+mod scrub;
+mod shares;
 mod tiers;
+mod trace;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use tokio::sync::OnceCell;
 
 use self::admission::{Admission, Place};
+pub use self::error::Error;
+pub use self::lease::Lease;
 pub use self::outcome::{Outcome, Status};
 use self::pool::Pool;
-pub use self::run::{Input, Lease, Output};
+use self::receipt::Receipt;
+pub use self::run::{Input, Output};
+use self::shares::Shares;
 pub use self::tiers::{Choice, Tiers};
-use crate::host::{Obstacle, patience};
-use crate::policy::{Limits, Tier};
+pub use self::trace::Trace;
+use crate::audit::Log;
+use crate::egress::Tls;
+use crate::host::patience;
+use crate::policy::{Job, Terms, Tier};
 
-/// Why a run has no outcome. Nothing that a program does leads here.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("the server is at capacity and its queue is full; retry shortly")]
-    QueueFull,
-    #[error("the server is at capacity, and this request waited {} s; retry shortly", .0.as_secs())]
-    QueueTimeout(Duration),
-    #[error(
-        "this server runs tier {own} and refuses the weaker {asked}; start it with `--allow-tier {asked}`"
-    )]
-    TierForbidden { own: Tier, asked: Tier },
-    #[error("tier {0} is being set up on this server; retry shortly")]
-    TierPreparing(Tier),
-    #[error("tier {0} does not work on this server: {1}")]
-    TierUnavailable(Tier, String),
-    #[error(transparent)]
-    Unenforceable(Obstacle),
-    #[error("the code and files do not fit the disk; raise `limits.disk_mib`")]
-    DiskTooSmall,
-    #[error("the sandbox failed, through no fault of the program: {0:#}")]
-    Broken(anyhow::Error),
+/// What every run draws on.
+#[derive(Debug, Default)]
+pub struct Services {
+    pub terms: Terms,
+    pub log: Log,
+    pub tls: Arc<Tls>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -59,15 +57,21 @@ pub struct Capacity {
     pub queued: usize,
 }
 
+impl Capacity {
+    /// For a process that runs one program.
+    pub const ONE: Capacity = Capacity { pool: 0, running: 1, queued: 0 };
+}
+
 #[derive(Debug)]
 pub struct Engine {
     tier: Tier,
     allowed: Vec<Tier>,
     pool_size: usize,
     admission: Admission,
-    containers: OnceCell<Pool>,
-    vms: OnceCell<Pool>,
+    /// One for each tier, weakest first.
+    pools: [OnceCell<Pool>; 4],
     tiers: Tiers,
+    pub services: Services,
 }
 
 impl Engine {
@@ -77,15 +81,16 @@ impl Engine {
         choice: Choice,
         allowed: &[Tier],
         capacity: Capacity,
+        services: Services,
     ) -> anyhow::Result<Arc<Engine>> {
         let engine = Engine {
             tier: choice.tier,
             allowed: allowed.to_vec(),
             pool_size: capacity.pool,
             admission: Admission::new(capacity.running, capacity.queued),
-            containers: OnceCell::new(),
-            vms: OnceCell::new(),
+            pools: Default::default(),
             tiers,
+            services,
         };
         engine.cell(choice.tier).get_or_try_init(|| Pool::start(choice.proven, capacity.pool)).await?;
         for &tier in allowed {
@@ -99,22 +104,27 @@ impl Engine {
         self.tier
     }
 
-    pub async fn lease(self: &Arc<Self>, tier: Option<Tier>, limits: &Limits) -> Result<Lease, Error> {
+    /// `key` names the caller in the receipt.
+    pub async fn lease(self: &Arc<Self>, tier: Option<Tier>, job: Job, key: &str) -> Result<Lease, Error> {
         let tier = tier.unwrap_or(self.tier);
         let pool = self.pool(tier).await?;
-        pool.backend().check(limits).map_err(Error::Unenforceable)?;
+        // First, so that no other refusal tells of a path outside the operator's roots.
+        let shares = Shares::open(&job, tier, &self.services.terms.guarded)?;
+        pool.backend().check(&job).map_err(Error::Unenforceable)?;
+        self.services.log.check().map_err(Error::Unrecorded)?;
         let (place, queued) = (self.admission.enqueue()?, Instant::now());
         let slot = self.admission.admit(&place).await?;
         let admitted = Instant::now();
-        let sandbox = pool.take(limits, slot).await.map_err(Error::Broken)?;
-        Ok(Lease { sandbox, queue_time: admitted - queued, admitted, place: Some(place) })
+        let sandbox =
+            pool.take((&job).into(), slot).await.map_err(|error| Error::sort(error, |error| error))?;
+        let receipt =
+            Receipt::new(&self.services.log, key, &sandbox, pool.backend().platform(), Arc::new(job));
+        let (engine, queue_time) = (Arc::clone(self), admitted - queued);
+        Ok(Lease { receipt, sandbox, shares, engine, queue_time, admitted, place: Some(place) })
     }
 
     fn cell(&self, tier: Tier) -> &OnceCell<Pool> {
-        match tier {
-            Tier::Container => &self.containers,
-            Tier::Vm => &self.vms,
-        }
+        &self.pools[tier as usize]
     }
 
     async fn pool(self: &Arc<Self>, tier: Tier) -> Result<&Pool, Error> {
@@ -125,8 +135,15 @@ impl Engine {
             // It may have a kernel to build, which goes on after this caller has been answered.
             let engine = Arc::clone(self);
             let start = tokio::spawn(async move {
-                let start = async || Pool::start(engine.tiers.try_vm().await?, engine.pool_size).await;
-                engine.vms.get_or_try_init(start).await.map(drop)
+                let start = async || {
+                    let proven = if tier == Tier::Vm {
+                        engine.tiers.try_vm().await
+                    } else {
+                        engine.tiers.prove(tier).await
+                    };
+                    Pool::start(proven?, engine.pool_size).await
+                };
+                engine.cell(tier).get_or_try_init(start).await.map(drop)
             });
             if let Ok(Ok(Err(error))) = tokio::time::timeout(patience(10), start).await {
                 return Err(Error::TierUnavailable(tier, format!("{error:#}")));

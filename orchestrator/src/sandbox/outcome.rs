@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use flashpan_protocol::{Ending, Exit, Stop, WorkspacePath};
+use flashpan_protocol::{Ending, Exit, Stop};
 use serde::{Deserialize, Serialize};
 
-use crate::policy::Tier;
+use super::Trace;
+use crate::policy::{Denial, Tier};
 
 /// How the program ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
@@ -23,11 +24,14 @@ pub enum Status {
 
 #[derive(Debug)]
 pub struct Outcome {
+    pub id: String,
     pub status: Status,
     pub exit: Exit,
     /// Output or collected files were left out.
     pub truncated: bool,
-    pub files: Vec<(WorkspacePath, Vec<u8>)>,
+    pub files: Vec<(String, Vec<u8>)>,
+    pub denials: Vec<Denial>,
+    pub trace: Option<Trace>,
     pub tier: Tier,
     pub enforced: Vec<&'static str>,
     pub queue_time: Duration,
@@ -40,6 +44,8 @@ impl Status {
         stopped.unwrap_or(match exit.stop {
             Some(Stop::Memory) => Status::MemoryLimit,
             Some(Stop::Time) => Status::Timeout,
+            Some(Stop::Disk) => Status::DiskLimit,
+            Some(Stop::Processes) => Status::ProcessLimit,
             None if exit.ending == Ending::Code(0) => Status::Ok,
             None if exit.met_disk_limit => Status::DiskLimit,
             None if exit.met_process_limit => Status::ProcessLimit,

@@ -10,8 +10,7 @@ use tokio::task::AbortHandle;
 
 use super::run::rehearse;
 use super::tiers::Proven;
-use crate::backend::{Backend, Sandbox};
-use crate::policy::Limits;
+use crate::backend::{Backend, Order, Sandbox};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(200);
 const MAX_BACKOFF: Duration = Duration::from_secs(30);
@@ -46,17 +45,17 @@ impl Pool {
     }
 
     /// A ready sandbox if one fits, else a new one. `slot` is released when it has been destroyed.
-    pub async fn take(&self, limits: &Limits, slot: OwnedSemaphorePermit) -> Result<Sandbox> {
-        if self.backend().default_fits(limits)
+    pub async fn take(&self, order: Order, slot: OwnedSemaphorePermit) -> Result<Sandbox> {
+        if self.backend().default_fits(&order)
             && let Some(mut sandbox) = self.pop()
         {
             sandbox.hold_until_destroyed(slot);
             return Ok(sandbox);
         }
         // In a task of its own, so that a caller who hangs up does not waste a half-made snapshot.
-        let (shared, limits) = (Arc::clone(&self.shared), limits.clone());
+        let shared = Arc::clone(&self.shared);
         tokio::spawn(async move {
-            let mut sandbox = shared.backend.create(&limits).await?;
+            let mut sandbox = shared.backend.create(&order).await?;
             sandbox.hold_until_destroyed(slot);
             Ok(sandbox)
         })
@@ -89,7 +88,7 @@ impl Shared {
     async fn fill(self: Arc<Self>, vacancies: Arc<Semaphore>) {
         let mut backoff = FIRST_BACKOFF;
         while let Ok(vacancy) = Arc::clone(&vacancies).acquire_owned().await {
-            match async { rehearse(self.backend.create(&Limits::default()).await?).await }.await {
+            match async { rehearse(self.backend.create(&Order::default()).await?).await }.await {
                 Ok(sandbox) => {
                     self.ready().push_back((sandbox, Some(vacancy)));
                     backoff = FIRST_BACKOFF;

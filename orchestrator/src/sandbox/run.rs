@@ -1,19 +1,22 @@
-//! Running one job in a leased sandbox, whatever its tier.
+//! Running one program in a sandbox, whatever its tier.
 
 use std::pin::pin;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
-use flashpan_protocol::{Collect, Exit, GuestLimits, Reply, Request, Run, Stream, WorkspacePath};
+use flashpan_protocol::{
+    Collect, Exit, GuestLimits, MAX_OBSERVATIONS, MAX_OBSERVED, Observation, Reply, Request, Restrictions,
+    Run, Stream, WorkspacePath,
+};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use super::{Error, Outcome, Place, Status};
+use super::Status;
 use crate::backend::Sandbox;
-use crate::backend::agent::{self, Channel, Event, Refused};
+use crate::backend::agent::{self, Channel, Event};
 use crate::host::patience;
 use crate::language;
-use crate::policy::{Job, Limits, MAX_COLLECTED_BYTES, MAX_COLLECTED_FILES, Tier};
+use crate::policy::{Job, Limits, MAX_COLLECTED_BYTES, MAX_COLLECTED_FILES, Policy, Tier};
 
 /// A program's standard input.
 #[derive(Debug)]
@@ -25,13 +28,22 @@ pub enum Input {
 /// Takes the program's output as it comes. It must not block: the output limit bounds what it is given.
 pub type Output<'a> = &'a mut (dyn FnMut(Stream, Vec<u8>) + Send);
 
-/// A sandbox for one caller. Dropping it cancels the run, if any, and destroys the sandbox.
+pub(super) struct Execution<'a> {
+    pub sandbox: &'a Sandbox,
+    pub job: &'a Job,
+    /// Laid under the job's own.
+    pub env: Vec<(&'static str, &'static str)>,
+    pub restrictions: Restrictions,
+}
+
 #[derive(Debug)]
-pub struct Lease {
-    pub(super) sandbox: Sandbox,
-    pub(super) queue_time: Duration,
-    pub(super) admitted: Instant,
-    pub(super) place: Option<Place>,
+pub(super) struct Ended {
+    pub status: Status,
+    pub exit: Exit,
+    pub started: Instant,
+    pub observations: Vec<Observation>,
+    pub files: Vec<(WorkspacePath, Vec<u8>)>,
+    pub truncated: bool,
 }
 
 /// It leaves nothing behind, itself included.
@@ -46,73 +58,64 @@ pub(super) async fn rehearse(sandbox: Sandbox) -> Result<Sandbox> {
         return Ok(sandbox);
     }
     let python = language::find("python").context("there is no Python")?;
-    let job = Job::new(
-        python,
-        REHEARSAL.into(),
-        Limits { timeout: patience(30), cpu_time: patience(30), ..Limits::default() },
-    );
-    let lease = Lease { sandbox, queue_time: Duration::ZERO, admitted: Instant::now(), place: None };
-    let outcome = lease.try_run(&job, Input::Whole(Vec::new()), &mut |_, _| ()).await?;
-    ensure!(outcome.status == Status::Ok, "a new sandbox's test run ended in {:?}", outcome.status);
-    timeout(patience(30), lease.sandbox.agent.open(Request::Preload).expect(&Reply::Done)).await??;
-    Ok(lease.sandbox)
+    let limits = Limits { timeout: patience(30), cpu_time: patience(30), ..Limits::default() };
+    let job = Job::new(python, REHEARSAL.into(), limits, Policy::default());
+    let execution =
+        Execution { sandbox: &sandbox, job: &job, env: Vec::new(), restrictions: Restrictions::default() };
+    let status = execution.run(Input::Whole(Vec::new()), &mut |_, _| ()).await?.status;
+    ensure!(status == Status::Ok, "a new sandbox's test run ended in {status:?}");
+    timeout(patience(30), sandbox.agent.open(Request::Preload).expect(&Reply::Done)).await??;
+    Ok(sandbox)
 }
 
-impl Lease {
-    /// The lease is only borrowed so that the caller can answer before the teardown begins.
-    pub async fn run(&mut self, job: &Job, input: Input, output: Output<'_>) -> Result<Outcome, Error> {
-        let _place = self.place.take().context("a sandbox serves one run").map_err(Error::Broken)?;
-        self.try_run(job, input, output).await.map_err(|error| match error.downcast_ref() {
-            Some(Refused { disk_full: true, .. }) => Error::DiskTooSmall,
-            _ => Error::Broken(self.sandbox.explain(error)),
-        })
-    }
-
-    async fn try_run(&self, job: &Job, input: Input, output: Output<'_>) -> Result<Outcome> {
-        let limits = self.sandbox.limit(&job.limits)?;
+impl Execution<'_> {
+    pub async fn run(&self, input: Input, output: Output<'_>) -> Result<Ended> {
+        let limits = self.sandbox.limit(&self.job.limits)?;
         let (mut program, input) =
-            timeout(patience(60), self.start(job, limits, input)).await.context("starting the program")??;
-        let start_time = self.admitted.elapsed();
+            timeout(patience(60), self.start(limits, input)).await.context("starting the program")??;
+        let (started, mut observations) = (Instant::now(), Vec::new());
 
         // The agent stops the program on time. This is for an agent that does not.
-        let deadline = job.limits.timeout + patience(5);
-        let following = self.follow(&mut program, input, &limits, job.limits.output_bytes, output);
-        let (exit, stopped) =
-            timeout(deadline, following).await.context("the agent missed the deadline")??;
-        let (files, left_out) =
-            timeout(patience(60), self.collect(job)).await.context("collecting files")??;
-        Ok(Outcome {
-            status: Status::of(&exit, stopped),
-            exit,
-            truncated: left_out || stopped == Some(Status::OutputLimit),
-            files,
-            tier: self.sandbox.tier(),
-            enforced: self.sandbox.enforced(),
-            queue_time: self.queue_time,
-            start_time,
-        })
+        let following = self.follow(&mut program, input, &limits, output, &mut observations);
+        let followed = timeout(self.job.limits.timeout + patience(5), following)
+            .await
+            .context("the agent missed the deadline");
+        let (exit, stopped) = match followed.flatten() {
+            Err(_) if self.sandbox.died_of_memory() => {
+                let exit = Exit::killed(started.elapsed());
+                return Ok(Ended {
+                    status: Status::MemoryLimit,
+                    exit,
+                    started,
+                    observations,
+                    files: Vec::new(),
+                    truncated: true,
+                });
+            }
+            followed => followed?,
+        };
+        let stopped = stopped.or(self.sandbox.died_of_memory().then_some(Status::MemoryLimit));
+        let (files, left_out) = timeout(patience(60), self.collect()).await.context("collecting files")??;
+        let truncated = left_out || stopped == Some(Status::OutputLimit);
+        Ok(Ended { status: Status::of(&exit, stopped), exit, started, observations, files, truncated })
     }
 
     /// Sends the files and the command without waiting in between, since a round trip costs more than
     /// a short program does. Returns the input that is still to be sent.
-    async fn start(&self, job: &Job, limits: GuestLimits, input: Input) -> Result<(Channel, Option<Input>)> {
-        let mut writes = Vec::new();
+    async fn start(&self, limits: GuestLimits, input: Input) -> Result<(Channel, Option<Input>)> {
+        let (job, mut writes) = (self.job, Vec::new());
         for (path, content) in job.files() {
             let executable = content.starts_with(b"#!") || content.starts_with(b"\x7fELF");
             let mut write = self.sandbox.agent.open(Request::Write { path: path.clone(), executable });
-            let data = write.input();
-            tokio::select! {
-                biased;
-                sent = data.send(content) => sent?,
-                answer = write.next() => return Err(answer.err().context("the agent answered out of turn")?),
-            }
-            data.end();
+            write.send(content).await?;
+            write.input().end();
             writes.push(write);
         }
         let (timeout, cpu_time) = (job.limits.timeout, job.limits.cpu_time);
         let run = Run {
-            argv: job.argv(self.sandbox.program_memory_mib(&job.limits)),
-            env: job.env(),
+            argv: job.argv(self.sandbox.program_memory_mib(&job.limits), &self.sandbox.support_dir()),
+            env: self.env.iter().map(|&(name, value)| (name.into(), value.into())).chain(job.env()).collect(),
+            restrictions: self.restrictions.clone(),
             timeout,
             cpu_time,
             limits,
@@ -138,9 +141,10 @@ impl Lease {
         program: &mut Channel,
         input: Option<Input>,
         limits: &GuestLimits,
-        mut room: usize,
         output: Output<'_>,
+        observations: &mut Vec<Observation>,
     ) -> Result<(Exit, Option<Status>)> {
+        let mut room = self.job.limits.output_bytes;
         let mut feeding = pin!(feed(program.input(), input));
         let mut out_of_memory = pin!(self.sandbox.out_of_memory(limits));
         let mut stopped = None;
@@ -150,6 +154,12 @@ impl Lease {
                 result = &mut out_of_memory, if stopped.is_none() => result.map(|()| Status::MemoryLimit)?,
                 event = program.next() => match event? {
                     Event::Reply(Reply::Exited(exit)) => return Ok((exit, stopped)),
+                    Event::Reply(Reply::Observed(seen)) => {
+                        let fits = seen.target.len() <= MAX_OBSERVED && seen.call.len() <= 64;
+                        ensure!(fits && observations.len() < MAX_OBSERVATIONS, "the agent sent more than it may");
+                        observations.push(seen);
+                        continue;
+                    }
                     Event::Reply(_) => bail!("the agent answered out of turn"),
                     Event::Data(stream, mut bytes) => {
                         let fits = bytes.len() <= room;
@@ -170,7 +180,8 @@ impl Lease {
     }
 
     /// The matching files, and whether any was left out.
-    async fn collect(&self, job: &Job) -> Result<(Vec<(WorkspacePath, Vec<u8>)>, bool)> {
+    async fn collect(&self) -> Result<(Vec<(WorkspacePath, Vec<u8>)>, bool)> {
+        let job = self.job;
         let mut files: Vec<(WorkspacePath, Vec<u8>)> = Vec::new();
         if job.patterns().is_empty() {
             return Ok((files, false));

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, bail};
 
 use crate::backend::firecracker::probe::{self, Verdict};
-use crate::backend::{Backend, Sandbox};
+use crate::backend::{Backend, Order, Sandbox, Settings};
 use crate::host::Obstacle;
-use crate::policy::{Limits, Tier};
+use crate::policy::Tier;
 use crate::store::cache::Cache;
 use crate::store::run_dir::RunDir;
 
@@ -15,6 +15,7 @@ use crate::store::run_dir::RunDir;
 pub struct Tiers {
     cache: Cache,
     run_dir: Arc<RunDir>,
+    settings: Settings,
 }
 
 /// A backend, and the first sandbox that it made.
@@ -33,8 +34,8 @@ pub struct Choice {
 }
 
 impl Tiers {
-    pub fn new(cache: Cache) -> Result<Tiers> {
-        Ok(Tiers { run_dir: Arc::new(RunDir::create(&cache)?), cache })
+    pub fn new(cache: Cache, settings: Settings) -> Result<Tiers> {
+        Ok(Tiers { run_dir: Arc::new(RunDir::create(&cache)?), cache, settings })
     }
 
     /// What `tier` cannot enforce on this host, if anything.
@@ -82,8 +83,8 @@ impl Tiers {
     }
 
     pub(super) async fn prove(&self, tier: Tier) -> Result<Proven> {
-        let backend = Backend::open(tier, &self.cache, Arc::clone(&self.run_dir)).await?;
-        let sandbox = backend.create(&Limits::default()).await;
+        let backend = Backend::open(tier, &self.cache, Arc::clone(&self.run_dir), &self.settings).await?;
+        let sandbox = backend.create(&Order::default()).await;
         if tier == Tier::Vm
             && let Some(verdict) = Verdict::open(&self.cache)?
         {

@@ -70,6 +70,10 @@ impl Cache {
         Ok(Cache { root })
     }
 
+    pub fn dir(&self) -> &Path {
+        &self.root
+    }
+
     /// The directory for one kind of thing.
     pub fn shelf(&self, kind: &str) -> Result<PathBuf> {
         let shelf = self.root.join(kind);

@@ -1,6 +1,7 @@
 //! `FLASHPAN_HOME`: what cannot be made again.
 //!
-//! `state.json` holds the version of the whole layout; `api-key` holds the key that local clients use.
+//! `state.json` holds the version of the whole layout; `api-key` holds the key that local clients use; `audit-key`
+//! signs the log in `audit`; `traces` holds traces.
 
 use std::fs;
 use std::io::{ErrorKind, Write};
@@ -75,13 +76,44 @@ impl Home {
 
     pub fn key_or_create(&self) -> Result<String> {
         if self.key()?.is_none() {
-            // Older E2B clients accept no other shape. Of two servers starting at once, the first wins.
-            let staged = self.stage(&format!("e2b_{}", hex::encode(random::<20>())))?;
-            if let Err(failure) = staged.persist_noclobber(self.key_path()) {
+            // Older E2B clients accept no other shape.
+            self.write_once(&self.key_path(), &format!("e2b_{}", hex::encode(random::<20>())))?;
+        }
+        self.key()?.context("the new key has vanished")
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    pub fn audit_dir(&self) -> PathBuf {
+        self.dir.join("audit")
+    }
+
+    pub fn traces_dir(&self) -> PathBuf {
+        self.dir.join("traces")
+    }
+
+    /// It lies outside the log's directory, so that all of that can be handed to an auditor.
+    pub fn signing_seed(&self) -> Result<[u8; 32]> {
+        let (path, mut seed) = (self.dir.join("audit-key"), [0; 32]);
+        self.write_once(&path, &hex::encode(random::<32>()))?;
+        hex::decode_to_slice(read(&path)?.unwrap_or_default().trim(), &mut seed).ok().with_context(|| {
+            format!("{} is damaged; restore it, or move it and `audit` away", path.display())
+        })?;
+        Ok(seed)
+    }
+
+    /// Does nothing if the file is there. Of two processes starting at once, the first wins.
+    pub fn write_once(&self, path: &Path, line: &str) -> Result<()> {
+        if !path.exists() {
+            let staged = self.stage(line)?;
+            path.parent().map(make_private_dir).transpose()?;
+            if let Err(failure) = staged.persist_noclobber(path) {
                 ensure!(failure.error.kind() == ErrorKind::AlreadyExists, failure.error);
             }
         }
-        self.key()?.context("the new key has vanished")
+        Ok(())
     }
 
     /// A file that only this user can read, whole on disk before it gets its name.

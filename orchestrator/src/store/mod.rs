@@ -21,7 +21,7 @@ fn locate(variable: &str, xdg: &str, fallback: &str) -> Result<PathBuf> {
     Ok(std::path::absolute(dir.with_context(|| format!("there is no home directory; set {variable}"))?)?)
 }
 
-fn make_private_dir(dir: &Path) -> Result<()> {
+pub fn make_private_dir(dir: &Path) -> Result<()> {
     DirBuilder::new()
         .recursive(true)
         .mode(0o700)

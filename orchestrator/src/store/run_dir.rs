@@ -11,7 +11,7 @@ use flashpan_confine::cgroup::Group;
 
 use super::cache::Cache;
 use super::{make_private_dir, remove_tree};
-use crate::host::cgroups::Cgroups;
+use crate::host::cgroups::{Cgroups, Lease};
 use crate::host::{Obstacle, random};
 
 const CGROUP_RECORD: &str = "cgroup.json";
@@ -46,6 +46,12 @@ impl RunDir {
             fs::write(dir.join(CGROUP_RECORD), serde_json::to_vec(&cgroups.top)?)?;
         }
         Ok(RunDir { dir, cgroups, _lock: lock })
+    }
+
+    /// A group for one sandbox, if this process has cgroups at all.
+    pub fn lease_cgroup(&self, kind: &str) -> Result<Option<Lease>> {
+        let lease = |cgroups: &Cgroups| cgroups.lease(&format!("{kind}-{}", hex::encode(random::<6>())));
+        self.cgroups.as_ref().ok().map(lease).transpose()
     }
 }
 

@@ -28,9 +28,10 @@ pub struct Launcher {
 }
 
 impl Launcher {
-    pub fn start(image: &Image) -> Result<Launcher> {
+    pub fn start(image: &Image, filtered: bool) -> Result<Launcher> {
         let (complaints, stderr) = std::io::pipe()?;
-        let mut helper = Helper::new("launcher", *IDS)?;
+        let mut helper = Helper::new("launcher")?;
+        helper.ids = Some(*IDS);
         helper.command.stderr(stderr);
         let process = helper.start()?;
 
@@ -39,6 +40,7 @@ impl Launcher {
         let config = LauncherConfig {
             tree: image.tree(),
             single_id: *IDS == IdMap::Single,
+            filtered,
             guest: image.guest.clone(),
         };
         if let Err(error) = tube.send(&config, &[]).and_then(|()| tube.receive::<()>()) {
@@ -54,8 +56,9 @@ impl Launcher {
         self.failed.load(Ordering::Relaxed) || self.started.elapsed() > LIFETIME
     }
 
-    /// Blocks until the container is ready. Returns a pidfd of its agent, and its scratch file system.
-    pub fn launch(&self, socket: BorrowedFd<'_>, group: Option<&Group>) -> Result<[OwnedFd; 2]> {
+    /// Blocks until the container is ready. Returns a pidfd of its agent, its scratch file system and its
+    /// network namespace.
+    pub fn launch(&self, socket: BorrowedFd<'_>, group: Option<&Group>) -> Result<[OwnedFd; 3]> {
         let gauges = group.map(Group::gauges).transpose()?;
         let entrances = group.map(Group::entrances).transpose()?.unwrap_or_default();
         let reopen = group.map_or(Ok(false), Group::lend_entrances)?;

@@ -5,7 +5,7 @@ mod launcher;
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::sync::atomic::{AtomicU64, Ordering};
+
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::Result;
@@ -18,18 +18,17 @@ use self::launcher::Launcher;
 use super::agent::Agent;
 use crate::host::cgroups::Lease;
 use crate::host::helper::{self, IDS};
-use crate::host::{Obstacle, patience};
+use crate::host::{label, patience};
 use crate::image::Image;
-use crate::policy::Limits;
-use crate::store::cache::Cache;
+
 use crate::store::run_dir::RunDir;
 
 #[derive(Debug)]
 pub struct Containers {
-    image: Image,
-    launcher: Mutex<Option<Arc<Launcher>>>,
-    made: AtomicU64,
-    run_dir: Arc<RunDir>,
+    pub image: Image,
+    /// The usual one, and the one for traced runs.
+    launchers: [Mutex<Option<Arc<Launcher>>>; 2],
+    pub run_dir: Arc<RunDir>,
 }
 
 /// Dropping it blocks until all of it has gone; the fields are in the order that they must go in.
@@ -37,57 +36,43 @@ pub struct Containers {
 pub struct Container {
     agent: OwnedFd,
     scratch: OwnedFd,
-    cgroup: Option<Lease>,
+    pub network: OwnedFd,
+    pub cgroup: Option<Lease>,
     _launcher: Arc<Launcher>,
-    backend: Arc<Containers>,
+    pub backend: Arc<Containers>,
 }
 
 impl Containers {
-    pub async fn open(cache: &Cache, run_dir: Arc<RunDir>) -> Result<Containers> {
-        Ok(Containers {
-            image: Image::base(cache).await?,
-            launcher: Mutex::default(),
-            made: 0.into(),
-            run_dir,
-        })
+    pub fn new(image: Image, run_dir: Arc<RunDir>) -> Containers {
+        Containers { image, launchers: Default::default(), run_dir }
     }
 
-    pub fn check(&self, limits: &Limits) -> Result<(), Obstacle> {
-        let cause = "`limits.cpus` cannot be enforced, since this server has no cpu cgroup controller";
-        match &self.run_dir.cgroups {
-            _ if !limits.cpus_requested => Ok(()),
-            Ok(cgroups) if cgroups.top.limits_cpu() => Ok(()),
-            Ok(_) => Err(Obstacle::new(cause, "leave it out, or delegate that controller to the server")),
-            Err(obstacle) => Err(Obstacle::new(cause, format!("leave it out, or {}", obstacle.cure))),
-        }
-    }
-
-    pub async fn create(self: &Arc<Self>) -> Result<(Agent, Container)> {
+    pub async fn create(self: &Arc<Self>, traced: bool) -> Result<(Agent, Container)> {
         let backend = Arc::clone(self);
         // A failure retires the launcher, so the second try has a new one.
-        let launch = move || backend.launch().or_else(|_| backend.launch());
-        let (socket, container) = tokio::task::spawn_blocking(launch).await??;
-        socket.set_nonblocking(true)?;
-        Ok((Agent::new(tokio::net::UnixStream::from_std(socket)?), container))
+        Agent::launch(move || backend.launch(traced).or_else(|_| backend.launch(traced))).await
     }
 
-    fn launch(self: &Arc<Self>) -> Result<(UnixStream, Container)> {
-        let launcher = self.launcher()?;
-        let name = format!("container-{}", self.made.fetch_add(1, Ordering::Relaxed));
-        let cgroup = self.run_dir.cgroups.as_ref().ok().map(|cgroups| cgroups.lease(&name)).transpose()?;
+    fn launch(self: &Arc<Self>, traced: bool) -> Result<(UnixStream, Container)> {
+        let launcher = self.launcher(traced)?;
+        let cgroup = self.run_dir.lease_cgroup("container")?;
         let (ours, theirs) = UnixStream::pair()?;
-        let [agent, scratch] = launcher.launch(theirs.as_fd(), cgroup.as_ref().map(|lease| &lease.0))?;
-        Ok((ours, Container { agent, scratch, cgroup, _launcher: launcher, backend: Arc::clone(self) }))
+        let [agent, scratch, network] =
+            launcher.launch(theirs.as_fd(), cgroup.as_ref().map(|lease| &lease.0))?;
+        Ok((
+            ours,
+            Container { agent, scratch, network, cgroup, _launcher: launcher, backend: Arc::clone(self) },
+        ))
     }
 
     /// The current launcher. One that is retired lives on until its last container has gone.
-    fn launcher(&self) -> Result<Arc<Launcher>> {
-        let mut current = self.launcher.lock().unwrap_or_else(PoisonError::into_inner);
+    fn launcher(&self, traced: bool) -> Result<Arc<Launcher>> {
+        let mut current = self.launchers[usize::from(traced)].lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(launcher) = current.as_ref().filter(|launcher| !launcher.is_retired()) {
             return Ok(Arc::clone(launcher));
         }
         // The likeliest cause has a cure to name.
-        let started = Launcher::start(&self.image)
+        let started = Launcher::start(&self.image, !traced)
             .map_err(|error| helper::check_namespaces().err().unwrap_or(error))?;
         Ok(Arc::clone(current.insert(Arc::new(started))))
     }
@@ -97,27 +82,9 @@ impl Container {
     pub fn enforced(&self) -> Vec<&'static str> {
         let mut controls = vec!["namespaces", "seccomp", "no_new_privs"];
         controls.push(if *IDS == IdMap::Single { "single_uid" } else { "uid_range" });
-        controls.extend_from_slice(match &self.cgroup {
-            Some(lease) if lease.0.limits_cpu() => &["cgroup", "cpu_quota"],
-            Some(_) => &["cgroup"],
-            None => &["rlimits", "memory_watchdog"],
-        });
-        controls.push("no_network");
+        controls.extend(Lease::controls(self.cgroup.as_ref()));
+        controls.extend(self.backend.image.guest.label.as_ref().map(label::name));
         controls
-    }
-
-    pub fn default_memory_mib(&self) -> u32 {
-        self.backend.image.memory_mib
-    }
-
-    pub fn limit(&self, limits: &Limits) -> Result<GuestLimits> {
-        let guest = limits.for_guest(Some(self.default_memory_mib()));
-        if let (Some(Lease(group)), Some(memory)) = (&self.cgroup, guest.memory_bytes) {
-            group.set_memory(memory)?;
-            group.set_processes(guest.processes)?;
-            group.set_cpus(guest.cpus)?;
-        }
-        Ok(guest)
     }
 
     pub async fn out_of_memory(&self, limits: &GuestLimits) -> Result<()> {

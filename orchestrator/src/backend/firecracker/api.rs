@@ -41,6 +41,7 @@ pub struct Drive<'a> {
 #[serde(untagged)]
 enum Body<'a> {
     Machine { vcpu_count: u32, mem_size_mib: u32, smt: bool },
+    Interface { iface_id: &'a str, host_dev_name: &'a str },
     Vsock { guest_cid: u32, uds_path: &'a str },
     Action { action_type: &'a str },
     State { state: &'a str },
@@ -75,6 +76,15 @@ impl Api {
 
     pub async fn add_drive(&self, drive: &Drive<'_>) -> Result<()> {
         self.call(Method::PUT, &format!("/drives/{}", drive.drive_id), drive).await
+    }
+
+    pub async fn add_interface(&self, host_dev_name: &str) -> Result<()> {
+        self.call(
+            Method::PUT,
+            "/network-interfaces/eth0",
+            &Body::Interface { iface_id: "eth0", host_dev_name },
+        )
+        .await
     }
 
     pub async fn set_vsock(&self, uds_path: &str) -> Result<()> {

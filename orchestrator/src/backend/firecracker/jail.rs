@@ -3,14 +3,13 @@
 use std::fs::{self, File};
 use std::io::{PipeReader, PipeWriter};
 use std::os::fd::{AsFd, AsRawFd};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram};
+
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use flashpan_confine::idmap::{IdMap, RANGE, VM_BASE};
+use flashpan_confine::idmap::IdMap;
 use flashpan_confine::namespace::Namespaces;
 use flashpan_confine::process::{Confinement, kill_on_close};
 use rustix::process::Resource;
@@ -20,8 +19,10 @@ use super::release::Release;
 use super::scratch::Template;
 use super::{SCRATCH_DISK, Shape};
 use crate::host::cgroups::Lease;
+use crate::host::gateway::Gateway;
 use crate::host::helper::Helper;
 use crate::host::process::Process;
+use crate::host::uid::LeasedUid;
 use crate::host::{is_root, random};
 use crate::store::run_dir::RunDir;
 
@@ -54,6 +55,7 @@ pub struct Jail {
     /// Present under the real jailer.
     pub jailer: Option<Jailed>,
     pub shape: Shape,
+    pub gateway: Option<Gateway>,
     /// Firecracker is known to carry its seccomp filters.
     pub filtered: bool,
     _run_dir: Arc<RunDir>,
@@ -62,7 +64,7 @@ pub struct Jail {
 #[derive(Debug)]
 pub struct Jailed {
     _lifeline: PipeWriter,
-    _uid: UnixDatagram,
+    uid: LeasedUid,
 }
 
 impl Plan {
@@ -76,7 +78,7 @@ impl Plan {
         fs::create_dir_all(&root)?;
         self.scratch.write_to(&root.join(SCRATCH_DISK)).context("making the scratch disk")?;
 
-        let cgroup = self.run_dir.cgroups.as_ref().ok().map(|cgroups| cgroups.lease(&id)).transpose()?;
+        let cgroup = self.run_dir.lease_cgroup("vm")?;
         let confinement = self.confinement(cgroup.as_ref())?;
         let (output, log) = std::io::pipe()?;
         let (process, jailer) = match is_root() {
@@ -85,6 +87,13 @@ impl Plan {
                 .map(|(p, held)| (p, Some(held)))?,
             false => (self.start_rootless(&root, confinement, log)?, None),
         };
+        // A rootless Firecracker is the root of its own user namespace.
+        let owner = jailer.as_ref().map_or(0, |jailed: &Jailed| jailed.uid.id);
+        let gateway = self
+            .shape
+            .has_network
+            .then(|| Gateway::open(process.network_namespace()?.as_fd(), Some(owner)))
+            .transpose()?;
         let root = File::open(root)?;
         Ok((
             Jail {
@@ -94,6 +103,7 @@ impl Plan {
                 cgroup,
                 jailer,
                 shape: self.shape,
+                gateway,
                 filtered: self.release.is_official,
                 _run_dir: self.run_dir,
             },
@@ -120,7 +130,8 @@ impl Plan {
         confinement: Confinement,
         log: PipeWriter,
     ) -> Result<(Process, Jailed)> {
-        let (uid, uid_lease) = lease_uid()?;
+        let leased = LeasedUid::take()?;
+        let uid = leased.id;
         std::os::unix::fs::chown(root.join(SCRATCH_DISK), Some(uid), Some(uid))?;
         for (name, source) in &self.shared {
             fs::hard_link(source, root.join(name))
@@ -137,16 +148,19 @@ impl Plan {
         let process = Process::spawn(&mut command, None).context("starting the jailer")?;
         // So that the VM ends with this process, even if this process is killed.
         kill_on_close(stdin.as_fd(), process.id())?;
-        Ok((process, Jailed { _lifeline: lifeline, _uid: uid_lease }))
+        Ok((process, Jailed { _lifeline: lifeline, uid: leased }))
     }
 
     fn start_rootless(&self, root: &Path, confinement: Confinement, log: PipeWriter) -> Result<Process> {
-        let mut helper = Helper::new("jail", IdMap::Single)?;
+        let mut helper = Helper::new("jail")?;
+        helper.ids = Some(IdMap::Single);
         helper.command.arg("/firecracker").args(arguments()).stdout(log.try_clone()?).stderr(log);
         helper.confinement = confinement;
         let process = helper.start()?;
         let shared = [&self.shared[..], &[("firecracker", self.release.firecracker.clone())]].concat();
-        process.tube()?.send(&(root, shared), &[])?;
+        let mut devices = vec!["dev/kvm", "dev/urandom"];
+        devices.extend(self.shape.has_network.then_some("dev/net/tun"));
+        process.tube()?.send(&(root, devices, shared), &[])?;
         Ok(process)
     }
 }
@@ -160,16 +174,4 @@ impl Jail {
 
 fn arguments() -> [&'static str; 4] {
     ["--api-sock", API_SOCKET, "--level", "Warn"]
-}
-
-/// A uid that no other Flashpan's VM has. The kernel frees the socket's name when its holder ends.
-fn lease_uid() -> Result<(u32, UnixDatagram)> {
-    let first = u32::from(u16::from_le_bytes(random()));
-    let lease = |uid: u32| {
-        let name = SocketAddr::from_abstract_name(format!("flashpan-uid-{uid}")).ok()?;
-        Some((uid, UnixDatagram::bind_addr(&name).ok()?))
-    };
-    (0..RANGE)
-        .find_map(|step| lease(VM_BASE + (first + step) % RANGE))
-        .context("no uid is free for another VM")
 }

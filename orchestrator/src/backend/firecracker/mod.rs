@@ -22,10 +22,11 @@ use self::scratch::Templates;
 pub use self::shape::Shape;
 pub use self::snapshot::SNAPSHOTS;
 pub use self::vmm::Vmm;
+use super::Order;
 use super::agent::Agent;
 use crate::host::random;
 use crate::image::{CachedFile, Image, kernel};
-use crate::policy::Limits;
+
 use crate::store::cache::{Cache, Entry};
 use crate::store::run_dir::RunDir;
 
@@ -40,9 +41,10 @@ const MEMORY: &str = "memory";
 pub struct Firecracker {
     cache: Cache,
     release: Release,
-    image: Image,
+    pub image: Image,
     disk: CachedFile,
     kernel: CachedFile,
+    pub kernel_digest: String,
     scratch: Templates,
     /// Everything but the shape that a snapshot depends on.
     lineage: String,
@@ -62,6 +64,7 @@ impl Firecracker {
             release,
             image,
             disk,
+            kernel_digest: kernel.digest()?,
             kernel,
             scratch: Templates::default(),
             lineage,
@@ -69,8 +72,8 @@ impl Firecracker {
         })
     }
 
-    pub fn shape(&self, limits: &Limits) -> Shape {
-        Shape::new(limits, self.image.memory_mib)
+    pub fn shape(&self, order: &Order) -> Shape {
+        Shape { has_network: order.network, ..Shape::new(&order.limits, self.image.memory_mib) }
     }
 
     pub async fn create(&self, shape: Shape) -> Result<(Agent, Vmm)> {

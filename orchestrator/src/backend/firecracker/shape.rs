@@ -11,6 +11,7 @@ pub struct Shape {
     pub memory_mib: u32,
     /// The most that the guest may be asked to allow; it cuts the disk to the run's limit.
     pub disk_mib: u32,
+    pub has_network: bool,
 }
 
 impl Shape {
@@ -23,6 +24,7 @@ impl Shape {
             vcpus,
             memory_mib: needed.next_multiple_of(step).max(default_memory_mib),
             disk_mib: [1024, 4096].into_iter().find(|&class| class >= limits.disk_mib).unwrap_or(16384),
+            has_network: false,
         }
     }
 
@@ -45,7 +47,10 @@ mod tests {
 
     #[test]
     fn the_default_is_one_vcpu_and_256_mib() {
-        assert_eq!(Shape::new(&Limits::default(), 256), Shape { vcpus: 1, memory_mib: 256, disk_mib: 1024 });
+        assert_eq!(
+            Shape::new(&Limits::default(), 256),
+            Shape { vcpus: 1, memory_mib: 256, disk_mib: 1024, has_network: false }
+        );
     }
 
     #[test]

@@ -50,7 +50,8 @@ pub fn lineage(release: &Release, image: &Image, disk: &CachedFile, kernel: &Cac
 
 impl Firecracker {
     fn snapshot_key(&self, shape: Shape) -> String {
-        format!("{}cpu-{}mib-{}disk-{}", shape.vcpus, shape.memory_mib, shape.disk_mib, self.lineage)
+        let network = if shape.has_network { "net-" } else { "" };
+        format!("{network}{}cpu-{}mib-{}disk-{}", shape.vcpus, shape.memory_mib, shape.disk_mib, self.lineage)
     }
 
     pub(super) fn forget_snapshot(&self, shape: Shape) -> Result<()> {
@@ -111,6 +112,9 @@ async fn boot(vmm: &mut Vmm, shape: Shape, started: Instant) -> Result<Duration>
         [("root", ROOT_DISK, true), ("scratch", SCRATCH_DISK, false)]
     {
         api.add_drive(&Drive { drive_id, path_on_host, is_read_only, is_root_device: false }).await?;
+    }
+    if shape.has_network {
+        api.add_interface(flashpan_protocol::network::TAP).await?;
     }
     api.set_vsock(VSOCK).await?;
     api.start().await?;

@@ -14,6 +14,7 @@ use super::console::Console;
 use super::jail::{API_SOCKET, Jail};
 use super::{Shape, VSOCK};
 use crate::backend::agent::Agent;
+use crate::host::gateway::Gateway;
 use crate::host::patience;
 
 #[derive(Debug)]
@@ -96,6 +97,10 @@ impl Vmm {
         }
     }
 
+    pub fn take_gateway(&mut self) -> Option<Gateway> {
+        self.jail.gateway.take()
+    }
+
     pub fn shape(&self) -> Shape {
         self.jail.shape
     }
@@ -104,7 +109,7 @@ impl Vmm {
         let mut controls = vec!["kvm", if self.jail.jailer.is_some() { "jailer" } else { "rootless_jail" }];
         controls.extend(self.jail.filtered.then_some("vmm_seccomp"));
         controls.extend(self.jail.cgroup.as_ref().map(|_| "cgroup"));
-        controls.push("no_network");
+
         controls
     }
 }

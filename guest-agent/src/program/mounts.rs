@@ -1,0 +1,83 @@
+//! The mounts that hide paths, keep them from being written, and keep what can be written from being run.
+
+use std::collections::BTreeMap;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use flashpan_confine::mount::{self, MountFlags};
+use flashpan_protocol::{Access, GuestPath, Node, Restrictions, WORKSPACE};
+
+use super::commands::{self, Commands};
+use crate::guest::Guest;
+use crate::upload::Upload;
+
+/// Where an image keeps programs and libraries.
+pub const SYSTEM: [&str; 6] = ["/usr", "/bin", "/sbin", "/lib", "/lib64", "/opt"];
+
+/// Where a cover is made. It is removed at once, so that the mount is the only way to it.
+const COVER: &str = "/.flashpan-cover";
+
+pub fn restrict(guest: &Guest, asked: &Restrictions, commands: Option<&Commands>) -> Result<()> {
+    let writable = if commands.is_some() { MountFlags::NOEXEC } else { MountFlags::empty() };
+    let elsewhere = if asked.read_only_root { writable | MountFlags::RDONLY } else { writable };
+
+    // Each is set apart before any is restricted, since a new mount takes on the flags of the one it is in.
+    let mut apart = BTreeMap::<PathBuf, MountFlags>::new();
+    if asked.read_only_root {
+        apart.insert(WORKSPACE.into(), writable);
+    }
+    if commands.is_some() {
+        let system = SYSTEM.map(Path::new).into_iter().filter(|dir| dir.is_dir() && !dir.is_symlink());
+        apart.extend(system.map(|dir| (dir.to_owned(), MountFlags::RDONLY)));
+    }
+    let is_uniform =
+        elsewhere.is_empty() && asked.copied.iter().all(|(_, access)| *access == Access::ReadWrite);
+    for (share, access) in asked.copied.iter().filter(|_| !is_uniform) {
+        apart.insert(
+            guest.locate(share),
+            if *access == Access::ReadOnly { writable | MountFlags::RDONLY } else { writable },
+        );
+    }
+    apart.extend(
+        commands.iter().flat_map(|commands| &commands.files).map(|file| (file.clone(), MountFlags::RDONLY)),
+    );
+    apart.keys().try_for_each(|path| mount::set_apart(path))?;
+
+    for loader in commands.iter().flat_map(|commands| &commands.loaders) {
+        fs::write(COVER, commands::disarm(loader)?)?;
+        cover(loader, 0o755)?;
+    }
+    let hidden: Vec<_> = asked.blocked.iter().filter_map(|path| find_or_make(guest, path)).collect();
+    apart.iter().try_for_each(|(path, flags)| mount::restrict(path, *flags))?;
+    // What lies in a hidden directory is gone by the time that its turn comes.
+    for path in hidden.iter().filter(|path| path.exists()) {
+        if path.is_dir() { fs::create_dir(COVER) } else { fs::write(COVER, "") }?;
+        cover(path, 0)?;
+    }
+    if !elsewhere.is_empty() {
+        ["/dev/shm", "/"].into_iter().try_for_each(|path| mount::restrict(Path::new(path), elsewhere))?;
+    }
+    Ok(())
+}
+
+/// A path that is not there yet is made, so that the program cannot make it. What the agent cannot make,
+/// the program cannot either.
+fn find_or_make(guest: &Guest, path: &GuestPath) -> Option<PathBuf> {
+    let place = guest.locate(path);
+    let present = place.ancestors().find(|part| part.exists())?;
+    let real = present.canonicalize().ok()?.join(place.strip_prefix(present).ok()?);
+    let real = GuestPath::new(real.to_str()?).ok()?;
+    if present != place {
+        Upload::create(guest, &real, &Node::Dir { mode: 0 }).ok()?;
+    }
+    Some(guest.locate(&real))
+}
+
+fn cover(path: &Path, mode: u32) -> Result<()> {
+    fs::set_permissions(COVER, Permissions::from_mode(mode))?;
+    mount::bind(COVER, path)?;
+    mount::make_read_only(path)?;
+    Ok(fs::remove_file(COVER).or_else(|_| fs::remove_dir(COVER))?)
+}

@@ -1,0 +1,105 @@
+//! The audit log over HTTP: recording refusals, and handing out receipts and traces.
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use axum::extract::{MatchedPath, Path, Request, State};
+use axum::http::{HeaderName, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+
+use super::error::Refusal;
+use super::{App, ErrorBody};
+use crate::policy::quote;
+use crate::sandbox::{Error, Trace};
+
+/// On a refusal, the id of its record.
+pub const RECEIPT: HeaderName = HeaderName::from_static("flashpan-receipt");
+
+/// Refusals of callers without a key are recorded one by one up to this rate, and counted beyond it. Else
+/// a stranger could push the records of real runs out of the log.
+const STRANGERS_PER_MINUTE: u64 = 60;
+
+#[derive(Debug)]
+pub struct Strangers(Mutex<(Instant, u64)>);
+
+impl Default for Strangers {
+    fn default() -> Strangers {
+        Strangers(Mutex::new((Instant::now(), 0)))
+    }
+}
+
+impl Strangers {
+    /// If this one is to be recorded, how many before it were not.
+    fn admit(&self) -> Option<u64> {
+        let (since, seen) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if since.elapsed() >= Duration::from_secs(60) {
+            *since = Instant::now();
+            return Some(std::mem::replace(seen, 1).saturating_sub(STRANGERS_PER_MINUTE));
+        }
+        *seen += 1;
+        (*seen <= STRANGERS_PER_MINUTE).then_some(0)
+    }
+}
+
+pub(super) async fn record_refusals(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
+    // The route's pattern and not the path, which is the caller's text.
+    let route = request.extensions().get::<MatchedPath>().cloned();
+    let mut response = next.run(request).await;
+    let refusal =
+        response.extensions().get::<ErrorBody>().filter(|_| !response.headers().contains_key(RECEIPT));
+    let Some(ErrorBody { code, error_code, message }) = refusal else { return response };
+    let is_stranger = response.status() == StatusCode::UNAUTHORIZED;
+    let Some(omitted) = (if is_stranger { app.strangers.admit() } else { Some(0) }) else { return response };
+    let record = crate::audit::Refusal {
+        key: (!is_stranger).then_some(&app.key.id),
+        route: route.as_ref().map(MatchedPath::as_str),
+        status: Some(*code),
+        error_code,
+        message,
+        omitted,
+    };
+    if let Some(id) = app.engine.services.log.refuse(&record).and_then(|id| id.try_into().ok()) {
+        response.headers_mut().insert(RECEIPT, id);
+    }
+    response
+}
+
+fn found(what: &str, id: &str, json: Option<Vec<u8>>) -> Result<Response, Refusal> {
+    let message = || {
+        format!(
+            "there is no {what} {}; give a finished run's `id`, and note that old ones are pruned",
+            quote(id)
+        )
+    };
+    let json =
+        json.ok_or_else(|| Refusal::new(StatusCode::NOT_FOUND, &format!("{what}_not_found"), message()))?;
+    Ok(([(header::CONTENT_TYPE, "application/json")], json).into_response())
+}
+
+/// A path that is not UTF-8 is no id either.
+type Id = Result<Path<String>, axum::extract::rejection::PathRejection>;
+
+/// Returns the signed record of a run or a refusal
+#[utoipa::path(get, path = "/receipts/{id}", tag = "audit", params(("id" = String, Path)), responses(
+    (status = 200, description = "The record, for `flashpan audit verify`", body = Object),
+    (status = 401, description = "The key is missing or wrong", body = ErrorBody),
+    (status = 404, description = "There is none, or it has been pruned", body = ErrorBody),
+))]
+pub(super) async fn receipt(State(app): State<Arc<App>>, id: Id) -> Result<Response, Refusal> {
+    let id = id.map(|Path(id)| id).unwrap_or_default();
+    let record =
+        tokio::task::block_in_place(|| app.engine.services.log.find(&id)).map_err(Error::Unrecorded)?;
+    found("receipt", &id, record.map(String::into_bytes))
+}
+
+/// Returns a run's stored trace
+#[utoipa::path(get, path = "/receipts/{id}/trace", tag = "audit", params(("id" = String, Path)), responses(
+    (status = 200, description = "The very bytes whose hash the receipt has", body = Trace),
+    (status = 401, description = "The key is missing or wrong", body = ErrorBody),
+    (status = 404, description = "There is none, or it has been pruned", body = ErrorBody),
+))]
+pub(super) async fn trace(State(app): State<Arc<App>>, id: Id) -> Result<Response, Refusal> {
+    let id = id.map(|Path(id)| id).unwrap_or_default();
+    found("trace", &id, tokio::task::block_in_place(|| app.engine.services.log.find_trace(&id)))
+}

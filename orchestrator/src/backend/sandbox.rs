@@ -1,0 +1,143 @@
+//! One sandbox, whichever wall it has.
+
+use std::os::fd::AsFd;
+
+use anyhow::{Context, Result, bail};
+use flashpan_protocol::GuestLimits;
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::agent::Agent;
+use super::container::Container;
+use super::firecracker::Vmm;
+use super::oci::OciContainer;
+use super::process::Supervised;
+use crate::host::gateway::Gateway;
+use crate::image;
+use crate::policy::{DEFAULT_MEMORY_MIB, Limits, Tier};
+
+/// A clean sandbox that has run nothing. Dropping it destroys it, off the caller's thread.
+#[derive(Debug)]
+pub struct Sandbox {
+    pub agent: Agent,
+    wall: Option<Wall>,
+    /// Released once the wall is gone, so that whatever counts sandboxes counts dying ones too.
+    keepsakes: Vec<OwnedSemaphorePermit>,
+}
+
+#[derive(Debug)]
+pub(super) enum Wall {
+    Process(Supervised),
+    Container(Container),
+    Oci(OciContainer),
+    Vm(Box<Vmm>),
+}
+
+impl Sandbox {
+    pub(super) fn new(agent: Agent, wall: Wall) -> Sandbox {
+        Sandbox { agent, wall: Some(wall), keepsakes: Vec::new() }
+    }
+
+    fn wall(&self) -> &Wall {
+        self.wall.as_ref().expect("only dropping takes the wall")
+    }
+
+    pub fn tier(&self) -> Tier {
+        match self.wall() {
+            Wall::Process(supervised) => supervised.tier(),
+            Wall::Container(_) | Wall::Oci(_) => Tier::Container,
+            Wall::Vm(_) => Tier::Vm,
+        }
+    }
+
+    pub fn hold_until_destroyed(&mut self, permit: OwnedSemaphorePermit) {
+        self.keepsakes.push(permit);
+    }
+
+    /// The names of the controls that the host holds this sandbox to, whatever its policy.
+    pub fn enforced(&self) -> Vec<&'static str> {
+        match self.wall() {
+            Wall::Process(supervised) => supervised.enforced(),
+            Wall::Container(container) => container.enforced(),
+            Wall::Oci(container) => container.enforced(),
+            Wall::Vm(vmm) => vmm.enforced(),
+        }
+    }
+
+    /// Sets the limits that the host enforces, and returns those for the agent.
+    pub fn limit(&self, limits: &Limits) -> Result<GuestLimits> {
+        let guest = limits.for_guest((self.tier() != Tier::Vm).then(|| self.program_memory_mib(limits)));
+        match self.wall() {
+            Wall::Process(supervised) => {
+                supervised.cgroup.iter().try_for_each(|lease| lease.limit(&guest))?
+            }
+            Wall::Container(container) => {
+                container.cgroup.iter().try_for_each(|lease| lease.limit(&guest))?
+            }
+            Wall::Oci(container) => container.limit(&guest)?,
+            Wall::Vm(_) => {}
+        }
+        Ok(guest)
+    }
+
+    /// What the program gets, or in a microVM of the default size a little less than that.
+    pub fn program_memory_mib(&self, limits: &Limits) -> u32 {
+        limits.memory_mib.unwrap_or(match self.wall() {
+            Wall::Process(_) => DEFAULT_MEMORY_MIB,
+            Wall::Container(container) => container.backend.image.memory_mib,
+            Wall::Oci(container) => container.backend.image.memory_mib,
+            Wall::Vm(vmm) => vmm.shape().spare_mib(),
+        })
+    }
+
+    /// Where a program finds Flashpan's own files.
+    pub fn support_dir(&self) -> String {
+        match self.wall() {
+            Wall::Process(supervised) => supervised.support_dir().display().to_string(),
+            _ => image::SUPPORT.into(),
+        }
+    }
+
+    /// Leads the sandbox's traffic to sockets of the host's. It must have been ordered with a network.
+    pub async fn open_gateway(&mut self) -> Result<Gateway> {
+        let namespace = match self.wall.as_mut() {
+            Some(Wall::Container(container)) => container.network.try_clone()?,
+            Some(Wall::Oci(container)) => container.network.try_clone()?,
+            Some(Wall::Vm(vmm)) => {
+                return vmm.take_gateway().context("this microVM has no network interface");
+            }
+            _ => bail!("this sandbox has no network of its own"),
+        };
+        tokio::task::spawn_blocking(move || Gateway::open(namespace.as_fd(), None)).await?
+    }
+
+    /// To be polled while a program runs. It ends only if the program must be killed for its memory.
+    pub async fn out_of_memory(&self, limits: &GuestLimits) -> Result<()> {
+        match self.wall() {
+            Wall::Container(container) => container.out_of_memory(limits).await,
+            _ => std::future::pending().await,
+        }
+    }
+
+    /// Whether the kernel killed part of the sandbox, perhaps the agent, for the program's memory.
+    pub fn died_of_memory(&self) -> bool {
+        matches!(self.wall(), Wall::Oci(container) if container.died_of_memory())
+    }
+
+    /// Adds what the wall knows about a failure.
+    pub fn explain(&self, error: anyhow::Error) -> anyhow::Error {
+        match self.wall() {
+            Wall::Vm(vmm) => vmm.explain(error),
+            _ => error,
+        }
+    }
+}
+
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        let remains = (self.wall.take(), std::mem::take(&mut self.keepsakes));
+        // A runtime that is shutting down drops the closure instead, which does the same at once.
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            runtime.spawn_blocking(move || drop(remains));
+        }
+    }
+}

@@ -1,0 +1,235 @@
+//! The operator's TOML file. docs/configuration.md describes it.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use flashpan_protocol::Label;
+use regex::bytes::Regex;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use serde::Deserialize;
+
+use crate::audit::{self, Log};
+use crate::backend::{self, Runtime};
+use crate::egress::Tls;
+use crate::host::setting;
+use crate::policy::{RequestedSecret, Secret, Terms, Wishes};
+use crate::sandbox::Services;
+use crate::store::cache::Cache;
+use crate::store::home::Home;
+
+const MAX_FILE: u64 = 1 << 20;
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    defaults: Wishes,
+    ceilings: Wishes,
+    secrets: Vec<SecretSource>,
+    output: OutputTable,
+    proxy: ProxyTable,
+    container: ContainerTable,
+    confinement: ConfinementTable,
+    audit: Option<audit::Settings>,
+    /// The file's own. Relative paths in it start from its directory.
+    #[serde(skip)]
+    path: Option<PathBuf>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct SecretSource {
+    host: String,
+    header: String,
+    #[serde(default)]
+    prefix: String,
+    value: Option<String>,
+    env: Option<String>,
+    file: Option<PathBuf>,
+    plain_http: Option<bool>,
+}
+
+impl std::fmt::Debug for SecretSource {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.debug_struct("SecretSource").field("host", &self.host).finish_non_exhaustive()
+    }
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct OutputTable {
+    redact: Vec<String>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct ProxyTable {
+    ca_file: Option<PathBuf>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct ContainerTable {
+    runtime: Option<String>,
+    runtime_flags: Vec<String>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct ConfinementTable {
+    apparmor_profile: Option<String>,
+    selinux_label: Option<String>,
+}
+
+/// Who the requests come from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Callers {
+    /// The operator, at the command line.
+    Local,
+    Remote {
+        allow_internet: bool,
+    },
+}
+
+fn read_text(path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)?.take(MAX_FILE + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MAX_FILE, "it exceeds the limit of 1 MiB");
+    let text = String::from_utf8(bytes).ok().context("it is not UTF-8; save it in that encoding")?;
+    Ok(text.trim_start_matches('\u{feff}').into())
+}
+
+impl Config {
+    pub fn load(path: Option<&Path>) -> Result<Config> {
+        let Some(path) = path else { return Ok(Config::default()) };
+        let load = || {
+            let text = read_text(path)?;
+            let config: Config = toml::from_str(&text).map_err(|error| {
+                // The parser's own report would show the line, and the line may hold a secret.
+                let before = &text[..error.span().map_or(0, |span| span.start)];
+                let is_secret = before.rsplit('\n').next().is_some_and(|line| line.contains("value"));
+                anyhow!(
+                    "line {}: {}",
+                    before.matches('\n').count() + 1,
+                    if is_secret { "`value` must be a quoted string" } else { error.message() }
+                )
+            })?;
+            anyhow::Ok(Config { path: Some(std::path::absolute(path)?), ..config })
+        };
+        load().with_context(|| format!("in {}", path.display()))
+    }
+
+    fn locate(&self, file: &Path) -> PathBuf {
+        self.path.as_deref().and_then(Path::parent).map_or(file.into(), |dir| dir.join(file))
+    }
+
+    fn blame(&self, error: anyhow::Error) -> anyhow::Error {
+        match &self.path {
+            Some(path) => error.context(format!("in {}", path.display())),
+            None => error,
+        }
+    }
+
+    /// The files that hold Flashpan's keys and secrets.
+    fn private(&self, home: &Home) -> Vec<PathBuf> {
+        let secrets =
+            self.secrets.iter().filter_map(|source| source.file.as_deref()).map(|file| self.locate(file));
+        let paths = secrets.chain(self.path.clone()).chain([home.dir().to_owned()]);
+        paths.map(|path| path.canonicalize().unwrap_or(path)).collect()
+    }
+
+    pub fn walls(&self, home: &Home) -> Result<backend::Settings> {
+        let ContainerTable { runtime, runtime_flags } = &self.container;
+        let label = match (&self.confinement.apparmor_profile, &self.confinement.selinux_label) {
+            (Some(_), Some(_)) => {
+                return Err(
+                    self.blame(anyhow!("name either `apparmor_profile` or `selinux_label`, not both"))
+                );
+            }
+            (profile, context) => {
+                profile.clone().map(Label::AppArmor).or(context.clone().map(Label::SeLinux))
+            }
+        };
+        if runtime.is_none() && !runtime_flags.is_empty() {
+            return Err(self.blame(anyhow!("`runtime_flags` needs `runtime`")));
+        }
+        let runtime = runtime.clone().map(|program| Runtime { program, flags: runtime_flags.clone() });
+        Ok(backend::Settings { runtime, label, private: self.private(home) })
+    }
+
+    pub fn services(&self, home: &Home, cache: &Cache, callers: Callers) -> Result<Services> {
+        let mut terms = self.terms(callers).map_err(|error| self.blame(error))?;
+        let tls = Arc::new(self.tls().map_err(|error| self.blame(error))?);
+        // A command without the server's configuration must not prune what that would keep.
+        let unnamed = audit::Settings {
+            keep_files: if callers == Callers::Local { 0 } else { audit::Settings::default().keep_files },
+            ..Default::default()
+        };
+        let settings = self.audit.unwrap_or(unnamed);
+        ensure!(
+            (1..=1 << 30).contains(&settings.rotate_kib),
+            self.blame(anyhow!("`audit.rotate_kib` must be from 1 to 1073741824"))
+        );
+        let log = Log::open(home, settings)?;
+        if callers != Callers::Local {
+            terms.guarded = self.private(home);
+            terms.guarded.push(cache.dir().canonicalize()?);
+        }
+        Ok(Services { terms, log, tls })
+    }
+
+    fn terms(&self, callers: Callers) -> Result<Terms> {
+        let mut ceilings = self.ceilings.clone();
+        if callers == (Callers::Remote { allow_internet: true }) {
+            ceilings.policy.network.allow.get_or_insert_default().push("*".into());
+        }
+        let mut terms = Terms::new(self.defaults.clone(), ceilings, callers == Callers::Local)?;
+        if let Some(root) = terms.roots().find(|root| !root.exists()) {
+            bail!(
+                "the root {} in `ceilings.policy.filesystem` does not exist; make it, or correct it",
+                root.display()
+            );
+        }
+        terms.secrets = self.secrets.iter().map(|source| self.secret(source)).collect::<Result<_>>()?;
+        for text in &self.output.redact {
+            let pattern = Regex::new(text).context("in `output.redact`")?;
+            ensure!(
+                !pattern.is_match(b""),
+                "{text:?} in `output.redact` matches an empty line, and so everywhere; use `+` for `*`"
+            );
+            terms.patterns.push(pattern);
+        }
+        Ok(terms)
+    }
+
+    fn secret(&self, source: &SecretSource) -> Result<Secret> {
+        let SecretSource { host, header, prefix, plain_http, .. } = source;
+        let value = match (&source.value, &source.env, &source.file) {
+            (Some(value), None, None) => value.clone(),
+            (None, Some(name), None) => setting(name)
+                .with_context(|| format!("the secret for {host} is to come from ${name}; set it"))?,
+            (None, None, Some(file)) => read_text(&self.locate(file))
+                .with_context(|| format!("reading the secret in {}", file.display()))?,
+            _ => bail!("the secret for {host} needs exactly one of `value`, `env` and `file`"),
+        };
+        let value = format!("{prefix}{}", value.trim());
+        Ok(Secret::new(&RequestedSecret {
+            host: host.clone(),
+            header: header.clone(),
+            value,
+            plain_http: *plain_http,
+        })?)
+    }
+
+    fn tls(&self) -> Result<Tls> {
+        let Some(file) = &self.proxy.ca_file else { return Ok(Tls::default()) };
+        let text = read_text(&self.locate(file))
+            .with_context(|| format!("reading `proxy.ca_file`, {}", file.display()))?;
+        let roots: Vec<_> =
+            CertificateDer::pem_slice_iter(text.as_bytes()).collect::<Result<_, _>>().unwrap_or_default();
+        ensure!(!roots.is_empty(), "`proxy.ca_file` must hold certificates in PEM");
+        Ok(Tls::new(roots))
+    }
+}

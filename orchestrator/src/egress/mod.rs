@@ -1,0 +1,59 @@
+//! The proxy: the only way out of a sandbox that has a network.
+//!
+//! ```text
+//!   lookup ──allowed name──▶ resolved here, checked, answered with an alias
+//!   connect to an alias or an address ──allowed port and address──▶ dialled from the host ──▶ relayed
+//! ```
+//!
+//! Each sandbox has sockets of its own, so whatever arrives on them is known to be that sandbox's.
+
+mod dns;
+mod http;
+mod judge;
+mod mask;
+mod metered;
+mod relay;
+mod tls;
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use tokio::net::{TcpListener, UdpSocket};
+use tokio::task::JoinSet;
+
+use self::judge::Judge;
+pub use self::tls::Tls;
+use crate::audit::Log;
+use crate::host::gateway::Gateway;
+use crate::policy::{Denial, Network};
+
+/// The proxy's service to one run. Dropping it cuts every connection.
+#[derive(Debug)]
+pub struct Session {
+    judge: Arc<Judge>,
+    _tasks: JoinSet<()>,
+}
+
+impl Session {
+    pub fn start(
+        gateway: Gateway,
+        run: &str,
+        network: &Network,
+        tls: &Arc<Tls>,
+        log: &Log,
+    ) -> Result<Session> {
+        let judge = Arc::new(Judge::new(run, network.clone(), log.clone()));
+        let mut tasks = JoinSet::new();
+        tasks.spawn(dns::serve(UdpSocket::from_std(gateway.resolver)?, Arc::clone(&judge)));
+        tasks.spawn(dns::overhear(UdpSocket::from_std(gateway.datagrams)?, Arc::clone(&judge)));
+        for listener in gateway.listeners {
+            tasks.spawn(relay::serve(TcpListener::from_std(listener)?, Arc::clone(&judge), Arc::clone(tls)));
+        }
+        Ok(Session { judge, _tasks: tasks })
+    }
+
+    /// What was denied, and how many bytes passed.
+    pub fn finish(self) -> (Vec<Denial>, u64) {
+        (self.judge.denials(), self.judge.bytes_moved())
+    }
+}

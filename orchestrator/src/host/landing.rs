@@ -1,0 +1,169 @@
+//! Writing what a guest made into one host directory, and nowhere else.
+//!
+//! The kernel resolves every parent below that directory without following a link, and the last name is
+//! only ever replaced or removed. So no link, the guest's or anyone's, leads a write out.
+
+use std::fs::{File, Permissions};
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Component, Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use rustix::fs::{AtFlags, CWD, Gid, Mode, OFlags, ResolveFlags, Uid};
+use rustix::io::Errno;
+use tempfile::TempDir;
+
+use super::is_root;
+
+/// Starts the name of the directory where files wait until they are whole.
+pub const STAGING: &str = ".flashpan-staging-";
+
+/// The fields are in the order that they must go in.
+#[derive(Debug)]
+pub struct Landing {
+    staging: TempDir,
+    dir: OwnedFd,
+    staged: u64,
+}
+
+/// A file or link that has no name yet.
+#[derive(Debug)]
+pub struct Staged(PathBuf);
+
+impl Landing {
+    pub fn new(dir: OwnedFd) -> io::Result<Landing> {
+        let mut staging = tempfile::Builder::new();
+        staging.prefix(STAGING).permissions(Permissions::from_mode(0o700));
+        Ok(Landing {
+            staging: staging.tempdir_in(format!("/proc/self/fd/{}", dir.as_raw_fd()))?,
+            dir,
+            staged: 0,
+        })
+    }
+
+    fn next_name(&mut self) -> PathBuf {
+        self.staged += 1;
+        self.staging.path().join(self.staged.to_string())
+    }
+
+    /// It gets no setuid, setgid or sticky bit, whatever `mode` says.
+    pub fn stage_file(&mut self, mode: u32) -> io::Result<(Staged, File)> {
+        let name = self.next_name();
+        let file = File::create_new(&name)?;
+        file.set_permissions(Permissions::from_mode(mode & 0o777))?;
+        Ok((Staged(name), file))
+    }
+
+    pub fn stage_link(&mut self, target: &str) -> io::Result<Staged> {
+        let name = self.next_name();
+        symlink(target, &name).map(|()| Staged(name))
+    }
+
+    /// Gives it its name, in one step. A time in the future is not kept.
+    pub fn put(&self, path: &str, staged: &Staged, modified: Option<Duration>) -> io::Result<()> {
+        let (parent, name) = self.open_parent(path)?;
+        if let Some(time) = modified.and_then(|time| SystemTime::UNIX_EPOCH.checked_add(time)) {
+            let time = time.min(SystemTime::now()).duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+            let time = time.try_into().map_err(io::Error::other)?;
+            let times = rustix::fs::Timestamps { last_access: time, last_modification: time };
+            rustix::fs::utimensat(CWD, &staged.0, &times, AtFlags::SYMLINK_NOFOLLOW)?;
+        }
+        if is_root() {
+            let owner = rustix::fs::statat(&parent, name, AtFlags::SYMLINK_NOFOLLOW)
+                .or_else(|_| rustix::fs::fstat(&parent))?;
+            let (uid, gid) = (Uid::from_raw(owner.st_uid), Gid::from_raw(owner.st_gid));
+            rustix::fs::chownat(CWD, &staged.0, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?;
+        }
+        Ok(rustix::fs::renameat(CWD, &staged.0, parent, name)?)
+    }
+
+    /// `None` leaves the mode of one that is there.
+    pub fn make_dir(&self, path: &str, mode: Option<u32>) -> io::Result<()> {
+        let (parent, name) = self.open_parent(path)?;
+        let made = rustix::fs::mkdirat(&parent, name, Mode::from_raw_mode(0o755));
+        let dir = open_below(&parent, name).map_err(|error| made.err().unwrap_or(error))?;
+        if made.is_ok() && is_root() {
+            let owner = rustix::fs::fstat(&parent)?;
+            rustix::fs::fchown(&dir, Some(Uid::from_raw(owner.st_uid)), Some(Gid::from_raw(owner.st_gid)))?;
+        }
+        // Its owner keeps the means to fill it, and to clear it away.
+        Ok(mode.map_or(Ok(()), |mode| rustix::fs::fchmod(&dir, Mode::from_raw_mode(mode & 0o777 | 0o700)))?)
+    }
+
+    /// A directory goes only if it is empty.
+    pub fn remove(&self, path: &str) -> io::Result<()> {
+        let (parent, name) = self.open_parent(path)?;
+        let removed = match rustix::fs::unlinkat(&parent, name, AtFlags::empty()) {
+            Err(Errno::ISDIR) => rustix::fs::unlinkat(&parent, name, AtFlags::REMOVEDIR),
+            other => other,
+        };
+        Ok(removed.or_else(|error| if error == Errno::NOENT { Ok(()) } else { Err(error) })?)
+    }
+
+    fn open_parent<'a>(&self, path: &'a str) -> io::Result<(OwnedFd, &'a str)> {
+        let (parent, name) = path.rsplit_once('/').unwrap_or((".", path));
+        if matches!(name, "" | "." | "..") || path.split('/').any(|part| part.starts_with(STAGING)) {
+            return Err(io::ErrorKind::InvalidFilename.into());
+        }
+        Ok((open_below(&self.dir, parent)?, name))
+    }
+}
+
+fn open_below(dir: &OwnedFd, path: &str) -> rustix::io::Result<OwnedFd> {
+    let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
+    rustix::fs::openat2(dir, path, flags, Mode::empty(), ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS)
+}
+
+/// Whether a link at `path` stays inside. `..` may only lead the target: after a name, which may be a
+/// link itself, nobody can tell where it goes.
+pub fn link_stays_inside(path: &str, target: &str) -> bool {
+    let mut parts = Path::new(target).components().skip_while(|part| *part == Component::CurDir).peekable();
+    let ups = std::iter::from_fn(|| parts.next_if_eq(&Component::ParentDir)).count();
+    !target.is_empty()
+        && ups <= path.matches('/').count()
+        && parts.all(|part| matches!(part, Component::Normal(_)))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn no_link_leads_a_write_or_a_removal_out() {
+        let outer = tempfile::tempdir().unwrap();
+        let (inner, canary) = (outer.path().join("inner"), outer.path().join("canary"));
+        fs::create_dir(&inner).unwrap();
+        symlink("..", inner.join("up")).unwrap();
+        symlink("../canary", inner.join("soft")).unwrap();
+        fs::write(inner.join("up/canary"), "reached without the landing").unwrap();
+        fs::hard_link(&canary, inner.join("hard")).unwrap();
+
+        let mut landing = Landing::new(File::open(&inner).unwrap().into()).unwrap();
+        let mut put = |path| {
+            landing.stage_file(0o4755).and_then(|(staged, _)| landing.put(path, &staged, None)).is_ok()
+        };
+        assert_eq!(
+            ["up/canary", "../canary", "/canary", "soft", "hard"].map(&mut put),
+            [false, false, false, true, true]
+        );
+        landing.remove("up/canary").unwrap_err();
+        landing.make_dir("up", Some(0o777)).unwrap_err();
+
+        assert_eq!(fs::read_to_string(canary).unwrap(), "reached without the landing");
+        assert_eq!(fs::symlink_metadata(inner.join("soft")).unwrap().permissions().mode(), 0o100755);
+    }
+
+    #[test]
+    fn only_links_that_plainly_stay_inside_are_kept() {
+        for (path, target) in [("a", "b"), ("a", "./b/c"), ("d/a", "../b"), ("a", ".")] {
+            assert!(link_stays_inside(path, target), "{target}");
+        }
+        for (path, target) in [("a", "/etc"), ("a", "../b"), ("d/a", "../../b"), ("d/a", "b/../c"), ("a", "")]
+        {
+            assert!(!link_stays_inside(path, target), "{target}");
+        }
+    }
+}

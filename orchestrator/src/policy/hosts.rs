@@ -1,0 +1,217 @@
+//! The entries of `network.allow`.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+
+use ipnet::IpNet;
+use serde::{Serialize, Serializer};
+
+use super::address::{self, Closed};
+use super::{Invalid, quote};
+
+const EVERY_PORT: RangeInclusive<u16> = 1..=u16::MAX;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Rule {
+    pub host: Host,
+    ports: RangeInclusive<u16>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Host {
+    /// `*`: any name or address that is on the public internet.
+    Public,
+    Name(String),
+    /// With its leading dot.
+    Suffix(String),
+    Net(IpNet),
+}
+
+/// A name in the one spelling that rules are compared in, if it is a name at all.
+pub fn plain_name(text: &str) -> Option<String> {
+    let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
+    let is_label = |label: &str| {
+        (1..=63).contains(&label.len())
+            && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+    };
+    // A resolver would take `2130706433` or `0x7f.1` for an address.
+    let ends_in_number =
+        name.rsplit('.').next().is_some_and(|last| last.starts_with(|c: char| c.is_ascii_digit()));
+    (name.len() <= 253 && name.split('.').all(is_label) && !ends_in_number).then_some(name)
+}
+
+impl Rule {
+    pub const PUBLIC: Rule = Rule { host: Host::Public, ports: EVERY_PORT };
+
+    /// `None` asks about any port.
+    pub fn has_port(&self, port: Option<u16>) -> bool {
+        port.is_none_or(|port| self.ports.contains(&port))
+    }
+
+    pub fn has_name(&self, name: &str) -> bool {
+        match &self.host {
+            Host::Public => true,
+            Host::Name(own) => own == name,
+            Host::Suffix(suffix) => name.ends_with(suffix),
+            Host::Net(_) => false,
+        }
+    }
+
+    pub fn has_address(&self, address: IpAddr) -> bool {
+        match &self.host {
+            Host::Net(net) => net.contains(&address::unwrapped(address)),
+            host => *host == Host::Public,
+        }
+    }
+
+    /// Whether, as the operator's, it opens this address. A range wider than the closed one does not: whoever
+    /// lists `0.0.0.0/0` does not mean the metadata service.
+    pub fn opens(&self, address: IpAddr, closed: Closed) -> bool {
+        matches!(&self.host, Host::Net(net) if closed.range.contains(net)) && self.has_address(address)
+    }
+
+    /// Whether all that `other` allows, this does too.
+    pub fn covers(&self, other: &Rule) -> bool {
+        let hosts = match (&self.host, &other.host) {
+            (Host::Net(own), Host::Net(net)) => {
+                own.contains(net)
+                    && address::closed_around(*net).is_none_or(|closed| closed.range.contains(own))
+            }
+            (own, Host::Net(net)) => *own == Host::Public && address::closed_around(*net).is_none(),
+            (own, Host::Public) => *own == Host::Public,
+            (_, Host::Name(name) | Host::Suffix(name)) => self.has_name(name),
+        };
+        hosts && self.ports.contains(other.ports.start()) && self.ports.contains(other.ports.end())
+    }
+}
+
+fn parse_host(text: &str) -> Option<Host> {
+    let net = text.parse::<IpNet>().ok().map(|net| net.trunc());
+    let net = net.or_else(|| text.parse().ok().map(address::unwrapped).map(IpNet::from));
+    Some(match (net, text.strip_prefix("*.")) {
+        _ if text == "*" => Host::Public,
+        (Some(net), _) => Host::Net(net),
+        (None, Some(suffix)) => Host::Suffix(format!(".{}", plain_name(suffix)?)),
+        (None, None) => Host::Name(plain_name(text)?),
+    })
+}
+
+fn parse(text: &str) -> Option<Rule> {
+    let unbracketed = |host: &str| {
+        parse_host(host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host))
+    };
+    if let Some(host) = unbracketed(text) {
+        return Some(Rule { host, ports: EVERY_PORT });
+    }
+    let (host, ports) =
+        text.rsplit_once(':').filter(|(host, _)| !host.contains(':') || host.starts_with('['))?;
+    let (first, last) = ports.split_once('-').unwrap_or((ports, ports));
+    let ports = first.parse().ok()?..=last.parse().ok()?;
+    (*ports.start() > 0 && !ports.is_empty()).then_some(Rule { host: unbracketed(host)?, ports })
+}
+
+impl FromStr for Rule {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Rule, Invalid> {
+        parse(text).ok_or_else(|| {
+            Invalid::policy(format!(
+                "{} is no host; write an ASCII name, `*.suffix`, an address or a CIDR, with no scheme or path, and \
+                 optionally `:PORT` or `:FIRST-LAST` (put IPv6 in brackets before a port)",
+                quote(text)
+            ))
+        })
+    }
+}
+
+impl fmt::Display for Rule {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let host = match &self.host {
+            Host::Public => "*".into(),
+            Host::Name(name) => name.clone(),
+            Host::Suffix(suffix) => format!("*{suffix}"),
+            Host::Net(net) if net.prefix_len() == net.max_prefix_len() => net.addr().to_string(),
+            Host::Net(net) => net.to_string(),
+        };
+        if self.ports == EVERY_PORT {
+            return out.write_str(&host);
+        }
+        let (first, last) = (self.ports.start(), self.ports.end());
+        let ports = if first == last { first.to_string() } else { format!("{first}-{last}") };
+        if host.contains(':') { write!(out, "[{host}]:{ports}") } else { write!(out, "{host}:{ports}") }
+    }
+}
+
+impl Serialize for Rule {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rule(text: &str) -> Rule {
+        text.parse().unwrap()
+    }
+
+    #[test]
+    fn every_form_is_read_and_written_back() {
+        let forms = "* *:443 a.test *.a.test:80-90 10.0.0.0/8 10.0.0.0/8:5432 192.0.2.1 fd00::/8 [fd00::/8]:80 [::1]:1";
+        for text in forms.split(' ') {
+            assert_eq!(rule(text).to_string(), text);
+        }
+        assert_eq!(rule("A.Test."), rule("a.test"));
+        assert_eq!(rule("::ffff:10.0.0.1"), rule("10.0.0.1"));
+    }
+
+    #[test]
+    fn what_is_no_host_is_refused() {
+        let texts = ",https://a.test,a.test/x,a.test:0,a.test:9-1,a.test:65536,*a.test,a.*.test,*.,a..test,a b,é.test,\
+            2130706433,0x7f.1,127.1,10.0.0.0/33,fd00::/8:80";
+        for text in texts.split(',') {
+            assert_eq!(text.parse::<Rule>().unwrap_err().code, "invalid_policy", "{text}");
+        }
+    }
+
+    #[test]
+    fn a_suffix_matches_whole_labels_below_it() {
+        let matches = ["x.a.test", "y.x.a.test", "a.test", "xa.test", "a.test.x"]
+            .map(|name| rule("*.a.test").has_name(name));
+        assert_eq!(matches, [true, true, false, false, false]);
+    }
+
+    #[test]
+    fn a_rule_covers_only_what_it_allows() {
+        for (wide, narrow) in [
+            ("*", "*.a.test"),
+            ("*", "192.0.2.0/24"),
+            ("*.a.test", "*.b.a.test:1"),
+            ("10.0.0.0/8", "10.1.0.0/16:80"),
+        ] {
+            assert!(rule(wide).covers(&rule(narrow)) && !rule(narrow).covers(&rule(wide)), "{wide} {narrow}");
+        }
+        for (one, other) in
+            [("*", "10.0.0.1"), ("0.0.0.0/0", "10.0.0.1"), ("*.a.test", "a.test"), ("a.test:443", "a.test")]
+        {
+            assert!(!rule(one).covers(&rule(other)), "{one} {other}");
+        }
+    }
+
+    #[test]
+    fn only_a_listing_within_a_closed_range_opens_it() {
+        let opens = |listed: &str, address: &str, is_own| {
+            let address = address.parse().unwrap();
+            rule(listed).opens(address, address::closed(address, is_own).unwrap())
+        };
+        assert!(opens("10.0.0.0/8", "10.0.0.5", false) && opens("10.0.0.0/24", "::ffff:10.0.0.5", false));
+        assert!(opens("169.254.169.254", "169.254.169.254", false) && opens("10.0.0.5", "10.0.0.5", true));
+        assert!(!opens("10.0.0.0/8", "10.0.0.5", true) && !opens("10.0.1.0/24", "10.0.0.5", false));
+        for listed in ["*", "0.0.0.0/0", "169.254.0.0/16"] {
+            assert!(!opens(listed, "169.254.169.254", false), "{listed}");
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! Why a run has no outcome. Nothing that a program does leads here.
+
+use std::time::Duration;
+
+use flashpan_protocol::Blame;
+
+use crate::backend::agent::Refused;
+use crate::host::Obstacle;
+use crate::policy::{Invalid, Tier};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Invalid(#[from] Invalid),
+    #[error("the server is at capacity and its queue is full; retry shortly")]
+    QueueFull,
+    #[error("the server is at capacity, and this request waited {} s; retry shortly", .0.as_secs())]
+    QueueTimeout(Duration),
+    #[error(
+        "this server runs tier {own} and refuses the weaker {asked}; start it with `--allow-tier {asked}`"
+    )]
+    TierForbidden { own: Tier, asked: Tier },
+    #[error("tier {0} is being set up on this server; retry shortly")]
+    TierPreparing(Tier),
+    #[error("tier {0} does not work on this server: {1}")]
+    TierUnavailable(Tier, String),
+    #[error(transparent)]
+    Unenforceable(Obstacle),
+    #[error("the code, files and shares do not fit the disk; raise `limits.disk_mib`")]
+    DiskTooSmall,
+    #[error("nothing is run or answered without a receipt, and {0:#}")]
+    Unrecorded(anyhow::Error),
+    #[error("the sandbox failed, through no fault of the program: {0:#}")]
+    Broken(anyhow::Error),
+}
+
+impl Error {
+    /// Tells what the caller can mend from what broke, which `explain` adds to.
+    pub(super) fn sort(error: anyhow::Error, explain: impl FnOnce(anyhow::Error) -> anyhow::Error) -> Error {
+        match error.downcast_ref() {
+            Some(Refused { blame: Blame::DiskFull, .. }) => Error::DiskTooSmall,
+            Some(Refused { blame: Blame::Policy, message }) => Invalid::policy(message).into(),
+            _ => error
+                .downcast()
+                .map(Error::Invalid)
+                .or_else(|error| error.downcast().map(Error::Unenforceable))
+                .unwrap_or_else(|error| Error::Broken(explain(error))),
+        }
+    }
+
+    /// Its name in answers and in the audit log.
+    pub fn code(&self) -> &'static str {
+        match self {
+            Error::Invalid(invalid) => invalid.code,
+            Error::QueueFull | Error::QueueTimeout(_) => "overloaded",
+            Error::TierForbidden { .. } => "tier_forbidden",
+            Error::TierPreparing(_) => "tier_preparing",
+            Error::TierUnavailable(..) => "tier_unavailable",
+            Error::Unenforceable(_) => "unenforceable",
+            Error::DiskTooSmall => "files_too_large",
+            Error::Unrecorded(_) => "audit_failed",
+            Error::Broken(_) => "sandbox_failed",
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! The audit log's record of one run.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use flashpan_protocol::{Ending, Stream};
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+use super::Outcome;
+use crate::audit::{self, Log};
+use crate::backend::Sandbox;
+use crate::policy::{Control, Job, Tier};
+
+/// The controls that hold for a run, by who holds it to them.
+#[derive(Debug, Clone, serde::Serialize)]
+pub struct Enforced {
+    host: Vec<&'static str>,
+    /// A program that took over its guest's kernel could lift these.
+    guest: Vec<&'static str>,
+}
+
+impl Enforced {
+    pub fn new(sandbox: &Sandbox, job: &Job) -> Enforced {
+        let (mut host, tier) = (sandbox.enforced(), sandbox.tier());
+        host.extend((tier != Tier::None && !job.policy.has_network()).then_some("no_network"));
+        let mut guest = if tier == Tier::Vm { vec!["seccomp", "no_new_privs"] } else { Vec::new() };
+        for control in job.policy.controls() {
+            // What is read-only in a microVM is a copy, which the host never takes back.
+            let is_guests = tier == Tier::Vm && !matches!(control, Control::Proxy | Control::ReadOnlyShares);
+            if is_guests { &mut guest } else { &mut host }.push(control.names().0);
+        }
+        Enforced { host, guest }
+    }
+
+    pub fn all(&self) -> Vec<&'static str> {
+        [&self.host[..], &self.guest].concat()
+    }
+}
+
+/// A run that has been admitted. Dropped unfinished, it is recorded as cancelled.
+#[derive(Debug)]
+pub struct Receipt {
+    pub id: String,
+    pub enforced: Enforced,
+    pub job: Arc<Job>,
+    log: Option<Log>,
+    /// What is known from the start.
+    fields: Value,
+    output: [Sha256; 2],
+}
+
+fn milliseconds(time: Duration) -> u64 {
+    time.as_millis().try_into().unwrap_or(u64::MAX)
+}
+
+fn digests<'a>(files: impl Iterator<Item = (&'a str, &'a Vec<u8>)>) -> String {
+    audit::digest(
+        files.map(|(path, content)| format!("{}  {path}\n", audit::digest(content))).collect::<String>(),
+    )
+}
+
+impl Receipt {
+    pub fn new(
+        log: &Log,
+        key: &str,
+        sandbox: &Sandbox,
+        [image, kernel]: [Value; 2],
+        job: Arc<Job>,
+    ) -> Receipt {
+        let id = audit::new_id();
+        let fields = json!({"id": id, "key": key, "tier": sandbox.tier(), "image": image, "kernel": kernel});
+        let (enforced, log) = (Enforced::new(sandbox, &job), log.is_enabled().then(|| log.clone()));
+        Receipt { id, enforced, job, log, fields, output: Default::default() }
+    }
+
+    /// The output as the caller gets it.
+    pub fn add_output(&mut self, stream: Stream, bytes: &[u8]) {
+        self.output[usize::from(stream == Stream::Stderr)].update(bytes);
+    }
+
+    pub fn conclude(&mut self, outcome: &Outcome, network_bytes: u64) -> Result<()> {
+        let Some(log) = &self.log else { return Ok(()) };
+        let trace = outcome.trace.as_ref().map(serde_json::to_vec).transpose()?;
+        trace.as_ref().map(|trace| log.store_trace(&self.id, trace)).transpose()?;
+        let (exit_code, signal) = match outcome.exit.ending {
+            Ending::Code(code) => (Some(code), None),
+            Ending::Signal(signal) => (None, Some(signal)),
+        };
+        self.write(json!({
+            "status": outcome.status, "exit_code": exit_code, "signal": signal, "truncated": outcome.truncated,
+            "denials": outcome.denials.len(), "network_bytes": network_bytes,
+            "wall_ms": milliseconds(outcome.exit.wall), "cpu_ms": milliseconds(outcome.exit.cpu),
+            "peak_memory_bytes": outcome.exit.peak_memory_bytes,
+            "files_sha256": digests(outcome.files.iter().map(|(path, content)| (path.as_str(), content))),
+            "trace_sha256": trace.map(audit::digest),
+        }))
+    }
+
+    /// For a run that has no verdict.
+    pub fn abandon(&mut self, status: &str) {
+        if let Err(error) = self.write(json!({"status": status})) {
+            tracing::error!("{error:#}");
+        }
+    }
+
+    fn write(&mut self, mut outcome: Value) -> Result<()> {
+        let Some(log) = self.log.take() else { return Ok(()) };
+        let [stdout, stderr] =
+            std::mem::take(&mut self.output).map(|hash| json!(hex::encode(hash.finalize())));
+        (outcome["stdout_sha256"], outcome["stderr_sha256"]) = (stdout, stderr);
+        let (job, limits, mut fields) = (&self.job, &self.job.limits, self.fields.take());
+        let given = job.files().iter().filter(|(path, _)| **path != job.language.file);
+        fields["language"] = json!(job.language.name);
+        fields["code_sha256"] = json!(audit::digest(job.code()));
+        fields["files_sha256"] = json!(digests(given.map(|(path, content)| (path.as_str(), content))));
+        fields["limits"] = json!({
+            "timeout_ms": milliseconds(limits.timeout), "cpu_time_ms": milliseconds(limits.cpu_time),
+            "cpu_ms_per_second": milliseconds(Duration::from_secs_f64(limits.cpus)), "memory_mib": limits.memory_mib,
+            "disk_mib": limits.disk_mib, "processes": limits.processes, "stack_mib": limits.stack_mib,
+            "output_bytes": limits.output_bytes,
+        });
+        (fields["policy"], fields["enforced"], fields["outcome"]) =
+            (json!(job.policy), json!(self.enforced), outcome);
+        log.append("run", fields)
+    }
+}
+
+impl Drop for Receipt {
+    fn drop(&mut self) {
+        self.abandon("cancelled");
+    }
+}

@@ -1,0 +1,150 @@
+//! Host paths in a sandbox: copied in before the program starts, and their changes copied back after it.
+
+mod fetch;
+mod send;
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+use flashpan_protocol::{Access, GuestPath, Restrictions};
+use rustix::fs::{Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
+
+use crate::backend::{self, agent::Opener};
+use crate::policy::{Denial, Invalid, Job, Share, Syscalls, Tier, quote};
+
+/// A job's shares, opened.
+#[derive(Debug, Default)]
+pub struct Shares {
+    copied: Vec<Opened>,
+    lent: Vec<Opened>,
+}
+
+#[derive(Debug)]
+struct Opened {
+    share: Share,
+    /// The directory or the file itself.
+    top: File,
+    /// Its path without links.
+    real: PathBuf,
+    /// What was copied in, which is all that the program can remove.
+    sent: BTreeSet<GuestPath>,
+}
+
+impl Opened {
+    fn new(share: &Share, guarded: &[PathBuf]) -> Result<Opened, Invalid> {
+        let (name, field) = (quote(&share.host.to_string_lossy()), Share::field(share.access));
+        let forbidden = |problem: &str| {
+            Invalid::new(
+                Invalid::CEILING,
+                format!("the share {name} exceeds the ceiling `ceilings.policy.{field}`: {problem}"),
+            )
+        };
+        let open = || -> io::Result<(File, PathBuf)> {
+            let flags = OFlags::PATH | OFlags::CLOEXEC;
+            let top =
+                File::from(match share.root.as_ref().map(|root| (root, share.host.strip_prefix(root))) {
+                    Some((root, Ok(rest))) if !rest.as_os_str().is_empty() => rustix::fs::openat2(
+                        File::open(root)?,
+                        rest,
+                        flags,
+                        Mode::empty(),
+                        ResolveFlags::BENEATH | ResolveFlags::NO_MAGICLINKS,
+                    )?,
+                    _ => rustix::fs::open(&share.host, flags, Mode::empty())?,
+                });
+            let (kind, link) = (top.metadata()?.file_type(), format!("/proc/self/fd/{}", top.as_raw_fd()));
+            if !kind.is_dir() && !kind.is_file() {
+                return Err(io::Error::other("it is neither a directory nor a regular file"));
+            }
+            Ok((File::open(&link)?, fs::read_link(link)?))
+        };
+        let (top, real) = open().map_err(|error| match Errno::from_io_error(&error) {
+            Some(Errno::XDEV) => {
+                forbidden("a link leads it out of its root; name a path that stays below one")
+            }
+            _ => unusable(share, format!("cannot be opened ({error}); it must exist on the server's host")),
+        })?;
+        if guarded.iter().any(|own| own.starts_with(&real) || real.starts_with(own)) {
+            return Err(forbidden(
+                "it would expose Flashpan's own keys or files; share a directory apart from them",
+            ));
+        }
+        Ok(Opened { share: share.clone(), top, real, sent: BTreeSet::new() })
+    }
+}
+
+fn unusable(share: &Share, problem: String) -> Invalid {
+    Invalid::new("invalid_share", format!("the share {} {problem}", quote(&share.host.to_string_lossy())))
+}
+
+/// Whether this path is the share's own, and not blocked or covered by a share inside it.
+fn belongs(job: &Job, share: &Share, path: &GuestPath) -> bool {
+    let innermost = job.policy.shares.iter().rfind(|other| path.below(&other.guest).is_some());
+    innermost == Some(share) && !job.policy.blocks(path)
+}
+
+impl Shares {
+    pub fn open(job: &Job, tier: Tier, guarded: &[PathBuf]) -> Result<Shares, Invalid> {
+        let shares = job.policy.shares.iter().filter(|share| !job.policy.blocks(&share.guest));
+        let opened = shares.map(|share| Opened::new(share, guarded)).collect::<Result<Vec<_>, _>>()?;
+        let (lent, copied) =
+            opened.into_iter().partition(|opened| tier <= Tier::Process && backend::is_lent(&opened.share));
+        Ok(Shares { copied, lent })
+    }
+
+    /// The job's policy in the agent's terms.
+    pub fn restrictions(&self, job: &Job, tier: Tier) -> Restrictions {
+        let policy = &job.policy;
+        // On the host nothing can be hidden in a copy, so there it is enough that it was left out.
+        let is_left_out = |path: &&GuestPath| {
+            tier <= Tier::Process
+                && path.below(&GuestPath::workspace()).is_some()
+                && !self.lent.iter().any(|opened| path.below(&opened.share.guest).is_some())
+        };
+        Restrictions {
+            copied: self
+                .copied
+                .iter()
+                .map(|opened| (opened.share.guest.clone(), opened.share.access))
+                .collect(),
+            lent: self
+                .lent
+                .iter()
+                .map(|opened| (opened.real.clone(), opened.share.guest.clone(), opened.share.access))
+                .collect(),
+            blocked: policy.blocked.iter().filter(|path| !is_left_out(path)).cloned().collect(),
+            read_only_root: policy.read_only_root,
+            commands: policy.commands.clone(),
+            no_spawn: !policy.spawn,
+            strict_filter: policy.syscalls == Syscalls::Strict,
+            trace: policy.trace,
+        }
+    }
+
+    pub async fn send(&mut self, agent: Opener, job: &Arc<Job>) -> Result<()> {
+        if !self.copied.is_empty() {
+            let (mut copied, job) = (std::mem::take(&mut self.copied), Arc::clone(job));
+            self.copied =
+                tokio::task::spawn_blocking(move || send::all(&mut copied, &agent, &job).map(|()| copied))
+                    .await??;
+        }
+        Ok(())
+    }
+
+    /// Returns what could not be written.
+    pub async fn write_back(self, agent: Opener, job: &Arc<Job>) -> Result<Vec<Denial>> {
+        let mut denials = Vec::new();
+        for opened in self.copied.into_iter().filter(|opened| opened.share.access == Access::ReadWrite) {
+            let (agent, job) = (agent.clone(), Arc::clone(job));
+            denials
+                .extend(tokio::task::spawn_blocking(move || fetch::changes(&opened, &agent, &job)).await??);
+        }
+        Ok(denials)
+    }
+}
