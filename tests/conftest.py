@@ -1,3 +1,4 @@
+import secrets
 import subprocess
 
 import pytest
@@ -17,10 +18,18 @@ def pytest_generate_tests(metafunc):
     if "target" not in metafunc.fixturenames:
         return
     names = metafunc.config.getoption("target") or ["container"]
-    if only := metafunc.definition.get_closest_marker("only"):
+    marker = metafunc.definition.get_closest_marker
+    if only := marker("only"):
         names = [name for name in names if name in only.args]
-    elif IN_LAB and not metafunc.definition.get_closest_marker("core"):
-        names = [name for name in names if not TARGETS[name].rootless]
+    else:
+        # With no wall, a test would have the run of the host.
+        names = [name for name in names if name != "none" or marker("harmless")]
+        if IN_LAB and not marker("core"):
+            names = [name for name in names if name == "vm" or (name == "container" and marker("cgroup"))]
+    if IN_LAB and marker("native"):
+        names = []
+    needed = {trait for marker in metafunc.definition.iter_markers("needs") for trait in marker.args}
+    names = [name for name in names if needed <= TARGETS[name].traits]
     if IN_LAB and metafunc.definition.get_closest_marker("native"):
         names = []
     metafunc.parametrize("target", names, indirect=True, scope="session")
@@ -44,8 +53,22 @@ def target(request):
 
 @pytest.fixture(scope="session")
 def server(target):
-    with Server(target, "--pool", "2") as server:
+    account = Account(target)
+    config = f"""
+ceilings.policy.filesystem = {{ read_only = ["{account.dir}/readable"], read_write = ["{account.dir}/writable"] }}
+output.redact = ['card-\\d+']
+"""
+    for root in ("readable", "writable"):
+        account.make_dir(root)
+    with Server(target, "--pool", "2", account=account, config=config) as server:
         yield server
+    account.close()
+
+
+@pytest.fixture
+def share(server):
+    """An empty directory that the server may share for writing."""
+    return server.account.make_dir(f"writable/{secrets.token_hex(4)}")
 
 
 @pytest.fixture
@@ -59,9 +82,10 @@ def account(target):
 def flashpan(account):
     """Runs the command line."""
 
-    def run(*args, stdin="", **env):
+    def run(*args, stdin="", config="", cwd=None, **env):
         return subprocess.run(
-            account.command(*args),
+            account.command(*args, config=config),
+            cwd=cwd,
             env=account.env(**env),
             input=stdin,
             capture_output=True,

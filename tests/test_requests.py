@@ -19,6 +19,10 @@ def with_files(*paths):
     return {"code": "", "files": [{"path": path, "content": ""} for path in paths]}
 
 
+def with_policy(**policy):
+    return {"code": "", "policy": policy}
+
+
 REFUSED = {
     "no body": (b"", "invalid_json", "JSON object"),
     "cut short": (b'{"code": "x', "invalid_json", "line 1"),
@@ -30,11 +34,22 @@ REFUSED = {
     "wrong type": ({"code": "", "args": [1]}, "invalid_field", "args[0]"),
     "unknown field": ({"code": "", "timeot": 1}, "unknown_field", "`timeot`"),
     "unknown limit": ({"code": "", "limits": {"ram": 1}}, "unknown_field", "`memory_mib`"),
-    "a policy": ({"code": "", "policy": {"spawn": False}}, "unknown_field", "`policy`"),
+    "unknown policy field": (with_policy(network={"deny": []}), "unknown_field", "`deny`"),
+    "level": (with_policy(level="lax"), "invalid_field", "`strict`"),
+    "a URL for a host": (with_policy(network={"allow": ["https://a.test"]}), "invalid_policy", "no scheme"),
+    "many hosts": (with_policy(network={"allow": ["a.test"] * 257}), "invalid_policy", "256"),
+    "no connections": (with_policy(network={"max_connections": 0}), "invalid_limit", "1 to 4096"),
+    "a command line": (with_policy(commands={"allow": ["ls -l"]}), "invalid_policy", "no arguments"),
+    "a missing command": (with_policy(commands={"allow": ["cobc"]}), "invalid_policy", "cobc"),
+    "a relative share": (with_policy(filesystem={"read_only": ["data"]}), "invalid_policy", "absolute"),
+    "a share with a mode": (with_policy(filesystem={"read_only": ["/a:ro"]}), "invalid_policy", "mode"),
+    "a share in /proc": (with_policy(filesystem={"read_only": ["/a:/proc/a"]}), "invalid_policy", "/proc"),
+    "the workspace blocked": (with_policy(filesystem={"blocked": ["."]}), "invalid_policy", "/workspace"),
+    "Python blocked": (with_policy(filesystem={"blocked": ["/usr"]}), "invalid_policy", "`blocked`"),
     "huge field name": ({"code": "", "x" * 100_000: 1}, "unknown_field", "expected one of"),
     "language": ({"code": "", "language": "cobol\x1b"}, "unknown_language", "bash, javascript, python"),
     "image": ({"code": "", "image": "other"}, "unknown_image", '"base"'),
-    "tier": ({"code": "", "tier": "none"}, "invalid_field", "`container` or `vm`"),
+    "tier": ({"code": "", "tier": "jail"}, "invalid_field", "`container`, `vm`"),
     "timeout": ({"code": "", "timeout": 0}, "invalid_limit", "0.001 to 3600"),
     "memory": ({"code": "", "limits": {"memory_mib": 10**6}}, "invalid_limit", "limits.memory_mib"),
     "negative": ({"code": "", "limits": {"processes": -1}}, "invalid_field", "limits.processes"),
@@ -138,7 +153,7 @@ def test_the_description_is_valid_and_matches_real_answers(server):
 
     document = server.request(method="GET", path="/openapi.json").json
     openapi_spec_validator.validate(document)
-    assert set(document["paths"]) == {"/execute", "/health", "/openapi.json"}
+    assert set(document["paths"]) == {"/execute", "/health", "/openapi.json", "/receipts/{id}", "/receipts/{id}/trace"}
 
     body = {"code": r"printf '\xff' | tee out; kill -9 $$", "language": "bash", "collect": ["out"]}
     with server.stream(**body) as events:

@@ -64,7 +64,7 @@ impl Confinement {
         rustix::process::setsid()?;
         // Whatever started Flashpan may have left it descriptors, and none may reach a sandbox.
         // SAFETY: with this flag the call closes nothing before `exec`, so no owner is disturbed.
-        check(unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) })?;
+        check(unsafe { libc::syscall(libc::SYS_close_range, 3, i32::MAX, libc::CLOSE_RANGE_CLOEXEC) })?;
         for entrance in &self.cgroup {
             rustix::io::write(entrance, b"0")?;
         }

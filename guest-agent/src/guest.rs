@@ -42,7 +42,7 @@ pub enum Wall {
         filtered: bool,
     },
     Oci {
-        can_listen: bool,
+        is_gvisor: bool,
     },
     Vm(Machine),
     Host(Host),
@@ -110,7 +110,7 @@ impl Guest {
         self.scratch()?.limit(limits.disk_bytes)?;
         match &self.wall {
             Wall::Vm(machine) => machine.limit(limits),
-            Wall::Container { .. } => root::show_cpus(limits.cpus),
+            Wall::Container { .. } | Wall::Oci { is_gvisor: false } => root::show_cpus(limits.cpus),
             Wall::Oci { .. } | Wall::Host(_) => Ok(()),
         }
     }

@@ -81,8 +81,7 @@ pub fn enter_private(wall: Wall) -> Result<()> {
     let mut options = format!("lowerdir=/run/image,upperdir={upper},workdir={SCRATCH}/work");
     if wall == Wall::Container {
         options.push_str(",userxattr");
-        fs::create_dir_all(format!("{upper}/sys/devices/system/cpu"))?;
-        fs::write(format!("{upper}{ONLINE_CPUS}"), "0\n")?;
+        show_one_cpu(&upper)?;
     }
     mount::new("overlay", "overlay", "/run/root", INERT, &options)?;
 
@@ -109,6 +108,12 @@ pub fn enter_private(wall: Wall) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Puts the file that [`show_cpus`] changes into a layer of a container's root.
+pub fn show_one_cpu(layer: &str) -> Result<()> {
+    fs::create_dir_all(format!("{layer}/sys/devices/system/cpu"))?;
+    Ok(fs::write(format!("{layer}{ONLINE_CPUS}"), "0\n")?)
 }
 
 /// Sets the CPU count that a container's C library reports, so that pools are sized for the sandbox.

@@ -86,8 +86,8 @@ pub const OCI_AGENT: &str = "/.flashpan-agent";
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct OciGuest {
-    /// The runtime's kernel can hand a filtered call to the agent.
-    pub can_listen: bool,
+    /// Its kernel cannot hand a filtered call to the agent, and has a `/sys` of its own.
+    pub is_gvisor: bool,
     pub guest: GuestConfig,
 }
 

@@ -4,7 +4,10 @@ import base64
 import hashlib
 import random
 
+import pytest
 
+
+@pytest.mark.harmless
 def test_files_go_in_and_come_back(server):
     blob = base64.b64encode(random.Random(1).randbytes(1_000_000)).decode()
     files = [
@@ -45,6 +48,7 @@ def test_files_are_collected_after_a_limit_has_struck(server):
     assert (result["status"], result["files"][0]["content"]) == ("output_limit", "so far\n")
 
 
+@pytest.mark.needs("image")
 def test_a_file_too_large_to_collect_is_left_out_and_reported(server):
     result = server.execute("truncate -s 1T a-huge; echo x >b-small", language="bash", collect=["?-*"])
     assert (result["status"], result["truncated"]) == ("ok", True)

@@ -9,6 +9,8 @@ import pytest
 from support.host import SCALE, descendants, read, survivors, wait_until
 from support.server import Server, receive
 
+pytestmark = pytest.mark.cgroup
+
 SLEEPER = {"code": "sleep 3000", "language": "bash", "timeout": 3000}
 
 
@@ -23,9 +25,9 @@ def narrow(target):
 
 
 def sandbox_processes(server):
-    """A container's processes are two PID namespaces down. A VM is the server's only kind of child."""
+    """A container's processes are two PID namespaces down. Other sandboxes have no launcher above them."""
     found = descendants(server.process.pid)
-    if server.tier == "vm":
+    if server.tier != "container" or server.account.target.runtime:
         return found
     depth = {
         pid: len(read(f"/proc/{pid}/status").partition("NSpid:")[2].partition("\n")[0].split())

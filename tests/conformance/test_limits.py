@@ -6,6 +6,8 @@ import pytest
 
 from support.host import SCALE, status_of
 
+pytestmark = pytest.mark.cgroup
+
 # All bounded, so that they stop by themselves even if no limit holds.
 FORKS = """import os, signal
 for _ in range(12):
@@ -13,7 +15,7 @@ for _ in range(12):
         signal.alarm(600)
         signal.pause()"""
 HOG = "blocks = [b'x' * (1 << 20) for _ in range(40)]"
-FILLER = "with open('/tmp/fill', 'wb') as file:\n    for _ in range(12):\n        file.write(bytes(1 << 20))"
+FILLER = "with open('fill', 'wb') as file:\n    for _ in range(12):\n        file.write(bytes(1 << 20))"
 SPIN = "import time\nwhile time.process_time() < {}: pass"
 
 STRIKES = {
@@ -36,6 +38,7 @@ def test_a_limit_strikes_one_run_and_spares_its_neighbour(server, status):
     assert neighbour.result()["status"] == "ok"
 
 
+@pytest.mark.harmless
 def test_a_sleeper_meets_the_wall_clock(server):
     result = server.execute("trap '' TERM; setsid sleep 600 & sleep 600", language="bash", timeout=0.5)
     assert (result["status"], result["exit_code"], result["signal"]) == ("timeout", None, 9)
@@ -44,6 +47,7 @@ def test_a_sleeper_meets_the_wall_clock(server):
 
 @pytest.mark.native
 @pytest.mark.parametrize("wait", ["while True: pass", "import time; time.sleep(600)"])
+@pytest.mark.needs("own wall")
 def test_what_python_printed_before_a_timeout_is_kept(server, wait):
     result = server.execute(f"print('unflushed')\n{wait}", timeout=0.3)
     assert (result["status"], result["signal"], result["stdout"]) == ("timeout", 9, "unflushed\n")
@@ -61,6 +65,7 @@ def test_what_python_printed_before_a_timeout_is_kept(server, wait):
     ],
     ids=["endless output", "hog", "garbage", "deep recursion", "endless recursion"],
 )
+@pytest.mark.needs("linux")
 def test_node_lives_by_the_sandboxs_limits(server, code, status):
     assert server.execute(code, language="javascript")["status"] == status
 
@@ -118,7 +123,7 @@ def test_empty_files_are_not_memory_either(server):
 
 
 def test_a_deleted_file_buys_no_memory(server):
-    code = f"import os, time\n{FILLER.replace('12', '24')}\nos.remove('/tmp/fill')\ntime.sleep(1)\n{HOG}"
+    code = f"import os, time\n{FILLER.replace('12', '24')}\nos.remove('fill')\ntime.sleep(1)\n{HOG}"
     assert server.execute(code, limits={"memory_mib": 32})["status"] == "memory_limit"
 
 
@@ -128,7 +133,7 @@ def test_writing_files_buys_no_memory(server):
 
 
 def test_a_temporary_file_meets_the_disk_limit_too(server):
-    code = FILLER.replace("open('/tmp/fill', 'wb')", "__import__('tempfile').TemporaryFile()")
+    code = FILLER.replace("open('fill', 'wb')", "__import__('tempfile').TemporaryFile()")
     assert server.execute(code, limits={"disk_mib": 4})["status"] == "disk_limit"
 
 
@@ -145,16 +150,19 @@ def test_a_failure_in_a_single_process_is_no_process_limit(server):
     assert server.execute("raise SystemExit(1)", limits={"processes": 1})["status"] == "error"
 
 
+@pytest.mark.needs("image")
 def test_a_limit_that_is_met_and_handled_is_no_failure(server):
     code = "head -c 9M /dev/zero >big; du -m big"
     assert server.bash(code, limits={"disk_mib": 8}) == "8\tbig\n"
 
 
+@pytest.mark.needs("image")
 def test_the_disk_can_be_larger_than_the_default(server):
     code = "import shutil; print(round(shutil.disk_usage('.').free / 2**20))"
     assert int(server.output(code, limits={"disk_mib": 3000})) in (2999, 3000)
 
 
+@pytest.mark.needs("image", "linux")
 def test_the_process_limit_is_exact(server):
     code = """
 import os, signal

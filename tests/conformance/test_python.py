@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.needs("own wall")
+
 IS_PRELOADED = "import sys; print('heapq' in sys.modules)"
 
 PROGRAMS = {

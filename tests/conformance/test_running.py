@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import time
 
 import pytest
@@ -12,6 +13,7 @@ HELLO = {"python": "print('hello')", "bash": "echo hello", "javascript": "consol
 
 
 @pytest.mark.parametrize("language", HELLO)
+@pytest.mark.harmless
 def test_hello_world_runs_in_the_default_memory(server, language):
     result = server.execute(HELLO[language], language=language)
     assert (result["status"], result["exit_code"], result["signal"]) == ("ok", 0, None)
@@ -29,8 +31,13 @@ def test_the_result_names_the_controls_that_held(server, target):
             "jailer" if IS_ROOT and not target.rootless else "rootless_jail",
         } <= enforced
     else:
-        assert {"namespaces", "seccomp", "no_new_privs", "no_network"} <= enforced
-        assert ("memory_watchdog" in enforced) == (not server.cgroups())
+        wall = "namespaces" if target.tier == "container" else "landlock"
+        assert {wall, "seccomp", "no_new_privs", "no_network"} <= enforced
+        assert ("memory_watchdog" in enforced) == bool(target.runtime or not server.cgroups())
+        assert ("oci_runtime" in enforced, "gvisor" in enforced) == (
+            bool(target.runtime),
+            target.runtime == "runsc",
+        )
     assert ("cgroup" in enforced) == bool(server.cgroups())
     if server.account.cgroups:
         assert "cgroup" in enforced
@@ -55,7 +62,8 @@ def test_input_arguments_and_environment_arrive_as_text(server, language, code):
     said = server.output(
         code, language=language, stdin="hi", args=["$(id) x", "", "--あ"], env={"A": "b=c\n"}
     )
-    assert said == "hi|$(id) x||--あ|b=c\n|/workspace\n"
+    # On the host, the workspace lies in a directory of the sandbox's own.
+    assert re.sub(r"/\S*flashpan-process-\w+", "", said) == "hi|$(id) x||--あ|b=c\n|/workspace\n"
 
 
 def test_a_failure_keeps_its_exit_code_and_both_streams(server):
@@ -110,6 +118,7 @@ def test_input_that_is_never_read_is_no_error(server):
 
 
 @pytest.mark.parametrize("launcher", ["", "setsid"])
+@pytest.mark.harmless
 def test_a_background_process_does_not_hold_the_answer(server, launcher):
     # Waiting for it would run into the timeout.
     assert server.bash(f"{launcher} sleep {100 * SCALE} & echo done") == "done\n"
@@ -131,6 +140,7 @@ def test_a_character_split_across_writes_is_whole(server):
     assert (result["stdout"], result.get("stdout_base64")) == ("あ", None)
 
 
+@pytest.mark.needs("image")
 def test_multiprocessing_has_a_private_capped_shm(server):
     code = """
 import multiprocessing, shutil
@@ -140,6 +150,7 @@ print(multiprocessing.Pool(2).map(abs, [-1, -2]), shutil.disk_usage('/dev/shm').
 
 
 @pytest.mark.parametrize("cpus, count", [(None, 1), (1.5, 2)])
+@pytest.mark.needs("image", "linux")
 def test_thread_pools_follow_the_sandboxs_cpus(server, cpus, count):
     if cpus and not server.cgroups():
         assert server.request({"code": "", "limits": {"cpus": cpus}}).json["error_code"] == "unenforceable"
@@ -155,8 +166,8 @@ print(os.process_cpu_count(), os.sysconf('SC_NPROCESSORS_ONLN'), *threads)
 def test_fresh_sandboxes_differ_in_their_randomness_and_know_the_date(server):
     code = """
 import json, os, random, time
-uuid = open('/proc/sys/kernel/random/uuid').read()
-print(json.dumps([time.time(), random.random(), os.urandom(8).hex(), uuid]))
+device = open('/dev/urandom', 'rb').read(8).hex()
+print(json.dumps([time.time(), random.random(), os.urandom(8).hex(), device]))
 """
     started = time.time()
     runs = [json.loads(server.output(code)) for _ in range(3)]
@@ -164,6 +175,7 @@ print(json.dumps([time.time(), random.random(), os.urandom(8).hex(), uuid]))
     assert all(started - SCALE < run[0] < time.time() + 1 for run in runs)
 
 
+@pytest.mark.needs("image")
 def test_a_program_can_use_its_own_loopback_and_a_terminal(server):
     code = """
 import os, socket
@@ -174,11 +186,13 @@ print(listener.accept()[0].recv(1), os.isatty(os.openpty()[1]))
     assert server.output(code) == "b'x' True\n"
 
 
+@pytest.mark.needs("image")
 def test_the_image_has_its_tools_and_its_user(server):
     code = "id -un; touch ~/a /tmp/b; echo ~; type -P python python3 pip node git curl sudo | wc -l"
     assert server.bash(code) == "user\n/home/user\n7\n"
 
 
+@pytest.mark.needs("linux")
 def test_usage_counts_children(server):
     child = "import time\nblock = b'x' * (20 << 20)\nwhile time.process_time() < 0.3: pass"
     result = server.execute(f"import subprocess; subprocess.run(['python3', '-c', {child!r}], check=True)")

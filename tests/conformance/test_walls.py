@@ -75,6 +75,7 @@ print(attempt(lambda: socket.socket(socket.AF_UNIX).connect('\\0' + sys.argv[2])
         assert server.output(code, args=args) == "False\nFalse\n"
 
 
+@pytest.mark.needs("image")
 def test_the_only_interface_is_loopback(server):
     assert server.output("import socket; print(socket.if_nameindex())") == "[(1, 'lo')]\n"
 
@@ -97,6 +98,7 @@ def find():
 """
 
 
+@pytest.mark.needs("image")
 def test_nothing_passes_to_a_neighbour_or_to_the_next_run(server):
     look = f"{TRACES}\nprint(any(find()))"
     with server.running(f"{TRACES}\nleave()\nassert all(find())"):
@@ -105,6 +107,7 @@ def test_nothing_passes_to_a_neighbour_or_to_the_next_run(server):
 
 
 @pytest.mark.core
+@pytest.mark.needs("image", "linux")
 def test_a_program_has_no_privileges_and_can_gain_none(server):
     code = """id -u; grep -E '^(Cap(Prm|Eff|Bnd)|NoNewPrivs)' /proc/self/status | cut -f2
 sudo -n true 2>&- || echo no"""
@@ -112,12 +115,19 @@ sudo -n true 2>&- || echo no"""
 
 
 def test_a_program_cannot_make_a_user_namespace(server):
-    code = "import ctypes; print(ctypes.CDLL(None).unshare(0x10000000) == 0)"
+    code = """
+import ctypes, os, platform
+libc = ctypes.CDLL(None)
+child = libc.syscall({'x86_64': 56, 'aarch64': 220}[platform.machine()], 0x10000011, 0, 0, 0, 0)
+child or os._exit(0)
+print(child > 0, libc.unshare(0x10000000) == 0)
+"""
     if IS_ROOT:
-        assert unsandboxed(code) == "True\n"
-    assert server.output(code) == "False\n"
+        assert unsandboxed(code) == "True True\n"
+    assert server.output(code) == "False False\n"
 
 
+@pytest.mark.needs("image")
 def test_the_agent_is_out_of_the_programs_reach(server):
     code = f"""{ATTEMPT}
 import resource
@@ -128,11 +138,13 @@ print(attempt(lambda: open(f'/proc/{{pid}}/mem', 'rb')), attempt(lambda: resourc
     assert server.output(code, args=["1"]) == "False False\n"
 
 
+@pytest.mark.needs("image")
 def test_signalling_everything_harms_only_the_program(server):
     code = "sleep 600 & kill -STOP 1; kill -KILL 1; kill -KILL -1; wait $!; echo $?"
     assert server.bash(code) == "137\n"
 
 
+@pytest.mark.needs("image")
 def test_the_image_cannot_be_changed_for_later_runs(server):
     # Where there is one uid the write succeeds, but only in this sandbox's own layer.
     code = f"{ATTEMPT}\nprint(attempt(lambda: open('/etc/hostname', 'a').write('changed')))"
@@ -153,6 +165,7 @@ ln -s {canary.parent} dir; ln -s /etc/passwd guest; ln -s /proc/self/root{canary
 
 
 @pytest.mark.parametrize("language", ["python", "bash"])
+@pytest.mark.needs("image", "linux")
 def test_flashpans_own_descriptors_and_variables_stay_outside(target, account, canary, language):
     listing = "ls -l /proc/$$/fd; env"
     code = (

@@ -36,15 +36,17 @@ class Footprint:
 
 
 class Server:
-    def __init__(self, target, *args, account=None, name_tier=True, **env):
+    def __init__(self, target, *args, account=None, name_tier=True, config="", netns=None, **env):
         self.tier = target.tier
         self.account = account or Account(target)
         self.owns_account = account is None
         self.log = self.account.dir / "server.log"
         tier = ["--tier", target.tier] if name_tier else []
+        self.netns = netns
+        command = self.account.command("serve", "--listen", "127.0.0.1:0", *tier, *args, config=config)
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                self.account.command("serve", "--listen", "127.0.0.1:0", *tier, *args),
+                netns.command(*command) if netns else command,
                 env=self.account.env(**env),
                 stdin=subprocess.DEVNULL,
                 stderr=log,
@@ -99,6 +101,8 @@ class Server:
         """Returns the connection with the request sent. By default the key goes with it."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120 * SCALE)
         data = json.dumps(body).encode() if isinstance(body, dict) else body
+        with self.netns.entered() if self.netns else contextlib.nullcontext():
+            connection.connect()
         connection.request(method, path, data, {"X-API-Key": self.key} if headers is None else headers)
         return connection
 
@@ -115,6 +119,19 @@ class Server:
         result = self.execute(code, **fields)
         assert result["status"] == "ok", result
         return result["stdout"]
+
+    def refusal(self, code="", **fields):
+        """The status, the error code and the message."""
+        answer = self.request({"code": code, **fields})
+        return answer.status, answer.json.get("error_code"), answer.json.get("message")
+
+    def get(self, path):
+        return self.request(method="GET", path=path)
+
+    def records(self):
+        """The audit log."""
+        files = sorted((self.account.home / "audit").glob("*.jsonl"))
+        return [json.loads(line) for file in files for line in file.read_text().splitlines()]
 
     def bash(self, code, **fields):
         return self.output(code, language="bash", **fields)

@@ -22,12 +22,28 @@ class Target:
     rootless: bool = False
     # With subordinate ids and a delegated cgroup, if rootless.
     equipped: bool = True
+    runtime: str = ""
+
+    @property
+    def traits(self):
+        """What a test can ask for with the `needs` marker."""
+        has = {
+            "image": self.tier in ("container", "vm"),
+            "linux": self.runtime != "runsc",
+            "own wall": self.tier in ("container", "vm") and not self.runtime,
+        }
+        return {trait for trait, holds in has.items() if holds}
 
 
 TARGETS = {
     "container": Target("container"),
     "container-rootless": Target("container", rootless=True),
     "container-bare": Target("container", rootless=True, equipped=False),
+    "runc": Target("container", runtime="runc"),
+    "runsc": Target("container", runtime="runsc"),
+    "process": Target("process"),
+    "process-bare": Target("process", rootless=True, equipped=False),
+    "none": Target("none"),
     "vm": Target("vm"),
     "vm-rootless": Target("vm", rootless=True),
 }
@@ -52,6 +68,13 @@ class Account:
                 path.mkdir(parents=True, exist_ok=True)
                 os.chown(path, NOBODY, NOBODY)
 
+    def make_dir(self, name):
+        """One that any user may write to, as the `process` tier needs when root runs it."""
+        self.dir.chmod(0o755)
+        (self.dir / name).mkdir()
+        (self.dir / name).chmod(0o777)
+        return self.dir / name
+
     def env(self, **more):
         kept = (
             "PATH",
@@ -64,8 +87,13 @@ class Account:
         cache = self.dir / "cache" if self.target.rootless else CACHE
         return {**env, "FLASHPAN_HOME": str(self.home), "FLASHPAN_CACHE": str(cache), **more}
 
-    def command(self, *args):
+    def command(self, *args, config=""):
         """A command line that ends by becoming `flashpan ARGS`, so that its pid is Flashpan's."""
+        if self.target.runtime:
+            config += f'\n[container]\nruntime = "{self.target.runtime}"\n'
+        if config and args[0] in ("run", "serve", "doctor"):
+            (self.dir / "config.toml").write_text(config)
+            args = (args[0], "--config", str(self.dir / "config.toml"), *args[1:])
         steps = self._join_cgroups() if self.target.equipped else []
         if not self.target.rootless:
             return ["sh", "-ec", "\n".join([*steps, 'exec "$@"']), "sh", str(BINARY), *args]

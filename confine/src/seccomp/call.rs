@@ -86,6 +86,8 @@ pub enum Call {
     },
     /// It acts on this process, or if the number is negative on that group.
     Aimed(i32),
+    /// Under a profile that forbids one.
+    InternetSocket,
     /// It is on the allowlist, but not with these arguments.
     Forbidden,
     Unlisted,
@@ -103,6 +105,7 @@ impl Call {
             address: arguments[place],
         };
         match name {
+            "socket" if [libc::AF_INET, libc::AF_INET6].contains(&int(0)) => return Call::InternetSocket,
             "socket" | "socketpair" => return Call::Forbidden,
             "prlimit64" => return if profile.on_host { Call::Aimed(int(0)) } else { Call::Forbidden },
             _ if !profile.listed().any(|listed| listed == name) => return Call::Unlisted,

@@ -64,7 +64,7 @@ impl Meter {
         let tasks = u64::from(ended) + processes.iter().map(|process| process.threads).sum::<u64>();
         // Nothing records a refused fork here, so a full house of several stands for one.
         self.out_of_processes |= tasks >= limits.processes.max(2).into();
-        if tasks > limits.processes.into() && !ended {
+        if tasks - u64::from(ended) > limits.processes.into() {
             self.passed.get_or_insert(Stop::Processes);
         }
         let mut memory = processes.iter().map(|process| process.resident).sum();

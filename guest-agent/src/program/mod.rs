@@ -34,6 +34,7 @@ const GRACE: Duration = Duration::from_millis(100);
 const GRACE_STEP: Duration = Duration::from_millis(2);
 
 const ABORTED: Ending = Ending::Signal(6);
+const FILE_TOO_LARGE: Ending = Ending::Signal(25);
 
 #[derive(Debug)]
 pub struct Program {
@@ -77,7 +78,8 @@ impl Program {
             Some(worker) => worker.serve(guest, &run, &seal, streams)?,
             None => spawn::cold(guest, &run, &mut seal, streams)?,
         };
-        let watch = listener.map(|listener| Watch::new(listener, seal, started));
+        let watch = listener
+            .map(|listener| Watch::new(listener, seal, started, (!preloaded).then(|| run.argv.join(" "))));
         Ok(Program {
             pipes,
             run,
@@ -160,7 +162,8 @@ impl Program {
         // Some limits pass unseen: a temporary file fills the disk and vanishes between two samples, and V8
         // gives up short of the memory limit. The program's word for it counts only with evidence.
         let limits = &self.run.limits;
-        exit.met_disk_limit |= self.pipes.complained_of("no space left on device")
+        let is_too_large = exit.ending == FILE_TOO_LARGE || self.pipes.complained_of("file too large");
+        exit.met_disk_limit |= (is_too_large || self.pipes.complained_of("no space left on device"))
             && guest.bytes_written().is_some_and(|written| written >= limits.disk_bytes / 2);
         if exit.ending == ABORTED
             && self.pipes.complained_of("javascript heap out of memory")

@@ -10,6 +10,8 @@ use rustix::event::{PollFd, PollFlags};
 
 use rustix::io::Errno;
 use rustix::pipe::PipeFlags;
+use rustix::process::Uid;
+use rustix::thread::set_thread_res_uid;
 
 use crate::guest::Guest;
 use crate::link::Link;
@@ -140,9 +142,17 @@ impl Pipes {
     }
 }
 
+/// Only a pipe's owner can open it again as `/dev/stdin` or `/dev/stdout`.
 fn pipe(guest: &Guest) -> Result<(OwnedFd, OwnedFd)> {
     let (reader, writer) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
-    // Only a pipe's owner can open it again as `/dev/stdin` or `/dev/stdout`.
-    upload::hand_over(guest, &reader)?;
-    Ok((reader, writer))
+    match upload::hand_over(guest, &reader) {
+        // In gVisor a pipe cannot change hands, so it is made under the program's uid.
+        Err(Errno::PERM) => {
+            set_thread_res_uid(None, guest.user().map(Uid::from_raw), None)?;
+            let ends = rustix::pipe::pipe_with(PipeFlags::CLOEXEC);
+            set_thread_res_uid(None, Uid::ROOT, None)?;
+            Ok(ends?)
+        }
+        handed => Ok(handed.map(|()| (reader, writer))?),
+    }
 }

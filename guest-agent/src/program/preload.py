@@ -130,7 +130,9 @@ def seal(seccomp: int, program: bytes, report: int, ruleset: int | None = None) 
     # A `sock_fprog`: the count of instructions, padded, and their address.
     header = (long * 2)(len(program) // 8, ctypes.cast(program, ctypes.c_void_p).value)
     socket = _socket.socket(fileno=report)
-    listener = must(libc.syscall(long(seccomp), long(SECCOMP_SET_MODE_FILTER), long(SECCOMP_NEW_LISTENER), header))
+    listener = must(
+        libc.syscall(long(seccomp), long(SECCOMP_SET_MODE_FILTER), long(SECCOMP_NEW_LISTENER), header)
+    )
     socket.sendmsg([b"null"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, listener.to_bytes(4, sys.byteorder))])
     os.close(listener)
     socket.close()

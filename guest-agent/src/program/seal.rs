@@ -34,7 +34,7 @@ impl Seal {
             commands: asked.commands.is_some(),
             trace: asked.trace,
         };
-        let can_listen = !matches!(guest.wall, Wall::Oci { can_listen: false });
+        let can_listen = !matches!(guest.wall, Wall::Oci { is_gvisor: true });
         let mut seal = Seal { profile: Some(profile), can_listen, ..Seal::default() };
         guest.limit(&run.limits)?;
         if let Wall::Host(host) = &guest.wall {

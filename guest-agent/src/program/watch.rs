@@ -25,14 +25,16 @@ pub struct Watch {
     listener: Option<Listener>,
     seal: Seal,
     started: Instant,
+    /// The first exec is the agent's own fork's, whose memory is closed even to the agent.
+    first_command: Option<String>,
     unsent: VecDeque<Observation>,
     observed: usize,
 }
 
 impl Watch {
-    pub fn new(listener: OwnedFd, seal: Seal, started: Instant) -> Watch {
+    pub fn new(listener: OwnedFd, seal: Seal, started: Instant, first_command: Option<String>) -> Watch {
         let listener = Some(Listener::new(listener, seal.profile.unwrap_or_default()));
-        Watch { listener, seal, started, unsent: VecDeque::new(), observed: 0 }
+        Watch { listener, seal, started, first_command, unsent: VecDeque::new(), observed: 0 }
     }
 
     pub fn interest(&self) -> Option<PollFd<'_>> {
@@ -54,6 +56,7 @@ impl Watch {
             let seen = self.describe(&notice, &caller, matches!(answer, Answer::Fail(_)));
             // A caller that was interrupted makes the call again.
             if listener.answer(&notice, answer).is_ok() {
+                self.first_command = None;
                 self.observed += usize::from(seen.is_some());
                 self.unsent.extend(seen.filter(|_| self.observed <= MAX_OBSERVATIONS));
             }
@@ -63,8 +66,10 @@ impl Watch {
 
     fn decide(&self, notice: &Notice, caller: &Caller) -> Answer {
         match (&notice.call, &self.seal.guard) {
+            // Tools take this for a file system without attributes, and carry on quietly.
+            (Call::Unlisted, _) if notice.name.ends_with("xattr") => Answer::Fail(Errno::NOTSUP),
             (Call::Unlisted, _) | (Call::Forbidden, None) => Answer::Fail(Errno::NOSYS),
-            (Call::Spawn | Call::Forbidden, _) => Answer::Fail(Errno::PERM),
+            (Call::Spawn | Call::InternetSocket | Call::Forbidden, _) => Answer::Fail(Errno::PERM),
             (_, Some(guard)) => guard.decide(notice, caller).unwrap_or_else(Answer::Fail),
             (_, None) => Answer::Proceed,
         }
@@ -78,6 +83,9 @@ impl Watch {
             |paths: &[PathArgument]| paths.iter().map(|path| show(caller.path(*path))).collect::<Vec<_>>();
         let (act, mut target) = match &notice.call {
             Call::Spawn => (Act::Spawn, String::new()),
+            Call::Exec { .. } if self.first_command.is_some() => {
+                (Act::Exec, self.first_command.clone().filter(|_| trace)?)
+            }
             Call::Exec { path, argv } => {
                 let path = caller.path(*path);
                 // A search of `PATH` tries many that are not there.
@@ -92,9 +100,7 @@ impl Watch {
                     (Act::Exec, show(path) + &if trace { caller.arguments(*argv) } else { String::new() })
                 })?
             }
-            Call::Forbidden if notice.name == "socket" && self.seal.guard.is_some() => {
-                (Act::Connect, String::new())
-            }
+            Call::InternetSocket => (Act::Connect, String::new()),
             _ if !trace || PROBES.contains(&&*notice.name) => return None,
             Call::Open { path, .. } => {
                 (Act::Write, Some(show(caller.path(*path))).filter(|path| path != "/dev/null")?)

@@ -57,7 +57,7 @@ fn make_bundle(config: &OciConfig) -> Result<()> {
     mount::new("proc", "proc", "/proc", INERT | MountFlags::NOEXEC, "")?;
     mount::new("tmpfs", "tmpfs", "/run", INERT, "mode=755,size=64m")?;
     mount::bind(".", "/run/image")?;
-    fs::create_dir("/run/agent")?;
+    root::show_one_cpu("/run/agent")?;
     fs::copy("/proc/self/exe", format!("/run/agent{OCI_AGENT}")).context("copying the agent")?;
     fs::set_permissions(
         format!("/run/agent{OCI_AGENT}"),
@@ -79,9 +79,9 @@ fn make_bundle(config: &OciConfig) -> Result<()> {
 }
 
 pub fn init(config: &OsStr) -> Result<u8> {
-    let OciGuest { can_listen, guest } = serde_json::from_slice(config.as_encoded_bytes())?;
+    let OciGuest { is_gvisor, guest } = serde_json::from_slice(config.as_encoded_bytes())?;
     let socket = Tube::from_stdin()?.into();
-    let mut guest = Guest::new(guest, Wall::Oci { can_listen }, None);
+    let mut guest = Guest::new(guest, Wall::Oci { is_gvisor }, None);
     guest.scratch = Some(Scratch::sized_already(Path::new("/"))?);
     Server::new(guest, Reaper::new()?).serve_one(socket).map(|()| 0)
 }

@@ -133,9 +133,10 @@ impl OciContainers {
         let network = helper.network_namespace().context("opening the container's network")?;
 
         // The cgroup and the network namespace are ours. To gVisor, that namespace is the host's network.
+        // Shared access has it write files through, where the disk limit is.
         let own_flags: &[&str] = match (self.is_gvisor, order.network) {
-            (true, true) => &["--ignore-cgroups", "--network=host"],
-            (true, false) => &["--ignore-cgroups", "--network=none"],
+            (true, true) => &["--ignore-cgroups", "--file-access=shared", "--network=host"],
+            (true, false) => &["--ignore-cgroups", "--file-access=shared", "--network=none"],
             (false, _) => &["--rootless=true"],
         };
         let mut command = [std::slice::from_ref(&self.runtime.program), &self.runtime.flags].concat();
@@ -152,10 +153,8 @@ impl OciContainers {
     }
 
     fn spec(&self) -> Result<String> {
-        let guest = serde_json::to_string(&OciGuest {
-            can_listen: !self.is_gvisor,
-            guest: self.image.guest.clone(),
-        })?;
+        let guest =
+            serde_json::to_string(&OciGuest { is_gvisor: self.is_gvisor, guest: self.image.guest.clone() })?;
         let mount = |place: &str, kind: &str, options: &[&str]| json!({"destination": place, "type": kind, "source": kind, "options": options});
         let namespaces = ["pid", "mount", "ipc", "uts"].map(|kind| json!({"type": kind}));
         let spec = json!({

@@ -1,0 +1,177 @@
+"""Receipts, and `flashpan audit`."""
+
+import hashlib
+import json
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from support.host import BINARY, wait_until
+from support.server import Server
+
+pytestmark = [pytest.mark.only("container"), pytest.mark.native]
+
+
+def sha256(text):
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def audit(home, *args):
+    ran = subprocess.run(
+        [BINARY, "audit", *args], env={"FLASHPAN_HOME": str(home)}, capture_output=True, text=True
+    )
+    return ran.returncode, ran.stdout + ran.stderr
+
+
+def test_a_receipt_has_the_run_but_neither_its_code_nor_its_output(server):
+    code = "import sys; print('hush' + ' words'); sys.exit('oh')"
+    result = server.execute(code, timeout=2.5, policy={"spawn": False}, env={"A": "hush value"})
+    receipt = server.get(f"/receipts/{result['id']}").json
+    assert (receipt["kind"], receipt["key"], receipt["code_sha256"]) == (
+        "run",
+        f"sha256:{sha256(server.key)[:12]}",
+        sha256(code),
+    )
+    outcome = receipt["outcome"]
+    assert (outcome["status"], outcome["exit_code"]) == ("error", 1)
+    assert (outcome["stdout_sha256"], outcome["stderr_sha256"]) == (sha256("hush words\n"), sha256("oh\n"))
+    assert (receipt["policy"]["spawn"], receipt["limits"]["timeout_ms"]) == (False, 2500)
+    log = json.dumps(server.records())
+    assert result["id"] in log and "hush" not in log and server.key not in log
+
+
+def test_refusals_and_cancelled_runs_are_recorded(server):
+    for body, headers, key in [
+        ({"code": "", "policy": {"level": "light"}}, None, True),
+        ({"code": "", "args": "hush"}, None, True),
+        ({}, {}, False),
+    ]:
+        answer = server.request(body, headers=headers)
+        record = server.get(f"/receipts/{answer.headers['Flashpan-Receipt']}").json
+        assert (record["kind"], record["error_code"], bool(record["key"])) == (
+            "refusal",
+            answer.json["error_code"],
+            key,
+        )
+        assert "hush" not in json.dumps(record)
+    with server.running():
+        pass
+    wait_until(lambda: server.records()[-1].get("outcome", {}).get("status") == "cancelled")
+
+
+def test_a_stranger_cannot_flood_the_log(target):
+    with Server(target, "--pool", "0") as server:
+        assert {server.request({}, headers={}).status for _ in range(100)} == {401}
+        assert len(server.records()) == 60
+
+
+@pytest.mark.parametrize("id", ["0" * 32, "..%2fapi-key", "%ff", "x" * 5000])
+def test_an_unknown_receipt_is_not_found(server, id):
+    assert [server.get(path).json["error_code"] for path in (f"/receipts/{id}", f"/receipts/{id}/trace")] == [
+        "receipt_not_found",
+        "trace_not_found",
+    ]
+
+
+def test_one_receipt_is_verified_offline_however_it_is_laid_out(server, tmp_path):
+    receipt = server.get(
+        f"/receipts/{server.execute('', policy={'filesystem': {'blocked': ['é']}})['id']}"
+    ).json
+    key, file = audit(server.account.home, "key")[1].strip(), tmp_path / "receipt.json"
+    file.write_text(json.dumps(dict(reversed(receipt.items())), indent=2))
+    assert audit(tmp_path / "nowhere", "verify", file, "--public-key", key)[0] == 0
+    assert (
+        audit(tmp_path / "nowhere", "verify", file, "--public-key", audit(tmp_path / "other", "key")[1])[0]
+        == 1
+    )
+    file.write_text(json.dumps({**receipt, "tier": "vm"}))
+    assert audit(tmp_path / "nowhere", "verify", file, "--public-key", key)[0] == 1
+
+
+def test_the_documented_format_verifies_without_flashpan(server, tmp_path):
+    server.execute("")
+    *_, before, record = server.records()
+    canonical = lambda record: json.dumps(record, sort_keys=True, separators=(",", ":"), ensure_ascii=False)  # noqa: E731
+    assert record["prev"] == sha256(canonical(before))
+    (tmp_path / "signature").write_bytes(bytes.fromhex(record.pop("signature")))
+    (tmp_path / "signed").write_text(canonical(record))
+    (tmp_path / "key").write_bytes(
+        bytes.fromhex("302a300506032b6570032100" + (server.account.home / "audit/public-key").read_text())
+    )
+    command = "openssl pkeyutl -verify -pubin -keyform DER -inkey key -rawin -in signed -sigfile signature"
+    assert subprocess.run(command.split(), cwd=tmp_path, capture_output=True).returncode == 0
+
+
+@pytest.fixture(scope="module")
+def finished_home(target, tmp_path_factory):
+    """A home whose log has six records, with a checkpoint of them."""
+    home = tmp_path_factory.mktemp("finished") / "home"
+    with Server(target, "--pool", "0") as server:
+        for _ in range(6):
+            server.execute("")
+        shutil.copytree(server.account.home, home)
+    (home / "checkpoint").write_text(audit(home, "checkpoint")[1])
+    return home
+
+
+TAMPERING = {
+    "record 3 (0000000000000001.jsonl, line 3) was changed": lambda lines: [
+        *lines[:2],
+        lines[2].replace('"ok"', '"error"'),
+        *lines[3:],
+    ],
+    "record 3 was removed": lambda lines: lines[:2] + lines[3:],
+    "record 1 was removed": lambda lines: lines[1:],
+    "record 3 was reordered": lambda lines: [*lines[:2], lines[4], lines[3], lines[2], lines[5]],
+    "record 2 was reordered or repeated": lambda lines: lines[:2] + lines[1:],
+    "record 5 was removed": lambda lines: lines[:4],
+}
+
+
+@pytest.mark.parametrize("verdict", TAMPERING)
+def test_the_first_record_that_was_tampered_with_is_named(finished_home, tmp_path, verdict):
+    copy = shutil.copytree(finished_home / "audit", tmp_path / "copy")
+    check = (
+        "verify",
+        copy,
+        "--public-key",
+        copy / "public-key",
+        "--checkpoint",
+        finished_home / "checkpoint",
+    )
+    assert audit(tmp_path, *check)[1].startswith("ok: records 1 to 6")
+    [file] = copy.glob("*.jsonl")
+    file.write_text("".join(TAMPERING[verdict](file.read_text().splitlines(keepends=True))))
+    code, said = audit(tmp_path, *check)
+    assert code == 1 and said.startswith(f"FAILED: {verdict}"), said
+
+
+def test_a_server_and_the_command_line_share_one_rotating_log_across_a_crash(target, account, flashpan):
+    config = "audit = { rotate_kib = 4, keep_files = 0 }"
+    with Server(target, account=account, config=config) as server, ThreadPoolExecutor(4) as pool:
+        local = [pool.submit(flashpan, "run", "--tier", "process", "--json", "-c", "") for _ in range(4)]
+        ids = [
+            *pool.map(lambda _: server.execute("")["id"], range(20)),
+            *(json.loads(run.result().stdout)["id"] for run in local),
+        ]
+        server.process.kill()
+        server.process.wait()
+    with Server(target, "--pool", "0", account=account, config=config) as server:
+        assert [server.get(f"/receipts/{id}").json["id"] for id in ids] == ids
+    assert len(list(account.home.glob("audit/*.jsonl"))) > 3 and audit(account.home, "verify")[0] == 0
+
+
+def test_nothing_runs_while_the_log_cannot_be_written(target):
+    with Server(target, "--pool", "0") as server:
+        server.execute("")
+        [file] = server.account.home.glob("audit/*.jsonl")
+        whole = file.read_text()
+        file.write_text(whole + "damage\n")
+        answers = [server.request({"code": ""}) for _ in range(2)]
+        assert [(answer.status, answer.json["error_code"]) for answer in answers] == [
+            (500, "audit_failed")
+        ] * 2
+        file.write_text(whole)
+        assert server.output("print(1)") == "1\n"
