@@ -1,4 +1,4 @@
-//! The guest agent: PID 1 of every sandbox.
+//! The guest agent: PID 1 of every sandbox, or on the host the reaper of its processes.
 //!
 //! It has one thread and no async runtime, so that it can fork freely and costs a sandbox almost nothing.
 //! The orchestrator, which has threads, also runs this binary for the steps that need a process without.

@@ -132,6 +132,7 @@ def test_writing_files_buys_no_memory(server):
     assert server.execute(code, limits={"memory_mib": 32})["status"] == "memory_limit"
 
 
+@pytest.mark.needs("linux")
 def test_a_temporary_file_meets_the_disk_limit_too(server):
     code = FILLER.replace("open('fill', 'wb')", "__import__('tempfile').TemporaryFile()")
     assert server.execute(code, limits={"disk_mib": 4})["status"] == "disk_limit"

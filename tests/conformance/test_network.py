@@ -277,6 +277,7 @@ curl -s http://plain.test/asked-for
 
 
 @pytest.mark.native
+@pytest.mark.needs("linux")
 def test_a_callers_own_secret_is_added_and_kept_out_of_results(server, world):
     secret = {"host": "web.test", "header": "X-Key", "value": "callers-own-key"}
     policy = {"network": {"allow": ["web.test"], "secrets": [secret]}, "trace": True}
@@ -306,6 +307,7 @@ def test_every_decision_is_logged_under_its_own_run(run, server):
 
 
 @pytest.mark.native
+@pytest.mark.needs("linux")
 def test_level_light_reaches_public_hosts_and_strict_none(server):
     code = "import socket\ntry: print(socket.create_connection(('other.test', 2525)).recv(3))\nexcept OSError: print('no')"
     assert [server.output(code, policy={"level": level}) for level in ("light", "standard", "strict")] == [
