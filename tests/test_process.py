@@ -67,6 +67,16 @@ def test_the_users_home_and_flashpans_keys_are_out_of_reach(target, account):
         )
 
 
+def test_the_flags_of_a_file_that_may_only_be_read_stay_as_they_are(server, share):
+    subprocess.run(as_the_servers_user(server, "touch", share / "file"), check=True)
+    code = f"import fcntl\nfile = open('{share}/file')\nfcntl.ioctl(file, 0x40086602, fcntl.ioctl(file, 0x80086601, bytes(8)))"
+    subprocess.run(as_the_servers_user(server, "/usr/bin/python3", "-c", code), check=True, cwd="/")
+    assert (
+        "Inappropriate ioctl"
+        in server.execute(code, policy={"filesystem": {"read_only": [str(share)]}})["stderr"]
+    )
+
+
 def test_other_processes_are_out_of_reach(server):
     with subprocess.Popen(
         as_the_servers_user(server, "sh", "-c", "echo; exec cat"),
@@ -120,7 +130,8 @@ def test_a_program_has_no_privileges_and_none_of_the_servers_environment(server)
 
 def test_a_program_can_manage_what_is_its_own(server):
     code = """
-import multiprocessing, os, shutil, signal, subprocess
+import multiprocessing, os, shutil, signal, subprocess, tempfile
+with tempfile.TemporaryFile() as file: os.fchmod(file.fileno(), 0o400)
 print(multiprocessing.Pool(2).map(abs, [-1, -2]))
 os.chmod(shutil.copy2('/bin/true', 'tool'), 0o4755)
 print(oct(os.stat('tool').st_mode), subprocess.call('./tool'), os.stat('tool').st_mtime == os.stat('/bin/true').st_mtime)

@@ -153,7 +153,13 @@ def test_the_description_is_valid_and_matches_real_answers(server):
 
     document = server.request(method="GET", path="/openapi.json").json
     openapi_spec_validator.validate(document)
-    assert set(document["paths"]) == {"/execute", "/health", "/openapi.json", "/receipts/{id}", "/receipts/{id}/trace"}
+    assert set(document["paths"]) == {
+        "/execute",
+        "/health",
+        "/openapi.json",
+        "/receipts/{id}",
+        "/receipts/{id}/trace",
+    }
 
     body = {"code": r"printf '\xff' | tee out; kill -9 $$", "language": "bash", "collect": ["out"]}
     with server.stream(**body) as events:

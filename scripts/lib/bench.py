@@ -48,9 +48,11 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(flashpan: str, tier: str, pool: int) -> Iterator[Server]:
+def serve(flashpan: str, tier: str, pool: int, config: str = "") -> Iterator[Server]:
     command = [flashpan, "serve", "--listen", "127.0.0.1:0", "--tier", tier, "--pool", str(pool)]
     with tempfile.TemporaryDirectory() as home:
+        Path(home, "config.toml").write_text(config)
+        command += ["--config", f"{home}/config.toml"]
         env = {**os.environ, "FLASHPAN_HOME": home, "FLASHPAN_API_KEY": KEY}
         with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) as process:
             try:
@@ -139,6 +141,25 @@ def bench_container(flashpan: str) -> None:
         report("container, sustained", ours / theirs, "times unsandboxed Python's rate", None, details)
 
 
+def bench_receipts(flashpan: str) -> None:
+    times: dict[str, list[float]] = {"true": [], "false": []}
+    # Two servers differ a little by chance, in their layouts, so there are several of each.
+    for _ in range(4):
+        with contextlib.ExitStack() as servers:
+            calls = {
+                enabled: servers.enter_context(
+                    serve(flashpan, "container", 4, f"audit.enabled = {enabled}")
+                ).caller()
+                for enabled in times
+            }
+            for enabled in list(times) * 150:
+                time.sleep(0.03)
+                times[enabled].append(timed(calls[enabled]))
+    ratio = statistics.median(times["true"]) / statistics.median(times["false"])
+    details = [f"with the audit log: {summary(times['true'])}", f"without: {summary(times['false'])}"]
+    report("container, pooled print(1) with a receipt", ratio, "times one without", 1.05, details)
+
+
 def private_mib(pid: str) -> float:
     """Its anonymous pages, its page tables, and the copy of Firecracker that the jailer made for it."""
     status = Path(f"/proc/{pid}/status").read_text()
@@ -174,4 +195,5 @@ def bench_vm(flashpan: str) -> None:
 
 
 if __name__ == "__main__":
-    {"container": bench_container, "vm": bench_vm}[sys.argv[2]](sys.argv[1])
+    for bench in {"container": [bench_container, bench_receipts], "vm": [bench_vm]}[sys.argv[2]]:
+        bench(sys.argv[1])

@@ -88,7 +88,6 @@ def test_every_row_has_a_test():
     assert {cell for row in TABLE.values() for cell in row.values()} == {"yes", "no", "refused"}
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("row", PROBES)
 def test_a_control_holds_as_the_table_says(server, share, cell, row):
     if row == "Default syscall filter" and not IS_ROOT:
@@ -120,7 +119,6 @@ def test_a_control_holds_as_the_table_says(server, share, cell, row):
     assert not probe.name or probe.name in result["enforced"]
 
 
-@pytest.mark.core
 def test_writes_to_a_share_come_back(server, share, cell):
     server.output(
         "open('data/new', 'w').write('kept')", policy={"filesystem": {"read_write": [f"{share}:data"]}}
@@ -139,7 +137,6 @@ def test_a_network_is_given_or_refused(target, cell):
     assert [denial["target"] for denial in result["denials"]] == ["unlisted.test"]
 
 
-@pytest.mark.core
 def test_a_trace_is_given_or_refused(server, cell):
     if cell("`trace`") == "refused":
         return assert_refused(server, policy={"trace": True})

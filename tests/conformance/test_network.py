@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.host import IS_ROOT, SCALE
-from support.network import GREETER, HOST, LISTED, PRIVATE, PRIVATE_6, PUBLIC, PUBLIC_6, World
+from support.host import IS_ROOT, SCALE, wait_until
+from support.network import GREETER, HOST, LISTED, PRIVATE, PRIVATE_6, PUBLIC, PUBLIC_6, SINK, World
 from support.server import Server
 from support.targets import Account
 
@@ -60,7 +60,7 @@ def run(server, world):
 
 
 def fetch(*urls):
-    return "\n".join(f"curl -sg --cacert ca.pem {url} || echo failed" for url in urls)
+    return "curl " + " --next ".join(f"-sg --cacert ca.pem -w '%{{onerror}}failed\\n' {url}" for url in urls)
 
 
 def denied(result):
@@ -87,6 +87,7 @@ def test_listed_hosts_are_reached_and_no_others(run, world):
     assert world.fetch_unsandboxed("http://other.test/") == "hello\n"
 
 
+@pytest.mark.native
 def test_there_is_no_network_unless_hosts_are_listed(run, world):
     result = run(fetch("http://web.test/", f"http://{PUBLIC}/"))
     assert (result["stdout"], world.requests, world.lookups) == ("failed\n" * 2, [], [])
@@ -139,6 +140,7 @@ except OSError:
     assert {"stolen-data.other.test", "direct.test"} < set(world.lookups)
 
 
+@pytest.mark.native
 def test_the_host_and_private_addresses_are_refused_however_they_are_named(run, world):
     names = ["inner.test", "inner6.test", "self.test", "loop.test"]
     urls = [
@@ -183,6 +185,7 @@ def test_an_allowed_name_cannot_stand_in_for_another_on_the_same_address(run, wo
     assert run(code, "web.test", "other.test")["stdout"] == "hello\n" * 2
 
 
+@pytest.mark.native
 def test_pip_installs_from_an_allowed_index(run):
     install = "pip install -q --no-cache-dir --disable-pip-version-check --cert ca.pem -i https://web.test/simple canary"
     result = run(f"{install} && python -m canary", "web.test:443")
@@ -207,6 +210,17 @@ except ConnectionError:
     result = run(code, "web.test", language="python")
     assert result["stdout"] == '{"key": "", "sent": 2000000}\nb\'ping\\n\'\nreset\n', result
     assert denied(result) == [("connect", "web.test:9", "unreachable")]
+
+
+def test_what_a_program_sends_as_it_ends_arrives(run, world):
+    run(f"head -c 300000 /dev/zero >/dev/tcp/web.test/{SINK}", "web.test")
+    assert wait_until(lambda: world.received) == [300_000]
+
+
+@pytest.mark.native
+def test_a_request_that_was_given_up_frees_its_connection(run):
+    code = "for _ in 1 2 3 4; do curl -sm 0.2 http://web.test/never; done; curl -s http://web.test/"
+    assert run(code, "web.test", max_connections=3)["stdout"] == "hello\n"
 
 
 HOLD = f"""

@@ -33,7 +33,6 @@ print({works(action) for action in tried}, works(lambda: run('env', 'ls')))
 """
 
 
-@pytest.mark.core
 @pytest.mark.needs("image")
 def test_no_detour_runs_an_unlisted_command(server):
     assert server.output(DETOURS) == "{True} True\n"
@@ -90,6 +89,7 @@ WORK = {
 }
 
 
+@pytest.mark.native
 @pytest.mark.parametrize("language", WORK)
 def test_ordinary_work_is_possible_at_level_strict(server, language):
     result = server.execute(WORK[language], language=language, policy={"level": "strict"})

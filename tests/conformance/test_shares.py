@@ -47,6 +47,7 @@ cp -p sly old; echo F >sly; touch -r old sly; rm old; ln -s ../../edit keep/deep
     assert os.access(share / "edit", os.X_OK) and (share / "keep/deep/same").stat().st_ino == untouched.st_ino
 
 
+@pytest.mark.native
 def test_a_share_keeps_state_between_runs_even_when_a_limit_strikes(server, share):
     code = "echo run >>data/log; wc -l <data/log; sleep 0.1; yes"
     for count in "12":
@@ -54,7 +55,6 @@ def test_a_share_keeps_state_between_runs_even_when_a_limit_strikes(server, shar
         assert (result["status"], result["stdout"]) == ("output_limit", f"{count}\n")
 
 
-@pytest.mark.core
 def test_no_link_leads_a_read_or_a_write_out_of_the_share(server, share, outside):
     (share / "hosts-link").symlink_to(outside)
     (share / "hosts-dir").symlink_to(outside.parent)
@@ -176,3 +176,38 @@ def test_a_share_must_lie_below_a_root_and_fit_the_disk(server, share, outside):
     assert server.refusal(policy=writable(f"{share}/../../home"))[:2] == (400, "invalid_policy")
     assert server.refusal(policy=writable(share / "missing"))[:2] == (400, "invalid_share")
     assert server.refusal(policy=writable(share), limits={"disk_mib": 2})[:2] == (413, "files_too_large")
+
+
+@pytest.mark.native
+@pytest.mark.needs("linux")
+def test_a_blocked_path_may_not_lead_through_a_link(server, share):
+    (share / "v1").mkdir()
+    (share / "current").symlink_to("v1")
+    assert server.refusal(policy=writable(share, blocked=["data/current/key"]))[:2] == (400, "invalid_share")
+
+
+@pytest.mark.native
+def test_half_a_move_loses_no_file(server, share):
+    (share / "only-copy").write_text("precious")
+    result = server.execute(r"mv data/only-copy data/$'\xe9'", language="bash", policy=writable(share))
+    assert (listing(share), len(result["denials"])) == ({"only-copy": b"precious"}, 2)
+
+
+@pytest.mark.native
+def test_output_comes_back_from_a_directory_that_the_request_made(server, share):
+    files = [{"path": "data/job/input", "content": "a"}]
+    server.bash("cp data/job/input data/job/output", files=files, policy=writable(share))
+    assert listing(share) == {"job": None, "job/output": b"a"}
+
+
+@pytest.mark.only("container")
+@pytest.mark.native
+@pytest.mark.skipif(not IS_ROOT, reason="it mounts, in a namespace of its own")
+def test_changes_reach_a_file_system_that_is_mounted_in_the_share(account, tmp_path):
+    (tmp_path / "mounted").mkdir()
+    run = account.command(
+        "run", "--tier=container", "--read-write=.:data", "-l", "bash", "-c", "echo hi >data/mounted/a"
+    )
+    script = 'mount -t tmpfs tmpfs mounted; "$@"; ls -A mounted; cat mounted/a'
+    command = ["unshare", "--mount", "sh", "-ec", script, "sh", *run]
+    assert subprocess.check_output(command, cwd=tmp_path, env=account.env(), input=b"") == b"a\nhi\n"

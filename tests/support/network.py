@@ -36,7 +36,7 @@ NAMES = {
     "self.test": HOST,
     "loop.test": "127.0.0.1",
 }
-GREETER = 2525
+GREETER, SINK = 2525, 2526
 
 
 class Namespace:
@@ -94,6 +94,9 @@ class Site(http.server.BaseHTTPRequestHandler):
         self.server.world.requests.append((self.path, self.headers))
         sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         key = self.headers.get("Authorization", "")
+        if self.path == "/never":
+            self.rfile.read()
+            return
         if self.path == "/upgrade":
             self.wfile.write(b"HTTP/1.1 101 OK\r\nConnection: upgrade\r\nUpgrade: echo\r\n\r\n")
             self.wfile.write(self.rfile.readline())
@@ -128,6 +131,11 @@ class Greeter(socketserver.StreamRequestHandler):
         self.wfile.write(self.rfile.readline())
 
 
+class Sink(socketserver.StreamRequestHandler):
+    def handle(self):
+        self.server.world.received.append(len(self.rfile.read()))
+
+
 class Resolver(socketserver.BaseRequestHandler):
     def handle(self):
         query, reply = self.request
@@ -159,7 +167,7 @@ class Listener(socketserver.ThreadingTCPServer):
 
 class World:
     def __init__(self, directory):
-        self.requests, self.lookups = [], []
+        self.requests, self.lookups, self.received = [], [], []
         self.host, self.outside = Namespace(), Namespace()
         link = ["link set lo up", "link set eth0 up"]
         self.host.configure(
@@ -175,7 +183,7 @@ class World:
         with self.outside.entered():
             self.servers = [
                 Listener(("::", port), handler)
-                for port, handler in [(443, Site), (80, Site), (GREETER, Greeter)]
+                for port, handler in [(443, Site), (80, Site), (GREETER, Greeter), (SINK, Sink)]
             ]
             self.servers.append(socketserver.UDPServer((PUBLIC, 53), Resolver))
         with self.host.entered():

@@ -79,7 +79,7 @@ impl Filter {
             len: u16::try_from(self.program.len()).map_err(|_| io::ErrorKind::InvalidInput)?,
             filter: self.program.as_ptr().cast_mut().cast(),
         };
-        let flags = if self.listens { libc::SECCOMP_FILTER_FLAG_NEW_LISTENER } else { 0 };
+        let flags = if self.listens { listening_flags() } else { 0 };
         // SAFETY: seccompiler's instructions have the kernel's layout, and the kernel only copies them.
         let result = check(unsafe {
             libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program)
@@ -88,6 +88,15 @@ impl Filter {
         // SAFETY: with that flag the result is a new descriptor, which nothing else owns.
         Ok(self.listens.then(|| unsafe { OwnedFd::from_raw_fd(descriptor) }))
     }
+}
+
+/// From Linux 5.19, a signal need not interrupt a call that the listener has taken up.
+pub fn listening_flags() -> libc::c_ulong {
+    let both = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+    // SAFETY: the program is null, so the call fails: with `EFAULT` if it knows the flags.
+    let probe = check(unsafe { libc::syscall(SYSCALL, libc::SECCOMP_SET_MODE_FILTER, both, 0usize) });
+    let is_known = probe.is_err_and(|error| error.raw_os_error() == Some(libc::EFAULT));
+    if is_known { both } else { libc::SECCOMP_FILTER_FLAG_NEW_LISTENER }
 }
 
 /// The number of the `seccomp` call, for an interpreter that installs a filter itself.

@@ -10,10 +10,14 @@ const STRICT: &str = include_str!("../../seccomp/strict.txt");
 const DEFAULT: &str = include_str!("../../seccomp/default.txt");
 const NOT_PROCESS: &str = include_str!("../../seccomp/not-process.txt");
 
-/// Each would have the kernel signal a process of the caller's choosing.
+/// Like `F_SETOWN`, it would have the kernel signal a process of the caller's choosing.
 const F_SETOWN_EX: libc::c_int = 15;
-const FIOSETOWN: libc::c_int = 0x8901;
-const SIOCSPGRP: libc::c_int = 0x8902;
+
+/// All the `ioctl`s that a program on the host has. Others can change a file that it may only read.
+const IOCTLS: [libc::Ioctl; 4] = [libc::FIONREAD, libc::FIONBIO, libc::FIOCLEX, libc::FIONCLEX];
+
+/// The changes to files that matter on the host even when Landlock allows them, or that it cannot guard.
+const GUARDED: [&str; 8] = ["creat", "mknod", "mknodat", "truncate", "link", "linkat", "unlink", "unlinkat"];
 
 /// How a filter differs from the default one.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -64,7 +68,9 @@ impl Profile {
             rules.remove(["execve", "execveat"]);
         }
         if self.trace || self.on_host {
-            rules.remove(CHANGES.iter().map(|(name, ..)| *name).chain(["connect"]));
+            let changes =
+                CHANGES.iter().map(|(name, ..)| *name).filter(|name| self.trace || GUARDED.contains(name));
+            rules.remove(changes.chain(["connect"]));
             rules.only("open", &[(1, masked(WRITING), 0)]);
             rules.only("openat", &[(2, masked(WRITING), 0)]);
         }
@@ -100,7 +106,8 @@ impl Narrowed {
         }
         let commands = [libc::F_SETOWN, F_SETOWN_EX, libc::F_SETLEASE, libc::F_NOTIFY];
         self.only("fcntl", &commands.map(|command| (1, Ne, command)));
-        self.only("ioctl", &[(1, Ne, FIOSETOWN), (1, Ne, SIOCSPGRP)]);
+        let requests = IOCTLS.into_iter().filter_map(|request| request.try_into().ok());
+        self.0.insert(libc::SYS_ioctl, requests.map(|request| rule(&[(1, Eq, request)])).collect());
     }
 }
 

@@ -53,6 +53,16 @@ impl Caller {
         Some(fs::read_link(format!("/proc/{}/{base}", self.thread)).ok()?.join(given).components().collect())
     }
 
+    /// Like [`Caller::path`], but it also leads to an open file that has no name.
+    pub fn way_to(&self, argument: PathArgument) -> Option<PathBuf> {
+        match argument {
+            PathArgument { dir: Some(descriptor), address: 0 } => {
+                Some(format!("/proc/{}/fd/{descriptor}", self.thread).into())
+            }
+            _ => self.path(argument),
+        }
+    }
+
     /// The words after the first, each with a space before it.
     pub fn arguments(&self, argv: u64) -> String {
         let pointers = self.bytes(argv, 64 * 8).unwrap_or_default();

@@ -92,7 +92,7 @@ impl Guard {
     /// A file that the program may change, and a name that leads to that very file.
     fn open_own(&self, caller: &Caller, path: PathArgument, follow: bool) -> Result<(OwnedFd, String)> {
         let flags = OFlags::PATH | OFlags::CLOEXEC | if follow { OFlags::empty() } else { OFlags::NOFOLLOW };
-        let file = rustix::fs::open(caller.path(path).ok_or(Errno::PERM)?, flags, Mode::empty())?;
+        let file = rustix::fs::open(caller.way_to(path).ok_or(Errno::PERM)?, flags, Mode::empty())?;
         let name = format!("/proc/self/fd/{}", file.as_raw_fd());
         let real = fs::read_link(&name).map_err(|_| Errno::PERM)?;
         let is_in = |places: &[PathBuf]| places.iter().any(|place| real.starts_with(place));

@@ -22,7 +22,6 @@ PR_CAPBSET_DROP = 24
 PR_SET_NO_NEW_PRIVS = 38
 CAPABILITY_VERSION_3 = 0x20080522
 SECCOMP_SET_MODE_FILTER = 1
-SECCOMP_NEW_LISTENER = 8
 LANDLOCK_RESTRICT_SELF = 446
 LAST_CALL = _signal.SIGPWR
 
@@ -121,7 +120,7 @@ def enter(agent: int, namespaces: int, entrances: list[int], user: int) -> None:
     must(prctl(PR_SET_DUMPABLE, 1, 0, 0, 0))
 
 
-def seal(seccomp: int, program: bytes, report: int, ruleset: int | None = None) -> None:
+def seal(seccomp: str, program: bytes, report: int, ruleset: int | None = None) -> None:
     """Takes on the run's own restrictions, and hands the agent the filter's listener."""
     long = ctypes.c_long
     if ruleset is not None:
@@ -130,9 +129,8 @@ def seal(seccomp: int, program: bytes, report: int, ruleset: int | None = None) 
     # A `sock_fprog`: the count of instructions, padded, and their address.
     header = (long * 2)(len(program) // 8, ctypes.cast(program, ctypes.c_void_p).value)
     socket = _socket.socket(fileno=report)
-    listener = must(
-        libc.syscall(long(seccomp), long(SECCOMP_SET_MODE_FILTER), long(SECCOMP_NEW_LISTENER), header)
-    )
+    call, flags = map(int, seccomp.split())
+    listener = must(libc.syscall(long(call), long(SECCOMP_SET_MODE_FILTER), long(flags), header))
     socket.sendmsg([b"null"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, listener.to_bytes(4, sys.byteorder))])
     os.close(listener)
     socket.close()
@@ -173,7 +171,7 @@ def await_program(socket: _socket.socket, workspace: str) -> None:
         with open("/proc/self/attr/apparmor/current", "w") as label:
             label.write(f"changeprofile {profile}")
     if program:
-        seal(int(seccomp), bytes.fromhex(program), *descriptors[3:])
+        seal(seccomp, bytes.fromhex(program), *descriptors[3:])
 
     if any(name.partition(".")[0] in sys.modules for name in os.listdir()):
         # The caller's file must win over the module that is already loaded.

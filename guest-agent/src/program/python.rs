@@ -120,8 +120,8 @@ impl Worker {
             && !run.env.keys().any(read_at_startup)
     }
 
-    /// Sends a length, then NUL-separated fields: the process limit, the AppArmor profile, the number of
-    /// the `seccomp` call, the filter in hex, how many arguments follow, the arguments, and `NAME=value`
+    /// Sends a length, then NUL-separated fields: the process limit, the AppArmor profile, the number and
+    /// flags of the `seccomp` call, the filter in hex, how many arguments follow, the arguments, and `NAME=value`
     /// pairs. With a filter, the streams are followed by a socket to answer on, then any Landlock ruleset.
     ///
     /// Returns the program's pid, and its filter's listener if it has one.
@@ -143,7 +143,10 @@ impl Worker {
             } else {
                 String::new()
             },
-            seccomp::SYSCALL.to_string(),
+            filter
+                .as_ref()
+                .map(|_| format!("{} {}", seccomp::SYSCALL, seccomp::listening_flags()))
+                .unwrap_or_default(),
             filter.iter().flat_map(Filter::to_bytes).flat_map(digits).collect(),
             arguments.len().to_string(),
         ];

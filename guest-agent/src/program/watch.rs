@@ -16,8 +16,8 @@ use super::caller::Caller;
 use super::seal::Seal;
 use crate::link::Link;
 
-/// These are refused so that the C library falls back to an older call, which is then seen.
-const PROBES: [&str; 3] = ["clone3", "openat2", "fchmodat2"];
+/// Every program tries these, and does without.
+const PROBES: [&str; 4] = ["clone3", "openat2", "fchmodat2", "ioctl"];
 
 #[derive(Debug)]
 pub struct Watch {
@@ -54,7 +54,7 @@ impl Watch {
             let caller = Caller::new(notice.thread);
             let answer = self.decide(&notice, &caller);
             let seen = self.describe(&notice, &caller, matches!(answer, Answer::Fail(_)));
-            // A caller that was interrupted makes the call again.
+            // The caller may have been killed.
             if listener.answer(&notice, answer).is_ok() {
                 self.first_command = None;
                 self.observed += usize::from(seen.is_some());
@@ -69,6 +69,8 @@ impl Watch {
             // Tools take this for a file system without attributes, and carry on quietly.
             (Call::Unlisted, _) if notice.name.ends_with("xattr") => Answer::Fail(Errno::NOTSUP),
             (Call::Unlisted, _) | (Call::Forbidden, None) => Answer::Fail(Errno::NOSYS),
+            // A program on the host has no terminal or device, so this is what nearly all would get anyway.
+            (Call::Forbidden, _) if notice.name == "ioctl" => Answer::Fail(Errno::NOTTY),
             (Call::Spawn | Call::InternetSocket | Call::Forbidden, _) => Answer::Fail(Errno::PERM),
             (_, Some(guard)) => guard.decide(notice, caller).unwrap_or_else(Answer::Fail),
             (_, None) => Answer::Proceed,

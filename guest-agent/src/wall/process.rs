@@ -14,7 +14,7 @@ use flashpan_protocol::{Access, GuestPath, Node, ProcessConfig, Restrictions, Ru
 use rustix::io::Errno;
 use rustix::process::DumpableBehavior;
 
-use crate::guest::{Cgroup, Guest, Wall};
+use crate::guest::{Cgroup, Guest, Misfit, Wall};
 use crate::scratch::Scratch;
 use crate::server::Server;
 use crate::tree;
@@ -126,7 +126,10 @@ impl Host {
     pub fn watch_disk(&self, run: &Run) -> Result<DiskWatch> {
         let lent = run.restrictions.lent.iter().filter(|(.., access)| *access == Access::ReadWrite);
         let lent: Vec<_> = lent.map(|(path, ..)| path.clone()).collect();
-        let limit = run.limits.disk_bytes.saturating_add(usage(&lent).unwrap_or(u64::MAX));
+        let too_many = || {
+            Misfit(format!("a writable share has over {MAX_ENTRIES} entries, too many to watch; share less"))
+        };
+        let limit = run.limits.disk_bytes + usage(&lent).with_context(too_many)?;
         let mut watch =
             DiskWatch { places: [lent, vec![self.dir.clone()]].concat(), limit, due: Instant::now() };
         if watch.is_over(true) { Err(Errno::NOSPC.into()) } else { Ok(watch) }

@@ -3,6 +3,7 @@
 use std::path::{Component, Path};
 
 use anyhow::{Context, Result};
+use flashpan_protocol::WORKSPACE;
 
 use crate::host::setting;
 use crate::policy::{
@@ -127,5 +128,6 @@ fn share(text: &str) -> Result<String> {
     }
     let real = path.canonicalize().with_context(|| format!("the share {host:?} cannot be opened"))?;
     let real = real.to_str().with_context(|| format!("the path of the share {host:?} is not UTF-8"))?;
-    Ok(format!("{real}:{}", guest.unwrap_or(if climbs { real } else { host })))
+    let own = if climbs { real.into() } else { format!("{WORKSPACE}/{host}") };
+    Ok(format!("{real}:{}", guest.unwrap_or(&own)))
 }

@@ -60,7 +60,7 @@ pub fn save(files: Vec<wire::File>, dir: &Path) -> Result<()> {
             // It may have come from a server.
             let (path, content) = file.decode()?;
             let path = WorkspacePath::new(&path)?;
-            path.parents().try_for_each(|parent| landing.make_dir(parent, None))?;
+
             let (staged, mut file) = landing.stage_file(0o644)?;
             file.write_all(&content).and_then(|()| landing.put(path.as_str(), &staged, None))?;
         }

@@ -63,7 +63,7 @@ impl Exchange {
         let service =
             hyper::service::service_fn(|request| async { Ok::<_, Infallible>(self.answer(request).await) });
         let mut server = hyper::server::conn::http1::Builder::new();
-        server.half_close(true).preserve_header_case(true).auto_date_header(false);
+        server.preserve_header_case(true).auto_date_header(false);
         // However it ends, the program sees that on its socket.
         let _ = server.serve_connection(TokioIo::new(client), service).with_upgrades().await;
         let upgrade = self.state.lock().await.upgrade.take();

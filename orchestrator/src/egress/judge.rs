@@ -8,7 +8,7 @@ use std::time::Duration;
 use flashpan_confine::net::route;
 use flashpan_protocol::network::FIRST_ALIAS;
 use serde_json::json;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, RwLock, Semaphore};
 use tokio::time::Instant;
 
 use crate::audit::Log;
@@ -44,6 +44,8 @@ pub struct Judge {
     log: Log,
     slots: Arc<Semaphore>,
     bytes: AtomicU64,
+    /// Read by each connection until the sandbox has no more to send on it.
+    pub sending: Arc<RwLock<()>>,
     ledger: Mutex<Ledger>,
 }
 
@@ -98,7 +100,15 @@ impl Judge {
             denied: 0,
         };
         let slots = Arc::new(Semaphore::new(network.max_connections as usize));
-        Judge { run: run.into(), network, log, slots, bytes: 0.into(), ledger: Mutex::new(ledger) }
+        Judge {
+            run: run.into(),
+            network,
+            log,
+            slots,
+            bytes: 0.into(),
+            sending: Arc::default(),
+            ledger: Mutex::new(ledger),
+        }
     }
 
     fn ledger(&self) -> MutexGuard<'_, Ledger> {

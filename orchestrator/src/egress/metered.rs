@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
+use tokio::sync::OwnedRwLockReadGuard;
 
 use super::judge::Judge;
 
@@ -18,6 +19,7 @@ pub struct Metered {
     unread: Vec<u8>,
     judge: Arc<Judge>,
     target: String,
+    sending: Option<OwnedRwLockReadGuard<()>>,
 }
 
 /// Has closing reset the connection, so that what was cut short cannot pass for whole.
@@ -28,7 +30,8 @@ pub fn spoil(stream: &TcpStream) {
 
 impl Metered {
     pub fn new(stream: TcpStream, judge: Arc<Judge>, target: String) -> Metered {
-        Metered { stream, unread: Vec::new(), judge, target }
+        let sending = Arc::clone(&judge.sending).try_read_owned().ok();
+        Metered { stream, unread: Vec::new(), judge, target, sending }
     }
 
     pub fn put_back(&mut self, bytes: Vec<u8>) {
@@ -60,6 +63,7 @@ impl AsyncRead for Metered {
         }
         let before = buffer.filled().len();
         ready!(Pin::new(&mut self.stream).poll_read(context, buffer))?;
+        self.sending.take_if(|_| buffer.filled().len() == before);
         Poll::Ready(self.spend(buffer.filled().len() - before).inspect_err(|_| buffer.set_filled(before)))
     }
 }

@@ -25,6 +25,7 @@ use self::judge::Judge;
 pub use self::tls::Tls;
 use crate::audit::Log;
 use crate::host::gateway::Gateway;
+use crate::host::patience;
 use crate::policy::{Denial, Network};
 
 /// The proxy's service to one run. Dropping it cuts every connection.
@@ -52,8 +53,9 @@ impl Session {
         Ok(Session { judge, _tasks: tasks })
     }
 
-    /// What was denied, and how many bytes passed.
-    pub fn finish(self) -> (Vec<Denial>, u64) {
+    /// What was denied, and how many bytes passed. First, what the program sent as it ended gets through.
+    pub async fn finish(self) -> (Vec<Denial>, u64) {
+        drop(tokio::time::timeout(patience(2), self.judge.sending.write()).await);
         (self.judge.denials(), self.judge.bytes_moved())
     }
 }

@@ -76,7 +76,17 @@ fn without_delay(stream: TcpStream) -> TcpStream {
 async fn carry(stream: TcpStream, target: Target, judge: Arc<Judge>, tls: Arc<Tls>) {
     let mut client = Metered::new(without_delay(stream), Arc::clone(&judge), target.label());
     let Ok(mut server) = dial(&target, &judge).await else { return client.spoil() };
-    let Ok(opening) = read_opening(&mut client, &server).await else { return client.spoil() };
+    let opening = match read_opening(&mut client, &server).await {
+        Ok(opening) => opening,
+        Err(error) => {
+            if error.kind() == io::ErrorKind::InvalidData {
+                let message =
+                    format!("the proxy cannot tell what host it names; use TLS 1.2 or later: {error}");
+                judge.deny("connect", &target.label(), "tls", &message);
+            }
+            return client.spoil();
+        }
+    };
 
     let has_secret = judge.network.secrets.iter().any(|secret| secret.is_for(&target.host, target.port));
     match opening {
@@ -114,10 +124,15 @@ pub fn check_claim(judge: &Judge, target: &Target, kind: &str, claimed: &str) ->
 
 /// Leaves what it read to be read again.
 async fn read_opening(client: &mut Metered, server: &TcpStream) -> io::Result<Opening> {
-    let (mut bytes, mut greeting) = (Vec::new(), [0]);
+    let (mut bytes, mut greeting, mut reads) = (Vec::new(), [0], 0);
     let opening = loop {
         if let Some(opening) = recognise(&bytes)? {
             break opening;
+        }
+        // Each look starts afresh, so a trickle is looked at ever less often.
+        reads += 1;
+        if reads > 4 {
+            tokio::time::sleep(Duration::from_millis(reads * 2)).await;
         }
         bytes.reserve(4096);
         tokio::select! {
@@ -162,7 +177,9 @@ fn recognise(bytes: &[u8]) -> io::Result<Option<Opening>> {
     let (mut acceptor, mut rest) = (Acceptor::default(), bytes);
     while !rest.is_empty() && bytes.len() <= MAX_OPENING {
         acceptor.read_tls(&mut rest)?;
-        if let Some(accepted) = acceptor.accept().map_err(|(error, _)| io::Error::other(error))? {
+        if let Some(accepted) =
+            acceptor.accept().map_err(|(error, _)| io::Error::new(io::ErrorKind::InvalidData, error))?
+        {
             return Ok(Some(Opening::Tls(accepted.client_hello().server_name().map(String::from))));
         }
     }

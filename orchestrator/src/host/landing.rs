@@ -3,7 +3,7 @@
 //! The kernel resolves every parent below that directory without following a link, and the last name is
 //! only ever replaced or removed. So no link, the guest's or anyone's, leads a write out.
 
-use std::fs::{File, Permissions};
+use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -62,7 +62,7 @@ impl Landing {
 
     /// Gives it its name, in one step. A time in the future is not kept.
     pub fn put(&self, path: &str, staged: &Staged, modified: Option<Duration>) -> io::Result<()> {
-        let (parent, name) = self.open_parent(path)?;
+        let (parent, name) = self.make_parent(path)?;
         if let Some(time) = modified.and_then(|time| SystemTime::UNIX_EPOCH.checked_add(time)) {
             let time = time.min(SystemTime::now()).duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
             let time = time.try_into().map_err(io::Error::other)?;
@@ -75,12 +75,24 @@ impl Landing {
             let (uid, gid) = (Uid::from_raw(owner.st_uid), Gid::from_raw(owner.st_gid));
             rustix::fs::chownat(CWD, &staged.0, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?;
         }
-        Ok(rustix::fs::renameat(CWD, &staged.0, parent, name)?)
+        match rustix::fs::renameat(CWD, &staged.0, &parent, name) {
+            // Another file system is mounted there, so it needs a landing of its own.
+            Err(Errno::XDEV) if name != path => {
+                let mut inner = Landing::new(parent)?;
+                let copy = Staged(inner.next_name());
+                match fs::read_link(&staged.0) {
+                    Ok(target) => symlink(target, &copy.0)?,
+                    Err(_) => drop(fs::copy(&staged.0, &copy.0)?),
+                }
+                inner.put(name, &copy, modified)
+            }
+            moved => Ok(moved?),
+        }
     }
 
     /// `None` leaves the mode of one that is there.
     pub fn make_dir(&self, path: &str, mode: Option<u32>) -> io::Result<()> {
-        let (parent, name) = self.open_parent(path)?;
+        let (parent, name) = self.make_parent(path)?;
         let made = rustix::fs::mkdirat(&parent, name, Mode::from_raw_mode(0o755));
         let dir = open_below(&parent, name).map_err(|error| made.err().unwrap_or(error))?;
         if made.is_ok() && is_root() {
@@ -99,6 +111,15 @@ impl Landing {
             other => other,
         };
         Ok(removed.or_else(|error| if error == Errno::NOENT { Ok(()) } else { Err(error) })?)
+    }
+
+    fn make_parent<'a>(&self, path: &'a str) -> io::Result<(OwnedFd, &'a str)> {
+        match (self.open_parent(path), path.rsplit_once('/')) {
+            (Err(error), Some((parent, _))) if error.kind() == io::ErrorKind::NotFound => {
+                self.make_dir(parent, None).and_then(|()| self.open_parent(path))
+            }
+            (opened, _) => opened,
+        }
     }
 
     fn open_parent<'a>(&self, path: &'a str) -> io::Result<(OwnedFd, &'a str)> {
@@ -127,7 +148,6 @@ pub fn link_stays_inside(path: &str, target: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use std::fs;
 
     use super::*;
 

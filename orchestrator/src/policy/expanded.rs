@@ -61,7 +61,7 @@ fn list<S, T>(
     given.iter().map(read).collect()
 }
 
-fn command(name: &String) -> Result<String, Invalid> {
+fn command(name: &str) -> Result<String, Invalid> {
     if name.is_empty()
         || name.len() > 1024
         || name.contains(|c: char| c.is_control() || c == '*' || (c == ' ' && !name.contains('/')))
@@ -69,7 +69,7 @@ fn command(name: &String) -> Result<String, Invalid> {
         let problem = "is no command; give a name or a path, with no arguments or wildcards";
         return Err(Invalid::policy(format!("{} in `commands.allow` {problem}", quote(name))));
     }
-    Ok(name.clone())
+    Ok(name.into())
 }
 
 impl Policy {
@@ -103,7 +103,7 @@ impl Policy {
             commands: asked
                 .commands
                 .allow
-                .map(|names| list("commands.allow", Some(names), MAX_ENTRIES, command))
+                .map(|names| list("commands.allow", Some(names), MAX_ENTRIES, |name| command(name)))
                 .transpose()?,
             spawn: asked.spawn.unwrap_or(true),
             syscalls: asked.syscalls.unwrap_or_default(),

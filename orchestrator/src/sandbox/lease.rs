@@ -86,7 +86,8 @@ impl Lease {
             pass_on(stream, lines.finish(scrubber));
         }
 
-        let (mut denials, network_bytes) = session.map(Session::finish).unwrap_or_default();
+        let (mut denials, network_bytes) =
+            if let Some(session) = session { session.finish().await } else { Default::default() };
         ended.observations.iter_mut().for_each(|seen| scrubber.clean_text(&mut seen.target));
         ended.observations.iter().filter_map(trace::denial).for_each(|denial| denial.add_to(&mut denials));
         denials.extend(

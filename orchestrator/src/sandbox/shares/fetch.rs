@@ -2,8 +2,10 @@
 //!
 //! Nothing is changed until all has arrived, and nothing that the agent says is trusted.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, Write};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use flashpan_protocol::{GuestPath, MAX_SHARED_ENTRIES, Node, Reply, Request};
@@ -60,7 +62,7 @@ pub fn changes(opened: &Opened, agent: &Opener, job: &Job) -> Result<Vec<Denial>
                     let why = "some changes were lost: too many entries, or a path that is unreadable, too long or not UTF-8";
                     back.deny(share, "not_written", why.into());
                 }
-                return Ok(back.commit());
+                return Ok(back.commit(!truncated));
             }
             Event::Reply(_) => bail!("the agent answered out of turn"),
         };
@@ -93,14 +95,17 @@ impl Return<'_> {
         } else {
             name.is_empty() && matches!(node, Some(Node::File { .. }))
         };
-        if !fits
-            || was_covered
-            || !belongs(self.job, share, &path)
-            || (node.is_none() && !sent.contains(&path))
-        {
+        if !fits || !belongs(self.job, share, &path) || (node.is_none() && !sent.contains(&path)) {
             return Ok(());
         }
-        if matches!(&node, Some(Node::Link { target }) if !link_stays_inside(&name, target)) {
+        if was_covered {
+            self.deny(
+                &path,
+                "not_written",
+                "the code or one of `files` took this file's place in the sandbox; rename one".into(),
+            );
+            return Ok(());
+        } else if matches!(&node, Some(Node::Link { target }) if !link_stays_inside(&name, target)) {
             self.deny(
                 &path,
                 "link_leaves_share",
@@ -139,9 +144,34 @@ impl Return<'_> {
         Ok(())
     }
 
-    fn commit(mut self) -> Vec<Denial> {
+    /// A removal may be half of a move. So unless it makes way for something, it comes last, and only if all
+    /// else has landed.
+    fn commit(mut self, mut is_whole: bool) -> Vec<Denial> {
         let Some(landing) = self.landing.take() else { return self.denials };
-        for Change { path, name, node, staged } in std::mem::take(&mut self.changes) {
+        let mut changes = std::mem::take(&mut self.changes);
+        let names = |removed: bool| {
+            changes
+                .iter()
+                .filter(move |change| change.node.is_none() == removed)
+                .map(|change| PathBuf::from(&change.name))
+        };
+        let replaced = &names(true).collect::<HashSet<_>>() & &names(false).collect();
+        let can_wait = |change: &Change| {
+            change.node.is_none() && !Path::new(&change.name).ancestors().any(|path| replaced.contains(path))
+        };
+        changes.sort_by_cached_key(can_wait);
+
+        for change in changes {
+            if can_wait(&change) && !is_whole {
+                self.deny(
+                    &change.path,
+                    "not_written",
+                    "it was not removed, since another change was lost".into(),
+                );
+                continue;
+            }
+            let Change { path, name, node, staged } = change;
+            let is_removal = node.is_none();
             let done = match (node, &staged) {
                 (Some(Node::File { modified, .. }), Some(staged)) => {
                     landing.put(&name, staged, Some(modified))
@@ -151,6 +181,7 @@ impl Return<'_> {
                 _ => landing.remove(&name),
             };
             if let Err(error) = done {
+                is_whole &= is_removal;
                 self.deny(
                     &path,
                     "not_written",

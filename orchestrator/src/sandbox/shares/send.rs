@@ -133,6 +133,16 @@ impl Sender<'_> {
         };
         match open() {
             Ok((Some(entry), _)) => self.open_entry(opened, entry.into(), path),
+            // The file would be copied under its other name.
+            Ok((_, Some(_)))
+                if self.job.policy.blocked.iter().any(|blocked| blocked.below(&path).is_some()) =>
+            {
+                let problem = format!(
+                    "has a link, {}, on the way to a blocked path; block the real path",
+                    quote(path.as_str())
+                );
+                bail!(unusable(&opened.share, problem))
+            }
             Ok((_, Some(target))) => {
                 self.place(opened, &path, Node::Link { target: target.to_string_lossy().into() }, io::empty())
             }
