@@ -55,7 +55,8 @@ def target(request):
 def server(target):
     account = Account(target)
     config = f"""
-ceilings.policy.filesystem = {{ read_only = ["{account.dir}/readable"], read_write = ["{account.dir}/writable"] }}
+ceilings.policy.filesystem.read_only = ["{account.dir}/readable"]
+ceilings.policy.filesystem.read_write = ["{account.dir}/writable"]
 output.redact = ['card-\\d+']
 """
     for root in ("readable", "writable"):

@@ -18,6 +18,10 @@ def sha256(text):
     return hashlib.sha256(text.encode()).hexdigest()
 
 
+def canonical(record):
+    return json.dumps(record, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
+
+
 def audit(home, *args):
     ran = subprocess.run(
         [BINARY, "audit", *args], env={"FLASHPAN_HOME": str(home)}, capture_output=True, text=True
@@ -83,17 +87,31 @@ def test_one_receipt_is_verified_offline_however_it_is_laid_out(server, tmp_path
     file.write_text(json.dumps(dict(reversed(receipt.items())), indent=2))
     assert audit(tmp_path / "nowhere", "verify", file, "--public-key", key)[0] == 0
     assert (
-        audit(tmp_path / "nowhere", "verify", file, "--public-key", audit(tmp_path / "other", "key")[1])[0]
+        audit(tmp_path / "nowhere", "verify", file, "--public-key", audit(tmp_path / "other", "key")[1][:64])[
+            0
+        ]
         == 1
     )
-    file.write_text(json.dumps({**receipt, "tier": "vm"}))
-    assert audit(tmp_path / "nowhere", "verify", file, "--public-key", key)[0] == 1
+    for forged in json.dumps({**receipt, "tier": "vm"}), '{"tier": "vm", ' + json.dumps(receipt)[1:]:
+        file.write_text(forged)
+        assert audit(tmp_path / "nowhere", "verify", file, "--public-key", key)[0] == 1
+
+
+def test_a_directory_with_no_log_does_not_verify(server):
+    assert audit(server.account.home, "verify", server.account.home)[0] == 125
+
+
+def test_the_command_lines_refusals_are_recorded(flashpan, account):
+    flashpan("run", "--tier", "vm", "-c", "", FLASHPAN_FIRECRACKER="/missing")
+    flashpan("run", "--tier", "none", "--cpus", "0.5", "-c", "")
+    [log] = account.home.glob("audit/*.jsonl")
+    assert [json.loads(line)["error_code"] for line in log.open()] == ["tier_unavailable", "unenforceable"]
 
 
 def test_the_documented_format_verifies_without_flashpan(server, tmp_path):
     server.execute("")
     *_, before, record = server.records()
-    canonical = lambda record: json.dumps(record, sort_keys=True, separators=(",", ":"), ensure_ascii=False)  # noqa: E731
+
     assert record["prev"] == sha256(canonical(before))
     (tmp_path / "signature").write_bytes(bytes.fromhex(record.pop("signature")))
     (tmp_path / "signed").write_text(canonical(record))

@@ -20,7 +20,8 @@ WRONG = {
     "bad pattern": ("output.redact = ['(']", "output.redact"),
     "secret without a source": (SECRET, "exactly one"),
     "secret from an unset variable": (SECRET + "env = 'UNSET'", "$UNSET"),
-    "secret that is no string": (SECRET + "value = 12345678901", "quoted string"),
+    "secret that is no string": (SECRET + "value = 12345678901", "expected a string"),
+    "secret in place of a table": ("secrets = ['sk-12345678901']", "line 1"),
     "secret without quotes": (SECRET + "value = sk-12345678901", "line 4"),
     "missing runtime": ("container.runtime = 'no-such'", "no-such"),
     "missing authority": ("proxy.ca_file = 'no-such.pem'", "no-such.pem"),
@@ -83,3 +84,15 @@ def test_a_root_that_holds_flashpans_keys_does_not_expose_them(target, account):
             403,
             403,
         ]
+
+
+def test_moving_a_share_does_not_unblock_what_the_operator_blocked(target, account):
+    data = account.make_dir("data")
+    (account.make_dir("data/hidden") / "key").write_text("secret")
+    (data / "open").write_text("public")
+    (data / "link").symlink_to("hidden")
+    config = f"ceilings.policy.filesystem = {{ read_only = ['{data}'], blocked = ['{data}/hidden'] }}"
+    with Server(target, "--pool", "0", account=account, config=config) as server:
+        policy = {"filesystem": {"read_only": [f"{data}:d"]}}
+        assert server.bash("cat d/open d/hidden/key d/link/key; true", policy=policy) == "public"
+        assert server.refusal(policy={"filesystem": {"read_only": [f"{data}/link:d"]}})[0] == 403

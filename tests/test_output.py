@@ -1,5 +1,6 @@
 """What is done to input and output on its way: validation, scrubbing, flags, and the terminal."""
 
+import base64
 import json
 import os
 import subprocess
@@ -28,7 +29,8 @@ def test_a_guests_names_stay_text_in_flashpans_own_lines(flashpan):
     assert ran.stderr.splitlines()[-1].endswith("openat /workspace/a␛[2J flashpan: forged")
 
 
-MAKE = "mkdir out; cd out; cp /bin/true tool; chmod 4755 tool; base64 tool >notes.txt; echo '#!/bin/sh' >job; echo 1 >data"
+MAKE = """mkdir out; cd out; cp /bin/true tool; chmod 4755 tool
+base64 tool >notes.txt; echo '#!/bin/sh' >job; echo 1 >data"""
 
 
 def test_collected_programs_are_flagged(server):
@@ -96,3 +98,9 @@ def test_level_minimal_reads_shares_but_writes_none(server, share, flashpan):
     assert [
         flashpan(*RUN, "--level", "minimal", "-c", "cat", stdin=text).returncode for text in ("a", "\x1b")
     ] == [0, 125]
+
+
+def test_patterns_are_taken_out_of_a_file_that_is_not_utf8(server):
+    code = r"printf 'caf\xe9,card-1' >latin"
+    [file] = server.execute(code, language="bash", policy={"scrub": True}, collect=["latin"])["files"]
+    assert base64.b64decode(file["content"]) == b"caf\xe9,[redacted]"

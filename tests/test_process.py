@@ -69,7 +69,9 @@ def test_the_users_home_and_flashpans_keys_are_out_of_reach(target, account):
 
 def test_the_flags_of_a_file_that_may_only_be_read_stay_as_they_are(server, share):
     subprocess.run(as_the_servers_user(server, "touch", share / "file"), check=True)
-    code = f"import fcntl\nfile = open('{share}/file')\nfcntl.ioctl(file, 0x40086602, fcntl.ioctl(file, 0x80086601, bytes(8)))"
+    code = f"""import fcntl
+GET_FLAGS, SET_FLAGS, file = 0x80086601, 0x40086602, open('{share}/file')
+fcntl.ioctl(file, SET_FLAGS, fcntl.ioctl(file, GET_FLAGS, bytes(8)))"""
     subprocess.run(as_the_servers_user(server, "/usr/bin/python3", "-c", code), check=True, cwd="/")
     assert (
         "Inappropriate ioctl"
@@ -134,7 +136,8 @@ import multiprocessing, os, shutil, signal, subprocess, tempfile
 with tempfile.TemporaryFile() as file: os.fchmod(file.fileno(), 0o400)
 print(multiprocessing.Pool(2).map(abs, [-1, -2]))
 os.chmod(shutil.copy2('/bin/true', 'tool'), 0o4755)
-print(oct(os.stat('tool').st_mode), subprocess.call('./tool'), os.stat('tool').st_mtime == os.stat('/bin/true').st_mtime)
+tool = os.stat('tool')
+print(oct(tool.st_mode), subprocess.call('./tool'), tool.st_mtime == os.stat('/bin/true').st_mtime)
 child = subprocess.Popen(['sleep', '600'], start_new_session=True)
 os.killpg(child.pid, signal.SIGTERM)
 print(child.wait())
@@ -146,7 +149,9 @@ os.makedirs('locked/in'); os.chmod('locked', 0); print(os.getcwd())
 
 
 def test_a_share_at_its_own_path_is_written_in_place_without_setuid(server, share):
-    code = f"import os\nopen('{share}/new', 'w').write('x')\nos.open('{share}/sly', os.O_CREAT | os.O_WRONLY, 0o4755)"
+    code = f"""import os
+open('{share}/new', 'w').write('x')
+os.open('{share}/sly', os.O_CREAT | os.O_WRONLY, 0o4755)"""
     assert (
         "PermissionError"
         in server.execute(code, policy={"filesystem": {"read_write": [str(share)]}})["stderr"]

@@ -4,6 +4,7 @@ Each row has a probe, which is first shown to succeed with nothing in its way. U
 where the cell says `yes`, succeed where it says `no`, and not be run at all where it says `refused`.
 """
 
+import json
 import os
 import socket
 import subprocess
@@ -37,13 +38,17 @@ class Probe:
     name: str = ""
 
 
-SYSCALL = "import ctypes, platform\nif ctypes.CDLL(None).syscall({{'x86_64': %d, 'aarch64': %d}}[platform.machine()], %s) < 0: raise OSError"
+KEYCTL = """
+import ctypes, platform
+if ctypes.CDLL(None).syscall(250 if platform.machine() == 'x86_64' else 219, 0, -2, 1) < 0: raise OSError
+"""
+ATTEMPT = "try: exec({!r})\nexcept OSError: print('stopped')\nelse: print('done')"
 SHARE = {"filesystem": {"read_write": ["{share}:data"]}}
 PROBES = {
     "Host files out of reach": Probe("open('{share}/file').read()"),
     "Host processes out of reach": Probe("import os; os.kill({pid}, 0)"),
     "No network by default": Probe("import socket; socket.create_connection(('127.0.0.1', {port}))"),
-    "Default syscall filter": Probe(SYSCALL % (250, 219, "0, -2, 1")),
+    "Default syscall filter": Probe(KEYCTL),
     "`read_only` shares": Probe(
         "open('data/file', 'a')", {"filesystem": {"read_only": ["{share}:data"]}}, SHARE, "read_only_shares"
     ),
@@ -97,16 +102,10 @@ def test_a_control_holds_as_the_table_says(server, share, cell, row):
     probe = PROBES[row]
     with socket.create_server(("127.0.0.1", 0)) as listener:
         places = {"share": share, "pid": os.getpid(), "port": listener.getsockname()[1]}
-        code = f"try: exec({probe.code.format(**places)!r})\nexcept OSError: print('stopped')\nelse: print('done')"
+        code = ATTEMPT.format(probe.code.format(**places))
 
         def filled(policy):
-            return {
-                **policy,
-                "filesystem": {
-                    k: [s.format(**places) for s in v] if v is not True else v
-                    for k, v in policy.get("filesystem", {}).items()
-                },
-            }
+            return json.loads(json.dumps(policy).replace("{share}", str(share)))
 
         if cell(row) == "refused":
             return assert_refused(server, code=code, policy=filled(probe.policy))

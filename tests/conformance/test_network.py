@@ -36,7 +36,14 @@ def world(account):
 @pytest.fixture(scope="module")
 def server(target, account, world):
     hosts = {"api.test": "false", "impostor.test": "false", "plain.test": "true"}
-    secret = "[[secrets]]\nhost = '{}'\nheader = 'Authorization'\nprefix = 'Bearer '\nenv = 'KEY'\nplain_http = {}\n"
+    secret = """
+[[secrets]]
+host = '{}'
+header = 'Authorization'
+prefix = 'Bearer '
+env = 'KEY'
+plain_http = {}
+"""
     config = f"ceilings.policy.network.allow = ['{LISTED}']\nproxy.ca_file = '{world.authority}'\n"
     config += "".join(secret.format(*entry) for entry in hosts.items())
     with Server(
@@ -187,7 +194,7 @@ def test_an_allowed_name_cannot_stand_in_for_another_on_the_same_address(run, wo
 
 @pytest.mark.native
 def test_pip_installs_from_an_allowed_index(run):
-    install = "pip install -q --no-cache-dir --disable-pip-version-check --cert ca.pem -i https://web.test/simple canary"
+    install = "pip install -q --disable-pip-version-check --cert ca.pem -i https://web.test/simple canary"
     result = run(f"{install} && python -m canary", "web.test:443")
     assert (result["stdout"], result["denials"]) == ("installed\n", []), result
 
@@ -279,9 +286,11 @@ def test_the_program_itself_gets_only_a_masked_echo(run):
 def test_a_secret_goes_nowhere_else(run, world):
     code = """
 curl -s --cacert ca.pem https://web.test/other-host; curl -s http://api.test/without-tls
-curl -sk https://impostor.test/ -o /dev/null -w '%{http_code}\\n'
-for trick in "-H Host:web.test" "-X TRACE"; do curl -s $trick https://api.test/ -o /dev/null -w '%{http_code}\\n'; done
-curl -s https://api.test/gzip -o /dev/null -w '%{http_code}\\n'
+status() { curl -s -o /dev/null -w '%{http_code}\\n' "$@"; }
+status -k https://impostor.test/
+status -H Host:web.test https://api.test/
+status -X TRACE https://api.test/
+status https://api.test/gzip
 curl -s http://plain.test/asked-for
 """
     result = run(code, "*")
@@ -295,7 +304,8 @@ curl -s http://plain.test/asked-for
 def test_a_callers_own_secret_is_added_and_kept_out_of_results(server, world):
     secret = {"host": "web.test", "header": "X-Key", "value": "callers-own-key"}
     policy = {"network": {"allow": ["web.test"], "secrets": [secret]}, "trace": True}
-    code = "curl -s https://web.test/mine; printf callers-; sleep 0.1; echo own-key | tee callers-own-key; cat main.sh >copy"
+    code = """curl -s https://web.test/mine
+printf callers-; sleep 0.1; echo own-key | tee callers-own-key; cat main.sh >copy"""
     result = server.execute(code + " # callers-own-key", language="bash", policy=policy, collect=["c*"])
     assert (world.requests[-1][1]["X-Key"], result["stdout"]) == (
         "callers-own-key",
@@ -323,7 +333,9 @@ def test_every_decision_is_logged_under_its_own_run(run, server):
 @pytest.mark.native
 @pytest.mark.needs("linux")
 def test_level_light_reaches_public_hosts_and_strict_none(server):
-    code = "import socket\ntry: print(socket.create_connection(('other.test', 2525)).recv(3))\nexcept OSError: print('no')"
+    code = f"""import socket
+try: print(socket.create_connection(('other.test', {GREETER})).recv(3))
+except OSError: print('no')"""
     assert [server.output(code, policy={"level": level}) for level in ("light", "standard", "strict")] == [
         "b'220'\n",
         "no\n",

@@ -45,7 +45,8 @@ def test_no_detour_runs_an_unlisted_command(server):
 @pytest.mark.needs("image")
 def test_a_listed_command_cannot_be_made_into_another(server, share):
     files = [{"path": "tool", "content": "#!/bin/bash\necho tool"}]
-    code = "for file in tool /usr/bin/cat; do (echo x >$file || rm -f $file) 2>&- && echo changed; done; mkdir d; : >a; mv a d; ./tool"
+    code = """for file in tool /usr/bin/cat; do (echo x >$file || rm -f $file) 2>&- && echo changed; done
+mkdir d; : >a; mv a d; ./tool"""
     assert (
         server.bash(code, files=files, policy={"commands": {"allow": ["./tool", "cat", "rm", "mkdir", "mv"]}})
         == "tool\n"
@@ -83,9 +84,12 @@ print([ctypes.CDLL(None).syscall(call, 1, flags, program) >= 0 for flags in (0, 
 
 
 WORK = {
-    "python": "import json, tempfile, hashlib, asyncio, sqlite3\ntempfile.TemporaryFile().write(b'x')\nasyncio.run(asyncio.to_thread(print, 'fine'))",
+    "python": """import json, tempfile, hashlib, asyncio, sqlite3
+tempfile.TemporaryFile().write(b'x')
+asyncio.run(asyncio.to_thread(print, 'fine'))""",
     "bash": "read -r word <<<fine; echo $word >file; read -r word <file; echo $word",
-    "javascript": "const fs = require('fs'); fs.promises.writeFile('a', 'fine').then(() => console.log(`${fs.readFileSync('a')}`))",
+    "javascript": """const fs = require('fs');
+fs.promises.writeFile('a', 'fine').then(() => console.log(`${fs.readFileSync('a')}`))""",
 }
 
 
@@ -111,7 +115,8 @@ def test_a_field_overrides_its_level(server):
 @pytest.mark.native
 @pytest.mark.needs("image")
 def test_a_blocked_path_stays_blocked_by_any_other_name(server):
-    code = """ln -s /etc/os-release link; cat link /usr/lib/os-release /proc/self/root/etc/os-release; ls /var/lib
+    code = """ln -s /etc/os-release link
+cat link /usr/lib/os-release /proc/self/root/etc/os-release; ls /var/lib
 chmod 700 /var; mkdir -p later; echo x >later/file && echo made; true"""
     assert "Debian" in server.bash(code) and "made" in server.bash(code)
     assert (

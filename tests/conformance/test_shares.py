@@ -15,9 +15,10 @@ def writable(share, guest="data", **more):
 
 def listing(top):
     """Maps each path to its link's target or its content; a directory has neither."""
-    describe = lambda path: (
-        os.readlink(path) if path.is_symlink() else path.read_bytes() if path.is_file() else None
-    )  # noqa: E731
+
+    def describe(path):
+        return os.readlink(path) if path.is_symlink() else path.read_bytes() if path.is_file() else None
+
     return {str(path.relative_to(top)): describe(path) for path in top.rglob("*")}
 
 
@@ -32,10 +33,13 @@ def outside(server):
 
 @pytest.mark.harmless
 def test_a_share_ends_up_as_if_the_program_had_run_in_it(server, share, tmp_path):
-    before = """mkdir -p keep/deep gone/deep swap; echo a >keep/deep/same; echo b >edit; echo c >gone/deep/file
+    before = """mkdir -p keep/deep gone/deep swap; echo a >keep/deep/same; echo b >edit
+echo c >gone/deep/file
 echo d >swap/file; echo e >to-dir; echo f >sly; ln -s edit link; seq 100000 >big; : >'sp ace é'"""
-    code = """cd data; echo more >>edit; rm -r gone swap to-dir link; echo now >swap; mkdir -p to-dir/empty; mv big keep/
-cp -p sly old; echo F >sly; touch -r old sly; rm old; ln -s ../../edit keep/deep/up; chmod +x edit; rm 'sp ace é'"""
+    code = """cd data; echo more >>edit; rm -r gone swap to-dir link; echo now >swap
+mkdir -p to-dir/empty; mv big keep/
+cp -p sly old; echo F >sly; touch -r old sly; rm old
+ln -s ../../edit keep/deep/up; chmod +x edit; rm 'sp ace é'"""
     (tmp_path / "data").mkdir()
     for place in share, tmp_path / "data":
         subprocess.run(["bash", "-ec", f"umask 0; {before}"], cwd=place, check=True)
@@ -61,7 +65,8 @@ def test_no_link_leads_a_read_or_a_write_out_of_the_share(server, share, outside
     assert (share / "hosts-dir/canary").read_text() == "untouched"
     code = f"""cd data; cat hosts-link hosts-dir/canary
 rm hosts-link hosts-dir; echo mine >hosts-link; mkdir hosts-dir; echo mine >hosts-dir/canary
-ln -s {outside} absolute; ln -s ../../{outside.parent.name}/canary relative; ln -s . here; ln -s here/.. sly"""
+ln -s {outside} absolute; ln -s ../../{outside.parent.name}/canary relative
+ln -s . here; ln -s here/.. sly"""
     result = server.execute(code, language="bash", policy=writable(share))
     assert (result["stdout"], outside.read_text()) == ("", "untouched")
     assert listing(share) == {
@@ -114,7 +119,8 @@ def test_a_blocked_path_in_a_share_is_neither_read_nor_changed(server, share):
     (share / "private").mkdir()
     (share / "private/key").write_text("secret")
     (share / ".env").write_text("secret")
-    code = "cat data/.env data/private/key; rm -rf data/private data/.env; echo mine | tee data/.env data/other >/dev/null"
+    code = """cat data/.env data/private/key; rm -rf data/private data/.env
+echo mine | tee data/.env data/other >/dev/null"""
     result = server.execute(
         code, language="bash", policy=writable(share, blocked=["data/private", "/workspace/data/.env"])
     )
@@ -132,7 +138,9 @@ def test_a_blocked_path_in_a_share_is_neither_read_nor_changed(server, share):
 def test_a_read_only_share_is_at_its_own_path_and_cannot_be_changed(server, share):
     (share / "file").write_text("data")
     (share / "file").chmod(0o666)
-    code = f"cd {share}; cat file; (echo >>file || rm -f file || chmod 0 file || touch file || touch new) 2>&- || echo ' refused'"
+    code = f"""cd {share}; cat file
+(echo >>file || rm -f file || chmod 0 file || touch file || touch new) 2>&- || echo ' refused'
+"""
     before = (share / "file").stat().st_ctime_ns
     assert server.bash(code, policy={"filesystem": {"read_only": [str(share)]}}) == "data refused\n"
     assert (listing(share), (share / "file").stat().st_ctime_ns) == ({"file": b"data"}, before)
@@ -150,7 +158,7 @@ def test_one_file_or_the_whole_workspace_can_be_shared(server, share):
 @pytest.mark.native
 @pytest.mark.needs("image", "linux")
 def test_shares_can_lie_in_one_another(server, share):
-    (share / "out").mkdir()
+    server.account.make_dir(share / "out")
     policy = {"filesystem": {"read_only": [f"{share}:/data"], "read_write": [f"{share}/out:/data/out"]}}
     assert (
         server.bash("echo a >/data/out/new; touch /data/new 2>&- || echo refused", policy=policy)

@@ -3,8 +3,10 @@
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
+use regex::bytes::Regex;
 use serde_json::Value;
 
 use super::chain::NOTHING;
@@ -28,12 +30,21 @@ pub fn single(path: &Path, key: &PublicKey) -> Result<Value> {
     let mut bytes = Vec::new();
     let read = File::open(path).and_then(|file| file.take(4 * segments::MAX_RECORD).read_to_end(&mut bytes));
     read.with_context(|| format!("reading {}", path.display()))?;
-    let record =
-        serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes)).with_context(|| {
+    let mut record = serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes))
+        .with_context(|| {
             format!("{} is not one JSON record in UTF-8; for a log, name its directory", path.display())
         })?;
+    let repeats = format!("{} was changed: it has a field twice", path.display());
+    ensure!(count_fields(&bytes) == count_fields(canonical(&mut record).as_bytes()), Fault(repeats));
     key.verify(&record).map_err(|why| Fault(format!("{} was changed: {why}", path.display())))?;
     Ok(record)
+}
+
+/// Of valid JSON. A parser keeps only the last of two fields with one name, and a reader may see the first.
+fn count_fields(json: &[u8]) -> usize {
+    static STRINGS: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r#""([^"\\]|\\.)*""#).expect("the pattern is fixed"));
+    memchr::memchr_iter(b':', &STRINGS.replace_all(json, b"")).count()
 }
 
 /// The whole log. With a `checkpoint`, a tail that was cut off shows too.
@@ -121,6 +132,7 @@ fn snapshot(dir: &Path) -> Result<impl Iterator<Item = Result<(String, Vec<u8>)>
         let size = file.metadata()?.len();
         files.push((path.file_name().unwrap_or_default().display().to_string(), file.take(size)));
     }
+    ensure!(!files.is_empty(), "{} has no .jsonl files; name the directory that has the log", dir.display());
     Ok(files.into_iter().flat_map(|(name, file)| {
         segments::lines(file)
             .zip(1..)

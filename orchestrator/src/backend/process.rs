@@ -72,6 +72,8 @@ impl Processes {
             return Err(cannot_enforce(&wall, control.names().1, STRONGER));
         } else if self.tier == Tier::None && policy.counts_on_wall {
             return Err(cannot_enforce(&wall, "level` or `network.allow", "any other tier"));
+        } else if self.tier == Tier::None && job.limits.cpus_requested {
+            return Err(cannot_enforce(&wall, "limits.cpus", "any other tier"));
         }
         let needs_mount = |problem: String| {
             Err(Obstacle::new(

@@ -31,21 +31,25 @@ pub struct Verify {
 }
 
 pub fn audit(command: Command) -> Result<u8> {
-    let open = || {
-        let home = Home::open()?;
-        Log::open(&home, Settings { keep_files: 0, ..Settings::default() }).map(|log| (log, home))
-    };
+    let open = |home: &Home| Log::open(home, Settings { keep_files: 0, ..Settings::default() });
     match command {
         Command::Checkpoint => {
-            let dir = Home::open()?.audit_dir();
-            ensure!(
-                dir.exists(),
+            let home = Home::open()?;
+            let missing = format!(
                 "there is no audit log in {}; set FLASHPAN_HOME as the server has it",
-                dir.display()
+                home.dir().display()
             );
-            println!("{}", open()?.0.checkpoint()?);
+            ensure!(home.audit_dir().exists(), missing);
+            println!("{}", open(&home)?.checkpoint()?);
         }
-        Command::Key => println!("{}", PublicKey::read(&open()?.1.audit_dir().join(PUBLIC_KEY))?),
+        Command::Key => {
+            let home = Home::open()?;
+            if !home.audit_dir().exists() {
+                eprintln!("flashpan: there was no audit log in {}, so this key is new", home.dir().display());
+                open(&home)?;
+            }
+            println!("{}", PublicKey::read(&home.audit_dir().join(PUBLIC_KEY))?);
+        }
         Command::Verify(options) => match check(options) {
             Ok(verdict) => println!("ok: {verdict}"),
             Err(error) => {

@@ -2,7 +2,7 @@
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use flashpan_protocol::Label;
@@ -21,6 +21,10 @@ use crate::store::cache::Cache;
 use crate::store::home::Home;
 
 const MAX_FILE: u64 = 1 << 20;
+
+/// How serde repeats a value that has the wrong type.
+static VALUES: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r#"(string|integer|point) (".*"|`[^`]*`)"#).expect("the pattern is fixed"));
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -109,12 +113,8 @@ impl Config {
             let config: Config = toml::from_str(&text).map_err(|error| {
                 // The parser's own report would show the line, and the line may hold a secret.
                 let before = &text[..error.span().map_or(0, |span| span.start)];
-                let is_secret = before.rsplit('\n').next().is_some_and(|line| line.contains("value"));
-                anyhow!(
-                    "line {}: {}",
-                    before.matches('\n').count() + 1,
-                    if is_secret { "`value` must be a quoted string" } else { error.message() }
-                )
+                let said = VALUES.replace_all(error.message().as_bytes(), b"$1");
+                anyhow!("line {}: {}", before.matches('\n').count() + 1, String::from_utf8_lossy(&said))
             })?;
             anyhow::Ok(Config { path: Some(std::path::absolute(path)?), ..config })
         };
@@ -214,13 +214,11 @@ impl Config {
                 .with_context(|| format!("reading the secret in {}", file.display()))?,
             _ => bail!("the secret for {host} needs exactly one of `value`, `env` and `file`"),
         };
-        let value = format!("{prefix}{}", value.trim());
-        Ok(Secret::new(&RequestedSecret {
-            host: host.clone(),
-            header: header.clone(),
-            value,
-            plain_http: *plain_http,
-        })?)
+
+        Ok(Secret::new(
+            &RequestedSecret { host: host.clone(), header: header.clone(), value, plain_http: *plain_http },
+            prefix,
+        )?)
     }
 
     fn tls(&self) -> Result<Tls> {

@@ -185,7 +185,9 @@ async fn run_here(
     stdin.as_ref().map(|stdin| job.validate(stdin)).transpose().map_err(|error| refused(error.into()))?;
 
     let tiers = Tiers::new(cache, config.walls(&home)?)?;
-    let choice = tiers.choose(named, None).await?;
+    let choice = tiers.choose(named, None).await.inspect_err(|error| {
+        refused(Error::TierUnavailable(named.unwrap_or(Tier::Container), error.to_string()));
+    })?;
     match named {
         None => announce(&tiers, &choice),
         Some(_) => warn_of_shortfall(&tiers, &choice),

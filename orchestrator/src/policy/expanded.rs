@@ -30,6 +30,9 @@ pub struct Policy {
     /// What scrubbing takes out.
     #[serde(skip)]
     pub patterns: Vec<Regex>,
+    /// The operator's blocked paths, which are also blocked as host paths, wherever a share puts them.
+    #[serde(skip)]
+    pub blocked_on_host: Vec<GuestPath>,
     /// A level or a list of hosts was named, which counts on the rest of the network being closed.
     #[serde(skip)]
     pub counts_on_wall: bool,
@@ -97,7 +100,9 @@ impl Policy {
                     1..=1_000_000,
                 )?
                 .unwrap_or(requests),
-                secrets: list("network.secrets", network.secrets, MAX_SECRETS, Secret::new)?,
+                secrets: list("network.secrets", network.secrets, MAX_SECRETS, |asked| {
+                    Secret::new(asked, "")
+                })?,
                 opened: Vec::new(),
             },
             commands: asked
@@ -116,6 +121,7 @@ impl Policy {
             scrub: asked.scrub.unwrap_or(false),
             validate: asked.validate.unwrap_or(false),
             patterns: Vec::new(),
+            blocked_on_host: Vec::new(),
         })
     }
 

@@ -54,7 +54,12 @@ fn kind(head: &[u8]) -> Option<Flag> {
     if is_windows || MAGIC.iter().any(|magic| head.starts_with(magic) && head.len() >= 8) {
         return Some(Flag::Executable);
     }
-    let interpreter = head.strip_prefix(b"#!")?.trim_ascii_start().strip_prefix(b"/")?;
+    let interpreter = head
+        .strip_prefix(b"\xef\xbb\xbf")
+        .unwrap_or(head)
+        .strip_prefix(b"#!")?
+        .trim_ascii_start()
+        .strip_prefix(b"/")?;
     interpreter.get(..3)?.iter().all(u8::is_ascii_alphanumeric).then_some(Flag::Script)
 }
 

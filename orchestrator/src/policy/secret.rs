@@ -21,6 +21,9 @@ pub struct Secret {
     #[serde(skip)]
     pub value: HeaderValue,
     pub plain_http: bool,
+    /// Where in the value the part that must never be shown starts.
+    #[serde(skip)]
+    token_start: usize,
 }
 
 fn as_text<S: serde::Serializer>(name: &HeaderName, serializer: S) -> Result<S::Ok, S::Error> {
@@ -28,7 +31,8 @@ fn as_text<S: serde::Serializer>(name: &HeaderName, serializer: S) -> Result<S::
 }
 
 impl Secret {
-    pub fn new(asked: &RequestedSecret) -> Result<Secret, Invalid> {
+    /// The header is `prefix`, which is no secret, and then the value.
+    pub fn new(asked: &RequestedSecret, prefix: &str) -> Result<Secret, Invalid> {
         let invalid =
             |problem: &str| Invalid::policy(format!("the secret for {} {problem}", quote(&asked.host)));
         let host: Rule = asked.host.parse()?;
@@ -41,12 +45,18 @@ impl Secret {
         let header =
             header.ok_or_else(|| invalid("has no usable `header`; name one such as Authorization"))?;
         let text = asked.value.trim();
-        let value =
-            HeaderValue::from_str(text).ok().filter(|_| text.is_ascii() && LENGTHS.contains(&text.len()));
+        let value = HeaderValue::from_str(&format!("{prefix}{text}"))
+            .ok()
+            .filter(|_| text.is_ascii() && LENGTHS.contains(&text.len()));
         let mut value =
             value.ok_or_else(|| invalid("needs a value of 8 to 8192 printable ASCII characters"))?;
         value.set_sensitive(true);
-        Ok(Secret { host, header, value, plain_http: asked.plain_http.unwrap_or(false) })
+        // A server may echo a value without its scheme, such as `Bearer ` or `token=`.
+        let scheme = text
+            .split_once([' ', '='])
+            .filter(|(scheme, token)| scheme.len() <= 16 && LENGTHS.contains(&token.len()));
+        let token_start = prefix.len() + scheme.map_or(0, |(scheme, _)| scheme.len() + 1);
+        Ok(Secret { host, header, value, token_start, plain_http: asked.plain_http.unwrap_or(false) })
     }
 
     /// `host` is a name in its plain spelling, or an address.
@@ -64,14 +74,8 @@ impl Secret {
         })
     }
 
-    /// What must never be shown: the value, less a scheme such as `Bearer`.
     pub fn token(&self) -> &[u8] {
-        let value = self.value.as_bytes();
-        let scheme = value
-            .iter()
-            .position(|&byte| byte == b' ')
-            .filter(|&end| value[..end].iter().all(u8::is_ascii_alphabetic));
-        scheme.map(|end| &value[end + 1..]).filter(|token| LENGTHS.contains(&token.len())).unwrap_or(value)
+        &self.value.as_bytes()[self.token_start..]
     }
 }
 
@@ -92,12 +96,19 @@ pub mod tests {
     use super::*;
 
     pub fn secret(value: &str) -> Result<Secret, Invalid> {
-        Secret::new(&RequestedSecret {
-            host: "a.test".into(),
-            header: "Authorization".into(),
-            value: value.into(),
-            plain_http: None,
-        })
+        prefixed("", value)
+    }
+
+    fn prefixed(prefix: &str, value: &str) -> Result<Secret, Invalid> {
+        Secret::new(
+            &RequestedSecret {
+                host: "a.test".into(),
+                header: "Authorization".into(),
+                value: value.into(),
+                plain_http: None,
+            },
+            prefix,
+        )
     }
 
     #[test]
@@ -105,6 +116,14 @@ pub mod tests {
         let mut text = *b"Bearer 0123456789, 0123456789, 012345678";
         mask(&[secret("Bearer 0123456789").unwrap()], &mut text);
         assert_eq!(&text, b"Bearer **********, **********, 012345678");
+    }
+
+    #[test]
+    fn no_prefix_is_taken_for_part_of_the_token() {
+        for (prefix, value) in [("", "Api-Key 0123456789"), ("", "token=0123456789"), ("key:", "0123456789")]
+        {
+            assert_eq!(prefixed(prefix, value).unwrap().token(), b"0123456789");
+        }
     }
 
     #[test]

@@ -10,7 +10,7 @@ use serde::Deserialize;
 
 use super::limits::DEFAULT_MEMORY_MIB;
 use super::{
-    Invalid, Limits, Policy, RequestedLimits, RequestedPolicy, Rule, Secret, Share, Syscalls, quote,
+    Invalid, Level, Limits, Policy, RequestedLimits, RequestedPolicy, Rule, Secret, Share, Syscalls, quote,
 };
 
 /// The parts of a request that have defaults and ceilings, which are written the same way.
@@ -138,7 +138,11 @@ impl Terms {
 
     fn policy(&self, asked: RequestedPolicy) -> Result<Policy, Invalid> {
         // A level that the caller names takes the place of the operator's.
-        let defaults = self.defaults.policy.clone();
+        let mut defaults = self.defaults.policy.clone();
+        if asked.level == Some(Level::Light) {
+            // Its caps are not in its preset, so that a ceiling lowers them and does not refuse them.
+            defaults.network = Default::default();
+        }
         let defaults = if asked.level.is_some() { defaults } else { defaults.expanded() };
         // A restriction that the ceilings impose is the default too. What they merely permit is not.
         let mut imposed =
@@ -149,6 +153,7 @@ impl Terms {
 
         let mut policy = Policy::new(wanted.clone())?;
         policy.blocked.extend(self.widest.blocked.iter().cloned());
+        policy.blocked_on_host.clone_from(&self.widest.blocked);
         policy.check()?;
         self.hold_restrictions(&policy)?;
         self.hold_network(&mut policy, &wanted)?;
@@ -200,7 +205,7 @@ impl Terms {
             network.allow.iter().find(|rule| !network.opened.iter().any(|listed| listed.covers(rule)))
         {
             let what = match wanted.level {
-                Some(super::Level::Light) if *rule == Rule::PUBLIC => {
+                Some(Level::Light) if *rule == Rule::PUBLIC => {
                     "level light, which allows all public hosts,".into()
                 }
                 _ => format!("the host {rule}"),
@@ -242,8 +247,7 @@ impl Terms {
 
     fn hold_share(&self, share: &mut Share) -> Result<(), Invalid> {
         let listed = &self.ceilings.policy.filesystem;
-        let named = if share.access == Access::ReadOnly { &listed.read_only } else { &listed.read_write };
-        if self.is_local && named.is_none() && listed.read_only.is_none() {
+        if self.is_local && listed.read_only.is_none() && listed.read_write.is_none() {
             return Ok(());
         }
         // What may be written may be read.
@@ -333,7 +337,8 @@ mod tests {
         assert!(!policy("policy.level = 'strict'", "").spawn);
         assert!(policy("policy.level = 'strict'", "policy.level = 'standard'").spawn);
         assert!(!policy("policy.network.allow = ['a.test']", "policy.level = 'strict'").has_network());
-        assert_eq!(policy("", "policy.level = 'light'").network.requests_per_minute, 300);
+        let light = policy("policy.network.requests_per_minute = 900", "policy.level = 'light'");
+        assert_eq!(light.network.requests_per_minute, 300);
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use super::{Invalid, quote};
 
 /// These have a loader or an interpreter run code that is not the request's.
-const LOADING: [&str; 9] = [
+const LOADING: [&str; 10] = [
     "LD_",
     "BASH_ENV",
     "BASH_FUNC_",
@@ -12,13 +12,16 @@ const LOADING: [&str; 9] = [
     "PYTHONPATH",
     "PYTHONHOME",
     "PYTHONSTARTUP",
+    "PYTHONUSERBASE",
     "GCONV_PATH",
 ];
 
-/// A character that a reader would not see, or that changes how its neighbours look.
+/// A character that a reader would not see, or that changes how its neighbours look. Joiners are not
+/// among them, since several scripts and emoji need those.
 pub fn is_hidden(c: char) -> bool {
     (c.is_control() && !matches!(c, '\t' | '\n' | '\r'))
-        || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{200b}' | '\u{e0000}'..='\u{e007f}')
+        || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{200e}' | '\u{200f}' | '\u{61c}')
+        || matches!(c, '\u{ad}' | '\u{200b}' | '\u{feff}' | '\u{e0000}'..='\u{e007f}')
 }
 
 fn refuse(problem: String) -> Result<(), Invalid> {
@@ -32,7 +35,11 @@ pub fn text(field: &str, bytes: &[u8]) -> Result<(), Invalid> {
     let Ok(text) = str::from_utf8(bytes) else {
         return refuse(format!("{field} has bytes that are not UTF-8"));
     };
-    let Some((place, c)) = text.char_indices().find(|(_, c)| is_hidden(*c)) else { return Ok(()) };
+    let Some((place, c)) =
+        text.char_indices().find(|&(place, c)| is_hidden(c) && (place, c) != (0, '\u{feff}'))
+    else {
+        return Ok(());
+    };
     let line = text[..place].matches('\n').count() + 1;
     refuse(format!("{field} has the hidden character U+{:04X} on line {line}", u32::from(c)))
 }

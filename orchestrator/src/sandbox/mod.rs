@@ -105,11 +105,16 @@ impl Engine {
     }
 
     /// `key` names the caller in the receipt.
-    pub async fn lease(self: &Arc<Self>, tier: Option<Tier>, job: Job, key: &str) -> Result<Lease, Error> {
+    pub async fn lease(
+        self: &Arc<Self>,
+        tier: Option<Tier>,
+        mut job: Job,
+        key: &str,
+    ) -> Result<Lease, Error> {
         let tier = tier.unwrap_or(self.tier);
         let pool = self.pool(tier).await?;
         // First, so that no other refusal tells of a path outside the operator's roots.
-        let shares = Shares::open(&job, tier, &self.services.terms.guarded)?;
+        let shares = Shares::open(&mut job, tier, &self.services.terms.guarded)?;
         pool.backend().check(&job).map_err(Error::Unenforceable)?;
         self.services.log.check().map_err(Error::Unrecorded)?;
         let (place, queued) = (self.admission.enqueue()?, Instant::now());

@@ -36,6 +36,10 @@ impl Scrubber<'_> {
             text.retain(|c| c != '\r' && !validate::is_hidden(c));
             bytes = text.into_bytes();
         }
+        self.redact(bytes)
+    }
+
+    fn redact(self, mut bytes: Vec<u8>) -> Vec<u8> {
         secret::mask(&self.0.network.secrets, &mut bytes);
         for pattern in &self.0.patterns {
             let redact =
@@ -45,13 +49,13 @@ impl Scrubber<'_> {
         bytes
     }
 
-    /// A file that is not text loses only its secrets.
-    pub fn clean_file(self, mut content: Vec<u8>) -> Vec<u8> {
-        if !self.is_idle() && str::from_utf8(&content).is_ok() {
-            return self.clean(content);
+    /// A file that is not UTF-8 keeps its control characters, which may be data.
+    pub fn clean_file(self, content: Vec<u8>) -> Vec<u8> {
+        if self.0.scrub && str::from_utf8(&content).is_ok() {
+            self.clean(content)
+        } else {
+            self.redact(content)
         }
-        secret::mask(&self.0.network.secrets, &mut content);
-        content
     }
 
     pub fn clean_text(self, text: &mut String) {

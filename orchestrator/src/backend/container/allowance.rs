@@ -17,8 +17,9 @@ const INTERVAL: Duration = Duration::from_millis(4);
 /// comes late.
 const LEAD: u64 = 64;
 
-/// What the kernel keeps for a file with a long name, besides its content.
-const INODE_BYTES: u64 = 1536;
+/// What the kernel keeps for a file with a long name, besides its content. The overlay's copy is counted,
+/// since a busy host is slow to free it.
+const INODE_BYTES: u64 = 3072;
 
 /// Returns when the program holds more than it may, which on v1 the kernel does not kill it for.
 pub async fn follow(group: &Group, scratch: BorrowedFd<'_>, memory: u64, disk: u64) -> Result<()> {

@@ -90,9 +90,26 @@ fn belongs(job: &Job, share: &Share, path: &GuestPath) -> bool {
 }
 
 impl Shares {
-    pub fn open(job: &Job, tier: Tier, guarded: &[PathBuf]) -> Result<Shares, Invalid> {
+    /// Adds to the blocked paths the places where these shares put what the operator blocked.
+    pub fn open(job: &mut Job, tier: Tier, guarded: &[PathBuf]) -> Result<Shares, Invalid> {
         let shares = job.policy.shares.iter().filter(|share| !job.policy.blocks(&share.guest));
         let opened = shares.map(|share| Opened::new(share, guarded)).collect::<Result<Vec<_>, _>>()?;
+        for blocked in &job.policy.blocked_on_host {
+            let real = fs::canonicalize(blocked).unwrap_or_else(|_| blocked.as_str().into());
+            for Opened { share, real: top, .. } in &opened {
+                let place =
+                    real.strip_prefix(top).ok().and_then(|rest| share.guest.join(rest.to_str()?).ok());
+                if top.starts_with(&real) {
+                    let name = quote(&share.host.to_string_lossy());
+                    let message = format!(
+                        "the share {name} exceeds the ceiling `ceilings.policy.filesystem.blocked`; share another path"
+                    );
+                    return Err(Invalid::new(Invalid::CEILING, message));
+                }
+                let place = place.filter(|place| !job.policy.blocked.contains(place));
+                job.policy.blocked.extend(place);
+            }
+        }
         let (lent, copied) =
             opened.into_iter().partition(|opened| tier <= Tier::Process && backend::is_lent(&opened.share));
         Ok(Shares { copied, lent })
