@@ -129,9 +129,9 @@ class Server:
         return self.request(method="GET", path=path)
 
     def records(self):
-        """The audit log."""
+        """The audit log, less a line that is being written."""
         files = sorted((self.account.home / "audit").glob("*.jsonl"))
-        return [json.loads(line) for file in files for line in file.read_text().splitlines()]
+        return [json.loads(line) for file in files for line in file.read_bytes().split(b"\n")[:-1]]
 
     def bash(self, code, **fields):
         return self.output(code, language="bash", **fields)

@@ -56,6 +56,16 @@ fn cap<T: PartialOrd + Display + Copy>(
     }
 }
 
+fn hold_cap<T: PartialOrd + Display + Copy>(
+    field: &str,
+    named: Option<T>,
+    value: &mut T,
+    ceiling: Option<T>,
+) -> Result<(), Invalid> {
+    *value = cap(&format!("policy.network.{field}"), named, *value, ceiling)?.unwrap_or(*value);
+    Ok(())
+}
+
 fn listing<T: Display>(entries: impl IntoIterator<Item = T>) -> String {
     let entries: Vec<_> = entries.into_iter().take(20).map(|entry| entry.to_string()).collect();
     if entries.is_empty() { "it is empty".into() } else { format!("it has {}", entries.join(", ")) }
@@ -222,22 +232,14 @@ impl Terms {
         let connections = most.max_connections.or(is_capped.then_some(widest.max_connections));
         let bytes = most.max_bytes.or(is_capped.then_some(widest.max_bytes));
         let requests = most.requests_per_minute.or(is_capped.then_some(widest.requests_per_minute));
-        network.max_connections = cap(
-            "policy.network.max_connections",
-            named.max_connections,
-            network.max_connections,
-            connections,
-        )?
-        .unwrap_or(network.max_connections);
-        network.max_bytes = cap("policy.network.max_bytes", named.max_bytes, network.max_bytes, bytes)?
-            .unwrap_or(network.max_bytes);
-        network.requests_per_minute = cap(
-            "policy.network.requests_per_minute",
+        hold_cap("max_connections", named.max_connections, &mut network.max_connections, connections)?;
+        hold_cap("max_bytes", named.max_bytes, &mut network.max_bytes, bytes)?;
+        hold_cap(
+            "requests_per_minute",
             named.requests_per_minute,
-            network.requests_per_minute,
+            &mut network.requests_per_minute,
             requests,
-        )?
-        .unwrap_or(network.requests_per_minute);
+        )?;
 
         network
             .secrets

@@ -40,7 +40,7 @@ pub struct Lease {
 impl Lease {
     /// Of the run, and of its receipt.
     pub fn id(&self) -> &str {
-        &self.receipt.id
+        &self.receipt.subject.id
     }
 
     /// The lease is only borrowed so that the caller can answer before the teardown begins.
@@ -56,7 +56,7 @@ impl Lease {
     }
 
     async fn try_run(&mut self, input: Input, output: Output<'_>) -> Result<(Outcome, u64)> {
-        let (job, tier) = (Arc::clone(&self.receipt.job), self.sandbox.tier());
+        let (job, tier) = (Arc::clone(&self.receipt.subject.job), self.sandbox.tier());
         let session = if job.policy.has_network() { Some(self.connect(&job).await?) } else { None };
         let mut shares = std::mem::take(&mut self.shares);
         let copying = patience(60 + job.limits.disk_mib / 8);
@@ -74,14 +74,20 @@ impl Lease {
         let (scrubber, mut held) = (Scrubber(&job.policy), [Lines::default(), Lines::default()]);
         let mut pass_on = |stream, bytes: Vec<u8>| {
             if !bytes.is_empty() {
-                self.receipt.add_output(stream, &bytes);
+                self.receipt.output.add(stream, &bytes);
                 output(stream, bytes);
             }
         };
         let mut scrub = |stream, bytes| {
             pass_on(stream, held[usize::from(stream == Stream::Stderr)].push(scrubber, bytes))
         };
-        let mut ended = execution.run(input, &mut scrub).await?;
+        let prepare = async {
+            // The request goes to the agent first.
+            tokio::task::yield_now().await;
+            self.engine.services.log.is_enabled().then(|| self.receipt.subject.prepare());
+            Ok(())
+        };
+        let (mut ended, ()) = tokio::try_join!(execution.run(input, &mut scrub), prepare)?;
         for (stream, lines) in [Stream::Main, Stream::Stderr].into_iter().zip(held) {
             pass_on(stream, lines.finish(scrubber));
         }
@@ -102,7 +108,7 @@ impl Lease {
             (path, scrubber.clean_file(content))
         });
         let outcome = Outcome {
-            id: self.receipt.id.clone(),
+            id: self.receipt.subject.id.clone(),
             status: ended.status,
             truncated: ended.truncated,
             files: files.collect(),
@@ -110,7 +116,7 @@ impl Lease {
             trace: job.policy.trace.then(|| Trace::new(ended.observations, ended.exit.unreported)),
             exit: ended.exit,
             tier,
-            enforced: self.receipt.enforced.all(),
+            enforced: self.receipt.subject.enforced.all(),
             queue_time: self.queue_time,
             start_time: ended.started - self.admitted,
         };
@@ -121,7 +127,7 @@ impl Lease {
         let (network, services) = (&job.policy.network, &self.engine.services);
         let session = Session::start(
             self.sandbox.open_gateway().await?,
-            &self.receipt.id,
+            &self.receipt.subject.id,
             network,
             &services.tls,
             &services.log,

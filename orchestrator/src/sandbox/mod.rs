@@ -123,7 +123,7 @@ impl Engine {
         let sandbox =
             pool.take((&job).into(), slot).await.map_err(|error| Error::sort(error, |error| error))?;
         let receipt =
-            Receipt::new(&self.services.log, key, &sandbox, pool.backend().platform(), Arc::new(job));
+            Receipt::new(&self.services.log, key, &sandbox, Arc::clone(&pool.platform), Arc::new(job));
         let (engine, queue_time) = (Arc::clone(self), admitted - queued);
         Ok(Lease { receipt, sandbox, shares, engine, queue_time, admitted, place: Some(place) })
     }

@@ -17,6 +17,8 @@ const MAX_BACKOFF: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
 pub struct Pool {
+    /// From [`Backend::platform`].
+    pub platform: Arc<[serde_json::Value; 2]>,
     shared: Arc<Shared>,
     size: usize,
     filler: AbortHandle,
@@ -37,7 +39,7 @@ impl Pool {
         let first = (sandbox, Arc::clone(&vacancies).try_acquire_owned().ok());
         let shared = Arc::new(Shared { ready: Mutex::new([first].into()), backend });
         let filler = tokio::spawn(Arc::clone(&shared).fill(vacancies)).abort_handle();
-        Ok(Pool { shared, size, filler })
+        Ok(Pool { platform: Arc::new(shared.backend.platform()), shared, size, filler })
     }
 
     pub fn backend(&self) -> &Backend {

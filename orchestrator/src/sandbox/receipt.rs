@@ -42,14 +42,27 @@ impl Enforced {
 /// A run that has been admitted. Dropped unfinished, it is recorded as cancelled.
 #[derive(Debug)]
 pub struct Receipt {
+    pub subject: Subject,
+    /// `None` once it has been written, or if there is no log.
+    log: Option<Log>,
+    pub output: Digests,
+}
+
+/// What is known of a run from its start.
+#[derive(Debug)]
+pub struct Subject {
     pub id: String,
     pub enforced: Enforced,
     pub job: Arc<Job>,
-    log: Option<Log>,
-    /// What is known from the start.
-    fields: Value,
-    output: [Sha256; 2],
+    key: String,
+    tier: Tier,
+    platform: Arc<[Value; 2]>,
+    fields: Option<Value>,
 }
+
+/// Of the output as the caller gets it.
+#[derive(Debug, Default)]
+pub struct Digests([Sha256; 2]);
 
 fn milliseconds(time: Duration) -> u64 {
     time.as_millis().try_into().unwrap_or(u64::MAX)
@@ -61,29 +74,47 @@ fn digests<'a>(files: impl Iterator<Item = (&'a str, &'a Vec<u8>)>) -> String {
     )
 }
 
-impl Receipt {
-    pub fn new(
-        log: &Log,
-        key: &str,
-        sandbox: &Sandbox,
-        [image, kernel]: [Value; 2],
-        job: Arc<Job>,
-    ) -> Receipt {
-        let id = audit::new_id();
-        let fields = json!({"id": id, "key": key, "tier": sandbox.tier(), "image": image, "kernel": kernel});
-        let (enforced, log) = (Enforced::new(sandbox, &job), log.is_enabled().then(|| log.clone()));
-        Receipt { id, enforced, job, log, fields, output: Default::default() }
+impl Digests {
+    pub fn add(&mut self, stream: Stream, bytes: &[u8]) {
+        self.0[usize::from(stream == Stream::Stderr)].update(bytes);
+    }
+}
+
+impl Subject {
+    /// Call it while the program runs, and the caller does not wait for it afterwards.
+    pub fn prepare(&mut self) {
+        self.fields = Some(self.describe());
     }
 
-    /// The output as the caller gets it.
-    pub fn add_output(&mut self, stream: Stream, bytes: &[u8]) {
-        self.output[usize::from(stream == Stream::Stderr)].update(bytes);
+    fn describe(&self) -> Value {
+        let (job, limits, [image, kernel]) = (&self.job, &self.job.limits, &*self.platform);
+        let given = job.files().iter().filter(|(path, _)| **path != job.language.file);
+        json!({
+            "id": self.id, "key": self.key, "tier": self.tier, "image": image, "kernel": kernel,
+            "language": job.language.name, "code_sha256": audit::digest(job.code()),
+            "files_sha256": digests(given.map(|(path, content)| (path.as_str(), content))),
+            "policy": job.policy, "enforced": self.enforced,
+            "limits": {
+                "timeout_ms": milliseconds(limits.timeout), "cpu_time_ms": milliseconds(limits.cpu_time),
+                "cpu_ms_per_second": milliseconds(Duration::from_secs_f64(limits.cpus)),
+                "memory_mib": limits.memory_mib, "disk_mib": limits.disk_mib, "processes": limits.processes,
+                "stack_mib": limits.stack_mib, "output_bytes": limits.output_bytes,
+            },
+        })
+    }
+}
+
+impl Receipt {
+    pub fn new(log: &Log, key: &str, sandbox: &Sandbox, platform: Arc<[Value; 2]>, job: Arc<Job>) -> Receipt {
+        let (id, enforced, tier) = (audit::new_id(), Enforced::new(sandbox, &job), sandbox.tier());
+        let subject = Subject { id, enforced, job, key: key.into(), tier, platform, fields: None };
+        Receipt { subject, log: log.is_enabled().then(|| log.clone()), output: Digests::default() }
     }
 
     pub fn conclude(&mut self, outcome: &Outcome, network_bytes: u64) -> Result<()> {
         let Some(log) = &self.log else { return Ok(()) };
         let trace = outcome.trace.as_ref().map(serde_json::to_vec).transpose()?;
-        trace.as_ref().map(|trace| log.store_trace(&self.id, trace)).transpose()?;
+        trace.as_ref().map(|trace| log.store_trace(&self.subject.id, trace)).transpose()?;
         let (exit_code, signal) = match outcome.exit.ending {
             Ending::Code(code) => (Some(code), None),
             Ending::Signal(signal) => (None, Some(signal)),
@@ -108,21 +139,10 @@ impl Receipt {
     fn write(&mut self, mut outcome: Value) -> Result<()> {
         let Some(log) = self.log.take() else { return Ok(()) };
         let [stdout, stderr] =
-            std::mem::take(&mut self.output).map(|hash| json!(hex::encode(hash.finalize())));
+            std::mem::take(&mut self.output.0).map(|hash| json!(hex::encode(hash.finalize())));
         (outcome["stdout_sha256"], outcome["stderr_sha256"]) = (stdout, stderr);
-        let (job, limits, mut fields) = (&self.job, &self.job.limits, self.fields.take());
-        let given = job.files().iter().filter(|(path, _)| **path != job.language.file);
-        fields["language"] = json!(job.language.name);
-        fields["code_sha256"] = json!(audit::digest(job.code()));
-        fields["files_sha256"] = json!(digests(given.map(|(path, content)| (path.as_str(), content))));
-        fields["limits"] = json!({
-            "timeout_ms": milliseconds(limits.timeout), "cpu_time_ms": milliseconds(limits.cpu_time),
-            "cpu_ms_per_second": milliseconds(Duration::from_secs_f64(limits.cpus)), "memory_mib": limits.memory_mib,
-            "disk_mib": limits.disk_mib, "processes": limits.processes, "stack_mib": limits.stack_mib,
-            "output_bytes": limits.output_bytes,
-        });
-        (fields["policy"], fields["enforced"], fields["outcome"]) =
-            (json!(job.policy), json!(self.enforced), outcome);
+        let mut fields = self.subject.fields.take().unwrap_or_else(|| self.subject.describe());
+        fields["outcome"] = outcome;
         log.append("run", fields)
     }
 }
