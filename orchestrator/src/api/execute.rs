@@ -17,6 +17,7 @@ use super::text::{json_line, whole_characters};
 use super::wire::{Chunk, ExecuteRequest, ExecuteResult, StreamEvent};
 use super::{App, ErrorBody, body};
 
+use crate::host::sized;
 use crate::sandbox::{Error, Input, Lease, Outcome};
 
 const NDJSON: &str = "application/x-ndjson";
@@ -65,18 +66,11 @@ fn asks_for_stream(media_range: &str) -> bool {
         && !parts.any(|part| part.strip_prefix("q=").is_some_and(|weight| weight.parse() == Ok(0.0)))
 }
 
-/// Large JSON is handled off the runtime's threads, where it would delay other runs' timers.
-fn sized<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
-    if bytes > CHUNK { tokio::task::block_in_place(work) } else { work() }
-}
-
 async fn answer_whole(mut run: Admitted) -> Result<Response, Refusal> {
     let mut transcript = Transcript::default();
     let mut keep = |stream, bytes| transcript.push(stream, bytes);
     let outcome = run.lease.run(Input::Whole(run.stdin), &mut keep).await?;
-    let size =
-        transcript.output.iter().chain(outcome.files.iter().map(|(_, content)| content)).map(Vec::len).sum();
-    Ok(sized(size, || Json(transcript.into_result(outcome)).into_response()))
+    Ok(sized(transcript.size_with(&outcome), || Json(transcript.into_result(outcome)).into_response()))
 }
 
 /// The run goes on at its own pace, so a slow reader never costs the program its time limit.
@@ -153,9 +147,15 @@ impl Transcript {
             }
         }
         Some(match self.ended.take()? {
-            Ok(outcome) => StreamEvent::Result(Box::new(std::mem::take(self).into_result(outcome))),
+            Ok(outcome) => sized(self.size_with(&outcome), || {
+                StreamEvent::Result(Box::new(std::mem::take(self).into_result(outcome)))
+            }),
             Err(error) => StreamEvent::Error(Refusal::from(error).body),
         })
+    }
+
+    fn size_with(&self, outcome: &Outcome) -> usize {
+        self.output.iter().chain(outcome.files.iter().map(|(_, content)| content)).map(Vec::len).sum()
     }
 
     fn into_result(self, outcome: Outcome) -> ExecuteResult {

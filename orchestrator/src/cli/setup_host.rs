@@ -1,4 +1,4 @@
-//! `flashpan setup --host`: the few changes that let an ordinary user run both tiers.
+//! `flashpan setup --host`: the few changes that let an ordinary user run containers and microVMs.
 
 use std::fmt;
 use std::fs;

@@ -58,6 +58,11 @@ pub fn http_client() -> ureq::Agent {
         .into()
 }
 
+/// Work on many bytes is done off the runtime's threads, where it would delay other runs' timers.
+pub fn sized<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
+    if bytes > flashpan_protocol::CHUNK { tokio::task::block_in_place(work) } else { work() }
+}
+
 pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }

@@ -11,6 +11,9 @@ use serde::{Deserialize, Serialize};
 const HEAD: usize = 1024;
 const DEPTH: u8 = 2;
 
+/// How many are opened in one file. Each costs far more than the few bytes that can start one.
+const GZIP_STREAMS: u8 = 16;
+
 /// A shorter run of base64 or hex cannot hold `#!/bin/sh`.
 const SHORTEST: usize = 12;
 
@@ -43,7 +46,7 @@ pub fn of_file(path: &str, content: &[u8]) -> Vec<Flag> {
 
 pub fn of(content: &[u8]) -> Vec<Flag> {
     let mut flags: Vec<_> = kind(content).into_iter().collect();
-    find_encoded(content, DEPTH, &mut flags);
+    find_encoded(content, DEPTH, &mut { GZIP_STREAMS }, &mut flags);
     flags.sort_unstable();
     flags
 }
@@ -63,16 +66,18 @@ fn kind(head: &[u8]) -> Option<Flag> {
     interpreter.get(..3)?.iter().all(u8::is_ascii_alphanumeric).then_some(Flag::Script)
 }
 
-fn find_encoded(content: &[u8], depth: u8, flags: &mut Vec<Flag>) {
+fn find_encoded(content: &[u8], depth: u8, streams: &mut u8, flags: &mut Vec<Flag>) {
+    let is_gzip = content.starts_with(b"\x1f\x8b") && *streams > 0;
+    *streams -= u8::from(is_gzip);
     let mut look = |decoded: &[u8]| {
         let flag = kind(decoded)
             .map(|flag| if flag == Flag::Script { Flag::EncodedScript } else { Flag::EncodedExecutable });
         flags.extend(flag.filter(|flag| !flags.contains(flag)));
         if depth > 0 {
-            find_encoded(decoded, depth - 1, flags);
+            find_encoded(decoded, depth - 1, streams, flags);
         }
     };
-    if content.starts_with(b"\x1f\x8b") {
+    if is_gzip {
         let mut head = Vec::new();
         // A stream that is cut short still shows how it starts.
         let _ = flate2::read::GzDecoder::new(content).take(HEAD as u64).read_to_end(&mut head);

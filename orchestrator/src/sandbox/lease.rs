@@ -14,7 +14,7 @@ use super::shares::Shares;
 use super::{Engine, Error, Outcome, Place, Trace, trace};
 use crate::backend::Sandbox;
 use crate::egress::Session;
-use crate::host::patience;
+use crate::host::{patience, sized};
 use crate::policy::Job;
 
 /// Most clients carry their own list of authorities, and each has a variable that names another.
@@ -102,6 +102,7 @@ impl Lease {
                 .context("writing the shares back")??,
         );
         denials.iter_mut().for_each(|denial| scrubber.clean_text(&mut denial.target));
+        let size = ended.files.iter().map(|(_, content)| content.len()).sum();
         let files = ended.files.into_iter().map(|(path, content)| {
             let mut path = path.as_str().to_owned();
             scrubber.clean_text(&mut path);
@@ -111,7 +112,7 @@ impl Lease {
             id: self.receipt.subject.id.clone(),
             status: ended.status,
             truncated: ended.truncated,
-            files: files.collect(),
+            files: sized(size, || files.collect()),
             denials,
             trace: job.policy.trace.then(|| Trace::new(ended.observations, ended.exit.unreported)),
             exit: ended.exit,

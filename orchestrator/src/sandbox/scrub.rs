@@ -42,9 +42,13 @@ impl Scrubber<'_> {
     fn redact(self, mut bytes: Vec<u8>) -> Vec<u8> {
         secret::mask(&self.0.network.secrets, &mut bytes);
         for pattern in &self.0.patterns {
-            let redact =
-                |line: &[u8]| -> Vec<u8> { pattern.replace_all(line, NoExpand(REDACTED)).into_owned() };
-            bytes = bytes.split(|&byte| byte == b'\n').map(redact).collect::<Vec<_>>().join(&b'\n');
+            let mut kept = Vec::with_capacity(bytes.len() + 1);
+            for line in bytes.split(|&byte| byte == b'\n') {
+                kept.extend_from_slice(&pattern.replace_all(line, NoExpand(REDACTED)));
+                kept.push(b'\n');
+            }
+            kept.pop();
+            bytes = kept;
         }
         bytes
     }
