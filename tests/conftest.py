@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from support.host import IN_LAB, SCALE
+from support.host import SCALE, THINNED
 from support.server import Server
 from support.targets import TARGETS, Account
 
@@ -24,25 +24,23 @@ def pytest_generate_tests(metafunc):
     else:
         # With no wall, a test would have the run of the host.
         names = [name for name in names if name != "none" or marker("harmless")]
-        if IN_LAB and not marker("core"):
+        if THINNED and not marker("core"):
             names = [name for name in names if name == "vm" or (name == "container" and marker("cgroup"))]
-    if IN_LAB and marker("native"):
-        names = []
     needed = {trait for marker in metafunc.definition.iter_markers("needs") for trait in marker.args}
     names = [name for name in names if needed <= TARGETS[name].traits]
-    if IN_LAB and metafunc.definition.get_closest_marker("native"):
-        names = []
     metafunc.parametrize("target", names, indirect=True, scope="session")
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    """Groups the tests by target, so that each server starts once, and drops those that have none."""
+    """Groups the tests by target, so that each server starts once, and drops those that do not apply."""
 
     def target_of(item):
         return item.callspec.params.get("target") if hasattr(item, "callspec") else None
 
     kept = [item for item in items if "target" not in item.fixturenames or target_of(item) in list(TARGETS)]
+    if THINNED:
+        kept = [item for item in kept if not item.get_closest_marker("native")]
     items[:] = sorted(kept, key=lambda item: target_of(item) or "")
 
 

@@ -63,16 +63,14 @@ def test_sandboxes_are_restored_and_not_booted(server):
 
 def test_a_program_cannot_speak_to_the_agent_as_the_host(server):
     code = """
-import socket
-with socket.socket(socket.AF_VSOCK) as link:
-    try:
-        link.connect((1, 52))
-        link.send(b'\\x07\\0\\0\\0\\x01\\0\\0\\0\\0"hello"')
-        print(link.recv(100))
-    except OSError:
-        print(b'')
+import errno, socket
+print('AF_VSOCK' in open('/proc/net/protocols').read(), socket.socket(socket.AF_INET).fileno() > 0)
+try:
+    socket.socket(socket.AF_VSOCK)
+except OSError as error:
+    print(errno.errorcode[error.errno])
 """
-    assert server.output(code) == "b''\n"
+    assert server.output(code) == "True True\nENOSYS\n"
 
 
 def test_firecrackers_own_filter_is_claimed_only_for_the_pinned_release(server):

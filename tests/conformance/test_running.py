@@ -50,10 +50,11 @@ def test_the_result_names_the_controls_that_held(server, target):
     [
         ("python", "import os, sys; print(input(), *sys.argv[1:], os.environ['A'], os.getcwd(), sep='|')"),
         ("bash", 'read -r line </dev/stdin; echo "$line|$1|$2|$3|$A|$PWD" >/dev/stdout'),
-        (
+        pytest.param(
             "javascript",
             "const line = require('fs').readFileSync(0, 'utf8');"
             "console.log([line, ...process.argv.slice(2), process.env.A, process.cwd()].join('|'))",
+            marks=pytest.mark.native,
         ),
     ],
     ids=HELLO,
@@ -86,7 +87,9 @@ def test_a_signal_is_not_an_exit_code(server):
     [
         ("python", "print('x' * 500_000)"),
         ("bash", "head -c 500000 /dev/zero | tr '\\0' x; echo"),
-        ("javascript", "console.log('x'.repeat(500000)); process.exit(0)"),
+        pytest.param(
+            "javascript", "console.log('x'.repeat(500000)); process.exit(0)", marks=pytest.mark.native
+        ),
     ],
     ids=HELLO,
 )

@@ -14,6 +14,8 @@ CACHE = Path(
     or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "flashpan")
 )
 IN_LAB = "FLASHPAN_LAB" in os.environ
+# Emulation is too slow to repeat every test there as a matter of course.
+THINNED = IN_LAB and "FLASHPAN_THOROUGH" not in os.environ
 IS_ROOT = os.geteuid() == 0
 
 # Stretches the tests' own deadlines under emulation.
