@@ -96,6 +96,8 @@ def test_the_pool_is_filled_ahead_and_heals(target):
         for pid in survivors(before):
             os.kill(pid, signal.SIGKILL)
         wait_until(lambda: not survivors(before))
+        # By its answer, the server has seen their sockets close.
+        assert server.get("/health").status == 200
         assert server.output("print(1)") == "1\n"
         wait_until(lambda: len(sandbox_processes(server)) >= 1)
 

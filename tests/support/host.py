@@ -40,7 +40,8 @@ def read(path):
 def stat_fields(pid):
     """The fields of /proc/PID/stat from the state on, or none once the process has ended."""
     fields = read(f"/proc/{pid}/stat").rpartition(") ")[2].split()
-    return [] if fields[:1] == ["Z"] else fields
+    # A first thread shows as a zombie while the others still hold the process's sockets.
+    return [] if fields[:1] == ["Z"] and int(fields[17]) <= 1 else fields
 
 
 def descendants(root):
