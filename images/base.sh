@@ -1,9 +1,8 @@
 #!/bin/sh
-# Runs as root inside the new `base` image.
+# Runs as root inside every new shipped image.
 set -eu
 
 useradd --create-home --uid 1000 --user-group --shell /bin/bash user
-install -d -o user -g user /workspace
 # It takes effect only in a sandbox that allows new privileges, which no single run does.
 echo 'user ALL=(ALL) NOPASSWD: ALL' >/etc/sudoers.d/user
 chmod 440 /etc/sudoers.d/user
@@ -18,5 +17,6 @@ git config --system user.email user@sandbox
 rm -f /etc/hostname /etc/resolv.conf /etc/apt/apt.conf.d/99mmdebstrap
 sed -i 's/ \[signed-by=[^]]*\]//' /etc/apt/sources.list
 echo sandbox >/etc/hostname
-: >/etc/resolv.conf
-printf '127.0.0.1\tlocalhost sandbox\n::1\tlocalhost\n' >/etc/hosts
+
+# A build on a host that lends a single uid has no other for apt to change to.
+echo 'APT::Sandbox::User "root";' >/etc/apt/apt.conf.d/99flashpan

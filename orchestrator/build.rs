@@ -11,7 +11,7 @@ use sha2::{Digest, Sha256};
 
 fn main() -> Result<(), Box<dyn Error>> {
     let workspace = PathBuf::from(env::var("CARGO_MANIFEST_DIR")?).join("..");
-    for input in ["confine", "guest-agent", "protocol", "Cargo.toml", "Cargo.lock"] {
+    for input in ["confine", "guest-agent", "layer", "protocol", "Cargo.toml", "Cargo.lock"] {
         println!("cargo::rerun-if-changed={}", workspace.join(input).display());
     }
     let target = env::var("TARGET")?;

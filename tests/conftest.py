@@ -4,6 +4,7 @@ import subprocess
 import pytest
 
 from support.host import SCALE, THINNED
+from support.images import Images
 from support.server import Server
 from support.targets import TARGETS, Account
 
@@ -93,3 +94,12 @@ def flashpan(account):
         )
 
     return run
+
+
+@pytest.fixture
+def images(flashpan, account):
+    """The cache is shared, so whatever a test adds is removed after it."""
+    images = Images(flashpan, account)
+    yield images
+    if names := images.names():
+        images.do("remove", *names)

@@ -23,6 +23,8 @@ WRONG = {
     "secret that is no string": (SECRET + "value = 12345678901", "expected a string"),
     "secret in place of a table": ("secrets = ['sk-12345678901']", "line 1"),
     "secret without quotes": (SECRET + "value = sk-12345678901", "line 4"),
+    "language without a command": ("languages.x = { file = 'a' }", "`run`"),
+    "language with a wrong placeholder": ("languages.x = { file = 'a', run = ['{heap_mb}'] }", "{heap_mib}"),
     "missing runtime": ("container.runtime = 'no-such'", "no-such"),
     "missing authority": ("proxy.ca_file = 'no-such.pem'", "no-such.pem"),
     "profile that is not loaded": ("confinement.apparmor_profile = 'no-such'", "AppArmor"),

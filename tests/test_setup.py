@@ -53,7 +53,7 @@ def test_doctor_names_the_setting_that_forbids_user_namespaces(account):
 @pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGKILL], ids=["interrupted", "killed"])
 def test_a_set_up_that_is_cut_short_leaves_nothing_half_made(flashpan, account, tmp_path, blow):
     def images():
-        return [path.suffix for path in tmp_path.glob("v1/images/*") if path.is_dir()]
+        return [path.suffix for path in tmp_path.glob("v1/[is]*/*") if path.is_dir()]
 
     # A mirror that never answers holds the build at its first download.
     with socket.create_server(("127.0.0.1", 0)) as mirror:

@@ -17,6 +17,17 @@ use crate::seccomp::Filter;
 use crate::tube::Tube;
 use crate::{check, landlock};
 
+/// Power over the sandbox's own files, ids and ports, and none over its mounts, namespaces or agent.
+const INSTALLING: CapabilitySet = CapabilitySet::CHOWN
+    .union(CapabilitySet::DAC_OVERRIDE)
+    .union(CapabilitySet::FOWNER)
+    .union(CapabilitySet::FSETID)
+    .union(CapabilitySet::KILL)
+    .union(CapabilitySet::NET_BIND_SERVICE)
+    .union(CapabilitySet::SETFCAP)
+    .union(CapabilitySet::SETGID)
+    .union(CapabilitySet::SETUID);
+
 /// What a child does to itself between `fork` and `exec`, in the order of these fields.
 #[derive(Debug, Default)]
 pub struct Confinement {
@@ -27,8 +38,10 @@ pub struct Confinement {
     pub rlimits: Vec<(Resource, u64, u64)>,
     /// A security module's file in `/proc`, and what to write to it.
     pub label: Option<(CString, String)>,
-    /// Become this uid and gid, with no capabilities and no way to gain any.
-    pub user: Option<u32>,
+    /// Become this uid and gid, with no way to gain a capability.
+    pub user: Option<(u32, u32)>,
+    /// Keep those that installing software takes, rather than none.
+    pub installs: bool,
     pub landlock: Option<OwnedFd>,
     pub filter: Option<Filter>,
 }
@@ -78,7 +91,8 @@ impl Confinement {
             let file = rustix::fs::open(file.as_c_str(), OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
             rustix::io::write(file, request.as_bytes())?;
         }
-        self.user.map_or(Ok(()), drop_privileges)?;
+        let kept = if self.installs { INSTALLING } else { CapabilitySet::empty() };
+        self.user.map_or(Ok(()), |user| change_user(user, kept))?;
         if let Some(ruleset) = &self.landlock {
             rustix::thread::set_no_new_privs(true)?;
             landlock::enter(ruleset)?;
@@ -89,20 +103,24 @@ impl Confinement {
 
 /// Becomes `id` for good. Call it only in a process with one thread.
 pub fn drop_privileges(id: u32) -> io::Result<()> {
-    for capability in 0..libc::c_ulong::from(u64::BITS) {
+    change_user((id, id), CapabilitySet::empty())
+}
+
+fn change_user((uid, gid): (u32, u32), kept: CapabilitySet) -> io::Result<()> {
+    for capability in (0..libc::c_ulong::from(u64::BITS)).filter(|number| kept.bits() >> number & 1 == 0) {
         // SAFETY: this `prctl` takes integers only. rustix knows no capability newer than itself.
         match check(unsafe { libc::prctl(libc::PR_CAPBSET_DROP, capability) }) {
             Err(error) if error.raw_os_error() == Some(libc::EINVAL) => break,
             other => other?,
         };
     }
-    let (uid, gid) = (Uid::from_raw(id), Gid::from_raw(id));
+    let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
     rustix::thread::set_thread_res_gid(gid, gid, gid)?;
     rustix::thread::set_thread_res_uid(uid, uid, uid)?;
-    let none = CapabilitySet::empty();
+
     rustix::thread::set_capabilities(
         None,
-        CapabilitySets { effective: none, permitted: none, inheritable: none },
+        CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() },
     )?;
     Ok(rustix::thread::set_no_new_privs(true)?)
 }

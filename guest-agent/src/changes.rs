@@ -72,7 +72,7 @@ impl Look {
 
     /// The changes since, ready to send.
     pub fn changes(&self, guest: &Guest, share: &GuestPath) -> Result<Collection> {
-        let root = File::open(guest.root())?;
+        let (root, top) = (File::open(guest.root())?, guest.locate(share));
         // What could not be read must not be taken for removed.
         let Ok(Look(now)) = Look::at(guest, share) else {
             return Ok(Collection::new(root, Vec::new(), true));
@@ -93,10 +93,8 @@ impl Look {
             } else {
                 None
             };
-            Some(Item {
-                heading: Reply::Changed { path: GuestPath::new(&format!("/{name}")).ok()?, node },
-                content,
-            })
+            let path = share.join(path.strip_prefix(&top).ok()?.to_str()?).ok()?;
+            Some(Item { heading: Reply::Changed { path, node }, content })
         };
         let items: Vec<_> = removed.chain(changed).map(describe).collect();
         let left_out = items.iter().any(Option::is_none);

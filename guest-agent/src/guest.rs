@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use flashpan_confine::cgroup::Gauges;
 use flashpan_confine::namespace::Namespaces;
 use flashpan_confine::process::{Reaped, Reaper};
-use flashpan_protocol::{GuestConfig, GuestLimits, GuestPath, USER_ID};
+use flashpan_protocol::{GuestConfig, GuestLimits, GuestPath, User};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal};
@@ -64,6 +64,16 @@ impl std::fmt::Display for Misfit {
     }
 }
 
+/// The image cannot start the program that a run names.
+#[derive(Debug)]
+pub struct Lacking(pub String);
+
+impl std::fmt::Display for Lacking {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str(&self.0)
+    }
+}
+
 impl Guest {
     pub fn new(config: GuestConfig, wall: Wall, cgroup: Option<Cgroup>) -> Guest {
         // Opened now because a process that cannot be dumped cannot open it.
@@ -87,15 +97,23 @@ impl Guest {
         }
     }
 
+    /// The path from [`Guest::root`], with the image's working directory in place of the workspace.
+    pub fn relative(&self, path: &GuestPath) -> PathBuf {
+        let path = path
+            .below(&GuestPath::workspace())
+            .map_or(path.as_str().into(), |rest| self.config.workspace.join(rest));
+        path.components().skip(1).collect()
+    }
+
     pub fn locate(&self, path: &GuestPath) -> PathBuf {
-        self.root().join(&path.as_str()[1..])
+        self.root().join(self.relative(path))
     }
 
     /// Who programs run as, unless that is the agent's own user.
-    pub fn user(&self) -> Option<u32> {
+    pub fn user(&self) -> Option<User> {
         match &self.wall {
-            Wall::Host(host) => host.user,
-            _ => Some(USER_ID),
+            Wall::Host(host) => host.user.map(User::both),
+            _ => Some(self.config.user),
         }
     }
 

@@ -7,6 +7,7 @@
 
 mod changes;
 mod collect;
+mod export;
 mod guest;
 mod link;
 mod offspring;
@@ -32,6 +33,7 @@ fn main() -> ExitCode {
         Some((Some("gateway"), [])) => wall::gateway::open(),
         Some((Some("jail"), rest)) => wall::jail::exec(rest),
         Some((Some("build"), rest)) => wall::build::exec(rest),
+        Some((Some("tree"), [dir])) => wall::tree::work(dir.as_ref()),
         _ => Err(anyhow::anyhow!("this program is started by `flashpan`, not by hand")),
     };
     outcome.map(ExitCode::from).unwrap_or_else(|error| {

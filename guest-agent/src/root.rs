@@ -10,7 +10,8 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use flashpan_confine::mount::{self, INERT, MountFlags};
 use flashpan_confine::namespace;
-use flashpan_protocol::{USER_ID, WORKSPACE};
+use flashpan_layer::furnish::HOSTS;
+use flashpan_protocol::{GuestConfig, User};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
 pub const HOSTNAME: &str = "sandbox";
@@ -18,7 +19,6 @@ pub const HOSTNAME: &str = "sandbox";
 /// Where the scratch file system must be mounted before [`enter_private`].
 pub const SCRATCH: &str = "/run/scratch";
 
-const HOME: &str = "/home/user";
 const ONLINE_CPUS: &str = "/sys/devices/system/cpu/online";
 const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 const DEVICE_LINKS: [(&str, &str); 5] = [
@@ -74,10 +74,10 @@ pub fn furnish_image() -> Result<()> {
 }
 
 /// Lays the scratch space over the image and makes the result the root.
-pub fn enter_private(wall: Wall) -> Result<()> {
+pub fn enter_private(wall: Wall, config: &GuestConfig) -> Result<()> {
     let upper = format!("{SCRATCH}/upper");
     fs::create_dir(format!("{SCRATCH}/work"))?;
-    fs::create_dir_all(format!("{upper}{WORKSPACE}"))?;
+    fs::create_dir(&upper)?;
     let mut options = format!("lowerdir=/run/image,upperdir={upper},workdir={SCRATCH}/work");
     if wall == Wall::Container {
         options.push_str(",userxattr");
@@ -101,11 +101,15 @@ pub fn enter_private(wall: Wall) -> Result<()> {
     }
     mount::pivot("/run/root")?;
 
-    // An image built with a single id records no owner but root.
-    for dir in [WORKSPACE, HOME] {
-        if fs::metadata(dir).with_context(|| format!("the image has no {dir}"))?.uid() != USER_ID {
-            chown(dir, Some(USER_ID), Some(USER_ID))?;
-        }
+    if config.is_build {
+        return crate::upload::replace("/etc/hosts", HOSTS).context("writing /etc/hosts");
+    }
+    // An image built with a single id records no owner but root. Changing the workspace's also copies it up
+    // ahead of the request.
+    let User { uid, gid } = config.user;
+    let is_own = |dir: &Path| fs::metadata(dir).is_ok_and(|found| found.uid() == uid);
+    for dir in [&config.workspace].into_iter().chain(Some(&config.home).filter(|home| !is_own(home))) {
+        chown(dir, Some(uid), Some(gid)).with_context(|| format!("handing over {}", dir.display()))?;
     }
     Ok(())
 }

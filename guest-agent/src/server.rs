@@ -14,9 +14,10 @@ use vsock::{VMADDR_CID_HOST, VsockListener};
 
 use crate::changes::Look;
 use crate::collect::Collection;
-use crate::guest::{Guest, Misfit, Wall};
+use crate::export::Export;
+use crate::guest::{Guest, Lacking, Misfit, Wall};
 use crate::link::Link;
-use crate::program::{Program, Seal};
+use crate::program::{self, Program, Seal};
 use crate::upload::{self, Upload};
 
 #[derive(Debug)]
@@ -36,6 +37,7 @@ struct Session {
     link: Link,
     uploads: HashMap<u32, Upload>,
     collections: HashMap<u32, Collection>,
+    export: Option<(u32, Export)>,
     /// The channel that the program's streams are bound to.
     attached: Option<u32>,
 }
@@ -46,6 +48,7 @@ impl Session {
             link: Link::new(socket)?,
             uploads: HashMap::new(),
             collections: HashMap::new(),
+            export: None,
             attached: None,
         })
     }
@@ -54,6 +57,7 @@ impl Session {
         let errno = error.downcast_ref::<io::Error>().and_then(Errno::from_io_error);
         let blame = match errno.or(error.downcast_ref().copied()) {
             _ if error.is::<Misfit>() => Blame::Policy,
+            _ if error.is::<Lacking>() => Blame::Image,
             Some(Errno::NOSPC) => Blame::DiskFull,
             _ => Blame::Sandbox,
         };
@@ -138,6 +142,12 @@ impl Server {
                 Err(error) => session.fail(channel, &error),
             }
         }
+        if let Some((channel, mut export)) = session.export.take() {
+            match export.pump(&mut session.link, channel) {
+                Ok(is_done) => session.export = (!is_done).then_some((channel, export)),
+                Err(error) => session.fail(channel, &error),
+            }
+        }
         session.link.flush()
     }
 
@@ -163,6 +173,7 @@ impl Server {
             (Frame::Close, None) => {
                 self.write_failed |= session.uploads.remove(&channel).is_some();
                 session.collections.remove(&channel);
+                session.export.take_if(|(exporting, _)| *exporting == channel);
             }
             (Frame::Credit(_), _) => {}
         }
@@ -176,7 +187,7 @@ impl Server {
                 let (Wall::Vm(machine), None) = (&self.guest.wall, &self.guest.scratch) else {
                     bail!("already awake");
                 };
-                self.guest.scratch = Some(machine.wake(&entropy, since_epoch)?);
+                self.guest.scratch = Some(machine.wake(&self.guest.config, &entropy, since_epoch)?);
                 session.link.reply(channel, Reply::Done);
             }
             Request::Preload => {
@@ -199,15 +210,16 @@ impl Server {
                 upload::use_proxy(authority.as_deref())?;
                 session.link.reply(channel, Reply::Done);
             }
-            Request::Run(run) => {
+            Request::Run(mut run) => {
                 ensure!(self.program.is_none(), "a program is running already");
                 ensure!(!self.write_failed && session.uploads.is_empty(), "a file was not written");
+                program::settle_command(&self.guest, &mut run)?;
                 let seal = Seal::prepare(&self.guest, &run)?;
                 let writable =
                     run.restrictions.copied.iter().filter(|(_, access)| *access == Access::ReadWrite);
                 let looks = writable.map(|(share, _)| Ok((share.clone(), Look::at(&self.guest, share)?)));
                 self.looks = looks.collect::<Result<_>>()?;
-                self.program = Some(Program::start(&mut self.guest, &self.reaper, run, seal)?);
+                self.program = Some(Program::start(&mut self.guest, &self.reaper, *run, seal)?);
                 session.attached = Some(channel);
                 session.link.reply(channel, Reply::Started);
             }
@@ -228,6 +240,10 @@ impl Server {
                 let (_, look) =
                     self.looks.iter().find(|(path, _)| *path == share).context("no such share")?;
                 session.collections.insert(channel, look.changes(&self.guest, &share)?);
+            }
+            Request::Export => {
+                ensure!(self.program.is_none(), "the step is still running");
+                session.export = Some((channel, Export::start(&self.guest)?));
             }
         }
         Ok(())

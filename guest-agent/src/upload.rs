@@ -2,9 +2,11 @@
 //!
 //! The agent is privileged, so it follows no link that a share or an earlier program may have left.
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
@@ -26,7 +28,7 @@ pub struct Upload {
 impl Upload {
     /// Replaces what is there, unless that is a directory. A file's time of zero stands for now.
     pub fn create(guest: &Guest, path: &GuestPath, node: &Node) -> Result<Upload> {
-        Upload::try_create(guest, path, node).map_err(|error| match error {
+        Upload::create_at(guest, &guest.relative(path), node).map_err(|error| match error {
             Errno::NOTDIR | Errno::LOOP | Errno::EXIST | Errno::ROFS => anyhow::Error::msg(Misfit(format!(
                 "{:?} cannot be made in the sandbox, since something else is at or above it; choose another path",
                 path.as_str()
@@ -35,9 +37,10 @@ impl Upload {
         })
     }
 
-    fn try_create(guest: &Guest, path: &GuestPath, node: &Node) -> rustix::io::Result<Upload> {
+    /// `path` is from the guest's root.
+    pub fn create_at(guest: &Guest, path: &Path, node: &Node) -> rustix::io::Result<Upload> {
         let mut dir = rustix::fs::open(guest.root(), DIRECTORY, Mode::empty())?;
-        let mut names = path.as_str()[1..].split('/');
+        let mut names = path.iter();
         let name = names.next_back().unwrap_or_default();
         for parent in names {
             let is_new = make_dir(&dir, parent)?;
@@ -54,7 +57,7 @@ impl Upload {
         match *node {
             Node::Link { ref target } => {
                 rustix::fs::symlinkat(target, &dir, name)?;
-                let (uid, gid) = (guest.user().map(Uid::from_raw), guest.user().map(Gid::from_raw));
+                let (uid, gid) = ids(guest).unzip();
                 rustix::fs::chownat(&dir, name, uid, gid, AtFlags::SYMLINK_NOFOLLOW)?;
             }
             Node::Dir { mode } => {
@@ -90,7 +93,7 @@ impl Upload {
 }
 
 /// Returns whether it is new.
-fn make_dir(parent: &OwnedFd, name: &str) -> rustix::io::Result<bool> {
+fn make_dir(parent: &OwnedFd, name: &OsStr) -> rustix::io::Result<bool> {
     match rustix::fs::mkdirat(parent, name, Mode::from_raw_mode(0o755)) {
         Err(Errno::EXIST) => Ok(false),
         made => made.map(|()| true),
@@ -99,18 +102,28 @@ fn make_dir(parent: &OwnedFd, name: &str) -> rustix::io::Result<bool> {
 
 /// Makes a file the program's.
 pub fn hand_over(guest: &Guest, file: impl AsFd) -> rustix::io::Result<()> {
-    guest
-        .user()
-        .map_or(Ok(()), |id| rustix::fs::fchown(file, Some(Uid::from_raw(id)), Some(Gid::from_raw(id))))
+    ids(guest).map_or(Ok(()), |(uid, gid)| rustix::fs::fchown(file, Some(uid), Some(gid)))
+}
+
+fn ids(guest: &Guest) -> Option<(Uid, Gid)> {
+    guest.user().map(|user| (Uid::from_raw(user.uid), Gid::from_raw(user.gid)))
+}
+
+/// Puts a file in the place of whatever the image has there, a link too.
+pub fn replace(path: &str, text: &str) -> std::io::Result<()> {
+    // If something stays in the way, the writing says so.
+    let _ = fs::remove_file(path);
+    Path::new(path).parent().map(fs::create_dir_all).transpose()?;
+    fs::write(path, text)
 }
 
 pub fn use_proxy(authority: Option<&str>) -> Result<()> {
-    fs::write("/etc/resolv.conf", format!("nameserver {}\n", network::IPV4.gateway))
+    replace("/etc/resolv.conf", &format!("nameserver {}\n", network::IPV4.gateway))
         .context("setting the resolver")?;
     let Some(authority) = authority else { return Ok(()) };
-    fs::write(network::AUTHORITY, authority)
-        .and_then(|()| {
-            File::options().append(true).create(true).open(network::TRUSTED)?.write_all(authority.as_bytes())
-        })
+    let trusted = Path::new(network::TRUSTED).is_file().then(|| fs::read(network::TRUSTED)).transpose()?;
+    let trusted = format!("{}\n{authority}", String::from_utf8_lossy(&trusted.unwrap_or_default()));
+    replace(network::AUTHORITY, authority)
+        .and_then(|()| replace(network::TRUSTED, &trusted))
         .context("trusting the proxy's certificate")
 }

@@ -6,21 +6,24 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use flashpan::backend::agent::{Channel, Event};
 use flashpan::backend::{Backend, Sandbox};
+use flashpan::image::{BASE, Images};
 use flashpan::policy::{Limits, Tier};
-use flashpan::store::cache::Cache;
+
 use flashpan::store::run_dir::RunDir;
 use flashpan_protocol::{Ending, Reply, Request, Run};
 
 async fn start(backend: &Backend, script: &str) -> Result<(Sandbox, Channel)> {
     let sandbox = backend.create(&Default::default()).await?;
-    let mut channel = sandbox.agent.open(Request::Run(Run {
+    let mut channel = sandbox.agent.open(Request::Run(Box::new(Run {
+        fallback: None,
+        memory_error: None,
         argv: ["bash", "-c", script].map(String::from).into(),
         env: Default::default(),
         restrictions: Default::default(),
         timeout: Duration::from_secs(60),
         cpu_time: Duration::from_secs(60),
         limits: sandbox.limit(&Limits::default())?,
-    }));
+    })));
     channel.expect(&Reply::Started).await?;
     Ok((sandbox, channel))
 }
@@ -39,10 +42,10 @@ async fn finish(mut channel: Channel) -> Result<(Vec<u8>, Ending)> {
 /// One test, because a process claims one cgroup.
 #[tokio::test]
 async fn programs_outlive_their_channels_and_stall_no_others() -> Result<()> {
-    let cache = Cache::open()?;
-    let backend =
-        Backend::open(Tier::Container, &cache, Arc::new(RunDir::create(&cache)?), &Default::default())
-            .await?;
+    let images = Images::open()?;
+    let (image, cache) = (images.get(&images.source(BASE).await?).await?, &images.cache);
+    let run_dir = Arc::new(RunDir::create(cache)?);
+    let backend = Backend::open(Tier::Container, Some(image), cache, run_dir, &Default::default()).await?;
 
     let (sandbox, channel) = start(&backend, "read -r word; echo $word; exit 3").await?;
     drop(channel);

@@ -12,6 +12,25 @@ pub struct GuestConfig {
     pub python: Option<Interpreter>,
     #[serde(default)]
     pub label: Option<Label>,
+    pub user: User,
+    /// What [`crate::WORKSPACE`] stands for, without links.
+    pub workspace: PathBuf,
+    /// Made the user's, as the workspace is.
+    pub home: PathBuf,
+    /// It runs a step of an image's build: its user may be root, and its changes can be exported.
+    pub is_build: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct User {
+    pub uid: u32,
+    pub gid: u32,
+}
+
+impl User {
+    pub const fn both(id: u32) -> User {
+        User { uid: id, gid: id }
+    }
 }
 
 /// What the host's security module is to confine programs with.

@@ -17,7 +17,7 @@ mod policy;
 pub use frame::{Decoder, Frame, FrameError, Stream, cost};
 pub use launch::{
     GatewayConfig, GuestConfig, Interpreter, Label, Launch, LaunchResult, LauncherConfig, OCI_AGENT,
-    OciConfig, OciGuest, ProcessConfig,
+    OciConfig, OciGuest, ProcessConfig, User,
 };
 pub use message::{Blame, Collect, Ending, Exit, GuestLimits, Reply, Request, Run, Stop};
 pub use path::{GuestPath, MAX_PATH, PathError, WorkspacePath};
@@ -31,10 +31,10 @@ pub const VERSION: u32 = 1;
 /// The vsock port that the agent listens on.
 pub const VSOCK_PORT: u32 = 52;
 
-/// Where programs start.
+/// Where programs start. In an image with a working directory, it stands for that.
 pub const WORKSPACE: &str = "/workspace";
 
-/// The uid and gid that programs run as.
+/// The uid that programs run as, unless their image names another.
 pub const USER_ID: u32 = 1000;
 
 /// The most data in one frame, and the largest frame that the host accepts.

@@ -25,7 +25,7 @@ pub enum Request {
     UseProxy { authority: Option<String> },
     /// Answered by `Started`, output and `Observed`, then `Exited`. Data from the host is standard input.
     /// Refused if a `Write` has failed, so the host need not wait for its writes before it asks.
-    Run(Run),
+    Run(Box<Run>),
     /// Moves the running or finished program to this channel. Answered as `Run` is.
     Attach,
     /// Kills the program and all that it started. Answered by `Done`.
@@ -35,11 +35,19 @@ pub enum Request {
     /// Answered by `Changed` for each entry of this writable share that the program changed, then `Collected`.
     /// Removals come first and deepest first; otherwise a directory comes before its content.
     Changes { share: GuestPath },
+    /// Answered by all that a build step changed, as a layer's tar, then `Collected`.
+    Export,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Run {
     pub argv: Vec<String>,
+    /// Takes the place of the first word if the image lacks that.
+    #[serde(default)]
+    pub fallback: Option<String>,
+    /// What a runtime says on standard error, in lower case, as it gives up short of the memory limit.
+    #[serde(default)]
+    pub memory_error: Option<String>,
     /// Laid over the image's environment.
     pub env: BTreeMap<String, String>,
     pub timeout: Duration,
@@ -101,6 +109,8 @@ pub enum Blame {
     DiskFull,
     /// The policy does not fit what is in the sandbox.
     Policy,
+    /// The image lacks the program, or it cannot be started.
+    Image,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -140,6 +150,16 @@ impl Exit {
 pub enum Ending {
     Code(u8),
     Signal(u8),
+}
+
+impl Ending {
+    /// The exit code and the signal, of which one is present.
+    pub fn parts(self) -> (Option<u8>, Option<u8>) {
+        match self {
+            Ending::Code(code) => (Some(code), None),
+            Ending::Signal(signal) => (None, Some(signal)),
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

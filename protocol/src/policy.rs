@@ -30,6 +30,8 @@ pub struct Restrictions {
     pub no_spawn: bool,
     pub strict_filter: bool,
     pub trace: bool,
+    /// It is a compiler, freed of what will bind the program, so no share may stand in for part of it.
+    pub is_exempt: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

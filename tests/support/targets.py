@@ -112,7 +112,7 @@ class Account:
         (self.dir / "cache").mkdir(exist_ok=True)
         binds = [(ids, "/etc/subuid"), (ids, "/etc/subgid"), (BINARY, self.dir / "flashpan")]
         binds.append((self.cache, self.dir / "cache"))
-        for shelf in ("images", "disks", "kernels", "firecracker") if borrows else ():
+        for shelf in ("shipped", "images", "disks", "kernels", "firecracker") if borrows else ():
             (self.cache / "v1" / shelf).mkdir(exist_ok=True)
             os.chown(self.cache / "v1" / shelf, NOBODY, NOBODY)
             for entry in (entry for entry in (CACHE / "v1" / shelf).glob("*") if not entry.suffix):

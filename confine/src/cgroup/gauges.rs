@@ -45,12 +45,12 @@ impl Gauges {
         counter(&read(&self.memory)?, &["shmem"])
     }
 
-    pub fn killed_for_memory(&self) -> Result<bool> {
-        Ok(counter(&read(&self.memory_events)?, &["oom_kill"])? > 0)
+    pub fn memory_kills(&self) -> Result<u64> {
+        counter(&read(&self.memory_events)?, &["oom_kill"])
     }
 
-    pub fn refused_a_fork(&self) -> Result<bool> {
-        Ok(counter(&read(&self.pids_events)?, &["max"])? > 0)
+    pub fn refused_forks(&self) -> Result<u64> {
+        counter(&read(&self.pids_events)?, &["max"])
     }
 }
 

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use flashpan_confine::landlock;
-use flashpan_protocol::{Run, WORKSPACE};
+use flashpan_protocol::Run;
 
 use super::spawn;
 use crate::guest::{Guest, Misfit};
@@ -28,12 +28,13 @@ pub struct Commands {
 impl Commands {
     pub fn find(guest: &Guest, run: &Run) -> Result<Option<Commands>> {
         let Some(names) = &run.restrictions.commands else { return Ok(None) };
-        let is_shared =
-            |file: &Path| run.restrictions.copied.iter().any(|(share, _)| file.starts_with(share));
+        let is_shared = |file: &Path| {
+            run.restrictions.copied.iter().any(|(share, _)| file.starts_with(guest.locate(share)))
+        };
         let mut commands = Commands { files: Vec::new(), loaders: Vec::new() };
         for name in run.argv.iter().take(1).chain(names) {
             let found = match name.contains('/') {
-                true => Path::new(WORKSPACE).join(name).canonicalize().ok().filter(|file| file.is_file()),
+                true => guest.config.workspace.join(name).canonicalize().ok().filter(|file| file.is_file()),
                 // A name means the image's command, whatever a share puts in its place.
                 false => spawn::find(&guest.config, name)
                     .filter(|file| !is_shared(file))

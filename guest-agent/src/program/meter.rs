@@ -17,6 +17,7 @@ pub const INTERVAL: Duration = Duration::from_millis(20);
 pub struct Meter {
     /// What the cgroup had used before the program started.
     cpu_before: Duration,
+    refused_before: u64,
     cpu_reaped: Duration,
     cpu: Duration,
     peak_memory: u64,
@@ -33,7 +34,8 @@ impl Meter {
     pub fn start(guest: &Guest, run: &Run) -> Result<Meter> {
         let cpu_before = guest.cgroup.as_ref().map(|cgroup| cgroup.gauges.cpu()).transpose()?;
         let disk = if let Wall::Host(host) = &guest.wall { Some(host.watch_disk(run)?) } else { None };
-        Ok(Meter { disk, cpu_before: cpu_before.unwrap_or_default(), ..Meter::default() })
+        let refused_before = guest.cgroup.as_ref().map_or(Ok(0), |cgroup| cgroup.gauges.refused_forks())?;
+        Ok(Meter { disk, cpu_before: cpu_before.unwrap_or_default(), refused_before, ..Meter::default() })
     }
 
     pub fn add(&mut self, child: &Reaped) {
@@ -49,8 +51,8 @@ impl Meter {
         }
         if let Some(cgroup) = &guest.cgroup {
             self.cpu = cgroup.gauges.cpu()?.saturating_sub(self.cpu_before);
-            self.out_of_memory |= cgroup.gauges.killed_for_memory()?;
-            self.out_of_processes = cgroup.gauges.refused_a_fork()?;
+            self.out_of_memory |= cgroup.gauges.memory_kills()? > 0;
+            self.out_of_processes = cgroup.gauges.refused_forks()? > self.refused_before;
             if !ended {
                 let memory = cgroup.gauges.anonymous_bytes()?;
                 self.peak_memory = self.peak_memory.max(memory);

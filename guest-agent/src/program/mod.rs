@@ -24,6 +24,7 @@ use rustix::process::PidfdFlags;
 use self::meter::Meter;
 use self::pipes::Pipes;
 pub use self::seal::Seal;
+pub use self::spawn::settle_command;
 use self::watch::Watch;
 use crate::guest::Guest;
 use crate::link::Link;
@@ -165,10 +166,13 @@ impl Program {
         let is_too_large = exit.ending == FILE_TOO_LARGE || self.pipes.complained_of("file too large");
         exit.met_disk_limit |= (is_too_large || self.pipes.complained_of("no space left on device"))
             && guest.bytes_written().is_some_and(|written| written >= limits.disk_bytes / 2);
-        if exit.ending == ABORTED
+        let v8_gave_up = exit.ending == ABORTED
             && self.pipes.complained_of("javascript heap out of memory")
-            && exit.peak_memory_bytes >= guest.memory_limit(limits) / 2
-        {
+            && exit.peak_memory_bytes >= guest.memory_limit(limits) / 2;
+        // One array that is too large is refused before any memory is touched, so this has no evidence.
+        let heap_is_full = exit.ending != Ending::Code(0)
+            && self.run.memory_error.as_ref().is_some_and(|text| self.pipes.complained_of(text));
+        if v8_gave_up || heap_is_full {
             exit.stop.get_or_insert(Stop::Memory);
         }
         link.reply(channel, Reply::Exited(exit));

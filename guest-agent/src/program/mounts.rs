@@ -1,32 +1,51 @@
 //! The mounts that hide paths, keep them from being written, and keep what can be written from being run.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use flashpan_confine::mount::{self, MountFlags};
-use flashpan_protocol::{Access, GuestPath, Node, Restrictions, WORKSPACE};
+use flashpan_protocol::{Access, GuestConfig, GuestPath, Node, Restrictions};
 
 use super::commands::{self, Commands};
-use crate::guest::Guest;
+use crate::guest::{Guest, Misfit};
 use crate::upload::Upload;
 
 /// Where an image keeps programs and libraries.
-pub const SYSTEM: [&str; 6] = ["/usr", "/bin", "/sbin", "/lib", "/lib64", "/opt"];
+const SYSTEM: [&str; 6] = ["/usr", "/bin", "/sbin", "/lib", "/lib64", "/opt"];
 
 /// Where a cover is made. It is removed at once, so that the mount is the only way to it.
 const COVER: &str = "/.flashpan-cover";
 
+/// Whether a change at this path could alter what an interpreter or a compiler of the image does.
+pub fn is_systems(config: &GuestConfig, path: &GuestPath) -> bool {
+    let searched = config.env.get("PATH").into_iter().flat_map(|dirs| dirs.split(':'));
+    let mut places = SYSTEM
+        .into_iter()
+        .chain(["/etc", "/var/cache"])
+        .chain(searched)
+        .map(Path::new)
+        .chain([&*config.home]);
+    let path: &Path = path.as_ref();
+    places.any(|place| path.starts_with(place) || place.starts_with(path))
+}
+
 pub fn restrict(guest: &Guest, asked: &Restrictions, commands: Option<&Commands>) -> Result<()> {
+    let mut shares = asked.copied.iter().map(|(share, _)| share).filter(|_| asked.is_exempt);
+    if let Some(share) = shares.find(|share| is_systems(&guest.config, share)) {
+        let problem = "could change the compiler, which the policy does not bind; share it at another path";
+        bail!(Misfit(format!("the share at {:?} {problem}", share.as_str())));
+    }
     let writable = if commands.is_some() { MountFlags::NOEXEC } else { MountFlags::empty() };
     let elsewhere = if asked.read_only_root { writable | MountFlags::RDONLY } else { writable };
 
     // Each is set apart before any is restricted, since a new mount takes on the flags of the one it is in.
     let mut apart = BTreeMap::<PathBuf, MountFlags>::new();
-    if asked.read_only_root {
-        apart.insert(WORKSPACE.into(), writable);
+    // The workspace may lie among the system's files.
+    if !elsewhere.is_empty() {
+        apart.insert(guest.config.workspace.clone(), writable);
     }
     if commands.is_some() {
         let system = SYSTEM.map(Path::new).into_iter().filter(|dir| dir.is_dir() && !dir.is_symlink());
@@ -49,7 +68,9 @@ pub fn restrict(guest: &Guest, asked: &Restrictions, commands: Option<&Commands>
         fs::write(COVER, commands::disarm(loader)?)?;
         cover(loader, 0o755)?;
     }
-    let hidden: Vec<_> = asked.blocked.iter().filter_map(|path| find_or_make(guest, path)).collect();
+    // An image with a working directory of its own may have files in `/workspace` as well.
+    let places = asked.blocked.iter().flat_map(|path| [guest.locate(path), path.as_str().into()]);
+    let hidden: BTreeSet<_> = places.filter_map(|place| find_or_make(guest, &place)).collect();
     apart.iter().try_for_each(|(path, flags)| mount::restrict(path, *flags))?;
     // What lies in a hidden directory is gone by the time that its turn comes.
     for path in hidden.iter().filter(|path| path.exists()) {
@@ -64,15 +85,14 @@ pub fn restrict(guest: &Guest, asked: &Restrictions, commands: Option<&Commands>
 
 /// A path that is not there yet is made, so that the program cannot make it. What the agent cannot make,
 /// the program cannot either.
-fn find_or_make(guest: &Guest, path: &GuestPath) -> Option<PathBuf> {
-    let place = guest.locate(path);
+fn find_or_make(guest: &Guest, place: &Path) -> Option<PathBuf> {
     let present = place.ancestors().find(|part| part.exists())?;
     let real = present.canonicalize().ok()?.join(place.strip_prefix(present).ok()?);
-    let real = GuestPath::new(real.to_str()?).ok()?;
+    let relative = real.strip_prefix("/").ok().filter(|rest| !rest.as_os_str().is_empty())?;
     if present != place {
-        Upload::create(guest, &real, &Node::Dir { mode: 0 }).ok()?;
+        Upload::create_at(guest, relative, &Node::Dir { mode: 0 }).ok()?;
     }
-    Some(guest.locate(&real))
+    Some(real.components().collect())
 }
 
 fn cover(path: &Path, mode: u32) -> Result<()> {

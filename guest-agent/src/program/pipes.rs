@@ -148,7 +148,7 @@ fn pipe(guest: &Guest) -> Result<(OwnedFd, OwnedFd)> {
     match upload::hand_over(guest, &reader) {
         // In gVisor a pipe cannot change hands, so it is made under the program's uid.
         Err(Errno::PERM) => {
-            set_thread_res_uid(None, guest.user().map(Uid::from_raw), None)?;
+            set_thread_res_uid(None, guest.user().map(|user| Uid::from_raw(user.uid)), None)?;
             let ends = rustix::pipe::pipe_with(PipeFlags::CLOEXEC);
             set_thread_res_uid(None, Uid::ROOT, None)?;
             Ok(ends?)

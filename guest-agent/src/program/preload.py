@@ -24,6 +24,8 @@ CAPABILITY_VERSION_3 = 0x20080522
 SECCOMP_SET_MODE_FILTER = 1
 LANDLOCK_RESTRICT_SELF = 446
 LAST_CALL = _signal.SIGPWR
+# The modules that keep a generator, each with a `seed()` that takes a new one from the system.
+SEEDED = ("random", "numpy.random", "sympy.core.random", "torch")
 
 libc = ctypes.PyDLL(None, use_errno=True)
 # Looked up here so that no worker pays for it.
@@ -47,7 +49,9 @@ def receive(socket: _socket.socket) -> tuple[bytes, list[int]]:
 
 def load(control: _socket.socket) -> None:
     """Removes the traces of the hook, runs the image's own, and imports what the image names."""
-    hook = os.environ.pop("PYTHONPATH")
+    hook, _, rest = os.environ.pop("PYTHONPATH").partition(":")
+    if rest:
+        os.environ["PYTHONPATH"] = rest
     sys.path.remove(hook)
     sys.path_importer_cache.pop(hook, None)
     this = sys.modules.pop(__name__)
@@ -73,7 +77,7 @@ def fork_workers(control: _socket.socket) -> _socket.socket:
         request, descriptors = receive(control)
         if not request:
             os._exit(0)
-        namespaces, user = map(int, request[1:-1].split(b","))
+        namespaces, uid, gid = map(int, request[1:-1].split(b","))
         link, agent, *entrances = descriptors
         # A failure here means that the sandbox has gone; its agent, if any, sees the link close.
         if (not namespaces or setns(agent, CLONE_NEWPID) == 0) and c_fork() == 0:
@@ -88,7 +92,7 @@ def fork_workers(control: _socket.socket) -> _socket.socket:
         os._exit(0)
     socket = _socket.socket(fileno=link)
     try:
-        enter(agent, namespaces & ~CLONE_NEWPID, entrances, user)
+        enter(agent, namespaces & ~CLONE_NEWPID, entrances, uid, gid)
         while os.getppid() == middle:
             os.sched_yield()
     except OSError as error:
@@ -97,7 +101,7 @@ def fork_workers(control: _socket.socket) -> _socket.socket:
     return socket
 
 
-def enter(agent: int, namespaces: int, entrances: list[int], user: int) -> None:
+def enter(agent: int, namespaces: int, entrances: list[int], uid: int, gid: int) -> None:
     """Joins the sandbox and gives up every privilege, for good."""
     for entrance in entrances:
         os.write(entrance, b"0")
@@ -112,8 +116,8 @@ def enter(agent: int, namespaces: int, entrances: list[int], user: int) -> None:
     capability = 0
     while prctl(PR_CAPBSET_DROP, capability, 0, 0, 0) == 0:
         capability += 1
-    os.setresgid(user, user, user)
-    os.setresuid(user, user, user)
+    os.setresgid(gid, gid, gid)
+    os.setresuid(uid, uid, uid)
     must(capset(CAPABILITY_HEADER, bytes(24)))
     must(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
     # Changing uid cleared this, and `/proc/self` is closed to a process without it.
@@ -177,9 +181,10 @@ def await_program(socket: _socket.socket, workspace: str) -> None:
     if any(name.partition(".")[0] in sys.modules for name in os.listdir()):
         # The caller's file must win over the module that is already loaded.
         os.execv(sys.executable, sys.orig_argv)
-    # A microVM's worker was forked before the snapshot, so the seed that it took then is shared.
-    if "random" in sys.modules:
-        sys.modules["random"].seed()
+    # Each generator took its seed before the fork, or before a microVM's snapshot.
+    for generator in SEEDED:
+        if generator in sys.modules:
+            sys.modules[generator].seed()
 
 
 class QuickExit:

@@ -4,15 +4,13 @@ use std::fs;
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use flashpan_confine::namespace::Namespaces;
 use flashpan_confine::process::Confinement;
 use flashpan_confine::seccomp::{self, Filter};
 use flashpan_confine::tube::{Tube, send_with_descriptors};
-use flashpan_protocol::{GuestConfig, Interpreter, Label, Run, USER_ID};
-
+use flashpan_protocol::{GuestConfig, Interpreter, Label, Run};
 use rustix::process::{Pid, Signal};
 
 use super::{Seal, mounts, spawn};
@@ -20,8 +18,9 @@ use crate::guest::Guest;
 
 const HOOK_DIR: &str = "/run/python";
 
-/// Variables that the loader, the C library or Python read once, at start-up.
-const STARTUP_PREFIXES: [&str; 5] = ["PYTHON", "LD_", "LC_", "MALLOC_", "GLIBC_"];
+/// Variables that the loader, the C library, Python or a numerical library read once, at start-up.
+const STARTUP_PREFIXES: [&str; 11] =
+    ["PYTHON", "LD_", "LC_", "MALLOC_", "GLIBC_", "OMP_", "OPENBLAS_", "MKL_", "NPY_", "NUMPY_", "PANDAS_"];
 const STARTUP_NAMES: [&str; 7] = ["LANG", "LANGUAGE", "LOCPATH", "GCONV_PATH", "HOME", "TZ", "TZDIR"];
 
 /// Asks a worker to flush its output and kill itself. Returns whether it was asked: a program that has
@@ -60,8 +59,11 @@ impl Parent {
         // Python sets up its streams for what it finds now, so these must be like a program's: no files.
         let (mut complaints, output) = std::io::pipe()?;
 
-        let mut command = spawn::command(config, &interpreter.program)?;
-        command.arg(&interpreter.script).env("PYTHONPATH", HOOK_DIR);
+        let Some(program) = spawn::find(config, &interpreter.program) else { return Ok(None) };
+        let path: Vec<_> =
+            [HOOK_DIR].into_iter().chain(config.env.get("PYTHONPATH").map(String::as_str)).collect();
+        let mut command = spawn::command(config, &program);
+        command.arg(&interpreter.script).env("PYTHONPATH", path.join(":"));
         command.stdin(OwnedFd::from(theirs)).stdout(output.try_clone()?).stderr(output);
         Confinement { filter, rlimits: spawn::rlimits(interpreter.stack_bytes), ..Confinement::default() }
             .apply_to(&mut command);
@@ -83,7 +85,7 @@ impl Parent {
         let mut descriptors = vec![theirs.as_fd(), agent.as_fd()];
         descriptors.extend(guest.entrances().iter().map(AsFd::as_fd));
         self.control
-            .send(&(namespaces.bits(), USER_ID), &descriptors)
+            .send(&(namespaces.bits(), guest.config.user.uid, guest.config.user.gid), &descriptors)
             .context("the loaded Python has gone")?;
         drop(theirs);
 
@@ -96,6 +98,10 @@ impl Parent {
 }
 
 impl Worker {
+    pub fn runs(&self, program: &str) -> bool {
+        self.interpreter.program == program
+    }
+
     /// Whether a fork would behave as a fresh interpreter does. It checks for shadowed modules itself.
     pub fn can_serve(&self, config: &GuestConfig, run: &Run) -> bool {
         let Interpreter { program, script, stack_bytes, .. } = &self.interpreter;
@@ -104,20 +110,17 @@ impl Worker {
                 || STARTUP_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
         };
         let asked = &run.restrictions;
-        let mut altered =
-            asked.copied.iter().map(|(share, _)| share).chain(&asked.blocked).map(AsRef::<Path>::as_ref);
-        let was_read = |path: &Path| {
-            let places =
-                mounts::SYSTEM.into_iter().chain(["/etc"]).chain(config.env.get("HOME").map(String::as_str));
-            places.map(Path::new).any(|place| path.starts_with(place) || place.starts_with(path))
-        };
+        let mut altered = asked.copied.iter().map(|(share, _)| share).chain(&asked.blocked);
         // The worker's own filter would refuse calls before a trace could hear of them.
         !asked.trace
             && !matches!(config.label, Some(Label::SeLinux(_)))
-            && !altered.any(was_read)
+            && !altered.any(|path| mounts::is_systems(config, path))
             && run.argv.iter().take(2).eq([program, script])
             && run.limits.stack_bytes == *stack_bytes
-            && !run.env.keys().any(read_at_startup)
+            && !run
+                .env
+                .iter()
+                .any(|(name, value)| read_at_startup(name) && config.env.get(name) != Some(value))
     }
 
     /// Sends a length, then NUL-separated fields: the process limit, the AppArmor profile, the number and

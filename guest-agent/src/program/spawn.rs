@@ -1,18 +1,19 @@
 //! Starting a program by `exec`.
 
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, anyhow};
 use flashpan_confine::namespace::Namespaces;
 use flashpan_confine::process::Confinement;
 use flashpan_confine::seccomp::Filter;
-use flashpan_protocol::{GuestConfig, GuestPath, Run, WORKSPACE};
+use flashpan_protocol::{GuestConfig, GuestPath, Run};
+use rustix::io::Errno;
 use rustix::process::Resource;
 
 use super::seal::{self, Seal};
-use crate::guest::{Guest, Misfit, Wall};
+use crate::guest::{Guest, Lacking, Misfit, Wall};
 use crate::wall::process::Host;
 
 const OPEN_FILES: u64 = 4096;
@@ -25,14 +26,20 @@ pub fn cold(
     [stdin, stdout, stderr]: [OwnedFd; 3],
 ) -> Result<(u32, Option<OwnedFd>)> {
     let (program, arguments) = run.argv.split_first().context("the command is empty")?;
-    // The image is known to work, so a failure here is the policy's doing if it hides or covers anything.
-    let blame = |error: anyhow::Error| match run.restrictions.blocked.is_empty()
-        && run.restrictions.copied.is_empty()
-    {
-        true => error,
-        false => anyhow!(Misfit(format!("{error:#}; a share or `blocked` may be hiding what it needs"))),
+    let is_altered = !run.restrictions.blocked.is_empty() || !run.restrictions.copied.is_empty();
+    let blame = |error: std::io::Error| match Errno::from_io_error(&error) {
+        _ if is_altered => {
+            anyhow!(Misfit(format!(
+                "starting {program}: {error}; a share or `blocked` may be hiding what it needs"
+            )))
+        }
+        Some(Errno::NOENT | Errno::ACCESS | Errno::NOEXEC | Errno::NOTDIR | Errno::LOOP | Errno::LIBBAD) => {
+            anyhow!(Lacking(format!("{program} cannot be started ({error})")))
+        }
+        _ => anyhow!(error).context(format!("starting {program}")),
     };
-    let mut command = command(&guest.config, program).map_err(blame)?;
+    let mut command =
+        command(&guest.config, &locate(guest, program).ok_or_else(|| blame(Errno::NOENT.into()))?);
     command.args(arguments).envs(&run.env).stdin(stdin).stdout(stdout).stderr(stderr);
     command.current_dir(guest.locate(&GuestPath::workspace()));
 
@@ -47,7 +54,8 @@ pub fn cold(
             .then_some(Namespaces::NEWCGROUP),
         rlimits,
         label: seal::label_on_exec(&guest.config),
-        user: guest.user(),
+        user: guest.user().map(|user| (user.uid, user.gid)),
+        installs: guest.config.is_build && guest.config.user.uid == 0,
         landlock: seal.landlock.take(),
         filter: seal.filter(matches!(guest.wall, Wall::Container { filtered: true, .. }))?,
     };
@@ -57,7 +65,26 @@ pub fn cold(
         confinement.apply_to(&mut command);
         command.spawn().map(|child| (child.id(), None))
     };
-    started.with_context(|| format!("starting {program}")).map_err(blame)
+    started.map_err(blame)
+}
+
+/// Refuses a run whose program the image lacks, unless it has the fallback.
+pub fn settle_command(guest: &Guest, run: &mut Run) -> Result<()> {
+    let program = run.argv.first_mut().context("the command is empty")?;
+    if guest.worker.as_ref().is_some_and(|worker| worker.runs(program)) || locate(guest, program).is_some() {
+        return Ok(());
+    }
+    let fallback = run.fallback.take().filter(|fallback| locate(guest, fallback).is_some());
+    *program = fallback.with_context(|| Lacking(format!("there is no {program}")))?;
+    Ok(())
+}
+
+fn locate(guest: &Guest, program: &str) -> Option<PathBuf> {
+    match program.contains('/') {
+        true => Some(guest.locate(&GuestPath::workspace()).join(program).components().collect::<PathBuf>())
+            .filter(|file| file.is_file()),
+        false => find(&guest.config, program),
+    }
 }
 
 /// The image's `PATH` finds it, whatever a request sets.
@@ -66,11 +93,10 @@ pub fn find(config: &GuestConfig, program: &str) -> Option<PathBuf> {
 }
 
 /// A command with the image's environment.
-pub fn command(config: &GuestConfig, program: &str) -> Result<Command> {
-    let mut command =
-        Command::new(find(config, program).with_context(|| format!("the image has no {program}"))?);
-    command.env_clear().envs(&config.env).current_dir(WORKSPACE);
-    Ok(command)
+pub fn command(config: &GuestConfig, program: &Path) -> Command {
+    let mut command = Command::new(program);
+    command.env_clear().envs(&config.env).current_dir(&config.workspace);
+    command
 }
 
 fn fixed(resource: Resource, wanted: u64) -> (Resource, u64, u64) {

@@ -11,11 +11,19 @@ use flashpan_confine::{mount, seccomp};
 
 pub fn exec(command: &[OsString]) -> Result<u8> {
     let (program, arguments) = command.split_first().context("no command to run")?;
-    let host = Tube::from_stdin()?;
-    namespace::enter_mapped(&host, Namespaces::NEWNS)?;
-    namespace::take_ids(0)?;
-    if let Side::Outside(code) = namespace::fork_init(&host)? {
+    if let Side::Outside(code) = become_root(&Tube::from_stdin()?)? {
         return Ok(code);
+    }
+    Err(Command::new(program).args(arguments).exec())
+        .with_context(|| format!("running {}", program.display()))
+}
+
+/// The init that this forks is killed when the host hangs up.
+pub fn become_root(host: &Tube) -> Result<Side> {
+    namespace::enter_mapped(host, Namespaces::NEWNS)?;
+    namespace::take_ids(0)?;
+    if let outside @ Side::Outside(_) = namespace::fork_init(host)? {
+        return Ok(outside);
     }
     mount::make_private()?;
     mount::new("proc", "proc", "/proc", mount::INERT | mount::MountFlags::NOEXEC, "")?;
@@ -25,6 +33,5 @@ pub fn exec(command: &[OsString]) -> Result<u8> {
         seccomp::pretend_to_change_ids()?;
     }
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
-    Err(Command::new(program).args(arguments).exec())
-        .with_context(|| format!("running {}", program.display()))
+    Ok(Side::Init)
 }

@@ -12,10 +12,10 @@ use flashpan_confine::cgroup::Gauges;
 use flashpan_confine::namespace::{self, Namespaces, Side};
 use flashpan_confine::net::route::Interface;
 use flashpan_confine::process::{Reaper, exit_forked};
-use flashpan_confine::seccomp::Filter;
+use flashpan_confine::seccomp::{self, Filter};
 use flashpan_confine::tube::Tube;
 use flashpan_confine::{idmap, mount};
-use flashpan_protocol::{Launch, LaunchResult, LauncherConfig, USER_ID};
+use flashpan_protocol::{Launch, LaunchResult, LauncherConfig, User};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
@@ -60,7 +60,7 @@ pub fn launcher() -> Result<u8> {
         let (launch, descriptors) = host.receive::<Launch>()?;
         let mut descriptors = descriptors.into_iter();
         let reply = Tube::from(descriptors.next().context("a launch came without its socket")?);
-        match fork_container(config.single_id) {
+        match fork_container(config.single_id.then_some(config.guest.user)) {
             Ok(false) => {}
             Ok(true) => {
                 drop((host, reaper));
@@ -76,15 +76,16 @@ fn refuse(reply: &Tube, error: &anyhow::Error) {
     let _ = reply.send(&LaunchResult::Err(format!("{error:#}")), &[]);
 }
 
-/// Returns true in the child, once it has its ids.
-fn fork_container(single_id: bool) -> Result<bool> {
+/// Returns true in the child, once it has its ids. Where there is `only` one, it is given that name.
+fn fork_container(only: Option<User>) -> Result<bool> {
     let (mut mapped, mut announce) = std::io::pipe()?;
     let Some(pid) = namespace::fork_into(namespace::CONTAINER).context("making namespaces")? else {
         drop(announce);
         return mapped.read_exact(&mut [0]).map(|()| true).or_else(|_| exit_forked(1));
     };
-    let map = if single_id { format!("{USER_ID} 0 1") } else { format!("0 0 {}", idmap::RANGE) };
-    idmap::write_maps(pid.as_raw_pid().unsigned_abs(), &map, &map)?;
+    let map = |id: Option<u32>| id.map_or(format!("0 0 {}", idmap::RANGE), |id| format!("{id} 0 1"));
+    let (uid, gid) = only.map(|user| (user.uid, user.gid)).unzip();
+    idmap::write_maps(pid.as_raw_pid().unsigned_abs(), &map(uid), &map(gid))?;
     announce.write_all(&[0])?;
     Ok(false)
 }
@@ -121,7 +122,10 @@ fn build(
     rustix::system::sethostname(root::HOSTNAME.as_bytes())?;
     Interface::LOOPBACK.up().context("starting the loopback interface")?;
     let scratch = Scratch::in_memory()?;
-    root::enter_private(root::Wall::Container)?;
+    root::enter_private(root::Wall::Container, &config.guest)?;
+    if config.single_id && config.guest.is_build {
+        seccomp::pretend_to_change_ids()?;
+    }
 
     let wall = Wall::Container { shares_uid: config.single_id, filtered: config.filtered };
     let mut guest = Guest::new(config.guest.clone(), wall, cgroup);

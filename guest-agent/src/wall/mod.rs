@@ -6,4 +6,5 @@ pub mod gateway;
 pub mod jail;
 pub mod oci;
 pub mod process;
+pub mod tree;
 pub mod vm;

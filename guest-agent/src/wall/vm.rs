@@ -100,12 +100,12 @@ fn connect(interface: Interface) -> std::io::Result<()> {
 
 impl Machine {
     /// Everything that must differ between the clones of one snapshot.
-    pub fn wake(&self, entropy: &[u8; 32], since_epoch: Duration) -> Result<Scratch> {
+    pub fn wake(&self, config: &GuestConfig, entropy: &[u8; 32], since_epoch: Duration) -> Result<Scratch> {
         rustix::time::clock_settime(ClockId::Realtime, since_epoch.try_into()?)
             .context("setting the clock")?;
         entropy::reseed(entropy).context("reseeding the kernel")?;
         let scratch = Scratch::on_disk("/run/disk")?;
-        root::enter_private(root::Wall::Vm)?;
+        root::enter_private(root::Wall::Vm, config)?;
         Ok(scratch)
     }
 

@@ -49,7 +49,9 @@ impl From<Error> for Refusal {
             }
             Error::QueueFull | Error::QueueTimeout(_) => StatusCode::TOO_MANY_REQUESTS,
             Error::TierForbidden { .. } => StatusCode::FORBIDDEN,
-            Error::TierPreparing(_) => StatusCode::SERVICE_UNAVAILABLE,
+            Error::TierPreparing(_) | Error::ImagePreparing { .. } | Error::ImageUnavailable(_) => {
+                StatusCode::SERVICE_UNAVAILABLE
+            }
             Error::DiskTooSmall => StatusCode::PAYLOAD_TOO_LARGE,
             Error::Unrecorded(_) | Error::Broken(_) => {
                 tracing::error!("{error}");
@@ -57,8 +59,10 @@ impl From<Error> for Refusal {
             }
         };
         let mut refusal = Refusal::new(status, error.code(), error.to_string());
-        if let Error::TierPreparing(_) = error {
-            refusal.retry_after = Some(30);
+        match error {
+            Error::TierPreparing(_) => refusal.retry_after = Some(30),
+            Error::ImagePreparing { .. } => refusal.retry_after = Some(10),
+            _ => {}
         }
         refusal
     }

@@ -42,7 +42,7 @@ struct Admitted {
     (status = 429, description = "The queue is full", body = ErrorBody,
         headers(("Retry-After" = u16, description = "Seconds"))),
     (status = 500, description = "The sandbox or the audit log failed", body = ErrorBody),
-    (status = 503, description = "The tier is being set up", body = ErrorBody,
+    (status = 503, description = "The tier or the image is being set up, or the image is missing", body = ErrorBody,
         headers(("Retry-After" = u16, description = "Seconds"))),
 ))]
 pub(super) async fn execute(State(app): State<Arc<App>>, request: Request) -> Result<Response, Refusal> {
@@ -53,7 +53,7 @@ pub(super) async fn execute(State(app): State<Arc<App>>, request: Request) -> Re
     let size = bytes.len();
     let request: ExecuteRequest = sized(size, move || body::parse(&bytes))?;
     let tier = request.tier;
-    let (job, stdin) = sized(size, || request.into_job(&app.engine.services.terms))?;
+    let (job, stdin) = sized(size, || request.into_job(&app.engine.services))?;
     let lease = app.engine.lease(tier, job, &app.key.id).await?;
     let receipt = [(RECEIPT, lease.id().to_owned())];
     let admitted = Admitted { lease, stdin, _body_share };

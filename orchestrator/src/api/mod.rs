@@ -4,6 +4,7 @@ mod auth;
 mod body;
 mod error;
 mod execute;
+mod languages;
 mod openapi;
 mod receipts;
 pub mod text;
@@ -43,6 +44,7 @@ pub fn router(engine: Arc<Engine>, key: Key) -> Router {
     Router::new()
         .route("/execute", post(execute::execute))
         .route("/health", get(health))
+        .route("/languages", get(languages::languages))
         .route("/openapi.json", get(openapi::document))
         .route("/receipts/{id}", get(receipts::receipt))
         .route("/receipts/{id}/trace", get(receipts::trace))

@@ -9,7 +9,7 @@ use super::ErrorBody;
 #[derive(OpenApi)]
 #[openapi(
     info(title = "Flashpan"),
-    paths(super::execute::execute, super::receipts::receipt, super::receipts::trace, super::health, document),
+    paths(super::execute::execute, super::languages::languages, super::receipts::receipt, super::receipts::trace, super::health, document),
     security(("bearer" = []), ("api_key" = [])),
 )]
 struct Description;

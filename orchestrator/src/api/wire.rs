@@ -5,17 +5,17 @@ use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use flashpan_protocol::Ending;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::ErrorBody;
 use super::text::lossless;
+use crate::language;
 use crate::policy::{
-    Denial, Flag, Invalid, Job, RequestedLimits, RequestedPolicy, Terms, Tier, Wishes, flags, quote,
+    Denial, Flag, Invalid, Job, RequestedCompile, RequestedLimits, RequestedPolicy, Tier, Wishes, flags,
+    quote,
 };
-use crate::sandbox::{Outcome, Status, Trace};
-use crate::{image, language};
+use crate::sandbox::{Outcome, Services, Status, Trace};
 
 /// One program to run in a fresh sandbox. A field that is null counts as absent.
 #[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
@@ -23,7 +23,7 @@ use crate::{image, language};
 pub struct ExecuteRequest {
     #[schema(example = "print(6*7)")]
     pub code: String,
-    /// `python` (the default), `bash` or `javascript`
+    /// A name or an alias from `GET /languages`; `python` by default
     pub language: Option<String>,
     pub stdin: Option<String>,
     pub args: Option<Vec<String>>,
@@ -38,9 +38,11 @@ pub struct ExecuteRequest {
     pub timeout: Option<f64>,
     /// The server's by default
     pub tier: Option<Tier>,
-    /// `base`, the default
+    /// A name or a digest; the language's by default
     pub image: Option<String>,
     pub limits: Option<RequestedLimits>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compile: Option<RequestedCompile>,
     pub policy: Option<RequestedPolicy>,
 }
 
@@ -83,6 +85,9 @@ pub struct ExecuteResult {
     pub stderr_base64: Option<String>,
     /// Output or collected files were left out
     pub truncated: bool,
+    /// Present if the language is compiled
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compile: Option<CompileResult>,
     pub files: Vec<File>,
     /// What the policy kept the program from doing
     pub denials: Vec<Denial>,
@@ -93,6 +98,18 @@ pub struct ExecuteResult {
     /// The controls that held
     pub enforced: Vec<String>,
     pub usage: Usage,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct CompileResult {
+    /// `ok`, `error`, or the limit that stopped the compiler
+    pub status: Status,
+    /// Its messages from both streams, warnings too
+    pub output: String,
+    pub truncated: bool,
+    pub wall_ms: f64,
+    pub cpu_ms: f64,
+    pub peak_memory_bytes: u64,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -135,24 +152,22 @@ pub struct Health {
 
 impl ExecuteRequest {
     /// The job that it asks for, and that job's input. `tier` is left to the caller.
-    pub fn into_job(self, terms: &Terms) -> Result<(Job, Vec<u8>), Invalid> {
+    pub fn into_job(self, Services { terms, languages, .. }: &Services) -> Result<(Job, Vec<u8>), Invalid> {
         let name = self.language.as_deref().unwrap_or(language::DEFAULT);
-        let language = language::find(name).ok_or_else(|| {
+        let language = languages.find(name).ok_or_else(|| {
             Invalid::new(
                 "unknown_language",
-                format!("unknown language {}; use one of {}", quote(name), language::names()),
+                format!("unknown language {}; use one of {}", quote(name), languages.names()),
             )
         })?;
-        if let Some(name) = self.image.filter(|name| name != image::BASE) {
-            return Err(Invalid::new(
-                "unknown_image",
-                format!("unknown image {}; use {:?}", quote(&name), image::BASE),
-            ));
-        }
         let (limits, policy) = (self.limits.unwrap_or_default(), self.policy.unwrap_or_default());
-        let (limits, policy) = terms.apply(Wishes { timeout: self.timeout, limits, policy })?;
+        let (limits, policy) =
+            terms.apply(Wishes { timeout: self.timeout, limits, policy, ..Wishes::default() })?;
+        let compile = terms.compile_limits(&self.compile.unwrap_or_default(), &limits)?;
         let files = self.files.into_iter().flatten().map(File::decode).collect::<Result<_, _>>()?;
-        let job = Job::new(language, self.code.into_bytes(), limits, policy)
+        let mut job = Job::new(language, self.code.into_bytes(), limits, policy)?;
+        (job.image, job.compile) = (self.image, language.compile.is_some().then_some(compile));
+        let job = job
             .with_command(self.args.unwrap_or_default(), self.env.unwrap_or_default())?
             .with_files(files)?
             .with_patterns(&self.collect.unwrap_or_default())?;
@@ -209,10 +224,7 @@ impl ExecuteResult {
     pub fn new(outcome: Outcome, stdout: Vec<u8>, stderr: Vec<u8>) -> ExecuteResult {
         let milliseconds = |time: Duration| (time.as_secs_f64() * 1e6).round() / 1e3;
         let ((stdout, stdout_base64), (stderr, stderr_base64)) = (lossless(stdout), lossless(stderr));
-        let (exit_code, signal) = match outcome.exit.ending {
-            Ending::Code(code) => (Some(code), None),
-            Ending::Signal(signal) => (None, Some(signal)),
-        };
+        let (exit_code, signal) = outcome.exit.ending.parts();
         ExecuteResult {
             id: outcome.id,
             status: outcome.status,
@@ -223,6 +235,14 @@ impl ExecuteResult {
             stdout_base64,
             stderr_base64,
             truncated: outcome.truncated,
+            compile: outcome.compilation.map(|compiled| CompileResult {
+                status: compiled.status,
+                output: compiled.output,
+                truncated: compiled.truncated,
+                wall_ms: milliseconds(compiled.exit.wall),
+                cpu_ms: milliseconds(compiled.exit.cpu),
+                peak_memory_bytes: compiled.exit.peak_memory_bytes,
+            }),
             files: outcome.files.into_iter().map(|(path, bytes)| File::encode(path, bytes)).collect(),
             denials: outcome.denials,
             trace: outcome.trace,

@@ -10,7 +10,7 @@ mod sandbox;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use flashpan_protocol::Label;
 use serde_json::{Value, json};
 
@@ -23,8 +23,8 @@ pub use self::process::is_lent;
 pub use self::sandbox::Sandbox;
 use self::sandbox::Wall;
 use crate::host::{Obstacle, label};
-use crate::image::{self, Image};
-use crate::policy::{Job, Limits, Tier};
+use crate::image::Image;
+use crate::policy::{DEFAULT_MEMORY_MIB, Job, Limits, Tier};
 use crate::store::cache::Cache;
 use crate::store::run_dir::RunDir;
 
@@ -43,13 +43,19 @@ pub struct Settings {
 #[derive(Debug, Clone, Default)]
 pub struct Order {
     pub limits: Limits,
+    pub compile: Option<Limits>,
     pub network: bool,
     pub trace: bool,
 }
 
 impl From<&Job> for Order {
     fn from(job: &Job) -> Order {
-        Order { limits: job.limits.clone(), network: job.policy.has_network(), trace: job.policy.trace }
+        Order {
+            limits: job.limits.clone(),
+            compile: job.compile.clone(),
+            network: job.policy.has_network(),
+            trace: job.policy.trace,
+        }
     }
 }
 
@@ -62,9 +68,11 @@ pub enum Backend {
 }
 
 impl Backend {
-    /// Finds or builds what the tier needs. Only a first sandbox shows that the tier works.
+    /// Finds or builds what the tier needs. Only a first sandbox shows that the tier works. The tiers that use
+    /// the host's own files take no `image`.
     pub async fn open(
         tier: Tier,
+        image: Option<Image>,
         cache: &Cache,
         run_dir: Arc<RunDir>,
         settings: &Settings,
@@ -72,20 +80,34 @@ impl Backend {
         if let (Tier::Process | Tier::Container, Some(label)) = (tier, &settings.label) {
             label::check(label)?;
         }
+        let image = image.context("this tier needs an image");
         Ok(match tier {
             Tier::None | Tier::Process => {
                 Backend::Process(Arc::new(Processes::open(tier, run_dir, settings)?))
             }
             Tier::Container => {
-                let mut image = Image::base(cache).await?;
+                let mut image = image?;
                 image.guest.label.clone_from(&settings.label);
                 match &settings.runtime {
                     Some(runtime) => Backend::Oci(Arc::new(OciContainers::open(image, runtime, run_dir)?)),
                     None => Backend::Container(Arc::new(Containers::new(image, run_dir))),
                 }
             }
-            Tier::Vm => Backend::Vm(Box::new(Firecracker::open(cache, run_dir).await?)),
+            Tier::Vm => Backend::Vm(Box::new(Firecracker::open(image?, cache, run_dir).await?)),
         })
+    }
+
+    pub fn image(&self) -> Option<&Image> {
+        match self {
+            Backend::Process(_) => None,
+            Backend::Container(containers) => Some(&containers.image),
+            Backend::Oci(containers) => Some(&containers.image),
+            Backend::Vm(vms) => Some(&vms.image),
+        }
+    }
+
+    pub fn default_memory_mib(&self) -> u32 {
+        self.image().map_or(DEFAULT_MEMORY_MIB, |image| image.memory_mib)
     }
 
     /// Whether a sandbox made for the default order can fill this one.
@@ -117,17 +139,15 @@ impl Backend {
 
     /// The image and the kernel that programs run on, for receipts.
     pub fn platform(&self) -> [Value; 2] {
-        let image = |image: &Image| json!({"name": image::BASE, "digest": image.digest});
         let host = json!({"host_release": rustix::system::uname().release().to_string_lossy()});
-        match self {
-            Backend::Process(_) => [Value::Null, host],
-            Backend::Container(containers) => [image(&containers.image), host],
-            Backend::Oci(containers) => [
-                image(&containers.image),
-                json!({"host_release": host["host_release"], "runtime": containers.version}),
-            ],
-            Backend::Vm(vms) => [image(&vms.image), json!({"digest": vms.kernel_digest})],
-        }
+        let kernel = match self {
+            Backend::Process(_) | Backend::Container(_) => host,
+            Backend::Oci(containers) => {
+                json!({"host_release": host["host_release"], "runtime": containers.version})
+            }
+            Backend::Vm(vms) => json!({"digest": vms.kernel_digest}),
+        };
+        [json!(self.image().map(|image| json!({"name": image.name, "digest": image.digest}))), kernel]
     }
 
     pub async fn create(&self, order: &Order) -> Result<Sandbox> {
@@ -145,7 +165,7 @@ impl Backend {
                 vms.create(vms.shape(order)).await.map(|(agent, vmm)| (agent, Wall::Vm(Box::new(vmm))))?
             }
         };
-        Ok(Sandbox::new(agent, wall))
+        Ok(Sandbox::new(agent, wall, self.default_memory_mib()))
     }
 }
 

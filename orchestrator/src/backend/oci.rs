@@ -198,7 +198,7 @@ impl OciContainer {
 
     pub fn died_of_memory(&self) -> bool {
         self.cgroup.as_ref().is_some_and(|lease| {
-            lease.0.gauges().and_then(|gauges| gauges.killed_for_memory()).unwrap_or(false)
+            lease.0.gauges().and_then(|gauges| gauges.memory_kills()).is_ok_and(|kills| kills > 0)
         })
     }
 }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use flashpan_confine::landlock;
-use flashpan_protocol::{Access, GuestConfig, GuestPath, ProcessConfig};
+use flashpan_protocol::{Access, GuestConfig, GuestPath, ProcessConfig, USER_ID, User, WORKSPACE};
 use tempfile::TempDir;
 
 use super::agent::Agent;
@@ -21,7 +21,7 @@ use crate::host::helper::Helper;
 use crate::host::process::Process;
 use crate::host::uid::LeasedUid;
 use crate::host::{Obstacle, is_root, label, setting};
-use crate::image::SUPPORT_FILES;
+use crate::image::{BASE, SUPPORT_FILES};
 use crate::policy::{Control, Job, Share, Tier};
 use crate::store::run_dir::RunDir;
 
@@ -58,7 +58,15 @@ impl Processes {
         }
         let path = setting("PATH").filter(|_| !is_confined).unwrap_or(SYSTEM_PATH.into());
         let env = BTreeMap::from([("PATH".into(), path), ("LANG".into(), "C.UTF-8".into())]);
-        let guest = GuestConfig { env, python: None, label: settings.label.clone().filter(|_| is_confined) };
+        let guest = GuestConfig {
+            env,
+            python: None,
+            label: settings.label.clone().filter(|_| is_confined),
+            user: User::both(USER_ID),
+            workspace: WORKSPACE.into(),
+            home: "/home".into(),
+            is_build: false,
+        };
         let private = settings.private.iter().cloned().chain(std::env::home_dir()).collect();
         Ok(Processes { tier, guest, private, run_dir })
     }
@@ -74,6 +82,9 @@ impl Processes {
             return Err(cannot_enforce(&wall, "level` or `network.allow", "any other tier"));
         } else if self.tier == Tier::None && job.limits.cpus_requested {
             return Err(cannot_enforce(&wall, "limits.cpus", "any other tier"));
+        } else if job.image.as_ref().is_some_and(|image| image != BASE) {
+            let cause = format!("{wall} runs the host's own programs, and has no images");
+            return Err(Obstacle::new(cause, format!("leave `image` out, or use {STRONGER}")));
         }
         let needs_mount = |problem: String| {
             Err(Obstacle::new(
@@ -114,7 +125,8 @@ impl Processes {
     }
 
     fn check_interpreter(&self, job: &Job) -> Result<(), Obstacle> {
-        let (program, path) = (&job.language.run[0], &self.guest.env["PATH"]);
+        let program = &job.language.compile.as_ref().unwrap_or(&job.language.run)[0];
+        let path = &self.guest.env["PATH"];
         let found = std::env::split_paths(path).map(|dir| dir.join(program)).find(|file| file.is_file());
         let is_readable = |file: PathBuf| {
             let shares = job.policy.shares.iter().map(|share| &*share.host);

@@ -13,13 +13,14 @@ use super::oci::OciContainer;
 use super::process::Supervised;
 use crate::host::gateway::Gateway;
 use crate::image;
-use crate::policy::{DEFAULT_MEMORY_MIB, Limits, Tier};
+use crate::policy::{Limits, Tier};
 
 /// A clean sandbox that has run nothing. Dropping it destroys it, off the caller's thread.
 #[derive(Debug)]
 pub struct Sandbox {
     pub agent: Agent,
     wall: Option<Wall>,
+    image_memory_mib: u32,
     /// Released once the wall is gone, so that whatever counts sandboxes counts dying ones too.
     keepsakes: Vec<OwnedSemaphorePermit>,
 }
@@ -33,8 +34,8 @@ pub(super) enum Wall {
 }
 
 impl Sandbox {
-    pub(super) fn new(agent: Agent, wall: Wall) -> Sandbox {
-        Sandbox { agent, wall: Some(wall), keepsakes: Vec::new() }
+    pub(super) fn new(agent: Agent, wall: Wall, image_memory_mib: u32) -> Sandbox {
+        Sandbox { agent, wall: Some(wall), image_memory_mib, keepsakes: Vec::new() }
     }
 
     fn wall(&self) -> &Wall {
@@ -65,28 +66,31 @@ impl Sandbox {
 
     /// Sets the limits that the host enforces, and returns those for the agent.
     pub fn limit(&self, limits: &Limits) -> Result<GuestLimits> {
-        let guest = limits.for_guest((self.tier() != Tier::Vm).then(|| self.program_memory_mib(limits)));
+        let guest = limits.for_guest(self.default_memory_mib());
         match self.wall() {
             Wall::Process(supervised) => {
                 supervised.cgroup.iter().try_for_each(|lease| lease.limit(&guest))?
             }
-            Wall::Container(container) => {
-                container.cgroup.iter().try_for_each(|lease| lease.limit(&guest))?
-            }
+            Wall::Container(container) => container.limit(&guest)?,
             Wall::Oci(container) => container.limit(&guest)?,
             Wall::Vm(_) => {}
         }
         Ok(guest)
     }
 
+    /// `None` is all that a microVM of the image's own size can spare.
+    fn default_memory_mib(&self) -> Option<u32> {
+        match self.wall() {
+            // It may have been made larger, for a compiler.
+            Wall::Vm(vmm) if vmm.shape().spare_mib() < self.image_memory_mib => None,
+            _ => Some(self.image_memory_mib),
+        }
+    }
+
     /// What the program gets, or in a microVM of the default size a little less than that.
     pub fn program_memory_mib(&self, limits: &Limits) -> u32 {
-        limits.memory_mib.unwrap_or(match self.wall() {
-            Wall::Process(_) => DEFAULT_MEMORY_MIB,
-            Wall::Container(container) => container.backend.image.memory_mib,
-            Wall::Oci(container) => container.backend.image.memory_mib,
-            Wall::Vm(vmm) => vmm.shape().spare_mib(),
-        })
+        let spare = if let Wall::Vm(vmm) = self.wall() { vmm.shape().spare_mib() } else { u32::MAX };
+        limits.memory_mib.unwrap_or(self.image_memory_mib.min(spare))
     }
 
     /// Where a program finds Flashpan's own files.

@@ -1,6 +1,6 @@
 //! The operator's TOML file. docs/configuration.md describes it.
 
-use std::io::Read;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 
@@ -14,13 +14,12 @@ use serde::Deserialize;
 use crate::audit::{self, Log};
 use crate::backend::{self, Runtime};
 use crate::egress::Tls;
-use crate::host::setting;
+use crate::host::{self, setting};
+use crate::language::{Language, Languages};
 use crate::policy::{RequestedSecret, Secret, Terms, Wishes};
 use crate::sandbox::Services;
 use crate::store::cache::Cache;
 use crate::store::home::Home;
-
-const MAX_FILE: u64 = 1 << 20;
 
 /// How serde repeats a value that has the wrong type.
 static VALUES: LazyLock<Regex> =
@@ -32,6 +31,8 @@ pub struct Config {
     defaults: Wishes,
     ceilings: Wishes,
     secrets: Vec<SecretSource>,
+    languages: BTreeMap<String, Language>,
+    pub images: ImagesTable,
     output: OutputTable,
     proxy: ProxyTable,
     container: ContainerTable,
@@ -59,6 +60,12 @@ impl std::fmt::Debug for SecretSource {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         out.debug_struct("SecretSource").field("host", &self.host).finish_non_exhaustive()
     }
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ImagesTable {
+    pub build_missing: Option<bool>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -98,11 +105,7 @@ pub enum Callers {
 }
 
 fn read_text(path: &Path) -> Result<String> {
-    let mut bytes = Vec::new();
-    std::fs::File::open(path)?.take(MAX_FILE + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= MAX_FILE, "it exceeds the limit of 1 MiB");
-    let text = String::from_utf8(bytes).ok().context("it is not UTF-8; save it in that encoding")?;
-    Ok(text.trim_start_matches('\u{feff}').into())
+    host::read_text(path, 1)
 }
 
 impl Config {
@@ -177,7 +180,11 @@ impl Config {
             terms.guarded = self.private(home);
             terms.guarded.push(cache.dir().canonicalize()?);
         }
-        Ok(Services { terms, log, tls })
+        Ok(Services { terms, languages: self.languages()?, log, tls })
+    }
+
+    pub fn languages(&self) -> Result<Languages> {
+        Languages::default().with(self.languages.clone()).map_err(|error| self.blame(error))
     }
 
     fn terms(&self, callers: Callers) -> Result<Terms> {

@@ -10,7 +10,7 @@ use crate::backend::firecracker::probe;
 use crate::backend::firecracker::release::Release;
 use crate::host::helper::{self, IDS};
 use crate::host::{Obstacle, setup_host_cure, tools};
-use crate::image::{Image, kernel};
+use crate::image::{BASE, Images, kernel, shipped};
 use crate::policy::Tier;
 use crate::sandbox::{Capacity, Engine, Input, Services, Status, Tiers};
 use crate::store::cache::Cache;
@@ -38,7 +38,11 @@ struct Finding {
 /// Exits with 1 if no tier works that Flashpan would take by itself.
 pub async fn doctor(options: Options) -> Result<u8> {
     let cache = Cache::open()?;
-    let tiers = Tiers::new(cache.clone(), Config::load(options.config.as_deref())?.walls(&Home::open()?)?)?;
+    let home = Home::open()?;
+    let tiers = Tiers::new(
+        Images::new(&home, cache.clone()),
+        Config::load(options.config.as_deref())?.walls(&home)?,
+    )?;
     let mut findings = Vec::new();
     for tier in [Tier::Vm, Tier::Container, Tier::Process] {
         findings.push(examine(tier, &cache, &tiers).await);
@@ -63,7 +67,7 @@ pub async fn doctor(options: Options) -> Result<u8> {
 }
 
 async fn examine(tier: Tier, cache: &Cache, tiers: &Tiers) -> Finding {
-    let needs_image = tier >= Tier::Container;
+    let needs_image = tier.has_image();
     let checks = if needs_image { prerequisites(tier, cache) } else { Vec::new() };
     let mut problems: Vec<_> = checks.into_iter().filter_map(Result::err).map(obstacle).collect();
     if problems.is_empty() && needs_image {
@@ -78,9 +82,13 @@ async fn examine(tier: Tier, cache: &Cache, tiers: &Tiers) -> Finding {
     Finding { tier, works: false, enforced: Vec::new(), problems }
 }
 
+fn has_base(cache: &Cache) -> bool {
+    shipped::find(BASE).is_some_and(|base| base.current(cache).is_some())
+}
+
 fn prerequisites(tier: Tier, cache: &Cache) -> Vec<Result<()>> {
     let mut checks = vec![helper::check_namespaces()];
-    if !Image::is_built(cache) {
+    if !has_base(cache) {
         checks.push(tools::require("building the base image", tools::FOR_IMAGES).map_err(Into::into));
     }
     if tier == Tier::Vm {
@@ -95,7 +103,7 @@ fn prerequisites(tier: Tier, cache: &Cache) -> Vec<Result<()>> {
 
 fn unbuilt(tier: Tier, cache: &Cache) -> Option<Obstacle> {
     let parts = [
-        ("the base image", Image::is_built(cache)),
+        ("the base image", has_base(cache)),
         ("the guest kernel", tier != Tier::Vm || kernel::is_ready(cache)),
         ("Firecracker", tier != Tier::Vm || matches!(Release::find(cache), Ok(Some(_)))),
     ];
@@ -112,13 +120,13 @@ async fn try_a_program(tier: Tier, tiers: Tiers) -> Result<(Vec<&'static str>, V
             setup_host_cure(),
         ));
     }
-    let choice = tiers.choose(Some(tier), None).await?;
+    let choice = tiers.choose(Some(tier), None, BASE).await?;
     let engine = Engine::start(tiers, choice, &[], Capacity::ONE, Services::default()).await?;
     let (job, _) = ExecuteRequest { code: "print(6*7)".into(), ..ExecuteRequest::default() }
-        .into_job(&engine.services.terms)?;
+        .into_job(&engine.services)?;
     let mut said = Vec::new();
     let mut lease = engine.lease(None, job, "doctor").await?;
-    let outcome = lease.run(Input::Whole(Vec::new()), &mut |_, bytes| said.extend(bytes)).await?;
+    let outcome = lease.run(Input::NONE, &mut |_, bytes| said.extend(bytes)).await?;
     let said = String::from_utf8_lossy(&said);
     ensure!(
         outcome.status == Status::Ok && said == "42\n",

@@ -3,6 +3,8 @@
 mod audit;
 mod config;
 mod doctor;
+mod image;
+mod image_build;
 mod policy_flags;
 mod printer;
 mod remote;
@@ -20,6 +22,7 @@ use clap::{Parser, Subcommand};
 use rustix::process::{Resource, Rlimit};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
+use crate::host::detached;
 use crate::policy::Tier;
 use crate::sandbox::{Choice, Tiers};
 
@@ -44,6 +47,9 @@ enum Command {
     Doctor(doctor::Options),
     /// Build and cache the image and the kernel, and fetch Firecracker
     Setup(setup::Options),
+    /// Pull, import, build, list or remove images
+    #[command(subcommand)]
+    Image(image::Command),
     /// Check the audit log or a receipt, or export a checkpoint
     #[command(subcommand)]
     Audit(audit::Command),
@@ -78,7 +84,8 @@ fn dispatch(command: Command) -> Result<u8> {
             Command::Serve(options) => serve::serve(options, &mut interrupts).await,
             Command::Doctor(options) => interrupts.unless(doctor::doctor(options)).await,
             Command::Setup(options) => interrupts.unless(setup::setup(options)).await,
-            Command::Audit(command) => interrupts.unless(remote::detached(|| audit::audit(command))).await,
+            Command::Image(command) => interrupts.unless(image::image(command)).await,
+            Command::Audit(command) => interrupts.unless(detached(|| audit::audit(command))).await,
         }
     })
 }

@@ -10,7 +10,7 @@ use rustix::event::{PollFd, PollFlags};
 use super::printer::Printer;
 use crate::api::ErrorBody;
 use crate::api::wire::{ExecuteRequest, ExecuteResult, StreamEvent};
-use crate::host::{http_client, last_lines, setting};
+use crate::host::{detached, http_client, is_loopback, last_lines, setting};
 use crate::store::home::Home;
 
 const MAX_STDIN: u64 = 64 << 20;
@@ -28,13 +28,6 @@ pub async fn run(
     let key = key_for(&url)?;
     request.stdin = Some(whole_stdin().await?);
     detached(move || call(&url, &key, &request, passthrough)).await
-}
-
-/// On a plain thread, which an interrupted process need not wait for.
-pub async fn detached<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    let (sender, result) = tokio::sync::oneshot::channel();
-    std::thread::spawn(move || drop(sender.send(work())));
-    result.await?
 }
 
 /// A terminal counts as empty.
@@ -97,9 +90,6 @@ fn key_for(url: &str) -> Result<String> {
         return Ok(key);
     }
     let url: hyper::Uri = url.parse().context("FLASHPAN_URL is no URL")?;
-    let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
-    let is_local =
-        host == "localhost" || host.parse().is_ok_and(|address: std::net::IpAddr| address.is_loopback());
-    let key = if is_local { Home::open()?.key()? } else { None };
+    let key = if is_loopback(&url) { Home::open()?.key()? } else { None };
     key.context("there is no key for FLASHPAN_URL; set FLASHPAN_API_KEY")
 }

@@ -20,7 +20,8 @@ pub fn conclude(result: &ExecuteResult) -> u8 {
     let own = result.exit_code.or(result.signal.map(|signal| signal.saturating_add(128))).unwrap_or(KILLED);
     let failed = if own == 0 { KILLED } else { own };
     let (limit, flag, code) = match result.status {
-        Status::Ok | Status::Error | Status::CompileError => return own,
+        Status::Ok | Status::Error => return own,
+        Status::CompileError => return failed,
         Status::Timeout => ("time", "--timeout or --cpu-time", TIMED_OUT),
         Status::MemoryLimit => ("memory", "--memory-mib", KILLED),
         Status::OutputLimit => ("output", "--output-bytes", KILLED),
@@ -31,9 +32,12 @@ pub fn conclude(result: &ExecuteResult) -> u8 {
     code
 }
 
-/// The trace, the denials and the flagged files, on standard error.
+/// The compiler's warnings, the trace, the denials and the flagged files, on standard error.
 pub fn tell(result: &ExecuteResult) {
     let say = |line: String| eprintln!("flashpan: {}", one_line(&line));
+    if let Some(compiled) = result.compile.as_ref().filter(|compiled| compiled.status == Status::Ok) {
+        compiled.output.lines().for_each(|line| eprintln!("{}", one_line(line)));
+    }
     if let Some(trace) = &result.trace {
         for event in &trace.events {
             let refused = if event.refused { " (refused)" } else { "" };

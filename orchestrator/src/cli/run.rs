@@ -13,16 +13,18 @@ use super::printer::{self, Neutralise, Printer};
 use super::{announce, remote, report, warn_of_shortfall};
 use crate::api::text::json_line;
 use crate::api::wire::{ExecuteRequest, ExecuteResult};
-use crate::host::setting;
-use crate::policy::{RequestedLimits, Tier};
+use crate::audit;
+use crate::host::{read_text, setting};
+use crate::image::Images;
+use crate::language::Languages;
+use crate::policy::{RequestedCompile, RequestedLimits, Tier};
 use crate::sandbox::{Capacity, Engine, Error, Input, Tiers};
 use crate::store::cache::Cache;
 use crate::store::home::Home;
-use crate::{audit, language};
 
 const BROKEN_PIPE: u8 = 128 + 13;
 
-const MAX_CODE: u64 = 64 << 20;
+const MAX_CODE_MIB: u64 = 64;
 
 #[derive(Debug, clap::Args)]
 #[command(group = clap::ArgGroup::new("program").required(true))]
@@ -33,9 +35,12 @@ pub struct Options {
     /// The program's text
     #[arg(short, long, group = "program", allow_hyphen_values = true)]
     code: Option<String>,
-    /// python (the default), bash or javascript
+    /// python (the default), bash, javascript, typescript, c, cpp, go, rust, java, ruby, r, sql or pytest
     #[arg(short, long)]
     language: Option<String>,
+    /// A name or a digest from `flashpan image list` (default: the language's)
+    #[arg(long)]
+    image: Option<String>,
     /// By default vm if it works here, else container
     #[arg(long)]
     tier: Option<Tier>,
@@ -68,26 +73,33 @@ pub struct Options {
     args: Vec<String>,
     #[command(flatten, next_help_heading = "Limits")]
     limits: RequestedLimits,
+    #[command(flatten, next_help_heading = "Limits")]
+    compile: RequestedCompile,
     #[command(flatten, next_help_heading = "Policy")]
     policy: PolicyFlags,
 }
 
-fn parse_variable(text: &str) -> Result<(String, String), &'static str> {
+pub fn parse_variable(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("write it as NAME=VALUE")
 }
 
 impl Options {
-    fn into_request(self) -> Result<ExecuteRequest> {
+    /// A server may know languages that this command does not.
+    fn into_request(self, languages: &Languages, is_remote: bool) -> Result<ExecuteRequest> {
         let mut language = self.language;
         let code = match self.file {
             None => self.code.unwrap_or_default(),
             Some(path) => {
-                let code = read_code(&path).with_context(|| format!("reading {}", path.display()))?;
-                language = language.or_else(|| language::of_file(&path, &code).map(String::from));
+                let code =
+                    read_text(&path, MAX_CODE_MIB).with_context(|| format!("reading {}", path.display()))?;
+                let extension =
+                    path.extension().and_then(|extension| extension.to_str()).filter(|_| is_remote);
+                language =
+                    language.or_else(|| languages.of_file(&path, &code).or(extension).map(String::from));
                 if language.is_none() && (path.extension().is_some() || code.starts_with("#!")) {
                     bail!(
                         "{path:?} is in no known language; pass --language with one of {}",
-                        language::names()
+                        languages.names()
                     );
                 }
                 code
@@ -101,22 +113,13 @@ impl Options {
             timeout: self.timeout,
             tier: self.tier,
             collect: self.collect,
+            image: self.image,
             limits: Some(self.limits),
+            compile: Some(self.compile).filter(|compile| !compile.is_empty()),
             policy: Some(self.policy.into_policy()?),
             ..ExecuteRequest::default()
         })
     }
-}
-
-fn read_code(path: &std::path::Path) -> Result<String> {
-    let mut bytes = Vec::new();
-    std::fs::File::open(path)?.take(MAX_CODE + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > MAX_CODE {
-        bail!("it exceeds the limit of {} MiB", MAX_CODE >> 20);
-    }
-    let text = String::from_utf8(bytes).ok().context("it is not UTF-8; save it in that encoding")?;
-    // Bash would take a byte-order mark for part of a command.
-    Ok(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))
 }
 
 pub async fn run(options: Options) -> Result<u8> {
@@ -128,7 +131,7 @@ pub async fn run(options: Options) -> Result<u8> {
     );
     let config = Config::load(options.config.as_deref())?;
     let (printer, mut printed) = printer::start(options.neutralise);
-    let request = options.into_request()?;
+    let request = options.into_request(&config.languages()?, url.is_some())?;
     let passthrough = (!json).then(|| printer.clone());
     let running = async {
         match url {
@@ -179,13 +182,19 @@ async fn run_here(
         });
         error
     };
-    let (job, _) = request.into_job(&services.terms).map_err(|error| refused(error.into()))?;
+    let (job, _) = request.into_job(&services).map_err(|error| refused(error.into()))?;
     // Input can be validated only if it is all there before the program starts.
     let stdin = if job.policy.validate { Some(remote::whole_stdin().await?.into_bytes()) } else { None };
     stdin.as_ref().map(|stdin| job.validate(stdin)).transpose().map_err(|error| refused(error.into()))?;
 
-    let tiers = Tiers::new(cache, config.walls(&home)?)?;
-    let choice = tiers.choose(named, None).await.inspect_err(|error| {
+    let tiers = Tiers::new(Images::new(&home, cache), config.walls(&home)?)?;
+    if named.is_none_or(Tier::has_image) {
+        tiers.images.find(job.image_name()).map_err(|error| match error.downcast() {
+            Ok(invalid) => refused(Error::Invalid(invalid)).into(),
+            Err(error) => error,
+        })?;
+    }
+    let choice = tiers.choose(named, None, job.image_name()).await.inspect_err(|error| {
         refused(Error::TierUnavailable(named.unwrap_or(Tier::Container), error.to_string()));
     })?;
     match named {
@@ -211,7 +220,7 @@ fn forward_stdin() -> Input {
     let in_background =
         || rustix::termios::tcgetpgrp(io::stdin()).is_ok_and(|group| group != rustix::process::getpgrp());
     if io::stdin().is_terminal() && in_background() {
-        return Input::Whole(Vec::new());
+        return Input::NONE;
     }
     let (sender, chunks) = mpsc::channel(4);
     std::thread::spawn(move || {

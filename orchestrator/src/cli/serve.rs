@@ -13,6 +13,7 @@ use tokio::net::{TcpListener, TcpSocket};
 use super::config::{Callers, Config};
 use super::{Interrupts, announce};
 use crate::api::{self, Key};
+use crate::image::{BASE, Images};
 use crate::policy::Tier;
 use crate::sandbox::{Capacity, Engine, Tiers};
 use crate::store::cache::Cache;
@@ -38,7 +39,7 @@ pub struct Options {
     /// Defaults, ceilings, secrets and more, in TOML
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Clean sandboxes kept ready, for each tier (default: as --max-running)
+    /// Clean sandboxes kept ready, for each tier and image in use (default: as --max-running)
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(..=4096))]
     pool: Option<u16>,
     /// Programs running at once (default: twice the CPUs, and at least 4)
@@ -89,8 +90,8 @@ async fn start(options: Options) -> Result<(TcpListener, axum::Router, Option<te
         .await
         .with_context(|| format!("cannot listen on {}; change --listen", options.listen))?;
 
-    let tiers = Tiers::new(cache, config.walls(&home)?)?;
-    let choice = tiers.choose(options.tier, home.strongest_tier()).await?;
+    let tiers = Tiers::new(Images::new(&home, cache), config.walls(&home)?)?;
+    let choice = tiers.choose(options.tier, home.strongest_tier(), BASE).await?;
     let weakest = options.allow_tier.iter().copied().fold(choice.tier, Tier::min);
     if let (true, Some(obstacle)) = (options.require_cgroup, tiers.shortfall(weakest)) {
         return Err(obstacle).context("--require-cgroup is set");
@@ -104,6 +105,7 @@ async fn start(options: Options) -> Result<(TcpListener, axum::Router, Option<te
         pool: options.pool.map_or(running, usize::from),
         running,
         queued: options.max_queued.into(),
+        builds_missing: config.images.build_missing.unwrap_or(true),
     };
     let engine = Engine::start(tiers, choice, &options.allow_tier, capacity, services).await?;
 

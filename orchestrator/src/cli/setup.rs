@@ -1,12 +1,15 @@
 //! `flashpan setup`: doing ahead of time what the first run would do.
 
+use std::sync::Arc;
+
 use anyhow::{Result, ensure};
 
 use super::{announce, setup_host};
+use crate::backend::firecracker::probe;
 use crate::backend::firecracker::release::{RELEASES, Release};
-use crate::backend::firecracker::{SNAPSHOTS, probe};
 use crate::image::kernel::{self, KERNELS};
-use crate::image::{DISKS, Image, TREES};
+use crate::image::shipped::SHIPPED;
+use crate::image::{BASE, DISKS, Images, SNAPSHOTS, TREES};
 use crate::policy::Tier;
 use crate::sandbox::Tiers;
 use crate::store::cache::Cache;
@@ -17,6 +20,9 @@ pub struct Options {
     /// Set up this tier, and fail if it does not work (default: the strongest that works here)
     #[arg(long)]
     tier: Option<Tier>,
+    /// The image to set it up for
+    #[arg(long, default_value = BASE, conflicts_with_all = ["firecracker_only", "clean", "host"])]
+    image: String,
     /// Build and fetch, but start no sandbox; with `--tier vm`, this works on a host without KVM
     #[arg(long)]
     build_only: bool,
@@ -37,7 +43,10 @@ pub async fn setup(options: Options) -> Result<u8> {
     if options.host {
         return setup_host::setup_host(options.host_options).await.map(|()| 0);
     }
-    let cache = Cache::open()?;
+    let images = Images::open()?;
+    let cache = images.cache.clone();
+    images.find(&options.image)?;
+    let image = async || images.get(&images.source(&options.image).await?).await;
     if options.clean {
         return clean(&cache).map(|()| 0);
     }
@@ -47,14 +56,14 @@ pub async fn setup(options: Options) -> Result<u8> {
         if let Ok(Some(verdict)) = probe::Verdict::open(&cache) {
             verdict.record(None)?;
         }
-        let tiers = Tiers::new(cache, Default::default())?;
-        announce(&tiers, &tiers.choose(options.tier, None).await?);
+        let tiers = Tiers::new(Arc::clone(&images), Default::default())?;
+        announce(&tiers, &tiers.choose(options.tier, None, &options.image).await?);
     } else if options.tier.map_or_else(|| probe::check_host().is_ok(), |tier| tier == Tier::Vm) {
         Release::get(&cache).await?;
-        Image::base(&cache).await?.disk(&cache).await?;
+        image().await?.disk(&cache).await?;
         kernel::get(&cache).await?;
     } else if options.tier.is_none_or(|tier| tier == Tier::Container) {
-        Image::base(&cache).await?;
+        image().await?;
     }
     Ok(0)
 }
@@ -64,10 +73,10 @@ fn clean(cache: &Cache) -> Result<()> {
     drop(RunDir::create(cache)?);
     let mut busy = 0;
     for kind in [SNAPSHOTS, DISKS, TREES, KERNELS, RELEASES] {
-        for key in cache.keys(kind)? {
-            busy += usize::from(!cache.remove(kind, &key)?);
-        }
+        busy += cache.remove_where(kind, |_| true)?;
     }
+    // An image that stays must keep its name.
+    busy += cache.remove_where(SHIPPED, |_| busy == 0)?;
     ensure!(
         busy == 0,
         "{busy} of the cache's entries are in use; stop the Flashpan that has them, and try again"

@@ -55,15 +55,20 @@ impl Helper {
         Ok(Helper { command, confinement: Confinement::default(), ids: None, with_own_ids: false })
     }
 
-    /// Runs `program` as the root of images' ids, with the caller's files still in reach.
+    /// For a role that becomes the root of images' ids, with the caller's files still in reach.
+    pub fn with_images_ids(role: &str) -> Result<Helper> {
+        Ok(Helper { ids: Some(*IDS), with_own_ids: true, ..Helper::new(role)? })
+    }
+
+    /// Runs `program` as that root.
     pub fn build(program: &str) -> Result<Helper> {
-        let mut helper = Helper::new("build")?;
+        let mut helper = Helper::with_images_ids("build")?;
         // Make's variables would steer the kernel's build; proxies and the mirror must get through.
         let wanted =
             |name: &str| name.starts_with("FLASHPAN_") || name.to_ascii_lowercase().ends_with("_proxy");
         let env = std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(wanted));
         helper.command.arg(program).envs(env).env("PATH", tools::search_path()).env("LC_ALL", "C.UTF-8");
-        (helper.ids, helper.with_own_ids) = (Some(*IDS), true);
+
         Ok(helper)
     }
 

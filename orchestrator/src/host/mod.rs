@@ -10,9 +10,12 @@ pub mod progress;
 pub mod tools;
 pub mod uid;
 
+use std::io::Read;
+use std::path::Path;
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use anyhow::{Context, Result, ensure};
 use ureq::tls::{RootCerts, TlsConfig};
 
 /// The cure for whatever `setup --host` can change.
@@ -58,9 +61,32 @@ pub fn http_client() -> ureq::Agent {
         .into()
 }
 
+pub fn is_loopback(url: &hyper::Uri) -> bool {
+    let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
+    host == "localhost" || host.parse().is_ok_and(|address: std::net::IpAddr| address.is_loopback())
+}
+
 /// Work on many bytes is done off the runtime's threads, where it would delay other runs' timers.
 pub fn sized<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
     if bytes > flashpan_protocol::CHUNK { tokio::task::block_in_place(work) } else { work() }
+}
+
+/// On a plain thread, which an interrupted process need not wait for. It starts at once.
+pub fn detached<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> impl Future<Output = Result<T>> {
+    let (sender, result) = tokio::sync::oneshot::channel();
+    std::thread::spawn(move || drop(sender.send(work())));
+    async { result.await? }
+}
+
+/// Without any byte-order mark, which Bash would take for part of a command.
+pub fn read_text(path: &Path, max_mib: u64) -> Result<String> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)?.take((max_mib << 20) + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= max_mib << 20, "it exceeds the limit of {max_mib} MiB");
+    let text = String::from_utf8(bytes).ok().context("it is not UTF-8; save it in that encoding")?;
+    Ok(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))
 }
 
 pub fn is_root() -> bool {

@@ -43,7 +43,7 @@ pub async fn get(cache: &Cache) -> Result<CachedFile> {
         Claim::Ready(entry) => return Ok(CachedFile::new(entry, NAME)),
         Claim::Vacant(staging) => staging,
     };
-    script::create_output(&staging, NAME)?;
+    script::create_output(&staging.dir, NAME)?;
     if let Some(path) = supplied() {
         // A jail can link only to a file on its own file system.
         let mut copy = File::create(staging.dir.join(NAME))?;
@@ -55,7 +55,7 @@ pub async fn get(cache: &Cache) -> Result<CachedFile> {
         tools::require("building the guest kernel", tools::FOR_IMAGES)?;
         let takes = "about ten minutes on two cores";
         Script { what: "the guest kernel", takes, needs: tools::FOR_KERNEL, text: BUILD }
-            .run(&staging, &[])
+            .run(&staging.dir, &[])
             .await?;
     }
     Ok(CachedFile::new(staging.commit().await?, NAME))

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -10,27 +11,26 @@ use anyhow::{Result, bail};
 use crate::host::helper::{self, Helper};
 use crate::host::progress::Step;
 use crate::host::{last_lines, tools};
-use crate::store::cache::Staging;
 
 #[derive(Debug)]
-pub struct Script {
-    pub what: &'static str,
-    pub takes: &'static str,
+pub struct Script<'a> {
+    pub what: &'a str,
+    pub takes: &'a str,
     pub needs: &'static [tools::Need],
     pub text: &'static str,
 }
 
-impl Script {
+impl Script<'_> {
     /// Dropping the future kills everything that the script started.
-    pub async fn run(self, staging: &Staging, arguments: &[OsString]) -> Result<()> {
+    pub async fn run(self, dir: &Path, arguments: &[OsString]) -> Result<()> {
         let Script { what, takes, needs, text } = self;
         tools::require(&format!("building {what}"), needs)?;
         helper::check_namespaces()?;
         let mut step = Step::start(&format!("building {what}; this is done once and takes {takes}"));
 
-        let log = File::options().read(true).append(true).create(true).open(staging.dir.join("build.log"))?;
+        let log = File::options().read(true).append(true).create(true).open(dir.join("build.log"))?;
         let mut helper = Helper::build("sh")?;
-        helper.command.args(["-c", text, "build"]).args(arguments).current_dir(&staging.dir);
+        helper.command.args(["-c", text, "build"]).args(arguments).current_dir(dir);
         helper.command.stdout(log.try_clone()?).stderr(log.try_clone()?);
         let mut process = helper.start()?;
         loop {
@@ -45,8 +45,8 @@ impl Script {
 }
 
 /// Makes the file that a script will fill, so that it belongs to this user and not to the image's root.
-pub fn create_output(staging: &Staging, name: &str) -> Result<()> {
-    let path = staging.dir.join(name);
+pub fn create_output(dir: &Path, name: &str) -> Result<()> {
+    let path = dir.join(name);
     File::create(&path)?;
     Ok(fs::set_permissions(path, Permissions::from_mode(0o644))?)
 }

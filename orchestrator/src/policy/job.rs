@@ -1,11 +1,12 @@
 //! One program to run, with its files.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use flashpan_protocol::WorkspacePath;
 
-use super::{Invalid, Limits, Policy, quote, validate};
-use crate::language::Language;
+use super::{Invalid, Limits, Policy, compile, quote, validate};
+use crate::language::{Language, Names, Sizes};
 
 pub const MAX_COLLECTED_FILES: usize = 1000;
 pub const MAX_COLLECTED_BYTES: u64 = 64 << 20;
@@ -20,7 +21,14 @@ const MAX_STRINGS: usize = 192 << 10;
 pub struct Job {
     pub limits: Limits,
     pub policy: Policy,
-    pub language: &'static Language,
+    pub language: Arc<Language>,
+    /// As the caller named it.
+    pub image: Option<String>,
+    /// The compiler's, if the language has one.
+    pub compile: Option<Limits>,
+    /// Where the code is written.
+    pub file: WorkspacePath,
+    names: Names,
     args: Vec<String>,
     env: BTreeMap<String, String>,
     /// The code is one of them.
@@ -28,10 +36,41 @@ pub struct Job {
     patterns: Vec<String>,
 }
 
+/// What to start in a sandbox.
+#[derive(Debug, Default)]
+pub struct Command {
+    pub argv: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    pub fallback: Option<String>,
+    pub memory_error: Option<String>,
+}
+
 impl Job {
-    pub fn new(language: &'static Language, code: Vec<u8>, limits: Limits, policy: Policy) -> Job {
-        let files = BTreeMap::from([(language.file.clone(), code)]);
-        Job { limits, policy, language, args: Vec::new(), env: BTreeMap::new(), files, patterns: Vec::new() }
+    pub fn new(
+        language: &Arc<Language>,
+        code: Vec<u8>,
+        limits: Limits,
+        policy: Policy,
+    ) -> Result<Job, Invalid> {
+        let names = language.names(&code);
+        let file = parse_path("code", &names.fill(&language.file))?;
+        let (files, language) = (BTreeMap::from([(file.clone(), code)]), Arc::clone(language));
+        let (image, compile, args, env, patterns) = Default::default();
+        Ok(Job { limits, policy, language, image, compile, file, names, args, env, files, patterns })
+    }
+
+    pub fn image_name(&self) -> &str {
+        self.image.as_deref().unwrap_or(&self.language.image)
+    }
+
+    /// Settles the limits that depend on the image's default memory.
+    pub fn fit(&mut self, image_mib: u32) {
+        if let Some(limits) = &mut self.compile {
+            limits.memory_mib =
+                limits.memory_mib.or((image_mib < compile::MEMORY_MIB).then_some(compile::MEMORY_MIB));
+            limits.hold_default(image_mib);
+        }
+        self.limits.hold_default(image_mib);
     }
 
     pub fn with_command(mut self, args: Vec<String>, env: BTreeMap<String, String>) -> Result<Job, Invalid> {
@@ -69,7 +108,7 @@ impl Job {
         }
         for (text, content) in files {
             let path = parse_path("files", &text)?;
-            if path == self.language.file {
+            if path == self.file {
                 return Err(path_error("files", &text, "is where `code` is written; choose another name"));
             } else if self.files.insert(path, content).is_some() {
                 return Err(path_error("files", &text, "is given twice; keep one"));
@@ -110,28 +149,35 @@ impl Job {
     }
 
     pub fn code(&self) -> &[u8] {
-        &self.files[&self.language.file]
+        &self.files[&self.file]
     }
 
-    /// `memory_mib` is what the program gets, and `support` is where the sandbox has Flashpan's own files.
-    pub fn argv(&self, memory_mib: u32, support: &str) -> Vec<String> {
-        // A runtime needs some of each for itself.
-        let (heap_mib, stack_kib) = (memory_mib - (memory_mib / 4).min(96), self.limits.stack_mib * 896);
-        let fill = |word: &String| {
-            word.replace("{heap_mib}", &heap_mib.to_string())
-                .replace("{stack_kib}", &stack_kib.to_string())
-                .replace("{support}", support)
-        };
-        self.language.run.iter().map(fill).chain(self.args.iter().cloned()).collect()
+    /// The caller's variables lie over the language's.
+    pub fn run_command(&self, sizes: &Sizes) -> Command {
+        let mut command = self.command(&self.language.run, sizes);
+        command.argv.extend_from_slice(&self.args);
+        command.env.extend(self.env.clone());
+        command.fallback.clone_from(&self.language.fallback);
+        command
     }
 
-    /// The caller's variables, over those that size pools of threads and processes to the sandbox.
-    pub fn env(&self) -> BTreeMap<String, String> {
-        let mut names = vec!["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"];
-        // The image sets this one to 1; setting it here costs the preloaded interpreter.
-        names.extend((self.limits.cpus > 1.0).then_some("PYTHON_CPU_COUNT"));
-        let counts = names.into_iter().map(|name| (name.to_owned(), self.limits.cpus.ceil().to_string()));
-        counts.chain(self.env.clone()).collect()
+    /// The compiler is free of some restrictions, so it gets no variable of the caller's that could steer it.
+    pub fn compile_command(&self, sizes: &Sizes) -> Command {
+        self.command(self.language.compile.as_deref().unwrap_or_default(), sizes)
+    }
+
+    fn command(&self, words: &[String], sizes: &Sizes) -> Command {
+        let fill = |word: &String| sizes.fill(self.names.fill(word));
+        // These size pools of threads and processes to the sandbox.
+        let counts = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "PYTHON_CPU_COUNT"];
+        let counts = counts.map(|name| (name.to_owned(), sizes.cpus.ceil().to_string()));
+        let own = self.language.env.iter().map(|(name, value)| (name.clone(), fill(value)));
+        Command {
+            argv: words.iter().map(fill).collect(),
+            env: counts.into_iter().chain(own).collect(),
+            fallback: None,
+            memory_error: self.language.memory_error.as_deref().map(str::to_ascii_lowercase),
+        }
     }
 
     pub fn files(&self) -> &BTreeMap<WorkspacePath, Vec<u8>> {

@@ -14,6 +14,8 @@ pub const DEFAULT_STACK_MIB: u32 = 64;
 
 const MAX_CPUS: f64 = 32.0;
 const MAX_TIMEOUT: f64 = 3600.0;
+pub(super) const TIMEOUT_RANGE: RangeInclusive<f64> = 0.001..=MAX_TIMEOUT;
+pub const MEMORY_RANGE: RangeInclusive<u32> = 16..=16384;
 
 /// Limits as a caller gives them.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, clap::Args, utoipa::ToSchema)]
@@ -27,7 +29,7 @@ pub struct RequestedLimits {
     #[arg(long, value_name = "SECONDS")]
     #[schema(minimum = 0.001, maximum = 115200)]
     pub cpu_time: Option<f64>,
-    /// Resident memory of all processes together (default: 256 in a container, most of a 256 MiB VM)
+    /// Resident memory of all processes together (default: the image's, which is 256 for `base`)
     #[arg(long, value_name = "N")]
     #[schema(minimum = 16, maximum = 16384)]
     pub memory_mib: Option<u32>,
@@ -58,6 +60,8 @@ pub struct Limits {
     pub cpus_requested: bool,
     /// `None` leaves it to the image.
     pub memory_mib: Option<u32>,
+    /// The most that an image's default may give.
+    pub memory_ceiling: Option<u32>,
     pub disk_mib: u32,
     pub processes: u32,
     pub stack_mib: u32,
@@ -66,7 +70,7 @@ pub struct Limits {
 
 impl Limits {
     pub fn new(timeout: Option<f64>, asked: &RequestedLimits) -> Result<Limits, Invalid> {
-        let timeout = within("timeout", timeout, 0.001..=MAX_TIMEOUT)?.unwrap_or(30.0);
+        let timeout = within("timeout", timeout, TIMEOUT_RANGE)?.unwrap_or(30.0);
         let cpus = within("limits.cpus", asked.cpus, 0.05..=MAX_CPUS)?.unwrap_or(1.0);
         let cpu_time = within("limits.cpu_time", asked.cpu_time, 0.001..=MAX_TIMEOUT * MAX_CPUS)?;
         Ok(Limits {
@@ -74,13 +78,18 @@ impl Limits {
             cpu_time: Duration::from_secs_f64(cpu_time.unwrap_or(timeout * cpus)),
             cpus,
             cpus_requested: asked.cpus.is_some(),
-            memory_mib: within("limits.memory_mib", asked.memory_mib, 16..=16384)?,
+            memory_mib: within("limits.memory_mib", asked.memory_mib, MEMORY_RANGE)?,
+            memory_ceiling: None,
             disk_mib: within("limits.disk_mib", asked.disk_mib, 1..=16384)?.unwrap_or(1024),
             processes: within("limits.processes", asked.processes, 1..=4096)?.unwrap_or(128),
             stack_mib: within("limits.stack_mib", asked.stack_mib, 1..=4096)?.unwrap_or(DEFAULT_STACK_MIB),
             output_bytes: within("limits.output_bytes", asked.output_bytes, 0..=64 << 20)?
                 .unwrap_or(16 << 20),
         })
+    }
+
+    pub(super) fn hold_default(&mut self, image_mib: u32) {
+        self.memory_mib = self.memory_mib.or(self.memory_ceiling.filter(|most| *most < image_mib));
     }
 
     pub fn disk_bytes(&self) -> u64 {

@@ -1,6 +1,7 @@
 //! What may be asked of a sandbox, as types that hold only valid values.
 
 pub mod address;
+mod compile;
 mod control;
 mod denial;
 mod expanded;
@@ -15,16 +16,17 @@ mod terms;
 mod tier;
 pub mod validate;
 
+pub use compile::RequestedCompile;
 pub use control::Control;
 pub use denial::Denial;
 pub use expanded::{Network, Policy};
 pub use flags::Flag;
 pub use hosts::{Host, Rule, plain_name};
-pub use job::{Job, MAX_COLLECTED_BYTES, MAX_COLLECTED_FILES};
-pub use limits::{DEFAULT_MEMORY_MIB, DEFAULT_STACK_MIB, Limits, RequestedLimits};
+pub use job::{Command, Job, MAX_COLLECTED_BYTES, MAX_COLLECTED_FILES};
+pub use limits::{DEFAULT_MEMORY_MIB, DEFAULT_STACK_MIB, Limits, MEMORY_RANGE, RequestedLimits};
 pub use request::{
     Level, RequestedCommands, RequestedFilesystem, RequestedNetwork, RequestedPolicy, RequestedSecret,
-    Syscalls,
+    Syscalls, null_as_default,
 };
 pub use secret::Secret;
 pub use share::Share;

@@ -10,7 +10,8 @@ use serde::Deserialize;
 
 use super::limits::DEFAULT_MEMORY_MIB;
 use super::{
-    Invalid, Level, Limits, Policy, RequestedLimits, RequestedPolicy, Rule, Secret, Share, Syscalls, quote,
+    Invalid, Level, Limits, Policy, RequestedCompile, RequestedLimits, RequestedPolicy, Rule, Secret, Share,
+    Syscalls, quote,
 };
 
 /// The parts of a request that have defaults and ceilings, which are written the same way.
@@ -19,6 +20,7 @@ use super::{
 pub struct Wishes {
     pub timeout: Option<f64>,
     pub limits: RequestedLimits,
+    pub compile: RequestedCompile,
     pub policy: RequestedPolicy,
 }
 
@@ -41,7 +43,7 @@ fn exceeds(what: impl Display, ceiling: &str, cure: impl Display) -> Invalid {
 }
 
 /// A value that someone named is refused, and a built-in one is lowered.
-fn cap<T: PartialOrd + Display + Copy>(
+pub(super) fn cap<T: PartialOrd + Display + Copy>(
     field: &str,
     named: Option<T>,
     built_in: T,
@@ -78,10 +80,15 @@ impl Terms {
         if [&defaults, &ceilings].iter().any(|wishes| wishes.policy.network.secrets.is_some()) {
             return Err(Invalid::policy("an operator's secrets go in `[[secrets]]`"));
         }
-        Limits::new(ceilings.timeout, &ceilings.limits).map_err(|error| within("ceilings", error))?;
+        Limits::new(ceilings.timeout, &ceilings.limits)
+            .and(ceilings.compile.check())
+            .map_err(|error| within("ceilings", error))?;
         let widest = Policy::new(ceilings.policy.clone()).map_err(|error| within("ceilings", error))?;
         let terms = Terms { defaults, ceilings, widest, is_local, ..Terms::default() };
-        terms.apply(Wishes::default()).map_err(|error| within("defaults", error))?;
+        let plain = terms.apply(Wishes::default());
+        let compiled =
+            plain.and_then(|(limits, _)| terms.compile_limits(&RequestedCompile::default(), &limits));
+        compiled.map_err(|error| within("defaults", error))?;
         Ok(terms)
     }
 
@@ -92,6 +99,10 @@ impl Terms {
 
     pub fn apply(&self, asked: Wishes) -> Result<(Limits, Policy), Invalid> {
         Ok((self.limits(asked.timeout, &asked.limits)?, self.policy(asked.policy)?))
+    }
+
+    pub fn compile_limits(&self, asked: &RequestedCompile, program: &Limits) -> Result<Limits, Invalid> {
+        asked.limits(program, &self.defaults, &self.ceilings)
     }
 
     fn limits(&self, timeout: Option<f64>, asked: &RequestedLimits) -> Result<Limits, Invalid> {
@@ -141,6 +152,7 @@ impl Terms {
                 )?,
             },
         )?;
+        limits.memory_ceiling = most.memory_mib;
         // Its default follows from the others.
         limits.cpu_time = limits.cpu_time.min(most.cpu_time.map_or(Duration::MAX, Duration::from_secs_f64));
         Ok(limits)

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
     Copy,
     PartialEq,
     Eq,
+    Hash,
     PartialOrd,
     Ord,
     Serialize,
@@ -27,6 +28,13 @@ pub enum Tier {
     Container,
     /// A Firecracker microVM
     Vm,
+}
+
+impl Tier {
+    /// The others use the host's own files.
+    pub fn has_image(self) -> bool {
+        self >= Tier::Container
+    }
 }
 
 impl fmt::Display for Tier {

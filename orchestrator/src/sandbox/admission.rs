@@ -9,7 +9,7 @@ use super::Error;
 
 const MAX_WAIT: Duration = Duration::from_secs(300);
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Admission {
     places: Arc<Semaphore>,
     slots: Arc<Semaphore>,

@@ -6,7 +6,7 @@ use flashpan_protocol::Blame;
 
 use crate::backend::agent::Refused;
 use crate::host::Obstacle;
-use crate::policy::{Invalid, Tier};
+use crate::policy::{Invalid, Job, Tier, quote};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -24,6 +24,10 @@ pub enum Error {
     TierPreparing(Tier),
     #[error("tier {0} does not work on this server: {1}")]
     TierUnavailable(Tier, String),
+    #[error("the image {name} is being {work}; retry shortly")]
+    ImagePreparing { name: String, work: String },
+    #[error("{0}")]
+    ImageUnavailable(String),
     #[error(transparent)]
     Unenforceable(Obstacle),
     #[error("the code, files and shares do not fit the disk; raise `limits.disk_mib`")]
@@ -36,10 +40,20 @@ pub enum Error {
 
 impl Error {
     /// Tells what the caller can mend from what broke, which `explain` adds to.
-    pub(super) fn sort(error: anyhow::Error, explain: impl FnOnce(anyhow::Error) -> anyhow::Error) -> Error {
+    pub(super) fn sort(
+        error: anyhow::Error,
+        job: &Job,
+        explain: impl FnOnce(anyhow::Error) -> anyhow::Error,
+    ) -> Error {
         match error.downcast_ref() {
             Some(Refused { blame: Blame::DiskFull, .. }) => Error::DiskTooSmall,
             Some(Refused { blame: Blame::Policy, message }) => Invalid::policy(message).into(),
+            Some(Refused { blame: Blame::Image, message }) => {
+                let (image, language) = (quote(job.image_name()), &job.language.name);
+                let cure = "name an image that has it, or another language";
+                let message = format!("the image {image} cannot run {language}, since {message}; {cure}");
+                Invalid::new("language_unavailable", message).into()
+            }
             _ => error
                 .downcast()
                 .map(Error::Invalid)
@@ -56,6 +70,8 @@ impl Error {
             Error::TierForbidden { .. } => "tier_forbidden",
             Error::TierPreparing(_) => "tier_preparing",
             Error::TierUnavailable(..) => "tier_unavailable",
+            Error::ImagePreparing { .. } => "image_preparing",
+            Error::ImageUnavailable(_) => "image_unavailable",
             Error::Unenforceable(_) => "unenforceable",
             Error::DiskTooSmall => "files_too_large",
             Error::Unrecorded(_) => "audit_failed",

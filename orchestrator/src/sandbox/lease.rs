@@ -8,14 +8,14 @@ use flashpan_protocol::{Reply, Request, Stream, network};
 use tokio::time::timeout;
 
 use super::receipt::Receipt;
-use super::run::{Execution, Input, Output};
+use super::run::{Executed, Execution};
 use super::scrub::{Lines, Scrubber};
 use super::shares::Shares;
-use super::{Engine, Error, Outcome, Place, Trace, trace};
+use super::{Engine, Error, Input, Outcome, Output, Place, Services, Status, Trace, trace};
 use crate::backend::Sandbox;
 use crate::egress::Session;
 use crate::host::{patience, sized};
-use crate::policy::Job;
+use crate::policy::{Job, Network};
 
 /// Most clients carry their own list of authorities, and each has a variable that names another.
 const TRUST: [(&str, &str); 4] = [
@@ -47,7 +47,7 @@ impl Lease {
     pub async fn run(&mut self, input: Input, output: Output<'_>) -> Result<Outcome, Error> {
         let _place = self.place.take().context("a sandbox serves one run").map_err(Error::Broken)?;
         let (outcome, network_bytes) = self.try_run(input, output).await.map_err(|error| {
-            let error = Error::sort(error, |error| self.sandbox.explain(error));
+            let error = Error::sort(error, &self.receipt.subject.job, |error| self.sandbox.explain(error));
             self.receipt.abandon(error.code());
             error
         })?;
@@ -87,7 +87,9 @@ impl Lease {
             self.engine.services.log.is_enabled().then(|| self.receipt.subject.prepare());
             Ok(())
         };
-        let (mut ended, ()) = tokio::try_join!(execution.run(input, &mut scrub), prepare)?;
+        let (executed, ()) = tokio::try_join!(execution.run(input, &mut scrub), prepare)?;
+        let Executed { mut ended, started, mut compilation, files, truncated } = executed;
+        compilation.iter_mut().for_each(|compiled| scrubber.clean_text(&mut compiled.output));
         for (stream, lines) in [Stream::Main, Stream::Stderr].into_iter().zip(held) {
             pass_on(stream, lines.finish(scrubber));
         }
@@ -96,14 +98,14 @@ impl Lease {
             if let Some(session) = session { session.finish().await } else { Default::default() };
         ended.observations.iter_mut().for_each(|seen| scrubber.clean_text(&mut seen.target));
         ended.observations.iter().filter_map(trace::denial).for_each(|denial| denial.add_to(&mut denials));
-        denials.extend(
-            timeout(copying, shares.write_back(self.sandbox.agent.opener(), &job))
-                .await
-                .context("writing the shares back")??,
-        );
+        // Nothing that a failed compiler left is the program's work.
+        if ended.status != Status::CompileError {
+            let writing = timeout(copying, shares.write_back(self.sandbox.agent.opener(), &job));
+            denials.extend(writing.await.context("writing the shares back")??);
+        }
         denials.iter_mut().for_each(|denial| scrubber.clean_text(&mut denial.target));
-        let size = ended.files.iter().map(|(_, content)| content.len()).sum();
-        let files = ended.files.into_iter().map(|(path, content)| {
+        let size = files.iter().map(|(_, content)| content.len()).sum();
+        let files = files.into_iter().map(|(path, content)| {
             let mut path = path.as_str().to_owned();
             scrubber.clean_text(&mut path);
             (path, scrubber.clean_file(content))
@@ -111,7 +113,8 @@ impl Lease {
         let outcome = Outcome {
             id: self.receipt.subject.id.clone(),
             status: ended.status,
-            truncated: ended.truncated,
+            compilation,
+            truncated,
             files: sized(size, || files.collect()),
             denials,
             trace: job.policy.trace.then(|| Trace::new(ended.observations, ended.exit.unreported)),
@@ -119,23 +122,26 @@ impl Lease {
             tier,
             enforced: self.receipt.subject.enforced.all(),
             queue_time: self.queue_time,
-            start_time: ended.started - self.admitted,
+            start_time: started - self.admitted,
         };
         Ok((outcome, network_bytes))
     }
 
     async fn connect(&mut self, job: &Job) -> Result<Session> {
-        let (network, services) = (&job.policy.network, &self.engine.services);
-        let session = Session::start(
-            self.sandbox.open_gateway().await?,
-            &self.receipt.subject.id,
-            network,
-            &services.tls,
-            &services.log,
-        )?;
-        let authority = (!network.secrets.is_empty()).then(|| services.tls.authority()).transpose()?;
-        let mut channel = self.sandbox.agent.open(Request::UseProxy { authority });
-        timeout(patience(30), channel.expect(&Reply::Done)).await.context("setting up the network")??;
-        Ok(session)
+        connect(&mut self.sandbox, &self.receipt.subject.id, &job.policy.network, &self.engine.services).await
     }
+}
+
+/// Leads the sandbox's traffic through the proxy, for as long as the session lives.
+pub(super) async fn connect(
+    sandbox: &mut Sandbox,
+    id: &str,
+    network: &Network,
+    services: &Services,
+) -> Result<Session> {
+    let session = Session::start(sandbox.open_gateway().await?, id, network, &services.tls, &services.log)?;
+    let authority = (!network.secrets.is_empty()).then(|| services.tls.authority()).transpose()?;
+    let mut channel = sandbox.agent.open(Request::UseProxy { authority });
+    timeout(patience(30), channel.expect(&Reply::Done)).await.context("setting up the network")??;
+    Ok(session)
 }

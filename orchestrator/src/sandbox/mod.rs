@@ -10,67 +10,75 @@
 //! The task that holds a [`Lease`] is the only one that touches its sandbox.
 
 mod admission;
+mod build;
 mod error;
 mod lease;
 mod outcome;
+mod pending;
 mod pool;
+mod pools;
 mod receipt;
 mod run;
 mod scrub;
 mod shares;
+mod step;
 mod tiers;
 mod trace;
+mod versions;
 
 use std::sync::Arc;
 use std::time::Instant;
 
-use tokio::sync::OnceCell;
-
 use self::admission::{Admission, Place};
+pub use self::build::BuildStep;
 pub use self::error::Error;
 pub use self::lease::Lease;
-pub use self::outcome::{Outcome, Status};
-use self::pool::Pool;
+pub use self::outcome::{Compilation, Outcome, Status};
+use self::pools::Pools;
 use self::receipt::Receipt;
-pub use self::run::{Input, Output};
 use self::shares::Shares;
+pub use self::step::{Input, Output};
 pub use self::tiers::{Choice, Tiers};
 pub use self::trace::Trace;
+pub use self::versions::Readiness;
+use self::versions::Versions;
 use crate::audit::Log;
 use crate::egress::Tls;
-use crate::host::patience;
+use crate::image::BASE;
+use crate::language::Languages;
 use crate::policy::{Job, Terms, Tier};
 
 /// What every run draws on.
 #[derive(Debug, Default)]
 pub struct Services {
     pub terms: Terms,
+    pub languages: Languages,
     pub log: Log,
     pub tls: Arc<Tls>,
 }
 
 #[derive(Debug, Clone, Copy)]
 pub struct Capacity {
-    /// Clean sandboxes kept ready, for each tier.
+    /// Clean sandboxes kept ready, for each tier and image in use.
     pub pool: usize,
     pub running: usize,
     pub queued: usize,
+    /// A request for a shipped image that is missing starts its build.
+    pub builds_missing: bool,
 }
 
 impl Capacity {
     /// For a process that runs one program.
-    pub const ONE: Capacity = Capacity { pool: 0, running: 1, queued: 0 };
+    pub const ONE: Capacity = Capacity { pool: 0, running: 1, queued: 0, builds_missing: false };
 }
 
 #[derive(Debug)]
 pub struct Engine {
     tier: Tier,
     allowed: Vec<Tier>,
-    pool_size: usize,
     admission: Admission,
-    /// One for each tier, weakest first.
-    pools: [OnceCell<Pool>; 4],
-    tiers: Tiers,
+    pools: Arc<Pools>,
+    versions: Versions,
     pub services: Services,
 }
 
@@ -83,21 +91,20 @@ impl Engine {
         capacity: Capacity,
         services: Services,
     ) -> anyhow::Result<Arc<Engine>> {
-        let engine = Engine {
-            tier: choice.tier,
-            allowed: allowed.to_vec(),
-            pool_size: capacity.pool,
-            admission: Admission::new(capacity.running, capacity.queued),
-            pools: Default::default(),
-            tiers,
-            services,
-        };
-        engine.cell(choice.tier).get_or_try_init(|| Pool::start(choice.proven, capacity.pool)).await?;
-        for &tier in allowed {
-            let start = async || Pool::start(engine.tiers.prove(tier).await?, capacity.pool).await;
-            engine.cell(tier).get_or_try_init(start).await?;
+        let (tier, pools) = (choice.tier, Pools::new(tiers.clone(), capacity));
+        pools.add(choice.proven).await?;
+        for &other in allowed.iter().filter(|other| **other != tier) {
+            pools.add(tiers.prove(other, BASE).await?).await?;
         }
-        Ok(Arc::new(engine))
+        let admission = Admission::new(capacity.running, capacity.queued);
+        Ok(Arc::new(Engine {
+            tier,
+            allowed: allowed.to_vec(),
+            admission,
+            pools,
+            versions: Versions::default(),
+            services,
+        }))
     }
 
     pub fn tier(&self) -> Tier {
@@ -112,7 +119,11 @@ impl Engine {
         key: &str,
     ) -> Result<Lease, Error> {
         let tier = tier.unwrap_or(self.tier);
-        let pool = self.pool(tier).await?;
+        if tier < self.tier && !self.allowed.contains(&tier) {
+            return Err(Error::TierForbidden { own: self.tier, asked: tier });
+        }
+        let pool = self.pools.get(&self.pools.key(tier, job.image_name(), true)?).await?;
+        job.fit(pool.backend().default_memory_mib());
         // First, so that no other refusal tells of a path outside the operator's roots.
         let shares = Shares::open(&mut job, tier, &self.services.terms.guarded)?;
         pool.backend().check(&job).map_err(Error::Unenforceable)?;
@@ -121,39 +132,10 @@ impl Engine {
         let slot = self.admission.admit(&place).await?;
         let admitted = Instant::now();
         let sandbox =
-            pool.take((&job).into(), slot).await.map_err(|error| Error::sort(error, |error| error))?;
+            pool.take((&job).into(), slot).await.map_err(|error| Error::sort(error, &job, |error| error))?;
         let receipt =
             Receipt::new(&self.services.log, key, &sandbox, Arc::clone(&pool.platform), Arc::new(job));
         let (engine, queue_time) = (Arc::clone(self), admitted - queued);
         Ok(Lease { receipt, sandbox, shares, engine, queue_time, admitted, place: Some(place) })
-    }
-
-    fn cell(&self, tier: Tier) -> &OnceCell<Pool> {
-        &self.pools[tier as usize]
-    }
-
-    async fn pool(self: &Arc<Self>, tier: Tier) -> Result<&Pool, Error> {
-        if tier < self.tier && !self.allowed.contains(&tier) {
-            return Err(Error::TierForbidden { own: self.tier, asked: tier });
-        }
-        if !self.cell(tier).initialized() {
-            // It may have a kernel to build, which goes on after this caller has been answered.
-            let engine = Arc::clone(self);
-            let start = tokio::spawn(async move {
-                let start = async || {
-                    let proven = if tier == Tier::Vm {
-                        engine.tiers.try_vm().await
-                    } else {
-                        engine.tiers.prove(tier).await
-                    };
-                    Pool::start(proven?, engine.pool_size).await
-                };
-                engine.cell(tier).get_or_try_init(start).await.map(drop)
-            });
-            if let Ok(Ok(Err(error))) = tokio::time::timeout(patience(10), start).await {
-                return Err(Error::TierUnavailable(tier, format!("{error:#}")));
-            }
-        }
-        self.cell(tier).get().ok_or(Error::TierPreparing(tier))
     }
 }

@@ -27,6 +27,7 @@ pub struct Outcome {
     pub id: String,
     pub status: Status,
     pub exit: Exit,
+    pub compilation: Option<Compilation>,
     /// Output or collected files were left out.
     pub truncated: bool,
     pub files: Vec<(String, Vec<u8>)>,
@@ -36,6 +37,32 @@ pub struct Outcome {
     pub enforced: Vec<&'static str>,
     pub queue_time: Duration,
     pub start_time: Duration,
+}
+
+/// How the compiler ended.
+#[derive(Debug)]
+pub struct Compilation {
+    pub status: Status,
+    pub exit: Exit,
+    /// Both of its streams.
+    pub output: String,
+    pub truncated: bool,
+}
+
+impl Compilation {
+    /// Its text, and the limit that stopped it if one did.
+    pub(super) fn complaint(&self) -> String {
+        let limit = match self.status {
+            Status::Timeout => "time; `compile.timeout` raises it",
+            Status::MemoryLimit => "memory; `compile.memory_mib` raises it",
+            Status::DiskLimit => "disk space; `limits.disk_mib` raises it",
+            Status::ProcessLimit => "processes",
+            Status::OutputLimit => "room for its messages",
+            Status::Ok | Status::Error | Status::CompileError => return self.output.clone(),
+        };
+        let gap = if self.output.is_empty() || self.output.ends_with('\n') { "" } else { "\n" };
+        format!("{}{gap}flashpan: the compiler ran out of {limit}\n", self.output)
+    }
 }
 
 impl Status {

@@ -8,7 +8,7 @@ use anyhow::Result;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::AbortHandle;
 
-use super::run::rehearse;
+use super::run;
 use super::tiers::Proven;
 use crate::backend::{Backend, Order, Sandbox};
 
@@ -33,8 +33,8 @@ struct Shared {
 
 impl Pool {
     /// The first sandbox is kept even in a pool of none, where its caller is already waiting.
-    pub async fn start(Proven { sandbox, backend }: Proven, size: usize) -> Result<Pool> {
-        let sandbox = if size == 0 { sandbox } else { rehearse(sandbox).await? };
+    pub async fn start(Proven { sandbox, backend, .. }: Proven, size: usize) -> Result<Pool> {
+        let sandbox = if size == 0 { sandbox } else { rehearse(sandbox, &backend).await? };
         let vacancies = Arc::new(Semaphore::new(size));
         let first = (sandbox, Arc::clone(&vacancies).try_acquire_owned().ok());
         let shared = Arc::new(Shared { ready: Mutex::new([first].into()), backend });
@@ -76,6 +76,10 @@ impl Pool {
     }
 }
 
+async fn rehearse(sandbox: Sandbox, backend: &Backend) -> Result<Sandbox> {
+    run::rehearse(sandbox, backend.image().is_some_and(|image| image.guest.python.is_some())).await
+}
+
 impl Drop for Pool {
     fn drop(&mut self) {
         self.filler.abort();
@@ -90,7 +94,8 @@ impl Shared {
     async fn fill(self: Arc<Self>, vacancies: Arc<Semaphore>) {
         let mut backoff = FIRST_BACKOFF;
         while let Ok(vacancy) = Arc::clone(&vacancies).acquire_owned().await {
-            match async { rehearse(self.backend.create(&Order::default()).await?).await }.await {
+            match async { rehearse(self.backend.create(&Order::default()).await?, &self.backend).await }.await
+            {
                 Ok(sandbox) => {
                     self.ready().push_back((sandbox, Some(vacancy)));
                     backoff = FIRST_BACKOFF;

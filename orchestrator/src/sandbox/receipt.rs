@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use flashpan_protocol::{Ending, Stream};
+use flashpan_protocol::Stream;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
@@ -88,7 +88,7 @@ impl Subject {
 
     fn describe(&self) -> Value {
         let (job, limits, [image, kernel]) = (&self.job, &self.job.limits, &*self.platform);
-        let given = job.files().iter().filter(|(path, _)| **path != job.language.file);
+        let given = job.files().iter().filter(|(path, _)| **path != job.file);
         json!({
             "id": self.id, "key": self.key, "tier": self.tier, "image": image, "kernel": kernel,
             "language": job.language.name, "code_sha256": audit::digest(job.code()),
@@ -99,6 +99,7 @@ impl Subject {
                 "cpu_ms_per_second": milliseconds(Duration::from_secs_f64(limits.cpus)),
                 "memory_mib": limits.memory_mib, "disk_mib": limits.disk_mib, "processes": limits.processes,
                 "stack_mib": limits.stack_mib, "output_bytes": limits.output_bytes,
+                "compile": job.compile.as_ref().map(|own| json!({"timeout_ms": milliseconds(own.timeout), "memory_mib": own.memory_mib})),
             },
         })
     }
@@ -115,10 +116,7 @@ impl Receipt {
         let Some(log) = &self.log else { return Ok(()) };
         let trace = outcome.trace.as_ref().map(serde_json::to_vec).transpose()?;
         trace.as_ref().map(|trace| log.store_trace(&self.subject.id, trace)).transpose()?;
-        let (exit_code, signal) = match outcome.exit.ending {
-            Ending::Code(code) => (Some(code), None),
-            Ending::Signal(signal) => (None, Some(signal)),
-        };
+        let (exit_code, signal) = outcome.exit.ending.parts();
         self.write(json!({
             "status": outcome.status, "exit_code": exit_code, "signal": signal, "truncated": outcome.truncated,
             "denials": outcome.denials.len(), "network_bytes": network_bytes,

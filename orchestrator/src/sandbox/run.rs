@@ -1,32 +1,21 @@
-//! Running one program in a sandbox, whatever its tier.
+//! A job in a sandbox: its files go in, it is compiled and run, and files come back.
 
-use std::pin::pin;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
-use flashpan_protocol::{
-    Collect, Exit, GuestLimits, MAX_OBSERVATIONS, MAX_OBSERVED, Observation, Reply, Request, Restrictions,
-    Run, Stream, WorkspacePath,
-};
-use tokio::sync::mpsc;
+use flashpan_protocol::{Collect, Reply, Request, Restrictions, Stream, WorkspacePath};
 use tokio::time::timeout;
 
-use super::Status;
+use super::step::{Ended, Input, Output, Step};
+use super::{Compilation, Status};
 use crate::backend::Sandbox;
-use crate::backend::agent::{self, Channel, Event};
+use crate::backend::agent::{Channel, Event};
 use crate::host::patience;
-use crate::language;
+use crate::language::{self, Sizes};
 use crate::policy::{Job, Limits, MAX_COLLECTED_BYTES, MAX_COLLECTED_FILES, Policy, Tier};
 
-/// A program's standard input.
-#[derive(Debug)]
-pub enum Input {
-    Whole(Vec<u8>),
-    Streamed(mpsc::Receiver<Vec<u8>>),
-}
-
-/// Takes the program's output as it comes. It must not block: the output limit bounds what it is given.
-pub type Output<'a> = &'a mut (dyn FnMut(Stream, Vec<u8>) + Send);
+/// The first errors are the ones that matter, and one template can fill pages.
+const MAX_COMPILER_TEXT: usize = 256 << 10;
 
 pub(super) struct Execution<'a> {
     pub sandbox: &'a Sandbox,
@@ -37,11 +26,12 @@ pub(super) struct Execution<'a> {
 }
 
 #[derive(Debug)]
-pub(super) struct Ended {
-    pub status: Status,
-    pub exit: Exit,
+pub(super) struct Executed {
+    /// The program's, or the compiler's if that failed.
+    pub ended: Ended,
+    /// When the first of them started.
     pub started: Instant,
-    pub observations: Vec<Observation>,
+    pub compilation: Option<Compilation>,
     pub files: Vec<(WorkspacePath, Vec<u8>)>,
     pub truncated: bool,
 }
@@ -49,134 +39,92 @@ pub(super) struct Ended {
 /// It leaves nothing behind, itself included.
 const REHEARSAL: &str = "import os\nos.remove(__file__)\nprint(1)";
 
-/// Readies a sandbox that will wait in a pool.
+/// Readies a sandbox that will wait in a pool, if its Python is loaded.
 ///
 /// A restored microVM traps to the host at its first touch of each page, which is most of what a short
 /// program costs. A run of our own takes those traps before the caller comes.
-pub(super) async fn rehearse(sandbox: Sandbox) -> Result<Sandbox> {
-    if sandbox.tier() != Tier::Vm {
+pub(super) async fn rehearse(sandbox: Sandbox, has_python: bool) -> Result<Sandbox> {
+    if sandbox.tier() != Tier::Vm || !has_python {
         return Ok(sandbox);
     }
-    let python = language::find("python").context("there is no Python")?;
     let limits = Limits { timeout: patience(30), cpu_time: patience(30), ..Limits::default() };
-    let job = Job::new(python, REHEARSAL.into(), limits, Policy::default());
+    let job = Job::new(language::python(), REHEARSAL.into(), limits, Policy::default())?;
     let execution =
         Execution { sandbox: &sandbox, job: &job, env: Vec::new(), restrictions: Restrictions::default() };
-    let status = execution.run(Input::Whole(Vec::new()), &mut |_, _| ()).await?.status;
+    let status = execution.run(Input::NONE, &mut |_, _| ()).await?.ended.status;
     ensure!(status == Status::Ok, "a new sandbox's test run ended in {status:?}");
     timeout(patience(30), sandbox.agent.open(Request::Preload).expect(&Reply::Done)).await??;
     Ok(sandbox)
 }
 
 impl Execution<'_> {
-    pub async fn run(&self, input: Input, output: Output<'_>) -> Result<Ended> {
-        let limits = self.sandbox.limit(&self.job.limits)?;
-        let (mut program, input) =
-            timeout(patience(60), self.start(limits, input)).await.context("starting the program")??;
-        let (started, mut observations) = (Instant::now(), Vec::new());
-
-        // The agent stops the program on time. This is for an agent that does not.
-        let following = self.follow(&mut program, input, &limits, output, &mut observations);
-        let followed = timeout(self.job.limits.timeout + patience(5), following)
-            .await
-            .context("the agent missed the deadline");
-        let (exit, stopped) = match followed.flatten() {
-            Err(_) if self.sandbox.died_of_memory() => {
-                let exit = Exit::killed(started.elapsed());
-                return Ok(Ended {
-                    status: Status::MemoryLimit,
-                    exit,
-                    started,
-                    observations,
-                    files: Vec::new(),
-                    truncated: true,
-                });
-            }
-            followed => followed?,
+    pub async fn run(&self, input: Input, output: Output<'_>) -> Result<Executed> {
+        let (job, sandbox, support) = (self.job, self.sandbox, self.sandbox.support_dir());
+        let sizes = |limits: &Limits| Sizes {
+            memory_mib: sandbox.program_memory_mib(limits),
+            stack_mib: limits.stack_mib,
+            cpus: limits.cpus,
+            support: &support,
         };
-        let stopped = stopped.or(self.sandbox.died_of_memory().then_some(Status::MemoryLimit));
-        let (files, left_out) = timeout(patience(60), self.collect()).await.context("collecting files")??;
-        let truncated = left_out || stopped == Some(Status::OutputLimit);
-        Ok(Ended { status: Status::of(&exit, stopped), exit, started, observations, files, truncated })
+        let mut writes = timeout(patience(60), self.send_files()).await.context("sending the files")??;
+        let (mut compilation, mut started) = (None, None);
+        if let Some(limits) = &job.compile {
+            let step = Step { sandbox, limits, writes: std::mem::take(&mut writes) };
+            let (mut ended, compiled) = self.compile(step, &sizes(limits)).await?;
+            if ended.status != Status::Ok {
+                let mut text = compiled.complaint().into_bytes();
+                let truncated = compiled.truncated || text.len() > job.limits.output_bytes;
+                text.truncate(job.limits.output_bytes);
+                output(Stream::Stderr, text);
+                ended.status = Status::CompileError;
+                let (started, compilation) = (ended.started, Some(compiled));
+                return Ok(Executed { ended, started, compilation, files: Vec::new(), truncated });
+            }
+            (compilation, started) = (Some(compiled), Some(ended.started));
+        }
+
+        let mut command = job.run_command(&sizes(&job.limits));
+        for &(name, value) in &self.env {
+            command.env.entry(name.into()).or_insert_with(|| value.into());
+        }
+        let step = Step { sandbox, limits: &job.limits, writes };
+        let ended = step.run(command, self.restrictions.clone(), input, output).await?;
+        let (files, left_out) = match ended.is_lost {
+            true => (Vec::new(), true),
+            false => timeout(patience(60), self.collect()).await.context("collecting files")??,
+        };
+        let truncated = left_out || ended.status == Status::OutputLimit;
+        Ok(Executed { started: started.unwrap_or(ended.started), ended, compilation, files, truncated })
     }
 
-    /// Sends the files and the command without waiting in between, since a round trip costs more than
-    /// a short program does. Returns the input that is still to be sent.
-    async fn start(&self, limits: GuestLimits, input: Input) -> Result<(Channel, Option<Input>)> {
-        let (job, mut writes) = (self.job, Vec::new());
-        for (path, content) in job.files() {
+    async fn send_files(&self) -> Result<Vec<Channel>> {
+        let mut writes = Vec::new();
+        for (path, content) in self.job.files() {
             let executable = content.starts_with(b"#!") || content.starts_with(b"\x7fELF");
             let mut write = self.sandbox.agent.open(Request::Write { path: path.clone(), executable });
             write.send(content).await?;
             write.input().end();
             writes.push(write);
         }
-        let (timeout, cpu_time) = (job.limits.timeout, job.limits.cpu_time);
-        let run = Run {
-            argv: job.argv(self.sandbox.program_memory_mib(&job.limits), &self.sandbox.support_dir()),
-            env: self.env.iter().map(|&(name, value)| (name.into(), value.into())).chain(job.env()).collect(),
-            restrictions: self.restrictions.clone(),
-            timeout,
-            cpu_time,
-            limits,
-        };
-        let mut program = self.sandbox.agent.open(Request::Run(run));
-        let input = match input {
-            Input::Whole(bytes) if bytes.is_empty() => {
-                program.input().end();
-                None
-            }
-            input => Some(input),
-        };
-        for write in &mut writes {
-            write.expect(&Reply::Done).await?;
-        }
-        program.expect(&Reply::Started).await?;
-        Ok((program, input))
+        Ok(writes)
     }
 
-    /// Moves input and output until the program has ended. Also returns the limit that the host struck.
-    async fn follow(
-        &self,
-        program: &mut Channel,
-        input: Option<Input>,
-        limits: &GuestLimits,
-        output: Output<'_>,
-        observations: &mut Vec<Observation>,
-    ) -> Result<(Exit, Option<Status>)> {
-        let mut room = self.job.limits.output_bytes;
-        let mut feeding = pin!(feed(program.input(), input));
-        let mut out_of_memory = pin!(self.sandbox.out_of_memory(limits));
-        let mut stopped = None;
-        loop {
-            let struck = tokio::select! {
-                never = &mut feeding => match never {},
-                result = &mut out_of_memory, if stopped.is_none() => result.map(|()| Status::MemoryLimit)?,
-                event = program.next() => match event? {
-                    Event::Reply(Reply::Exited(exit)) => return Ok((exit, stopped)),
-                    Event::Reply(Reply::Observed(seen)) => {
-                        let fits = seen.target.len() <= MAX_OBSERVED && seen.call.len() <= 64;
-                        ensure!(fits && observations.len() < MAX_OBSERVATIONS, "the agent sent more than it may");
-                        observations.push(seen);
-                        continue;
-                    }
-                    Event::Reply(_) => bail!("the agent answered out of turn"),
-                    Event::Data(stream, mut bytes) => {
-                        let fits = bytes.len() <= room;
-                        bytes.truncate(room);
-                        room -= bytes.len();
-                        if !bytes.is_empty() {
-                            output(stream, bytes);
-                        }
-                        if fits { continue } else { Status::OutputLimit }
-                    }
-                },
-            };
-            if stopped.is_none() {
-                stopped = Some(struck);
-                self.sandbox.agent.open(Request::Kill);
-            }
-        }
+    /// A compiler starts other programs and writes to caches, so only what hides or guards files binds it.
+    async fn compile(&self, step: Step<'_>, sizes: &Sizes<'_>) -> Result<(Ended, Compilation)> {
+        let Restrictions { copied, lent, blocked, commands, no_spawn, strict_filter, .. } =
+            self.restrictions.clone();
+        let is_exempt = commands.is_some() || no_spawn || strict_filter;
+        let restrictions = Restrictions { copied, lent, blocked, is_exempt, ..Restrictions::default() };
+        let (mut text, mut truncated) = (Vec::new(), false);
+        let mut keep = |_, bytes: Vec<u8>| {
+            text.extend(bytes);
+            truncated |= text.len() > MAX_COMPILER_TEXT;
+            text.truncate(MAX_COMPILER_TEXT);
+        };
+        let ended = step.run(self.job.compile_command(sizes), restrictions, Input::NONE, &mut keep).await?;
+        let output = String::from_utf8_lossy(&text).into_owned();
+        let compilation = Compilation { status: ended.status, exit: ended.exit.clone(), output, truncated };
+        Ok((ended, compilation))
     }
 
     /// The matching files, and whether any was left out.
@@ -205,20 +153,4 @@ impl Execution<'_> {
             );
         }
     }
-}
-
-/// Never ends: a program need not read its input, and a lost agent shows on the other half of the channel.
-async fn feed(stdin: agent::Input, input: Option<Input>) -> std::convert::Infallible {
-    if let Some(input) = input {
-        match input {
-            Input::Whole(bytes) => drop(stdin.send(&bytes).await),
-            Input::Streamed(mut chunks) => {
-                while let Some(chunk) = chunks.recv().await
-                    && stdin.send(&chunk).await.is_ok()
-                {}
-            }
-        }
-        stdin.end();
-    }
-    std::future::pending().await
 }

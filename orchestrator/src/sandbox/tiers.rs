@@ -1,19 +1,22 @@
 //! Which tiers work on this host, shown by making a sandbox, and which to take when none is named.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail};
 
+use super::pools::Key;
 use crate::backend::firecracker::probe::{self, Verdict};
 use crate::backend::{Backend, Order, Sandbox, Settings};
 use crate::host::Obstacle;
+use crate::image::{BASE, Image, Images};
 use crate::policy::Tier;
-use crate::store::cache::Cache;
+
 use crate::store::run_dir::RunDir;
 
 #[derive(Debug, Clone)]
 pub struct Tiers {
-    cache: Cache,
+    pub images: Arc<Images>,
     run_dir: Arc<RunDir>,
     settings: Settings,
 }
@@ -21,6 +24,7 @@ pub struct Tiers {
 /// A backend, and the first sandbox that it made.
 #[derive(Debug)]
 pub struct Proven {
+    pub key: Key,
     pub sandbox: Sandbox,
     pub backend: Backend,
 }
@@ -34,8 +38,13 @@ pub struct Choice {
 }
 
 impl Tiers {
-    pub fn new(cache: Cache, settings: Settings) -> Result<Tiers> {
-        Ok(Tiers { run_dir: Arc::new(RunDir::create(&cache)?), cache, settings })
+    pub fn new(images: Arc<Images>, settings: Settings) -> Result<Tiers> {
+        Ok(Tiers { run_dir: Arc::new(RunDir::create(&images.cache)?), images, settings })
+    }
+
+    /// A directory in the cache that is removed when this process ends, however it ends.
+    pub fn scratch_dir(&self) -> &Path {
+        &self.run_dir.dir
     }
 
     /// What `tier` cannot enforce on this host, if anything.
@@ -51,14 +60,20 @@ impl Tiers {
     }
 
     /// The `named` tier, or else the strongest that works, provided that it is at least `floor`.
-    pub async fn choose(&self, named: Option<Tier>, floor: Option<Tier>) -> Result<Choice> {
+    pub async fn choose(&self, named: Option<Tier>, floor: Option<Tier>, image: &str) -> Result<Choice> {
         if let Some(tier) = named {
-            let proven = self.prove(tier).await.with_context(|| format!("tier {tier} does not work here"))?;
+            let proven =
+                self.prove(tier, image).await.with_context(|| format!("tier {tier} does not work here"))?;
             return Ok(Choice { tier, passed_over: None, proven });
         }
-        let attempt = if floor == Some(Tier::Vm) { self.prove(Tier::Vm).await } else { self.try_vm().await };
-        let vm = match attempt {
+        let attempt = async |image| {
+            (floor != Some(Tier::Vm)).then(|| self.recall_failure(Tier::Vm)).transpose()?;
+            self.prove(Tier::Vm, image).await
+        };
+        let vm = match attempt(image).await {
             Ok(proven) => return Ok(Choice { tier: Tier::Vm, passed_over: None, proven }),
+            // An image that is at fault must not get itself a weaker wall.
+            Err(error) if image != BASE && attempt(BASE).await.is_ok() => return Err(error),
             Err(error) => error,
         };
         if floor == Some(Tier::Vm) {
@@ -67,29 +82,50 @@ impl Tiers {
                  Tier vm does not work now: {vm:#}"
             );
         }
-        let container = self.prove(Tier::Container).await;
+        let container = self.prove(Tier::Container, image).await;
         let proven =
             container.map_err(|error| anyhow!("no tier works here.\nvm: {vm:#}\ncontainer: {error:#}"))?;
         Ok(Choice { tier: Tier::Container, passed_over: Some(vm), proven })
     }
 
-    /// Like proving `vm`, but takes an earlier failure's word for it.
-    pub(super) async fn try_vm(&self) -> Result<Proven> {
-        probe::check_host()?;
-        match Verdict::open(&self.cache)?.and_then(|verdict| verdict.failure()) {
-            Some(failure) => Err(failure.into()),
-            None => self.prove(Tier::Vm).await,
-        }
+    /// For work that has no image yet to prove a tier with. Also returns why that is not `vm`.
+    pub fn likeliest(&self) -> (Tier, Option<anyhow::Error>) {
+        self.recall_failure(Tier::Vm).map_or_else(|why| (Tier::Container, Some(why)), |()| (Tier::Vm, None))
     }
 
-    pub(super) async fn prove(&self, tier: Tier) -> Result<Proven> {
-        let backend = Backend::open(tier, &self.cache, Arc::clone(&self.run_dir), &self.settings).await?;
+    /// Takes an earlier failure's word for it that the tier does not work.
+    pub(super) fn recall_failure(&self, tier: Tier) -> Result<()> {
+        if tier != Tier::Vm {
+            return Ok(());
+        }
+        probe::check_host()?;
+        Verdict::open(&self.images.cache)?
+            .and_then(|verdict| verdict.failure())
+            .map_or(Ok(()), |failure| Err(failure.into()))
+    }
+
+    /// Builds a shipped image that is missing.
+    pub(super) async fn prove(&self, tier: Tier, image: &str) -> Result<Proven> {
+        (tier == Tier::Vm).then(probe::check_host).transpose()?;
+        let source = if tier.has_image() { Some(self.images.source(image).await?) } else { None };
+        self.open(Key { tier, source }).await
+    }
+
+    pub(super) async fn open(&self, key: Key) -> Result<Proven> {
+        let image = if let Some(source) = &key.source { Some(self.images.get(source).await?) } else { None };
+        let backend = self.backend(key.tier, image).await?;
         let sandbox = backend.create(&Order::default()).await;
-        if tier == Tier::Vm
-            && let Some(verdict) = Verdict::open(&self.cache)?
+        // Any other image may fail for reasons of its own.
+        if key.tier == Tier::Vm
+            && backend.image().is_some_and(|image| image.name == BASE)
+            && let Some(verdict) = Verdict::open(&self.images.cache)?
         {
             verdict.record(sandbox.as_ref().err())?;
         }
-        Ok(Proven { sandbox: sandbox?, backend })
+        Ok(Proven { key, sandbox: sandbox?, backend })
+    }
+
+    pub(super) async fn backend(&self, tier: Tier, image: Option<Image>) -> Result<Backend> {
+        Backend::open(tier, image, &self.images.cache, Arc::clone(&self.run_dir), &self.settings).await
     }
 }

@@ -3,8 +3,8 @@
 //! An entry is built in `KEY.partial` and renamed to `KEY`, so it is whole or absent. Its builder holds
 //! `KEY.lock`, and its users hold a shared lock on its directory, which keeps it from being removed.
 
-use std::fs::{self, File, TryLockError};
-use std::os::unix::fs::MetadataExt;
+use std::fs::{self, File, Permissions, TryLockError};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -67,6 +67,10 @@ impl Cache {
         // Private, because images hold setuid programs.
         let root = dir.join(LAYOUT);
         make_private_dir(&root)?;
+        if fs::metadata(&root)?.mode() & 0o077 != 0 {
+            fs::set_permissions(&root, Permissions::from_mode(0o700))
+                .with_context(|| format!("closing {} to other users", root.display()))?;
+        }
         Ok(Cache { root })
     }
 
@@ -115,6 +119,15 @@ impl Cache {
         }
         fs::rename(&dir, &staging.dir)?;
         Ok(true)
+    }
+
+    /// Returns how many of them are in use, and so remain.
+    pub fn remove_where(&self, kind: &str, is_unwanted: impl Fn(&str) -> bool) -> Result<usize> {
+        let mut busy = 0;
+        for key in self.keys(kind)?.iter().filter(|key| is_unwanted(key)) {
+            busy += usize::from(!self.remove(kind, key)?);
+        }
+        Ok(busy)
     }
 
     /// The keys on a shelf, of whole entries and of unfinished ones, most recently used first.
@@ -176,6 +189,11 @@ impl Staging {
         let dir = entry.with_extension("partial");
         remove_tree(&dir)?;
         Ok(Some(Staging { dir, _lock: lock }))
+    }
+
+    /// Takes a directory that was filled elsewhere in the cache.
+    pub fn adopt(self, filled: &Path) -> Result<Staging> {
+        Ok(fs::rename(filled, &self.dir).map(|()| self)?)
     }
 
     pub async fn commit(self) -> Result<Entry> {

@@ -1,7 +1,7 @@
 //! `FLASHPAN_HOME`: what cannot be made again.
 //!
 //! `state.json` holds the version of the whole layout; `api-key` holds the key that local clients use; `audit-key`
-//! signs the log in `audit`; `traces` holds traces.
+//! signs the log in `audit`; `traces` holds traces; `images` holds the images that were pulled, imported or built.
 
 use std::fs;
 use std::io::{ErrorKind, Write};
@@ -88,6 +88,10 @@ impl Home {
 
     pub fn audit_dir(&self) -> PathBuf {
         self.dir.join("audit")
+    }
+
+    pub fn images_dir(&self) -> PathBuf {
+        self.dir.join("images")
     }
 
     pub fn traces_dir(&self) -> PathBuf {

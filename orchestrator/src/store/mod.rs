@@ -30,7 +30,7 @@ pub fn make_private_dir(dir: &Path) -> Result<()> {
 }
 
 /// Also removes files that belong to the user's subordinate ids. A missing tree is no error.
-fn remove_tree(dir: &Path) -> Result<()> {
+pub fn remove_tree(dir: &Path) -> Result<()> {
     match fs::remove_dir_all(dir) {
         Err(error) if error.kind() == ErrorKind::PermissionDenied => {
             let mut helper = Helper::build("rm")?;

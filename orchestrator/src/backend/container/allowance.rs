@@ -21,12 +21,21 @@ const LEAD: u64 = 64;
 /// since a busy host is slow to free it.
 const INODE_BYTES: u64 = 3072;
 
+/// By the files' content, and by their inodes.
+fn used(scratch: BorrowedFd<'_>) -> Result<(u64, u64)> {
+    let space = rustix::fs::fstatvfs(scratch)?;
+    Ok(((space.f_blocks - space.f_bfree) * space.f_frsize, (space.f_files - space.f_ffree) * INODE_BYTES))
+}
+
+/// What the files cost the cgroup while nothing writes.
+pub fn charged(group: &Group, scratch: BorrowedFd<'_>) -> Result<u64> {
+    let (content, inodes) = used(scratch)?;
+    Ok(content.min(group.gauges()?.shared_bytes()?) + inodes)
+}
+
 /// Returns when the program holds more than it may, which on v1 the kernel does not kill it for.
 pub async fn follow(group: &Group, scratch: BorrowedFd<'_>, memory: u64, disk: u64) -> Result<()> {
-    let used = || -> Result<(u64, u64)> {
-        let space = rustix::fs::fstatvfs(scratch)?;
-        Ok(((space.f_blocks - space.f_bfree) * space.f_frsize, (space.f_files - space.f_ffree) * INODE_BYTES))
-    };
+    let used = || used(scratch);
     let (mut before, mut lead, mut gauges) = (used().map(|(content, inodes)| content + inodes)?, 0, None);
     loop {
         tokio::time::sleep(INTERVAL).await;

@@ -5,7 +5,7 @@ mod launcher;
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::Result;
@@ -20,7 +20,6 @@ use crate::host::cgroups::Lease;
 use crate::host::helper::{self, IDS};
 use crate::host::{label, patience};
 use crate::image::Image;
-
 use crate::store::run_dir::RunDir;
 
 #[derive(Debug)]
@@ -37,7 +36,8 @@ pub struct Container {
     agent: OwnedFd,
     scratch: OwnedFd,
     pub network: OwnedFd,
-    pub cgroup: Option<Lease>,
+    cgroup: Option<Lease>,
+    has_run: AtomicBool,
     _launcher: Arc<Launcher>,
     pub backend: Arc<Containers>,
 }
@@ -61,7 +61,15 @@ impl Containers {
             launcher.launch(theirs.as_fd(), cgroup.as_ref().map(|lease| &lease.0))?;
         Ok((
             ours,
-            Container { agent, scratch, network, cgroup, _launcher: launcher, backend: Arc::clone(self) },
+            Container {
+                agent,
+                scratch,
+                network,
+                cgroup,
+                has_run: false.into(),
+                _launcher: launcher,
+                backend: Arc::clone(self),
+            },
         ))
     }
 
@@ -85,6 +93,14 @@ impl Container {
         controls.extend(Lease::controls(self.cgroup.as_ref()));
         controls.extend(self.backend.image.guest.label.as_ref().map(label::name));
         controls
+    }
+
+    /// The files that a compiler wrote are charged to the cgroup, and are not the program's memory.
+    pub fn limit(&self, limits: &GuestLimits) -> Result<()> {
+        let Some(lease) = &self.cgroup else { return Ok(()) };
+        let has_run = self.has_run.swap(true, Ordering::Relaxed);
+        let files = if has_run { allowance::charged(&lease.0, self.scratch.as_fd())? } else { 0 };
+        lease.limit(&GuestLimits { memory_bytes: limits.memory_bytes.map(|bytes| bytes + files), ..*limits })
     }
 
     pub async fn out_of_memory(&self, limits: &GuestLimits) -> Result<()> {

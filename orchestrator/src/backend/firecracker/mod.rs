@@ -1,6 +1,7 @@
 //! The `vm` tier: one cold boot for each shape makes a snapshot, and every sandbox is a restore of it.
 
 mod api;
+mod boot;
 mod console;
 mod initramfs;
 mod jail;
@@ -20,13 +21,12 @@ use flashpan_protocol::{Reply, Request};
 use self::release::Release;
 use self::scratch::Templates;
 pub use self::shape::Shape;
-pub use self::snapshot::SNAPSHOTS;
+
 pub use self::vmm::Vmm;
 use super::Order;
 use super::agent::Agent;
 use crate::host::random;
 use crate::image::{CachedFile, Image, kernel};
-
 use crate::store::cache::{Cache, Entry};
 use crate::store::run_dir::RunDir;
 
@@ -52,10 +52,9 @@ pub struct Firecracker {
 }
 
 impl Firecracker {
-    pub async fn open(cache: &Cache, run_dir: Arc<RunDir>) -> Result<Firecracker> {
+    pub async fn open(image: Image, cache: &Cache, run_dir: Arc<RunDir>) -> Result<Firecracker> {
         probe::check_host()?;
         let release = Release::get(cache).await?;
-        let image = Image::base(cache).await?;
         let disk = image.disk(cache).await?;
         let kernel = kernel::get(cache).await?;
         let lineage = snapshot::lineage(&release, &image, &disk, &kernel)?;
@@ -73,10 +72,20 @@ impl Firecracker {
     }
 
     pub fn shape(&self, order: &Order) -> Shape {
-        Shape { has_network: order.network, ..Shape::new(&order.limits, self.image.memory_mib) }
+        let shape = |limits| Shape::new(limits, self.image.memory_mib);
+        let (program, compiler) =
+            (shape(&order.limits), shape(order.compile.as_ref().unwrap_or(&order.limits)));
+        Shape {
+            has_network: order.network,
+            memory_mib: program.memory_mib.max(compiler.memory_mib),
+            ..program
+        }
     }
 
     pub async fn create(&self, shape: Shape) -> Result<(Agent, Vmm)> {
+        if self.image.guest.is_build {
+            return self.boot_once(shape).await;
+        }
         let error = match self.restore(self.snapshot(shape).await?, shape).await {
             Ok(restored) => return Ok(restored),
             Err(error) => error,
@@ -92,13 +101,19 @@ impl Firecracker {
         let mut vmm = self.start_vmm(shape, shared, shape.memory_bytes()).await?;
         let restore = async |vmm: &mut Vmm| {
             vmm.api().await?.load_snapshot(STATE, MEMORY).await?;
-            let agent = vmm.connect().await?;
-            let since_epoch = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH)?;
-            agent.open(Request::Wake { entropy: random(), since_epoch }).expect(&Reply::Done).await?;
-            Ok(agent)
+            wake(vmm.connect().await?).await
         };
         let outcome = tokio::time::timeout(vmm::start_patience(shape), restore(&mut vmm)).await;
         Ok((vmm.started("restore", outcome).await?, vmm))
+    }
+
+    /// For an image that will never be used again, so that a snapshot would be wasted.
+    async fn boot_once(&self, shape: Shape) -> Result<(Agent, Vmm)> {
+        let dir = tempfile::tempdir_in(&self.run_dir.dir)?;
+        let mut vmm = self.start_cold(shape, dir.path(), shape.memory_bytes()).await?;
+        let start = async { wake(boot::boot(&mut vmm, shape).await?).await };
+        let outcome = tokio::time::timeout(vmm::start_patience(shape), start).await;
+        Ok((vmm.started("boot", outcome).await?, vmm))
     }
 
     /// A jailed Firecracker that has the two drives and these `files`, and may hold `memory_bytes`.
@@ -118,4 +133,10 @@ impl Firecracker {
         };
         Vmm::new(tokio::task::spawn_blocking(|| plan.start()).await??)
     }
+}
+
+async fn wake(agent: Agent) -> Result<Agent> {
+    let since_epoch = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH)?;
+    agent.open(Request::Wake { entropy: random(), since_epoch }).expect(&Reply::Done).await?;
+    Ok(agent)
 }

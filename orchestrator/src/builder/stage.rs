@@ -1,0 +1,138 @@
+//! One `FROM` and what follows it: layers, and a tree that is brought up to date only when a step needs it.
+
+use std::collections::BTreeSet;
+use std::io::{BufWriter, Write};
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use flashpan_layer::Task;
+use flashpan_layer::account::Account;
+use flashpan_layer::furnish::usual_env;
+use flashpan_protocol::{GuestConfig, User};
+
+use super::parcel::{Parcel, Placement, add_dir};
+use super::words::Variables;
+use crate::host::detached;
+use crate::image::name::Digest;
+use crate::image::oci::MAX_LAYERS;
+use crate::image::store::{Contents, Layer, Store};
+use crate::image::tree::{Allowance, Tree};
+
+/// Raised when a step would make another layer than it did.
+const CACHE_VERSION: &str = "1";
+
+#[derive(Debug)]
+pub struct Stage {
+    pub alias: Option<String>,
+    pub contents: Contents,
+    pub args: Variables,
+    pub dir: PathBuf,
+    store: Store,
+    /// How many of the layers the tree has.
+    applied: usize,
+}
+
+impl Stage {
+    pub fn new(store: &Store, dir: PathBuf, contents: Contents) -> Result<Stage> {
+        std::fs::create_dir(&dir)?;
+        Ok(Stage { alias: None, contents, args: Variables::new(), dir, store: store.clone(), applied: 0 })
+    }
+
+    /// `ENV` lies over `ARG`.
+    pub fn variables(&self) -> Variables {
+        self.args.clone().into_iter().chain(self.contents.config.config.env()).collect()
+    }
+
+    /// From the root, and without `.` or `..`.
+    pub fn locate(&self, path: &str) -> PathBuf {
+        let whole = Path::new(&self.contents.config.config.working_dir).join(path);
+        whole.components().fold(PathBuf::new(), |mut plain, part| {
+            match part {
+                Component::Normal(name) => plain.push(name),
+                Component::ParentDir => drop(plain.pop()),
+                _ => {}
+            }
+            plain
+        })
+    }
+
+    pub async fn tree(&mut self) -> Result<Tree> {
+        self.catch_up(&mut Allowance::ANY.clone()).await
+    }
+
+    async fn catch_up(&mut self, allowance: &mut Allowance) -> Result<Tree> {
+        let tree = Tree::within(&self.dir);
+        tree.unpack(&self.store, &self.contents.layers[self.applied..], allowance).await?;
+        self.applied = self.contents.layers.len();
+        Ok(tree)
+    }
+
+    /// Names the layer that a step with these inputs makes of the layers so far.
+    pub fn key(&self, inputs: &impl std::fmt::Debug) -> String {
+        let below: Vec<_> = self.contents.layers.iter().map(|layer| layer.diff_id.hex()).collect();
+        Digest::of(format!("{CACHE_VERSION} {below:?} {inputs:?}").as_bytes()).hex().into()
+    }
+
+    pub fn push(&mut self, layer: Layer) -> Result<()> {
+        // Two blocks of zeroes are an archive with nothing in it.
+        if layer.diff_id != Digest::of(&[0; 1024]) {
+            ensure!(
+                self.contents.layers.len() < MAX_LAYERS,
+                "an image may have {MAX_LAYERS} layers; join some steps"
+            );
+            self.contents.layers.push(layer);
+        }
+        Ok(())
+    }
+
+    /// A new layer is remembered only once it has proved to unpack.
+    pub async fn admit(&mut self, key: &str, layer: Layer, allowance: &mut Allowance) -> Result<()> {
+        self.push(layer.clone())?;
+        self.catch_up(allowance).await?;
+        self.store.remember_step(key, &layer)
+    }
+
+    pub async fn account(&mut self, text: &str) -> Result<Account> {
+        self.tree().await?.ask(Task::Account(text.into()), None).await
+    }
+
+    /// How a `RUN` is to be started now.
+    pub async fn guest(&mut self) -> Result<GuestConfig> {
+        let account = self.account(&self.contents.config.config.user.clone()).await?;
+        self.tree().await?.ask::<()>(Task::MountPoints, None).await?;
+        Ok(GuestConfig {
+            env: usual_env(&account).into_iter().chain(self.variables()).collect(),
+            python: None,
+            label: None,
+            user: account.user,
+            workspace: Path::new("/").join(self.locate(".")),
+            home: "/".into(),
+            is_build: true,
+        })
+    }
+
+    /// Those of the paths that are directories.
+    pub async fn dirs_among(&mut self, paths: Vec<PathBuf>) -> Result<BTreeSet<PathBuf>> {
+        let are_dirs: Vec<bool> = self.tree().await?.ask(Task::AreDirs(paths.clone()), None).await?;
+        Ok(paths.into_iter().zip(are_dirs).filter_map(|(path, is_dir)| is_dir.then_some(path)).collect())
+    }
+
+    /// A layer that has what is missing of `dir` and the directories above it, and then any files.
+    pub async fn layer_with(
+        &mut self,
+        dir: &Path,
+        owner: User,
+        files: Option<(Parcel, Placement)>,
+    ) -> Result<Layer> {
+        let mut missing: Vec<_> = dir.ancestors().map(Path::to_owned).collect();
+        let present = self.dirs_among(missing.clone()).await?;
+        missing.retain(|dir| !present.contains(dir));
+        let write = move |tar| {
+            let mut layer = tar::Builder::new(BufWriter::with_capacity(256 << 10, tar));
+            missing.iter().rev().try_for_each(|dir| add_dir(&mut layer, dir, owner))?;
+            files.map(|(parcel, placement)| parcel.place(&placement, &mut layer)).transpose()?;
+            Ok(layer.into_inner()?.flush()?)
+        };
+        self.store.put_written(async |tar| detached(move || write(tar)).await).await
+    }
+}

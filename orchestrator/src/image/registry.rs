@@ -1,0 +1,286 @@
+//! A client of one repository in an OCI registry.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{Read, Seek, Write};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{LazyLock, Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use hyper::Uri;
+use regex::Regex;
+use ureq::Body;
+use ureq::http::Response;
+
+use super::credentials::Credentials;
+use super::name::{DOCKER_HUB, Reference};
+use super::oci::{self, Descriptor};
+use crate::host::{http_client, is_loopback, last_lines};
+
+const ATTEMPTS: u32 = 5;
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const MAX_PAUSE: Duration = Duration::from_secs(30);
+const PATIENCE: Duration = Duration::from_secs(60);
+const MAX_REDIRECTS: usize = 10;
+
+const ACCEPTED: [&str; 4] = [
+    oci::INDEX,
+    oci::MANIFEST,
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
+];
+
+/// A failure that another attempt may not meet, and how long the registry asked us to wait.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Passing(String, Option<Duration>);
+
+fn passing(error: impl std::fmt::Display) -> anyhow::Error {
+    Passing(error.to_string(), None).into()
+}
+
+pub struct Registry {
+    client: ureq::Agent,
+    /// The scheme and the host.
+    origin: String,
+    reference: Reference,
+    authorization: Mutex<Option<String>>,
+}
+
+impl Registry {
+    /// As in Docker, a registry on loopback need not have TLS.
+    pub fn new(reference: &Reference, plain_http: bool) -> Registry {
+        let host =
+            if reference.registry == DOCKER_HUB { "registry-1.docker.io" } else { &reference.registry };
+        let origin = format!("{}://{host}", if plain_http { "http" } else { "https" });
+        let mut registry = Registry {
+            client: http_client(),
+            origin,
+            reference: reference.clone(),
+            authorization: Mutex::default(),
+        };
+        if is_local(&registry.origin)
+            && registry.send(&format!("{}/v2/", registry.origin), &[], Duration::from_secs(5)).is_err()
+        {
+            registry.origin = format!("http://{host}");
+        }
+        registry
+    }
+
+    pub fn manifest(&self, target: &str) -> Result<Vec<u8>> {
+        with_retries(|_| {
+            let response =
+                self.get(&format!("manifests/{target}"), &[("accept", &ACCEPTED.join(", "))], PATIENCE)?;
+            let mut bytes = Vec::new();
+            response
+                .into_body()
+                .into_reader()
+                .take(oci::MAX_DOCUMENT + 1)
+                .read_to_end(&mut bytes)
+                .map_err(passing)?;
+            ensure!(bytes.len() as u64 <= oci::MAX_DOCUMENT, "its manifest exceeds 4 MiB");
+            Ok(bytes)
+        })
+    }
+
+    /// An interrupted download goes on from where it stopped. `moved` counts the bytes that arrive.
+    pub fn blob(&self, blob: &Descriptor, mut file: &File, moved: &AtomicU64) -> Result<()> {
+        let (mut furthest, mut patience, mut buffer) = (0, PATIENCE, vec![0; 256 << 10]);
+        with_retries(|failures| {
+            let mut have = file.stream_position()?;
+            let range = format!("bytes={have}-");
+            // A blob that is gzip already must arrive as it is.
+            let headers = [("accept-encoding", "identity"), ("range", &range)];
+            let response = self.get(
+                &format!("blobs/{}", blob.digest),
+                &headers[..if have > 0 { 2 } else { 1 }],
+                patience,
+            )?;
+            if have > 0 && response.status() != 206 {
+                moved.fetch_sub(std::mem::take(&mut have), Ordering::Relaxed);
+                file.set_len(0).and_then(|()| file.rewind())?;
+                patience *= 4;
+            }
+            let mut body = response.into_body().into_reader();
+            while have < blob.size {
+                let length = body.read(&mut buffer).map_err(passing)?;
+                ensure!(length > 0, passing("the download ended early"));
+                have += length as u64;
+                ensure!(have <= blob.size, "{} is larger than its manifest says", blob.digest);
+                file.write_all(&buffer[..length])?;
+                moved.fetch_add(length as u64, Ordering::Relaxed);
+                // A slow line needs many attempts, and one that gained a fair step is not held against it.
+                if have > furthest + (1 << 20) {
+                    (furthest, *failures) = (have, 0);
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// Logs in when it is challenged to, and follows redirects.
+    fn get(&self, path: &str, headers: &[(&str, &str)], patience: Duration) -> Result<Response<Body>> {
+        let (mut url, mut has_logged_in) =
+            (format!("{}/v2/{}/{path}", self.origin, self.reference.repository), false);
+        for _ in 0..=MAX_REDIRECTS {
+            // Blobs often lie with another host, which must not see the credentials.
+            let is_own = origin_of(&url)? == self.origin;
+            let authorization =
+                self.authorization.lock().unwrap_or_else(PoisonError::into_inner).clone().filter(|_| is_own);
+            let mut headers = headers.to_vec();
+            headers.extend(authorization.as_deref().map(|value| ("authorization", value)));
+            let response = self.send(&url, &headers, patience)?;
+            let header =
+                |name| response.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
+            match response.status().as_u16() {
+                200 | 206 => return Ok(response),
+                401 if is_own && !std::mem::replace(&mut has_logged_in, true) => {
+                    let value = self.log_in(header("www-authenticate"))?;
+                    *self.authorization.lock().unwrap_or_else(PoisonError::into_inner) = value;
+                }
+                301 | 302 | 303 | 307 | 308 => {
+                    let place = header("location");
+                    url = if place.starts_with('/') { origin_of(&url)? + place } else { place.into() };
+                }
+                _ => return Err(self.refusal(response)),
+            }
+        }
+        bail!("the registry redirected more than {MAX_REDIRECTS} times")
+    }
+
+    fn check_scheme(&self, url: &str) -> Result<()> {
+        let origin = origin_of(url)?;
+        ensure!(
+            origin.starts_with("https:") || self.origin.starts_with("http:"),
+            "the registry points to {origin}, which has no TLS"
+        );
+        Ok(())
+    }
+
+    fn configure<B>(
+        url: &str,
+        request: ureq::RequestBuilder<B>,
+        patience: Duration,
+    ) -> ureq::RequestBuilder<B> {
+        let config = request
+            .config()
+            .max_redirects(0)
+            .timeout_recv_response(Some(patience))
+            .timeout_recv_body(Some(patience));
+        if is_local(url) {
+            config.proxy(None).timeout_connect(Some(patience)).build()
+        } else {
+            config.build()
+        }
+    }
+
+    fn send(&self, url: &str, headers: &[(&str, &str)], patience: Duration) -> Result<Response<Body>> {
+        self.check_scheme(url)?;
+        let request =
+            headers.iter().fold(self.client.get(url), |request, (name, value)| request.header(*name, *value));
+        let origin = origin_of(url)?;
+        Registry::configure(url, request, patience).call().map_err(|error| {
+            let cure =
+                if origin.starts_with("https:") { ", and pass --plain-http if it has no TLS" } else { "" };
+            passing(format!("no answer from {origin} ({error}); check the name and the network{cure}"))
+        })
+    }
+
+    /// The value of the header that answers the challenge.
+    fn log_in(&self, challenge: &str) -> Result<Option<String>> {
+        static PARAMETER: LazyLock<Regex> =
+            LazyLock::new(|| Regex::new(r#"(\w+)=(?:"([^"]*)"|([^,\s]*))"#).expect("the pattern is fixed"));
+        let credentials = Credentials::find(&self.reference.registry)?;
+        let basic = credentials.as_ref().and_then(Credentials::basic);
+        if !challenge.to_ascii_lowercase().starts_with("bearer") {
+            return Ok(basic);
+        }
+        let parameters: HashMap<_, _> = PARAMETER
+            .captures_iter(challenge)
+            .map(|found| found.extract().1)
+            .map(|[name, value]| (name, value))
+            .collect();
+        let realm = *parameters.get("realm").context("the registry's challenge names no place to log in")?;
+        self.check_scheme(realm)?;
+        let scope = format!("repository:{}:pull", self.reference.repository);
+        let mut fields = vec![("scope", scope.as_str())];
+        fields.extend(parameters.get("service").map(|service| ("service", *service)));
+        let response = if let Some(Credentials::Refresh(token)) = &credentials {
+            fields.extend([
+                ("grant_type", "refresh_token"),
+                ("client_id", "flashpan"),
+                ("refresh_token", token),
+            ]);
+            Registry::configure(realm, self.client.post(realm), PATIENCE).send_form(fields)
+        } else {
+            let request = basic
+                .iter()
+                .fold(self.client.get(realm), |request, value| request.header("authorization", value));
+            Registry::configure(realm, request.query_pairs(fields), PATIENCE).call()
+        };
+        let response = response
+            .map_err(|error| passing(format!("no answer from the registry's token service ({error})")))?;
+        if response.status() != 200 {
+            return Err(self.refusal(response));
+        }
+        let answer: serde_json::Value =
+            serde_json::from_reader(response.into_body().into_reader().take(1 << 20)).map_err(passing)?;
+        let token = ["token", "access_token"]
+            .into_iter()
+            .find_map(|key| answer[key].as_str().filter(|token| !token.is_empty()));
+        Ok(Some(format!("Bearer {}", token.context("the registry's token service gave no token")?)))
+    }
+
+    fn refusal(&self, response: Response<Body>) -> anyhow::Error {
+        let status = response.status();
+        let pause = response.headers().get("retry-after").and_then(|value| value.to_str().ok()?.parse().ok());
+        let body: serde_json::Value =
+            serde_json::from_reader(response.into_body().into_reader().take(64 << 10)).unwrap_or_default();
+        let reason = body["errors"][0]["message"]
+            .as_str()
+            .map(|text| format!(" ({})", last_lines(text.as_bytes(), 1)));
+        let said = format!("the registry answered {status}{}", reason.unwrap_or_default());
+        match status.as_u16() {
+            408 | 429 | 500.. => Passing(said, pause.map(Duration::from_secs)).into(),
+            401 | 403 => anyhow!(
+                "{said}; check the name, or put credentials for {} in Docker's config.json, as `docker login` does",
+                self.reference.registry
+            ),
+            404 => anyhow!("{said}; check the name and the tag"),
+            _ => anyhow!(said),
+        }
+    }
+}
+
+/// An attempt that makes headway may reset the count of failures.
+fn with_retries<T>(mut attempt: impl FnMut(&mut u32) -> Result<T>) -> Result<T> {
+    let mut failures = 0;
+    loop {
+        let error = match attempt(&mut failures) {
+            Ok(value) => return Ok(value),
+            Err(error) => error,
+        };
+        failures += 1;
+        match error.downcast_ref() {
+            Some(Passing(_, asked)) if failures < ATTEMPTS => {
+                std::thread::sleep(asked.unwrap_or(FIRST_PAUSE * (1 << (failures - 1))).min(MAX_PAUSE));
+            }
+            Some(_) => return Err(error.context(format!("gave up after {ATTEMPTS} attempts"))),
+            None => return Err(error),
+        }
+    }
+}
+
+/// Also the part of a URL that is safe to show, since the rest may be signed.
+fn origin_of(url: &str) -> Result<String> {
+    let url: Option<Uri> = url.parse().ok();
+    let parts = url.as_ref().and_then(|url| url.scheme_str().zip(url.authority()));
+    parts
+        .map(|(scheme, host)| format!("{scheme}://{host}"))
+        .context("the registry points to something that is no URL")
+}
+
+fn is_local(url: &str) -> bool {
+    url.parse().is_ok_and(|url| is_loopback(&url))
+}
