@@ -29,7 +29,7 @@ HOME=/home/user go telemetry off
 chown -R user:user /home/user
 HOME=/home/user go build bufio bytes cmp container/... context crypto/md5 crypto/rand crypto/sha1 crypto/sha256 \
     encoding/base64 encoding/binary encoding/csv encoding/hex encoding/json errors flag fmt hash/... io/... log/... \
-    maps math/... os/... path/... reflect regexp runtime/debug slices sort strconv strings sync/... testing \
+    maps math/... net/http os/... path/... reflect regexp runtime/debug slices sort strconv strings sync/... testing \
     text/... time unicode/...
 # Go touches an old entry that it uses, which would copy it into the sandbox, and deletes an old one that it does not.
 find "$GOCACHE" -type f -exec touch -d 2037-12-31 {} +

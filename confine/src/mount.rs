@@ -42,6 +42,11 @@ pub fn set_apart(path: &Path) -> Result<()> {
     rustix::mount::mount_bind_recursive(path, path).with_context(|| format!("binding {}", path.display()))
 }
 
+pub fn detach(target: &Path) -> Result<()> {
+    rustix::mount::unmount(target, UnmountFlags::DETACH)
+        .with_context(|| format!("unmounting {}", target.display()))
+}
+
 pub fn make_read_only(target: impl AsRef<Path>) -> Result<()> {
     restrict(target.as_ref(), MountFlags::RDONLY)
 }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -29,6 +30,8 @@ pub struct Server {
     write_failed: bool,
     /// The writable shares, as they were when the program started.
     looks: Vec<(GuestPath, Look)>,
+    /// For the last command's restrictions.
+    mounted: Vec<PathBuf>,
 }
 
 /// All that ends with a connection.
@@ -67,7 +70,7 @@ impl Session {
 
 impl Server {
     pub fn new(guest: Guest, reaper: Reaper) -> Server {
-        Server { guest, reaper, program: None, write_failed: false, looks: Vec::new() }
+        Server { guest, reaper, program: None, write_failed: false, looks: Vec::new(), mounted: Vec::new() }
     }
 
     /// Serves until the host hangs up, and leaves no process behind.
@@ -214,7 +217,7 @@ impl Server {
                 ensure!(self.program.is_none(), "a program is running already");
                 ensure!(!self.write_failed && session.uploads.is_empty(), "a file was not written");
                 program::settle_command(&self.guest, &mut run)?;
-                let seal = Seal::prepare(&self.guest, &run)?;
+                let seal = Seal::prepare(&self.guest, &run, &mut self.mounted)?;
                 let writable =
                     run.restrictions.copied.iter().filter(|(_, access)| *access == Access::ReadWrite);
                 let looks = writable.map(|(share, _)| Ok((share.clone(), Look::at(&self.guest, share)?)));

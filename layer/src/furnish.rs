@@ -6,7 +6,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use flashpan_protocol::{USER_ID, User, WORKSPACE};
+use flashpan_protocol::{CPU_COUNTS, USER_ID, User, WORKSPACE};
 use serde::{Deserialize, Serialize};
 
 use crate::account::{self, Account};
@@ -84,6 +84,8 @@ pub fn furnish(root: &Path, plan: Plan) -> Result<Furnished> {
     let mut env = usual_env(&account);
     env.insert("LANG".into(), "C.UTF-8".into());
     env.extend(plan.env);
+    // As most runs set them, so that a preloaded interpreter can serve those.
+    env.extend(CPU_COUNTS.map(|name| (name.into(), "1".into())));
     if !env["HOME"].starts_with('/') || !can_be_own(&resolve(root, env["HOME"].as_ref())?) {
         env.insert("HOME".into(), HOME.into());
     }

@@ -34,8 +34,11 @@ fn state(dir: &Path) -> Vec<String> {
 }
 
 fn path() -> impl Strategy<Value = String> {
-    let part = prop::sample::select(&["a", "b", "a", "b", "..", ".", "outside", "canary", ".wh.a", ".wh.canary", ".wh..wh..opq"][..]);
-    (prop::sample::select(&["", "", "/", "HERE/"][..]), prop::collection::vec(part, 1..4)).prop_map(|(start, parts)| start.to_owned() + &parts.join("/"))
+    let part = prop::sample::select(
+        &["a", "b", "a", "b", "..", ".", "outside", "canary", ".wh.a", ".wh.canary", ".wh..wh..opq"][..],
+    );
+    (prop::sample::select(&["", "", "/", "HERE/"][..]), prop::collection::vec(part, 1..4))
+        .prop_map(|(start, parts)| start.to_owned() + &parts.join("/"))
 }
 
 proptest! {
@@ -68,7 +71,8 @@ fn a_name_that_would_fill_the_memory_is_refused() -> anyhow::Result<()> {
     let mut header = Header::new_gnu();
     header.set_size(0);
     builder.append_data(&mut header, "a".repeat(2 << 20), std::io::empty())?;
-    let error = apply(tempfile::tempdir()?.path(), &builder.into_inner()?[..], Bounds { bytes: u64::MAX }).unwrap_err();
+    let error = apply(tempfile::tempdir()?.path(), &builder.into_inner()?[..], Bounds { bytes: u64::MAX })
+        .unwrap_err();
     assert!(format!("{error:#}").contains("headers exceed"), "{error:#}");
     Ok(())
 }

@@ -37,6 +37,10 @@ pub const WORKSPACE: &str = "/workspace";
 /// The uid that programs run as, unless their image names another.
 pub const USER_ID: u32 = 1000;
 
+/// The variables that size pools of threads and processes, which would otherwise follow the host's CPUs.
+pub const CPU_COUNTS: [&str; 4] =
+    ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "PYTHON_CPU_COUNT"];
+
 /// The most data in one frame, and the largest frame that the host accepts.
 pub const CHUNK: usize = 64 << 10;
 

@@ -30,8 +30,9 @@ pub struct Restrictions {
     pub no_spawn: bool,
     pub strict_filter: bool,
     pub trace: bool,
-    /// It is a compiler, freed of what will bind the program, so no share may stand in for part of it.
-    pub is_exempt: bool,
+    /// The caller's files and shares, if this is a compiler that is freed of what will bind the program. None may
+    /// stand in for part of it.
+    pub suspects: Vec<GuestPath>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -29,12 +29,14 @@ class Server:
         self.pid = pid
         self.port = port
 
-    def caller(self) -> Callable[[], None]:
-        """Runs `print(1)` over one kept-alive connection, and checks the answer."""
+    def caller(self, **fields: object) -> Callable[[], None]:
+        """Runs `print(1)`, or other code that prints 1, over one kept-alive connection, and checks the answer."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port)
 
+        body = json.dumps({"code": "print(1)", **fields}).encode()
+
         def call() -> None:
-            connection.request("POST", "/execute", b'{"code": "print(1)"}', {"X-API-Key": KEY})
+            connection.request("POST", "/execute", body, {"X-API-Key": KEY})
             answer = json.loads(connection.getresponse().read())
             if answer.get("stdout") != "1\n":
                 raise SystemExit(f"wrong answer: {answer}")
@@ -160,6 +162,23 @@ def bench_receipts(flashpan: str) -> None:
     report("container, pooled print(1) with a receipt", ratio, "times one without", 1.05, details)
 
 
+def bench_preload(flashpan: str) -> None:
+    subprocess.run([flashpan, "setup", "--tier", "container", "--image", "datascience"], check=True)
+    with serve(flashpan, "container", 4) as server:
+        request = {"code": "import pandas; print(1)", "image": "datascience"}
+        # A variable that Python reads at start-up gets the run a cold interpreter.
+        calls = server.caller(**request), server.caller(**request, env={"TZ": "UTC"})
+        preloaded: list[float] = []
+        cold: list[float] = []
+        calls[0]()
+        for call, times in list(zip(calls, (preloaded, cold), strict=True)) * 30:
+            time.sleep(0.1)
+            times.append(timed(call))
+    ratio = statistics.median(preloaded) / statistics.median(cold)
+    details = [f"preloaded: {summary(preloaded)}", f"cold: {summary(cold)}"]
+    report("container, `import pandas` in datascience", ratio, "times a cold import", 0.1, details)
+
+
 def private_mib(pid: str) -> float:
     """Its anonymous pages, its page tables, and the copy of Firecracker that the jailer made for it."""
     status = Path(f"/proc/{pid}/status").read_text()
@@ -195,5 +214,7 @@ def bench_vm(flashpan: str) -> None:
 
 
 if __name__ == "__main__":
-    for bench in {"container": [bench_container, bench_receipts], "vm": [bench_vm]}[sys.argv[2]]:
+    for bench in {"container": [bench_container, bench_receipts, bench_preload], "vm": [bench_vm]}[
+        sys.argv[2]
+    ]:
         bench(sys.argv[1])

@@ -99,9 +99,41 @@ def test_a_policy_binds_the_program_and_hides_files_from_the_compiler(server, sh
         "root:x" not in server.execute(**peek, policy={"filesystem": {"blocked": ["/etc/passwd"]}})["stderr"]
     )
 
+    hidden = {"filesystem": {"blocked": ["/etc/passwd", "/workspace/a"], "read_only": [f"{share}:in"]}}
+    touch = '#include <stdio.h>\nint main() { return fopen("/etc/passwd", "r") || fopen("in/x", "w"); }'
+    policies = {}, hidden, {**hidden, **strict}
+    assert [server.execute(touch, language="c", policy=one)["exit_code"] for one in policies] == [1, 0, 0]
+
     swap = {"filesystem": {"read_only": [f"{share}:/usr/local/bin"]}}
     assert server.refusal(code, language="c", policy=swap)[0] == 200
     assert "could change the compiler" in server.refusal(code, language="c", policy={**swap, **strict})[2]
+
+
+@native
+def test_javac_loads_no_plug_in_from_the_callers_files(server):
+    service = {"path": "META-INF/services/com.sun.source.util.Plugin", "content": "Planted"}
+    request = {"files": [service, {"path": "A.java", "content": "class A {}"}], "image": "polyglot"}
+    assert "Planted" in server.execute("javac -proc:none A.java", language="bash", **request)["stderr"]
+    compiled = server.execute("class B {}", language="java", **request)["compile"]
+    assert (compiled["status"], compiled["output"]) == ("ok", "")
+
+
+OVERFLOW = "static int f() { return f() + 1; } public static void main(String[] a) { f(); }"
+ORDINARY = {
+    "Go with no main package": ("go", "package solution\nfunc F() {}", "compile_error"),
+    "newer array methods": ("typescript", "const a: number[] = [2, 1].toSorted().with(0, 3)", "ok"),
+    "deep Ruby": ("ruby", "def f(n) = n.zero? ? 0 : f(n - 1) + 1\nThread.new { f(9) }.join\nf(50_000)", "ok"),
+    "endless Java": ("java", f"class A {{ {OVERFLOW} }}", "error"),
+    "one huge vector": ("rust", "fn main() { std::hint::black_box(vec![1u8; 1 << 46]); }", "memory_limit"),
+}
+
+
+@native
+@pytest.mark.parametrize("case", ORDINARY)
+def test_what_models_often_write_gets_the_right_verdict(server, case):
+    language, code, status = ORDINARY[case]
+    result = server.execute(code, language=language, limits={"memory_mib": 256})
+    assert result["status"] == status, result
 
 
 @native

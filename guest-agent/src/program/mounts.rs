@@ -32,11 +32,19 @@ pub fn is_systems(config: &GuestConfig, path: &GuestPath) -> bool {
     places.any(|place| path.starts_with(place) || place.starts_with(path))
 }
 
-pub fn restrict(guest: &Guest, asked: &Restrictions, commands: Option<&Commands>) -> Result<()> {
-    let mut shares = asked.copied.iter().map(|(share, _)| share).filter(|_| asked.is_exempt);
-    if let Some(share) = shares.find(|share| is_systems(&guest.config, share)) {
-        let problem = "could change the compiler, which the policy does not bind; share it at another path";
-        bail!(Misfit(format!("the share at {:?} {problem}", share.as_str())));
+/// Whether a compiler would take what lies at this path for one of its own programs or settings.
+fn could_steer(guest: &Guest, path: &GuestPath) -> bool {
+    let (config, place) = (&guest.config, guest.locate(path));
+    let searched = config.env.get("PATH").into_iter().flat_map(|dirs| dirs.split(':'));
+    let mut dirs = searched.map(|dir| config.workspace.join(dir)).chain([config.home.join(".config")]);
+    is_systems(config, path) || dirs.any(|dir| place.starts_with(&dir) || dir.starts_with(&place))
+}
+
+/// Returns where it mounted, in order.
+pub fn restrict(guest: &Guest, asked: &Restrictions, commands: Option<&Commands>) -> Result<Vec<PathBuf>> {
+    if let Some(path) = asked.suspects.iter().find(|path| could_steer(guest, path)) {
+        let problem = "could change the compiler, which the policy does not bind; choose another path";
+        bail!(Misfit(format!("the file or share at {:?} {problem}", path.as_str())));
     }
     let writable = if commands.is_some() { MountFlags::NOEXEC } else { MountFlags::empty() };
     let elsewhere = if asked.read_only_root { writable | MountFlags::RDONLY } else { writable };
@@ -63,6 +71,7 @@ pub fn restrict(guest: &Guest, asked: &Restrictions, commands: Option<&Commands>
         commands.iter().flat_map(|commands| &commands.files).map(|file| (file.clone(), MountFlags::RDONLY)),
     );
     apart.keys().try_for_each(|path| mount::set_apart(path))?;
+    let mut mounted: Vec<_> = apart.keys().cloned().collect();
 
     for loader in commands.iter().flat_map(|commands| &commands.loaders) {
         fs::write(COVER, commands::disarm(loader)?)?;
@@ -76,11 +85,12 @@ pub fn restrict(guest: &Guest, asked: &Restrictions, commands: Option<&Commands>
     for path in hidden.iter().filter(|path| path.exists()) {
         if path.is_dir() { fs::create_dir(COVER) } else { fs::write(COVER, "") }?;
         cover(path, 0)?;
+        mounted.push(path.clone());
     }
     if !elsewhere.is_empty() {
         ["/dev/shm", "/"].into_iter().try_for_each(|path| mount::restrict(Path::new(path), elsewhere))?;
     }
-    Ok(())
+    Ok(mounted)
 }
 
 /// A path that is not there yet is made, so that the program cannot make it. What the agent cannot make,

@@ -2,10 +2,11 @@
 
 use std::ffi::CString;
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 
 use anyhow::Result;
-use flashpan_confine::landlock;
 use flashpan_confine::seccomp::{Filter, Profile};
+use flashpan_confine::{landlock, mount};
 use flashpan_protocol::{GuestConfig, Label, Run};
 
 use super::commands::Commands;
@@ -24,8 +25,9 @@ pub struct Seal {
 }
 
 impl Seal {
-    /// Also sets the sandbox's limits, and makes the mounts that the restrictions call for.
-    pub fn prepare(guest: &Guest, run: &Run) -> Result<Seal> {
+    /// Also sets the sandbox's limits, and makes the mounts that the restrictions call for, in place of those
+    /// that were `mounted` for a compiler.
+    pub fn prepare(guest: &Guest, run: &Run, mounted: &mut Vec<PathBuf>) -> Result<Seal> {
         let asked = &run.restrictions;
         let profile = Profile {
             strict: asked.strict_filter,
@@ -46,8 +48,9 @@ impl Seal {
             seal.landlock = Some(landlock::only_paths(&grants, &hidden)?);
             seal.guard = Some(Guard::new(host, grants, hidden));
         } else {
+            mounted.drain(..).rev().try_for_each(|path| mount::detach(&path))?;
             seal.commands = Commands::find(guest, run)?;
-            mounts::restrict(guest, asked, seal.commands.as_ref())?;
+            *mounted = mounts::restrict(guest, asked, seal.commands.as_ref())?;
             seal.landlock = seal.commands.as_ref().map(Commands::ruleset).transpose()?;
         }
         Ok(seal)

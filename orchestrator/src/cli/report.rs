@@ -21,7 +21,11 @@ pub fn conclude(result: &ExecuteResult) -> u8 {
     let failed = if own == 0 { KILLED } else { own };
     let (limit, flag, code) = match result.status {
         Status::Ok | Status::Error => return own,
-        Status::CompileError => return failed,
+        Status::CompileError => match result.compile.as_ref().map(|compiled| compiled.status) {
+            Some(Status::Timeout) => ("compiler's time", "--compile-timeout", TIMED_OUT),
+            Some(Status::MemoryLimit) => ("compiler's memory", "--compile-memory-mib", KILLED),
+            _ => return failed,
+        },
         Status::Timeout => ("time", "--timeout or --cpu-time", TIMED_OUT),
         Status::MemoryLimit => ("memory", "--memory-mib", KILLED),
         Status::OutputLimit => ("output", "--output-bytes", KILLED),

@@ -46,8 +46,10 @@ pub const SNAPSHOTS: &str = "snapshots";
 
 /// Where an image has Flashpan's own files, and those files.
 pub const SUPPORT: &str = "/usr/local/lib/flashpan";
-pub const SUPPORT_FILES: [(&str, &str); 1] =
-    [("blocking-output.js", include_str!("../../../images/blocking-output.js"))];
+pub const SUPPORT_FILES: [(&str, &str); 2] = [
+    ("blocking-output.js", include_str!("../../../images/blocking-output.js")),
+    ("es2023.d.ts", include_str!("../../../images/es2023.d.ts")),
+];
 
 /// Kept beside a finished tree.
 #[derive(Debug, Serialize, Deserialize)]

@@ -10,7 +10,7 @@ const MAX_NAME: usize = 200;
 /// Comments and literals come first, so that nothing in them counts.
 static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
     let skipped = r#"//[^\n]*|(?s:/\*.*?\*/|"""(?:\\.|[^\\])*?""")|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'"#;
-    Regex::new(&format!(r"{skipped}|[\w$][\w$.]*|[{{}}();]")).expect("the pattern is fixed")
+    Regex::new(&format!(r"{skipped}|[\w$][\w$.]*|[{{}}();=]")).expect("the pattern is fixed")
 });
 
 /// The public top-level class, and in full the class that has `main`.
@@ -23,6 +23,8 @@ pub fn classes(code: &str) -> [String; 2] {
         let is_name =
             token.len() <= MAX_NAME && token.starts_with(|c: char| c.is_alphabetic() || "_$".contains(c));
         match (before, token) {
+            // These braces are an annotation's.
+            ([_, "(" | "="], "{") => open.push(None),
             (_, "{") => {
                 open.push(declared.take());
                 is_public = false;
@@ -67,6 +69,7 @@ mod tests {
                 format!("/* public class X {{ */ class A {{ char c = '}}'; String s = \"}}\"; {MAIN} }}"),
                 ["Main", "A"],
             ),
+            ("public @A({1}) @B(c = {2}) class Foo {}".into(), ["Foo", "Foo"]),
             ("}} public class".into(), ["Main", "Main"]),
         ] {
             assert_eq!(classes(&code), expected, "{code}");

@@ -72,10 +72,12 @@ impl Sizes<'_> {
         if !word.contains('{') {
             return word;
         }
-        // A runtime needs some of each for itself, and the JVM refuses a stack above 1 GiB.
+        // A runtime needs some of each for itself.
         let (heap_mib, stack_kib) = (self.memory_mib - (self.memory_mib / 4).min(96), self.stack_mib * 896);
+        // The JVM refuses a stack above 1 GiB, and takes many times a stack's size to report its overflow.
+        let most_kib = if self.stack_mib > 64 { 1 << 20 } else { self.memory_mib * 32 };
         let [heap, stack, thread_stack] =
-            [heap_mib, stack_kib, stack_kib.min(1 << 20)].map(|size| size.to_string());
+            [heap_mib, stack_kib, stack_kib.min(most_kib)].map(|size| size.to_string());
         let values = [heap, stack, thread_stack, self.cpus.ceil().to_string(), self.support.into()];
         SIZES.iter().zip(values).fold(word, |word, (placeholder, value)| word.replace(placeholder, &value))
     }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::limits::{MEMORY_RANGE, TIMEOUT_RANGE, within};
 use super::terms::cap;
-use super::{Invalid, Limits, RequestedLimits, Wishes};
+use super::{DEFAULT_STACK_MIB, Invalid, Limits, RequestedLimits, Wishes};
 
 pub const MEMORY_MIB: u32 = 1024;
 const TIMEOUT: f64 = 60.0;
@@ -56,7 +56,9 @@ impl RequestedCompile {
             )?,
             disk_mib: Some(program.disk_mib),
             processes: Some(PROCESSES.min(most.processes.unwrap_or(PROCESSES))),
-            ..RequestedLimits::default()
+            stack_mib: most.stack_mib.filter(|mib| *mib < DEFAULT_STACK_MIB),
+            cpu_time: most.cpu_time.filter(|_| ceilings.compile.timeout.is_none()),
+            output_bytes: None,
         };
         Ok(Limits { memory_ceiling: largest, ..Limits::new(timeout.or(Some(TIMEOUT)), &asked)? })
     }

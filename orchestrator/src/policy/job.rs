@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use flashpan_protocol::WorkspacePath;
+use flashpan_protocol::{CPU_COUNTS, WorkspacePath};
 
 use super::{Invalid, Limits, Policy, compile, quote, validate};
 use crate::language::{Language, Names, Sizes};
@@ -168,9 +168,7 @@ impl Job {
 
     fn command(&self, words: &[String], sizes: &Sizes) -> Command {
         let fill = |word: &String| sizes.fill(self.names.fill(word));
-        // These size pools of threads and processes to the sandbox.
-        let counts = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "PYTHON_CPU_COUNT"];
-        let counts = counts.map(|name| (name.to_owned(), sizes.cpus.ceil().to_string()));
+        let counts = CPU_COUNTS.map(|name| (name.to_owned(), sizes.cpus.ceil().to_string()));
         let own = self.language.env.iter().map(|(name, value)| (name.clone(), fill(value)));
         Command {
             argv: words.iter().map(fill).collect(),

@@ -111,15 +111,18 @@ impl Execution<'_> {
 
     /// A compiler starts other programs and writes to caches, so only what hides or guards files binds it.
     async fn compile(&self, step: Step<'_>, sizes: &Sizes<'_>) -> Result<(Ended, Compilation)> {
-        let Restrictions { copied, lent, blocked, commands, no_spawn, strict_filter, .. } =
-            self.restrictions.clone();
-        let is_exempt = commands.is_some() || no_spawn || strict_filter;
-        let restrictions = Restrictions { copied, lent, blocked, is_exempt, ..Restrictions::default() };
+        let Restrictions { copied, lent, blocked, .. } = self.restrictions.clone();
+        let mut restrictions = Restrictions { copied, lent, blocked, ..Restrictions::default() };
+        if restrictions != self.restrictions {
+            let shares = restrictions.copied.iter().map(|(share, _)| share.clone());
+            restrictions.suspects = shares.chain(self.job.files().keys().map(Into::into)).collect();
+        }
+        let most = MAX_COMPILER_TEXT.min(self.job.limits.output_bytes);
         let (mut text, mut truncated) = (Vec::new(), false);
         let mut keep = |_, bytes: Vec<u8>| {
             text.extend(bytes);
-            truncated |= text.len() > MAX_COMPILER_TEXT;
-            text.truncate(MAX_COMPILER_TEXT);
+            truncated |= text.len() > most;
+            text.truncate(most);
         };
         let ended = step.run(self.job.compile_command(sizes), restrictions, Input::NONE, &mut keep).await?;
         let output = String::from_utf8_lossy(&text).into_owned();

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::time::Duration;
 
 use flashpan_protocol::Restrictions;
 use regex::Regex;
@@ -76,7 +77,13 @@ impl Engine {
                     pool => break pool?,
                 }
             };
-            let slot = admission.admit(&admission.enqueue()?).await?;
+            let place = loop {
+                match admission.enqueue() {
+                    Ok(place) => break place,
+                    Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+                }
+            };
+            let slot = admission.admit(&place).await?;
             let sandbox = pool.take(Order::default(), slot).await?;
             let limits = Limits {
                 timeout: patience(10),
@@ -99,6 +106,10 @@ impl Engine {
                 {
                     Ok(ended) if ended.status == Status::Ok => {
                         drop(answers.insert(language.name.clone(), number(&said)))
+                    }
+                    // A busy host proves nothing, and is asked again.
+                    Ok(ended) if ended.status == Status::Timeout => {
+                        anyhow::bail!("{} did not answer", language.name)
                     }
                     Err(error) if !error.is::<Refused>() => return Err(error),
                     _ => {}

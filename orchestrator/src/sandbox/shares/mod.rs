@@ -141,7 +141,7 @@ impl Shares {
             no_spawn: !policy.spawn,
             strict_filter: policy.syscalls == Syscalls::Strict,
             trace: policy.trace,
-            is_exempt: false,
+            suspects: Vec::new(),
         }
     }
 
