@@ -22,7 +22,22 @@ END
     javac -J-XX:+UseSerialGC -J-XX:-UsePerfData -J-XX:ArchiveClassesAtExit=/var/cache/javac.jsa -J-Xlog:disable \
         -proc:none -d . Main.java
 }
-warm_cpp_and_java &
+
+build_crates() {
+    mkdir -p crates/src
+    : >crates/src/lib.rs
+    printf '[package]\nname = "crates"\nedition = "2021"\n[dependencies]\nmd5 = "*"\nrand = "*"\nregex = "*"\n' \
+        >crates/Cargo.toml
+    CARGO_HOME=$work/cargo cargo build --quiet --offline --manifest-path crates/Cargo.toml \
+        --config 'profile.dev.debug = false' --config 'source.crates-io.replace-with = "debian"' \
+        --config 'source.debian.directory = "/usr/share/cargo/registry"'
+    install -Dm644 -t /usr/local/lib/crates crates/target/debug/deps/*.rlib
+    rm -rf /usr/share/cargo/registry/*
+}
+{
+    warm_cpp_and_java
+    build_crates
+} &
 
 export GOCACHE=/var/cache/go-build CGO_ENABLED=0
 HOME=/home/user go telemetry off
@@ -31,6 +46,8 @@ HOME=/home/user go build bufio bytes cmp container/... context crypto/md5 crypto
     encoding/base64 encoding/binary encoding/csv encoding/hex encoding/json errors flag fmt hash/... io/... log/... \
     maps math/... net/http os/... path/... reflect regexp runtime/debug slices sort strconv strings sync/... testing \
     text/... time unicode/...
+HOME=/home/user GO111MODULE=off GOPATH=/usr/share/gocode go build github.com/stretchr/testify/assert \
+    testing/internal/testdeps
 # Go touches an old entry that it uses, which would copy it into the sandbox, and deletes an old one that it does not.
 find "$GOCACHE" -type f -exec touch -d 2037-12-31 {} +
 find "$GOCACHE" -type d -exec chmod 777 {} +

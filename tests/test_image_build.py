@@ -86,6 +86,46 @@ COPY --from=maker /out .
     assert owners == "0:0 644\n7:8 755\n7:8 700\n5:0 644\n"
 
 
+def test_what_dockerignore_takes_back_brings_its_directories(images):
+    files = {**dict.fromkeys(["a/b/keep", "a/b/drop", "a/c/drop"], "x"), ".dockerignore": "*\n!a/b/keep"}
+    images.do(*images.building("FROM small\nCOPY --chown=7 . /t", files=files))
+    found = images.sh("built", "find /t/* -exec stat -c '%n %u:%g' {} +")
+    assert found == "/t/a 7:7\n/t/a/b 7:7\n/t/a/b/keep 7:7\n"
+
+
+def test_only_the_stages_that_are_needed_are_built(images):
+    dockerfile = """
+ARG PICK=good
+FROM small AS bad
+RUN exit 9
+FROM small AS good
+ENV PATH=/more:$PATH
+RUN --mount=type=cache,target=/cache cd /cache && echo good >/made
+FROM $PICK AS picked
+FROM small
+COPY --from=2 /made /
+"""
+    for args in [], ["--target", "good"]:
+        images.do(*images.building(dockerfile, *args))
+        assert images.sh("built", "cat /made") == "good\n"
+    assert "exit code 9" in images.refusal(*images.building(dockerfile, "--build-arg", "PICK=bad"))
+    assert "correct --target" in images.refusal(*images.building(dockerfile, "--target", "none"))
+
+
+def test_an_image_that_was_made_for_root_works_for_the_user_who_stands_in(images):
+    dockerfile = """
+FROM small
+RUN mkdir -m 700 /root && echo model >/root/.model
+WORKDIR /app
+RUN mkdir logs && touch theirs && chown 7 theirs
+"""
+    images.do(*images.building(dockerfile))
+    look = "id -u; cat ~/.model; touch logs/new; stat -c %u logs/new theirs /old"
+    assert images.sh("built", look).split() == ["1000", "model", "1000", "7", "0"]
+    images.do(*images.building(dockerfile + "USER 1234"))
+    assert images.sh("built", "id -g; stat -c %u logs; cat /root/.model 2>/dev/null; true") == "0\n0\n"
+
+
 def test_copy_reads_nothing_outside_the_context(images):
     secret = images.file("secret", "secret")
     arguments = images.building("FROM small\nCOPY leak /")
@@ -117,6 +157,7 @@ FAILURES = {
     "timeout": ("RUN sleep 30", ["--timeout"]),
     "memory": ("RUN dd if=/dev/zero of=/dev/null bs=400M count=1", ["--memory-mib"]),
     "unknown user": ("USER ghost\nRUN true", ['no user "ghost"']),
+    "sudo": ("USER 7\nRUN sudo true", ["USER root"]),
     "no such program": ('RUN ["nope"]', ["there is no nope"]),
     "refused before any step": ("RUN sleep 30\nADD a b", ["line 3: ADD is not supported"]),
 }

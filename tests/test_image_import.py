@@ -216,6 +216,19 @@ def test_a_broken_archive_is_refused_and_the_old_image_stays(images, case):
 
 @once
 @pytest.mark.skipif(not IS_ROOT, reason="only root can act as another user")
+def test_extended_headers_are_read_by_their_lengths(images):
+    name = "n" * 120
+    layer = tar(member(name, "x", pax_headers={"SCHILY.xattr.user.note": "a\n\nb\n"}))
+    blobs = Blobs()
+    members = []
+    for path, data in blobs.layout(blobs.image(busybox(), layer)).items():
+        # As for 8 GiB or more: only the extended header has the size.
+        info, _ = member(path, pax_headers={"size": str(len(data))})
+        members += [info.tobuf(), data, bytes(-len(data) % 512)]
+    images.do("import", images.file(b"".join(members)), "--name", "long")
+    assert os.getxattr(images.tree("long") / name, "user.note") == b"a\n\nb\n"
+
+
 def test_a_setuid_file_in_the_store_is_out_of_other_users_reach(images):
     cache = images.account.make_dir("open-cache")
     (cache / "v1/images").mkdir(parents=True)

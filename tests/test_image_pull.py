@@ -2,6 +2,8 @@
 
 import json
 import random
+import ssl
+import subprocess
 
 import pytest
 
@@ -120,6 +122,35 @@ def test_a_token_is_earned_with_the_credentials_and_follows_no_redirect(images, 
     with front(registry) as store, front(registry, guard) as hub:
         images.do("pull", f"{hub.host}/team/app", **docker_config(images, auths={hub.host: {"auth": BASIC}}))
     assert [headers["Authorization"] for _, headers in store.seen] == [None] * 4
+
+
+def test_a_registry_that_it_is_sent_on_to_is_asked_for_its_own_token(images, registry):
+    def guard(request, _):
+        if request.path.startswith("/token?"):
+            return {"status": 200, "body": b'{"token": "open"}'}
+        if request.headers["Authorization"] != "Bearer open":
+            return {"status": 401, "headers": {"WWW-Authenticate": f'Bearer realm="http://{far.host}/token"'}}
+
+    def send_on(request, _):
+        return {"status": 307, "body": b"", "headers": {"Location": f"http://{far.host}{request.path}"}}
+
+    with front(registry, guard) as far, front(registry, send_on) as near:
+        login = docker_config(images, auths={near.host: {"auth": BASIC}})
+        images.do("pull", f"{near.host}/team/app", **login)
+    assert {headers["Authorization"] for _, headers in far.seen} == {None, "Bearer open"}
+
+
+def test_a_registry_with_tls_is_never_spoken_to_without(images, registry):
+    certificate, key = images.dir / "certificate", images.dir / "key"
+    making = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    making += f" -addext basicConstraints=CA:FALSE -out {certificate} -keyout {key}"
+    subprocess.run(making.split(), check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    with front(registry, tls=tls) as secure:
+        arguments = "pull", f"{secure.host}/team/zstd", "--plain-http"
+        assert "is not trusted" in images.refusal(*arguments)
+        images.do(*arguments, SSL_CERT_FILE=str(certificate))
 
 
 def test_a_dockerfile_pulls_the_image_that_it_starts_from(images, registry):

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use flashpan_confine::mount;
+use flashpan_protocol::inodes;
 use rustix::fs::CWD;
 use rustix::io::Errno;
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags};
@@ -40,7 +41,7 @@ impl Scratch {
     pub fn in_memory() -> Result<Scratch> {
         let mount = || -> rustix::io::Result<Scratch> {
             let settings = rustix::mount::fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
-            for (key, value) in [("size", "1g"), ("nr_inodes", "131072"), ("mode", "755")] {
+            for (key, value) in [("size", "1g"), ("nr_inodes", &inodes(0).to_string()), ("mode", "755")] {
                 rustix::mount::fsconfig_set_string(&settings, key, value)?;
             }
             rustix::mount::fsconfig_create(&settings)?;
@@ -71,6 +72,7 @@ impl Scratch {
             Kind::Sized => Ok(()),
             Kind::Memory { settings } => {
                 rustix::mount::fsconfig_set_string(settings, "size", bytes.to_string())?;
+                rustix::mount::fsconfig_set_string(settings, "nr_inodes", inodes(bytes).to_string())?;
                 let resized = rustix::mount::fsconfig_reconfigure(settings);
                 Ok(resized.map_err(|error| if error == Errno::INVAL { Errno::NOSPC } else { error })?)
             }

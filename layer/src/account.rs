@@ -45,14 +45,14 @@ pub(crate) fn row<'a>(table: &'a str, wanted: &str) -> Option<(u64, Vec<&'a str>
     found.or(number.or((wanted == "root").then_some(0)).map(|id| (id, Vec::new())))
 }
 
-/// `USER[:GROUP]`, each a name or a number. Nothing at all is root.
+/// `USER[:GROUP]`, each a name or a number. As in Docker, root is the user and the group that nothing names.
 pub fn find(root: &Path, text: &str) -> Result<Account> {
     let (user, group) = text.split_once(':').unwrap_or((text, ""));
     let (passwd, groups) = (read(root, "/etc/passwd"), read(root, "/etc/group"));
     let (uid, fields) = row(&passwd, if user.is_empty() { "0" } else { user })
         .with_context(|| format!("the image's /etc/passwd has no user {user:?}; add it, or give a number"))?;
     let gid = match group {
-        "" => fields.get(3).and_then(|gid| gid.parse().ok()).unwrap_or(uid),
+        "" => fields.get(3).and_then(|gid| gid.parse().ok()).unwrap_or(0),
         _ => row(&groups, group).with_context(|| format!("the image's /etc/group has no group {group:?}"))?.0,
     };
     ensure!(uid.max(gid) <= u16::MAX.into(), "the user {text:?} has an id above 65535; give it a lower one");

@@ -11,13 +11,19 @@ use serde::{Deserialize, Serialize};
 
 use crate::account::{self, Account};
 use crate::resolve::{remove, resolve};
+use crate::select;
 
 /// Raised when furnishing changes, so that trees are made again.
 pub const VERSION: &str = "1";
 
 const MOUNT_POINTS: [&str; 4] = ["dev", "proc", "run", "sys"];
 const HOME: &str = "/home/user";
-const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// What root's home has before anything is installed there.
+const SKELETON: [&str; 3] = [".bashrc", ".profile", ".ssh"];
+/// A directory that holds one of these is the system's, and no application's.
+const SYSTEM: [&str; 7] = ["bin", "etc", "lib", "sbin", "usr/bin", "usr/lib", "usr/local/bin"];
 
 /// The names that every sandbox has for itself.
 pub const HOSTS: &str = "127.0.0.1\tlocalhost sandbox\n::1\tlocalhost\n";
@@ -70,8 +76,17 @@ pub fn mount_points(root: &Path) -> Result<()> {
 pub fn furnish(root: &Path, plan: Plan) -> Result<Furnished> {
     mount_points(root)?;
     let mut account = account::find(root, &plan.user)?;
-    if account.user.uid == 0 {
+    let stands_for_root = account.user.uid == 0;
+    if stands_for_root {
+        let roots_home = account.home.take().unwrap_or("/root".into());
         account = account::find(root, &USER_ID.to_string())?;
+        if account.name.is_none() {
+            account.user = User::both(USER_ID);
+        }
+        let names = select::names_in(&root.join(resolve(root, roots_home.as_ref())?)).unwrap_or_default();
+        if names.iter().any(|name| !SKELETON.iter().any(|known| name == known)) {
+            account.home = Some(roots_home);
+        }
     }
 
     let is_usable = |home: &String| {
@@ -79,7 +94,7 @@ pub fn furnish(root: &Path, plan: Plan) -> Result<Furnished> {
     };
     account.home = account.home.filter(is_usable).or(Some(HOME.into()));
     if account.name.is_none() {
-        account.name = Some(add_account(root, account.user)?);
+        account.name = Some(add_account(root, &account)?);
     }
     let mut env = usual_env(&account);
     env.insert("LANG".into(), "C.UTF-8".into());
@@ -95,6 +110,9 @@ pub fn furnish(root: &Path, plan: Plan) -> Result<Furnished> {
     for dir in [&workspace, &home] {
         open_to_all(root, dir)?;
         lchown(root.join(dir), Some(account.user.uid), Some(account.user.gid))?;
+        if stands_for_root && !SYSTEM.iter().any(|part| Path::new(part).starts_with(dir)) {
+            hand_over(&root.join(dir), account.user)?;
+        }
     }
     // An image that was made for root may keep its programs below /root.
     for dir in env["PATH"].split(':').filter(|dir| crate::is_dir(root, dir.as_ref())) {
@@ -134,13 +152,24 @@ fn make_workspace(root: &Path, working_dir: &str) -> Result<PathBuf> {
     Ok(real)
 }
 
-fn add_account(root: &Path, User { uid, gid }: User) -> Result<String> {
+/// Gives the user what root owned there.
+fn hand_over(dir: &Path, user: User) -> Result<()> {
+    for place in select::whole(dir)?.into_iter().filter_map(|item| item.source) {
+        if place.symlink_metadata()?.uid() == 0 {
+            lchown(place, Some(user.uid), Some(user.gid))?;
+        }
+    }
+    Ok(())
+}
+
+fn add_account(root: &Path, account: &Account) -> Result<String> {
+    let (User { uid, gid }, home) = (account.user, account.home.as_deref().unwrap_or(HOME));
     let (passwd, groups) = (account::read(root, "/etc/passwd"), account::read(root, "/etc/group"));
     let is_free = [&passwd, &groups].iter().all(|table| account::row(table, "user").is_none());
     let name = if is_free { "user".into() } else { format!("user{uid}") };
     let with =
         |table: &str, row: String| table.lines().chain([row.as_str(), ""]).collect::<Vec<_>>().join("\n");
-    write(root, "/etc/passwd".as_ref(), &with(&passwd, format!("{name}:x:{uid}:{gid}::{HOME}:/bin/sh")))?;
+    write(root, "/etc/passwd".as_ref(), &with(&passwd, format!("{name}:x:{uid}:{gid}::{home}:/bin/sh")))?;
     if account::row(&groups, &gid.to_string()).is_none_or(|(_, fields)| fields.is_empty()) {
         write(root, "/etc/group".as_ref(), &with(&groups, format!("{name}:x:{gid}:")))?;
     }

@@ -36,8 +36,15 @@ impl Ignore {
         self.0.iter().rfind(|(pattern, _)| covers(pattern)).is_some_and(|(_, leaves_out)| *leaves_out)
     }
 
-    pub fn has_exceptions(&self) -> bool {
-        self.0.iter().any(|(_, leaves_out)| !leaves_out)
+    /// Whether something below a directory that is left out could be taken back in.
+    pub fn may_spare_below(&self, dir: &Path) -> bool {
+        let leads_there = |pattern: &Pattern| {
+            let pairs = pattern.as_str().split('/').take_while(|part| *part != "**").zip(dir);
+            pairs
+                .into_iter()
+                .all(|(part, name)| Pattern::new(part).map_or(true, |part| part.matches_path(name.as_ref())))
+        };
+        self.0.iter().any(|(pattern, leaves_out)| !leaves_out && leads_there(pattern))
     }
 }
 
@@ -53,5 +60,6 @@ mod tests {
             paths.map(|path| ignore.has(path.as_ref())),
             [true, true, true, false, false, false, false]
         );
+        assert_eq!(["build", "build/a"].map(|dir| ignore.may_spare_below(dir.as_ref())), [true, false]);
     }
 }

@@ -9,6 +9,7 @@ pub mod account;
 pub mod furnish;
 mod ignore;
 mod pack;
+pub mod pax;
 mod resolve;
 pub mod select;
 mod unpack;
@@ -19,7 +20,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::ignore::Ignore;
 pub use self::pack::{Item, Packer};
-pub use self::resolve::{is_dir, resolve};
+pub use self::resolve::{is_dir, plain, resolve};
 pub use self::unpack::{Applied, Bounds, apply};
 
 const WHITEOUT: &str = ".wh.";

@@ -10,7 +10,7 @@ use tar::{Builder, EntryType, Header};
 
 use crate::{XATTR_KEY, is_carried};
 
-const BLOCK: u64 = 512;
+const BLOCK: u64 = crate::pax::BLOCK as u64;
 /// The most that Linux allows for one attribute, and for the list of their names.
 const MAX_XATTR: usize = 64 << 10;
 

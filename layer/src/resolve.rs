@@ -34,6 +34,18 @@ pub fn resolve(root: &Path, path: &Path) -> io::Result<PathBuf> {
     Ok(real)
 }
 
+/// From the root and without `.` or `..`, by its text alone.
+pub fn plain(path: &Path) -> PathBuf {
+    path.components().fold(PathBuf::new(), |mut plain, part| {
+        match part {
+            Component::Normal(name) => plain.push(name),
+            Component::ParentDir => drop(plain.pop()),
+            _ => {}
+        }
+        plain
+    })
+}
+
 pub fn is_dir(root: &Path, path: &Path) -> bool {
     resolve(root, path).is_ok_and(|real| root.join(real).is_dir())
 }

@@ -24,7 +24,7 @@ fn walk(top: &Path, mut visit: impl FnMut(&Path, &Metadata) -> bool) -> Result<(
     Ok(())
 }
 
-fn names_in(dir: &Path) -> Result<Vec<OsString>> {
+pub(crate) fn names_in(dir: &Path) -> Result<Vec<OsString>> {
     let names = fs::read_dir(dir).and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
     let mut names: Vec<_> = names.with_context(|| format!("reading {dir:?}"))?;
     names.sort();
@@ -96,12 +96,16 @@ pub fn sources(root: &Path, patterns: &[String], ignore: &Ignore) -> Result<Sele
             let items = &mut selection.items;
             let (count, is_ignored) = (items.len(), ignore.has(&real) || ignore.has(&path));
             if found.is_dir() {
-                walk(&place, |name, _| {
-                    let is_wanted = !ignore.has(&real.join(name));
-                    items.extend(
-                        is_wanted.then(|| Item { source: Some(place.join(name)), name: name.into() }),
-                    );
-                    is_wanted || ignore.has_exceptions()
+                // Ignored directories that are entered all the same come too, once something in them is wanted.
+                let mut above: Vec<PathBuf> = Vec::new();
+                walk(&place, |name, found| {
+                    above.retain(|dir| name.starts_with(dir));
+                    above.push(name.into());
+                    if ignore.has(&real.join(name)) {
+                        return found.is_dir() && ignore.may_spare_below(&real.join(name));
+                    }
+                    items.extend(above.drain(..).map(|name| Item { source: Some(place.join(&name)), name }));
+                    true
                 })?;
             } else if !is_ignored {
                 items.push(Item { source: Some(place), name: path.file_name().unwrap_or_default().into() });

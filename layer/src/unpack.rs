@@ -1,6 +1,6 @@
 //! Applying one layer to a tree.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
@@ -12,14 +12,13 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags};
 use serde::{Deserialize, Serialize};
-use tar::{Archive, Entry, EntryType};
+use tar::{Archive, Entry, EntryType, Header};
 
 use crate::account::id_or_nobody;
+use crate::pax::{self, Records};
 use crate::resolve::{climbs_out, remove, resolve};
 use crate::{OPAQUE, WHITEOUT, XATTR_KEY, is_carried};
 
-/// The tar reader holds an entry's long names and extended header in memory.
-const MAX_HEADERS: u64 = 1 << 20;
 /// Deeper trees outrun the stack of whatever walks them.
 const MAX_DEPTH: usize = 256;
 /// What an entry takes on disk besides its content, so that a flood of empty ones is bounded too.
@@ -39,16 +38,18 @@ pub struct Applied {
     pub notes: BTreeMap<String, u64>,
 }
 
-/// Reads no more than it has been granted.
-struct Rationed<'a, R>(R, &'a Cell<u64>);
+/// Keeps a copy of what it reads while it has somewhere to put it, and that is only ever headers.
+struct Recorded<'a, R>(R, &'a RefCell<Option<Vec<u8>>>);
 
-impl<R: Read> Read for Rationed<'_, R> {
+impl<R: Read> Read for Recorded<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.1.get() == 0 && !buffer.is_empty() {
-            return Err(io::Error::other("an entry's headers exceed 1 MiB"));
+        let length = self.0.read(buffer)?;
+        if let Some(headers) = &mut *self.1.borrow_mut() {
+            headers.extend(&buffer[..length]);
+            if headers.len() as u64 > pax::MAX_BYTES {
+                return Err(io::Error::other("an entry's headers exceed 1 MiB"));
+            }
         }
-        let length = self.0.by_ref().take(self.1.get()).read(buffer)?;
-        self.1.set(self.1.get() - length as u64);
         Ok(length)
     }
 }
@@ -65,8 +66,8 @@ struct Unpacker<'a> {
 
 /// After an error the tree is half changed, and must be discarded.
 pub fn apply(root: &Path, layer: impl Read, bounds: Bounds) -> Result<Applied> {
-    let ration = Cell::new(MAX_HEADERS);
-    let mut archive = Archive::new(Rationed(layer, &ration));
+    let headers = RefCell::new(Some(Vec::new()));
+    let mut archive = Archive::new(Recorded(layer, &headers));
     let mut unpacker =
         Unpacker { root, bounds, applied: Applied::default(), fresh: HashSet::new(), times: Vec::new() };
     for entry in archive.entries()? {
@@ -74,11 +75,12 @@ pub fn apply(root: &Path, layer: impl Read, bounds: Bounds) -> Result<Applied> {
         if !unpacker.charge(entry.size().saturating_add(ENTRY_BYTES)) {
             break;
         }
-        ration.set(u64::MAX);
-        let name = entry.path()?.into_owned();
-        unpacker.take(&name, &mut entry).with_context(|| format!("at {name:?}"))?;
+        let between = headers.take().unwrap_or_default();
+        let records = Records::among(&between)?;
+        let name = path_from(&records, "path").map_or_else(|| entry.path().map(Into::into), Ok)?;
+        unpacker.take(&name, &mut entry, &records).with_context(|| format!("at {name:?}"))?;
         io::copy(&mut entry, &mut io::sink())?;
-        ration.set(MAX_HEADERS);
+        headers.replace(Some(Vec::new()));
     }
     for (dir, time) in &unpacker.times {
         // A later entry may have put a link above it.
@@ -111,11 +113,15 @@ impl Unpacker<'_> {
         Ok(real)
     }
 
-    fn take(&mut self, name: &Path, entry: &mut Entry<'_, impl Read>) -> Result<()> {
+    fn take(&mut self, name: &Path, entry: &mut Entry<'_, impl Read>, records: &Records) -> Result<()> {
         let kind = entry.header().entry_type();
         if kind == EntryType::XGlobalHeader {
             return Ok(());
         }
+        ensure!(
+            records.number("size").is_none_or(|size| size == entry.size()),
+            "its headers disagree on its size"
+        );
         let real = self.locate(name)?;
         let (place, parent) = (self.root.join(&real), real.parent().unwrap_or(&real));
         let last = real.file_name().unwrap_or_default().as_bytes();
@@ -127,10 +133,10 @@ impl Unpacker<'_> {
             return Ok(self.clear_older(&parent.join(OsStr::from_bytes(hidden)))?);
         }
         // Old archives mark a directory only by the slash.
-        let is_dir = kind.is_dir() || (kind.is_file() && entry.path_bytes().ends_with(b"/"));
+        let is_dir = kind.is_dir() || (kind.is_file() && name.as_os_str().as_bytes().ends_with(b"/"));
         ensure!(is_dir || !last.is_empty(), "the root must be a directory");
         self.make_parents(parent)?;
-        let target = entry.link_name()?.unwrap_or_default().into_owned();
+        let target = path_from(records, "linkpath").unwrap_or(entry.link_name()?.unwrap_or_default().into());
         if kind.is_hard_link() && self.locate(&target)? == real {
             return Ok(());
         } else if !(is_dir && place.symlink_metadata().is_ok_and(|found| found.is_dir())) {
@@ -158,7 +164,7 @@ impl Unpacker<'_> {
             }
             _ => bail!("it has the unknown type {:?}", char::from(kind.as_byte())),
         }
-        self.set_attributes(entry, &place)?;
+        self.set_attributes(entry.header(), records, &place)?;
         let time = entry.header().mtime().unwrap_or(0);
         if is_dir {
             self.times.push((real, time));
@@ -192,9 +198,9 @@ impl Unpacker<'_> {
     }
 
     /// In this order, because a change of owner clears setuid bits and capabilities.
-    fn set_attributes(&mut self, entry: &mut Entry<'_, impl Read>, place: &Path) -> Result<()> {
-        let header = entry.header();
-        let (uid, gid) = (header.uid().unwrap_or(0), header.gid().unwrap_or(0));
+    fn set_attributes(&mut self, header: &Header, records: &Records, place: &Path) -> Result<()> {
+        let [uid, gid] = [("uid", header.uid()), ("gid", header.gid())]
+            .map(|(key, id)| records.number(key).or(id.ok()).unwrap_or(0));
         let owner = [uid, gid].map(id_or_nobody);
         if owner.map(u64::from) != [uid, gid] {
             self.note("files with an owner above 65535 were given to nobody");
@@ -203,15 +209,9 @@ impl Unpacker<'_> {
         if !header.entry_type().is_symlink() {
             fs::set_permissions(place, Permissions::from_mode(header.mode()? & 0o7777))?;
         }
-        let records: Vec<_> = entry.pax_extensions()?.into_iter().flatten().collect();
-        // The reader splits records at newlines, and so loses a value that holds one.
-        if records.iter().any(Result::is_err) {
-            self.note("extended attributes were dropped");
-        }
-        for record in records.into_iter().flatten() {
-            let key = record.key_bytes();
+        for (key, value) in &records.0 {
             ensure!(!key.starts_with(b"GNU.sparse."), "it is a sparse file; pack it without `--sparse`");
-            let set = |name| rustix::fs::lsetxattr(place, name, record.value_bytes(), XattrFlags::empty());
+            let set = |name| rustix::fs::lsetxattr(place, name, value, XattrFlags::empty());
             if let Some(name) = key.strip_prefix(XATTR_KEY.as_bytes())
                 && !(is_carried(name) && set(name).is_ok())
             {
@@ -237,6 +237,10 @@ impl Unpacker<'_> {
         fs::read_dir(self.root.join(dir))?
             .try_for_each(|entry| self.clear_older(&dir.join(entry?.file_name())))
     }
+}
+
+fn path_from(records: &Records, key: &str) -> Option<PathBuf> {
+    records.get(key).map(|bytes| OsStr::from_bytes(bytes).into())
 }
 
 fn set_time(place: &Path, seconds: u64) -> io::Result<()> {

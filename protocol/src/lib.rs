@@ -37,6 +37,11 @@ pub const WORKSPACE: &str = "/workspace";
 /// The uid that programs run as, unless their image names another.
 pub const USER_ID: u32 = 1000;
 
+/// How many files a scratch space of this size holds.
+pub fn inodes(disk_bytes: u64) -> u64 {
+    (disk_bytes / (16 << 10)).max(131_072)
+}
+
 /// The variables that size pools of threads and processes, which would otherwise follow the host's CPUs.
 pub const CPU_COUNTS: [&str; 4] =
     ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "PYTHON_CPU_COUNT"];

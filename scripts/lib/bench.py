@@ -30,7 +30,7 @@ class Server:
         self.port = port
 
     def caller(self, **fields: object) -> Callable[[], None]:
-        """Runs `print(1)`, or other code that prints 1, over one kept-alive connection, and checks the answer."""
+        """Runs code that prints 1 over one kept-alive connection, and checks the answer."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port)
 
         body = json.dumps({"code": "print(1)", **fields}).encode()

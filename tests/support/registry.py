@@ -82,10 +82,12 @@ class Relay(http.server.BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def front(registry, tamper=lambda request, body: None):
+def front(registry, tamper=lambda request, body: None, tls=None):
     """It needs no credentials. `tamper` may return another `status`, `body` or `headers`."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Relay) as server:
         server.registry, server.tamper, server.seen = registry, tamper, []
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         server.host = f"127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:

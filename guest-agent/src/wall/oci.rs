@@ -69,7 +69,11 @@ fn make_bundle(config: &OciConfig) -> Result<()> {
         "tmpfs",
         "/run/scratch",
         INERT,
-        &format!("mode=755,nr_inodes=131072,size={}", config.disk_bytes),
+        &format!(
+            "mode=755,nr_inodes={},size={}",
+            flashpan_protocol::inodes(config.disk_bytes),
+            config.disk_bytes
+        ),
     )?;
     ["upper", "work"].iter().try_for_each(|dir| fs::create_dir(format!("/run/scratch/{dir}")))?;
     let layers =

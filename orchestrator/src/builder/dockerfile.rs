@@ -27,7 +27,8 @@ pub enum Instruction {
         alias: Option<String>,
         platform: Option<String>,
     },
-    Run(Run),
+    /// With the directories that it asks a cache for.
+    Run(Run, Vec<String>),
     Copy(Copy),
     Arg(String),
     Env(String),
@@ -115,7 +116,9 @@ fn convert(parsed: &Parsed, escape: char) -> (usize, Result<Instruction>) {
                 }),
             )
         }
-        Parsed::Run(run) => (&run.run, command(run, escape).map(Instruction::Run)),
+        Parsed::Run(run) => {
+            (&run.run, command(run, escape).map(|command| Instruction::Run(command, caches(run))))
+        }
         Parsed::Copy(copy) => {
             let source = |source: &Source| match source {
                 Source::Path(path) => Ok(text(path)),
@@ -151,6 +154,16 @@ fn convert(parsed: &Parsed, escape: char) -> (usize, Result<Instruction>) {
         _ => return (0, Err(anyhow!("an instruction is not supported"))),
     };
     (keyword.span.start, instruction)
+}
+
+fn caches(run: &RunInstruction) -> Vec<String> {
+    let parts =
+        run.options.iter().filter_map(|flag| flag.value.as_ref()).flat_map(|value| value.value.split(','));
+    let pairs = parts.filter_map(|part| part.split_once('='));
+    pairs
+        .filter(|(key, _)| ["target", "dst", "destination"].contains(key))
+        .map(|(_, dir)| dir.into())
+        .collect()
 }
 
 fn command(run: &RunInstruction, escape: char) -> Result<Run> {
@@ -194,7 +207,8 @@ mod tests {
     #[test]
     fn a_continued_command_is_one_line_without_its_comments() {
         let file = Dockerfile::parse("FROM a\r\n\r\nrun one \\ \r\n# note\r\n\r\n  && two\r\n").unwrap();
-        let Line { number: 3, instruction: Instruction::Run(Run::Shell(line)), .. } = &file.lines[1] else {
+        let Line { number: 3, instruction: Instruction::Run(Run::Shell(line), _), .. } = &file.lines[1]
+        else {
             panic!("{file:?}")
         };
         assert_eq!(line, "one   && two");

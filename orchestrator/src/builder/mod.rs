@@ -1,6 +1,7 @@
 //! Building an image from a Dockerfile. Each `RUN` has a sandbox of its own, and each step's layer is cached.
 
 mod dockerfile;
+mod needs;
 mod parcel;
 mod stage;
 mod steps;
@@ -64,13 +65,6 @@ impl Build<'_> {
     /// `output` takes what the steps print. The caller holds the store.
     pub async fn run(&self, name: &Reference, is_trusted: bool, output: Output<'_>) -> Result<Source> {
         let (images, lines, host) = (&*self.tiers.images, &self.dockerfile.lines, Platform::host());
-        let target = self.target.as_ref().map(|name| name.to_lowercase());
-        let is_target = |line: &dockerfile::Line| matches!(&line.instruction, Instruction::From { alias, .. } if *alias == target);
-        ensure!(
-            target.is_none() || lines.iter().any(is_target),
-            "no stage is called {:?}; correct --target",
-            target.unwrap_or_default()
-        );
         let facts = [("PLATFORM", host.name()), ("OS", host.os), ("ARCH", host.architecture)];
         let globals = facts.iter().flat_map(|(fact, value)| {
             ["TARGET", "BUILD"].map(|side| (format!("{side}{fact}"), value.clone()))
@@ -87,11 +81,24 @@ impl Build<'_> {
             output,
         };
 
-        let mut stage: Option<Stage> = None;
+        let (mut stage, mut needed, mut is_needed) = (None, None, true);
         for (step, line) in (1..).zip(lines) {
-            let is_from = matches!(line.instruction, Instruction::From { .. });
-            if is_from && target.is_some() && stage.as_ref().is_some_and(|stage| stage.alias == target) {
-                break;
+            if matches!(line.instruction, Instruction::From { .. }) {
+                let lexer = Lexer { escape: self.dockerfile.escape, variables: &builder.globals };
+                let needed = match &mut needed {
+                    Some(needed) => needed,
+                    None => needed.insert(needs::stages(lines, self.target.as_deref(), lexer)?.into_iter()),
+                };
+                let Some(next) = needed.next() else { break };
+                is_needed = next;
+                if !is_needed {
+                    // An empty stage keeps its number.
+                    builder.finished.extend(stage.take());
+                    stage = Some(builder.open("scratch").await?);
+                }
+            }
+            if !is_needed && !matches!(line.instruction, Instruction::Arg(_)) {
+                continue;
             }
             let text = last_lines(line.text.as_bytes(), 1);
             eprintln!("flashpan: [{step}/{}] {text}", lines.len());
@@ -142,7 +149,12 @@ impl Builder<'_> {
         };
         let settings = &mut stage.contents.config.config;
         match instruction {
-            Instruction::Run(run) => self.run(stage, run).await?,
+            Instruction::Run(run, caches) => {
+                for dir in caches {
+                    self.make_dir(stage, &lexer.expand(dir)?).await?;
+                }
+                self.run(stage, run).await?;
+            }
             Instruction::Copy(copy) => self.copy(stage, copy, lexer).await?,
             Instruction::Workdir(path) => self.enter(stage, &lexer.expand(path)?).await?,
             Instruction::Env(text) => {

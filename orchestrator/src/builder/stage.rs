@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::io::{BufWriter, Write};
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use flashpan_layer::Task;
 use flashpan_layer::account::Account;
-use flashpan_layer::furnish::usual_env;
+use flashpan_layer::furnish::{PATH, usual_env};
+use flashpan_layer::{Task, plain};
 use flashpan_protocol::{GuestConfig, User};
 
 use super::parcel::{Parcel, Placement, add_dir};
@@ -33,7 +33,11 @@ pub struct Stage {
 }
 
 impl Stage {
-    pub fn new(store: &Store, dir: PathBuf, contents: Contents) -> Result<Stage> {
+    pub fn new(store: &Store, dir: PathBuf, mut contents: Contents) -> Result<Stage> {
+        // As in Docker, so that `ENV PATH=/more:$PATH` keeps the usual places.
+        if !contents.config.config.env().contains_key("PATH") {
+            contents.config.config.set_variable("PATH", PATH);
+        }
         std::fs::create_dir(&dir)?;
         Ok(Stage { alias: None, contents, args: Variables::new(), dir, store: store.clone(), applied: 0 })
     }
@@ -45,15 +49,7 @@ impl Stage {
 
     /// From the root, and without `.` or `..`.
     pub fn locate(&self, path: &str) -> PathBuf {
-        let whole = Path::new(&self.contents.config.config.working_dir).join(path);
-        whole.components().fold(PathBuf::new(), |mut plain, part| {
-            match part {
-                Component::Normal(name) => plain.push(name),
-                Component::ParentDir => drop(plain.pop()),
-                _ => {}
-            }
-            plain
-        })
+        plain(&Path::new(&self.contents.config.config.working_dir).join(path))
     }
 
     pub async fn tree(&mut self) -> Result<Tree> {

@@ -38,6 +38,8 @@ impl Builder<'_> {
             eprintln!("flashpan:   cached");
             return Ok(());
         }
+        let needs_root = !stage.contents.config.config.user.is_empty()
+            && argv.iter().any(|word| word.split_whitespace().any(|word| word == "sudo"));
         let image = Image::unfinished(&stage.tree().await?, stage.guest().await?);
         let built = self.build.sandboxes.run(self.build.tiers, image, argv, self.output).await?;
         for denial in &built.denials {
@@ -54,10 +56,13 @@ impl Builder<'_> {
             (Status::Timeout, _) => bail!("it ran out of time; --timeout raises the limit"),
             (Status::MemoryLimit, _) => bail!("it ran out of memory; --memory-mib raises the limit"),
             (Status::DiskLimit, _) => {
-                bail!("it wrote more than one step may, 16 GiB or 131,072 files; split it")
+                bail!("it wrote more than one step may, 16 GiB or a million files; split it")
             }
             (Status::ProcessLimit, _) => bail!("it started too many processes"),
             (Status::OutputLimit, _) => bail!("it printed more than 64 MiB; make it quieter"),
+            (_, Ending::Code(code)) if needs_root => bail!(
+                "it failed with exit code {code}; sudo does not work in a build, so put `USER root` before it"
+            ),
             (_, Ending::Code(code)) => bail!("it failed with exit code {code}"),
             (_, Ending::Signal(signal)) => bail!("it was ended by signal {signal}"),
         }
@@ -67,10 +72,13 @@ impl Builder<'_> {
     }
 
     pub(super) async fn enter(&mut self, stage: &mut Stage, path: &str) -> Result<()> {
-        let dir = stage.locate(path);
-        let settings = &mut stage.contents.config.config;
-        settings.working_dir = Path::new("/").join(&dir).display().to_string();
-        let user = settings.user.clone();
+        stage.contents.config.config.working_dir =
+            Path::new("/").join(stage.locate(path)).display().to_string();
+        self.make_dir(stage, ".").await
+    }
+
+    pub(super) async fn make_dir(&mut self, stage: &mut Stage, path: &str) -> Result<()> {
+        let (dir, user) = (stage.locate(path), stage.contents.config.config.user.clone());
         let key = stage.key(&("WORKDIR", &dir, &user));
         if dir.as_os_str().is_empty() || self.recall(stage, &key)? {
             return Ok(());
@@ -111,6 +119,8 @@ impl Builder<'_> {
         }
         let mut owner = from.is_none().then_some(ROOT);
         if let Some(text) = &chown {
+            // Here a number alone stands for the group too.
+            let text = if text.parse::<u32>().is_ok() { &format!("{text}:{text}") } else { text };
             owner = Some(stage.account(text).await?.user);
         }
         let paths =

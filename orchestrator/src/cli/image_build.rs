@@ -42,7 +42,7 @@ pub struct Options {
     /// Leave the package indexes out, so that RUN reaches only what --allow-host names
     #[arg(long)]
     no_indexes: bool,
-    /// Pull without TLS
+    /// Pull over plain HTTP from a registry that has no TLS
     #[arg(long)]
     plain_http: bool,
     /// The wall around each RUN: vm, or container (default: vm if this host has KVM)

@@ -3,9 +3,12 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
-use std::path::{Component, Path, PathBuf};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use flashpan_layer::{pax, plain};
+use tar::EntryType;
 
 use super::compression::{self, Compression};
 use super::name::Hashed;
@@ -34,16 +37,40 @@ pub enum Member {
     Other,
 }
 
-/// Without `.` and `..`, as a path from the archive's top.
-fn plain(path: &Path) -> PathBuf {
-    path.components().fold(PathBuf::new(), |mut plain, part| {
-        match part {
-            Component::Normal(name) => plain.push(name),
-            Component::ParentDir => drop(plain.pop()),
-            _ => {}
-        }
-        plain
-    })
+/// Reads headers alone, up to the first that is none. An image's archive has no long names.
+fn survey(file: &File) -> Result<HashMap<PathBuf, Member>> {
+    let (mut members, mut offset, mut block, mut long_size) = (HashMap::new(), 0, [0; pax::BLOCK], None);
+    for _ in 0..MAX_MEMBERS {
+        let is_read = file.read_exact_at(&mut block, offset).is_ok();
+        let mut header = tar::Header::from_byte_slice(&block).clone();
+        let stated = header.cksum().ok();
+        header.set_cksum();
+        let Some(size) = header.entry_size().ok().filter(|_| is_read && stated == header.cksum().ok()) else {
+            break;
+        };
+        let (size, name) = (long_size.take().unwrap_or(size), plain(&header.path()?));
+        let target = header.link_name()?.unwrap_or_default();
+        offset += pax::BLOCK as u64;
+        let member = match header.entry_type() {
+            EntryType::Regular => Member::File { offset, size },
+            EntryType::Symlink => Member::Link(plain(&name.with_file_name("").join(target))),
+            EntryType::Link => Member::Link(plain(&target)),
+            // A size of 8 GiB or more stands here.
+            EntryType::XHeader => {
+                let mut bytes = vec![0; size.min(pax::MAX_BYTES).try_into()?];
+                let is_whole = file.read_exact_at(&mut bytes, offset).is_ok();
+                long_size = pax::Records::parse(&bytes)
+                    .ok()
+                    .filter(|_| is_whole)
+                    .and_then(|records| records.number("size"));
+                Member::Other
+            }
+            _ => Member::Other,
+        };
+        members.insert(name, member);
+        offset = offset.saturating_add(size.div_ceil(pax::BLOCK as u64).saturating_mul(pax::BLOCK as u64));
+    }
+    Ok(members)
 }
 
 impl Archive {
@@ -58,24 +85,7 @@ impl Archive {
             let _ = file.rewind();
             file = Archive::spool(file, store, allowance)?;
         }
-        file.rewind()?;
-        let mut members = HashMap::new();
-        // Raw, since long names would be held in memory, and an image's archive has none.
-        for entry in
-            tar::Archive::new(&file).entries_with_seek()?.raw(true).map_while(Result::ok).take(MAX_MEMBERS)
-        {
-            let (name, kind) = (plain(&entry.path()?), entry.header().entry_type());
-            let target = entry.link_name()?.unwrap_or_default();
-            let member = match kind {
-                tar::EntryType::Regular => {
-                    Member::File { offset: entry.raw_file_position(), size: entry.size() }
-                }
-                tar::EntryType::Symlink => Member::Link(plain(&name.with_file_name("").join(target))),
-                tar::EntryType::Link => Member::Link(plain(&target)),
-                _ => Member::Other,
-            };
-            members.insert(name, member);
-        }
+        let members = survey(&file)?;
         ensure!(
             !members.is_empty(),
             "it is no tar archive; give an OCI layout, the output of `docker save`, or a root tarball"

@@ -1,6 +1,6 @@
 //! A client of one repository in an OCI registry.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io::{Read, Seek, Write};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -45,24 +45,26 @@ pub struct Registry {
     /// The scheme and the host.
     origin: String,
     reference: Reference,
-    authorization: Mutex<Option<String>>,
+    /// By origin, since a registry may send us on to another.
+    authorizations: Mutex<HashMap<String, String>>,
 }
 
 impl Registry {
-    /// As in Docker, a registry on loopback need not have TLS.
+    /// As in Docker, TLS is tried first, and a registry on loopback need not have it.
     pub fn new(reference: &Reference, plain_http: bool) -> Registry {
-        let host =
-            if reference.registry == DOCKER_HUB { "registry-1.docker.io" } else { &reference.registry };
-        let origin = format!("{}://{host}", if plain_http { "http" } else { "https" });
+        let is_hub = reference.registry == DOCKER_HUB;
+        let host = if is_hub { "registry-1.docker.io" } else { &reference.registry };
         let mut registry = Registry {
             client: http_client(),
-            origin,
+            origin: format!("https://{host}"),
             reference: reference.clone(),
-            authorization: Mutex::default(),
+            authorizations: Mutex::default(),
         };
-        if is_local(&registry.origin)
-            && registry.send(&format!("{}/v2/", registry.origin), &[], Duration::from_secs(5)).is_err()
-        {
+        let lacks_tls = || {
+            let answer = registry.send(&format!("{}/v2/", registry.origin), &[], Duration::from_secs(5));
+            answer.is_err_and(|error| error.is::<Passing>())
+        };
+        if !is_hub && (plain_http || is_local(&registry.origin)) && lacks_tls() {
             registry.origin = format!("http://{host}");
         }
         registry
@@ -121,13 +123,12 @@ impl Registry {
 
     /// Logs in when it is challenged to, and follows redirects.
     fn get(&self, path: &str, headers: &[(&str, &str)], patience: Duration) -> Result<Response<Body>> {
-        let (mut url, mut has_logged_in) =
-            (format!("{}/v2/{}/{path}", self.origin, self.reference.repository), false);
+        let mut url = format!("{}/v2/{}/{path}", self.origin, self.reference.repository);
+        let (mut tried, known) =
+            (HashSet::new(), || self.authorizations.lock().unwrap_or_else(PoisonError::into_inner));
         for _ in 0..=MAX_REDIRECTS {
-            // Blobs often lie with another host, which must not see the credentials.
-            let is_own = origin_of(&url)? == self.origin;
-            let authorization =
-                self.authorization.lock().unwrap_or_else(PoisonError::into_inner).clone().filter(|_| is_own);
+            let origin = origin_of(&url)?;
+            let authorization = known().get(&origin).cloned();
             let mut headers = headers.to_vec();
             headers.extend(authorization.as_deref().map(|value| ("authorization", value)));
             let response = self.send(&url, &headers, patience)?;
@@ -135,13 +136,13 @@ impl Registry {
                 |name| response.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
             match response.status().as_u16() {
                 200 | 206 => return Ok(response),
-                401 if is_own && !std::mem::replace(&mut has_logged_in, true) => {
-                    let value = self.log_in(header("www-authenticate"))?;
-                    *self.authorization.lock().unwrap_or_else(PoisonError::into_inner) = value;
+                401 if tried.insert(origin.clone()) => {
+                    let value = self.log_in(header("www-authenticate"), origin == self.origin)?;
+                    known().extend(value.map(|value| (origin, value)));
                 }
                 301 | 302 | 303 | 307 | 308 => {
                     let place = header("location");
-                    url = if place.starts_with('/') { origin_of(&url)? + place } else { place.into() };
+                    url = if place.starts_with('/') { origin + place } else { place.into() };
                 }
                 _ => return Err(self.refusal(response)),
             }
@@ -181,17 +182,20 @@ impl Registry {
             headers.iter().fold(self.client.get(url), |request, (name, value)| request.header(*name, *value));
         let origin = origin_of(url)?;
         Registry::configure(url, request, patience).call().map_err(|error| {
+            if error.to_string().contains("invalid peer certificate") {
+                return anyhow!("{origin} is not trusted ({error}); add its authority to the system's certificates, or name it in SSL_CERT_FILE");
+            }
             let cure =
                 if origin.starts_with("https:") { ", and pass --plain-http if it has no TLS" } else { "" };
             passing(format!("no answer from {origin} ({error}); check the name and the network{cure}"))
         })
     }
 
-    /// The value of the header that answers the challenge.
-    fn log_in(&self, challenge: &str) -> Result<Option<String>> {
+    /// The value of the header that answers the challenge. Only the registry itself may see the credentials.
+    fn log_in(&self, challenge: &str, is_own: bool) -> Result<Option<String>> {
         static PARAMETER: LazyLock<Regex> =
             LazyLock::new(|| Regex::new(r#"(\w+)=(?:"([^"]*)"|([^,\s]*))"#).expect("the pattern is fixed"));
-        let credentials = Credentials::find(&self.reference.registry)?;
+        let credentials = if is_own { Credentials::find(&self.reference.registry)? } else { None };
         let basic = credentials.as_ref().and_then(Credentials::basic);
         if !challenge.to_ascii_lowercase().starts_with("bearer") {
             return Ok(basic);
@@ -204,7 +208,8 @@ impl Registry {
         let realm = *parameters.get("realm").context("the registry's challenge names no place to log in")?;
         self.check_scheme(realm)?;
         let scope = format!("repository:{}:pull", self.reference.repository);
-        let mut fields = vec![("scope", scope.as_str())];
+        let mut fields =
+            vec![("scope", parameters.get("scope").copied().filter(|_| !is_own).unwrap_or(&scope))];
         fields.extend(parameters.get("service").map(|service| ("service", *service)));
         let response = if let Some(Credentials::Refresh(token)) = &credentials {
             fields.extend([

@@ -43,11 +43,12 @@ impl Template {
         tools::require("making a scratch disk", tools::FOR_DISKS)?;
         let file = tempfile::NamedTempFile::new_in(dir)?;
         // The file system's own tables come on top.
-        let bytes = u64::from(disk_mib + 128) << 20;
+        let inodes = flashpan_protocol::inodes(u64::from(disk_mib) << 20);
+        let bytes = (u64::from(disk_mib + 96) << 20) + inodes * 256;
         file.as_file().set_len(bytes)?;
         let output = Command::new("mke2fs")
             .env("PATH", tools::search_path())
-            .args(["-q", "-F", "-t", "ext4", "-b", "4096", "-m", "0", "-N", "131072"])
+            .args(["-q", "-F", "-t", "ext4", "-b", "4096", "-m", "0", "-N", &inodes.to_string()])
             .args(["-O", "^has_journal,^resize_inode,sparse_super2"])
             .args(["-E", "lazy_itable_init=1,nodiscard,num_backup_sb=0"])
             .arg(file.path())
