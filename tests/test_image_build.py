@@ -83,7 +83,7 @@ COPY --from=maker /out .
         *["/real/a.txt", "/real/x", "/real/y"],
     ]
     owners = images.sh("built", "stat -c '%u:%g %a' renamed deep deep/er/a.txt made")
-    assert owners == "0:0 644\n7:8 755\n7:8 700\n5:0 644\n"
+    assert owners == "1000:1000 644\n7:8 755\n7:8 700\n5:0 644\n"
 
 
 def test_what_dockerignore_takes_back_brings_its_directories(images):
