@@ -31,7 +31,7 @@ build_crates() {
     CARGO_HOME=$work/cargo cargo build --quiet --offline --manifest-path crates/Cargo.toml \
         --config 'profile.dev.debug = false' --config 'source.crates-io.replace-with = "debian"' \
         --config 'source.debian.directory = "/usr/share/cargo/registry"'
-    install -Dm644 -t /usr/local/lib/crates crates/target/debug/deps/*.rlib
+    install -Dm644 -t /usr/local/lib/crates crates/target/debug/deps/*.rlib crates/target/debug/deps/*.so
     rm -rf /usr/share/cargo/registry/*
 }
 {

@@ -3,6 +3,7 @@ import subprocess
 
 import pytest
 
+from support.grading import Grader
 from support.host import SCALE, THINNED
 from support.images import Images
 from support.server import Server
@@ -103,3 +104,8 @@ def images(flashpan, account):
     yield images
     if names := images.names():
         images.do("remove", *names)
+
+
+@pytest.fixture
+def grader(flashpan, account):
+    return Grader(flashpan, account)

@@ -157,9 +157,16 @@ def test_the_description_is_valid_and_matches_real_answers(server):
     assert set(document["paths"]) == {
         "/execute",
         "/health",
+        "/jobs",
+        "/jobs/{id}",
+        "/jobs/{id}/cancel",
+        "/jobs/{id}/results",
+        "/languages",
         "/openapi.json",
         "/receipts/{id}",
         "/receipts/{id}/trace",
+        "/run_code",
+        "/v1/ping",
     }
 
     body = {"code": r"printf '\xff' | tee out; kill -9 $$", "language": "bash", "collect": ["out"]}

@@ -21,6 +21,9 @@ pub const CONTAINER: Namespaces = Namespaces::NEWUSER
     .union(Namespaces::NEWUTS)
     .union(Namespaces::NEWCGROUP);
 
+/// Those that a cell has apart from its sandbox.
+pub const CELL: Namespaces = Namespaces::NEWNS.union(Namespaces::NEWPID).union(Namespaces::NEWIPC);
+
 pub fn unshare(namespaces: Namespaces) -> io::Result<()> {
     // SAFETY: only `FILES`, masked off here, could invalidate descriptors that another thread owns.
     Ok(unsafe { rustix::thread::unshare_unsafe(namespaces & CONTAINER) }?)

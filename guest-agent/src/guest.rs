@@ -15,7 +15,8 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal};
 
-use crate::program::python::Worker;
+use crate::cell::Cell;
+use crate::program::python::{Parent, Worker};
 use crate::scratch::Scratch;
 use crate::wall::process::Host;
 use crate::wall::vm::Machine;
@@ -30,6 +31,7 @@ pub struct Guest {
     /// Absent in a microVM that has not been woken.
     pub scratch: Option<Scratch>,
     pub worker: Option<Worker>,
+    pub cell: Option<Cell>,
     io_counters: Option<File>,
 }
 
@@ -78,11 +80,15 @@ impl Guest {
     pub fn new(config: GuestConfig, wall: Wall, cgroup: Option<Cgroup>) -> Guest {
         // Opened now because a process that cannot be dumped cannot open it.
         let io_counters = File::open("/proc/self/io").ok();
-        Guest { config, wall, cgroup, scratch: None, worker: None, io_counters }
+        Guest { config, wall, cgroup, scratch: None, worker: None, cell: None, io_counters }
     }
 
     pub fn scratch(&self) -> Result<&Scratch> {
         self.scratch.as_ref().context("this microVM has not been woken")
+    }
+
+    pub fn cells_python(&self) -> Option<&Parent> {
+        self.cell.as_ref()?.python.as_ref()
     }
 
     pub fn entrances(&self) -> &[OwnedFd] {

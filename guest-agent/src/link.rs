@@ -84,6 +84,14 @@ impl Link {
         Frame::<Reply>::Credit(amount).encode(channel, &mut self.outgoing);
     }
 
+    pub fn is_flushed(&self) -> bool {
+        self.outgoing.is_empty()
+    }
+
+    pub fn into_socket(self) -> OwnedFd {
+        self.socket
+    }
+
     pub fn flush(&mut self) -> Result<()> {
         if !self.outgoing.is_empty() {
             match rustix::net::send(&self.socket, &self.outgoing, SendFlags::NOSIGNAL) {

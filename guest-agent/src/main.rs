@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod cell;
 mod changes;
 mod collect;
 mod export;

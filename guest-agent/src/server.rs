@@ -13,6 +13,7 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use vsock::{VMADDR_CID_HOST, VsockListener};
 
+use crate::cell;
 use crate::changes::Look;
 use crate::collect::Collection;
 use crate::export::Export;
@@ -43,6 +44,8 @@ struct Session {
     export: Option<(u32, Export)>,
     /// The channel that the program's streams are bound to.
     attached: Option<u32>,
+    /// A new cell is to take the connection over.
+    is_parting: bool,
 }
 
 impl Session {
@@ -53,7 +56,12 @@ impl Session {
             collections: HashMap::new(),
             export: None,
             attached: None,
+            is_parting: false,
         })
+    }
+
+    fn has_parted(&mut self) -> bool {
+        self.is_parting && self.link.is_flushed()
     }
 
     fn fail(&mut self, channel: u32, error: &anyhow::Error) {
@@ -68,29 +76,49 @@ impl Session {
     }
 }
 
+/// Gives `error` as the answer to every request, until the host hangs up.
+pub fn refuse(socket: OwnedFd, error: &anyhow::Error) -> Result<()> {
+    let mut session = Session::new(socket)?;
+    loop {
+        rustix::event::poll(&mut [session.link.interest()], None)?;
+        for (channel, _) in session.link.receive()? {
+            session.fail(channel, error);
+        }
+        session.link.flush()?;
+    }
+}
+
 impl Server {
     pub fn new(guest: Guest, reaper: Reaper) -> Server {
         Server { guest, reaper, program: None, write_failed: false, looks: Vec::new(), mounted: Vec::new() }
     }
 
-    /// Serves until the host hangs up, and leaves no process behind.
-    pub fn serve_one(mut self, socket: OwnedFd) -> Result<()> {
+    /// Serves until the host hangs up, or asks for another cell, and returns which. It leaves no process behind.
+    pub fn serve_one(mut self, socket: OwnedFd) -> Result<bool> {
         let (mut session, mut outcome) = (Some(Session::new(socket)?), Ok(()));
-        while session.is_some() && outcome.is_ok() {
+        while session.as_mut().is_some_and(|session| !session.has_parted()) && outcome.is_ok() {
             outcome = self.turn(&mut session, None).map(drop);
         }
-        self.guest.clear(&self.reaper, drop).and(outcome)
+        self.guest.clear(&self.reaper, drop).and(outcome).map(|()| session.is_some())
     }
 
     /// Serves the host's newest connection, since a snapshot cuts the old one.
-    pub fn serve_forever(mut self, listener: &VsockListener) -> Result<()> {
+    pub fn serve_forever(mut self, listener: VsockListener) -> Result<()> {
         let mut session = None;
         loop {
-            if self.turn(&mut session, Some(listener))?
+            if self.turn(&mut session, Some(&listener))?
                 && let Ok((stream, peer)) = listener.accept()
                 && peer.cid() == VMADDR_CID_HOST
             {
                 session = Some(Session::new(stream.as_fd().try_clone_to_owned()?)?);
+            }
+            if let (Some(parted), Wall::Vm(machine)) =
+                (session.take_if(Session::has_parted), &mut self.guest.wall)
+            {
+                let python = machine.python.take();
+                drop(listener);
+                self.guest.clear(&self.reaper, drop)?;
+                return cell::keep(self.guest, python, parted.link.into_socket());
             }
         }
     }
@@ -98,7 +126,10 @@ impl Server {
     /// Waits for something to happen and deals with it. Returns whether the listener has a caller.
     fn turn(&mut self, session: &mut Option<Session>, listener: Option<&VsockListener>) -> Result<bool> {
         let mut watched = vec![PollFd::new(&self.reaper, PollFlags::IN)];
-        watched.extend(listener.map(|listener| PollFd::new(listener, PollFlags::IN)));
+        // A cell has no listener.
+        let python = self.guest.cells_python().map(AsFd::as_fd);
+        let second = listener.map(AsFd::as_fd).or(python);
+        watched.extend(second.map(|socket| PollFd::from_borrowed_fd(socket, PollFlags::IN)));
         watched.extend(session.as_ref().map(|session| session.link.interest()));
         if let Some(program) = &self.program {
             let has_room = session.as_ref().is_some_and(|s| s.attached.is_some_and(|id| s.link.has_room(id)));
@@ -108,7 +139,12 @@ impl Server {
             self.program.as_ref().and_then(Program::next_check).map(TryInto::try_into).transpose()?;
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, patience.as_ref()))?;
         let child_ended = !watched[0].revents().is_empty();
-        let called = listener.is_some() && !watched[1].revents().is_empty();
+        let called = second.is_some() && !watched[1].revents().is_empty();
+
+        if let Some(python) = self.guest.cells_python().filter(|_| called) {
+            let worker = python.reaped()?;
+            self.program.iter_mut().for_each(|program| program.reaped(worker));
+        }
 
         if child_ended {
             for child in self.reaper.ended() {
@@ -186,11 +222,18 @@ impl Server {
     fn open(&mut self, session: &mut Session, channel: u32, request: Request) -> Result<()> {
         match request {
             Request::Hello => session.link.reply(channel, Reply::Hello { version: VERSION }),
-            Request::Wake { entropy, since_epoch } => {
+            Request::Wake { entropy, since_epoch, cells } => {
                 let (Wall::Vm(machine), None) = (&self.guest.wall, &self.guest.scratch) else {
                     bail!("already awake");
                 };
-                self.guest.scratch = Some(machine.wake(&self.guest.config, &entropy, since_epoch)?);
+                machine.wake(&entropy, since_epoch)?;
+                self.guest.scratch = (!cells).then(|| machine.enter(&self.guest.config)).transpose()?;
+                session.is_parting = cells;
+                session.link.reply(channel, Reply::Done);
+            }
+            Request::Leave => {
+                ensure!(self.guest.cell.is_some() && self.program.is_none(), "this is no idle cell");
+                session.is_parting = true;
                 session.link.reply(channel, Reply::Done);
             }
             Request::Preload => {

@@ -8,6 +8,8 @@ pub mod api;
 
 pub mod builder;
 
+pub mod eval;
+
 pub mod sandbox;
 
 pub mod backend;

@@ -15,6 +15,7 @@ use flashpan_protocol::{Ending, Reply, Request, Run};
 async fn start(backend: &Backend, script: &str) -> Result<(Sandbox, Channel)> {
     let sandbox = backend.create(&Default::default()).await?;
     let mut channel = sandbox.agent.open(Request::Run(Box::new(Run {
+        excused: Default::default(),
         fallback: None,
         memory_error: None,
         argv: ["bash", "-c", script].map(String::from).into(),

@@ -45,6 +45,8 @@ pub enum Label {
 pub struct Interpreter {
     pub program: String,
     pub script: String,
+    /// A script of Flashpan's own that is loaded too, and may stand in for `script`.
+    pub harness: String,
     pub modules: Vec<String>,
     pub stack_bytes: u64,
 }
@@ -67,6 +69,8 @@ pub struct Launch {
     pub cgroup: bool,
     /// The cgroup's entrances work only once the container has opened them anew.
     pub reopen: bool,
+    /// Its agent serves in one cell after another.
+    pub cells: bool,
 }
 
 /// On success it comes with a pidfd of the agent, and descriptors of the scratch file system and of the

@@ -14,7 +14,11 @@ pub enum Request {
     /// Answered by [`Reply::Hello`].
     Hello,
     /// Makes a restored microVM unlike its siblings, then mounts its scratch disk. Answered by `Done`.
-    Wake { entropy: [u8; 32], since_epoch: Duration },
+    /// With `cells` it serves in a cell from then on, as after `Leave`.
+    Wake { entropy: [u8; 32], since_epoch: Duration, cells: bool },
+    /// Ends this cell, and a fresh one takes over the connection. Answered by `Done`, and until then the host
+    /// must send nothing, since what the old cell has read is lost.
+    Leave,
     /// Has a microVM fork a Python worker for the next run, if it has none. Answered by `Done`.
     Preload,
     /// Followed by data and an end frame. Answered by `Done`.
@@ -52,6 +56,9 @@ pub struct Run {
     pub env: BTreeMap<String, String>,
     pub timeout: Duration,
     pub cpu_time: Duration,
+    /// How much of the time that it spends waiting for a CPU is added to `timeout`.
+    #[serde(default)]
+    pub excused: Duration,
     pub limits: GuestLimits,
     #[serde(default)]
     pub restrictions: Restrictions,

@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import subprocess
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -114,6 +115,14 @@ class Server:
         assert answer.status == 200, answer.json
         return answer.json
 
+    def execute_when_ready(self, code, **fields):
+        """The first request for an image may find its pool still starting."""
+        body = {"code": code, "timeout": 30 * SCALE, **fields}
+        while (answer := self.request(body)).json.get("error_code") == "image_preparing":
+            time.sleep(1)
+        assert answer.status == 200, answer.json
+        return answer.json
+
     def output(self, code, **fields):
         """What a program that must succeed prints."""
         result = self.execute(code, **fields)
@@ -158,4 +167,4 @@ class Server:
 def receive(connection):
     with contextlib.closing(connection):
         response = connection.getresponse()
-        return Answer(response.status, response.headers, json.loads(response.read()))
+        return Answer(response.status, response.headers, json.loads(response.read() or "null"))

@@ -91,7 +91,7 @@ class Account:
         """A command line that ends by becoming `flashpan ARGS`, so that its pid is Flashpan's."""
         if self.target.runtime:
             config += f'\n[container]\nruntime = "{self.target.runtime}"\n'
-        if config and args[0] in ("run", "serve", "doctor"):
+        if config and args[0] in ("run", "serve", "doctor", "eval"):
             (self.dir / "config.toml").write_text(config)
             args = (args[0], "--config", str(self.dir / "config.toml"), *args[1:])
         steps = self._join_cgroups() if self.target.equipped else []

@@ -18,6 +18,7 @@ pub struct Meter {
     /// What the cgroup had used before the program started.
     cpu_before: Duration,
     refused_before: u64,
+    killed_before: u64,
     cpu_reaped: Duration,
     cpu: Duration,
     peak_memory: u64,
@@ -35,7 +36,14 @@ impl Meter {
         let cpu_before = guest.cgroup.as_ref().map(|cgroup| cgroup.gauges.cpu()).transpose()?;
         let disk = if let Wall::Host(host) = &guest.wall { Some(host.watch_disk(run)?) } else { None };
         let refused_before = guest.cgroup.as_ref().map_or(Ok(0), |cgroup| cgroup.gauges.refused_forks())?;
-        Ok(Meter { disk, cpu_before: cpu_before.unwrap_or_default(), refused_before, ..Meter::default() })
+        let killed_before = guest.cgroup.as_ref().map_or(Ok(0), |cgroup| cgroup.gauges.memory_kills())?;
+        Ok(Meter {
+            disk,
+            cpu_before: cpu_before.unwrap_or_default(),
+            refused_before,
+            killed_before,
+            ..Meter::default()
+        })
     }
 
     pub fn add(&mut self, child: &Reaped) {
@@ -51,7 +59,7 @@ impl Meter {
         }
         if let Some(cgroup) = &guest.cgroup {
             self.cpu = cgroup.gauges.cpu()?.saturating_sub(self.cpu_before);
-            self.out_of_memory |= cgroup.gauges.memory_kills()? > 0;
+            self.out_of_memory |= cgroup.gauges.memory_kills()? > self.killed_before;
             self.out_of_processes = cgroup.gauges.refused_forks()? > self.refused_before;
             if !ended {
                 let memory = cgroup.gauges.anonymous_bytes()?;
@@ -99,6 +107,15 @@ impl Meter {
             unreported: 0,
         }
     }
+}
+
+/// The longest that a thread of this process has been kept from a CPU, where the kernel counts that.
+pub fn waited(pid: u32) -> Duration {
+    let of = |thread: fs::DirEntry| {
+        fs::read_to_string(thread.path().join("schedstat")).ok()?.split(' ').nth(1)?.parse().ok()
+    };
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    Duration::from_nanos(threads.filter_map(of).max().unwrap_or(0))
 }
 
 #[derive(Debug, PartialEq)]

@@ -16,13 +16,15 @@ use std::os::unix::process::ExitStatusExt;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use flashpan_confine::namespace::CELL;
 use flashpan_confine::process::{Reaped, Reaper};
 use flashpan_protocol::{Ending, Exit, Reply, Run, Stop};
 use rustix::event::PollFd;
-use rustix::process::PidfdFlags;
+use rustix::process::{DumpableBehavior, PidfdFlags, set_dumpable_behavior};
 
 use self::meter::Meter;
 use self::pipes::Pipes;
+use self::python::Worker;
 pub use self::seal::Seal;
 pub use self::spawn::settle_command;
 use self::watch::Watch;
@@ -45,6 +47,7 @@ pub struct Program {
     preloaded: bool,
     started: Instant,
     checked: Instant,
+    excused: Duration,
     meter: Meter,
     watch: Option<Watch>,
     stop: Option<Stop>,
@@ -65,12 +68,16 @@ enum State {
 
 impl Program {
     pub fn start(guest: &mut Guest, reaper: &Reaper, run: Run, mut seal: Seal) -> Result<Program> {
-        let worker = guest.worker.take();
-        let unwanted = worker.is_some();
-        let worker = worker.filter(|worker| worker.can_serve(&guest.config, &run));
-        if unwanted && worker.is_none() {
+        let is_servable = Worker::can_serve(&guest.config, &run);
+        if guest.worker.take_if(|_| !is_servable).is_some() {
             // It would take up one of the program's processes.
             guest.clear(reaper, drop)?;
+        }
+        let sent = guest.cells_python().filter(|_| is_servable).map(|python| python.send_worker(CELL, guest));
+        let worker = sent.transpose()?.or(guest.worker.take());
+        if guest.cell.is_some() {
+            // Not sooner, since a worker can enter only a process that it could trace.
+            set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
         }
         let meter = Meter::start(guest, &run)?;
         let (pipes, streams) = Pipes::new(guest)?;
@@ -88,6 +95,7 @@ impl Program {
             preloaded,
             started,
             checked: started,
+            excused: Duration::ZERO,
             meter,
             watch,
             stop: None,
@@ -121,6 +129,15 @@ impl Program {
         }
     }
 
+    /// Once its time is up, adds what other work on the host has taken from it since this was last done.
+    fn excuse_waiting(&mut self) {
+        if !self.run.excused.is_zero() && self.started.elapsed() >= self.run.timeout {
+            let waited = meter::waited(self.pid).min(self.run.excused);
+            self.run.timeout += waited.saturating_sub(self.excused);
+            self.excused = self.excused.max(waited);
+        }
+    }
+
     /// Checks the limits when that is due, and clears up once the first process has ended.
     pub fn supervise(&mut self, guest: &Guest, reaper: &Reaper) -> Result<()> {
         self.watch.as_mut().map(Watch::attend).transpose()?;
@@ -137,6 +154,7 @@ impl Program {
             State::Running if self.next_check() == Some(Duration::ZERO) => {
                 self.meter.sample(guest, &self.run.limits, false)?;
                 self.checked = Instant::now();
+                self.excuse_waiting();
                 self.stop = self.meter.overrun(&self.run, self.started.elapsed());
                 if let Some(stop) = self.stop {
                     let is_warned = stop == Stop::Time && self.preloaded && python::last_call(self.pid);

@@ -15,6 +15,7 @@ import os
 import resource
 import sys
 
+HEIR, CELLS_WORKER = 1, 2
 CLONE_NEWCGROUP = 0x02000000
 CLONE_NEWPID = 0x20000000
 PR_SET_DUMPABLE = 4
@@ -48,7 +49,7 @@ def receive(socket: _socket.socket) -> tuple[bytes, list[int]]:
 
 
 def load(control: _socket.socket) -> None:
-    """Removes the traces of the hook, runs the image's own, and imports what the image names."""
+    """Removes the traces of the hook, runs the image's own, and loads what the image names."""
     hook, _, rest = os.environ.pop("PYTHONPATH").partition(":")
     if rest:
         os.environ["PYTHONPATH"] = rest
@@ -59,8 +60,11 @@ def load(control: _socket.socket) -> None:
         __import__(__name__)
     except ModuleNotFoundError:
         sys.modules[__name__] = this
-    for name in json.loads(receive(control)[0]):
+    path, modules = json.loads(receive(control)[0])
+    for name in modules:
         __import__(name)
+    with open(path, "rb") as file:
+        exec(compile(file.read(), path, "exec"), vars(harness))
     rehearse()
 
 
@@ -73,36 +77,54 @@ def rehearse() -> None:
 def fork_workers(control: _socket.socket) -> _socket.socket:
     """Returns only in a worker, with its socket to the agent."""
     _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)
+    serves_cells = False
     while True:
         request, descriptors = receive(control)
         if not request:
             os._exit(0)
-        namespaces, uid, gid = map(int, request[1:-1].split(b","))
+        kind, namespaces, uid, gid = map(int, request[1:-1].split(b","))
         link, agent, *entrances = descriptors
+        if kind == CELLS_WORKER and not serves_cells:
+            serves_cells = True
+            forswear()
         # A failure here means that the sandbox has gone; its agent, if any, sees the link close.
-        if (not namespaces or setns(agent, CLONE_NEWPID) == 0) and c_fork() == 0:
+        is_aimed = not namespaces or setns(agent, CLONE_NEWPID) == 0
+        child = (os.fork if serves_cells else c_fork)() if is_aimed else -1
+        if child == 0:
             break
         for descriptor in descriptors:
             os.close(descriptor)
+        if serves_cells and child > 0:
+            # A second fork, for the cell to reap it, would cost more than many programs do.
+            _, status, usage = os.wait4(child, 0)
+            control.send(b"[%d,%d,%d]" % (status, (usage.ru_utime + usage.ru_stime) * 1e6, usage.ru_maxrss))
 
-    # The second fork orphans the worker, so that the agent reaps it.
     control.close()
-    middle = os.getpid()
-    if os.fork():
+    # The second fork orphans the worker, so that the agent reaps it.
+    middle = -1 if serves_cells else os.getpid()
+    if not serves_cells and os.fork():
         os._exit(0)
     socket = _socket.socket(fileno=link)
     try:
-        enter(agent, namespaces & ~CLONE_NEWPID, entrances, uid, gid)
+        enter(agent, namespaces & ~CLONE_NEWPID, entrances)
+        if not serves_cells:
+            forswear()
+        if kind != HEIR:
+            become(uid, gid)
         while os.getppid() == middle:
             os.sched_yield()
     except OSError as error:
         socket.send(repr(error).encode())
         raise
+    if kind == HEIR:
+        socket.send(b"null")
+        return fork_workers(socket)
+    if not serves_cells:
+        rehearse()
     return socket
 
 
-def enter(agent: int, namespaces: int, entrances: list[int], uid: int, gid: int) -> None:
-    """Joins the sandbox and gives up every privilege, for good."""
+def enter(agent: int, namespaces: int, entrances: list[int]) -> None:
     for entrance in entrances:
         os.write(entrance, b"0")
         os.close(entrance)
@@ -111,15 +133,22 @@ def enter(agent: int, namespaces: int, entrances: list[int], uid: int, gid: int)
     os.close(agent)
     must(unshare(CLONE_NEWCGROUP))
     os.setsid()
-    _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
 
+
+def forswear() -> None:
+    """What every worker must have done, and can inherit. The capabilities in hand stay."""
+    _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
     capability = 0
     while prctl(PR_CAPBSET_DROP, capability, 0, 0, 0) == 0:
         capability += 1
+    must(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
+
+
+def become(uid: int, gid: int) -> None:
+    """Gives up every privilege, for good."""
     os.setresgid(gid, gid, gid)
     os.setresuid(uid, uid, uid)
     must(capset(CAPABILITY_HEADER, bytes(24)))
-    must(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
     # Changing uid cleared this, and `/proc/self` is closed to a process without it.
     must(prctl(PR_SET_DUMPABLE, 1, 0, 0, 0))
 
@@ -146,7 +175,8 @@ def flush_and_die(_number: int, _frame: object) -> None:
     try:
         sys.stdout.flush()
     finally:
-        os.kill(os.getpid(), _signal.SIGKILL)
+        # Not `os.kill`, which some benchmarks take away.
+        _signal.raise_signal(_signal.SIGKILL)
 
 
 def await_program(socket: _socket.socket, workspace: str) -> None:
@@ -164,8 +194,8 @@ def await_program(socket: _socket.socket, workspace: str) -> None:
         os.close(stream)
 
     processes, profile, seccomp, program, count, *fields = message[4:].decode().split("\0")
-    sys.argv += fields[: int(count)]
-    sys.orig_argv += fields[: int(count)]
+    is_harness = fields[0] != sys.argv[0]
+    sys.argv[:] = sys.orig_argv[1:] = fields[: int(count)]
     for pair in fields[int(count) :]:
         name, _, value = pair.partition("=")
         os.environ[name] = value
@@ -185,6 +215,8 @@ def await_program(socket: _socket.socket, workspace: str) -> None:
     for generator in SEEDED:
         if generator in sys.modules:
             sys.modules[generator].seed()
+    if is_harness:
+        harness.main()
 
 
 class QuickExit:
@@ -251,11 +283,11 @@ def preload() -> None:
     os.close(0)
     # Holding descriptor 0 keeps the program's streams from arriving on it.
     os.open(os.devnull, os.O_RDONLY)
-    rehearse()
     await_program(socket, workspace)
 
 
 main = sys.modules["__main__"]
+harness = type(sys)("harness")
 try:
     preload()
 except BaseException as failure:

@@ -2,15 +2,18 @@
 
 use std::fs;
 use std::io::{Read, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use flashpan_confine::namespace::Namespaces;
-use flashpan_confine::process::Confinement;
+use flashpan_confine::namespace::{self, Namespaces};
+use flashpan_confine::process::{Confinement, Reaped};
 use flashpan_confine::seccomp::{self, Filter};
 use flashpan_confine::tube::{Tube, send_with_descriptors};
-use flashpan_protocol::{GuestConfig, Interpreter, Label, Run};
+use flashpan_protocol::{GuestConfig, Interpreter, Label, Run, User};
 use rustix::process::{Pid, Signal};
 
 use super::{Seal, mounts, spawn};
@@ -38,7 +41,6 @@ pub fn last_call(pid: u32) -> bool {
 #[derive(Debug)]
 pub struct Parent {
     control: Tube,
-    interpreter: Interpreter,
 }
 
 /// A fork of the [`Parent`], inside the sandbox and without privileges, that waits for a program.
@@ -46,8 +48,18 @@ pub struct Parent {
 pub struct Worker {
     pub pid: u32,
     socket: UnixStream,
-    interpreter: Interpreter,
 }
+
+/// What the [`Parent`] is to fork.
+#[derive(Debug, Clone, Copy)]
+enum Fork {
+    Worker = 0,
+    Heir = 1,
+    CellsWorker = 2,
+}
+
+/// The first process of a cell is its agent.
+const CELLS_WORKER: u32 = 2;
 
 impl Parent {
     /// Workers must end up under the default filter, so pass it unless the caller is under it already.
@@ -70,41 +82,74 @@ impl Parent {
         command.spawn().context("starting Python")?;
         drop(command);
 
-        if control.send(&interpreter.modules, &[]).and_then(|()| control.receive::<()>()).is_err() {
+        if control
+            .send(&(&interpreter.harness, &interpreter.modules), &[])
+            .and_then(|()| control.receive::<()>())
+            .is_err()
+        {
             let mut text = String::new();
             complaints.by_ref().take(4096).read_to_string(&mut text)?;
             bail!("Python failed to start: {}", text.trim());
         }
-        Ok(Some(Parent { control, interpreter }))
+        Ok(Some(Parent { control }))
     }
 
-    /// Has a worker forked into these `namespaces` of the caller, who becomes its parent.
+    fn ask(
+        &self,
+        fork: Fork,
+        namespaces: Namespaces,
+        user: User,
+        link: OwnedFd,
+        entrances: &[OwnedFd],
+    ) -> Result<()> {
+        let agent = super::own_pidfd()?;
+        let descriptors: Vec<_> = [&link, &agent].into_iter().chain(entrances).map(AsFd::as_fd).collect();
+        let request = (fork as u8, namespaces.bits(), user.uid, user.gid);
+        self.control.send(&request, &descriptors).context("the loaded Python has gone")
+    }
+
+    /// Has a worker forked into these `namespaces` of the caller. The caller becomes its parent, unless it is a cell.
     pub fn send_worker(&self, namespaces: Namespaces, guest: &Guest) -> Result<Worker> {
         let (mut socket, theirs) = UnixStream::pair()?;
-        let agent = super::own_pidfd()?;
-        let mut descriptors = vec![theirs.as_fd(), agent.as_fd()];
-        descriptors.extend(guest.entrances().iter().map(AsFd::as_fd));
-        self.control
-            .send(&(namespaces.bits(), guest.config.user.uid, guest.config.user.gid), &descriptors)
-            .context("the loaded Python has gone")?;
-        drop(theirs);
+        let fork = if guest.cell.is_some() { Fork::CellsWorker } else { Fork::Worker };
+        self.ask(fork, namespaces, guest.config.user, theirs.into(), guest.entrances())?;
 
         let mut answer = [0; 512];
         let length = socket.read(&mut answer)?;
         let answer = String::from_utf8_lossy(&answer[..length]);
         let pid = answer.parse().ok().with_context(|| format!("no Python worker arrived: {answer:?}"))?;
-        Ok(Worker { pid, socket, interpreter: self.interpreter.clone() })
+        Ok(Worker { pid, socket })
+    }
+
+    /// Trades it for a fork of it that lives in the caller's container, and has power over nothing else.
+    pub fn send_heir(self) -> Result<Parent> {
+        let (control, theirs) = Tube::pair()?;
+        self.ask(Fork::Heir, namespace::CONTAINER, User::both(0), theirs.into(), &[])?;
+        control.receive::<()>().context("no Python arrived")?;
+        Ok(Parent { control })
+    }
+
+    /// How a cell's worker ended. Call it when this is readable.
+    pub fn reaped(&self) -> Result<Reaped> {
+        let ((status, micros, kib), _) =
+            self.control.receive::<(i32, u64, u64)>().context("the loaded Python has gone")?;
+        let (status, cpu) = (ExitStatus::from_raw(status), Duration::from_micros(micros));
+        Ok(Reaped { pid: CELLS_WORKER, status, cpu, peak_resident_bytes: kib << 10 })
+    }
+}
+
+impl AsFd for Parent {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.control.as_fd()
     }
 }
 
 impl Worker {
-    pub fn runs(&self, program: &str) -> bool {
-        self.interpreter.program == program
-    }
-
     /// Whether a fork would behave as a fresh interpreter does. It checks for shadowed modules itself.
-    pub fn can_serve(&self, config: &GuestConfig, run: &Run) -> bool {
-        let Interpreter { program, script, stack_bytes, .. } = &self.interpreter;
+    pub fn can_serve(config: &GuestConfig, run: &Run) -> bool {
+        let Some(Interpreter { program, script, harness, stack_bytes, .. }) = &config.python else {
+            return false;
+        };
         let read_at_startup = |name: &String| {
             STARTUP_NAMES.contains(&name.as_str())
                 || STARTUP_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
@@ -115,7 +160,7 @@ impl Worker {
         !asked.trace
             && !matches!(config.label, Some(Label::SeLinux(_)))
             && !altered.any(|path| mounts::is_systems(config, path))
-            && run.argv.iter().take(2).eq([program, script])
+            && [script, harness].iter().any(|file| run.argv.iter().take(2).eq([program, file]))
             && run.limits.stack_bytes == *stack_bytes
             && !run
                 .env
@@ -124,7 +169,7 @@ impl Worker {
     }
 
     /// Sends a length, then NUL-separated fields: the process limit, the AppArmor profile, the number and
-    /// flags of the `seccomp` call, the filter in hex, how many arguments follow, the arguments, and `NAME=value`
+    /// flags of the `seccomp` call, the filter in hex, how many words follow, the script and its arguments, and `NAME=value`
     /// pairs. With a filter, the streams are followed by a socket to answer on, then any Landlock ruleset.
     ///
     /// Returns the program's pid, and its filter's listener if it has one.
@@ -135,7 +180,7 @@ impl Worker {
         seal: &Seal,
         streams: [OwnedFd; 3],
     ) -> Result<(u32, Option<OwnedFd>)> {
-        let (arguments, filter) = (&run.argv[2..], seal.filter(true)?);
+        let (arguments, filter) = (&run.argv[1..], seal.filter(true)?);
         let digits = |byte: u8| {
             [byte >> 4, byte & 15].map(|digit| char::from(b"0123456789abcdef"[usize::from(digit)]))
         };

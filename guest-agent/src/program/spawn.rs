@@ -71,7 +71,9 @@ pub fn cold(
 /// Refuses a run whose program the image lacks, unless it has the fallback.
 pub fn settle_command(guest: &Guest, run: &mut Run) -> Result<()> {
     let program = run.argv.first_mut().context("the command is empty")?;
-    if guest.worker.as_ref().is_some_and(|worker| worker.runs(program)) || locate(guest, program).is_some() {
+    let is_loaded = (guest.worker.is_some() || guest.cells_python().is_some())
+        && guest.config.python.as_ref().is_some_and(|python| python.program == *program);
+    if is_loaded || locate(guest, program).is_some() {
         return Ok(());
     }
     let fallback = run.fallback.take().filter(|fallback| locate(guest, fallback).is_some());

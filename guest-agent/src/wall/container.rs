@@ -23,7 +23,7 @@ use crate::guest::{Cgroup, Guest, Wall};
 use crate::program::python::Parent;
 use crate::scratch::Scratch;
 use crate::server::Server;
-use crate::{program, root};
+use crate::{cell, program, root};
 
 pub fn launcher() -> Result<u8> {
     let host = Tube::from_stdin()?;
@@ -100,19 +100,24 @@ fn contain(
 ) -> Result<()> {
     let socket = descriptors.next().context("a launch came without the agent's socket")?;
     let network = fs::File::open("/proc/self/ns/net")?;
-    let guest = build(config, launch, python, descriptors).inspect_err(|error| refuse(&reply, error))?;
+    let (guest, python) =
+        build(config, launch, python, descriptors).inspect_err(|error| refuse(&reply, error))?;
     let scratch = guest.scratch.as_ref().context("no scratch space")?;
     reply.send(&LaunchResult::Ok(()), &[program::own_pidfd()?.as_fd(), scratch.as_fd(), network.as_fd()])?;
     drop((reply, network));
-    Server::new(guest, Reaper::new()?).serve_one(socket)
+    if launch.cells {
+        return cell::keep(guest, python, socket);
+    }
+    Server::new(guest, Reaper::new()?).serve_one(socket).map(drop)
 }
 
+/// Also returns the Python that its cells will have.
 fn build(
     config: &LauncherConfig,
     launch: &Launch,
     python: Option<Parent>,
     mut descriptors: impl Iterator<Item = OwnedFd>,
-) -> Result<Guest> {
+) -> Result<(Guest, Option<Parent>)> {
     let gauges = launch.cgroup.then(|| Gauges::take(&mut descriptors)).transpose()?;
     let entrances = descriptors.map(|entrance| if launch.reopen { reopen(&entrance) } else { Ok(entrance) });
     let entrances = entrances.collect::<Result<_>>()?;
@@ -122,7 +127,9 @@ fn build(
     rustix::system::sethostname(root::HOSTNAME.as_bytes())?;
     Interface::LOOPBACK.up().context("starting the loopback interface")?;
     let scratch = Scratch::in_memory()?;
-    root::enter_private(root::Wall::Container, &config.guest)?;
+    if !launch.cells {
+        root::enter_private(root::Wall::Container, &config.guest)?;
+    }
     if config.single_id && config.guest.is_build {
         seccomp::pretend_to_change_ids()?;
     }
@@ -131,9 +138,12 @@ fn build(
     let mut guest = Guest::new(config.guest.clone(), wall, cgroup);
     guest.scratch = Some(scratch);
     // Consuming the parent closes its socket before any request is read.
+    if launch.cells {
+        return python.map(Parent::send_heir).transpose().map(|heir| (guest, heir));
+    }
     guest.worker = python.map(|python| python.send_worker(namespace::CONTAINER, &guest)).transpose()?;
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    Ok(guest)
+    Ok((guest, None))
 }
 
 fn reopen(entrance: &OwnedFd) -> Result<OwnedFd> {

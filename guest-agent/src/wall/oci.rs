@@ -87,5 +87,5 @@ pub fn init(config: &OsStr) -> Result<u8> {
     let socket = Tube::from_stdin()?.into();
     let mut guest = Guest::new(guest, Wall::Oci { is_gvisor }, None);
     guest.scratch = Some(Scratch::sized_already(Path::new("/"))?);
-    Server::new(guest, Reaper::new()?).serve_one(socket).map(|()| 0)
+    Server::new(guest, Reaper::new()?).serve_one(socket).map(|_| 0)
 }

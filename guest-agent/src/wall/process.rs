@@ -70,7 +70,7 @@ pub fn supervise() -> Result<u8> {
         let _ = metadata.is_dir().then(|| fs::set_permissions(path, Permissions::from_mode(0o700)));
     });
     fs::remove_dir_all(&dir)?;
-    served.map(|()| 0)
+    served.map(|_| 0)
 }
 
 impl Host {

@@ -86,7 +86,7 @@ fn boot() -> Result<()> {
 
     let listener =
         VsockListener::bind_with_cid_port(VMADDR_CID_ANY, VSOCK_PORT).context("listening on vsock")?;
-    Server::new(guest, Reaper::new()?).serve_forever(&listener)
+    Server::new(guest, Reaper::new()?).serve_forever(listener)
 }
 
 fn connect(interface: Interface) -> std::io::Result<()> {
@@ -100,10 +100,13 @@ fn connect(interface: Interface) -> std::io::Result<()> {
 
 impl Machine {
     /// Everything that must differ between the clones of one snapshot.
-    pub fn wake(&self, config: &GuestConfig, entropy: &[u8; 32], since_epoch: Duration) -> Result<Scratch> {
+    pub fn wake(&self, entropy: &[u8; 32], since_epoch: Duration) -> Result<()> {
         rustix::time::clock_settime(ClockId::Realtime, since_epoch.try_into()?)
             .context("setting the clock")?;
-        entropy::reseed(entropy).context("reseeding the kernel")?;
+        entropy::reseed(entropy).context("reseeding the kernel")
+    }
+
+    pub fn enter(&self, config: &GuestConfig) -> Result<Scratch> {
         let scratch = Scratch::on_disk("/run/disk")?;
         root::enter_private(root::Wall::Vm, config)?;
         Ok(scratch)

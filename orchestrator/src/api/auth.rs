@@ -29,6 +29,26 @@ impl Key {
     fn matches(&self, offered: &[u8]) -> bool {
         self.digest.ct_eq(&Sha256::digest(offered)).into()
     }
+
+    /// Messages go to logs, the caller's as well as ours.
+    pub(super) fn hide_in(&self, path: &str) -> String {
+        let mut parts: Vec<_> = path.split('/').collect();
+        for index in 1..parts.len() {
+            if parts[index - 1] == "k" || self.matches(&decode(parts[index])) {
+                parts[index] = "KEY";
+            }
+        }
+        parts.join("/")
+    }
+}
+
+fn decode(part: &str) -> Vec<u8> {
+    percent_encoding::percent_decode_str(part).collect()
+}
+
+/// Only `/run_code` and its ping are routed below `/k/KEY`.
+fn in_path(path: &str) -> Option<Vec<u8>> {
+    path.strip_prefix("/k/")?.split('/').next().map(decode)
 }
 
 fn offered(headers: &HeaderMap) -> Vec<&[u8]> {
@@ -42,12 +62,19 @@ fn offered(headers: &HeaderMap) -> Vec<&[u8]> {
 pub(super) async fn require_key(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
     let is_public =
         request.uri().path() == "/health" && matches!(*request.method(), Method::GET | Method::HEAD);
-    let keys = offered(request.headers());
+    let (mut keys, in_path) = (offered(request.headers()), in_path(request.uri().path()));
+    keys.extend(in_path.as_deref());
     let refusal = if !is_public && !keys.iter().any(|key| app.key.matches(key)) {
         let problem =
             if keys.is_empty() { "no API key was sent" } else { "the API key is not this server's" };
-        let message =
-            format!("{problem}; send the server's key as `Authorization: Bearer KEY` or `X-API-Key: KEY`");
+        let message = match request.uri().path() {
+            "/run_code" | "/v1/ping" => format!(
+                "{problem}; put the server's key in the URL, as /k/KEY/run_code, or send `X-API-Key: KEY`"
+            ),
+            _ => {
+                format!("{problem}; send the server's key as `Authorization: Bearer KEY` or `X-API-Key: KEY`")
+            }
+        };
         Refusal::new(StatusCode::UNAUTHORIZED, "unauthorized", message)
     } else if request.headers().contains_key("e2b-sandbox-id") {
         // Such a request is meant for a long-lived sandbox, so it must never run in a fresh one.

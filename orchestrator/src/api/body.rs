@@ -1,9 +1,10 @@
 //! Reading a JSON request body within bounds of size, time and the server's memory.
 
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::{Body, HttpBody};
+use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::Request;
 use axum::http::{StatusCode, header};
 use http_body_util::BodyExt;
@@ -23,7 +24,7 @@ const LINGER: Duration = Duration::from_secs(10);
 const WHOLE: &str = "expected a whole number, not negative and without a decimal point";
 
 /// Serde describes what it expected in Rust's terms.
-const PLAIN_WORDS: [(&str, &str); 12] = [
+const PLAIN_WORDS: [(&str, &str); 15] = [
     ("expected f64", "expected a number"),
     ("expected u32", WHOLE),
     ("expected u64", WHOLE),
@@ -34,6 +35,9 @@ const PLAIN_WORDS: [(&str, &str); 12] = [
     ("struct RequestedCommands", "an object"),
     ("struct RequestedFilesystem", "an object"),
     ("struct File", "an object"),
+    ("struct RequestedCase", "an object"),
+    ("struct RequestedJudge", "an object"),
+    ("struct RequestedChecker", "an object"),
     ("expected a map", "expected an object"),
     ("expected a sequence", "expected an array"),
 ];
@@ -95,6 +99,48 @@ fn drain(mut body: Body) {
     tokio::spawn(tokio::time::timeout(LINGER, async move { while let Some(Ok(_)) = body.frame().await {} }));
 }
 
+/// A body of any length, for a thread that may block. What is left unread is discarded.
+#[derive(Debug)]
+pub struct Blocking {
+    body: Body,
+    chunk: Bytes,
+    runtime: tokio::runtime::Handle,
+}
+
+impl Blocking {
+    pub fn new(request: Request) -> Blocking {
+        Blocking {
+            body: request.into_body(),
+            chunk: Bytes::new(),
+            runtime: tokio::runtime::Handle::current(),
+        }
+    }
+}
+
+impl io::Read for Blocking {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.chunk.is_empty() {
+            let next =
+                self.runtime.block_on(async { tokio::time::timeout(patience(60), self.body.frame()).await });
+            let Some(frame) = next.map_err(|_| io::Error::other("nothing came for a minute"))? else {
+                return Ok(0);
+            };
+            self.chunk =
+                frame.map_err(|_| io::Error::other("it was cut short"))?.into_data().unwrap_or_default();
+        }
+        let length = buffer.len().min(self.chunk.len());
+        buffer[..length].copy_from_slice(&self.chunk.split_to(length));
+        Ok(length)
+    }
+}
+
+impl Drop for Blocking {
+    fn drop(&mut self) {
+        let _inside = self.runtime.enter();
+        drain(std::mem::take(&mut self.body));
+    }
+}
+
 /// Errors name the field.
 pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Invalid> {
     let bytes = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes);
@@ -134,7 +180,7 @@ fn describe(path: &str, error: &serde_json::Error) -> Invalid {
 }
 
 /// Serde repeats the caller's text, however long, and ends with what it expected.
-fn shorten(text: &str) -> String {
+pub fn shorten(text: &str) -> String {
     const KEPT: usize = 200;
     let length = text.chars().count();
     let printable = |c: char| if c.is_control() { ' ' } else { c };

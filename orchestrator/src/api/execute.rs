@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use axum::Json;
 use axum::body::Body;
 use axum::extract::{Request, State};
-use axum::http::header;
+use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
 use flashpan_protocol::{CHUNK, Stream};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
@@ -17,10 +17,11 @@ use super::text::{json_line, whole_characters};
 use super::wire::{Chunk, ExecuteRequest, ExecuteResult, StreamEvent};
 use super::{App, ErrorBody, body};
 
+use crate::eval::{Judgement, judge};
 use crate::host::sized;
 use crate::sandbox::{Error, Input, Lease, Outcome};
 
-const NDJSON: &str = "application/x-ndjson";
+pub(super) const NDJSON: &str = "application/x-ndjson";
 
 /// A run that has its sandbox.
 struct Admitted {
@@ -46,18 +47,41 @@ struct Admitted {
         headers(("Retry-After" = u16, description = "Seconds"))),
 ))]
 pub(super) async fn execute(State(app): State<Arc<App>>, request: Request) -> Result<Response, Refusal> {
-    let accepted = request.headers().get_all(header::ACCEPT).iter().filter_map(|value| value.to_str().ok());
-    let streaming = accepted.flat_map(|types| types.split(',')).any(asks_for_stream);
-
+    let streaming = wants_stream(request.headers());
     let (bytes, _body_share) = body::read(request, &app.body_budget).await?;
     let size = bytes.len();
-    let request: ExecuteRequest = sized(size, move || body::parse(&bytes))?;
+    let mut request: ExecuteRequest = sized(size, move || body::parse(&bytes))?;
+    if request.cases.is_some() || request.judge.is_some() {
+        let tier = request.tier.take();
+        let trial = sized(size, || request.into_trial(&app.engine.services))?;
+        let judgement = judge(&mut app.engine.cells(tier, &app.key.id).await?, &trial).await?;
+        return Ok(answer_judged(judgement, streaming));
+    }
     let tier = request.tier;
     let (job, stdin) = sized(size, || request.into_job(&app.engine.services))?;
     let lease = app.engine.lease(tier, job, &app.key.id).await?;
     let receipt = [(RECEIPT, lease.id().to_owned())];
     let admitted = Admitted { lease, stdin, _body_share };
     Ok((receipt, if streaming { Ok(stream(admitted)) } else { answer_whole(admitted).await }).into_response())
+}
+
+pub(super) fn wants_stream(headers: &HeaderMap) -> bool {
+    let accepted = headers.get_all(header::ACCEPT).iter().filter_map(|value| value.to_str().ok());
+    accepted.flat_map(|types| types.split(',')).any(asks_for_stream)
+}
+
+/// A stream of it has only the result.
+fn answer_judged(judgement: Judgement, streaming: bool) -> Response {
+    let receipt = [(RECEIPT, judgement.outcome.id.clone())];
+    sized(judgement.stdout.len() + judgement.stderr.len() + 1024 * judgement.cases.len(), || {
+        match ExecuteResult::from(judgement) {
+            result if streaming => {
+                (receipt, [(header::CONTENT_TYPE, NDJSON)], json_line(&StreamEvent::Result(Box::new(result))))
+                    .into_response()
+            }
+            result => (receipt, Json(result)).into_response(),
+        }
+    })
 }
 
 fn asks_for_stream(media_range: &str) -> bool {

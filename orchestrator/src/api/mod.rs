@@ -4,9 +4,12 @@ mod auth;
 mod body;
 mod error;
 mod execute;
+mod jobs;
+mod lanes;
 mod languages;
 mod openapi;
 mod receipts;
+mod run_code;
 pub mod text;
 pub mod wire;
 
@@ -21,22 +24,31 @@ use tokio::sync::Semaphore;
 pub use self::auth::Key;
 pub use self::error::ErrorBody;
 use self::error::Refusal;
+pub use self::jobs::JobLine;
 use self::wire::Health;
+use crate::eval::Jobs;
 use crate::policy::quote;
 use crate::sandbox::Engine;
 
 #[derive(Debug)]
 struct App {
     engine: Arc<Engine>,
+    jobs: Arc<Jobs>,
     key: Key,
+    lanes: lanes::Lanes,
+    /// Places for callers of `/run_code`.
+    waiting: tokio::sync::Semaphore,
     strangers: receipts::Strangers,
     /// The bytes of request bodies that may be held at once.
     body_budget: Arc<Semaphore>,
 }
 
-pub fn router(engine: Arc<Engine>, key: Key) -> Router {
+pub fn router(engine: Arc<Engine>, jobs: Arc<Jobs>, key: Key) -> Router {
     let app = Arc::new(App {
+        lanes: lanes::Lanes::new(engine.capacity.running),
+        waiting: tokio::sync::Semaphore::new(run_code::MAX_WAITING),
         engine,
+        jobs,
         key,
         strangers: Default::default(),
         body_budget: Arc::new(Semaphore::new(body::BUDGET)),
@@ -44,10 +56,18 @@ pub fn router(engine: Arc<Engine>, key: Key) -> Router {
     Router::new()
         .route("/execute", post(execute::execute))
         .route("/health", get(health))
+        .route("/jobs", post(jobs::submit).get(jobs::list))
+        .route("/jobs/{id}", get(jobs::status).delete(jobs::delete))
+        .route("/jobs/{id}/cancel", post(jobs::cancel))
+        .route("/jobs/{id}/results", get(jobs::results))
+        .route("/k/{key}/run_code", post(run_code::run_code))
+        .route("/k/{key}/v1/ping", get(run_code::ping))
         .route("/languages", get(languages::languages))
         .route("/openapi.json", get(openapi::document))
         .route("/receipts/{id}", get(receipts::receipt))
         .route("/receipts/{id}/trace", get(receipts::trace))
+        .route("/run_code", post(run_code::run_code))
+        .route("/v1/ping", get(run_code::ping))
         .fallback(not_found)
         .method_not_allowed_fallback(wrong_method)
         .layer(middleware::from_fn_with_state(Arc::clone(&app), auth::require_key))
@@ -61,13 +81,17 @@ async fn health(State(app): State<Arc<App>>) -> Json<Health> {
     Json(Health { status: "ok", version: env!("CARGO_PKG_VERSION"), tier: app.engine.tier() })
 }
 
-async fn not_found(uri: Uri) -> Refusal {
-    let message = format!("there is no route {}; GET /openapi.json lists them", quote(uri.path()));
+async fn not_found(State(app): State<Arc<App>>, uri: Uri) -> Refusal {
+    let message =
+        format!("there is no route {}; GET /openapi.json lists them", quote(&app.key.hide_in(uri.path())));
     Refusal::new(StatusCode::NOT_FOUND, "not_found", message)
 }
 
-async fn wrong_method(method: Method, uri: Uri) -> Refusal {
-    let message =
-        format!("{} does not take {}; GET /openapi.json has its method", uri.path(), quote(method.as_str()));
+async fn wrong_method(State(app): State<Arc<App>>, method: Method, uri: Uri) -> Refusal {
+    let message = format!(
+        "{} does not take {}; GET /openapi.json has its method",
+        app.key.hide_in(uri.path()),
+        quote(method.as_str())
+    );
     Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message)
 }

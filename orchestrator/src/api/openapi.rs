@@ -9,7 +9,9 @@ use super::ErrorBody;
 #[derive(OpenApi)]
 #[openapi(
     info(title = "Flashpan"),
-    paths(super::execute::execute, super::languages::languages, super::receipts::receipt, super::receipts::trace, super::health, document),
+    paths(super::execute::execute, super::run_code::run_code, super::jobs::submit, super::jobs::list,
+        super::jobs::status, super::jobs::results, super::jobs::cancel, super::jobs::delete,
+        super::languages::languages, super::run_code::ping, super::receipts::receipt, super::receipts::trace, super::health, document),
     security(("bearer" = []), ("api_key" = [])),
 )]
 struct Description;

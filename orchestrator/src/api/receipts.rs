@@ -78,7 +78,7 @@ fn found(what: &str, id: &str, json: Option<Vec<u8>>) -> Result<Response, Refusa
 }
 
 /// A path that is not UTF-8 is no id either.
-type Id = Result<Path<String>, axum::extract::rejection::PathRejection>;
+pub(super) type Id = Result<Path<String>, axum::extract::rejection::PathRejection>;
 
 /// Returns the signed record of a run or a refusal
 #[utoipa::path(get, path = "/receipts/{id}", tag = "audit", params(("id" = String, Path)), responses(

@@ -22,11 +22,14 @@ pub fn whole_characters(bytes: &[u8]) -> usize {
     (bytes.len().saturating_sub(3)..bytes.len()).find(is_unfinished).unwrap_or(bytes.len())
 }
 
-/// One line of JSON. Some clients split lines at these characters too, and some terminals obey them, so
-/// they are escaped.
 pub fn json_line(value: &impl serde::Serialize) -> String {
-    let is_special = |c: char| c.is_control() || matches!(c, '\u{2028}' | '\u{2029}');
-    let text = serde_json::to_string(value).expect("answers hold only plain data");
+    escape_line(&serde_json::to_string(value).expect("answers hold only plain data"))
+}
+
+/// Ends a line of JSON. Some clients split lines at these characters too, and some terminals obey them, so
+/// they are escaped. A raw tab lies outside any string.
+pub fn escape_line(text: &str) -> String {
+    let is_special = |c: char| (c.is_control() && c != '\t') || matches!(c, '\u{2028}' | '\u{2029}');
     let mut line = String::with_capacity(text.len() + 1);
     for piece in text.split_inclusive(is_special) {
         line.push_str(piece.trim_end_matches(is_special));

@@ -1,7 +1,6 @@
 //! The JSON of `POST /execute`, which the command line speaks too.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -10,12 +9,18 @@ use utoipa::ToSchema;
 
 use super::ErrorBody;
 use super::text::lossless;
+use crate::eval::{
+    CaseResult, Judgement, RequestedCase, RequestedJudge, Suite, Trial, Verdict, close_policy,
+};
+use crate::host::milliseconds;
 use crate::language;
 use crate::policy::{
     Denial, Flag, Invalid, Job, RequestedCompile, RequestedLimits, RequestedPolicy, Tier, Wishes, flags,
     quote,
 };
 use crate::sandbox::{Outcome, Services, Status, Trace};
+
+const MAX_CASES: usize = 1000;
 
 /// One program to run in a fresh sandbox. A field that is null counts as absent.
 #[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
@@ -44,6 +49,11 @@ pub struct ExecuteRequest {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub compile: Option<RequestedCompile>,
     pub policy: Option<RequestedPolicy>,
+    /// Inputs with expected outputs. The code is compiled once, and each case runs in a fresh cell
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cases: Option<Vec<RequestedCase>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub judge: Option<RequestedJudge>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -98,6 +108,15 @@ pub struct ExecuteResult {
     /// The controls that held
     pub enforced: Vec<String>,
     pub usage: Usage,
+    /// With `cases`: that of the first that is not accepted, which is also the run that the fields above describe
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub verdict: Option<Verdict>,
+    /// With `cases`: whether all were accepted
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub passed: Option<bool>,
+    /// With `cases`: each that ran
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cases: Option<Vec<CaseResult>>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -153,13 +172,7 @@ pub struct Health {
 impl ExecuteRequest {
     /// The job that it asks for, and that job's input. `tier` is left to the caller.
     pub fn into_job(self, Services { terms, languages, .. }: &Services) -> Result<(Job, Vec<u8>), Invalid> {
-        let name = self.language.as_deref().unwrap_or(language::DEFAULT);
-        let language = languages.find(name).ok_or_else(|| {
-            Invalid::new(
-                "unknown_language",
-                format!("unknown language {}; use one of {}", quote(name), languages.names()),
-            )
-        })?;
+        let language = languages.named(self.language.as_deref().unwrap_or(language::DEFAULT))?;
         let (limits, policy) = (self.limits.unwrap_or_default(), self.policy.unwrap_or_default());
         let (limits, policy) =
             terms.apply(Wishes { timeout: self.timeout, limits, policy, ..Wishes::default() })?;
@@ -173,6 +186,26 @@ impl ExecuteRequest {
             .with_patterns(&self.collect.unwrap_or_default())?;
         let stdin = self.stdin.unwrap_or_default().into_bytes();
         job.validate(&stdin).map(|()| (job, stdin))
+    }
+
+    /// For a request with `cases`.
+    pub fn into_trial(mut self, services: &Services) -> Result<Trial, Invalid> {
+        let refuse = |message| Err(Invalid::new("invalid_field", message));
+        let Some(cases) = self.cases.take() else {
+            return refuse("`judge` needs `cases`; add them, or leave it out");
+        };
+        if self.stdin.is_some() || self.collect.as_ref().is_some_and(|patterns| !patterns.is_empty()) {
+            return refuse(
+                "with `cases`, each has its own `stdin` and no file comes back; leave out `stdin` and `collect`",
+            );
+        } else if cases.len() > MAX_CASES {
+            return refuse("there are more than 1000 `cases`; send the rest apart, or use a job");
+        }
+        let (suite, asked) =
+            (Suite::requested(cases, &self.judge.take().unwrap_or_default())?, self.policy.clone());
+        let (mut job, _) = self.into_job(services)?;
+        close_policy(&mut job.policy, &asked.unwrap_or_default())?;
+        Trial::new(job, suite, services)
     }
 }
 
@@ -222,7 +255,6 @@ impl ExecuteResult {
     }
 
     pub fn new(outcome: Outcome, stdout: Vec<u8>, stderr: Vec<u8>) -> ExecuteResult {
-        let milliseconds = |time: Duration| (time.as_secs_f64() * 1e6).round() / 1e3;
         let ((stdout, stdout_base64), (stderr, stderr_base64)) = (lossless(stdout), lossless(stderr));
         let (exit_code, signal) = outcome.exit.ending.parts();
         ExecuteResult {
@@ -255,6 +287,17 @@ impl ExecuteResult {
                 cpu_ms: milliseconds(outcome.exit.cpu),
                 peak_memory_bytes: outcome.exit.peak_memory_bytes,
             },
+            verdict: None,
+            passed: None,
+            cases: None,
         }
+    }
+}
+
+impl From<Judgement> for ExecuteResult {
+    fn from(Judgement { verdict, cases, outcome, stdout, stderr, .. }: Judgement) -> ExecuteResult {
+        let (passed, result) =
+            (Some(verdict == Verdict::Accepted), ExecuteResult::new(outcome, stdout, stderr));
+        ExecuteResult { verdict: Some(verdict), passed, cases: Some(cases), ..result }
     }
 }

@@ -46,6 +46,8 @@ pub struct Order {
     pub compile: Option<Limits>,
     pub network: bool,
     pub trace: bool,
+    /// It is to serve in one cell after another. Only for a backend that [`Backend::has_cells`].
+    pub cells: bool,
 }
 
 impl From<&Job> for Order {
@@ -55,6 +57,7 @@ impl From<&Job> for Order {
             compile: job.compile.clone(),
             network: job.policy.has_network(),
             trace: job.policy.trace,
+            cells: false,
         }
     }
 }
@@ -110,14 +113,19 @@ impl Backend {
         self.image().map_or(DEFAULT_MEMORY_MIB, |image| image.memory_mib)
     }
 
-    /// Whether a sandbox made for the default order can fill this one.
-    pub fn default_fits(&self, order: &Order) -> bool {
-        match self {
-            Backend::Process(_) => true,
-            Backend::Container(_) => !order.trace,
-            Backend::Oci(containers) => containers.default_fits(order),
-            Backend::Vm(vms) => vms.shape(order) == vms.shape(&Order::default()),
-        }
+    pub fn has_cells(&self) -> bool {
+        matches!(self, Backend::Container(_) | Backend::Vm(_))
+    }
+
+    /// Whether a sandbox that was made for one order can fill the other.
+    pub fn fits(&self, made: &Order, asked: &Order) -> bool {
+        made.cells == asked.cells
+            && match self {
+                Backend::Process(_) => true,
+                Backend::Container(_) => made.trace == asked.trace,
+                Backend::Oci(containers) => containers.fits(made, asked),
+                Backend::Vm(vms) => vms.shape(made) == vms.shape(asked),
+            }
     }
 
     /// Refuses what the job asks for and this wall cannot enforce here.
@@ -156,14 +164,15 @@ impl Backend {
                 processes.create().await.map(|(agent, made)| (agent, Wall::Process(made)))?
             }
             Backend::Container(containers) => {
-                containers.create(order.trace).await.map(|(agent, made)| (agent, Wall::Container(made)))?
+                containers.create(order).await.map(|(agent, made)| (agent, Wall::Container(made)))?
             }
             Backend::Oci(containers) => {
                 containers.create(order).await.map(|(agent, made)| (agent, Wall::Oci(made)))?
             }
-            Backend::Vm(vms) => {
-                vms.create(vms.shape(order)).await.map(|(agent, vmm)| (agent, Wall::Vm(Box::new(vmm))))?
-            }
+            Backend::Vm(vms) => vms
+                .create(vms.shape(order), order.cells)
+                .await
+                .map(|(agent, vmm)| (agent, Wall::Vm(Box::new(vmm))))?,
         };
         Ok(Sandbox::new(agent, wall, self.default_memory_mib()))
     }

@@ -18,7 +18,7 @@ use crate::host::helper::{Helper, IDS};
 use crate::host::process::Process;
 use crate::host::{Obstacle, label, last_lines, patience, setup_host_cure, tools};
 use crate::image::Image;
-use crate::policy::{Control, Job, Limits};
+use crate::policy::{Control, Job};
 use crate::store::run_dir::RunDir;
 
 /// The runtime and the agent share the program's cgroup, so it has room for them and is only a backstop.
@@ -88,8 +88,8 @@ impl OciContainers {
         Ok(OciContainers { image, runtime, version, is_gvisor, run_dir })
     }
 
-    pub fn default_fits(&self, order: &Order) -> bool {
-        order.limits.disk_mib == Limits::default().disk_mib && !(self.is_gvisor && order.network)
+    pub fn fits(&self, made: &Order, asked: &Order) -> bool {
+        made.limits.disk_mib == asked.limits.disk_mib && (!self.is_gvisor || made.network == asked.network)
     }
 
     /// gVisor has no Landlock, cannot hand a call to the agent, and cannot restrict a mount once it is made.

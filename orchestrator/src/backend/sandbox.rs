@@ -1,6 +1,7 @@
 //! One sandbox, whichever wall it has.
 
 use std::os::fd::AsFd;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use flashpan_protocol::GuestLimits;
@@ -22,7 +23,7 @@ pub struct Sandbox {
     wall: Option<Wall>,
     image_memory_mib: u32,
     /// Released once the wall is gone, so that whatever counts sandboxes counts dying ones too.
-    keepsakes: Vec<OwnedSemaphorePermit>,
+    keepsakes: Vec<Arc<OwnedSemaphorePermit>>,
 }
 
 #[derive(Debug)]
@@ -50,8 +51,8 @@ impl Sandbox {
         }
     }
 
-    pub fn hold_until_destroyed(&mut self, permit: OwnedSemaphorePermit) {
-        self.keepsakes.push(permit);
+    pub fn hold_until_destroyed(&mut self, permit: impl Into<Arc<OwnedSemaphorePermit>>) {
+        self.keepsakes.push(permit.into());
     }
 
     /// The names of the controls that the host holds this sandbox to, whatever its policy.

@@ -14,6 +14,7 @@ use serde::Deserialize;
 use crate::audit::{self, Log};
 use crate::backend::{self, Runtime};
 use crate::egress::Tls;
+use crate::eval::JobsTable;
 use crate::host::{self, setting};
 use crate::language::{Language, Languages};
 use crate::policy::{RequestedSecret, Secret, Terms, Wishes};
@@ -33,6 +34,7 @@ pub struct Config {
     secrets: Vec<SecretSource>,
     languages: BTreeMap<String, Language>,
     pub images: ImagesTable,
+    pub jobs: JobsTable,
     output: OutputTable,
     proxy: ProxyTable,
     container: ContainerTable,

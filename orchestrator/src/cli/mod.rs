@@ -3,6 +3,7 @@
 mod audit;
 mod config;
 mod doctor;
+mod eval;
 mod image;
 mod image_build;
 mod policy_flags;
@@ -41,6 +42,8 @@ struct Cli {
 enum Command {
     /// Run one program in a fresh sandbox, passing its input, output and exit code through
     Run(Box<run::Options>),
+    /// Grade a file of samples against a benchmark's problems
+    Eval(Box<eval::Options>),
     /// Serve the HTTP API
     Serve(serve::Options),
     /// Say which tiers work here, and how to fix those that do not
@@ -81,6 +84,7 @@ fn dispatch(command: Command) -> Result<u8> {
         let mut interrupts = Interrupts::new()?;
         match command {
             Command::Run(options) => interrupts.unless(run::run(*options)).await,
+            Command::Eval(options) => interrupts.unless(eval::eval(*options)).await,
             Command::Serve(options) => serve::serve(options, &mut interrupts).await,
             Command::Doctor(options) => interrupts.unless(doctor::doctor(options)).await,
             Command::Setup(options) => interrupts.unless(setup::setup(options)).await,
@@ -126,6 +130,11 @@ impl Interrupts {
             code = self.next() => Ok(code),
         }
     }
+}
+
+/// What receipts call the user of this command.
+fn local_key() -> String {
+    format!("uid:{}", rustix::process::getuid().as_raw())
 }
 
 /// Says which tier was taken, why, and what it lacks here.

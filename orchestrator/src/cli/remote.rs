@@ -23,8 +23,6 @@ pub async fn run(
     mut request: ExecuteRequest,
     passthrough: Option<Printer>,
 ) -> Result<ExecuteResult> {
-    let has_scheme = url.starts_with("http://") || url.starts_with("https://");
-    ensure!(has_scheme, "FLASHPAN_URL must start with http:// or https://, as in http://127.0.0.1:8787");
     let key = key_for(&url)?;
     request.stdin = Some(whole_stdin().await?);
     detached(move || call(&url, &key, &request, passthrough)).await
@@ -62,14 +60,8 @@ fn call(
         .with_context(|| {
             format!("no answer from {url}; start the server, correct FLASHPAN_URL, or unset it to run here")
         })?;
-    let status = response.status();
-    ensure!(status != 401, "the server answered {status}; set FLASHPAN_API_KEY to its key");
-    let mut answer = response.into_body().into_with_config().limit(MAX_ANSWER).reader();
-    if !status.is_success() {
-        let refusal = serde_json::from_reader(&mut answer).map(|refusal: ErrorBody| refusal.message);
-        bail!("the server answered {status}: {}", last_lines(refusal.unwrap_or_default().as_bytes(), 20));
-    }
-    for line in BufReader::new(answer).lines() {
+    let answer = accepted(response)?;
+    for line in BufReader::new(answer.take(MAX_ANSWER)).lines() {
         let (stream, chunk) =
             match serde_json::from_str(&line?).with_context(|| format!("{url} is no Flashpan server"))? {
                 StreamEvent::Stdout(chunk) => (Stream::Main, chunk),
@@ -84,12 +76,32 @@ fn call(
     bail!("the server hung up before the result")
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("the server answered {0}{1}")]
+pub struct Refused(pub hyper::StatusCode, pub String);
+
+/// The body, unless the answer is a refusal.
+pub fn accepted(response: hyper::Response<ureq::Body>) -> Result<impl Read> {
+    let (status, answer) = (response.status(), response.into_body().into_reader());
+    ensure!(status != 401, Refused(status, "; set FLASHPAN_API_KEY to its key".into()));
+    if !status.is_success() {
+        let refusal = serde_json::from_reader(answer.take(1 << 20)).map(|refusal: ErrorBody| refusal.message);
+        bail!(Refused(status, format!(": {}", last_lines(refusal.unwrap_or_default().as_bytes(), 20))));
+    }
+    Ok(answer)
+}
+
 /// The local server's key is offered to no other host.
-fn key_for(url: &str) -> Result<String> {
+pub fn key_for(url: &str) -> Result<String> {
+    let has_scheme = url.starts_with("http://") || url.starts_with("https://");
+    ensure!(
+        has_scheme,
+        "FLASHPAN_URL or --url must start with http:// or https://, as in http://127.0.0.1:8787"
+    );
     if let Some(key) = setting("FLASHPAN_API_KEY") {
         return Ok(key);
     }
-    let url: hyper::Uri = url.parse().context("FLASHPAN_URL is no URL")?;
+    let url: hyper::Uri = url.parse().context("FLASHPAN_URL or --url is no URL")?;
     let key = if is_loopback(&url) { Home::open()?.key()? } else { None };
-    key.context("there is no key for FLASHPAN_URL; set FLASHPAN_API_KEY")
+    key.context("there is no key for that server; set FLASHPAN_API_KEY")
 }

@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 use super::config::{Callers, Config};
 use super::policy_flags::PolicyFlags;
 use super::printer::{self, Neutralise, Printer};
-use super::{announce, remote, report, warn_of_shortfall};
+use super::{announce, local_key, remote, report, warn_of_shortfall};
 use crate::api::text::json_line;
 use crate::api::wire::{ExecuteRequest, ExecuteResult};
 use crate::audit;
@@ -172,7 +172,7 @@ async fn run_here(
 ) -> Result<ExecuteResult> {
     let (home, cache, named) = (Home::open()?, Cache::open()?, request.tier);
     let services = config.services(&home, &cache, Callers::Local)?;
-    let (log, key) = (services.log.clone(), format!("uid:{}", rustix::process::getuid().as_raw()));
+    let (log, key) = (services.log.clone(), local_key());
     let refused = |error: Error| {
         log.refuse(&audit::Refusal {
             key: Some(&key),

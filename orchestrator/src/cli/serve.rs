@@ -3,6 +3,7 @@
 use std::io::IsTerminal;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -13,6 +14,8 @@ use tokio::net::{TcpListener, TcpSocket};
 use super::config::{Callers, Config};
 use super::{Interrupts, announce};
 use crate::api::{self, Key};
+use crate::eval::Jobs;
+use crate::host;
 use crate::image::{BASE, Images};
 use crate::policy::Tier;
 use crate::sandbox::{Capacity, Engine, Tiers};
@@ -48,13 +51,16 @@ pub struct Options {
     /// Requests that may wait for their turn; more get 429
     #[arg(long, value_name = "N", default_value_t = 256)]
     max_queued: u16,
+    /// How many of those running may be jobs' samples (default: as for eval, but at most three quarters)
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=4096))]
+    job_workers: Option<u16>,
     /// Refuse to start unless limits are enforced by cgroups
     #[arg(long)]
     require_cgroup: bool,
 }
 
 pub async fn serve(options: Options, interrupts: &mut Interrupts) -> Result<u8> {
-    let (listener, router, _key_file) = tokio::select! {
+    let (listener, router, jobs, _key_file) = tokio::select! {
         started = start(options) => started?,
         code = interrupts.next() => return Ok(code),
     };
@@ -67,6 +73,7 @@ pub async fn serve(options: Options, interrupts: &mut Interrupts) -> Result<u8> 
 
     interrupts.next().await;
     drop(stop);
+    jobs.suspend();
     eprintln!("flashpan: stopping; runs in progress have {} s, or until a second signal", DRAIN.as_secs());
     tokio::select! {
         _ = tokio::time::timeout(DRAIN, server) => {}
@@ -75,10 +82,13 @@ pub async fn serve(options: Options, interrupts: &mut Interrupts) -> Result<u8> 
     Ok(0)
 }
 
-async fn start(options: Options) -> Result<(TcpListener, axum::Router, Option<tempfile::NamedTempFile>)> {
+async fn start(
+    options: Options,
+) -> Result<(TcpListener, axum::Router, Arc<Jobs>, Option<tempfile::NamedTempFile>)> {
     let (mut home, cache, config) = (Home::open()?, Cache::open()?, Config::load(options.config.as_deref())?);
     let services =
         config.services(&home, &cache, Callers::Remote { allow_internet: options.allow_internet })?;
+    let keep = config.jobs.keep()?;
     let given = std::env::var("FLASHPAN_API_KEY").ok();
     let key = given.clone().map_or_else(|| home.key_or_create(), Ok)?;
     ensure!(
@@ -99,15 +109,18 @@ async fn start(options: Options) -> Result<(TcpListener, axum::Router, Option<te
     announce(&tiers, &choice);
     home.record_tier(choice.tier)?;
 
-    let cpus = std::thread::available_parallelism().map_or(1, usize::from);
-    let running = options.max_running.map_or((2 * cpus).max(4), usize::from);
+    let running = options.max_running.map_or((2 * host::cpus()).max(4), usize::from);
+    let workers = choice.usual_workers().min(running - running / 4);
     let capacity = Capacity {
         pool: options.pool.map_or(running, usize::from),
         running,
         queued: options.max_queued.into(),
+        workers: options.job_workers.map_or(workers, usize::from).min(running),
         builds_missing: config.images.build_missing.unwrap_or(true),
     };
     let engine = Engine::start(tiers, choice, &options.allow_tier, capacity, services).await?;
+
+    let jobs = Jobs::start(home.dir().join("jobs"), Arc::clone(&engine), keep);
 
     // A log must not hold the key, yet the line must work in any shell of this user's.
     let copy = given.filter(|_| !std::io::stderr().is_terminal()).map(|key| home.stage(&key)).transpose()?;
@@ -118,7 +131,7 @@ async fn start(options: Options) -> Result<(TcpListener, axum::Router, Option<te
     };
     let listener = socket.listen(BACKLOG)?;
     eprintln!("{}", greeting(listener.local_addr()?, &key_word));
-    Ok((listener, api::router(engine, Key::new(key.as_bytes())), copy))
+    Ok((listener, api::router(engine, Arc::clone(&jobs), Key::new(key.as_bytes())), jobs, copy))
 }
 
 async fn bind(address: &str) -> Result<TcpSocket> {

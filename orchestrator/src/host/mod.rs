@@ -46,6 +46,11 @@ pub fn patience(seconds: u32) -> Duration {
     Duration::from_secs(seconds.into()) * SCALE.clamp(1, 100)
 }
 
+/// To the microsecond.
+pub fn milliseconds(time: Duration) -> f64 {
+    (time.as_secs_f64() * 1e6).round() / 1e3
+}
+
 /// An environment variable; an empty one counts as unset.
 pub fn setting(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
@@ -87,6 +92,10 @@ pub fn read_text(path: &Path, max_mib: u64) -> Result<String> {
     ensure!(bytes.len() as u64 <= max_mib << 20, "it exceeds the limit of {max_mib} MiB");
     let text = String::from_utf8(bytes).ok().context("it is not UTF-8; save it in that encoding")?;
     Ok(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))
+}
+
+pub fn cpus() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 pub fn is_root() -> bool {

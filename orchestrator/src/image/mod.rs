@@ -5,7 +5,7 @@
 
 mod archive;
 mod catalog;
-mod compression;
+pub mod compression;
 
 mod credentials;
 mod disk;
@@ -46,10 +46,13 @@ pub const SNAPSHOTS: &str = "snapshots";
 
 /// Where an image has Flashpan's own files, and those files.
 pub const SUPPORT: &str = "/usr/local/lib/flashpan";
-pub const SUPPORT_FILES: [(&str, &str); 2] = [
+pub const SUPPORT_FILES: [(&str, &str); 3] = [
+    (HARNESS, include_str!("../../../images/harness.py")),
     ("blocking-output.js", include_str!("../../../images/blocking-output.js")),
     ("es2023.d.ts", include_str!("../../../images/es2023.d.ts")),
 ];
+
+pub const HARNESS: &str = "harness.py";
 
 /// Kept beside a finished tree.
 #[derive(Debug, Serialize, Deserialize)]
@@ -85,6 +88,7 @@ impl Image {
         let python = source.is_trusted.then(|| Interpreter {
             program: language::python().run[0].clone(),
             script: language::python().file.clone(),
+            harness: format!("{SUPPORT}/{HARNESS}"),
             modules: config.preload(),
             stack_bytes: u64::from(DEFAULT_STACK_MIB) << 20,
         });

@@ -17,6 +17,8 @@ pub const DEFAULT: &str = "python";
 const SIZES: [&str; 5] = ["{heap_mib}", "{stack_kib}", "{thread_stack_kib}", "{cpus}", "{support}"];
 const CLASSES: [&str; 2] = ["{public_class}", "{main_class}"];
 
+pub const END_MARK: &str = "{end_mark}";
+
 static BUILT_IN: LazyLock<Languages> = LazyLock::new(|| {
     let table = toml::from_str(include_str!("../../../images/languages.toml")).expect("the table is tested");
     Languages(BTreeMap::new()).with(table).expect("the table is tested")
@@ -40,6 +42,24 @@ pub struct Language {
     pub env: BTreeMap<String, String>,
     pub memory_error: Option<String>,
     pub version: Option<Vec<String>>,
+    pub tests: Option<Tests>,
+}
+
+/// How a program that ends in its own tests is run, where that differs.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tests {
+    /// Put after the tests. It writes [`END_MARK`] to standard error, on a line of its own.
+    pub end: String,
+    /// In the output of a run that failed, it says that an assertion did.
+    pub failure: Option<String>,
+    /// On standard error it says so too, whatever the exit code.
+    pub quiet_failure: Option<String>,
+    file: Option<String>,
+    compile: Option<Vec<String>>,
+    run: Option<Vec<String>>,
+    #[serde(default)]
+    env: BTreeMap<String, String>,
 }
 
 fn base() -> String {
@@ -47,7 +67,7 @@ fn base() -> String {
 }
 
 /// The values of the placeholders that depend on the code.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Names(Option<[String; 2]>);
 
 /// The values of the others.
@@ -84,6 +104,17 @@ impl Sizes<'_> {
 }
 
 impl Language {
+    pub fn for_tests(&self) -> Language {
+        let mut language = self.clone();
+        if let Some(Tests { file, compile, run, env, .. }) = self.tests.clone() {
+            language.file = file.unwrap_or(language.file);
+            language.compile = compile.or(language.compile);
+            language.run = run.unwrap_or(language.run);
+            language.env.extend(env);
+        }
+        language
+    }
+
     fn words(&self) -> impl Iterator<Item = &String> {
         self.compile.iter().flatten().chain(&self.run).chain(self.env.values()).chain([&self.file])
     }
@@ -118,6 +149,10 @@ impl Language {
             self.memory_error.as_ref().is_none_or(|text| !text.is_empty()),
             "`memory_error` is empty; leave it out"
         );
+        ensure!(
+            self.tests.as_ref().is_none_or(|tests| tests.end.contains(END_MARK)),
+            "`tests.end` must write {END_MARK}"
+        );
         for word in self.words() {
             ensure!(!word.contains('\0'), "{word:?} has a NUL byte; remove it");
             let mut used = PLACEHOLDER.captures_iter(word).map(|found| found.extract::<1>().1[0]);
@@ -132,6 +167,12 @@ impl Language {
 #[derive(Debug, Clone)]
 pub struct Languages(BTreeMap<String, Arc<Language>>);
 
+#[derive(Debug)]
+pub struct Unknown {
+    pub name: String,
+    pub known: String,
+}
+
 impl Default for Languages {
     fn default() -> Languages {
         BUILT_IN.clone()
@@ -144,7 +185,10 @@ impl Languages {
         let mut claimed = BTreeMap::new();
         for (name, mut language) in more {
             language.name.clone_from(&name);
-            language.check().with_context(|| format!("in `languages.{}`", name.escape_debug()))?;
+            language
+                .check()
+                .and_then(|()| language.for_tests().check())
+                .with_context(|| format!("in `languages.{}`", name.escape_debug()))?;
             for word in language.aliases.iter().chain([&name]) {
                 if let Some(other) = claimed.insert(word.clone(), name.clone()).filter(|other| *other != name)
                 {
@@ -189,6 +233,10 @@ impl Languages {
 
     pub fn all(&self) -> impl Iterator<Item = &Arc<Language>> {
         self.0.values()
+    }
+
+    pub fn named(&self, name: &str) -> Result<&Arc<Language>, Unknown> {
+        self.find(name).ok_or_else(|| Unknown { name: name.into(), known: self.names() })
     }
 
     /// For messages.

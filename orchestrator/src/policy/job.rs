@@ -17,7 +17,7 @@ const MAX_PATTERNS: usize = 64;
 const MAX_STRING: usize = (128 << 10) - 1;
 const MAX_STRINGS: usize = 192 << 10;
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Job {
     pub limits: Limits,
     pub policy: Policy,
@@ -146,6 +146,23 @@ impl Job {
         self.args.iter().try_for_each(|word| validate::text("`args`", word.as_bytes()))?;
         self.env.iter().try_for_each(|(name, value)| validate::variable(name, value))?;
         self.files.iter().try_for_each(|(path, content)| validate::file(path.as_str(), content))
+    }
+
+    /// The same job with `text`, and the names in it filled in, after its code.
+    pub fn followed_by(&self, text: &str) -> Job {
+        let mut job = self.clone();
+        job.files.entry(self.file.clone()).or_default().extend(self.names.fill(text).into_bytes());
+        job
+    }
+
+    /// The same job once its compiler has left these files.
+    pub fn compiled(mut self, products: Vec<(WorkspacePath, Vec<u8>)>) -> Job {
+        self.files.extend(products);
+        Job { compile: None, ..self }
+    }
+
+    pub fn excuse_waiting(&mut self) {
+        self.compile.iter_mut().chain([&mut self.limits]).for_each(Limits::excuse_waiting);
     }
 
     pub fn code(&self) -> &[u8] {

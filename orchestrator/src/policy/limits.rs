@@ -55,6 +55,8 @@ pub struct RequestedLimits {
 pub struct Limits {
     pub timeout: Duration,
     pub cpu_time: Duration,
+    /// How much waiting for a CPU does not count towards the timeout.
+    pub excused: Duration,
     pub cpus: f64,
     /// The caller named `cpus`, so a wall that cannot hold to it must refuse.
     pub cpus_requested: bool,
@@ -76,6 +78,7 @@ impl Limits {
         Ok(Limits {
             timeout: Duration::from_secs_f64(timeout),
             cpu_time: Duration::from_secs_f64(cpu_time.unwrap_or(timeout * cpus)),
+            excused: Duration::ZERO,
             cpus,
             cpus_requested: asked.cpus.is_some(),
             memory_mib: within("limits.memory_mib", asked.memory_mib, MEMORY_RANGE)?,
@@ -90,6 +93,11 @@ impl Limits {
 
     pub(super) fn hold_default(&mut self, image_mib: u32) {
         self.memory_mib = self.memory_mib.or(self.memory_ceiling.filter(|most| *most < image_mib));
+    }
+
+    /// So that a verdict does not depend on what else the host is doing.
+    pub fn excuse_waiting(&mut self) {
+        self.excused = (self.timeout * 8).min(Duration::from_secs(300));
     }
 
     pub fn disk_bytes(&self) -> u64 {

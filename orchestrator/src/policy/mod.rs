@@ -54,6 +54,15 @@ impl Invalid {
     }
 }
 
+impl From<crate::language::Unknown> for Invalid {
+    fn from(unknown: crate::language::Unknown) -> Invalid {
+        Invalid::new(
+            "unknown_language",
+            format!("unknown language {}; use one of {}", quote(&unknown.name), unknown.known),
+        )
+    }
+}
+
 /// A caller's text for use in a message: quoted, escaped and short.
 pub fn quote(text: &str) -> String {
     let short: String = text.chars().take(80).collect();

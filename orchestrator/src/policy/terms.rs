@@ -101,6 +101,16 @@ impl Terms {
         Ok((self.limits(asked.timeout, &asked.limits)?, self.policy(asked.policy)?))
     }
 
+    /// Fills in a time and a memory limit that are customary, and so give way to the ceilings.
+    pub fn suggest(&self, mut asked: Wishes, timeout: f64, memory_mib: u32) -> Wishes {
+        asked.timeout.get_or_insert(timeout.min(self.ceilings.timeout.unwrap_or(timeout)));
+        asked
+            .limits
+            .memory_mib
+            .get_or_insert(memory_mib.min(self.ceilings.limits.memory_mib.unwrap_or(memory_mib)));
+        asked
+    }
+
     pub fn compile_limits(&self, asked: &RequestedCompile, program: &Limits) -> Result<Limits, Invalid> {
         asked.limits(program, &self.defaults, &self.ceilings)
     }

@@ -62,6 +62,11 @@ impl Error {
         }
     }
 
+    /// Whether waiting is the whole cure.
+    pub fn is_passing(&self) -> bool {
+        matches!(self, Error::TierPreparing(_) | Error::ImagePreparing { .. })
+    }
+
     /// Its name in answers and in the audit log.
     pub fn code(&self) -> &'static str {
         match self {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use flashpan_protocol::{Reply, Request, Stream, network};
 use tokio::time::timeout;
 
@@ -35,6 +35,7 @@ pub struct Lease {
     pub(super) queue_time: Duration,
     pub(super) admitted: Instant,
     pub(super) place: Option<Place>,
+    pub(super) has_run: bool,
 }
 
 impl Lease {
@@ -45,7 +46,10 @@ impl Lease {
 
     /// The lease is only borrowed so that the caller can answer before the teardown begins.
     pub async fn run(&mut self, input: Input, output: Output<'_>) -> Result<Outcome, Error> {
-        let _place = self.place.take().context("a sandbox serves one run").map_err(Error::Broken)?;
+        let _place = self.place.take();
+        if std::mem::replace(&mut self.has_run, true) {
+            return Err(Error::Broken(anyhow!("a sandbox serves one run")));
+        }
         let (outcome, network_bytes) = self.try_run(input, output).await.map_err(|error| {
             let error = Error::sort(error, &self.receipt.subject.job, |error| self.sandbox.explain(error));
             self.receipt.abandon(error.code());

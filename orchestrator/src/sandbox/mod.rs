@@ -11,6 +11,7 @@
 
 mod admission;
 mod build;
+mod cells;
 mod error;
 mod lease;
 mod outcome;
@@ -31,11 +32,14 @@ use std::time::Instant;
 
 use self::admission::{Admission, Place};
 pub use self::build::BuildStep;
+pub use self::cells::{Cells, Ran, Role};
 pub use self::error::Error;
 pub use self::lease::Lease;
 pub use self::outcome::{Compilation, Outcome, Status};
+use self::pool::Pool;
 use self::pools::Pools;
-use self::receipt::Receipt;
+pub use self::receipt::Receipt;
+pub use self::scrub::Scrubber;
 use self::shares::Shares;
 pub use self::step::{Input, Output};
 pub use self::tiers::{Choice, Tiers};
@@ -63,13 +67,15 @@ pub struct Capacity {
     pub pool: usize,
     pub running: usize,
     pub queued: usize,
+    /// How many of those running may be batch jobs' samples.
+    pub workers: usize,
     /// A request for a shipped image that is missing starts its build.
     pub builds_missing: bool,
 }
 
 impl Capacity {
     /// For a process that runs one program.
-    pub const ONE: Capacity = Capacity { pool: 0, running: 1, queued: 0, builds_missing: false };
+    pub const ONE: Capacity = Capacity { pool: 0, running: 1, queued: 0, workers: 1, builds_missing: false };
 }
 
 #[derive(Debug)]
@@ -77,6 +83,7 @@ pub struct Engine {
     tier: Tier,
     allowed: Vec<Tier>,
     admission: Admission,
+    pub capacity: Capacity,
     pools: Arc<Pools>,
     versions: Versions,
     pub services: Services,
@@ -96,11 +103,12 @@ impl Engine {
         for &other in allowed.iter().filter(|other| **other != tier) {
             pools.add(tiers.prove(other, BASE).await?).await?;
         }
-        let admission = Admission::new(capacity.running, capacity.queued);
+        let admission = Admission::new(capacity.running, capacity.queued, capacity.workers);
         Ok(Arc::new(Engine {
             tier,
             allowed: allowed.to_vec(),
             admission,
+            capacity,
             pools,
             versions: Versions::default(),
             services,
@@ -111,31 +119,70 @@ impl Engine {
         self.tier
     }
 
+    /// The tier that a request for `asked` gets.
+    pub fn admit_tier(&self, asked: Option<Tier>) -> Result<Tier, Error> {
+        match asked.unwrap_or(self.tier) {
+            asked if asked < self.tier && !self.allowed.contains(&asked) => {
+                Err(Error::TierForbidden { own: self.tier, asked })
+            }
+            tier => Ok(tier),
+        }
+    }
+
+    async fn pool_for(&self, tier: Tier, job: &mut Job) -> Result<Arc<Pool>, Error> {
+        let pool = self.pools.get(&self.pools.key(tier, job.image_name(), true)?).await?;
+        job.fit(pool.backend().default_memory_mib());
+        Ok(pool)
+    }
+
+    /// Refuses a job that no waiting would get a sandbox.
+    pub async fn check(&self, tier: Option<Tier>, mut job: Job) -> Result<(), Error> {
+        match self.pool_for(self.admit_tier(tier)?, &mut job).await {
+            Ok(pool) => pool.backend().check(&job).map_err(Error::Unenforceable),
+            Err(error) if error.is_passing() => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Whether any caller is waiting for its turn.
+    pub fn is_wanted(&self) -> bool {
+        self.admission.is_wanted()
+    }
+
     /// `key` names the caller in the receipt.
-    pub async fn lease(
+    pub async fn lease(self: &Arc<Self>, tier: Option<Tier>, job: Job, key: &str) -> Result<Lease, Error> {
+        self.lease_from(tier, job, key, true).await
+    }
+
+    /// Waits however long the queue is. The caller bounds the wait, and the number of those waiting.
+    pub async fn lease_patiently(self: &Arc<Self>, job: Job, key: &str) -> Result<Lease, Error> {
+        self.lease_from(None, job, key, false).await
+    }
+
+    async fn lease_from(
         self: &Arc<Self>,
         tier: Option<Tier>,
         mut job: Job,
         key: &str,
+        is_bounded: bool,
     ) -> Result<Lease, Error> {
-        let tier = tier.unwrap_or(self.tier);
-        if tier < self.tier && !self.allowed.contains(&tier) {
-            return Err(Error::TierForbidden { own: self.tier, asked: tier });
-        }
-        let pool = self.pools.get(&self.pools.key(tier, job.image_name(), true)?).await?;
-        job.fit(pool.backend().default_memory_mib());
+        let tier = self.admit_tier(tier)?;
+        let pool = self.pool_for(tier, &mut job).await?;
         // First, so that no other refusal tells of a path outside the operator's roots.
         let shares = Shares::open(&mut job, tier, &self.services.terms.guarded)?;
         pool.backend().check(&job).map_err(Error::Unenforceable)?;
         self.services.log.check().map_err(Error::Unrecorded)?;
-        let (place, queued) = (self.admission.enqueue()?, Instant::now());
-        let slot = self.admission.admit(&place).await?;
+        let (place, queued) = (is_bounded.then(|| self.admission.enqueue()).transpose()?, Instant::now());
+        let slot = match &place {
+            Some(place) => self.admission.admit(place).await?,
+            None => self.admission.slot().await,
+        };
         let admitted = Instant::now();
         let sandbox =
             pool.take((&job).into(), slot).await.map_err(|error| Error::sort(error, &job, |error| error))?;
         let receipt =
             Receipt::new(&self.services.log, key, &sandbox, Arc::clone(&pool.platform), Arc::new(job));
         let (engine, queue_time) = (Arc::clone(self), admitted - queued);
-        Ok(Lease { receipt, sandbox, shares, engine, queue_time, admitted, place: Some(place) })
+        Ok(Lease { receipt, sandbox, shares, engine, queue_time, admitted, place, has_run: false })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -15,60 +15,119 @@ use crate::backend::{Backend, Order, Sandbox};
 const FIRST_BACKOFF: Duration = Duration::from_millis(200);
 const MAX_BACKOFF: Duration = Duration::from_secs(30);
 
+/// Besides the default one.
+const MAX_SHAPES: usize = 3;
+/// A shape is stocked once it has been asked for this often, with no pause as long as `IDLE`.
+const DEMAND: u32 = 4;
+const IDLE: Duration = Duration::from_secs(120);
+
 #[derive(Debug)]
 pub struct Pool {
     /// From [`Backend::platform`].
     pub platform: Arc<[serde_json::Value; 2]>,
-    shared: Arc<Shared>,
+    backend: Arc<Backend>,
+    size: usize,
+    usual: Shelf,
+    /// The latest to be asked for comes last.
+    others: Mutex<Vec<Shape>>,
+}
+
+#[derive(Debug)]
+struct Shape {
+    order: Order,
+    asked: u32,
+    last_asked: Instant,
+    shelf: Option<Shelf>,
+}
+
+/// Each sandbox holds the vacancy that it filled; releasing that asks for another.
+type Ready = Arc<Mutex<VecDeque<(Sandbox, Option<OwnedSemaphorePermit>)>>>;
+
+/// The ready sandboxes of one shape.
+#[derive(Debug)]
+struct Shelf {
+    ready: Ready,
     size: usize,
     filler: AbortHandle,
 }
 
-#[derive(Debug)]
-struct Shared {
-    /// Each sandbox holds the vacancy that it filled; releasing that asks for another.
-    ready: Mutex<VecDeque<(Sandbox, Option<OwnedSemaphorePermit>)>>,
-    backend: Backend,
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Pool {
     /// The first sandbox is kept even in a pool of none, where its caller is already waiting.
     pub async fn start(Proven { sandbox, backend, .. }: Proven, size: usize) -> Result<Pool> {
-        let sandbox = if size == 0 { sandbox } else { rehearse(sandbox, &backend).await? };
-        let vacancies = Arc::new(Semaphore::new(size));
-        let first = (sandbox, Arc::clone(&vacancies).try_acquire_owned().ok());
-        let shared = Arc::new(Shared { ready: Mutex::new([first].into()), backend });
-        let filler = tokio::spawn(Arc::clone(&shared).fill(vacancies)).abort_handle();
-        Ok(Pool { platform: Arc::new(shared.backend.platform()), shared, size, filler })
+        let sandbox =
+            if size == 0 { sandbox } else { rehearse(sandbox, &backend, &Order::default()).await? };
+        let backend = Arc::new(backend);
+        let usual = Shelf::start(&backend, Order::default(), size, Some(sandbox));
+        Ok(Pool { platform: Arc::new(backend.platform()), backend, size, usual, others: Mutex::default() })
     }
 
     pub fn backend(&self) -> &Backend {
-        &self.shared.backend
+        &self.backend
     }
 
     /// A ready sandbox if one fits, else a new one. `slot` is released when it has been destroyed.
-    pub async fn take(&self, order: Order, slot: OwnedSemaphorePermit) -> Result<Sandbox> {
-        if self.backend().default_fits(&order)
-            && let Some(mut sandbox) = self.pop()
-        {
+    pub async fn take(&self, order: Order, slot: impl Into<Arc<OwnedSemaphorePermit>>) -> Result<Sandbox> {
+        let (slot, is_usual) = (slot.into(), self.backend.fits(&Order::default(), &order));
+        if let Some(mut sandbox) = if is_usual { self.usual.pop() } else { self.pop_other(&order) } {
             sandbox.hold_until_destroyed(slot);
             return Ok(sandbox);
         }
         // In a task of its own, so that a caller who hangs up does not waste a half-made snapshot.
-        let shared = Arc::clone(&self.shared);
+        let backend = Arc::clone(&self.backend);
         tokio::spawn(async move {
-            let mut sandbox = shared.backend.create(&order).await?;
+            let mut sandbox = backend.create(&order).await?;
             sandbox.hold_until_destroyed(slot);
             Ok(sandbox)
         })
         .await?
     }
 
+    fn pop_other(&self, order: &Order) -> Option<Sandbox> {
+        let mut others = lock(&self.others);
+        let known = others.iter().position(|shape| self.backend.fits(&shape.order, order));
+        let new = || Shape { order: order.clone(), asked: 0, last_asked: Instant::now(), shelf: None };
+        let mut shape = known.map_or_else(new, |index| others.remove(index));
+        (shape.asked, shape.last_asked) = (shape.asked.saturating_add(1), Instant::now());
+        if shape.asked >= DEMAND && shape.shelf.is_none() {
+            shape.shelf = Some(Shelf::start(&self.backend, shape.order.clone(), self.size, None));
+        }
+        let sandbox = shape.shelf.as_ref().and_then(Shelf::pop);
+        if others.len() >= MAX_SHAPES {
+            let spare = others.iter().position(|shape| shape.shelf.is_none());
+            others.remove(spare.unwrap_or(0));
+        }
+        others.push(shape);
+        sandbox
+    }
+
+    pub fn retire_idle_shapes(&self) {
+        lock(&self.others).retain(|shape| shape.last_asked.elapsed() < IDLE);
+    }
+}
+
+async fn rehearse(sandbox: Sandbox, backend: &Backend, order: &Order) -> Result<Sandbox> {
+    let has_python = backend.image().is_some_and(|image| image.guest.python.is_some());
+    run::rehearse(sandbox, has_python && !order.cells).await
+}
+
+impl Shelf {
+    fn start(backend: &Arc<Backend>, order: Order, size: usize, first: Option<Sandbox>) -> Shelf {
+        let vacancies = Arc::new(Semaphore::new(size));
+        let first = first.map(|sandbox| (sandbox, Arc::clone(&vacancies).try_acquire_owned().ok()));
+        let ready: Ready = Arc::new(Mutex::new(first.into_iter().collect()));
+        let filler = tokio::spawn(fill(Arc::clone(&ready), Arc::clone(backend), order, vacancies));
+        Shelf { ready, size, filler: filler.abort_handle() }
+    }
+
     fn pop(&self) -> Option<Sandbox> {
-        let mut ready = self.shared.ready();
+        let mut ready = lock(&self.ready);
         ready.retain(|(sandbox, _)| sandbox.agent.is_connected());
         let (mut sandbox, vacancy) = ready.pop_front()?;
-        // While the pool is well stocked, the replacement is made after the run and does not compete with it.
+        // While the shelf is well stocked, the replacement is made after the run and does not compete with it.
         if let Some(vacancy) = vacancy.filter(|_| ready.len() * 2 >= self.size) {
             sandbox.hold_until_destroyed(vacancy);
         }
@@ -76,35 +135,24 @@ impl Pool {
     }
 }
 
-async fn rehearse(sandbox: Sandbox, backend: &Backend) -> Result<Sandbox> {
-    run::rehearse(sandbox, backend.image().is_some_and(|image| image.guest.python.is_some())).await
-}
-
-impl Drop for Pool {
+impl Drop for Shelf {
     fn drop(&mut self) {
         self.filler.abort();
     }
 }
 
-impl Shared {
-    fn ready(&self) -> MutexGuard<'_, VecDeque<(Sandbox, Option<OwnedSemaphorePermit>)>> {
-        self.ready.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    async fn fill(self: Arc<Self>, vacancies: Arc<Semaphore>) {
-        let mut backoff = FIRST_BACKOFF;
-        while let Ok(vacancy) = Arc::clone(&vacancies).acquire_owned().await {
-            match async { rehearse(self.backend.create(&Order::default()).await?, &self.backend).await }.await
-            {
-                Ok(sandbox) => {
-                    self.ready().push_back((sandbox, Some(vacancy)));
-                    backoff = FIRST_BACKOFF;
-                }
-                Err(error) => {
-                    tracing::warn!("refilling the pool: {error:#}");
-                    tokio::time::sleep(backoff).await;
-                    backoff = MAX_BACKOFF.min(backoff * 2);
-                }
+async fn fill(ready: Ready, backend: Arc<Backend>, order: Order, vacancies: Arc<Semaphore>) {
+    let mut backoff = FIRST_BACKOFF;
+    while let Ok(vacancy) = Arc::clone(&vacancies).acquire_owned().await {
+        match async { rehearse(backend.create(&order).await?, &backend, &order).await }.await {
+            Ok(sandbox) => {
+                lock(&ready).push_back((sandbox, Some(vacancy)));
+                backoff = FIRST_BACKOFF;
+            }
+            Err(error) => {
+                tracing::warn!("refilling the pool: {error:#}");
+                tokio::time::sleep(backoff).await;
+                backoff = MAX_BACKOFF.min(backoff * 2);
             }
         }
     }

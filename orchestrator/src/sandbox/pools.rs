@@ -189,6 +189,9 @@ impl Pools {
         };
         let retired: Vec<_> = self.state().pools.extract_if(is_over).collect();
         drop(retired);
+        let started =
+            self.state().pools.values().filter_map(|(pool, _)| pool.peek()?.ok()).collect::<Vec<_>>();
+        started.into_iter().for_each(|pool| pool.retire_idle_shapes());
         stale::sweep(&images.cache)
     }
 }

@@ -34,6 +34,10 @@ impl Enforced {
         Enforced { host, guest }
     }
 
+    pub(super) fn add_cell(&mut self, tier: Tier) {
+        if tier == Tier::Vm { &mut self.guest } else { &mut self.host }.push("cell");
+    }
+
     pub fn all(&self) -> Vec<&'static str> {
         [&self.host[..], &self.guest].concat()
     }
@@ -46,6 +50,8 @@ pub struct Receipt {
     /// `None` once it has been written, or if there is no log.
     log: Option<Log>,
     pub output: Digests,
+    /// How it was judged, if it was.
+    pub judgement: Option<Value>,
 }
 
 /// What is known of a run from its start.
@@ -106,10 +112,21 @@ impl Subject {
 }
 
 impl Receipt {
-    pub fn new(log: &Log, key: &str, sandbox: &Sandbox, platform: Arc<[Value; 2]>, job: Arc<Job>) -> Receipt {
+    pub(super) fn new(
+        log: &Log,
+        key: &str,
+        sandbox: &Sandbox,
+        platform: Arc<[Value; 2]>,
+        job: Arc<Job>,
+    ) -> Receipt {
         let (id, enforced, tier) = (audit::new_id(), Enforced::new(sandbox, &job), sandbox.tier());
         let subject = Subject { id, enforced, job, key: key.into(), tier, platform, fields: None };
-        Receipt { subject, log: log.is_enabled().then(|| log.clone()), output: Digests::default() }
+        Receipt {
+            subject,
+            log: log.is_enabled().then(|| log.clone()),
+            output: Digests::default(),
+            judgement: None,
+        }
     }
 
     pub fn conclude(&mut self, outcome: &Outcome, network_bytes: u64) -> Result<()> {
@@ -140,6 +157,9 @@ impl Receipt {
             std::mem::take(&mut self.output.0).map(|hash| json!(hex::encode(hash.finalize())));
         (outcome["stdout_sha256"], outcome["stderr_sha256"]) = (stdout, stderr);
         let mut fields = self.subject.fields.take().unwrap_or_else(|| self.subject.describe());
+        if let Some(judgement) = self.judgement.take() {
+            fields["judgement"] = judgement;
+        }
         fields["outcome"] = outcome;
         log.append("run", fields)
     }

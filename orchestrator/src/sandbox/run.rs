@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use flashpan_protocol::{Collect, Reply, Request, Restrictions, Stream, WorkspacePath};
-use tokio::time::timeout;
+use tokio::time::{timeout, timeout_at};
 
 use super::step::{Ended, Input, Output, Step};
 use super::{Compilation, Status};
@@ -60,30 +60,17 @@ pub(super) async fn rehearse(sandbox: Sandbox, has_python: bool) -> Result<Sandb
 impl Execution<'_> {
     pub async fn run(&self, input: Input, output: Output<'_>) -> Result<Executed> {
         let (job, sandbox, support) = (self.job, self.sandbox, self.sandbox.support_dir());
-        let sizes = |limits: &Limits| Sizes {
-            memory_mib: sandbox.program_memory_mib(limits),
-            stack_mib: limits.stack_mib,
-            cpus: limits.cpus,
-            support: &support,
-        };
-        let mut writes = timeout(patience(60), self.send_files()).await.context("sending the files")??;
+        let mut writes = self.send_files().await?;
         let (mut compilation, mut started) = (None, None);
         if let Some(limits) = &job.compile {
-            let step = Step { sandbox, limits, writes: std::mem::take(&mut writes) };
-            let (mut ended, compiled) = self.compile(step, &sizes(limits)).await?;
-            if ended.status != Status::Ok {
-                let mut text = compiled.complaint().into_bytes();
-                let truncated = compiled.truncated || text.len() > job.limits.output_bytes;
-                text.truncate(job.limits.output_bytes);
-                output(Stream::Stderr, text);
-                ended.status = Status::CompileError;
-                let (started, compilation) = (ended.started, Some(compiled));
-                return Ok(Executed { ended, started, compilation, files: Vec::new(), truncated });
+            let compiled = self.compile(limits, std::mem::take(&mut writes)).await?;
+            if compiled.ended.status != Status::Ok {
+                return Ok(self.complain(compiled, output));
             }
-            (compilation, started) = (Some(compiled), Some(ended.started));
+            (compilation, started) = (compiled.compilation, Some(compiled.started));
         }
 
-        let mut command = job.run_command(&sizes(&job.limits));
+        let mut command = job.run_command(&self.sizes(&job.limits, &support));
         for &(name, value) in &self.env {
             command.env.entry(name.into()).or_insert_with(|| value.into());
         }
@@ -91,10 +78,41 @@ impl Execution<'_> {
         let ended = step.run(command, self.restrictions.clone(), input, output).await?;
         let (files, left_out) = match ended.is_lost {
             true => (Vec::new(), true),
-            false => timeout(patience(60), self.collect()).await.context("collecting files")??,
+            false => self.collect(job.patterns()).await?,
         };
         let truncated = left_out || ended.status == Status::OutputLimit;
         Ok(Executed { started: started.unwrap_or(ended.started), ended, compilation, files, truncated })
+    }
+
+    /// Only compiles. The files are all that the workspace then holds.
+    pub async fn build(&self, limits: &Limits, output: Output<'_>) -> Result<Executed> {
+        let mut compiled = self.compile(limits, self.send_files().await?).await?;
+        if compiled.ended.status == Status::Ok {
+            (compiled.files, compiled.truncated) = self.collect(&["**/*".into()]).await?;
+        }
+        if let Some(compilation) = compiled.compilation.as_mut().filter(|_| compiled.truncated) {
+            compilation.output +=
+                "flashpan: to be judged, the compiled program must fit 64 MiB and 1,000 files\n";
+            (compilation.status, compiled.ended.status) = (Status::Error, Status::Error);
+        }
+        Ok(if compiled.ended.status == Status::Ok { compiled } else { self.complain(compiled, output) })
+    }
+
+    /// A failed compiler's text stands for the program's.
+    fn complain(&self, mut failed: Executed, output: Output<'_>) -> Executed {
+        if let Some(compiled) = &failed.compilation {
+            let mut text = compiled.complaint().into_bytes();
+            failed.truncated = compiled.truncated || text.len() > self.job.limits.output_bytes;
+            text.truncate(self.job.limits.output_bytes);
+            output(Stream::Stderr, text);
+        }
+        failed.ended.status = Status::CompileError;
+        Executed { files: Vec::new(), ..failed }
+    }
+
+    fn sizes<'s>(&self, limits: &Limits, support: &'s str) -> Sizes<'s> {
+        let memory_mib = self.sandbox.program_memory_mib(limits);
+        Sizes { memory_mib, stack_mib: limits.stack_mib, cpus: limits.cpus, support }
     }
 
     async fn send_files(&self) -> Result<Vec<Channel>> {
@@ -102,7 +120,7 @@ impl Execution<'_> {
         for (path, content) in self.job.files() {
             let executable = content.starts_with(b"#!") || content.starts_with(b"\x7fELF");
             let mut write = self.sandbox.agent.open(Request::Write { path: path.clone(), executable });
-            write.send(content).await?;
+            timeout(patience(60), write.send(content)).await.context("sending the files")??;
             write.input().end();
             writes.push(write);
         }
@@ -110,7 +128,9 @@ impl Execution<'_> {
     }
 
     /// A compiler starts other programs and writes to caches, so only what hides or guards files binds it.
-    async fn compile(&self, step: Step<'_>, sizes: &Sizes<'_>) -> Result<(Ended, Compilation)> {
+    async fn compile(&self, limits: &Limits, writes: Vec<Channel>) -> Result<Executed> {
+        let (step, support) = (Step { sandbox: self.sandbox, limits, writes }, self.sandbox.support_dir());
+        let command = self.job.compile_command(&self.sizes(limits, &support));
         let Restrictions { copied, lent, blocked, .. } = self.restrictions.clone();
         let mut restrictions = Restrictions { copied, lent, blocked, ..Restrictions::default() };
         if restrictions != self.restrictions {
@@ -124,24 +144,31 @@ impl Execution<'_> {
             truncated |= text.len() > most;
             text.truncate(most);
         };
-        let ended = step.run(self.job.compile_command(sizes), restrictions, Input::NONE, &mut keep).await?;
+        let ended = step.run(command, restrictions, Input::NONE, &mut keep).await?;
         let output = String::from_utf8_lossy(&text).into_owned();
         let compilation = Compilation { status: ended.status, exit: ended.exit.clone(), output, truncated };
-        Ok((ended, compilation))
+        Ok(Executed {
+            started: ended.started,
+            ended,
+            compilation: Some(compilation),
+            files: Vec::new(),
+            truncated: false,
+        })
     }
 
     /// The matching files, and whether any was left out.
-    async fn collect(&self) -> Result<(Vec<(WorkspacePath, Vec<u8>)>, bool)> {
-        let job = self.job;
+    async fn collect(&self, patterns: &[String]) -> Result<(Vec<(WorkspacePath, Vec<u8>)>, bool)> {
         let mut files: Vec<(WorkspacePath, Vec<u8>)> = Vec::new();
-        if job.patterns().is_empty() {
+        if patterns.is_empty() {
             return Ok((files, false));
         }
         let (max_files, max_bytes) = (MAX_COLLECTED_FILES, MAX_COLLECTED_BYTES);
-        let request = Request::Collect(Collect { patterns: job.patterns().to_vec(), max_files, max_bytes });
+        let request = Request::Collect(Collect { patterns: patterns.to_vec(), max_files, max_bytes });
         let (mut channel, mut total) = (self.sandbox.agent.open(request), 0);
+        let deadline = (Instant::now() + patience(60)).into();
         loop {
-            match (channel.next().await?, files.last_mut()) {
+            match (timeout_at(deadline, channel.next()).await.context("collecting files")??, files.last_mut())
+            {
                 (Event::Reply(Reply::File { path }), _) => files.push((path, Vec::new())),
                 (Event::Data(_, bytes), Some((_, content))) => {
                     total += bytes.len() as u64;

@@ -58,16 +58,19 @@ impl Step<'_> {
     ) -> Result<Ended> {
         let limits = self.sandbox.limit(self.limits)?;
         let Command { argv, env, fallback, memory_error } = command;
-        let (time, cpu_time) = (self.limits.timeout, self.limits.cpu_time);
-        let run = Run { argv, fallback, memory_error, env, restrictions, timeout: time, cpu_time, limits };
+        let Limits { timeout: time, cpu_time, excused, .. } = *self.limits;
+        let run =
+            Run { argv, fallback, memory_error, env, restrictions, timeout: time, cpu_time, excused, limits };
         let (mut program, input) =
             timeout(patience(60), self.start(run, input)).await.context("starting the program")??;
         let (started, mut observations) = (Instant::now(), Vec::new());
 
         // The agent stops the program on time. This is for an agent that does not.
         let following = self.follow(&mut program, input, &limits, output, &mut observations);
-        let followed =
-            timeout(time + patience(5), following).await.context("the agent missed the deadline").flatten();
+        let followed = timeout(time + excused + patience(5), following)
+            .await
+            .context("the agent missed the deadline")
+            .flatten();
         let (is_lost, died) =
             (followed.is_err(), self.sandbox.died_of_memory().then_some(Status::MemoryLimit));
         let (exit, stopped) = match followed {

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use super::pools::Key;
 use crate::backend::firecracker::probe::{self, Verdict};
 use crate::backend::{Backend, Order, Sandbox, Settings};
-use crate::host::Obstacle;
+use crate::host::{Obstacle, cpus};
 use crate::image::{BASE, Image, Images};
 use crate::policy::Tier;
 
@@ -35,6 +35,16 @@ pub struct Choice {
     /// Why no stronger tier was taken, if one was tried.
     pub passed_over: Option<anyhow::Error>,
     pub(super) proven: Proven,
+}
+
+impl Choice {
+    /// How many samples to run at once. A second for each CPU fills the first's pauses, and is fair to both
+    /// only where the agent can see how long each waited.
+    pub fn usual_workers(&self) -> usize {
+        let sees_waiting = matches!(self.proven.backend, Backend::Container(_) | Backend::Process(_))
+            && Path::new("/proc/self/schedstat").exists();
+        cpus() * if sees_waiting { 2 } else { 1 }
+    }
 }
 
 impl Tiers {

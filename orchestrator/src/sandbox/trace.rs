@@ -31,7 +31,7 @@ pub struct TraceEvent {
 }
 
 impl Trace {
-    pub(super) fn new(seen: Vec<Observation>, dropped: u64) -> Trace {
+    pub fn new(seen: Vec<Observation>, dropped: u64) -> Trace {
         let event = |Observation { at, act, call, target, refused }| TraceEvent {
             at_us: at.as_micros().try_into().unwrap_or(u64::MAX),
             kind: act,

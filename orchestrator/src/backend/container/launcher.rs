@@ -58,7 +58,7 @@ impl Launcher {
 
     /// Blocks until the container is ready. Returns a pidfd of its agent, its scratch file system and its
     /// network namespace.
-    pub fn launch(&self, socket: BorrowedFd<'_>, group: Option<&Group>) -> Result<[OwnedFd; 3]> {
+    pub fn launch(&self, socket: BorrowedFd<'_>, group: Option<&Group>, cells: bool) -> Result<[OwnedFd; 3]> {
         let gauges = group.map(Group::gauges).transpose()?;
         let entrances = group.map(Group::entrances).transpose()?.unwrap_or_default();
         let reopen = group.map_or(Ok(false), Group::lend_entrances)?;
@@ -68,7 +68,8 @@ impl Launcher {
         let mut descriptors = vec![theirs.as_fd(), socket];
         descriptors.extend(gauges.iter().flat_map(|gauges| gauges.descriptors()));
         descriptors.extend(entrances.iter().map(AsFd::as_fd));
-        let sent = self.process.tube()?.send(&Launch { cgroup: group.is_some(), reopen }, &descriptors);
+        let sent =
+            self.process.tube()?.send(&Launch { cgroup: group.is_some(), reopen, cells }, &descriptors);
         drop(theirs);
 
         match sent.and_then(|()| reply.receive::<LaunchResult>()) {

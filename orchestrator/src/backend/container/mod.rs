@@ -5,7 +5,6 @@ mod launcher;
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::Result;
@@ -15,6 +14,7 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::process::Signal;
 
 use self::launcher::Launcher;
+use super::Order;
 use super::agent::Agent;
 use crate::host::cgroups::Lease;
 use crate::host::helper::{self, IDS};
@@ -37,7 +37,9 @@ pub struct Container {
     scratch: OwnedFd,
     pub network: OwnedFd,
     cgroup: Option<Lease>,
-    has_run: AtomicBool,
+    /// A cell's files are its own memory, so then the limits stay as they are set.
+    has_cells: bool,
+    limits: Mutex<Option<GuestLimits>>,
     _launcher: Arc<Launcher>,
     pub backend: Arc<Containers>,
 }
@@ -47,18 +49,18 @@ impl Containers {
         Containers { image, launchers: Default::default(), run_dir }
     }
 
-    pub async fn create(self: &Arc<Self>, traced: bool) -> Result<(Agent, Container)> {
-        let backend = Arc::clone(self);
+    pub async fn create(self: &Arc<Self>, order: &Order) -> Result<(Agent, Container)> {
+        let (backend, order) = (Arc::clone(self), order.clone());
         // A failure retires the launcher, so the second try has a new one.
-        Agent::launch(move || backend.launch(traced).or_else(|_| backend.launch(traced))).await
+        Agent::launch(move || backend.launch(&order).or_else(|_| backend.launch(&order))).await
     }
 
-    fn launch(self: &Arc<Self>, traced: bool) -> Result<(UnixStream, Container)> {
-        let launcher = self.launcher(traced)?;
+    fn launch(self: &Arc<Self>, order: &Order) -> Result<(UnixStream, Container)> {
+        let launcher = self.launcher(order.trace)?;
         let cgroup = self.run_dir.lease_cgroup("container")?;
         let (ours, theirs) = UnixStream::pair()?;
         let [agent, scratch, network] =
-            launcher.launch(theirs.as_fd(), cgroup.as_ref().map(|lease| &lease.0))?;
+            launcher.launch(theirs.as_fd(), cgroup.as_ref().map(|lease| &lease.0), order.cells)?;
         Ok((
             ours,
             Container {
@@ -66,7 +68,8 @@ impl Containers {
                 scratch,
                 network,
                 cgroup,
-                has_run: false.into(),
+                has_cells: order.cells,
+                limits: Mutex::default(),
                 _launcher: launcher,
                 backend: Arc::clone(self),
             },
@@ -98,14 +101,18 @@ impl Container {
     /// The files that a compiler wrote are charged to the cgroup, and are not the program's memory.
     pub fn limit(&self, limits: &GuestLimits) -> Result<()> {
         let Some(lease) = &self.cgroup else { return Ok(()) };
-        let has_run = self.has_run.swap(true, Ordering::Relaxed);
+        let before = self.limits.lock().unwrap_or_else(PoisonError::into_inner).replace(*limits);
+        if self.has_cells && before == Some(*limits) {
+            return Ok(());
+        }
+        let has_run = before.is_some() && !self.has_cells;
         let files = if has_run { allowance::charged(&lease.0, self.scratch.as_fd())? } else { 0 };
         lease.limit(&GuestLimits { memory_bytes: limits.memory_bytes.map(|bytes| bytes + files), ..*limits })
     }
 
     pub async fn out_of_memory(&self, limits: &GuestLimits) -> Result<()> {
         match (&self.cgroup, limits.memory_bytes) {
-            (Some(Lease(group)), Some(memory)) => {
+            (Some(Lease(group)), Some(memory)) if !self.has_cells => {
                 allowance::follow(group, self.scratch.as_fd(), memory, limits.disk_bytes).await
             }
             _ => std::future::pending().await,

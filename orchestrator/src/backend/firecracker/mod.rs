@@ -82,26 +82,26 @@ impl Firecracker {
         }
     }
 
-    pub async fn create(&self, shape: Shape) -> Result<(Agent, Vmm)> {
+    pub async fn create(&self, shape: Shape, cells: bool) -> Result<(Agent, Vmm)> {
         if self.image.guest.is_build {
             return self.boot_once(shape).await;
         }
-        let error = match self.restore(self.snapshot(shape).await?, shape).await {
+        let error = match self.restore(self.snapshot(shape).await?, shape, cells).await {
             Ok(restored) => return Ok(restored),
             Err(error) => error,
         };
         // The snapshot may be at fault, and costs only a boot to make again.
         tracing::warn!("{error:#}");
         self.forget_snapshot(shape)?;
-        self.restore(self.snapshot(shape).await?, shape).await
+        self.restore(self.snapshot(shape).await?, shape, cells).await
     }
 
-    async fn restore(&self, snapshot: Entry, shape: Shape) -> Result<(Agent, Vmm)> {
+    async fn restore(&self, snapshot: Entry, shape: Shape, cells: bool) -> Result<(Agent, Vmm)> {
         let shared = [STATE, MEMORY].map(|name| (name, snapshot.dir.join(name)));
         let mut vmm = self.start_vmm(shape, shared, shape.memory_bytes()).await?;
         let restore = async |vmm: &mut Vmm| {
             vmm.api().await?.load_snapshot(STATE, MEMORY).await?;
-            wake(vmm.connect().await?).await
+            wake(vmm.connect().await?, cells).await
         };
         let outcome = tokio::time::timeout(vmm::start_patience(shape), restore(&mut vmm)).await;
         Ok((vmm.started("restore", outcome).await?, vmm))
@@ -111,7 +111,7 @@ impl Firecracker {
     async fn boot_once(&self, shape: Shape) -> Result<(Agent, Vmm)> {
         let dir = tempfile::tempdir_in(&self.run_dir.dir)?;
         let mut vmm = self.start_cold(shape, dir.path(), shape.memory_bytes()).await?;
-        let start = async { wake(boot::boot(&mut vmm, shape).await?).await };
+        let start = async { wake(boot::boot(&mut vmm, shape).await?, false).await };
         let outcome = tokio::time::timeout(vmm::start_patience(shape), start).await;
         Ok((vmm.started("boot", outcome).await?, vmm))
     }
@@ -135,8 +135,8 @@ impl Firecracker {
     }
 }
 
-async fn wake(agent: Agent) -> Result<Agent> {
+async fn wake(agent: Agent, cells: bool) -> Result<Agent> {
     let since_epoch = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH)?;
-    agent.open(Request::Wake { entropy: random(), since_epoch }).expect(&Reply::Done).await?;
+    agent.open(Request::Wake { entropy: random(), since_epoch, cells }).expect(&Reply::Done).await?;
     Ok(agent)
 }

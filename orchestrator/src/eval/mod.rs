@@ -1,0 +1,45 @@
+//! Grading: one program against its cases, and batch jobs of many samples.
+//!
+//! ```text
+//!   rows ──formats──▶ Problem + sample ──▶ Trial ──judge, in cells──▶ Judgement ──▶ a result row
+//!     └──intake──▶ store (SQLite) ◀──runner──┘
+//! ```
+
+mod batch;
+mod checker;
+mod compare;
+mod evidence;
+mod extract;
+mod formats;
+mod intake;
+mod jobs;
+mod json;
+mod judge;
+mod options;
+pub mod report;
+mod rows;
+mod runner;
+mod score;
+mod store;
+mod suite;
+mod verdict;
+
+pub use self::batch::{Batch, Progress, Record, State, lock, sweep};
+pub use self::formats::{Format, with_its_packages};
+pub use self::intake::{Intake, Taken};
+pub use self::jobs::{Jobs, JobsTable, Rejection};
+pub use self::json::{Row, mend};
+pub use self::judge::judge;
+pub use self::options::{Isolate, JobOptions};
+pub use self::rows::Rows;
+pub use self::runner::run;
+pub use self::score::{Summary, parse_ks};
+pub use self::store::Store;
+pub use self::suite::{RequestedCase, RequestedJudge, Suite, Trial, close_policy};
+pub use self::verdict::{CaseResult, Judgement, Verdict};
+use crate::policy::Invalid;
+
+/// The sample, the problem or the cases cannot be graded as they stand.
+fn invalid(message: impl Into<String>) -> Invalid {
+    Invalid::new("invalid_field", message)
+}

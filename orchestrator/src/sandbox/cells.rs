@@ -1,0 +1,258 @@
+//! Many programs of one caller, one after another, each in a fresh cell.
+//!
+//! On a wall that has no cells, each program gets a whole sandbox instead.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use flashpan_protocol::{Exit, Observation, Reply, Request, Stream, WorkspacePath};
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::timeout;
+
+use super::pool::Pool;
+use super::run::{Executed, Execution};
+use super::shares::Shares;
+use super::{
+    Compilation, Engine, Error, Input, Outcome, Place, Receipt, Scrubber, Services, Status, Trace, trace,
+};
+use crate::backend::agent::Channel;
+use crate::backend::{Order, Sandbox};
+use crate::host::patience;
+use crate::policy::{Job, Limits, Tier};
+
+/// How long a batch job keeps its turn while others wait. Giving it up costs a new sandbox.
+const SLICE_SECONDS: u32 = 1;
+
+/// The two never share a sandbox, since a checker is shown the expected output.
+#[derive(Debug, Clone, Copy)]
+pub enum Role {
+    Program,
+    Checker,
+}
+
+/// One caller's turn. Dropping it destroys its sandboxes.
+#[derive(Debug)]
+pub struct Cells {
+    engine: Arc<Engine>,
+    tier: Tier,
+    key: String,
+    held: [Option<Held>; 2],
+    /// Absent only while it waits for its next turn.
+    slot: Option<Arc<OwnedSemaphorePermit>>,
+    queue_time: Duration,
+    admitted: Instant,
+    first_start: Option<Instant>,
+    _place: Option<Place>,
+    worker: Option<OwnedSemaphorePermit>,
+}
+
+#[derive(Debug)]
+struct Held {
+    sandbox: Sandbox,
+    pool: Arc<Pool>,
+    image: String,
+    order: Order,
+    /// The last cell, as it ends, and the limits that it had.
+    leaving: Option<(Channel, Limits)>,
+}
+
+/// One program's end, or one compiler's.
+#[derive(Debug)]
+pub struct Ran {
+    pub status: Status,
+    pub exit: Exit,
+    pub started: Instant,
+    pub stdout: Vec<u8>,
+    pub stderr: Vec<u8>,
+    pub compilation: Option<Compilation>,
+    /// What a compiler left.
+    pub products: Vec<(WorkspacePath, Vec<u8>)>,
+    pub observations: Vec<Observation>,
+}
+
+impl Engine {
+    /// For one request, which queues as any other does.
+    pub async fn cells(self: &Arc<Self>, tier: Option<Tier>, key: &str) -> Result<Cells, Error> {
+        let (tier, place, queued) = (self.admit_tier(tier)?, self.admission.enqueue()?, Instant::now());
+        let slot = self.admission.admit(&place).await?;
+        Ok(Cells { _place: Some(place), ..Cells::new(self, tier, key, slot, queued) })
+    }
+
+    /// For a batch job, which waits as long as it takes.
+    pub async fn cells_for_batch(self: &Arc<Self>, tier: Tier, key: &str) -> Cells {
+        let (queued, worker) = (Instant::now(), self.admission.worker().await);
+        Cells { worker: Some(worker), ..Cells::new(self, tier, key, self.admission.slot().await, queued) }
+    }
+}
+
+impl Cells {
+    fn new(
+        engine: &Arc<Engine>,
+        tier: Tier,
+        key: &str,
+        slot: OwnedSemaphorePermit,
+        queued: Instant,
+    ) -> Cells {
+        let (engine, key, slot, admitted) =
+            (Arc::clone(engine), key.into(), Some(Arc::new(slot)), Instant::now());
+        let (held, first_start, _place, worker) = Default::default();
+        Cells {
+            engine,
+            tier,
+            key,
+            held,
+            slot,
+            queue_time: admitted - queued,
+            admitted,
+            first_start,
+            _place,
+            worker,
+        }
+    }
+
+    pub fn services(&self) -> &Services {
+        &self.engine.services
+    }
+
+    /// A batch job that has had its slice goes to the back of the queue, if there is one.
+    async fn take_turns(&mut self) {
+        if self.worker.is_some()
+            && self.admitted.elapsed() > patience(SLICE_SECONDS)
+            && self.engine.is_wanted()
+        {
+            (self.held, self.slot, self.worker) = Default::default();
+            self.worker = Some(self.engine.admission.worker().await);
+            self.slot = Some(Arc::new(self.engine.admission.slot().await));
+            self.admitted = Instant::now();
+        }
+    }
+
+    /// The next program gets a new sandbox.
+    pub fn discard(&mut self) {
+        self.held = Default::default();
+    }
+
+    /// Settles the job's limits for its image. Call it before running the job, or any that is made from it.
+    pub async fn fit(&mut self, role: Role, job: &mut Job) -> Result<(), Error> {
+        let is_its = |held: &&Held| held.image == job.image_name();
+        let pool = match self.held[role as usize].as_ref().filter(is_its) {
+            Some(held) => Arc::clone(&held.pool),
+            None => self.engine.pool_for(self.tier, job).await?,
+        };
+        job.fit(pool.backend().default_memory_mib());
+        pool.backend().check(job).map_err(Error::Unenforceable)
+    }
+
+    /// Opens the record of a job, which may then be run many times.
+    pub async fn receipt(&mut self, job: &Arc<Job>) -> Result<Receipt, Error> {
+        let held = self.take(Role::Program, job).await?;
+        let (log, held) = (&self.engine.services.log, self.held[Role::Program as usize].insert(held));
+        log.check().map_err(Error::Unrecorded)?;
+        let platform = Arc::clone(&held.pool.platform);
+        let mut receipt = Receipt::new(log, &self.key, &held.sandbox, platform, Arc::clone(job));
+        held.order.cells.then(|| receipt.subject.enforced.add_cell(self.tier));
+        Ok(receipt)
+    }
+
+    /// The run that stands for the job, with its standard output and error. All of it is scrubbed.
+    pub fn outcome(&self, receipt: &mut Receipt, mut ran: Ran) -> (Outcome, Vec<u8>, Vec<u8>) {
+        let policy = &receipt.subject.job.policy;
+        let (scrubber, mut denials) = (Scrubber(policy), Vec::new());
+        ran.observations.iter_mut().for_each(|seen| scrubber.clean_text(&mut seen.target));
+        ran.observations.iter().filter_map(trace::denial).for_each(|denial| denial.add_to(&mut denials));
+        ran.compilation.iter_mut().for_each(|compiled| scrubber.clean_text(&mut compiled.output));
+        let (stdout, stderr) = (scrubber.clean(ran.stdout), scrubber.clean(ran.stderr));
+        receipt.output.add(Stream::Main, &stdout);
+        receipt.output.add(Stream::Stderr, &stderr);
+        let outcome = Outcome {
+            id: receipt.subject.id.clone(),
+            status: ran.status,
+            compilation: ran.compilation,
+            truncated: ran.status == Status::OutputLimit,
+            files: Vec::new(),
+            denials,
+            trace: policy.trace.then(|| Trace::new(ran.observations, ran.exit.unreported)),
+            exit: ran.exit,
+            tier: self.tier,
+            enforced: receipt.subject.enforced.all(),
+            queue_time: self.queue_time,
+            start_time: self.first_start.unwrap_or(ran.started).saturating_duration_since(self.admitted),
+        };
+        (outcome, stdout, stderr)
+    }
+
+    async fn take(&mut self, role: Role, job: &Job) -> Result<Held, Error> {
+        self.take_turns().await;
+        let order = |pool: &Pool| Order { cells: pool.backend().has_cells(), ..job.into() };
+        let fits = |held: &Held| {
+            // What a compiler was given room for can stay for its program.
+            let compile = job.compile.clone().or_else(|| held.order.compile.clone());
+            held.image == job.image_name()
+                && held.sandbox.agent.is_connected()
+                && held.pool.backend().fits(&held.order, &Order { compile, ..order(&held.pool) })
+        };
+        if let Some(held) = self.held[role as usize].take().filter(fits) {
+            return Ok(held);
+        }
+        let pools = &self.engine.pools;
+        let pool = pools.get(&pools.key(self.tier, job.image_name(), true)?).await?;
+        let slot = self.slot.clone().expect("it has its turn");
+        let sandbox = pool.take(order(&pool), slot).await;
+        let sandbox = sandbox.map_err(|error| Error::sort(error, job, |error| error))?;
+        Ok(Held { sandbox, order: order(&pool), pool, image: job.image_name().into(), leaving: None })
+    }
+
+    /// Runs the job's compiler if it still has one, and else its program.
+    pub async fn run(&mut self, role: Role, job: &Job, stdin: &[u8]) -> Result<Ran, Error> {
+        loop {
+            let mut held = self.take(role, job).await?;
+            let was_used = held.leaving.is_some();
+            let (ran, is_lost) = match held.run(job, stdin).await {
+                Ok(ran) => ran,
+                Err(error) => return Err(Error::sort(error, job, |error| held.sandbox.explain(error))),
+            };
+            self.first_start.get_or_insert(ran.started);
+            // The kernel may be slow to free an earlier cell's memory, so only a new sandbox's word is taken.
+            let status = ran.compilation.as_ref().map_or(ran.status, |compiled| compiled.status);
+            if status == Status::MemoryLimit && was_used {
+                continue;
+            }
+            if held.order.cells && !is_lost && status != Status::MemoryLimit {
+                let limits = job.compile.as_ref().unwrap_or(&job.limits).clone();
+                held.leaving = Some((held.sandbox.agent.open(Request::Leave), limits));
+                self.held[role as usize] = Some(held);
+            }
+            return Ok(ran);
+        }
+    }
+}
+
+impl Held {
+    /// Also returns whether the agent died with it.
+    async fn run(&mut self, job: &Job, stdin: &[u8]) -> anyhow::Result<(Ran, bool)> {
+        if let Some((mut leaving, before)) = self.leaving.take() {
+            let parting = async {
+                leaving.expect(&Reply::Done).await?;
+                // A memory limit can be lowered only once the old cell's files are gone.
+                let is_same = before.memory_mib == job.compile.as_ref().unwrap_or(&job.limits).memory_mib;
+                if is_same { Ok(()) } else { self.sandbox.agent.greet().await }
+            };
+            timeout(patience(30), parting).await.context("leaving a cell")??;
+        }
+        let restrictions = Shares::default().restrictions(job, self.sandbox.tier());
+        let execution = Execution { sandbox: &self.sandbox, job, env: Vec::new(), restrictions };
+        let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+        let mut keep =
+            |stream, bytes| if stream == Stream::Main { stdout.extend(bytes) } else { stderr.extend(bytes) };
+        let Executed { ended, started, compilation, files, .. } = match &job.compile {
+            Some(limits) => execution.build(limits, &mut keep).await?,
+            None => execution.run(Input::Whole(stdin.into()), &mut keep).await?,
+        };
+        let (status, exit, observations) = (ended.status, ended.exit, ended.observations);
+        Ok((
+            Ran { status, exit, started, stdout, stderr, compilation, products: files, observations },
+            ended.is_lost,
+        ))
+    }
+}

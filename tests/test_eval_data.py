@@ -1,0 +1,77 @@
+"""Public benchmarks with known results, from the directory that FLASHPAN_TEST_DATA names."""
+
+import gzip
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from support.host import IN_LAB, SCALE
+
+DATA = Path(os.environ.get("FLASHPAN_TEST_DATA", ""))
+HUMAN_EVAL = "humaneval/HumanEval.jsonl.gz"
+# Emulation is too slow for a benchmark's own timeout.
+PATIENCE = ["--timeout", str(3 * SCALE)] if IN_LAB else []
+
+pytestmark = [
+    pytest.mark.skipif(not DATA.name, reason="FLASHPAN_TEST_DATA is not set; see docs/testing.md"),
+    pytest.mark.only("container", "vm"),
+]
+
+
+def load(name):
+    content = (DATA / name).read_bytes()
+    text = gzip.decompress(content) if name.endswith(".gz") else content
+    return json.loads(text) if name.endswith(".json") else [json.loads(line) for line in text.splitlines()]
+
+
+def failed_references(grader, name, reference, field, *args):
+    samples = [{"task_id": row["task_id"], field: row[reference]} for row in load(name)]
+    rows = grader.grade((DATA / name).read_bytes(), samples, *args).rows
+    return len(rows), {row["task_id"]: row["verdict"] for row in rows if not row["passed"]}
+
+
+def test_every_human_eval_reference_passes(grader):
+    assert failed_references(grader, HUMAN_EVAL, "canonical_solution", "completion", *PATIENCE) == (164, {})
+
+
+def test_a_models_samples_get_the_reference_harnesss_verdicts(grader):
+    rows = grader.grade(load(HUMAN_EVAL), load("model-samples/samples.jsonl"), *PATIENCE).rows
+    expected = load("model-samples/expected.jsonl")
+    assert [(row["task_id"], row["passed"]) for row in rows] == [
+        (row["task_id"], row["passed"]) for row in expected
+    ]
+
+
+@pytest.mark.native
+def test_human_evals_example_has_its_published_scores(grader):
+    files = [load(f"humaneval/example_{name}.jsonl") for name in ("problem", "samples")]
+    scores = grader.grade(*files, "--k", "1,2").scores
+    assert (scores["pass@1"], scores["pass@2"]) == pytest.approx((0.5, 0.8))
+
+
+@pytest.mark.native
+def test_every_mbpp_reference_passes(grader):
+    assert failed_references(grader, "mbpp/sanitized-mbpp.json", "code", "solution") == (427, {})
+
+
+# docs/eval.md says why these fail, and why Go/95 may.
+EXCEPTIONS = {
+    "python": {},
+    "cpp": {},
+    "java": {},
+    "go": {},
+    "rust": {},
+    "js": {"JavaScript/112": "wrong_answer", "JavaScript/155": "wrong_answer", "JavaScript/162": "run_error"},
+}
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("language", EXCEPTIONS)
+def test_humaneval_x_references_pass(grader, language):
+    found = failed_references(
+        grader, f"humaneval-x/humaneval_{language}.jsonl.gz", "canonical_solution", "generation"
+    )
+    found[1].pop("Go/95", None)
+    assert found == (164, EXCEPTIONS[language])
