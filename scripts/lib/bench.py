@@ -16,6 +16,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from figures import report, timed
+
 EMULATED = "FLASHPAN_LAB" in os.environ
 CACHE = Path(
     os.environ.get("FLASHPAN_CACHE")
@@ -70,12 +72,6 @@ def serve(flashpan: str, tier: str, pool: int, config: str = "") -> Iterator[Ser
                 process.communicate()
 
 
-def timed(work: Callable[[], None]) -> float:
-    started = time.perf_counter()
-    work()
-    return (time.perf_counter() - started) * 1000
-
-
 def settle() -> None:
     """Waits until the machine is idle, which it is once the pool has refilled."""
 
@@ -99,15 +95,6 @@ def summary(times: list[float]) -> str:
     return (
         f"p50 {statistics.median(times):.2f} ms, p99 {ordered[len(times) * 99 // 100]:.2f} ms, n={len(times)}"
     )
-
-
-def report(name: str, value: float, unit: str, target: float | None, details: list[str]) -> None:
-    verdict = (
-        "" if target is None else f" (target at most {target}: {'met' if value <= target else 'MISSED'})"
-    )
-    print(f"{name}: {value:.3g} {unit}{verdict}")
-    for detail in details:
-        print(f"    {detail}")
 
 
 def rate(make_worker: Callable[[], Callable[[], None]], clients: int, each: int) -> float:
