@@ -2,12 +2,13 @@
 
 import base64
 import contextlib
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sandbox_fusion
 
-from support.host import wait_until
+from support.host import descendants, wait_until
 from support.server import Server
 
 pytestmark = [pytest.mark.only("container"), pytest.mark.native]
@@ -113,3 +114,15 @@ def test_a_slow_program_is_not_starved_by_the_cases_of_a_hung_one(target):
                 requests.enter_context(contextlib.closing(server.send(hung, path="/run_code")))
             wait_until(server.records)
             assert as_verl(server, "import time; time.sleep(1.5)").json["status"] == "Success"
+
+
+def test_a_shape_that_is_asked_for_again_and_again_gets_a_pool(target):
+    with Server(target, "--pool", "1") as server:
+
+        def resting_processes_after(requests):
+            for _ in range(requests):
+                assert server.execute("", cases=[{"expected_stdout": ""}])["passed"]
+            time.sleep(1)
+            return len(descendants(server.process.pid))
+
+        assert resting_processes_after(0) == resting_processes_after(3) < resting_processes_after(1)

@@ -88,7 +88,12 @@ def test_a_sample_that_wrecks_what_it_can_costs_only_itself(lone, target):
             "run_error"
         },
     }
-    limits = {"memory_mib": 96 if target.runtime else 32, "processes": 16, "disk_mib": 4, "output_bytes": 99_999}
+    limits = {
+        "memory_mib": 96 if target.runtime else 32,
+        "processes": 16,
+        "disk_mib": 4,
+        "output_bytes": 99_999,
+    }
     codes = [code for wrecker in wreckers for code in (wrecker, "open('small', 'w').write('x' * 9999)")]
     found = verdicts(run_job(lone, ANYTHING, *codes, limits=limits))
     assert found[1::2] == ["accepted"] * len(wreckers)
