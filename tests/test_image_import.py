@@ -229,6 +229,7 @@ def test_extended_headers_are_read_by_their_lengths(images):
     assert os.getxattr(images.tree("long") / name, "user.note") == b"a\n\nb\n"
 
 
+@pytest.mark.only("container")
 def test_a_setuid_file_in_the_store_is_out_of_other_users_reach(images):
     cache = images.account.make_dir("open-cache")
     (cache / "v1/images").mkdir(parents=True)

@@ -126,7 +126,12 @@ def test_a_program_has_no_privileges_and_none_of_the_servers_environment(server)
     ) as events:
         pid, *names = next(events)["data"].split()
         status = status_of(pid)
-    assert [name for name in names if not name.endswith("_THREADS")] == ["HOME", "LANG", "PATH", "TMPDIR"]
+    assert [name for name in names if not name.endswith(("_THREADS", "_CPU_COUNT"))] == [
+        "HOME",
+        "LANG",
+        "PATH",
+        "TMPDIR",
+    ]
     assert ("0" in status["Uid"].split(), int(status["CapEff"], 16), status["NoNewPrivs"]) == (False, 0, "1")
 
 

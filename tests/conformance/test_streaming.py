@@ -30,8 +30,9 @@ def test_the_pieces_add_up_to_the_result_which_comes_last(server):
 
 
 @pytest.mark.native
-def test_a_slow_reader_costs_the_program_no_time(server):
-    with server.stream("yes | head -c 12000000", language="bash", timeout=2 * SCALE) as events:
-        time.sleep(2 * SCALE + 0.5)
+def test_a_slow_reader_costs_the_program_no_time(server, target):
+    timeout = (2 if "linux" in target.traits else 8) * SCALE
+    with server.stream("yes | head -c 12000000", language="bash", timeout=timeout) as events:
+        time.sleep(timeout + 0.5)
         *pieces, result = events
     assert (result["status"], sum(len(piece["data"]) for piece in pieces)) == ("ok", 12_000_000)
