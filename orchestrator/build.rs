@@ -15,9 +15,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         println!("cargo::rerun-if-changed={}", workspace.join(input).display());
     }
     let target = env::var("TARGET")?;
-    // Beside the profile's other outputs, so that checks and builds share one agent.
+    // Beside the profiles' directories, so that checks, tests and builds share one agent.
     let out = PathBuf::from(env::var("OUT_DIR")?);
-    let build_dir = out.ancestors().nth(3).ok_or("OUT_DIR is too shallow")?.join("agent");
+    let build_dir = out.ancestors().nth(4).ok_or("OUT_DIR is too shallow")?.join("agent");
 
     let status = Command::new(env::var("CARGO")?)
         .args(["build", "--locked", "--package", "flashpan-agent", "--profile", "agent", "--target", &target])
