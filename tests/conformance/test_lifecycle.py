@@ -1,5 +1,6 @@
 """Admission, cancellation, and what is left afterwards. Every server is checked for leftovers as it stops."""
 
+import contextlib
 import os
 import select
 import signal
@@ -94,7 +95,9 @@ def test_the_pool_is_filled_ahead_and_heals(target):
         wait_until(lambda: sandbox_processes(server))
         before = descendants(server.process.pid)
         for pid in survivors(before):
-            os.kill(pid, signal.SIGKILL)
+            # One death can bring on another.
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
         wait_until(lambda: not survivors(before))
         # By its answer, the server has seen their sockets close.
         assert server.get("/health").status == 200
