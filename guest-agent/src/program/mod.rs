@@ -129,9 +129,10 @@ impl Program {
         }
     }
 
-    /// Once its time is up, adds what other work on the host has taken from it since this was last done.
+    /// Adds what other work on the host has taken from it since this was last done. That cannot be left to the
+    /// deadline: the program may end just after it, and its count is gone once it is reaped.
     fn excuse_waiting(&mut self) {
-        if !self.run.excused.is_zero() && self.started.elapsed() >= self.run.timeout {
+        if !self.run.excused.is_zero() {
             let waited = meter::waited(self.pid).min(self.run.excused);
             self.run.timeout += waited.saturating_sub(self.excused);
             self.excused = self.excused.max(waited);
@@ -155,7 +156,7 @@ impl Program {
                 self.meter.sample(guest, &self.run.limits, false)?;
                 self.checked = Instant::now();
                 self.excuse_waiting();
-                self.stop = self.meter.overrun(&self.run, self.started.elapsed());
+                self.stop = self.meter.overrun(&self.run, self.checked - self.started);
                 if let Some(stop) = self.stop {
                     let is_warned = stop == Stop::Time && self.preloaded && python::last_call(self.pid);
                     self.state =
