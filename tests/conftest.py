@@ -28,6 +28,8 @@ def pytest_generate_tests(metafunc):
         names = [name for name in names if name != "none" or marker("harmless")]
         if THINNED and not marker("core"):
             names = [name for name in names if name == "vm" or (name == "container" and marker("cgroup"))]
+    if THINNED and marker("guest"):
+        names = [name for name in names if name != "vm-rootless"]
     needed = {trait for marker in metafunc.definition.iter_markers("needs") for trait in marker.args}
     names = [name for name in names if needed <= TARGETS[name].traits]
     metafunc.parametrize("target", names, indirect=True, scope="session")

@@ -2,14 +2,13 @@
 
 import contextlib
 import gzip
-import os
 import signal
 import sqlite3
 
 import pytest
 
 from support.grading import ADD, ANYTHING, RIGHT, WRONG, Job, job_body, samples_of, verdicts
-from support.host import descendants, read, wait_until
+from support.host import descendants, kill_all, read, wait_until
 from support.server import Server
 
 pytestmark = [pytest.mark.only("container"), pytest.mark.native]
@@ -118,9 +117,7 @@ def test_a_sandbox_that_dies_is_no_wrong_answer(target):
         wait_until(
             lambda: any(read(f"/proc/{pid}/comm") == "sleep\n" for pid in descendants(server.process.pid))
         )
-        for pid in descendants(server.process.pid):
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+        kill_all(descendants(server.process.pid))
         assert verdicts(job.rows()) == ["accepted"]
         assert "trying again" in server.log.read_text()
 

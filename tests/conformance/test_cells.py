@@ -9,6 +9,8 @@ from support.grading import ADD, ANYTHING, RIGHT, WRONG, Job, run_job, samples_o
 from support.host import SCALE, unsandboxed
 from support.server import Server
 
+pytestmark = pytest.mark.guest
+
 # Each pair leaves a trace, and then says whether it is there. NAME differs from test to test.
 TRACES = {
     "workspace": ("open('NAME', 'w')", "os.path.exists('NAME')"),

@@ -1,13 +1,12 @@
 """Admission, cancellation, and what is left afterwards. Every server is checked for leftovers as it stops."""
 
-import contextlib
 import os
 import select
 import signal
 
 import pytest
 
-from support.host import SCALE, descendants, read, survivors, wait_until
+from support.host import SCALE, descendants, kill_all, read, survivors, wait_until
 from support.server import Server, receive
 
 pytestmark = pytest.mark.cgroup
@@ -94,10 +93,7 @@ def test_the_pool_is_filled_ahead_and_heals(target):
     with Server(target, "--pool", "1") as server:
         wait_until(lambda: sandbox_processes(server))
         before = descendants(server.process.pid)
-        for pid in survivors(before):
-            # One death can bring on another.
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+        kill_all(before)
         wait_until(lambda: not survivors(before))
         # By its answer, the server has seen their sockets close.
         assert server.get("/health").status == 200

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -56,6 +57,13 @@ def descendants(root):
 
 def survivors(processes):
     return [pid for pid, started in processes.items() if stat_fields(pid)[19:20] == [started]]
+
+
+def kill_all(processes):
+    for pid in survivors(processes):
+        # One death can bring on another.
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
 
 
 def status_of(pid):
