@@ -1,0 +1,138 @@
+"""What Flashpan raises. The names are E2B's wherever it has one."""
+
+from __future__ import annotations
+
+from ._display import inert
+
+
+class SandboxException(Exception):
+    """The base of all the others. Where the server refused, it has the HTTP status and the `error_code`."""
+
+    def __init__(self, message: str, status_code: int | None = None, error_code: str | None = None) -> None:
+        # Messages quote what a sandbox sent, and end up on a terminal.
+        super().__init__(inert(message))
+        self.status_code, self.error_code = status_code, error_code
+
+
+class SetupException(SandboxException):
+    """There is no server, and none can be started here."""
+
+
+class ConnectionException(SandboxException):
+    """The server could not be reached, or its answer broke off."""
+
+
+class ServerException(SandboxException):
+    """Flashpan itself failed. This is never a verdict on the code."""
+
+
+class AuthenticationException(SandboxException):
+    """The key is missing or wrong."""
+
+
+class InvalidArgumentException(SandboxException, ValueError):
+    """The request is malformed."""
+
+
+class PolicyException(SandboxException):
+    """The request exceeds what the server allows, or what the tier can enforce or keep."""
+
+
+class RateLimitException(SandboxException):
+    """The server stayed too busy."""
+
+
+class ServiceBusyException(SandboxException):
+    """The image or the tier is not ready."""
+
+
+class NotFoundException(SandboxException):
+    """There is no such job, process, context or the like."""
+
+
+class FileNotFoundException(NotFoundException):
+    """The sandbox has no such file."""
+
+
+class SandboxNotFoundException(NotFoundException):
+    """The sandbox has ended, or never was."""
+
+
+class SandboxNotRunningException(SandboxException):
+    """The sandbox is paused or has ended, and so cannot run anything."""
+
+
+class NotEnoughSpaceException(SandboxException):
+    """The sandbox's disk is full."""
+
+
+class TimeoutException(SandboxException):
+    """A call outlasted its time limit."""
+
+
+class OutputLimitException(SandboxException):
+    """A sandbox sent more than `max_bytes`."""
+
+
+class CommandExitException(SandboxException):
+    """A command ended with an exit code other than 0. It has the fields of a `CommandResult`."""
+
+    stdout: str
+    stderr: str
+    exit_code: int
+    error: str | None
+    truncated: bool
+
+
+class CallException(SandboxException):
+    """A function failed inside the sandbox. `name` is the type of its exception, as text."""
+
+    name: str
+    value: str
+    traceback: str
+
+
+class UnshippableException(InvalidArgumentException):
+    """A function, or something that it refers to, cannot be sent into a sandbox."""
+
+
+class GradingException(SandboxException):
+    """A job did not finish, or a sample could not be graded."""
+
+
+_BY_STATUS = {
+    401: AuthenticationException,
+    403: PolicyException,
+    404: NotFoundException,
+    409: SandboxException,
+    429: RateLimitException,
+    503: ServiceBusyException,
+    507: NotEnoughSpaceException,
+}
+# Flashpan's own codes, then those of the Connect protocol.
+_BY_CODE = {
+    "sandbox_not_found": SandboxNotFoundException,
+    "sandbox_paused": SandboxNotRunningException,
+    "unenforceable": PolicyException,
+    "cannot_keep": PolicyException,
+    "invalid_argument": InvalidArgumentException,
+    "unauthenticated": AuthenticationException,
+    "permission_denied": PolicyException,
+    "not_found": NotFoundException,
+    "deadline_exceeded": TimeoutException,
+    "unavailable": ConnectionException,
+}
+
+
+def refusal(status: int, body: object) -> SandboxException:
+    """The exception for an error's body, which is an object or plain text."""
+    fields = body if isinstance(body, dict) else {"message": body}
+    code = fields.get("error_code") or fields.get("code")
+    code = code if isinstance(code, str) else None
+    message = str(fields.get("message") or f"the server answered {status}")[:4000]
+    kind = _BY_CODE.get(code or "") or _BY_STATUS.get(status)
+    if status == 502 and "was not found" in message:
+        kind, message = SandboxNotRunningException, "the sandbox is paused or has ended"
+    return (kind or (InvalidArgumentException if 400 <= status < 500 else ServerException))(
+        message, status, code
+    )

@@ -1,0 +1,183 @@
+"""Rewards for reinforcement learning, in the shapes that TRL and verl call.
+
+When Flashpan or a checker fails, these raise. A 0 in its place would teach the model that good code is bad.
+"""
+
+# verl can load this file by its path, so its imports are absolute.
+from __future__ import annotations
+
+import ast
+import json
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from flashpan._dual import both
+from flashpan._http import check_keys, present
+from flashpan._io import AWAITING, BLOCKING, IO, finish
+from flashpan._rows import plain
+from flashpan.errors import GradingException, InvalidArgumentException
+from flashpan.jobs import JobOptions, _evaluate
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Completion = str | Sequence[Mapping[str, Any]]
+
+# The columns that can make up a problem. Others, such as a reference solution, are not sent.
+_TESTS = (
+    "tests cases test test_list inputs input_output public_test_cases private_test_cases reward_model".split()
+)
+_DETAILS = "judge files entry_point test_imports test_setup_code outputs fn_name assert_case language".split()
+
+
+def _text(completion: Completion) -> str:
+    """Of a conversation, the last that the model said."""
+    if isinstance(completion, str):
+        return completion
+    said = [turn.get("content") for turn in completion if turn.get("role", "assistant") == "assistant"]
+    content = next(filter(None, reversed(said)), "")
+    return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
+
+
+def _problem(truth: Any) -> dict[str, Any]:
+    try:
+        truth = json.loads(truth) if isinstance(truth, str) else truth
+    except ValueError:
+        truth = None
+    # Text is not taken for tests, since an answer such as "42" would pass every sample.
+    if not isinstance(truth, Mapping):
+        raise InvalidArgumentException(
+            "a problem must be a dict, or one in JSON, with `inputs` and `outputs`, `cases` or `tests`"
+        )
+    return present(truth)
+
+
+def _opens_code(prompt: object) -> bool:
+    try:
+        return isinstance(prompt, str) and "def " in prompt and bool(ast.parse(prompt))
+    except (SyntaxError, ValueError):
+        return False
+
+
+def _from_columns(row: Mapping[str, Any]) -> dict[str, Any]:
+    if not row.keys() & _TESTS:
+        if "ground_truth" in row:
+            return _problem(row["ground_truth"])
+        raise InvalidArgumentException(
+            "the dataset has no tests; give it a column such as `tests` or `cases`, or pass `column`. "
+            f"It has: {', '.join(row)}"
+        )
+    problem = {name: row[name] for name in _TESTS + _DETAILS if name in row}
+    if row.keys() & {"public_test_cases", "private_test_cases"}:
+        # LiveCodeBench names the function there.
+        problem["metadata"] = row.get("metadata")
+    if "entry_point" in row:
+        # HumanEval's prompt is the start of the program, unless it was reworded as an instruction.
+        problem["prompt"] = row["prompts"] if _opens_code(row.get("prompts")) else ""
+    return problem
+
+
+async def _score(
+    io: IO,
+    completions: Sequence[Completion],
+    problems: Sequence[Any],
+    *,
+    partial: bool = False,
+    **options: Unpack[JobOptions],
+) -> list[float]:
+    """Grades each completion against its own problem: 1 or 0, or with `partial` the share of cases passed."""
+    if len(completions) != len(problems):
+        raise InvalidArgumentException(f"{len(completions)} completions have {len(problems)} problems")
+    # Completions come in groups for one problem, which is sent once.
+    distinct: dict[str, dict[str, Any]] = {}
+    samples = []
+    for completion, problem in zip(completions, map(_problem, problems), strict=True):
+        known = distinct.setdefault(json.dumps(problem, default=plain), {**problem, "task_id": len(distinct)})
+        samples.append({"task_id": known["task_id"], "completion": _text(completion)})
+    if not samples:
+        return []
+    options.setdefault("extract", True)
+    rewards = []
+    for row in (await _evaluate(io, samples, distinct.values(), 1, progress=False, **options)).rows:
+        if row["passed"] is None:
+            raise GradingException(f"completion {row['sample_index']} was {row['result']}")
+        cases = row.get("case_results")
+        rewards.append(cases["passed"] / cases["total"] if partial and cases else float(row["passed"]))
+    return rewards
+
+
+score, score_async = both(_score)
+
+
+class CodeReward:
+    """For `reward_funcs` of TRL's trainers. It can be pickled.
+
+    Each problem is in the dataset's `column`, or else in columns that are named as a benchmark's fields.
+    """
+
+    def __init__(
+        self, column: str | None = None, *, partial: bool = False, **options: Unpack[JobOptions]
+    ) -> None:
+        check_keys("a reward", options, JobOptions)
+        self._column, self._partial, self._options = column, partial, options
+        # TRL logs a reward under this.
+        self.__name__ = "code_reward"
+
+    def __call__(self, completions: Sequence[Completion], **columns: Any) -> list[float]:
+        return finish(self._rewards(BLOCKING, completions, columns))
+
+    async def call_async(self, completions: Sequence[Completion], **columns: Any) -> list[float]:
+        return await self._rewards(AWAITING, completions, columns)
+
+    async def _rewards(
+        self, io: IO, completions: Sequence[Completion], columns: Mapping[str, Any]
+    ) -> list[float]:
+        count = len(completions)
+        # A trainer passes its own state beside the columns.
+        columns = {
+            name: each for name, each in columns.items() if isinstance(each, list) and len(each) == count
+        }
+        if self._column and self._column not in columns:
+            raise InvalidArgumentException(
+                f"there is no column {self._column!r}, but only {', '.join(columns)}"
+            )
+        rows = [present({name: each[index] for name, each in columns.items()}) for index in range(count)]
+        problems = columns[self._column] if self._column else [_from_columns(row) for row in rows]
+        return await _score(io, completions, problems, partial=self._partial, **self._options)
+
+
+code_reward = CodeReward()
+
+
+async def _compute_score_batch(
+    io: IO,
+    /,
+    data_sources: object,
+    solution_strs: Sequence[str],
+    ground_truths: Sequence[Any],
+    extra_infos: object = None,
+    *,
+    partial: bool = True,
+    **options: Any,
+) -> list[float]:
+    """For verl's `batch` reward manager, which makes one job of a whole batch."""
+    # verl passes further arguments of its own.
+    known: Any = {name: value for name, value in options.items() if name in JobOptions.__annotations__}
+    return await _score(io, solution_strs, ground_truths, partial=partial, **known)
+
+
+async def _compute_score(
+    io: IO,
+    /,
+    data_source: object,
+    solution_str: str,
+    ground_truth: Any,
+    extra_info: object = None,
+    **options: Any,
+) -> float:
+    """For verl's `custom_reward_function`: the share of cases passed, or with `partial=False` 1 or 0."""
+    return (await _compute_score_batch(io, None, [solution_str], [ground_truth], **options))[0]
+
+
+compute_score_batch, compute_score_batch_async = both(_compute_score_batch)
+compute_score, compute_score_async = both(_compute_score)
