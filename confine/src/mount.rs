@@ -2,12 +2,16 @@
 
 use std::ffi::CString;
 use std::fs::{self, File};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use rustix::fs::StatVfsMountFlags;
 pub use rustix::mount::MountFlags;
 use rustix::mount::{MountPropagationFlags, UnmountFlags};
+use rustix::thread::LinkNameSpaceType;
+
+use crate::namespace::{Namespaces, unshare};
 
 /// No setuid programs and no devices.
 pub const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
@@ -60,6 +64,34 @@ pub fn restrict(target: &Path, more: MountFlags) -> Result<()> {
     flags.set(MountFlags::NOEXEC, current.contains(StatVfsMountFlags::NOEXEC));
     flags.set(MountFlags::RDONLY, current.contains(StatVfsMountFlags::RDONLY));
     rustix::mount::mount_remount(target, flags | more, "").with_context(context)
+}
+
+pub fn allow_setuid(target: &str) -> Result<()> {
+    rustix::mount::mount_remount(target, MountFlags::BIND | MountFlags::NODEV, "")
+        .with_context(|| format!("allowing setuid programs in {target}"))
+}
+
+/// While it is frozen a file system is whole on its disk, and writers wait.
+pub fn set_frozen(inside: BorrowedFd<'_>, is_frozen: bool) -> std::io::Result<()> {
+    const FIFREEZE: libc::Ioctl = 0xc004_5877;
+    const FITHAW: libc::Ioctl = 0xc004_5878;
+    // SAFETY: neither request reads its argument. They have no safe binding.
+    crate::check(unsafe { libc::ioctl(inside.as_raw_fd(), if is_frozen { FIFREEZE } else { FITHAW }, 0) })
+        .map(drop)
+}
+
+/// A copy of the mount namespace as it is now, which later changes leave alone.
+pub fn keep_copy() -> Result<OwnedFd> {
+    let open = || File::open("/proc/self/ns/mnt").map(OwnedFd::from);
+    let own = open()?;
+    unshare(Namespaces::NEWNS)?;
+    let copy = open()?;
+    enter(&own).map(|()| copy)
+}
+
+pub fn enter(namespace: &OwnedFd) -> Result<()> {
+    rustix::thread::move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Mount))
+        .context("entering a mount namespace")
 }
 
 /// Stops this namespace's mounts from reaching its parent's, and the reverse.

@@ -3,7 +3,7 @@
 use std::ffi::CString;
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
 use std::time::Duration;
@@ -42,7 +42,15 @@ pub struct Confinement {
     pub user: Option<(u32, u32)>,
     /// Keep those that installing software takes, rather than none.
     pub installs: bool,
+    /// Let setuid programs gain those. The filter is then installed first, while that is still allowed.
+    pub may_gain: bool,
+    /// Entered as the user, who may have made it a link.
+    pub dir: Option<CString>,
+    /// Standard input becomes the controlling terminal.
+    pub has_terminal: bool,
     pub landlock: Option<OwnedFd>,
+    /// Installed before `filter`, to refuse some calls with a plainer error.
+    pub refusals: Option<Filter>,
     pub filter: Option<Filter>,
 }
 
@@ -74,6 +82,10 @@ impl Confinement {
 
     fn enter(&self) -> io::Result<Option<OwnedFd>> {
         set_signal_mask(libc::SIG_SETMASK, None)?;
+        for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT] {
+            // SAFETY: no handler is installed. A server under `nohup` or `&` ignores these, and its sandboxes must not.
+            unsafe { libc::signal(signal, libc::SIG_DFL) };
+        }
         rustix::process::setsid()?;
         // Whatever started Flashpan may have left it descriptors, and none may reach a sandbox.
         // SAFETY: with this flag the call closes nothing before `exec`, so no owner is disturbed.
@@ -92,12 +104,23 @@ impl Confinement {
             rustix::io::write(file, request.as_bytes())?;
         }
         let kept = if self.installs { INSTALLING } else { CapabilitySet::empty() };
-        self.user.map_or(Ok(()), |user| change_user(user, kept))?;
+        if self.has_terminal {
+            rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
+        }
+        let is_early =
+            self.may_gain && self.filter.as_ref().map(Filter::install_privileged).transpose()?.is_some();
+        match self.user {
+            Some(user) if self.may_gain => take_ids(user, kept, INSTALLING)?,
+            Some(user) => change_user(user, kept)?,
+            None => {}
+        }
+        self.dir.as_deref().map(rustix::process::chdir).transpose()?;
         if let Some(ruleset) = &self.landlock {
             rustix::thread::set_no_new_privs(true)?;
             landlock::enter(ruleset)?;
         }
-        self.filter.as_ref().map_or(Ok(None), Filter::install)
+        self.refusals.as_ref().map(Filter::install).transpose()?;
+        self.filter.as_ref().filter(|_| !is_early).map_or(Ok(None), Filter::install)
     }
 }
 
@@ -106,8 +129,19 @@ pub fn drop_privileges(id: u32) -> io::Result<()> {
     change_user((id, id), CapabilitySet::empty())
 }
 
-fn change_user((uid, gid): (u32, u32), kept: CapabilitySet) -> io::Result<()> {
-    for capability in (0..libc::c_ulong::from(u64::BITS)).filter(|number| kept.bits() >> number & 1 == 0) {
+/// Becomes this user for good. With `installs`, the power over files stays.
+pub fn assume(user: (u32, u32), installs: bool) -> io::Result<()> {
+    change_user(user, if installs { INSTALLING } else { CapabilitySet::empty() })?;
+    Ok(rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)?)
+}
+
+fn change_user(user: (u32, u32), kept: CapabilitySet) -> io::Result<()> {
+    take_ids(user, kept, kept)?;
+    Ok(rustix::thread::set_no_new_privs(true)?)
+}
+
+fn take_ids((uid, gid): (u32, u32), kept: CapabilitySet, bound: CapabilitySet) -> io::Result<()> {
+    for capability in (0..libc::c_ulong::from(u64::BITS)).filter(|number| bound.bits() >> number & 1 == 0) {
         // SAFETY: this `prctl` takes integers only. rustix knows no capability newer than itself.
         match check(unsafe { libc::prctl(libc::PR_CAPBSET_DROP, capability) }) {
             Err(error) if error.raw_os_error() == Some(libc::EINVAL) => break,
@@ -118,11 +152,10 @@ fn change_user((uid, gid): (u32, u32), kept: CapabilitySet) -> io::Result<()> {
     rustix::thread::set_thread_res_gid(gid, gid, gid)?;
     rustix::thread::set_thread_res_uid(uid, uid, uid)?;
 
-    rustix::thread::set_capabilities(
+    Ok(rustix::thread::set_capabilities(
         None,
         CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() },
-    )?;
-    Ok(rustix::thread::set_no_new_privs(true)?)
+    )?)
 }
 
 /// Has the kernel kill `pid` when the last writer of `pipe` closes, however that writer ends.
@@ -209,6 +242,25 @@ fn wait(options: libc::c_int) -> Option<Reaped> {
         cpu: time(usage.ru_utime) + time(usage.ru_stime),
         peak_resident_bytes: usage.ru_maxrss.unsigned_abs() << 10,
     })
+}
+
+/// Runs `work` in a child that has only the `kept` descriptors and the standard ones, so that no path through
+/// `/proc/self` leads to the rest. `work` must use no other. Returns the child's pid.
+pub fn fork_apart(namespaces: Namespaces, kept: &[RawFd], work: impl FnOnce()) -> io::Result<u32> {
+    if let Some(child) = fork_into(namespaces)? {
+        return Ok(child.as_raw_pid().unsigned_abs());
+    }
+    let (mut kept, mut first) = ([kept, &[RawFd::MAX]].concat(), 3);
+    kept.sort_unstable();
+    for next in kept {
+        // SAFETY: this process never returns to the owners of these descriptors, nor runs their destructors.
+        if first < next && unsafe { libc::syscall(libc::SYS_close_range, first, next - 1, 0) } == -1 {
+            exit_forked(1);
+        }
+        first = first.max(next.saturating_add(1));
+    }
+    work();
+    exit_forked(0)
 }
 
 /// Ends a forked child without running its parent's destructors a second time.

@@ -10,7 +10,7 @@ use crate::guest::Guest;
 use crate::link::Link;
 
 /// The agent wrote these, and not the step.
-const OWN: [&str; 3] = ["etc/hosts", "etc/resolv.conf", "sys"];
+pub const OWN: [&str; 3] = ["etc/hosts", "etc/resolv.conf", "sys"];
 
 #[derive(Debug)]
 pub struct Export(Packer);

@@ -32,6 +32,8 @@ pub struct Guest {
     pub scratch: Option<Scratch>,
     pub worker: Option<Worker>,
     pub cell: Option<Cell>,
+    /// The mounts as they were before any private root, from which code in a long-lived sandbox gets its cells.
+    pub pristine: Option<OwnedFd>,
     io_counters: Option<File>,
 }
 
@@ -56,31 +58,11 @@ pub struct Cgroup {
     pub entrances: Vec<OwnedFd>,
 }
 
-/// The policy does not fit what is in the sandbox, which is the caller's to mend.
-#[derive(Debug)]
-pub struct Misfit(pub String);
-
-impl std::fmt::Display for Misfit {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        out.write_str(&self.0)
-    }
-}
-
-/// The image cannot start the program that a run names.
-#[derive(Debug)]
-pub struct Lacking(pub String);
-
-impl std::fmt::Display for Lacking {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        out.write_str(&self.0)
-    }
-}
-
 impl Guest {
     pub fn new(config: GuestConfig, wall: Wall, cgroup: Option<Cgroup>) -> Guest {
         // Opened now because a process that cannot be dumped cannot open it.
         let io_counters = File::open("/proc/self/io").ok();
-        Guest { config, wall, cgroup, scratch: None, worker: None, cell: None, io_counters }
+        Guest { config, wall, cgroup, scratch: None, worker: None, cell: None, pristine: None, io_counters }
     }
 
     pub fn scratch(&self) -> Result<&Scratch> {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::os::fd::OwnedFd;
 
 use anyhow::{Result, bail};
+use flashpan_protocol::resident::Tell;
 use flashpan_protocol::{CHUNK, Decoder, Frame, MAX_REQUEST, Reply, Request, WINDOW, cost};
 use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags};
@@ -86,6 +87,29 @@ impl Link {
 
     pub fn is_flushed(&self) -> bool {
         self.outgoing.is_empty()
+    }
+
+    /// Waits until all has been sent.
+    pub fn drain(&mut self) -> Result<()> {
+        while !self.is_flushed() {
+            rustix::event::poll(&mut [PollFd::new(&self.socket, PollFlags::OUT)], None)?;
+            self.flush()?;
+        }
+        Ok(())
+    }
+
+    /// Carries on over another socket.
+    pub fn rejoin(&mut self, socket: OwnedFd) -> Result<()> {
+        self.socket = socket;
+        Ok(rustix::io::ioctl_fionbio(&self.socket, true)?)
+    }
+
+    pub fn tell(&mut self, channel: u32, tell: Tell) {
+        self.reply(channel, Reply::Resident(tell));
+    }
+
+    pub fn fail(&mut self, channel: u32, error: &anyhow::Error) {
+        self.reply(channel, crate::fault::reply(error));
     }
 
     pub fn into_socket(self) -> OwnedFd {

@@ -6,13 +6,16 @@
 #![forbid(unsafe_code)]
 
 mod cell;
+mod census;
 mod changes;
 mod collect;
 mod export;
+mod fault;
 mod guest;
 mod link;
 mod offspring;
 mod program;
+mod resident;
 mod root;
 mod scratch;
 mod server;

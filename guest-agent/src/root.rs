@@ -76,8 +76,9 @@ pub fn furnish_image() -> Result<()> {
 /// Lays the scratch space over the image and makes the result the root.
 pub fn enter_private(wall: Wall, config: &GuestConfig) -> Result<()> {
     let upper = format!("{SCRATCH}/upper");
-    fs::create_dir(format!("{SCRATCH}/work"))?;
-    fs::create_dir(&upper)?;
+    // A saved disk has them already.
+    fs::create_dir_all(format!("{SCRATCH}/work"))?;
+    fs::create_dir_all(&upper)?;
     let mut options = format!("lowerdir=/run/image,upperdir={upper},workdir={SCRATCH}/work");
     if wall == Wall::Container {
         options.push_str(",userxattr");
@@ -87,7 +88,7 @@ pub fn enter_private(wall: Wall, config: &GuestConfig) -> Result<()> {
 
     mount::bind_tree("/dev", "/run/root/dev")?;
     mount::new("tmpfs", "shm", "/run/root/dev/shm", INERT, "mode=1777,size=64m,nr_inodes=4096")?;
-    let terminals = "newinstance,ptmxmode=666,mode=620,max=16";
+    let terminals = "newinstance,ptmxmode=666,mode=620,max=64";
     mount::new("devpts", "devpts", "/run/root/dev/pts", MountFlags::NOSUID | MountFlags::NOEXEC, terminals)?;
     mount::new("proc", "proc", "/run/root/proc", INERT | MountFlags::NOEXEC, "hidepid=invisible")?;
     match wall {

@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use flashpan_confine::mount;
 use flashpan_protocol::inodes;
-use rustix::fs::CWD;
+use rustix::fs::{CWD, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags};
 
@@ -16,6 +16,7 @@ use crate::root::SCRATCH;
 /// On ext4 a write can fail with a few blocks left.
 const EXT4_SLACK: u64 = 8;
 
+const FIRST_FREE: &str = "first-free-blocks";
 const EXT4_RESERVE: &str = "/sys/fs/ext4/vdb/reserved_clusters";
 
 #[derive(Debug)]
@@ -59,7 +60,21 @@ impl Scratch {
         mount::new("ext4", device, SCRATCH, mount::INERT | mount::MountFlags::NOATIME, options)?;
         let root = OwnedFd::from(File::open(SCRATCH)?);
         let space = rustix::fs::fstatvfs(&root)?;
-        Ok(Scratch { root, kind: Kind::Disk { free_blocks: space.f_bfree, block_bytes: space.f_frsize } })
+        // A disk that has been used before must still be cut to the same size.
+        let free_blocks = match fs::read_to_string(format!("{SCRATCH}/{FIRST_FREE}")).map(|text| text.parse())
+        {
+            Ok(Ok(blocks)) => blocks,
+            _ => space.f_bfree,
+        };
+        Ok(Scratch { root, kind: Kind::Disk { free_blocks, block_bytes: space.f_frsize } })
+    }
+
+    /// Readies a disk for being saved and mounted again.
+    pub fn keep(&self) -> Result<()> {
+        let Kind::Disk { free_blocks, .. } = self.kind else { return Ok(()) };
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::CLOEXEC;
+        let file = rustix::fs::openat(&self.root, FIRST_FREE, flags, Mode::RUSR)?;
+        Ok(rustix::io::write(file, free_blocks.to_string().as_bytes()).map(drop)?)
     }
 
     pub fn sized_already(root: &Path) -> Result<Scratch> {
@@ -84,6 +99,12 @@ impl Scratch {
                 Ok(if fits { Ok(()) } else { Err(Errno::NOSPC) }?)
             }
         }
+    }
+
+    pub fn used_bytes(&self) -> Result<u64> {
+        let space = rustix::fs::fstatvfs(&self.root)?;
+        let empty = if let Kind::Disk { free_blocks, .. } = self.kind { free_blocks } else { space.f_blocks };
+        Ok(empty.saturating_sub(space.f_bfree) * space.f_frsize)
     }
 
     pub fn is_full(&self) -> Result<bool> {

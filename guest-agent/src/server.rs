@@ -1,25 +1,26 @@
 //! The agent's event loop: requests in, replies out, one program at a time.
 
 use std::collections::HashMap;
-use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use flashpan_confine::mount;
 use flashpan_confine::process::Reaper;
-use flashpan_protocol::{Access, Blame, Frame, GuestPath, Node, Reply, Request, VERSION};
+use flashpan_protocol::resident::Ask;
+use flashpan_protocol::{Access, Frame, GuestPath, Node, REJOIN_PORT, Reply, Request, Restrictions, VERSION};
 use rustix::event::{PollFd, PollFlags};
-use rustix::io::Errno;
-use vsock::{VMADDR_CID_HOST, VsockListener};
+use vsock::{VMADDR_CID_ANY, VMADDR_CID_HOST, VsockListener};
 
 use crate::cell;
 use crate::changes::Look;
 use crate::collect::Collection;
 use crate::export::Export;
-use crate::guest::{Guest, Lacking, Misfit, Wall};
+use crate::guest::{Guest, Wall};
 use crate::link::Link;
 use crate::program::{self, Program, Seal};
+use crate::resident::Resident;
 use crate::upload::{self, Upload};
 
 #[derive(Debug)]
@@ -33,6 +34,7 @@ pub struct Server {
     looks: Vec<(GuestPath, Look)>,
     /// For the last command's restrictions.
     mounted: Vec<PathBuf>,
+    resident: Resident,
 }
 
 /// All that ends with a connection.
@@ -46,6 +48,8 @@ struct Session {
     attached: Option<u32>,
     /// A new cell is to take the connection over.
     is_parting: bool,
+    /// The channel that has asked to be ready for a snapshot.
+    parking: Option<u32>,
 }
 
 impl Session {
@@ -57,22 +61,12 @@ impl Session {
             export: None,
             attached: None,
             is_parting: false,
+            parking: None,
         })
     }
 
     fn has_parted(&mut self) -> bool {
         self.is_parting && self.link.is_flushed()
-    }
-
-    fn fail(&mut self, channel: u32, error: &anyhow::Error) {
-        let errno = error.downcast_ref::<io::Error>().and_then(Errno::from_io_error);
-        let blame = match errno.or(error.downcast_ref().copied()) {
-            _ if error.is::<Misfit>() => Blame::Policy,
-            _ if error.is::<Lacking>() => Blame::Image,
-            Some(Errno::NOSPC) => Blame::DiskFull,
-            _ => Blame::Sandbox,
-        };
-        self.link.reply(channel, Reply::Failed { message: format!("{error:#}"), blame });
     }
 }
 
@@ -82,15 +76,28 @@ pub fn refuse(socket: OwnedFd, error: &anyhow::Error) -> Result<()> {
     loop {
         rustix::event::poll(&mut [session.link.interest()], None)?;
         for (channel, _) in session.link.receive()? {
-            session.fail(channel, error);
+            session.link.fail(channel, error);
         }
         session.link.flush()?;
     }
 }
 
+fn accept(listener: &VsockListener) -> Option<OwnedFd> {
+    let (stream, _) = listener.accept().ok().filter(|(_, peer)| peer.cid() == VMADDR_CID_HOST)?;
+    stream.as_fd().try_clone_to_owned().ok()
+}
+
 impl Server {
     pub fn new(guest: Guest, reaper: Reaper) -> Server {
-        Server { guest, reaper, program: None, write_failed: false, looks: Vec::new(), mounted: Vec::new() }
+        Server {
+            guest,
+            reaper,
+            program: None,
+            write_failed: false,
+            looks: Vec::new(),
+            mounted: Vec::new(),
+            resident: Resident::default(),
+        }
     }
 
     /// Serves until the host hangs up, or asks for another cell, and returns which. It leaves no process behind.
@@ -107,10 +114,13 @@ impl Server {
         let mut session = None;
         loop {
             if self.turn(&mut session, Some(&listener))?
-                && let Ok((stream, peer)) = listener.accept()
-                && peer.cid() == VMADDR_CID_HOST
+                && let Some(socket) = accept(&listener)
             {
-                session = Some(Session::new(stream.as_fd().try_clone_to_owned()?)?);
+                self.resident.forget_channels();
+                session = Some(Session::new(socket)?);
+            }
+            if let Some(parked) = session.take_if(|session| session.parking.is_some()) {
+                session = self.park(parked, &listener)?;
             }
             if let (Some(parted), Wall::Vm(machine)) =
                 (session.take_if(Session::has_parted), &mut self.guest.wall)
@@ -121,6 +131,24 @@ impl Server {
                 return cell::keep(self.guest, python, parted.link.into_socket());
             }
         }
+    }
+
+    /// Does nothing until the snapshot has been taken. The session goes on in the original, and not in a clone.
+    fn park(&mut self, mut session: Session, listener: &VsockListener) -> Result<Option<Session>> {
+        let rejoin = VsockListener::bind_with_cid_port(VMADDR_CID_ANY, REJOIN_PORT)?;
+        self.resident.freeze(&self.guest, true)?;
+        // A disk that cannot be frozen is still right beside the memory.
+        let is_frozen = mount::set_frozen(self.guest.scratch()?.as_fd(), true).is_ok();
+        session.parking.take().inspect(|&channel| session.link.reply(channel, Reply::Done));
+        // If the host has gone, its next connection is waited for all the same.
+        let _ = session.link.drain();
+        let mut watched = [listener, &rejoin].map(|socket| PollFd::new(socket, PollFlags::IN));
+        rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, None))?;
+        if is_frozen {
+            mount::set_frozen(self.guest.scratch()?.as_fd(), false)?;
+        }
+        let socket = (!watched[1].revents().is_empty()).then(|| accept(&rejoin)).flatten();
+        socket.map(|socket| session.link.rejoin(socket).map(|()| session)).transpose()
     }
 
     /// Waits for something to happen and deals with it. Returns whether the listener has a caller.
@@ -135,8 +163,9 @@ impl Server {
             let has_room = session.as_ref().is_some_and(|s| s.attached.is_some_and(|id| s.link.has_room(id)));
             watched.extend(program.interest(has_room));
         }
-        let patience =
-            self.program.as_ref().and_then(Program::next_check).map(TryInto::try_into).transpose()?;
+        self.resident.interest(session.as_ref().map(|session| &session.link), &mut watched);
+        let patience = self.program.as_ref().and_then(Program::next_check).or(self.resident.next_check());
+        let patience = patience.map(TryInto::try_into).transpose()?;
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, patience.as_ref()))?;
         let child_ended = !watched[0].revents().is_empty();
         let called = second.is_some() && !watched[1].revents().is_empty();
@@ -158,6 +187,10 @@ impl Server {
             program.supervise(&self.guest, &self.reaper)?;
         }
         session.take_if(|session| self.exchange(session).is_err());
+        if session.is_none() {
+            self.resident.forget_channels();
+            self.resident.pump(&self.guest, None);
+        }
         Ok(called)
     }
 
@@ -166,7 +199,7 @@ impl Server {
         for (channel, frame) in session.link.receive()? {
             if let Err(error) = self.handle(session, channel, frame) {
                 self.write_failed |= session.uploads.remove(&channel).is_some();
-                session.fail(channel, &error);
+                session.link.fail(channel, &error);
             }
         }
         if let (Some(program), Some(channel)) = (&mut self.program, session.attached)
@@ -178,19 +211,21 @@ impl Server {
             match collection.pump(&mut session.link, channel) {
                 Ok(true) => {}
                 Ok(false) => drop(session.collections.insert(channel, collection)),
-                Err(error) => session.fail(channel, &error),
+                Err(error) => session.link.fail(channel, &error),
             }
         }
         if let Some((channel, mut export)) = session.export.take() {
             match export.pump(&mut session.link, channel) {
                 Ok(is_done) => session.export = (!is_done).then_some((channel, export)),
-                Err(error) => session.fail(channel, &error),
+                Err(error) => session.link.fail(channel, &error),
             }
         }
+        self.resident.pump(&self.guest, Some(&mut session.link));
         session.link.flush()
     }
 
     fn handle(&mut self, session: &mut Session, channel: u32, frame: Frame<Request>) -> Result<()> {
+        let Some(frame) = self.resident.take(channel, frame) else { return Ok(()) };
         let program = self.program.as_mut().filter(|_| session.attached == Some(channel));
         match (frame, program) {
             (Frame::Message(request), _) => return self.open(session, channel, request),
@@ -217,6 +252,12 @@ impl Server {
             (Frame::Credit(_), _) => {}
         }
         Ok(())
+    }
+
+    fn look_at_shares(&mut self, asked: &Restrictions) -> Result<()> {
+        let writable = asked.copied.iter().filter(|(_, access)| *access == Access::ReadWrite);
+        let looks = writable.map(|(share, _)| Ok((share.clone(), Look::at(&self.guest, share)?)));
+        looks.collect::<Result<_>>().map(|looks| self.looks = looks)
     }
 
     fn open(&mut self, session: &mut Session, channel: u32, request: Request) -> Result<()> {
@@ -261,10 +302,7 @@ impl Server {
                 ensure!(!self.write_failed && session.uploads.is_empty(), "a file was not written");
                 program::settle_command(&self.guest, &mut run)?;
                 let seal = Seal::prepare(&self.guest, &run, &mut self.mounted)?;
-                let writable =
-                    run.restrictions.copied.iter().filter(|(_, access)| *access == Access::ReadWrite);
-                let looks = writable.map(|(share, _)| Ok((share.clone(), Look::at(&self.guest, share)?)));
-                self.looks = looks.collect::<Result<_>>()?;
+                self.look_at_shares(&run.restrictions)?;
                 self.program = Some(Program::start(&mut self.guest, &self.reaper, *run, seal)?);
                 session.attached = Some(channel);
                 session.link.reply(channel, Reply::Started);
@@ -275,7 +313,9 @@ impl Server {
                 session.link.reply(channel, Reply::Started);
             }
             Request::Kill => {
-                self.program.as_ref().map(|_| self.guest.kill_all()).transpose()?;
+                (self.program.is_some() || self.resident.is_settled())
+                    .then(|| self.guest.kill_all())
+                    .transpose()?;
                 session.link.reply(channel, Reply::Done);
             }
             Request::Collect(collect) => {
@@ -291,6 +331,14 @@ impl Server {
                 ensure!(self.program.is_none(), "the step is still running");
                 session.export = Some((channel, Export::start(&self.guest)?));
             }
+            Request::Resident(Ask::Settle(settings)) => {
+                ensure!(!self.write_failed && session.uploads.is_empty(), "a file was not written");
+                self.resident.settle(&mut self.guest, &settings)?;
+                self.look_at_shares(&settings.restrictions)?;
+                session.link.reply(channel, Reply::Done);
+            }
+            Request::Resident(Ask::Park) => session.parking = Some(channel),
+            Request::Resident(ask) => self.resident.open(&self.guest, &mut session.link, channel, ask)?,
         }
         Ok(())
     }

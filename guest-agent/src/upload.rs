@@ -10,11 +10,12 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
-use flashpan_protocol::{GuestPath, Node, network};
+use flashpan_protocol::{GuestPath, Node, User, network};
 use rustix::fs::{AtFlags, Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
 
-use crate::guest::{Guest, Misfit};
+use crate::fault::misfit;
+use crate::guest::Guest;
 
 const DIRECTORY: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
@@ -29,7 +30,7 @@ impl Upload {
     /// Replaces what is there, unless that is a directory. A file's time of zero stands for now.
     pub fn create(guest: &Guest, path: &GuestPath, node: &Node) -> Result<Upload> {
         Upload::create_at(guest, &guest.relative(path), node).map_err(|error| match error {
-            Errno::NOTDIR | Errno::LOOP | Errno::EXIST | Errno::ROFS => anyhow::Error::msg(Misfit(format!(
+            Errno::NOTDIR | Errno::LOOP | Errno::EXIST | Errno::ROFS => anyhow::Error::msg(misfit(format!(
                 "{:?} cannot be made in the sandbox, since something else is at or above it; choose another path",
                 path.as_str()
             ))),
@@ -57,7 +58,7 @@ impl Upload {
         match *node {
             Node::Link { ref target } => {
                 rustix::fs::symlinkat(target, &dir, name)?;
-                let (uid, gid) = ids(guest).unzip();
+                let (uid, gid) = ids(guest.user()).unzip();
                 rustix::fs::chownat(&dir, name, uid, gid, AtFlags::SYMLINK_NOFOLLOW)?;
             }
             Node::Dir { mode } => {
@@ -102,11 +103,15 @@ fn make_dir(parent: &OwnedFd, name: &OsStr) -> rustix::io::Result<bool> {
 
 /// Makes a file the program's.
 pub fn hand_over(guest: &Guest, file: impl AsFd) -> rustix::io::Result<()> {
-    ids(guest).map_or(Ok(()), |(uid, gid)| rustix::fs::fchown(file, Some(uid), Some(gid)))
+    give(guest.user(), file)
 }
 
-fn ids(guest: &Guest) -> Option<(Uid, Gid)> {
-    guest.user().map(|user| (Uid::from_raw(user.uid), Gid::from_raw(user.gid)))
+pub fn give(user: Option<User>, file: impl AsFd) -> rustix::io::Result<()> {
+    ids(user).map_or(Ok(()), |(uid, gid)| rustix::fs::fchown(file, Some(uid), Some(gid)))
+}
+
+fn ids(user: Option<User>) -> Option<(Uid, Gid)> {
+    user.map(|user| (Uid::from_raw(user.uid), Gid::from_raw(user.gid)))
 }
 
 /// Puts a file in the place of whatever the image has there, a link too.

@@ -27,7 +27,7 @@ pub(crate) fn id_or_nobody(id: u64) -> u32 {
 }
 
 /// The text of a regular file, or none.
-pub(crate) fn read(root: &Path, path: &str) -> String {
+pub fn read(root: &Path, path: &str) -> String {
     let mut bytes = Vec::new();
     let place = resolve(root, path.as_ref()).map(|real| root.join(real)).ok().filter(|place| place.is_file());
     let _ = place.map(|place| File::open(place)?.take(MAX_TABLE).read_to_end(&mut bytes));
@@ -35,7 +35,7 @@ pub(crate) fn read(root: &Path, path: &str) -> String {
 }
 
 /// The row whose name or id is `wanted`, and that id. An id needs no row.
-pub(crate) fn row<'a>(table: &'a str, wanted: &str) -> Option<(u64, Vec<&'a str>)> {
+pub fn row<'a>(table: &'a str, wanted: &str) -> Option<(u64, Vec<&'a str>)> {
     let number = wanted.parse::<u64>().ok();
     let mut rows = table.lines().map(|line| line.split(':').collect::<Vec<_>>());
     let found = rows.find_map(|row| {

@@ -13,6 +13,7 @@ mod message;
 pub mod network;
 mod path;
 mod policy;
+pub mod resident;
 
 pub use frame::{Decoder, Frame, FrameError, Stream, cost};
 pub use launch::{
@@ -30,6 +31,9 @@ pub const VERSION: u32 = 1;
 
 /// The vsock port that the agent listens on.
 pub const VSOCK_PORT: u32 = 52;
+
+/// Where it waits for the connection that a snapshot has cut.
+pub const REJOIN_PORT: u32 = 53;
 
 /// Where programs start. In an image with a working directory, it stands for that.
 pub const WORKSPACE: &str = "/workspace";

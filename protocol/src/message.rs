@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::resident::{Ask, Tell};
 use crate::{GuestPath, Node, Observation, Restrictions, WorkspacePath};
 
 /// Opens a channel. Any request may be answered by [`Reply::Failed`].
@@ -15,18 +16,30 @@ pub enum Request {
     Hello,
     /// Makes a restored microVM unlike its siblings, then mounts its scratch disk. Answered by `Done`.
     /// With `cells` it serves in a cell from then on, as after `Leave`.
-    Wake { entropy: [u8; 32], since_epoch: Duration, cells: bool },
+    Wake {
+        entropy: [u8; 32],
+        since_epoch: Duration,
+        cells: bool,
+    },
     /// Ends this cell, and a fresh one takes over the connection. Answered by `Done`, and until then the host
     /// must send nothing, since what the old cell has read is lost.
     Leave,
     /// Has a microVM fork a Python worker for the next run, if it has none. Answered by `Done`.
     Preload,
     /// Followed by data and an end frame. Answered by `Done`.
-    Write { path: WorkspacePath, executable: bool },
+    Write {
+        path: WorkspacePath,
+        executable: bool,
+    },
     /// Like `Write`, for an entry of a share.
-    Place { path: GuestPath, node: Node },
+    Place {
+        path: GuestPath,
+        node: Node,
+    },
     /// Points the resolver at the proxy, and trusts its `authority`, in PEM. Answered by `Done`.
-    UseProxy { authority: Option<String> },
+    UseProxy {
+        authority: Option<String>,
+    },
     /// Answered by `Started`, output and `Observed`, then `Exited`. Data from the host is standard input.
     /// Refused if a `Write` has failed, so the host need not wait for its writes before it asks.
     Run(Box<Run>),
@@ -38,9 +51,12 @@ pub enum Request {
     Collect(Collect),
     /// Answered by `Changed` for each entry of this writable share that the program changed, then `Collected`.
     /// Removals come first and deepest first; otherwise a directory comes before its content.
-    Changes { share: GuestPath },
+    Changes {
+        share: GuestPath,
+    },
     /// Answered by all that a build step changed, as a layer's tar, then `Collected`.
     Export,
+    Resident(Ask),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -107,6 +123,7 @@ pub enum Reply {
         message: String,
         blame: Blame,
     },
+    Resident(Tell),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -118,6 +135,14 @@ pub enum Blame {
     Policy,
     /// The image lacks the program, or it cannot be started.
     Image,
+    /// The rest are about the file, command or user that a request names.
+    NotFound,
+    Exists,
+    Denied,
+    Invalid,
+    NoUser,
+    /// Too many are open or running.
+    Busy,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

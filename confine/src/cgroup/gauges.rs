@@ -45,6 +45,10 @@ impl Gauges {
         counter(&read(&self.memory)?, &["shmem"])
     }
 
+    pub fn cache_bytes(&self) -> Result<u64> {
+        counter(&read(&self.memory)?, &["file", "cache"])
+    }
+
     pub fn memory_kills(&self) -> Result<u64> {
         counter(&read(&self.memory_events)?, &["oom_kill"])
     }

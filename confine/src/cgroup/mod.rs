@@ -166,6 +166,15 @@ impl Group {
         write(dir, "cgroup.kill", "1")
     }
 
+    pub fn can_freeze(&self) -> bool {
+        matches!(self, Group::V2 { .. })
+    }
+
+    pub fn set_frozen(&self, is_frozen: bool) -> Result<()> {
+        let Group::V2 { dir, .. } = self else { bail!("this cgroup has no freezer") };
+        write(dir, "cgroup.freeze", if is_frozen { "1" } else { "0" })
+    }
+
     /// Removes the group and those below it, killing whatever is still in them.
     pub fn remove(&self) -> Result<()> {
         let deadline = Instant::now() + REMOVAL_PATIENCE;

@@ -146,8 +146,14 @@ impl Call {
 mod tests {
     use super::*;
 
-    const ON_HOST: Profile =
-        Profile { on_host: true, strict: false, no_spawn: false, commands: false, trace: false };
+    const ON_HOST: Profile = Profile {
+        on_host: true,
+        strict: false,
+        no_spawn: false,
+        commands: false,
+        trace: false,
+        resident: false,
+    };
 
     #[test]
     fn the_upper_half_of_a_pid_hides_nothing() {

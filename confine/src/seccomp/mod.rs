@@ -23,7 +23,7 @@ type Rules = BTreeMap<i64, Vec<SeccompRule>>;
 const MISSING: SeccompAction = SeccompAction::Errno(libc::ENOSYS.unsigned_abs());
 
 /// A compiled filter.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Filter {
     program: BpfProgram,
     listens: bool,
@@ -52,6 +52,13 @@ impl Filter {
         Ok(Filter { listens: true, ..filter })
     }
 
+    /// Refuses new processes with `EPERM`, where no listener could. It leaves `clone3` to another filter.
+    pub fn no_spawn() -> Result<Filter> {
+        let mut rules = unconditional(names("fork vfork"));
+        rules.insert(libc::SYS_clone, vec![profile::makes_process()]);
+        Filter::new(rules, SeccompAction::Errno(libc::EPERM.unsigned_abs()), SeccompAction::Allow)
+    }
+
     fn new(rules: Rules, matched: SeccompAction, otherwise: SeccompAction) -> Result<Filter> {
         let filter = SeccompFilter::new(rules, otherwise, matched, std::env::consts::ARCH.try_into()?)?;
         Ok(Filter { program: filter.try_into()?, listens: false })
@@ -75,6 +82,11 @@ impl Filter {
     /// Sets `no_new_privs` too. Returns the descriptor for a [`Listener`], if it listens. Allocates nothing.
     pub fn install(&self) -> io::Result<Option<OwnedFd>> {
         rustix::thread::set_no_new_privs(true)?;
+        self.install_privileged()
+    }
+
+    /// Leaves `no_new_privs` alone, which takes `CAP_SYS_ADMIN`.
+    pub(crate) fn install_privileged(&self) -> io::Result<Option<OwnedFd>> {
         let program = libc::sock_fprog {
             len: u16::try_from(self.program.len()).map_err(|_| io::ErrorKind::InvalidInput)?,
             filter: self.program.as_ptr().cast_mut().cast(),

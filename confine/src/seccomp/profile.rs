@@ -29,6 +29,8 @@ pub struct Profile {
     /// Only listed commands may run.
     pub commands: bool,
     pub trace: bool,
+    /// It is for a long-lived sandbox, where nothing listens, and where `sudo` may run.
+    pub resident: bool,
 }
 
 impl Profile {
@@ -48,6 +50,11 @@ impl Profile {
         let families = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6];
         let mut sockets = families.map(|family| rule(&[(0, Eq, family)])).to_vec();
         sockets.push(rule(&[(0, Eq, libc::AF_NETLINK), (2, Eq, libc::NETLINK_ROUTE)]));
+        // PAM gives up on any refusal but the kernel's own.
+        sockets.extend(
+            (self.resident && !self.strict)
+                .then(|| rule(&[(0, Eq, libc::AF_NETLINK), (2, Eq, libc::NETLINK_AUDIT)])),
+        );
         rules.0.insert(libc::SYS_socket, sockets);
         rules.0.insert(libc::SYS_socketpair, vec![rule(&[(0, Eq, libc::AF_UNIX)])]);
         // Where the agent and the program share a uid, the program could otherwise lower the agent's limits.
@@ -64,7 +71,7 @@ impl Profile {
             rules.remove(["fork", "vfork"]);
             rules.only("clone", &[(0, masked(libc::CLONE_THREAD), libc::CLONE_THREAD)]);
         }
-        if self.trace || self.commands {
+        if self.trace || (self.commands && !self.resident) {
             rules.remove(["execve", "execveat"]);
         }
         if self.trace || self.on_host {
@@ -111,6 +118,10 @@ impl Narrowed {
     }
 }
 
+pub(super) fn makes_process() -> SeccompRule {
+    rule(&[(0, masked(libc::CLONE_THREAD), 0)])
+}
+
 fn masked(bits: libc::c_int) -> SeccompCmpOp {
     MaskedEq(bits.unsigned_abs().into())
 }
@@ -149,7 +160,7 @@ mod tests {
         let default = Profile::default().rules();
         for bits in 1..32 {
             let [strict, on_host, no_spawn, commands, trace] = [1, 2, 4, 8, 16].map(|bit| bits & bit != 0);
-            let rules = Profile { strict, on_host, no_spawn, commands, trace }.rules();
+            let rules = Profile { strict, on_host, no_spawn, commands, trace, resident: false }.rules();
             assert!(rules.len() < default.len() && rules.keys().all(|call| default.contains_key(call)));
         }
     }

@@ -9,10 +9,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use flashpan_confine::landlock;
-use flashpan_protocol::Run;
+use flashpan_protocol::Restrictions;
 
 use super::spawn;
-use crate::guest::{Guest, Misfit};
+use crate::fault::misfit;
+use crate::guest::Guest;
 
 const PT_INTERP: u32 = 3;
 const PT_NOTE: u32 = 4;
@@ -26,13 +27,13 @@ pub struct Commands {
 }
 
 impl Commands {
-    pub fn find(guest: &Guest, run: &Run) -> Result<Option<Commands>> {
-        let Some(names) = &run.restrictions.commands else { return Ok(None) };
-        let is_shared = |file: &Path| {
-            run.restrictions.copied.iter().any(|(share, _)| file.starts_with(guest.locate(share)))
-        };
+    /// `first` is allowed besides those that are listed.
+    pub fn find(guest: &Guest, first: Option<&String>, asked: &Restrictions) -> Result<Option<Commands>> {
+        let Some(names) = &asked.commands else { return Ok(None) };
+        let is_shared =
+            |file: &Path| asked.copied.iter().any(|(share, _)| file.starts_with(guest.locate(share)));
         let mut commands = Commands { files: Vec::new(), loaders: Vec::new() };
-        for name in run.argv.iter().take(1).chain(names) {
+        for name in first.into_iter().chain(names) {
             let found = match name.contains('/') {
                 true => guest.config.workspace.join(name).canonicalize().ok().filter(|file| file.is_file()),
                 // A name means the image's command, whatever a share puts in its place.
@@ -42,7 +43,7 @@ impl Commands {
                     .filter(|file| !is_shared(file)),
             };
             let Some(file) = found else {
-                bail!(Misfit(format!("the image has no command {name:?}; take it out of `commands.allow`")));
+                bail!(misfit(format!("the image has no command {name:?}; take it out of `commands.allow`")));
             };
             commands.loaders.extend(loader_of(&file).filter(|loader| !commands.loaders.contains(loader)));
             commands.files.push(file);
@@ -90,7 +91,7 @@ pub fn disarm(loader: &Path) -> Result<Vec<u8>> {
     let mut elf = fs::read(loader)?;
     let spare = header(&elf, PT_NOTE).or_else(|| header(&elf, PT_GNU_STACK));
     let spare = spare.with_context(|| {
-        Misfit(format!("`commands.allow` cannot hold with the loader {loader:?}; leave it out"))
+        misfit(format!("`commands.allow` cannot hold with the loader {loader:?}; leave it out"))
     })?;
     elf[spare.clone()].fill(0);
     elf[spare][..4].copy_from_slice(&PT_INTERP.to_le_bytes());

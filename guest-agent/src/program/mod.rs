@@ -1,18 +1,19 @@
 //! One run: starting the program, holding it to its limits, and reporting how it ended.
 
 mod caller;
-mod commands;
+pub mod commands;
 mod guard;
 mod meter;
-mod mounts;
+pub mod mounts;
 mod pipes;
 pub mod python;
 mod seal;
-mod spawn;
+pub mod spawn;
 mod watch;
 
 use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -24,8 +25,9 @@ use rustix::process::{DumpableBehavior, PidfdFlags, set_dumpable_behavior};
 
 use self::meter::Meter;
 use self::pipes::Pipes;
+pub use self::pipes::pipe;
 use self::python::Worker;
-pub use self::seal::Seal;
+pub use self::seal::{Seal, label_on_exec};
 pub use self::spawn::settle_command;
 use self::watch::Watch;
 use crate::guest::Guest;
@@ -123,9 +125,7 @@ impl Program {
     pub fn reaped(&mut self, child: Reaped) {
         self.meter.add(&child);
         if child.pid == self.pid && !matches!(self.state, State::Ended(..) | State::Finished(_)) {
-            let byte = |number: Option<i32>| number.and_then(|number| u8::try_from(number).ok());
-            let signal = Ending::Signal(byte(child.status.signal()).unwrap_or_default());
-            self.state = State::Ended(byte(child.status.code()).map_or(signal, Ending::Code), Instant::now());
+            self.state = State::Ended(ending(child.status), Instant::now());
         }
     }
 
@@ -197,6 +197,11 @@ impl Program {
         link.reply(channel, Reply::Exited(exit));
         Ok(true)
     }
+}
+
+pub fn ending(status: ExitStatus) -> Ending {
+    let byte = |number: Option<i32>| number.and_then(|number| u8::try_from(number).ok());
+    byte(status.code()).map_or(Ending::Signal(byte(status.signal()).unwrap_or_default()), Ending::Code)
 }
 
 pub fn own_pidfd() -> Result<OwnedFd> {

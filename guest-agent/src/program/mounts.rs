@@ -10,7 +10,8 @@ use flashpan_confine::mount::{self, MountFlags};
 use flashpan_protocol::{Access, GuestConfig, GuestPath, Node, Restrictions};
 
 use super::commands::{self, Commands};
-use crate::guest::{Guest, Misfit};
+use crate::fault::misfit;
+use crate::guest::Guest;
 use crate::upload::Upload;
 
 /// Where an image keeps programs and libraries.
@@ -44,7 +45,7 @@ fn could_steer(guest: &Guest, path: &GuestPath) -> bool {
 pub fn restrict(guest: &Guest, asked: &Restrictions, commands: Option<&Commands>) -> Result<Vec<PathBuf>> {
     if let Some(path) = asked.suspects.iter().find(|path| could_steer(guest, path)) {
         let problem = "could change the compiler, which the policy does not bind; choose another path";
-        bail!(Misfit(format!("the file or share at {:?} {problem}", path.as_str())));
+        bail!(misfit(format!("the file or share at {:?} {problem}", path.as_str())));
     }
     let writable = if commands.is_some() { MountFlags::NOEXEC } else { MountFlags::empty() };
     let elsewhere = if asked.read_only_root { writable | MountFlags::RDONLY } else { writable };
@@ -103,6 +104,12 @@ fn find_or_make(guest: &Guest, place: &Path) -> Option<PathBuf> {
         Upload::create_at(guest, relative, &Node::Dir { mode: 0 }).ok()?;
     }
     Some(real.components().collect())
+}
+
+/// Puts this text in the place of a file that cannot be written.
+pub fn show(path: &str, text: &str) -> Result<()> {
+    fs::write(COVER, text)?;
+    cover(path.as_ref(), 0o444)
 }
 
 fn cover(path: &Path, mode: u32) -> Result<()> {

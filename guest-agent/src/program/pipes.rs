@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 
 use anyhow::Result;
-use flashpan_protocol::{CHUNK, Frame, Stream};
+use flashpan_protocol::{CHUNK, Frame, Stream, User};
 use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags};
 
@@ -39,7 +39,8 @@ struct Chunk {
 impl Pipes {
     /// Also returns the program's ends: its standard input, output and error.
     pub fn new(guest: &Guest) -> Result<(Pipes, [OwnedFd; 3])> {
-        let ((stdin, input), (output, stdout), (errors, stderr)) = (pipe(guest)?, pipe(guest)?, pipe(guest)?);
+        let user = guest.user();
+        let ((stdin, input), (output, stdout), (errors, stderr)) = (pipe(user)?, pipe(user)?, pipe(user)?);
         for ours in [&input, &output, &errors] {
             rustix::io::ioctl_fionbio(ours, true)?;
         }
@@ -143,12 +144,12 @@ impl Pipes {
 }
 
 /// Only a pipe's owner can open it again as `/dev/stdin` or `/dev/stdout`.
-fn pipe(guest: &Guest) -> Result<(OwnedFd, OwnedFd)> {
+pub fn pipe(user: Option<User>) -> Result<(OwnedFd, OwnedFd)> {
     let (reader, writer) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
-    match upload::hand_over(guest, &reader) {
+    match upload::give(user, &reader) {
         // In gVisor a pipe cannot change hands, so it is made under the program's uid.
         Err(Errno::PERM) => {
-            set_thread_res_uid(None, guest.user().map(|user| Uid::from_raw(user.uid)), None)?;
+            set_thread_res_uid(None, user.map(|user| Uid::from_raw(user.uid)), None)?;
             let ends = rustix::pipe::pipe_with(PipeFlags::CLOEXEC);
             set_thread_res_uid(None, Uid::ROOT, None)?;
             Ok(ends?)

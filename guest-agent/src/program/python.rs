@@ -185,7 +185,7 @@ impl Worker {
             [byte >> 4, byte & 15].map(|digit| char::from(b"0123456789abcdef"[usize::from(digit)]))
         };
         let mut fields = vec![
-            spawn::process_rlimit(guest, run).unwrap_or(0).to_string(),
+            spawn::process_rlimit(guest, &run.limits).unwrap_or(0).to_string(),
             if let Some(Label::AppArmor(profile)) = &guest.config.label {
                 profile.clone()
             } else {

@@ -35,6 +35,7 @@ impl Seal {
             no_spawn: asked.no_spawn,
             commands: asked.commands.is_some(),
             trace: asked.trace,
+            resident: false,
         };
         let can_listen = !matches!(guest.wall, Wall::Oci { is_gvisor: true });
         let mut seal = Seal { profile: Some(profile), can_listen, ..Seal::default() };
@@ -49,7 +50,7 @@ impl Seal {
             seal.guard = Some(Guard::new(host, grants, hidden));
         } else {
             mounted.drain(..).rev().try_for_each(|path| mount::detach(&path))?;
-            seal.commands = Commands::find(guest, run)?;
+            seal.commands = Commands::find(guest, run.argv.first(), asked)?;
             *mounted = mounts::restrict(guest, asked, seal.commands.as_ref())?;
             seal.landlock = seal.commands.as_ref().map(Commands::ruleset).transpose()?;
         }

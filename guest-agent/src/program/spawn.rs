@@ -8,12 +8,13 @@ use anyhow::{Context, Result, anyhow};
 use flashpan_confine::namespace::Namespaces;
 use flashpan_confine::process::Confinement;
 use flashpan_confine::seccomp::Filter;
-use flashpan_protocol::{GuestConfig, GuestPath, Run};
+use flashpan_protocol::{GuestConfig, GuestLimits, GuestPath, Run};
 use rustix::io::Errno;
 use rustix::process::Resource;
 
 use super::seal::{self, Seal};
-use crate::guest::{Guest, Lacking, Misfit, Wall};
+use crate::fault::{lacking, misfit};
+use crate::guest::{Guest, Wall};
 use crate::wall::process::Host;
 
 const OPEN_FILES: u64 = 4096;
@@ -29,12 +30,12 @@ pub fn cold(
     let is_altered = !run.restrictions.blocked.is_empty() || !run.restrictions.copied.is_empty();
     let blame = |error: std::io::Error| match Errno::from_io_error(&error) {
         _ if is_altered => {
-            anyhow!(Misfit(format!(
+            anyhow!(misfit(format!(
                 "starting {program}: {error}; a share or `blocked` may be hiding what it needs"
             )))
         }
         Some(Errno::NOENT | Errno::ACCESS | Errno::NOEXEC | Errno::NOTDIR | Errno::LOOP | Errno::LIBBAD) => {
-            anyhow!(Lacking(format!("{program} cannot be started ({error})")))
+            anyhow!(lacking(format!("{program} cannot be started ({error})")))
         }
         _ => anyhow!(error).context(format!("starting {program}")),
     };
@@ -44,7 +45,7 @@ pub fn cold(
     command.current_dir(guest.locate(&GuestPath::workspace()));
 
     let mut rlimits = rlimits(run.limits.stack_bytes);
-    rlimits.extend(process_rlimit(guest, run).map(|count| (Resource::Nproc, count, count)));
+    rlimits.extend(process_rlimit(guest, &run.limits).map(|count| (Resource::Nproc, count, count)));
     if let Wall::Host(_) = guest.wall {
         rlimits.push(fixed(Resource::Fsize, run.limits.disk_bytes));
     }
@@ -58,6 +59,7 @@ pub fn cold(
         installs: guest.config.is_build && guest.config.user.uid == 0,
         landlock: seal.landlock.take(),
         filter: seal.filter(matches!(guest.wall, Wall::Container { filtered: true, .. }))?,
+        ..Confinement::default()
     };
     let started = if confinement.filter.as_ref().is_some_and(Filter::listens) {
         confinement.spawn_watched(command).map(|(pid, listener)| (pid, Some(listener)))
@@ -77,7 +79,7 @@ pub fn settle_command(guest: &Guest, run: &mut Run) -> Result<()> {
         return Ok(());
     }
     let fallback = run.fallback.take().filter(|fallback| locate(guest, fallback).is_some());
-    *program = fallback.with_context(|| Lacking(format!("there is no {program}")))?;
+    *program = fallback.with_context(|| lacking(format!("there is no {program}")))?;
     Ok(())
 }
 
@@ -116,7 +118,7 @@ pub fn rlimits(stack_bytes: u64) -> Vec<(Resource, u64, u64)> {
 }
 
 /// The process limit, where there is no cgroup to hold it.
-pub fn process_rlimit(guest: &Guest, run: &Run) -> Option<u64> {
+pub fn process_rlimit(guest: &Guest, limits: &GuestLimits) -> Option<u64> {
     if guest.cgroup.is_some() {
         return None;
     }
@@ -126,7 +128,7 @@ pub fn process_rlimit(guest: &Guest, run: &Run) -> Option<u64> {
         Wall::Host(Host { user: None, .. }) => tasks_on_host().unwrap_or(0),
         _ => 0,
     };
-    Some((u64::from(run.limits.processes) + others).min(ceiling(Resource::Nproc)))
+    Some((u64::from(limits.processes) + others).min(ceiling(Resource::Nproc)))
 }
 
 fn tasks_on_host() -> Option<u64> {

@@ -126,6 +126,7 @@ fn build(
     fs::write("/proc/sys/user/max_user_namespaces", "0").context("forbidding user namespaces")?;
     rustix::system::sethostname(root::HOSTNAME.as_bytes())?;
     Interface::LOOPBACK.up().context("starting the loopback interface")?;
+    let pristine = (!config.filtered).then(mount::keep_copy).transpose()?;
     let scratch = Scratch::in_memory()?;
     if !launch.cells {
         root::enter_private(root::Wall::Container, &config.guest)?;
@@ -136,7 +137,7 @@ fn build(
 
     let wall = Wall::Container { shares_uid: config.single_id, filtered: config.filtered };
     let mut guest = Guest::new(config.guest.clone(), wall, cgroup);
-    guest.scratch = Some(scratch);
+    (guest.scratch, guest.pristine) = (Some(scratch), pristine);
     // Consuming the parent closes its socket before any request is read.
     if launch.cells {
         return python.map(Parent::send_heir).transpose().map(|heir| (guest, heir));

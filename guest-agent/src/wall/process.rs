@@ -14,7 +14,8 @@ use flashpan_protocol::{Access, GuestPath, Node, ProcessConfig, Restrictions, Ru
 use rustix::io::Errno;
 use rustix::process::DumpableBehavior;
 
-use crate::guest::{Cgroup, Guest, Misfit, Wall};
+use crate::fault::misfit;
+use crate::guest::{Cgroup, Guest, Wall};
 use crate::scratch::Scratch;
 use crate::server::Server;
 use crate::tree;
@@ -127,7 +128,7 @@ impl Host {
         let lent = run.restrictions.lent.iter().filter(|(.., access)| *access == Access::ReadWrite);
         let lent: Vec<_> = lent.map(|(path, ..)| path.clone()).collect();
         let too_many = || {
-            Misfit(format!("a writable share has over {MAX_ENTRIES} entries, too many to watch; share less"))
+            misfit(format!("a writable share has over {MAX_ENTRIES} entries, too many to watch; share less"))
         };
         let limit = run.limits.disk_bytes + usage(&lent).with_context(too_many)?;
         let mut watch =

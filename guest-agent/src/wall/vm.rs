@@ -81,6 +81,7 @@ fn boot() -> Result<()> {
     let python = Parent::start(&config, Some(Filter::inherited()?))?;
     let mut guest = Guest::new(config, Wall::Vm(Machine { group, python, spare_memory }), Some(cgroup));
 
+    guest.pristine = Some(mount::keep_copy()?);
     // The worker is forked before the snapshot; the later pivot carries it into the private root.
     guest.preload()?;
 

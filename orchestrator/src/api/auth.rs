@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
-use axum::http::{HeaderMap, Method, StatusCode, header};
+use axum::http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use sha2::{Digest, Sha256};
@@ -59,6 +59,21 @@ fn offered(headers: &HeaderMap) -> Vec<&[u8]> {
     bearer.into_iter().chain(headers.get("x-api-key").map(|value| value.as_bytes())).collect()
 }
 
+pub(super) fn has_key(app: &App, headers: &HeaderMap) -> bool {
+    offered(headers).iter().any(|key| app.key.matches(key))
+}
+
+/// For a request that goes on to a guest, whose own credentials stay.
+pub(super) fn remove_key(app: &App, headers: &mut HeaderMap) {
+    for name in [header::AUTHORIZATION, HeaderName::from_static("x-api-key")] {
+        let is_key =
+            |value: &HeaderValue| has_key(app, &HeaderMap::from_iter([(name.clone(), value.clone())]));
+        if headers.get_all(&name).iter().any(is_key) {
+            headers.remove(&name);
+        }
+    }
+}
+
 pub(super) async fn require_key(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
     let is_public =
         request.uri().path() == "/health" && matches!(*request.method(), Method::GET | Method::HEAD);
@@ -76,10 +91,6 @@ pub(super) async fn require_key(State(app): State<Arc<App>>, request: Request, n
             }
         };
         Refusal::new(StatusCode::UNAUTHORIZED, "unauthorized", message)
-    } else if request.headers().contains_key("e2b-sandbox-id") {
-        // Such a request is meant for a long-lived sandbox, so it must never run in a fresh one.
-        let message = "no sandbox has that E2b-Sandbox-Id; leave the header out to run in a fresh sandbox";
-        Refusal::new(StatusCode::NOT_FOUND, "sandbox_not_found", message)
     } else {
         return next.run(request).await;
     };

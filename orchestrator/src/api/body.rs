@@ -99,45 +99,61 @@ fn drain(mut body: Body) {
     tokio::spawn(tokio::time::timeout(LINGER, async move { while let Some(Ok(_)) = body.frame().await {} }));
 }
 
-/// A body of any length, for a thread that may block. What is left unread is discarded.
+/// A body of any length. What is left unread is discarded.
+#[derive(Debug)]
+pub struct Incoming {
+    body: Body,
+    runtime: tokio::runtime::Handle,
+}
+
+impl Incoming {
+    pub fn new(request: Request) -> Incoming {
+        Incoming { body: request.into_body(), runtime: tokio::runtime::Handle::current() }
+    }
+
+    /// Never an empty piece.
+    pub async fn next(&mut self) -> Result<Option<Bytes>, Invalid> {
+        loop {
+            let next = tokio::time::timeout(patience(60), self.body.frame()).await;
+            let next = next.map_err(|_| Invalid::new("body_timeout", "nothing came for a minute"))?;
+            let frame = next.transpose().map_err(|_| Invalid::new("invalid_body", "it was cut short"))?;
+            match frame.map(|frame| frame.into_data().unwrap_or_default()) {
+                Some(bytes) if bytes.is_empty() => {}
+                piece => return Ok(piece),
+            }
+        }
+    }
+}
+
+impl Drop for Incoming {
+    fn drop(&mut self) {
+        let _inside = self.runtime.enter();
+        drain(std::mem::take(&mut self.body));
+    }
+}
+
+/// The same, for a thread that may block.
 #[derive(Debug)]
 pub struct Blocking {
-    body: Body,
+    body: Incoming,
     chunk: Bytes,
-    runtime: tokio::runtime::Handle,
 }
 
 impl Blocking {
     pub fn new(request: Request) -> Blocking {
-        Blocking {
-            body: request.into_body(),
-            chunk: Bytes::new(),
-            runtime: tokio::runtime::Handle::current(),
-        }
+        Blocking { body: Incoming::new(request), chunk: Bytes::new() }
     }
 }
 
 impl io::Read for Blocking {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while self.chunk.is_empty() {
-            let next =
-                self.runtime.block_on(async { tokio::time::timeout(patience(60), self.body.frame()).await });
-            let Some(frame) = next.map_err(|_| io::Error::other("nothing came for a minute"))? else {
-                return Ok(0);
-            };
-            self.chunk =
-                frame.map_err(|_| io::Error::other("it was cut short"))?.into_data().unwrap_or_default();
+        if self.chunk.is_empty() {
+            let next = self.body.runtime.clone().block_on(self.body.next());
+            self.chunk = next.map_err(io::Error::other)?.unwrap_or_default();
         }
         let length = buffer.len().min(self.chunk.len());
         buffer[..length].copy_from_slice(&self.chunk.split_to(length));
         Ok(length)
-    }
-}
-
-impl Drop for Blocking {
-    fn drop(&mut self) {
-        let _inside = self.runtime.enter();
-        drain(std::mem::take(&mut self.body));
     }
 }
 

@@ -21,7 +21,7 @@ pub struct ErrorBody {
 
 #[derive(Debug)]
 pub struct Refusal {
-    status: StatusCode,
+    pub status: StatusCode,
     pub body: ErrorBody,
     retry_after: Option<u16>,
 }
@@ -47,7 +47,9 @@ impl From<Error> for Refusal {
             Error::Invalid(_) | Error::TierUnavailable(..) | Error::Unenforceable(_) => {
                 StatusCode::BAD_REQUEST
             }
-            Error::QueueFull | Error::QueueTimeout(_) => StatusCode::TOO_MANY_REQUESTS,
+            Error::QueueFull | Error::QueueTimeout(_) | Error::Full(_) => StatusCode::TOO_MANY_REQUESTS,
+            Error::NotFound(..) => StatusCode::NOT_FOUND,
+            Error::Conflict(..) => StatusCode::CONFLICT,
             Error::TierForbidden { .. } => StatusCode::FORBIDDEN,
             Error::TierPreparing(_) | Error::ImagePreparing { .. } | Error::ImageUnavailable(_) => {
                 StatusCode::SERVICE_UNAVAILABLE

@@ -2,6 +2,7 @@
 
 mod auth;
 mod body;
+mod e2b;
 mod error;
 mod execute;
 mod jobs;
@@ -29,11 +30,14 @@ use self::wire::Health;
 use crate::eval::Jobs;
 use crate::policy::quote;
 use crate::sandbox::Engine;
+use crate::sandbox::resident::Residents;
 
 #[derive(Debug)]
 struct App {
     engine: Arc<Engine>,
     jobs: Arc<Jobs>,
+    residents: Arc<Residents>,
+    watchers: e2b::Watchers,
     key: Key,
     lanes: lanes::Lanes,
     /// Places for callers of `/run_code`.
@@ -43,13 +47,15 @@ struct App {
     body_budget: Arc<Semaphore>,
 }
 
-pub fn router(engine: Arc<Engine>, jobs: Arc<Jobs>, key: Key) -> Router {
+pub fn router(engine: Arc<Engine>, jobs: Arc<Jobs>, residents: Arc<Residents>, key: Key) -> Router {
     let app = Arc::new(App {
         lanes: lanes::Lanes::new(engine.capacity.running),
         waiting: tokio::sync::Semaphore::new(run_code::MAX_WAITING),
         engine,
         jobs,
         key,
+        residents,
+        watchers: Default::default(),
         strangers: Default::default(),
         body_budget: Arc::new(Semaphore::new(body::BUDGET)),
     });
@@ -68,9 +74,11 @@ pub fn router(engine: Arc<Engine>, jobs: Arc<Jobs>, key: Key) -> Router {
         .route("/receipts/{id}/trace", get(receipts::trace))
         .route("/run_code", post(run_code::run_code))
         .route("/v1/ping", get(run_code::ping))
+        .merge(e2b::routes())
         .fallback(not_found)
         .method_not_allowed_fallback(wrong_method)
         .layer(middleware::from_fn_with_state(Arc::clone(&app), auth::require_key))
+        .layer(middleware::from_fn_with_state(Arc::clone(&app), e2b::divert))
         .layer(middleware::from_fn_with_state(Arc::clone(&app), receipts::record_refusals))
         .with_state(app)
 }

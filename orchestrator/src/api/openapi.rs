@@ -22,7 +22,7 @@ struct Description;
     (status = 401, description = "The key is missing or wrong", body = ErrorBody),
 ))]
 pub(super) async fn document() -> Json<utoipa::openapi::OpenApi> {
-    let mut document = Description::openapi();
+    let mut document = Description::openapi().merge_from(super::e2b::Documented::openapi());
     let components = document.components.get_or_insert_default();
     components.add_security_scheme("bearer", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
     components.add_security_scheme(

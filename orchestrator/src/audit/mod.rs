@@ -65,15 +65,17 @@ pub struct Refusal<'a> {
 
 /// An id for a run or a refusal. It starts with the time, which says where in the log to look for it.
 pub fn new_id() -> String {
-    let now = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-    format!("{:012x}{}", now.as_millis(), hex::encode(random::<10>()))
+    format!("{:012x}{}", crate::host::since_epoch().as_millis(), hex::encode(random::<10>()))
+}
+
+pub fn is_id(text: &str) -> bool {
+    text.len() == 32 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 fn time_of(id: &str) -> Option<SystemTime> {
-    let is_id = id.len() == 32 && id.bytes().all(|byte| byte.is_ascii_hexdigit());
     Some(
         SystemTime::UNIX_EPOCH
-            + Duration::from_millis(u64::from_str_radix(&is_id.then_some(id)?[..12], 16).ok()?),
+            + Duration::from_millis(u64::from_str_radix(&is_id(id).then_some(id)?[..12], 16).ok()?),
     )
 }
 

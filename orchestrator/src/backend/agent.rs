@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Result, anyhow, bail, ensure};
+use flashpan_protocol::resident::Ask;
 use flashpan_protocol::{Blame, CHUNK, Decoder, Frame, Reply, Request, Stream, VERSION, WINDOW, cost};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
@@ -77,6 +78,10 @@ struct State {
     unsent: Vec<u8>,
     /// Why the connection ended.
     broken: Option<String>,
+    /// How much of `unsent` may still go on this socket, once the agent has been asked to park.
+    gate: Option<usize>,
+    /// A closed channel is reported at once, since a command may be waiting for it.
+    is_prompt: bool,
 }
 
 #[derive(Debug)]
@@ -89,8 +94,11 @@ struct Route {
 impl Agent {
     pub fn new(socket: UnixStream) -> Agent {
         let shared = Arc::new(Shared::default());
+        Agent { task: Agent::carry(Arc::clone(&shared), socket), shared }
+    }
+
+    fn carry(ours: Arc<Shared>, socket: UnixStream) -> AbortHandle {
         let (reader, writer) = socket.into_split();
-        let ours = Arc::clone(&shared);
         let task = tokio::spawn(async move {
             let Err(error) = tokio::select! {
                 ended = ours.read(reader) => ended,
@@ -98,7 +106,23 @@ impl Agent {
             };
             ours.end(&error);
         });
-        Agent { shared, task: task.abort_handle() }
+        task.abort_handle()
+    }
+
+    pub fn close_promptly(&self) {
+        self.shared.state().is_prompt = true;
+    }
+
+    /// Gives up the socket with nothing in flight, so that every channel can go on after [`Agent::rejoin`].
+    pub async fn park(&mut self) -> Result<()> {
+        self.open(Request::Resident(Ask::Park)).expect(&Reply::Done).await?;
+        self.task.abort();
+        Ok(())
+    }
+
+    pub fn rejoin(&mut self, socket: UnixStream) {
+        self.shared.state().gate = None;
+        self.task = Agent::carry(Arc::clone(&self.shared), socket);
     }
 
     /// Runs the blocking work that starts a sandbox, and connects to the socket that it returns.
@@ -111,7 +135,7 @@ impl Agent {
     }
 
     pub fn is_connected(&self) -> bool {
-        self.shared.state().broken.is_none()
+        self.opener().is_connected()
     }
 
     pub fn open(&self, request: Request) -> Channel {
@@ -128,6 +152,10 @@ impl Agent {
 }
 
 impl Opener {
+    pub fn is_connected(&self) -> bool {
+        self.shared.state().broken.is_none()
+    }
+
     /// Requests reach the agent in the order that they are opened in.
     pub fn open(&self, request: Request) -> Channel {
         let (sender, events) = mpsc::unbounded_channel();
@@ -162,6 +190,9 @@ impl Shared {
         let mut state = self.state();
         if state.broken.is_none() {
             frame.encode(id, &mut state.unsent);
+            if matches!(frame, Frame::Message(Request::Resident(Ask::Park))) {
+                state.gate = Some(state.unsent.len());
+            }
             self.wake_writer.notify_one();
         }
     }
@@ -181,9 +212,9 @@ impl Shared {
 
     async fn write(&self, mut writer: OwnedWriteHalf) -> Result<std::convert::Infallible> {
         loop {
-            self.wake_writer.notified().await;
-            let batch = std::mem::take(&mut self.state().unsent);
+            let batch = self.state().batch();
             writer.write_all(&batch).await?;
+            self.wake_writer.notified().await;
         }
     }
 
@@ -201,6 +232,13 @@ impl Shared {
 }
 
 impl State {
+    fn batch(&mut self) -> Vec<u8> {
+        match &mut self.gate {
+            Some(length) => self.unsent.drain(..std::mem::take(length)).collect(),
+            None => std::mem::take(&mut self.unsent),
+        }
+    }
+
     fn deliver(&mut self, id: u32, frame: Frame<Reply>, cost: usize) -> Result<()> {
         ensure!(self.unsent.len() < MAX_UNSENT, "it has stopped reading");
         ensure!(id <= self.last_id, "it used a channel that was never opened");
@@ -273,6 +311,7 @@ impl Drop for Channel {
         if state.channels.remove(id).is_some() {
             // It goes with the next frame: waking the guest for it alone would be a waste.
             Frame::<Request>::Close.encode(*id, &mut state.unsent);
+            state.is_prompt.then(|| shared.wake_writer.notify_one());
         }
     }
 }

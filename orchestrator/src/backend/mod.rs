@@ -11,6 +11,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use flashpan_confine::idmap::IdMap;
 use flashpan_protocol::Label;
 use serde_json::{Value, json};
 
@@ -22,6 +23,7 @@ use self::process::Processes;
 pub use self::process::is_lent;
 pub use self::sandbox::Sandbox;
 use self::sandbox::Wall;
+use crate::host::helper::IDS;
 use crate::host::{Obstacle, label};
 use crate::image::Image;
 use crate::policy::{DEFAULT_MEMORY_MIB, Job, Limits, Tier};
@@ -48,6 +50,15 @@ pub struct Order {
     pub trace: bool,
     /// It is to serve in one cell after another. Only for a backend that [`Backend::has_cells`].
     pub cells: bool,
+    /// It is to live long.
+    pub resident: bool,
+}
+
+impl Order {
+    /// A container that inherited the default filter could neither hear of refused calls nor run `sudo`.
+    fn is_unfiltered(&self) -> bool {
+        self.trace || self.resident
+    }
 }
 
 impl From<&Job> for Order {
@@ -58,6 +69,7 @@ impl From<&Job> for Order {
             network: job.policy.has_network(),
             trace: job.policy.trace,
             cells: false,
+            resident: false,
         }
     }
 }
@@ -113,6 +125,11 @@ impl Backend {
         self.image().map_or(DEFAULT_MEMORY_MIB, |image| image.memory_mib)
     }
 
+    /// Whether a sandbox's user can be let become its root.
+    pub fn has_root(&self) -> bool {
+        matches!(self, Backend::Vm(_)) || (matches!(self, Backend::Container(_)) && *IDS != IdMap::Single)
+    }
+
     pub fn has_cells(&self) -> bool {
         matches!(self, Backend::Container(_) | Backend::Vm(_))
     }
@@ -122,7 +139,7 @@ impl Backend {
         made.cells == asked.cells
             && match self {
                 Backend::Process(_) => true,
-                Backend::Container(_) => made.trace == asked.trace,
+                Backend::Container(_) => (made.trace, made.resident) == (asked.trace, asked.resident),
                 Backend::Oci(containers) => containers.fits(made, asked),
                 Backend::Vm(vms) => vms.shape(made) == vms.shape(asked),
             }

@@ -59,7 +59,7 @@ pub struct OciContainer {
     helper: Process,
     complaints: PipeReader,
     pub network: OwnedFd,
-    cgroup: Option<Lease>,
+    pub cgroup: Option<Lease>,
     pub backend: Arc<OciContainers>,
 }
 

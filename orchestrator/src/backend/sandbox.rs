@@ -4,7 +4,9 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use flashpan_protocol::GuestLimits;
+use flashpan_confine::cgroup::Group;
+use flashpan_protocol::resident::Ask;
+use flashpan_protocol::{GuestLimits, Reply, Request};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::agent::Agent;
@@ -126,6 +128,46 @@ impl Sandbox {
     /// Whether the kernel killed part of the sandbox, perhaps the agent, for the program's memory.
     pub fn died_of_memory(&self) -> bool {
         matches!(self.wall(), Wall::Oci(container) if container.died_of_memory())
+    }
+
+    fn cgroup(&self) -> Option<&Group> {
+        let lease = match self.wall() {
+            Wall::Container(container) => &container.cgroup,
+            Wall::Oci(container) => &container.cgroup,
+            Wall::Process(_) | Wall::Vm(_) => &None,
+        };
+        lease.as_ref().map(|lease| &lease.0)
+    }
+
+    /// A runtime's cgroup holds the agent too.
+    fn freezer(&self) -> Option<&Group> {
+        self.cgroup().filter(|group| group.can_freeze() && matches!(self.wall(), Wall::Container(_)))
+    }
+
+    /// Holds a container's processes still. Without a freezer the agent stops them, which they could undo, so they also
+    /// lose nearly all of their CPU.
+    pub async fn freeze(&self) -> Result<()> {
+        let ask = Ask::Freeze { stop: self.freezer().is_none() };
+        self.agent.open(Request::Resident(ask)).expect(&Reply::Done).await?;
+        match (self.freezer(), self.cgroup()) {
+            (Some(group), _) => group.set_frozen(true),
+            (None, group) => group.map_or(Ok(()), |group| group.set_cpus(0.01)),
+        }
+    }
+
+    pub async fn thaw(&self, limits: &Limits) -> Result<()> {
+        self.freezer().map(|group| group.set_frozen(false)).transpose()?;
+        self.cgroup().map(|group| group.set_cpus(limits.cpus)).transpose()?;
+        self.agent.open(Request::Resident(Ask::Thaw)).expect(&Reply::Done).await
+    }
+
+    pub fn microvm(&mut self) -> Option<(&mut Vmm, &mut Agent)> {
+        let Some(Wall::Vm(vmm)) = &mut self.wall else { return None };
+        Some((vmm, &mut self.agent))
+    }
+
+    pub fn of_microvm((agent, vmm): (Agent, Vmm), image_memory_mib: u32) -> Sandbox {
+        Sandbox::new(agent, Wall::Vm(Box::new(vmm)), image_memory_mib)
     }
 
     /// Adds what the wall knows about a failure.

@@ -18,7 +18,7 @@ use crate::eval::JobsTable;
 use crate::host::{self, setting};
 use crate::language::{Language, Languages};
 use crate::policy::{RequestedSecret, Secret, Terms, Wishes};
-use crate::sandbox::Services;
+use crate::sandbox::{Services, resident};
 use crate::store::cache::Cache;
 use crate::store::home::Home;
 
@@ -35,6 +35,7 @@ pub struct Config {
     languages: BTreeMap<String, Language>,
     pub images: ImagesTable,
     pub jobs: JobsTable,
+    pub sandboxes: resident::Settings,
     output: OutputTable,
     proxy: ProxyTable,
     container: ContainerTable,
@@ -195,6 +196,7 @@ impl Config {
             ceilings.policy.network.allow.get_or_insert_default().push("*".into());
         }
         let mut terms = Terms::new(self.defaults.clone(), ceilings, callers == Callers::Local)?;
+        terms.is_online = callers == Callers::Remote { allow_internet: true };
         if let Some(root) = terms.roots().find(|root| !root.exists()) {
             bail!(
                 "the root {} in `ceilings.policy.filesystem` does not exist; make it, or correct it",

@@ -18,6 +18,7 @@ use crate::eval::Jobs;
 use crate::host;
 use crate::image::{BASE, Images};
 use crate::policy::Tier;
+use crate::sandbox::resident::Residents;
 use crate::sandbox::{Capacity, Engine, Tiers};
 use crate::store::cache::Cache;
 use crate::store::home::Home;
@@ -57,11 +58,33 @@ pub struct Options {
     /// Refuse to start unless limits are enforced by cgroups
     #[arg(long)]
     require_cgroup: bool,
+    /// Serve only the program that started this, as its operator: print a free port's URL and the key, and stop when standard input ends
+    #[arg(long, conflicts_with_all = ["listen", "allow_internet"])]
+    private: bool,
+}
+
+struct Started {
+    listener: TcpListener,
+    router: axum::Router,
+    jobs: Arc<Jobs>,
+    residents: Arc<Residents>,
+    _key_file: Option<tempfile::NamedTempFile>,
 }
 
 pub async fn serve(options: Options, interrupts: &mut Interrupts) -> Result<u8> {
-    let (listener, router, jobs, _key_file) = tokio::select! {
+    let is_private = options.private;
+    let orphaned = async {
+        match is_private {
+            true => {
+                drop(host::detached(|| Ok(std::io::copy(&mut std::io::stdin(), &mut std::io::sink())?)).await)
+            }
+            false => std::future::pending().await,
+        }
+    };
+    let mut orphaned = std::pin::pin!(orphaned);
+    let Started { listener, router, jobs, residents, _key_file } = tokio::select! {
         started = start(options) => started?,
+        () = &mut orphaned => return Ok(0),
         code = interrupts.next() => return Ok(code),
     };
     let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
@@ -71,23 +94,32 @@ pub async fn serve(options: Options, interrupts: &mut Interrupts) -> Result<u8> 
         axum::serve(listener, router).with_graceful_shutdown(async { drop(stopped.await) }).into_future(),
     );
 
-    interrupts.next().await;
+    // Ctrl-C at a terminal is meant for the program that started a private server.
+    let told = async { while interrupts.next().await == 130 && is_private {} };
+    tokio::select! { () = told => {}, () = orphaned => {} }
     drop(stop);
     jobs.suspend();
-    eprintln!("flashpan: stopping; runs in progress have {} s, or until a second signal", DRAIN.as_secs());
+    if !is_private {
+        eprintln!(
+            "flashpan: stopping; runs in progress have {} s, or until a second signal",
+            DRAIN.as_secs()
+        );
+    }
     tokio::select! {
-        _ = tokio::time::timeout(DRAIN, server) => {}
+        _ = async { tokio::join!(residents.stop(), tokio::time::timeout(DRAIN, server)) } => {}
         _ = interrupts.next() => {}
     }
     Ok(0)
 }
 
-async fn start(
-    options: Options,
-) -> Result<(TcpListener, axum::Router, Arc<Jobs>, Option<tempfile::NamedTempFile>)> {
+async fn start(mut options: Options) -> Result<Started> {
     let (mut home, cache, config) = (Home::open()?, Cache::open()?, Config::load(options.config.as_deref())?);
-    let services =
-        config.services(&home, &cache, Callers::Remote { allow_internet: options.allow_internet })?;
+    let mut callers = Callers::Remote { allow_internet: options.allow_internet };
+    if options.private {
+        (callers, options.listen, options.pool) =
+            (Callers::Local, "127.0.0.1:0".into(), options.pool.or(Some(1)));
+    }
+    let services = config.services(&home, &cache, callers)?;
     let keep = config.jobs.keep()?;
     let given = std::env::var("FLASHPAN_API_KEY").ok();
     let key = given.clone().map_or_else(|| home.key_or_create(), Ok)?;
@@ -102,6 +134,7 @@ async fn start(
 
     let tiers = Tiers::new(Images::new(&home, cache), config.walls(&home)?)?;
     let choice = tiers.choose(options.tier, home.strongest_tier(), BASE).await?;
+    options.allow_tier.extend((options.private && choice.tier == Tier::Vm).then_some(Tier::Container));
     let weakest = options.allow_tier.iter().copied().fold(choice.tier, Tier::min);
     if let (true, Some(obstacle)) = (options.require_cgroup, tiers.shortfall(weakest)) {
         return Err(obstacle).context("--require-cgroup is set");
@@ -122,6 +155,14 @@ async fn start(
 
     let jobs = Jobs::start(home.dir().join("jobs"), Arc::clone(&engine), keep);
 
+    let residents = Residents::start(Arc::clone(&engine), home.dir(), config.sandboxes);
+    let router = api::router(engine, Arc::clone(&jobs), Arc::clone(&residents), Key::new(key.as_bytes()));
+    let listener = socket.listen(BACKLOG)?;
+    if options.private {
+        println!("{}", serde_json::json!({"url": format!("http://{}", listener.local_addr()?), "key": key}));
+        return Ok(Started { listener, router, jobs, residents, _key_file: None });
+    }
+
     // A log must not hold the key, yet the line must work in any shell of this user's.
     let copy = given.filter(|_| !std::io::stderr().is_terminal()).map(|key| home.stage(&key)).transpose()?;
     let key_word = match &copy {
@@ -129,9 +170,8 @@ async fn start(
         Some(copy) => read_word(copy.path()),
         None => read_word(&home.key_path()),
     };
-    let listener = socket.listen(BACKLOG)?;
     eprintln!("{}", greeting(listener.local_addr()?, &key_word));
-    Ok((listener, api::router(engine, Arc::clone(&jobs), Key::new(key.as_bytes())), jobs, copy))
+    Ok(Started { listener, router, jobs, residents, _key_file: copy })
 }
 
 async fn bind(address: &str) -> Result<TcpSocket> {

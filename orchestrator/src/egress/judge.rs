@@ -1,5 +1,6 @@
 //! Every decision about one sandbox's traffic, and the record of it.
 
+use std::collections::{HashMap, VecDeque};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -12,7 +13,7 @@ use tokio::sync::{OwnedSemaphorePermit, RwLock, Semaphore};
 use tokio::time::Instant;
 
 use crate::audit::Log;
-use crate::policy::{Denial, Host, Network, address, secret};
+use crate::policy::{Denial, Host, Network, Rule, address, secret};
 
 const MAX_NAMES: usize = 4096;
 const MAX_ADDRESSES: usize = 8;
@@ -21,6 +22,14 @@ const MAX_ADDRESSES: usize = 8;
 const MAX_DENIED: u32 = 1000;
 
 const LOOKUP_PATIENCE: Duration = Duration::from_secs(10);
+
+/// How long a name's addresses are used before a lookup finds them afresh.
+const FRESH: Duration = Duration::from_secs(300);
+const MAX_RECENT: usize = 16;
+const IN_DENY: &str = "an address that is denied";
+
+/// Resolved names, in the order of their aliases. Programs remember aliases, so a later session takes them over.
+pub type Names = Vec<(String, Vec<IpAddr>)>;
 
 /// It has been recorded, and the caller has only to say no.
 #[derive(Debug)]
@@ -51,8 +60,11 @@ pub struct Judge {
 
 #[derive(Debug)]
 struct Ledger {
-    /// Resolved names, in the order of their aliases.
-    names: Vec<(String, Vec<IpAddr>)>,
+    names: Names,
+    /// When each was resolved, unless an earlier session did that.
+    resolved: HashMap<usize, Instant>,
+    /// The latest denials, each with its time.
+    recent: VecDeque<(Denial, Instant)>,
     rate: Rate,
     denials: Vec<Denial>,
     denied: u32,
@@ -81,6 +93,14 @@ impl Rate {
     }
 }
 
+impl Ledger {
+    /// The name's place, and whether its addresses are fresh.
+    fn find(&self, name: &str) -> (Option<usize>, bool) {
+        let index = self.names.iter().position(|(known, _)| known == name);
+        (index, index.and_then(|index| self.resolved.get(&index)).is_some_and(|at| at.elapsed() < FRESH))
+    }
+}
+
 impl Target {
     pub fn label(&self) -> String {
         label(&self.host, self.port)
@@ -95,6 +115,8 @@ impl Judge {
     pub fn new(run: &str, network: Network, log: Log) -> Judge {
         let ledger = Ledger {
             names: Vec::new(),
+            resolved: HashMap::new(),
+            recent: VecDeque::new(),
             rate: Rate::new(network.requests_per_minute),
             denials: Vec::new(),
             denied: 0,
@@ -119,6 +141,25 @@ impl Judge {
         self.ledger().denials.clone()
     }
 
+    pub fn denials_within(&self, time: Duration) -> Vec<Denial> {
+        self.ledger()
+            .recent
+            .iter()
+            .rev()
+            .filter(|(_, at)| at.elapsed() <= time)
+            .map(|(denial, _)| denial.clone())
+            .collect()
+    }
+
+    pub fn names(&self) -> Names {
+        self.ledger().names.clone()
+    }
+
+    pub fn knowing(self, names: Names) -> Judge {
+        self.ledger().names = names;
+        self
+    }
+
     pub fn bytes_moved(&self) -> u64 {
         self.bytes.load(Ordering::Relaxed).min(self.network.max_bytes)
     }
@@ -138,6 +179,9 @@ impl Judge {
         };
         // The answer is no in any case.
         let _ = self.record(kind, target, Some(&denial.reason), &[]);
+        ledger.recent.retain(|(known, _)| *known != denial);
+        ledger.recent.push_front((denial.clone(), Instant::now()));
+        ledger.recent.truncate(MAX_RECENT);
         if ledger.denied == MAX_DENIED {
             ledger.denials.insert(0, denial);
         } else {
@@ -212,7 +256,7 @@ impl Judge {
         let alias = |index: usize| {
             u32::try_from(index).ok().map(|index| Ipv4Addr::from_bits(FIRST_ALIAS.to_bits() + index))
         };
-        if let Some(index) = self.ledger().names.iter().position(|(known, _)| known == name) {
+        if let (Some(index), true) = self.ledger().find(name) {
             return Ok(alias(index));
         }
         self.count("dns", name)?;
@@ -225,7 +269,8 @@ impl Judge {
             found.map(|found| found.ip().to_canonical()).take(4 * MAX_ADDRESSES).collect();
         self.admissible("dns", name, Some(name), &addresses, None)?;
         let mut ledger = self.ledger();
-        if ledger.names.len() == MAX_NAMES {
+        let index = ledger.find(name).0.unwrap_or(ledger.names.len());
+        if index == MAX_NAMES {
             drop(ledger);
             return Err(self.deny(
                 "dns",
@@ -234,8 +279,12 @@ impl Judge {
                 &format!("a run may look up {MAX_NAMES} names"),
             ));
         }
-        ledger.names.push((name.into(), addresses));
-        Ok(alias(ledger.names.len() - 1))
+        match ledger.names.get_mut(index) {
+            Some((_, known)) => *known = addresses,
+            None => ledger.names.push((name.into(), addresses)),
+        }
+        ledger.resolved.insert(index, Instant::now());
+        Ok(alias(index))
     }
 
     pub fn admit(&self, dialled: SocketAddr) -> Result<Target, Denied> {
@@ -288,6 +337,12 @@ impl Judge {
         let verdicts: Vec<_> = addresses.iter().map(verdict).collect();
         let open: Vec<_> = verdicts.iter().flatten().copied().take(MAX_ADDRESSES).collect();
         match verdicts.first() {
+            Some(Err(IN_DENY)) if open.is_empty() => Err(self.deny(
+                kind,
+                target,
+                "denied",
+                &format!("it leads to {IN_DENY}; take that out of `denyOut`, or allow it"),
+            )),
             Some(Err(what)) if open.is_empty() => {
                 let cure =
                     "list that address in `network.allow`, which on a server the operator's ceiling must too";
@@ -306,9 +361,13 @@ fn may_dial(
     port: Option<u16>,
     is_own: bool,
 ) -> Result<IpAddr, &'static str> {
+    let mut specific = network.allow.iter().filter(|rule| rule.host != Host::Public && rule.has_port(port));
+    let is_listed = |rule: &Rule| rule.has_address(address) || name.is_some_and(|name| rule.has_name(name));
+    if network.deny.iter().any(|rule| rule.has_address(address)) && !specific.clone().any(is_listed) {
+        return Err(IN_DENY);
+    }
     let Some(closed) = address::closed(address, is_own) else { return Ok(address) };
     let is_opened = network.opened.iter().any(|rule| rule.has_port(port) && rule.opens(address, closed));
-    let mut specific = network.allow.iter().filter(|rule| rule.host != Host::Public && rule.has_port(port));
     let is_meant =
         specific.any(|rule| rule.opens(address, closed) || name.is_some_and(|name| rule.has_name(name)));
     if is_opened && is_meant { Ok(address) } else { Err(closed.what) }

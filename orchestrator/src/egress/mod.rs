@@ -21,30 +21,23 @@ use anyhow::Result;
 use tokio::net::{TcpListener, UdpSocket};
 use tokio::task::JoinSet;
 
-use self::judge::Judge;
+pub use self::judge::{Judge, Names};
 pub use self::tls::Tls;
-use crate::audit::Log;
+
 use crate::host::gateway::Gateway;
 use crate::host::patience;
-use crate::policy::{Denial, Network};
+use crate::policy::Denial;
 
 /// The proxy's service to one run. Dropping it cuts every connection.
 #[derive(Debug)]
 pub struct Session {
-    judge: Arc<Judge>,
+    pub judge: Arc<Judge>,
     _tasks: JoinSet<()>,
 }
 
 impl Session {
-    pub fn start(
-        gateway: Gateway,
-        run: &str,
-        network: &Network,
-        tls: &Arc<Tls>,
-        log: &Log,
-    ) -> Result<Session> {
-        let judge = Arc::new(Judge::new(run, network.clone(), log.clone()));
-        let mut tasks = JoinSet::new();
+    pub fn start(gateway: Gateway, judge: Judge, tls: &Arc<Tls>) -> Result<Session> {
+        let (judge, mut tasks) = (Arc::new(judge), JoinSet::new());
         tasks.spawn(dns::serve(UdpSocket::from_std(gateway.resolver)?, Arc::clone(&judge)));
         tasks.spawn(dns::overhear(UdpSocket::from_std(gateway.datagrams)?, Arc::clone(&judge)));
         for listener in gateway.listeners {

@@ -18,6 +18,15 @@ pub struct Gateway {
 }
 
 impl Gateway {
+    pub fn try_clone(&self) -> std::io::Result<Gateway> {
+        let listeners = self.listeners.iter().map(TcpListener::try_clone).collect::<Result<_, _>>()?;
+        Ok(Gateway {
+            resolver: self.resolver.try_clone()?,
+            datagrams: self.datagrams.try_clone()?,
+            listeners,
+        })
+    }
+
     /// Blocks for a few milliseconds.
     pub fn open(namespace: BorrowedFd<'_>, tap_owner: Option<u32>) -> Result<Gateway> {
         let process = Helper::new("gateway")?.start()?;

@@ -46,6 +46,10 @@ pub fn patience(seconds: u32) -> Duration {
     Duration::from_secs(seconds.into()) * SCALE.clamp(1, 100)
 }
 
+pub fn since_epoch() -> Duration {
+    std::time::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
 /// To the microsecond.
 pub fn milliseconds(time: Duration) -> f64 {
     (time.as_secs_f64() * 1e6).round() / 1e3

@@ -10,7 +10,7 @@ use serde::Serialize;
 use super::name::{Digest, Reference};
 use super::oci::{self, Descriptor};
 use super::shipped::{self, RECIPES, Recipe, SHIPPED};
-use super::store::{Contents, Store};
+use super::store::{Contents, Layer, Store};
 use super::tree::{self, Allowance, Tree};
 use super::{About, DISKS, Image, SNAPSHOTS, TREES, stale};
 use crate::policy::{Invalid, quote};
@@ -21,7 +21,7 @@ const TRUSTED: &str = "flashpan.trusted";
 const ADDED: &str = "flashpan.added";
 
 /// What a name stands for at one moment.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, serde::Deserialize)]
 pub struct Source {
     pub name: String,
     pub digest: Digest,
@@ -140,6 +140,15 @@ impl Images {
             )
         };
         open.await.with_context(|| format!("the image {} cannot be used", source.name))
+    }
+
+    /// An image that may have lost its name and its blobs, which `dir` has by their digests.
+    pub async fn revive(&self, source: &Source, contents: &Contents, dir: &Path) -> Result<Image> {
+        let _hold = self.store.hold()?;
+        for Layer { blob, .. } in &contents.layers {
+            self.store.take_back(&dir.join(blob.digest.hex()), &blob.digest)?;
+        }
+        Image::open(source, &contents.config, self.unpack(&source.digest, contents, Allowance::ANY).await?)
     }
 
     fn shipped_tree(&self, source: &Source) -> Result<Entry> {

@@ -23,6 +23,7 @@ pub mod stale;
 pub mod store;
 pub mod tree;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -76,6 +77,7 @@ pub struct Image {
     pub digest: Digest,
     pub memory_mib: u32,
     pub guest: GuestConfig,
+    pub labels: BTreeMap<String, String>,
     tree: PathBuf,
     /// Absent while it is being built.
     _entry: Option<Entry>,
@@ -97,6 +99,7 @@ impl Image {
             digest: source.digest.clone(),
             memory_mib: config.memory_mib()?,
             guest: GuestConfig { env, python, label: None, user, workspace, home, is_build: false },
+            labels: config.config.labels.clone(),
             tree: tree::Tree::within(&entry.dir).path,
             _entry: Some(entry),
         })
@@ -105,7 +108,15 @@ impl Image {
     /// A tree between two steps of a build.
     pub fn unfinished(tree: &tree::Tree, guest: GuestConfig) -> Image {
         let (name, digest) = ("the image so far".into(), Digest::of(b""));
-        Image { name, digest, memory_mib: DEFAULT_MEMORY_MIB, guest, tree: tree.path.clone(), _entry: None }
+        Image {
+            name,
+            digest,
+            memory_mib: DEFAULT_MEMORY_MIB,
+            guest,
+            labels: BTreeMap::new(),
+            tree: tree.path.clone(),
+            _entry: None,
+        }
     }
 
     /// The image as a directory, for containers.

@@ -15,6 +15,7 @@ use tempfile::NamedTempFile;
 use super::name::{Digest, Hashed};
 use super::oci::{self, Config, Descriptor, Document, Index, Manifest};
 use crate::host::detached;
+use crate::store::copy::link_or_copy;
 use crate::store::{make_private_dir, remove_tree};
 
 const VERSION_KEY: &str = "flashpan.store.version";
@@ -33,7 +34,7 @@ pub struct Layer {
 }
 
 /// An image's configuration and its layers. The configuration's own list of them is set as it is stored.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Contents {
     pub config: Config,
     pub layers: Vec<Layer>,
@@ -60,7 +61,7 @@ impl Store {
         Ok(dir)
     }
 
-    fn path(&self, digest: &Digest) -> PathBuf {
+    pub fn path(&self, digest: &Digest) -> PathBuf {
         self.dir.join("blobs/sha256").join(digest.hex())
     }
 
@@ -114,6 +115,11 @@ impl Store {
         }
         self.part("blobs/sha256")?;
         settle(staged, &self.path(&blob.digest)).map(|()| blob)
+    }
+
+    /// Takes back a blob that was kept elsewhere. Unpacking checks it.
+    pub fn take_back(&self, kept: &Path, digest: &Digest) -> Result<()> {
+        self.part("blobs/sha256").and_then(|_| link_or_copy(kept, &self.path(digest)))
     }
 
     pub fn put(&self, media_type: &str, bytes: &[u8], expected: Option<&Digest>) -> Result<Descriptor> {

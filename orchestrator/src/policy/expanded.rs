@@ -41,6 +41,9 @@ pub struct Policy {
 #[derive(Debug, Clone, Serialize)]
 pub struct Network {
     pub allow: Vec<Rule>,
+    /// Addresses that `*` leaves out.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub deny: Vec<Rule>,
     pub max_connections: u32,
     pub max_bytes: u64,
     pub requests_per_minute: u32,
@@ -103,6 +106,7 @@ impl Policy {
                 secrets: list("network.secrets", network.secrets, MAX_SECRETS, |asked| {
                     Secret::new(asked, "")
                 })?,
+                deny: Vec::new(),
                 opened: Vec::new(),
             },
             commands: asked

@@ -74,28 +74,7 @@ impl Job {
     }
 
     pub fn with_command(mut self, args: Vec<String>, env: BTreeMap<String, String>) -> Result<Job, Invalid> {
-        if let Some(name) = env.keys().find(|name| name.is_empty() || name.contains('=')) {
-            let message = format!(
-                "{} in `env` is no name for a variable; a name is not empty and has no `=`",
-                quote(name)
-            );
-            return Err(Invalid::new("invalid_env", message));
-        }
-        let pairs: Vec<_> = env.iter().map(|(name, value)| format!("{name}={value}")).collect();
-        if let Some(text) = args.iter().chain(&pairs).find(|text| text.contains('\0')) {
-            let message =
-                format!("{} in `args` or `env` has a NUL byte; pass it in a file instead", quote(text));
-            return Err(Invalid::new("invalid_field", message));
-        }
-        // Each string also costs a terminator and a pointer.
-        let sizes = args.iter().chain(&pairs).map(String::len);
-        if sizes.clone().any(|size| size > MAX_STRING)
-            || sizes.map(|size| size + 9).sum::<usize>() > MAX_STRINGS
-        {
-            let message =
-                "`args` and `env` must be under 128 KiB each and 192 KiB in all; use `stdin` or `files`";
-            return Err(Invalid::new("invalid_field", message));
-        }
+        check_command(&args, &env)?;
         (self.args, self.env) = (args, env);
         Ok(self)
     }
@@ -202,6 +181,29 @@ impl Job {
     pub fn patterns(&self) -> &[String] {
         &self.patterns
     }
+}
+
+/// Refuses what no program could be started with.
+pub fn check_command(args: &[String], env: &BTreeMap<String, String>) -> Result<(), Invalid> {
+    if let Some(name) = env.keys().find(|name| name.is_empty() || name.contains('=')) {
+        let message =
+            format!("{} in `env` is no name for a variable; a name is not empty and has no `=`", quote(name));
+        return Err(Invalid::new("invalid_env", message));
+    }
+    let pairs: Vec<_> = env.iter().map(|(name, value)| format!("{name}={value}")).collect();
+    if let Some(text) = args.iter().chain(&pairs).find(|text| text.contains('\0')) {
+        let message = format!("{} in `args` or `env` has a NUL byte; pass it in a file instead", quote(text));
+        return Err(Invalid::new("invalid_field", message));
+    }
+    // Each string also costs a terminator and a pointer.
+    let sizes = args.iter().chain(&pairs).map(String::len);
+    if sizes.clone().any(|size| size > MAX_STRING) || sizes.map(|size| size + 9).sum::<usize>() > MAX_STRINGS
+    {
+        let message =
+            "`args` and `env` must be under 128 KiB each and 192 KiB in all; use `stdin` or `files`";
+        return Err(Invalid::new("invalid_field", message));
+    }
+    Ok(())
 }
 
 fn parse_path(field: &str, text: &str) -> Result<WorkspacePath, Invalid> {

@@ -122,7 +122,7 @@ impl Default for Limits {
     }
 }
 
-pub(super) fn within<T>(name: &str, value: Option<T>, range: RangeInclusive<T>) -> Result<Option<T>, Invalid>
+pub fn within<T>(name: &str, value: Option<T>, range: RangeInclusive<T>) -> Result<Option<T>, Invalid>
 where
     T: PartialOrd + Debug + Display,
 {

@@ -22,8 +22,8 @@ pub use denial::Denial;
 pub use expanded::{Network, Policy};
 pub use flags::Flag;
 pub use hosts::{Host, Rule, plain_name};
-pub use job::{Command, Job, MAX_COLLECTED_BYTES, MAX_COLLECTED_FILES};
-pub use limits::{DEFAULT_MEMORY_MIB, DEFAULT_STACK_MIB, Limits, MEMORY_RANGE, RequestedLimits};
+pub use job::{Command, Job, MAX_COLLECTED_BYTES, MAX_COLLECTED_FILES, check_command};
+pub use limits::{DEFAULT_MEMORY_MIB, DEFAULT_STACK_MIB, Limits, MEMORY_RANGE, RequestedLimits, within};
 pub use request::{
     Level, RequestedCommands, RequestedFilesystem, RequestedNetwork, RequestedPolicy, RequestedSecret,
     Syscalls, null_as_default,

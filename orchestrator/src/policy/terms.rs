@@ -32,6 +32,8 @@ pub struct Terms {
     widest: Policy,
     /// The caller is the operator, so what the ceilings leave unsaid is the caller's to choose.
     is_local: bool,
+    /// Long-lived sandboxes reach public hosts unless they say otherwise.
+    pub is_online: bool,
     pub secrets: Vec<Secret>,
     pub patterns: Vec<Regex>,
     /// No share may hold these or lie in them.
@@ -95,6 +97,16 @@ impl Terms {
     /// The directories that shares may come from.
     pub fn roots(&self) -> impl Iterator<Item = &PathBuf> {
         self.widest.shares.iter().map(|root| &root.host)
+    }
+
+    /// Whether a request could allow these hosts, or with `None` any at all.
+    pub fn could_allow(&self, hosts: Option<&Rule>) -> bool {
+        self.is_open()
+            || self.widest.network.allow.iter().any(|listed| hosts.is_none_or(|hosts| listed.covers(hosts)))
+    }
+
+    fn is_open(&self) -> bool {
+        self.is_local && self.ceilings.policy.network.allow.is_none()
     }
 
     pub fn apply(&self, asked: Wishes) -> Result<(Limits, Policy), Invalid> {
@@ -231,8 +243,7 @@ impl Terms {
 
     fn hold_network(&self, policy: &mut Policy, wanted: &RequestedPolicy) -> Result<(), Invalid> {
         let (network, widest) = (&mut policy.network, &self.widest.network);
-        let is_open = self.is_local && self.ceilings.policy.network.allow.is_none();
-        network.opened = if is_open { network.allow.clone() } else { widest.allow.clone() };
+        network.opened = if self.is_open() { network.allow.clone() } else { widest.allow.clone() };
         if let Some(rule) =
             network.allow.iter().find(|rule| !network.opened.iter().any(|listed| listed.covers(rule)))
         {

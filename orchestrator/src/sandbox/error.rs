@@ -28,6 +28,13 @@ pub enum Error {
     ImagePreparing { name: String, work: String },
     #[error("{0}")]
     ImageUnavailable(String),
+    #[error("there is no {0} {1}; it may have been killed, or have run out of time")]
+    NotFound(&'static str, String),
+    /// It is not in a state for that. The first is the code.
+    #[error("{1}")]
+    Conflict(&'static str, String),
+    #[error("{0}")]
+    Full(String),
     #[error(transparent)]
     Unenforceable(Obstacle),
     #[error("the code, files and shares do not fit the disk; raise `limits.disk_mib`")]
@@ -71,7 +78,10 @@ impl Error {
     pub fn code(&self) -> &'static str {
         match self {
             Error::Invalid(invalid) => invalid.code,
-            Error::QueueFull | Error::QueueTimeout(_) => "overloaded",
+            Error::QueueFull | Error::QueueTimeout(_) | Error::Full(_) => "overloaded",
+            Error::NotFound("sandbox", _) => "sandbox_not_found",
+            Error::NotFound(..) => "not_found",
+            Error::Conflict(code, _) => code,
             Error::TierForbidden { .. } => "tier_forbidden",
             Error::TierPreparing(_) => "tier_preparing",
             Error::TierUnavailable(..) => "tier_unavailable",

@@ -13,12 +13,12 @@ use super::scrub::{Lines, Scrubber};
 use super::shares::Shares;
 use super::{Engine, Error, Input, Outcome, Output, Place, Services, Status, Trace, trace};
 use crate::backend::Sandbox;
-use crate::egress::Session;
+use crate::egress::{Judge, Session};
 use crate::host::{patience, sized};
 use crate::policy::{Job, Network};
 
 /// Most clients carry their own list of authorities, and each has a variable that names another.
-const TRUST: [(&str, &str); 4] = [
+pub(super) const TRUST: [(&str, &str); 4] = [
     ("SSL_CERT_FILE", network::TRUSTED),
     ("REQUESTS_CA_BUNDLE", network::TRUSTED),
     ("PIP_CERT", network::TRUSTED),
@@ -143,9 +143,13 @@ pub(super) async fn connect(
     network: &Network,
     services: &Services,
 ) -> Result<Session> {
-    let session = Session::start(sandbox.open_gateway().await?, id, network, &services.tls, &services.log)?;
+    let judge = Judge::new(id, network.clone(), services.log.clone());
+    let session = Session::start(sandbox.open_gateway().await?, judge, &services.tls)?;
+    point_at_proxy(sandbox, network, services).await.map(|()| session)
+}
+
+pub(super) async fn point_at_proxy(sandbox: &Sandbox, network: &Network, services: &Services) -> Result<()> {
     let authority = (!network.secrets.is_empty()).then(|| services.tls.authority()).transpose()?;
     let mut channel = sandbox.agent.open(Request::UseProxy { authority });
-    timeout(patience(30), channel.expect(&Reply::Done)).await.context("setting up the network")??;
-    Ok(session)
+    timeout(patience(30), channel.expect(&Reply::Done)).await.context("setting up the network")?
 }

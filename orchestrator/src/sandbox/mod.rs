@@ -19,6 +19,7 @@ mod pending;
 mod pool;
 mod pools;
 mod receipt;
+pub mod resident;
 mod run;
 mod scrub;
 mod shares;

@@ -65,7 +65,7 @@ impl Pool {
         Ok(Pool { platform: Arc::new(backend.platform()), backend, size, usual, others: Mutex::default() })
     }
 
-    pub fn backend(&self) -> &Backend {
+    pub fn backend(&self) -> &Arc<Backend> {
         &self.backend
     }
 

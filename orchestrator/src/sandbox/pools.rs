@@ -28,7 +28,7 @@ pub struct Key {
 
 #[derive(Debug)]
 pub struct Pools {
-    tiers: Tiers,
+    pub tiers: Tiers,
     capacity: Capacity,
     state: Mutex<State>,
 }

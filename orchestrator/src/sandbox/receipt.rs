@@ -38,6 +38,16 @@ impl Enforced {
         if tier == Tier::Vm { &mut self.guest } else { &mut self.host }.push("cell");
     }
 
+    /// A long-lived sandbox that has root can gain privileges, and a container's agent watches its memory.
+    pub(super) fn for_resident(mut self, tier: Tier, has_root: bool) -> Enforced {
+        for controls in [&mut self.host, &mut self.guest] {
+            controls.retain(|control| !(has_root && *control == "no_new_privs"));
+        }
+        self.host
+            .extend(Some("memory_watchdog").filter(|name| tier != Tier::Vm && !self.host.contains(name)));
+        self
+    }
+
     pub fn all(&self) -> Vec<&'static str> {
         [&self.host[..], &self.guest].concat()
     }

@@ -17,7 +17,7 @@ use crate::store::run_dir::RunDir;
 #[derive(Debug, Clone)]
 pub struct Tiers {
     pub images: Arc<Images>,
-    run_dir: Arc<RunDir>,
+    pub(super) run_dir: Arc<RunDir>,
     settings: Settings,
 }
 

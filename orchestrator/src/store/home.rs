@@ -2,7 +2,8 @@
 //!
 //! `state.json` holds the version of the whole layout; `api-key` holds the key that local clients use; `audit-key`
 //! signs the log in `audit`; `traces` holds traces; `images` holds the images that were pulled, imported or built;
-//! `jobs` holds a server's jobs, and `evals` those of `flashpan eval` that are unfinished.
+//! `jobs` holds a server's jobs, and `evals` those of `flashpan eval` that are unfinished; `sandboxes` holds paused
+//! sandboxes, and `snapshots` their snapshots.
 
 use std::fs;
 use std::io::{ErrorKind, Write};

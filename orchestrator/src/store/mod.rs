@@ -1,6 +1,7 @@
 //! What Flashpan keeps on disk.
 
 pub mod cache;
+pub mod copy;
 pub mod home;
 pub mod run_dir;
 

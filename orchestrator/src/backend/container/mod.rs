@@ -25,7 +25,7 @@ use crate::store::run_dir::RunDir;
 #[derive(Debug)]
 pub struct Containers {
     pub image: Image,
-    /// The usual one, and the one for traced runs.
+    /// The usual one, and the one for traced runs and long-lived sandboxes.
     launchers: [Mutex<Option<Arc<Launcher>>>; 2],
     pub run_dir: Arc<RunDir>,
 }
@@ -36,9 +36,11 @@ pub struct Container {
     agent: OwnedFd,
     scratch: OwnedFd,
     pub network: OwnedFd,
-    cgroup: Option<Lease>,
+    pub cgroup: Option<Lease>,
     /// A cell's files are its own memory, so then the limits stay as they are set.
     has_cells: bool,
+    /// Following its files for hours would cost too much, so it has room for them all and the agent watches the rest.
+    is_resident: bool,
     limits: Mutex<Option<GuestLimits>>,
     _launcher: Arc<Launcher>,
     pub backend: Arc<Containers>,
@@ -56,7 +58,7 @@ impl Containers {
     }
 
     fn launch(self: &Arc<Self>, order: &Order) -> Result<(UnixStream, Container)> {
-        let launcher = self.launcher(order.trace)?;
+        let launcher = self.launcher(order.is_unfiltered())?;
         let cgroup = self.run_dir.lease_cgroup("container")?;
         let (ours, theirs) = UnixStream::pair()?;
         let [agent, scratch, network] =
@@ -69,6 +71,7 @@ impl Containers {
                 network,
                 cgroup,
                 has_cells: order.cells,
+                is_resident: order.resident,
                 limits: Mutex::default(),
                 _launcher: launcher,
                 backend: Arc::clone(self),
@@ -77,13 +80,14 @@ impl Containers {
     }
 
     /// The current launcher. One that is retired lives on until its last container has gone.
-    fn launcher(&self, traced: bool) -> Result<Arc<Launcher>> {
-        let mut current = self.launchers[usize::from(traced)].lock().unwrap_or_else(PoisonError::into_inner);
+    fn launcher(&self, unfiltered: bool) -> Result<Arc<Launcher>> {
+        let mut current =
+            self.launchers[usize::from(unfiltered)].lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(launcher) = current.as_ref().filter(|launcher| !launcher.is_retired()) {
             return Ok(Arc::clone(launcher));
         }
         // The likeliest cause has a cure to name.
-        let started = Launcher::start(&self.image, !traced)
+        let started = Launcher::start(&self.image, !unfiltered)
             .map_err(|error| helper::check_namespaces().err().unwrap_or(error))?;
         Ok(Arc::clone(current.insert(Arc::new(started))))
     }
@@ -107,6 +111,7 @@ impl Container {
         }
         let has_run = before.is_some() && !self.has_cells;
         let files = if has_run { allowance::charged(&lease.0, self.scratch.as_fd())? } else { 0 };
+        let files = if self.is_resident { limits.disk_bytes } else { files };
         lease.limit(&GuestLimits { memory_bytes: limits.memory_bytes.map(|bytes| bytes + files), ..*limits })
     }
 

@@ -102,6 +102,10 @@ impl Api {
         self.call(Method::PUT, "/snapshot/create", &create).await
     }
 
+    pub async fn resume(&self) -> Result<()> {
+        self.call(Method::PATCH, "/vm", &Body::State { state: "Resumed" }).await
+    }
+
     /// Maps the memory privately, so that clones share the pages that they do not write, and resumes.
     pub async fn load_snapshot(&self, snapshot_path: &str, backend_path: &str) -> Result<()> {
         let mem_backend = MemoryBackend { backend_type: "File", backend_path };

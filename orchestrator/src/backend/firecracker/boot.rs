@@ -2,9 +2,10 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use flashpan_protocol::GuestConfig;
 use rustix::process::{getegid, geteuid};
 
 use super::api::{BootSource, Drive};
@@ -21,12 +22,14 @@ pub const BOOT_ARGS: &str = "console=ttyS0 quiet reboot=k panic=-1 nomodule swio
 impl Firecracker {
     /// A Firecracker that has all it needs to boot. The initramfs is written in `dir`.
     pub(super) async fn start_cold(&self, shape: Shape, dir: &Path, memory_bytes: u64) -> Result<Vmm> {
-        let initramfs = dir.join(INITRAMFS);
-        fs::write(&initramfs, initramfs::build(&self.image.guest)?)?;
-        share(&initramfs)?;
-        self.start_vmm(shape, [(KERNEL, self.kernel.path.clone()), (INITRAMFS, initramfs)], memory_bytes)
-            .await
+        self.start_vmm(shape, files(&self.kernel.path, &self.image.guest, dir)?, memory_bytes).await
     }
+}
+
+pub fn files(kernel: &Path, guest: &GuestConfig, dir: &Path) -> Result<[(&'static str, PathBuf); 2]> {
+    let initramfs = dir.join(INITRAMFS);
+    fs::write(&initramfs, initramfs::build(guest)?)?;
+    share(&initramfs).map(|()| [(KERNEL, kernel.to_owned()), (INITRAMFS, initramfs)])
 }
 
 pub async fn boot(vmm: &mut Vmm, shape: Shape) -> Result<Agent> {

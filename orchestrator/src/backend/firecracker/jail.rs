@@ -16,7 +16,7 @@ use rustix::process::Resource;
 use tempfile::TempDir;
 
 use super::release::Release;
-use super::scratch::Template;
+use super::scratch::Disk;
 use super::{SCRATCH_DISK, Shape};
 use crate::host::cgroups::Lease;
 use crate::host::gateway::Gateway;
@@ -39,7 +39,7 @@ pub struct Plan {
     pub release: Release,
     /// Files that Firecracker may read, by their names in the jail.
     pub shared: Vec<(&'static str, PathBuf)>,
-    pub scratch: Arc<Template>,
+    pub scratch: Disk,
     pub shape: Shape,
     pub memory_bytes: u64,
     pub run_dir: Arc<RunDir>,
@@ -56,8 +56,7 @@ pub struct Jail {
     pub jailer: Option<Jailed>,
     pub shape: Shape,
     pub gateway: Option<Gateway>,
-    /// Firecracker is known to carry its seccomp filters.
-    pub filtered: bool,
+    pub release: Release,
     _run_dir: Arc<RunDir>,
 }
 
@@ -76,10 +75,11 @@ impl Plan {
         let program = self.release.firecracker.file_name().context("Firecracker's path has no file name")?;
         let root = dir.path().join(program).join(&id).join("root");
         fs::create_dir_all(&root)?;
-        self.scratch.write_to(&root.join(SCRATCH_DISK)).context("making the scratch disk")?;
+        let disk_bytes =
+            self.scratch.write_to(&root.join(SCRATCH_DISK)).context("making the scratch disk")?;
 
         let cgroup = self.run_dir.lease_cgroup("vm")?;
-        let confinement = self.confinement(cgroup.as_ref())?;
+        let confinement = self.confinement(cgroup.as_ref(), disk_bytes)?;
         let (output, log) = std::io::pipe()?;
         let (process, jailer) = match is_root() {
             true => self
@@ -104,7 +104,7 @@ impl Plan {
                 jailer,
                 shape: self.shape,
                 gateway,
-                filtered: self.release.is_official,
+                release: self.release,
                 _run_dir: self.run_dir,
             },
             output,
@@ -112,11 +112,11 @@ impl Plan {
     }
 
     /// The jailer's own cgroup flags write up to the hierarchy's root, so the group is joined before it runs.
-    fn confinement(&self, cgroup: Option<&Lease>) -> Result<Confinement> {
-        let largest_file = self.scratch.bytes.max(self.shape.memory_bytes());
+    fn confinement(&self, cgroup: Option<&Lease>, disk_bytes: u64) -> Result<Confinement> {
+        let largest_file = disk_bytes.max(self.shape.memory_bytes());
         let rlimits = vec![(Resource::Fsize, largest_file, largest_file), (Resource::Core, 0, 0)];
         let Some(Lease(group)) = cgroup else { return Ok(Confinement { rlimits, ..Confinement::default() }) };
-        group.set_memory(self.memory_bytes + self.memory_bytes / 64 + VMM_MEMORY)?;
+        group.set_memory(with_overhead(self.memory_bytes))?;
         group.set_cpus(f64::from(self.shape.vcpus) + VMM_CPUS)?;
         group.set_processes(self.shape.vcpus + VMM_THREADS)?;
         Ok(Confinement { cgroup: group.entrances()?, rlimits, ..Confinement::default() })
@@ -170,6 +170,10 @@ impl Jail {
     pub fn path(&self, name: &str) -> PathBuf {
         format!("/proc/self/fd/{}/{name}", self.root.as_raw_fd()).into()
     }
+}
+
+pub fn with_overhead(memory_bytes: u64) -> u64 {
+    memory_bytes + memory_bytes / 64 + VMM_MEMORY
 }
 
 fn arguments() -> [&'static str; 4] {

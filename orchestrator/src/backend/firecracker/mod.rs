@@ -7,25 +7,25 @@ mod initramfs;
 mod jail;
 pub mod probe;
 pub mod release;
+pub mod saved;
 mod scratch;
 mod shape;
 mod snapshot;
 mod vmm;
 
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use anyhow::Result;
 use flashpan_protocol::{Reply, Request};
 
 use self::release::Release;
-use self::scratch::Templates;
+use self::scratch::{Disk, Templates};
 pub use self::shape::Shape;
 
 pub use self::vmm::Vmm;
 use super::Order;
 use super::agent::Agent;
-use crate::host::random;
+use crate::host::{random, since_epoch};
 use crate::image::{CachedFile, Image, kernel};
 use crate::store::cache::{Cache, Entry};
 use crate::store::run_dir::RunDir;
@@ -42,7 +42,7 @@ pub struct Firecracker {
     cache: Cache,
     release: Release,
     pub image: Image,
-    disk: CachedFile,
+    pub disk: CachedFile,
     kernel: CachedFile,
     pub kernel_digest: String,
     scratch: Templates,
@@ -126,17 +126,19 @@ impl Firecracker {
         let plan = jail::Plan {
             release: self.release.clone(),
             shared: files.into_iter().chain([(ROOT_DISK, self.disk.path.clone())]).collect(),
-            scratch: self.scratch.get(shape.disk_mib, &self.run_dir.dir).await?,
+            scratch: Disk::Empty(self.scratch.get(shape.disk_mib, &self.run_dir.dir).await?),
             shape,
             memory_bytes,
             run_dir: Arc::clone(&self.run_dir),
         };
-        Vmm::new(tokio::task::spawn_blocking(|| plan.start()).await??)
+        Vmm::start(plan).await
     }
 }
 
 async fn wake(agent: Agent, cells: bool) -> Result<Agent> {
-    let since_epoch = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH)?;
-    agent.open(Request::Wake { entropy: random(), since_epoch, cells }).expect(&Reply::Done).await?;
+    agent
+        .open(Request::Wake { entropy: random(), since_epoch: since_epoch(), cells })
+        .expect(&Reply::Done)
+        .await?;
     Ok(agent)
 }

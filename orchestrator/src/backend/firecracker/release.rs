@@ -31,6 +31,8 @@ pub struct Release {
     pub firecracker: PathBuf,
     /// It came from the pinned archive. Other builds may install a seccomp filter that allows everything.
     pub is_official: bool,
+    /// Zeroes until it has been asked.
+    pub version: [u32; 3],
 }
 
 impl Release {
@@ -51,8 +53,7 @@ impl Release {
             Some(release) => release,
             None => Release::install(cache).await?,
         };
-        release.check_version()?;
-        Ok(release)
+        Ok(Release { version: release.check_version()?, ..release })
     }
 
     fn at(path: &Path) -> Result<Release> {
@@ -61,11 +62,11 @@ impl Release {
             let cure = "set FLASHPAN_FIRECRACKER to the program or its directory, or unset it";
             Obstacle::new(format!("there is no Firecracker at {} ({error})", path.display()), cure)
         })?;
-        Ok(Release { firecracker, is_official: false })
+        Ok(Release { firecracker, is_official: false, version: [0; 3] })
     }
 
     fn official(entry: Entry) -> Release {
-        Release { firecracker: entry.dir.join("firecracker"), is_official: true }
+        Release { firecracker: entry.dir.join("firecracker"), is_official: true, version: [0; 3] }
     }
 
     /// Beside Firecracker and named like it, or else on `PATH`.
@@ -80,12 +81,12 @@ impl Release {
         })
     }
 
-    fn check_version(&self) -> Result<(), Obstacle> {
+    fn check_version(&self) -> Result<[u32; 3], Obstacle> {
         let output = Command::new(&self.firecracker).arg("--version").output();
         let text =
             output.map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).unwrap_or_default();
-        if parse_version(&text).is_some_and(|version| version >= PINNED) {
-            return Ok(());
+        if let Some(version) = parse_version(&text).filter(|version| *version >= PINNED) {
+            return Ok(version);
         }
         Err(Obstacle::new(
             format!("{} is not Firecracker {TAG} or later", self.firecracker.display()),

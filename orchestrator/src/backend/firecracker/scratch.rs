@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 
@@ -11,13 +11,30 @@ use anyhow::{Context, Result, ensure};
 use rustix::fs::SeekFrom;
 
 use crate::host::{last_lines, tools};
+use crate::store::copy::copy_sparse;
 
 const BLOCK: usize = 4096;
 
 #[derive(Debug)]
 pub struct Template {
-    pub bytes: u64,
+    bytes: u64,
     blocks: Vec<(u64, Vec<u8>)>,
+}
+
+#[derive(Debug)]
+pub enum Disk {
+    Empty(Arc<Template>),
+    Saved(PathBuf),
+}
+
+impl Disk {
+    /// Returns its size.
+    pub fn write_to(&self, path: &Path) -> Result<u64> {
+        match self {
+            Disk::Empty(template) => template.write_to(path).map(|()| template.bytes),
+            Disk::Saved(saved) => copy_sparse(saved, path),
+        }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -68,7 +85,7 @@ impl Template {
         Ok(Template { bytes, blocks })
     }
 
-    pub fn write_to(&self, path: &Path) -> Result<()> {
+    fn write_to(&self, path: &Path) -> Result<()> {
         let file = File::create_new(path)?;
         file.set_len(self.bytes)?;
         Ok(self.blocks.iter().try_for_each(|(offset, block)| file.write_all_at(block, *offset))?)

@@ -5,7 +5,7 @@ use crate::policy::Limits;
 /// What the guest kernel and the agent keep for themselves, besides a share for tracking the pages.
 const OVERHEAD_MIB: u32 = 64;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Shape {
     pub vcpus: u32,
     pub memory_mib: u32,

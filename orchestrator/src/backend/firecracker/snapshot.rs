@@ -19,15 +19,17 @@ const MAX_BYTES: u64 = 16 << 30;
 /// Clones share their snapshot's address layout and hash secret, so no snapshot serves for long.
 const LIFETIME: Duration = Duration::from_secs(24 * 3600);
 
+pub fn host() -> Result<String> {
+    let cpuinfo = fs::read_to_string("/proc/cpuinfo")?;
+    let describes = |line: &&str| ["model", "flags", "Features", "CPU "].iter().any(|n| line.starts_with(n));
+    let processor: String = cpuinfo.lines().take_while(|line| !line.is_empty()).filter(describes).collect();
+    Ok(processor + &rustix::system::uname().release().to_string_lossy())
+}
+
 /// A snapshot loads only on the processor, kernel and Firecracker that made it.
 pub fn lineage(release: &Release, image: &Image, disk: &CachedFile, kernel: &CachedFile) -> Result<String> {
-    let cpuinfo = fs::read_to_string("/proc/cpuinfo")?;
-    let describes =
-        |line: &&str| ["model", "flags", "microcode", "Features", "CPU "].iter().any(|n| line.starts_with(n));
-    let processor: String = cpuinfo.lines().take_while(|line| !line.is_empty()).filter(describes).collect();
     Ok(cache::key(&[
-        &processor,
-        &rustix::system::uname().release().to_string_lossy(),
+        &host()?,
         &cache::identity(&release.firecracker)?,
         &cache::identity(&disk.path)?,
         &cache::identity(&kernel.path)?,

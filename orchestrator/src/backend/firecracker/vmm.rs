@@ -1,6 +1,5 @@
 //! One running Firecracker, and the ways to reach it and its guest.
 
-use std::io::PipeReader;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
@@ -11,7 +10,7 @@ use tokio::time::error::Elapsed;
 
 use super::api::Api;
 use super::console::Console;
-use super::jail::{API_SOCKET, Jail};
+use super::jail::{API_SOCKET, Jail, Plan};
 use super::{Shape, VSOCK};
 use crate::backend::agent::Agent;
 use crate::host::gateway::Gateway;
@@ -29,7 +28,8 @@ pub fn start_patience(shape: Shape) -> Duration {
 }
 
 impl Vmm {
-    pub(super) fn new((jail, output): (Jail, PipeReader)) -> Result<Vmm> {
+    pub(super) async fn start(plan: Plan) -> Result<Vmm> {
+        let (jail, output) = tokio::task::spawn_blocking(|| plan.start()).await??;
         Ok(Vmm { jail, console: Console::follow(output)? })
     }
 
@@ -46,24 +46,27 @@ impl Vmm {
 
     /// Waits until the agent answers.
     pub(super) async fn connect(&mut self) -> Result<Agent> {
+        let agent = Agent::new(self.reach(VSOCK_PORT).await?);
+        agent.greet().await.map(|()| agent)
+    }
+
+    pub(super) async fn reach(&mut self, port: u32) -> Result<UnixStream> {
         loop {
             // Until the guest listens, Firecracker just closes the stream.
-            if let Ok(stream) = self.dial().await {
-                let agent = Agent::new(stream);
-                agent.greet().await?;
-                return Ok(agent);
+            if let Ok(stream) = self.dial(port).await {
+                return Ok(stream);
             }
             self.pause(Duration::from_millis(10)).await?;
         }
     }
 
-    async fn dial(&self) -> Result<UnixStream> {
+    async fn dial(&self, port: u32) -> Result<UnixStream> {
         let mut stream = UnixStream::connect(self.jail.path(VSOCK)).await?;
-        stream.write_all(format!("CONNECT {VSOCK_PORT}\n").as_bytes()).await?;
-        // The agent never speaks first, so nothing follows the line.
+        stream.write_all(format!("CONNECT {port}\n").as_bytes()).await?;
+        // The agent may speak at once, so nothing past the line is read.
         let (mut line, mut length) = ([0; 32], 0);
         while !line[..length].ends_with(b"\n") {
-            let read = stream.read(&mut line[length..]).await?;
+            let read = stream.read(line.get_mut(length..=length).unwrap_or_default()).await?;
             ensure!(read > 0, "the guest is not listening");
             length += read;
         }
@@ -107,7 +110,7 @@ impl Vmm {
 
     pub fn enforced(&self) -> Vec<&'static str> {
         let mut controls = vec!["kvm", if self.jail.jailer.is_some() { "jailer" } else { "rootless_jail" }];
-        controls.extend(self.jail.filtered.then_some("vmm_seccomp"));
+        controls.extend(self.jail.release.is_official.then_some("vmm_seccomp"));
         controls.extend(self.jail.cgroup.as_ref().map(|_| "cgroup"));
 
         controls

@@ -1,0 +1,39 @@
+//! What a long-lived sandbox is using.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use flashpan_protocol::resident::Usage;
+use rustix::process::Signal;
+
+use super::shepherd;
+use crate::census::{Process, census};
+use crate::guest::Guest;
+
+pub const INTERVAL: Duration = Duration::from_millis(100);
+
+pub fn measure(guest: &Guest) -> Result<Usage> {
+    let disk_bytes = guest.scratch()?.used_bytes()?;
+    if let Some(cgroup) = &guest.cgroup {
+        let (cpu, cache_bytes) = (cgroup.gauges.cpu()?, cgroup.gauges.cache_bytes()?);
+        return Ok(Usage { cpu, memory_bytes: cgroup.gauges.anonymous_bytes()?, cache_bytes, disk_bytes });
+    }
+    let processes = census(guest)?;
+    let (cpu, memory_bytes) =
+        (processes.iter().map(|one| one.cpu).sum(), processes.iter().map(Process::own_share).sum());
+    Ok(Usage { cpu, memory_bytes, cache_bytes: 0, disk_bytes })
+}
+
+/// Kills the largest process if all together are over the limit, as the kernel would. A container's cgroup has room
+/// for its files on top, and so cannot.
+pub fn hold_memory(guest: &Guest, limit: u64) -> Result<()> {
+    let at_most = match &guest.cgroup {
+        Some(cgroup) => cgroup.gauges.anonymous_bytes()?,
+        None => census(guest)?.iter().map(|process| process.resident).sum(),
+    };
+    if at_most > limit && measure(guest)?.memory_bytes > limit {
+        let largest = census(guest)?.into_iter().max_by_key(|process| process.resident);
+        largest.inspect(|process| shepherd::send(process.pid, Signal::KILL));
+    }
+    Ok(())
+}

@@ -1,0 +1,191 @@
+//! The routes that make, change and end sandboxes.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::Json;
+use axum::extract::{FromRequest, Request, State};
+use axum::http::{HeaderMap, StatusCode};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::wire::{self, Change, Network, NewSandbox};
+use crate::api::error::Refusal;
+use crate::api::receipts::Id;
+use crate::api::{App, ErrorBody, body};
+use crate::policy::{Invalid, within};
+use crate::sandbox::Error;
+use crate::sandbox::resident::Resident;
+
+const USUAL_SECONDS: u32 = 300;
+const FORK_SECONDS: u32 = 15;
+const MAX_BODY: usize = 1 << 20;
+/// E2B's clients give up after a minute, and the older ones never ask again.
+const PREPARING: Duration = Duration::from_secs(40);
+
+pub type Answer = Result<(StatusCode, Json<Value>), Refusal>;
+
+/// A JSON body, which may be left out.
+pub struct Given<T>(T);
+
+impl<T: DeserializeOwned + Default> FromRequest<Arc<App>> for Given<T> {
+    type Rejection = Refusal;
+
+    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, Refusal> {
+        match body::read(request, &app.body_budget).await?.0 {
+            bytes if bytes.len() > MAX_BODY => Err(Refusal::new(
+                StatusCode::PAYLOAD_TOO_LARGE,
+                "body_too_large",
+                "the body exceeds 1 MiB; send files apart",
+            )),
+            bytes => Ok(Given(if bytes.is_empty() { T::default() } else { body::parse(&bytes)? })),
+        }
+    }
+}
+
+pub fn find(app: &App, id: Id) -> Result<Arc<Resident>, Error> {
+    app.residents.get(&id.map(|id| id.0).unwrap_or_default(), &app.key.id)
+}
+
+fn time(app: &App, asked: Option<u32>, usual: u32) -> Result<Duration, Invalid> {
+    app.residents.lifetime(asked.unwrap_or(usual.min(app.residents.settings.max_lifetime)))
+}
+
+/// Starts a long-lived sandbox
+#[utoipa::path(post, path = "/v2/sandboxes", tag = "sandboxes", request_body = NewSandbox, responses(
+    (status = 201, description = "It is running", body = Object), (status = "default", description = "It is not", body = ErrorBody)))]
+pub async fn create(
+    State(app): State<Arc<App>>,
+    headers: HeaderMap,
+    Given(asked): Given<NewSandbox>,
+) -> Answer {
+    let (time, started) = (time(&app, asked.timeout, USUAL_SECONDS)?, Instant::now());
+    let record = asked.into_record(&app.key.id, &headers)?;
+    loop {
+        match app.residents.create(record.clone(), time).await {
+            Err(error) if error.is_passing() && started.elapsed() < PREPARING => {
+                tokio::time::sleep(Duration::from_millis(500)).await
+            }
+            made => return Ok((StatusCode::CREATED, Json(wire::whole(&app, &*made?, &headers)))),
+        }
+    }
+}
+
+/// Resumes a sandbox if it is paused, and extends its time
+#[utoipa::path(post, path = "/v2/sandboxes/{id}/connect", tag = "sandboxes", params(("id" = String, Path)), request_body = Change, responses(
+    (status = 200, description = "It was running", body = Object), (status = 201, description = "It has been resumed", body = Object),
+    (status = "default", description = "It is as it was", body = ErrorBody)))]
+pub async fn connect(
+    State(app): State<Arc<App>>,
+    id: Id,
+    headers: HeaderMap,
+    Given(asked): Given<Change>,
+) -> Answer {
+    let resident = find(&app, id)?;
+    let facts = resident.record().facts.clone();
+    if asked.cpu_count.is_some_and(|cpus| cpus != facts.cpus)
+        || asked.memory_mb.is_some_and(|mib| mib != facts.memory_mib)
+    {
+        return Err(Invalid::new(
+            "unsupported",
+            "a sandbox keeps its CPUs and memory; create another for more",
+        )
+        .into());
+    }
+    let was_paused =
+        resident.connect(time(&app, asked.timeout, USUAL_SECONDS)?, asked.memory != Some(false)).await?;
+    Ok((
+        if was_paused { StatusCode::CREATED } else { StatusCode::OK },
+        Json(wire::whole(&app, &resident, &headers)),
+    ))
+}
+
+/// Ends a sandbox, running or paused
+#[utoipa::path(delete, path = "/sandboxes/{id}", tag = "sandboxes", params(("id" = String, Path)), responses(
+    (status = 204, description = "It has gone"), (status = "default", description = "A refusal", body = ErrorBody)))]
+pub async fn kill(State(app): State<Arc<App>>, id: Id) -> Result<StatusCode, Refusal> {
+    Ok(find(&app, id)?.kill().await.map(|()| StatusCode::NO_CONTENT)?)
+}
+
+/// Sets how long a sandbox has left
+#[utoipa::path(post, path = "/sandboxes/{id}/timeout", tag = "sandboxes", params(("id" = String, Path)), request_body = Change, responses(
+    (status = 204, description = "It is set"), (status = "default", description = "It is as it was", body = ErrorBody)))]
+pub async fn set_timeout(
+    State(app): State<Arc<App>>,
+    id: Id,
+    Given(asked): Given<Change>,
+) -> Result<StatusCode, Refusal> {
+    let seconds = asked
+        .timeout
+        .ok_or_else(|| Invalid::new("missing_field", "`timeout` is missing; give it in seconds"))?;
+    Ok(find(&app, id)?.set_timeout(app.residents.lifetime(seconds)?).map(|()| StatusCode::NO_CONTENT)?)
+}
+
+/// Pauses a sandbox
+#[utoipa::path(post, path = "/sandboxes/{id}/pause", tag = "sandboxes", params(("id" = String, Path)), request_body = Change, responses(
+    (status = 204, description = "It is stored"), (status = "default", description = "It is as it was", body = ErrorBody)))]
+pub async fn pause(
+    State(app): State<Arc<App>>,
+    id: Id,
+    Given(asked): Given<Change>,
+) -> Result<StatusCode, Refusal> {
+    let was_running = find(&app, id)?.pause(asked.memory != Some(false)).await?;
+    let already = || Error::Conflict("already_paused", "the sandbox is paused already".into());
+    Ok(was_running.then_some(StatusCode::NO_CONTENT).ok_or_else(already)?)
+}
+
+/// Starts copies of a running sandbox
+#[utoipa::path(post, path = "/sandboxes/{id}/fork", tag = "sandboxes", params(("id" = String, Path)), request_body = Change, responses(
+    (status = 201, description = "A `sandbox` or an `error` for each", body = Vec<Object>), (status = "default", description = "There is none", body = ErrorBody)))]
+pub async fn fork(
+    State(app): State<Arc<App>>,
+    id: Id,
+    headers: HeaderMap,
+    Given(asked): Given<Change>,
+) -> Answer {
+    let (count, time) =
+        (within("count", asked.count, 1..=100)?.unwrap_or(1), time(&app, asked.timeout, FORK_SECONDS)?);
+    let describe = |fork: Result<Arc<Resident>, Error>| match fork {
+        Ok(fork) => json!({"sandbox": wire::whole(&app, &fork, &headers)}),
+        Err(error) => json!({"error": Refusal::from(error).body}),
+    };
+    Ok((
+        StatusCode::CREATED,
+        Json(find(&app, id)?.fork(count, time, asked.memory).await?.into_iter().map(describe).collect()),
+    ))
+}
+
+/// Saves a running sandbox as a template
+#[utoipa::path(post, path = "/sandboxes/{id}/snapshots", tag = "sandboxes", params(("id" = String, Path)), request_body = Change, responses(
+    (status = 201, description = "Its `snapshotID`", body = Object), (status = "default", description = "There is none", body = ErrorBody)))]
+pub async fn snapshot(State(app): State<Arc<App>>, id: Id, Given(asked): Given<Change>) -> Answer {
+    Ok((
+        StatusCode::CREATED,
+        Json(wire::snapshot(&find(&app, id)?.snapshot(asked.name, asked.memory).await?)),
+    ))
+}
+
+/// Replaces a sandbox's network rules
+#[utoipa::path(put, path = "/sandboxes/{id}/network", tag = "sandboxes", params(("id" = String, Path)), request_body = Network, responses(
+    (status = 204, description = "They hold from now on"), (status = "default", description = "The old ones hold", body = ErrorBody)))]
+pub async fn set_network(
+    State(app): State<Arc<App>>,
+    id: Id,
+    Given(asked): Given<Network>,
+) -> Result<StatusCode, Refusal> {
+    Ok(find(&app, id)?.set_network(asked.into_egress(None)?).await.map(|()| StatusCode::NO_CONTENT)?)
+}
+
+/// Sets how long a sandbox is kept once paused
+#[utoipa::path(put, path = "/sandboxes/{id}/paused-retention", tag = "sandboxes", params(("id" = String, Path)), request_body = Change, responses(
+    (status = 204, description = "It is set"), (status = "default", description = "It is as it was", body = ErrorBody)))]
+pub async fn set_retention(
+    State(app): State<Arc<App>>,
+    id: Id,
+    Given(asked): Given<Change>,
+) -> Result<StatusCode, Refusal> {
+    Ok(find(&app, id)?
+        .set_retention(asked.paused_retention_seconds)
+        .await
+        .map(|()| StatusCode::NO_CONTENT)?)
+}

@@ -1,0 +1,180 @@
+//! E2B's protocol, translated to the agent's: the routes that manage long-lived sandboxes, and those that belong to one.
+
+mod connect;
+mod control;
+mod failure;
+mod filesystem;
+mod interpreter;
+mod listing;
+mod ports;
+mod process;
+mod transfer;
+mod wire;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post, put};
+use subtle::ConstantTimeEq;
+
+use self::failure::Failure;
+pub(super) use self::filesystem::Watchers;
+pub(super) use self::listing::Documented;
+use super::error::Refusal;
+use super::{App, auth, body};
+use crate::audit::is_id;
+use crate::sandbox::resident::{Line, Resident};
+
+const ENVD: u16 = 49983;
+const INTERPRETER: u16 = 49999;
+const ID: &str = "e2b-sandbox-id";
+const PORT: &str = "e2b-sandbox-port";
+const ACCESS_TOKEN: &str = "x-access-token";
+const TRAFFIC_TOKEN: &str = "e2b-traffic-access-token";
+
+pub(super) fn routes() -> Router<Arc<App>> {
+    let either = |prefix: &str| {
+        Router::new()
+            .route(&format!("{prefix}/sandboxes"), post(control::create).get(listing::list))
+            .route(&format!("{prefix}/sandboxes/{{id}}/connect"), post(control::connect))
+    };
+    either("")
+        .merge(either("/v2"))
+        .route("/sandboxes/{id}", get(listing::detail).delete(control::kill))
+        .route("/sandboxes/{id}/fork", post(control::fork))
+        .route("/sandboxes/{id}/metrics", get(listing::metrics))
+        .route("/sandboxes/{id}/network", put(control::set_network))
+        .route("/sandboxes/{id}/pause", post(control::pause))
+        .route("/sandboxes/{id}/paused-retention", put(control::set_retention))
+        .route("/sandboxes/{id}/resume", post(control::connect))
+        .route("/sandboxes/{id}/snapshots", post(control::snapshot))
+        .route("/sandboxes/{id}/timeout", post(control::set_timeout))
+        .route("/snapshots", get(listing::snapshots))
+}
+
+/// A request's way into a running sandbox.
+#[derive(Debug, Clone)]
+struct Visit {
+    app: Arc<App>,
+    resident: Arc<Resident>,
+    line: Line,
+}
+
+/// Which sandbox a request is for.
+#[derive(Debug, PartialEq)]
+struct Address<'a> {
+    id: &'a str,
+    port: Option<u16>,
+    /// The label after the first, which may be the sandbox's token.
+    label: Option<&'a str>,
+}
+
+fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    headers.get(name)?.to_str().ok()
+}
+
+fn is_same(offered: Option<&str>, secret: &str) -> bool {
+    offered.is_some_and(|offered| offered.as_bytes().ct_eq(secret.as_bytes()).into())
+}
+
+impl Address<'_> {
+    fn of(headers: &HeaderMap) -> Option<Address<'_>> {
+        if let Some(id) = headers.get(ID) {
+            let port = headers.get(PORT).map_or(Some(ENVD), |_| text(headers, PORT)?.parse().ok());
+            return Some(Address { id: id.to_str().unwrap_or_default(), port, label: None });
+        }
+        let mut labels = text(headers, header::HOST.as_str())?.split('.');
+        let (port, id) = labels.next()?.split_once('-').filter(|(_, id)| is_id(id))?;
+        Some(Address { id, port: Some(port.parse().ok()?), label: labels.next() })
+    }
+
+    fn admits(&self, app: &App, resident: &Resident, headers: &HeaderMap) -> bool {
+        let record = resident.record();
+        let by_name = record.is_public.unwrap_or_else(|| is_same(self.label, &record.host_token));
+        (record.owner == app.key.id && auth::has_key(app, headers))
+            || is_same(text(headers, ACCESS_TOKEN), &record.access_token)
+            || (self.port != Some(ENVD) && is_same(text(headers, TRAFFIC_TOKEN), &record.traffic_token))
+            || (!matches!(self.port, Some(ENVD | INTERPRETER)) && by_name)
+    }
+}
+
+/// Takes the requests that belong to a sandbox, whatever their paths.
+pub(super) async fn divert(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
+    let address = Address::of(request.headers());
+    let signed = transfer::Signed::of(request.uri(), request.method())
+        .filter(|_| address.as_ref().is_none_or(|address| address.port == Some(ENVD)));
+    let admitted = match (address, signed) {
+        (None, None) => return next.run(request).await,
+        (_, Some(signed)) => signed.find(&app).map(|resident| (resident, ENVD)),
+        (Some(address), None) => admit(&app, &address, request.headers()),
+    };
+    let (is_health, is_call) = (request.uri().path() == "/health", connect::is_call(request.uri().path()));
+    let (visit, port) = match async { enter(app, admitted?, is_health).await }.await {
+        Ok(entered) => entered,
+        Err(failure) => {
+            body::discard(request);
+            return failure.into_response();
+        }
+    };
+    let answer = match port {
+        ENVD | INTERPRETER if is_health => Ok(StatusCode::NO_CONTENT.into_response()),
+        ENVD if is_call => return connect::serve(visit, request).await,
+        ENVD => transfer::serve(&visit, request).await,
+        INTERPRETER => interpreter::serve(&visit, request).await,
+        _ => ports::forward(&visit, port, request).await,
+    };
+    answer.unwrap_or_else(|failure| failure.unless_gone(&visit).into_response())
+}
+
+fn admit(app: &App, address: &Address<'_>, headers: &HeaderMap) -> Result<(Arc<Resident>, u16), Failure> {
+    let resident = app.residents.find(address.id).ok_or_else(Failure::gone)?;
+    if address.admits(app, &resident, headers) {
+        let port = address.port.filter(|port| *port > 0);
+        return Ok((
+            resident,
+            port.ok_or_else(|| Failure::invalid("E2b-Sandbox-Port must be from 1 to 65535"))?,
+        ));
+    }
+    Err(match address.port {
+        // Another key's sandbox does not exist.
+        _ if auth::has_key(app, headers) => Failure::gone(),
+        Some(ENVD | INTERPRETER) => {
+            let message = "this sandbox's token was not sent; send it as X-Access-Token, or send the API key";
+            Refusal::new(StatusCode::UNAUTHORIZED, "unauthorized", message).into()
+        }
+        _ => Failure::new(
+            StatusCode::FORBIDDEN,
+            "this port is not public; send the sandbox's E2B-Traffic-Access-Token",
+        ),
+    })
+}
+
+async fn enter(
+    app: Arc<App>,
+    (resident, port): (Arc<Resident>, u16),
+    is_health: bool,
+) -> Result<(Visit, u16), Failure> {
+    // Asking whether it runs must not wake it.
+    let line = if is_health && port == ENVD { resident.line() } else { resident.reach().await? };
+    Ok((Visit { app, line: line.ok_or_else(Failure::gone)?, resident }, port))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_port_and_a_whole_id_make_a_host_a_sandboxes() {
+        let id = "0123456789abcdef0123456789abcdef";
+        let headers = |host: String| HeaderMap::from_iter([(header::HOST, host.parse().expect("a host"))]);
+        let named = headers(format!("8000-{id}.token.localhost:8787"));
+        assert_eq!(Address::of(&named), Some(Address { id, port: Some(8000), label: Some("token") }));
+        for host in ["10-prod.example.com".into(), format!("api-{id}.example.com"), "localhost".into()] {
+            assert_eq!(Address::of(&headers(host)), None);
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! Long-lived sandboxes.
+//!
+//! ```text
+//!            create, fork          pause, or the timeout with `autoPause`
+//!   template ───────────▶ Running ───────────────────────────────────────▶ Paused
+//!   snapshot ◀─────────── │     ▲──────────────────────────────────────────┘ │
+//!             snapshot    │        connect, or traffic with `autoResume`     │
+//!                         └──▶ Gone ◀────────────────────────────────────────┘
+//!        kill, the timeout, a lost agent       kill, or the end of its retention
+//! ```
+//!
+//! Each change takes the sandbox's turn, and runs in a task of its own, so a caller who hangs up cannot leave it half
+//! made. A change that fails leaves the state as it was. Only a paused sandbox is on disk, and outlives the server.
+
+mod base;
+mod body;
+mod calls;
+mod checkpoint;
+pub mod interpreter;
+mod life;
+mod metrics;
+mod plan;
+mod record;
+mod shelf;
+mod snapshots;
+mod uplink;
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use serde::Deserialize;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use self::body::Origin;
+pub use self::calls::{Line, next_tell};
+pub use self::life::{Resident, State};
+pub use self::metrics::Sample;
+pub use self::plan::{Egress, Plan};
+pub use self::record::{Facts, Lifecycle, Record, now};
+use self::shelf::Shelf;
+pub use self::snapshots::Snapshot;
+use super::{Engine, Error};
+use crate::host::patience;
+use crate::policy::{Invalid, quote};
+
+const GATES: usize = 1024;
+
+/// The operator's `[sandboxes]`.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    /// Running ones, and frozen containers.
+    pub max_running: u16,
+    /// Paused ones and snapshots, each.
+    pub max_stored: u32,
+    /// Seconds from its creation or its last resuming.
+    pub max_lifetime: u32,
+    pub root: bool,
+    pub domain: Option<String>,
+}
+
+impl Default for Settings {
+    fn default() -> Settings {
+        Settings { max_running: 128, max_stored: 1000, max_lifetime: 24 * 3600, root: true, domain: None }
+    }
+}
+
+#[derive(Debug)]
+pub struct Residents {
+    engine: Arc<Engine>,
+    pub settings: Settings,
+    places: Arc<Semaphore>,
+    paused: Shelf,
+    snapshots: Shelf,
+    known: Mutex<HashMap<String, Arc<Resident>>>,
+    packing: tokio::sync::Mutex<()>,
+    /// Requests with one idempotency key take turns.
+    gates: (RandomState, Vec<tokio::sync::Mutex<()>>),
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Runs to its end even if the caller goes.
+async fn whole<T: Send + 'static>(
+    work: impl Future<Output = Result<T, Error>> + Send + 'static,
+) -> Result<T, Error> {
+    tokio::spawn(work).await.map_err(|error| Error::Broken(error.into()))?
+}
+
+fn cannot_keep(message: &str) -> Error {
+    Invalid::new("cannot_keep", message).into()
+}
+
+impl Residents {
+    pub fn start(engine: Arc<Engine>, home: &Path, settings: Settings) -> Arc<Residents> {
+        let shelf = |name| Shelf::open(home.join(name), settings.max_stored);
+        let residents = Arc::new(Residents {
+            places: Arc::new(Semaphore::new(settings.max_running.into())),
+            paused: shelf("sandboxes"),
+            snapshots: shelf("snapshots"),
+            known: Mutex::default(),
+            packing: Default::default(),
+            gates: (RandomState::new(), (0..GATES).map(|_| Default::default()).collect()),
+            engine,
+            settings,
+        });
+        // Their retention runs from now on.
+        residents.all();
+        residents
+    }
+
+    /// Another server on this home may have paused, resumed or killed it.
+    pub fn find(self: &Arc<Self>, id: &str) -> Option<Arc<Resident>> {
+        let mut known = lock(&self.known);
+        if let Some(resident) = known.get(id).filter(|resident| resident.is_here() || self.paused.has(id)) {
+            return Some(Arc::clone(resident));
+        }
+        known.remove(id).inspect(|stale| stale.forget());
+        let stored = self.paused.read(id).inspect_err(|error| tracing::warn!("{error:#}")).ok()??;
+        Some(Arc::clone(known.entry(id.into()).or_insert(Resident::asleep(self, stored))))
+    }
+
+    pub fn get(self: &Arc<Self>, id: &str, owner: &str) -> Result<Arc<Resident>, Error> {
+        let own = self.find(id).filter(|resident| resident.record().owner == owner);
+        own.ok_or_else(|| Error::NotFound("sandbox", quote(id)))
+    }
+
+    /// Oldest first.
+    pub fn all(self: &Arc<Self>) -> Vec<Arc<Resident>> {
+        let mut ids = self.paused.ids();
+        ids.extend(lock(&self.known).keys().cloned());
+        ids.iter().filter_map(|id| self.find(id)).collect()
+    }
+
+    /// Those that this server knows of already, which takes no reading.
+    pub fn known(&self) -> Vec<Arc<Resident>> {
+        lock(&self.known).values().cloned().collect()
+    }
+
+    /// A sandbox that was just killed keeps its place until it has gone, so this waits a moment.
+    async fn place(&self) -> Result<OwnedSemaphorePermit, Error> {
+        let most = self.settings.max_running;
+        let place = tokio::time::timeout(patience(1), Arc::clone(&self.places).acquire_owned()).await;
+        place.ok().and_then(Result::ok).ok_or_else(|| {
+            Error::Full(format!(
+                "the server has {most} sandboxes, or is stopping; kill one, or raise `sandboxes.max_running`"
+            ))
+        })
+    }
+
+    pub fn lifetime(&self, seconds: u32) -> Result<Duration, Invalid> {
+        let most = self.settings.max_lifetime;
+        let message = format!(
+            "`timeout` of {seconds} exceeds `sandboxes.max_lifetime`; ask for at most {most} seconds"
+        );
+        (seconds <= most)
+            .then(|| Duration::from_secs(seconds.into()))
+            .ok_or_else(|| Invalid::new("invalid_timeout", message))
+    }
+
+    pub async fn create(
+        self: &Arc<Self>,
+        mut record: Record,
+        time: Duration,
+    ) -> Result<Arc<Resident>, Error> {
+        let this = Arc::clone(self);
+        whole(async move {
+            let (hasher, gates) = &this.gates;
+            let gate = record.request_key.as_ref().map(|key| hasher.hash_one(key) % GATES as u64);
+            let _turn = if let Some(gate) = gate {
+                Some(gates[usize::try_from(gate).unwrap_or(0)].lock().await)
+            } else {
+                None
+            };
+            let is_repeat = |other: &Arc<Resident>| {
+                let other = other.record();
+                (&other.owner, &other.request_key) == (&record.owner, &record.request_key)
+            };
+            if let Some(made) = gate.and_then(|_| this.known().into_iter().find(is_repeat)) {
+                return Ok(made);
+            }
+            match this.open_snapshot(&mut record).await? {
+                Some(checkpoint) => Resident::start(&this, record, Origin::Saved(&checkpoint), time).await,
+                None => Resident::start(&this, record, Origin::Template, time).await,
+            }
+        })
+        .await
+    }
+
+    /// Pauses those that would pause at their timeout, and kills the others that run.
+    pub async fn stop(&self) {
+        self.places.close();
+        let mut stopping = tokio::task::JoinSet::new();
+        self.known()
+            .into_iter()
+            .for_each(|resident| drop(stopping.spawn(async move { resident.retire().await })));
+        stopping.join_all().await;
+    }
+}
