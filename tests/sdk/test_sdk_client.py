@@ -194,6 +194,7 @@ def test_sizes_and_relative_paths_are_worked_out(tmp_path, monkeypatch):
         ({"filesystem": {"readonly": []}}, "no 'readonly'; it takes read_only"),
         ({"filesystem": {"blocked": "/etc"}}, "must be a list"),
         ({"resources": {"memory": "lots"}}, "like '512m'"),
+        ({"network": {"allow": ["*"], "deny_out": ["192.0.2.0/24"]}}, "does not go with"),
         ({"mode": "process"}, "'vm' or 'container'"),
         ({"mode": "vm", "root": True}, "use `tier`"),
         ({"mode": "vm", "spawn": "no"}, "True or False"),

@@ -130,8 +130,10 @@ def refusal(status: int, body: object) -> SandboxException:
     code = fields.get("error_code") or fields.get("code")
     code = code if isinstance(code, str) else None
     message = str(fields.get("message") or f"the server answered {status}")[:4000]
+    # The server words its advice for the HTTP API.
+    message = message.replace("`memory: false`", "mode='filesystem'")
     kind = _BY_CODE.get(code or "") or _BY_STATUS.get(status)
-    if status == 502 and "was not found" in message:
+    if (status == 502 or code == "unavailable") and "was not found" in message:
         kind, message = SandboxNotRunningException, "the sandbox is paused or has ended"
     return (kind or (InvalidArgumentException if 400 <= status < 500 else ServerException))(
         message, status, code

@@ -134,8 +134,8 @@ def _only_hosts(network: Mapping[str, Any], is_locked: bool) -> list[str] | None
     blocks = _flag(network, "block_outbound")
     if not (is_locked or "allow" in network or blocks is not None):
         return None
-    if blocks is False and network.get("deny_out"):
-        raise InvalidArgumentException("`deny_out` does not go with block_outbound=False; give it alone")
+    if set(_list(network, "deny_out")) - (set() if blocks is False else {_EVERYWHERE}):
+        raise InvalidArgumentException("`deny_out` does not go with `mode`, `allow` or `block_outbound`")
     return _list(network, "allow") + _list(network, "allow_out") + (["*"] if blocks is False else [])
 
 
