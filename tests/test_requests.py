@@ -126,7 +126,7 @@ def test_a_wrong_route_gets_a_json_refusal(server, method, path, status):
 
 def test_a_request_for_a_long_lived_sandbox_never_runs_in_a_fresh_one(server):
     assert (
-        server.request({"code": ""}, headers={"X-API-Key": server.key, "E2b-Sandbox-Id": "a"}).status == 404
+        server.request({"code": ""}, headers={"X-API-Key": server.key, "E2b-Sandbox-Id": "a"}).status == 502
     )
 
 

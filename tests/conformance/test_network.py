@@ -8,6 +8,7 @@ import pytest
 
 from support.host import IS_ROOT, SCALE, wait_until
 from support.network import GREETER, HOST, LISTED, PRIVATE, PRIVATE_6, PUBLIC, PUBLIC_6, SINK, World
+from support.sandboxes import Box
 from support.server import Server
 from support.targets import Account
 
@@ -352,3 +353,25 @@ def test_the_command_line_honours_its_callers_list(target, account, world):
     ran = subprocess.run(world.host.command(*command), env=env, input="", capture_output=True, text=True)
     assert (ran.stdout, world.requests[-1][1]["X-Key"]) == ("hello\n" * 2, "from-the-shell")
     assert "denied dns web.test" in ran.stderr
+
+
+def test_a_long_lived_sandboxs_rules_change_while_it_runs(server, world):
+    def reached(**rules):
+        if rules:
+            assert box.control("/network", method="PUT", **rules).status == 204
+        ran = box.run(
+            "for host in web.test six.test; do curl -sf http://$host/ >/dev/null && echo $host; done"
+        )
+        return ran.stdout.split()
+
+    with Box(server) as box:
+        assert reached() == ["web.test", "six.test"]
+        assert reached(denyOut=[PUBLIC]) == ["six.test"]
+        assert reached(denyOut=["0.0.0.0/0"], allowOut=["web.test"]) == ["web.test"]
+        assert box.control("/network", method="PUT", allowOut=[PRIVATE]).status == 403
+        assert "denied dns six.test" in box.run("curl -s http://six.test/").stderr
+        rules = {"web.test": [{"transform": {"headers": {"X-Key": "added by the proxy"}}}]}
+        box.control("/network", method="PUT", rules=rules)
+        world.requests.clear()
+        assert box.sh("curl -s https://web.test/") == "hello\n"
+        assert [headers["X-Key"] for _, headers in world.requests] == ["added by the proxy"]

@@ -52,9 +52,9 @@ TARGETS = {
 class Account:
     """Starts Flashpan as a target says. What it changes for that is in a mount namespace of its own."""
 
-    def __init__(self, target):
+    def __init__(self, target, beside_cache=False):
         self.target = target
-        self.dir = Path(tempfile.mkdtemp(prefix="flashpan-test-"))
+        self.dir = Path(tempfile.mkdtemp(prefix="flashpan-test-", dir=CACHE if beside_cache else None))
         self.home = self.dir / "home"
         self.home.mkdir()
         self.cache = CACHE

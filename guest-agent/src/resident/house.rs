@@ -93,7 +93,11 @@ impl House {
         let shell = String::from(if Path::new("/bin/bash").is_file() { "/bin/bash" } else { "/bin/sh" });
         let commands = Commands::find(guest, Some(&shell).filter(|shell| Path::new(shell).is_file()), asked)?;
         mounts::restrict(guest, asked, commands.as_ref())?;
-        settings.root.then(|| mount::allow_setuid("/")).transpose()?;
+        if settings.root {
+            mount::allow_setuid("/")?;
+            // Otherwise neither user would find the other's processes.
+            rustix::mount::mount_remount("/proc", mount::INERT | mount::MountFlags::NOEXEC, "hidepid=off")?;
+        }
         let profile = Profile {
             strict: asked.strict_filter,
             commands: commands.is_some(),

@@ -17,7 +17,7 @@ use super::connect::{self, Call, Events, parse};
 use super::{Failure, Visit};
 use crate::audit;
 use crate::backend::agent::{Channel, Event};
-use crate::sandbox::resident::next_tell;
+use crate::sandbox::resident::{Line, next_tell};
 
 const MAX_PATH: usize = 4096;
 const MAX_WATCHERS: usize = 64;
@@ -38,7 +38,12 @@ pub struct About {
     watcher_id: String,
 }
 
-type Watcher = (Visit, Arc<tokio::sync::Mutex<Channel>>);
+#[derive(Debug)]
+struct Watcher {
+    sandbox: String,
+    line: Line,
+    channel: Arc<tokio::sync::Mutex<Channel>>,
+}
 
 /// The watches that are polled, by their ids. Between polls, a channel's window holds the changes.
 #[derive(Debug, Default)]
@@ -48,7 +53,7 @@ impl Watchers {
     /// Less those whose sandboxes have gone.
     fn living(&self) -> MutexGuard<'_, HashMap<String, Watcher>> {
         let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        all.retain(|_, (visit, _)| visit.line.is_connected());
+        all.retain(|_, watcher| watcher.line.is_connected());
         all
     }
 }
@@ -105,12 +110,11 @@ pub async fn call(call: &Call, method: &str, request: &[u8]) -> Result<Response,
     let (about, Visit { app, line, resident }) = (parse::<About>(request)?, &call.visit);
     let open = |task| ask(call.user.as_deref(), &about.path, task).map(|ask| line.open(ask));
     let watcher = || {
-        let found = app
-            .watchers
-            .living()
+        let all = app.watchers.living();
+        let found = all
             .get(&about.watcher_id)
-            .filter(|(visit, _)| visit.resident.id == resident.id)
-            .cloned();
+            .filter(|watcher| watcher.sandbox == resident.id)
+            .map(|watcher| Arc::clone(&watcher.channel));
         found.ok_or_else(|| {
             Failure::new(StatusCode::NOT_FOUND, "there is no such watcher; a pause ends them all")
         })
@@ -127,16 +131,23 @@ pub async fn call(call: &Call, method: &str, request: &[u8]) -> Result<Response,
         "CreateWatcher" => {
             let (id, channel) = (audit::new_id(), start_watch(call, &about).await?);
             let mut all = app.watchers.living();
-            if all.values().filter(|(visit, _)| visit.resident.id == resident.id).count() >= MAX_WATCHERS {
+            if all.values().filter(|watcher| watcher.sandbox == resident.id).count() >= MAX_WATCHERS {
                 return Err(Failure::new(
                     StatusCode::TOO_MANY_REQUESTS,
                     format!("the sandbox has {MAX_WATCHERS} watchers; stop one"),
                 ));
             }
-            all.insert(id.clone(), (call.visit.clone(), Arc::new(channel.into())));
+            all.insert(
+                id.clone(),
+                Watcher {
+                    sandbox: resident.id.clone(),
+                    line: line.clone(),
+                    channel: Arc::new(channel.into()),
+                },
+            );
             return Ok(Json(json!({"watcherId": id})).into_response());
         }
-        "GetWatcherEvents" => return poll(&mut *watcher()?.1.lock().await).await,
+        "GetWatcherEvents" => return poll(&mut *watcher()?.lock().await).await,
         "RemoveWatcher" => {
             watcher().map(|_| app.watchers.living().remove(&about.watcher_id))?;
             return Ok(Json(json!({})).into_response());

@@ -98,7 +98,7 @@ impl Resident {
             resident.set_end(time);
         }
         resident.turn.lock().await.body = Some(body);
-        lock(&residents.known).insert(resident.id.clone(), Arc::clone(&resident));
+        lock(&residents.known).insert(resident.id.clone(), Arc::downgrade(&resident));
         tokio::spawn(Arc::clone(&resident).keep_time());
         Ok(resident)
     }

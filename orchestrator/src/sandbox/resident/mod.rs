@@ -28,7 +28,7 @@ mod uplink;
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
 use serde::Deserialize;
@@ -75,7 +75,8 @@ pub struct Residents {
     places: Arc<Semaphore>,
     paused: Shelf,
     snapshots: Shelf,
-    known: Mutex<HashMap<String, Arc<Resident>>>,
+    /// Each is owned by the task that keeps its time.
+    known: Mutex<HashMap<String, Weak<Resident>>>,
     packing: tokio::sync::Mutex<()>,
     /// Requests with one idempotency key take turns.
     gates: (RandomState, Vec<tokio::sync::Mutex<()>>),
@@ -117,17 +118,24 @@ impl Residents {
     /// Another server on this home may have paused, resumed or killed it.
     pub fn find(self: &Arc<Self>, id: &str) -> Option<Arc<Resident>> {
         let mut known = lock(&self.known);
-        if let Some(resident) = known.get(id).filter(|resident| resident.is_here() || self.paused.has(id)) {
-            return Some(Arc::clone(resident));
+        match known.get(id).and_then(Weak::upgrade) {
+            Some(resident) if resident.is_here() || self.paused.has(id) => return Some(resident),
+            Some(stale) => stale.forget(),
+            None => {}
         }
-        known.remove(id).inspect(|stale| stale.forget());
+        known.remove(id);
         let stored = self.paused.read(id).inspect_err(|error| tracing::warn!("{error:#}")).ok()??;
-        Some(Arc::clone(known.entry(id.into()).or_insert(Resident::asleep(self, stored))))
+        let resident = Resident::asleep(self, stored);
+        known.insert(id.into(), Arc::downgrade(&resident));
+        Some(resident)
     }
 
     pub fn get(self: &Arc<Self>, id: &str, owner: &str) -> Result<Arc<Resident>, Error> {
         let own = self.find(id).filter(|resident| resident.record().owner == owner);
-        own.ok_or_else(|| Error::NotFound("sandbox", quote(id)))
+        // One that is stored and cannot be read is not gone.
+        own.ok_or_else(|| {
+            self.paused.read(id).map_or_else(Error::Broken, |_| Error::NotFound("sandbox", quote(id)))
+        })
     }
 
     /// Oldest first.
@@ -139,7 +147,7 @@ impl Residents {
 
     /// Those that this server knows of already, which takes no reading.
     pub fn known(&self) -> Vec<Arc<Resident>> {
-        lock(&self.known).values().cloned().collect()
+        lock(&self.known).values().filter_map(Weak::upgrade).collect()
     }
 
     /// A sandbox that was just killed keeps its place until it has gone, so this waits a moment.
