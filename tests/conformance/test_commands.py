@@ -47,7 +47,7 @@ def test_root_is_there_wherever_the_wall_can_have_it(box, target):
         # It has the sandbox's files, and neither its mounts nor its agent.
         tried = "touch /etc/made && echo wrote; mount -t tmpfs none /mnt && echo mounted; cat /proc/1/environ && echo read"
         assert box.run(tried, user="root").stdout == "wrote\n"
-        assert box.sh("sudo sleep 600 & until pgrep -x sleep; do :; done; sudo pkill -x sleep")
+        assert box.sh("stat -c %u /proc/1") == "0\n"
     else:
         assert by_sudo.code == 1 and by_name.error["code"] == "permission_denied"
         assert "no_new_privs" in box.about["enforced"]
@@ -198,7 +198,7 @@ def test_a_cell_ends_on_time_and_can_ask_for_nothing(box):
     assert box.run("flashpan-cell true").code == 0
 
 
-@pytest.mark.cgroup
+@pytest.mark.native
 def test_the_largest_process_dies_for_memory_and_the_sandbox_lives(box):
     grow = "python3 -c 'import time; held = [b\"x\" * (8 << 20) for _ in range({})]; time.sleep({})'"
     assert box.run(grow.format(4, 0)).code == 0

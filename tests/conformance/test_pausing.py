@@ -80,11 +80,11 @@ def test_forks_share_their_memory_and_the_original_never_notices(serve):
     with serve() as server, Box(server) as box:
         pid = box.background(COUNTER)
         count(box, pid, 1)
-        with box.start("for n in $(seq 30000); do echo $n; done; read -r; echo last") as events:
+        with box.start("seq 300000; read -r; echo last") as events:
             waiting = next(events)["event"]["start"]["pid"]
             forks = box.fork(count=2)
             box.call("SendInput", process={"pid": waiting}, input={"stdin": "Cg=="})
-            assert finish(events).stdout.split() == [*map(str, range(1, 30001)), "last"]
+            assert finish(events).stdout.split() == [*map(str, range(1, 300001)), "last"]
         for each in (box, *forks):
             count(each, pid, 2)
         seen = [

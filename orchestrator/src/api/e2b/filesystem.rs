@@ -10,6 +10,7 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use flashpan_protocol::Reply;
 use flashpan_protocol::resident::{Ask, Entry, FileTask, MAX_LISTED, Tell};
+use rustix::fs::FileType;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -73,7 +74,10 @@ pub fn name_of(entry: &Entry) -> &str {
 fn describe(entry: &Entry) -> Value {
     let kind = match entry.is_dir {
         Some(true) => "FILE_TYPE_DIRECTORY",
-        Some(false) => "FILE_TYPE_FILE",
+        Some(false) if entry.target.is_some() || FileType::from_raw_mode(entry.mode).is_file() => {
+            "FILE_TYPE_FILE"
+        }
+        Some(false) => "FILE_TYPE_UNSPECIFIED",
         None => "FILE_TYPE_SYMLINK",
     };
     let first = if entry.target.is_some() {
