@@ -1,16 +1,19 @@
 //! The command line. Results go to standard output; progress and notices to standard error.
 
 mod audit;
+mod client;
 mod config;
 mod doctor;
 mod eval;
 mod image;
 mod image_build;
+mod mcp;
 mod policy_flags;
 mod printer;
 mod remote;
 mod report;
 mod run;
+mod sandbox;
 mod serve;
 mod setup;
 mod setup_host;
@@ -46,6 +49,10 @@ enum Command {
     Eval(Box<eval::Options>),
     /// Serve the HTTP API
     Serve(serve::Options),
+    /// Create and use long-lived sandboxes on a server
+    Sandbox(Box<sandbox::Options>),
+    /// Give an agent a sandbox, as an MCP server on standard input and output
+    Mcp(Box<mcp::Options>),
     /// Say which tiers work here, and how to fix those that do not
     Doctor(doctor::Options),
     /// Build and cache the image and the kernel, and fetch Firecracker
@@ -86,6 +93,8 @@ fn dispatch(command: Command) -> Result<u8> {
             Command::Run(options) => interrupts.unless(run::run(*options)).await,
             Command::Eval(options) => interrupts.unless(eval::eval(*options)).await,
             Command::Serve(options) => serve::serve(options, &mut interrupts).await,
+            Command::Sandbox(options) => sandbox::sandbox(*options, &mut interrupts).await,
+            Command::Mcp(options) => mcp::mcp(*options, &mut interrupts).await,
             Command::Doctor(options) => interrupts.unless(doctor::doctor(options)).await,
             Command::Setup(options) => interrupts.unless(setup::setup(options)).await,
             Command::Image(command) => interrupts.unless(image::image(command)).await,

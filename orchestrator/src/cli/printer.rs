@@ -9,6 +9,7 @@ use tokio::sync::oneshot;
 use super::terminal::Neutraliser;
 
 pub type Printer = mpsc::Sender<(Stream, Vec<u8>)>;
+pub type BoundedPrinter = tokio::sync::mpsc::Sender<(Stream, Vec<u8>)>;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Neutralise {
@@ -26,7 +27,15 @@ pub fn start(when: Neutralise) -> (Printer, oneshot::Receiver<io::Result<()>>) {
     (printer, printed)
 }
 
-fn print_all(queue: mpsc::Receiver<(Stream, Vec<u8>)>, when: Neutralise) -> io::Result<()> {
+/// For output that has no limit, which must wait for its reader.
+pub fn start_bounded(when: Neutralise) -> (BoundedPrinter, oneshot::Receiver<io::Result<()>>) {
+    let (printer, mut queue) = tokio::sync::mpsc::channel(16);
+    let (done, printed) = oneshot::channel();
+    std::thread::spawn(move || done.send(print_all(std::iter::from_fn(|| queue.blocking_recv()), when)));
+    (printer, printed)
+}
+
+fn print_all(queue: impl IntoIterator<Item = (Stream, Vec<u8>)>, when: Neutralise) -> io::Result<()> {
     let mut filters = [io::stdout().is_terminal(), io::stderr().is_terminal()].map(|is_terminal| {
         (when == Neutralise::Always || (when == Neutralise::Auto && is_terminal)).then(Neutraliser::default)
     });

@@ -12,7 +12,7 @@ use crate::api::wire::{self, ExecuteResult};
 use crate::host::landing::Landing;
 use crate::sandbox::Status;
 
-const TIMED_OUT: u8 = 124;
+pub const TIMED_OUT: u8 = 124;
 const KILLED: u8 = 128 + 9;
 
 /// The exit code, after a word on any limit that struck.

@@ -22,7 +22,7 @@ use crate::sandbox::{Capacity, Engine, Error, Input, Tiers};
 use crate::store::cache::Cache;
 use crate::store::home::Home;
 
-const BROKEN_PIPE: u8 = 128 + 13;
+pub const BROKEN_PIPE: u8 = 128 + 13;
 
 const MAX_CODE_MIB: u64 = 64;
 
@@ -158,7 +158,7 @@ pub async fn run(options: Options) -> Result<u8> {
     Ok(code)
 }
 
-fn printing_failed(outcome: io::Result<()>) -> Result<Option<u8>> {
+pub fn printing_failed(outcome: io::Result<()>) -> Result<Option<u8>> {
     match outcome {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(Some(BROKEN_PIPE)),
         outcome => outcome.map(|()| None).context("writing the output"),
@@ -210,17 +210,19 @@ async fn run_here(
         (None, Stream::Stderr) => stderr.extend(bytes),
     };
     let mut lease = engine.lease(None, job, &key).await.map_err(refused)?;
-    let outcome = lease.run(stdin.map_or_else(forward_stdin, Input::Whole), &mut output).await?;
+    let input =
+        stdin.map(Input::Whole).or_else(|| stdin_chunks().map(Input::Streamed)).unwrap_or(Input::NONE);
+    let outcome = lease.run(input, &mut output).await?;
     Ok(ExecuteResult::new(outcome, stdout, stderr))
 }
 
 /// Reads on a plain thread, which is left behind if the program ends without wanting more.
-fn forward_stdin() -> Input {
+pub fn stdin_chunks() -> Option<mpsc::Receiver<Vec<u8>>> {
     // Reading a terminal from the background would stop this process.
     let in_background =
         || rustix::termios::tcgetpgrp(io::stdin()).is_ok_and(|group| group != rustix::process::getpgrp());
     if io::stdin().is_terminal() && in_background() {
-        return Input::NONE;
+        return None;
     }
     let (sender, chunks) = mpsc::channel(4);
     std::thread::spawn(move || {
@@ -229,5 +231,5 @@ fn forward_stdin() -> Input {
             && sender.blocking_send(bytes[..length].to_vec()).is_ok()
         {}
     });
-    Input::Streamed(chunks)
+    Some(chunks)
 }
