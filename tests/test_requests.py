@@ -154,7 +154,8 @@ def test_the_description_is_valid_and_matches_real_answers(server):
 
     document = server.request(method="GET", path="/openapi.json").json
     openapi_spec_validator.validate(document)
-    assert set(document["paths"]) == {
+    assert "/v3/templates" in document["paths"]
+    assert {path for path in document["paths"] if "template" not in path} == {
         "/execute",
         "/health",
         "/jobs",

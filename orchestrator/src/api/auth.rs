@@ -77,6 +77,7 @@ pub(super) fn remove_key(app: &App, headers: &mut HeaderMap) {
 pub(super) async fn require_key(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
     let is_public =
         request.uri().path() == "/health" && matches!(*request.method(), Method::GET | Method::HEAD);
+    let is_public = is_public || super::templates::is_signed_route(&request);
     let (mut keys, in_path) = (offered(request.headers()), in_path(request.uri().path()));
     keys.extend(in_path.as_deref());
     let refusal = if !is_public && !keys.iter().any(|key| app.key.matches(key)) {

@@ -11,6 +11,7 @@ mod languages;
 mod openapi;
 mod receipts;
 mod run_code;
+mod templates;
 pub mod text;
 pub mod wire;
 
@@ -27,6 +28,7 @@ pub use self::error::ErrorBody;
 use self::error::Refusal;
 pub use self::jobs::JobLine;
 use self::wire::Health;
+use crate::builder::templates::Templates;
 use crate::eval::Jobs;
 use crate::policy::quote;
 use crate::sandbox::Engine;
@@ -38,6 +40,8 @@ struct App {
     jobs: Arc<Jobs>,
     residents: Arc<Residents>,
     watchers: e2b::Watchers,
+    /// Absent if the operator has turned them off.
+    templates: Option<Arc<Templates>>,
     key: Key,
     lanes: lanes::Lanes,
     /// Places for callers of `/run_code`.
@@ -47,12 +51,19 @@ struct App {
     body_budget: Arc<Semaphore>,
 }
 
-pub fn router(engine: Arc<Engine>, jobs: Arc<Jobs>, residents: Arc<Residents>, key: Key) -> Router {
+pub fn router(
+    engine: Arc<Engine>,
+    jobs: Arc<Jobs>,
+    residents: Arc<Residents>,
+    templates: Option<Arc<Templates>>,
+    key: Key,
+) -> Router {
     let app = Arc::new(App {
         lanes: lanes::Lanes::new(engine.capacity.running),
         waiting: tokio::sync::Semaphore::new(run_code::MAX_WAITING),
         engine,
         jobs,
+        templates,
         key,
         residents,
         watchers: Default::default(),
@@ -75,6 +86,7 @@ pub fn router(engine: Arc<Engine>, jobs: Arc<Jobs>, residents: Arc<Residents>, k
         .route("/run_code", post(run_code::run_code))
         .route("/v1/ping", get(run_code::ping))
         .merge(e2b::routes())
+        .merge(templates::routes())
         .fallback(not_found)
         .method_not_allowed_fallback(wrong_method)
         .layer(middleware::from_fn_with_state(Arc::clone(&app), auth::require_key))

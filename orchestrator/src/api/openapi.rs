@@ -23,6 +23,7 @@ struct Description;
 ))]
 pub(super) async fn document() -> Json<utoipa::openapi::OpenApi> {
     let mut document = Description::openapi().merge_from(super::e2b::Documented::openapi());
+    document.merge(super::templates::Description::openapi());
     let components = document.components.get_or_insert_default();
     components.add_security_scheme("bearer", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
     components.add_security_scheme(

@@ -5,20 +5,24 @@ mod needs;
 mod parcel;
 mod stage;
 mod steps;
+pub mod templates;
 mod words;
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use flashpan_layer::Ignore;
 
 pub use self::dockerfile::Dockerfile;
-use self::dockerfile::Instruction;
+use self::dockerfile::{Copy, Instruction, Run};
+use self::parcel::Parcel;
 use self::stage::Stage;
+use self::steps::{Maker, Target, parse_mode};
 use self::words::{Lexer, Variables};
 use crate::host::last_lines;
 use crate::image::name::Reference;
-use crate::image::oci::Platform;
+use crate::image::oci::{OWNER_LABEL, Platform};
 use crate::image::store::Contents;
 use crate::image::tree::Allowance;
 use crate::image::{Images, Source, pull};
@@ -51,14 +55,13 @@ pub struct Build<'a> {
 struct Builder<'a> {
     build: &'a Build<'a>,
     images: &'a Images,
-    allowance: Allowance,
+    maker: Maker<'a>,
     /// The `ARG`s before the first `FROM`.
     globals: Variables,
     declared: BTreeSet<String>,
     finished: Vec<Stage>,
     /// How many stages have had a directory.
     opened: usize,
-    output: Output<'a>,
 }
 
 impl Build<'_> {
@@ -70,16 +73,15 @@ impl Build<'_> {
             ["TARGET", "BUILD"].map(|side| (format!("{side}{fact}"), value.clone()))
         });
         let (globals, (declared, finished, opened)) = (globals.collect(), Default::default());
-        let mut builder = Builder {
-            build: self,
-            images,
+        let maker = Maker {
+            tiers: self.tiers,
+            sandboxes: &self.sandboxes,
+            owner: None,
+            use_cache: self.use_cache,
             allowance: self.allowance,
-            globals,
-            declared,
-            finished,
-            opened,
             output,
         };
+        let mut builder = Builder { build: self, images, maker, globals, declared, finished, opened };
 
         let (mut stage, mut needed, mut is_needed) = (None, None, true);
         for (step, line) in (1..).zip(lines) {
@@ -112,13 +114,8 @@ impl Build<'_> {
         }
 
         let mut stage = stage.context("the Dockerfile has no FROM")?;
-        stage.contents.config.check()?;
-        let manifest = images.store.put_image(&stage.contents)?;
-        let mut _adopted = None;
-        if !images.is_unpacked(&manifest.digest) {
-            stage.tree().await?.finish(&stage.contents.config).await?;
-            _adopted = Some(images.adopt(&manifest.digest, &stage.dir).await?);
-        }
+        stage.contents.config.config.labels.remove(OWNER_LABEL);
+        let (manifest, _tree) = builder.maker.finish(&mut stage).await?;
         images.add(name, manifest, is_trusted, Allowance::ANY).await
     }
 }
@@ -142,7 +139,7 @@ impl Builder<'_> {
                 self.finished.extend(current.take());
                 let stage = current.insert(self.open(&lexer.expand(image)?).await?);
                 stage.alias.clone_from(alias);
-                return self.enter(stage, ".").await;
+                return self.maker.enter(stage, ".").await;
             }
             (Instruction::Arg(text), stage) => return self.declare(text, stage),
             (_, stage) => stage.context("only ARG may come before FROM")?,
@@ -151,12 +148,12 @@ impl Builder<'_> {
         match instruction {
             Instruction::Run(run, caches) => {
                 for dir in caches {
-                    self.make_dir(stage, &lexer.expand(dir)?).await?;
+                    self.maker.make_dir(stage, &lexer.expand(dir)?).await?;
                 }
                 self.run(stage, run).await?;
             }
             Instruction::Copy(copy) => self.copy(stage, copy, lexer).await?,
-            Instruction::Workdir(path) => self.enter(stage, &lexer.expand(path)?).await?,
+            Instruction::Workdir(path) => self.maker.enter(stage, &lexer.expand(path)?).await?,
             Instruction::Env(text) => {
                 lexer.pairs(text)?.iter().for_each(|(name, value)| settings.set_variable(name, value))
             }
@@ -166,6 +163,47 @@ impl Builder<'_> {
             _ => eprintln!("flashpan:   ignored, since each request says what to run"),
         }
         stage.contents.config.check()
+    }
+
+    async fn run(&mut self, stage: &mut Stage, run: &Run) -> Result<()> {
+        let settings = &stage.contents.config.config;
+        let argv = match run {
+            Run::Exec(words) => words.clone(),
+            Run::Shell(line) => {
+                [settings.shell.clone().unwrap_or(vec!["/bin/sh".into(), "-c".into()]), vec![line.clone()]]
+                    .concat()
+            }
+        };
+        let user = settings.user.clone();
+        self.maker.run(stage, argv, &user).await
+    }
+
+    async fn copy(&mut self, stage: &mut Stage, copy: &Copy, lexer: Lexer<'_>) -> Result<()> {
+        let expand = |word: &Option<String>| word.as_deref().map(|word| lexer.expand(word)).transpose();
+        let (from, chown, written) =
+            (expand(&copy.from)?, expand(&copy.chown)?, lexer.expand(&copy.destination)?);
+        let mode = expand(&copy.chmod)?
+            .map(|text| parse_mode(&text).context("--chmod takes an octal mode, such as 755"))
+            .transpose()?;
+        let patterns = copy.sources.iter().map(|word| lexer.expand(word)).collect::<Result<_>>()?;
+        let parcel = self.gather(from.as_deref(), patterns).await?;
+        let has_wildcard = copy.sources.iter().any(|word| word.contains(['*', '?']));
+        let target = Target { written, chown, mode, keeps_owners: from.is_some(), has_wildcard };
+        self.maker.copy(stage, parcel, target).await
+    }
+
+    async fn gather(&mut self, from: Option<&str>, patterns: Vec<String>) -> Result<Parcel> {
+        let (store, build) = (&self.images.store, self.build);
+        let Some(name) = from else {
+            let ignore = Ignore::parse(&build.ignore).context("in .dockerignore")?;
+            let room = self.maker.allowance.total();
+            return Parcel::from_context(store, &build.context, patterns, ignore, room).await;
+        };
+        let tree = match self.earlier(name) {
+            Some(stage) => stage.tree().await?,
+            None => self.open(name).await?.tree().await?,
+        };
+        Parcel::from_tree(store, &tree, patterns).await
     }
 
     fn declare(&mut self, text: &str, mut stage: Option<&mut Stage>) -> Result<()> {
@@ -207,7 +245,15 @@ impl Builder<'_> {
                             .await?;
                     images.add(&reference, manifest, false, self.build.allowance).await?;
                 }
-                (images.contents(&images.source(name).await?).await?, Variables::new())
+                let source = images.source(name).await?;
+                let contents = images.contents(&source).await?;
+                // Else a key could choose what the operator builds on, by taking a well-known name first.
+                ensure!(
+                    !contents.config.config.labels.contains_key(OWNER_LABEL) || source.digest.goes_by(name),
+                    "{name} was made with an API key; to build on it, write its digest, {}",
+                    source.digest.short()
+                );
+                (contents, Variables::new())
             }
         };
         self.opened += 1;

@@ -65,7 +65,7 @@ impl Parcel {
         detached(move || Parcel::survey(tar, is_one_file, true)).await
     }
 
-    fn survey(mut tar: File, is_one_file: bool, keeps_owners: bool) -> Result<Parcel> {
+    pub fn survey(mut tar: File, is_one_file: bool, keeps_owners: bool) -> Result<Parcel> {
         tar.rewind()?;
         let (mut hash, mut dirs, mut names) = (Sha256::new(), Vec::new(), 0);
         for entry in Archive::new(BufReader::with_capacity(256 << 10, &tar)).entries()? {

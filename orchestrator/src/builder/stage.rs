@@ -27,6 +27,10 @@ pub struct Stage {
     pub contents: Contents,
     pub args: Variables,
     pub dir: PathBuf,
+    /// With no working directory a `RUN` starts in its user's home, and not in the root.
+    pub starts_at_home: bool,
+    /// What all its layers may unpack to, the base's and the cached ones included.
+    pub room: Option<Allowance>,
     store: Store,
     /// How many of the layers the tree has.
     applied: usize,
@@ -39,7 +43,16 @@ impl Stage {
             contents.config.config.set_variable("PATH", PATH);
         }
         std::fs::create_dir(&dir)?;
-        Ok(Stage { alias: None, contents, args: Variables::new(), dir, store: store.clone(), applied: 0 })
+        Ok(Stage {
+            alias: None,
+            contents,
+            args: Variables::new(),
+            dir,
+            starts_at_home: false,
+            room: None,
+            store: store.clone(),
+            applied: 0,
+        })
     }
 
     /// `ENV` lies over `ARG`.
@@ -58,6 +71,7 @@ impl Stage {
 
     async fn catch_up(&mut self, allowance: &mut Allowance) -> Result<Tree> {
         let tree = Tree::within(&self.dir);
+        let allowance = self.room.as_mut().unwrap_or(allowance);
         tree.unpack(&self.store, &self.contents.layers[self.applied..], allowance).await?;
         self.applied = self.contents.layers.len();
         Ok(tree)
@@ -92,16 +106,28 @@ impl Stage {
         self.tree().await?.ask(Task::Account(text.into()), None).await
     }
 
+    /// Where a step of this account's starts, from the root.
+    pub async fn start_dir(&mut self, account: &Account) -> Result<PathBuf> {
+        let is_unset = self.starts_at_home && self.contents.config.config.working_dir.is_empty();
+        match account.home.as_ref().filter(|_| is_unset) {
+            Some(home) => {
+                Ok(self.dirs_among(vec![plain(home.as_ref())]).await?.pop_first().unwrap_or_default())
+            }
+            None => Ok(self.locate(".")),
+        }
+    }
+
     /// How a `RUN` is to be started now.
-    pub async fn guest(&mut self) -> Result<GuestConfig> {
-        let account = self.account(&self.contents.config.config.user.clone()).await?;
+    pub async fn guest(&mut self, user: &str) -> Result<GuestConfig> {
+        let account = self.account(user).await?;
+        let workspace = Path::new("/").join(self.start_dir(&account).await?);
         self.tree().await?.ask::<()>(Task::MountPoints, None).await?;
         Ok(GuestConfig {
             env: usual_env(&account).into_iter().chain(self.variables()).collect(),
             python: None,
             label: None,
             user: account.user,
-            workspace: Path::new("/").join(self.locate(".")),
+            workspace,
             home: "/".into(),
             is_build: true,
         })

@@ -69,6 +69,7 @@ impl std::fmt::Debug for SecretSource {
 #[serde(default, deny_unknown_fields)]
 pub struct ImagesTable {
     pub build_missing: Option<bool>,
+    pub templates: Option<bool>,
 }
 
 #[derive(Debug, Default, Deserialize)]

@@ -9,6 +9,7 @@ use flashpan_protocol::Stream;
 use super::image::{Adding, announce};
 use super::printer::{self, Neutralise};
 use super::run::parse_variable;
+use crate::audit;
 use crate::builder::{Build, Dockerfile, package_indexes};
 use crate::host::read_text;
 use crate::image::{Images, shipped};
@@ -134,7 +135,13 @@ pub async fn build(options: Options, images: &Arc<Images>) -> Result<()> {
         plain_http: options.plain_http,
         allowance: options.adding.allowance(),
         tiers: &tiers,
-        sandboxes: BuildStep { tier, limits: &limits, network: &network, services: &Services::default() },
+        sandboxes: BuildStep {
+            id: &audit::new_id(),
+            tier,
+            limits: &limits,
+            network: &network,
+            services: &Services::default(),
+        },
     };
     let (_hold, (printer, printed)) = (images.store.hold()?, printer::start(Neutralise::Always));
     // A printer that has stopped is no reason to stop the build.

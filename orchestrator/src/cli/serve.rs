@@ -14,6 +14,7 @@ use tokio::net::{TcpListener, TcpSocket};
 use super::config::{Callers, Config};
 use super::{Interrupts, announce};
 use crate::api::{self, Key};
+use crate::builder::templates::Templates;
 use crate::eval::Jobs;
 use crate::host;
 use crate::image::{BASE, Images};
@@ -151,12 +152,15 @@ async fn start(mut options: Options) -> Result<Started> {
         workers: options.job_workers.map_or(workers, usize::from).min(running),
         builds_missing: config.images.build_missing.unwrap_or(true),
     };
-    let engine = Engine::start(tiers, choice, &options.allow_tier, capacity, services).await?;
+    let engine = Engine::start(tiers.clone(), choice, &options.allow_tier, capacity, services).await?;
+    let templates =
+        config.images.templates.unwrap_or(true).then(|| Templates::start(tiers, Arc::clone(&engine)));
 
     let jobs = Jobs::start(home.dir().join("jobs"), Arc::clone(&engine), keep);
 
     let residents = Residents::start(Arc::clone(&engine), home.dir(), config.sandboxes);
-    let router = api::router(engine, Arc::clone(&jobs), Arc::clone(&residents), Key::new(key.as_bytes()));
+    let router =
+        api::router(engine, Arc::clone(&jobs), Arc::clone(&residents), templates, Key::new(key.as_bytes()));
     let listener = socket.listen(BACKLOG)?;
     if options.private {
         println!("{}", serde_json::json!({"url": format!("http://{}", listener.local_addr()?), "key": key}));

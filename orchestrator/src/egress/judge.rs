@@ -247,7 +247,7 @@ impl Judge {
         Err(self.deny_unlisted(kind, &port.map_or(name.into(), |port| label(name, port))))
     }
 
-    fn deny_unlisted(&self, kind: &str, target: &str) -> Denied {
+    pub fn deny_unlisted(&self, kind: &str, target: &str) -> Denied {
         self.deny(kind, target, "not_allowed", "the policy does not list it; add it to `network.allow`")
     }
 
@@ -322,7 +322,7 @@ impl Judge {
     }
 
     /// Those of the addresses that may be dialled, if there are any.
-    fn admissible(
+    pub fn admissible(
         &self,
         kind: &str,
         target: &str,

@@ -7,6 +7,7 @@
 //!
 //! Each sandbox has sockets of its own, so whatever arrives on them is known to be that sandbox's.
 
+mod client;
 mod dns;
 mod http;
 mod judge;
@@ -21,6 +22,7 @@ use anyhow::Result;
 use tokio::net::{TcpListener, UdpSocket};
 use tokio::task::JoinSet;
 
+pub use self::client::Errand;
 pub use self::judge::{Judge, Names};
 pub use self::tls::Tls;
 

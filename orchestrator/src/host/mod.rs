@@ -62,12 +62,14 @@ pub fn setting(name: &str) -> Option<String> {
 
 /// A blocking client that trusts the system's certificates and honours the proxy variables.
 pub fn http_client() -> ureq::Agent {
+    http_settings().build().into()
+}
+
+pub fn http_settings() -> ureq::config::ConfigBuilder<ureq::typestate::AgentScope> {
     ureq::Agent::config_builder()
         .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
         .timeout_connect(Some(Duration::from_secs(15)))
         .http_status_as_error(false)
-        .build()
-        .into()
 }
 
 pub fn is_loopback(url: &hyper::Uri) -> bool {

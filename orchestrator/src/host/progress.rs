@@ -1,10 +1,28 @@
 //! Showing a slow step on standard error: a live line on a terminal, and a line now and then in a log.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 const LOG_INTERVAL: Duration = Duration::from_secs(20);
+
+pub type Listener = Arc<dyn Fn(&str) + Send + Sync>;
+
+tokio::task_local! {
+    static LISTENER: Listener;
+}
+
+/// For work that a remote caller asked for: its notices go to `listener`, and not into the server's log.
+pub async fn diverted<T>(listener: Listener, work: impl Future<Output = T>) -> T {
+    LISTENER.scope(listener, work).await
+}
+
+pub fn notice(text: &str) {
+    if LISTENER.try_with(|listener| listener(text)).is_err() {
+        eprintln!("flashpan: {text}");
+    }
+}
 
 #[derive(Debug)]
 pub struct Step {
@@ -14,7 +32,10 @@ pub struct Step {
 
 impl Step {
     pub fn start(title: &str) -> Step {
-        eprintln!("flashpan: {title}");
+        notice(title);
+        if LISTENER.try_with(|_| ()).is_ok() {
+            return Step { bar: ProgressBar::hidden(), logged: Instant::now() };
+        }
         let style =
             ProgressStyle::with_template("{spinner} {elapsed:>3} {wide_msg}").expect("the template is fixed");
         let bar = ProgressBar::new_spinner().with_style(style).with_finish(ProgressFinish::AndClear);
@@ -25,7 +46,7 @@ impl Step {
     pub fn report(&mut self, detail: String) {
         if self.bar.is_hidden() && self.logged.elapsed() >= LOG_INTERVAL {
             self.logged = Instant::now();
-            eprintln!("flashpan:   {:>3} s  {}", self.bar.elapsed().as_secs(), detail.trim());
+            notice(&format!("  {:>3} s  {}", self.bar.elapsed().as_secs(), detail.trim()));
         }
         self.bar.set_message(detail);
     }

@@ -17,6 +17,11 @@ pub const NAME: &str = "org.opencontainers.image.ref.name";
 
 pub const MEMORY_LABEL: &str = "flashpan.memory_mib";
 pub const PRELOAD_LABEL: &str = "flashpan.preload";
+pub const CPUS_LABEL: &str = "flashpan.cpus";
+pub const START_LABEL: &str = "flashpan.start";
+pub const READY_LABEL: &str = "flashpan.ready";
+/// The id of the one key that may see the image.
+pub const OWNER_LABEL: &str = "flashpan.owner";
 
 /// Of an index, a manifest or a configuration.
 pub const MAX_DOCUMENT: u64 = 4 << 20;

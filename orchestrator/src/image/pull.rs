@@ -1,5 +1,6 @@
 //! Bringing an image from a registry into the store.
 
+use std::collections::HashSet;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -23,6 +24,27 @@ pub(super) trait Origin {
     fn document(&self, entry: &Descriptor) -> Result<Vec<u8>>;
     /// Puts them in the store, checked.
     fn fetch(&self, store: &Store, blobs: Vec<&Descriptor>) -> Result<()>;
+
+    /// Whether a blob need not be fetched.
+    fn is_here(&self, store: &Store, blob: &Descriptor) -> bool {
+        store.has(blob)
+    }
+}
+
+/// A caller who is not the operator, and so has neither the operator's reach nor the operator's credentials.
+pub struct Stranger {
+    /// It dials only what the caller may reach.
+    pub client: ureq::Agent,
+    /// A user and a password.
+    pub login: Option<(String, String)>,
+    /// The blobs that this caller has fetched before. A manifest could name any other without having it.
+    pub proven: HashSet<Digest>,
+}
+
+impl std::fmt::Debug for Stranger {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.debug_struct("Stranger").finish_non_exhaustive()
+    }
 }
 
 /// Returns its manifest's descriptor. The caller holds the store.
@@ -32,9 +54,19 @@ pub async fn pull(
     plain_http: bool,
     allowance: Allowance,
 ) -> Result<Descriptor> {
+    pull_as(None, store, reference, plain_http, allowance).await
+}
+
+pub async fn pull_as(
+    stranger: Option<Stranger>,
+    store: &Store,
+    reference: &Reference,
+    plain_http: bool,
+    allowance: Allowance,
+) -> Result<Descriptor> {
     let (store, owned) = (store.clone(), reference.clone());
     let pulling = detached(move || {
-        let registry = Registry::new(&owned, plain_http);
+        let registry = Registry::new(&owned, plain_http, stranger);
         let top = registry.manifest(owned.target())?;
         take(&registry, &store, top, owned.digest, allowance)
     });
@@ -65,7 +97,7 @@ pub(super) fn take(
         let size = manifest.layers.iter().fold(0u64, |sum, layer| sum.saturating_add(layer.size));
         ensure!(size <= allowance.total(), Allowance::exceeded(allowance.total()));
         let missing = |blobs: &[Descriptor]| {
-            let mut missing: Vec<_> = blobs.iter().filter(|blob| !store.has(blob)).collect();
+            let mut missing: Vec<_> = blobs.iter().filter(|blob| !origin.is_here(store, blob)).collect();
             missing.sort_by(|a, b| (b.size, &b.digest).cmp(&(a.size, &a.digest)));
             missing.dedup_by_key(|blob| &blob.digest);
             origin.fetch(store, missing)
@@ -85,9 +117,15 @@ impl Origin for Registry {
         self.manifest(&entry.digest.to_string())
     }
 
+    fn is_here(&self, store: &Store, blob: &Descriptor) -> bool {
+        store.has(blob)
+            && self.stranger.as_ref().is_none_or(|stranger| stranger.proven.contains(&blob.digest))
+    }
+
     fn fetch(&self, store: &Store, blobs: Vec<&Descriptor>) -> Result<()> {
         let total = blobs.iter().map(|blob| blob.size).sum();
-        let mut step = (total > 1 << 20).then(|| Step::start(&format!("downloading {}", HumanBytes(total))));
+        let is_shown = total > 1 << 20 && self.stranger.is_none();
+        let mut step = is_shown.then(|| Step::start(&format!("downloading {}", HumanBytes(total))));
         let (waiting, moved) = (Mutex::new(blobs.into_iter()), AtomicU64::new(0));
         let download = |blob: &Descriptor| {
             let staged = store.stage()?;

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
-use std::io::{Read, Seek, Write};
+use std::io::{ErrorKind, Read, Seek, Write};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{LazyLock, Mutex, PoisonError};
 use std::time::Duration;
@@ -16,6 +16,7 @@ use ureq::http::Response;
 use super::credentials::Credentials;
 use super::name::{DOCKER_HUB, Reference};
 use super::oci::{self, Descriptor};
+use super::pull::Stranger;
 use crate::host::{http_client, is_loopback, last_lines};
 
 const ATTEMPTS: u32 = 5;
@@ -40,7 +41,17 @@ fn passing(error: impl std::fmt::Display) -> anyhow::Error {
     Passing(error.to_string(), None).into()
 }
 
+/// A stranger's client refuses a host with `PermissionDenied`, and would do so again.
+fn unanswered(error: &ureq::Error, message: String) -> anyhow::Error {
+    match error {
+        ureq::Error::Io(denial) if denial.kind() == ErrorKind::PermissionDenied => anyhow!("{denial}"),
+        _ => passing(message),
+    }
+}
+
 pub struct Registry {
+    /// Absent when the operator pulls.
+    pub stranger: Option<Stranger>,
     client: ureq::Agent,
     /// The scheme and the host.
     origin: String,
@@ -51,11 +62,12 @@ pub struct Registry {
 
 impl Registry {
     /// As in Docker, TLS is tried first, and a registry on loopback need not have it.
-    pub fn new(reference: &Reference, plain_http: bool) -> Registry {
+    pub fn new(reference: &Reference, plain_http: bool, stranger: Option<Stranger>) -> Registry {
         let is_hub = reference.registry == DOCKER_HUB;
         let host = if is_hub { "registry-1.docker.io" } else { &reference.registry };
         let mut registry = Registry {
-            client: http_client(),
+            client: stranger.as_ref().map_or_else(http_client, |stranger| stranger.client.clone()),
+            stranger,
             origin: format!("https://{host}"),
             reference: reference.clone(),
             authorizations: Mutex::default(),
@@ -185,9 +197,9 @@ impl Registry {
             if error.to_string().contains("invalid peer certificate") {
                 return anyhow!("{origin} is not trusted ({error}); add its authority to the system's certificates, or name it in SSL_CERT_FILE");
             }
-            let cure =
-                if origin.starts_with("https:") { ", and pass --plain-http if it has no TLS" } else { "" };
-            passing(format!("no answer from {origin} ({error}); check the name and the network{cure}"))
+            let has_flag = origin.starts_with("https:") && self.stranger.is_none();
+            let cure = if has_flag { ", and pass --plain-http if it has no TLS" } else { "" };
+            unanswered(&error, format!("no answer from {origin} ({error}); check the name and the network{cure}"))
         })
     }
 
@@ -195,7 +207,13 @@ impl Registry {
     fn log_in(&self, challenge: &str, is_own: bool) -> Result<Option<String>> {
         static PARAMETER: LazyLock<Regex> =
             LazyLock::new(|| Regex::new(r#"(\w+)=(?:"([^"]*)"|([^,\s]*))"#).expect("the pattern is fixed"));
-        let credentials = if is_own { Credentials::find(&self.reference.registry)? } else { None };
+        let credentials = match &self.stranger {
+            _ if !is_own => None,
+            Some(Stranger { login, .. }) => {
+                login.clone().map(|(user, password)| Credentials::Password { user, password })
+            }
+            None => Credentials::find(&self.reference.registry)?,
+        };
         let basic = credentials.as_ref().and_then(Credentials::basic);
         if !challenge.to_ascii_lowercase().starts_with("bearer") {
             return Ok(basic);
@@ -224,8 +242,9 @@ impl Registry {
                 .fold(self.client.get(realm), |request, value| request.header("authorization", value));
             Registry::configure(realm, request.query_pairs(fields), PATIENCE).call()
         };
-        let response = response
-            .map_err(|error| passing(format!("no answer from the registry's token service ({error})")))?;
+        let response = response.map_err(|error| {
+            unanswered(&error, format!("no answer from the registry's token service ({error})"))
+        })?;
         if response.status() != 200 {
             return Err(self.refusal(response));
         }
@@ -248,6 +267,9 @@ impl Registry {
         let said = format!("the registry answered {status}{}", reason.unwrap_or_default());
         match status.as_u16() {
             408 | 429 | 500.. => Passing(said, pause.map(Duration::from_secs)).into(),
+            401 | 403 if self.stranger.is_some() => {
+                anyhow!("{said}; check the name, or give a user and a password in `fromImageRegistry`")
+            }
             401 | 403 => anyhow!(
                 "{said}; check the name, or put credentials for {} in Docker's config.json, as `docker login` does",
                 self.reference.registry

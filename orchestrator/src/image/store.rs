@@ -223,6 +223,30 @@ impl Store {
         self.write(&self.part("steps")?.join(key), layer)
     }
 
+    /// The keys that have this prefix, the newest first.
+    pub fn step_keys(&self, prefix: &str) -> Vec<String> {
+        let files = fs::read_dir(self.dir.join("steps")).into_iter().flatten().flatten();
+        let mut steps: Vec<_> = files
+            .filter_map(|file| {
+                Some((file.metadata().ok()?.modified().ok()?, file.file_name().into_string().ok()?))
+            })
+            .filter(|(_, key)| key.starts_with(prefix))
+            .collect();
+        steps.sort();
+        steps.into_iter().rev().map(|(_, key)| key).collect()
+    }
+
+    /// Of the steps whose keys have this prefix, keeps the newest that fit both bounds.
+    pub fn trim_steps(&self, prefix: &str, count: usize, mut bytes: u64) -> Result<()> {
+        for (newer, key) in self.step_keys(prefix).iter().enumerate() {
+            match self.step(key).and_then(|layer| bytes.checked_sub(layer.blob.size)) {
+                Some(left) if newer < count => bytes = left,
+                _ => remove_if_present(&self.dir.join("steps").join(key))?,
+            }
+        }
+        Ok(())
+    }
+
     /// Removes the blobs that no image or remembered step uses, and returns their size. `None` says that
     /// another process is using the store.
     pub fn collect(&self, forget_steps: bool) -> Result<Option<u64>> {
@@ -248,6 +272,11 @@ impl Store {
         }
         Ok(Some(freed))
     }
+}
+
+fn remove_if_present(path: &Path) -> io::Result<()> {
+    fs::remove_file(path)
+        .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 
 /// Otherwise a power cut could keep the name and lose the content, or keep an index and lose its blobs.

@@ -15,7 +15,7 @@ use super::name::{Digest, Hashed};
 use super::store::{Layer, Store};
 use super::{About, SUPPORT, SUPPORT_FILES, oci};
 use crate::host::helper::{Helper, IDS};
-use crate::host::progress::Step;
+use crate::host::progress::{Step, notice};
 use crate::host::{detached, last_lines};
 use crate::store::cache;
 
@@ -120,7 +120,7 @@ impl Tree {
                 applied.with_context(|| format!("the layer {} is refused", layer.blob.digest.short()))?;
             allowance.spend(layer.blob.size, applied.bytes);
             for (note, count) in applied.notes {
-                eprintln!("flashpan: layer {}: {note} ({count})", layer.blob.digest.short());
+                notice(&format!("layer {}: {note} ({count})", layer.blob.digest.short()));
             }
         }
         Ok(())

@@ -94,6 +94,11 @@ impl Terms {
         Ok(terms)
     }
 
+    /// With their level expanded.
+    pub fn ceilings(&self) -> &Wishes {
+        &self.ceilings
+    }
+
     /// The directories that shares may come from.
     pub fn roots(&self) -> impl Iterator<Item = &PathBuf> {
         self.widest.shares.iter().map(|root| &root.host)

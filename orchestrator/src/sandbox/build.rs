@@ -7,7 +7,6 @@ use flashpan_protocol::{Reply, Request, Restrictions};
 
 use super::step::Step;
 use super::{Input, Output, Services, Status, Tiers, lease};
-use crate::audit;
 use crate::backend::agent::Event;
 use crate::backend::{Order, Sandbox};
 use crate::host::patience;
@@ -16,6 +15,8 @@ use crate::policy::{Command, Denial, Limits, Network, Tier};
 
 #[derive(Debug)]
 pub struct BuildStep<'a> {
+    /// What the audit log calls the build.
+    pub id: &'a str,
     pub tier: Tier,
     pub limits: &'a Limits,
     pub network: &'a Network,
@@ -28,6 +29,13 @@ pub struct Built {
     pub ending: flashpan_protocol::Ending,
     pub denials: Vec<Denial>,
     sandbox: Sandbox,
+}
+
+impl Tiers {
+    /// A step's changes cannot be read out of an OCI runtime's container.
+    pub fn can_build(&self, tier: Tier) -> bool {
+        tier == Tier::Vm || (tier == Tier::Container && self.settings.runtime.is_none())
+    }
 }
 
 impl BuildStep<'_> {
@@ -45,7 +53,7 @@ impl BuildStep<'_> {
         };
         let mut sandbox = tiers.backend(self.tier, Some(image)).await?.create(&order).await?;
         let session = match order.network {
-            true => Some(lease::connect(&mut sandbox, &audit::new_id(), self.network, self.services).await?),
+            true => Some(lease::connect(&mut sandbox, self.id, self.network, self.services).await?),
             false => None,
         };
         let step = Step { sandbox: &sandbox, limits: self.limits, writes: Vec::new() };

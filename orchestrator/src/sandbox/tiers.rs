@@ -18,7 +18,7 @@ use crate::store::run_dir::RunDir;
 pub struct Tiers {
     pub images: Arc<Images>,
     pub(super) run_dir: Arc<RunDir>,
-    settings: Settings,
+    pub(super) settings: Settings,
 }
 
 /// A backend, and the first sandbox that it made.

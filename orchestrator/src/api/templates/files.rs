@@ -1,0 +1,128 @@
+//! The files of `COPY` steps. A client sends them without its key, so their URL is signed.
+
+use std::sync::{Arc, LazyLock};
+use std::time::SystemTime;
+
+use aws_lc_rs::hmac;
+use axum::Json;
+use axum::body::HttpBody;
+use axum::extract::{MatchedPath, Request, State};
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, Method, StatusCode, header};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{App, Asked, Parts, Refusal, body, parts, templates};
+use crate::builder::templates::{Error, MAX_UPLOAD};
+use crate::host::random;
+use crate::policy::Invalid;
+
+const LIFETIME_SECONDS: u64 = 3600;
+
+/// Uploads do not outlive the process, so neither need their URLs.
+static SIGNER: LazyLock<hmac::Key> = LazyLock::new(|| hmac::Key::new(hmac::HMAC_SHA256, &random::<32>()));
+
+#[derive(Debug, Deserialize, utoipa::IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Signed {
+    expires: u64,
+    signature: String,
+}
+
+/// Its handler checks the signature in place of a key.
+pub fn is_signed_route(request: &Request) -> bool {
+    let route = request.extensions().get::<MatchedPath>().map(MatchedPath::as_str);
+    request.method() == Method::PUT && route == Some("/template-files/{hash}")
+}
+
+fn now() -> u64 {
+    SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs()
+}
+
+fn statement(owner: &str, hash: &str, expires: u64) -> String {
+    format!("{expires} {owner} {hash}")
+}
+
+impl Signed {
+    fn new(owner: &str, hash: &str, expires: u64) -> Signed {
+        Signed {
+            expires,
+            signature: hex::encode(hmac::sign(&SIGNER, statement(owner, hash, expires).as_bytes())),
+        }
+    }
+
+    fn admits(&self, owner: &str, hash: &str) -> bool {
+        let signature = hex::decode(&self.signature).unwrap_or_default();
+        now() <= self.expires
+            && hmac::verify(&SIGNER, statement(owner, hash, self.expires).as_bytes(), &signature).is_ok()
+    }
+}
+
+/// The server as the client reached it.
+fn origin(headers: &HeaderMap) -> Result<String, Invalid> {
+    let host = headers.get(header::HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
+    let host = host.ok_or_else(|| {
+        Invalid::new("invalid_host", "the upload's URL is made from the `Host` header; send one")
+    })?;
+    let is_secure = headers.get("x-forwarded-proto").is_some_and(|scheme| scheme == "https");
+    Ok(format!("{}://{host}", if is_secure { "https" } else { "http" }))
+}
+
+/// Says whether a step's archive is here, and where to put it
+#[utoipa::path(get, path = "/templates/{id}/files/{hash}", tag = "templates",
+    params(("id" = String, Path), ("hash" = String, Path)),
+    responses((status = 201, description = "`present`, and a signed `url`", body = Object)))]
+pub(super) async fn offer(
+    State(app): State<Arc<App>>,
+    path: Parts<(String, String)>,
+    headers: HeaderMap,
+) -> Result<(StatusCode, Json<Value>), Refusal> {
+    let (templates, (_, hash)) = (templates(&app)?, parts(path));
+    if !(1..=128).contains(&hash.len()) || !hash.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+        return Err(Invalid::new("invalid_hash", "the hash must be from 1 to 128 letters and digits").into());
+    }
+    let Signed { expires, signature } = Signed::new(&app.key.id, &hash, now() + LIFETIME_SECONDS);
+    let url = format!("{}/template-files/{hash}?expires={expires}&signature={signature}", origin(&headers)?);
+    let present = templates.uploads.get(&app.key.id, &hash).is_some();
+    Ok((StatusCode::CREATED, Json(json!({"present": present, "url": url}))))
+}
+
+/// Takes a step's archive: a tar, which may be compressed
+#[utoipa::path(put, path = "/template-files/{hash}", tag = "templates", security(()), params(("hash" = String, Path), Signed),
+    request_body(content_type = "application/octet-stream"), responses((status = 200, description = "It is stored")))]
+pub(super) async fn receive(
+    State(app): State<Arc<App>>,
+    hash: Parts<String>,
+    signed: Asked<Signed>,
+    request: Request,
+) -> Result<(), Refusal> {
+    let hash = parts(hash);
+    let refusal = if !signed.is_ok_and(|signed| signed.admits(&app.key.id, &hash)) {
+        let message =
+            "the URL has expired or is not this server's; GET /templates/{id}/files/{hash} gives a new one";
+        Refusal::new(StatusCode::UNAUTHORIZED, "unauthorized", message)
+    } else if request.body().size_hint().lower() > MAX_UPLOAD {
+        Error::TooLarge.into()
+    } else {
+        return Ok(templates(&app)?.uploads.put(&app.key.id, &hash, body::Blocking::new(request)).await?);
+    };
+    body::discard(request);
+    Err(refusal)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_signature_serves_one_key_and_one_hash_until_it_expires() {
+        let (fresh, old) = (Signed::new("key", "a", now() + 60), Signed::new("key", "a", now() - 1));
+        let admitted = [
+            fresh.admits("key", "a"),
+            fresh.admits("key", "b"),
+            fresh.admits("other", "a"),
+            old.admits("key", "a"),
+        ];
+        assert_eq!(admitted, [true, false, false, false]);
+    }
+}
