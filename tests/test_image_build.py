@@ -38,6 +38,18 @@ RUN mv /old /moved && id -u >/who
     assert images.sh("built", look) == expected
 
 
+@pytest.mark.only("container", "container-rootless")
+def test_a_step_may_gain_root_by_a_setuid_program_and_is_still_filtered(images):
+    look = "grep -E '^(NoNewPrivs|Seccomp):' /proc/self/status; grep -c ' / overlay .*nosuid' /proc/mounts"
+    images.do(*images.building(f"FROM small\nUSER 7\nRUN ({look}; true) >/tmp/seen"))
+    assert images.sh("built", "cat /tmp/seen").split() == ["NoNewPrivs:", "0", "Seccomp:", "2", "0"]
+
+
+@pytest.mark.only("container-bare")
+def test_with_a_single_uid_a_failed_sudo_names_its_cure(images):
+    assert "USER root" in images.refusal(*images.building("FROM small\nUSER 7\nRUN sudo true"))
+
+
 def test_variables_and_arguments_expand_as_in_docker(images):
     dockerfile = """
 ARG BASE=small
@@ -157,7 +169,6 @@ FAILURES = {
     "timeout": ("RUN sleep 30", ["--timeout"]),
     "memory": ("RUN dd if=/dev/zero of=/dev/null bs=400M count=1", ["--memory-mib"]),
     "unknown user": ("USER ghost\nRUN true", ['no user "ghost"']),
-    "sudo": ("USER 7\nRUN sudo true", ["USER root"]),
     "no such program": ('RUN ["nope"]', ["there is no nope"]),
     "refused before any step": ("RUN sleep 30\nADD a b", ["line 3: ADD is not supported"]),
 }

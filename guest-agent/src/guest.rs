@@ -105,6 +105,12 @@ impl Guest {
         }
     }
 
+    /// Any step of a build could ask to be root, so `sudo` gives it nothing more.
+    pub fn lets_steps_gain(&self) -> bool {
+        self.config.is_build
+            && matches!(self.wall, Wall::Vm(_) | Wall::Container { shares_uid: false, filtered: false })
+    }
+
     pub fn memory_limit(&self, limits: &GuestLimits) -> u64 {
         match &self.wall {
             Wall::Vm(machine) => limits.memory_bytes.unwrap_or(machine.spare_memory),

@@ -29,7 +29,7 @@ pub struct Profile {
     /// Only listed commands may run.
     pub commands: bool,
     pub trace: bool,
-    /// It is for a long-lived sandbox, where nothing listens, and where `sudo` may run.
+    /// It is for a long-lived sandbox or a build, where nothing listens, and where `sudo` may run.
     pub resident: bool,
 }
 

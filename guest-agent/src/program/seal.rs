@@ -35,9 +35,9 @@ impl Seal {
             no_spawn: asked.no_spawn,
             commands: asked.commands.is_some(),
             trace: asked.trace,
-            resident: false,
+            resident: guest.lets_steps_gain(),
         };
-        let can_listen = !matches!(guest.wall, Wall::Oci { is_gvisor: true });
+        let can_listen = !matches!(guest.wall, Wall::Oci { is_gvisor: true }) && !profile.resident;
         let mut seal = Seal { profile: Some(profile), can_listen, ..Seal::default() };
         guest.limit(&run.limits)?;
         if let Wall::Host(host) = &guest.wall {
@@ -52,6 +52,7 @@ impl Seal {
             mounted.drain(..).rev().try_for_each(|path| mount::detach(&path))?;
             seal.commands = Commands::find(guest, run.argv.first(), asked)?;
             *mounted = mounts::restrict(guest, asked, seal.commands.as_ref())?;
+            profile.resident.then(|| mount::allow_setuid("/")).transpose()?;
             seal.landlock = seal.commands.as_ref().map(Commands::ruleset).transpose()?;
         }
         Ok(seal)

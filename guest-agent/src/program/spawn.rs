@@ -57,6 +57,7 @@ pub fn cold(
         label: seal::label_on_exec(&guest.config),
         user: guest.user().map(|user| (user.uid, user.gid)),
         installs: guest.config.is_build && guest.config.user.uid == 0,
+        may_gain: guest.lets_steps_gain(),
         landlock: seal.landlock.take(),
         filter: seal.filter(matches!(guest.wall, Wall::Container { filtered: true, .. }))?,
         ..Confinement::default()

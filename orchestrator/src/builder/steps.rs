@@ -3,18 +3,20 @@
 use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
+use flashpan_confine::idmap::IdMap;
 use flashpan_layer::plain;
 use flashpan_protocol::{Ending, User};
 
 use super::parcel::{Parcel, Placement};
 use super::stage::Stage;
+use crate::host::helper::IDS;
 use crate::host::last_lines;
 use crate::host::progress::notice;
 use crate::image::Image;
 use crate::image::name::Digest;
 use crate::image::oci::Descriptor;
 use crate::image::tree::Allowance;
-use crate::policy::Denial;
+use crate::policy::{Denial, Tier};
 use crate::sandbox::{BuildStep, Output, Status, Tiers};
 use crate::store::cache::Entry;
 
@@ -69,8 +71,10 @@ impl Maker<'_> {
             notice("  cached");
             return Ok(());
         }
-        let needs_root =
-            !user.is_empty() && argv.iter().any(|word| word.split_whitespace().any(|word| word == "sudo"));
+        let needs_root = !user.is_empty()
+            && self.sandboxes.tier != Tier::Vm
+            && *IDS == IdMap::Single
+            && argv.iter().any(|word| word.split_whitespace().any(|word| word == "sudo"));
         let image = Image::unfinished(&stage.tree().await?, stage.guest(user).await?);
         let built = self.sandboxes.run(self.tiers, image, argv, self.output).await?;
         built.denials.iter().for_each(|denial| notice(&format!("  {}", self.explain(denial))));
@@ -131,7 +135,7 @@ impl Maker<'_> {
                 anyhow!("it printed more than {} KiB; make it quieter", limits.output_bytes >> 10)
             }
             (_, Ending::Code(code)) if needs_root => anyhow!(
-                "it failed with exit code {code}; sudo does not work in a build, so {}",
+                "it failed with exit code {code}; sudo does not work on a host that lends a single uid, so {}",
                 self.cure("put `USER root` before it", "give the step the user `root`")
             ),
             (_, Ending::Code(code)) => anyhow!("it failed with exit code {code}"),

@@ -58,7 +58,9 @@ impl Containers {
     }
 
     fn launch(self: &Arc<Self>, order: &Order) -> Result<(UnixStream, Container)> {
-        let launcher = self.launcher(order.is_unfiltered())?;
+        // A step of a build may run `sudo` too.
+        let launcher =
+            self.launcher(order.is_unfiltered() || (self.image.guest.is_build && *IDS != IdMap::Single))?;
         let cgroup = self.run_dir.lease_cgroup("container")?;
         let (ours, theirs) = UnixStream::pair()?;
         let [agent, scratch, network] =
