@@ -8,7 +8,7 @@ import tarfile
 import urllib.parse
 
 import pytest
-from e2b import BuildException, Template, TemplateException, wait_for_file
+from e2b import BuildException, Sandbox, Template, TemplateException, wait_for_file
 
 from support.host import wait_until
 from support.images import Blobs, busybox, hard_link, member, symlink, tar, write
@@ -195,6 +195,15 @@ def test_a_template_hands_on_its_commands_and_an_image_only_its_files(api, image
     assert "flashpan.owner" not in labels(images, "built")
 
 
+def test_a_sandbox_starts_as_its_template_says_and_its_snapshot_is_deleted_first(api, images):
+    build(small().set_workdir("/app").set_start_cmd("whoami >new; mv new up", wait_for_file("/app/up")))
+    with Sandbox.create("app") as sandbox:
+        assert sandbox.commands.run("cat up").stdout == "user\n"
+        sandbox.create_snapshot(name="app")
+    assert Template.delete("app") and "app" in images.names()
+    assert Template.delete("app") and "app" not in images.names()
+
+
 def test_a_failure_names_its_step_and_its_output_stays_out_of_the_servers_log(api, images):
     noisy = "yes chatter | head -n 200000; echo last words >&2; exit 3"
     info = Template.build_in_background(small().run_cmd("true").run_cmd(noisy), "app")
@@ -242,6 +251,7 @@ def test_a_key_changes_neither_the_operators_images_nor_another_keys(serve, imag
         assert [one.template_id for one in Template.list().next_items()] == ["theirs"]
         for name in ("app", before["app"]):
             assert "no template" in failure(Template().from_template(name), "copy")
+            assert server.refusal(language="sh", image=name)[:2] == (400, "unknown_image")
     assert images.names() == before
     assert '"trusted": true' not in json.dumps(json.loads(images.do("list", "--json").stdout)["images"][3:])
 
@@ -289,8 +299,9 @@ def test_the_operators_ceilings_and_switch_hold(serve):
         assert "ceilings.policy.spawn" in failure(small())
     with serve('container.runtime = "runc"'):
         assert "container.runtime" in failure(small())
-    with serve("images.templates = false"):
-        assert "images.templates" in failure(small())
+    for config in ("images.templates = false", "sandboxes.root = false"):
+        with serve(config):
+            assert "images.templates" in failure(small())
 
 
 def test_a_pull_has_the_ceilings_reach_and_only_the_callers_credentials(serve, images, registry, tmp_path):

@@ -153,8 +153,12 @@ async fn start(mut options: Options) -> Result<Started> {
         builds_missing: config.images.build_missing.unwrap_or(true),
     };
     let engine = Engine::start(tiers.clone(), choice, &options.allow_tier, capacity, services).await?;
-    let templates =
-        config.images.templates.unwrap_or(true).then(|| Templates::start(tiers, Arc::clone(&engine)));
+    // A step may run as root.
+    let templates = config
+        .images
+        .templates
+        .unwrap_or(config.sandboxes.root)
+        .then(|| Templates::start(tiers, Arc::clone(&engine)));
 
     let jobs = Jobs::start(home.dir().join("jobs"), Arc::clone(&engine), keep);
 

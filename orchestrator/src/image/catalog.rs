@@ -108,13 +108,15 @@ impl Images {
     }
 
     pub fn find(&self, text: &str) -> Result<Found> {
-        self.look_up(text)?.ok_or_else(|| {
-            let message = format!(
-                "unknown image {}; use base, polyglot or datascience, or add it with `flashpan image pull`, `import` or `build`",
-                quote(text)
-            );
-            Invalid::new("unknown_image", message).into()
-        })
+        self.look_up(text)?.ok_or_else(|| Images::unknown(text).into())
+    }
+
+    pub fn unknown(text: &str) -> Invalid {
+        let message = format!(
+            "unknown image {}; use base, polyglot or datascience, or add it with `flashpan image pull`, `import` or `build`",
+            quote(text)
+        );
+        Invalid::new("unknown_image", message)
     }
 
     /// Builds a shipped image that is missing.

@@ -138,7 +138,7 @@ impl Cells {
         let is_its = |held: &&Held| held.image == job.image_name();
         let pool = match self.held[role as usize].as_ref().filter(is_its) {
             Some(held) => Arc::clone(&held.pool),
-            None => self.engine.pool_for(self.tier, job).await?,
+            None => self.engine.pool_for(self.tier, job, &self.key).await?,
         };
         job.fit(pool.backend().default_memory_mib());
         pool.backend().check(job).map_err(Error::Unenforceable)

@@ -49,7 +49,8 @@ pub use self::versions::Readiness;
 use self::versions::Versions;
 use crate::audit::Log;
 use crate::egress::Tls;
-use crate::image::BASE;
+use crate::image::oci::OWNER_LABEL;
+use crate::image::{BASE, Images};
 use crate::language::Languages;
 use crate::policy::{Job, Terms, Tier};
 
@@ -130,15 +131,20 @@ impl Engine {
         }
     }
 
-    async fn pool_for(&self, tier: Tier, job: &mut Job) -> Result<Arc<Pool>, Error> {
+    /// An image that has an owner serves no other API key. The operator's runs, which have none, may use any.
+    async fn pool_for(&self, tier: Tier, job: &mut Job, key: &str) -> Result<Arc<Pool>, Error> {
         let pool = self.pools.get(&self.pools.key(tier, job.image_name(), true)?).await?;
+        let owner = pool.backend().image().and_then(|image| image.labels.get(OWNER_LABEL));
+        if key.starts_with("sha256:") && owner.is_some_and(|owner| owner != key) {
+            return Err(Images::unknown(job.image_name()).into());
+        }
         job.fit(pool.backend().default_memory_mib());
         Ok(pool)
     }
 
     /// Refuses a job that no waiting would get a sandbox.
     pub async fn check(&self, tier: Option<Tier>, mut job: Job) -> Result<(), Error> {
-        match self.pool_for(self.admit_tier(tier)?, &mut job).await {
+        match self.pool_for(self.admit_tier(tier)?, &mut job, "").await {
             Ok(pool) => pool.backend().check(&job).map_err(Error::Unenforceable),
             Err(error) if error.is_passing() => Ok(()),
             Err(error) => Err(error),
@@ -168,7 +174,7 @@ impl Engine {
         is_bounded: bool,
     ) -> Result<Lease, Error> {
         let tier = self.admit_tier(tier)?;
-        let pool = self.pool_for(tier, &mut job).await?;
+        let pool = self.pool_for(tier, &mut job, key).await?;
         // First, so that no other refusal tells of a path outside the operator's roots.
         let shares = Shares::open(&mut job, tier, &self.services.terms.guarded)?;
         pool.backend().check(&job).map_err(Error::Unenforceable)?;

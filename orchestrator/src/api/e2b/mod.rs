@@ -24,6 +24,7 @@ use subtle::ConstantTimeEq;
 use self::failure::Failure;
 pub(super) use self::filesystem::Watchers;
 pub(super) use self::listing::Documented;
+pub(super) use self::wire::ENVD_VERSION;
 use super::error::Refusal;
 use super::{App, auth, body};
 use crate::audit::is_id;

@@ -14,7 +14,7 @@ use crate::policy::{Invalid, RequestedLimits, RequestedPolicy, RequestedSecret, 
 use crate::sandbox::resident::{Egress, Lifecycle, Plan, Record, Resident, Snapshot, State};
 
 /// It tells clients which features to use.
-const ENVD_VERSION: &str = "0.6.13";
+pub const ENVD_VERSION: &str = "0.6.13";
 const MAX_METADATA: usize = 32 << 10;
 
 /// E2B's request. Its fields that are not listed are ignored, since its clients add new ones.

@@ -14,10 +14,8 @@ use utoipa::ToSchema;
 
 use super::page::Page;
 use super::{App, Asked, Parts, Refusal, named, parts, query, tagged, templates};
-use crate::builder::templates::{Name, Tagged};
-
-/// The version of E2B's guest daemon whose protocol sandboxes speak.
-const ENVD_VERSION: &str = "0.6.13";
+use crate::api::e2b::ENVD_VERSION;
+use crate::builder::templates::{Error, Name, Tagged};
 
 #[derive(Debug, Deserialize, ToSchema)]
 pub struct NewTags {
@@ -85,11 +83,19 @@ pub(super) async fn alias(State(app): State<Arc<App>>, name: Parts<String>) -> R
     Ok(Json(json!({"templateID": found.name.to_string(), "public": !found.is_own})))
 }
 
-/// Deletes a template, or as `NAME:TAG` one tag of it
+/// Deletes a snapshot, a template, or as `NAME:TAG` one tag of it
 #[utoipa::path(delete, path = "/templates/{id}", operation_id = "delete_template", tag = "templates", params(("id" = String, Path)),
     responses((status = 204, description = "It is gone, and its builds are cancelled")))]
 pub(super) async fn delete(State(app): State<Arc<App>>, id: Parts<String>) -> Result<StatusCode, Refusal> {
     let id = parts(id);
+    // A snapshot comes first here, as it does when a sandbox is created.
+    if app.residents.delete_snapshot(&id, &app.key.id)? {
+        return Ok(StatusCode::NO_CONTENT);
+    } else if app.templates.is_none() {
+        return Err(
+            Error::NotFound("there is no such snapshot, and this server builds no templates".into()).into()
+        );
+    }
     let (templates, name) = (templates(&app)?, named(&id)?);
     block_in_place(|| templates.remove(&app.key.id, &name, |tag| !id.contains(':') || *tag == name))?;
     Ok(StatusCode::NO_CONTENT)

@@ -76,7 +76,7 @@ type Parts<T> = Result<Path<T>, PathRejection>;
 type Asked<T> = Result<Query<T>, QueryRejection>;
 
 fn templates(app: &App) -> Result<&Arc<Templates>, Refusal> {
-    let message = "this server builds no templates; the operator can remove `images.templates = false` from its configuration";
+    let message = "this server builds no templates; the operator can set `images.templates = true` in its configuration";
     app.templates.as_ref().ok_or_else(|| Refusal::new(StatusCode::FORBIDDEN, "templates_off", message))
 }
 

@@ -2,8 +2,8 @@
 
 use crate::host;
 use crate::policy::{
-    Invalid, Limits, MEMORY_RANGE, Network, RequestedLimits, RequestedNetwork, RequestedPolicy, Syscalls,
-    Terms, Wishes,
+    Invalid, Limits, MEMORY_RANGE, Network, RequestedLimits, RequestedNetwork, RequestedPolicy, Rule,
+    Syscalls, Terms, Wishes,
 };
 
 /// The least that an image's label may give.
@@ -42,7 +42,10 @@ pub fn for_build(terms: &Terms, size: Size) -> Result<(Limits, Network), Invalid
         stack_mib: lowered(8, most.stack_mib),
         output_bytes: lowered(64 << 20, most.output_bytes),
     };
-    let allow = Some(widest.network.allow.clone().unwrap_or_default());
+    // With no list, only the operator's private server lets a request allow anything.
+    let unlisted =
+        || terms.could_allow(Some(&Rule::PUBLIC)).then(|| Rule::PUBLIC.to_string()).into_iter().collect();
+    let allow = Some(widest.network.allow.clone().unwrap_or_else(unlisted));
     let network = RequestedNetwork { allow, ..widest.network.clone() };
     let policy = RequestedPolicy { network, ..RequestedPolicy::default() };
     let (limits, policy) =
