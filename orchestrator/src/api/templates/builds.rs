@@ -53,7 +53,7 @@ pub struct Filter {
 }
 
 /// Opens a build of a template
-#[utoipa::path(post, path = "/v3/templates", tag = "templates", request_body = NewTemplate,
+#[utoipa::path(post, path = "/v3/templates", operation_id = "open_build", tag = "templates", request_body = NewTemplate,
     responses((status = 202, description = "Its `templateID` and `buildID`", body = Object)))]
 pub(super) async fn open(
     State(app): State<Arc<App>>,
@@ -80,7 +80,7 @@ fn id_of(job: &Job) -> String {
 }
 
 /// Gives a build its steps, and starts it
-#[utoipa::path(post, path = "/v2/templates/{id}/builds/{build}", tag = "templates", request_body = RequestedPlan,
+#[utoipa::path(post, path = "/v2/templates/{id}/builds/{build}", operation_id = "start_build", tag = "templates", request_body = RequestedPlan,
     params(("id" = String, Path), ("build" = String, Path)), responses((status = 202, description = "It is queued")))]
 pub(super) async fn launch(
     State(app): State<Arc<App>>,
@@ -93,7 +93,7 @@ pub(super) async fn launch(
 }
 
 /// Returns a build's status and a part of its log
-#[utoipa::path(get, path = "/templates/{id}/builds/{build}/status", tag = "templates",
+#[utoipa::path(get, path = "/templates/{id}/builds/{build}/status", operation_id = "build_status", tag = "templates",
     params(("id" = String, Path), ("build" = String, Path), Following),
     responses((status = 200, description = "`status`, `logEntries`, and after a failure `reason`", body = Object)))]
 pub(super) async fn status(

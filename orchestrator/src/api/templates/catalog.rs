@@ -68,14 +68,14 @@ pub(super) async fn list(State(app): State<Arc<App>>, page: Asked<Page>) -> Resu
 }
 
 /// Describes a template
-#[utoipa::path(get, path = "/v2/templates/{id}", tag = "templates", params(("id" = String, Path)),
+#[utoipa::path(get, path = "/v2/templates/{id}", operation_id = "describe_template", tag = "templates", params(("id" = String, Path)),
     responses((status = 200, description = "The template, with its default build", body = Object)))]
 pub(super) async fn describe(State(app): State<Arc<App>>, id: Parts<String>) -> Result<Json<Value>, Refusal> {
     Ok(Json(template(&tags_of(&app, id)?)))
 }
 
 /// Says whether a template or an image has this name
-#[utoipa::path(get, path = "/templates/aliases/{name}", tag = "templates", params(("name" = String, Path)),
+#[utoipa::path(get, path = "/templates/aliases/{name}", operation_id = "find_template", tag = "templates", params(("name" = String, Path)),
     responses((status = 200, description = "Its `templateID`", body = Object)))]
 pub(super) async fn alias(State(app): State<Arc<App>>, name: Parts<String>) -> Result<Json<Value>, Refusal> {
     let (shelf, name) = (templates(&app)?.shelf(&app.key.id), named(&parts(name))?);
@@ -102,7 +102,7 @@ pub(super) async fn delete(State(app): State<Arc<App>>, id: Parts<String>) -> Re
 }
 
 /// Lists a template's tags
-#[utoipa::path(get, path = "/templates/{id}/tags", tag = "templates", params(("id" = String, Path)),
+#[utoipa::path(get, path = "/templates/{id}/tags", operation_id = "list_tags", tag = "templates", params(("id" = String, Path)),
     responses((status = 200, description = "Each with its `buildID`", body = [Object])))]
 pub(super) async fn tags(State(app): State<Arc<App>>, id: Parts<String>) -> Result<Json<Value>, Refusal> {
     let describe = |tagged: &Tagged| json!({"tag": tagged.name.tag(), "buildID": tagged.build_id, "createdAt": tagged.added});

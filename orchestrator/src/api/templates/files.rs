@@ -69,7 +69,7 @@ fn origin(headers: &HeaderMap) -> Result<String, Invalid> {
 }
 
 /// Says whether a step's archive is here, and where to put it
-#[utoipa::path(get, path = "/templates/{id}/files/{hash}", tag = "templates",
+#[utoipa::path(get, path = "/templates/{id}/files/{hash}", operation_id = "offer_upload", tag = "templates",
     params(("id" = String, Path), ("hash" = String, Path)),
     responses((status = 201, description = "`present`, and a signed `url`", body = Object)))]
 pub(super) async fn offer(
@@ -88,7 +88,7 @@ pub(super) async fn offer(
 }
 
 /// Takes a step's archive: a tar, which may be compressed
-#[utoipa::path(put, path = "/template-files/{hash}", tag = "templates", security(()), params(("hash" = String, Path), Signed),
+#[utoipa::path(put, path = "/template-files/{hash}", operation_id = "upload_archive", tag = "templates", security(()), params(("hash" = String, Path), Signed),
     request_body(content_type = "application/octet-stream"), responses((status = 200, description = "It is stored")))]
 pub(super) async fn receive(
     State(app): State<Arc<App>>,
