@@ -154,8 +154,8 @@ def test_the_description_is_valid_and_matches_real_answers(server):
 
     document = server.request(method="GET", path="/openapi.json").json
     openapi_spec_validator.validate(document)
-    assert "/v3/templates" in document["paths"]
-    assert {path for path in document["paths"] if "template" not in path} == {
+    assert {"/v3/templates", "/v2/sandboxes", "/snapshots"} < set(document["paths"])
+    assert {path for path in document["paths"] if not re.search("template|sandbox|snap", path)} == {
         "/execute",
         "/health",
         "/jobs",

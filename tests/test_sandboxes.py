@@ -31,6 +31,7 @@ def test_bad_requests_are_refused_by_name(server):
             {"limits": {"cpu_time": 1}},
         ],
         (400, "unsupported"): [{"volumeMounts": [{}]}, {"network": {"egressProxy": {"address": "a"}}}],
+        (400, "unknown_field"): [{"polcy": {"spawn": False}}, {"Root": False}],
         (400, "unenforceable"): [{"policy": {"trace": True}}],
         (403, "ceiling_exceeded"): [{"network": {"allowOut": ["example.test"]}}],
         (403, "tier_forbidden"): [{"tier": "process"}],
@@ -58,6 +59,7 @@ def test_each_token_opens_only_its_own_doors(server):
         offers += [{"X-Access-Token": access}, {"X-API-Key": server.key}]
         assert [status(49983, "/health", **sent) for sent in offers] == [401, 401, 401, 204, 204]
         assert [status(49999, "/contexts", **sent) for sent in offers] == [401, 401, 200, 200, 200]
+        assert [status(49999, "/execute", **sent) for sent in offers] == [401, 401, 401, 404, 404]
         assert server.request(method="GET", path="/sandboxes", headers={"X-API-Key": access}).status == 401
         inside = box.sh("env; sudo grep -as . /proc/[0-9]*/environ /proc/[0-9]*/cmdline; true")
         listing = json.dumps([server.get("/v2/sandboxes").json, server.records()])

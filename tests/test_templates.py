@@ -8,7 +8,7 @@ import tarfile
 import urllib.parse
 
 import pytest
-from e2b import BuildException, Sandbox, Template, TemplateException, wait_for_file
+from e2b import BuildException, Sandbox, Template, TemplateException, wait_for_file, wait_for_port
 
 from support.host import wait_until
 from support.images import Blobs, busybox, hard_link, member, symlink, tar, write
@@ -202,6 +202,12 @@ def test_a_sandbox_starts_as_its_template_says_and_its_snapshot_is_deleted_first
         sandbox.create_snapshot(name="app")
     assert Template.delete("app") and "app" in images.names()
     assert Template.delete("app") and "app" not in images.names()
+
+
+def test_a_sandbox_waits_for_its_port_in_an_image_without_ss(api):
+    build(small().set_start_cmd("sleep 0.3; echo hi >index.html; httpd -f -p 8000", wait_for_port(8000)))
+    with Sandbox.create("app") as sandbox:
+        assert sandbox.commands.run("wget -qO- http://127.0.0.1:8000/").stdout == "hi\n"
 
 
 def test_a_failure_names_its_step_and_its_output_stays_out_of_the_servers_log(api, images):

@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 pub use self::ignore::Ignore;
 pub use self::pack::{Item, Packer};
 pub use self::resolve::{is_dir, plain, resolve};
-pub use self::unpack::{Applied, Bounds, apply};
+pub use self::unpack::{Applied, Bounds, MAX_DEPTH, apply};
 
 const WHITEOUT: &str = ".wh.";
 const OPAQUE: &str = ".wh..wh..opq";

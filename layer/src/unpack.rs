@@ -4,9 +4,9 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{PermissionsExt, lchown, symlink};
+use std::os::unix::fs::{FileExt, PermissionsExt, lchown, symlink};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -20,7 +20,7 @@ use crate::resolve::{climbs_out, remove, resolve};
 use crate::{OPAQUE, WHITEOUT, XATTR_KEY, is_carried};
 
 /// Deeper trees outrun the stack of whatever walks them.
-const MAX_DEPTH: usize = 256;
+pub const MAX_DEPTH: usize = 256;
 /// What an entry takes on disk besides its content, so that a flood of empty ones is bounded too.
 const ENTRY_BYTES: u64 = 4096;
 
@@ -91,6 +91,24 @@ pub fn apply(root: &Path, layer: impl Read, bounds: Bounds) -> Result<Applied> {
     Ok(unpacker.applied)
 }
 
+/// Leaves a hole for each page of zeroes, so that a sparse file takes no more room than it did. Returns the size.
+fn write_sparse(mut content: impl Read, file: &File) -> io::Result<u64> {
+    const PAGE: usize = 4096;
+    let (mut bytes, mut size) = (Vec::new(), 0);
+    while content.by_ref().take(128 << 10).read_to_end(&mut bytes)? > 0 {
+        let holes: Vec<_> = bytes.chunks(PAGE).map(|page| page == [0; PAGE]).collect();
+        let mut start = 0;
+        for run in holes.chunk_by(bool::eq) {
+            let end = bytes.len().min(start + run.len() * PAGE);
+            (!run[0]).then(|| file.write_all_at(&bytes[start..end], size + start as u64)).transpose()?;
+            start = end;
+        }
+        size += bytes.len() as u64;
+        bytes.clear();
+    }
+    file.set_len(size).map(|()| size)
+}
+
 impl Unpacker<'_> {
     fn charge(&mut self, bytes: u64) -> bool {
         self.applied.bytes = self.applied.bytes.saturating_add(bytes);
@@ -147,9 +165,8 @@ impl Unpacker<'_> {
         match kind {
             _ if is_dir => fs::create_dir_all(&place)?,
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-                let mut file = BufWriter::with_capacity(128 << 10, File::create_new(&place)?);
-                ensure!(io::copy(entry, &mut file)? == entry.size(), "the archive ends inside it");
-                file.flush()?;
+                let size = write_sparse(&mut *entry, &File::create_new(&place)?)?;
+                ensure!(size == entry.size(), "the archive ends inside it");
             }
             EntryType::Symlink if climbs_out(parent.components().count(), &target) => {
                 self.note("links that leave the root were dropped");

@@ -18,7 +18,9 @@ pub const MAX_LABEL: usize = 8 << 10;
 #[serde(rename_all = "snake_case")]
 pub enum Ask {
     /// Followed by what `Save` gave, and an end frame. It comes before `Settle`. Answered by `Done`.
-    Restore,
+    Restore {
+        disk_bytes: u64,
+    },
     /// Makes the sandbox a long-lived one. Answered by `Done`.
     Settle(Box<Settings>),
     /// Answered by `Spawned`, output and `Said`, then `Ended`. Output that no channel follows is discarded.

@@ -1,4 +1,4 @@
-"""Puts the `flashpan` program in a wheel that is built from a checkout on Linux. Any other is a pure client."""
+"""Puts the `flashpan` program in a wheel that is built from a checkout on Linux."""
 
 import os
 import platform

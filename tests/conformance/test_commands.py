@@ -24,7 +24,8 @@ while True:
     with listener.accept()[0] as client, client.makefile('rb') as reader:
         head = b''.join(iter(reader.readline, b'\\r\\n'))
         if b'upgrade: websocket' in head.lower():
-            client.sendall(b'HTTP/1.1 101 OK\\r\\nConnection: upgrade\\r\\nUpgrade: websocket\\r\\n\\r\\nfirst\\n')
+            client.sendall(b'HTTP/1.1 101 OK\\r\\nConnection: upgrade\\r\\n'
+                           b'Upgrade: websocket\\r\\n\\r\\nfirst\\n')
             client.sendall(reader.readline().upper())
         else:
             client.sendall(b'HTTP/1.0 200 OK\\r\\n\\r\\n' + head)
@@ -45,8 +46,9 @@ def test_root_is_there_wherever_the_wall_can_have_it(box, target):
     if box.about["root"]:
         assert (by_sudo.stdout, by_sudo.stderr, by_name.stdout) == ("0\n", "", "0\n")
         # It has the sandbox's files, and neither its mounts nor its agent.
-        tried = "touch /etc/made && echo wrote; mount -t tmpfs none /mnt && echo mounted; cat /proc/1/environ && echo read"
-        assert box.run(tried, user="root").stdout == "wrote\n"
+        tried = "touch /etc/made && echo wrote; mount -t tmpfs none /mnt || cat /proc/1/environ"
+        ran = box.run(tried, user="root")
+        assert (ran.stdout, ran.code) == ("wrote\n", 1)
         assert box.sh("stat -c %u /proc/1") == "0\n"
     else:
         assert by_sudo.code == 1 and by_name.error["code"] == "permission_denied"
@@ -120,9 +122,7 @@ def test_files_are_written_listed_and_watched(box):
 @pytest.mark.guest
 @pytest.mark.needs("own wall")
 def test_a_planted_link_does_not_lend_the_agents_reach(box):
-    box.sh(
-        "echo plain >real; mkfifo pipe; ln -s real fair; ln -s /proc/1/environ agents; ln -s /proc/self/fd own"
-    )
+    box.sh("echo plain >a; mkfifo pipe; ln -s a fair; ln -s /proc/1/environ agents; ln -s /proc/self/fd own")
     assert box.transfer("fair") == (200, b"plain\n")
     assert box.transfer("agents")[0] in (403, 404)
     assert [box.transfer(name)[0] for name in ("pipe", "/dev/zero")] == [400, 400]
@@ -157,7 +157,8 @@ def test_a_server_inside_is_reached_with_no_network_and_sees_no_credential(box, 
             client.makefile("rb") as reader,
         ):
             client.sendall(
-                f"GET / HTTP/1.1\r\nHost: {named}\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\r\n".encode()
+                f"GET / HTTP/1.1\r\nHost: {named}\r\n".encode()
+                + b"Connection: upgrade\r\nUpgrade: websocket\r\n\r\n"
             )
             assert list(iter(reader.readline, b"\r\n"))[0].startswith(b"HTTP/1.1 101")
             assert reader.readline() == b"first\n"
@@ -204,6 +205,18 @@ def test_the_largest_process_dies_for_memory_and_the_sandbox_lives(box):
     assert box.run(grow.format(4, 0)).code == 0
     assert box.run(grow.format(48, 60)).code == -1
     assert box.sh("echo alive") == "alive\n"
+
+
+@pytest.mark.native
+@pytest.mark.needs("own wall")
+def test_a_cell_dies_for_memory_before_the_larger_process_that_asked_for_it(box):
+    ask = """
+import flashpan_cell
+held = b"x" * (150 << 20)
+print(flashpan_cell.run("import time; held = b'x' * (125 << 20); time.sleep(60)", timeout=60).signal)
+"""
+    box.transfer("ask.py", ask.encode())
+    assert box.sh("python3 ask.py") == "9\n"
 
 
 @pytest.mark.native

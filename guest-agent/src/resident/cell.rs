@@ -25,10 +25,13 @@ use crate::program::{self, mounts};
 use crate::root;
 use crate::scratch::Scratch;
 
-const MAX_CELLS: usize = 16;
+const MAX_CELLS: u32 = 16;
 const DISK_BYTES: u64 = 64 << 20;
 const PROCESSES: u64 = 64;
-const NOBODY: User = User::both(65534);
+/// Each cell has the next lower uid, and so a limit on processes of its own.
+const NOBODY: u32 = 65534;
+/// A process may raise this for itself, and so only offer to go first.
+pub const FIRST_TO_GO: &str = "1000";
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -49,7 +52,8 @@ struct Outcome {
 #[derive(Debug)]
 pub struct Cells {
     listener: OwnedFd,
-    running: Vec<u32>,
+    /// Each with its uid.
+    running: Vec<(u32, u32)>,
 }
 
 impl Cells {
@@ -72,15 +76,18 @@ impl Cells {
             return;
         };
         let is_alive = |pid: Pid| rustix::process::test_kill_process(pid).is_ok();
-        self.running.retain(|pid| Pid::from_raw(pid.cast_signed()).is_some_and(is_alive));
+        self.running.retain(|(pid, _)| Pid::from_raw(pid.cast_signed()).is_some_and(is_alive));
         match self.start(guest, house, &client) {
-            Ok(pid) => self.running.push(pid),
+            Ok(cell) => self.running.push(cell),
             Err(error) => answer(&client, Err(error)),
         }
     }
 
-    fn start(&self, guest: &Guest, house: &House, client: &Tube) -> Result<u32> {
-        ensure!(self.running.len() < MAX_CELLS, "{MAX_CELLS} cells are running already; wait for one");
+    fn start(&self, guest: &Guest, house: &House, client: &Tube) -> Result<(u32, u32)> {
+        let uid = (0..MAX_CELLS)
+            .map(|slot| NOBODY - slot)
+            .find(|uid| self.running.iter().all(|(_, taken)| taken != uid));
+        let uid = uid.with_context(|| format!("{MAX_CELLS} cells are running already; wait for one"))?;
         let pristine = guest.pristine.as_ref().context("this sandbox has no cells")?;
         let kept: Vec<_> = guest
             .entrances()
@@ -89,12 +96,13 @@ impl Cells {
             .map(AsRawFd::as_raw_fd)
             .chain([client.as_raw_fd()])
             .collect();
-        Ok(fork_apart(CELL | Namespaces::NEWNET, &kept, || {
+        let pid = fork_apart(CELL | Namespaces::NEWNET, &kept, || {
             answer(
                 client,
-                build(guest, house, pristine).and_then(|(config, seal)| run(client, &config, seal)),
+                build(guest, house, pristine, uid).and_then(|(config, seal)| run(client, &config, seal)),
             );
-        })?)
+        })?;
+        Ok((pid, uid))
     }
 }
 
@@ -103,9 +111,9 @@ fn answer(client: &Tube, outcome: Result<Outcome>) {
     let _ = client.send(&outcome.map_err(|error| format!("{error:#}")), &[]);
 }
 
-fn build(guest: &Guest, house: &House, pristine: &OwnedFd) -> Result<(GuestConfig, Confinement)> {
+fn build(guest: &Guest, house: &House, pristine: &OwnedFd, uid: u32) -> Result<(GuestConfig, Confinement)> {
     let shares_uid = matches!(guest.wall, Wall::Container { shares_uid: true, .. });
-    let user = if shares_uid { guest.config.user } else { NOBODY };
+    let user = if shares_uid { guest.config.user } else { User::both(uid) };
     let config = GuestConfig { user, ..guest.config.clone() };
     let mut seal = house.confinement(guest, user)?;
     // From here on it takes from the sandbox's limits, and is the first to go when memory runs out.
@@ -119,7 +127,7 @@ fn build(guest: &Guest, house: &House, pristine: &OwnedFd) -> Result<(GuestConfi
         if matches!(guest.wall, Wall::Vm(_)) { root::Wall::Vm } else { root::Wall::Container },
         &config,
     )?;
-    let _ = fs::write("/proc/self/oom_score_adj", "1000");
+    let _ = fs::write("/proc/self/oom_score_adj", FIRST_TO_GO);
     Interface::LOOPBACK.up()?;
     let Restrictions { blocked, read_only_root, .. } = house.settings.restrictions.clone();
     mounts::restrict(guest, &Restrictions { blocked, read_only_root, ..Restrictions::default() }, None)?;

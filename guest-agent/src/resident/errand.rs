@@ -9,14 +9,12 @@ use anyhow::{Result, ensure};
 use flashpan_confine::namespace::Namespaces;
 use flashpan_confine::process::{assume, fork_apart};
 use flashpan_confine::tube::Tube;
-use flashpan_layer::{Bounds, Packer, select};
 use flashpan_protocol::resident::Tell;
 use flashpan_protocol::{CHUNK, Frame, Reply, Stream, User};
 use rustix::process::{getegid, geteuid};
 
 use super::conduit::Conduit;
-use crate::guest::Guest;
-use crate::{export, fault};
+use crate::fault;
 
 const MESSAGE: u8 = 0;
 const DATA: u8 = 1;
@@ -51,20 +49,6 @@ pub fn frame(mut packet: Vec<u8>) -> Result<Frame<Reply>> {
     Ok(match packet.pop() {
         Some(DATA) => Frame::Data(Stream::Main, packet),
         _ => Frame::Message(serde_json::from_slice(&packet)?),
-    })
-}
-
-pub fn save(guest: &Guest) -> Result<Conduit> {
-    start(None, Some(guest.scratch()?.as_fd()), |errand| {
-        Ok(errand.send_all(Packer::new(select::changes("upper".as_ref(), &export::OWN[1..])?))?)
-    })
-}
-
-pub fn restore() -> Result<Conduit> {
-    start(None, None, |errand| {
-        let mut layer = errand.input();
-        flashpan_layer::apply("/".as_ref(), &mut layer, Bounds { bytes: u64::MAX })?;
-        Ok(io::copy(&mut layer, &mut io::sink()).map(drop)?)
     })
 }
 

@@ -3,6 +3,7 @@
 //! The agent itself only moves bytes. Whatever follows a path that the sandbox's code could have changed is done by a
 //! fork that has given up the agent's descriptors and privileges.
 
+mod archive;
 mod cell;
 mod command;
 mod conduit;
@@ -77,7 +78,7 @@ impl Resident {
             | Ask::File { .. }
             | Ask::Dial { .. }
             | Ask::Save
-            | Ask::Restore
+            | Ask::Restore { .. }
             | Ask::Commands => {
                 has_room(self.conduits.len(), MAX_CONDUITS, "open files, watches and connections")?;
                 let conduit = self.conduit(guest, ask)?;
@@ -98,8 +99,8 @@ impl Resident {
                 files::start(guest, self.house()?, user.as_deref(), &path, task)
             }
             Ask::Dial { port } => Conduit::dial(port),
-            Ask::Save => errand::save(guest),
-            Ask::Restore => errand::restore(),
+            Ask::Save => archive::save(guest),
+            Ask::Restore { disk_bytes } => archive::restore(guest, disk_bytes),
             _ => Ok(Conduit::listing(self.commands.iter().filter_map(Command::describe).collect())),
         }
     }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use flashpan_protocol::resident::Usage;
 use rustix::process::Signal;
 
-use super::shepherd;
+use super::{cell, shepherd};
 use crate::census::{Process, census};
 use crate::guest::Guest;
 
@@ -24,7 +24,7 @@ pub fn measure(guest: &Guest) -> Result<Usage> {
     Ok(Usage { cpu, memory_bytes, cache_bytes: 0, disk_bytes })
 }
 
-/// Kills the largest process if all together are over the limit, as the kernel would. A container's cgroup has room
+/// Kills the largest process, a cell's first, if all together are over the limit, as the kernel would. A container's cgroup has room
 /// for its files on top, and so cannot.
 pub fn hold_memory(guest: &Guest, limit: u64) -> Result<()> {
     let at_most = match &guest.cgroup {
@@ -32,7 +32,12 @@ pub fn hold_memory(guest: &Guest, limit: u64) -> Result<()> {
         None => census(guest)?.iter().map(|process| process.resident).sum(),
     };
     if at_most > limit && measure(guest)?.memory_bytes > limit {
-        let largest = census(guest)?.into_iter().max_by_key(|process| process.resident);
+        let is_cells = |pid| {
+            std::fs::read_to_string(format!("/proc/{pid}/oom_score_adj"))
+                .is_ok_and(|text| text.trim() == cell::FIRST_TO_GO)
+        };
+        let living = census(guest)?.into_iter().filter(|process| process.resident > 0);
+        let largest = living.max_by_key(|process| (is_cells(process.pid), process.resident));
         largest.inspect(|process| shepherd::send(process.pid, Signal::KILL));
     }
     Ok(())

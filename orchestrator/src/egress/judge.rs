@@ -68,6 +68,8 @@ struct Ledger {
     rate: Rate,
     denials: Vec<Denial>,
     denied: u32,
+    /// When a long-lived sandbox's bytes and denials were last counted afresh.
+    renewed: Option<Instant>,
 }
 
 /// A bucket that holds a minute's requests.
@@ -120,6 +122,7 @@ impl Judge {
             rate: Rate::new(network.requests_per_minute),
             denials: Vec::new(),
             denied: 0,
+            renewed: None,
         };
         let slots = Arc::new(Semaphore::new(network.max_connections as usize));
         Judge {
@@ -155,8 +158,10 @@ impl Judge {
         self.ledger().names.clone()
     }
 
-    pub fn knowing(self, names: Names) -> Judge {
+    /// For a long-lived sandbox, whose caps are for each hour.
+    pub fn resident(self, names: Names) -> Judge {
         self.ledger().names = names;
+        self.ledger().renewed = Some(Instant::now());
         self
     }
 
@@ -218,6 +223,10 @@ impl Judge {
     pub fn count(&self, kind: &str, target: &str) -> Result<(), Denied> {
         let (is_cut_off, has_room) = {
             let mut ledger = self.ledger();
+            if ledger.renewed.is_some_and(|at| at.elapsed() >= Duration::from_secs(3600)) {
+                (ledger.renewed, ledger.denied) = (Some(Instant::now()), 0);
+                self.bytes.store(0, Ordering::Relaxed);
+            }
             (ledger.denied >= MAX_DENIED, ledger.rate.take())
         };
         if is_cut_off || !has_room {

@@ -93,12 +93,15 @@ impl Address<'_> {
         Some(Address { id, port: Some(port.parse().ok()?), label: labels.next() })
     }
 
-    fn admits(&self, app: &App, resident: &Resident, headers: &HeaderMap) -> bool {
-        let record = resident.record();
+    fn admits(&self, app: &App, resident: &Resident, request: &Request) -> bool {
+        let (record, headers) = (resident.record(), request.headers());
+        // Clients send only the traffic token for contexts. It is also given to those who may just visit a port.
+        let runs_code =
+            self.port == Some(ENVD) || (self.port == Some(INTERPRETER) && request.uri().path() == "/execute");
         let by_name = record.is_public.unwrap_or_else(|| is_same(self.label, &record.host_token));
         (record.owner == app.key.id && auth::has_key(app, headers))
             || is_same(text(headers, ACCESS_TOKEN), &record.access_token)
-            || (self.port != Some(ENVD) && is_same(text(headers, TRAFFIC_TOKEN), &record.traffic_token))
+            || (!runs_code && is_same(text(headers, TRAFFIC_TOKEN), &record.traffic_token))
             || (!matches!(self.port, Some(ENVD | INTERPRETER)) && by_name)
     }
 }
@@ -111,7 +114,7 @@ pub(super) async fn divert(State(app): State<Arc<App>>, request: Request, next: 
     let admitted = match (address, signed) {
         (None, None) => return next.run(request).await,
         (_, Some(signed)) => signed.find(&app).map(|resident| (resident, ENVD)),
-        (Some(address), None) => admit(&app, &address, request.headers()),
+        (Some(address), None) => admit(&app, &address, &request),
     };
     let (is_health, is_call) = (request.uri().path() == "/health", connect::is_call(request.uri().path()));
     let (visit, port) = match async { enter(app, admitted?, is_health).await }.await {
@@ -131,9 +134,9 @@ pub(super) async fn divert(State(app): State<Arc<App>>, request: Request, next: 
     answer.unwrap_or_else(|failure| failure.unless_gone(&visit).into_response())
 }
 
-fn admit(app: &App, address: &Address<'_>, headers: &HeaderMap) -> Result<(Arc<Resident>, u16), Failure> {
+fn admit(app: &App, address: &Address<'_>, request: &Request) -> Result<(Arc<Resident>, u16), Failure> {
     let resident = app.residents.find(address.id).ok_or_else(Failure::gone)?;
-    if address.admits(app, &resident, headers) {
+    if address.admits(app, &resident, request) {
         let port = address.port.filter(|port| *port > 0);
         return Ok((
             resident,
@@ -142,7 +145,7 @@ fn admit(app: &App, address: &Address<'_>, headers: &HeaderMap) -> Result<(Arc<R
     }
     Err(match address.port {
         // Another key's sandbox does not exist.
-        _ if auth::has_key(app, headers) => Failure::gone(),
+        _ if auth::has_key(app, request.headers()) => Failure::gone(),
         Some(ENVD | INTERPRETER) => {
             let message = "this sandbox's token was not sent; send it as X-Access-Token, or send the API key";
             Refusal::new(StatusCode::UNAUTHORIZED, "unauthorized", message).into()

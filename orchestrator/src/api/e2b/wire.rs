@@ -10,14 +10,16 @@ use utoipa::ToSchema;
 
 use super::text;
 use crate::api::App;
-use crate::policy::{Invalid, RequestedLimits, RequestedPolicy, RequestedSecret, Tier, null_as_default};
+use crate::policy::{
+    Invalid, RequestedLimits, RequestedPolicy, RequestedSecret, Tier, null_as_default, quote,
+};
 use crate::sandbox::resident::{Egress, Lifecycle, Plan, Record, Resident, Snapshot, State};
 
 /// It tells clients which features to use.
 pub const ENVD_VERSION: &str = "0.6.13";
 const MAX_METADATA: usize = 32 << 10;
 
-/// E2B's request. Its fields that are not listed are ignored, since its clients add new ones.
+/// E2B's request. Its fields that are not listed are ignored, since its clients add new ones, unless they look misspelt.
 #[derive(Debug, Default, Deserialize, ToSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct NewSandbox {
@@ -145,6 +147,17 @@ impl Network {
 impl NewSandbox {
     pub fn into_record(self, owner: &str, headers: &HeaderMap) -> Result<Record, Invalid> {
         refuse_any(&self.rest, &["volumeMounts", "iam"])?;
+        for meant in ["policy", "limits", "tier", "root", "network"] {
+            let is_near = |name: &&String| {
+                name.len() < 16 && strsim::osa_distance(&name.to_lowercase(), meant) <= meant.len() / 3
+            };
+            if let Some(name) = self.rest.keys().find(is_near) {
+                return Err(Invalid::new(
+                    "unknown_field",
+                    format!("unknown field {}; write `{meant}`", quote(name)),
+                ));
+            }
+        }
         let (mut limits, network) = (self.limits.unwrap_or_default(), self.network.unwrap_or_default());
         (limits.cpus, limits.memory_mib) =
             (limits.cpus.or(self.cpu_count), limits.memory_mib.or(self.memory_mb));

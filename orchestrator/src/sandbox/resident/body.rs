@@ -113,7 +113,7 @@ impl Body {
     async fn settle(&mut self, root: bool, origin: Origin<'_>) -> Result<()> {
         let (limits, tier) = (self.sandbox.limit(&self.job.limits)?, self.sandbox.tier());
         if let (Origin::Saved(checkpoint), Tier::Container) = (origin, tier) {
-            checkpoint.restore_files(&self.sandbox).await?;
+            checkpoint.restore_files(&self.sandbox, limits.disk_bytes).await?;
         }
         let copying = self.shares.send(self.sandbox.agent.opener(), &self.job);
         timeout(patience(60 + self.job.limits.disk_mib / 8), copying)

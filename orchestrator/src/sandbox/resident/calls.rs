@@ -163,8 +163,23 @@ impl Resident {
                 .await
                 .map_err(|error| Invalid::new("template_failed", format!("its start command: {error}")))?;
         }
+        // E2B's `wait_for_port` is this command, and few images have `ss`.
+        let port = backend.image().and_then(|image| {
+            image
+                .labels
+                .get("flashpan.ready")?
+                .strip_prefix(r#"[ -n "$(ss -Htuln sport = :"#)?
+                .strip_suffix(r#")" ]"#)?
+                .parse()
+                .ok()
+        });
         let ready = async {
             while let Some(mut command) = start("flashpan.ready").transpose()? {
+                if let Some(port) = port
+                    && line.ask(Ask::Dial { port }).await.is_ok()
+                {
+                    break;
+                }
                 loop {
                     match command.next().await.map_err(Error::Broken)? {
                         Event::Reply(Reply::Resident(Tell::Ended { ending: Ending::Code(0), .. })) => {

@@ -102,8 +102,8 @@ impl Checkpoint {
     }
 
     /// Gives a new container the saved files.
-    pub async fn restore_files(&self, sandbox: &Sandbox) -> Result<()> {
-        let mut channel = sandbox.agent.open(Request::Resident(Ask::Restore));
+    pub async fn restore_files(&self, sandbox: &Sandbox, disk_bytes: u64) -> Result<()> {
+        let mut channel = sandbox.agent.open(Request::Resident(Ask::Restore { disk_bytes }));
         let (mut layer, mut bytes) = (File::open(self.dir.path().join(LAYER))?, vec![0; 16 * CHUNK]);
         while let length @ 1.. = block_in_place(|| layer.read(&mut bytes))? {
             timeout(patience(60), channel.send(&bytes[..length])).await.context("restoring the files")??;

@@ -34,7 +34,7 @@ pub struct Resident {
     shown: Mutex<Shown>,
     pub(super) turn: tokio::sync::Mutex<Held>,
     /// Tells the timekeeper that a time or the state has changed.
-    changed: Notify,
+    pub(super) changed: Notify,
     pub(super) metrics: Mutex<Metrics>,
     /// An interpreter runs one cell at a time.
     pub(super) cells: Mutex<HashMap<String, Arc<tokio::sync::Mutex<()>>>>,
@@ -142,7 +142,7 @@ impl Resident {
         self.show(State::Running, Some(Line::to(body)));
     }
 
-    fn set_end(&self, time: Duration) {
+    pub(super) fn set_end(&self, time: Duration) {
         let latest = lock(&self.shown).latest;
         self.record().end_at = latest.min(now() + millis(time));
         self.changed.notify_one();
@@ -189,7 +189,7 @@ impl Resident {
         .await
     }
 
-    fn stored(&self, held: &mut Held) -> Result<(Claim, Stored), Error> {
+    pub(super) fn stored(&self, held: &mut Held) -> Result<(Claim, Stored), Error> {
         let shelf = &self.residents.paused;
         let claim = held.claim.take().map_or_else(|| shelf.claim(&self.id), Ok)?;
         let stored = shelf.read(&self.id).map_err(Error::Broken)?;
@@ -261,7 +261,7 @@ impl Resident {
         }
     }
 
-    async fn put_away(&self, held: &mut Held, memory: bool) -> Result<(), Error> {
+    pub(super) async fn put_away(&self, held: &mut Held, memory: bool) -> Result<(), Error> {
         let body = self.savable(held)?;
         let (mut claim, is_vm) = (self.residents.paused.begin(&self.id)?, body.sandbox.tier() == Tier::Vm);
         let room = Checkpoint::room(&self.residents, body).map_err(Error::Broken)?;
@@ -305,7 +305,7 @@ impl Resident {
         whole(async move { this.end(&mut *this.turn.lock().await, "kill").await }).await
     }
 
-    async fn end(&self, held: &mut Held, event: &str) -> Result<(), Error> {
+    pub(super) async fn end(&self, held: &mut Held, event: &str) -> Result<(), Error> {
         if self.state() == State::Paused {
             let claim = held.claim.take().map_or_else(|| self.residents.paused.claim(&self.id), Ok)?;
             block_in_place(|| claim.remove()).map_err(Error::Broken)?;
@@ -352,13 +352,11 @@ impl Resident {
         Ok(())
     }
 
-    /// These take the place of every earlier rule, the policy's too.
     pub async fn set_network(self: &Arc<Self>, egress: Egress) -> Result<(), Error> {
         let this = Arc::clone(self);
         whole(async move {
             let (mut held, services) = (this.turn.lock().await, &this.residents.engine.services);
-            let mut plan = this.record().plan.clone();
-            (plan.policy.network.allow, plan.policy.network.secrets, plan.egress) = (None, None, egress);
+            let plan = this.record().plan.clone().with_egress(egress);
             let network = plan.job("", &services.terms)?.policy.network;
             let mut enforced = this.record().facts.enforced.clone();
             this.note("network", json!({"network": network}))?;
@@ -376,81 +374,5 @@ impl Resident {
             })
         })
         .await
-    }
-
-    /// At its timeout, or as the server stops.
-    async fn expire(&self, held: &mut Held, event: &str) {
-        let pause = self.record().lifecycle.pause;
-        if let Some(memory) = pause {
-            match self.put_away(held, memory).await {
-                Ok(()) => return,
-                Err(error) => {
-                    tracing::error!("sandbox {} could not be paused, and is killed: {error}", self.id)
-                }
-            }
-        }
-        if self.state() == State::Running {
-            self.end(held, event)
-                .await
-                .unwrap_or_else(|error| tracing::error!("sandbox {}: {error}", self.id));
-        }
-    }
-
-    pub(super) async fn retire(&self) {
-        let mut held = self.turn.lock().await;
-        if self.state() == State::Running {
-            self.expire(&mut held, "shutdown").await;
-        }
-        *held = Held::default();
-        self.forget();
-        lock(&self.residents.known).remove(&self.id);
-    }
-
-    /// When something is next due: its timeout, the end of its retention, or of a frozen container's lifetime.
-    fn due(&self, held: &Held) -> Option<u64> {
-        let (state, record) = (self.state(), self.record());
-        let thaws = record.paused_at.filter(|_| held.body.is_some());
-        let thaws = thaws.map(|at| at + u64::from(self.residents.settings.max_lifetime) * 1000);
-        if state == State::Running {
-            Some(record.end_at)
-        } else {
-            record.expires_at().into_iter().chain(thaws).min()
-        }
-    }
-
-    async fn keep_time(self: Arc<Self>) {
-        loop {
-            let mut held = self.turn.lock().await;
-            let is_expired = self.record().expires_at().is_some_and(|at| at <= now());
-            let ended = match (self.state(), self.due(&held)) {
-                (State::Gone, _) => return,
-                (State::Running, _) if self.line().is_none() => self.end(&mut held, "lost").await,
-                (State::Running, Some(due)) if due <= now() => {
-                    self.expire(&mut held, "timeout").await;
-                    Ok(())
-                }
-                (State::Paused, _) if is_expired => self.end(&mut held, "expire").await,
-                (State::Paused, Some(due)) if due <= now() => {
-                    (*held, self.record().facts.memory_kept) = (Held::default(), false);
-                    Ok(())
-                }
-                (_, due) => {
-                    drop(held);
-                    // The clock may be set meanwhile, so no sleep is long.
-                    let left = due.map_or(u64::MAX, |due| due.saturating_sub(now())).min(60_000);
-                    tokio::select! {
-                        () = tokio::time::sleep(Duration::from_millis(left)) => {}
-                        () = self.changed.notified() => {}
-                        () = self.sample_until_lost() => {}
-                    }
-                    continue;
-                }
-            };
-            drop(held);
-            if let Err(error) = ended {
-                tracing::warn!("sandbox {}: {error}", self.id);
-                tokio::time::sleep(Duration::from_secs(60)).await;
-            }
-        }
     }
 }

@@ -16,6 +16,7 @@ mod base;
 mod body;
 mod calls;
 mod checkpoint;
+mod clock;
 pub mod interpreter;
 mod life;
 mod metrics;
@@ -156,7 +157,7 @@ impl Residents {
         let place = tokio::time::timeout(patience(1), Arc::clone(&self.places).acquire_owned()).await;
         place.ok().and_then(Result::ok).ok_or_else(|| {
             Error::Full(format!(
-                "the server has {most} sandboxes, or is stopping; kill one, or raise `sandboxes.max_running`"
+                "the server has {most} running or frozen sandboxes, or is stopping; kill one, or raise `sandboxes.max_running`"
             ))
         })
     }

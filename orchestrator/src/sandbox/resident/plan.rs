@@ -45,13 +45,35 @@ impl Plan {
         terms.could_allow(None) && (self.egress.internet.is_some() || !self.egress.deny.is_empty())
     }
 
+    fn lists_hosts(&self) -> bool {
+        self.policy.network.allow.is_some() || self.policy.level == Some(Level::Strict)
+    }
+
+    /// The new rules take the place of the policy's too. One that was kept from the public hosts stays so unless they say.
+    pub(super) fn with_egress(mut self, egress: Egress) -> Plan {
+        let internet = egress.internet.or(self.egress.internet).or(self.lists_hosts().then_some(false));
+        (self.policy.network.allow, self.policy.network.secrets) = (None, None);
+        Plan { egress: Egress { internet, ..egress }, ..self }
+    }
+
     /// It has no code, and stands for the sandbox wherever limits and a policy are wanted.
     pub(super) fn job(&self, image: &str, terms: &Terms) -> Result<Job, Error> {
         let (Egress { internet, allow, deny, secrets }, mut asked) = (&self.egress, self.policy.clone());
-        let is_silent = asked.network.allow.is_none() && asked.level != Some(Level::Strict);
+        let is_silent = !self.lists_hosts() && (allow.is_empty() || !deny.is_empty());
         let is_open = internet.unwrap_or(terms.is_online && is_silent)
             && terms.could_allow(Some(&Rule::PUBLIC))
             && !deny.iter().any(|entry| is_everything(entry));
+        let is_name = |entry: &&String| {
+            entry.parse().is_ok_and(|rule: Rule| matches!(rule.host, Host::Name(_) | Host::Suffix(_)))
+        };
+        if let Some(name) = allow.iter().find(is_name).filter(|_| is_open) {
+            let cure = "put 0.0.0.0/0 in `denyOut`, or leave the name out";
+            return Err(Invalid::policy(format!(
+                "{} in `allowOut` would limit nothing, since all public hosts are allowed; {cure}",
+                quote(name)
+            ))
+            .into());
+        }
         let listed = allow.iter().map(|entry| if is_everything(entry) { "*" } else { entry });
         let listed: Vec<_> = listed.chain(is_open.then_some("*")).map(String::from).collect();
         if !listed.is_empty() || *internet == Some(false) || deny.iter().any(|entry| is_everything(entry)) {
@@ -138,5 +160,14 @@ mod tests {
         assert_eq!(allowed(false, Some(true), &[], &[]).as_deref(), Some(""));
         assert_eq!(allowed(false, None, &["a.example"], &[]), None);
         assert_eq!(allowed(true, None, &[], &["a.example"]), None);
+    }
+
+    #[test]
+    fn a_list_of_hosts_never_opens_the_rest() {
+        assert_eq!(allowed(true, None, &["a.example"], &[]).as_deref(), Some("a.example"));
+        assert_eq!(allowed(true, Some(true), &["a.example"], &[]), None);
+        let mut listing = Plan::default();
+        listing.policy.network.allow = Some(vec!["a.example".into()]);
+        assert_eq!(listing.with_egress(Egress::default()).egress.internet, Some(false));
     }
 }

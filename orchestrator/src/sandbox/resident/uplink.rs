@@ -56,7 +56,7 @@ impl Uplink {
         if !network.secrets.is_empty() {
             lease::point_at_proxy(sandbox, network, services).await?;
         }
-        let judge = Judge::new(id, network.clone(), services.log.clone()).knowing(self.names());
+        let judge = Judge::new(id, network.clone(), services.log.clone()).resident(self.names());
         Session::start(gateway, judge, &services.tls).map(|session| self.session = Some(session))
     }
 }
