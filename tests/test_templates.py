@@ -191,6 +191,8 @@ def test_a_template_hands_on_its_commands_and_an_image_only_its_files(api, image
     assert labels(images) == owned
 
     assert "made with an API key" in images.refusal(*images.building("FROM parent"))
+    assert "write its digest" in images.flashpan("run", "--image", "parent", "-l", "sh", "-c", "pwd").stderr
+    assert images.sh(images.names()["parent"], "pwd") == "/app\n"
     images.do(*images.building(f"FROM {images.names()['parent']}"))
     assert "flashpan.owner" not in labels(images, "built")
 

@@ -12,6 +12,7 @@ use crate::offspring;
 pub struct Process {
     pub pid: u32,
     pub parent: u32,
+    pub session: u32,
     /// With that of the children it has waited for.
     pub cpu: Duration,
     pub threads: u64,
@@ -27,6 +28,7 @@ impl Process {
         Some(Process {
             pid: stat.split_once(' ')?.0.parse().ok()?,
             parent: field(4)?.try_into().ok()?,
+            session: field(6)?.try_into().ok()?,
             cpu: Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second()),
             threads: field(20)?,
             resident: field(24)? * rustix::param::page_size() as u64,
@@ -74,7 +76,14 @@ mod tests {
         let resident = 2 * rustix::param::page_size() as u64;
         assert_eq!(
             Process::parse(stat),
-            Some(Process { pid: 7, parent: 1, cpu: Duration::from_secs(2), threads: 3, resident })
+            Some(Process {
+                pid: 7,
+                parent: 1,
+                session: 7,
+                cpu: Duration::from_secs(2),
+                threads: 3,
+                resident
+            })
         );
     }
 }

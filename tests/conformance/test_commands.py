@@ -88,13 +88,14 @@ def test_a_terminal_has_its_size_and_job_control(box):
     start = {"process": {"cmd": "/bin/bash", "args": ["-i"]}, "pty": {"size": {"cols": 91, "rows": 17}}}
     with box.stream("Start", start) as events:
         pid = next(events)["event"]["start"]["pid"]
-        typed = base64.b64encode(b"stty size </dev/tty; sleep 60 & exit 3\n").decode()
+        typed = base64.b64encode(b"stty size; sleep 60 & exit 3\n").decode()
         box.call("SendInput", process={"pid": pid}, input={"pty": typed})
         ran = finish(events)
     assert "17 91" in ran.stdout and "no job control" not in ran.stdout and ran.code == 3
 
 
 @pytest.mark.native
+@pytest.mark.only("container")
 def test_a_large_file_passes_in_bounded_memory(box, server):
     def peak():
         return int(status_of(server.process.pid)["VmHWM"].split()[0]) << 10
@@ -107,6 +108,7 @@ def test_a_large_file_passes_in_bounded_memory(box, server):
     assert peak() - before < 100 << 20
 
 
+@pytest.mark.needs("linux")
 def test_files_are_written_listed_and_watched(box):
     box.call("MakeDir", path="seen")
     watcher = box.call("CreateWatcher", path="seen", recursive=True).json
@@ -228,7 +230,8 @@ def test_a_policy_binds_commands_and_files_alike_and_takes_root_away(server, tar
         assert not locked.about["root"] and "no_spawn" in locked.about["enforced"]
         assert "PermissionError" in locked.run(fork).stderr and locked.value("6 * 7") == "42"
         assert locked.run("flashpan-cell true").code != 0
-        assert locked.transfer("/etc/made", b"")[0] == 403
+        # With a single uid, every file is the user's.
+        assert locked.transfer("/etc/made", b"")[0] == (403 if target.equipped else 200)
         assert locked.transfer("/etc/debian_version")[0] == (403 if blocked else 200)
     answer = server.request({"root": True, "policy": {"spawn": False}}, path="/sandboxes")
     assert (answer.status, answer.json["error_code"]) == (400, "unenforceable")

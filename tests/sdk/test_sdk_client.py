@@ -76,12 +76,10 @@ def test_what_never_started_is_waited_for(mock, capsys):
     ("failure", "kind"),
     [(HANG_UP, sdk.ConnectionException), (refusal(500, "sandbox_failed"), sdk.ServerException)],
 )
-def test_a_run_is_repeated_only_if_it_can_leave_no_mark(mock, failure, kind):
-    mock.script = [failure, RESULT]
-    assert asyncio.run(sdk.execute_async("")).ok
+def test_a_run_that_may_have_started_is_not_repeated(mock, failure, kind):
     mock.script = [failure, RESULT]
     with pytest.raises(kind):
-        sdk.execute("", policy={"filesystem": {"read_write": ["/state"]}})
+        asyncio.run(sdk.execute_async(""))
     assert mock.script == [RESULT]
 
 
@@ -174,6 +172,12 @@ def test_tier_only_picks_and_mode_locks_down():
         None,
     )
     assert network_update({}, is_locked=True) == {"allowOut": [], "denyOut": ["0.0.0.0/0"]}
+
+
+def test_a_blocked_path_follows_its_share_and_adds_to_the_policys():
+    filesystem = {"read_only": ["/data:/in", "/other:/out"], "blocked": ["/data/keys"]}
+    body = new_sandbox("base", {"filesystem": filesystem, "policy": {"filesystem": {"blocked": ["/etc/x"]}}})
+    assert body["policy"]["filesystem"]["blocked"] == ["/data/keys", "/in/keys", "/etc/x"]
 
 
 def test_sizes_and_relative_paths_are_worked_out(tmp_path, monkeypatch):

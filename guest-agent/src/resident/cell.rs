@@ -16,7 +16,7 @@ use flashpan_confine::tube::Tube;
 use flashpan_protocol::{GuestConfig, Restrictions, User};
 use rustix::event::{PollFd, PollFlags};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use rustix::process::{Pid, Resource};
+use rustix::process::{DumpableBehavior, Pid, Resource, set_dumpable_behavior};
 use serde::{Deserialize, Serialize};
 
 use super::house::House;
@@ -127,7 +127,10 @@ fn build(guest: &Guest, house: &House, pristine: &OwnedFd, uid: u32) -> Result<(
         if matches!(guest.wall, Wall::Vm(_)) { root::Wall::Vm } else { root::Wall::Container },
         &config,
     )?;
-    let _ = fs::write("/proc/self/oom_score_adj", FIRST_TO_GO);
+    // The file is closed to a process that cannot be dumped. Its capabilities keep others out meanwhile.
+    set_dumpable_behavior(DumpableBehavior::Dumpable)?;
+    fs::write("/proc/self/oom_score_adj", FIRST_TO_GO)?;
+    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     Interface::LOOPBACK.up()?;
     let Restrictions { blocked, read_only_root, .. } = house.settings.restrictions.clone();
     mounts::restrict(guest, &Restrictions { blocked, read_only_root, ..Restrictions::default() }, None)?;

@@ -13,7 +13,7 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::process::{self, Pid};
 
-use super::shepherd::{self, Report, Started};
+use super::shepherd::{self, Flock, Report, Started};
 use crate::fault::Fault;
 use crate::guest::Guest;
 use crate::link::Link;
@@ -27,7 +27,7 @@ const MAX_SAID: usize = CHUNK / 8;
 pub struct Command {
     pid: Option<u32>,
     shepherd: u32,
-    /// Absent once the shepherd has gone, and its pid may be another's.
+    /// Absent once the shepherd has gone.
     reports: Option<Tube>,
     ending: Option<Ending>,
     wiring: Wiring,
@@ -119,18 +119,20 @@ impl Command {
 
     pub fn signal(&mut self, guest: &Guest, signal: Signal) -> Result<()> {
         self.was_killed |= signal == Signal::Kill;
-        match (signal, self.pid.and_then(|pid| Pid::from_raw(pid.cast_signed()))) {
-            _ if self.reports.is_none() => {}
-            // The group may be empty.
-            (Signal::Interrupt, group) => {
-                let _ = group.map(|group| process::kill_process_group(group, process::Signal::INT));
+        let flock = Flock {
+            shepherd: self.reports.as_ref().map(|_| self.shepherd),
+            session: self.pid.unwrap_or(self.shepherd),
+        };
+        match signal {
+            Signal::Terminate => flock.signal(guest, process::Signal::TERM).map(drop),
+            Signal::Kill => flock.kill(guest),
+            Signal::Interrupt => {
+                // The group may be empty.
+                let _ = Pid::from_raw(flock.session.cast_signed())
+                    .map(|group| process::kill_process_group(group, process::Signal::INT));
+                Ok(())
             }
-            (Signal::Terminate, _) => {
-                shepherd::signal_flock(guest, self.shepherd, process::Signal::TERM)?;
-            }
-            (Signal::Kill, _) => shepherd::kill_flock(guest, self.shepherd)?,
         }
-        Ok(())
     }
 
     pub fn postpone(&mut self, time: Duration) {

@@ -79,7 +79,8 @@ pub fn start(guest: &Guest, house: &House, spawn: &Spawn) -> Result<Started> {
 
 fn tend(mut command: Command, reports: &Tube) -> std::io::Result<()> {
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+    // An older gVisor cannot, and there only its session marks what has been orphaned.
+    let _ = rustix::process::set_child_subreaper(Some(rustix::process::getpid()));
     let (reaper, program) = (Reaper::new()?, command.get_program().to_string_lossy().into_owned());
     let leader = match command.spawn() {
         Ok(child) => child.id(),
@@ -144,22 +145,36 @@ pub fn send(pid: u32, signal: Signal) {
     let _ = Pid::from_raw(pid.cast_signed()).map(|pid| rustix::process::kill_process(pid, signal));
 }
 
-/// Signals all that is below a shepherd, and returns whether there was any.
-pub fn signal_flock(guest: &Guest, shepherd: u32, signal: Signal) -> Result<bool> {
-    let (mut others, mut flock, mut next) = (census(guest)?, vec![shepherd], 0);
-    while let Some(&parent) = flock.get(next) {
-        flock.extend(others.extract_if(.., |process| process.parent == parent).map(|process| process.pid));
-        next += 1;
-    }
-    flock[1..].iter().for_each(|&pid| send(pid, signal));
-    Ok(flock.len() > 1)
+/// All that a command has started.
+#[derive(Debug, Clone, Copy)]
+pub struct Flock {
+    /// Absent once it has gone, and its pid may be another's.
+    pub shepherd: Option<u32>,
+    pub session: u32,
 }
 
-/// Goes on until they have all been reaped, since one may fork between the look and the signal.
-pub fn kill_flock(guest: &Guest, shepherd: u32) -> Result<()> {
-    let started = Instant::now();
-    while signal_flock(guest, shepherd, Signal::KILL)? && started.elapsed() < KILLING {
-        std::thread::sleep(Duration::from_millis(1));
+impl Flock {
+    /// Returns whether there was any.
+    pub fn signal(self, guest: &Guest, signal: Signal) -> Result<bool> {
+        let (mut found, mut others): (Vec<_>, Vec<_>) = census(guest)?
+            .into_iter()
+            .partition(|process| process.session == self.session || Some(process.parent) == self.shepherd);
+        let mut next = 0;
+        while let Some(parent) = found.get(next).map(|process| process.pid) {
+            found.extend(others.extract_if(.., |process| process.parent == parent));
+            next += 1;
+        }
+        found.iter().for_each(|process| send(process.pid, signal));
+        // Only the agent can reap its own, and it is busy here.
+        Ok(found.iter().any(|process| process.parent != 1))
     }
-    Ok(())
+
+    /// Goes on until they have all been reaped, since one may fork between the look and the signal.
+    pub fn kill(self, guest: &Guest) -> Result<()> {
+        let started = Instant::now();
+        while self.signal(guest, Signal::KILL)? && started.elapsed() < KILLING {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        Ok(())
+    }
 }

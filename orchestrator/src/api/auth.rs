@@ -26,6 +26,11 @@ impl Key {
         Key { digest, id: format!("sha256:{}", hex::encode(&digest[..6])) }
     }
 
+    /// Another secret for the same caller.
+    pub fn replaced_by(self, secret: &[u8]) -> Key {
+        Key { id: self.id, ..Key::new(secret) }
+    }
+
     fn matches(&self, offered: &[u8]) -> bool {
         self.digest.ct_eq(&Sha256::digest(offered)).into()
     }

@@ -59,7 +59,7 @@ pub struct Options {
     /// Refuse to start unless limits are enforced by cgroups
     #[arg(long)]
     require_cgroup: bool,
-    /// Serve only the program that started this, as its operator: print a free port's URL and the key, and stop when standard input ends
+    /// Serve only the program that started this, as its operator: print a free port's URL and a new key, and stop when standard input ends
     #[arg(long, conflicts_with_all = ["listen", "allow_internet"])]
     private: bool,
 }
@@ -163,11 +163,17 @@ async fn start(mut options: Options) -> Result<Started> {
     let jobs = Jobs::start(home.dir().join("jobs"), Arc::clone(&engine), keep);
 
     let residents = Residents::start(Arc::clone(&engine), home.dir(), config.sandboxes);
-    let router =
-        api::router(engine, Arc::clone(&jobs), Arc::clone(&residents), templates, Key::new(key.as_bytes()));
+    // Whoever has the usual key is held to ceilings that a private server lacks.
+    let secret =
+        if options.private { format!("e2b_{}", hex::encode(host::random::<20>())) } else { key.clone() };
+    let caller = Key::new(key.as_bytes()).replaced_by(secret.as_bytes());
+    let router = api::router(engine, Arc::clone(&jobs), Arc::clone(&residents), templates, caller);
     let listener = socket.listen(BACKLOG)?;
     if options.private {
-        println!("{}", serde_json::json!({"url": format!("http://{}", listener.local_addr()?), "key": key}));
+        println!(
+            "{}",
+            serde_json::json!({"url": format!("http://{}", listener.local_addr()?), "key": secret})
+        );
         return Ok(Started { listener, router, jobs, residents, _key_file: None });
     }
 

@@ -50,9 +50,9 @@ use self::versions::Versions;
 use crate::audit::Log;
 use crate::egress::Tls;
 use crate::image::oci::OWNER_LABEL;
-use crate::image::{BASE, Images};
+use crate::image::{BASE, Image, Images};
 use crate::language::Languages;
-use crate::policy::{Job, Terms, Tier};
+use crate::policy::{Invalid, Job, Terms, Tier};
 
 /// What every run draws on.
 #[derive(Debug, Default)]
@@ -131,12 +131,23 @@ impl Engine {
         }
     }
 
-    /// An image that has an owner serves no other API key. The operator's runs, which have none, may use any.
+    /// An image that has an owner serves no other API key. The operator's runs, which have none, must name it by its
+    /// digest, or a key could choose their image by taking a well-known name first.
     async fn pool_for(&self, tier: Tier, job: &mut Job, key: &str) -> Result<Arc<Pool>, Error> {
         let pool = self.pools.get(&self.pools.key(tier, job.image_name(), true)?).await?;
         let owner = pool.backend().image().and_then(|image| image.labels.get(OWNER_LABEL));
-        if key.starts_with("sha256:") && owner.is_some_and(|owner| owner != key) {
-            return Err(Images::unknown(job.image_name()).into());
+        match (owner.filter(|owner| *owner != key), pool.backend().image()) {
+            (Some(_), _) if key.starts_with("sha256:") => {
+                return Err(Images::unknown(job.image_name()).into());
+            }
+            (Some(_), Some(Image { name, digest, .. })) if !digest.goes_by(job.image_name()) => {
+                let message = format!(
+                    "{name} was made with an API key; to run it, write its digest, {}",
+                    digest.short()
+                );
+                return Err(Invalid::new("unknown_image", message).into());
+            }
+            _ => {}
         }
         job.fit(pool.backend().default_memory_mib());
         Ok(pool)

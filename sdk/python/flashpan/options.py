@@ -108,11 +108,22 @@ def _flag(section: Mapping[str, Any], name: str) -> bool | None:
 
 
 def _absolute(path: StrPath) -> str:
-    """The server does not know our directory. `blocked` is resolved as the shares are, so that they meet."""
+    """The server does not know our directory."""
     host, colon, guest = os.fspath(path).partition(":")
     if not host:
         raise InvalidArgumentException("a path in `filesystem` is empty")
     return (host if host.startswith("/") else os.path.abspath(os.path.expanduser(host))) + colon + guest
+
+
+def _blocked(filesystem: Mapping[str, Any]) -> list[str]:
+    """A blocked path is also blocked wherever a share puts it."""
+    blocked = list(filesystem["blocked"])
+    for share in (*filesystem.get("read_only", ()), *filesystem.get("read_write", ())):
+        host, _, guest = share.partition(":")
+        below = [os.path.relpath(path, host) for path in filesystem["blocked"]]
+        inside = [rest for rest in below if guest and rest.split("/")[0] != ".."]
+        blocked += [os.path.normpath(f"{guest}/{rest}") for rest in inside]
+    return blocked
 
 
 def _mib(resources: Mapping[str, Any], name: str) -> int | None:
@@ -180,6 +191,8 @@ def new_sandbox(template: str | None, options: Mapping[str, Any]) -> dict[str, A
     policy = dict(options.get("policy") or {})
     for name in filesystem.keys() - {"read_only_root"}:
         filesystem[name] = [_absolute(path) for path in _list(filesystem, name)]
+    if "blocked" in filesystem:
+        filesystem["blocked"] = _blocked(filesystem) + _list(policy.get("filesystem") or {}, "blocked")
     hosts = _only_hosts(network, is_locked=bool(mode))
     caps = ("max_connections", "max_bytes", "requests_per_minute", "secrets")
     egress = present({"allow": hosts, **{name: network.get(name) for name in caps}})

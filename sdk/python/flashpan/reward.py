@@ -7,6 +7,7 @@ When Flashpan or a checker fails, these raise. A 0 in its place would teach the 
 from __future__ import annotations
 
 import ast
+import difflib
 import json
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -97,6 +98,9 @@ async def _score(
     if not samples:
         return []
     options.setdefault("extract", True)
+    if partial:
+        # Some formats would stop at the first failure.
+        options["judge"] = {"stop_at_failure": False, **(options.get("judge") or {})}
     rewards = []
     for row in (await _evaluate(io, samples, distinct.values(), 1, progress=False, **options)).rows:
         if row["passed"] is None:
@@ -162,7 +166,11 @@ async def _compute_score_batch(
 ) -> list[float]:
     """For verl's `batch` reward manager, which makes one job of a whole batch."""
     # verl passes further arguments of its own.
-    known: Any = {name: value for name, value in options.items() if name in JobOptions.__annotations__}
+    names = {*JobOptions.__annotations__, "partial"}
+    known: Any = {name: value for name, value in options.items() if name in names}
+    for name in options.keys() - names:
+        for meant in difflib.get_close_matches(name, names, 1, 0.85):
+            raise InvalidArgumentException(f"there is no option {name!r}; write {meant!r}")
     return await _score(io, solution_strs, ground_truths, partial=partial, **known)
 
 

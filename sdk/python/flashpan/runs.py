@@ -130,8 +130,6 @@ async def _execute(
         # The server limits both its queue and the run.
         timeout=options.get("request_timeout") or 0,
         limit=MAX_RESULT,
-        # A policy can let a program leave a mark outside its sandbox.
-        harmless=not options.get("policy"),
     )
     result = await (
         _streamed(io, reply, {"stdout": on_stdout, "stderr": on_stderr}) if is_streamed else reply.json()

@@ -109,7 +109,17 @@ async fn take(maker: &mut Maker<'_>, stage: &mut Stage, action: &Action) -> Resu
                 .await?;
         }
         Action::Env(pairs) => {
-            let values = pairs.iter().map(|(_, value)| expand(stage, value)).collect::<Result<Vec<_>>>()?;
+            let mut room = 1usize << 20;
+            let mut within_room = |value: String| {
+                room = room
+                    .checked_sub(value.len())
+                    .context("its values expand to over 1 MiB; put them in a file")?;
+                Ok(value)
+            };
+            let values = pairs
+                .iter()
+                .map(|(_, value)| expand(stage, value).and_then(&mut within_room))
+                .collect::<Result<Vec<_>>>()?;
             for ((name, _), value) in pairs.iter().zip(values) {
                 stage.contents.config.config.set_variable(name, &value);
             }

@@ -14,6 +14,7 @@ use crate::image::{Images, shipped, stale};
 use crate::policy::{DEFAULT_MEMORY_MIB, quote};
 
 const MAX_NAMES: usize = 256;
+const MAX_STORED_BYTES: u64 = 32 << 30;
 
 const OWNER: &str = "flashpan.template.owner";
 const BUILD: &str = "flashpan.template.build";
@@ -111,9 +112,26 @@ impl Shelf<'_> {
         self.tags(name)?.into_iter().find(is_meant).ok_or_else(|| missing(name))
     }
 
-    /// Refuses names that are not the key's to take. They are tags of one template.
+    /// Refuses names that are not the key's to take, or that it has no room for. They are tags of one template.
     pub(super) fn check(&self, names: &[Name]) -> Result<(), Error> {
-        self.check_among(&self.images.store.index()?.manifests, names)
+        let (store, mut blobs) = (&self.images.store, BTreeMap::new());
+        let (_hold, entries) = (store.hold()?, store.index()?.manifests);
+        for entry in entries.iter().filter(|entry| self.owns(entry) && !names.contains(&name_of(entry))) {
+            blobs.extend(
+                store
+                    .contents(&entry.digest)?
+                    .layers
+                    .into_iter()
+                    .map(|layer| (layer.blob.digest, layer.blob.size)),
+            );
+        }
+        if blobs.values().sum::<u64>() > MAX_STORED_BYTES {
+            return Err(Error::Forbidden(format!(
+                "this key's templates take over {} GiB; delete some",
+                MAX_STORED_BYTES >> 30
+            )));
+        }
+        self.check_among(&entries, names)
     }
 
     fn check_among(&self, entries: &[Descriptor], names: &[Name]) -> Result<(), Error> {

@@ -87,6 +87,10 @@ impl Download<'_> {
                     "the sandbox listed {name:?}, which is no file's name; do not trust what it holds"
                 );
                 let copied = match &entry.symlink_target {
+                    _ if name.starts_with(crate::host::landing::STAGING) => {
+                        left_out(&path, "Flashpan keeps that name for itself");
+                        Ok(())
+                    }
                     Some(target) => self.link(&path, &relative(root, &dir, target)),
                     None if entry.is_dir() => {
                         unread.push(format!("{path}/"));

@@ -20,6 +20,8 @@ const BATCH: usize = 64;
 struct Upload<'a> {
     sandbox: &'a Sandbox,
     executables: Vec<String>,
+    /// Only their owner could read them here.
+    private: Vec<String>,
 }
 
 pub async fn upload(sandbox: &Sandbox, source: &str, destination: &str) -> Result<()> {
@@ -33,16 +35,18 @@ pub async fn upload(sandbox: &Sandbox, source: &str, destination: &str) -> Resul
         Some(name) => format!("{}/{name}", destination.trim_end_matches('/')),
         None => destination.into(),
     };
-    let mut upload = Upload { sandbox, executables: Vec::new() };
+    let mut upload = Upload { sandbox, executables: Vec::new(), private: Vec::new() };
     if kind.is_dir() {
         upload.tree(Path::new(source), &target).await?;
     } else {
         upload.file(Path::new(source), &target).await.with_context(|| format!("copying {source:?}"))?;
     }
-    for paths in upload.executables.chunks(BATCH) {
-        run(sandbox, &["chmod", "+x"], paths)
-            .await
-            .context("the files were copied, but not made executable")?;
+    for (change, all) in [("+x", upload.executables), ("go=", upload.private)] {
+        for paths in all.chunks(BATCH) {
+            run(sandbox, &["chmod", change], paths)
+                .await
+                .context("the files were copied, but not their modes")?;
+        }
     }
     Ok(())
 }
@@ -80,15 +84,18 @@ impl Upload<'_> {
 
     async fn file(&mut self, source: &Path, target: &str) -> Result<()> {
         let mut file = File::open(source)?;
-        let is_executable = file.metadata()?.permissions().mode() & 0o100 != 0;
+        let mode = file.metadata()?.permissions().mode();
         let chunks = std::iter::from_fn(move || {
             let mut chunk = Vec::with_capacity(CHUNK);
             let read: io::Result<_> = file.by_ref().take(CHUNK as u64).read_to_end(&mut chunk);
             read.map(|length| (length > 0).then_some(chunk)).transpose()
         });
         self.sandbox.write(target, Body::from_stream(futures_util::stream::iter(chunks))).await?;
-        if is_executable {
+        if mode & 0o100 != 0 {
             self.executables.push(self.absolute(target).await?);
+        }
+        if mode & 0o077 == 0 {
+            self.private.push(self.absolute(target).await?);
         }
         Ok(())
     }
