@@ -50,6 +50,7 @@ def test_pytest_runs_tests_against_the_given_files(server):
 
 
 @pytest.mark.only("container", "runc", "runsc", "process", "process-bare", "vm")
+@pytest.mark.native
 def test_a_compiled_program_runs_under_limits_that_its_compiler_would_exceed(server):
     limits = {"memory_mib": 64 if server.account.target.runtime else 16, "processes": 1}
     request = {"code": "#warning careful\n" + OBEDIENT["c"], "language": "c", "stdin": "c", "limits": limits}

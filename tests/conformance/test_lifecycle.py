@@ -74,7 +74,9 @@ def test_a_full_queue_answers_429_and_the_queued_run_gets_its_turn(narrow):
     assert queued["stdout"] == "1\n" and queued["usage"]["queue_ms"] > 0
 
 
-@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.parametrize(
+    "blow", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.native)], ids=["killed", "frozen"]
+)
 def test_a_broken_sandbox_is_not_the_programs_failure(narrow, target, blow):
     wait_until(lambda: is_idle(narrow))
     with narrow.stream("echo ready; sleep 3000", language="bash", timeout=SCALE) as events:

@@ -90,6 +90,7 @@ def test_the_default_memory_is_bounded(server):
     assert server.execute("blocks = [b'x' * (1 << 20) for _ in range(400)]")["status"] == "memory_limit"
 
 
+@pytest.mark.native
 def test_named_memory_is_what_the_program_gets(server):
     assert server.output("print(len(b'x' * (280 << 20)) >> 20)", limits={"memory_mib": 300}) == "280\n"
 
@@ -183,6 +184,7 @@ def test_orphans_are_reaped_and_free_their_places(server):
     assert server.bash(code, limits={"processes": 12}) == "0\n"
 
 
+@pytest.mark.native
 def test_deep_recursion_follows_the_stack_limit(server):
     code = "f() { (($1)) && f $(($1 - 1)); true; }; f 2000; echo done"
     assert server.execute(code, language="bash", limits={"stack_mib": 1})["signal"] == 11

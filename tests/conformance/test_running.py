@@ -97,6 +97,7 @@ def test_one_very_long_line_arrives_whole(server, language, code):
     assert server.output(code, language=language) == "x" * 500_000 + "\n"
 
 
+@pytest.mark.native
 def test_both_pipes_are_drained_while_the_program_runs(server):
     result = server.execute("seq 1000000 >&2 & seq 1000000; wait", language="bash")
     expected = "".join(f"{n}\n" for n in range(1, 1_000_001))
@@ -156,6 +157,7 @@ print(multiprocessing.Pool(2).map(abs, [-1, -2]), shutil.disk_usage('/dev/shm').
 
 @pytest.mark.parametrize("cpus, count", [(None, 1), (1.5, 2)])
 @pytest.mark.needs("image", "linux")
+@pytest.mark.native
 def test_thread_pools_follow_the_sandboxs_cpus(server, cpus, count):
     if cpus and not server.cgroups():
         assert server.request({"code": "", "limits": {"cpus": cpus}}).json["error_code"] == "unenforceable"
