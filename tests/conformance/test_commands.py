@@ -150,7 +150,7 @@ def test_a_server_inside_is_reached_with_no_network_and_sees_no_credential(box, 
         keys = {"X-API-Key": server.key, "Authorization": "Bearer the guest's own"}
         with box.open("/execute?a=b", method="GET", port=8000, **keys) as response:
             head = response.read().decode()
-        assert head.startswith("GET /execute?a=b ") and "the guest's own" in head
+        assert head.startswith("GET /execute?a=b ") and "Authorization: Bearer the guest's own" in head
         assert server.key not in head and box.about["envdAccessToken"] not in head
         assert (status({"Host": named}), status({"Host": f"8000-{box.id}.localhost"})) == (200, 403)
         assert status({"Host": named.replace("8000", "49999", 1)}) == 401

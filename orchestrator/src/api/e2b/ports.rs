@@ -29,8 +29,10 @@ pub async fn forward(visit: &Visit, port: u16, mut request: Request) -> Result<R
     tokio::spawn(carry(channel, theirs));
     let broke =
         |error: hyper::Error| unanswered(format!("the server on port {port} gave no HTTP answer: {error}"));
+    // Simple servers look for `Host` as it is usually spelt.
+    let mut client = hyper::client::conn::http1::Builder::new();
     let (mut sender, connection) =
-        hyper::client::conn::http1::handshake(TokioIo::new(ours)).await.map_err(broke)?;
+        client.title_case_headers(true).handshake(TokioIo::new(ours)).await.map_err(broke)?;
     tokio::spawn(connection.with_upgrades());
 
     let callers = request.headers().contains_key(header::UPGRADE).then(|| hyper::upgrade::on(&mut request));
