@@ -135,7 +135,7 @@ impl Agent {
     }
 
     pub fn is_connected(&self) -> bool {
-        self.opener().is_connected()
+        self.shared.is_connected()
     }
 
     pub fn open(&self, request: Request) -> Channel {
@@ -153,7 +153,7 @@ impl Agent {
 
 impl Opener {
     pub fn is_connected(&self) -> bool {
-        self.shared.state().broken.is_none()
+        self.shared.is_connected()
     }
 
     /// Requests reach the agent in the order that they are opened in.
@@ -184,6 +184,10 @@ impl Drop for Agent {
 impl Shared {
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn is_connected(&self) -> bool {
+        self.state().broken.is_none()
     }
 
     fn send(&self, id: u32, frame: &Frame<Request>) {

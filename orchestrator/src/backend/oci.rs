@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::Command;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use flashpan_confine::idmap::IdMap;
@@ -194,6 +195,13 @@ impl OciContainer {
         let backstop =
             GuestLimits { memory_bytes, processes: 2 * limits.processes + RUNTIME_TASKS, ..*limits };
         self.cgroup.iter().try_for_each(|lease| lease.limit(&backstop))
+    }
+
+    /// gVisor counts the time that a task waits for the host's CPUs as used.
+    pub fn hosts_cpu(&self) -> Option<Duration> {
+        let Lease(group) =
+            self.cgroup.as_ref().filter(|lease| self.backend.is_gvisor && lease.0.limits_cpu())?;
+        group.gauges().and_then(|gauges| gauges.cpu()).ok()
     }
 
     pub fn died_of_memory(&self) -> bool {

@@ -2,6 +2,7 @@
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use flashpan_confine::cgroup::Group;
@@ -128,6 +129,11 @@ impl Sandbox {
     /// Whether the kernel killed part of the sandbox, perhaps the agent, for the program's memory.
     pub fn died_of_memory(&self) -> bool {
         matches!(self.wall(), Wall::Oci(container) if container.died_of_memory())
+    }
+
+    /// The host's count of the CPU time that the sandbox has used under its quota, where the agent's own is inflated.
+    pub fn hosts_cpu(&self) -> Option<Duration> {
+        if let Wall::Oci(container) = self.wall() { container.hosts_cpu() } else { None }
     }
 
     fn cgroup(&self) -> Option<&Group> {

@@ -1,7 +1,7 @@
 //! One command in a sandbox, whatever its tier: a program, its compiler, or a step of a build.
 
 use std::pin::pin;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use flashpan_protocol::{
@@ -58,7 +58,12 @@ impl Step<'_> {
     ) -> Result<Ended> {
         let limits = self.sandbox.limit(self.limits)?;
         let Command { argv, env, fallback, memory_error } = command;
-        let Limits { timeout: time, cpu_time, excused, .. } = *self.limits;
+        let Limits { timeout: time, mut cpu_time, excused, cpus, .. } = *self.limits;
+        let cpu_before = self.sandbox.hosts_cpu();
+        if cpu_before.is_some() && cpu_time + Duration::from_micros(1) >= time.mul_f64(cpus) {
+            // The quota and the deadline hold this limit, which an inflated count would strike early.
+            cpu_time = Duration::MAX;
+        }
         let run =
             Run { argv, fallback, memory_error, env, restrictions, timeout: time, cpu_time, excused, limits };
         let (mut program, input) =
@@ -73,10 +78,16 @@ impl Step<'_> {
             .flatten();
         let (is_lost, died) =
             (followed.is_err(), self.sandbox.died_of_memory().then_some(Status::MemoryLimit));
-        let (exit, stopped) = match followed {
+        let (mut exit, stopped) = match followed {
             Err(_) if died.is_some() => (Exit::killed(started.elapsed()), None),
             followed => followed?,
         };
+        // A count that ended the run stays, to explain it.
+        if let Some((before, after)) =
+            cpu_before.zip(self.sandbox.hosts_cpu()).filter(|_| exit.cpu <= cpu_time)
+        {
+            exit.cpu = exit.cpu.min(after.saturating_sub(before));
+        }
         Ok(Ended { status: Status::of(&exit, stopped.or(died)), exit, started, observations, is_lost })
     }
 
