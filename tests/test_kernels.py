@@ -26,7 +26,12 @@ answers = []
 for number, (code, env) in enumerate(cells):
     if number:
         os.killpg(kernel.pid, signal.SIGINT)
-        time.sleep(0.01)
+        # On a busy host the signal may be heard late, and be taken for the next cell's.
+        for _ in range(500):
+            time.sleep(0.01)
+            threads = subprocess.run(f"cat /proc/{kernel.pid}/task/*/stat", shell=True, capture_output=True)
+            if b") R " not in threads.stdout:
+                break
     fields = [f"{number:x}", str(len(env)), *(f"{name}={value}" for name, value in env.items()), code]
     ours.sendall("".join(field + "\0" for field in fields).encode())
     got = {name: bytearray() for name in streams.values()}
@@ -52,7 +57,7 @@ def command(language):
 
     node = 'exec node --expose-internals -e "$0" 3<&0 </dev/null'
     return {
-        "python": ["python3", "-c", source("python.py"), source("charts.py")],
+        "python": ["python3", "-c", source("python.py"), source("charts.py"), source("results.py")],
         "javascript": ["/bin/sh", "-c", node, source("javascript.js")],
         "bash": ["bash", "-c", source("bash.sh")],
     }[language]

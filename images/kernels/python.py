@@ -1,8 +1,8 @@
 """Runs the cells of one Python context: in IPython where it is installed, else in a small interpreter.
 
-Usage: python3 -c THIS CHARTS, where CHARTS is the text of charts.py. Standard input is the control socket. A
-request is NUL-terminated fields: an id, a count, that many NAME=value, and the code. The answer is lines of
-JSON from `begin` to `end`. SIGINT ends the running cell. It must run on Python 3.8.
+Usage: python3 -c THIS CHARTS RESULTS, which are the texts of charts.py and results.py. Standard input is the
+control socket. A request is NUL-terminated fields: an id, a count, that many NAME=value, and the code. The
+answer is lines of JSON from `begin` to `end`. SIGINT ends the running cell. It must run on Python 3.8.
 """
 
 # ruff: noqa: E402
@@ -15,13 +15,11 @@ OWN_PATH = sys.path[:]
 sys.path[:] = filter(None, OWN_PATH)
 
 import ast
-import binascii
 import builtins
 import contextlib
 import io
 import json
 import linecache
-import math
 import os
 import signal
 import textwrap
@@ -35,31 +33,19 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Coroutine, Iterator
     from typing import Any, NoReturn
 
-MAX_LINE = 32 * 1024 * 1024
-MAX_ERROR_TEXT = 1024 * 1024
-# Parsers of JSON refuse much deeper nesting.
-MAX_DEPTH = 100
-# A larger table would take long to convert, and then not fit in a line.
-MAX_TABLE_CELLS = 2_000_000
-BACKEND = "flashpan_inline"
+    from results import (
+        BACKEND,
+        DATA_FORMATS,
+        TEXT_FORMATS,
+        AfterImport,
+        adapt_matplotlib,
+        adapt_pillow,
+        enrich,
+        publish,
+        show_figures,
+    )
 
-# A result's field, its MIME type and the method that gives it.
-TEXT_FORMATS = [
-    ("text", "text/plain", ""),
-    ("html", "text/html", "_repr_html_"),
-    ("markdown", "text/markdown", "_repr_markdown_"),
-    ("svg", "image/svg+xml", "_repr_svg_"),
-    ("png", "image/png", "_repr_png_"),
-    ("jpeg", "image/jpeg", "_repr_jpeg_"),
-    ("pdf", "application/pdf", "_repr_pdf_"),
-    ("latex", "text/latex", "_repr_latex_"),
-    ("javascript", "application/javascript", "_repr_javascript_"),
-]
-DATA_FORMATS = [
-    ("json", "application/json", "_repr_json_"),
-    ("data", "e2b/data", "_repr_e2b_data_"),
-    ("chart", "e2b/chart", "_repr_e2b_chart_"),
-]
+MAX_ERROR_TEXT = 1024 * 1024
 
 
 def flush() -> None:
@@ -145,94 +131,6 @@ class Control:
             self.allow_interrupts()
 
 
-def plain(value: Any, otherwise: Callable[[Any], Any] | None = None, depth: int = 0) -> Any:
-    """The value in JSON's own types. What has no such form goes to `otherwise`, or raises TypeError."""
-    if value is None or isinstance(value, (str, bool)):
-        return value
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    if isinstance(value, int) and -(2**63) <= value < 2**64:
-        return value
-    if depth > MAX_DEPTH:
-        raise TypeError("nested too deeply")
-    if isinstance(value, dict):
-        return {name_of(key): plain(item, otherwise, depth + 1) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [plain(item, otherwise, depth + 1) for item in value]
-    if type(value).__name__ in ("NAType", "NaTType"):
-        return None
-    if is_a(value, "datetime", "date") or is_a(value, "datetime", "time"):
-        return value.isoformat()
-    if is_a(value, "numpy", "datetime64"):
-        return str(value)
-    if is_a(value, "numpy", "ndarray") or is_a(value, "numpy", "generic"):
-        return plain(value.tolist(), otherwise, depth + 1)
-    if otherwise is None:
-        raise TypeError("not JSON")
-    return otherwise(value)
-
-
-def name_of(key: object) -> str:
-    name = plain(key, str)
-    return name if isinstance(name, str) else json.dumps(name)
-
-
-def is_a(value: object, module: str, name: str) -> bool:
-    """Imports nothing: no instance can exist before its module is loaded."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
-def as_text(value: object) -> str:
-    return binascii.b2a_base64(value, newline=False).decode() if isinstance(value, bytes) else str(value)
-
-
-def publish(bundle: dict[str, Any], main: bool = False) -> None:
-    """Sends a result, given its forms by MIME type."""
-    if not control.listening:
-        return
-    rest = {mime: value for mime, value in bundle.items() if value is not None}
-    head = {"type": "result", "is_main_result": main}
-    texts = {field: as_text(rest.pop(mime)) for field, mime, _ in TEXT_FORMATS if mime in rest}
-    text = texts.get("text", "")
-    if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
-        texts["text"] = text[1:-1]
-    data = {field: rest.pop(mime) for field, mime, _ in DATA_FORMATS if mime in rest}
-    if rest:
-        data["extra"] = rest
-    for field in list(data):
-        try:
-            data[field] = plain(data[field], as_text)
-        except TypeError:
-            del data[field]
-
-    line = encode({**head, **texts, **data})
-    if len(line) > MAX_LINE and texts and data:
-        line = encode({**head, **texts})
-    if len(line) > MAX_LINE:
-        line = encode({**head, "text": f"[This result was left out: it is over {MAX_LINE >> 20} MiB.]"})
-    control.write(line)
-
-
-def enrich(value: Any, bundle: dict[str, Any]) -> None:
-    """Adds the forms that objects do not offer themselves."""
-    if is_a(value, "matplotlib.figure", "Figure"):
-        image = io.BytesIO()
-        value.savefig(image, format="png", bbox_inches="tight")
-        bundle["image/png"] = image.getvalue()
-    # These are extras: the result stands without them.
-    with contextlib.suppress(Exception):
-        if is_a(value, "matplotlib.figure", "Figure"):
-            if not hasattr(charts, "describe"):
-                exec(compile(CHARTS, "<charts>", "exec"), vars(charts))
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                bundle["e2b/chart"] = charts.describe(value)
-        elif is_a(value, "pandas", "DataFrame") and value.size <= MAX_TABLE_CELLS:
-            bundle["e2b/data"] = {name: column.tolist() for name, column in value.items()}
-        elif isinstance(value, (dict, list)) and "application/json" not in bundle:
-            bundle["application/json"] = plain(value)
-
-
 def report(error: BaseException) -> None:
     """Sends the cell's first error, less the frames of the machinery that ran it."""
     if control.forked:
@@ -313,70 +211,6 @@ class Loop:
             with contextlib.suppress(SystemExit, KeyboardInterrupt, RuntimeError):
                 self.loop.run_until_complete(asked)
         self.loop.remove_reader(control.fd)
-
-
-class AfterImport:
-    """Adapts libraries as they are imported, so that a context that uses none pays for none."""
-
-    def __init__(self, hooks: dict[str, Callable[[Any], None]]) -> None:
-        self.hooks = hooks
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in self.hooks:
-            return None
-        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
-        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec and hasattr(spec.loader, "exec_module"):
-            load = spec.loader.exec_module
-
-            def load_and_adapt(module: types.ModuleType) -> None:
-                load(module)
-                if module.__name__ == name:
-                    self.hooks[name](module)
-
-            spec.loader.exec_module = load_and_adapt
-        return spec
-
-
-def adapt_matplotlib(matplotlib: Any) -> None:
-    """Sets the backend here and not in MPLBACKEND, since a child process could not import it."""
-    from matplotlib.backend_bases import FigureManagerBase
-    from matplotlib.backends.backend_agg import FigureCanvasAgg
-
-    manager = type("Manager", (FigureManagerBase,), {"show": lambda self: show_figures([self])})
-    canvas = type("Canvas", (FigureCanvasAgg,), {"manager_class": manager})
-    backend = sys.modules[BACKEND] = types.ModuleType(BACKEND)
-    vars(backend).update(FigureCanvas=canvas, FigureManager=manager, show=lambda *_, **__: show_figures())
-    matplotlib.rcParams["backend"] = f"module://{BACKEND}"
-
-
-def show_figures(managers: list[Any] | None = None) -> None:
-    """Displays and closes pyplot's figures, unless they belong to a backend that the user chose."""
-    figures = getattr(sys.modules.get("matplotlib._pylab_helpers"), "Gcf", None)
-    # Indexing the settings could make matplotlib search for a backend.
-    if figures is None or dict.get(sys.modules["matplotlib"].rcParams, "backend") != f"module://{BACKEND}":
-        return
-    managers = managers or sorted(figures.get_all_fig_managers(), key=lambda manager: manager.num)
-    try:
-        for manager in managers:
-            interpreter.display(manager.canvas.figure)
-    finally:
-        for manager in managers:
-            figures.destroy(manager.num)
-
-
-def adapt_pillow(module: Any) -> None:
-    """E2B's clients expect an image that is shown, or saved under a name, among the results."""
-    save = module.Image.save
-
-    def save_and_show(self: Any, fp: Any, *args: Any, **options: Any) -> None:
-        save(self, fp, *args, **options)
-        if isinstance(fp, str) and control.listening:
-            with contextlib.suppress(Exception):
-                interpreter.display(self)
-
-    module.Image.save = save_and_show
-    module.Image.show = lambda self, *_, **__: interpreter.display(self)
 
 
 class Basic:
@@ -609,17 +443,18 @@ def choose() -> Rich | Basic:
         return Basic()
 
 
-control = Control()
+exec(compile(sys.argv[2], "<results>", "exec"))
+control: Control = Control()
 loop = Loop()
-CHARTS = sys.argv[1]
-charts = types.ModuleType("charts")
+CHARTS: str = sys.argv[1]
+charts: types.ModuleType = types.ModuleType("charts")
 sys.argv[:] = [""]
 for output in (sys.stdout, sys.stderr):
     if isinstance(output, io.TextIOWrapper):
         output.reconfigure(
             encoding="utf-8", errors="backslashreplace", line_buffering=True, write_through=False
         )
-interpreter = choose()
+interpreter: Rich | Basic = choose()
 sys.meta_path.insert(0, AfterImport({"matplotlib": adapt_matplotlib, "PIL.Image": adapt_pillow}))
 sys.path[:] = OWN_PATH
 try:

@@ -83,7 +83,9 @@ impl Language {
             };
         }
         let words: &[&str] = match self {
-            Language::Python => &["python3", "-c", kernel!("python.py"), kernel!("charts.py")],
+            Language::Python => {
+                &["python3", "-c", kernel!("python.py"), kernel!("charts.py"), kernel!("results.py")]
+            }
             Language::Javascript => &[
                 "/bin/bash",
                 "-c",
