@@ -1,0 +1,1 @@
+"""Flashpan's published figures. Each is measured in turns with its baseline, so that noise hits both."""

@@ -1,0 +1,30 @@
+"""Usage: python3 -m bench PART [MEASUREMENT...]. Each figure goes to standard output as a line of JSON."""
+
+import dataclasses
+import json
+import sys
+from collections.abc import Callable, Iterator
+
+from . import container, density, grading, vm
+from .figures import Figure
+
+PARTS: dict[str, list[Callable[[], Iterator[Figure]]]] = {
+    "container": [
+        container.pooled,
+        container.sustained,
+        container.cpu,
+        container.receipts,
+        container.preload,
+    ],
+    "eval": [grading.speed, grading.scale],
+    "density": [density.containers],
+    "vm": [vm.empty, vm.pooled, vm.fork, vm.memory, grading.cells],
+}
+
+part, *chosen = sys.argv[1:]
+measurements = {measure.__name__: measure for measure in PARTS[part]}
+if unknown := set(chosen) - set(measurements):
+    sys.exit(f"{part} has no measurement {min(unknown)!r}; it has {', '.join(measurements)}")
+for name in chosen or measurements:
+    for figure in measurements[name]():
+        print(json.dumps({**dataclasses.asdict(figure), "met": figure.met()}), flush=True)

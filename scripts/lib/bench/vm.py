@@ -1,0 +1,133 @@
+"""Starts, forks and memory on the `vm` tier."""
+
+import functools
+import json
+import os
+import re
+import shutil
+import statistics
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from . import bare
+from .figures import Figure, Times, compare, in_turns, settle, timed
+from .server import CACHE, FLASHPAN, Server, descendants, mib, serve
+
+SNAPSHOTS = "v1/snapshots/1cpu-256mib-1024disk-*/state"
+ALIVE = 50
+
+
+def snapshot() -> Path:
+    """The one that was last used."""
+    return max((state.parent for state in CACHE.glob(SNAPSHOTS)), key=os.path.getmtime)
+
+
+@functools.cache
+def firecracker() -> Path:
+    if os.geteuid():
+        raise SystemExit("the vm figures need root, for the jailer")
+    return Path(subprocess.check_output([FLASHPAN, "setup", "--firecracker-only"], text=True).strip())
+
+
+def machines(server: Server) -> list[int]:
+    return [pid for pid in descendants(server.pid) if "/memory\n" in Path(f"/proc/{pid}/maps").read_text()]
+
+
+def pages(pid: int) -> tuple[int, int]:
+    """Of the guest's memory: those that it has written, and all that the host has mapped for it."""
+    mappings = re.split(r"^(?=[0-9a-f]+-)", Path(f"/proc/{pid}/smaps").read_text(), flags=re.MULTILINE)
+    guest = "".join(mapping for mapping in mappings if "/memory\n" in mapping)
+    return round(mib(guest, "Anonymous") * 256), round(mib(guest, "Rss") * 256)
+
+
+def empty() -> Iterator[Figure]:
+    times: Times = {"Flashpan": [], "bare": []}
+    with serve("vm", 0) as server:
+        call = server.caller()
+        # Even a pool of none keeps the sandbox that proved the tier.
+        call()
+        for _ in range(15):
+            settle()
+            times["Flashpan"].append(timed(call))
+            with bare.machine(firecracker(), snapshot()) as machine:
+                settle()
+                times["bare"].append(timed(functools.partial(machine.restore, snapshot())))
+                least = pages(machine.process.pid if machine.process else 0)
+    yield compare("vm, print(1) with an empty pool", times, "times a bare restore", 1.25)
+
+    # A pooled VM has been restored, and has run one short program.
+    with serve("vm", 1, FLASHPAN_LOG="debug") as server:
+        settle()
+        calls = server.log.read_text().count("calling Firecracker")
+        server.caller()()
+        settle()
+        calls = server.log.read_text().count("calling Firecracker") - calls
+        [(written, mapped)] = map(pages, machines(server))
+    amounts = {"written": written, "mapped": mapped, "bare, written": least[0], "bare, mapped": least[1]}
+    yield Figure(
+        "vm, pages written by a start and a run", written, "pages", amounts={**amounts}, amount_unit="pages"
+    )
+    yield Figure("vm, calls to Firecracker for a start", calls, "calls")
+
+
+def pooled() -> Iterator[Figure]:
+    times: Times = {"Flashpan": [], "cold boot": []}
+    for _ in range(3):
+        # Without a snapshot the server boots a VM, and records the time to its agent's first answer.
+        for state in CACHE.glob(SNAPSHOTS):
+            shutil.rmtree(state.parent)
+        with serve("vm", 4) as server:
+            times["cold boot"].append(json.loads((snapshot() / "boot.json").read_text())["boot_ms"])
+            times["Flashpan"] += in_turns({"run": server.caller()}, 7, settle)["run"]
+    yield compare("vm, pooled print(1)", times, "times a cold boot", 1 / 25)
+
+
+def has_reflinks() -> bool:
+    with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+        Path(folder, "a").write_text("a")
+        return not subprocess.run(["cp", "--reflink", "a", "b"], cwd=folder, capture_output=True).returncode
+
+
+def fork() -> Iterator[Figure]:
+    times: Times = {"Flashpan": [], "full snapshot and restore": []}
+    with serve("vm", 0) as server:
+        for _ in range(7):
+            boxes = [server.create()]
+            boxes[0].run("cd /dev/shm; head -c 10M /dev/urandom >changed; md5sum changed >sum")
+            settle()
+            times["Flashpan"].append(timed(lambda boxes=boxes: boxes.append(boxes[0].fork())))  # type: ignore[misc]
+            boxes[1].run("cd /dev/shm; md5sum -c sum")
+            for box in boxes:
+                box.kill()
+            new = functools.partial(bare.machine, firecracker(), snapshot())
+            with new() as original, new() as clone:
+                original.restore(snapshot())
+                settle()
+                times["full snapshot and restore"].append(timed(functools.partial(original.fork_to, clone)))
+    figure = compare("vm, a fork with 10 MiB changed", times, "times a full snapshot and restore", 0.5)
+    figure.note = (
+        "" if has_reflinks() else "the target is for a FLASHPAN_CACHE with reflinks, and this has none"
+    )
+    yield figure
+
+
+def private_mib(pid: int) -> float:
+    """Its anonymous pages, its page tables, and what is cached of the jailer's copy of Firecracker."""
+    command = ["fincore", "--bytes", "--noheadings", "--output=RES", f"/proc/{pid}/exe"]
+    status = Path(f"/proc/{pid}/status").read_text()
+    return mib(status, "RssAnon", "VmPTE") + int(subprocess.check_output(command)) / 2**20
+
+
+def memory() -> Iterator[Figure]:
+    with serve("vm", 2) as server:
+        for _ in range(ALIVE):
+            # So that each comes from the pool, where it has touched more pages.
+            settle()
+            server.create().run("true")
+        settle()
+        sizes = sorted(map(private_mib, machines(server)))[-ALIVE:]
+    amounts = {"least": sizes[0], "median": statistics.median(sizes), "most": sizes[-1]}
+    name = f"vm, private host memory of an idle sandbox, with {len(sizes)} alive"
+    yield Figure(name, statistics.mean(sizes), "MiB", 8, amounts=amounts, amount_unit="MiB")
