@@ -7,6 +7,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use rustix::fs::StatVfsMountFlags;
+use rustix::io::Errno;
 pub use rustix::mount::MountFlags;
 use rustix::mount::{MountPropagationFlags, UnmountFlags};
 use rustix::thread::LinkNameSpaceType;
@@ -18,9 +19,12 @@ pub const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 
 /// Mounts a new file system, making the directory if it is missing.
 pub fn new(kind: &str, source: &str, target: &str, flags: MountFlags, options: &str) -> Result<()> {
-    let context = || format!("mounting {kind} on {target}");
-    fs::create_dir_all(target).with_context(context)?;
-    rustix::mount::mount(source, target, kind, flags, CString::new(options)?.as_c_str()).with_context(context)
+    let (context, options) = (|| format!("mounting {kind} on {target}"), CString::new(options)?);
+    let mount = || rustix::mount::mount(source, target, kind, flags, options.as_c_str());
+    match mount() {
+        Err(Errno::NOENT) => fs::create_dir_all(target).and_then(|()| Ok(mount()?)).with_context(context),
+        mounted => mounted.with_context(context),
+    }
 }
 
 /// Shows `source`, without the mounts below it, at `target`, which is made if it is missing.

@@ -12,6 +12,7 @@ use flashpan_confine::mount::{self, INERT, MountFlags};
 use flashpan_confine::namespace;
 use flashpan_layer::furnish::HOSTS;
 use flashpan_protocol::{GuestConfig, User};
+use rustix::io::Errno;
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
 pub const HOSTNAME: &str = "sandbox";
@@ -94,9 +95,12 @@ pub fn enter_private(wall: Wall, config: &GuestConfig) -> Result<()> {
     match wall {
         Wall::Vm => mount::bind_tree("/sys", "/run/root/sys")?,
         Wall::Container => {
-            let present = MASKED.map(|name| format!("/run/root/proc/{name}"));
-            for path in present.iter().filter(|path| fs::exists(path).unwrap_or(true)) {
-                mount::bind("/dev/null", path)?;
+            for name in MASKED {
+                match rustix::mount::mount_bind("/dev/null", format!("/run/root/proc/{name}")) {
+                    // Not every kernel has them all.
+                    Err(Errno::NOENT) => {}
+                    masked => masked.with_context(|| format!("masking /proc/{name}"))?,
+                }
             }
         }
     }

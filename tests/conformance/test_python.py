@@ -8,7 +8,8 @@ IS_PRELOADED = "import sys; print('heapq' in sys.modules)"
 
 PROGRAMS = {
     "identity": """
-import os, signal, sys, resource
+import os, signal, site, sys, resource
+print(sys.path_importer_cache.get(__file__, 0), site.ENABLE_USER_SITE, site.execusercustomize.__name__)
 print(sys.argv, sys.orig_argv[1:], __name__, __file__, __spec__, type(__loader__), sorted(globals()))
 print(sys.path, sys.flags, sys.executable, sys.getrecursionlimit(), sys._getframe().f_back)
 print(sorted(item for item in os.environ.items() if item[0] not in ('PWD', 'SHLVL', '_')))

@@ -13,6 +13,7 @@ import gc
 import json
 import os
 import resource
+import site
 import sys
 
 HEIR, CELLS_WORKER = 1, 2
@@ -60,6 +61,13 @@ def load(control: _socket.socket) -> None:
         __import__(__name__)
     except ModuleNotFoundError:
         sys.modules[__name__] = this
+    # `site` looks for the user's hook next, and would do so in every worker.
+    if site.ENABLE_USER_SITE:
+        search = site.execusercustomize
+        search()
+        site.execusercustomize = lambda: setattr(site, "execusercustomize", search)
+    # CPython would likewise try the script as an archive, and note that it is none.
+    sys.path_importer_cache[os.path.abspath(sys.argv[0])] = None
     path, modules = json.loads(receive(control)[0])
     for name in modules:
         __import__(name)
@@ -269,11 +277,21 @@ def at_exit(modules: list[object], canary: object) -> None:
     del globals()["main"]
 
 
+def leftovers() -> list[object]:
+    """What CPython would free as it ends this import, or exits. Freeing an object copies its page."""
+    found: list[object] = [*sys.path_importer_cache.values(), *sys.path_hooks, *sys.meta_path]
+    frame = sys._getframe().f_back
+    while frame:
+        found += [frame.f_code, *(frame.f_locals.values() if frame.f_locals is not frame.f_globals else ())]
+        frame = frame.f_back
+    return found
+
+
 def preload() -> None:
     workspace = os.getcwd()
     control = _socket.socket(fileno=os.dup(0))
     load(control)
-    modules: list[object] = [module for module in sys.modules.values() if module is not main]
+    modules = leftovers() + [module for module in sys.modules.values() if module is not main]
     # The collector would otherwise write to every inherited object, and so copy its page.
     gc.collect()
     gc.freeze()
