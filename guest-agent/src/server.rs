@@ -128,6 +128,7 @@ impl Server {
                 let python = machine.python.take();
                 drop(listener);
                 self.guest.clear(&self.reaper, drop)?;
+                mount::enter(&self.guest.pristine.take().context("this microVM has no cells")?)?;
                 return cell::keep(self.guest, python, parted.link.into_socket());
             }
         }
@@ -264,11 +265,13 @@ impl Server {
         match request {
             Request::Hello => session.link.reply(channel, Reply::Hello { version: VERSION }),
             Request::Wake { entropy, since_epoch, cells } => {
-                let (Wall::Vm(machine), None) = (&self.guest.wall, &self.guest.scratch) else {
-                    bail!("already awake");
+                let (Wall::Vm(machine), None) = (&self.guest.wall, &self.guest.cell) else {
+                    bail!("this is no microVM");
                 };
                 machine.wake(&entropy, since_epoch)?;
-                self.guest.scratch = (!cells).then(|| machine.enter(&self.guest.config)).transpose()?;
+                if self.guest.scratch.is_none() {
+                    self.guest.scratch = Some(machine.enter(&self.guest.config)?);
+                }
                 session.is_parting = cells;
                 session.link.reply(channel, Reply::Done);
             }
@@ -280,6 +283,10 @@ impl Server {
             Request::Preload => {
                 ensure!(self.program.is_none(), "a program is running already");
                 self.guest.preload()?;
+                session.link.reply(channel, Reply::Done);
+            }
+            Request::Flush => {
+                rustix::fs::syncfs(self.guest.scratch()?)?;
                 session.link.reply(channel, Reply::Done);
             }
             Request::Write { path, executable } => {

@@ -14,7 +14,7 @@ use crate::{GuestPath, Node, Observation, Restrictions, WorkspacePath};
 pub enum Request {
     /// Answered by [`Reply::Hello`].
     Hello,
-    /// Makes a restored microVM unlike its siblings, then mounts its scratch disk. Answered by `Done`.
+    /// Makes a restored microVM unlike its siblings, and mounts its scratch disk if it has not. Answered by `Done`.
     /// With `cells` it serves in a cell from then on, as after `Leave`.
     Wake {
         entropy: [u8; 32],
@@ -26,6 +26,8 @@ pub enum Request {
     Leave,
     /// Has a microVM fork a Python worker for the next run, if it has none. Answered by `Done`.
     Preload,
+    /// Writes out the scratch disk, so that no clone of a snapshot has to. Answered by `Done`.
+    Flush,
     /// Followed by data and an end frame. Answered by `Done`.
     Write {
         path: WorkspacePath,

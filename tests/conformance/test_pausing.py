@@ -1,8 +1,10 @@
 """Pausing, resuming, snapshots and forks."""
 
 import json
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -22,6 +24,14 @@ def account(target):
     account = Account(target, beside_cache=IN_LAB)
     yield account
     account.close()
+
+
+@pytest.fixture
+def reflinks(account):
+    """Moves the cache to a file system that has them, where one is known."""
+    if IN_LAB:
+        account.cache = Path("/xfs")
+    return IN_LAB
 
 
 @pytest.fixture
@@ -75,7 +85,7 @@ def test_a_sandbox_keeps_what_its_tier_can_through_pauses_and_a_restart(serve, t
 
 
 @pytest.mark.only("vm")
-def test_forks_share_their_memory_and_the_original_never_notices(serve):
+def test_forks_share_their_memory_and_the_original_never_notices(serve, reflinks):
     with serve() as server, Box(server) as box:
         pid = box.background(COUNTER)
         count(box, pid, 1)
@@ -100,6 +110,14 @@ def test_forks_share_their_memory_and_the_original_never_notices(serve):
         ]
         files = [words[4] for words in maps if len(words) > 5 and words[5].endswith("/memory")]
         assert sorted(map(files.count, set(files))) == [1, 2]
+
+        # Where there are reflinks, a second snapshot holds only what has changed since the first.
+        box.sh("head -c 2M /dev/urandom | tee /dev/shm/noise | md5sum >sum")
+        used = shutil.disk_usage(server.account.cache).used
+        [later] = box.fork()
+        count(later, pid, 3)
+        later.sh("md5sum </dev/shm/noise | cmp - sum")
+        assert not reflinks or shutil.disk_usage(server.account.cache).used - used < 64 << 20
 
 
 @pytest.mark.native

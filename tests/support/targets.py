@@ -84,7 +84,7 @@ class Account:
             "FLASHPAN_DEBIAN_MIRROR",
         )
         env = {name: value for name, value in os.environ.items() if name in kept or "_proxy" in name.lower()}
-        cache = self.dir / "cache" if self.target.rootless else CACHE
+        cache = self.dir / "cache" if self.target.rootless else self.cache
         return {**env, "FLASHPAN_HOME": str(self.home), "FLASHPAN_CACHE": str(cache), **more}
 
     def command(self, *args, config=""):

@@ -75,11 +75,17 @@ pub fn main() -> ExitCode {
             return ExitCode::from(if error.use_stderr() { FAILED } else { 0 });
         }
     };
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
-    ExitCode::from(dispatch(cli.command).unwrap_or_else(|error| {
+    ExitCode::from(start_log().and_then(|()| dispatch(cli.command)).unwrap_or_else(|error| {
         eprintln!("flashpan: {error:#}");
         FAILED
     }))
+}
+
+fn start_log() -> Result<()> {
+    let level = crate::host::setting("FLASHPAN_LOG").map_or(Ok(tracing::Level::INFO), |text| text.parse());
+    let level = level.map_err(|_| anyhow::anyhow!("FLASHPAN_LOG must be error, warn, info or debug"))?;
+    tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).with_target(false).init();
+    Ok(())
 }
 
 /// Dropping the runtime drops every sandbox and half-made build, and each clears up after itself.

@@ -8,7 +8,6 @@ use anyhow::Result;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::AbortHandle;
 
-use super::run;
 use super::tiers::Proven;
 use crate::backend::{Backend, Order, Sandbox};
 
@@ -110,8 +109,10 @@ impl Pool {
 }
 
 async fn rehearse(sandbox: Sandbox, backend: &Backend, order: &Order) -> Result<Sandbox> {
-    let has_python = backend.image().is_some_and(|image| image.guest.python.is_some());
-    run::rehearse(sandbox, has_python && !order.cells).await
+    if let (Backend::Vm(vms), false) = (backend, order.cells) {
+        vms.rehearse(&sandbox.agent, vms.shape(order)).await?;
+    }
+    Ok(sandbox)
 }
 
 impl Shelf {

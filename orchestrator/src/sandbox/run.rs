@@ -11,8 +11,8 @@ use super::{Compilation, Status};
 use crate::backend::Sandbox;
 use crate::backend::agent::{Channel, Event};
 use crate::host::patience;
-use crate::language::{self, Sizes};
-use crate::policy::{Job, Limits, MAX_COLLECTED_BYTES, MAX_COLLECTED_FILES, Policy, Tier};
+use crate::language::Sizes;
+use crate::policy::{Job, Limits, MAX_COLLECTED_BYTES, MAX_COLLECTED_FILES};
 
 /// The first errors are the ones that matter, and one template can fill pages.
 const MAX_COMPILER_TEXT: usize = 256 << 10;
@@ -34,27 +34,6 @@ pub(super) struct Executed {
     pub compilation: Option<Compilation>,
     pub files: Vec<(WorkspacePath, Vec<u8>)>,
     pub truncated: bool,
-}
-
-/// It leaves nothing behind, itself included.
-const REHEARSAL: &str = "import os\nos.remove(__file__)\nprint(1)";
-
-/// Readies a sandbox that will wait in a pool, if its Python is loaded.
-///
-/// A restored microVM traps to the host at its first touch of each page, which is most of what a short
-/// program costs. A run of our own takes those traps before the caller comes.
-pub(super) async fn rehearse(sandbox: Sandbox, has_python: bool) -> Result<Sandbox> {
-    if sandbox.tier() != Tier::Vm || !has_python {
-        return Ok(sandbox);
-    }
-    let limits = Limits { timeout: patience(30), cpu_time: patience(30), ..Limits::default() };
-    let job = Job::new(language::python(), REHEARSAL.into(), limits, Policy::default())?;
-    let execution =
-        Execution { sandbox: &sandbox, job: &job, env: Vec::new(), restrictions: Restrictions::default() };
-    let status = execution.run(Input::NONE, &mut |_, _| ()).await?.ended.status;
-    ensure!(status == Status::Ok, "a new sandbox's test run ended in {status:?}");
-    timeout(patience(30), sandbox.agent.open(Request::Preload).expect(&Reply::Done)).await??;
-    Ok(sandbox)
 }
 
 impl Execution<'_> {

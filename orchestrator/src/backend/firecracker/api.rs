@@ -37,16 +37,46 @@ pub struct Drive<'a> {
     pub is_root_device: bool,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+pub enum Extent {
+    Full,
+    /// The pages that were written since the load or the last snapshot, each at its place in the file.
+    Diff,
+}
+
 #[derive(Serialize)]
 #[serde(untagged)]
 enum Body<'a> {
-    Machine { vcpu_count: u32, mem_size_mib: u32, smt: bool },
-    Interface { iface_id: &'a str, host_dev_name: &'a str },
-    Vsock { guest_cid: u32, uds_path: &'a str },
-    Action { action_type: &'a str },
-    State { state: &'a str },
-    CreateSnapshot { snapshot_type: &'a str, snapshot_path: &'a str, mem_file_path: &'a str },
-    LoadSnapshot { snapshot_path: &'a str, mem_backend: MemoryBackend<'a>, resume_vm: bool },
+    Machine {
+        vcpu_count: u32,
+        mem_size_mib: u32,
+        smt: bool,
+    },
+    Interface {
+        iface_id: &'a str,
+        host_dev_name: &'a str,
+    },
+    Vsock {
+        guest_cid: u32,
+        uds_path: &'a str,
+    },
+    Action {
+        action_type: &'a str,
+    },
+    State {
+        state: &'a str,
+    },
+    CreateSnapshot {
+        snapshot_type: Extent,
+        snapshot_path: &'a str,
+        mem_file_path: &'a str,
+    },
+    LoadSnapshot {
+        snapshot_path: &'a str,
+        mem_backend: MemoryBackend<'a>,
+        track_dirty_pages: bool,
+        resume_vm: bool,
+    },
 }
 
 #[derive(Serialize)]
@@ -96,9 +126,14 @@ impl Api {
     }
 
     /// Leaves the VM paused.
-    pub async fn create_snapshot(&self, snapshot_path: &str, mem_file_path: &str) -> Result<()> {
+    pub async fn create_snapshot(
+        &self,
+        snapshot_type: Extent,
+        snapshot_path: &str,
+        mem_file_path: &str,
+    ) -> Result<()> {
         self.call(Method::PATCH, "/vm", &Body::State { state: "Paused" }).await?;
-        let create = Body::CreateSnapshot { snapshot_type: "Full", snapshot_path, mem_file_path };
+        let create = Body::CreateSnapshot { snapshot_type, snapshot_path, mem_file_path };
         self.call(Method::PUT, "/snapshot/create", &create).await
     }
 
@@ -112,12 +147,13 @@ impl Api {
         self.call(
             Method::PUT,
             "/snapshot/load",
-            &Body::LoadSnapshot { snapshot_path, mem_backend, resume_vm: true },
+            &Body::LoadSnapshot { snapshot_path, mem_backend, track_dirty_pages: true, resume_vm: true },
         )
         .await
     }
 
     async fn call(&self, method: Method, path: &str, body: &impl Serialize) -> Result<()> {
+        tracing::debug!("calling Firecracker: {method} {path}");
         let request = Request::builder()
             .method(&method)
             .uri(hyperlocal::Uri::new(&self.socket, path))

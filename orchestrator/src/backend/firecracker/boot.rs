@@ -9,6 +9,7 @@ use flashpan_protocol::GuestConfig;
 use rustix::process::{getegid, geteuid};
 
 use super::api::{BootSource, Drive};
+use super::scratch::Disk;
 use super::{Firecracker, ROOT_DISK, SCRATCH_DISK, Shape, VSOCK, Vmm, initramfs};
 use crate::backend::agent::Agent;
 
@@ -22,7 +23,8 @@ pub const BOOT_ARGS: &str = "console=ttyS0 quiet reboot=k panic=-1 nomodule swio
 impl Firecracker {
     /// A Firecracker that has all it needs to boot. The initramfs is written in `dir`.
     pub(super) async fn start_cold(&self, shape: Shape, dir: &Path, memory_bytes: u64) -> Result<Vmm> {
-        self.start_vmm(shape, files(&self.kernel.path, &self.image.guest, dir)?, memory_bytes).await
+        let scratch = Disk::Empty(self.scratch.get(shape.disk_mib, &self.run_dir.dir).await?);
+        self.start_vmm(shape, files(&self.kernel.path, &self.image.guest, dir)?, scratch, memory_bytes).await
     }
 }
 

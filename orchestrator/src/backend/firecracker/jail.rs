@@ -57,6 +57,8 @@ pub struct Jail {
     pub shape: Shape,
     pub gateway: Option<Gateway>,
     pub release: Release,
+    /// Of the program that runs, whatever has since become of its file.
+    pub version: [u32; 3],
     _run_dir: Arc<RunDir>,
 }
 
@@ -104,6 +106,7 @@ impl Plan {
                 jailer,
                 shape: self.shape,
                 gateway,
+                version: self.release.version()?,
                 release: self.release,
                 _run_dir: self.run_dir,
             },
@@ -169,6 +172,14 @@ impl Jail {
     /// A path to a file in the jail that is short enough for a socket's address.
     pub fn path(&self, name: &str) -> PathBuf {
         format!("/proc/self/fd/{}/{name}", self.root.as_raw_fd()).into()
+    }
+
+    /// Gives Firecracker a copy of `source` that shares its blocks. If that fails, an empty file may be left.
+    pub fn reflink(&self, source: &File, name: &str) -> std::io::Result<()> {
+        let copy = File::create_new(self.path(name))?;
+        let owner = self.jailer.as_ref().map(|jailed| jailed.uid.id);
+        std::os::unix::fs::fchown(&copy, owner, owner)?;
+        Ok(rustix::fs::ioctl_ficlone(&copy, source)?)
     }
 }
 

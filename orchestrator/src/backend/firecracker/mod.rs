@@ -6,6 +6,7 @@ mod console;
 mod initramfs;
 mod jail;
 pub mod probe;
+mod rehearsal;
 pub mod release;
 pub mod saved;
 mod scratch;
@@ -98,11 +99,9 @@ impl Firecracker {
 
     async fn restore(&self, snapshot: Entry, shape: Shape, cells: bool) -> Result<(Agent, Vmm)> {
         let shared = [STATE, MEMORY].map(|name| (name, snapshot.dir.join(name)));
-        let mut vmm = self.start_vmm(shape, shared, shape.memory_bytes()).await?;
-        let restore = async |vmm: &mut Vmm| {
-            vmm.api().await?.load_snapshot(STATE, MEMORY).await?;
-            wake(vmm.connect().await?, cells).await
-        };
+        let scratch = Disk::Saved(snapshot.dir.join(SCRATCH_DISK));
+        let mut vmm = self.start_vmm(shape, shared, scratch, shape.memory_bytes()).await?;
+        let restore = async |vmm: &mut Vmm| wake(vmm.load(&snapshot.dir).await?, cells).await;
         let outcome = tokio::time::timeout(vmm::start_patience(shape), restore(&mut vmm)).await;
         Ok((vmm.started("restore", outcome).await?, vmm))
     }
@@ -121,12 +120,13 @@ impl Firecracker {
         &self,
         shape: Shape,
         files: [(&'static str, std::path::PathBuf); 2],
+        scratch: Disk,
         memory_bytes: u64,
     ) -> Result<Vmm> {
         let plan = jail::Plan {
             release: self.release.clone(),
             shared: files.into_iter().chain([(ROOT_DISK, self.disk.path.clone())]).collect(),
-            scratch: Disk::Empty(self.scratch.get(shape.disk_mib, &self.run_dir.dir).await?),
+            scratch,
             shape,
             memory_bytes,
             run_dir: Arc::clone(&self.run_dir),

@@ -5,6 +5,7 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -12,7 +13,7 @@ use sha2::{Digest, Sha256};
 
 use crate::host::progress::Step;
 use crate::host::{Obstacle, http_client, setting, tools};
-use crate::store::cache::{Cache, Claim, Entry};
+use crate::store::cache::{self, Cache, Claim, Entry};
 
 pub const RELEASES: &str = "firecracker";
 
@@ -31,8 +32,6 @@ pub struct Release {
     pub firecracker: PathBuf,
     /// It came from the pinned archive. Other builds may install a seccomp filter that allows everything.
     pub is_official: bool,
-    /// Zeroes until it has been asked.
-    pub version: [u32; 3],
 }
 
 impl Release {
@@ -53,7 +52,8 @@ impl Release {
             Some(release) => release,
             None => Release::install(cache).await?,
         };
-        Ok(Release { version: release.check_version()?, ..release })
+        release.version()?;
+        Ok(release)
     }
 
     fn at(path: &Path) -> Result<Release> {
@@ -62,11 +62,11 @@ impl Release {
             let cure = "set FLASHPAN_FIRECRACKER to the program or its directory, or unset it";
             Obstacle::new(format!("there is no Firecracker at {} ({error})", path.display()), cure)
         })?;
-        Ok(Release { firecracker, is_official: false, version: [0; 3] })
+        Ok(Release { firecracker, is_official: false })
     }
 
     fn official(entry: Entry) -> Release {
-        Release { firecracker: entry.dir.join("firecracker"), is_official: true, version: [0; 3] }
+        Release { firecracker: entry.dir.join("firecracker"), is_official: true }
     }
 
     /// Beside Firecracker and named like it, or else on `PATH`.
@@ -81,7 +81,18 @@ impl Release {
         })
     }
 
-    fn check_version(&self) -> Result<[u32; 3], Obstacle> {
+    /// Each file is asked once, since a fork would otherwise wait for it.
+    pub fn version(&self) -> Result<[u32; 3]> {
+        static KNOWN: Mutex<Option<(String, [u32; 3])>> = Mutex::new(None);
+        let file = cache::identity(&self.firecracker)?;
+        let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+        match &*known {
+            Some((asked, version)) if *asked == file => Ok(*version),
+            _ => Ok(known.insert((file, self.ask_version()?)).1),
+        }
+    }
+
+    fn ask_version(&self) -> Result<[u32; 3], Obstacle> {
         let output = Command::new(&self.firecracker).arg("--version").output();
         let text =
             output.map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).unwrap_or_default();

@@ -1,6 +1,6 @@
 //! Saving a long-lived microVM, and starting others from what was saved.
 
-use std::fs;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -9,6 +9,7 @@ use flashpan_protocol::resident::Ask;
 use flashpan_protocol::{GuestConfig, REJOIN_PORT, Reply, Request, VERSION};
 use tokio::time::timeout;
 
+use super::api::Extent;
 use super::jail::{Plan, with_overhead};
 use super::release::Release;
 use super::scratch::Disk;
@@ -22,8 +23,8 @@ use crate::store::copy::copy_sparse;
 use crate::store::run_dir::RunDir;
 
 /// Saved memory holds a running agent and the processor's state, and loads only where this is the same.
-fn lineage(release: &Release) -> Result<String> {
-    Ok(cache::key(&[&snapshot::host()?, &format!("{:?} {VERSION}", &release.version[..2])]))
+fn lineage(version: [u32; 3]) -> Result<String> {
+    Ok(cache::key(&[&snapshot::host()?, &format!("{:?} {VERSION}", &version[..2])]))
 }
 
 async fn renew(agent: &Agent) -> Result<()> {
@@ -38,24 +39,32 @@ impl Vmm {
         timeout(patience(60), agent.park())
             .await
             .context("the guest did not get ready for its snapshot")??;
-        memory.then(|| self.allow_memory(2)).transpose()?;
         if memory {
-            // The present memory may be mapped from a file of the plain name.
-            let names = [STATE, MEMORY].map(|name| format!("{name}.new"));
-            let (time, api) = (start_patience(self.shape()) * 4, self.api().await?);
-            let written = timeout(time, api.create_snapshot(&names[0], &names[1])).await;
-            let moved =
-                [0, 1].map(|at| fs::rename(self.jail.path(&names[at]), dir.join([STATE, MEMORY][at])));
-            written.context("the snapshot was not written in time")??;
-            for (path, moved) in [STATE, MEMORY].map(|name| dir.join(name)).iter().zip(moved) {
-                moved?;
-                ensure!(path.symlink_metadata()?.is_file(), "Firecracker left no regular file");
-                boot::share(path)?;
-            }
+            self.save_memory(dir).await?;
         }
         let (from, to) = (self.jail.path(SCRATCH_DISK), dir.join(SCRATCH_DISK));
         detached(move || copy_sparse(&from, &to)).await?;
-        memory.then(|| lineage(&self.jail.release)).transpose()
+        memory.then(|| lineage(self.jail.version)).transpose()
+    }
+
+    async fn save_memory(&mut self, dir: &Path) -> Result<()> {
+        self.allow_memory(2)?;
+        // The present memory may be mapped from a file of the plain name.
+        let names = [STATE, MEMORY].map(|name| format!("{name}.new"));
+        let (time, api) = (start_patience(self.shape()) * 4, self.api().await?);
+        // Any attempt restarts the tracking, so after a failure the base is of no more use.
+        let is_cloned = self.base.take().is_some_and(|base| self.jail.reflink(&base, &names[1]).is_ok());
+        let extent = if is_cloned { Extent::Diff } else { Extent::Full };
+        let written = timeout(time, api.create_snapshot(extent, &names[0], &names[1])).await;
+        let moved = [0, 1].map(|at| fs::rename(self.jail.path(&names[at]), dir.join([STATE, MEMORY][at])));
+        written.context("the snapshot was not written in time")??;
+        for (path, moved) in [STATE, MEMORY].map(|name| dir.join(name)).iter().zip(moved) {
+            moved?;
+            ensure!(path.symlink_metadata()?.is_file(), "Firecracker left no regular file");
+            boot::share(path)?;
+        }
+        self.base = is_cloned.then(|| File::open(dir.join(MEMORY))).transpose()?;
+        Ok(())
     }
 
     /// `was_paused` says that its memory was to be saved.
@@ -97,7 +106,7 @@ impl Revival<'_> {
     pub async fn start(self, cache: &Cache, run_dir: &Arc<RunDir>) -> Result<((Agent, Vmm), bool)> {
         probe::check_host()?;
         let (release, shape) = (Release::get(cache).await?, self.shape);
-        let has_memory = self.lineage == Some(&lineage(&release)?);
+        let has_memory = self.lineage == Some(&lineage(release.version()?)?);
         let kernel = if has_memory { None } else { Some(kernel::get(cache).await?) };
         let work = tempfile::tempdir_in(&run_dir.dir)?;
         let files = match &kernel {
@@ -114,8 +123,7 @@ impl Revival<'_> {
             if !has_memory {
                 return wake(boot::boot(&mut vmm, shape).await?, false).await;
             }
-            vmm.api().await?.load_snapshot(STATE, MEMORY).await?;
-            let agent = vmm.connect().await?;
+            let agent = vmm.load(self.dir).await?;
             renew(&agent).await.map(|()| agent)
         };
         let outcome = timeout(start_patience(shape), start).await;

@@ -1,17 +1,20 @@
-//! The cached snapshots that sandboxes are restored from: a started agent, with Python loaded.
+//! The cached snapshots that sandboxes are restored from: a started agent that has run Python once.
 
 use std::fs;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use flashpan_protocol::{Reply, Request};
 
+use super::api::Extent;
 use super::boot::{BOOT_ARGS, INITRAMFS, boot, share};
 use super::release::Release;
-use super::{Firecracker, MEMORY, STATE, Shape, vmm};
+use super::{Firecracker, MEMORY, SCRATCH_DISK, STATE, Shape, vmm, wake};
 use crate::host::helper::AGENT_DIGEST;
 use crate::image::{CachedFile, Image, SNAPSHOTS};
 use crate::store::cache::{self, Claim, Entry};
+use crate::store::copy::copy_sparse;
 
 const MAX_SNAPSHOTS: usize = 16;
 const MAX_BYTES: u64 = 16 << 30;
@@ -19,17 +22,23 @@ const MAX_BYTES: u64 = 16 << 30;
 /// Clones share their snapshot's address layout and hash secret, so no snapshot serves for long.
 const LIFETIME: Duration = Duration::from_secs(24 * 3600);
 
-pub fn host() -> Result<String> {
+fn processor(fields: &[&str]) -> Result<String> {
     let cpuinfo = fs::read_to_string("/proc/cpuinfo")?;
-    let describes = |line: &&str| ["model", "flags", "Features", "CPU "].iter().any(|n| line.starts_with(n));
-    let processor: String = cpuinfo.lines().take_while(|line| !line.is_empty()).filter(describes).collect();
-    Ok(processor + &rustix::system::uname().release().to_string_lossy())
+    let describes = |line: &&str| fields.iter().any(|name| line.starts_with(name));
+    Ok(cpuinfo.lines().take_while(|line| !line.is_empty()).filter(describes).collect())
+}
+
+pub fn host() -> Result<String> {
+    let model = processor(&["model", "flags", "Features", "CPU "])?;
+    Ok(model + &rustix::system::uname().release().to_string_lossy())
 }
 
 /// A snapshot loads only on the processor, kernel and Firecracker that made it.
 pub fn lineage(release: &Release, image: &Image, disk: &CachedFile, kernel: &CachedFile) -> Result<String> {
     Ok(cache::key(&[
         &host()?,
+        // A guest chooses its mitigations as it boots. A paused sandbox is worth more than that choice.
+        &processor(&["microcode"])?,
         &cache::identity(&release.firecracker)?,
         &cache::identity(&disk.path)?,
         &cache::identity(&kernel.path)?,
@@ -74,9 +83,12 @@ impl Firecracker {
         // Writing the snapshot is charged to the VM's cgroup too.
         let mut vmm = self.start_cold(shape, dir, 2 * shape.memory_bytes()).await?;
         let save = async {
-            let _agent = boot(&mut vmm, shape).await?;
+            let agent = boot(&mut vmm, shape).await?;
             let boot_time = started.elapsed();
-            vmm.api().await?.create_snapshot(STATE, MEMORY).await.map(|()| boot_time)
+            let agent = wake(agent, false).await?;
+            self.rehearse(&agent, shape).await?;
+            agent.open(Request::Flush).expect(&Reply::Done).await?;
+            vmm.api().await?.create_snapshot(Extent::Full, STATE, MEMORY).await.map(|()| boot_time)
         };
         let outcome = tokio::time::timeout(vmm::start_patience(shape), save).await;
         let boot_time = vmm.started("boot", outcome).await?;
@@ -85,6 +97,7 @@ impl Firecracker {
             fs::rename(vmm.jail.path(name), dir.join(name))?;
             share(&dir.join(name))?;
         }
+        copy_sparse(&vmm.jail.path(SCRATCH_DISK), &dir.join(SCRATCH_DISK))?;
         fs::remove_file(dir.join(INITRAMFS))?;
         fs::write(dir.join("boot.json"), format!("{{\"boot_ms\": {}}}\n", boot_time.as_millis()))?;
         Ok(tokio::task::spawn_blocking(|| drop(vmm)).await?)

@@ -1,5 +1,7 @@
 //! One running Firecracker, and the ways to reach it and its guest.
 
+use std::fs::File;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
@@ -11,7 +13,7 @@ use tokio::time::error::Elapsed;
 use super::api::Api;
 use super::console::Console;
 use super::jail::{API_SOCKET, Jail, Plan};
-use super::{Shape, VSOCK};
+use super::{MEMORY, STATE, Shape, VSOCK};
 use crate::backend::agent::Agent;
 use crate::host::gateway::Gateway;
 use crate::host::patience;
@@ -20,6 +22,8 @@ use crate::host::patience;
 pub struct Vmm {
     pub(super) jail: Jail,
     console: Console,
+    /// The guest's memory as it was when Firecracker began to track its writes.
+    pub(super) base: Option<File>,
 }
 
 /// How long a boot with its snapshot, or a restore, may take.
@@ -30,7 +34,7 @@ pub fn start_patience(shape: Shape) -> Duration {
 impl Vmm {
     pub(super) async fn start(plan: Plan) -> Result<Vmm> {
         let (jail, output) = tokio::task::spawn_blocking(|| plan.start()).await??;
-        Ok(Vmm { jail, console: Console::follow(output)? })
+        Ok(Vmm { jail, console: Console::follow(output)?, base: None })
     }
 
     /// Waits until Firecracker listens.
@@ -40,8 +44,15 @@ impl Vmm {
             if UnixStream::connect(&socket).await.is_ok() {
                 return Ok(Api::new(socket));
             }
-            self.pause(Duration::from_millis(1)).await?;
+            self.pause(patience(1) / 1000).await?;
         }
+    }
+
+    /// Restores the snapshot in `dir`, whose files are in the jail.
+    pub(super) async fn load(&mut self, dir: &Path) -> Result<Agent> {
+        self.api().await?.load_snapshot(STATE, MEMORY).await?;
+        self.base = File::open(dir.join(MEMORY)).ok();
+        self.connect().await
     }
 
     /// Waits until the agent answers.
