@@ -16,7 +16,7 @@ use flashpan_protocol::Label;
 use serde_json::{Value, json};
 
 use self::container::Containers;
-use self::firecracker::Firecracker;
+use self::firecracker::{Firecracker, Spare};
 use self::oci::OciContainers;
 pub use self::oci::Runtime;
 use self::process::Processes;
@@ -52,6 +52,8 @@ pub struct Order {
     pub cells: bool,
     /// It is to live long.
     pub resident: bool,
+    /// A caller is waiting for it.
+    pub is_awaited: bool,
 }
 
 impl Order {
@@ -70,6 +72,7 @@ impl From<&Job> for Order {
             trace: job.policy.trace,
             cells: false,
             resident: false,
+            is_awaited: false,
         }
     }
 }
@@ -90,6 +93,7 @@ impl Backend {
         image: Option<Image>,
         cache: &Cache,
         run_dir: Arc<RunDir>,
+        spare: Arc<Spare>,
         settings: &Settings,
     ) -> Result<Backend> {
         if let (Tier::Process | Tier::Container, Some(label)) = (tier, &settings.label) {
@@ -108,7 +112,7 @@ impl Backend {
                     None => Backend::Container(Arc::new(Containers::new(image, run_dir))),
                 }
             }
-            Tier::Vm => Backend::Vm(Box::new(Firecracker::open(image?, cache, run_dir).await?)),
+            Tier::Vm => Backend::Vm(Box::new(Firecracker::open(image?, cache, run_dir, spare).await?)),
         })
     }
 
@@ -186,10 +190,9 @@ impl Backend {
             Backend::Oci(containers) => {
                 containers.create(order).await.map(|(agent, made)| (agent, Wall::Oci(made)))?
             }
-            Backend::Vm(vms) => vms
-                .create(vms.shape(order), order.cells)
-                .await
-                .map(|(agent, vmm)| (agent, Wall::Vm(Box::new(vmm))))?,
+            Backend::Vm(vms) => {
+                vms.create(order).await.map(|(agent, vmm)| (agent, Wall::Vm(Box::new(vmm))))?
+            }
         };
         Ok(Sandbox::new(agent, wall, self.default_memory_mib()))
     }

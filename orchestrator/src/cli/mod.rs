@@ -25,6 +25,8 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 use rustix::process::{Resource, Rlimit};
 use tokio::signal::unix::{Signal, SignalKind, signal};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
 use crate::host::detached;
 use crate::policy::Tier;
@@ -84,7 +86,10 @@ pub fn main() -> ExitCode {
 fn start_log() -> Result<()> {
     let level = crate::host::setting("FLASHPAN_LOG").map_or(Ok(tracing::Level::INFO), |text| text.parse());
     let level = level.map_err(|_| anyhow::anyhow!("FLASHPAN_LOG must be error, warn, info or debug"))?;
-    tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).with_target(false).init();
+    // The libraries' own detail is of no use to an operator.
+    let wanted = Targets::new().with_target("flashpan", level).with_default(level.min(tracing::Level::INFO));
+    let log = tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).with_target(false);
+    log.finish().with(wanted).init();
     Ok(())
 }
 

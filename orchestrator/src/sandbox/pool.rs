@@ -78,7 +78,7 @@ impl Pool {
         // In a task of its own, so that a caller who hangs up does not waste a half-made snapshot.
         let backend = Arc::clone(&self.backend);
         tokio::spawn(async move {
-            let mut sandbox = backend.create(&order).await?;
+            let mut sandbox = backend.create(&Order { is_awaited: true, ..order }).await?;
             sandbox.hold_until_destroyed(slot);
             Ok(sandbox)
         })

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, bail};
 
 use super::pools::Key;
+use crate::backend::firecracker::Spare;
 use crate::backend::firecracker::probe::{self, Verdict};
 use crate::backend::{Backend, Order, Sandbox, Settings};
 use crate::host::{Obstacle, cpus};
@@ -18,6 +19,7 @@ use crate::store::run_dir::RunDir;
 pub struct Tiers {
     pub images: Arc<Images>,
     pub(super) run_dir: Arc<RunDir>,
+    pub(super) spare: Arc<Spare>,
     pub(super) settings: Settings,
 }
 
@@ -49,7 +51,12 @@ impl Choice {
 
 impl Tiers {
     pub fn new(images: Arc<Images>, settings: Settings) -> Result<Tiers> {
-        Ok(Tiers { run_dir: Arc::new(RunDir::create(&images.cache)?), images, settings })
+        Ok(Tiers {
+            run_dir: Arc::new(RunDir::create(&images.cache)?),
+            spare: Arc::default(),
+            images,
+            settings,
+        })
     }
 
     /// A directory in the cache that is removed when this process ends, however it ends.
@@ -136,6 +143,14 @@ impl Tiers {
     }
 
     pub(super) async fn backend(&self, tier: Tier, image: Option<Image>) -> Result<Backend> {
-        Backend::open(tier, image, &self.images.cache, Arc::clone(&self.run_dir), &self.settings).await
+        Backend::open(
+            tier,
+            image,
+            &self.images.cache,
+            Arc::clone(&self.run_dir),
+            Arc::clone(&self.spare),
+            &self.settings,
+        )
+        .await
     }
 }

@@ -8,11 +8,12 @@ import shutil
 import statistics
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from . import bare
-from .figures import Figure, Times, compare, in_turns, settle, timed
+from .figures import EMULATED, Figure, Times, compare, in_turns, settle, timed
 from .server import CACHE, FLASHPAN, Server, descendants, mib, serve
 
 SNAPSHOTS = "v1/snapshots/1cpu-256mib-1024disk-*/state"
@@ -96,6 +97,8 @@ def fork() -> Iterator[Figure]:
         for _ in range(7):
             boxes = [server.create()]
             boxes[0].run("cd /dev/shm; head -c 10M /dev/urandom >changed; md5sum changed >sum")
+            # The server jails its spare Firecracker a moment after a start.
+            time.sleep(6 if EMULATED else 0.6)
             settle()
             times["Flashpan"].append(timed(lambda boxes=boxes: boxes.append(boxes[0].fork())))  # type: ignore[misc]
             boxes[1].run("cd /dev/shm; md5sum -c sum")

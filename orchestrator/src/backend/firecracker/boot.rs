@@ -24,7 +24,8 @@ impl Firecracker {
     /// A Firecracker that has all it needs to boot. The initramfs is written in `dir`.
     pub(super) async fn start_cold(&self, shape: Shape, dir: &Path, memory_bytes: u64) -> Result<Vmm> {
         let scratch = Disk::Empty(self.scratch.get(shape.disk_mib, &self.run_dir.dir).await?);
-        self.start_vmm(shape, files(&self.kernel.path, &self.image.guest, dir)?, scratch, memory_bytes).await
+        let shared = self.with_root_disk(files(&self.kernel.path, &self.image.guest, dir)?);
+        Vmm::start(self.plan(shape, memory_bytes)).await?.furnish(shared, scratch).await
     }
 }
 

@@ -34,12 +34,12 @@ const VMM_MEMORY: u64 = 128 << 20;
 const VMM_CPUS: f64 = 0.5;
 const VMM_THREADS: u32 = 16;
 
-#[derive(Debug)]
+/// Files that Firecracker may read, by their names in the jail.
+pub type Shared = Vec<(&'static str, PathBuf)>;
+
+#[derive(Debug, Clone)]
 pub struct Plan {
     pub release: Release,
-    /// Files that Firecracker may read, by their names in the jail.
-    pub shared: Vec<(&'static str, PathBuf)>,
-    pub scratch: Disk,
     pub shape: Shape,
     pub memory_bytes: u64,
     pub run_dir: Arc<RunDir>,
@@ -50,6 +50,7 @@ pub struct Plan {
 pub struct Jail {
     pub process: Process,
     root: File,
+    root_path: PathBuf,
     _dir: TempDir,
     pub cgroup: Option<Lease>,
     /// Present under the real jailer.
@@ -77,17 +78,13 @@ impl Plan {
         let program = self.release.firecracker.file_name().context("Firecracker's path has no file name")?;
         let root = dir.path().join(program).join(&id).join("root");
         fs::create_dir_all(&root)?;
-        let disk_bytes =
-            self.scratch.write_to(&root.join(SCRATCH_DISK)).context("making the scratch disk")?;
 
         let cgroup = self.run_dir.lease_cgroup("vm")?;
-        let confinement = self.confinement(cgroup.as_ref(), disk_bytes)?;
+        let confinement = self.confinement(cgroup.as_ref())?;
         let (output, log) = std::io::pipe()?;
         let (process, jailer) = match is_root() {
-            true => self
-                .start_jailer(&id, dir.path(), &root, confinement, log)
-                .map(|(p, held)| (p, Some(held)))?,
-            false => (self.start_rootless(&root, confinement, log)?, None),
+            true => self.start_jailer(&id, dir.path(), confinement, log).map(|(p, held)| (p, Some(held)))?,
+            false => (start_rootless(confinement, log)?, None),
         };
         // A rootless Firecracker is the root of its own user namespace.
         let owner = jailer.as_ref().map_or(0, |jailed: &Jailed| jailed.uid.id);
@@ -96,11 +93,11 @@ impl Plan {
             .has_network
             .then(|| Gateway::open(process.network_namespace()?.as_fd(), Some(owner)))
             .transpose()?;
-        let root = File::open(root)?;
         Ok((
             Jail {
                 process,
-                root,
+                root: File::open(&root)?,
+                root_path: root,
                 _dir: dir,
                 cgroup,
                 jailer,
@@ -115,8 +112,9 @@ impl Plan {
     }
 
     /// The jailer's own cgroup flags write up to the hierarchy's root, so the group is joined before it runs.
-    fn confinement(&self, cgroup: Option<&Lease>, disk_bytes: u64) -> Result<Confinement> {
-        let largest_file = disk_bytes.max(self.shape.memory_bytes());
+    fn confinement(&self, cgroup: Option<&Lease>) -> Result<Confinement> {
+        // The disk's own tables come on top of its size.
+        let largest_file = (u64::from(2 * self.shape.disk_mib) << 20).max(self.shape.memory_bytes());
         let rlimits = vec![(Resource::Fsize, largest_file, largest_file), (Resource::Core, 0, 0)];
         let Some(Lease(group)) = cgroup else { return Ok(Confinement { rlimits, ..Confinement::default() }) };
         group.set_memory(with_overhead(self.memory_bytes))?;
@@ -129,17 +127,11 @@ impl Plan {
         &self,
         id: &str,
         base: &Path,
-        root: &Path,
         confinement: Confinement,
         log: PipeWriter,
     ) -> Result<(Process, Jailed)> {
         let leased = LeasedUid::take()?;
         let uid = leased.id;
-        std::os::unix::fs::chown(root.join(SCRATCH_DISK), Some(uid), Some(uid))?;
-        for (name, source) in &self.shared {
-            fs::hard_link(source, root.join(name))
-                .with_context(|| format!("linking {}", source.display()))?;
-        }
         let (stdin, lifeline) = std::io::pipe()?;
         let mut command = Command::new(self.release.jailer()?);
         command.args(["--id", id, "--uid", &uid.to_string(), "--gid", &uid.to_string(), "--exec-file"]);
@@ -153,22 +145,40 @@ impl Plan {
         kill_on_close(stdin.as_fd(), process.id())?;
         Ok((process, Jailed { _lifeline: lifeline, uid: leased }))
     }
+}
 
-    fn start_rootless(&self, root: &Path, confinement: Confinement, log: PipeWriter) -> Result<Process> {
-        let mut helper = Helper::new("jail")?;
-        helper.ids = Some(IdMap::Single);
-        helper.command.arg("/firecracker").args(arguments()).stdout(log.try_clone()?).stderr(log);
-        helper.confinement = confinement;
-        let process = helper.start()?;
-        let shared = [&self.shared[..], &[("firecracker", self.release.firecracker.clone())]].concat();
-        let mut devices = vec!["dev/kvm", "dev/urandom"];
-        devices.extend(self.shape.has_network.then_some("dev/net/tun"));
-        process.tube()?.send(&(root, devices, shared), &[])?;
-        Ok(process)
-    }
+/// It goes no further until it is furnished.
+fn start_rootless(confinement: Confinement, log: PipeWriter) -> Result<Process> {
+    let mut helper = Helper::new("jail")?;
+    helper.ids = Some(IdMap::Single);
+    helper.command.arg("/firecracker").args(arguments()).stdout(log.try_clone()?).stderr(log);
+    helper.confinement = confinement;
+    helper.start()
 }
 
 impl Jail {
+    /// Whether it still runs, and is what the plan would start.
+    pub fn fits(&mut self, plan: &Plan) -> bool {
+        let release = &plan.release;
+        (self.shape, &self.release.firecracker) == (plan.shape, &release.firecracker)
+            && release.version().is_ok_and(|version| version == self.version)
+            && self.process.status().is_none()
+    }
+
+    pub fn furnish(&self, mut shared: Shared, scratch: &Disk) -> Result<()> {
+        scratch.write_to(&self.path(SCRATCH_DISK)).context("making the scratch disk")?;
+        let Some(Jailed { uid, .. }) = &self.jailer else {
+            shared.push(("firecracker", self.release.firecracker.clone()));
+            let mut devices = vec!["dev/kvm", "dev/urandom"];
+            devices.extend(self.shape.has_network.then_some("dev/net/tun"));
+            return Ok(self.process.tube()?.send(&(&self.root_path, devices, shared), &[])?);
+        };
+        std::os::unix::fs::lchown(self.path(SCRATCH_DISK), Some(uid.id), Some(uid.id))?;
+        shared.iter().try_for_each(|(name, source)| {
+            fs::hard_link(source, self.path(name)).with_context(|| format!("linking {}", source.display()))
+        })
+    }
+
     /// A path to a file in the jail that is short enough for a socket's address.
     pub fn path(&self, name: &str) -> PathBuf {
         format!("/proc/self/fd/{}/{name}", self.root.as_raw_fd()).into()

@@ -12,8 +12,10 @@ pub mod saved;
 mod scratch;
 mod shape;
 mod snapshot;
+mod spare;
 mod vmm;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -22,7 +24,7 @@ use flashpan_protocol::{Reply, Request};
 use self::release::Release;
 use self::scratch::{Disk, Templates};
 pub use self::shape::Shape;
-
+pub use self::spare::Spare;
 pub use self::vmm::Vmm;
 use super::Order;
 use super::agent::Agent;
@@ -50,10 +52,16 @@ pub struct Firecracker {
     /// Everything but the shape that a snapshot depends on.
     lineage: String,
     run_dir: Arc<RunDir>,
+    spare: Arc<Spare>,
 }
 
 impl Firecracker {
-    pub async fn open(image: Image, cache: &Cache, run_dir: Arc<RunDir>) -> Result<Firecracker> {
+    pub async fn open(
+        image: Image,
+        cache: &Cache,
+        run_dir: Arc<RunDir>,
+        spare: Arc<Spare>,
+    ) -> Result<Firecracker> {
         probe::check_host()?;
         let release = Release::get(cache).await?;
         let disk = image.disk(cache).await?;
@@ -69,6 +77,7 @@ impl Firecracker {
             scratch: Templates::default(),
             lineage,
             run_dir,
+            spare,
         })
     }
 
@@ -83,26 +92,29 @@ impl Firecracker {
         }
     }
 
-    pub async fn create(&self, shape: Shape, cells: bool) -> Result<(Agent, Vmm)> {
+    pub async fn create(&self, order: &Order) -> Result<(Agent, Vmm)> {
+        let shape = self.shape(order);
         if self.image.guest.is_build {
             return self.boot_once(shape).await;
         }
-        let error = match self.restore(self.snapshot(shape).await?, shape, cells).await {
+        let error = match self.restore(self.snapshot(shape).await?, order).await {
             Ok(restored) => return Ok(restored),
             Err(error) => error,
         };
         // The snapshot may be at fault, and costs only a boot to make again.
         tracing::warn!("{error:#}");
         self.forget_snapshot(shape)?;
-        self.restore(self.snapshot(shape).await?, shape, cells).await
+        self.restore(self.snapshot(shape).await?, order).await
     }
 
-    async fn restore(&self, snapshot: Entry, shape: Shape, cells: bool) -> Result<(Agent, Vmm)> {
-        let shared = [STATE, MEMORY].map(|name| (name, snapshot.dir.join(name)));
-        let scratch = Disk::Saved(snapshot.dir.join(SCRATCH_DISK));
-        let mut vmm = self.start_vmm(shape, shared, scratch, shape.memory_bytes()).await?;
-        let restore = async |vmm: &mut Vmm| wake(vmm.load(&snapshot.dir).await?, cells).await;
-        let outcome = tokio::time::timeout(vmm::start_patience(shape), restore(&mut vmm)).await;
+    async fn restore(&self, snapshot: Entry, order: &Order) -> Result<(Agent, Vmm)> {
+        let shape = self.shape(order);
+        let plan = self.plan(shape, shape.memory_bytes());
+        let vmm = if order.is_awaited { self.spare.take(plan).await? } else { Vmm::start(plan).await? };
+        let shared = self.with_root_disk([STATE, MEMORY].map(|name| (name, snapshot.dir.join(name))));
+        let mut vmm = vmm.furnish(shared, Disk::Saved(snapshot.dir.join(SCRATCH_DISK))).await?;
+        let restore = async { wake(vmm.load(&snapshot.dir).await?, order.cells).await };
+        let outcome = tokio::time::timeout(vmm::start_patience(shape), restore).await;
         Ok((vmm.started("restore", outcome).await?, vmm))
     }
 
@@ -115,23 +127,12 @@ impl Firecracker {
         Ok((vmm.started("boot", outcome).await?, vmm))
     }
 
-    /// A jailed Firecracker that has the two drives and these `files`, and may hold `memory_bytes`.
-    async fn start_vmm(
-        &self,
-        shape: Shape,
-        files: [(&'static str, std::path::PathBuf); 2],
-        scratch: Disk,
-        memory_bytes: u64,
-    ) -> Result<Vmm> {
-        let plan = jail::Plan {
-            release: self.release.clone(),
-            shared: files.into_iter().chain([(ROOT_DISK, self.disk.path.clone())]).collect(),
-            scratch,
-            shape,
-            memory_bytes,
-            run_dir: Arc::clone(&self.run_dir),
-        };
-        Vmm::start(plan).await
+    fn plan(&self, shape: Shape, memory_bytes: u64) -> jail::Plan {
+        jail::Plan { release: self.release.clone(), shape, memory_bytes, run_dir: Arc::clone(&self.run_dir) }
+    }
+
+    fn with_root_disk(&self, files: [(&'static str, PathBuf); 2]) -> jail::Shared {
+        files.into_iter().chain([(ROOT_DISK, self.disk.path.clone())]).collect()
     }
 }
 

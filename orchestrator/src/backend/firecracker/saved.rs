@@ -14,7 +14,7 @@ use super::jail::{Plan, with_overhead};
 use super::release::Release;
 use super::scratch::Disk;
 use super::vmm::start_patience;
-use super::{MEMORY, ROOT_DISK, SCRATCH_DISK, STATE, Shape, Vmm, boot, probe, snapshot, wake};
+use super::{MEMORY, ROOT_DISK, SCRATCH_DISK, STATE, Shape, Spare, Vmm, boot, probe, snapshot, wake};
 use crate::backend::agent::Agent;
 use crate::host::{detached, patience, random, since_epoch};
 use crate::image::kernel;
@@ -103,7 +103,12 @@ pub struct Revival<'a> {
 
 impl Revival<'_> {
     /// Also returns whether it has its memory. If not, it has booted afresh on its files.
-    pub async fn start(self, cache: &Cache, run_dir: &Arc<RunDir>) -> Result<((Agent, Vmm), bool)> {
+    pub async fn start(
+        self,
+        cache: &Cache,
+        run_dir: &Arc<RunDir>,
+        spare: &Arc<Spare>,
+    ) -> Result<((Agent, Vmm), bool)> {
         probe::check_host()?;
         let (release, shape) = (Release::get(cache).await?, self.shape);
         let has_memory = self.lineage == Some(&lineage(release.version()?)?);
@@ -117,8 +122,8 @@ impl Revival<'_> {
         };
         let shared = files.into_iter().chain([(ROOT_DISK, self.root_disk)]).collect();
         let (scratch, run_dir) = (Disk::Saved(self.dir.join(SCRATCH_DISK)), Arc::clone(run_dir));
-        let plan = Plan { release, shared, scratch, shape, memory_bytes: shape.memory_bytes(), run_dir };
-        let mut vmm = Vmm::start(plan).await?;
+        let plan = Plan { release, shape, memory_bytes: shape.memory_bytes(), run_dir };
+        let mut vmm = spare.take(plan).await?.furnish(shared, scratch).await?;
         let start = async {
             if !has_memory {
                 return wake(boot::boot(&mut vmm, shape).await?, false).await;

@@ -28,11 +28,10 @@ pub enum Disk {
 }
 
 impl Disk {
-    /// Returns its size.
-    pub fn write_to(&self, path: &Path) -> Result<u64> {
+    pub fn write_to(&self, path: &Path) -> Result<()> {
         match self {
-            Disk::Empty(template) => template.write_to(path).map(|()| template.bytes),
-            Disk::Saved(saved) => copy_sparse(saved, path),
+            Disk::Empty(template) => template.write_to(path),
+            Disk::Saved(saved) => copy_sparse(saved, path).map(drop),
         }
     }
 }

@@ -8,11 +8,13 @@ use anyhow::{Result, anyhow, bail, ensure};
 use flashpan_protocol::VSOCK_PORT;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
+use tokio::sync::oneshot;
 use tokio::time::error::Elapsed;
 
 use super::api::Api;
 use super::console::Console;
-use super::jail::{API_SOCKET, Jail, Plan};
+use super::jail::{API_SOCKET, Jail, Plan, Shared};
+use super::scratch::Disk;
 use super::{MEMORY, STATE, Shape, VSOCK};
 use crate::backend::agent::Agent;
 use crate::host::gateway::Gateway;
@@ -24,6 +26,8 @@ pub struct Vmm {
     console: Console,
     /// The guest's memory as it was when Firecracker began to track its writes.
     pub(super) base: Option<File>,
+    /// Dropped with it, for whoever waits for its end.
+    pub(super) alive: Option<oneshot::Sender<()>>,
 }
 
 /// How long a boot with its snapshot, or a restore, may take.
@@ -34,7 +38,11 @@ pub fn start_patience(shape: Shape) -> Duration {
 impl Vmm {
     pub(super) async fn start(plan: Plan) -> Result<Vmm> {
         let (jail, output) = tokio::task::spawn_blocking(|| plan.start()).await??;
-        Ok(Vmm { jail, console: Console::follow(output)?, base: None })
+        Ok(Vmm { jail, console: Console::follow(output)?, base: None, alive: None })
+    }
+
+    pub(super) async fn furnish(self, shared: Shared, scratch: Disk) -> Result<Vmm> {
+        tokio::task::spawn_blocking(move || self.jail.furnish(shared, &scratch).map(|()| self)).await?
     }
 
     /// Waits until Firecracker listens.

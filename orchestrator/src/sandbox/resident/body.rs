@@ -208,7 +208,8 @@ impl Bare {
             if let (Some(shape), Some((root_disk, guest))) = (kept.shape, base.disk(tiers)) {
                 let lineage = kept.lineage.as_deref().filter(|_| record.facts.memory_kept);
                 let revival = Revival { dir: dir.path(), root_disk, shape, guest, lineage };
-                let (microvm, has_memory) = revival.start(&tiers.images.cache, &tiers.run_dir).await?;
+                let (microvm, has_memory) =
+                    revival.start(&tiers.images.cache, &tiers.run_dir, &tiers.spare).await?;
                 return anyhow::Ok((Sandbox::of_microvm(microvm, base.memory_mib()), has_memory));
             }
             let backend = base.containers(tiers).await?;
