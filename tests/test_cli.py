@@ -38,6 +38,12 @@ def test_run_takes_the_language_from_the_files_name(flashpan, tmp_path):
     assert "--language" in flashpan(*RUN, str(tmp_path / "a.txt")).stderr
 
 
+def test_the_log_has_levels(flashpan):
+    refused = flashpan("run", "-c", "print(1)", FLASHPAN_LOG="loud")
+    assert (refused.returncode, refused.stdout) == (125, "") and "FLASHPAN_LOG must be" in refused.stderr
+    assert flashpan("run", "-c", "print(1)", FLASHPAN_LOG="debug").stdout == "1\n"
+
+
 def test_run_prints_json_on_request(flashpan):
     ran = flashpan(*RUN, "--json", "-c", "print(1); exit(2)")
     assert (ran.returncode, json.loads(ran.stdout)["stdout"]) == (2, "1\n")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support.host import CACHE, IS_ROOT, descendants, read, status_of
+from support.host import CACHE, IS_ROOT, descendants, kill_all, read, status_of, survivors, wait_until
 from support.server import Server
 
 pytestmark = pytest.mark.only("vm")
@@ -59,6 +59,30 @@ def test_sandboxes_are_restored_and_not_booted(server):
     snapshot = default_snapshot().stat().st_ino
     assert server.bash(code) == server.bash(code)
     assert default_snapshot().stat().st_ino == snapshot
+
+
+@pytest.mark.only("vm", "vm-rootless")
+def test_a_caller_with_no_pool_gets_the_spare_jail_unless_it_has_died(target, account):
+    def jails():
+        return [path.name for path in server.run_dir().glob("vm-*")]
+
+    def spare():
+        """The only jail that is left, once it has had its process and no disk."""
+        wait_until(lambda: len(jails()) == 1 and not any(server.run_dir().glob("vm-*/*/*/root/scratch.ext4")))
+        wait_until(lambda: descendants(server.process.pid))
+        return jails()[0]
+
+    with Server(target, "--pool", "0", account=account) as server:
+        # The first is served by the sandbox that proved the tier.
+        assert [server.bash("ls -A") for _ in range(2)] == ["main.sh\n"] * 2
+        kept = spare()
+        with server.running():
+            assert any(server.run_dir().glob(f"{kept}/*/*/root/scratch.ext4"))
+        assert spare() != kept
+        doomed = descendants(server.process.pid)
+        kill_all(doomed)
+        wait_until(lambda: not survivors(doomed))
+        assert server.output("print(1)") == "1\n"
 
 
 def test_a_program_cannot_speak_to_the_agent_as_the_host(server):

@@ -285,6 +285,10 @@ impl Server {
                 self.guest.preload()?;
                 session.link.reply(channel, Reply::Done);
             }
+            Request::Find { path } => {
+                let is_there = self.guest.locate(&(&path).into()).symlink_metadata().is_ok();
+                session.link.reply(channel, if is_there { Reply::File { path } } else { Reply::Done });
+            }
             Request::Flush => {
                 rustix::fs::syncfs(self.guest.scratch()?)?;
                 session.link.reply(channel, Reply::Done);

@@ -46,7 +46,9 @@ async fn programs_outlive_their_channels_and_stall_no_others() -> Result<()> {
     let images = Images::open()?;
     let (image, cache) = (images.get(&images.source(BASE).await?).await?, &images.cache);
     let run_dir = Arc::new(RunDir::create(cache)?);
-    let backend = Backend::open(Tier::Container, Some(image), cache, run_dir, &Default::default()).await?;
+    let backend =
+        Backend::open(Tier::Container, Some(image), cache, run_dir, Arc::default(), &Default::default())
+            .await?;
 
     let (sandbox, channel) = start(&backend, "read -r word; echo $word; exit 3").await?;
     drop(channel);

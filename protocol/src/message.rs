@@ -28,6 +28,10 @@ pub enum Request {
     Preload,
     /// Writes out the scratch disk, so that no clone of a snapshot has to. Answered by `Done`.
     Flush,
+    /// Answered by `File` if the workspace has an entry of any kind there, and else by `Done`.
+    Find {
+        path: WorkspacePath,
+    },
     /// Followed by data and an end frame. Answered by `Done`.
     Write {
         path: WorkspacePath,

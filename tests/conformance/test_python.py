@@ -88,8 +88,9 @@ def test_an_ordinary_run_is_preloaded(server):
         ({"limits": {"stack_mib": 8}}, "import resource; print(resource.getrlimit(3)[0] >> 20)", "8"),
         ({"files": [{"path": "json.py", "content": "mine = 1"}]}, "import json; print(json.mine)", "1"),
         ({"files": [{"path": "re/__init__.py", "content": "mine = 2"}]}, "import re; print(re.mine)", "2"),
+        ({"files": [{"path": "usercustomize.py", "content": ""}]}, "print(3)", "3"),
     ],
-    ids=["PYTHON*", "time zone", "stack", "shadowed module", "shadowed package"],
+    ids=["PYTHON*", "time zone", "stack", "shadowed module", "shadowed package", "start-up hook"],
 )
 def test_what_a_fork_cannot_honour_starts_cold(server, fields, code, expected):
     assert server.output(f"{IS_PRELOADED}\n{code}", **fields) == f"False\n{expected}\n"

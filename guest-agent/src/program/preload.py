@@ -25,6 +25,7 @@ PR_SET_NO_NEW_PRIVS = 38
 CAPABILITY_VERSION_3 = 0x20080522
 SECCOMP_SET_MODE_FILTER = 1
 LANDLOCK_RESTRICT_SELF = 446
+USERS_HOOK = "usercustomize"
 LAST_CALL = _signal.SIGPWR
 # The modules that keep a generator, each with a `seed()` that takes a new one from the system.
 SEEDED = ("random", "numpy.random", "sympy.core.random", "torch")
@@ -61,10 +62,9 @@ def load(control: _socket.socket) -> None:
         __import__(__name__)
     except ModuleNotFoundError:
         sys.modules[__name__] = this
-    # `site` looks for the user's hook next, and would do so in every worker.
-    if site.ENABLE_USER_SITE:
+    # `site` looks for the user's hook next, and would search in vain in every worker.
+    if site.ENABLE_USER_SITE and not any(finder.find_spec(USERS_HOOK, None) for finder in sys.meta_path):
         search = site.execusercustomize
-        search()
         site.execusercustomize = lambda: setattr(site, "execusercustomize", search)
     # CPython would likewise try the script as an archive, and note that it is none.
     sys.path_importer_cache[os.path.abspath(sys.argv[0])] = None
@@ -216,7 +216,7 @@ def await_program(socket: _socket.socket, workspace: str) -> None:
     if program:
         seal(seccomp, bytes.fromhex(program), *descriptors[3:])
 
-    if any(name.partition(".")[0] in sys.modules for name in os.listdir()):
+    if any(name.partition(".")[0] in sys.modules or name.startswith(USERS_HOOK) for name in os.listdir()):
         # The caller's file must win over the module that is already loaded.
         os.execv(sys.executable, sys.orig_argv)
     # Each generator took its seed before the fork, or before a microVM's snapshot.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import signal
 import sys
 from collections.abc import Callable, Iterator
 
@@ -21,6 +22,8 @@ PARTS: dict[str, list[Callable[[], Iterator[Figure]]]] = {
     "vm": [vm.empty, vm.pooled, vm.fork, vm.memory, grading.cells],
 }
 
+# So that the servers are stopped on the way out.
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
 part, *chosen = sys.argv[1:]
 measurements = {measure.__name__: measure for measure in PARTS[part]}
 if unknown := set(chosen) - set(measurements):

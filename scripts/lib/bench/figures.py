@@ -3,6 +3,7 @@
 import math
 import os
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -45,7 +46,7 @@ class Figure:
         return self
 
 
-def compare(name: str, times: Times, unit: str, at_most: float) -> Figure:
+def compare(name: str, times: Times, unit: str, at_most: float | None) -> Figure:
     """The first side's median over the last's."""
     ours, *_, theirs = map(statistics.median, times.values())
     return Figure(name, ours / theirs, unit, at_most).with_times(times)
@@ -79,9 +80,11 @@ def settle() -> None:
         # Up to the time that a hypervisor took, which is not ours.
         return [int(count) for count in Path("/proc/stat").read_text().split()[1:8]]
 
-    for _ in range(120):
+    for _ in range(40):
         before = ticks()
         time.sleep(0.5)
         after = ticks()
-        if after[3] - before[3] > 0.85 * (sum(after) - sum(before)):
+        # In hundredths of a second, so that this is a fifth of one CPU however many there are.
+        if sum(after) - after[3] - (sum(before) - before[3]) <= 10:
             return
+    print("bench: the machine stays busy, so this figure may be off", file=sys.stderr)

@@ -6,17 +6,21 @@ import json
 import os
 import secrets
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-PROGRAM = [sys.executable, "-c", "print(1)"]
-SYSTEM = [path for path in ("/usr", "/lib", "/lib64") if os.path.exists(path)]
+from .server import REPO
+
+# An empty environment, so that no start-up hook of the host's packages slows a baseline.
+PYTHON = REPO / "target/bench-python"
+PROGRAM = [str(PYTHON / "bin/python3"), "-c", "print(1)"]
+FRESH = {"/proc": "proc", "/dev": "tmpfs", "/tmp": "tmpfs"}
+SYSTEM = [path for path in ("/usr", "/lib", "/lib64", str(PYTHON)) if os.path.exists(path)]
 
 
 def run(command: list[str]) -> None:
-    printed = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, check=True).stdout
+    printed = subprocess.check_output(command, stdin=subprocess.DEVNULL, env={"PATH": os.environ["PATH"]})
     if printed != b"1\n":
         raise SystemExit(f"{command[0]} printed {printed!r}")
 
@@ -27,7 +31,7 @@ def unsandboxed() -> None:
 
 def bubblewrap() -> None:
     binds = [word for path in SYSTEM for word in ("--ro-bind", path, path)]
-    run(["bwrap", "--unshare-all", *binds, "--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", *PROGRAM])
+    run(["bwrap", "--unshare-all", "--tmpfs", "/tmp", *binds, "--proc", "/proc", "--dev", "/dev", *PROGRAM])
 
 
 @contextlib.contextmanager
@@ -36,11 +40,12 @@ def runtimes() -> Iterator[dict[str, Callable[[], None]]]:
     binds = [
         {"destination": path, "type": "bind", "source": path, "options": ["rbind", "ro"]} for path in SYSTEM
     ]
+    fresh = [{"destination": path, "type": kind, "source": kind} for path, kind in FRESH.items()]
     spec = {
         "ociVersion": "1.0.2",
         "root": {"path": "rootfs"},
         "process": {"args": PROGRAM, "cwd": "/", "user": {"uid": 65534, "gid": 65534}},
-        "mounts": [{"destination": "/proc", "type": "proc", "source": "proc"}, *binds],
+        "mounts": [*fresh, *binds],
         "linux": {"namespaces": [{"type": kind} for kind in ("pid", "mount", "ipc", "uts", "network")]},
     }
     with tempfile.TemporaryDirectory() as bundle:

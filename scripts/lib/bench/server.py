@@ -26,7 +26,7 @@ KEY = secrets.token_hex()
 class Server:
     def __init__(self, pid: int, port: int, log: Path) -> None:
         self.pid, self.port, self.log = pid, port, log
-        self.connection = http.client.HTTPConnection("127.0.0.1", port)
+        self.connection = http.client.HTTPConnection("127.0.0.1", port, timeout=300)
 
     def another(self) -> "Server":
         """With a kept-alive connection of its own."""

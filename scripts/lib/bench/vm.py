@@ -1,5 +1,7 @@
 """Starts, forks and memory on the `vm` tier."""
 
+import dataclasses
+import fcntl
 import functools
 import json
 import os
@@ -27,8 +29,6 @@ def snapshot() -> Path:
 
 @functools.cache
 def firecracker() -> Path:
-    if os.geteuid():
-        raise SystemExit("the vm figures need root, for the jailer")
     return Path(subprocess.check_output([FLASHPAN, "setup", "--firecracker-only"], text=True).strip())
 
 
@@ -45,6 +45,7 @@ def pages(pid: int) -> tuple[int, int]:
 
 def empty() -> Iterator[Figure]:
     times: Times = {"Flashpan": [], "bare": []}
+    burst: list[float] = []
     with serve("vm", 0) as server:
         call = server.caller()
         # Even a pool of none keeps the sandbox that proved the tier.
@@ -52,11 +53,19 @@ def empty() -> Iterator[Figure]:
         for _ in range(15):
             settle()
             times["Flashpan"].append(timed(call))
+            burst += timed(call), timed(call)
             with bare.machine(firecracker(), snapshot()) as machine:
                 settle()
                 times["bare"].append(timed(functools.partial(machine.restore, snapshot())))
                 least = pages(machine.process.pid if machine.process else 0)
-    yield compare("vm, print(1) with an empty pool", times, "times a bare restore", 1.25)
+    figure = compare("vm, print(1) with an empty pool", times, "times a bare restore", 1.25)
+    yield dataclasses.replace(
+        figure, note="after a pause, in which the server has jailed a spare Firecracker"
+    )
+    figure = compare("vm, sustained", {**times, "Flashpan": burst}, "times a bare restore", None)
+    yield dataclasses.replace(
+        figure, note="with no pool and no pause, so the jailer and teardown are included"
+    )
 
     # A pooled VM has been restored, and has run one short program.
     with serve("vm", 1, FLASHPAN_LOG="debug") as server:
@@ -75,10 +84,13 @@ def empty() -> Iterator[Figure]:
 
 def pooled() -> Iterator[Figure]:
     times: Times = {"Flashpan": [], "cold boot": []}
+    subprocess.run([FLASHPAN, "setup", "--tier", "vm"], check=True)
     for _ in range(3):
-        # Without a snapshot the server boots a VM, and records the time to its agent's first answer.
-        for state in CACHE.glob(SNAPSHOTS):
-            shutil.rmtree(state.parent)
+        # Without its snapshot the server boots a VM, and records the time to its agent's first answer.
+        lock = os.open(snapshot(), os.O_RDONLY)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        shutil.rmtree(snapshot())
+        os.close(lock)
         with serve("vm", 4) as server:
             times["cold boot"].append(json.loads((snapshot() / "boot.json").read_text())["boot_ms"])
             times["Flashpan"] += in_turns({"run": server.caller()}, 7, settle)["run"]
@@ -92,18 +104,22 @@ def has_reflinks() -> bool:
 
 
 def fork() -> Iterator[Figure]:
-    times: Times = {"Flashpan": [], "full snapshot and restore": []}
+    times: Times = {"Flashpan": [], "with a first command": [], "full snapshot and restore": []}
     with serve("vm", 0) as server:
-        for _ in range(7):
-            boxes = [server.create()]
-            boxes[0].run("cd /dev/shm; head -c 10M /dev/urandom >changed; md5sum changed >sum")
+        for _ in range(11):
+            box = server.create()
+            box.run("cd /dev/shm; head -c 10M /dev/urandom >changed; md5sum changed >sum")
             # The server jails its spare Firecracker a moment after a start.
-            time.sleep(6 if EMULATED else 0.6)
+            time.sleep(5.5 if EMULATED else 0.6)
             settle()
-            times["Flashpan"].append(timed(lambda boxes=boxes: boxes.append(boxes[0].fork())))  # type: ignore[misc]
-            boxes[1].run("cd /dev/shm; md5sum -c sum")
-            for box in boxes:
-                box.kill()
+            started = time.perf_counter()
+            copy = box.fork()
+            times["Flashpan"].append((time.perf_counter() - started) * 1000)
+            copy.run("true")
+            times["with a first command"].append((time.perf_counter() - started) * 1000)
+            copy.run("cd /dev/shm; md5sum -c sum")
+            copy.kill()
+            box.kill()
             new = functools.partial(bare.machine, firecracker(), snapshot())
             with new() as original, new() as clone:
                 original.restore(snapshot())
@@ -116,21 +132,31 @@ def fork() -> Iterator[Figure]:
     yield figure
 
 
-def private_mib(pid: int) -> float:
-    """Its anonymous pages, its page tables, and what is cached of the jailer's copy of Firecracker."""
+def private_mib(pid: int) -> tuple[float, float]:
+    """Its anonymous pages and page tables, and what is cached of the jailer's copy of Firecracker."""
     command = ["fincore", "--bytes", "--noheadings", "--output=RES", f"/proc/{pid}/exe"]
     status = Path(f"/proc/{pid}/status").read_text()
-    return mib(status, "RssAnon", "VmPTE") + int(subprocess.check_output(command)) / 2**20
+    return mib(status, "RssAnon", "VmPTE"), int(subprocess.check_output(command)) / 2**20
+
+
+def available_mib() -> float:
+    settle()
+    return mib(Path("/proc/meminfo").read_text(), "MemAvailable")
 
 
 def memory() -> Iterator[Figure]:
     with serve("vm", 2) as server:
+        before = available_mib()
         for _ in range(ALIVE):
             # So that each comes from the pool, where it has touched more pages.
             settle()
             server.create().run("true")
-        settle()
-        sizes = sorted(map(private_mib, machines(server)))[-ALIVE:]
-    amounts = {"least": sizes[0], "median": statistics.median(sizes), "most": sizes[-1]}
+        taken = (before - available_mib()) / ALIVE
+        # The two that still wait in the pool are the smallest.
+        sizes = sorted(map(private_mib, machines(server)), key=sum)[-ALIVE:]
+    own, copy = map(statistics.mean, zip(*sizes, strict=True))
+    amounts = {"anonymous": own, "the jailer's copy of Firecracker": copy, "both, at most": sum(sizes[-1])}
     name = f"vm, private host memory of an idle sandbox, with {len(sizes)} alive"
-    yield Figure(name, statistics.mean(sizes), "MiB", 8, amounts=amounts, amount_unit="MiB")
+    yield Figure(name, own + copy, "MiB", 8, amounts=amounts, amount_unit="MiB")
+    note = "this counts the host kernel's memory and the orchestrator's, and not what can be reclaimed"
+    yield Figure("vm, fall in the host's available memory for each of them", taken, "MiB", note=note)

@@ -158,10 +158,9 @@ fn start_rootless(confinement: Confinement, log: PipeWriter) -> Result<Process> 
 
 impl Jail {
     /// Whether it still runs, and is what the plan would start.
-    pub fn fits(&mut self, plan: &Plan) -> bool {
-        let release = &plan.release;
-        (self.shape, &self.release.firecracker) == (plan.shape, &release.firecracker)
-            && release.version().is_ok_and(|version| version == self.version)
+    pub fn fits(&mut self, plan: &Plan, version: [u32; 3]) -> bool {
+        (self.shape, &self.release.firecracker, self.version)
+            == (plan.shape, &plan.release.firecracker, version)
             && self.process.status().is_none()
     }
 

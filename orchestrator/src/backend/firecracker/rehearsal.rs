@@ -4,7 +4,7 @@
 //! trap to the host that the first touch of each page brings, which is most of what a short program costs.
 
 use anyhow::{Context, Result, bail};
-use flashpan_protocol::{Collect, Ending, Interpreter, Reply, Request, Run, WorkspacePath};
+use flashpan_protocol::{Ending, Interpreter, Reply, Request, Run, WorkspacePath};
 use tokio::time::timeout;
 
 use super::{Firecracker, Shape};
@@ -24,14 +24,12 @@ impl Firecracker {
 }
 
 async fn rehearse(agent: &Agent, python: &Interpreter, shape: Shape) -> Result<()> {
-    // The image may have a script of that name, which must stay.
-    let search = Collect { patterns: vec![python.script.clone()], max_files: 1, max_bytes: 0 };
-    let found = agent.open(Request::Collect(search)).next().await?;
-    if !matches!(found, Event::Reply(Reply::Collected { truncated: false })) {
+    // The image may have something of that name, which must stay.
+    let path = WorkspacePath::new(&python.script)?;
+    if let Event::Reply(Reply::File { .. }) = agent.open(Request::Find { path: path.clone() }).next().await? {
         return Ok(());
     }
-    let mut write =
-        agent.open(Request::Write { path: WorkspacePath::new(&python.script)?, executable: false });
+    let mut write = agent.open(Request::Write { path, executable: false });
     write.send(PROGRAM).await?;
     write.input().end();
     let run = Run {

@@ -11,16 +11,20 @@ use super::jail::Plan;
 use crate::host::patience;
 
 #[derive(Debug, Default)]
-pub struct Spare(Mutex<Option<Vmm>>);
+pub struct Spare {
+    slot: Mutex<Option<Vmm>>,
+    refilling: tokio::sync::Mutex<()>,
+}
 
 impl Spare {
     fn slot(&self) -> MutexGuard<'_, Option<Vmm>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.slot.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The spare if it fits, else a new one. Either way, the next spare is like it.
     pub(super) async fn take(self: &Arc<Self>, plan: Plan) -> Result<Vmm> {
-        let kept = self.slot().take_if(|vmm| vmm.jail.fits(&plan));
+        let version = plan.release.version()?;
+        let kept = self.slot().take_if(|vmm| vmm.jail.fits(&plan, version));
         let mut vmm = match kept {
             Some(vmm) => vmm,
             None => Vmm::start(plan.clone()).await?,
@@ -31,7 +35,8 @@ impl Spare {
             // Starting it sooner would slow this caller.
             let _ = tokio::time::timeout(patience(1) / 2, ended).await;
             let spare = spare.upgrade()?;
-            if spare.slot().as_mut().is_some_and(|vmm| vmm.jail.fits(&plan)) {
+            let _turn = spare.refilling.try_lock().ok()?;
+            if spare.slot().as_mut().is_some_and(|vmm| vmm.jail.fits(&plan, version)) {
                 return None;
             }
             // A failure is met again, and reported, by the next caller.
