@@ -7,8 +7,11 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
+import pytest
 from bench.chart import PANELS
 from bench.figures import Figure, compare
+
+pytestmark = pytest.mark.native
 
 TIMES = {"Flashpan": [*[2.0] * 98, 7.0, 50.0], "a <b>": [4.0] * 100}
 

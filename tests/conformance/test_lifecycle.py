@@ -1,5 +1,6 @@
 """Admission, cancellation, and what is left afterwards. Every server is checked for leftovers as it stops."""
 
+import glob
 import os
 import select
 import signal
@@ -27,6 +28,9 @@ def narrow(target):
 def sandbox_processes(server):
     """A container's processes are two PID namespaces down. Other sandboxes have no launcher above them."""
     found = descendants(server.process.pid)
+    if server.tier == "vm":
+        # The spare jail's Firecracker has no guest.
+        return {pid: started for pid, started in found.items() if "/memory\n" in read(f"/proc/{pid}/maps")}
     if server.tier != "container" or server.account.target.runtime:
         return found
     depth = {
@@ -39,7 +43,10 @@ def sandbox_processes(server):
 
 def is_idle(server):
     groups = [path for top in server.cgroups() for path in top.glob("*-*") if path.is_dir()]
-    return not (sandbox_processes(server) or groups or list(server.run_dir().glob("vm-*")))
+    jails = list(server.run_dir().glob("vm-*"))
+    # One spare may stay, with its cgroup, provided that it has never had a disk.
+    is_used = any(glob.glob(f"{jail}/*/*/root/*.ext4") for jail in jails)
+    return not (sandbox_processes(server) or is_used) and len(groups) <= len(jails) <= 1
 
 
 @pytest.mark.core
