@@ -163,6 +163,7 @@ def test_the_description_is_valid_and_matches_real_answers(server):
         "/jobs/{id}/cancel",
         "/jobs/{id}/results",
         "/languages",
+        "/metrics",
         "/openapi.json",
         "/receipts/{id}",
         "/receipts/{id}/trace",

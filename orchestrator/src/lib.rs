@@ -2,6 +2,9 @@
 
 #![forbid(unsafe_code)]
 
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
+
 pub mod cli;
 
 pub mod api;
@@ -21,6 +24,8 @@ pub mod audit;
 pub mod image;
 
 pub mod store;
+
+pub mod metrics;
 
 pub mod host;
 

@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from support.host import SCALE, descendants, kill_all, read, survivors, wait_until
+from support.host import SCALE, descendants, kill_all, sandbox_processes, survivors, wait_until
 from support.server import Server, receive
 
 pytestmark = pytest.mark.cgroup
@@ -23,22 +23,6 @@ def narrow(target):
     with Server(target, *flags, FLASHPAN_TIME_SCALE=str(min(SCALE, 3))) as server:
         server.output("")
         yield server
-
-
-def sandbox_processes(server):
-    """A container's processes are two PID namespaces down. Other sandboxes have no launcher above them."""
-    found = descendants(server.process.pid)
-    if server.tier == "vm":
-        # The spare jail's Firecracker has no guest.
-        return {pid: started for pid, started in found.items() if "/memory\n" in read(f"/proc/{pid}/maps")}
-    if server.tier != "container" or server.account.target.runtime:
-        return found
-    depth = {
-        pid: len(read(f"/proc/{pid}/status").partition("NSpid:")[2].partition("\n")[0].split())
-        for pid in found
-    }
-    own = len(read("/proc/self/status").partition("NSpid:")[2].partition("\n")[0].split())
-    return {pid: started for pid, started in found.items() if depth[pid] > own + 1}
 
 
 def is_idle(server):

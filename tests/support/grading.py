@@ -91,6 +91,12 @@ class Job:
         assert answer.status == 201, answer.json
         self.server, self.path = server, answer.headers["Location"]
 
+    @classmethod
+    def at(cls, server, path):
+        job = cls.__new__(cls)
+        job.server, job.path = server, path
+        return job
+
     def status(self):
         return self.server.get(self.path).json
 

@@ -76,3 +76,19 @@ def unsandboxed(code, *args, cwd=None):
     return subprocess.run(
         command, capture_output=True, text=True, check=True, cwd=cwd, timeout=60 * SCALE
     ).stdout
+
+
+def sandbox_processes(server):
+    """A container's processes are two PID namespaces down. Other sandboxes have no launcher above them."""
+    found = descendants(server.process.pid)
+    if server.tier == "vm":
+        # The spare jail's Firecracker has no guest.
+        return {pid: started for pid, started in found.items() if "/memory\n" in read(f"/proc/{pid}/maps")}
+    if server.tier != "container" or server.account.target.runtime:
+        return found
+    depth = {
+        pid: len(read(f"/proc/{pid}/status").partition("NSpid:")[2].partition("\n")[0].split())
+        for pid in found
+    }
+    own = len(read("/proc/self/status").partition("NSpid:")[2].partition("\n")[0].split())
+    return {pid: started for pid, started in found.items() if depth[pid] > own + 1}

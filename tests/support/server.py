@@ -1,13 +1,16 @@
 """A real `flashpan serve` on loopback, and a client for it."""
 
 import contextlib
+import copy
 import http.client
 import json
 import os
 import re
+import secrets
 import signal
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,17 +40,17 @@ class Footprint:
 
 
 class Server:
-    def __init__(self, target, *args, account=None, name_tier=True, config="", netns=None, **env):
+    def __init__(self, target, *args, account=None, name_tier=True, config="", netns=None, prefix=(), **env):
         self.tier = target.tier
         self.account = account or Account(target)
         self.owns_account = account is None
-        self.log = self.account.dir / "server.log"
+        self.log = self.account.dir / f"server-{secrets.token_hex(4)}.log"
         tier = ["--tier", target.tier] if name_tier else []
         self.netns = netns
         command = self.account.command("serve", "--listen", "127.0.0.1:0", *tier, *args, config=config)
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                netns.command(*command) if netns else command,
+                netns.command(*command) if netns else [*prefix, *command],
                 env=self.account.env(**env),
                 stdin=subprocess.DEVNULL,
                 stderr=log,
@@ -62,7 +65,7 @@ class Server:
     def _port(self):
         assert self.process.poll() is None, self.log.read_text()
         found = re.search(
-            r"listening on http://127.0.0.1:(\d+).*\ncurl .*\n", self.log.read_text(), re.DOTALL
+            r"listening on https?://127.0.0.1:(\d+).*curl .*\n", self.log.read_text(), re.DOTALL
         )
         return found and int(found[1])
 
@@ -81,6 +84,34 @@ class Server:
             assert (self.process.returncode, footprint.remains()) == (0, []), self.log.read_text()
         if self.owns_account:
             self.account.close()
+
+    def cli(self, *args):
+        """What a command on the same home prints."""
+        ran = subprocess.run(
+            self.account.command(*args),
+            env=self.account.env(),
+            capture_output=True,
+            text=True,
+            timeout=300 * SCALE,
+        )
+        assert ran.returncode == 0, ran.stdout + ran.stderr
+        return ran.stdout
+
+    def tenant(self, *flags):
+        """A client with a new key."""
+        other = copy.copy(self)
+        other.name = f"key-{secrets.token_hex(4)}"
+        other.key = self.cli("key", "create", other.name, *flags).strip()
+        return other
+
+    def metrics(self):
+        with contextlib.closing(self.send(None, "GET", "/metrics")) as connection:
+            return connection.getresponse().read().decode()
+
+    def metric(self, name, *labels):
+        """The sum of the series that have these labels."""
+        series = re.findall(rf"^flashpan_{name}(\{{.*\}})? (\S+)$", self.metrics(), re.MULTILINE)
+        return sum(float(value) for own, value in series if all(label in own for label in labels))
 
     def run_dir(self):
         links = []
@@ -162,6 +193,11 @@ class Server:
         with self.stream(code, timeout=300 * SCALE) as events:
             assert next(events) == {"type": "stdout", "data": "ready\n"}
             yield events
+
+
+def at_once(*calls):
+    with ThreadPoolExecutor(len(calls)) as threads:
+        return [future.result() for future in [threads.submit(call) for call in calls]]
 
 
 def receive(connection):

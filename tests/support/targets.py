@@ -59,6 +59,8 @@ class Account:
         self.home.mkdir()
         self.cache = CACHE
         self.cgroups = []
+        # A limit on all that it starts, as a unit's `MemoryMax` is.
+        self.memory_mib = None
         if target.rootless:
             self.dir.chmod(0o755)
             os.chown(self.home, NOBODY, NOBODY)
@@ -126,6 +128,9 @@ class Account:
         self.cgroups += made
         for group in made:
             group.chmod(0o755)
+            for name in ("memory.max", "memory.limit_in_bytes") if self.memory_mib else ():
+                if (group / name).exists():
+                    (group / name).write_text(str(self.memory_mib << 20))
             for path in (group, *group.iterdir()) if self.target.rootless else ():
                 os.chown(path, NOBODY, NOBODY)
         return [f"echo 0 >{shlex.quote(str(group))}/cgroup.procs" for group in made]

@@ -1,7 +1,6 @@
 //! Reading a JSON request body within bounds of size, time and the server's memory.
 
 use std::io;
-use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{Body, Bytes, HttpBody};
@@ -9,11 +8,12 @@ use axum::extract::Request;
 use axum::http::{StatusCode, header};
 use http_body_util::BodyExt;
 use serde::de::DeserializeOwned;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use super::Caller;
 use super::error::Refusal;
 use crate::host::patience;
 use crate::policy::Invalid;
+use crate::sandbox::Ticket;
 
 const MAX_BODY: usize = 64 << 20;
 pub const BUDGET: usize = 16 * MAX_BODY;
@@ -42,11 +42,13 @@ const PLAIN_WORDS: [(&str, &str); 15] = [
     ("expected a sequence", "expected an array"),
 ];
 
-/// The body, and its share of the `budget`, to be held for as long as what is made from it.
-pub async fn read(
-    request: Request,
-    budget: &Arc<Semaphore>,
-) -> Result<(Vec<u8>, OwnedSemaphorePermit), Refusal> {
+/// For the bytes that the server holds on the caller's behalf.
+pub fn budget(caller: &Caller) -> Ticket {
+    caller.bodies.open(&caller.key, caller.key.share_of(BUDGET).max(MAX_BODY))
+}
+
+/// The body, and its share of the budget, to be held for as long as what is made from it.
+pub async fn read(request: Request, caller: &Caller) -> Result<(Vec<u8>, Ticket), Refusal> {
     if request.body().size_hint().lower() > MAX_BODY as u64 {
         discard(request);
         return Err(too_large());
@@ -54,29 +56,23 @@ pub async fn read(
     let mut body = request.into_body();
     let late =
         || Invalid::new("body_timeout", "the request body did not arrive in time; send it faster").into();
-    let outcome = tokio::time::timeout(patience(60), gather(&mut body, budget)).await.map_err(|_| late());
+    let outcome =
+        tokio::time::timeout(patience(60), gather(&mut body, budget(caller))).await.map_err(|_| late());
     outcome.and_then(|gathered| gathered.inspect_err(|_| drain(body)))
 }
 
-async fn gather(
-    body: &mut Body,
-    budget: &Arc<Semaphore>,
-) -> Result<(Vec<u8>, OwnedSemaphorePermit), Refusal> {
-    let take = |bytes: usize| {
-        let share =
-            u32::try_from(bytes).ok().and_then(|bytes| Arc::clone(budget).try_acquire_many_owned(bytes).ok());
-        let message = "the server is holding too many large requests; retry shortly";
-        share.ok_or_else(|| Refusal::new(StatusCode::TOO_MANY_REQUESTS, "overloaded", message))
-    };
-    let (mut bytes, mut share) = (Vec::new(), take(0)?);
+async fn gather(body: &mut Body, mut share: Ticket) -> Result<(Vec<u8>, Ticket), Refusal> {
+    let mut bytes = Vec::new();
     while let Some(frame) = body.frame().await {
         let frame = frame
             .map_err(|_| Invalid::new("invalid_body", "the request body was cut short; send it again"))?;
         let Some(data) = frame.data_ref() else { continue };
         if bytes.len() + data.len() > MAX_BODY {
             return Err(too_large());
+        } else if !share.grow(data.len()) {
+            let message = "the server is holding too many large requests; retry shortly";
+            return Err(Refusal::new(StatusCode::TOO_MANY_REQUESTS, "overloaded", message));
         }
-        share.merge(take(data.len())?);
         bytes.extend_from_slice(data);
     }
     Ok((bytes, share))

@@ -32,6 +32,10 @@ impl Refusal {
             ErrorBody { code: status.as_u16(), error_code: error_code.into(), message: message.into() };
         Refusal { status, body, retry_after: (status == StatusCode::TOO_MANY_REQUESTS).then_some(1) }
     }
+
+    pub fn after(self, wait: std::time::Duration) -> Refusal {
+        Refusal { retry_after: Some(u16::try_from(wait.as_secs() + 1).unwrap_or(u16::MAX)), ..self }
+    }
 }
 
 impl From<Invalid> for Refusal {
@@ -54,6 +58,7 @@ impl From<Error> for Refusal {
             Error::TierPreparing(_) | Error::ImagePreparing { .. } | Error::ImageUnavailable(_) => {
                 StatusCode::SERVICE_UNAVAILABLE
             }
+            Error::DiskFull(_) => StatusCode::INSUFFICIENT_STORAGE,
             Error::DiskTooSmall => StatusCode::PAYLOAD_TOO_LARGE,
             Error::Unrecorded(_) | Error::Broken(_) => {
                 tracing::error!("{error}");

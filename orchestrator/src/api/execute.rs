@@ -5,21 +5,21 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use axum::Json;
 use axum::body::Body;
-use axum::extract::{Request, State};
+use axum::extract::Request;
 use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
 use flashpan_protocol::{CHUNK, Stream};
-use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio::sync::mpsc;
 
 use super::error::Refusal;
 use super::receipts::RECEIPT;
 use super::text::{json_line, whole_characters};
 use super::wire::{Chunk, ExecuteRequest, ExecuteResult, StreamEvent};
-use super::{App, ErrorBody, body};
+use super::{Caller, ErrorBody, body};
 
 use crate::eval::{Judgement, judge};
 use crate::host::sized;
-use crate::sandbox::{Error, Input, Lease, Outcome};
+use crate::sandbox::{Error, Input, Lease, Outcome, Ticket};
 
 pub(super) const NDJSON: &str = "application/x-ndjson";
 
@@ -27,7 +27,7 @@ pub(super) const NDJSON: &str = "application/x-ndjson";
 struct Admitted {
     lease: Lease,
     stdin: Vec<u8>,
-    _body_share: OwnedSemaphorePermit,
+    _body_share: Ticket,
 }
 
 /// Runs one program in a fresh sandbox
@@ -46,20 +46,25 @@ struct Admitted {
     (status = 503, description = "The tier or the image is being set up, or the image is missing", body = ErrorBody,
         headers(("Retry-After" = u16, description = "Seconds"))),
 ))]
-pub(super) async fn execute(State(app): State<Arc<App>>, request: Request) -> Result<Response, Refusal> {
+pub(super) async fn execute(caller: Caller, request: Request) -> Result<Response, Refusal> {
+    // Under overload most requests end here, so nothing is spent on them first.
+    if !caller.engine.has_place_for(&caller.key.id) {
+        body::discard(request);
+        return Err(Error::QueueFull.into());
+    }
     let streaming = wants_stream(request.headers());
-    let (bytes, _body_share) = body::read(request, &app.body_budget).await?;
+    let (bytes, _body_share) = body::read(request, &caller).await?;
     let size = bytes.len();
     let mut request: ExecuteRequest = sized(size, move || body::parse(&bytes))?;
     if request.cases.is_some() || request.judge.is_some() {
         let tier = request.tier.take();
-        let trial = sized(size, || request.into_trial(&app.engine.services))?;
-        let judgement = judge(&mut app.engine.cells(tier, &app.key.id).await?, &trial).await?;
+        let trial = sized(size, || request.into_trial(&caller.key.services))?;
+        let judgement = judge(&mut caller.engine.cells(tier, &caller.key.id)?, &trial).await?;
         return Ok(answer_judged(judgement, streaming));
     }
     let tier = request.tier;
-    let (job, stdin) = sized(size, || request.into_job(&app.engine.services))?;
-    let lease = app.engine.lease(tier, job, &app.key.id).await?;
+    let (job, stdin) = sized(size, || request.into_job(&caller.key.services))?;
+    let lease = caller.engine.lease(tier, job, &caller.key.id).await?;
     let receipt = [(RECEIPT, lease.id().to_owned())];
     let admitted = Admitted { lease, stdin, _body_share };
     Ok((receipt, if streaming { Ok(stream(admitted)) } else { answer_whole(admitted).await }).into_response())

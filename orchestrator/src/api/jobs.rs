@@ -6,7 +6,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::body::Body;
 use axum::extract::rejection::QueryRejection;
-use axum::extract::{Path, Query, Request, State};
+use axum::extract::{Path, Query, Request};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
@@ -17,7 +17,7 @@ use super::error::Refusal;
 use super::execute::{NDJSON, wants_stream};
 use super::receipts::Id;
 use super::text::escape_line;
-use super::{App, ErrorBody, body};
+use super::{Caller, ErrorBody, body};
 use crate::eval::{self, Batch, JobOptions, Record, Rejection, Row, Summary, parse_ks};
 use crate::policy::{Invalid, quote};
 
@@ -110,10 +110,11 @@ fn page_size(limit: Option<usize>) -> Result<usize, Invalid> {
     limit.ok_or_else(|| Invalid::new("invalid_query", format!("`limit` must be from 1 to {MAX_PAGE}")))
 }
 
-fn find(app: &App, id: Id) -> Result<Arc<Batch>, Refusal> {
+fn find(caller: &Caller, id: Id) -> Result<Arc<Batch>, Refusal> {
     let id = id.map(|Path(id)| id).unwrap_or_default();
     let message = format!("there is no job {}; GET /jobs lists them, and old ones are removed", quote(&id));
-    app.jobs.get(&id).ok_or_else(|| Refusal::new(StatusCode::NOT_FOUND, "job_not_found", message))
+    block_in_place(|| caller.jobs.get(&id, &caller.key))?
+        .ok_or_else(|| Refusal::new(StatusCode::NOT_FOUND, "job_not_found", message))
 }
 
 fn describe(batch: &Batch, k: Option<&str>) -> Result<Json<JobStatus>, Refusal> {
@@ -137,15 +138,17 @@ fn describe(batch: &Batch, k: Option<&str>) -> Result<Json<JobStatus>, Refusal> 
     (status = 429, description = "The server has too many jobs", body = ErrorBody),
     (status = 503, description = "An image that it needs is missing", body = ErrorBody),
 ))]
-pub(super) async fn submit(State(app): State<Arc<App>>, request: Request) -> Result<Response, Refusal> {
+pub(super) async fn submit(caller: Caller, request: Request) -> Result<Response, Refusal> {
     let token = request.headers().get("idempotency-key").map(|value| value.to_str().map(String::from).ok());
     let body = body::Blocking::new(request);
     let token = token.map(|token| token.filter(|token| (1..=MAX_KEY).contains(&token.len())));
     let unfit = || {
         Invalid::new("invalid_field", format!("an Idempotency-Key must be 1 to {MAX_KEY} ASCII characters"))
     };
-    let (batch, is_new) =
-        app.jobs.submit(body, &app.key.id, token.map(|token| token.ok_or_else(unfit)).transpose()?).await?;
+    let (batch, is_new) = caller
+        .jobs
+        .submit(body, &caller.key, token.map(|token| token.ok_or_else(unfit)).transpose()?)
+        .await?;
     let place = [(header::LOCATION, format!("/jobs/{}", batch.record().id))];
     Ok((if is_new { StatusCode::CREATED } else { StatusCode::OK }, place, describe(&batch, None)?)
         .into_response())
@@ -158,12 +161,12 @@ pub(super) async fn submit(State(app): State<Arc<App>>, request: Request) -> Res
     (status = 401, description = "The key is missing or wrong", body = ErrorBody),
 ))]
 pub(super) async fn list(
-    State(app): State<Arc<App>>,
+    caller: Caller,
     query: Result<Query<Listing>, QueryRejection>,
 ) -> Result<Json<JobList>, Refusal> {
     let Listing { before, limit } = asked(query)?;
     let most = page_size(limit)?;
-    let mut jobs = app.jobs.list(before.as_deref(), most + 1);
+    let mut jobs = caller.jobs.list(&caller.key, before.as_deref(), most + 1);
     let next = (jobs.len() > most).then(|| jobs[most - 1].id.clone());
     jobs.truncate(most);
     Ok(Json(JobList { jobs, next }))
@@ -177,11 +180,11 @@ pub(super) async fn list(
     (status = 404, description = "There is no such job", body = ErrorBody),
 ))]
 pub(super) async fn status(
-    State(app): State<Arc<App>>,
+    caller: Caller,
     id: Id,
     query: Result<Query<Scoring>, QueryRejection>,
 ) -> Result<Json<JobStatus>, Refusal> {
-    describe(&*find(&app, id)?, asked(query)?.k.as_deref())
+    describe(&*find(&caller, id)?, asked(query)?.k.as_deref())
 }
 
 /// Stops a job, and keeps the results that it has
@@ -190,8 +193,8 @@ pub(super) async fn status(
     (status = 401, description = "The key is missing or wrong", body = ErrorBody),
     (status = 404, description = "There is no such job", body = ErrorBody),
 ))]
-pub(super) async fn cancel(State(app): State<Arc<App>>, id: Id) -> Result<Json<JobStatus>, Refusal> {
-    let batch = find(&app, id)?;
+pub(super) async fn cancel(caller: Caller, id: Id) -> Result<Json<JobStatus>, Refusal> {
+    let batch = find(&caller, id)?;
     stored(|| batch.end(eval::State::Cancelled, None))?;
     describe(&batch, None)
 }
@@ -202,9 +205,9 @@ pub(super) async fn cancel(State(app): State<Arc<App>>, id: Id) -> Result<Json<J
     (status = 401, description = "The key is missing or wrong", body = ErrorBody),
     (status = 404, description = "There is no such job", body = ErrorBody),
 ))]
-pub(super) async fn delete(State(app): State<Arc<App>>, id: Id) -> Result<StatusCode, Refusal> {
-    let id = find(&app, id)?.record().id;
-    stored(|| app.jobs.delete(&id)).map(|_| StatusCode::NO_CONTENT)
+pub(super) async fn delete(caller: Caller, id: Id) -> Result<StatusCode, Refusal> {
+    let batch = find(&caller, id)?;
+    stored(|| caller.jobs.delete(&batch)).map(|()| StatusCode::NO_CONTENT)
 }
 
 /// Returns results in input order
@@ -218,12 +221,12 @@ pub(super) async fn delete(State(app): State<Arc<App>>, id: Id) -> Result<Status
     (status = 404, description = "There is no such job", body = ErrorBody),
 ))]
 pub(super) async fn results(
-    State(app): State<Arc<App>>,
+    caller: Caller,
     id: Id,
     headers: HeaderMap,
     query: Result<Query<Paging>, QueryRejection>,
 ) -> Result<Response, Refusal> {
-    let (batch, Paging { from, limit }) = (find(&app, id)?, asked(query)?);
+    let (batch, Paging { from, limit }) = (find(&caller, id)?, asked(query)?);
     let (from, most) = (from.unwrap_or(0).into(), page_size(limit)?);
     if wants_stream(&headers) {
         return stream(&batch, from);

@@ -2,17 +2,24 @@
 
 mod auth;
 mod body;
+mod caller;
 mod e2b;
 mod error;
 mod execute;
 mod jobs;
 mod lanes;
 mod languages;
+mod link;
+mod listener;
+mod metrics;
+mod observe;
 mod openapi;
 mod receipts;
+mod revoked;
 mod run_code;
 mod templates;
 pub mod text;
+pub mod tls;
 pub mod wire;
 
 use std::sync::Arc;
@@ -21,55 +28,73 @@ use axum::extract::State;
 use axum::http::{Method, StatusCode, Uri};
 use axum::routing::{get, post};
 use axum::{Json, Router, middleware};
-use tokio::sync::Semaphore;
 
 pub use self::auth::Key;
+use self::caller::Caller;
 pub use self::error::ErrorBody;
 use self::error::Refusal;
 pub use self::jobs::JobLine;
+pub use self::link::Links;
+pub use self::listener::Listener;
 use self::wire::Health;
+#[cfg(any(test, feature = "fuzz"))]
+pub use self::{body::parse as parse_body, e2b::fuzz_connect};
 use crate::builder::templates::Templates;
 use crate::eval::Jobs;
 use crate::policy::quote;
-use crate::sandbox::Engine;
 use crate::sandbox::resident::Residents;
+use crate::sandbox::{Engine, Tally};
 
 #[derive(Debug)]
-struct App {
+pub struct App {
     engine: Arc<Engine>,
     jobs: Arc<Jobs>,
     residents: Arc<Residents>,
     watchers: e2b::Watchers,
     /// Absent if the operator has turned them off.
     templates: Option<Arc<Templates>>,
-    key: Key,
-    lanes: lanes::Lanes,
-    /// Places for callers of `/run_code`.
-    waiting: tokio::sync::Semaphore,
-    strangers: receipts::Strangers,
-    /// The bytes of request bodies that may be held at once.
-    body_budget: Arc<Semaphore>,
+    own_key: Key,
+    desks: caller::Desks,
+    links: Arc<Links>,
+    /// Callers of `/run_code`.
+    waiting: Tally,
+    /// Refusals of callers without a key.
+    strangers: receipts::Sampler,
+    /// The bytes of request bodies that are held.
+    bodies: Tally,
+    logs_requests: bool,
 }
 
-pub fn router(
-    engine: Arc<Engine>,
-    jobs: Arc<Jobs>,
-    residents: Arc<Residents>,
-    templates: Option<Arc<Templates>>,
-    key: Key,
-) -> Router {
+/// What a server is made of.
+#[derive(Debug)]
+pub struct Parts {
+    pub engine: Arc<Engine>,
+    pub jobs: Arc<Jobs>,
+    pub residents: Arc<Residents>,
+    pub templates: Option<Arc<Templates>>,
+    pub own_key: Key,
+    pub links: Arc<Links>,
+    pub logs_requests: bool,
+}
+
+pub fn router(Parts { engine, jobs, residents, templates, own_key, links, logs_requests }: Parts) -> Router {
+    let (watchers, desks, strangers) = Default::default();
+    let (waiting, bodies) = (Tally::new(run_code::MAX_WAITING), Tally::new(body::BUDGET));
     let app = Arc::new(App {
-        lanes: lanes::Lanes::new(engine.capacity.running),
-        waiting: tokio::sync::Semaphore::new(run_code::MAX_WAITING),
         engine,
         jobs,
-        templates,
-        key,
         residents,
-        watchers: Default::default(),
-        strangers: Default::default(),
-        body_budget: Arc::new(Semaphore::new(body::BUDGET)),
+        watchers,
+        templates,
+        own_key,
+        desks,
+        links,
+        waiting,
+        strangers,
+        bodies,
+        logs_requests,
     });
+    tokio::spawn(revoked::make_rounds(Arc::downgrade(&app)));
     Router::new()
         .route("/execute", post(execute::execute))
         .route("/health", get(health))
@@ -80,6 +105,7 @@ pub fn router(
         .route("/k/{key}/run_code", post(run_code::run_code))
         .route("/k/{key}/v1/ping", get(run_code::ping))
         .route("/languages", get(languages::languages))
+        .route("/metrics", get(metrics::metrics))
         .route("/openapi.json", get(openapi::document))
         .route("/receipts/{id}", get(receipts::receipt))
         .route("/receipts/{id}/trace", get(receipts::trace))
@@ -92,6 +118,7 @@ pub fn router(
         .layer(middleware::from_fn_with_state(Arc::clone(&app), auth::require_key))
         .layer(middleware::from_fn_with_state(Arc::clone(&app), e2b::divert))
         .layer(middleware::from_fn_with_state(Arc::clone(&app), receipts::record_refusals))
+        .layer(middleware::from_fn_with_state(Arc::clone(&app), observe::observe))
         .with_state(app)
 }
 
@@ -103,14 +130,14 @@ async fn health(State(app): State<Arc<App>>) -> Json<Health> {
 
 async fn not_found(State(app): State<Arc<App>>, uri: Uri) -> Refusal {
     let message =
-        format!("there is no route {}; GET /openapi.json lists them", quote(&app.key.hide_in(uri.path())));
+        format!("there is no route {}; GET /openapi.json lists them", quote(&app.hide_keys(uri.path())));
     Refusal::new(StatusCode::NOT_FOUND, "not_found", message)
 }
 
 async fn wrong_method(State(app): State<Arc<App>>, method: Method, uri: Uri) -> Refusal {
     let message = format!(
         "{} does not take {}; GET /openapi.json has its method",
-        app.key.hide_in(uri.path()),
+        app.hide_keys(uri.path()),
         quote(method.as_str())
     );
     Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message)

@@ -11,7 +11,7 @@ use super::ErrorBody;
     info(title = "Flashpan"),
     paths(super::execute::execute, super::run_code::run_code, super::jobs::submit, super::jobs::list,
         super::jobs::status, super::jobs::results, super::jobs::cancel, super::jobs::delete,
-        super::languages::languages, super::run_code::ping, super::receipts::receipt, super::receipts::trace, super::health, document),
+        super::languages::languages, super::run_code::ping, super::receipts::receipt, super::receipts::trace, super::metrics::metrics, super::health, document),
     security(("bearer" = []), ("api_key" = [])),
 )]
 struct Description;

@@ -1,44 +1,46 @@
 //! The audit log over HTTP: recording refusals, and handing out receipts and traces.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use axum::extract::{MatchedPath, Path, Request, State};
 use axum::http::{HeaderName, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use tokio::task::block_in_place;
 
 use super::error::Refusal;
-use super::{App, ErrorBody};
+use super::{App, Caller, ErrorBody};
+use crate::host::lock;
 use crate::policy::quote;
 use crate::sandbox::{Error, Trace};
 
 /// On a refusal, the id of its record.
 pub const RECEIPT: HeaderName = HeaderName::from_static("flashpan-receipt");
 
-/// Refusals of callers without a key are recorded one by one up to this rate, and counted beyond it. Else
-/// a stranger could push the records of real runs out of the log.
-const STRANGERS_PER_MINUTE: u64 = 60;
+/// Refusals of callers without a key, and each key's refusals for load, are recorded one by one up to this rate, and
+/// counted beyond it. Else they would push the records of real runs out of the log, and cost time when it is shortest.
+const SAMPLED_PER_MINUTE: u64 = 60;
 
 #[derive(Debug)]
-pub struct Strangers(Mutex<(Instant, u64)>);
+pub struct Sampler(Mutex<(Instant, u64)>);
 
-impl Default for Strangers {
-    fn default() -> Strangers {
-        Strangers(Mutex::new((Instant::now(), 0)))
+impl Default for Sampler {
+    fn default() -> Sampler {
+        Sampler(Mutex::new((Instant::now(), 0)))
     }
 }
 
-impl Strangers {
+impl Sampler {
     /// If this one is to be recorded, how many before it were not.
     fn admit(&self) -> Option<u64> {
-        let (since, seen) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let (since, seen) = &mut *lock(&self.0);
         if since.elapsed() >= Duration::from_secs(60) {
             *since = Instant::now();
-            return Some(std::mem::replace(seen, 1).saturating_sub(STRANGERS_PER_MINUTE));
+            return Some(std::mem::replace(seen, 1).saturating_sub(SAMPLED_PER_MINUTE));
         }
         *seen += 1;
-        (*seen <= STRANGERS_PER_MINUTE).then_some(0)
+        (*seen <= SAMPLED_PER_MINUTE).then_some(0)
     }
 }
 
@@ -49,10 +51,17 @@ pub(super) async fn record_refusals(State(app): State<Arc<App>>, request: Reques
     let refusal =
         response.extensions().get::<ErrorBody>().filter(|_| !response.headers().contains_key(RECEIPT));
     let Some(ErrorBody { code, error_code, message }) = refusal else { return response };
-    let is_stranger = response.status() == StatusCode::UNAUTHORIZED;
-    let Some(omitted) = (if is_stranger { app.strangers.admit() } else { Some(0) }) else { return response };
+    let caller = response.extensions().get::<Caller>();
+    let omitted = match caller {
+        None => app.strangers.admit(),
+        Some(caller) if ["overloaded", "rate_limited"].contains(&&**error_code) => {
+            caller.desk.turned_away.admit()
+        }
+        Some(_) => Some(0),
+    };
+    let Some(omitted) = omitted else { return response };
     let record = crate::audit::Refusal {
-        key: (!is_stranger).then_some(&app.key.id),
+        key: caller.map(|caller| &*caller.key.id),
         route: route.as_ref().map(MatchedPath::as_str),
         status: Some(*code),
         error_code,
@@ -63,6 +72,17 @@ pub(super) async fn record_refusals(State(app): State<Arc<App>>, request: Reques
         response.headers_mut().insert(RECEIPT, id);
     }
     response
+}
+
+/// Another key's record does not exist.
+fn own_record(caller: &Caller, id: &str) -> Result<Option<String>, Error> {
+    let is_own = |record: &String| {
+        let fields = serde_json::from_str::<serde_json::Value>(record);
+        fields.is_ok_and(|fields| {
+            caller.engine.tenants.may_see(&caller.key, fields["key"].as_str().unwrap_or_default())
+        })
+    };
+    Ok(block_in_place(|| caller.engine.services.log.find(id)).map_err(Error::Unrecorded)?.filter(is_own))
 }
 
 fn found(what: &str, id: &str, json: Option<Vec<u8>>) -> Result<Response, Refusal> {
@@ -86,11 +106,9 @@ pub(super) type Id = Result<Path<String>, axum::extract::rejection::PathRejectio
     (status = 401, description = "The key is missing or wrong", body = ErrorBody),
     (status = 404, description = "There is none, or it has been pruned", body = ErrorBody),
 ))]
-pub(super) async fn receipt(State(app): State<Arc<App>>, id: Id) -> Result<Response, Refusal> {
+pub(super) async fn receipt(caller: Caller, id: Id) -> Result<Response, Refusal> {
     let id = id.map(|Path(id)| id).unwrap_or_default();
-    let record =
-        tokio::task::block_in_place(|| app.engine.services.log.find(&id)).map_err(Error::Unrecorded)?;
-    found("receipt", &id, record.map(String::into_bytes))
+    found("receipt", &id, own_record(&caller, &id)?.map(String::into_bytes))
 }
 
 /// Returns a run's stored trace
@@ -99,7 +117,10 @@ pub(super) async fn receipt(State(app): State<Arc<App>>, id: Id) -> Result<Respo
     (status = 401, description = "The key is missing or wrong", body = ErrorBody),
     (status = 404, description = "There is none, or it has been pruned", body = ErrorBody),
 ))]
-pub(super) async fn trace(State(app): State<Arc<App>>, id: Id) -> Result<Response, Refusal> {
+pub(super) async fn trace(caller: Caller, id: Id) -> Result<Response, Refusal> {
     let id = id.map(|Path(id)| id).unwrap_or_default();
-    found("trace", &id, tokio::task::block_in_place(|| app.engine.services.log.find_trace(&id)))
+    // Only its receipt says whose a trace is.
+    let trace =
+        own_record(&caller, &id)?.and_then(|_| block_in_place(|| caller.engine.services.log.find_trace(&id)));
+    found("trace", &id, trace)
 }

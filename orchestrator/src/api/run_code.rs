@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Json;
-use axum::extract::{Request, State};
+use axum::extract::Request;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use base64::Engine as _;
@@ -21,7 +21,7 @@ use utoipa::ToSchema;
 use super::error::Refusal;
 use super::receipts::RECEIPT;
 use super::wire::{Encoding, File};
-use super::{App, ErrorBody, body};
+use super::{Caller, ErrorBody, body};
 use crate::eval::{mend, with_its_packages};
 use crate::host::{patience, sized};
 use crate::policy::{Invalid, Job, RequestedCompile, Wishes};
@@ -161,7 +161,7 @@ fn busy(why: &str) -> Refusal {
 }
 
 /// Gives a refusal the status and the fields' names that SandboxFusion's clients know.
-fn translate(mut refusal: Refusal) -> Refusal {
+pub(super) fn translate(mut refusal: Refusal) -> Refusal {
     for (ours, theirs) in [
         ("`timeout`", "`run_timeout`"),
         ("`compile.timeout`", "`compile_timeout`"),
@@ -172,7 +172,10 @@ fn translate(mut refusal: Refusal) -> Refusal {
     }
     match refusal.body.code {
         400 => Refusal::new(StatusCode::UNPROCESSABLE_ENTITY, &refusal.body.error_code, refusal.body.message),
-        429 => busy("the server is at capacity"),
+        429 if refusal.body.error_code == "overloaded" => busy("the server is at capacity"),
+        429 | 507 => {
+            Refusal::new(StatusCode::GATEWAY_TIMEOUT, &refusal.body.error_code, refusal.body.message)
+        }
         _ => refusal,
     }
 }
@@ -189,10 +192,10 @@ fn translate(mut refusal: Refusal) -> Refusal {
     (status = 503, description = "The image is missing", body = ErrorBody),
     (status = 504, description = "It could not be served in time; send it again", body = ErrorBody),
 ))]
-pub(super) async fn run_code(State(app): State<Arc<App>>, request: Request) -> Result<Response, Refusal> {
+pub(super) async fn run_code(caller: Caller, request: Request) -> Result<Response, Refusal> {
     let arrived = Instant::now();
-    let (bytes, _body_share) = body::read(request, &app.body_budget).await.map_err(translate)?;
-    let (services, lanes) = (&app.engine.services, &app.lanes);
+    let (bytes, _body_share) = body::read(request, &caller).await.map_err(translate)?;
+    let (services, lanes) = (&caller.key.services, caller.lanes());
     let (mut request, program, job) = sized(bytes.len(), move || {
         // Python's clients send half of a surrogate pair as it is.
         let mended = |_| body::parse(mend(&String::from_utf8_lossy(&bytes)).as_bytes());
@@ -201,12 +204,12 @@ pub(super) async fn run_code(State(app): State<Arc<App>>, request: Request) -> R
         request.job(services).map(|job| (request, program, job))
     })
     .map_err(|invalid| translate(invalid.into()))?;
-    let _waiting = app.waiting.try_acquire().map_err(|_| busy("too many requests are waiting"))?;
+    let _waiting = caller.waiting.take(&caller.key).ok_or_else(|| busy("too many requests are waiting"))?;
 
     let compiling = Duration::from_secs_f64(request.compile_timeout.unwrap_or(TIMEOUT).clamp(0.0, 3600.0));
     let deadline = arrived + compiling + job.limits.timeout + patience(GRACE_SECONDS);
     let stdin = request.stdin.take().unwrap_or_default();
-    let ran = timeout_at(deadline, take_turn(&app, program, job, &stdin)).await;
+    let ran = timeout_at(deadline, take_turn(&caller, program, job, &stdin)).await;
     match ran.map_err(|_| busy("the server is busy, or is readying an image, and had no answer in time"))? {
         Ok(ran) => {
             let (receipt, size) = ([(RECEIPT, ran.0.id.clone())], ran.1.iter().map(Vec::len).sum());
@@ -226,14 +229,14 @@ pub(super) async fn run_code(State(app): State<Arc<App>>, request: Request) -> R
     }
 }
 
-async fn take_turn(app: &App, program: u64, job: Job, stdin: &str) -> Result<Transcript, Error> {
+async fn take_turn(caller: &Caller, program: u64, job: Job, stdin: &str) -> Result<Transcript, Error> {
     let mut outlasted = None;
     loop {
-        let (turn, mut cut) = (app.lanes.next(program, outlasted).await, job.clone());
+        let (turn, mut cut) = (caller.lanes().next(program, outlasted).await, job.clone());
         if let Some(limit) = turn.limit.filter(|_| is_repeatable(&job)) {
             cut.limits.timeout = job.limits.timeout.min(limit);
         }
-        let ran = run(app, &cut, stdin).await?;
+        let ran = run(caller, &cut, stdin).await?;
         if ran.0.status != Status::Timeout || cut.limits == job.limits {
             return Ok(ran);
         }
@@ -246,12 +249,12 @@ fn is_repeatable(job: &Job) -> bool {
     !job.policy.has_network() && job.policy.shares.is_empty()
 }
 
-async fn run(app: &App, job: &Job, stdin: &str) -> Result<Transcript, Error> {
+async fn run(caller: &Caller, job: &Job, stdin: &str) -> Result<Transcript, Error> {
     let mut retries = if is_repeatable(job) { 2 } else { 0 };
     loop {
         let mut output = [Vec::new(), Vec::new()];
         let mut keep = |stream, bytes| output[usize::from(stream == Stream::Stderr)].extend(bytes);
-        let lease = app.engine.lease_patiently(job.clone(), &app.key.id);
+        let lease = caller.engine.lease_patiently(job.clone(), &caller.key.id);
         match async { lease.await?.run(Input::Whole(stdin.into()), &mut keep).await }.await {
             Err(error) if error.is_passing() => sleep(Duration::from_millis(250)).await,
             Err(Error::Broken(_)) if retries > 0 => retries -= 1,

@@ -59,7 +59,7 @@ pub struct Refusal<'a> {
     pub status: Option<u16>,
     pub error_code: &'a str,
     pub message: &'a str,
-    /// Earlier refusals of callers without a key that have no record of their own.
+    /// Earlier refusals of the same kind that have no record of their own.
     pub omitted: u64,
 }
 

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use flashpan_protocol::resident::Ask;
 use flashpan_protocol::{Blame, CHUNK, Decoder, Frame, Reply, Request, Stream, VERSION, WINDOW, cost};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -69,6 +69,7 @@ pub struct Refused {
 struct Shared {
     state: Mutex<State>,
     wake_writer: Notify,
+    ended: Notify,
 }
 
 #[derive(Debug, Default)]
@@ -82,6 +83,8 @@ struct State {
     gate: Option<usize>,
     /// A closed channel is reported at once, since a command may be waiting for it.
     is_prompt: bool,
+    /// What may still come for closed channels. Without a bound, an agent could keep a core busy for good.
+    strays: usize,
 }
 
 #[derive(Debug)]
@@ -147,11 +150,31 @@ impl Agent {
     }
 
     pub async fn greet(&self) -> Result<()> {
-        self.open(Request::Hello).expect(&Reply::Hello { version: VERSION }).await
+        self.opener().greet().await
     }
 }
 
 impl Opener {
+    pub async fn greet(&self) -> Result<()> {
+        self.open(Request::Hello).expect(&Reply::Hello { version: VERSION }).await
+    }
+
+    pub fn is(&self, other: &Opener) -> bool {
+        Arc::ptr_eq(&self.shared, &other.shared)
+    }
+
+    /// Gives the sandbox up. Whoever owns it hears why, and destroys it.
+    pub fn sever(&self, why: &str) {
+        self.shared.end(&anyhow!("{why}"));
+    }
+
+    pub async fn lost(&self) {
+        let ended = self.shared.ended.notified();
+        if self.is_connected() {
+            ended.await;
+        }
+    }
+
     pub fn is_connected(&self) -> bool {
         self.shared.is_connected()
     }
@@ -205,6 +228,7 @@ impl Shared {
         let mut state = self.state();
         state.broken.get_or_insert_with(|| last_lines(format!("{why:#}").as_bytes(), 1));
         state.channels.drain().for_each(|(_, route)| route.credit.close());
+        self.ended.notify_waiters();
     }
 
     fn broken(&self) -> anyhow::Error {
@@ -246,11 +270,15 @@ impl State {
     fn deliver(&mut self, id: u32, frame: Frame<Reply>, cost: usize) -> Result<()> {
         ensure!(self.unsent.len() < MAX_UNSENT, "it has stopped reading");
         ensure!(id <= self.last_id, "it used a channel that was never opened");
-        // Frames may cross a close.
-        let Some(route) = self.channels.get_mut(&id) else { return Ok(()) };
+        let Some(route) = self.channels.get_mut(&id) else {
+            // Frames may cross a close.
+            self.strays = self.strays.checked_sub(cost).context("it went on sending to closed channels")?;
+            return Ok(());
+        };
         let event = match frame {
             Frame::Message(reply) => Event::Reply(reply),
             Frame::Data(stream, bytes) => Event::Data(stream, bytes),
+            Frame::Credit(0) => bail!("it granted nothing"),
             Frame::Credit(amount) => {
                 ensure!(route.credit.available_permits() + amount as usize <= WINDOW, "it granted too much");
                 route.credit.add_permits(amount as usize);
@@ -313,6 +341,7 @@ impl Drop for Channel {
         credit.close();
         let mut state = shared.state();
         if state.channels.remove(id).is_some() {
+            state.strays = state.strays.saturating_add(2 * MAX_UNREAD);
             // It goes with the next frame: waking the guest for it alone would be a waste.
             Frame::<Request>::Close.encode(*id, &mut state.unsent);
             state.is_prompt.then(|| shared.wake_writer.notify_one());

@@ -21,8 +21,8 @@ use self::oci::OciContainers;
 pub use self::oci::Runtime;
 use self::process::Processes;
 pub use self::process::is_lent;
-pub use self::sandbox::Sandbox;
 use self::sandbox::Wall;
+pub use self::sandbox::{Keepsake, Sandbox};
 use crate::host::helper::IDS;
 use crate::host::{Obstacle, label};
 use crate::image::Image;
@@ -127,6 +127,20 @@ impl Backend {
 
     pub fn default_memory_mib(&self) -> u32 {
         self.image().map_or(DEFAULT_MEMORY_MIB, |image| image.memory_mib)
+    }
+
+    /// The most that a sandbox's programs can take. A container's files come on top.
+    pub fn memory_mib(&self, order: &Order) -> u32 {
+        if let Backend::Vm(vms) = self {
+            return vms.shape(order).memory_mib;
+        }
+        let of = |limits: &Limits| limits.memory_mib.unwrap_or(self.default_memory_mib());
+        of(&order.limits).max(order.compile.as_ref().map_or(0, of))
+    }
+
+    /// False once the files that it was opened on have been damaged or replaced.
+    pub fn is_whole(&self) -> bool {
+        !matches!(self, Backend::Vm(vms) if !vms.is_whole())
     }
 
     /// Whether a sandbox's user can be let become its root.

@@ -8,7 +8,6 @@ use anyhow::{Context, Result, bail};
 use flashpan_confine::cgroup::Group;
 use flashpan_protocol::resident::Ask;
 use flashpan_protocol::{GuestLimits, Reply, Request};
-use tokio::sync::OwnedSemaphorePermit;
 
 use super::agent::Agent;
 use super::container::Container;
@@ -18,6 +17,10 @@ use super::process::Supervised;
 use crate::host::gateway::Gateway;
 use crate::image;
 use crate::policy::{Limits, Tier};
+use crate::store::room::free_bytes;
+
+/// Whatever is to last as long as a sandbox does.
+pub type Keepsake = Arc<dyn std::fmt::Debug + Send + Sync>;
 
 /// A clean sandbox that has run nothing. Dropping it destroys it, off the caller's thread.
 #[derive(Debug)]
@@ -26,7 +29,7 @@ pub struct Sandbox {
     wall: Option<Wall>,
     image_memory_mib: u32,
     /// Released once the wall is gone, so that whatever counts sandboxes counts dying ones too.
-    keepsakes: Vec<Arc<OwnedSemaphorePermit>>,
+    keepsakes: Vec<Keepsake>,
 }
 
 #[derive(Debug)]
@@ -35,11 +38,19 @@ pub(super) enum Wall {
     Container(Container),
     Oci(OciContainer),
     Vm(Box<Vmm>),
+    #[cfg(test)]
+    StandIn,
 }
 
 impl Sandbox {
     pub(super) fn new(agent: Agent, wall: Wall, image_memory_mib: u32) -> Sandbox {
         Sandbox { agent, wall: Some(wall), image_memory_mib, keepsakes: Vec::new() }
+    }
+
+    /// With no wall, for a test that plays the agent.
+    #[cfg(test)]
+    pub fn stand_in(agent: Agent) -> Sandbox {
+        Sandbox::new(agent, Wall::StandIn, crate::policy::DEFAULT_MEMORY_MIB)
     }
 
     fn wall(&self) -> &Wall {
@@ -51,11 +62,13 @@ impl Sandbox {
             Wall::Process(supervised) => supervised.tier(),
             Wall::Container(_) | Wall::Oci(_) => Tier::Container,
             Wall::Vm(_) => Tier::Vm,
+            #[cfg(test)]
+            Wall::StandIn => Tier::None,
         }
     }
 
-    pub fn hold_until_destroyed(&mut self, permit: impl Into<Arc<OwnedSemaphorePermit>>) {
-        self.keepsakes.push(permit.into());
+    pub fn hold_until_destroyed(&mut self, keepsake: Keepsake) {
+        self.keepsakes.push(keepsake);
     }
 
     /// The names of the controls that the host holds this sandbox to, whatever its policy.
@@ -65,6 +78,8 @@ impl Sandbox {
             Wall::Container(container) => container.enforced(),
             Wall::Oci(container) => container.enforced(),
             Wall::Vm(vmm) => vmm.enforced(),
+            #[cfg(test)]
+            Wall::StandIn => Vec::new(),
         }
     }
 
@@ -77,7 +92,7 @@ impl Sandbox {
             }
             Wall::Container(container) => container.limit(&guest)?,
             Wall::Oci(container) => container.limit(&guest)?,
-            Wall::Vm(_) => {}
+            _ => {}
         }
         Ok(guest)
     }
@@ -140,9 +155,28 @@ impl Sandbox {
         let lease = match self.wall() {
             Wall::Container(container) => &container.cgroup,
             Wall::Oci(container) => &container.cgroup,
-            Wall::Process(_) | Wall::Vm(_) => &None,
+            _ => &None,
         };
         lease.as_ref().map(|lease| &lease.0)
+    }
+
+    /// The group that is charged for the sandbox's memory.
+    pub fn account(&self) -> Option<&Group> {
+        match self.wall() {
+            Wall::Process(supervised) => supervised.cgroup.as_ref().map(|lease| &lease.0),
+            Wall::Vm(vmm) => vmm.cgroup(),
+            _ => self.cgroup(),
+        }
+    }
+
+    /// Whether the host's disk may have failed the program's writes, short of its own limit.
+    pub fn is_starved_of_disk(&self) -> bool {
+        match self.wall() {
+            Wall::Process(supervised) => free_bytes(&supervised.support_dir()),
+            Wall::Vm(vmm) => vmm.free_bytes(),
+            _ => None,
+        }
+        .is_some_and(|bytes| bytes < 1 << 20)
     }
 
     /// A runtime's cgroup holds the agent too.

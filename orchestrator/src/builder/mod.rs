@@ -264,3 +264,10 @@ impl Builder<'_> {
         })
     }
 }
+
+#[cfg(any(test, feature = "fuzz"))]
+pub fn fuzz(text: &str) {
+    drop(dockerfile::Dockerfile::parse(text));
+    let lexer = words::Lexer { escape: '\\', variables: &[("A".into(), "b c".into())].into() };
+    drop((lexer.split(text), lexer.expand(text), lexer.pairs(text)));
+}

@@ -10,7 +10,9 @@ use regex::bytes::Regex;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 
+use super::server_table::ServerTable;
 use crate::audit::{self, Log};
 use crate::backend::{self, Runtime};
 use crate::egress::Tls;
@@ -18,9 +20,10 @@ use crate::eval::JobsTable;
 use crate::host::{self, setting};
 use crate::language::{Language, Languages};
 use crate::policy::{RequestedSecret, Secret, Terms, Wishes};
-use crate::sandbox::{Services, resident};
+use crate::sandbox::{Services, Warden, resident};
 use crate::store::cache::Cache;
 use crate::store::home::Home;
+use crate::store::keys::KeyFile;
 
 /// How serde repeats a value that has the wrong type.
 static VALUES: LazyLock<Regex> =
@@ -29,8 +32,9 @@ static VALUES: LazyLock<Regex> =
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
+    pub server: ServerTable,
     defaults: Wishes,
-    ceilings: Wishes,
+    pub ceilings: Wishes,
     secrets: Vec<SecretSource>,
     languages: BTreeMap<String, Language>,
     pub images: ImagesTable,
@@ -40,7 +44,7 @@ pub struct Config {
     proxy: ProxyTable,
     container: ContainerTable,
     confinement: ConfinementTable,
-    audit: Option<audit::Settings>,
+    pub audit: Option<audit::Settings>,
     /// The file's own. Relative paths in it start from its directory.
     #[serde(skip)]
     path: Option<PathBuf>,
@@ -112,20 +116,42 @@ fn read_text(path: &Path) -> Result<String> {
     host::read_text(path, 1)
 }
 
+pub fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let parse = |text: String| {
+        toml::from_str(&text).map_err(|error| {
+            // The parser's own report would show the line, and the line may hold a secret.
+            let before = &text[..error.span().map_or(0, |span| span.start)];
+            let said = VALUES.replace_all(error.message().as_bytes(), b"$1");
+            anyhow!("line {}: {}", before.matches('\n').count() + 1, String::from_utf8_lossy(&said))
+        })
+    };
+    read_text(path).and_then(parse).with_context(|| format!("in {}", path.display()))
+}
+
 impl Config {
     pub fn load(path: Option<&Path>) -> Result<Config> {
         let Some(path) = path else { return Ok(Config::default()) };
-        let load = || {
-            let text = read_text(path)?;
-            let config: Config = toml::from_str(&text).map_err(|error| {
-                // The parser's own report would show the line, and the line may hold a secret.
-                let before = &text[..error.span().map_or(0, |span| span.start)];
-                let said = VALUES.replace_all(error.message().as_bytes(), b"$1");
-                anyhow!("line {}: {}", before.matches('\n').count() + 1, String::from_utf8_lossy(&said))
-            })?;
-            anyhow::Ok(Config { path: Some(std::path::absolute(path)?), ..config })
-        };
-        load().with_context(|| format!("in {}", path.display()))
+        let mut config = Config { path: Some(std::path::absolute(path)?), ..read_toml(path)? };
+        config.server.check().map_err(|error| config.blame(error.into()))?;
+        let files = [&config.server.tls_cert, &config.server.tls_key];
+        [config.server.tls_cert, config.server.tls_key] =
+            files.map(|file| file.as_deref().map(|file| config.locate(file)));
+        Ok(config)
+    }
+
+    /// Finds whatever would stop a server, short of starting one.
+    pub fn check(&self, home: &Home) -> Result<()> {
+        self.walls(home)?;
+        self.languages()?;
+        self.server.tls()?;
+        KeyFile::of(home).read()?;
+        let terms = self.terms(Callers::Remote { allow_internet: self.server.allow_internet });
+        terms.and(self.tls()).and(self.jobs.keep()).and(self.warden()).map_err(|error| self.blame(error))?;
+        self.audit_settings(Callers::Local).map(drop)
+    }
+
+    pub fn warden(&self) -> Result<Warden> {
+        Warden::new(self.server.spare_memory_mib, self.server.memory_overcommit())
     }
 
     fn locate(&self, file: &Path) -> PathBuf {
@@ -143,7 +169,10 @@ impl Config {
     fn private(&self, home: &Home) -> Vec<PathBuf> {
         let secrets =
             self.secrets.iter().filter_map(|source| source.file.as_deref()).map(|file| self.locate(file));
-        let paths = secrets.chain(self.path.clone()).chain([home.dir().to_owned()]);
+        let paths = secrets
+            .chain(self.path.clone())
+            .chain(self.server.tls_key.clone())
+            .chain([home.dir().to_owned()]);
         paths.map(|path| path.canonicalize().unwrap_or(path)).collect()
     }
 
@@ -169,22 +198,23 @@ impl Config {
     pub fn services(&self, home: &Home, cache: &Cache, callers: Callers) -> Result<Services> {
         let mut terms = self.terms(callers).map_err(|error| self.blame(error))?;
         let tls = Arc::new(self.tls().map_err(|error| self.blame(error))?);
-        // A command without the server's configuration must not prune what that would keep.
-        let unnamed = audit::Settings {
-            keep_files: if callers == Callers::Local { 0 } else { audit::Settings::default().keep_files },
-            ..Default::default()
-        };
-        let settings = self.audit.unwrap_or(unnamed);
-        ensure!(
-            (1..=1 << 30).contains(&settings.rotate_kib),
-            self.blame(anyhow!("`audit.rotate_kib` must be from 1 to 1073741824"))
-        );
-        let log = Log::open(home, settings)?;
+        let log = Log::open(home, self.audit_settings(callers)?)?;
         if callers != Callers::Local {
             terms.guarded = self.private(home);
             terms.guarded.push(cache.dir().canonicalize()?);
         }
-        Ok(Services { terms, languages: self.languages()?, log, tls })
+        Ok(Services { terms, languages: self.languages()?, log, tls, ..Services::default() })
+    }
+
+    fn audit_settings(&self, callers: Callers) -> Result<audit::Settings> {
+        // A command without the server's configuration must not prune what that would keep.
+        let keep_files = if callers == Callers::Local { 0 } else { audit::Settings::default().keep_files };
+        let settings = self.audit.unwrap_or(audit::Settings { keep_files, ..Default::default() });
+        ensure!(
+            (1..=1 << 30).contains(&settings.rotate_kib),
+            self.blame(anyhow!("`audit.rotate_kib` must be from 1 to 1073741824"))
+        );
+        Ok(settings)
     }
 
     pub fn languages(&self) -> Result<Languages> {

@@ -5,6 +5,7 @@ use flashpan_confine::idmap::IdMap;
 use serde::Serialize;
 
 use super::config::Config;
+use super::production::{self, Check};
 use crate::api::wire::ExecuteRequest;
 use crate::backend::firecracker::probe;
 use crate::backend::firecracker::release::Release;
@@ -21,7 +22,10 @@ pub struct Options {
     /// Print the findings as JSON
     #[arg(long)]
     json: bool,
-    /// Use the runtime and the label that this configuration names
+    /// Also check that the host and the configuration are fit for strangers' code, and exit with 1 if not
+    #[arg(long)]
+    production: bool,
+    /// The server's configuration, with its runtime and its label
     #[arg(long, value_name = "FILE")]
     config: Option<std::path::PathBuf>,
 }
@@ -39,31 +43,36 @@ struct Finding {
 pub async fn doctor(options: Options) -> Result<u8> {
     let cache = Cache::open()?;
     let home = Home::open()?;
-    let tiers = Tiers::new(
-        Images::new(&home, cache.clone()),
-        Config::load(options.config.as_deref())?.walls(&home)?,
-    )?;
+    let config = Config::load(options.config.as_deref())?;
+    let tiers = Tiers::new(Images::new(&home, cache.clone()), config.walls(&home)?)?;
     let mut findings = Vec::new();
     for tier in [Tier::Vm, Tier::Container, Tier::Process] {
         findings.push(examine(tier, &cache, &tiers).await);
     }
+    let strongest = findings.iter().find(|finding| finding.works && finding.tier >= Tier::Container);
+    let enforced = strongest.map_or(&[][..], |finding| &finding.enforced);
+    let checks = options.production.then(|| production::examine(&home, &cache, &config, enforced));
     if options.json {
-        println!("{}", serde_json::json!({ "tiers": findings }));
+        let mut report = serde_json::json!({ "tiers": findings });
+        checks.iter().for_each(|checks| report["production"] = serde_json::json!(checks));
+        println!("{report}");
     } else {
         for Finding { tier, works, enforced, problems } in &findings {
             let verdict =
                 if *works { format!("works: {}", enforced.join(", ")) } else { "does not work".into() };
             println!("{tier:<10} {verdict}");
-            for Obstacle { cause, cure } in problems {
-                println!(
-                    "  {}: {}\n  cure:  {cure}",
-                    if *works { "note " } else { "cause" },
-                    cause.replace('\n', "\n    ")
-                );
-            }
+            problems.iter().for_each(|problem| explain(if *works { "note " } else { "cause" }, problem));
+        }
+        for Check { name, problem } in checks.iter().flatten() {
+            println!("{name:<11} {}", if problem.is_some() { "is not fit for production" } else { "ok" });
+            problem.iter().for_each(|problem| explain("cause", problem));
         }
     }
-    Ok(u8::from(!findings.iter().any(|finding| finding.works && finding.tier >= Tier::Container)))
+    Ok(u8::from(strongest.is_none() || checks.iter().flatten().any(|check| check.problem.is_some())))
+}
+
+fn explain(word: &str, Obstacle { cause, cure }: &Obstacle) {
+    println!("  {word}: {}\n  cure:  {cure}", cause.replace('\n', "\n    "));
 }
 
 async fn examine(tier: Tier, cache: &Cache, tiers: &Tiers) -> Finding {

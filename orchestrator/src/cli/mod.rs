@@ -7,28 +7,33 @@ mod doctor;
 mod eval;
 mod image;
 mod image_build;
+mod key;
+mod log;
 mod mcp;
 mod policy_flags;
 mod printer;
+mod production;
 mod remote;
 mod report;
 mod run;
 mod sandbox;
 mod serve;
+mod server_table;
 mod setup;
 mod setup_host;
 mod terminal;
 
+use std::io::Write;
 use std::process::ExitCode;
+use std::sync::atomic::Ordering;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use rustix::process::{Resource, Rlimit};
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
-use crate::host::detached;
+use crate::host::progress::{IS_STRUCTURED, notice};
+use crate::host::{detached, with_cure};
 use crate::policy::Tier;
 use crate::sandbox::{Choice, Tiers};
 
@@ -50,7 +55,7 @@ enum Command {
     /// Grade a file of samples against a benchmark's problems
     Eval(Box<eval::Options>),
     /// Serve the HTTP API
-    Serve(serve::Options),
+    Serve(Box<serve::Options>),
     /// Create and use long-lived sandboxes on a server
     Sandbox(Box<sandbox::Options>),
     /// Give an agent a sandbox, as an MCP server on standard input and output
@@ -65,6 +70,11 @@ enum Command {
     /// Check the audit log or a receipt, or export a checkpoint
     #[command(subcommand)]
     Audit(audit::Command),
+    /// Create, list, limit or revoke the API keys of a server on this machine
+    #[command(subcommand)]
+    Key(key::Command),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
 }
 
 pub fn main() -> ExitCode {
@@ -77,20 +87,15 @@ pub fn main() -> ExitCode {
             return ExitCode::from(if error.use_stderr() { FAILED } else { 0 });
         }
     };
-    ExitCode::from(start_log().and_then(|()| dispatch(cli.command)).unwrap_or_else(|error| {
-        eprintln!("flashpan: {error:#}");
+    let format =
+        if let Command::Serve(options) = &cli.command { options.log_format } else { Default::default() };
+    ExitCode::from(log::start(format).and_then(|()| dispatch(cli.command)).unwrap_or_else(|error| {
+        match IS_STRUCTURED.load(Ordering::Relaxed) {
+            true => tracing::error!("{}", with_cure(&error)),
+            false => notice(&with_cure(&error)),
+        }
         FAILED
     }))
-}
-
-fn start_log() -> Result<()> {
-    let level = crate::host::setting("FLASHPAN_LOG").map_or(Ok(tracing::Level::INFO), |text| text.parse());
-    let level = level.map_err(|_| anyhow::anyhow!("FLASHPAN_LOG must be error, warn, info or debug"))?;
-    // The libraries' own detail is of no use to an operator.
-    let wanted = Targets::new().with_target("flashpan", level).with_default(level.min(tracing::Level::INFO));
-    let log = tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).with_target(false);
-    log.finish().with(wanted).init();
-    Ok(())
 }
 
 /// Dropping the runtime drops every sandbox and half-made build, and each clears up after itself.
@@ -103,13 +108,19 @@ fn dispatch(command: Command) -> Result<u8> {
         match command {
             Command::Run(options) => interrupts.unless(run::run(*options)).await,
             Command::Eval(options) => interrupts.unless(eval::eval(*options)).await,
-            Command::Serve(options) => serve::serve(options, &mut interrupts).await,
+            Command::Serve(options) => serve::serve(*options, &mut interrupts).await,
             Command::Sandbox(options) => sandbox::sandbox(*options, &mut interrupts).await,
             Command::Mcp(options) => mcp::mcp(*options, &mut interrupts).await,
             Command::Doctor(options) => interrupts.unless(doctor::doctor(options)).await,
             Command::Setup(options) => interrupts.unless(setup::setup(options)).await,
             Command::Image(command) => interrupts.unless(image::image(command)).await,
             Command::Audit(command) => interrupts.unless(detached(|| audit::audit(command))).await,
+            Command::Key(command) => interrupts.unless(detached(|| key::key(command))).await,
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "flashpan", &mut script);
+                Ok(run::printing_failed(std::io::stdout().write_all(&script))?.unwrap_or(0))
+            }
         }
     })
 }
@@ -160,20 +171,16 @@ fn local_key() -> String {
 /// Says which tier was taken, why, and what it lacks here.
 fn announce(tiers: &Tiers, choice: &Choice) {
     match (choice.tier, &choice.passed_over) {
-        (Tier::Vm, _) => {
-            eprintln!("flashpan: tier vm: a jailed Firecracker microVM, restored from a snapshot")
-        }
-        (tier, Some(why)) => eprintln!("flashpan: tier {tier}, because vm does not work here: {why:#}"),
-        (Tier::None, _) => {
-            eprintln!("flashpan: tier none: there is no wall, and programs can do whatever you can")
-        }
-        (tier, None) => eprintln!("flashpan: tier {tier}"),
+        (Tier::Vm, _) => notice("tier vm: a jailed Firecracker microVM, restored from a snapshot"),
+        (tier, Some(why)) => notice(&format!("tier {tier}, because vm does not work here: {why:#}")),
+        (Tier::None, _) => notice("tier none: there is no wall, and programs can do whatever you can"),
+        (tier, None) => notice(&format!("tier {tier}")),
     }
     warn_of_shortfall(tiers, choice);
 }
 
 fn warn_of_shortfall(tiers: &Tiers, choice: &Choice) {
     if let Some(obstacle) = tiers.shortfall(choice.tier).filter(|_| choice.tier != Tier::None) {
-        eprintln!("flashpan: limits are weaker than they could be: {obstacle}");
+        notice(&format!("limits are weaker than they could be: {obstacle}"));
     }
 }

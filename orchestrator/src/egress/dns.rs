@@ -37,7 +37,7 @@ pub async fn serve(socket: UdpSocket, judge: Arc<Judge>) {
 }
 
 /// Only addresses are answered, and from IPv4 aliases alone, so no query is ever passed on as it came.
-async fn answer(query: &[u8], judge: &Judge) -> Option<Vec<u8>> {
+pub(super) async fn answer(query: &[u8], judge: &Judge) -> Option<Vec<u8>> {
     let query = Packet::parse(query).ok().filter(|query| !query.has_flags(PacketFlag::RESPONSE))?;
     let [question] = &query.questions[..] else { return None };
     let mut reply = Packet::new_reply(query.id());
@@ -82,7 +82,7 @@ pub async fn overhear(socket: UdpSocket, judge: Arc<Judge>) {
     }
 }
 
-fn destination(packet: &[u8]) -> Option<SocketAddr> {
+pub(super) fn destination(packet: &[u8]) -> Option<SocketAddr> {
     let address = Ipv4Addr::from(*packet.get(16..)?.first_chunk::<4>()?);
     let port = packet.get(usize::from(packet[0] & 15) * 4 + 2..)?.first_chunk()?;
     Some(SocketAddr::new(IpAddr::V4(address), u16::from_be_bytes(*port)))

@@ -13,7 +13,8 @@ use tokio::sync::{OwnedSemaphorePermit, RwLock, Semaphore};
 use tokio::time::Instant;
 
 use crate::audit::Log;
-use crate::policy::{Denial, Host, Network, Rule, address, secret};
+use crate::metrics::{METRICS, labels};
+use crate::policy::{Denial, Host, Network, Rate, Rule, address, secret};
 
 const MAX_NAMES: usize = 4096;
 const MAX_ADDRESSES: usize = 8;
@@ -73,28 +74,6 @@ struct Ledger {
 }
 
 /// A bucket that holds a minute's requests.
-#[derive(Debug)]
-struct Rate {
-    per_minute: f64,
-    left: f64,
-    counted: Instant,
-}
-
-impl Rate {
-    fn new(per_minute: u32) -> Rate {
-        Rate { per_minute: per_minute.into(), left: per_minute.into(), counted: Instant::now() }
-    }
-
-    fn take(&mut self) -> bool {
-        let earned = std::mem::replace(&mut self.counted, Instant::now()).elapsed().as_secs_f64() / 60.0
-            * self.per_minute;
-        self.left = (self.left + earned).min(self.per_minute);
-        let has_one = self.left >= 1.0;
-        self.left -= f64::from(u8::from(has_one));
-        has_one
-    }
-}
-
 impl Ledger {
     /// The name's place, and whether its addresses are fresh.
     fn find(&self, name: &str) -> (Option<usize>, bool) {
@@ -170,6 +149,7 @@ impl Judge {
     }
 
     pub fn deny(&self, kind: &str, target: &str, reason: &str, message: &str) -> Denied {
+        METRICS.denials.get_or_create(&labels([("kind", &kind)])).inc();
         let mut ledger = self.ledger();
         ledger.denied = ledger.denied.saturating_add(1);
         let denial = match ledger.denied {
@@ -409,16 +389,6 @@ mod tests {
         assert!(!dials("*", "* 10.0.0.0/8", Some("a.test"), "10.0.0.1"));
         assert!(!dials("0.0.0.0/0", "* 10.0.0.0/8", None, "10.0.0.1"));
         assert!(dials("* 10.0.0.1", "* 10.0.0.0/8", None, "10.0.0.1"));
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn the_rate_allows_a_minutes_burst_and_then_a_steady_flow() {
-        let mut rate = Rate::new(60);
-        assert_eq!((0..100).filter(|_| rate.take()).count(), 60);
-        tokio::time::advance(Duration::from_millis(5500)).await;
-        assert_eq!((0..100).filter(|_| rate.take()).count(), 5);
-        tokio::time::advance(Duration::from_secs(3600)).await;
-        assert_eq!((0..100).filter(|_| rate.take()).count(), 60);
     }
 
     #[test]

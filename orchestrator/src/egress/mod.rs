@@ -54,3 +54,17 @@ impl Session {
         (self.judge.denials(), self.judge.bytes_moved())
     }
 }
+
+/// The judge allows no host, so nothing is looked up.
+#[cfg(any(test, feature = "fuzz"))]
+pub fn fuzz(bytes: &[u8]) {
+    drop(relay::recognise(bytes));
+    dns::destination(bytes);
+    let judge = Judge::new("fuzz", crate::policy::Policy::default().network, Default::default());
+    let answer =
+        futures_util::FutureExt::now_or_never(dns::answer(bytes, &judge)).expect("it waited for a lookup");
+    assert!(answer.is_none_or(|answer| answer[6..8] == [0, 0]), "a name that is not allowed has an address");
+    if let Ok(rule) = String::from_utf8_lossy(bytes).parse::<crate::policy::Rule>() {
+        assert_eq!(rule.to_string().parse(), Ok(rule), "a rule is not read as it is written");
+    }
+}

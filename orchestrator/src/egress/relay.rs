@@ -24,7 +24,7 @@ const METHODS: [&[u8]; 9] =
     [b"GET ", b"HEAD ", b"POST ", b"PUT ", b"PATCH ", b"DELETE ", b"OPTIONS ", b"TRACE ", b"CONNECT "];
 
 #[derive(Debug, PartialEq)]
-enum Opening {
+pub(super) enum Opening {
     /// With the name that it asks for.
     Tls(Option<String>),
     Http,
@@ -146,7 +146,7 @@ async fn read_opening(client: &mut Metered, server: &TcpStream) -> io::Result<Op
 }
 
 /// `None` until there are enough bytes to tell.
-fn recognise(bytes: &[u8]) -> io::Result<Option<Opening>> {
+pub(super) fn recognise(bytes: &[u8]) -> io::Result<Option<Opening>> {
     if bytes.first() != Some(&TLS_HANDSHAKE) || bytes.get(1).is_some_and(|&major| major != 3) {
         // Servers pass over empty lines before a request.
         let start = bytes.iter().take(64).take_while(|byte| b"\r\n".contains(byte)).count();

@@ -100,6 +100,12 @@ pub fn lock(dir: &Path) -> Result<File> {
     Ok(file)
 }
 
+impl Order {
+    pub fn read(dir: &Path) -> Result<Order> {
+        Store::open(dir)?.fact("order")
+    }
+}
+
 impl Progress {
     fn count(&mut self, verdict: Verdict, samples: u64) {
         *self.verdicts.entry(verdict).or_default() += samples;
@@ -191,12 +197,18 @@ impl Batch {
         self.record.send_modify(|record| record.is_idle = true);
     }
 
-    /// It goes at once and whole, even if the process dies halfway.
-    pub fn delete(&self) -> Result<()> {
+    /// It goes at once and whole, even if the process dies halfway. Returns where its files are left.
+    pub fn condemn(&self) -> Result<PathBuf> {
         self.suspend();
         let doomed = self.dir.with_file_name(format!("{PARTIAL}{}", self.record().id));
-        fs::rename(&self.dir, &doomed).with_context(|| format!("removing {}", self.dir.display()))?;
-        remove_tree(&doomed)
+        match fs::rename(&self.dir, &doomed) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(doomed),
+            renamed => renamed.map(|()| doomed).with_context(|| format!("removing {}", self.dir.display())),
+        }
+    }
+
+    pub fn delete(&self) -> Result<()> {
+        remove_tree(&self.condemn()?)
     }
 }
 

@@ -78,6 +78,7 @@ fn too_much(what: &str) -> Invalid {
 
 impl<'a> Intake<'a> {
     pub fn begin(root: &Path, options: JobOptions, services: Option<&'a Services>) -> Result<Intake<'a>> {
+        services.map(|services| services.room.in_home(0)).transpose()?;
         make_private_dir(root)?;
         let dir = tempfile::Builder::new().prefix(PARTIAL).tempdir_in(root)?;
         let (held, store) = (lock(dir.path())?, Store::create(dir.path())?);
@@ -94,11 +95,15 @@ impl<'a> Intake<'a> {
         Ok(intake)
     }
 
-    fn weigh(&mut self, row: &Row) -> Result<String, Invalid> {
+    fn weigh(&mut self, row: &Row) -> Result<String> {
         let json = row.to_string();
         self.digest.update(&json);
+        let before = self.bytes;
         self.bytes += json.len() as u64;
-        if self.bytes > MAX_BYTES { Err(too_much("32 GiB")) } else { Ok(json) }
+        if let Some(services) = self.services.filter(|_| self.bytes >> 20 > before >> 20) {
+            services.room.in_home(0)?;
+        }
+        if self.bytes > MAX_BYTES { Err(too_much("32 GiB").into()) } else { Ok(json) }
     }
 
     pub fn problem(&mut self, row: &Row) -> Result<()> {

@@ -1,21 +1,25 @@
 //! A server's jobs: taken in, resumed at its start, and removed when they have been kept long enough.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::io::Read;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, ensure};
 use serde::Deserialize;
-use tokio::sync::Semaphore;
 use tokio::task::{block_in_place, spawn_blocking};
 
-use super::batch::PARTIAL;
+use super::batch::{self, Order};
 use super::{Batch, Intake, JobOptions, Record, Row, Rows, State, Taken, invalid, run, sweep};
-use crate::policy::Invalid;
-use crate::sandbox::{Engine, Error};
+use crate::audit::is_id;
+use crate::host::{lock, with_cure};
+use crate::policy::{Invalid, Tier};
+use crate::sandbox::{Engine, Error, Tally, Tenant};
+use crate::store::remove_tree;
+use crate::store::room::DiskFull;
 
 const MAX_UPLOADS: usize = 16;
 const MAX_RUNNING: usize = 256;
@@ -36,15 +40,17 @@ pub enum Rejection {
     Full(String),
     #[error("the job {0} has this Idempotency-Key and another body; use a new key for a new job")]
     Conflict(String),
-    #[error("the job could not be stored: {0:#}")]
+    #[error("the job could not be stored: {}", with_cure(.0))]
     Unstored(anyhow::Error),
 }
 
 impl From<anyhow::Error> for Rejection {
     fn from(error: anyhow::Error) -> Rejection {
-        error
+        let refused = error
             .downcast::<Invalid>()
-            .map_or_else(Rejection::Unstored, |invalid| Rejection::Refused(invalid.into()))
+            .map(Error::from)
+            .or_else(|error| error.downcast::<DiskFull>().map(Error::from));
+        refused.map_or_else(Rejection::Unstored, Rejection::Refused)
     }
 }
 
@@ -55,9 +61,10 @@ pub struct Jobs {
     keep: Duration,
     /// By id, which is also by age.
     batches: Mutex<BTreeMap<String, Arc<Batch>>>,
-    uploads: Arc<Semaphore>,
+    uploads: Tally,
     /// Held from looking for a job's twin until the job has its place.
     placing: Mutex<()>,
+    is_stopping: AtomicBool,
 }
 
 impl JobsTable {
@@ -73,17 +80,11 @@ impl JobsTable {
 
 impl Jobs {
     pub fn start(root: PathBuf, engine: Arc<Engine>, keep: Duration) -> Arc<Jobs> {
-        let (batches, placing, uploads) =
-            (Mutex::default(), Mutex::default(), Arc::new(Semaphore::new(MAX_UPLOADS)));
-        let jobs = Arc::new(Jobs { root, engine, keep, batches, uploads, placing });
-        for entry in fs::read_dir(&jobs.root).into_iter().flatten().flatten() {
-            // One that cannot be read is left as it is, and costs the others nothing.
-            if !entry.file_name().to_string_lossy().starts_with(PARTIAL)
-                && let Err(error) = Batch::load(&entry.path()).map(|batch| jobs.adopt(batch))
-            {
-                tracing::warn!("leaving a job aside: {error:#}");
-            }
-        }
+        let (batches, placing, uploads) = (Mutex::default(), Mutex::default(), Tally::new(MAX_UPLOADS));
+        let jobs =
+            Arc::new(Jobs { root, engine, keep, batches, uploads, placing, is_stopping: false.into() });
+        // One that cannot be read is left as it is, and costs the others nothing.
+        jobs.look_around(|error| tracing::warn!("leaving a job aside: {error:#}"));
         tokio::spawn(Jobs::make_rounds(
             Arc::downgrade(&jobs),
             keep.clamp(Duration::from_secs(1), Duration::from_secs(60)),
@@ -92,7 +93,28 @@ impl Jobs {
     }
 
     fn batches(&self) -> MutexGuard<'_, BTreeMap<String, Arc<Batch>>> {
-        self.batches.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.batches)
+    }
+
+    /// Another server on this home may have added, removed or abandoned some.
+    fn look_around(&self, report: impl Fn(anyhow::Error)) {
+        let names = fs::read_dir(&self.root).into_iter().flatten().flatten().map(|entry| entry.file_name());
+        let mut ids: BTreeSet<_> = names.filter_map(|name| name.into_string().ok()).collect();
+        ids.extend(self.batches().keys().cloned());
+        ids.iter().filter_map(|id| self.find(id).err()).for_each(report);
+    }
+
+    fn find(&self, id: &str) -> Result<Option<Arc<Batch>>> {
+        let (_placing, dir) = (lock(&self.placing), self.root.join(id));
+        if !is_id(id) || !dir.try_exists()? {
+            self.batches().remove(id);
+            return Ok(None);
+        }
+        let known = self.batches().get(id).cloned();
+        match known {
+            None if !self.is_stopping.load(Ordering::Relaxed) => Ok(Some(self.adopt(Batch::load(&dir)?))),
+            known => Ok(known),
+        }
     }
 
     fn adopt(&self, batch: Batch) -> Arc<Batch> {
@@ -113,16 +135,16 @@ impl Jobs {
     pub async fn submit(
         self: &Arc<Self>,
         body: impl Read + Send + 'static,
-        key: &str,
+        key: &Arc<Tenant>,
         idempotency_key: Option<String>,
     ) -> Result<(Arc<Batch>, bool), Rejection> {
-        let busy = |_| Rejection::Full(format!("{MAX_UPLOADS} jobs are being sent already; retry shortly"));
-        let upload = Arc::clone(&self.uploads).try_acquire_owned().map_err(busy)?;
-        let (jobs, owner, token) = (Arc::clone(self), key.to_owned(), idempotency_key.clone());
+        let busy = || Rejection::Full("too many jobs are being sent already; retry shortly".into());
+        let upload = self.uploads.take(key).ok_or_else(busy)?;
+        let (jobs, owner, token) = (Arc::clone(self), Arc::clone(key), idempotency_key.clone());
         let reading = spawn_blocking(move || (jobs.take_in(body, &owner, token), upload).0);
         let (mut taken, tier) = reading.await.map_err(anyhow::Error::from)??;
         for job in std::mem::take(&mut taken.needs).into_values() {
-            self.engine.check(Some(tier), job).await?;
+            self.engine.check(Some(tier), job, &key.id).await?;
         }
         block_in_place(|| self.place(taken, key, idempotency_key))
     }
@@ -130,16 +152,16 @@ impl Jobs {
     fn take_in(
         &self,
         body: impl Read,
-        key: &str,
+        key: &Tenant,
         idempotency_key: Option<String>,
-    ) -> Result<(Taken, crate::policy::Tier), Rejection> {
+    ) -> Result<(Taken, Tier), Rejection> {
         let mut rows = Rows::new(
             crate::image::compression::decompress(body)
                 .map_err(|error| Error::from(invalid(format!("the body cannot be read: {error:#}"))))?,
         );
         let at = |line: u64, error: anyhow::Error| match error.downcast::<Invalid>() {
             Ok(error) => Rejection::Refused(Invalid::new(error.code, format!("line {line}: {error}")).into()),
-            Err(error) => Rejection::Unstored(error),
+            Err(error) => error.into(),
         };
         let mut row = rows.read().map_err(|error| at(rows.line, error.into()))?;
         let mut options = JobOptions::default();
@@ -148,26 +170,26 @@ impl Jobs {
             row = rows.read().map_err(|error| at(rows.line, error.into()))?;
         }
         let tier = *options.tier.insert(self.engine.admit_tier(options.tier)?);
-        let mut intake = Intake::begin(&self.root, options, Some(&self.engine.services))?;
+        let mut intake = Intake::begin(&self.root, options, Some(&key.services))?;
         while let Some(line) = row {
             take_line(&mut intake, &line).map_err(|error| at(rows.line, error))?;
             row = rows.read().map_err(|error| at(rows.line, error.into()))?;
         }
-        Ok((intake.finish(key, idempotency_key)?, tier))
+        Ok((intake.finish(&key.id, idempotency_key)?, tier))
     }
 
     fn place(
         &self,
         taken: Taken,
-        key: &str,
+        key: &Tenant,
         idempotency_key: Option<String>,
     ) -> Result<(Arc<Batch>, bool), Rejection> {
-        let _placing = self.placing.lock().unwrap_or_else(PoisonError::into_inner);
+        let _placing = lock(&self.placing);
         let all: Vec<_> = self.batches().values().cloned().collect();
         let is_twin = |batch: &&Arc<Batch>| {
             idempotency_key.is_some()
                 && batch.order.idempotency_key == idempotency_key
-                && batch.order.key == key
+                && batch.order.key == key.id
         };
         if let Some(twin) = all.iter().find(is_twin) {
             return if twin.order.digest == taken.digest {
@@ -175,39 +197,75 @@ impl Jobs {
             } else {
                 Err(Rejection::Conflict(twin.record().id))
             };
-        } else if all.len() >= MAX_KEPT {
-            return Err(Rejection::Full(format!("the server keeps at most {MAX_KEPT} jobs; delete some")));
-        } else if all.iter().filter(|batch| batch.watch().borrow().state == State::Running).count()
-            >= MAX_RUNNING
+        }
+        let is_running = |batch: &Batch| batch.watch().borrow().state == State::Running;
+        for (most, only_running, cure) in
+            [(MAX_KEPT, false, "kept; delete some"), (MAX_RUNNING, true, "running; retry when one has ended")]
         {
-            return Err(Rejection::Full(format!(
-                "{MAX_RUNNING} jobs are running already; retry when one has ended"
-            )));
+            let counted = || all.iter().filter(|batch| !only_running || is_running(batch));
+            let (own, share) =
+                (counted().filter(|batch| batch.order.key == key.id).count(), key.share_of(most));
+            if counted().count() >= most {
+                return Err(Rejection::Full(format!("the server has {most} jobs {cure}")));
+            } else if own >= share {
+                return Err(Rejection::Full(format!("this key has {share} jobs {cure}")));
+            }
         }
         let dir = self.root.join(&taken.id);
         taken.keep(&dir)?;
         Ok((self.adopt(Batch::load(&dir)?), true))
     }
 
-    pub fn get(&self, id: &str) -> Option<Arc<Batch>> {
-        self.batches().get(id).cloned()
+    /// It reads files, so it blocks.
+    pub fn get(&self, id: &str, viewer: &Tenant) -> Result<Option<Arc<Batch>>, Rejection> {
+        let may_see = |order: &Order| self.engine.tenants.may_see(viewer, &order.key);
+        match self.find(id) {
+            Ok(found) => Ok(found.filter(|batch| may_see(&batch.order))),
+            Err(error) => match Order::read(&self.root.join(id)) {
+                Ok(order) if !may_see(&order) => Ok(None),
+                Ok(_) if batch::lock(&self.root.join(id)).is_err() => Err(Error::Conflict(
+                    "in_use",
+                    "another server on this home is running the job; ask that one".into(),
+                )
+                .into()),
+                _ => Err(Rejection::Unstored(error)),
+            },
+        }
     }
 
     /// The newest first.
-    pub fn list(&self, before: Option<&str>, most: usize) -> Vec<Record> {
-        let batches = self.batches();
-        let older = batches.iter().rev().filter(|(id, _)| before.is_none_or(|before| id.as_str() < before));
-        older.take(most).map(|(_, batch)| batch.record()).collect()
+    pub fn all(&self) -> Vec<Arc<Batch>> {
+        self.batches().values().rev().cloned().collect()
     }
 
-    /// Returns whether there was such a job.
-    pub fn delete(&self, id: &str) -> Result<bool> {
-        let Some(batch) = self.batches().remove(id) else { return Ok(false) };
-        batch.delete().map(|()| true)
+    pub fn list(&self, viewer: &Tenant, before: Option<&str>, most: usize) -> Vec<Record> {
+        let own =
+            self.all().into_iter().filter(|batch| self.engine.tenants.may_see(viewer, &batch.order.key));
+        own.map(|batch| batch.record())
+            .filter(|record| before.is_none_or(|before| *record.id < *before))
+            .take(most)
+            .collect()
     }
 
-    /// For a server that is stopping. Its next start resumes them.
+    pub fn delete(&self, batch: &Batch) -> Result<()> {
+        let doomed = {
+            let _placing = lock(&self.placing);
+            self.batches().remove(&batch.record().id);
+            batch.condemn()?
+        };
+        remove_tree(&doomed)
+    }
+
+    /// For a key that has been revoked. Its jobs are cancelled, and with `purge` removed.
+    pub fn dismiss(&self, owner: &str, purge: bool) -> Result<()> {
+        let mut own = self.all().into_iter().filter(|batch| batch.order.key == owner);
+        own.try_for_each(|batch| if purge { self.delete(&batch) } else { batch.end(State::Cancelled, None) })
+    }
+
+    /// For a server that is stopping. The next on this home resumes them.
     pub fn suspend(&self) {
+        let _placing = lock(&self.placing);
+        self.is_stopping.store(true, Ordering::Relaxed);
         self.batches().values().for_each(|batch| batch.suspend());
     }
 
@@ -224,12 +282,9 @@ impl Jobs {
         let is_over = |ended: &String| {
             humantime::parse_rfc3339(ended).is_ok_and(|ended| ended + self.keep < SystemTime::now())
         };
-        for record in self
-            .list(None, usize::MAX)
-            .into_iter()
-            .filter(|record| record.ended.as_ref().is_some_and(is_over))
-        {
-            if let Err(error) = self.delete(&record.id) {
+        self.look_around(drop);
+        for batch in self.all().iter().filter(|batch| batch.record().ended.as_ref().is_some_and(is_over)) {
+            if let Err(error) = self.delete(batch) {
                 tracing::warn!("{error:#}");
             }
         }

@@ -43,3 +43,26 @@ use crate::policy::Invalid;
 fn invalid(message: impl Into<String>) -> Invalid {
     Invalid::new("invalid_field", message)
 }
+
+/// Each row is taken as a problem, and as a sample of the last good problem.
+#[cfg(any(test, feature = "fuzz"))]
+pub fn fuzz(bytes: &[u8], services: &crate::sandbox::Services) {
+    let (mut rows, options, mut problem) =
+        (Rows::new(bytes), JobOptions::default(), None::<formats::Problem>);
+    while let Ok(Some(row)) = rows.read() {
+        let text = row.to_string();
+        assert_eq!(
+            Row::parse(&text).map(|row| row.to_string()).ok().as_ref(),
+            Some(&text),
+            "a stored row changes"
+        );
+        drop(formats::task(&row));
+        if let Ok(parsed) = formats::Problem::parse(&row, &options) {
+            problem = Some(parsed);
+        } else if let Some(problem) = &problem {
+            drop(formats::each_sample(row, |sample| {
+                Ok(problem.trial(sample, &options, services).map(drop)?)
+            }));
+        }
+    }
+}

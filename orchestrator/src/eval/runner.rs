@@ -81,7 +81,9 @@ async fn grade(batch: &Arc<Batch>, engine: &Arc<Engine>) -> Result<()> {
         };
         fresh.extend(std::iter::from_fn(|| results.try_recv().ok()));
         if !fresh.is_empty() {
-            block_in_place(|| batch.add(&fresh))?;
+            while let Err(error) = block_in_place(|| batch.add(&fresh)) {
+                wait_for_room(engine).await.then_some(()).ok_or(error)?;
+            }
         }
         for (_, row) in fresh.drain(..) {
             failures = if row.get("verdict")? == Some(Verdict::InternalError) { failures + 1 } else { 0 };
@@ -95,6 +97,15 @@ async fn grade(batch: &Arc<Batch>, engine: &Arc<Engine>) -> Result<()> {
             return Ok(());
         }
     }
+}
+
+/// On a server a full disk holds a job up, and fails none of its samples. Returns whether it waited.
+async fn wait_for_room(engine: &Engine) -> bool {
+    let is_full = engine.services.room.in_home(0).is_err();
+    if is_full {
+        sleep(Duration::from_secs(1)).await;
+    }
+    is_full
 }
 
 async fn work(
@@ -113,20 +124,26 @@ async fn work(
     };
     while let Some((sample, problem)) = take()? {
         let judged = loop {
-            let cells = match &mut turn {
-                Some(cells) => cells,
-                None => turn.insert(engine.cells_for_batch(tier, &order.key).await),
+            while wait_for_room(&engine).await {
+                turn = None;
+            }
+            let cells = turn.get_or_insert_with(|| engine.cells_for_batch(tier, &order.key));
+            let judged = match problem.trial(&sample.row, &order.options, cells.services()) {
+                Ok(trial) => judge(cells, &trial).await,
+                Err(invalid) => Err(invalid.into()),
             };
-            let judged =
-                async { judge(cells, &problem.trial(&sample.row, &order.options, &engine.services)?).await }
-                    .await;
             if order.options.isolate == Some(Isolate::Sandbox) {
                 cells.discard();
             }
-            if !judged.as_ref().is_err_and(Error::is_passing) {
+            let may_pass = |error: &Error| {
+                error.is_passing()
+                    || matches!(error, Error::DiskFull(_))
+                    || engine.services.room.in_home(0).is_err()
+            };
+            if !judged.as_ref().is_err_and(may_pass) {
                 break judged;
             }
-            // Others may use the turn while an image is built.
+            // Others may use the turn while an image is built, or room is made.
             turn = None;
             sleep(Duration::from_secs(1)).await;
         };

@@ -5,6 +5,7 @@ pub mod gateway;
 pub mod helper;
 pub mod label;
 pub mod landing;
+pub mod memory;
 pub mod process;
 pub mod progress;
 pub mod tools;
@@ -12,7 +13,7 @@ pub mod uid;
 
 use std::io::Read;
 use std::path::Path;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -44,6 +45,23 @@ pub fn patience(seconds: u32) -> Duration {
     static SCALE: LazyLock<u32> =
         LazyLock::new(|| setting("FLASHPAN_TIME_SCALE").and_then(|text| text.parse().ok()).unwrap_or(1));
     Duration::from_secs(seconds.into()) * SCALE.clamp(1, 100)
+}
+
+/// A panic elsewhere is no reason to stop serving.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The failure, with its cure if the host has run out of something. Many have been made text on their way here.
+pub fn with_cure(error: &anyhow::Error) -> String {
+    const CURES: [(&str, &str); 3] = [
+        ("No space left on device", "make room on the disk of FLASHPAN_HOME or FLASHPAN_CACHE"),
+        ("Too many open files", "retry, and raise the server's limit on open files (`LimitNOFILE`)"),
+        ("Cannot allocate memory", "retry, and lower `--max-running` or give the server more memory"),
+    ];
+    let text = format!("{error:#}");
+    let cure = CURES.iter().find(|(sign, _)| text.contains(sign));
+    cure.map_or_else(|| text.clone(), |(_, cure)| format!("{text}; {cure}"))
 }
 
 pub fn since_epoch() -> Duration {

@@ -1,6 +1,8 @@
 //! Showing a slow step on standard error: a live line on a terminal, and a line now and then in a log.
 
+use std::io::Write;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -18,9 +20,15 @@ pub async fn diverted<T>(listener: Listener, work: impl Future<Output = T>) -> T
     LISTENER.scope(listener, work).await
 }
 
+/// Whether a program reads standard error, and so needs every line in the log's format.
+pub static IS_STRUCTURED: AtomicBool = AtomicBool::new(false);
+
 pub fn notice(text: &str) {
-    if LISTENER.try_with(|listener| listener(text)).is_err() {
-        eprintln!("flashpan: {text}");
+    match LISTENER.try_with(|listener| listener(text)) {
+        Ok(()) => {}
+        Err(_) if IS_STRUCTURED.load(Ordering::Relaxed) => tracing::info!("{text}"),
+        // A log on a full disk must not stop the work.
+        Err(_) => drop(writeln!(std::io::stderr(), "flashpan: {text}")),
     }
 }
 

@@ -1,7 +1,8 @@
 //! The images that have names: the shipped ones, and those in the store.
 
+use std::collections::HashMap;
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
@@ -13,6 +14,7 @@ use super::shipped::{self, RECIPES, Recipe, SHIPPED};
 use super::store::{Contents, Layer, Store};
 use super::tree::{self, Allowance, Tree};
 use super::{About, DISKS, Image, SNAPSHOTS, TREES, stale};
+use crate::host::lock;
 use crate::policy::{Invalid, quote};
 use crate::store::cache::{self, Cache, Claim, Entry};
 use crate::store::home::Home;
@@ -53,6 +55,7 @@ pub struct Images {
     pub cache: Cache,
     /// The index as last read, and that file's identity.
     known: Mutex<(Option<String>, Arc<[Source]>)>,
+    owners: Mutex<HashMap<Digest, Option<String>>>,
 }
 
 impl Source {
@@ -68,7 +71,12 @@ impl Source {
 
 impl Images {
     pub fn new(home: &Home, cache: Cache) -> Arc<Images> {
-        Arc::new(Images { store: Store::at(home.images_dir()), cache, known: Mutex::default() })
+        Arc::new(Images {
+            store: Store::at(home.images_dir()),
+            cache,
+            known: Mutex::default(),
+            owners: Mutex::default(),
+        })
     }
 
     pub fn open() -> Result<Arc<Images>> {
@@ -77,8 +85,9 @@ impl Images {
 
     fn stored(&self) -> Result<Arc<[Source]>> {
         let identity = cache::identity(&self.store.index_path()).ok();
-        let mut known = self.known.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = lock(&self.known);
         if known.0 != identity {
+            lock(&self.owners).clear();
             *known = (identity, self.store.index()?.manifests.iter().map(Source::stored).collect());
         }
         Ok(Arc::clone(&known.1))
@@ -109,6 +118,22 @@ impl Images {
 
     pub fn find(&self, text: &str) -> Result<Found> {
         self.look_up(text)?.ok_or_else(|| Images::unknown(text).into())
+    }
+
+    /// The key that made it, if one did. It needs no unpacking, so asking tells another key nothing.
+    pub fn owner(&self, source: &Source) -> Result<Option<String>> {
+        if shipped::find(&source.name).is_some() {
+            return Ok(None);
+        } else if let Some(owner) = lock(&self.owners).get(&source.digest) {
+            return Ok(owner.clone());
+        }
+        let contents = self.store.contents(&source.digest);
+        let mut config =
+            contents.with_context(|| format!("the image {} cannot be used", source.name))?.config.config;
+        Ok(lock(&self.owners)
+            .entry(source.digest.clone())
+            .or_insert(config.labels.remove(oci::OWNER_LABEL))
+            .clone())
     }
 
     pub fn unknown(text: &str) -> Invalid {

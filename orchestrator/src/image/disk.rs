@@ -18,7 +18,7 @@ impl Image {
         if let Some(beside) = self.tree.ancestors().nth(2).filter(|_| self.guest.is_build) {
             let dir = tempfile::tempdir_in(beside)?;
             self.pack(dir.path()).await?;
-            return Ok(CachedFile { path: dir.path().join(NAME), _keeper: Box::new(dir) });
+            return Ok(CachedFile::kept_by(dir.path().join(NAME), dir));
         }
         let key = format!("{}-{}", self.digest.short(), cache::key(&[PACK, &tree::key(&self.digest)]));
         let entry = match cache.claim(DISKS, &key).await? {
@@ -44,12 +44,21 @@ impl Image {
 #[derive(Debug)]
 pub struct CachedFile {
     pub path: PathBuf,
+    identity: Option<String>,
     _keeper: Box<dyn std::fmt::Debug + Send + Sync>,
 }
 
 impl CachedFile {
     pub(super) fn new(entry: Entry, name: &str) -> CachedFile {
-        CachedFile { path: entry.dir.join(name), _keeper: Box::new(entry) }
+        CachedFile::kept_by(entry.dir.join(name), entry)
+    }
+
+    fn kept_by(path: PathBuf, keeper: impl std::fmt::Debug + Send + Sync + 'static) -> CachedFile {
+        CachedFile { identity: cache::identity(&path).ok(), path, _keeper: Box::new(keeper) }
+    }
+
+    pub fn is_unchanged(&self) -> bool {
+        cache::identity(&self.path).ok() == self.identity
     }
 
     /// Worked out once, and kept beside the file.

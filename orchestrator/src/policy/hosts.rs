@@ -72,6 +72,14 @@ impl Rule {
         matches!(&self.host, Host::Net(net) if closed.range.contains(net)) && self.has_address(address)
     }
 
+    /// What both allow, where one's hosts are among the other's.
+    pub fn shared_with(&self, other: &Rule) -> Option<Rule> {
+        let ports = *self.ports.start().max(other.ports.start())..=*self.ports.end().min(other.ports.end());
+        let mut cut =
+            [self, other].map(|rule| Rule { host: rule.host.clone(), ports: ports.clone() }).into_iter();
+        cut.find(|rule| !ports.is_empty() && self.covers(rule) && other.covers(rule))
+    }
+
     /// Whether all that `other` allows, this does too.
     pub fn covers(&self, other: &Rule) -> bool {
         let hosts = match (&self.host, &other.host) {

@@ -1,6 +1,8 @@
 //! What may be asked of a sandbox, as types that hold only valid values.
 
 pub mod address;
+#[cfg(test)]
+mod ceiling_tests;
 mod compile;
 mod control;
 mod denial;
@@ -9,6 +11,8 @@ pub mod flags;
 mod hosts;
 mod job;
 mod limits;
+mod narrow;
+mod rate;
 mod request;
 pub mod secret;
 mod share;
@@ -24,6 +28,7 @@ pub use flags::Flag;
 pub use hosts::{Host, Rule, plain_name};
 pub use job::{Command, Job, MAX_COLLECTED_BYTES, MAX_COLLECTED_FILES, check_command};
 pub use limits::{DEFAULT_MEMORY_MIB, DEFAULT_STACK_MIB, Limits, MEMORY_RANGE, RequestedLimits, within};
+pub use rate::Rate;
 pub use request::{
     Level, RequestedCommands, RequestedFilesystem, RequestedNetwork, RequestedPolicy, RequestedSecret,
     Syscalls, null_as_default,

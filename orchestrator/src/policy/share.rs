@@ -15,9 +15,9 @@ pub struct Share {
     pub host: PathBuf,
     pub guest: GuestPath,
     pub access: Access,
-    /// The operator's root that `host` must stay below once its links are followed.
+    /// The server's root and then the key's, which `host` must stay below once its links are followed.
     #[serde(skip)]
-    pub root: Option<PathBuf>,
+    pub roots: Vec<PathBuf>,
 }
 
 /// An absolute path, or one relative to the workspace.
@@ -48,7 +48,7 @@ impl Share {
         if RESERVED.iter().any(|reserved| Path::new(guest.as_str()).starts_with(reserved)) {
             return Err(invalid("would lie in /proc, /sys or /dev; give it another place, as HOST:GUEST"));
         }
-        Ok(Share { host: host.as_str().into(), guest, access, root: None })
+        Ok(Share { host: host.as_str().into(), guest, access, roots: Vec::new() })
     }
 
     pub fn is_in_place(&self) -> bool {

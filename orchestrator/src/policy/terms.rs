@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use flashpan_protocol::Access;
 use regex::bytes::Regex;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::limits::DEFAULT_MEMORY_MIB;
 use super::{
@@ -15,7 +15,7 @@ use super::{
 };
 
 /// The parts of a request that have defaults and ceilings, which are written the same way.
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Wishes {
     pub timeout: Option<f64>,
@@ -26,10 +26,12 @@ pub struct Wishes {
 
 #[derive(Debug, Default)]
 pub struct Terms {
-    defaults: Wishes,
-    ceilings: Wishes,
+    pub(super) defaults: Wishes,
+    pub(super) ceilings: Wishes,
     /// The ceilings' policy, read. Its shares are the roots.
-    widest: Policy,
+    pub(super) widest: Policy,
+    /// The server's roots, if these are one key's terms.
+    pub(super) outer_roots: Vec<PathBuf>,
     /// The caller is the operator, so what the ceilings leave unsaid is the caller's to choose.
     is_local: bool,
     /// Long-lived sandboxes reach public hosts unless they say otherwise.
@@ -285,7 +287,7 @@ impl Terms {
         Ok(())
     }
 
-    fn hold_share(&self, share: &mut Share) -> Result<(), Invalid> {
+    pub(super) fn hold_share(&self, share: &mut Share) -> Result<(), Invalid> {
         let listed = &self.ceilings.policy.filesystem;
         if self.is_local && listed.read_only.is_none() && listed.read_write.is_none() {
             return Ok(());
@@ -296,15 +298,17 @@ impl Terms {
             .shares
             .iter()
             .filter(|root| root.access == Access::ReadWrite || share.access == Access::ReadOnly);
-        share.root = roots.clone().map(|root| &root.host).find(|root| share.host.starts_with(root)).cloned();
-        if share.root.is_none() {
+        let Some(root) = roots.clone().map(|root| &root.host).find(|root| share.host.starts_with(root))
+        else {
             let cure = format!(
                 "a share must lie below one of its roots, and {}",
                 listing(roots.map(|root| root.host.display()))
             );
             let what = format!("the share {}", quote(&share.host.to_string_lossy()));
             return Err(exceeds(what, &format!("policy.{}", Share::field(share.access)), cure));
-        }
+        };
+        let outer = self.outer_roots.iter().find(|outer| root.starts_with(outer));
+        share.roots = outer.into_iter().chain([root]).cloned().collect();
         Ok(())
     }
 }

@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use flashpan_protocol::{Exit, Observation, Reply, Request, Stream, WorkspacePath};
-use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 
 use super::pool::Pool;
 use super::run::{Executed, Execution};
 use super::shares::Shares;
 use super::{
-    Compilation, Engine, Error, Input, Outcome, Place, Receipt, Scrubber, Services, Status, Trace, trace,
+    Compilation, Engine, Error, Input, Outcome, Place, Receipt, Scrubber, Services, Slot, Status, Tenant,
+    Trace, Wait, trace,
 };
 use crate::backend::agent::Channel;
 use crate::backend::{Order, Sandbox};
@@ -36,15 +36,17 @@ pub enum Role {
 pub struct Cells {
     engine: Arc<Engine>,
     tier: Tier,
-    key: String,
+    key: Arc<Tenant>,
     held: [Option<Held>; 2],
-    /// Absent only while it waits for its next turn.
-    slot: Option<Arc<OwnedSemaphorePermit>>,
-    queue_time: Duration,
+    /// The memory that each role's last job needs.
+    needs: [u64; 2],
+    /// Absent until its first job shows how much memory to ask for.
+    slot: Option<Arc<Slot>>,
+    queue_time: Option<Duration>,
     admitted: Instant,
     first_start: Option<Instant>,
-    _place: Option<Place>,
-    worker: Option<OwnedSemaphorePermit>,
+    /// A batch job has none.
+    place: Option<Place>,
 }
 
 #[derive(Debug)]
@@ -73,59 +75,41 @@ pub struct Ran {
 
 impl Engine {
     /// For one request, which queues as any other does.
-    pub async fn cells(self: &Arc<Self>, tier: Option<Tier>, key: &str) -> Result<Cells, Error> {
-        let (tier, place, queued) = (self.admit_tier(tier)?, self.admission.enqueue()?, Instant::now());
-        let slot = self.admission.admit(&place).await?;
-        Ok(Cells { _place: Some(place), ..Cells::new(self, tier, key, slot, queued) })
+    pub fn cells(self: &Arc<Self>, tier: Option<Tier>, key: &str) -> Result<Cells, Error> {
+        let cells = self.cells_for_batch(self.admit_tier(tier)?, key);
+        Ok(Cells { place: Some(self.admission.enqueue(key)?), ..cells })
     }
 
     /// For a batch job, which waits as long as it takes.
-    pub async fn cells_for_batch(self: &Arc<Self>, tier: Tier, key: &str) -> Cells {
-        let (queued, worker) = (Instant::now(), self.admission.worker().await);
-        Cells { worker: Some(worker), ..Cells::new(self, tier, key, self.admission.slot().await, queued) }
+    pub fn cells_for_batch(self: &Arc<Self>, tier: Tier, key: &str) -> Cells {
+        let (engine, key, admitted) = (Arc::clone(self), self.tenants.get(key), Instant::now());
+        let (held, needs, slot, queue_time, first_start, place) = Default::default();
+        Cells { engine, tier, key, held, needs, slot, queue_time, admitted, first_start, place }
     }
 }
 
 impl Cells {
-    fn new(
-        engine: &Arc<Engine>,
-        tier: Tier,
-        key: &str,
-        slot: OwnedSemaphorePermit,
-        queued: Instant,
-    ) -> Cells {
-        let (engine, key, slot, admitted) =
-            (Arc::clone(engine), key.into(), Some(Arc::new(slot)), Instant::now());
-        let (held, first_start, _place, worker) = Default::default();
-        Cells {
-            engine,
-            tier,
-            key,
-            held,
-            slot,
-            queue_time: admitted - queued,
-            admitted,
-            first_start,
-            _place,
-            worker,
-        }
-    }
-
     pub fn services(&self) -> &Services {
-        &self.engine.services
+        &self.key.services
     }
 
-    /// A batch job that has had its slice goes to the back of the queue, if there is one.
-    async fn take_turns(&mut self) {
-        if self.worker.is_some()
+    /// It goes to the back of the queue if it needs more memory than it has, or is a batch job that has had its slice.
+    async fn turn(&mut self) -> Result<Arc<Slot>, Error> {
+        let (admission, needed) = (&self.engine.admission, self.needs.iter().sum());
+        let is_over = self.place.is_none()
             && self.admitted.elapsed() > patience(SLICE_SECONDS)
-            && self.engine.is_wanted()
-        {
-            (self.held, self.slot, self.worker) = Default::default();
-            self.worker = Some(self.engine.admission.worker().await);
-            self.slot = Some(Arc::new(self.engine.admission.slot().await));
-            self.admitted = Instant::now();
+            && admission.load().waiting > 0;
+        if let Some(slot) = self.slot.as_ref().filter(|slot| !is_over && slot.memory_mib() >= needed) {
+            return Ok(Arc::clone(slot));
         }
+        (self.held, self.slot) = Default::default();
+        let (queued, key) = (Instant::now(), self.engine.tenants.get(&self.key.id));
+        let slot = admission
+            .admit(&key, needed, if self.place.is_some() { Wait::InPlace } else { Wait::AsBatch })
+            .await?;
+        (self.key, self.admitted) = (key, Instant::now());
+        self.queue_time.get_or_insert(self.admitted - queued);
+        Ok(Arc::clone(self.slot.insert(Arc::new(slot))))
     }
 
     /// The next program gets a new sandbox.
@@ -138,9 +122,10 @@ impl Cells {
         let is_its = |held: &&Held| held.image == job.image_name();
         let pool = match self.held[role as usize].as_ref().filter(is_its) {
             Some(held) => Arc::clone(&held.pool),
-            None => self.engine.pool_for(self.tier, job, &self.key).await?,
+            None => self.engine.pool_for(self.tier, job, &self.key.id).await?,
         };
         job.fit(pool.backend().default_memory_mib());
+        self.needs[role as usize] = self.engine.weigh(&pool, job);
         pool.backend().check(job).map_err(Error::Unenforceable)
     }
 
@@ -150,7 +135,7 @@ impl Cells {
         let (log, held) = (&self.engine.services.log, self.held[Role::Program as usize].insert(held));
         log.check().map_err(Error::Unrecorded)?;
         let platform = Arc::clone(&held.pool.platform);
-        let mut receipt = Receipt::new(log, &self.key, &held.sandbox, platform, Arc::clone(job));
+        let mut receipt = Receipt::new(log, &self.key.id, &held.sandbox, platform, Arc::clone(job));
         held.order.cells.then(|| receipt.subject.enforced.add_cell(self.tier));
         Ok(receipt)
     }
@@ -176,14 +161,14 @@ impl Cells {
             exit: ran.exit,
             tier: self.tier,
             enforced: receipt.subject.enforced.all(),
-            queue_time: self.queue_time,
+            queue_time: self.queue_time.unwrap_or_default(),
             start_time: self.first_start.unwrap_or(ran.started).saturating_duration_since(self.admitted),
         };
         (outcome, stdout, stderr)
     }
 
     async fn take(&mut self, role: Role, job: &Job) -> Result<Held, Error> {
-        self.take_turns().await;
+        let slot = self.turn().await?;
         let order = |pool: &Pool| Order { cells: pool.backend().has_cells(), ..job.into() };
         let fits = |held: &Held| {
             // What a compiler was given room for can stay for its program.
@@ -195,11 +180,12 @@ impl Cells {
         if let Some(held) = self.held[role as usize].take().filter(fits) {
             return Ok(held);
         }
-        let pools = &self.engine.pools;
-        let pool = pools.get(&pools.key(self.tier, job.image_name(), true)?).await?;
-        let slot = self.slot.clone().expect("it has its turn");
-        let sandbox = pool.take(order(&pool), slot).await;
-        let sandbox = sandbox.map_err(|error| Error::sort(error, job, |error| error))?;
+        let pool = self
+            .engine
+            .pools
+            .get(&self.engine.find_image(self.tier, job.image_name(), &self.key.id)?)
+            .await?;
+        let sandbox = self.engine.take(&pool, order(&pool), job, slot).await?;
         Ok(Held { sandbox, order: order(&pool), pool, image: job.image_name().into(), leaving: None })
     }
 

@@ -5,8 +5,9 @@ use std::time::Duration;
 use flashpan_protocol::Blame;
 
 use crate::backend::agent::Refused;
-use crate::host::Obstacle;
+use crate::host::{Obstacle, with_cure};
 use crate::policy::{Invalid, Job, Tier, quote};
+use crate::store::room::DiskFull;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -39,9 +40,11 @@ pub enum Error {
     Unenforceable(Obstacle),
     #[error("the code, files and shares do not fit the disk; raise `limits.disk_mib`")]
     DiskTooSmall,
-    #[error("nothing is run or answered without a receipt, and {0:#}")]
+    #[error(transparent)]
+    DiskFull(#[from] DiskFull),
+    #[error("nothing is run or answered without a receipt, and {}", with_cure(.0))]
     Unrecorded(anyhow::Error),
-    #[error("the sandbox failed, through no fault of the program: {0:#}")]
+    #[error("the sandbox failed, through no fault of the program: {}", with_cure(.0))]
     Broken(anyhow::Error),
 }
 
@@ -89,6 +92,7 @@ impl Error {
             Error::ImageUnavailable(_) => "image_unavailable",
             Error::Unenforceable(_) => "unenforceable",
             Error::DiskTooSmall => "files_too_large",
+            Error::DiskFull(_) => "disk_full",
             Error::Unrecorded(_) => "audit_failed",
             Error::Broken(_) => "sandbox_failed",
         }

@@ -13,6 +13,8 @@ mod admission;
 mod build;
 mod cells;
 mod error;
+#[cfg(test)]
+mod hostile;
 mod lease;
 mod outcome;
 mod pending;
@@ -24,14 +26,18 @@ mod run;
 mod scrub;
 mod shares;
 mod step;
+mod tally;
+mod tenants;
 mod tiers;
 mod trace;
 mod versions;
+mod warden;
 
 use std::sync::Arc;
 use std::time::Instant;
 
-use self::admission::{Admission, Place};
+pub use self::admission::Load;
+use self::admission::{Admission, Bounds, Place, Slot, Wait};
 pub use self::build::BuildStep;
 pub use self::cells::{Cells, Ran, Role};
 pub use self::error::Error;
@@ -43,16 +49,21 @@ pub use self::receipt::Receipt;
 pub use self::scrub::Scrubber;
 use self::shares::Shares;
 pub use self::step::{Input, Output};
+pub use self::tally::{Tally, Ticket};
+pub use self::tenants::{Tenant, Tenants};
 pub use self::tiers::{Choice, Tiers};
 pub use self::trace::Trace;
 pub use self::versions::Readiness;
 use self::versions::Versions;
+pub use self::warden::Warden;
 use crate::audit::Log;
+use crate::backend::{Backend, Keepsake, Order, Sandbox};
 use crate::egress::Tls;
-use crate::image::oci::OWNER_LABEL;
-use crate::image::{BASE, Image, Images};
+use crate::image::{BASE, Images};
 use crate::language::Languages;
 use crate::policy::{Invalid, Job, Terms, Tier};
+use crate::store::keys::KeyFile;
+use crate::store::room::Room;
 
 /// What every run draws on.
 #[derive(Debug, Default)]
@@ -61,6 +72,25 @@ pub struct Services {
     pub languages: Languages,
     pub log: Log,
     pub tls: Arc<Tls>,
+    /// These three are a server's alone.
+    pub keys: Option<KeyFile>,
+    pub room: Room,
+    pub warden: Arc<Warden>,
+}
+
+impl Services {
+    fn under(&self, terms: Terms) -> Services {
+        let (languages, log, room) = (self.languages.clone(), self.log.clone(), self.room.clone());
+        Services {
+            terms,
+            languages,
+            log,
+            tls: Arc::clone(&self.tls),
+            keys: None,
+            room,
+            warden: Arc::clone(&self.warden),
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -88,7 +118,9 @@ pub struct Engine {
     pub capacity: Capacity,
     pools: Arc<Pools>,
     versions: Versions,
-    pub services: Services,
+    /// With the operator's terms. A key's own are its [`Tenant`]'s.
+    pub services: Arc<Services>,
+    pub tenants: Tenants,
 }
 
 impl Engine {
@@ -105,7 +137,9 @@ impl Engine {
         for &other in allowed.iter().filter(|other| **other != tier) {
             pools.add(tiers.prove(other, BASE).await?).await?;
         }
-        let admission = Admission::new(capacity.running, capacity.queued, capacity.workers);
+        let (Capacity { running, queued, workers, .. }, services) = (capacity, Arc::new(services));
+        let admission = Admission::new(Bounds { running, queued, workers });
+        services.warden.start(admission.clone());
         Ok(Arc::new(Engine {
             tier,
             allowed: allowed.to_vec(),
@@ -113,6 +147,7 @@ impl Engine {
             capacity,
             pools,
             versions: Versions::default(),
+            tenants: Tenants::open(Arc::clone(&services))?,
             services,
         }))
     }
@@ -133,38 +168,69 @@ impl Engine {
 
     /// An image that has an owner serves no other API key. The operator's runs, which have none, must name it by its
     /// digest, or a key could choose their image by taking a well-known name first.
-    async fn pool_for(&self, tier: Tier, job: &mut Job, key: &str) -> Result<Arc<Pool>, Error> {
-        let pool = self.pools.get(&self.pools.key(tier, job.image_name(), true)?).await?;
-        let owner = pool.backend().image().and_then(|image| image.labels.get(OWNER_LABEL));
-        match (owner.filter(|owner| *owner != key), pool.backend().image()) {
-            (Some(_), _) if key.starts_with("sha256:") => {
-                return Err(Images::unknown(job.image_name()).into());
+    fn find_image(&self, tier: Tier, name: &str, key: &str) -> Result<pools::Key, Error> {
+        let found = self.pools.key(tier, name, true)?;
+        let Some(source) = &found.source else { return Ok(found) };
+        let owner = self
+            .pools
+            .tiers
+            .images
+            .owner(source)
+            .map_err(|error| Error::ImageUnavailable(format!("{error:#}")))?;
+        match owner.filter(|owner| owner != key) {
+            Some(_) if key.starts_with("sha256:") => Err(Images::unknown(name).into()),
+            Some(_) if !source.digest.goes_by(name) => {
+                let (name, digest) = (&source.name, source.digest.short());
+                let message =
+                    format!("{name} was made with an API key; to run it, write its digest, {digest}");
+                Err(Invalid::new("unknown_image", message).into())
             }
-            (Some(_), Some(Image { name, digest, .. })) if !digest.goes_by(job.image_name()) => {
-                let message = format!(
-                    "{name} was made with an API key; to run it, write its digest, {}",
-                    digest.short()
-                );
-                return Err(Invalid::new("unknown_image", message).into());
-            }
-            _ => {}
+            _ => Ok(found),
         }
+    }
+
+    async fn pool_for(&self, tier: Tier, job: &mut Job, key: &str) -> Result<Arc<Pool>, Error> {
+        let pool = self.pools.get(&self.find_image(tier, job.image_name(), key)?).await?;
         job.fit(pool.backend().default_memory_mib());
         Ok(pool)
     }
 
     /// Refuses a job that no waiting would get a sandbox.
-    pub async fn check(&self, tier: Option<Tier>, mut job: Job) -> Result<(), Error> {
-        match self.pool_for(self.admit_tier(tier)?, &mut job, "").await {
+    pub async fn check(&self, tier: Option<Tier>, mut job: Job, key: &str) -> Result<(), Error> {
+        match self.pool_for(self.admit_tier(tier)?, &mut job, key).await {
             Ok(pool) => pool.backend().check(&job).map_err(Error::Unenforceable),
             Err(error) if error.is_passing() => Ok(()),
             Err(error) => Err(error),
         }
     }
 
-    /// Whether any caller is waiting for its turn.
-    pub fn is_wanted(&self) -> bool {
-        self.admission.is_wanted()
+    pub fn load(&self) -> Load {
+        self.admission.load()
+    }
+
+    /// So that a request can be refused before it is read.
+    pub fn has_place_for(&self, key: &str) -> bool {
+        self.admission.has_place_for(key)
+    }
+
+    /// How many clean sandboxes each tier has ready.
+    pub fn stock(&self) -> Vec<(Tier, usize)> {
+        self.pools.stock()
+    }
+
+    /// `slot` is released when it has been destroyed.
+    async fn take(&self, pool: &Pool, order: Order, job: &Job, slot: Keepsake) -> Result<Sandbox, Error> {
+        if matches!(**pool.backend(), Backend::Vm(_)) {
+            self.services.room.in_cache(0)?;
+        }
+        let mut sandbox =
+            pool.take(order, slot).await.map_err(|error| Error::sort(error, job, |error| error))?;
+        self.services.warden.watch(&mut sandbox);
+        Ok(sandbox)
+    }
+
+    fn weigh(&self, pool: &Pool, job: &Job) -> u64 {
+        self.services.warden.weigh(pool.backend().memory_mib(&job.into()))
     }
 
     /// `key` names the caller in the receipt.
@@ -190,14 +256,12 @@ impl Engine {
         let shares = Shares::open(&mut job, tier, &self.services.terms.guarded)?;
         pool.backend().check(&job).map_err(Error::Unenforceable)?;
         self.services.log.check().map_err(Error::Unrecorded)?;
-        let (place, queued) = (is_bounded.then(|| self.admission.enqueue()).transpose()?, Instant::now());
-        let slot = match &place {
-            Some(place) => self.admission.admit(place).await?,
-            None => self.admission.slot().await,
-        };
+        let (place, queued) = (is_bounded.then(|| self.admission.enqueue(key)).transpose()?, Instant::now());
+        let (tenant, wait) =
+            (self.tenants.get(key), if is_bounded { Wait::InPlace } else { Wait::Patiently });
+        let slot = self.admission.admit(&tenant, self.weigh(&pool, &job), wait).await?;
         let admitted = Instant::now();
-        let sandbox =
-            pool.take((&job).into(), slot).await.map_err(|error| Error::sort(error, &job, |error| error))?;
+        let sandbox = self.take(&pool, (&job).into(), &job, Arc::new(slot)).await?;
         let receipt =
             Receipt::new(&self.services.log, key, &sandbox, Arc::clone(&pool.platform), Arc::new(job));
         let (engine, queue_time) = (Arc::clone(self), admitted - queued);

@@ -1,7 +1,7 @@
 //! Clean sandboxes, made ahead of their callers. None is ever put back.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -9,10 +9,15 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::AbortHandle;
 
 use super::tiers::Proven;
-use crate::backend::{Backend, Order, Sandbox};
+use crate::backend::agent::Opener;
+use crate::backend::{Backend, Keepsake, Order, Sandbox};
+use crate::host::{lock, patience, with_cure};
+use crate::metrics::{METRICS, labels};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(200);
-const MAX_BACKOFF: Duration = Duration::from_secs(30);
+const MAX_BACKOFF: Duration = Duration::from_secs(10);
+/// How often each ready sandbox is asked whether it is there, and how long it has to answer.
+const ROLL_CALL_SECONDS: u32 = 10;
 
 /// Besides the default one.
 const MAX_SHAPES: usize = 3;
@@ -50,10 +55,6 @@ struct Shelf {
     filler: AbortHandle,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Pool {
     /// The first sandbox is kept even in a pool of none, where its caller is already waiting.
     pub async fn start(Proven { sandbox, backend, .. }: Proven, size: usize) -> Result<Pool> {
@@ -69,9 +70,11 @@ impl Pool {
     }
 
     /// A ready sandbox if one fits, else a new one. `slot` is released when it has been destroyed.
-    pub async fn take(&self, order: Order, slot: impl Into<Arc<OwnedSemaphorePermit>>) -> Result<Sandbox> {
-        let (slot, is_usual) = (slot.into(), self.backend.fits(&Order::default(), &order));
-        if let Some(mut sandbox) = if is_usual { self.usual.pop() } else { self.pop_other(&order) } {
+    pub async fn take(&self, order: Order, slot: Keepsake) -> Result<Sandbox> {
+        let is_usual = self.backend.fits(&Order::default(), &order);
+        let ready = if is_usual { self.usual.pop() } else { self.pop_other(&order) };
+        METRICS.takes.get_or_create(&labels([("ready", &ready.is_some())])).inc();
+        if let Some(mut sandbox) = ready {
             sandbox.hold_until_destroyed(slot);
             return Ok(sandbox);
         }
@@ -103,6 +106,12 @@ impl Pool {
         sandbox
     }
 
+    pub fn stock(&self) -> usize {
+        let others = lock(&self.others);
+        let shelves = others.iter().filter_map(|shape| shape.shelf.as_ref()).chain([&self.usual]);
+        shelves.map(|shelf| lock(&shelf.ready).len()).sum()
+    }
+
     pub fn retire_idle_shapes(&self) {
         lock(&self.others).retain(|shape| shape.last_asked.elapsed() < IDLE);
     }
@@ -110,7 +119,9 @@ impl Pool {
 
 async fn rehearse(sandbox: Sandbox, backend: &Backend, order: &Order) -> Result<Sandbox> {
     if let (Backend::Vm(vms), false) = (backend, order.cells) {
-        vms.rehearse(&sandbox.agent, vms.shape(order)).await?;
+        let shape = vms.shape(order);
+        // A snapshot can load and yet be damaged. It costs only a boot to make again.
+        vms.rehearse(&sandbox.agent, shape).await.inspect_err(|_| drop(vms.forget_snapshot(shape)))?;
     }
     Ok(sandbox)
 }
@@ -120,7 +131,8 @@ impl Shelf {
         let vacancies = Arc::new(Semaphore::new(size));
         let first = first.map(|sandbox| (sandbox, Arc::clone(&vacancies).try_acquire_owned().ok()));
         let ready: Ready = Arc::new(Mutex::new(first.into_iter().collect()));
-        let filler = tokio::spawn(fill(Arc::clone(&ready), Arc::clone(backend), order, vacancies));
+        let filling = fill(Arc::clone(&ready), Arc::clone(backend), order, vacancies);
+        let filler = tokio::spawn(futures_util::future::join(filling, call_the_roll(Arc::clone(&ready))));
         Shelf { ready, size, filler: filler.abort_handle() }
     }
 
@@ -130,7 +142,7 @@ impl Shelf {
         let (mut sandbox, vacancy) = ready.pop_front()?;
         // While the shelf is well stocked, the replacement is made after the run and does not compete with it.
         if let Some(vacancy) = vacancy.filter(|_| ready.len() * 2 >= self.size) {
-            sandbox.hold_until_destroyed(vacancy);
+            sandbox.hold_until_destroyed(Arc::new(vacancy));
         }
         Some(sandbox)
     }
@@ -139,6 +151,27 @@ impl Shelf {
 impl Drop for Shelf {
     fn drop(&mut self) {
         self.filler.abort();
+    }
+}
+
+/// Replaces those that have died or frozen, before a caller meets them.
+async fn call_the_roll(ready: Ready) {
+    loop {
+        tokio::time::sleep(patience(ROLL_CALL_SECONDS)).await;
+        let agents: Vec<_> = lock(&ready).iter().map(|(sandbox, _)| sandbox.agent.opener()).collect();
+        let ask = async |agent: Opener| {
+            let answer = tokio::time::timeout(patience(ROLL_CALL_SECONDS), agent.greet()).await;
+            (!matches!(answer, Ok(Ok(())))).then_some(agent)
+        };
+        for mute in futures_util::future::join_all(agents.into_iter().map(ask)).await.into_iter().flatten() {
+            // One that has been taken meanwhile is its caller's to judge.
+            let mut ready = lock(&ready);
+            if let Some(at) = ready.iter().position(|(sandbox, _)| sandbox.agent.opener().is(&mute)) {
+                ready.remove(at);
+                METRICS.losses.get_or_create(&labels([("cause", &"dead_in_pool")])).inc();
+                tracing::warn!("a ready sandbox did not answer, and is being replaced");
+            }
+        }
     }
 }
 
@@ -151,7 +184,7 @@ async fn fill(ready: Ready, backend: Arc<Backend>, order: Order, vacancies: Arc<
                 backoff = FIRST_BACKOFF;
             }
             Err(error) => {
-                tracing::warn!("refilling the pool: {error:#}");
+                tracing::warn!("refilling the pool: {}", with_cure(&error));
                 tokio::time::sleep(backoff).await;
                 backoff = MAX_BACKOFF.min(backoff * 2);
             }

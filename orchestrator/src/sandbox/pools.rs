@@ -8,7 +8,7 @@ use super::pending::Pending;
 use super::pool::Pool;
 use super::tiers::Proven;
 use super::{Capacity, Error, Tiers};
-use crate::host::patience;
+use crate::host::{patience, with_cure};
 use crate::image::shipped::Recipe;
 use crate::image::{BASE, Found, Source, stale};
 use crate::policy::Tier;
@@ -130,7 +130,8 @@ impl Pools {
                 state.pools.remove(key);
                 Err(match image {
                     Some(name) => Error::ImageUnavailable(format!(
-                        "no sandbox of the image {name} would start: {cause}"
+                        "no sandbox of the image {name} would start: {}\nIf it is damaged, the operator can `flashpan image remove` it and add it again",
+                        with_cure(&anyhow::anyhow!(cause))
                     )),
                     None => Error::TierUnavailable(key.tier, cause),
                 })
@@ -144,7 +145,9 @@ impl Pools {
 
     fn find_or_start(&self, key: &Key) -> Pending<Arc<Pool>> {
         let mut state = self.state();
-        if let Some((pool, used)) = state.pools.get_mut(key) {
+        let is_damaged =
+            |pool: &Pending<Arc<Pool>>| matches!(pool.peek(), Some(Ok(pool)) if !pool.backend().is_whole());
+        if let Some((pool, used)) = state.pools.get_mut(key).filter(|(pool, _)| !is_damaged(pool)) {
             *used = Instant::now();
             return pool.clone();
         }
@@ -160,9 +163,18 @@ impl Pools {
             }
             Pool::start(tiers.open(owned).await?, size).await.map(Arc::new)
         });
-        state.pools.insert(key.clone(), (pool.clone(), Instant::now()));
-        drop((state, evicted));
+        let damaged = state.pools.insert(key.clone(), (pool.clone(), Instant::now()));
+        drop((state, evicted, damaged));
         pool
+    }
+
+    pub fn stock(&self) -> Vec<(Tier, usize)> {
+        let state = self.state();
+        state
+            .pools
+            .iter()
+            .filter_map(|(key, (pool, _))| Some((key.tier, pool.peek()?.ok()?.stock())))
+            .collect()
     }
 
     async fn make_rounds(pools: Weak<Pools>) {

@@ -11,6 +11,7 @@ use sha2::{Digest, Sha256};
 use super::Outcome;
 use crate::audit::{self, Log};
 use crate::backend::Sandbox;
+use crate::metrics::{METRICS, labels};
 use crate::policy::{Control, Job, Tier};
 
 /// The controls that hold for a run, by who holds it to them.
@@ -59,6 +60,7 @@ pub struct Receipt {
     pub subject: Subject,
     /// `None` once it has been written, or if there is no log.
     log: Option<Log>,
+    is_counted: bool,
     pub output: Digests,
     /// How it was judged, if it was.
     pub judgement: Option<Value>,
@@ -134,12 +136,28 @@ impl Receipt {
         Receipt {
             subject,
             log: log.is_enabled().then(|| log.clone()),
+            is_counted: false,
             output: Digests::default(),
             judgement: None,
         }
     }
 
     pub fn conclude(&mut self, outcome: &Outcome, network_bytes: u64) -> Result<()> {
+        self.count(json!(outcome.status).as_str().unwrap_or_default());
+        let tier = labels([("tier", &outcome.tier)]);
+        for (times, time) in [
+            (&METRICS.queue_time, outcome.queue_time),
+            (&METRICS.start_time, outcome.start_time),
+            (&METRICS.run_time, outcome.exit.wall),
+        ] {
+            times.get_or_create(&tier).observe(time.as_secs_f64());
+        }
+        // The proxy counts its own.
+        for denial in
+            outcome.denials.iter().filter(|denial| matches!(&*denial.kind, "exec" | "spawn" | "share"))
+        {
+            METRICS.denials.get_or_create(&labels([("kind", &denial.kind)])).inc();
+        }
         let Some(log) = &self.log else { return Ok(()) };
         let trace = outcome.trace.as_ref().map(serde_json::to_vec).transpose()?;
         trace.as_ref().map(|trace| log.store_trace(&self.subject.id, trace)).transpose()?;
@@ -156,8 +174,16 @@ impl Receipt {
 
     /// For a run that has no verdict.
     pub fn abandon(&mut self, status: &str) {
+        self.count(status);
         if let Err(error) = self.write(json!({"status": status})) {
             tracing::error!("{error:#}");
+        }
+    }
+
+    fn count(&mut self, status: &str) {
+        if !std::mem::replace(&mut self.is_counted, true) {
+            let Subject { tier, key, .. } = &self.subject;
+            METRICS.runs.get_or_create(&labels([("tier", tier), ("status", &status), ("key", key)])).inc();
         }
     }
 

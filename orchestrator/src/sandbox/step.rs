@@ -67,7 +67,7 @@ impl Step<'_> {
         let run =
             Run { argv, fallback, memory_error, env, restrictions, timeout: time, cpu_time, excused, limits };
         let (mut program, input) =
-            timeout(patience(60), self.start(run, input)).await.context("starting the program")??;
+            timeout(patience(30), self.start(run, input)).await.context("starting the program")??;
         let (started, mut observations) = (Instant::now(), Vec::new());
 
         // The agent stops the program on time. This is for an agent that does not.
@@ -88,7 +88,12 @@ impl Step<'_> {
         {
             exit.cpu = exit.cpu.min(after.saturating_sub(before));
         }
-        Ok(Ended { status: Status::of(&exit, stopped.or(died)), exit, started, observations, is_lost })
+        let status = Status::of(&exit, stopped.or(died));
+        ensure!(
+            status == Status::Ok || !self.sandbox.is_starved_of_disk(),
+            "the program failed while the host's disk was full: No space left on device"
+        );
+        Ok(Ended { status, exit, started, observations, is_lost })
     }
 
     /// Returns the input that is still to be sent.

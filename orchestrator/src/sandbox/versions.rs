@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use super::pending::Pending;
 use super::pools::Key;
 use super::step::Step;
-use super::{Engine, Error, Input, Status};
+use super::{Engine, Error, Input, Status, Tenant, Wait};
 use crate::backend::Order;
 use crate::backend::agent::Refused;
 use crate::host::{last_lines, patience};
@@ -77,14 +77,15 @@ impl Engine {
                     pool => break pool?,
                 }
             };
-            let place = loop {
-                match admission.enqueue() {
+            let tenant = Tenant::default();
+            let _place = loop {
+                match admission.enqueue(&tenant.id) {
                     Ok(place) => break place,
                     Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
                 }
             };
-            let slot = admission.admit(&place).await?;
-            let sandbox = pool.take(Order::default(), slot).await?;
+            let slot = admission.admit(&tenant, 0, Wait::InPlace).await?;
+            let sandbox = pool.take(Order::default(), Arc::new(slot)).await?;
             let limits = Limits {
                 timeout: patience(10),
                 cpu_time: patience(10),

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
-use super::{locate, make_private_dir, remove_tree};
+use super::{locate, make_private_dir, remove_tree, seal};
 use crate::host::progress::Step;
 
 /// A new layout gets a new directory.
@@ -88,17 +88,25 @@ impl Cache {
         Entry::open(self.root.join(kind).join(key))
     }
 
-    /// The entry, or the sole right to build it. Waits while someone else does.
+    /// The entry, or the sole right to build it if it is missing or damaged. Waits while someone else does.
     pub async fn claim(&self, kind: &str, key: &str) -> Result<Claim> {
         let (started, mut waiting) = (Instant::now(), None);
         loop {
-            if let Some(entry) = self.get(kind, key) {
+            if let Some(entry) = self.get(kind, key).filter(|entry| seal::damage(&entry.dir).is_none()) {
                 return Ok(Claim::Ready(entry));
             }
             let dir = self.shelf(kind)?.join(key);
-            if let Some(staging) = Staging::reserve(&dir)?.filter(|_| !dir.exists()) {
-                fs::create_dir(&staging.dir)?;
-                return Ok(Claim::Vacant(staging));
+            if let Some(staging) = Staging::reserve(&dir)? {
+                // Even if it is in use, since it is of no use.
+                if let Some(file) = seal::damage(&dir) {
+                    tracing::warn!("{} is damaged, and is being made again", dir.join(file).display());
+                    fs::rename(&dir, &staging.dir)?;
+                    remove_tree(&staging.dir)?;
+                }
+                if !dir.exists() {
+                    fs::create_dir(&staging.dir)?;
+                    return Ok(Claim::Vacant(staging));
+                }
             }
             if started.elapsed() > Duration::from_secs(5) {
                 waiting.get_or_insert_with(|| {
@@ -200,6 +208,7 @@ impl Staging {
         tokio::task::spawn_blocking(move || {
             let lock = File::open(&self.dir)?;
             lock.lock_shared()?;
+            seal::write(&self.dir)?;
             // Otherwise a power cut could keep the name and lose the content.
             rustix::fs::syncfs(&lock)?;
             let dir = self.dir.with_extension("");
@@ -245,7 +254,7 @@ mod tests {
         let cache = Cache::at(dir.path()).unwrap();
         fs::create_dir_all(cache.shelf("things").unwrap().join("a.partial/half")).unwrap();
         let entry = vacant(&cache, "a").await.commit().await.unwrap();
-        assert_eq!(fs::read_dir(&entry.dir).unwrap().count(), 0);
+        assert!(!entry.dir.join("half").exists());
     }
 
     #[tokio::test]
@@ -255,6 +264,18 @@ mod tests {
         let first = vacant(&cache, "a").await;
         let (second, _) = tokio::join!(cache.claim("things", "a"), first.commit());
         assert!(matches!(second.unwrap(), Claim::Ready(_)));
+    }
+
+    #[tokio::test]
+    async fn a_damaged_entry_is_built_again_though_it_is_in_use() {
+        let dir = tempfile::tempdir().unwrap();
+        let cache = Cache::at(dir.path()).unwrap();
+        let staging = vacant(&cache, "a").await;
+        fs::write(staging.dir.join("file"), "whole").unwrap();
+        let held = staging.commit().await.unwrap();
+        assert!(matches!(cache.claim("things", "a").await.unwrap(), Claim::Ready(_)));
+        fs::write(held.dir.join("file"), "cut").unwrap();
+        vacant(&cache, "a").await;
     }
 
     #[tokio::test]

@@ -1,7 +1,7 @@
 //! `FLASHPAN_HOME`: what cannot be made again.
 //!
-//! `state.json` holds the version of the whole layout; `api-key` holds the key that local clients use; `audit-key`
-//! signs the log in `audit`; `traces` holds traces; `images` holds the images that were pulled, imported or built;
+//! `state.json` holds the version of the whole layout; `api-key` holds the key that local clients use, and
+//! `keys.json` the hashes of the others; `audit-key` signs the log in `audit`; `traces` holds traces; `images` holds the images that were pulled, imported or built;
 //! `jobs` holds a server's jobs, and `evals` those of `flashpan eval` that are unfinished; `sandboxes` holds paused
 //! sandboxes, and `snapshots` their snapshots.
 
@@ -13,6 +13,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
+use super::keys::new_secret;
 use super::{locate, make_private_dir};
 use crate::host::random;
 use crate::policy::Tier;
@@ -78,8 +79,7 @@ impl Home {
 
     pub fn key_or_create(&self) -> Result<String> {
         if self.key()?.is_none() {
-            // Older E2B clients accept no other shape.
-            self.write_once(&self.key_path(), &format!("e2b_{}", hex::encode(random::<20>())))?;
+            self.write_once(&self.key_path(), &new_secret())?;
         }
         self.key()?.context("the new key has vanished")
     }
@@ -133,7 +133,7 @@ impl Home {
     }
 }
 
-fn read(path: &Path) -> Result<Option<String>> {
+pub(super) fn read(path: &Path) -> Result<Option<String>> {
     match fs::read_to_string(path) {
         // An editor may have added a byte-order mark.
         Ok(text) => Ok(Some(text.trim_start_matches('\u{feff}').to_owned())),

@@ -3,7 +3,10 @@
 pub mod cache;
 pub mod copy;
 pub mod home;
+pub mod keys;
+pub mod room;
 pub mod run_dir;
+mod seal;
 
 use std::fs::{self, DirBuilder};
 use std::io::ErrorKind;

@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 
-from . import container, density, grading, vm
+from . import container, density, grading, overload, soak, vm
 from .figures import Figure
 
 PARTS: dict[str, list[Callable[[], Iterator[Figure]]]] = {
@@ -19,6 +19,8 @@ PARTS: dict[str, list[Callable[[], Iterator[Figure]]]] = {
     ],
     "eval": [grading.speed, grading.scale],
     "density": [density.containers],
+    "overload": [overload.tenfold],
+    "soak": [soak.mixed],
     "vm": [vm.empty, vm.pooled, vm.fork, vm.memory, grading.cells],
 }
 

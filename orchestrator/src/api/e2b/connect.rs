@@ -80,7 +80,7 @@ pub async fn serve(visit: Visit, request: Request) -> Response {
     }
     let is_json = kind.starts_with("application/json");
     let answer = async {
-        let (bytes, _share) = body::read(request, &call.visit.app.body_budget).await?;
+        let (bytes, _share) = body::read(request, &call.visit.caller).await?;
         match path.strip_prefix("/process.Process/") {
             _ if !is_json => Err(Failure::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "send application/json")),
             Some(method) => process::call(&call, method, &bytes).await,
@@ -187,6 +187,25 @@ impl Messages {
         let first = self.next().await?.ok_or_else(|| Failure::invalid("the request has no message"))?;
         // The server hears of a hang-up only once the body has been read to its end.
         self.next().await.map(|_| first)
+    }
+}
+
+#[cfg(any(test, feature = "fuzz"))]
+pub fn fuzz(bytes: &[u8]) {
+    let read = |step| {
+        let (mut buffer, mut messages) = (Vec::new(), Vec::new());
+        for piece in bytes.chunks(step) {
+            buffer.extend(piece);
+            while let Some(message) = pop(&mut buffer).transpose() {
+                messages.push(message.ok()?);
+            }
+        }
+        Some(messages)
+    };
+    let messages = read(usize::MAX);
+    assert_eq!(messages, read(3), "the split changed the messages");
+    for message in messages.iter().flatten() {
+        process::fuzz(message);
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::Json;
-use axum::extract::{FromRequest, Request, State};
+use axum::extract::{FromRequest, Request};
 use axum::http::{HeaderMap, StatusCode};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::wire::{self, Change, Network, NewSandbox};
 use crate::api::error::Refusal;
 use crate::api::receipts::Id;
-use crate::api::{App, ErrorBody, body};
+use crate::api::{Caller, ErrorBody, body};
 use crate::policy::{Invalid, within};
 use crate::sandbox::Error;
 use crate::sandbox::resident::Resident;
@@ -28,11 +28,12 @@ pub type Answer = Result<(StatusCode, Json<Value>), Refusal>;
 /// A JSON body, which may be left out.
 pub struct Given<T>(T);
 
-impl<T: DeserializeOwned + Default> FromRequest<Arc<App>> for Given<T> {
+impl<S: Sync, T: DeserializeOwned + Default> FromRequest<S> for Given<T> {
     type Rejection = Refusal;
 
-    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, Refusal> {
-        match body::read(request, &app.body_budget).await?.0 {
+    async fn from_request(request: Request, _: &S) -> Result<Self, Refusal> {
+        let caller = Caller::of(request.extensions())?;
+        match body::read(request, &caller).await?.0 {
             bytes if bytes.len() > MAX_BODY => Err(Refusal::new(
                 StatusCode::PAYLOAD_TOO_LARGE,
                 "body_too_large",
@@ -43,30 +44,26 @@ impl<T: DeserializeOwned + Default> FromRequest<Arc<App>> for Given<T> {
     }
 }
 
-pub fn find(app: &App, id: Id) -> Result<Arc<Resident>, Error> {
-    app.residents.get(&id.map(|id| id.0).unwrap_or_default(), &app.key.id)
+pub fn find(caller: &Caller, id: Id) -> Result<Arc<Resident>, Error> {
+    caller.residents.get(&id.map(|id| id.0).unwrap_or_default(), &caller.key.id)
 }
 
-fn time(app: &App, asked: Option<u32>, usual: u32) -> Result<Duration, Invalid> {
-    app.residents.lifetime(asked.unwrap_or(usual.min(app.residents.settings.max_lifetime)))
+fn time(caller: &Caller, asked: Option<u32>, usual: u32) -> Result<Duration, Invalid> {
+    caller.residents.lifetime(asked.unwrap_or(usual.min(caller.residents.settings.max_lifetime)))
 }
 
 /// Starts a long-lived sandbox
 #[utoipa::path(post, path = "/v2/sandboxes", tag = "sandboxes", request_body = NewSandbox, responses(
     (status = 201, description = "It is running", body = Object), (status = "default", description = "It is not", body = ErrorBody)))]
-pub async fn create(
-    State(app): State<Arc<App>>,
-    headers: HeaderMap,
-    Given(asked): Given<NewSandbox>,
-) -> Answer {
-    let (time, started) = (time(&app, asked.timeout, USUAL_SECONDS)?, Instant::now());
-    let record = asked.into_record(&app.key.id, &headers)?;
+pub async fn create(caller: Caller, headers: HeaderMap, Given(asked): Given<NewSandbox>) -> Answer {
+    let (time, started) = (time(&caller, asked.timeout, USUAL_SECONDS)?, Instant::now());
+    let record = asked.into_record(&caller.key.id, &headers)?;
     loop {
-        match app.residents.create(record.clone(), time).await {
+        match caller.residents.create(record.clone(), time).await {
             Err(error) if error.is_passing() && started.elapsed() < PREPARING => {
                 tokio::time::sleep(Duration::from_millis(500)).await
             }
-            made => return Ok((StatusCode::CREATED, Json(wire::whole(&app, &*made?, &headers)))),
+            made => return Ok((StatusCode::CREATED, Json(wire::whole(&caller, &*made?, &headers)))),
         }
     }
 }
@@ -75,13 +72,8 @@ pub async fn create(
 #[utoipa::path(post, path = "/v2/sandboxes/{id}/connect", tag = "sandboxes", params(("id" = String, Path)), request_body = Change, responses(
     (status = 200, description = "It was running", body = Object), (status = 201, description = "It has been resumed", body = Object),
     (status = "default", description = "It is as it was", body = ErrorBody)))]
-pub async fn connect(
-    State(app): State<Arc<App>>,
-    id: Id,
-    headers: HeaderMap,
-    Given(asked): Given<Change>,
-) -> Answer {
-    let resident = find(&app, id)?;
+pub async fn connect(caller: Caller, id: Id, headers: HeaderMap, Given(asked): Given<Change>) -> Answer {
+    let resident = find(&caller, id)?;
     let facts = resident.record().facts.clone();
     if asked.cpu_count.is_some_and(|cpus| cpus != facts.cpus)
         || asked.memory_mb.is_some_and(|mib| mib != facts.memory_mib)
@@ -93,43 +85,37 @@ pub async fn connect(
         .into());
     }
     let was_paused =
-        resident.connect(time(&app, asked.timeout, USUAL_SECONDS)?, asked.memory != Some(false)).await?;
+        resident.connect(time(&caller, asked.timeout, USUAL_SECONDS)?, asked.memory != Some(false)).await?;
     Ok((
         if was_paused { StatusCode::CREATED } else { StatusCode::OK },
-        Json(wire::whole(&app, &resident, &headers)),
+        Json(wire::whole(&caller, &resident, &headers)),
     ))
 }
 
 /// Ends a sandbox, running or paused
 #[utoipa::path(delete, path = "/sandboxes/{id}", tag = "sandboxes", params(("id" = String, Path)), responses(
     (status = 204, description = "It has gone"), (status = "default", description = "A refusal", body = ErrorBody)))]
-pub async fn kill(State(app): State<Arc<App>>, id: Id) -> Result<StatusCode, Refusal> {
-    Ok(find(&app, id)?.kill().await.map(|()| StatusCode::NO_CONTENT)?)
+pub async fn kill(caller: Caller, id: Id) -> Result<StatusCode, Refusal> {
+    Ok(find(&caller, id)?.kill().await.map(|()| StatusCode::NO_CONTENT)?)
 }
 
 /// Sets how long a sandbox has left
 #[utoipa::path(post, path = "/sandboxes/{id}/timeout", tag = "sandboxes", params(("id" = String, Path)), request_body = Change, responses(
     (status = 204, description = "It is set"), (status = "default", description = "It is as it was", body = ErrorBody)))]
-pub async fn set_timeout(
-    State(app): State<Arc<App>>,
-    id: Id,
-    Given(asked): Given<Change>,
-) -> Result<StatusCode, Refusal> {
+pub async fn set_timeout(caller: Caller, id: Id, Given(asked): Given<Change>) -> Result<StatusCode, Refusal> {
     let seconds = asked
         .timeout
         .ok_or_else(|| Invalid::new("missing_field", "`timeout` is missing; give it in seconds"))?;
-    Ok(find(&app, id)?.set_timeout(app.residents.lifetime(seconds)?).map(|()| StatusCode::NO_CONTENT)?)
+    Ok(find(&caller, id)?
+        .set_timeout(caller.residents.lifetime(seconds)?)
+        .map(|()| StatusCode::NO_CONTENT)?)
 }
 
 /// Pauses a sandbox
 #[utoipa::path(post, path = "/sandboxes/{id}/pause", tag = "sandboxes", params(("id" = String, Path)), request_body = Change, responses(
     (status = 204, description = "It is stored"), (status = "default", description = "It is as it was", body = ErrorBody)))]
-pub async fn pause(
-    State(app): State<Arc<App>>,
-    id: Id,
-    Given(asked): Given<Change>,
-) -> Result<StatusCode, Refusal> {
-    let was_running = find(&app, id)?.pause(asked.memory != Some(false)).await?;
+pub async fn pause(caller: Caller, id: Id, Given(asked): Given<Change>) -> Result<StatusCode, Refusal> {
+    let was_running = find(&caller, id)?.pause(asked.memory != Some(false)).await?;
     let already = || Error::Conflict("already_paused", "the sandbox is paused already".into());
     Ok(was_running.then_some(StatusCode::NO_CONTENT).ok_or_else(already)?)
 }
@@ -137,31 +123,26 @@ pub async fn pause(
 /// Starts copies of a running sandbox
 #[utoipa::path(post, path = "/sandboxes/{id}/fork", tag = "sandboxes", params(("id" = String, Path)), request_body = Change, responses(
     (status = 201, description = "A `sandbox` or an `error` for each", body = Vec<Object>), (status = "default", description = "There is none", body = ErrorBody)))]
-pub async fn fork(
-    State(app): State<Arc<App>>,
-    id: Id,
-    headers: HeaderMap,
-    Given(asked): Given<Change>,
-) -> Answer {
+pub async fn fork(caller: Caller, id: Id, headers: HeaderMap, Given(asked): Given<Change>) -> Answer {
     let (count, time) =
-        (within("count", asked.count, 1..=100)?.unwrap_or(1), time(&app, asked.timeout, FORK_SECONDS)?);
+        (within("count", asked.count, 1..=100)?.unwrap_or(1), time(&caller, asked.timeout, FORK_SECONDS)?);
     let describe = |fork: Result<Arc<Resident>, Error>| match fork {
-        Ok(fork) => json!({"sandbox": wire::whole(&app, &fork, &headers)}),
+        Ok(fork) => json!({"sandbox": wire::whole(&caller, &fork, &headers)}),
         Err(error) => json!({"error": Refusal::from(error).body}),
     };
     Ok((
         StatusCode::CREATED,
-        Json(find(&app, id)?.fork(count, time, asked.memory).await?.into_iter().map(describe).collect()),
+        Json(find(&caller, id)?.fork(count, time, asked.memory).await?.into_iter().map(describe).collect()),
     ))
 }
 
 /// Saves a running sandbox as a template
 #[utoipa::path(post, path = "/sandboxes/{id}/snapshots", tag = "sandboxes", params(("id" = String, Path)), request_body = Change, responses(
     (status = 201, description = "Its `snapshotID`", body = Object), (status = "default", description = "There is none", body = ErrorBody)))]
-pub async fn snapshot(State(app): State<Arc<App>>, id: Id, Given(asked): Given<Change>) -> Answer {
+pub async fn snapshot(caller: Caller, id: Id, Given(asked): Given<Change>) -> Answer {
     Ok((
         StatusCode::CREATED,
-        Json(wire::snapshot(&find(&app, id)?.snapshot(asked.name, asked.memory).await?)),
+        Json(wire::snapshot(&find(&caller, id)?.snapshot(asked.name, asked.memory).await?)),
     ))
 }
 
@@ -169,22 +150,22 @@ pub async fn snapshot(State(app): State<Arc<App>>, id: Id, Given(asked): Given<C
 #[utoipa::path(put, path = "/sandboxes/{id}/network", tag = "sandboxes", params(("id" = String, Path)), request_body = Network, responses(
     (status = 204, description = "They hold from now on"), (status = "default", description = "The old ones hold", body = ErrorBody)))]
 pub async fn set_network(
-    State(app): State<Arc<App>>,
+    caller: Caller,
     id: Id,
     Given(asked): Given<Network>,
 ) -> Result<StatusCode, Refusal> {
-    Ok(find(&app, id)?.set_network(asked.into_egress(None)?).await.map(|()| StatusCode::NO_CONTENT)?)
+    Ok(find(&caller, id)?.set_network(asked.into_egress(None)?).await.map(|()| StatusCode::NO_CONTENT)?)
 }
 
 /// Sets how long a sandbox is kept once paused
 #[utoipa::path(put, path = "/sandboxes/{id}/paused-retention", tag = "sandboxes", params(("id" = String, Path)), request_body = Change, responses(
     (status = 204, description = "It is set"), (status = "default", description = "It is as it was", body = ErrorBody)))]
 pub async fn set_retention(
-    State(app): State<Arc<App>>,
+    caller: Caller,
     id: Id,
     Given(asked): Given<Change>,
 ) -> Result<StatusCode, Refusal> {
-    Ok(find(&app, id)?
+    Ok(find(&caller, id)?
         .set_retention(asked.paused_retention_seconds)
         .await
         .map(|()| StatusCode::NO_CONTENT)?)

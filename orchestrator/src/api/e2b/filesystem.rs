@@ -111,10 +111,10 @@ fn change(tell: Tell) -> Option<Value> {
 }
 
 pub async fn call(call: &Call, method: &str, request: &[u8]) -> Result<Response, Failure> {
-    let (about, Visit { app, line, resident }) = (parse::<About>(request)?, &call.visit);
+    let (about, Visit { caller, line, resident }) = (parse::<About>(request)?, &call.visit);
     let open = |task| ask(call.user.as_deref(), &about.path, task).map(|ask| line.open(ask));
     let watcher = || {
-        let all = app.watchers.living();
+        let all = caller.watchers.living();
         let found = all
             .get(&about.watcher_id)
             .filter(|watcher| watcher.sandbox == resident.id)
@@ -134,7 +134,7 @@ pub async fn call(call: &Call, method: &str, request: &[u8]) -> Result<Response,
         "ListDir" => return list(open(FileTask::List { depth: about.depth })?).await,
         "CreateWatcher" => {
             let (id, channel) = (audit::new_id(), start_watch(call, &about).await?);
-            let mut all = app.watchers.living();
+            let mut all = caller.watchers.living();
             if all.values().filter(|watcher| watcher.sandbox == resident.id).count() >= MAX_WATCHERS {
                 return Err(Failure::new(
                     StatusCode::TOO_MANY_REQUESTS,
@@ -153,7 +153,7 @@ pub async fn call(call: &Call, method: &str, request: &[u8]) -> Result<Response,
         }
         "GetWatcherEvents" => return poll(&mut *watcher()?.lock().await).await,
         "RemoveWatcher" => {
-            watcher().map(|_| app.watchers.living().remove(&about.watcher_id))?;
+            watcher().map(|_| caller.watchers.living().remove(&about.watcher_id))?;
             return Ok(Json(json!({})).into_response());
         }
         _ => return Err(connect::unimplemented()),

@@ -1,7 +1,6 @@
 //! The code interpreter's routes.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use axum::Json;
@@ -11,13 +10,14 @@ use axum::response::{IntoResponse, Response};
 use flashpan_protocol::Stream;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio::sync::mpsc;
 
 use super::connect::{kept_alive, parse};
 use super::{Failure, Visit};
 use crate::api::body;
 use crate::api::execute::NDJSON;
 use crate::api::text::{json_line, whole_characters};
+use crate::sandbox::Ticket;
 use crate::sandbox::resident::interpreter::{Cell, Context, Language, Output};
 
 /// Writing is also how a hang-up is noticed behind some proxies.
@@ -44,7 +44,7 @@ fn describe(context: &Context) -> Value {
 pub async fn serve(visit: &Visit, request: Request) -> Result<Response, Failure> {
     let (method, path, resident) =
         (request.method().clone(), request.uri().path().to_owned(), &visit.resident);
-    let (bytes, share) = body::read(request, &visit.app.body_budget).await?;
+    let (bytes, share) = body::read(request, &visit.caller).await?;
     let (id, removed) = match (method, &path.split('/').collect::<Vec<_>>()[1..]) {
         (Method::POST, ["execute"]) => return execute(visit.clone(), parse(&bytes)?, share),
         (Method::GET, ["contexts"]) => {
@@ -68,7 +68,7 @@ pub async fn serve(visit: &Visit, request: Request) -> Result<Response, Failure>
     Ok(StatusCode::NO_CONTENT.into_response())
 }
 
-fn execute(visit: Visit, asked: Execute, share: OwnedSemaphorePermit) -> Result<Response, Failure> {
+fn execute(visit: Visit, asked: Execute, share: Ticket) -> Result<Response, Failure> {
     let context = match (&asked.context_id, asked.language.as_deref()) {
         (Some(_), Some(_)) => {
             return Err(Failure::invalid("give either `context_id` or `language`, not both"));
@@ -77,17 +77,17 @@ fn execute(visit: Visit, asked: Execute, share: OwnedSemaphorePermit) -> Result<
         (None, language) => visit.resident.default_context(Language::named(language)?),
     };
     let cell = Cell::new(context, asked.code, asked.env_vars.unwrap_or_default())?;
-    let ((outputs, made), (lines, body)) = (mpsc::channel(1), mpsc::channel(1));
+    let ((outputs, made), (lines, pieces)) = (mpsc::channel(1), mpsc::channel(1));
     tokio::spawn(async move {
         // A sandbox that has gone shows as a stream with no end.
-        drop(visit.resident.run_cell(&visit.line, cell, &outputs, Arc::clone(&visit.app.body_budget)).await);
+        drop(visit.resident.run_cell(&visit.line, cell, &outputs, body::budget(&visit.caller)).await);
         drop(share);
     });
     tokio::spawn(async move {
         tokio::select! { _ = render(made, &lines) => {}, () = lines.closed() => {} }
     });
     let keepalive = json_line(&json!({"type": "keepalive"})).into_bytes();
-    Ok(([(header::CONTENT_TYPE, NDJSON)], kept_alive(body, IDLE, keepalive)).into_response())
+    Ok(([(header::CONTENT_TYPE, NDJSON)], kept_alive(pieces, IDLE, keepalive)).into_response())
 }
 
 async fn render(mut made: mpsc::Receiver<Output>, lines: &mpsc::Sender<Option<Vec<u8>>>) -> Option<()> {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use axum::Json;
+use axum::extract::Query;
 use axum::extract::rejection::QueryRejection;
-use axum::extract::{Query, State};
 use axum::http::HeaderMap;
 use axum::response::{IntoResponse, Response};
 use percent_encoding::percent_decode_str;
@@ -17,7 +17,7 @@ use super::control::{self, find};
 use super::wire;
 use crate::api::error::Refusal;
 use crate::api::receipts::Id;
-use crate::api::{App, ErrorBody, body};
+use crate::api::{Caller, ErrorBody, body};
 use crate::policy::{Invalid, within};
 use crate::sandbox::resident::{self, Resident, Sample};
 
@@ -127,7 +127,7 @@ impl Filter {
 /// Lists this key's sandboxes
 #[utoipa::path(get, path = "/v2/sandboxes", tag = "sandboxes", operation_id = "list_sandboxes", params(Filter), responses(
     (status = 200, description = "One page", body = Vec<Object>), (status = "default", description = "A refusal", body = ErrorBody)))]
-pub async fn list(State(app): State<Arc<App>>, asked: Asked) -> Result<Response, Refusal> {
+pub async fn list(caller: Caller, asked: Asked) -> Result<Response, Refusal> {
     let filter = read(asked)?;
     let wanted = pairs(filter.metadata.as_deref().unwrap_or_default())
         .ok_or_else(|| invalid("`metadata` must be key=value&key=value"))?;
@@ -145,11 +145,11 @@ pub async fn list(State(app): State<Arc<App>>, asked: Asked) -> Result<Response,
     let states = states.split(',').map(state).collect::<Result<Vec<_>, _>>()?;
     let matches = |resident: &Arc<Resident>| {
         let (state, record) = (resident.state(), resident.record());
-        (record.owner == app.key.id && record.started_at >= after && states.contains(&state))
+        (record.owner == caller.key.id && record.started_at >= after && states.contains(&state))
             && filter.template.as_ref().is_none_or(|template| *template == record.template)
             && wanted.iter().all(|(name, value)| record.metadata.get(name) == Some(value))
     };
-    let found = tokio::task::block_in_place(|| app.residents.all()).into_iter().filter(matches);
+    let found = tokio::task::block_in_place(|| caller.residents.all()).into_iter().filter(matches);
     filter.page(found.map(|resident| (resident.id.clone(), resident)).collect(), |resident| {
         wire::listed(resident)
     })
@@ -158,9 +158,9 @@ pub async fn list(State(app): State<Arc<App>>, asked: Asked) -> Result<Response,
 /// Describes a sandbox, with its tokens and what its network rules have denied
 #[utoipa::path(get, path = "/sandboxes/{id}", tag = "sandboxes", params(("id" = String, Path)), responses(
     (status = 200, description = "The sandbox", body = Object), (status = "default", description = "A refusal", body = ErrorBody)))]
-pub async fn detail(State(app): State<Arc<App>>, id: Id, headers: HeaderMap) -> Result<Json<Value>, Refusal> {
-    let resident = find(&app, id)?;
-    let (denials, mut detail) = (resident.denials(None).await, wire::whole(&app, &resident, &headers));
+pub async fn detail(caller: Caller, id: Id, headers: HeaderMap) -> Result<Json<Value>, Refusal> {
+    let resident = find(&caller, id)?;
+    let (denials, mut detail) = (resident.denials(None).await, wire::whole(&caller, &resident, &headers));
     detail["denials"] = json!(denials);
     Ok(Json(detail))
 }
@@ -168,8 +168,8 @@ pub async fn detail(State(app): State<Arc<App>>, id: Id, headers: HeaderMap) -> 
 /// Returns what a sandbox has used in the last hour
 #[utoipa::path(get, path = "/sandboxes/{id}/metrics", tag = "sandboxes", params(("id" = String, Path), Filter), responses(
     (status = 200, description = "A sample every five seconds", body = Vec<Object>), (status = "default", description = "A refusal", body = ErrorBody)))]
-pub async fn metrics(State(app): State<Arc<App>>, id: Id, asked: Asked) -> Result<Json<Value>, Refusal> {
-    let (resident, filter) = (find(&app, id)?, read(asked)?);
+pub async fn metrics(caller: Caller, id: Id, asked: Asked) -> Result<Json<Value>, Refusal> {
+    let (resident, filter) = (find(&caller, id)?, read(asked)?);
     let (samples, facts) = (resident.samples().await, resident.record().facts.clone());
     let describe = |Sample { at, usage, busy_cpus }: Sample| {
         json!({
@@ -186,8 +186,8 @@ pub async fn metrics(State(app): State<Arc<App>>, id: Id, asked: Asked) -> Resul
 /// Lists this key's snapshots
 #[utoipa::path(get, path = "/snapshots", tag = "sandboxes", params(Filter), responses(
     (status = 200, description = "One page", body = Vec<Object>), (status = "default", description = "A refusal", body = ErrorBody)))]
-pub async fn snapshots(State(app): State<Arc<App>>, asked: Asked) -> Result<Response, Refusal> {
-    let (filter, mut all) = (read(asked)?, app.residents.snapshots(&app.key.id));
+pub async fn snapshots(caller: Caller, asked: Asked) -> Result<Response, Refusal> {
+    let (filter, mut all) = (read(asked)?, caller.residents.snapshots(&caller.key.id));
     all.retain(|snapshot| {
         filter.sandbox_id.as_ref().is_none_or(|id| *id == snapshot.sandbox)
             && (filter.name.is_none() || filter.name == snapshot.name)

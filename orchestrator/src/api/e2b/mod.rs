@@ -21,12 +21,15 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post, put};
 use subtle::ConstantTimeEq;
 
+#[cfg(any(test, feature = "fuzz"))]
+pub use self::connect::fuzz as fuzz_connect;
 use self::failure::Failure;
 pub(super) use self::filesystem::Watchers;
 pub(super) use self::listing::Documented;
 pub(super) use self::wire::ENVD_VERSION;
 use super::error::Refusal;
-use super::{App, auth, body};
+use super::observe::Diverted;
+use super::{App, Caller, body};
 use crate::audit::is_id;
 use crate::sandbox::resident::{Line, Resident};
 
@@ -60,7 +63,8 @@ pub(super) fn routes() -> Router<Arc<App>> {
 /// A request's way into a running sandbox.
 #[derive(Debug, Clone)]
 struct Visit {
-    app: Arc<App>,
+    /// Its owner, whoever holds the token.
+    caller: Caller,
     resident: Arc<Resident>,
     line: Line,
 }
@@ -99,7 +103,7 @@ impl Address<'_> {
         let runs_code =
             self.port == Some(ENVD) || (self.port == Some(INTERPRETER) && request.uri().path() == "/execute");
         let by_name = record.is_public.unwrap_or_else(|| is_same(self.label, &record.host_token));
-        (record.owner == app.key.id && auth::has_key(app, headers))
+        app.keys_in(headers).any(|key| key.id == record.owner)
             || is_same(text(headers, ACCESS_TOKEN), &record.access_token)
             || (!runs_code && is_same(text(headers, TRAFFIC_TOKEN), &record.traffic_token))
             || (!matches!(self.port, Some(ENVD | INTERPRETER)) && by_name)
@@ -116,13 +120,34 @@ pub(super) async fn divert(State(app): State<Arc<App>>, request: Request, next: 
         (_, Some(signed)) => signed.find(&app).map(|resident| (resident, ENVD)),
         (Some(address), None) => admit(&app, &address, &request),
     };
+    let owned = admitted.and_then(|(resident, port)| {
+        let owner = resident.record().owner.clone();
+        Ok((Caller::new(&app, app.in_force(&owner).ok_or_else(Failure::gone)?), resident, port))
+    });
+    let mut response = match owned {
+        Ok((caller, resident, port)) => caller.clone().sign(visit(caller, resident, port, request).await),
+        Err(failure) => refuse(failure, request),
+    };
+    response.extensions_mut().insert(Diverted);
+    response
+}
+
+fn refuse(failure: Failure, request: Request) -> Response {
+    body::discard(request);
+    failure.into_response()
+}
+
+async fn visit(caller: Caller, resident: Arc<Resident>, port: u16, request: Request) -> Response {
     let (is_health, is_call) = (request.uri().path() == "/health", connect::is_call(request.uri().path()));
-    let (visit, port) = match async { enter(app, admitted?, is_health).await }.await {
-        Ok(entered) => entered,
-        Err(failure) => {
-            body::discard(request);
-            return failure.into_response();
-        }
+    let line = match caller.admit(&request) {
+        Err(refusal) => Err(refusal.into()),
+        // Asking whether it runs must not wake it.
+        Ok(()) if is_health && port == ENVD => Ok(resident.line()),
+        Ok(()) => resident.reach().await.map_err(Failure::from),
+    };
+    let visit = match line.and_then(|line| line.ok_or_else(Failure::gone)) {
+        Ok(line) => Visit { caller, resident, line },
+        Err(failure) => return refuse(failure, request),
     };
     let answer = match port {
         ENVD | INTERPRETER if is_health => Ok(StatusCode::NO_CONTENT.into_response()),
@@ -145,7 +170,7 @@ fn admit(app: &App, address: &Address<'_>, request: &Request) -> Result<(Arc<Res
     }
     Err(match address.port {
         // Another key's sandbox does not exist.
-        _ if auth::has_key(app, request.headers()) => Failure::gone(),
+        _ if app.keys_in(request.headers()).next().is_some() => Failure::gone(),
         Some(ENVD | INTERPRETER) => {
             let message = "this sandbox's token was not sent; send it as X-Access-Token, or send the API key";
             Refusal::new(StatusCode::UNAUTHORIZED, "unauthorized", message).into()
@@ -155,16 +180,6 @@ fn admit(app: &App, address: &Address<'_>, request: &Request) -> Result<(Arc<Res
             "this port is not public; send the sandbox's E2B-Traffic-Access-Token",
         ),
     })
-}
-
-async fn enter(
-    app: Arc<App>,
-    (resident, port): (Arc<Resident>, u16),
-    is_health: bool,
-) -> Result<(Visit, u16), Failure> {
-    // Asking whether it runs must not wake it.
-    let line = if is_health && port == ENVD { resident.line() } else { resident.reach().await? };
-    Ok((Visit { app, line: line.ok_or_else(Failure::gone)?, resident }, port))
 }
 
 #[cfg(test)]

@@ -1,5 +1,7 @@
 //! Reaching a server inside a sandbox. The connection runs through the agent, so the sandbox needs no network.
 
+use std::sync::Arc;
+
 use axum::body::Body;
 use axum::extract::Request;
 use axum::http::{HeaderMap, StatusCode, Uri, Version, header};
@@ -10,7 +12,7 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 
 use super::{ACCESS_TOKEN, Failure, ID, PORT, TRAFFIC_TOKEN, Visit};
-use crate::api::auth;
+use crate::api::link::Link;
 use crate::backend::agent::{Channel, Event, Refused};
 
 /// They are about one hop.
@@ -35,11 +37,12 @@ pub async fn forward(visit: &Visit, port: u16, mut request: Request) -> Result<R
         client.title_case_headers(true).handshake(TokioIo::new(ours)).await.map_err(broke)?;
     tokio::spawn(connection.with_upgrades());
 
+    let link = request.extensions_mut().remove::<Arc<Link>>();
     let callers = request.headers().contains_key(header::UPGRADE).then(|| hyper::upgrade::on(&mut request));
     *request.uri_mut() = request.uri().path_and_query().cloned().map(Uri::from).unwrap_or_default();
     let headers = request.headers_mut();
     tidy(headers, callers.is_some());
-    auth::remove_key(&visit.app, headers);
+    visit.caller.remove_keys(headers);
     [ID, PORT, ACCESS_TOKEN, TRAFFIC_TOKEN].iter().for_each(|name| drop(headers.remove(*name)));
     let masked =
         visit.resident.record().masked_host.as_ref().map(|host| host.replace("${PORT}", &port.to_string()));
@@ -52,6 +55,7 @@ pub async fn forward(visit: &Visit, port: u16, mut request: Request) -> Result<R
     if let Some(callers) = callers {
         let guests = hyper::upgrade::on(&mut response);
         tokio::spawn(async move {
+            let _counted = link;
             let (callers, guests) = tokio::try_join!(callers, guests).ok()?;
             tokio::io::copy_bidirectional(&mut TokioIo::new(callers), &mut TokioIo::new(guests)).await.ok()
         });

@@ -96,6 +96,18 @@ impl Label {
     }
 }
 
+#[cfg(any(test, feature = "fuzz"))]
+pub fn fuzz(message: &[u8]) {
+    drop(crate::api::body::parse::<About>(message));
+    if let Ok(Start { process: config, tag, pty, .. }) = crate::api::body::parse(message) {
+        pty.map(|pty| pty.size());
+        let label = Label { config, tag }.write();
+        assert!(
+            label.iter().all(|text| text.len() <= MAX_LABEL && serde_json::from_str::<Label>(text).is_ok())
+        );
+    }
+}
+
 async fn running(call: &Call) -> Result<impl Iterator<Item = (u32, Label)>, Failure> {
     let commands = call.visit.line.commands().await?.into_iter();
     Ok(commands.filter_map(|(pid, label)| Some((pid, serde_json::from_str(&label).ok()?))))

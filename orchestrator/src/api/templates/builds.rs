@@ -1,9 +1,7 @@
 //! Opening a build, giving it its steps, and following it.
 
-use std::sync::Arc;
-
 use axum::Json;
-use axum::extract::{Request, State};
+use axum::extract::Request;
 use axum::http::StatusCode;
 use axum::response::Response;
 use serde::Deserialize;
@@ -13,7 +11,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::catalog::finished_build;
 use super::page::Page;
-use super::{App, Asked, Parts, Refusal, named, parts, query, tagged, templates};
+use super::{Asked, Caller, Parts, Refusal, named, parts, query, tagged, templates};
 use crate::builder::templates::{Error, Job, Name, RequestedPlan, Size, Status, timestamp};
 use crate::policy::{DEFAULT_MEMORY_MIB, null_as_default};
 
@@ -55,18 +53,15 @@ pub struct Filter {
 /// Opens a build of a template
 #[utoipa::path(post, path = "/v3/templates", operation_id = "open_build", tag = "templates", request_body = NewTemplate,
     responses((status = 202, description = "Its `templateID` and `buildID`", body = Object)))]
-pub(super) async fn open(
-    State(app): State<Arc<App>>,
-    request: Request,
-) -> Result<(StatusCode, Json<Value>), Refusal> {
-    let NewTemplate { name, alias, mut tags, cpu_count, memory_mb } = super::json(&app, request).await?;
-    let (templates, text) = (templates(&app)?, name.or(alias).unwrap_or_default());
+pub(super) async fn open(caller: Caller, request: Request) -> Result<(StatusCode, Json<Value>), Refusal> {
+    let NewTemplate { name, alias, mut tags, cpu_count, memory_mb } = super::json(&caller, request).await?;
+    let (templates, text) = (templates(&caller)?, name.or(alias).unwrap_or_default());
     let name = Name::parse(&text)?;
     if text.contains(':') || tags.is_empty() {
         tags.insert(0, name.tag().into());
     }
     let (names, size) = (tagged(&name, &tags)?, Size { cpus: cpu_count, memory_mib: memory_mb });
-    let job = block_in_place(|| templates.open(&app.key.id, names, size))?;
+    let job = block_in_place(|| templates.open(&caller.key.id, names, size))?;
     let reply = json!({
         "templateID": id_of(&job), "buildID": job.id, "public": false, "names": [name.template],
         "aliases": [name.template], "tags": job.names.iter().map(Name::tag).collect::<Vec<_>>(),
@@ -83,12 +78,13 @@ fn id_of(job: &Job) -> String {
 #[utoipa::path(post, path = "/v2/templates/{id}/builds/{build}", operation_id = "start_build", tag = "templates", request_body = RequestedPlan,
     params(("id" = String, Path), ("build" = String, Path)), responses((status = 202, description = "It is queued")))]
 pub(super) async fn launch(
-    State(app): State<Arc<App>>,
+    caller: Caller,
     path: Parts<(String, String)>,
     request: Request,
 ) -> Result<StatusCode, Refusal> {
-    let (plan, templates, (id, build)) = (super::json(&app, request).await?, templates(&app)?, parts(path));
-    templates.launch(templates.build(&app.key.id, &named(&id)?, &build)?, plan)?;
+    let (plan, templates, (id, build)) =
+        (super::json(&caller, request).await?, templates(&caller)?, parts(path));
+    templates.launch(templates.build(&caller.key.id, &named(&id)?, &build)?, plan)?;
     Ok(StatusCode::ACCEPTED)
 }
 
@@ -97,12 +93,12 @@ pub(super) async fn launch(
     params(("id" = String, Path), ("build" = String, Path), Following),
     responses((status = 200, description = "`status`, `logEntries`, and after a failure `reason`", body = Object)))]
 pub(super) async fn status(
-    State(app): State<Arc<App>>,
+    caller: Caller,
     path: Parts<(String, String)>,
     asked: Asked<Following>,
 ) -> Result<Json<Value>, Refusal> {
     let ((id, build), Following { logs_offset, limit }) = (parts(path), query(asked)?);
-    let job = templates(&app)?.build(&app.key.id, &named(&id)?, &build)?;
+    let job = templates(&caller)?.build(&caller.key.id, &named(&id)?, &build)?;
     let (state, limit) = (job.state(), limit.unwrap_or(MAX_ENTRIES).min(MAX_ENTRIES));
     let entries: Vec<_> = state.journal.entries.iter().skip(logs_offset.unwrap_or(0)).take(limit).collect();
     let logs: Vec<_> =
@@ -118,14 +114,14 @@ pub(super) async fn status(
 #[utoipa::path(get, path = "/templates/{id}/builds", operation_id = "list_builds", tag = "templates", params(("id" = String, Path), Filter, Page),
     responses((status = 200, description = "The newest first", body = [Object])))]
 pub(super) async fn list(
-    State(app): State<Arc<App>>,
+    caller: Caller,
     id: Parts<String>,
     filter: Asked<Filter>,
     page: Asked<Page>,
 ) -> Result<Response, Refusal> {
-    let (templates, name, filter) = (templates(&app)?, named(&parts(id))?, query(filter)?);
-    let jobs = templates.builds(&app.key.id, &name);
-    let tags = match block_in_place(|| templates.shelf(&app.key.id).tags(&name)) {
+    let (templates, name, filter) = (templates(&caller)?, named(&parts(id))?, query(filter)?);
+    let jobs = templates.builds(&caller.key.id, &name);
+    let tags = match block_in_place(|| templates.shelf(&caller.key.id).tags(&name)) {
         Err(Error::NotFound(_)) if !jobs.is_empty() => Vec::new(),
         tags => tags?,
     };

@@ -9,13 +9,15 @@ use axum::body::HttpBody;
 use axum::extract::{MatchedPath, Request, State};
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, Method, StatusCode, header};
+use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{App, Asked, Parts, Refusal, body, parts, templates};
+use super::{App, Asked, Caller, Parts, Refusal, body, parts, templates};
 use crate::builder::templates::{Error, MAX_UPLOAD};
 use crate::host::random;
 use crate::policy::Invalid;
+use crate::sandbox;
 
 const LIFETIME_SECONDS: u64 = 3600;
 
@@ -25,6 +27,7 @@ static SIGNER: LazyLock<hmac::Key> = LazyLock::new(|| hmac::Key::new(hmac::HMAC_
 #[derive(Debug, Deserialize, utoipa::IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Signed {
+    owner: String,
     expires: u64,
     signature: String,
 }
@@ -46,15 +49,17 @@ fn statement(owner: &str, hash: &str, expires: u64) -> String {
 impl Signed {
     fn new(owner: &str, hash: &str, expires: u64) -> Signed {
         Signed {
+            owner: owner.into(),
             expires,
             signature: hex::encode(hmac::sign(&SIGNER, statement(owner, hash, expires).as_bytes())),
         }
     }
 
-    fn admits(&self, owner: &str, hash: &str) -> bool {
+    fn admits(&self, hash: &str) -> bool {
         let signature = hex::decode(&self.signature).unwrap_or_default();
         now() <= self.expires
-            && hmac::verify(&SIGNER, statement(owner, hash, self.expires).as_bytes(), &signature).is_ok()
+            && hmac::verify(&SIGNER, statement(&self.owner, hash, self.expires).as_bytes(), &signature)
+                .is_ok()
     }
 }
 
@@ -73,17 +78,20 @@ fn origin(headers: &HeaderMap) -> Result<String, Invalid> {
     params(("id" = String, Path), ("hash" = String, Path)),
     responses((status = 201, description = "`present`, and a signed `url`", body = Object)))]
 pub(super) async fn offer(
-    State(app): State<Arc<App>>,
+    caller: Caller,
     path: Parts<(String, String)>,
     headers: HeaderMap,
 ) -> Result<(StatusCode, Json<Value>), Refusal> {
-    let (templates, (_, hash)) = (templates(&app)?, parts(path));
+    let (templates, (_, hash)) = (templates(&caller)?, parts(path));
     if !(1..=128).contains(&hash.len()) || !hash.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
         return Err(Invalid::new("invalid_hash", "the hash must be from 1 to 128 letters and digits").into());
     }
-    let Signed { expires, signature } = Signed::new(&app.key.id, &hash, now() + LIFETIME_SECONDS);
-    let url = format!("{}/template-files/{hash}?expires={expires}&signature={signature}", origin(&headers)?);
-    let present = templates.uploads.get(&app.key.id, &hash).is_some();
+    let Signed { owner, expires, signature } = Signed::new(&caller.key.id, &hash, now() + LIFETIME_SECONDS);
+    let url = format!(
+        "{}/template-files/{hash}?owner={owner}&expires={expires}&signature={signature}",
+        origin(&headers)?
+    );
+    let present = templates.uploads.get(&owner, &hash).is_some();
     Ok((StatusCode::CREATED, Json(json!({"present": present, "url": url}))))
 }
 
@@ -95,19 +103,33 @@ pub(super) async fn receive(
     hash: Parts<String>,
     signed: Asked<Signed>,
     request: Request,
-) -> Result<(), Refusal> {
+) -> Response {
     let hash = parts(hash);
-    let refusal = if !signed.is_ok_and(|signed| signed.admits(&app.key.id, &hash)) {
+    let signer =
+        signed.ok().filter(|signed| signed.admits(&hash)).and_then(|signed| app.in_force(&signed.owner));
+    let Some(caller) = signer.map(|key| Caller::new(&app, key)) else {
+        body::discard(request);
         let message =
             "the URL has expired or is not this server's; GET /templates/{id}/files/{hash} gives a new one";
-        Refusal::new(StatusCode::UNAUTHORIZED, "unauthorized", message)
-    } else if request.body().size_hint().lower() > MAX_UPLOAD {
-        Error::TooLarge.into()
-    } else {
-        return Ok(templates(&app)?.uploads.put(&app.key.id, &hash, body::Blocking::new(request)).await?);
+        return Refusal::new(StatusCode::UNAUTHORIZED, "unauthorized", message).into_response();
     };
-    body::discard(request);
-    Err(refusal)
+    let stored = store(&caller, &hash, request).await;
+    caller.sign(stored.into_response())
+}
+
+async fn store(caller: &Caller, hash: &str, request: Request) -> Result<(), Refusal> {
+    let bytes = request.body().size_hint().lower();
+    let fits = caller.admit(&request).and_then(|()| match bytes {
+        ..=MAX_UPLOAD => Ok(caller.key.services.room.in_cache(bytes >> 20).map_err(sandbox::Error::from)?),
+        _ => Err(Error::TooLarge.into()),
+    });
+    match fits {
+        Ok(()) => Ok(templates(caller)?.uploads.put(&caller.key, hash, body::Blocking::new(request)).await?),
+        Err(refusal) => {
+            body::discard(request);
+            Err(refusal)
+        }
+    }
 }
 
 #[cfg(test)]
@@ -117,12 +139,8 @@ mod tests {
     #[test]
     fn a_signature_serves_one_key_and_one_hash_until_it_expires() {
         let (fresh, old) = (Signed::new("key", "a", now() + 60), Signed::new("key", "a", now() - 1));
-        let admitted = [
-            fresh.admits("key", "a"),
-            fresh.admits("key", "b"),
-            fresh.admits("other", "a"),
-            old.admits("key", "a"),
-        ];
+        let stolen = Signed { owner: "other".into(), ..Signed::new("key", "a", now() + 60) };
+        let admitted = [fresh.admits("a"), fresh.admits("b"), stolen.admits("a"), old.admits("a")];
         assert_eq!(admitted, [true, false, false, false]);
     }
 }

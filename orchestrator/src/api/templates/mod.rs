@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 
 pub(super) use self::files::is_signed_route;
 use super::error::Refusal;
-use super::{App, body};
+use super::{App, Caller, body};
 use crate::builder::templates::{Error, Name, Templates};
 use crate::policy::Invalid;
 
@@ -96,8 +96,8 @@ fn query<T>(asked: Asked<T>) -> Result<T, Invalid> {
         .map_err(|error| Invalid::new("invalid_query", body::shorten(&error.body_text())))
 }
 
-async fn json<T: DeserializeOwned>(app: &App, request: Request) -> Result<T, Refusal> {
-    let (bytes, _share) = body::read(request, &app.body_budget).await?;
+async fn json<T: DeserializeOwned>(caller: &Caller, request: Request) -> Result<T, Refusal> {
+    let (bytes, _share) = body::read(request, caller).await?;
     // Its strings take many times the room once they are parsed.
     if bytes.len() > 8 << 20 {
         return Err(Refusal::new(

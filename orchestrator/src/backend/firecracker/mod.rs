@@ -18,7 +18,7 @@ mod vmm;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use flashpan_protocol::{Reply, Request};
 
 use self::release::Release;
@@ -92,7 +92,16 @@ impl Firecracker {
         }
     }
 
+    pub fn is_whole(&self) -> bool {
+        self.disk.is_unchanged() && self.kernel.is_unchanged()
+    }
+
     pub async fn create(&self, order: &Order) -> Result<(Agent, Vmm)> {
+        // Its snapshots have read the files as they were.
+        ensure!(
+            self.is_whole(),
+            "the image's disk or the kernel has changed in the cache; retry, and it is made again"
+        );
         let shape = self.shape(order);
         if self.image.guest.is_build {
             return self.boot_once(shape).await;

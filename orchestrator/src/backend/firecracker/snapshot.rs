@@ -55,7 +55,7 @@ impl Firecracker {
         format!("{network}{vcpus}cpu-{memory_mib}mib-{disk_mib}disk-{image}-{}", self.lineage)
     }
 
-    pub(super) fn forget_snapshot(&self, shape: Shape) -> Result<()> {
+    pub fn forget_snapshot(&self, shape: Shape) -> Result<()> {
         self.cache.remove(SNAPSHOTS, &self.snapshot_key(shape)).map(drop)
     }
 

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
+use flashpan_confine::cgroup::Group;
 use flashpan_protocol::VSOCK_PORT;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
@@ -19,6 +20,7 @@ use super::{MEMORY, STATE, Shape, VSOCK};
 use crate::backend::agent::Agent;
 use crate::host::gateway::Gateway;
 use crate::host::patience;
+use crate::store::room;
 
 #[derive(Debug)]
 pub struct Vmm {
@@ -121,6 +123,15 @@ impl Vmm {
 
     pub fn take_gateway(&mut self) -> Option<Gateway> {
         self.jail.gateway.take()
+    }
+
+    pub fn cgroup(&self) -> Option<&Group> {
+        self.jail.cgroup.as_ref().map(|lease| &lease.0)
+    }
+
+    /// On the disk that its scratch disk grows on.
+    pub fn free_bytes(&self) -> Option<u64> {
+        room::free_bytes(&self.jail.path("."))
     }
 
     pub fn shape(&self) -> Shape {

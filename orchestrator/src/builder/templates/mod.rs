@@ -15,8 +15,6 @@ mod work;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, SystemTime};
 
-use tokio::sync::Semaphore;
-
 pub use self::job::{Job, Status};
 pub use self::name::Name;
 use self::plan::Plan;
@@ -27,7 +25,7 @@ pub use self::uploads::MAX_UPLOAD;
 use self::uploads::Uploads;
 use super::steps::scope;
 use crate::policy::{Invalid, quote};
-use crate::sandbox::{Engine, Tiers};
+use crate::sandbox::{Engine, Tally, Tiers};
 
 /// On the whole server.
 const MAX_RUNNING: usize = 2;
@@ -66,7 +64,7 @@ pub struct Templates {
     pub uploads: Uploads,
     /// Oldest first.
     jobs: Mutex<Vec<Arc<Job>>>,
-    turns: Semaphore,
+    turns: Tally,
 }
 
 pub fn timestamp(time: SystemTime) -> String {
@@ -86,7 +84,7 @@ impl Templates {
             engine,
             uploads,
             jobs: Mutex::default(),
-            turns: Semaphore::new(MAX_RUNNING),
+            turns: Tally::new(MAX_RUNNING),
         });
         tokio::spawn(Templates::make_rounds(Arc::downgrade(&templates)));
         templates
@@ -119,7 +117,7 @@ impl Templates {
                            ask the operator to run `flashpan image build`";
             return Err(Invalid::new("unenforceable", message).into());
         }
-        let (limits, network) = terms::for_build(&self.engine.services.terms, size)?;
+        let (limits, network) = terms::for_build(&self.engine.tenants.get(owner).services.terms, size)?;
         self.shelf(owner).check(&names)?;
         let (job, mut jobs) = (Arc::new(Job::new(owner, names, size, limits, network)), self.jobs());
         if jobs.iter().filter(|job| job.owner == owner).count() >= MAX_REMEMBERED
@@ -189,6 +187,17 @@ impl Templates {
             Ok(false) => Err(Error::NotFound(format!("{} has no such tag", quote(&template.template)))),
             Err(error) => Err(error),
         }
+    }
+
+    /// For a key that has been revoked. Its builds are cancelled, and with `purge` its templates removed. It blocks.
+    pub fn dismiss(&self, owner: &str, purge: bool) -> Result<(), Error> {
+        let is_its = |job: &&Arc<Job>| job.owner == owner && job.is_building();
+        self.jobs().iter().filter(is_its).for_each(|job| job.cancelled.notify_one());
+        if !purge {
+            return Ok(());
+        }
+        self.tiers.images.store.trim_steps(&scope(owner), 0, 0)?;
+        self.shelf(owner).all()?.values().try_for_each(|tags| self.remove(owner, &tags[0].name, |_| true))
     }
 
     /// Bounds the key's cached steps. If another build is using the store, that one will remove the blobs.

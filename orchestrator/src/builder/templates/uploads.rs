@@ -8,12 +8,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use tempfile::{NamedTempFile, TempPath};
-use tokio::sync::Semaphore;
 
 use super::Error;
 use crate::host::detached;
 use crate::image::compression::copy_within;
 use crate::policy::Invalid;
+use crate::sandbox::{Tally, Tenant};
 use crate::store::make_private_dir;
 
 pub const MAX_UPLOAD: u64 = 1 << 30;
@@ -38,7 +38,7 @@ type Kept = HashMap<(String, String), (Arc<Upload>, Instant)>;
 pub struct Uploads {
     dir: PathBuf,
     kept: Mutex<Kept>,
-    arriving: Semaphore,
+    arriving: Tally,
 }
 
 impl Upload {
@@ -49,7 +49,7 @@ impl Upload {
 
 impl Uploads {
     pub(super) fn new(dir: PathBuf) -> Uploads {
-        Uploads { dir, kept: Mutex::default(), arriving: Semaphore::new(AT_ONCE) }
+        Uploads { dir, kept: Mutex::default(), arriving: Tally::new(AT_ONCE) }
     }
 
     fn kept(&self) -> MutexGuard<'_, Kept> {
@@ -65,11 +65,11 @@ impl Uploads {
 
     pub async fn put(
         &self,
-        owner: &str,
+        key: &Tenant,
         hash: &str,
         mut body: impl Read + Send + 'static,
     ) -> Result<(), Error> {
-        let _turn = self.arriving.acquire().await;
+        let (owner, _turn) = (key.id.as_str(), self.arriving.wait(key).await);
         make_private_dir(&self.dir)?;
         let staged = NamedTempFile::new_in(&self.dir).map_err(anyhow::Error::from)?;
         let received = detached(move || {
@@ -123,7 +123,8 @@ mod tests {
     async fn the_oldest_archive_that_no_build_holds_makes_room() {
         let dir = tempfile::tempdir().unwrap();
         let uploads = Uploads::new(dir.path().into());
-        let put = async |hash: usize| uploads.put("key", &hash.to_string(), &b"x"[..]).await.unwrap();
+        let key = Tenant { id: "key".into(), ..Tenant::default() };
+        let put = async |hash: usize| uploads.put(&key, &hash.to_string(), &b"x"[..]).await.unwrap();
         put(0).await;
         let _held = uploads.get("key", "0");
         for hash in 1..=MAX_COUNT {

@@ -59,7 +59,8 @@ impl Templates {
         let building = progress::diverted(
             Arc::new(move |text| listener.state().journal.say(Level::Info, text)),
             async {
-                let _turn = self.turns.acquire().await?;
+                let _turn = self.turns.wait(&self.engine.tenants.get(&job.owner)).await;
+                self.engine.services.room.in_both(0)?;
                 let _hold = block_in_place(|| self.tiers.images.store.hold())?;
                 let late =
                     |_| anyhow!("the build took more than an hour; build a part as a template of its own");

@@ -203,7 +203,7 @@ async fn start(tiers: Tiers, services: Services, needs: Vec<Job>, options: &Opti
     let capacity = Capacity { pool: 0, running: workers, queued: 0, workers, builds_missing: true };
     let engine = Engine::start(tiers, choice, &[], capacity, services).await?;
     for job in needs {
-        engine.check(None, job).await?;
+        engine.check(None, job, &local_key()).await?;
     }
     Ok(engine)
 }

@@ -15,7 +15,8 @@ use super::{Facts, Record, Residents};
 use crate::backend::firecracker::saved::Revival;
 use crate::backend::{Backend, Order, Sandbox};
 use crate::host::{Obstacle, patience, random};
-use crate::policy::{Invalid, Job, Tier, quote};
+use crate::image::Images;
+use crate::policy::{Job, Tier};
 use crate::sandbox::Error;
 use crate::sandbox::receipt::Enforced;
 use crate::sandbox::shares::Shares;
@@ -163,18 +164,15 @@ impl Body {
 
 impl Bare {
     async fn of_template(residents: &Residents, record: &mut Record, tier: Tier) -> Result<Bare, Error> {
-        let (engine, terms) = (&residents.engine, &residents.engine.services.terms);
+        let (engine, tenant) = (&residents.engine, residents.engine.tenants.get(&record.owner));
+        let terms = &tenant.services.terms;
         let name = if record.template == "code-interpreter-v1" { "datascience" } else { &record.template };
         // A request that could never be served starts no build.
         record.plan.job(name, terms)?;
-        let key = engine.pools.key(tier, name, true)?;
+        let key = engine.find_image(tier, name, &record.owner)?;
         let pool = engine.pools.get(&key).await?;
-        let (backend, unknown) =
-            (pool.backend(), || Invalid::new("unknown_image", format!("unknown image {}", quote(name))));
-        let (source, image) = key.source.zip(backend.image()).ok_or_else(unknown)?;
-        if image.labels.get("flashpan.owner").is_some_and(|owner| *owner != record.owner) {
-            return Err(unknown().into());
-        }
+        let backend = pool.backend();
+        let (source, image) = key.source.zip(backend.image()).ok_or_else(|| Images::unknown(name))?;
         let limits = &mut record.plan.limits;
         limits.cpus = limits.cpus.or_else(|| image.labels.get("flashpan.cpus")?.parse().ok());
         let mut job = record.plan.job(name, terms)?;
@@ -183,9 +181,9 @@ impl Bare {
         backend.check(&job).map_err(Error::Unenforceable)?;
         record.plan.root = Some(record.plan.grants_root(&job, backend, residents.settings.root)?);
         let network = job.policy.has_network() || record.plan.may_go_online(terms);
-        let sandbox =
-            pool.take(Order { resident: true, network, ..(&job).into() }, residents.place().await?).await;
-        let sandbox = sandbox.map_err(|error| Error::sort(error, &job, |error| error))?;
+        let order = Order { resident: true, network, ..(&job).into() };
+        let place = residents.place(&tenant, backend.memory_mib(&order)).await?;
+        let sandbox = engine.take(&pool, order, &job, place).await?;
         let (can_save, base) =
             (!matches!(**backend, Backend::Oci(_)), Base::InUse(Arc::clone(backend), source));
         Ok(Bare { sandbox, job, base, shares, can_save, has_memory: false })
@@ -201,9 +199,11 @@ impl Bare {
             let cause = "this sandbox has root, and the server has `sandboxes.root` turned off";
             return Err(Error::Unenforceable(Obstacle::new(cause, "turn that on again")));
         }
-        let mut job = record.plan.job(&base.source().name, &residents.engine.services.terms)?;
+        let tenant = residents.engine.tenants.get(&record.owner);
+        let mut job = record.plan.job(&base.source().name, &tenant.services.terms)?;
         job.fit(base.memory_mib());
-        let place = residents.place().await?;
+        kept.shape.map(|_| tenant.services.room.in_cache(0)).transpose()?;
+        let place = residents.place(&tenant, job.limits.memory_mib.unwrap_or(base.memory_mib())).await?;
         let start = async {
             if let (Some(shape), Some((root_disk, guest))) = (kept.shape, base.disk(tiers)) {
                 let lineage = kept.lineage.as_deref().filter(|_| record.facts.memory_kept);
@@ -224,6 +224,7 @@ impl Bare {
         let (mut sandbox, has_memory) =
             start.await.map_err(|error| Error::sort(error, &job, |error| error))?;
         sandbox.hold_until_destroyed(place);
+        tenant.services.warden.watch(&mut sandbox);
         Ok(Bare { sandbox, job, base: base.clone(), shares: Shares::default(), can_save: true, has_memory })
     }
 }

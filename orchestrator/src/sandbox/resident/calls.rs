@@ -46,6 +46,10 @@ impl Line {
         self.opener.is_connected()
     }
 
+    pub(super) fn sever(&self, why: &str) {
+        self.opener.sever(why);
+    }
+
     pub fn open(&self, ask: Ask) -> Channel {
         self.opener.open(Request::Resident(ask))
     }
@@ -125,7 +129,7 @@ impl Resident {
                 names.iter().take(16).map(denial).collect()
             }
         };
-        let cure = match self.residents.engine.services.terms.could_allow(Some(&Rule::PUBLIC)) {
+        let cure = match self.tenant().services.terms.could_allow(Some(&Rule::PUBLIC)) {
             true => "the sandbox's rules do not allow it; add it to `allowOut` or `policy.network.allow`",
             false => {
                 "sandboxes have no internet here; start the server with `--allow-internet`, or have its ceiling list the host"

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use flashpan_protocol::resident::Ask;
 use flashpan_protocol::{CHUNK, Reply, Request};
 use serde::{Deserialize, Serialize};
@@ -21,11 +21,11 @@ use crate::backend::agent::Event;
 use crate::backend::firecracker::Shape;
 use crate::egress::Names;
 use crate::host::patience;
+use crate::sandbox::Error;
 use crate::store::copy::link_or_copy;
 
 const LAYER: &str = "files.tar";
-/// Left free, so that saving one sandbox does not stop the host.
-const SPARE_BYTES: u64 = 256 << 20;
+const HEADER_BYTES: u64 = 256 << 20;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Kept {
@@ -46,16 +46,11 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     /// Made ahead of holding the sandbox still, so that a full disk is found while it still runs.
-    pub fn room(residents: &Residents, body: &mut Body) -> Result<TempDir> {
-        let dir = tempfile::tempdir_in(residents.engine.pools.tiers.scratch_dir())?;
-        let needed = SPARE_BYTES + body.sandbox.microvm().map_or(0, |(vmm, _)| vmm.shape().memory_bytes());
-        let space = rustix::fs::statvfs(dir.path())?;
-        ensure!(
-            space.f_bavail * space.f_frsize >= needed,
-            "FLASHPAN_CACHE has less than {} MiB free; make room",
-            needed >> 20
-        );
-        Ok(dir)
+    pub fn room(residents: &Residents, body: &mut Body) -> Result<TempDir, Error> {
+        let memory_mib = body.sandbox.microvm().map_or(0, |(vmm, _)| vmm.shape().memory_mib);
+        residents.engine.services.room.in_both(memory_mib.into())?;
+        tempfile::tempdir_in(residents.engine.pools.tiers.scratch_dir())
+            .map_err(|error| Error::Broken(error.into()))
     }
 
     /// Whether or not it fails, the sandbox is held still until [`Body::go_on`].
@@ -65,7 +60,7 @@ impl Checkpoint {
             None => {
                 body.freeze().await?;
                 // Sparse files and headers take more than the disk holds.
-                let room = 2 * body.job.limits.disk_bytes() + SPARE_BYTES;
+                let room = 2 * body.job.limits.disk_bytes() + HEADER_BYTES;
                 save_files(&body.sandbox, &dir.path().join(LAYER), room).await.map(|()| (None, None))?
             }
         };

@@ -3,8 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
+
 use super::life::Held;
 use super::{Resident, State, lock, now};
+use crate::backend::agent::Opener;
+use crate::host::patience;
+use crate::metrics::{METRICS, labels};
 use crate::sandbox::Error;
 
 /// After a failure that may pass, such as a full disk.
@@ -48,10 +53,10 @@ impl Resident {
         if is_expired { self.end(held, "expire").await } else { Ok(()) }
     }
 
-    pub(super) async fn retire(&self) {
+    pub(super) async fn retire(&self, event: &str) {
         let mut held = self.turn.lock().await;
         if self.state() == State::Running {
-            self.expire(&mut held, "shutdown", false).await;
+            self.expire(&mut held, event, false).await;
         }
         *held = Held::default();
         self.forget();
@@ -74,26 +79,35 @@ impl Resident {
         loop {
             let mut held = self.turn.lock().await;
             let is_expired = self.record().expires_at().is_some_and(|at| at <= now());
+            let agent = held.body.as_ref().map(|body| body.sandbox.agent.opener());
+            let is_lost = agent.as_ref().is_some_and(|agent| !agent.is_connected());
             let ended = match (self.state(), self.due(&held)) {
                 (State::Gone, _) => return,
                 (State::Running, _) if self.line().is_none() => self.end(&mut held, "lost").await,
+                (State::Running, _) if self.is_mute() => {
+                    tracing::warn!("sandbox {} has stopped answering, and is given up", self.id);
+                    METRICS.losses.get_or_create(&labels([("cause", &"mute")])).inc();
+                    self.line().inspect(|line| line.sever("it stopped answering"));
+                    Ok(())
+                }
                 (State::Running, Some(due)) if due <= now() => {
                     self.expire(&mut held, "timeout", true).await;
                     Ok(())
                 }
                 (State::Paused, _) if is_expired => self.discard(&mut held).await,
-                (State::Paused, Some(due)) if due <= now() => {
+                (State::Paused, Some(due)) if due <= now() || is_lost => {
                     (*held, self.record().facts.memory_kept) = (Held::default(), false);
                     Ok(())
                 }
                 (_, due) => {
                     drop(held);
                     // The clock may be set meanwhile, so no sleep is long.
-                    let left = due.map_or(u64::MAX, |due| due.saturating_sub(now())).min(60_000);
+                    let left = Duration::from_millis(due.map_or(u64::MAX, |due| due.saturating_sub(now())));
                     tokio::select! {
-                        () = tokio::time::sleep(Duration::from_millis(left)) => {}
+                        () = tokio::time::sleep(left.min(patience(60))) => {}
                         () = self.changed.notified() => {}
-                        () = self.sample_until_lost() => {}
+                        () = self.sample_until_mute() => {}
+                        Some(()) = OptionFuture::from(agent.as_ref().map(Opener::lost)) => {}
                     }
                     continue;
                 }

@@ -7,12 +7,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::{Context as _, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use flashpan_protocol::resident::{Ask, Signal, Spawn, Tell, Wiring};
 use flashpan_protocol::{Blame, Ending, Reply, Stream};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use super::{Line, Resident, lock, next_tell};
@@ -20,7 +20,7 @@ use crate::audit;
 use crate::backend::agent::{Channel, Event, Refused};
 use crate::host::{patience, random};
 use crate::policy::{Invalid, check_command, quote};
-use crate::sandbox::Error;
+use crate::sandbox::{Error, Ticket};
 
 const MAX_CONTEXTS: usize = 32;
 const MAX_LINE: usize = 33 << 20;
@@ -53,7 +53,7 @@ pub struct Cell {
 pub enum Output {
     Data(Stream, Vec<u8>),
     /// A result, an error or the count of executions, as one line of JSON, with its share of the server's memory.
-    Json(String, Option<OwnedSemaphorePermit>),
+    Json(String, Option<Ticket>),
     End,
 }
 
@@ -161,7 +161,7 @@ impl Resident {
         line: &Line,
         cell: Cell,
         outputs: &mpsc::Sender<Output>,
-        budget: Arc<Semaphore>,
+        budget: Ticket,
     ) -> Result<()> {
         let turn = Arc::clone(lock(&self.cells).entry(cell.context.id.clone()).or_default());
         let _turn = tokio::select! {
@@ -226,7 +226,7 @@ impl Resident {
         line: &Line,
         cell: Cell,
         outputs: &mpsc::Sender<Output>,
-        budget: Arc<Semaphore>,
+        budget: Ticket,
     ) -> Result<bool> {
         self.note(
             "cell",
@@ -236,15 +236,8 @@ impl Resident {
         let id = hex::encode(random::<8>());
         let pairs: String = cell.env.iter().map(|(name, value)| format!("{name}={value}\0")).collect();
         let request = format!("{id}\0{}\0{pairs}{}\0", cell.env.len(), cell.code);
-        let mut listener = Listener {
-            channel,
-            id,
-            has_begun: false,
-            has_failed: false,
-            text: String::new(),
-            share: None,
-            budget,
-        };
+        let mut listener =
+            Listener { channel, id, has_begun: false, has_failed: false, text: String::new(), budget };
         let listening = async {
             // A kernel that takes no request has died, and that is reported where it is heard.
             let feeding = async {
@@ -289,8 +282,7 @@ struct Listener {
     has_failed: bool,
     /// The start of a line, and what that takes of the budget.
     text: String,
-    share: Option<OwnedSemaphorePermit>,
-    budget: Arc<Semaphore>,
+    budget: Ticket,
 }
 
 impl Listener {
@@ -328,17 +320,12 @@ impl Listener {
             id: Option<String>,
         }
         ensure!(self.text.len() + piece.len() <= MAX_LINE, "a result exceeds 32 MiB; write it to a file");
-        let more = Arc::clone(&self.budget).try_acquire_many_owned(u32::try_from(piece.len())?);
-        let more = more.ok().context("the server is holding too many large results; retry shortly")?;
-        match &mut self.share {
-            Some(share) => share.merge(more),
-            None => self.share = Some(more),
-        }
+        ensure!(self.budget.grow(piece.len()), "the server is holding too many large results; retry shortly");
         self.text.push_str(piece);
         if !piece.ends_with('\n') {
             return Ok(None);
         }
-        let (mut line, share) = (std::mem::take(&mut self.text), self.share.take());
+        let (mut line, share) = (std::mem::take(&mut self.text), Some(self.budget.split()));
         line.pop();
         // Clients split lines at more characters than JSON does.
         let is_plain = line.starts_with('{') && line.bytes().all(|byte| (b' '..=0x7f).contains(&byte));

@@ -14,7 +14,7 @@ use super::metrics::Metrics;
 use super::shelf::{Claim, Stored};
 use super::{Egress, Line, Record, Residents, cannot_keep, lock, now, whole};
 use crate::policy::{Tier, quote};
-use crate::sandbox::Error;
+use crate::sandbox::{Error, Tenant};
 
 /// What a sandbox gets when traffic wakes it.
 const WOKEN: Duration = Duration::from_secs(300);
@@ -107,6 +107,11 @@ impl Resident {
         lock(&self.record)
     }
 
+    pub fn tenant(&self) -> Arc<Tenant> {
+        let owner = self.record().owner.clone();
+        self.residents.engine.tenants.get(&owner)
+    }
+
     pub fn state(&self) -> State {
         lock(&self.shown).state
     }
@@ -138,6 +143,7 @@ impl Resident {
     fn run(&self, body: &Body, time: Duration) {
         lock(&self.shown).latest = now() + u64::from(self.residents.settings.max_lifetime) * 1000;
         self.record().paused_at = None;
+        lock(&self.metrics).unanswered = 0;
         self.set_end(time);
         self.show(State::Running, Some(Line::to(body)));
     }
@@ -263,8 +269,12 @@ impl Resident {
 
     pub(super) async fn put_away(&self, held: &mut Held, memory: bool) -> Result<(), Error> {
         let body = self.savable(held)?;
+        let owner = self.record().owner.clone();
+        let paused =
+            || self.residents.owned_by(&owner).iter().filter(|other| other.state() == State::Paused).count();
+        self.residents.check_storage(&owner, paused)?;
         let (mut claim, is_vm) = (self.residents.paused.begin(&self.id)?, body.sandbox.tier() == Tier::Vm);
-        let room = Checkpoint::room(&self.residents, body).map_err(Error::Broken)?;
+        let room = Checkpoint::room(&self.residents, body)?;
         self.show(State::Paused, None);
         let mut record = self.record().clone();
         (record.paused_at, record.end_at, record.facts.memory_kept) = (Some(now()), now(), memory && is_vm);
@@ -298,6 +308,8 @@ impl Resident {
             tracing::error!("sandbox {} is lost: {error:#}", self.id);
             self.end(held, "lost").await.unwrap_or_else(|error| tracing::error!("{error}"));
         }
+        // It could not answer while it was held still.
+        lock(&self.metrics).unanswered = 0;
     }
 
     pub async fn kill(self: &Arc<Self>) -> Result<(), Error> {
@@ -357,7 +369,7 @@ impl Resident {
         whole(async move {
             let (mut held, services) = (this.turn.lock().await, &this.residents.engine.services);
             let plan = this.record().plan.clone().with_egress(egress);
-            let network = plan.job("", &services.terms)?.policy.network;
+            let network = plan.job("", &this.tenant().services.terms)?.policy.network;
             let mut enforced = this.record().facts.enforced.clone();
             this.note("network", json!({"network": network}))?;
             if let Some(body) = &mut held.body {

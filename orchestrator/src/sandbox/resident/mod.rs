@@ -29,11 +29,11 @@ mod uplink;
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use serde::Deserialize;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use self::body::Origin;
 pub use self::calls::{Line, next_tell};
@@ -43,8 +43,9 @@ pub use self::plan::{Egress, Plan};
 pub use self::record::{Facts, Lifecycle, Record, now};
 use self::shelf::Shelf;
 pub use self::snapshots::Snapshot;
-use super::{Engine, Error};
-use crate::host::patience;
+use super::{Engine, Error, Tally, Tenant};
+use crate::backend::Keepsake;
+use crate::host::{lock, patience};
 use crate::policy::{Invalid, quote};
 
 const GATES: usize = 1024;
@@ -73,7 +74,8 @@ impl Default for Settings {
 pub struct Residents {
     engine: Arc<Engine>,
     pub settings: Settings,
-    places: Arc<Semaphore>,
+    places: Tally,
+    is_stopping: AtomicBool,
     paused: Shelf,
     snapshots: Shelf,
     /// Each is owned by the task that keeps its time.
@@ -81,10 +83,6 @@ pub struct Residents {
     packing: tokio::sync::Mutex<()>,
     /// Requests with one idempotency key take turns.
     gates: (RandomState, Vec<tokio::sync::Mutex<()>>),
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Runs to its end even if the caller goes.
@@ -102,7 +100,8 @@ impl Residents {
     pub fn start(engine: Arc<Engine>, home: &Path, settings: Settings) -> Arc<Residents> {
         let shelf = |name| Shelf::open(home.join(name), settings.max_stored);
         let residents = Arc::new(Residents {
-            places: Arc::new(Semaphore::new(settings.max_running.into())),
+            places: Tally::new(settings.max_running.into()),
+            is_stopping: false.into(),
             paused: shelf("sandboxes"),
             snapshots: shelf("snapshots"),
             known: Mutex::default(),
@@ -152,14 +151,56 @@ impl Residents {
     }
 
     /// A sandbox that was just killed keeps its place until it has gone, so this waits a moment.
-    async fn place(&self) -> Result<OwnedSemaphorePermit, Error> {
-        let most = self.settings.max_running;
-        let place = tokio::time::timeout(patience(1), Arc::clone(&self.places).acquire_owned()).await;
-        place.ok().and_then(Result::ok).ok_or_else(|| {
-            Error::Full(format!(
-                "the server has {most} running or frozen sandboxes, or is stopping; kill one, or raise `sandboxes.max_running`"
-            ))
-        })
+    async fn place(&self, tenant: &Tenant, memory_mib: u32) -> Result<Keepsake, Error> {
+        let most = usize::from(self.settings.max_running);
+        let own = tenant.quota().max_sandboxes.map_or(tenant.share_of(most), |own| own as usize);
+        let mut place = self.places.open(tenant, own);
+        let has_place = tokio::time::timeout(patience(1), place.wait()).await.is_ok();
+        Err(Error::Full(if self.is_stopping.load(Ordering::Relaxed) {
+            "the server is stopping; retry shortly".into()
+        } else if !has_place && own < most && self.places.total() < most {
+            format!(
+                "this key may have {own} running or frozen sandboxes; kill one, or have `--max-sandboxes` raised"
+            )
+        } else if !has_place {
+            format!(
+                "the server has {most} running or frozen sandboxes; kill one, or raise `sandboxes.max_running`"
+            )
+        } else if !self.engine.admission.has_memory_for(self.engine.services.warden.weigh(memory_mib)) {
+            format!(
+                "the host does not have {memory_mib} MiB of memory free; kill or pause a sandbox, or retry later"
+            )
+        } else {
+            return Ok(Arc::new(place));
+        }))
+    }
+
+    /// Refuses one more paused sandbox or snapshot if the key has no room for it.
+    fn check_storage(&self, owner: &str, stored: impl FnOnce() -> usize) -> Result<(), Error> {
+        let most = self.settings.max_stored as usize;
+        match self.engine.tenants.get(owner).share_of(most) {
+            own if own < most && stored() >= own => Err(Error::Full(format!(
+                "this key has {own} stored already; delete some, or have its `--share` raised"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    fn owned_by(&self, owner: &str) -> Vec<Arc<Resident>> {
+        self.known().into_iter().filter(|resident| resident.record().owner == owner).collect()
+    }
+
+    /// For a key that has been revoked. Its sandboxes stop as if the server did, and with `purge` nothing is kept.
+    pub async fn dismiss(self: &Arc<Self>, owner: &str, purge: bool) -> Result<(), Error> {
+        for resident in self.owned_by(owner) {
+            if purge {
+                resident.kill().await?;
+            } else if resident.is_here() {
+                resident.retire("revoke").await;
+            }
+        }
+        let snapshots = if purge { self.snapshots(owner) } else { Vec::new() };
+        snapshots.iter().try_for_each(|snapshot| self.delete_snapshot(&snapshot.id, owner).map(drop))
     }
 
     pub fn lifetime(&self, seconds: u32) -> Result<Duration, Invalid> {
@@ -203,11 +244,11 @@ impl Residents {
 
     /// Pauses those that would pause at their timeout, and kills the others that run.
     pub async fn stop(&self) {
-        self.places.close();
+        self.is_stopping.store(true, Ordering::Relaxed);
         let mut stopping = tokio::task::JoinSet::new();
         self.known()
             .into_iter()
-            .for_each(|resident| drop(stopping.spawn(async move { resident.retire().await })));
+            .for_each(|resident| drop(stopping.spawn(async move { resident.retire("shutdown").await })));
         stopping.join_all().await;
     }
 }

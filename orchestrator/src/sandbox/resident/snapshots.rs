@@ -37,8 +37,7 @@ impl Resident {
                 "tier container keeps files, but not memory or running processes; pass `memory: false`, or use tier vm",
             ));
         }
-        let (memory, room) =
-            (is_vm && memory != Some(false), Checkpoint::room(&self.residents, body).map_err(Error::Broken)?);
+        let (memory, room) = (is_vm && memory != Some(false), Checkpoint::room(&self.residents, body)?);
         let mut record = self.record().clone();
         record.facts.memory_kept = memory;
         let taken = Checkpoint::take(body, room, memory).await;
@@ -91,6 +90,7 @@ impl Resident {
         let this = Arc::clone(self);
         whole(async move {
             let (id, residents, owner) = (audit::new_id(), &this.residents, this.record().owner.clone());
+            residents.check_storage(&owner, || residents.snapshots(&owner).len())?;
             let mut claim = residents.snapshots.begin(&id)?;
             let (checkpoint, mut record) = this.checkpoint(memory, false).await?;
             // A sandbox that is made from it brings its own.

@@ -47,17 +47,16 @@ impl Opened {
         };
         let open = || -> io::Result<(File, PathBuf)> {
             let flags = OFlags::PATH | OFlags::CLOEXEC;
-            let top =
-                File::from(match share.root.as_ref().map(|root| (root, share.host.strip_prefix(root))) {
-                    Some((root, Ok(rest))) if !rest.as_os_str().is_empty() => rustix::fs::openat2(
-                        File::open(root)?,
-                        rest,
-                        flags,
-                        Mode::empty(),
-                        ResolveFlags::BENEATH | ResolveFlags::NO_MAGICLINKS,
-                    )?,
-                    _ => rustix::fs::open(&share.host, flags, Mode::empty())?,
-                });
+            let mut above = share.roots.first().unwrap_or(&share.host);
+            let mut top = File::from(rustix::fs::open(above, flags, Mode::empty())?);
+            for path in share.roots.iter().chain([&share.host]) {
+                let rest =
+                    path.strip_prefix(std::mem::replace(&mut above, path)).map_err(io::Error::other)?;
+                if !rest.as_os_str().is_empty() {
+                    let beneath = ResolveFlags::BENEATH | ResolveFlags::NO_MAGICLINKS;
+                    top = rustix::fs::openat2(&top, rest, flags, Mode::empty(), beneath)?.into();
+                }
+            }
             let (kind, link) = (top.metadata()?.file_type(), format!("/proc/self/fd/{}", top.as_raw_fd()));
             if !kind.is_dir() && !kind.is_file() {
                 return Err(io::Error::other("it is neither a directory nor a regular file"));

@@ -1,0 +1,50 @@
+//! Ending what a revoked key has left running. Its requests are refused from the moment of revoking, without this.
+
+use std::collections::HashSet;
+use std::sync::Weak;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::task::block_in_place;
+
+use super::App;
+use crate::{eval, sandbox};
+
+const ROUNDS: Duration = Duration::from_secs(1);
+
+async fn dismiss(app: &App, owner: &str, purge: bool) -> Result<()> {
+    let jobs = block_in_place(|| app.jobs.dismiss(owner, purge));
+    let templates =
+        block_in_place(|| app.templates.as_ref().map(|all| all.dismiss(owner, purge)).transpose());
+    app.residents.dismiss(owner, purge).await?;
+    jobs.and(templates.map(drop).map_err(Into::into))
+}
+
+/// The keys that have a job or a sandbox running.
+fn busy(app: &App) -> HashSet<String> {
+    let jobs = app.jobs.all().into_iter().filter(|job| job.watch().borrow().state == eval::State::Running);
+    let sandboxes =
+        app.residents.known().into_iter().filter(|one| one.state() == sandbox::resident::State::Running);
+    jobs.map(|job| job.order.key.clone()).chain(sandboxes.map(|one| one.record().owner.clone())).collect()
+}
+
+pub(super) async fn make_rounds(app: Weak<App>) {
+    let mut seen = HashSet::new();
+    while let Some(app) = app.upgrade() {
+        // A failure has been logged.
+        let _ = app.engine.tenants.refresh();
+        let revoked = app.engine.tenants.revoked();
+        // A request that was let in just before may have added one since the last round.
+        let busy = if revoked.is_empty() { HashSet::new() } else { busy(&app) };
+        for tenant in revoked {
+            let purge = tenant.key.as_ref().is_some_and(|key| key.is_purged);
+            if (seen.insert((tenant.id.clone(), purge)) || busy.contains(&tenant.id))
+                && let Err(error) = dismiss(&app, &tenant.id, purge).await
+            {
+                tracing::warn!("clearing up after the revoked key {}: {error:#}", tenant.id);
+            }
+        }
+        drop(app);
+        tokio::time::sleep(ROUNDS).await;
+    }
+}

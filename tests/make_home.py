@@ -1,0 +1,53 @@
+"""Fills a home with one of each thing that Flashpan stores, and prints it in base64. It needs the `vm` tier."""
+
+import base64
+import json
+import subprocess
+import sys
+import time
+
+from support.grading import ADD, ANYTHING, RIGHT, WRONG, Job, samples_of
+from support.host import wait_until
+from support.images import member, oci_archive, tar
+from support.sandboxes import Box
+from support.server import Server
+from support.targets import TARGETS, Account
+
+account = Account(TARGETS["container"])
+# With nothing to run in it, the image is small and holds nobody else's work.
+(account.dir / "image.tar").write_bytes(oci_archive(tar(member("marker", "from the image"))))
+(account.dir / "ceilings.toml").write_text("limits.memory_mib = 512")
+with Server(TARGETS["vm"], "--pool", "0", "--allow-tier", "container", account=account) as server:
+    server.cli("image", "import", str(account.dir / "image.tar"), "--name", "bare")
+    client = server.tenant("--max-running", "2", "--ceilings", str(account.dir / "ceilings.toml"))
+    revoked = server.tenant()
+    server.cli("key", "revoke", revoked.name)
+    facts = {"key": client.key, "revoked": revoked.key}
+    facts["run"] = client.execute("print(1)", tier="container", policy={"trace": True})["id"]
+
+    build = client.request({"name": "template"}, path="/v3/templates").json["buildID"]
+    steps = {"fromTemplate": "bare", "steps": [{"type": "ENV", "args": ["A", "b"]}]}
+    assert client.request(steps, path=f"/v2/templates/template/builds/{build}").status == 202
+    status = f"/templates/template/builds/{build}/status"
+    assert wait_until(lambda: {client.get(status).json["status"]} - {"building"}) == {"ready"}
+
+    for tier in "container", "vm":
+        box = Box(client, templateID="bare", tier=tier, metadata={"tier": tier}, limits={"disk_mib": 16})
+        assert box.transfer("/workspace/kept", tier.encode())[0] == 200
+        facts[f"{tier} snapshot"] = box.control("/snapshots", memory=False).json["snapshotID"]
+        # A microVM's memory is large, and loads only on the processor that saved it.
+        box.pause(memory=False)
+        facts[f"{tier} sandbox"] = box.about
+
+    done = Job(client, [ADD], samples_of(ADD, RIGHT, WRONG), tier="container", timeout=60)
+    facts["done"], facts["rows"] = done.path, done.rows()
+    # The last waits for a time that will have passed when the home is opened.
+    last = f"import time; time.sleep(600 * (time.time() < {time.time() + 60}))"
+    running = Job(client, [ANYTHING], samples_of(ANYTHING, "1 / 0", last), tier="container", timeout=900)
+    running.wait_for(1)
+    facts["running"] = running.path
+
+(account.home / "facts.json").write_text(json.dumps(facts))
+command = ["tar", "--sparse", "--use-compress-program", "zstd -19", "-cC", account.home, "."]
+sys.stdout.write(base64.b64encode(subprocess.check_output(command)).decode())
+account.close()

@@ -1,0 +1,115 @@
+"""More connections, requests and memory than the server has."""
+
+import contextlib
+import http.client
+import socket
+
+import pytest
+
+from support.host import IS_ROOT, SCALE, read, wait_until
+from support.sandboxes import Box
+from support.server import Server, at_once
+
+pytestmark = pytest.mark.only("container")
+
+limits_memory = pytest.mark.skipif(not IS_ROOT, reason="it needs root to put the server in a limited cgroup")
+
+
+def connect(server, sent=b""):
+    connection = socket.create_connection(("127.0.0.1", server.port), timeout=20)
+    connection.sendall(sent)
+    return connection
+
+
+def ask(connection, key):
+    connection.request("GET", "/jobs", headers={"X-API-Key": key})
+    with connection.getresponse() as response:
+        return response.status, response.read()
+
+
+def memory_kills(account):
+    files = [
+        path
+        for group in account.cgroups
+        for name in ("events", "oom_control")
+        for path in group.rglob(f"memory.{name}")
+    ]
+    counts = [
+        int(line.split()[1])
+        for path in files
+        for line in read(path).splitlines()
+        if line.startswith("oom_kill ")
+    ]
+    assert counts
+    return sum(counts)
+
+
+@pytest.mark.native
+def test_slow_idle_and_deaf_connections_are_closed_and_a_long_run_is_not(target):
+    with Server(target, "--pool", "0", config="server.idle_seconds = 1") as server:
+        key = f"X-API-Key: {server.key}\r\n".encode()
+        whole = b"GET /jobs HTTP/1.1\r\nHost: a\r\n" + key + b"\r\n"
+        silent, slow, idle = connect(server), connect(server, whole[:20]), connect(server, whole)
+        deaf = server.send({"code": "print('x' * 15_000_000)"})
+        assert server.output("import time; time.sleep(2); print(1)") == "1\n"
+        assert [one.makefile("rb").read()[:12] for one in (silent, slow, idle)] == [b"", b"", b"HTTP/1.1 200"]
+        # The one that asks.
+        wait_until(lambda: server.metric("connections") == 1)
+        with pytest.raises((OSError, http.client.HTTPException)):
+            deaf.getresponse().read()
+
+
+@pytest.mark.native
+def test_neither_strangers_nor_one_key_can_take_all_the_connections(target):
+    with (
+        Server(target, "--pool", "0", config="server.max_connections = 16") as server,
+        contextlib.ExitStack() as held,
+    ):
+        greedy = server.tenant()
+        own = [
+            held.enter_context(contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port)))
+            for _ in range(9)
+        ]
+        assert [ask(one, greedy.key)[0] for one in own] == [200] * 8 + [429]
+        strangers = [held.enter_context(connect(server, b"GET /")) for _ in range(32)]
+        assert server.request(method="GET", path="/health", headers={}).status == 200
+        assert (server.output("print(1)"), ask(own[0], greedy.key)[0]) == ("1\n", 200)
+        assert strangers[0].recv(1) == b"" and server.metric("connections", "stranger") <= 16
+
+
+@pytest.mark.native
+def test_a_flood_of_refusals_does_not_flood_the_audit_log(target):
+    with Server(target, "--pool", "0", "--max-running", "1", "--max-queued", "0") as server, server.running():
+        assert {server.refusal()[:2] for _ in range(200)} == {(429, "overloaded")}
+        assert [record["kind"] for record in server.records()].count("refusal") == 60
+        assert server.metric("refusals_total", "overloaded") == 200
+
+
+@limits_memory
+@pytest.mark.native
+@pytest.mark.parametrize("host_mib, is_short", [(400, True), (None, False)], ids=["short", "ample"])
+def test_runs_wait_for_memory_and_none_is_killed(target, account, host_mib, is_short):
+    code = "import time; held = b'x' * (70 << 20); print(time.time()); time.sleep(0.7); print(time.time())"
+    account.memory_mib = host_mib
+    with Server(target, "--pool", "0", "--max-running", "6", account=account) as server:
+        outputs = at_once(*[lambda: server.output(code, limits={"memory_mib": 100})] * 6)
+        spans = [list(map(float, output.split())) for output in outputs]
+        together = max(sum(start <= moment < end for start, end in spans) for moment, _ in spans)
+        assert (together <= 2, memory_kills(account)) == (is_short, 0)
+
+
+@limits_memory
+@pytest.mark.cgroup
+def test_a_sandbox_whose_files_would_fill_the_memory_is_given_up_alone(target, account):
+    fill = "for n in $(seq 100); do head -c 4M /dev/zero >$n; sleep 0.01; done"
+    account.memory_mib = 300
+    with (
+        Server(target, "--pool", "0", account=account) as server,
+        Box(server, limits={"memory_mib": 32}) as modest,
+    ):
+        status, code, message = server.refusal(fill, language="bash", timeout=60 * SCALE)
+        assert (status, code) == (500, "sandbox_failed") and "short of memory" in message
+        with Box(server, limits={"memory_mib": 32}) as greedy:
+            assert greedy.run(fill).error
+        assert (modest.sh("echo 1"), server.output("print(1)"), memory_kills(account)) == ("1\n", "1\n", 0)
+        assert server.metric("sandboxes_lost_total", "host_memory") == 2
