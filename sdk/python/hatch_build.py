@@ -1,4 +1,4 @@
-"""Puts the `flashpan` program in a wheel that is built from a checkout on Linux."""
+"""Puts the `flashpan` program in the wheel: the one that `scripts/release` names, or a new build."""
 
 import os
 import platform
@@ -13,11 +13,19 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 class Program(BuildHookInterface):  # type: ignore[misc]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        checkout, cargo = Path(self.root).parent.parent, shutil.which("cargo")
-        is_wanted = sys.platform == "linux" and not os.environ.get("FLASHPAN_CLIENT_ONLY")
-        if not (is_wanted and cargo and (checkout / "orchestrator").is_dir()):
+        if sys.platform != "linux" or os.environ.get("FLASHPAN_CLIENT_ONLY"):
             return
+        if binary := os.environ.get("FLASHPAN_WHEEL_BINARY") or self._build():
+            # As a script it is on the environment's PATH, for `flashpan doctor` and the rest.
+            build_data["shared_scripts"][binary] = "flashpan"
+            # The plain tag promises nothing about other hosts.
+            tag = os.environ.get("FLASHPAN_WHEEL_PLATFORM") or f"linux_{platform.machine()}"
+            build_data.update(pure_python=False, tag=f"py3-none-{tag}")
+
+    def _build(self) -> str | None:
+        checkout, cargo = Path(self.root).parent.parent, shutil.which("cargo")
+        if not (cargo and (checkout / "orchestrator").is_dir()):
+            return None
         build = [cargo, "build", "--release", "--locked", "--target-dir", "target"]
         subprocess.run(build, cwd=checkout, check=True)
-        build_data["force_include"][str(checkout / "target/release/flashpan")] = "flashpan/bin/flashpan"
-        build_data.update(pure_python=False, tag=f"py3-none-linux_{platform.machine()}")
+        return str(checkout / "target/release/flashpan")

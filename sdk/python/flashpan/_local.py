@@ -30,6 +30,14 @@ def stored_key() -> str | None:
         return None
 
 
+def _wheels_scripts() -> list[str]:
+    """Where pip put the program, which `sysconfig` cannot tell after `--user`, `--prefix` or `--target`."""
+    packages = Path(__file__).parent.parent
+    if packages.name in ("site-packages", "dist-packages") and packages.parent.name.startswith("python"):
+        return [str(packages.parent.parent.parent / "bin")]
+    return [str(packages / "bin")] if any(packages.glob("flashpan-*.dist-info")) else []
+
+
 def _binary() -> str:
     if not sys.platform.startswith("linux"):
         raise SetupException(
@@ -37,13 +45,15 @@ def _binary() -> str:
         )
     if named := os.environ.get("FLASHPAN_BINARY"):
         return named
-    places = [str(Path(__file__).parent / "bin"), sysconfig.get_path("scripts"), *os.get_exec_path()]
+    places = [*_wheels_scripts(), sysconfig.get_path("scripts"), *os.get_exec_path()]
     # A relative place would run whatever the working directory holds.
     if found := shutil.which("flashpan", path=os.pathsep.join(filter(os.path.isabs, places))):
         return found
     raise SetupException(
-        "there is no `flashpan` program to start. In a checkout of Flashpan, run `cargo install --locked "
-        f"--path orchestrator`; or set FLASHPAN_BINARY to one; or {_ELSEWHERE}"
+        "there is no `flashpan` program to start, since this package was installed as a client alone. "
+        "Install the manylinux wheel, if this host's glibc is as new as its name says; or in a checkout of "
+        "Flashpan, run `cargo install --locked --path orchestrator`; or set FLASHPAN_BINARY to a program; "
+        f"or {_ELSEWHERE}"
     )
 
 
