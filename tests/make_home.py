@@ -1,4 +1,4 @@
-"""Fills a home with one of each thing that Flashpan stores, and prints it in base64. It needs the `vm` tier."""
+"""Fills a home with one of each thing that Flashpan stores, and prints it in base64. It needs tier vm."""
 
 import base64
 import json
@@ -14,8 +14,16 @@ from support.server import Server
 from support.targets import TARGETS, Account
 
 account = Account(TARGETS["container"])
-# With nothing to run in it, the image is small and holds nobody else's work.
-(account.dir / "image.tar").write_bytes(oci_archive(tar(member("marker", "from the image"))))
+# A template needs a shell. This one only exits, so that the image is small and holds nobody else's work.
+source = b"mov $60, %eax; xor %edi, %edi; syscall\n"
+compiler = ["gcc", "-x", "assembler", "-nostdlib", "-static", "-s", "-Wl,-e,0x401000", "-o", account.dir / "sh", "-"]
+subprocess.run(compiler, input=source, check=True)
+layer = tar(
+    member("marker", "from the image"),
+    member("bin/sh", (account.dir / "sh").read_bytes(), mode=0o755),
+    member("etc/passwd", "user:x:1000:1000::/workspace:/bin/sh\n"),
+)
+(account.dir / "image.tar").write_bytes(oci_archive(layer))
 (account.dir / "ceilings.toml").write_text("limits.memory_mib = 512")
 with Server(TARGETS["vm"], "--pool", "0", "--allow-tier", "container", account=account) as server:
     server.cli("image", "import", str(account.dir / "image.tar"), "--name", "bare")

@@ -246,3 +246,47 @@ def test_a_damaged_list_of_keys_lets_none_of_them_in_and_loses_nothing(server):
         assert (server.output("print(1)"), server.get(job.path).status) == ("1\n", 404)
     path.write_text(whole)
     assert job.rows()[0]["passed"]
+
+    later = server.tenant()
+    box = Box(later)
+    assert box.call("List").status == 200
+    path.write_text(whole)
+    assert (later.refusal()[0], box.call("List").status) == (401, 502) and listed(server)["lost"]["revoked"]
+
+
+def test_new_ceilings_bind_a_running_job(server):
+    client = server.tenant()
+    samples = samples_of(ANYTHING, *["import subprocess as s; s.run(['sleep', '0.2'])"] * 60)
+    job = Job(client, [ANYTHING], samples)
+    job.wait_for(1)
+    server.cli("key", "set", client.name, *with_ceilings(server, "policy.spawn = false"))
+    rows = job.rows()
+    assert (rows[0]["passed"], rows[-1]["passed"]) == (True, False)
+
+
+def test_new_ceilings_bind_a_sandbox_that_resumes(server):
+    client = server.tenant()
+    with Box(client, root=False) as plain, Box(client) as rooted:
+        plain.sh("echo 1 >/workspace/secret")
+        for box in plain, rooted:
+            box.pause()
+        assert plain.resume() and plain.sh("cat /workspace/secret") == "1\n"
+        plain.pause()
+        blocked = with_ceilings(server, "policy.filesystem.blocked = ['/workspace/secret']")
+        server.cli("key", "set", client.name, *blocked)
+        assert not plain.resume() and plain.sh("cat /workspace/secret 2>/dev/null; true") == ""
+        assert "has root" in rooted.control("/connect").json["message"]
+        server.cli("key", "set", client.name, "--reset")
+        assert rooted.resume()
+
+
+def test_a_key_that_reads_no_answers_is_held_to_its_share_of_memory(server):
+    client, flood = server.tenant("--share", "1"), {"code": "print('x' * 15_000_000)"}
+    unread = []
+    while client.refusal("print(1)")[0] == 200:
+        assert len(unread) < 8
+        unread.append(client.send(flood))
+        select.select([unread[-1].sock], [], [], 20)
+    assert client.refusal("print(1)")[:2] == (429, "overloaded") and server.output("print(1)") == "1\n"
+    assert all(receive(one).status == 200 for one in unread)
+    wait_until(lambda: client.refusal("print(1)")[0] == 200)

@@ -13,6 +13,7 @@ from support.network import Namespace
 from support.server import Server
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+HOOKS = Path(__file__).with_name("support") / "schema_hooks.py"
 CONFIG = """
 images.build_missing = false
 ceilings = {timeout = 1, limits.memory_mib = 256}
@@ -43,7 +44,7 @@ def test_no_generated_request_breaks_the_server_or_the_document(target, tmp_path
         ran = subprocess.run(
             alone.command(*command),
             cwd=tmp_path,
-            env={"PATH": os.environ["PATH"]},
+            env={"PATH": os.environ["PATH"], "SCHEMATHESIS_HOOKS": str(HOOKS)},
             capture_output=True,
             text=True,
             timeout=600,

@@ -50,10 +50,14 @@ impl App {
     }
 
     /// For a credential that stands in for a key, and so ends with it.
-    pub(super) fn in_force(&self, id: &str) -> Option<Arc<Tenant>> {
+    pub(super) fn in_force(&self, id: &str) -> Result<Option<Arc<Tenant>>, Refusal> {
         let tenants = &self.engine.tenants;
         let (is_current, key) = (tenants.refresh().is_ok(), tenants.get(id));
-        (key.key.is_none() || (is_current && !key.is_revoked())).then_some(key)
+        if is_current || key.key.is_none() {
+            Ok((!key.is_revoked()).then_some(key))
+        } else {
+            Err(unreadable())
+        }
     }
 
     /// Messages go to logs, the caller's as well as ours.
@@ -89,11 +93,7 @@ impl App {
             Some(key) if !key.is_revoked() => return Ok(key),
             Some(_) => "the API key has been revoked",
             None if secrets.is_empty() => "no API key was sent",
-            None if self.engine.tenants.refresh().is_err() => {
-                let message =
-                    "the server cannot read its list of keys; tell the operator, whose log says why";
-                return Err(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "keys_unavailable", message));
-            }
+            None if self.engine.tenants.refresh().is_err() => return Err(unreadable()),
             None => "the API key is not this server's",
         };
         let cure = match path {
@@ -104,6 +104,11 @@ impl App {
         };
         Err(Refusal::new(StatusCode::UNAUTHORIZED, "unauthorized", format!("{problem}; {cure}")))
     }
+}
+
+fn unreadable() -> Refusal {
+    let message = "the server cannot read its list of keys; tell the operator, whose log says why";
+    Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "keys_unavailable", message)
 }
 
 fn decode(part: &str) -> Vec<u8> {

@@ -6,7 +6,9 @@ use std::time::Duration;
 use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::Request;
 use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
 use http_body_util::BodyExt;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Caller;
@@ -70,12 +72,29 @@ async fn gather(body: &mut Body, mut share: Ticket) -> Result<(Vec<u8>, Ticket),
         if bytes.len() + data.len() > MAX_BODY {
             return Err(too_large());
         } else if !share.grow(data.len()) {
-            let message = "the server is holding too many large requests; retry shortly";
+            let message = "the server is holding too many large requests and unread answers; retry shortly";
             return Err(Refusal::new(StatusCode::TOO_MANY_REQUESTS, "overloaded", message));
         }
         bytes.extend_from_slice(data);
     }
     Ok((bytes, share))
+}
+
+/// An answer that counts against the budget until the caller has read it.
+pub fn held(bytes: Vec<u8>, mut share: Ticket) -> Bytes {
+    struct Held(Vec<u8>, #[expect(dead_code, reason = "it is only dropped")] Ticket);
+    impl AsRef<[u8]> for Held {
+        fn as_ref(&self) -> &[u8] {
+            &self.0
+        }
+    }
+    share.charge(bytes.len());
+    Bytes::from_owner(Held(bytes, share))
+}
+
+pub fn answer(value: &impl Serialize, share: Ticket) -> Response {
+    let bytes = serde_json::to_vec(value).expect("an answer's keys are all strings");
+    ([(header::CONTENT_TYPE, "application/json")], held(bytes, share)).into_response()
 }
 
 fn too_large() -> Refusal {

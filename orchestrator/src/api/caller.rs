@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::ops::Deref;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
 use axum::extract::{FromRequestParts, Request};
 use axum::http::StatusCode;
@@ -30,8 +30,8 @@ pub struct Caller {
 #[derive(Debug, Default)]
 pub struct Desk {
     rate: Mutex<Option<Rate>>,
-    lanes: OnceLock<Lanes>,
-    /// Its refusals for load.
+    /// With the number of slots that they were made for.
+    lanes: Mutex<Option<(usize, Arc<Lanes>)>>,
     pub turned_away: Sampler,
 }
 
@@ -69,7 +69,9 @@ impl Caller {
 
     /// Counts the request, and its connection, against the key.
     pub(super) fn admit(&self, request: &Request) -> Result<(), Refusal> {
-        if request.extensions().get::<Arc<Link>>().is_some_and(|link| !link.claim(&self.key)) {
+        if let Some(fault) = &self.key.fault {
+            return Err(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "keys_unavailable", fault));
+        } else if request.extensions().get::<Arc<Link>>().is_some_and(|link| !link.claim(&self.key)) {
             let message =
                 "this key, or the server, has too many connections; close some, and reuse the others";
             return Err(Refusal::new(StatusCode::TOO_MANY_REQUESTS, "overloaded", message));
@@ -94,7 +96,10 @@ impl Caller {
         response
     }
 
-    pub fn lanes(&self) -> &Lanes {
-        self.desk.lanes.get_or_init(|| Lanes::new(self.engine.capacity.running.min(self.key.max_running())))
+    pub fn lanes(&self) -> Arc<Lanes> {
+        let (slots, mut kept) =
+            (self.engine.capacity.running.min(self.key.max_running()), lock(&self.desk.lanes));
+        kept.take_if(|(made_for, _)| *made_for != slots);
+        Arc::clone(&kept.get_or_insert_with(|| (slots, Arc::new(Lanes::new(slots)))).1)
     }
 }

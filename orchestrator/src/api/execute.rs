@@ -3,7 +3,6 @@
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use axum::Json;
 use axum::body::Body;
 use axum::extract::Request;
 use axum::http::{HeaderMap, header};
@@ -27,7 +26,7 @@ pub(super) const NDJSON: &str = "application/x-ndjson";
 struct Admitted {
     lease: Lease,
     stdin: Vec<u8>,
-    _body_share: Ticket,
+    share: Ticket,
 }
 
 /// Runs one program in a fresh sandbox
@@ -53,20 +52,20 @@ pub(super) async fn execute(caller: Caller, request: Request) -> Result<Response
         return Err(Error::QueueFull.into());
     }
     let streaming = wants_stream(request.headers());
-    let (bytes, _body_share) = body::read(request, &caller).await?;
+    let (bytes, share) = body::read(request, &caller).await?;
     let size = bytes.len();
     let mut request: ExecuteRequest = sized(size, move || body::parse(&bytes))?;
     if request.cases.is_some() || request.judge.is_some() {
         let tier = request.tier.take();
         let trial = sized(size, || request.into_trial(&caller.key.services))?;
         let judgement = judge(&mut caller.engine.cells(tier, &caller.key.id)?, &trial).await?;
-        return Ok(answer_judged(judgement, streaming));
+        return Ok(answer_judged(judgement, streaming, share));
     }
     let tier = request.tier;
     let (job, stdin) = sized(size, || request.into_job(&caller.key.services))?;
     let lease = caller.engine.lease(tier, job, &caller.key.id).await?;
     let receipt = [(RECEIPT, lease.id().to_owned())];
-    let admitted = Admitted { lease, stdin, _body_share };
+    let admitted = Admitted { lease, stdin, share };
     Ok((receipt, if streaming { Ok(stream(admitted)) } else { answer_whole(admitted).await }).into_response())
 }
 
@@ -76,15 +75,15 @@ pub(super) fn wants_stream(headers: &HeaderMap) -> bool {
 }
 
 /// A stream of it has only the result.
-fn answer_judged(judgement: Judgement, streaming: bool) -> Response {
+fn answer_judged(judgement: Judgement, streaming: bool, share: Ticket) -> Response {
     let receipt = [(RECEIPT, judgement.outcome.id.clone())];
     sized(judgement.stdout.len() + judgement.stderr.len() + 1024 * judgement.cases.len(), || {
         match ExecuteResult::from(judgement) {
             result if streaming => {
-                (receipt, [(header::CONTENT_TYPE, NDJSON)], json_line(&StreamEvent::Result(Box::new(result))))
-                    .into_response()
+                let line = body::held(json_line(&StreamEvent::Result(Box::new(result))).into(), share);
+                (receipt, [(header::CONTENT_TYPE, NDJSON)], line).into_response()
             }
-            result => (receipt, Json(result)).into_response(),
+            result => (receipt, body::answer(&result, share)).into_response(),
         }
     })
 }
@@ -99,43 +98,51 @@ async fn answer_whole(mut run: Admitted) -> Result<Response, Refusal> {
     let mut transcript = Transcript::default();
     let mut keep = |stream, bytes| transcript.push(stream, bytes);
     let outcome = run.lease.run(Input::Whole(run.stdin), &mut keep).await?;
-    Ok(sized(transcript.size_with(&outcome), || Json(transcript.into_result(outcome)).into_response()))
+    Ok(sized(transcript.size_with(&outcome), || body::answer(&transcript.into_result(outcome), run.share)))
 }
 
 /// The run goes on at its own pace, so a slow reader never costs the program its time limit.
 fn stream(mut run: Admitted) -> Response {
     let transcript = Arc::new(Mutex::new(Transcript::default()));
     let (nudge, nudged) = mpsc::channel(1);
-    let shared = Arc::clone(&transcript);
+    let (shared, share) = (Arc::clone(&transcript), Arc::new(Mutex::new(run.share)));
+    let charged = Arc::clone(&share);
     tokio::spawn(async move {
         let lock = || shared.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut keep = |stream, bytes| {
+        let charge = |bytes| crate::host::lock(&charged).charge(bytes);
+        let mut keep = |stream, bytes: Vec<u8>| {
+            charge(bytes.len());
             lock().push(stream, bytes);
             // A nudge that is still waiting covers this output too.
             let _ = nudge.try_send(());
         };
         tokio::select! {
-            ended = run.lease.run(Input::Whole(run.stdin), &mut keep) => lock().ended = Some(ended),
+            ended = run.lease.run(Input::Whole(run.stdin), &mut keep) => {
+                ended.iter().flat_map(|outcome| &outcome.files).for_each(|(_, content)| charge(content.len()));
+                lock().ended = Some(ended);
+            }
             () = nudge.closed() => {}
         }
     });
-    let lines = futures_util::stream::unfold((transcript, nudged), async |(transcript, mut nudged)| {
-        let mut open = true;
-        loop {
-            let event = transcript.lock().unwrap_or_else(PoisonError::into_inner).next_event();
-            match event {
-                Some(event) => {
-                    let size = if let StreamEvent::Result(result) = &event { result.text_bytes() } else { 0 };
-                    return Some((
-                        Ok::<_, Infallible>(sized(size, || json_line(&event))),
-                        (transcript, nudged),
-                    ));
+    let lines =
+        futures_util::stream::unfold((transcript, nudged, share), async |(transcript, mut nudged, share)| {
+            let mut open = true;
+            loop {
+                let event = transcript.lock().unwrap_or_else(PoisonError::into_inner).next_event();
+                match event {
+                    Some(event) => {
+                        let size =
+                            if let StreamEvent::Result(result) = &event { result.text_bytes() } else { 0 };
+                        return Some((
+                            Ok::<_, Infallible>(sized(size, || json_line(&event))),
+                            (transcript, nudged, share),
+                        ));
+                    }
+                    None if open => open = nudged.recv().await.is_some(),
+                    None => return None,
                 }
-                None if open => open = nudged.recv().await.is_some(),
-                None => return None,
             }
-        }
-    });
+        });
     ([(header::CONTENT_TYPE, NDJSON)], Body::from_stream(lines)).into_response()
 }
 

@@ -60,7 +60,8 @@ pub struct App {
     waiting: Tally,
     /// Refusals of callers without a key.
     strangers: receipts::Sampler,
-    /// The bytes of request bodies that are held.
+    searches: Tally,
+    /// The bytes of request bodies and of answers that are held.
     bodies: Tally,
     logs_requests: bool,
 }
@@ -91,6 +92,7 @@ pub fn router(Parts { engine, jobs, residents, templates, own_key, links, logs_r
         links,
         waiting,
         strangers,
+        searches: Tally::new(receipts::MAX_SEARCHES),
         bodies,
         logs_requests,
     });

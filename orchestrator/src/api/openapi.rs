@@ -3,6 +3,7 @@
 use axum::Json;
 use utoipa::OpenApi;
 use utoipa::openapi::security::{ApiKey, ApiKeyValue, Http, HttpAuthScheme, SecurityScheme};
+use utoipa::openapi::{Content, Ref, Response};
 
 use super::ErrorBody;
 
@@ -24,6 +25,16 @@ struct Description;
 pub(super) async fn document() -> Json<utoipa::openapi::OpenApi> {
     let mut document = Description::openapi().merge_from(super::e2b::Documented::openapi());
     document.merge(super::templates::Description::openapi());
+    // Any route can be refused for its key's limits, say.
+    let refusal = Content::new(Some(Ref::from_schema_name("ErrorBody")));
+    let refusal = Response::builder().description("A refusal").content("application/json", refusal).build();
+    for item in document.paths.paths.values_mut() {
+        for operation in
+            [&mut item.get, &mut item.put, &mut item.post, &mut item.delete].into_iter().flatten()
+        {
+            operation.responses.responses.entry("default".into()).or_insert_with(|| refusal.clone().into());
+        }
+    }
     let components = document.components.get_or_insert_default();
     components.add_security_scheme("bearer", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
     components.add_security_scheme(

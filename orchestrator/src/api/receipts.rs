@@ -18,9 +18,12 @@ use crate::sandbox::{Error, Trace};
 /// On a refusal, the id of its record.
 pub const RECEIPT: HeaderName = HeaderName::from_static("flashpan-receipt");
 
-/// Refusals of callers without a key, and each key's refusals for load, are recorded one by one up to this rate, and
-/// counted beyond it. Else they would push the records of real runs out of the log, and cost time when it is shortest.
+/// Each key's refusals, and those of callers without one, are recorded one by one up to this rate, and counted beyond it.
+/// Else they would push the records of real runs out of the log. The operator's are sampled only if they are for load.
 const SAMPLED_PER_MINUTE: u64 = 60;
+
+/// A search may read the whole log.
+pub(super) const MAX_SEARCHES: usize = 4;
 
 #[derive(Debug)]
 pub struct Sampler(Mutex<(Instant, u64)>);
@@ -54,7 +57,7 @@ pub(super) async fn record_refusals(State(app): State<Arc<App>>, request: Reques
     let caller = response.extensions().get::<Caller>();
     let omitted = match caller {
         None => app.strangers.admit(),
-        Some(caller) if ["overloaded", "rate_limited"].contains(&&**error_code) => {
+        Some(caller) if caller.key.key.is_some() || *error_code == "overloaded" => {
             caller.desk.turned_away.admit()
         }
         Some(_) => Some(0),
@@ -75,7 +78,8 @@ pub(super) async fn record_refusals(State(app): State<Arc<App>>, request: Reques
 }
 
 /// Another key's record does not exist.
-fn own_record(caller: &Caller, id: &str) -> Result<Option<String>, Error> {
+async fn own_record(caller: &Caller, id: &str) -> Result<Option<String>, Error> {
+    let _turn = caller.searches.wait(&caller.key).await;
     let is_own = |record: &String| {
         let fields = serde_json::from_str::<serde_json::Value>(record);
         fields.is_ok_and(|fields| {
@@ -108,7 +112,7 @@ pub(super) type Id = Result<Path<String>, axum::extract::rejection::PathRejectio
 ))]
 pub(super) async fn receipt(caller: Caller, id: Id) -> Result<Response, Refusal> {
     let id = id.map(|Path(id)| id).unwrap_or_default();
-    found("receipt", &id, own_record(&caller, &id)?.map(String::into_bytes))
+    found("receipt", &id, own_record(&caller, &id).await?.map(String::into_bytes))
 }
 
 /// Returns a run's stored trace
@@ -120,7 +124,8 @@ pub(super) async fn receipt(caller: Caller, id: Id) -> Result<Response, Refusal>
 pub(super) async fn trace(caller: Caller, id: Id) -> Result<Response, Refusal> {
     let id = id.map(|Path(id)| id).unwrap_or_default();
     // Only its receipt says whose a trace is.
-    let trace =
-        own_record(&caller, &id)?.and_then(|_| block_in_place(|| caller.engine.services.log.find_trace(&id)));
+    let trace = own_record(&caller, &id)
+        .await?
+        .and_then(|_| block_in_place(|| caller.engine.services.log.find_trace(&id)));
     found("trace", &id, trace)
 }

@@ -1,8 +1,8 @@
 //! Ending what a revoked key has left running. Its requests are refused from the moment of revoking, without this.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Weak;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use tokio::task::block_in_place;
@@ -11,6 +11,7 @@ use super::App;
 use crate::{eval, sandbox};
 
 const ROUNDS: Duration = Duration::from_secs(1);
+const RESPITE: Duration = Duration::from_secs(60);
 
 async fn dismiss(app: &App, owner: &str, purge: bool) -> Result<()> {
     let jobs = block_in_place(|| app.jobs.dismiss(owner, purge));
@@ -29,7 +30,7 @@ fn busy(app: &App) -> HashSet<String> {
 }
 
 pub(super) async fn make_rounds(app: Weak<App>) {
-    let mut seen = HashSet::new();
+    let mut seen = HashMap::new();
     while let Some(app) = app.upgrade() {
         // A failure has been logged.
         let _ = app.engine.tenants.refresh();
@@ -38,10 +39,13 @@ pub(super) async fn make_rounds(app: Weak<App>) {
         let busy = if revoked.is_empty() { HashSet::new() } else { busy(&app) };
         for tenant in revoked {
             let purge = tenant.key.as_ref().is_some_and(|key| key.is_purged);
-            if (seen.insert((tenant.id.clone(), purge)) || busy.contains(&tenant.id))
-                && let Err(error) = dismiss(&app, &tenant.id, purge).await
-            {
-                tracing::warn!("clearing up after the revoked key {}: {error:#}", tenant.id);
+            let is_due = |retry: &Option<Instant>| retry.is_some_and(|at| at <= Instant::now());
+            let retry = seen.entry((tenant.id.clone(), purge)).or_insert_with(|| Some(Instant::now()));
+            if is_due(retry) || busy.contains(&tenant.id) {
+                *retry = dismiss(&app, &tenant.id, purge).await.err().map(|error| {
+                    tracing::warn!("clearing up after the revoked key {}: {error:#}", tenant.id);
+                    Instant::now() + RESPITE
+                });
             }
         }
         drop(app);

@@ -19,6 +19,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use utoipa::ToSchema;
 
 use super::error::Refusal;
+use super::lanes::Lanes;
 use super::receipts::RECEIPT;
 use super::wire::{Encoding, File};
 use super::{Caller, ErrorBody, body};
@@ -194,8 +195,8 @@ pub(super) fn translate(mut refusal: Refusal) -> Refusal {
 ))]
 pub(super) async fn run_code(caller: Caller, request: Request) -> Result<Response, Refusal> {
     let arrived = Instant::now();
-    let (bytes, _body_share) = body::read(request, &caller).await.map_err(translate)?;
-    let (services, lanes) = (&caller.key.services, caller.lanes());
+    let (bytes, share) = body::read(request, &caller).await.map_err(translate)?;
+    let (services, lanes) = (&caller.key.services, &*caller.lanes());
     let (mut request, program, job) = sized(bytes.len(), move || {
         // Python's clients send half of a surrogate pair as it is.
         let mended = |_| body::parse(mend(&String::from_utf8_lossy(&bytes)).as_bytes());
@@ -209,12 +210,14 @@ pub(super) async fn run_code(caller: Caller, request: Request) -> Result<Respons
     let compiling = Duration::from_secs_f64(request.compile_timeout.unwrap_or(TIMEOUT).clamp(0.0, 3600.0));
     let deadline = arrived + compiling + job.limits.timeout + patience(GRACE_SECONDS);
     let stdin = request.stdin.take().unwrap_or_default();
-    let ran = timeout_at(deadline, take_turn(&caller, program, job, &stdin)).await;
+    let ran = timeout_at(deadline, take_turn(&caller, lanes, program, job, &stdin)).await;
     match ran.map_err(|_| busy("the server is busy, or is readying an image, and had no answer in time"))? {
         Ok(ran) => {
             let (receipt, size) = ([(RECEIPT, ran.0.id.clone())], ran.1.iter().map(Vec::len).sum());
             let wanted = request.fetch_files.unwrap_or_default();
-            Ok(sized(size, || (receipt, Json(RunCodeResult::new(ran, wanted))).into_response()))
+            Ok(sized(size, || {
+                (receipt, body::answer(&RunCodeResult::new(ran, wanted), share)).into_response()
+            }))
         }
         Err(error @ (Error::Broken(_) | Error::Unrecorded(_))) => {
             tracing::error!("{error}");
@@ -229,10 +232,16 @@ pub(super) async fn run_code(caller: Caller, request: Request) -> Result<Respons
     }
 }
 
-async fn take_turn(caller: &Caller, program: u64, job: Job, stdin: &str) -> Result<Transcript, Error> {
+async fn take_turn(
+    caller: &Caller,
+    lanes: &Lanes,
+    program: u64,
+    job: Job,
+    stdin: &str,
+) -> Result<Transcript, Error> {
     let mut outlasted = None;
     loop {
-        let (turn, mut cut) = (caller.lanes().next(program, outlasted).await, job.clone());
+        let (turn, mut cut) = (lanes.next(program, outlasted).await, job.clone());
         if let Some(limit) = turn.limit.filter(|_| is_repeatable(&job)) {
             cut.limits.timeout = job.limits.timeout.min(limit);
         }

@@ -144,9 +144,16 @@ impl Config {
         self.walls(home)?;
         self.languages()?;
         self.server.tls()?;
-        KeyFile::of(home).read()?;
         let terms = self.terms(Callers::Remote { allow_internet: self.server.allow_internet });
-        terms.and(self.tls()).and(self.jobs.keep()).and(self.warden()).map_err(|error| self.blame(error))?;
+        let terms = self
+            .tls()
+            .and(self.jobs.keep())
+            .and(self.warden())
+            .and(terms)
+            .map_err(|error| self.blame(error))?;
+        for key in KeyFile::of(home).read()?.iter().filter(|key| key.revoked.is_none()) {
+            terms.narrowed(&key.ceilings).with_context(|| format!("the ceilings of the key {}", key.name))?;
+        }
         self.audit_settings(Callers::Local).map(drop)
     }
 

@@ -92,7 +92,7 @@ async fn examine(tier: Tier, cache: &Cache, tiers: &Tiers) -> Finding {
 }
 
 fn has_base(cache: &Cache) -> bool {
-    shipped::find(BASE).is_some_and(|base| base.current(cache).is_some())
+    shipped::find(BASE).is_some_and(|base| matches!(base.current(cache), Ok(Some(_))))
 }
 
 fn prerequisites(tier: Tier, cache: &Cache) -> Vec<Result<()>> {

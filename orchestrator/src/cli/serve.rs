@@ -154,7 +154,7 @@ async fn start(config: Config, is_private: bool) -> Result<Started> {
         .unwrap_or(config.sandboxes.root)
         .then(|| Templates::start(tiers, Arc::clone(&engine)));
 
-    let jobs = Jobs::start(home.dir().join("jobs"), Arc::clone(&engine), keep);
+    let jobs = Jobs::start(home.dir().join("jobs"), Arc::clone(&engine), keep, is_private);
 
     let residents = Residents::start(Arc::clone(&engine), home.dir(), config.sandboxes);
     // Whoever has the usual key is held to ceilings that a private server lacks.

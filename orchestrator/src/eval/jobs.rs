@@ -59,6 +59,8 @@ pub struct Jobs {
     root: PathBuf,
     engine: Arc<Engine>,
     keep: Duration,
+    /// It lacks the configuration that other keys' jobs are held to, so it leaves those alone.
+    is_private: bool,
     /// By id, which is also by age.
     batches: Mutex<BTreeMap<String, Arc<Batch>>>,
     uploads: Tally,
@@ -79,10 +81,18 @@ impl JobsTable {
 }
 
 impl Jobs {
-    pub fn start(root: PathBuf, engine: Arc<Engine>, keep: Duration) -> Arc<Jobs> {
+    pub fn start(root: PathBuf, engine: Arc<Engine>, keep: Duration, is_private: bool) -> Arc<Jobs> {
         let (batches, placing, uploads) = (Mutex::default(), Mutex::default(), Tally::new(MAX_UPLOADS));
-        let jobs =
-            Arc::new(Jobs { root, engine, keep, batches, uploads, placing, is_stopping: false.into() });
+        let jobs = Arc::new(Jobs {
+            root,
+            engine,
+            keep,
+            is_private,
+            batches,
+            uploads,
+            placing,
+            is_stopping: false.into(),
+        });
         // One that cannot be read is left as it is, and costs the others nothing.
         jobs.look_around(|error| tracing::warn!("leaving a job aside: {error:#}"));
         tokio::spawn(Jobs::make_rounds(
@@ -112,6 +122,7 @@ impl Jobs {
         }
         let known = self.batches().get(id).cloned();
         match known {
+            None if self.is_private && self.engine.tenants.is_listed(&Order::read(&dir)?.key) => Ok(None),
             None if !self.is_stopping.load(Ordering::Relaxed) => Ok(Some(self.adopt(Batch::load(&dir)?))),
             known => Ok(known),
         }

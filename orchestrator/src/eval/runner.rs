@@ -127,6 +127,11 @@ async fn work(
             while wait_for_room(&engine).await {
                 turn = None;
             }
+            turn.take_if(|cells| cells.is_outdated());
+            if engine.tenants.has_fault(&order.key) {
+                sleep(Duration::from_secs(1)).await;
+                continue;
+            }
             let cells = turn.get_or_insert_with(|| engine.cells_for_batch(tier, &order.key));
             let judged = match problem.trial(&sample.row, &order.options, cells.services()) {
                 Ok(trial) => judge(cells, &trial).await,

@@ -2,9 +2,17 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
 use flashpan_confine::cgroup::Group;
+
+/// Set by a server's warden while less than its spare is left.
+pub static IS_SHORT: AtomicBool = AtomicBool::new(false);
+
+pub fn is_short() -> bool {
+    IS_SHORT.load(Ordering::Relaxed)
+}
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Memory {

@@ -54,9 +54,11 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// The failure, with its cure if the host has run out of something. Many have been made text on their way here.
 pub fn with_cure(error: &anyhow::Error) -> String {
-    const CURES: [(&str, &str); 3] = [
+    const MORE_FILES: &str = "retry, and raise the server's limit on open files (`LimitNOFILE`)";
+    const CURES: [(&str, &str); 4] = [
         ("No space left on device", "make room on the disk of FLASHPAN_HOME or FLASHPAN_CACHE"),
-        ("Too many open files", "retry, and raise the server's limit on open files (`LimitNOFILE`)"),
+        ("Too many open files", MORE_FILES),
+        ("out of descriptors", MORE_FILES),
         ("Cannot allocate memory", "retry, and lower `--max-running` or give the server more memory"),
     ];
     let text = format!("{error:#}");

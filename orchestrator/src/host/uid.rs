@@ -18,12 +18,12 @@ pub struct LeasedUid {
 impl LeasedUid {
     pub fn take() -> Result<LeasedUid> {
         let first = u32::from(u16::from_le_bytes(random()));
-        let lease = |id: u32| {
-            let name = SocketAddr::from_abstract_name(format!("flashpan-uid-{id}")).ok()?;
-            Some(LeasedUid { id, _name: UnixDatagram::bind_addr(&name).ok()? })
-        };
-        (0..RANGE)
-            .find_map(|step| lease(LEASED_BASE + (first + step) % RANGE))
-            .context("no uid is free for another sandbox")
+        for id in (0..RANGE).map(|step| LEASED_BASE + (first + step) % RANGE) {
+            match UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(format!("flashpan-uid-{id}"))?) {
+                Err(error) if error.kind() == std::io::ErrorKind::AddrInUse => {}
+                bound => return Ok(LeasedUid { id, _name: bound.context("leasing a uid")? }),
+            }
+        }
+        anyhow::bail!("no uid is free for another sandbox")
     }
 }

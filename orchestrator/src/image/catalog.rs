@@ -94,16 +94,19 @@ impl Images {
     }
 
     fn built(&self) -> Result<Vec<Source>> {
-        let shipped =
-            RECIPES.iter().filter_map(|recipe| Some(Source::shipped(recipe, recipe.current(&self.cache)?)));
-        Ok(shipped.chain(self.stored()?.iter().cloned()).collect())
+        let mut all = Vec::new();
+        for recipe in RECIPES.iter() {
+            all.extend(recipe.current(&self.cache)?.map(|digest| Source::shipped(recipe, digest)));
+        }
+        all.extend_from_slice(&self.stored()?);
+        Ok(all)
     }
 
     /// By name, in any of Docker's spellings, or by digest. Cheap enough for every request.
     pub fn look_up(&self, text: &str) -> Result<Option<Found>> {
         if let Some(recipe) = shipped::find(text.strip_suffix(":latest").unwrap_or(text)) {
             let built =
-                recipe.current(&self.cache).map(|digest| Found::Built(Source::shipped(recipe, digest)));
+                recipe.current(&self.cache)?.map(|digest| Found::Built(Source::shipped(recipe, digest)));
             return Ok(built.or(Some(Found::Unbuilt(recipe))));
         }
         let name = text.parse::<Reference>().map_or(text.into(), |reference| reference.to_string());
@@ -295,7 +298,7 @@ impl Images {
         let size =
             |digest: &Digest| Some(About::read(&self.cache.get(TREES, &tree::key(digest))?).ok()?.bytes);
         let shipped = RECIPES.iter().map(|recipe| {
-            let digest = recipe.current(&self.cache);
+            let digest = recipe.current(&self.cache).ok().flatten();
             let (unpacked_bytes, memory_mib) =
                 (digest.as_ref().and_then(size), recipe.config.memory_mib().ok());
             Listed {

@@ -5,9 +5,10 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::io::ErrorKind;
 use std::sync::LazyLock;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 use super::name::Digest;
@@ -92,10 +93,14 @@ impl Recipe {
         &self.key
     }
 
-    /// The digest of the current build, if there is one.
-    pub fn current(&self, cache: &Cache) -> Option<Digest> {
-        let text = fs::read_to_string(cache.dir().join(SHIPPED).join(&self.key).join(DIGEST)).ok()?;
-        Digest::try_from(text).ok().filter(|digest| cache.dir().join(TREES).join(tree::key(digest)).exists())
+    /// The digest of the current build, if there is one. A want of descriptors must not pass for there being none.
+    pub fn current(&self, cache: &Cache) -> Result<Option<Digest>> {
+        let text = match fs::read(cache.dir().join(SHIPPED).join(&self.key).join(DIGEST)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            read => read.with_context(|| format!("looking for the image {}", self.name))?,
+        };
+        let digest = Digest::try_from(String::from_utf8_lossy(&text).into_owned()).ok();
+        Ok(digest.filter(|digest| cache.dir().join(TREES).join(tree::key(digest)).exists()))
     }
 
     pub async fn build_if_missing(&self, cache: &Cache) -> Result<Digest> {
@@ -104,19 +109,19 @@ impl Recipe {
 
     /// The last build serves until the new one is whole.
     pub async fn rebuild(&self, cache: &Cache) -> Result<Digest> {
-        self.build(cache, self.current(cache)).await
+        self.build(cache, self.current(cache)?).await
     }
 
     async fn build(&self, cache: &Cache, unwanted: Option<Digest>) -> Result<Digest> {
-        let built = || self.current(cache).filter(|digest| Some(digest) != unwanted.as_ref());
-        if let Some(digest) = built() {
+        let built = || anyhow::Ok(self.current(cache)?.filter(|digest| Some(digest) != unwanted.as_ref()));
+        if let Some(digest) = built()? {
             return Ok(digest);
         }
         // It is never committed, and so serves as the turn to build.
         let Claim::Vacant(work) = cache.claim(SHIPPED, &format!("{}-work", self.key)).await? else {
             anyhow::bail!("the cache is damaged; run `flashpan setup --clean`");
         };
-        if let Some(digest) = built() {
+        if let Some(digest) = built()? {
             return Ok(digest);
         }
         let digest = self.bootstrap(cache, &work).await?;

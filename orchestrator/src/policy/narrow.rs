@@ -114,7 +114,10 @@ impl Terms {
         files.read_write =
             Some(shared_roots(&self.widest, is_kept.then_some(&key.widest), Access::ReadWrite));
         let reading = roots.read_only.as_ref().map(|_| &key.widest);
-        files.read_only = Some(shared_roots(&self.widest, reading, Access::ReadOnly));
+        let mut readable = shared_roots(&self.widest, reading, Access::ReadOnly);
+        // Listing one twice could exceed the limit on a list.
+        readable.retain(|root| !files.read_write.iter().flatten().any(|writable| writable == root));
+        files.read_only = Some(readable);
         files.blocked.get_or_insert_default().extend(roots.blocked.iter().flatten().cloned());
 
         let (one, other) = (for_compiler(ours), for_compiler(theirs));

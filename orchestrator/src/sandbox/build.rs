@@ -52,7 +52,7 @@ impl BuildStep<'_> {
             ..Order::default()
         };
         let mut sandbox = tiers.backend(self.tier, Some(image)).await?.create(&order).await?;
-        self.services.warden.watch(&mut sandbox);
+        self.services.warden.watch(&mut sandbox, self.id);
         let session = match order.network {
             true => Some(lease::connect(&mut sandbox, self.id, self.network, self.services).await?),
             false => None,

@@ -93,6 +93,11 @@ impl Cells {
         &self.key.services
     }
 
+    /// Whether the keys have changed since it had its terms.
+    pub fn is_outdated(&self) -> bool {
+        self.key.key.is_some() && !Arc::ptr_eq(&self.key, &self.engine.tenants.get(&self.key.id))
+    }
+
     /// It goes to the back of the queue if it needs more memory than it has, or is a batch job that has had its slice.
     async fn turn(&mut self) -> Result<Arc<Slot>, Error> {
         let (admission, needed) = (&self.engine.admission, self.needs.iter().sum());
@@ -185,7 +190,7 @@ impl Cells {
             .pools
             .get(&self.engine.find_image(self.tier, job.image_name(), &self.key.id)?)
             .await?;
-        let sandbox = self.engine.take(&pool, order(&pool), job, slot).await?;
+        let sandbox = self.engine.take(&pool, order(&pool), job, slot, &self.key.id).await?;
         Ok(Held { sandbox, order: order(&pool), pool, image: job.image_name().into(), leaving: None })
     }
 

@@ -219,13 +219,20 @@ impl Engine {
     }
 
     /// `slot` is released when it has been destroyed.
-    async fn take(&self, pool: &Pool, order: Order, job: &Job, slot: Keepsake) -> Result<Sandbox, Error> {
+    async fn take(
+        &self,
+        pool: &Pool,
+        order: Order,
+        job: &Job,
+        slot: Keepsake,
+        key: &str,
+    ) -> Result<Sandbox, Error> {
         if matches!(**pool.backend(), Backend::Vm(_)) {
             self.services.room.in_cache(0)?;
         }
         let mut sandbox =
             pool.take(order, slot).await.map_err(|error| Error::sort(error, job, |error| error))?;
-        self.services.warden.watch(&mut sandbox);
+        self.services.warden.watch(&mut sandbox, key);
         Ok(sandbox)
     }
 
@@ -261,7 +268,7 @@ impl Engine {
             (self.tenants.get(key), if is_bounded { Wait::InPlace } else { Wait::Patiently });
         let slot = self.admission.admit(&tenant, self.weigh(&pool, &job), wait).await?;
         let admitted = Instant::now();
-        let sandbox = self.take(&pool, (&job).into(), &job, Arc::new(slot)).await?;
+        let sandbox = self.take(&pool, (&job).into(), &job, Arc::new(slot), key).await?;
         let receipt =
             Receipt::new(&self.services.log, key, &sandbox, Arc::clone(&pool.platform), Arc::new(job));
         let (engine, queue_time) = (Arc::clone(self), admitted - queued);

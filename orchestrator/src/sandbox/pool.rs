@@ -11,7 +11,7 @@ use tokio::task::AbortHandle;
 use super::tiers::Proven;
 use crate::backend::agent::Opener;
 use crate::backend::{Backend, Keepsake, Order, Sandbox};
-use crate::host::{lock, patience, with_cure};
+use crate::host::{lock, memory, patience, with_cure};
 use crate::metrics::{METRICS, labels};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(200);
@@ -113,7 +113,7 @@ impl Pool {
     }
 
     pub fn retire_idle_shapes(&self) {
-        lock(&self.others).retain(|shape| shape.last_asked.elapsed() < IDLE);
+        lock(&self.others).retain(|shape| shape.last_asked.elapsed() < IDLE && !memory::is_short());
     }
 }
 
@@ -178,6 +178,9 @@ async fn call_the_roll(ready: Ready) {
 async fn fill(ready: Ready, backend: Arc<Backend>, order: Order, vacancies: Arc<Semaphore>) {
     let mut backoff = FIRST_BACKOFF;
     while let Ok(vacancy) = Arc::clone(&vacancies).acquire_owned().await {
+        while memory::is_short() {
+            tokio::time::sleep(FIRST_BACKOFF).await;
+        }
         match async { rehearse(backend.create(&order).await?, &backend, &order).await }.await {
             Ok(sandbox) => {
                 lock(&ready).push_back((sandbox, Some(vacancy)));

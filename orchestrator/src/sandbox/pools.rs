@@ -73,7 +73,7 @@ impl Pools {
         if !tier.has_image() {
             return Ok(Key { tier, source: None });
         }
-        let unavailable = |error: anyhow::Error| Error::ImageUnavailable(format!("{error:#}"));
+        let unavailable = |error: anyhow::Error| Error::ImageUnavailable(with_cure(&error));
         match self
             .tiers
             .images

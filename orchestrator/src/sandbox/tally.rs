@@ -52,10 +52,19 @@ impl Tally {
 
 impl Ticket {
     pub fn grow(&mut self, amount: usize) -> bool {
+        self.add(amount, false)
+    }
+
+    /// For what is held already, and cannot be refused. The key's next requests are refused in its place.
+    pub fn charge(&mut self, amount: usize) {
+        self.add(amount, true);
+    }
+
+    fn add(&mut self, amount: usize, is_forced: bool) -> bool {
         let (all, by_key) = &mut *lock(&self.tally.counts);
         let own = by_key.get(&self.key).copied().unwrap_or(0);
         let fits = *all + amount <= self.tally.most && own + amount <= self.most;
-        if fits && amount > 0 {
+        if (fits || is_forced) && amount > 0 {
             (*all, self.amount) = (*all + amount, self.amount + amount);
             by_key.insert(self.key.clone(), own + amount);
         }

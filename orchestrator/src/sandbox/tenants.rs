@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use super::Services;
 use crate::host::lock;
@@ -19,6 +19,8 @@ pub struct Tenant {
     /// Absent for the operator, whether by the server's own key or at the command line.
     pub key: Option<Key>,
     pub services: Arc<Services>,
+    /// Why its ceilings cannot be joined to the server's. Until they can, it runs nothing.
+    pub fault: Option<String>,
 }
 
 #[derive(Debug)]
@@ -29,6 +31,7 @@ pub struct Tenants {
 
 #[derive(Debug, Default)]
 struct Table {
+    is_read: bool,
     /// The file's, as last read.
     identity: Option<String>,
     by_id: HashMap<String, Arc<Tenant>>,
@@ -66,21 +69,15 @@ impl Tenants {
     pub fn refresh(&self) -> Result<()> {
         let Some(file) = &self.services.keys else { return Ok(()) };
         let (identity, mut table) = (cache::identity(&file.0).ok(), lock(&self.table));
-        if identity == table.identity && table.damage.is_none() {
+        if table.is_read && identity == table.identity && table.damage.is_none() {
             return Ok(());
         }
-        let read = || {
-            // Otherwise what those keys own would pass to the operator.
-            anyhow::ensure!(
-                identity.is_some() || table.by_id.is_empty(),
-                "{} has gone; restore it",
-                file.0.display()
-            );
-            file.read()?.into_iter().map(|key| Ok((key.id(), self.tenant(key)?))).collect()
-        };
-        match read() {
-            Ok(by_id) => *table = Table { identity, by_id, damage: None },
-            Err::<_, anyhow::Error>(error) => {
+        match file.read() {
+            Ok(keys) => {
+                let by_id = keys.into_iter().map(|key| (key.id(), self.tenant(key))).collect();
+                *table = Table { is_read: true, identity, by_id, damage: None };
+            }
+            Err(error) => {
                 table.damage.replace(format!("{error:#}")).is_none().then(|| tracing::error!("{error:#}"));
                 return Err(error);
             }
@@ -88,10 +85,22 @@ impl Tenants {
         Ok(())
     }
 
-    fn tenant(&self, key: Key) -> Result<Arc<Tenant>> {
+    fn tenant(&self, key: Key) -> Arc<Tenant> {
         let terms = self.services.terms.narrowed(&key.ceilings);
-        let terms = terms.with_context(|| format!("the ceilings of the key {}", key.name))?;
-        Ok(Arc::new(Tenant { id: key.id(), key: Some(key), services: Arc::new(self.services.under(terms)) }))
+        let fault = terms.as_ref().err().map(|error| {
+            format!("the ceilings of the key {} do not fit the server's: {error}. `flashpan key set` changes them", key.name)
+        });
+        fault.as_ref().filter(|_| key.revoked.is_none()).inspect(|fault| tracing::error!("{fault}"));
+        let services = Arc::new(self.services.under(terms.unwrap_or_default()));
+        Arc::new(Tenant { id: key.id(), key: Some(key), services, fault })
+    }
+
+    pub fn is_listed(&self, id: &str) -> bool {
+        lock(&self.table).by_id.contains_key(id)
+    }
+
+    pub fn has_fault(&self, id: &str) -> bool {
+        lock(&self.table).by_id.get(id).is_some_and(|tenant| tenant.fault.is_some())
     }
 
     /// Comparing hashes can tell nothing of a secret.
@@ -104,13 +113,13 @@ impl Tenants {
     pub fn get(&self, id: &str) -> Arc<Tenant> {
         let listed = lock(&self.table).by_id.get(id).cloned();
         listed.unwrap_or_else(|| {
-            Arc::new(Tenant { id: id.into(), key: None, services: Arc::clone(&self.services) })
+            Arc::new(Tenant { id: id.into(), key: None, services: Arc::clone(&self.services), fault: None })
         })
     }
 
     /// The server's own key also sees what its forerunners and the command line made.
     pub fn may_see(&self, viewer: &Tenant, owner: &str) -> bool {
-        viewer.id == owner || (viewer.key.is_none() && !lock(&self.table).by_id.contains_key(owner))
+        viewer.id == owner || (viewer.key.is_none() && !self.is_listed(owner))
     }
 
     pub fn revoked(&self) -> Vec<Arc<Tenant>> {

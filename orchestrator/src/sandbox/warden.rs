@@ -1,9 +1,11 @@
 //! Keeps the host from running out of memory.
 //!
 //! Admission sets aside each run's limit. A container's files and a long-lived sandbox's growth are not set aside, or
-//! few would fit. So memory is also measured, and when it is nearly gone the largest sandbox is given up. That is
-//! better than the kernel's choice, which may be the server and would read as some program's `memory_limit`.
+//! few would fit. So memory is also measured, and when it is nearly gone the key that holds the most loses its
+//! largest sandbox. That is better than the kernel's choice, which may be the server and would read as some program's
+//! `memory_limit`.
 
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
@@ -13,7 +15,7 @@ use flashpan_confine::cgroup::Group;
 use super::admission::Admission;
 use crate::backend::Sandbox;
 use crate::backend::agent::Opener;
-use crate::host::memory::{Memory, Meter};
+use crate::host::memory::{self, Memory, Meter};
 use crate::host::{cpus, lock};
 use crate::metrics::{METRICS, labels};
 
@@ -45,6 +47,7 @@ struct Rules {
 /// It lives until its sandbox has gone.
 #[derive(Debug)]
 struct Watched {
+    owner: String,
     group: Group,
     agent: Opener,
 }
@@ -78,10 +81,12 @@ impl Warden {
     }
 
     /// Without a cgroup there is no telling what it holds.
-    pub(super) fn watch(&self, sandbox: &mut Sandbox) {
+    pub(super) fn watch(&self, sandbox: &mut Sandbox, owner: &str) {
         let Some(group) = sandbox.account().filter(|_| self.rules.is_some()).cloned() else { return };
-        let (watched, mut all) =
-            (Arc::new(Watched { group, agent: sandbox.agent.opener() }), lock(&self.watched));
+        let (watched, mut all) = (
+            Arc::new(Watched { owner: owner.into(), group, agent: sandbox.agent.opener() }),
+            lock(&self.watched),
+        );
         if all.len() == all.capacity() {
             all.retain(|watched| watched.strong_count() > 0);
         }
@@ -108,6 +113,7 @@ impl Warden {
         let available =
             meter.read().map_or(self.available_mib.load(Ordering::Relaxed), |memory| memory.available_mib);
         self.available_mib.store(available, Ordering::Relaxed);
+        memory::IS_SHORT.store(available < *spare_mib, Ordering::Relaxed);
         admission.set_free(available.saturating_sub(*spare_mib));
         if available < spare_mib / 2 {
             self.evict();
@@ -119,8 +125,11 @@ impl Warden {
     /// Until the largest has gone it stays the largest, so no second is taken for the same shortage.
     fn evict(&self) {
         let all: Vec<_> = lock(&self.watched).iter().filter_map(Weak::upgrade).collect();
-        let sizes = all.iter().filter_map(|watched| Some((watched.mib()?, watched)));
-        let largest = sizes.filter(|(mib, _)| *mib >= LEAST_WORTH_MIB).max_by_key(|(mib, _)| *mib);
+        let sizes: Vec<_> = all.iter().filter_map(|watched| Some((watched.mib()?, watched))).collect();
+        let mut totals = HashMap::<&str, u64>::new();
+        sizes.iter().for_each(|(mib, watched)| *totals.entry(&watched.owner).or_default() += mib);
+        let worthwhile = sizes.iter().filter(|(mib, _)| *mib >= LEAST_WORTH_MIB);
+        let largest = worthwhile.max_by_key(|(mib, watched)| (totals[&*watched.owner], *mib));
         if let Some((mib, watched)) = largest.filter(|(_, watched)| watched.agent.is_connected()) {
             watched.agent.sever(EVICTED);
             METRICS.losses.get_or_create(&labels([("cause", &"host_memory")])).inc();

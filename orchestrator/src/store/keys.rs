@@ -1,7 +1,9 @@
 //! The keys that `flashpan key create` made, in the home's `keys.json`. Only their hashes are kept.
 //!
-//! A revoked key stays listed, so that what it owned is still known to be its own.
+//! A revoked key stays listed, so that what it owned is still known to be its own. For the same reason `key-ids`
+//! has the id of every key that was ever made: one that a restored `keys.json` lacks counts as revoked.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::path::PathBuf;
 
@@ -86,6 +88,12 @@ impl Key {
         id_of(&self.sha256)
     }
 
+    fn lost(id: &str) -> Option<Key> {
+        let ((created, quota, ceilings), sha256) = (Default::default(), id.strip_prefix("sha256:")?.into());
+        let (name, revoked) = ("lost".into(), Some("unknown".into()));
+        Some(Key { name, sha256, created, revoked, is_purged: false, is_for_metrics: false, quota, ceilings })
+    }
+
     fn check(&self) -> Result<(), Invalid> {
         let is_plain = self.name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.@".contains(&byte));
         if !is_plain || !(1..=64).contains(&self.name.len()) {
@@ -110,14 +118,25 @@ impl KeyFile {
         KeyFile(home.dir().join("keys.json"))
     }
 
+    fn ids(&self) -> PathBuf {
+        self.0.with_file_name("key-ids")
+    }
+
     /// Oldest first.
     pub fn read(&self) -> Result<Vec<Key>> {
-        let Some(text) = home::read(&self.0)? else { return Ok(Vec::new()) };
+        // Read first and written last, so that it is never ahead.
+        let ids = home::read(&self.ids())?.unwrap_or_default();
+        let Some(text) = home::read(&self.0)? else {
+            ensure!(ids.is_empty(), "{} has gone; restore it from a backup", self.0.display());
+            return Ok(Vec::new());
+        };
         let damaged = || format!("{} is damaged; restore it from a backup", self.0.display());
         let Listing { version, keys: serde::de::IgnoredAny } =
             serde_json::from_str(&text).with_context(damaged)?;
         ensure!(version <= VERSION, "{} is from a newer Flashpan; upgrade this one", self.0.display());
-        let Listing::<Vec<Key>> { keys, .. } = serde_json::from_str(&text).with_context(damaged)?;
+        let Listing::<Vec<Key>> { mut keys, .. } = serde_json::from_str(&text).with_context(damaged)?;
+        let listed: HashSet<_> = keys.iter().map(Key::id).collect();
+        keys.extend(ids.lines().filter(|id| !listed.contains(*id)).filter_map(Key::lost));
         keys.iter().try_for_each(Key::check).with_context(damaged).map(|()| keys)
     }
 
@@ -132,13 +151,16 @@ impl KeyFile {
         let active = keys.iter().filter(|key| key.revoked.is_none()).count();
         ensure!(active <= MAX_ACTIVE, "a home has at most {MAX_ACTIVE} keys in use; revoke one");
         ensure!(keys.len() <= MAX_LISTED, "a home lists at most {MAX_LISTED} keys, revoked ones included");
-        let staged = home.stage(&serde_json::to_string_pretty(&Listing { version: VERSION, keys })?)?;
+        let ids = keys.iter().map(Key::id).collect::<Vec<_>>().join("\n");
+        let listing = serde_json::to_string_pretty(&Listing { version: VERSION, keys })?;
         // Root may be running this for a server that is not root's.
-        let owner = std::os::unix::fs::MetadataExt::uid(&dir.metadata()?);
-        crate::host::is_root()
-            .then(|| std::os::unix::fs::chown(staged.path(), Some(owner), None))
-            .transpose()?;
-        staged.persist(&file.0)?;
+        let owner =
+            Some(std::os::unix::fs::MetadataExt::uid(&dir.metadata()?)).filter(|_| crate::host::is_root());
+        for (path, text) in [(file.0.clone(), listing), (file.ids(), ids)] {
+            let staged = home.stage(&text)?;
+            std::os::unix::fs::chown(staged.path(), owner, None)?;
+            staged.persist(path)?;
+        }
         Ok(dir.sync_all().map(|()| value)?)
     }
 }

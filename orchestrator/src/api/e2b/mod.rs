@@ -122,7 +122,7 @@ pub(super) async fn divert(State(app): State<Arc<App>>, request: Request, next: 
     };
     let owned = admitted.and_then(|(resident, port)| {
         let owner = resident.record().owner.clone();
-        Ok((Caller::new(&app, app.in_force(&owner).ok_or_else(Failure::gone)?), resident, port))
+        Ok((Caller::new(&app, app.in_force(&owner)?.ok_or_else(Failure::gone)?), resident, port))
     });
     let mut response = match owned {
         Ok((caller, resident, port)) => caller.clone().sign(visit(caller, resident, port, request).await),

@@ -105,13 +105,18 @@ pub(super) async fn receive(
     request: Request,
 ) -> Response {
     let hash = parts(hash);
-    let signer =
-        signed.ok().filter(|signed| signed.admits(&hash)).and_then(|signed| app.in_force(&signed.owner));
-    let Some(caller) = signer.map(|key| Caller::new(&app, key)) else {
-        body::discard(request);
-        let message =
-            "the URL has expired or is not this server's; GET /templates/{id}/files/{hash} gives a new one";
-        return Refusal::new(StatusCode::UNAUTHORIZED, "unauthorized", message).into_response();
+    let signed = signed.ok().filter(|signed| signed.admits(&hash));
+    let message =
+        "the URL has expired or is not this server's; GET /templates/{id}/files/{hash} gives a new one";
+    let signer = signed
+        .map_or(Ok(None), |signed| app.in_force(&signed.owner))
+        .and_then(|key| key.ok_or_else(|| Refusal::new(StatusCode::UNAUTHORIZED, "unauthorized", message)));
+    let caller = match signer {
+        Ok(key) => Caller::new(&app, key),
+        Err(refusal) => {
+            body::discard(request);
+            return refusal.into_response();
+        }
     };
     let stored = store(&caller, &hash, request).await;
     caller.sign(stored.into_response())

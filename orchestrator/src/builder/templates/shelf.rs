@@ -99,7 +99,7 @@ impl Shelf<'_> {
     /// Every tag of the template, whichever one the name has. There is at least one.
     pub fn tags(&self, name: &Name) -> Result<Vec<Tagged>, Error> {
         if let Some(recipe) = shipped::find(name.alias().unwrap_or(&name.template)) {
-            let digest = recipe.current(&self.images.cache).unwrap_or(Digest::of(recipe.name.as_bytes()));
+            let digest = recipe.current(&self.images.cache)?.unwrap_or(Digest::of(recipe.name.as_bytes()));
             return Ok(vec![Tagged::foreign(Name::stored(recipe.name), &digest, &recipe.config)]);
         }
         let found = self.select(|entry| name_of(entry).template == name.template)?;

@@ -60,6 +60,13 @@ impl Templates {
             Arc::new(move |text| listener.state().journal.say(Level::Info, text)),
             async {
                 let _turn = self.turns.wait(&self.engine.tenants.get(&job.owner)).await;
+                let terms = &self.engine.tenants.get(&job.owner).services.terms;
+                let (limits, network) = super::terms::for_build(terms, job.size)?;
+                let is_same = limits == job.limits && json!(network) == json!(job.network);
+                anyhow::ensure!(
+                    is_same,
+                    "the key's ceilings have changed since this build was opened; build it again"
+                );
                 self.engine.services.room.in_both(0)?;
                 let _hold = block_in_place(|| self.tiers.images.store.hold())?;
                 let late =

@@ -139,13 +139,11 @@ impl<W> Queue<W> {
         self.load.reserved_mib + memory_mib <= self.free_mib
     }
 
-    /// A claim too large for what is free runs alone, so that it is not shut out for good.
-    fn may_run<'a>(&self, line: &'a Line<W>) -> Option<(u64, &'a Claim)> {
+    fn first<'a>(&self, line: &'a Line<W>) -> Option<(u64, &'a Claim)> {
         let lists = &line.waiting[..1 + usize::from(self.load.workers < self.bounds.workers)];
         let (ticket, (claim, _)) =
             lists.iter().filter_map(BTreeMap::first_key_value).min_by_key(|(ticket, _)| **ticket)?;
-        let fits = self.has_memory_for(claim.memory_mib) || (self.load.running == 0 && self.free_mib > 0);
-        (fits && line.running < claim.most).then_some((*ticket, claim))
+        (line.running < claim.most).then_some((*ticket, claim))
     }
 
     /// The next to run, if any may. Give its claim back to [`Queue::release`].
@@ -153,9 +151,13 @@ impl<W> Queue<W> {
         if self.load.waiting == 0 || self.load.running >= self.bounds.running {
             return None;
         }
-        let ready = self.lines.values().filter_map(|line| Some((line, self.may_run(line)?)));
+        let ready = self.lines.values().filter_map(|line| Some((line, self.first(line)?)));
         let (_, (ticket, claim)) =
             ready.min_by_key(|(line, (ticket, _))| (line.running, line.served, *ticket))?;
+        // Smaller claims wait behind it, and it runs alone if it must, so that it is not shut out for good.
+        if self.load.running > 0 && !self.has_memory_for(claim.memory_mib) {
+            return None;
+        }
         let claim = claim.clone();
         self.clock += 1;
         let (now, line) = (self.clock, self.line(&claim.key));
@@ -170,7 +172,10 @@ impl<W> Queue<W> {
         self.load.running -= 1;
         self.load.workers -= usize::from(claim.kind == Kind::Batch);
         self.load.reserved_mib -= claim.memory_mib;
-        self.line(&claim.key).running -= 1;
+        // Or a key that came during this run would count as served later, and wait for another.
+        self.clock += 1;
+        let (now, line) = (self.clock, self.line(&claim.key));
+        (line.running, line.served) = (line.running - 1, now);
         self.tidy(&claim.key);
     }
 }

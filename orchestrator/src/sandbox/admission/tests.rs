@@ -43,20 +43,25 @@ impl Books {
         all.filter(|claim| claim.kind == Kind::Placed && key.is_none_or(|key| claim.key == key)).count()
     }
 
-    /// The number of each key's first waiter, if nothing holds that up.
+    /// The number of each key's first waiter, if nothing but memory holds that up.
     fn entitled(&self) -> Vec<(usize, &Claim)> {
         let workers = self.running.iter().filter(|claim| claim.kind == Kind::Batch).count();
-        let reserved: u64 = self.running.iter().map(|claim| claim.memory_mib).sum();
         let first = |(key, most): (&str, usize)| {
             let is_next =
                 |claim: &Claim| claim.key == key && (claim.kind != Kind::Batch || workers < BOUNDS.workers);
             let (number, _, claim) = self.waiting.iter().find(|(_, _, claim)| is_next(claim))?;
-            let free = self.queue.free_mib;
-            let fits = reserved + claim.memory_mib <= free || (self.running.is_empty() && free > 0);
-            (fits && self.count(key) < most && self.running.len() < BOUNDS.running)
-                .then_some((*number, claim))
+            (self.count(key) < most && self.running.len() < BOUNDS.running).then_some((*number, claim))
         };
         KEYS.into_iter().filter_map(first).collect()
+    }
+
+    fn fits(&self, claim: &Claim) -> bool {
+        let reserved: u64 = self.running.iter().map(|claim| claim.memory_mib).sum();
+        self.running.is_empty() || reserved + claim.memory_mib <= self.queue.free_mib
+    }
+
+    fn is_fair(&self, claim: &Claim) -> bool {
+        self.entitled().iter().all(|(_, other)| self.count(&other.key) >= self.count(&claim.key))
     }
 
     fn forget(&mut self, claim: &Claim) {
@@ -111,14 +116,13 @@ impl Books {
         while let Some((claim, number)) = self.queue.grant() {
             let entitled = self.entitled();
             assert!(entitled.iter().any(|(own, _)| *own == number), "it ran past a limit, or out of turn");
-            assert!(
-                entitled.iter().all(|(_, other)| self.count(&other.key) >= self.count(&claim.key)),
-                "unfair"
-            );
+            assert!(self.fits(&claim) && self.is_fair(&claim), "it ran without memory, or unfairly");
             self.take(number);
             self.running.push(claim);
         }
-        assert!(self.entitled().is_empty(), "one that could run is left waiting");
+        let left = self.entitled();
+        let lacks_memory = left.iter().any(|(_, claim)| self.is_fair(claim) && !self.fits(claim));
+        assert!(left.is_empty() || lacks_memory, "one that could run is left waiting");
     }
 }
 
@@ -146,6 +150,18 @@ fn keys_take_turns_however_long_their_queues() {
     }
     let next = || queue.grant().map(|(claim, ())| (queue.release(&claim), claim.key).1);
     assert_eq!(std::iter::from_fn(next).collect::<String>(), "abcabaa");
+}
+
+#[test]
+fn a_stream_of_small_runs_does_not_shut_a_large_one_out() {
+    let mut queue = Queue::new(Bounds { running: 8, queued: 0, workers: 1 });
+    queue.free_mib = 2;
+    let claim = |key: &str, memory_mib| Claim { key: key.into(), kind: Kind::Patient, memory_mib, most: 8 };
+    (0..4).for_each(|_| _ = queue.join(claim("small", 1), ()));
+    let running = [(); 2].map(|()| queue.grant().unwrap().0);
+    queue.join(claim("large", 2), ());
+    let next = running.map(|claim| (queue.release(&claim), queue.grant()).1.map(|(claim, ())| claim.key));
+    assert_eq!(next, [None, Some("large".into())]);
 }
 
 #[tokio::test(start_paused = true)]

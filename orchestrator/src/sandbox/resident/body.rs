@@ -16,7 +16,7 @@ use crate::backend::firecracker::saved::Revival;
 use crate::backend::{Backend, Order, Sandbox};
 use crate::host::{Obstacle, patience, random};
 use crate::image::Images;
-use crate::policy::{Job, Tier};
+use crate::policy::{Control, Job, Tier};
 use crate::sandbox::Error;
 use crate::sandbox::receipt::Enforced;
 use crate::sandbox::shares::Shares;
@@ -50,6 +50,21 @@ struct Bare {
     shares: Shares,
     can_save: bool,
     has_memory: bool,
+}
+
+/// What a sandbox that was saved may have under today's terms.
+pub(super) fn job_now(residents: &Residents, record: &Record, base: &Base) -> Result<Job, Error> {
+    let terms = &residents.engine.tenants.get(&record.owner).services.terms;
+    let mut job = record.plan.job(&base.source().name, terms)?;
+    job.fit(base.memory_mib());
+    let why = match job.policy.controls().find(|control| *control != Control::Proxy) {
+        _ if record.plan.root != Some(true) => return Ok(job),
+        Some(control) => format!("a ceiling now imposes `{}`", control.names().1),
+        None if !residents.settings.root => "the server has `sandboxes.root` turned off".into(),
+        None => return Ok(job),
+    };
+    let cause = format!("this sandbox has root, and {why}");
+    Err(Error::Unenforceable(Obstacle::new(cause, "ask the operator to undo that, or create another")))
 }
 
 impl Body {
@@ -87,6 +102,7 @@ impl Body {
             memory_mib: limits.memory_mib.unwrap_or(body.base.memory_mib()),
             disk_mib: limits.disk_mib,
             enforced: body.enforced(record).all().into_iter().map(String::from).collect(),
+            restrictions: Some(Facts::restrictions_of(&body.job)),
             memory_kept: has_memory || matches!(origin, Origin::Template),
         };
         Ok(body)
@@ -183,7 +199,7 @@ impl Bare {
         let network = job.policy.has_network() || record.plan.may_go_online(terms);
         let order = Order { resident: true, network, ..(&job).into() };
         let place = residents.place(&tenant, backend.memory_mib(&order)).await?;
-        let sandbox = engine.take(&pool, order, &job, place).await?;
+        let sandbox = engine.take(&pool, order, &job, place, &tenant.id).await?;
         let (can_save, base) =
             (!matches!(**backend, Backend::Oci(_)), Base::InUse(Arc::clone(backend), source));
         Ok(Bare { sandbox, job, base, shares, can_save, has_memory: false })
@@ -195,18 +211,15 @@ impl Bare {
         checkpoint: &Checkpoint,
     ) -> Result<Bare, Error> {
         let (tiers, Checkpoint { dir, kept, base }) = (&residents.engine.pools.tiers, checkpoint);
-        if record.plan.root == Some(true) && !residents.settings.root {
-            let cause = "this sandbox has root, and the server has `sandboxes.root` turned off";
-            return Err(Error::Unenforceable(Obstacle::new(cause, "turn that on again")));
-        }
-        let tenant = residents.engine.tenants.get(&record.owner);
-        let mut job = record.plan.job(&base.source().name, &tenant.services.terms)?;
-        job.fit(base.memory_mib());
+        let (tenant, job) = (residents.engine.tenants.get(&record.owner), job_now(residents, record, base)?);
         kept.shape.map(|_| tenant.services.room.in_cache(0)).transpose()?;
         let place = residents.place(&tenant, job.limits.memory_mib.unwrap_or(base.memory_mib())).await?;
         let start = async {
             if let (Some(shape), Some((root_disk, guest))) = (kept.shape, base.disk(tiers)) {
-                let lineage = kept.lineage.as_deref().filter(|_| record.facts.memory_kept);
+                let lineage = kept
+                    .lineage
+                    .as_deref()
+                    .filter(|_| record.facts.memory_kept && record.facts.are_within(&job));
                 let revival = Revival { dir: dir.path(), root_disk, shape, guest, lineage };
                 let (microvm, has_memory) =
                     revival.start(&tiers.images.cache, &tiers.run_dir, &tiers.spare).await?;
@@ -224,7 +237,7 @@ impl Bare {
         let (mut sandbox, has_memory) =
             start.await.map_err(|error| Error::sort(error, &job, |error| error))?;
         sandbox.hold_until_destroyed(place);
-        tenant.services.warden.watch(&mut sandbox);
+        tenant.services.warden.watch(&mut sandbox, &tenant.id);
         Ok(Bare { sandbox, job, base: base.clone(), shares: Shares::default(), can_save: true, has_memory })
     }
 }

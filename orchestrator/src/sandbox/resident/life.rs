@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tokio::sync::Notify;
 use tokio::task::block_in_place;
 
-use super::body::{Body, Origin};
+use super::body::{Body, Origin, job_now};
 use super::checkpoint::Checkpoint;
 use super::metrics::Metrics;
 use super::shelf::{Claim, Stored};
@@ -203,10 +203,17 @@ impl Resident {
     }
 
     async fn resume(&self, held: &mut Held, time: Duration, memory: bool) -> Result<(), Error> {
+        let job = held
+            .body
+            .as_ref()
+            .map(|body| job_now(&self.residents, &self.record(), &body.base))
+            .transpose()?;
         let (claim, mut stored) = self.stored(held)?;
         let services = &self.residents.engine.services;
-        let body = match held.body.take().filter(|body| memory && body.sandbox.agent.is_connected()) {
-            Some(mut body) => {
+        let frozen = held.body.take().filter(|body| memory && body.sandbox.agent.is_connected());
+        let body = match frozen.zip(job.filter(|job| stored.record.facts.are_within(job))) {
+            Some((mut body, job)) => {
+                Arc::make_mut(&mut body.job).policy.network = job.policy.network;
                 let thaw = async {
                     body.uplink
                         .apply(&mut body.sandbox, &self.id, &body.job.policy.network, services)
@@ -226,7 +233,7 @@ impl Resident {
                     Body::start(&self.residents, &mut stored.record, Origin::Saved(&checkpoint)).await?;
                 if was_wanted && !stored.record.facts.memory_kept {
                     tracing::warn!(
-                        "sandbox {} starts on its files alone: the host or Firecracker has changed",
+                        "sandbox {} starts on its files alone: the host, Firecracker or its ceilings have changed",
                         self.id
                     );
                 }

@@ -31,7 +31,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::Deserialize;
 
@@ -82,7 +82,7 @@ pub struct Residents {
     known: Mutex<HashMap<String, Weak<Resident>>>,
     packing: tokio::sync::Mutex<()>,
     /// Requests with one idempotency key take turns.
-    gates: (RandomState, Vec<tokio::sync::Mutex<()>>),
+    gates: (RandomState, Vec<Arc<tokio::sync::Mutex<()>>>),
 }
 
 /// Runs to its end even if the caller goes.
@@ -150,12 +150,18 @@ impl Residents {
         lock(&self.known).values().filter_map(Weak::upgrade).collect()
     }
 
-    /// A sandbox that was just killed keeps its place until it has gone, so this waits a moment.
+    /// A sandbox that was just killed keeps its place and its memory until it has gone, so this waits a moment.
     async fn place(&self, tenant: &Tenant, memory_mib: u32) -> Result<Keepsake, Error> {
         let most = usize::from(self.settings.max_running);
         let own = tenant.quota().max_sandboxes.map_or(tenant.share_of(most), |own| own as usize);
         let mut place = self.places.open(tenant, own);
         let has_place = tokio::time::timeout(patience(1), place.wait()).await.is_ok();
+        let weight = self.engine.services.warden.weigh(memory_mib);
+        let has_memory = || self.engine.admission.has_memory_for(weight);
+        let deadline = Instant::now() + patience(1);
+        while has_place && !has_memory() && Instant::now() < deadline {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
         Err(Error::Full(if self.is_stopping.load(Ordering::Relaxed) {
             "the server is stopping; retry shortly".into()
         } else if !has_place && own < most && self.places.total() < most {
@@ -166,7 +172,7 @@ impl Residents {
             format!(
                 "the server has {most} running or frozen sandboxes; kill one, or raise `sandboxes.max_running`"
             )
-        } else if !self.engine.admission.has_memory_for(self.engine.services.warden.weigh(memory_mib)) {
+        } else if !has_memory() {
             format!(
                 "the host does not have {memory_mib} MiB of memory free; kill or pause a sandbox, or retry later"
             )
@@ -192,6 +198,8 @@ impl Residents {
 
     /// For a key that has been revoked. Its sandboxes stop as if the server did, and with `purge` nothing is kept.
     pub async fn dismiss(self: &Arc<Self>, owner: &str, purge: bool) -> Result<(), Error> {
+        // Stopping one forgets it, though it may be stored.
+        purge.then(|| tokio::task::block_in_place(|| self.all()));
         for resident in self.owned_by(owner) {
             if purge {
                 resident.kill().await?;
@@ -218,15 +226,16 @@ impl Residents {
         mut record: Record,
         time: Duration,
     ) -> Result<Arc<Resident>, Error> {
-        let this = Arc::clone(self);
+        let (this, (hasher, gates)) = (Arc::clone(self), &self.gates);
+        let gate =
+            record.request_key.as_ref().map(|key| hasher.hash_one((&record.owner, key)) % GATES as u64);
+        // Waited for here, where a caller who hangs up leaves the line.
+        let turn = match gate {
+            Some(gate) => Some(Arc::clone(&gates[usize::try_from(gate).unwrap_or(0)]).lock_owned().await),
+            None => None,
+        };
         whole(async move {
-            let (hasher, gates) = &this.gates;
-            let gate = record.request_key.as_ref().map(|key| hasher.hash_one(key) % GATES as u64);
-            let _turn = if let Some(gate) = gate {
-                Some(gates[usize::try_from(gate).unwrap_or(0)].lock().await)
-            } else {
-                None
-            };
+            let _turn = turn;
             let is_repeat = |other: &Arc<Resident>| {
                 let other = other.record();
                 (&other.owner, &other.request_key) == (&record.owner, &record.request_key)

@@ -2,12 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use flashpan_protocol::Restrictions;
 use serde::{Deserialize, Serialize};
 
 use super::Plan;
 use super::interpreter::Context;
 use crate::audit;
 use crate::host::{random, since_epoch};
+use crate::policy::{Job, Tier};
+use crate::sandbox::shares::Shares;
 
 /// Times are milliseconds from the epoch.
 #[derive(Clone, Serialize, Deserialize)]
@@ -50,12 +53,27 @@ pub struct Facts {
     pub memory_mib: u32,
     pub disk_mib: u32,
     pub enforced: Vec<String>,
+    #[serde(default)]
+    pub restrictions: Option<Restrictions>,
     /// False once it has started on its files alone, or can only do so.
     pub memory_kept: bool,
 }
 
 pub fn now() -> u64 {
     since_epoch().as_millis().try_into().unwrap_or(u64::MAX)
+}
+
+impl Facts {
+    pub(super) fn restrictions_of(job: &Job) -> Restrictions {
+        Shares::default().restrictions(job, Tier::Container)
+    }
+
+    /// Its processes keep what they were given, so they may go on only if it would be given that again.
+    pub(super) fn are_within(&self, job: &Job) -> bool {
+        self.cpus <= job.limits.cpus
+            && job.limits.memory_mib.is_none_or(|most| self.memory_mib <= most)
+            && self.restrictions.as_ref().is_none_or(|own| *own == Facts::restrictions_of(job))
+    }
 }
 
 impl Record {

@@ -1,0 +1,13 @@
+"""Teaches Schemathesis JSON Lines."""
+
+import json
+
+import schemathesis
+
+SAMPLE = [{"problem": {"task_id": 1, "tests": ""}}, {"sample": {"task_id": 1, "completion": ""}}]
+
+
+@schemathesis.serializer("application/x-ndjson")
+def write(_, line):
+    """With a whole job after it, so that generated options get past the first check."""
+    return "\n".join(map(json.dumps, [line, *SAMPLE])).encode()
