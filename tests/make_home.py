@@ -16,7 +16,18 @@ from support.targets import TARGETS, Account
 account = Account(TARGETS["container"])
 # A template needs a shell. This one only exits, so that the image is small and holds nobody else's work.
 source = b"mov $60, %eax; xor %edi, %edi; syscall\n"
-compiler = ["gcc", "-x", "assembler", "-nostdlib", "-static", "-s", "-Wl,-e,0x401000", "-o", account.dir / "sh", "-"]
+compiler = [
+    "gcc",
+    "-x",
+    "assembler",
+    "-nostdlib",
+    "-static",
+    "-s",
+    "-Wl,-e,0x401000",
+    "-o",
+    account.dir / "sh",
+    "-",
+]
 subprocess.run(compiler, input=source, check=True)
 layer = tar(
     member("marker", "from the image"),

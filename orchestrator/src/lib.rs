@@ -9,6 +9,8 @@ pub mod cli;
 
 pub mod api;
 
+pub mod cluster;
+
 pub mod builder;
 
 pub mod eval;

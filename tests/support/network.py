@@ -213,7 +213,7 @@ def addresses(*each):
     ]
 
 
-def certify(directory):
+def certify(directory, *more):
     """Returns the file of an authority, and a server's context for every name but `impostor.test`."""
 
     def make(name, *more):
@@ -231,7 +231,7 @@ def certify(directory):
         subprocess.run([*command, *files, *more], cwd=directory, check=True, capture_output=True)
 
     make("authority", "-addext", "keyUsage=critical,keyCertSign")
-    names = ",".join(f"DNS:{name}" for name in NAMES if name != "impostor.test")
+    names = ",".join([*more, *(f"DNS:{name}" for name in NAMES if name != "impostor.test")])
     issuer = ["-CA", "authority.pem", "-CAkey", "authority.key"]
     make("site", *issuer, "-addext", f"subjectAltName={names}", "-addext", "basicConstraints=CA:false")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

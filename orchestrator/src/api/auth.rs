@@ -35,13 +35,18 @@ impl Key {
 }
 
 impl App {
+    fn knows_its_keys(&self) -> bool {
+        let is_cut_off = self.relay.as_ref().is_some_and(|relay| relay.is_cut_off());
+        self.engine.tenants.refresh().is_ok() && !is_cut_off
+    }
+
     /// It may have been revoked. While the file of keys cannot be read, only the server's own is known.
     fn holder(&self, secret: &[u8]) -> Option<Arc<Tenant>> {
         let (hash, tenants) = (hash(secret), &self.engine.tenants);
         if hash.as_bytes().ct_eq(self.own_key.hash.as_bytes()).into() {
             return Some(tenants.get(&self.own_key.id));
         }
-        tenants.refresh().ok().filter(|()| !self.own_key.is_alone).and_then(|()| tenants.with_hash(&hash))
+        (!self.own_key.is_alone && self.knows_its_keys()).then(|| tenants.with_hash(&hash))?
     }
 
     /// The keys in the headers that are in force.
@@ -52,7 +57,7 @@ impl App {
     /// For a credential that stands in for a key, and so ends with it.
     pub(super) fn in_force(&self, id: &str) -> Result<Option<Arc<Tenant>>, Refusal> {
         let tenants = &self.engine.tenants;
-        let (is_current, key) = (tenants.refresh().is_ok(), tenants.get(id));
+        let (is_current, key) = (self.knows_its_keys(), tenants.get(id));
         if is_current || key.key.is_none() {
             Ok((!key.is_revoked()).then_some(key))
         } else {
@@ -93,7 +98,7 @@ impl App {
             Some(key) if !key.is_revoked() => return Ok(key),
             Some(_) => "the API key has been revoked",
             None if secrets.is_empty() => "no API key was sent",
-            None if self.engine.tenants.refresh().is_err() => return Err(unreadable()),
+            None if !self.knows_its_keys() => return Err(unreadable()),
             None => "the API key is not this server's",
         };
         let cure = match path {
@@ -107,7 +112,8 @@ impl App {
 }
 
 fn unreadable() -> Refusal {
-    let message = "the server cannot read its list of keys; tell the operator, whose log says why";
+    let message =
+        "the server cannot read its list of keys, or the cluster's; tell the operator, whose log says why";
     Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "keys_unavailable", message)
 }
 

@@ -72,9 +72,7 @@ impl Caller {
         if let Some(fault) = &self.key.fault {
             return Err(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "keys_unavailable", fault));
         } else if request.extensions().get::<Arc<Link>>().is_some_and(|link| !link.claim(&self.key)) {
-            let message =
-                "this key, or the server, has too many connections; close some, and reuse the others";
-            return Err(Refusal::new(StatusCode::TOO_MANY_REQUESTS, "overloaded", message));
+            return Err(Refusal::new(StatusCode::TOO_MANY_REQUESTS, "overloaded", super::link::FULL));
         }
         let Some(most) = self.key.quota().requests_per_minute else { return Ok(()) };
         let mut kept = lock(&self.desk.rate);

@@ -1,27 +1,21 @@
 //! `/jobs`: batch evaluation that outlives the request, and the server.
 
-use std::io;
-use std::sync::Arc;
-
 use axum::Json;
-use axum::body::Body;
 use axum::extract::rejection::QueryRejection;
 use axum::extract::{Path, Query, Request};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
-use tokio::task::block_in_place;
 use utoipa::{IntoParams, ToSchema};
 
 use super::error::Refusal;
 use super::execute::{NDJSON, wants_stream};
+use super::job::{Job, MAX_PAGE};
 use super::receipts::Id;
-use super::text::escape_line;
 use super::{Caller, ErrorBody, body};
-use crate::eval::{self, Batch, JobOptions, Record, Rejection, Row, Summary, parse_ks};
+use crate::eval::{self, JobOptions, Record, Rejection, Summary, parse_ks};
 use crate::policy::{Invalid, quote};
 
-const MAX_PAGE: usize = 1000;
 const MAX_KEY: usize = 255;
 
 /// One line of the body. Options come first, and a problem before its samples.
@@ -86,6 +80,7 @@ impl From<Rejection> for Refusal {
             Rejection::Refused(error) => return error.into(),
             Rejection::Full(_) => (StatusCode::TOO_MANY_REQUESTS, "overloaded"),
             Rejection::Conflict(_) => (StatusCode::CONFLICT, "idempotency_conflict"),
+            Rejection::Unreached(_) => (StatusCode::SERVICE_UNAVAILABLE, "cluster_unavailable"),
             Rejection::Unstored(_) => {
                 tracing::error!("{rejection}");
                 (StatusCode::INTERNAL_SERVER_ERROR, "store_failed")
@@ -93,10 +88,6 @@ impl From<Rejection> for Refusal {
         };
         Refusal::new(status, code, rejection.to_string())
     }
-}
-
-fn stored<T>(work: impl FnOnce() -> anyhow::Result<T>) -> Result<T, Refusal> {
-    block_in_place(work).map_err(|error| Rejection::Unstored(error).into())
 }
 
 fn asked<T>(query: Result<Query<T>, QueryRejection>) -> Result<T, Invalid> {
@@ -110,17 +101,15 @@ fn page_size(limit: Option<usize>) -> Result<usize, Invalid> {
     limit.ok_or_else(|| Invalid::new("invalid_query", format!("`limit` must be from 1 to {MAX_PAGE}")))
 }
 
-fn find(caller: &Caller, id: Id) -> Result<Arc<Batch>, Refusal> {
+async fn find(caller: &Caller, id: Id) -> Result<Job, Refusal> {
     let id = id.map(|Path(id)| id).unwrap_or_default();
     let message = format!("there is no job {}; GET /jobs lists them, and old ones are removed", quote(&id));
-    block_in_place(|| caller.jobs.get(&id, &caller.key))?
-        .ok_or_else(|| Refusal::new(StatusCode::NOT_FOUND, "job_not_found", message))
+    Job::find(caller, &id).await?.ok_or_else(|| Refusal::new(StatusCode::NOT_FOUND, "job_not_found", message))
 }
 
-fn describe(batch: &Batch, k: Option<&str>) -> Result<Json<JobStatus>, Refusal> {
-    let (record, ks) = (batch.record(), parse_ks(k.unwrap_or("1,10,100"))?);
-    let summary =
-        (record.state != eval::State::Running).then(|| stored(|| batch.summary(&ks))).transpose()?;
+async fn describe(job: &Job, k: Option<&str>) -> Result<Json<JobStatus>, Refusal> {
+    let (record, ks) = (job.record(), parse_ks(k.unwrap_or("1,10,100"))?);
+    let summary = if record.state == eval::State::Running { None } else { Some(job.summary(&ks).await?) };
     Ok(Json(JobStatus { record, summary }))
 }
 
@@ -145,12 +134,10 @@ pub(super) async fn submit(caller: Caller, request: Request) -> Result<Response,
     let unfit = || {
         Invalid::new("invalid_field", format!("an Idempotency-Key must be 1 to {MAX_KEY} ASCII characters"))
     };
-    let (batch, is_new) = caller
-        .jobs
-        .submit(body, &caller.key, token.map(|token| token.ok_or_else(unfit)).transpose()?)
-        .await?;
-    let place = [(header::LOCATION, format!("/jobs/{}", batch.record().id))];
-    Ok((if is_new { StatusCode::CREATED } else { StatusCode::OK }, place, describe(&batch, None)?)
+    let (job, is_new) =
+        Job::submit(&caller, body, token.map(|token| token.ok_or_else(unfit)).transpose()?).await?;
+    let place = [(header::LOCATION, format!("/jobs/{}", job.record().id))];
+    Ok((if is_new { StatusCode::CREATED } else { StatusCode::OK }, place, describe(&job, None).await?)
         .into_response())
 }
 
@@ -166,7 +153,7 @@ pub(super) async fn list(
 ) -> Result<Json<JobList>, Refusal> {
     let Listing { before, limit } = asked(query)?;
     let most = page_size(limit)?;
-    let mut jobs = caller.jobs.list(&caller.key, before.as_deref(), most + 1);
+    let mut jobs = Job::list(&caller, before.as_deref(), most + 1).await?;
     let next = (jobs.len() > most).then(|| jobs[most - 1].id.clone());
     jobs.truncate(most);
     Ok(Json(JobList { jobs, next }))
@@ -184,7 +171,7 @@ pub(super) async fn status(
     id: Id,
     query: Result<Query<Scoring>, QueryRejection>,
 ) -> Result<Json<JobStatus>, Refusal> {
-    describe(&*find(&caller, id)?, asked(query)?.k.as_deref())
+    describe(&find(&caller, id).await?, asked(query)?.k.as_deref()).await
 }
 
 /// Stops a job, and keeps the results that it has
@@ -194,9 +181,7 @@ pub(super) async fn status(
     (status = 404, description = "There is no such job", body = ErrorBody),
 ))]
 pub(super) async fn cancel(caller: Caller, id: Id) -> Result<Json<JobStatus>, Refusal> {
-    let batch = find(&caller, id)?;
-    stored(|| batch.end(eval::State::Cancelled, None))?;
-    describe(&batch, None)
+    describe(&find(&caller, id).await?.cancel().await?, None).await
 }
 
 /// Stops a job, and removes it with its results
@@ -206,8 +191,7 @@ pub(super) async fn cancel(caller: Caller, id: Id) -> Result<Json<JobStatus>, Re
     (status = 404, description = "There is no such job", body = ErrorBody),
 ))]
 pub(super) async fn delete(caller: Caller, id: Id) -> Result<StatusCode, Refusal> {
-    let batch = find(&caller, id)?;
-    stored(|| caller.jobs.delete(&batch)).map(|()| StatusCode::NO_CONTENT)
+    Ok(find(&caller, id).await?.delete(&caller).await.map(|()| StatusCode::NO_CONTENT)?)
 }
 
 /// Returns results in input order
@@ -226,45 +210,13 @@ pub(super) async fn results(
     headers: HeaderMap,
     query: Result<Query<Paging>, QueryRejection>,
 ) -> Result<Response, Refusal> {
-    let (batch, Paging { from, limit }) = (find(&caller, id)?, asked(query)?);
+    let (job, Paging { from, limit }) = (find(&caller, id).await?, asked(query)?);
     let (from, most) = (from.unwrap_or(0).into(), page_size(limit)?);
     if wants_stream(&headers) {
-        return stream(&batch, from);
+        return Ok(([(header::CONTENT_TYPE, NDJSON)], job.stream(from)?).into_response());
     }
-    let Record { state, progress, .. } = batch.record();
-    let has_ended = state != eval::State::Running;
-    let (page, next) = stored(|| {
-        let store = batch.store()?;
-        let page = store.results(from, most, has_ended)?;
-        let next = page.last().map_or(from, |(index, _)| index + 1);
-        let has_more =
-            if has_ended { !store.results(next, 1, true)?.is_empty() } else { next < progress.samples };
-        Ok((page, has_more.then_some(next)))
-    })?;
+    let (page, next) = job.page(from, most).await?;
     let rows: Vec<_> = page.iter().map(|(_, row)| row.to_string()).collect();
     let text = format!(r#"{{"results": [{}], "next": {}}}"#, rows.join(", "), serde_json::json!(next));
     Ok(([(header::CONTENT_TYPE, "application/json")], text).into_response())
-}
-
-/// It breaks off, and so cannot be taken for whole, if the job is deleted or the server stops.
-fn stream(batch: &Batch, from: u64) -> Result<Response, Refusal> {
-    let state = (stored(|| batch.store())?, batch.watch(), from);
-    let chunks = futures_util::stream::try_unfold(state, async |(store, mut record, from)| {
-        loop {
-            let Record { state, is_idle, .. } = record.borrow_and_update().clone();
-            let has_ended = state != eval::State::Running;
-            let page =
-                block_in_place(|| store.results(from, MAX_PAGE, has_ended)).map_err(io::Error::other)?;
-            if let Some((last, _)) = page.last() {
-                let lines: String =
-                    page.iter().map(|(_, row): &(_, Row)| escape_line(&row.to_string())).collect();
-                return Ok(Some((lines, (store, record, last + 1))));
-            } else if has_ended {
-                return Ok(None);
-            } else if is_idle || record.changed().await.is_err() {
-                return Err(io::Error::other("the job is no longer running here"));
-            }
-        }
-    });
-    Ok(([(header::CONTENT_TYPE, NDJSON)], Body::from_stream(chunks)).into_response())
 }

@@ -15,6 +15,7 @@ use crate::host::{lock, patience};
 use crate::sandbox::{Tally, Tenant, Ticket};
 
 const MAX_STRANGERS: usize = 1024;
+pub const FULL: &str = "this key, or the server, has too many connections; close some, and reuse the others";
 
 /// By number, each one's start and the way to close it.
 type Strangers = BTreeMap<u64, (Instant, Arc<Notify>)>;

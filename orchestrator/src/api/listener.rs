@@ -18,12 +18,16 @@ use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use tokio_rustls::TlsAcceptor;
 
 use super::link::{Link, Links};
+use super::relay::FromPeer;
 use crate::host::{patience, with_cure};
 
 /// A request's line and headers must fit.
 const MAX_BUFFER: usize = 128 << 10;
 /// A connection that has shown no credential by then is closed.
 const STRANGER_SECONDS: u32 = 30;
+
+/// Those that other nodes open.
+pub type Tunnels = tokio::sync::mpsc::Receiver<tokio::io::DuplexStream>;
 
 #[derive(Clone)]
 pub struct Listener {
@@ -42,9 +46,11 @@ impl std::fmt::Debug for Listener {
 
 impl Listener {
     /// After `stop` it takes no new request, and returns once those in progress have been answered.
-    pub async fn serve(self, socket: TcpListener, stop: impl Future<Output = ()>) {
+    pub async fn serve(self, socket: TcpListener, tunnels: Option<Tunnels>, stop: impl Future<Output = ()>) {
         let (stopping, _) = watch::channel(());
-        tokio::select! { () = self.accept(socket, &stopping) => {}, () = stop => {} }
+        let accepting =
+            async { tokio::join!(self.accept(socket, &stopping), self.accept_peers(tunnels, &stopping)) };
+        tokio::select! { _ = accepting => {}, () = stop => {} }
         stopping.send_replace(());
         stopping.closed().await;
     }
@@ -66,6 +72,22 @@ impl Listener {
                     sleep(Duration::from_millis(if self.links.evict_oldest() { 1 } else { 50 })).await;
                 }
             }
+        }
+    }
+
+    /// The node at the other end has counted and timed its caller's connection, and a tunnel times itself.
+    async fn accept_peers(&self, tunnels: Option<Tunnels>, stopping: &watch::Sender<()>) {
+        let Some(mut tunnels) = tunnels else { return };
+        while let Some(tunnel) = tunnels.recv().await {
+            let (router, stopping) = (TowerToHyperService::new(self.router.clone()), stopping.subscribe());
+            let service = service_fn(move |mut request: Request<Incoming>| {
+                request.extensions_mut().insert(FromPeer);
+                router.call(request)
+            });
+            let connection =
+                http1::Builder::new().serve_connection(TokioIo::new(tunnel), service).with_upgrades();
+            // It carries one request, which a stop waits for.
+            tokio::spawn(async move { drop((connection.await, stopping)) });
         }
     }
 

@@ -76,6 +76,16 @@ fn read(app: &App) -> Vec<Reading> {
         ),
         by("build_info", "The version", "version", [(env!("CARGO_PKG_VERSION"), 1)]),
     ];
+    if let Some(relay) = &app.relay {
+        let ([messages, bytes], ways) = (relay.node.cluster.traffic(), ["out", "in"]);
+        readings.extend([
+            one("nats_connected", "Whether this node has NATS", relay.node.cluster.is_connected()),
+            by("nats_messages", "Since the start", "direction", ways.into_iter().zip(messages)),
+            by("nats_bytes", "Since the start", "direction", ways.into_iter().zip(bytes)),
+            one("cluster_jobs_running", "The cluster's jobs that have not ended", relay.jobs.owners().len()),
+            one("cluster_samples", "Their samples that this node holds", relay.jobs.samples()),
+        ]);
+    }
     readings.extend(
         resident_bytes().map(|bytes| one("resident_memory_bytes", "Of the server's own process", bytes)),
     );

@@ -6,6 +6,8 @@ mod caller;
 mod e2b;
 mod error;
 mod execute;
+mod hop;
+mod job;
 mod jobs;
 mod lanes;
 mod languages;
@@ -15,6 +17,7 @@ mod metrics;
 mod observe;
 mod openapi;
 mod receipts;
+mod relay;
 mod revoked;
 mod run_code;
 mod templates;
@@ -35,7 +38,8 @@ pub use self::error::ErrorBody;
 use self::error::Refusal;
 pub use self::jobs::JobLine;
 pub use self::link::Links;
-pub use self::listener::Listener;
+pub use self::listener::{Listener, Tunnels};
+pub use self::relay::Relay;
 use self::wire::Health;
 #[cfg(any(test, feature = "fuzz"))]
 pub use self::{body::parse as parse_body, e2b::fuzz_connect};
@@ -53,6 +57,8 @@ pub struct App {
     watchers: e2b::Watchers,
     /// Absent if the operator has turned them off.
     templates: Option<Arc<Templates>>,
+    /// Absent unless it is a node of a cluster.
+    relay: Option<Arc<Relay>>,
     own_key: Key,
     desks: caller::Desks,
     links: Arc<Links>,
@@ -73,12 +79,14 @@ pub struct Parts {
     pub jobs: Arc<Jobs>,
     pub residents: Arc<Residents>,
     pub templates: Option<Arc<Templates>>,
+    pub relay: Option<Arc<Relay>>,
     pub own_key: Key,
     pub links: Arc<Links>,
     pub logs_requests: bool,
 }
 
-pub fn router(Parts { engine, jobs, residents, templates, own_key, links, logs_requests }: Parts) -> Router {
+pub async fn router(parts: Parts) -> anyhow::Result<Router> {
+    let Parts { engine, jobs, residents, templates, relay, own_key, links, logs_requests } = parts;
     let (watchers, desks, strangers) = Default::default();
     let (waiting, bodies) = (Tally::new(run_code::MAX_WAITING), Tally::new(body::BUDGET));
     let app = Arc::new(App {
@@ -87,6 +95,7 @@ pub fn router(Parts { engine, jobs, residents, templates, own_key, links, logs_r
         residents,
         watchers,
         templates,
+        relay,
         own_key,
         desks,
         links,
@@ -97,7 +106,8 @@ pub fn router(Parts { engine, jobs, residents, templates, own_key, links, logs_r
         logs_requests,
     });
     tokio::spawn(revoked::make_rounds(Arc::downgrade(&app)));
-    Router::new()
+    relay::attend(&app).await?;
+    Ok(Router::new()
         .route("/execute", post(execute::execute))
         .route("/health", get(health))
         .route("/jobs", post(jobs::submit).get(jobs::list))
@@ -117,17 +127,27 @@ pub fn router(Parts { engine, jobs, residents, templates, own_key, links, logs_r
         .merge(templates::routes())
         .fallback(not_found)
         .method_not_allowed_fallback(wrong_method)
+        .layer(middleware::from_fn_with_state(Arc::clone(&app), relay::route))
         .layer(middleware::from_fn_with_state(Arc::clone(&app), auth::require_key))
         .layer(middleware::from_fn_with_state(Arc::clone(&app), e2b::divert))
+        .layer(middleware::from_fn_with_state(Arc::clone(&app), relay::visit))
         .layer(middleware::from_fn_with_state(Arc::clone(&app), receipts::record_refusals))
         .layer(middleware::from_fn_with_state(Arc::clone(&app), observe::observe))
-        .with_state(app)
+        .with_state(app))
 }
 
 /// Says that the server is up
-#[utoipa::path(get, path = "/health", tag = "server", security(()), responses((status = 200, description = "It is up", body = Health)))]
-async fn health(State(app): State<Arc<App>>) -> Json<Health> {
-    Json(Health { status: "ok", version: env!("CARGO_PKG_VERSION"), tier: app.engine.tier() })
+#[utoipa::path(get, path = "/health", tag = "server", security(()), responses(
+    (status = 200, description = "It is up", body = Health),
+    (status = 503, description = "It is a node that is `draining`, or `cut_off` from NATS", body = Health),
+))]
+async fn health(State(app): State<Arc<App>>) -> (StatusCode, Json<Health>) {
+    let (code, status) = match &app.relay {
+        Some(relay) if relay.is_cut_off() => (StatusCode::SERVICE_UNAVAILABLE, "cut_off"),
+        Some(relay) if relay.node.is_draining() => (StatusCode::SERVICE_UNAVAILABLE, "draining"),
+        _ => (StatusCode::OK, "ok"),
+    };
+    (code, Json(Health { status, version: env!("CARGO_PKG_VERSION"), tier: app.engine.tier() }))
 }
 
 async fn not_found(State(app): State<Arc<App>>, uri: Uri) -> Refusal {

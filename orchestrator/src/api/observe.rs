@@ -16,11 +16,14 @@ use super::{App, Caller, ErrorBody};
 use crate::host::{milliseconds, random};
 use crate::metrics::{METRICS, labels};
 
-const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 
 /// On the answer to a request that went to a sandbox, whose path is not one of the server's routes.
 #[derive(Debug, Clone, Copy)]
 pub struct Diverted;
+
+#[derive(Debug, Clone)]
+pub struct RequestId(pub String);
 
 /// A proxy's or the caller's own is kept, so that one id serves in both logs.
 fn id_of(request: &Request) -> String {
@@ -33,10 +36,11 @@ fn id_of(request: &Request) -> String {
     given.map_or_else(|| format!("{:016x}", NEXT.fetch_add(1, Ordering::Relaxed)), String::from)
 }
 
-pub(super) async fn observe(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
+pub(super) async fn observe(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
     let (started, id, method) = (Instant::now(), id_of(&request), request.method().clone());
     let route = request.extensions().get::<MatchedPath>().cloned();
     let peer = request.extensions().get::<Arc<Link>>().map(|link| link.peer);
+    app.relay.is_some().then(|| request.extensions_mut().insert(RequestId(id.clone())));
     // At this level it is there whatever is being logged.
     let span = tracing::error_span!("request", request_id = id.as_str());
     let mut response = next.run(request).instrument(span).await;

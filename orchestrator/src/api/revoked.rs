@@ -18,6 +18,9 @@ async fn dismiss(app: &App, owner: &str, purge: bool) -> Result<()> {
     let templates =
         block_in_place(|| app.templates.as_ref().map(|all| all.dismiss(owner, purge)).transpose());
     app.residents.dismiss(owner, purge).await?;
+    if let Some(relay) = &app.relay {
+        relay.jobs.dismiss(&app.engine.tenants.get(owner), purge).await?;
+    }
     jobs.and(templates.map(drop).map_err(Into::into))
 }
 
@@ -26,7 +29,11 @@ fn busy(app: &App) -> HashSet<String> {
     let jobs = app.jobs.all().into_iter().filter(|job| job.watch().borrow().state == eval::State::Running);
     let sandboxes =
         app.residents.known().into_iter().filter(|one| one.state() == sandbox::resident::State::Running);
-    jobs.map(|job| job.order.key.clone()).chain(sandboxes.map(|one| one.record().owner.clone())).collect()
+    let shared = app.relay.iter().flat_map(|relay| relay.jobs.owners());
+    jobs.map(|job| job.order.key.clone())
+        .chain(shared)
+        .chain(sandboxes.map(|one| one.record().owner.clone()))
+        .collect()
 }
 
 pub(super) async fn make_rounds(app: Weak<App>) {

@@ -54,6 +54,9 @@ pub struct ExecuteRequest {
     pub cases: Option<Vec<RequestedCase>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub judge: Option<RequestedJudge>,
+    /// In a cluster: if the node that runs it is lost, run it again though it has network access
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rerun: Option<bool>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

@@ -65,14 +65,28 @@ pub struct Refusal<'a> {
 
 /// An id for a run or a refusal. It starts with the time, which says where in the log to look for it.
 pub fn new_id() -> String {
-    format!("{:012x}{}", crate::host::since_epoch().as_millis(), hex::encode(random::<10>()))
+    let mut rest = random::<10>();
+    MARK.get().inspect(|mark| rest[..4].copy_from_slice(*mark));
+    format!("{:012x}{}", crate::host::since_epoch().as_millis(), hex::encode(rest))
+}
+
+static MARK: std::sync::OnceLock<[u8; 4]> = std::sync::OnceLock::new();
+
+/// From now on each id says that this node made it.
+pub fn mark_ids(node: [u8; 4]) {
+    MARK.get_or_init(|| node);
+}
+
+/// The node that made it, if a node did.
+pub fn mark_of(id: &str) -> Option<&str> {
+    is_id(id).then(|| &id[12..20])
 }
 
 pub fn is_id(text: &str) -> bool {
     text.len() == 32 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-fn time_of(id: &str) -> Option<SystemTime> {
+pub fn time_of(id: &str) -> Option<SystemTime> {
     Some(
         SystemTime::UNIX_EPOCH
             + Duration::from_millis(u64::from_str_radix(&is_id(id).then_some(id)?[..12], 16).ok()?),

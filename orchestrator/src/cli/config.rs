@@ -33,6 +33,7 @@ static VALUES: LazyLock<Regex> =
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub server: ServerTable,
+    pub cluster: crate::cluster::Settings,
     defaults: Wishes,
     pub ceilings: Wishes,
     secrets: Vec<SecretSource>,
@@ -136,7 +137,9 @@ impl Config {
         let files = [&config.server.tls_cert, &config.server.tls_key];
         [config.server.tls_cert, config.server.tls_key] =
             files.map(|file| file.as_deref().map(|file| config.locate(file)));
-        Ok(config)
+        let mut cluster = std::mem::take(&mut config.cluster);
+        cluster.files().for_each(|file| *file = config.locate(file));
+        Ok(Config { cluster, ..config })
     }
 
     /// Finds whatever would stop a server, short of starting one.
@@ -144,6 +147,7 @@ impl Config {
         self.walls(home)?;
         self.languages()?;
         self.server.tls()?;
+        self.cluster.check()?;
         let terms = self.terms(Callers::Remote { allow_internet: self.server.allow_internet });
         let terms = self
             .tls()
@@ -179,6 +183,7 @@ impl Config {
         let paths = secrets
             .chain(self.path.clone())
             .chain(self.server.tls_key.clone())
+            .chain(self.cluster.clone().files().map(|file| file.clone()).collect::<Vec<_>>())
             .chain([home.dir().to_owned()]);
         paths.map(|path| path.canonicalize().unwrap_or(path)).collect()
     }

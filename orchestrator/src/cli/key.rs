@@ -74,9 +74,16 @@ fn now() -> String {
     humantime::format_rfc3339_seconds(SystemTime::now()).to_string()
 }
 
-/// Of several with one name, the newest is the one that may be in use.
+/// Of several with one name, it is the one in use, or else the newest.
 fn find<'a>(keys: &'a mut [Key], text: &str) -> Result<&'a mut Key> {
-    let found = keys.iter_mut().rev().find(|key| key.name == text || key.id() == text);
+    // Each of two servers that joined one cluster may have had it.
+    let in_use: Vec<_> =
+        keys.iter().filter(|key| key.name == text && key.revoked.is_none()).map(Key::id).collect();
+    ensure!(in_use.len() < 2, "several keys are named {text}; give one of their ids: {}", in_use.join(", "));
+    let found = keys
+        .iter_mut()
+        .filter(|key| key.name == text || key.id() == text)
+        .max_by_key(|key| key.revoked.is_none());
     let shown = if text.starts_with("e2b_") {
         "with that name; give its name or id, not its secret".into()
     } else {
@@ -130,6 +137,11 @@ fn record(home: &Home, event: &str, key: &Key) {
     });
     if let Err(error) = Log::open(home, settings).and_then(|log| log.append("key", fields)) {
         eprintln!("flashpan: the change holds, but is not in the audit log: {error:#}");
+    }
+    if !crate::cluster::await_spread(home, key).unwrap_or(false) {
+        eprintln!(
+            "flashpan: the change holds here, and reaches the other nodes only when this one is up and has NATS"
+        );
     }
 }
 

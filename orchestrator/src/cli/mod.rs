@@ -10,6 +10,7 @@ mod image_build;
 mod key;
 mod log;
 mod mcp;
+mod nodes;
 mod policy_flags;
 mod printer;
 mod production;
@@ -73,6 +74,8 @@ enum Command {
     /// Create, list, limit or revoke the API keys of a server on this machine
     #[command(subcommand)]
     Key(key::Command),
+    /// List a cluster's nodes with their load, or drain one
+    Nodes(Box<nodes::Options>),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -116,6 +119,7 @@ fn dispatch(command: Command) -> Result<u8> {
             Command::Image(command) => interrupts.unless(image::image(command)).await,
             Command::Audit(command) => interrupts.unless(detached(|| audit::audit(command))).await,
             Command::Key(command) => interrupts.unless(detached(|| key::key(command))).await,
+            Command::Nodes(options) => interrupts.unless(nodes::nodes(*options)).await,
             Command::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Cli::command(), "flashpan", &mut script);

@@ -13,8 +13,10 @@ use tokio::net::{TcpListener, TcpSocket};
 use super::config::{Callers, Config};
 use super::server_table::ServerTable;
 use super::{Interrupts, announce, log};
-use crate::api::{self, Key, Links, Listener};
+use crate::api::{self, Key, Links, Listener, Relay, Tunnels};
 use crate::builder::templates::Templates;
+use crate::cluster::nodes::Node;
+use crate::cluster::{self, Cluster};
 use crate::eval::Jobs;
 use crate::host;
 use crate::host::progress::notice;
@@ -39,6 +41,8 @@ pub struct Options {
     check: bool,
     #[command(flatten)]
     server: ServerTable,
+    #[command(flatten)]
+    cluster: cluster::Settings,
     #[arg(long, value_enum, default_value_t, value_name = "FORMAT")]
     pub log_format: log::Format,
     /// Serve only the program that started this, as its operator: print a free port's URL and a new key, and stop when standard input ends
@@ -51,6 +55,8 @@ struct Started {
     listener: Listener,
     jobs: Arc<Jobs>,
     residents: Arc<Residents>,
+    relay: Option<Arc<Relay>>,
+    tunnels: Option<Tunnels>,
     /// How long runs in progress get to finish after a signal.
     drain: Duration,
 }
@@ -58,6 +64,7 @@ struct Started {
 pub async fn serve(options: Options, interrupts: &mut Interrupts) -> Result<u8> {
     let (is_private, mut config) = (options.private, Config::load(options.config.as_deref())?);
     config.server = options.server.over(config.server);
+    config.cluster = options.cluster.over(config.cluster);
     if options.check {
         config.check(&Home::open()?)?;
         notice("the configuration is valid");
@@ -72,13 +79,13 @@ pub async fn serve(options: Options, interrupts: &mut Interrupts) -> Result<u8> 
         }
     };
     let mut orphaned = std::pin::pin!(orphaned);
-    let Started { socket, listener, jobs, residents, drain } = tokio::select! {
+    let Started { socket, listener, jobs, residents, relay, tunnels, drain } = tokio::select! {
         started = start(config, is_private) => started?,
         () = &mut orphaned => return Ok(0),
         code = interrupts.next() => return Ok(code),
     };
     let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
-    let server = tokio::spawn(listener.serve(socket, async { drop(stopped.await) }));
+    let server = tokio::spawn(listener.serve(socket, tunnels, async { drop(stopped.await) }));
 
     // Ctrl-C at a terminal is meant for the program that started a private server.
     let told = async { while interrupts.next().await == 130 && is_private {} };
@@ -88,8 +95,14 @@ pub async fn serve(options: Options, interrupts: &mut Interrupts) -> Result<u8> 
     if !is_private {
         notice(&format!("stopping; runs in progress have {} s, or until a second signal", drain.as_secs()));
     }
+    let leaving = async {
+        if let Some(relay) = relay {
+            relay.jobs.stop().await;
+            relay.node.leave().await;
+        }
+    };
     tokio::select! {
-        _ = async { tokio::join!(residents.stop(), tokio::time::timeout(drain, server)) } => {}
+        _ = async { tokio::join!(leaving, residents.stop(), tokio::time::timeout(drain, server)) } => {}
         _ = interrupts.next() => {}
     }
     Ok(0)
@@ -126,7 +139,15 @@ async fn start(config: Config, is_private: bool) -> Result<Started> {
         .await
         .with_context(|| format!("cannot listen on {}; change --listen", options.address()))?;
 
-    let tiers = Tiers::new(Images::new(&home, cache), config.walls(&home)?)?;
+    let mut node = None;
+    if config.cluster.nats.is_some() && !is_private {
+        node = Some(Node::join(Cluster::connect(&config.cluster, Some(key.clone())).await?, &home).await?);
+    } else if !is_private {
+        cluster::Mirror::forget(&home);
+    }
+
+    let images = Images::new(&home, cache);
+    let tiers = Tiers::new(Arc::clone(&images), config.walls(&home)?)?;
     let choice = tiers.choose(options.tier, home.strongest_tier(), BASE).await?;
     options.allow_tier.extend((is_private && choice.tier == Tier::Vm).then_some(Tier::Container));
     let weakest = options.allow_tier.iter().copied().fold(choice.tier, Tier::min);
@@ -162,16 +183,24 @@ async fn start(config: Config, is_private: bool) -> Result<Started> {
     if let Some(secret) = &secret {
         own_key = own_key.replaced_by(secret.as_bytes());
     }
+    let (mut relay, mut tunnels) = (None, None);
+    if let Some(node) = node {
+        notice(&format!("this is the node {} of its cluster", node.id));
+        tunnels = Some(node.listen().await?);
+        relay = Some(Relay::start(node, Arc::clone(&engine), Home::open()?, images, keep).await?);
+    }
     let links = Links::new(options.max_connections());
     let router = api::router(api::Parts {
         engine,
         jobs: Arc::clone(&jobs),
         residents: Arc::clone(&residents),
         templates,
+        relay: relay.clone(),
         own_key,
         links: Arc::clone(&links),
         logs_requests: options.log_requests,
-    });
+    })
+    .await?;
     let (socket, scheme) = (socket.listen(BACKLOG)?, if tls.is_some() { "https" } else { "http" });
     if let Some(secret) = secret {
         println!("{}", serde_json::json!({"url": format!("http://{}", socket.local_addr()?), "key": secret}));
@@ -185,7 +214,7 @@ async fn start(config: Config, is_private: bool) -> Result<Started> {
         notice(&greeting(scheme, socket.local_addr()?, &key_word));
     }
     let listener = Listener { router, links, tls, idle: options.idle() };
-    Ok(Started { socket, listener, jobs, residents, drain: options.drain() })
+    Ok(Started { socket, listener, jobs, residents, relay, tunnels, drain: options.drain() })
 }
 
 fn write_private(path: &Path, line: &str) -> Result<()> {

@@ -107,7 +107,7 @@ impl Order {
 }
 
 impl Progress {
-    fn count(&mut self, verdict: Verdict, samples: u64) {
+    pub fn count(&mut self, verdict: Verdict, samples: u64) {
         *self.verdicts.entry(verdict).or_default() += samples;
         self.done += samples;
         self.passed += if verdict == Verdict::Accepted { samples } else { 0 };

@@ -33,12 +33,14 @@ impl Problems {
     }
 
     pub fn get(&mut self, id: u64, store: &Store, options: &JobOptions) -> Result<Arc<Problem>> {
-        if let Some(problem) = self.cached(id) {
-            return Ok(problem);
-        } else if self.1 > CACHE_BYTES {
+        self.cached(id).map_or_else(|| self.add(id, &store.problem(id)?, options), Ok)
+    }
+
+    pub fn add(&mut self, id: u64, row: &Row, options: &JobOptions) -> Result<Arc<Problem>> {
+        if self.1 > CACHE_BYTES {
             *self = Problems::default();
         }
-        let problem = Arc::new(Problem::parse(&store.problem(id)?, options)?);
+        let problem = Arc::new(Problem::parse(row, options)?);
         self.1 += problem.size();
         self.0.insert(id, Arc::clone(&problem));
         Ok(problem)
@@ -186,6 +188,13 @@ impl<'a> Intake<'a> {
 }
 
 impl Taken {
+    /// For one that is to be kept elsewhere. The last is how many of its problems have no sample.
+    pub fn open(&self) -> Result<(Store, Order, Record, u64)> {
+        let store = Store::open(self.dir.path())?;
+        let (order, record) = (store.fact("order")?, store.fact("record")?);
+        store.fact("problems_without_samples").map(|unattempted| (store, order, record, unattempted))
+    }
+
     /// From here on it outlives the process.
     pub fn keep(mut self, place: &Path) -> Result<()> {
         self.held.sync_all()?;

@@ -17,7 +17,7 @@ use super::{Batch, Intake, JobOptions, Record, Row, Rows, State, Taken, invalid,
 use crate::audit::is_id;
 use crate::host::{lock, with_cure};
 use crate::policy::{Invalid, Tier};
-use crate::sandbox::{Engine, Error, Tally, Tenant};
+use crate::sandbox::{Engine, Error, Tally, Tenant, Ticket};
 use crate::store::remove_tree;
 use crate::store::room::DiskFull;
 
@@ -42,6 +42,10 @@ pub enum Rejection {
     Conflict(String),
     #[error("the job could not be stored: {}", with_cure(.0))]
     Unstored(anyhow::Error),
+    #[error(
+        "the cluster's jobs are out of reach: {0:#}; retry, and if this lasts, the operator should see to NATS"
+    )]
+    Unreached(anyhow::Error),
 }
 
 impl From<anyhow::Error> for Rejection {
@@ -142,18 +146,30 @@ impl Jobs {
         batch
     }
 
-    /// Also returns whether the job is new. `body` is read on a thread of its own.
+    /// Reads and checks a job, on a thread of its own. The ticket counts it as being sent.
+    pub async fn take(
+        self: &Arc<Self>,
+        body: impl Read + Send + 'static,
+        key: &Arc<Tenant>,
+        token: Option<String>,
+    ) -> Result<(Taken, Tier, Ticket), Rejection> {
+        let busy = || Rejection::Full("too many jobs are being sent already; retry shortly".into());
+        let (upload, jobs, key) =
+            (self.uploads.take(key).ok_or_else(busy)?, Arc::clone(self), Arc::clone(key));
+        let reading = spawn_blocking(move || {
+            jobs.take_in(body, &key, token).map(|(taken, tier)| (taken, tier, upload))
+        });
+        reading.await.map_err(anyhow::Error::from)?
+    }
+
+    /// Also returns whether the job is new.
     pub async fn submit(
         self: &Arc<Self>,
         body: impl Read + Send + 'static,
         key: &Arc<Tenant>,
         idempotency_key: Option<String>,
     ) -> Result<(Arc<Batch>, bool), Rejection> {
-        let busy = || Rejection::Full("too many jobs are being sent already; retry shortly".into());
-        let upload = self.uploads.take(key).ok_or_else(busy)?;
-        let (jobs, owner, token) = (Arc::clone(self), Arc::clone(key), idempotency_key.clone());
-        let reading = spawn_blocking(move || (jobs.take_in(body, &owner, token), upload).0);
-        let (mut taken, tier) = reading.await.map_err(anyhow::Error::from)??;
+        let (mut taken, tier, _) = self.take(body, key, idempotency_key.clone()).await?;
         for job in std::mem::take(&mut taken.needs).into_values() {
             self.engine.check(Some(tier), job, &key.id).await?;
         }
@@ -209,19 +225,12 @@ impl Jobs {
                 Err(Rejection::Conflict(twin.record().id))
             };
         }
-        let is_running = |batch: &Batch| batch.watch().borrow().state == State::Running;
-        for (most, only_running, cure) in
-            [(MAX_KEPT, false, "kept; delete some"), (MAX_RUNNING, true, "running; retry when one has ended")]
-        {
-            let counted = || all.iter().filter(|batch| !only_running || is_running(batch));
-            let (own, share) =
-                (counted().filter(|batch| batch.order.key == key.id).count(), key.share_of(most));
-            if counted().count() >= most {
-                return Err(Rejection::Full(format!("the server has {most} jobs {cure}")));
-            } else if own >= share {
-                return Err(Rejection::Full(format!("this key has {share} jobs {cure}")));
-            }
-        }
+        let count = |only_running: bool| {
+            let counted =
+                || all.iter().filter(|batch| !only_running || batch.watch().borrow().state == State::Running);
+            [counted().count(), counted().filter(|batch| batch.order.key == key.id).count()]
+        };
+        check_counts(key, count(false), count(true))?;
         let dir = self.root.join(&taken.id);
         taken.keep(&dir)?;
         Ok((self.adopt(Batch::load(&dir)?), true))
@@ -300,6 +309,21 @@ impl Jobs {
             }
         }
     }
+}
+
+/// Refuses one more job if there is no room for it. Each pair counts everyone's, and then the key's own.
+pub fn check_counts(key: &Tenant, kept: [usize; 2], running: [usize; 2]) -> Result<(), Rejection> {
+    for (most, [all, own], cure) in
+        [(MAX_KEPT, kept, "kept; delete some"), (MAX_RUNNING, running, "running; retry when one has ended")]
+    {
+        let share = key.share_of(most);
+        if all >= most {
+            return Err(Rejection::Full(format!("the server has {most} jobs {cure}")));
+        } else if own >= share {
+            return Err(Rejection::Full(format!("this key has {share} jobs {cure}")));
+        }
+    }
+    Ok(())
 }
 
 fn take_line(intake: &mut Intake, line: &Row) -> Result<()> {

@@ -99,6 +99,11 @@ impl Row {
             .filter(|value| *value != "null")
     }
 
+    /// About as long as its text is.
+    pub fn size(&self) -> usize {
+        self.0.iter().map(|(name, value)| name.len() + value.len()).sum()
+    }
+
     pub fn has(&self, name: &str) -> bool {
         self.raw(name).is_some()
     }

@@ -10,17 +10,18 @@ use tokio::task::{JoinSet, block_in_place};
 use tokio::time::sleep;
 
 use super::formats::Problem;
+use super::grader::wait_for_room;
 use super::intake::Problems;
 use super::store::Sample;
-use super::{Batch, Isolate, Row, State, Store, Verdict, judge};
-use crate::sandbox::{Cells, Engine, Error};
+use super::{Batch, Grader, Row, State, Store, Verdict};
+use crate::sandbox::Engine;
 
 /// Results are written together, this often. A crash loses no more, and those samples run again.
 const FLUSH: Duration = Duration::from_millis(100);
 const UNWRITTEN: usize = 4096;
 
 /// So many in a row say that the host is at fault, and that the rest would fail too.
-const MAX_FAILURES_IN_A_ROW: usize = 50;
+pub const MAX_FAILURES_IN_A_ROW: usize = 50;
 
 /// The samples that have no result yet, in input order.
 struct Feed {
@@ -99,23 +100,14 @@ async fn grade(batch: &Arc<Batch>, engine: &Arc<Engine>) -> Result<()> {
     }
 }
 
-/// On a server a full disk holds a job up, and fails none of its samples. Returns whether it waited.
-async fn wait_for_room(engine: &Engine) -> bool {
-    let is_full = engine.services.room.in_home(0).is_err();
-    if is_full {
-        sleep(Duration::from_secs(1)).await;
-    }
-    is_full
-}
-
 async fn work(
     batch: Arc<Batch>,
     engine: Arc<Engine>,
     feed: Arc<Mutex<Feed>>,
     results: mpsc::Sender<(u64, Row)>,
 ) -> Result<()> {
-    let (order, mut turn) = (&batch.order, None::<Cells>);
-    let tier = engine.admit_tier(order.options.tier)?;
+    let order = &batch.order;
+    let mut grader = Grader::new(&engine, engine.admit_tier(order.options.tier)?, &order.key);
     let take = || {
         let quick = feed.try_lock().ok().filter(|feed| feed.is_quick()).map(|mut feed| feed.take(&batch));
         quick.unwrap_or_else(|| {
@@ -123,39 +115,8 @@ async fn work(
         })
     };
     while let Some((sample, problem)) = take()? {
-        let judged = loop {
-            while wait_for_room(&engine).await {
-                turn = None;
-            }
-            turn.take_if(|cells| cells.is_outdated());
-            if engine.tenants.has_fault(&order.key) {
-                sleep(Duration::from_secs(1)).await;
-                continue;
-            }
-            let cells = turn.get_or_insert_with(|| engine.cells_for_batch(tier, &order.key));
-            let judged = match problem.trial(&sample.row, &order.options, cells.services()) {
-                Ok(trial) => judge(cells, &trial).await,
-                Err(invalid) => Err(invalid.into()),
-            };
-            if order.options.isolate == Some(Isolate::Sandbox) {
-                cells.discard();
-            }
-            let may_pass = |error: &Error| {
-                error.is_passing()
-                    || matches!(error, Error::DiskFull(_))
-                    || engine.services.room.in_home(0).is_err()
-            };
-            if !judged.as_ref().is_err_and(may_pass) {
-                break judged;
-            }
-            // Others may use the turn while an image is built, or room is made.
-            turn = None;
-            sleep(Duration::from_secs(1)).await;
-        };
-        let row = judged.map_or_else(
-            |error| Verdict::InternalError.row(&error.to_string()),
-            |judged| judged.row(problem.cases()),
-        );
+        let graded = grader.grade(&problem, &sample.row, &order.options).await;
+        let row = graded.unwrap_or_else(|error| Verdict::InternalError.row(&error.to_string()));
         results.send((sample.index, row)).await?;
     }
     Ok(())

@@ -55,7 +55,7 @@ fn interval(mean: f64, count: f64) -> [f64; 2] {
 
 impl Summary {
     /// `tallies` has each problem's graded samples, and how many of them passed.
-    pub(super) fn new(
+    pub fn new(
         progress: Progress,
         tallies: &[(u64, u64)],
         problems_without_samples: u64,

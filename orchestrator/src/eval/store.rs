@@ -35,6 +35,19 @@ pub struct Sample {
     pub row: Row,
 }
 
+/// A sample's row with the `fields` that grading gave it.
+pub fn whole_row(mut sample: Row, fields: Row, index: u64) -> Row {
+    // A results file may be graded again.
+    if sample.has("sample_index") {
+        ["usage", "case_results", "failure", "receipt_id", "set_aside"]
+            .into_iter()
+            .for_each(|name| sample.remove(name));
+    }
+    sample.merge(fields);
+    sample.set("sample_index", index);
+    sample
+}
+
 impl Store {
     /// Nothing is kept of it before [`Store::seal`].
     pub(super) fn create(dir: &Path) -> Result<Store> {
@@ -123,6 +136,19 @@ impl Store {
         Ok(to.flush()?)
     }
 
+    /// The next problems, each with its id.
+    pub fn problems(&self, from: u64) -> Result<Vec<(u64, String)>> {
+        let query = "SELECT id, json FROM problems WHERE id >= ? ORDER BY id LIMIT 256";
+        let (mut statement, mut page, mut bytes) = (self.0.prepare_cached(query)?, Vec::new(), 0);
+        let mut rows = statement.query([from])?;
+        while let Some(row) = rows.next()?.filter(|_| bytes < PAGE_BYTES) {
+            let json: String = row.get(1)?;
+            bytes += json.len();
+            page.push((row.get(0)?, json));
+        }
+        Ok(page)
+    }
+
     /// The next samples that have no result.
     pub fn pending(&self, from: u64) -> Result<Vec<Sample>> {
         let query = "SELECT id, problem, json FROM samples s WHERE id >= ?
@@ -169,16 +195,7 @@ impl Store {
                 break;
             }
             bytes += sample.len() + fields.len();
-            let mut whole = Row::parse(sample)?;
-            // A results file may be graded again.
-            if whole.has("sample_index") {
-                ["usage", "case_results", "failure", "receipt_id"]
-                    .into_iter()
-                    .for_each(|name| whole.remove(name));
-            }
-            whole.merge(Row::parse(fields)?);
-            whole.set("sample_index", index);
-            page.push((index, whole));
+            page.push((index, whole_row(Row::parse(sample)?, Row::parse(fields)?, index)));
         }
         Ok(page)
     }

@@ -55,7 +55,7 @@ impl Verdict {
         }
     }
 
-    pub(super) fn row(self, message: &str) -> Row {
+    pub fn row(self, message: &str) -> Row {
         let mut row = Row::default();
         row.set("result", self.result(message));
         row.set("passed", self.is_scored().then_some(self == Verdict::Accepted));

@@ -249,10 +249,20 @@ impl Images {
         Ok(source)
     }
 
-    /// Retires the digests that are left with no name.
+    /// Takes another node's entry for a name, whose blobs are stored. It is unpacked at its first use.
+    pub fn mirror(&self, is_old: impl Fn(&Descriptor) -> bool, new: Option<Descriptor>) -> Result<()> {
+        new.as_ref().inspect(|new| stale::spare(&self.cache, &new.digest));
+        self.replace_entries(is_old, new)
+    }
+
     fn replace(&self, is_old: impl Fn(&Source) -> bool, new: Option<Descriptor>) -> Result<()> {
+        self.replace_entries(|entry| is_old(&Source::stored(entry)), new)
+    }
+
+    /// Retires the digests that are left with no name.
+    fn replace_entries(&self, is_old: impl Fn(&Descriptor) -> bool, new: Option<Descriptor>) -> Result<()> {
         let orphans = self.store.edit(|images| {
-            let mut old: Vec<_> = images.extract_if(.., |entry| is_old(&Source::stored(entry))).collect();
+            let mut old: Vec<_> = images.extract_if(.., |entry| is_old(entry)).collect();
             images.extend(new);
             old.retain(|old| images.iter().all(|kept| kept.digest != old.digest));
             old

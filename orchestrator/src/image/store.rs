@@ -156,7 +156,7 @@ impl Store {
         self.put(oci::MANIFEST, &serde_json::to_vec(&manifest)?, None)
     }
 
-    fn manifest(&self, digest: &Digest) -> Result<Manifest> {
+    pub fn manifest(&self, digest: &Digest) -> Result<Manifest> {
         match Document::parse(&self.read(&Descriptor::new("", digest.clone(), 0))?)? {
             Document::Manifest(manifest) => Ok(*manifest),
             Document::Index(_) => bail!("{digest} is an index, and no image"),

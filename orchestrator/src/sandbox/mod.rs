@@ -204,6 +204,11 @@ impl Engine {
         }
     }
 
+    /// Whether it has the tier and the image, which it readies if it can.
+    pub async fn ready(&self, tier: Tier, image: &str, key: &str) -> Result<(), Error> {
+        self.pools.get(&self.find_image(self.admit_tier(Some(tier))?, image, key)?).await.map(drop)
+    }
+
     pub fn load(&self) -> Load {
         self.admission.load()
     }

@@ -133,7 +133,7 @@ impl Home {
     }
 }
 
-pub(super) fn read(path: &Path) -> Result<Option<String>> {
+pub fn read(path: &Path) -> Result<Option<String>> {
     match fs::read_to_string(path) {
         // An editor may have added a byte-order mark.
         Ok(text) => Ok(Some(text.trim_start_matches('\u{feff}').to_owned())),

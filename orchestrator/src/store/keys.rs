@@ -94,6 +94,11 @@ impl Key {
         Some(Key { name, sha256, created, revoked, is_purged: false, is_for_metrics: false, quota, ceilings })
     }
 
+    /// Only its id is known.
+    pub fn is_lost(&self) -> bool {
+        self.sha256.len() < 64
+    }
+
     fn check(&self) -> Result<(), Invalid> {
         let is_plain = self.name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.@".contains(&byte));
         if !is_plain || !(1..=64).contains(&self.name.len()) {

@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 
-from . import container, density, grading, overload, soak, vm
+from . import cluster, container, density, grading, overload, soak, vm
 from .figures import Figure
 
 PARTS: dict[str, list[Callable[[], Iterator[Figure]]]] = {
@@ -21,6 +21,7 @@ PARTS: dict[str, list[Callable[[], Iterator[Figure]]]] = {
     "density": [density.containers],
     "overload": [overload.tenfold],
     "soak": [soak.mixed],
+    "cluster": [cluster.overhead, cluster.scaling],
     "vm": [vm.empty, vm.pooled, vm.fork, vm.memory, grading.cells],
 }
 

@@ -41,7 +41,7 @@ impl Failure {
         Failure::new(StatusCode::BAD_GATEWAY, "The sandbox was not found")
     }
 
-    pub fn unless_gone(self, visit: &Visit) -> Failure {
+    pub(super) fn unless_gone(self, visit: &Visit) -> Failure {
         let gone =
             "The sandbox was not found: the sandbox was killed or reached its end of life, or was paused";
         if visit.line.is_connected() { self } else { Failure::new(StatusCode::BAD_GATEWAY, gone) }

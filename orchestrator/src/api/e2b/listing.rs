@@ -21,7 +21,7 @@ use crate::api::{Caller, ErrorBody, body};
 use crate::policy::{Invalid, within};
 use crate::sandbox::resident::{self, Resident, Sample};
 
-const PAGE: usize = 100;
+pub const PAGE: usize = 100;
 
 #[derive(Debug, OpenApi)]
 #[openapi(paths(

@@ -25,7 +25,7 @@ use subtle::ConstantTimeEq;
 pub use self::connect::fuzz as fuzz_connect;
 use self::failure::Failure;
 pub(super) use self::filesystem::Watchers;
-pub(super) use self::listing::Documented;
+pub(super) use self::listing::{Documented, PAGE};
 pub(super) use self::wire::ENVD_VERSION;
 use super::error::Refusal;
 use super::observe::Diverted;
@@ -110,16 +110,29 @@ impl Address<'_> {
     }
 }
 
-/// Takes the requests that belong to a sandbox, whatever their paths.
-pub(super) async fn divert(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
+/// The sandbox that a request names, if it is for one.
+pub(super) fn addressee(headers: &HeaderMap) -> Option<&str> {
+    Address::of(headers).map(|address| address.id)
+}
+
+pub(super) fn is_signed(request: &Request) -> bool {
+    transfer::Signed::of(request.uri(), request.method()).is_some()
+}
+
+/// The sandbox and the port that it may reach. Absent unless it is for a sandbox.
+pub(super) fn admission(app: &App, request: &Request) -> Option<Result<(Arc<Resident>, u16), Failure>> {
     let address = Address::of(request.headers());
     let signed = transfer::Signed::of(request.uri(), request.method())
         .filter(|_| address.as_ref().is_none_or(|address| address.port == Some(ENVD)));
-    let admitted = match (address, signed) {
-        (None, None) => return next.run(request).await,
-        (_, Some(signed)) => signed.find(&app).map(|resident| (resident, ENVD)),
-        (Some(address), None) => admit(&app, &address, &request),
-    };
+    match signed {
+        Some(signed) => Some(signed.find(app).map(|resident| (resident, ENVD))),
+        None => address.map(|address| admit(app, &address, request)),
+    }
+}
+
+/// Takes the requests that belong to a sandbox, whatever their paths.
+pub(super) async fn divert(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
+    let Some(admitted) = admission(&app, &request) else { return next.run(request).await };
     let owned = admitted.and_then(|(resident, port)| {
         let owner = resident.record().owner.clone();
         Ok((Caller::new(&app, app.in_force(&owner)?.ok_or_else(Failure::gone)?), resident, port))

@@ -38,6 +38,12 @@ pub fn is_signed_route(request: &Request) -> bool {
     request.method() == Method::PUT && route == Some("/template-files/{hash}")
 }
 
+/// The key for which this process signed the URL.
+pub fn signer(uri: &axum::http::Uri) -> Option<String> {
+    let signed = axum::extract::Query::<Signed>::try_from_uri(uri).ok()?.0;
+    signed.admits(uri.path().strip_prefix("/template-files/")?).then_some(signed.owner)
+}
+
 fn now() -> u64 {
     SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs()
 }

@@ -14,7 +14,7 @@ use axum::http::StatusCode;
 use axum::routing::{delete, get, post, put};
 use serde::de::DeserializeOwned;
 
-pub(super) use self::files::is_signed_route;
+pub(super) use self::files::{is_signed_route, signer};
 use super::error::Refusal;
 use super::{App, Caller, body};
 use crate::builder::templates::{Error, Name, Templates};

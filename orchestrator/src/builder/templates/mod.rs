@@ -135,6 +135,15 @@ impl Templates {
         self.jobs().iter().rev().filter(is_meant).cloned().collect()
     }
 
+    pub fn has_build(&self, owner: &str, id: &str) -> bool {
+        self.jobs().iter().any(|job| job.owner == owner && job.id == id)
+    }
+
+    /// How many are under way.
+    pub fn building(&self) -> usize {
+        self.jobs().iter().filter(|job| job.is_building()).count()
+    }
+
     pub fn build(&self, owner: &str, template: &Name, id: &str) -> Result<Arc<Job>, Error> {
         self.builds(owner, template).into_iter().find(|job| job.id == id).ok_or_else(|| {
             Error::NotFound(format!(

@@ -196,6 +196,13 @@ impl Residents {
         self.known().into_iter().filter(|resident| resident.record().owner == owner).collect()
     }
 
+    /// The sandbox that a request with this idempotency key made.
+    pub fn made_with(&self, owner: &str, request_key: &str) -> Option<Arc<Resident>> {
+        self.owned_by(owner)
+            .into_iter()
+            .find(|made| made.record().request_key.as_deref() == Some(request_key))
+    }
+
     /// For a key that has been revoked. Its sandboxes stop as if the server did, and with `purge` nothing is kept.
     pub async fn dismiss(self: &Arc<Self>, owner: &str, purge: bool) -> Result<(), Error> {
         // Stopping one forgets it, though it may be stored.
@@ -236,11 +243,8 @@ impl Residents {
         };
         whole(async move {
             let _turn = turn;
-            let is_repeat = |other: &Arc<Resident>| {
-                let other = other.record();
-                (&other.owner, &other.request_key) == (&record.owner, &record.request_key)
-            };
-            if let Some(made) = gate.and_then(|_| this.known().into_iter().find(is_repeat)) {
+            if let Some(made) = record.request_key.as_ref().and_then(|key| this.made_with(&record.owner, key))
+            {
                 return Ok(made);
             }
             match this.open_snapshot(&mut record).await? {

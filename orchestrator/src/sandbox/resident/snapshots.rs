@@ -134,6 +134,10 @@ impl Residents {
         block_in_place(|| self.stored_snapshots(owner).find(is_meant))
     }
 
+    pub fn snapshot_id(&self, text: &str, owner: &str) -> Option<String> {
+        self.find_snapshot(text, owner).map(|(id, _)| id)
+    }
+
     /// Returns whether there was one, by that id or name.
     pub fn delete_snapshot(&self, text: &str, owner: &str) -> Result<bool, Error> {
         let Some((id, _)) = self.find_snapshot(text, owner) else { return Ok(false) };

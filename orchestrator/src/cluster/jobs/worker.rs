@@ -1,0 +1,203 @@
+//! Pulling samples from the jobs' queues, one at a time, and grading them.
+//!
+//! A sample stays in its queue until its result is stored. JetStream hands it to another node if this one stops saying
+//! that it is at work. One that comes round again runs alone, so that if the node dies it is known whose doing that was.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use async_nats::jetstream::{AckKind, Message};
+use futures_util::StreamExt;
+use tokio::sync::RwLockReadGuard;
+use tokio::time::{sleep, timeout};
+
+use super::Jobs;
+use super::attempts::{Attempts, MAX_DEATHS};
+use super::roster::Active;
+use super::vault::{Graded, Lost, Work};
+use crate::cluster::{BEAT, Complaint};
+use crate::eval::{Grader, JobOptions, Row, Verdict, whole_row};
+use crate::host::{lock, patience, sized};
+use crate::sandbox::Error;
+
+/// After a job's queue was found empty.
+const IDLE: Duration = Duration::from_millis(500);
+/// After it has handed a sample back, so that another node gets it.
+const RESPITE: Duration = Duration::from_secs(10);
+
+impl Jobs {
+    fn may_work(&self) -> bool {
+        let (cluster, room) = (&self.node.cluster, &self.host.engine.services.room);
+        cluster.is_connected()
+            && !self.node.is_draining()
+            && !*self.is_stopping.borrow()
+            && room.in_home(0).is_ok()
+    }
+
+    pub(super) async fn work(self: Arc<Self>) {
+        let (engine, mut complaint, mut held) =
+            (&self.host.engine, Complaint::default(), None::<(String, Grader)>);
+        loop {
+            let woken = self.wake.notified();
+            let shift =
+                self.may_work().then(|| self.roster.pick(|key| engine.tenants.get(key).max_running()));
+            let Some(shift) = shift.flatten() else {
+                held = None;
+                drop(timeout(IDLE, woken).await);
+                continue;
+            };
+            let (job, until) = (&shift.1, Instant::now() + patience(1));
+            held.take_if(|(id, _)| *id != job.id);
+            let (_, grader) = held.get_or_insert_with(|| {
+                (job.id.clone(), Grader::new(engine, job.needs.tier, &job.needs.owner))
+            });
+            let mut ending = job.has_ended.subscribe();
+            while Instant::now() < until && self.may_work() {
+                let rest = tokio::select! {
+                    rest = self.take_one(job, grader) => rest,
+                    _ = ending.wait_for(|has_ended| *has_ended) => break,
+                };
+                // A queue goes a moment before its job is known to have ended.
+                let rest = if rest.is_err() && timeout(BEAT, ending.changed()).await.is_ok() {
+                    Ok(Some(IDLE))
+                } else {
+                    rest
+                };
+                if let Some(rest) = complaint.about(&format!("job {}", job.id), rest).unwrap_or(Some(BEAT)) {
+                    self.roster.rest(&job.id, rest);
+                    break;
+                }
+            }
+        }
+    }
+
+    /// Returns how long to leave the job alone, if it should be.
+    async fn take_one(&self, job: &Active, grader: &mut Grader) -> Result<Option<Duration>> {
+        let (options, consumer) = job.tools.get().context("it is not ready")?;
+        let company = match self.alone.try_read() {
+            Ok(company) => company,
+            Err(_) => {
+                grader.rest();
+                self.alone.read().await
+            }
+        };
+        let pull = async { consumer.fetch().max_messages(1).messages().await?.next().await.transpose() };
+        let pulled = timeout(self.node.cluster.lost, pull).await?.map_err(anyhow::Error::from_boxed)?;
+        let Some(message) = pulled else { return Ok(Some(IDLE)) };
+        let work = match self.node.cluster.seal.read::<Work>(&message.subject, &message.payload) {
+            Ok(work) => work,
+            Err(error) => return message.ack().await.map_err(anyhow::Error::from_boxed).and(Err(error)),
+        };
+        let (index, _counted) = (work.index, Counted::new(self));
+        let holding = async {
+            // On a full disk it would wait for room, which another node has now.
+            while self.host.engine.services.room.in_home(0).is_ok() {
+                sleep(BEAT).await;
+                drop(message.ack_with(AckKind::Progress).await);
+            }
+        };
+        let mut stopping = self.is_stopping.subscribe();
+        let handled = tokio::select! {
+            handled = self.handle(job, grader, options, (&message, work), company) => handled,
+            _ = stopping.wait_for(|is_stopping| *is_stopping) => Ok(false),
+            () = holding => Ok(false),
+        };
+        if !matches!(handled, Ok(true)) && deliveries(&message) > 1 {
+            Attempts::read(job, index).await?.write(job, index, None).await?;
+        }
+        let answer = if matches!(handled, Ok(true)) { AckKind::Ack } else { AckKind::Nak(None) };
+        message.ack_with(answer).await.map_err(anyhow::Error::from_boxed)?;
+        Ok((!handled?).then_some(RESPITE))
+    }
+
+    /// Returns whether the sample has its result now.
+    async fn handle(
+        &self,
+        job: &Active,
+        grader: &mut Grader,
+        options: &JobOptions,
+        (message, Work { index, problem: number, sample }): (&Message, Work),
+        company: RwLockReadGuard<'_, ()>,
+    ) -> Result<bool> {
+        let (vault, mut is_deadly) = (&job.vault, false);
+        let _turn = if deliveries(message) > 1 {
+            drop(company);
+            if vault.has_result(index).await? {
+                return Ok(true);
+            }
+            grader.rest();
+            let mut attempts = Attempts::read(job, index).await?;
+            is_deadly = attempts.is_deadly(&self.node).await?;
+            let alone = self.alone.write().await;
+            attempts.write(job, index, Some(&self.node)).await?;
+            (None, Some(alone))
+        } else {
+            (Some(company), None)
+        };
+        let not_graded = |why: String| (Verdict::InternalError.row(&why), Some(why));
+        let mut row = Row::default();
+        let inputs = async {
+            row = Row::parse(&vault.unpack(sample).await?)?;
+            let cached = lock(&job.problems).cached(number);
+            let Some(problem) = cached else {
+                let text = vault.text(&format!("problem.{number}")).await?;
+                return sized(text.len(), || lock(&job.problems).add(number, &Row::parse(&text)?, options));
+            };
+            Ok(problem)
+        };
+        let (fields, fault) = match inputs.await {
+            Err(error) => not_graded(error.downcast::<Lost>()?.to_string()),
+            Ok(_) if is_deadly => {
+                let why =
+                    format!("it was set aside, since {} nodes were lost while they ran it", MAX_DEATHS + 1);
+                tracing::error!("job {}, sample {index}: {why}", job.id);
+                let mut fields = Verdict::InternalError.row(&why);
+                fields.set("set_aside", true);
+                (fields, None)
+            }
+            Ok(problem) => match grader.grade(&problem, &row, options).await {
+                Ok(fields) => (fields, None),
+                Err(error) => {
+                    if !matches!(error, Error::Invalid(_))
+                        && Attempts::may_pass_on(job, index, &self.node).await?
+                    {
+                        tracing::warn!("job {}, sample {index} is left to another node: {error}", job.id);
+                        return Ok(false);
+                    }
+                    not_graded(error.to_string())
+                }
+            },
+        };
+        let (verdict, row) = (fields.need("verdict")?, whole_row(row, fields, index).to_string());
+        let graded = Graded { index, problem: number, verdict, fault, row: vault.pack(row).await? };
+        // The work is done, so it is worth waiting for NATS to come back.
+        let mut complaint = Complaint::default();
+        while complaint.about("storing a result", vault.record(&graded).await).is_none() {
+            grader.rest();
+            sleep(BEAT).await;
+        }
+        Ok(true)
+    }
+}
+
+fn deliveries(message: &Message) -> i64 {
+    message.info().map_or(1, |info| info.delivered)
+}
+
+/// A sample that this node holds.
+struct Counted<'a>(&'a Jobs);
+
+impl Counted<'_> {
+    fn new(jobs: &Jobs) -> Counted<'_> {
+        jobs.samples.fetch_add(1, Ordering::Relaxed);
+        Counted(jobs)
+    }
+}
+
+impl Drop for Counted<'_> {
+    fn drop(&mut self) {
+        self.0.samples.fetch_sub(1, Ordering::Relaxed);
+    }
+}

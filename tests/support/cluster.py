@@ -1,0 +1,169 @@
+"""A real nats-server and some nodes. Each has a network namespace, and a node's one link leads to NATS."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from .host import SCALE, wait_until
+from .network import Namespace
+from .server import Server
+from .targets import Account
+
+LOST_SECONDS = 3
+NATS = "192.0.2.1"
+
+
+class Nats:
+    def __init__(self, config=""):
+        self.netns, self.dir = Namespace(), Path(tempfile.mkdtemp(prefix="flashpan-nats-"))
+        self.netns.configure(
+            "link set lo up", "link add hub type bridge", f"address add {NATS}/24 dev hub", "link set hub up"
+        )
+        self.config = self.dir / "nats.conf"
+        self.config.write_text(f"listen: {NATS}:4222\njetstream {{store_dir: '{self.dir}/store'}}\n{config}")
+        self.links = 0
+        self.start()
+
+    def start(self):
+        log = self.dir / "log"
+        program = shutil.which("nats-server", path=f"{os.environ['PATH']}:/usr/sbin")
+        with log.open("w") as file:
+            self.process = subprocess.Popen(self.netns.command(program, "-c", self.config), stderr=file)
+        wait_until(lambda: "Server is ready" in log.read_text() or self.process.poll() is not None)
+        assert self.process.poll() is None, log.read_text()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def close(self):
+        self.kill()
+        shutil.rmtree(self.dir)
+
+    def plug(self):
+        """A new namespace, and the name of its link here."""
+        self.links += 1
+        netns, link = Namespace(), f"node{self.links}"
+        self.netns.configure(
+            f"link add {link} type veth peer eth0 netns {netns.path}", f"link set {link} master hub up"
+        )
+        netns.configure(
+            "link set lo up", f"address add 192.0.2.{10 + self.links}/24 dev eth0", "link set eth0 up"
+        )
+        return netns, link
+
+    def stored(self):
+        return b"".join(path.read_bytes() for path in (self.dir / "store").rglob("*.blk"))
+
+    def streams(self):
+        return {path.name for path in (self.dir / "store").glob("jetstream/*/streams/*")}
+
+
+class Node(Server):
+    def __init__(self, cluster, name, *args, target=None, config=""):
+        target = target or cluster.target
+        self.cluster, self.label, self.flags = cluster, name, args
+        self.plugged, self.link = cluster.nats.plug()
+        self.made = target, Account(target), config
+        self.start()
+
+    def start(self):
+        target, account, config = self.made
+        config += f"\ncluster = {{name = '{self.label}', lost_seconds = {LOST_SECONDS}}}"
+        flags = "--pool", "1", "--max-running", "2", "--job-workers", "2", *self.cluster.flags, *self.flags
+        super().__init__(
+            target,
+            *flags,
+            account=account,
+            config=config,
+            netns=self.plugged,
+            FLASHPAN_API_KEY=self.cluster.key,
+        )
+        self.id = (account.home / "node-id").read_text().strip()
+
+    def is_alive(self):
+        return self.process.poll() is None
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    @contextlib.contextmanager
+    def cut_off(self):
+        self.cluster.nats.netns.configure(f"link set {self.link} nomaster")
+        try:
+            yield
+        finally:
+            self.cluster.nats.netns.configure(f"link set {self.link} master hub")
+
+    def made_it(self, name):
+        return name[12:20] == self.id
+
+    def graded(self):
+        return self.metric("runs_total")
+
+
+class Cluster:
+    def __init__(self, target, count=3, nats_config="", flags=None, config=""):
+        self.target, self.key, self.nats = target, f"e2b_{secrets.token_hex(20)}", Nats(nats_config)
+        self.flags, self.nodes = flags or ("--nats", f"nats://{NATS}"), []
+        try:
+            for name in "abcd"[:count]:
+                self.add(name, config=config)
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def add(self, *args, **options):
+        self.nodes.append(Node(self, *args, **options))
+        # Each reads who is up once a second.
+        time.sleep(0.2 * SCALE)
+        return self.nodes[-1]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        with contextlib.ExitStack() as closing:
+            closing.callback(self.nats.close)
+            for node in self.nodes:
+                closing.callback(node.account.close)
+            for node in self.nodes:
+                # Starting clears up after the one that was killed.
+                if not node.is_alive():
+                    node.start()
+                closing.callback(node.__exit__)
+
+    def attempt(self, *args, flags=None, **env):
+        """A command in a namespace and a home of its own."""
+        account, (netns, _) = Account(self.target), self.nats.plug()
+        try:
+            command = netns.command(*account.command(*args, *(self.flags if flags is None else flags)))
+            env = account.env(**{"FLASHPAN_API_KEY": self.key, **env})
+            return subprocess.run(command, env=env, capture_output=True, text=True, timeout=60 * SCALE)
+        finally:
+            account.close()
+
+    def cli(self, *args):
+        ran = self.attempt("nodes", *args)
+        assert ran.returncode == 0, ran.stderr
+        return ran.stdout
+
+    def listed(self):
+        return {node["name"]: node for node in json.loads(self.cli("--json"))}
+
+    def states(self):
+        return [node["state"] for node in self.listed().values()]
+
+
+def client(node, key):
+    """Of another node than the one that made the key."""
+    other = object.__new__(Server)
+    other.__dict__.update(node.__dict__, key=key)
+    return other

@@ -1,0 +1,298 @@
+"""Three nodes as one service: overflow, sandboxes, keys, images, draining, and who may join."""
+
+import base64
+import contextlib
+import hashlib
+import json
+import random
+import socket
+import urllib.parse
+
+import pytest
+
+from support.cluster import NATS, Cluster, client
+from support.grading import ANYTHING, Job, samples_of
+from support.host import IS_ROOT, wait_until
+from support.images import member, tar
+from support.network import certify
+from support.sandboxes import Box, finish
+from support.server import at_once, receive
+
+pytestmark = [
+    pytest.mark.only("container"),
+    pytest.mark.native,
+    pytest.mark.idle,
+    pytest.mark.skipif(not IS_ROOT, reason="it needs root to make network namespaces"),
+]
+
+ONLINE = {"network": {"allow": ["a.test"]}}
+ECHO = """
+import socket
+with socket.create_server(("127.0.0.1", 8000)) as server:
+    print("ready", flush=True)
+    stream = server.accept()[0].makefile("rwb", 0)
+    while stream.readline().strip():
+        pass
+    stream.write(b"HTTP/1.1 101 OK\\r\\nConnection: upgrade\\r\\nUpgrade: echo\\r\\n\\r\\n")
+    stream.write(stream.readline())
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster(target):
+    with Cluster(target, config="ceilings.policy.network.allow = ['a.test']") as cluster:
+        yield cluster
+
+
+@contextlib.contextmanager
+def full(node):
+    wait_until(lambda: not node.metric("running"))
+    with node.running(), node.running():
+        assert node.metric("running") == 2
+        yield
+
+
+def test_runs_stay_on_a_node_with_room_and_overflow_from_one_without(cluster):
+    one = cluster.nodes[0]
+    assert one.made_it(one.execute("print(1)")["id"])
+    with full(one):
+        result = one.execute("print(input())", stdin="x" * 1_000_000)
+        assert result["stdout"] == "x" * 1_000_000 + "\n" and not one.made_it(result["id"])
+        assert one.get(f"/receipts/{result['id']}").json["id"] == result["id"]
+        answer = one.request(
+            {"code": "print(2)", "language": "python"}, path=f"/k/{one.key}/run_code", headers={}
+        )
+        assert answer.json["run_result"]["stdout"] == "2\n" and not one.made_it(
+            answer.headers["Flashpan-Receipt"]
+        )
+        assert one.refusal(language="cobol")[0] == 400
+        with one.running():
+            assert sum(node.metric("running") for node in cluster.nodes) >= 3
+        # Hanging up reaches the other node.
+        wait_until(lambda: sum(node.metric("running") for node in cluster.nodes) == 2)
+
+
+@pytest.mark.parametrize(
+    "fields, is_rerun",
+    [({}, True), ({"policy": ONLINE}, False), ({"policy": ONLINE, "rerun": True}, True)],
+    ids=["offline", "online", "allowed"],
+)
+def test_a_run_whose_node_is_lost_is_run_again_only_if_that_is_safe(cluster, fields, is_rerun):
+    one, *others = cluster.nodes
+    wait_until(lambda: not any(node.metric("running") for node in others))
+    before = [node.metric("pool_takes_total") for node in others]
+    with full(one):
+        sent = one.send({"code": "import time; time.sleep(1.5); print(1)", **fields})
+        [(victim, _)] = wait_until(
+            lambda: [pair for pair in zip(others, before, strict=True) if pair[0].metric("running")]
+        )
+        victim.kill()
+        answer = receive(sent)
+    [(survivor, taken)] = [pair for pair in zip(others, before, strict=True) if pair[0] is not victim]
+    victim.start()
+    assert survivor.metric("pool_takes_total") - taken == is_rerun
+    if is_rerun:
+        assert answer.json["stdout"] == "1\n"
+    else:
+        assert (answer.status, answer.json["error_code"]) == (502, "node_gone") and "rerun" in answer.json[
+            "message"
+        ]
+
+
+def test_a_sandbox_is_reached_from_every_node(cluster):
+    one, other, third = cluster.nodes
+    with Box(one) as own:
+        box, content = Box(other, own.about), random.Random(1).randbytes(5_000_000)
+        assert one.made_it(box.id) and Box(third, own.about).info()["state"] == "running"
+        assert box.transfer("/workspace/file", content)[0] == 200
+        assert Box(third, own.about).transfer("/workspace/file") == (200, content)
+        assert box.value("6 * 7") == "42"
+
+        box.transfer("/workspace/echo.py", ECHO.encode())
+        with box.start("python3 /workspace/echo.py") as events:
+            # The program has not ended, so this did not wait for the whole answer.
+            assert next(event for event in events if "data" in event.get("event", {}))
+            with third.netns.entered():
+                stream = socket.create_connection(("127.0.0.1", third.port), timeout=20).makefile("rwb", 0)
+            headers = box.headers(8000, Host="a", Connection="upgrade", Upgrade="echo")
+            stream.write(
+                (
+                    "GET / HTTP/1.1\r\n" + "".join(f"{k}: {v}\r\n" for k, v in headers.items()) + "\r\n"
+                ).encode()
+            )
+            assert stream.readline().startswith(b"HTTP/1.1 101")
+            while stream.readline().strip():
+                pass
+            stream.write(b"hello\n")
+            assert (stream.readline(), finish(events).code) == (b"hello\n", 0)
+
+        digest = hashlib.sha256(f"/workspace/echo.py:read::{own.about['envdAccessToken']}".encode()).digest()
+        query = {
+            "path": "/workspace/echo.py",
+            "signature": "v1_" + base64.b64encode(digest).decode().rstrip("="),
+        }
+        with contextlib.closing(
+            other.send(None, "GET", "/files?" + urllib.parse.urlencode(query), {})
+        ) as signed:
+            assert signed.getresponse().read() == ECHO.encode()
+        wrong = box.headers(**{"X-Access-Token": "wrong"})
+        assert other.request({}, path="/process.Process/List", headers=wrong).status == 401
+
+
+def test_lists_snapshots_and_idempotency_keys_span_the_nodes_and_no_key_sees_anothers(cluster, images):
+    images.add("small", tar(member("marker")))
+    cluster.nodes[0].cli("image", "import", str(images.dir / "image.tar"), "--name", "tiny")
+    key = cluster.nodes[0].tenant().key
+    clients = [client(node, key) for node in cluster.nodes]
+    wait_until(lambda: all(one.get("/v2/templates/tiny").status == 200 for one in clients))
+    boxes = [Box(one, templateID="tiny") for one in clients]
+    assert [node.made_it(box.id) for node, box in zip(cluster.nodes, boxes, strict=True)] == [True] * 3
+
+    first = clients[0].get("/v2/sandboxes?limit=2")
+    rest = clients[1].get(f"/v2/sandboxes?limit=2&nextToken={first.headers['X-Next-Token']}")
+    assert [about["sandboxID"] for about in first.json + rest.json] == [box.id for box in boxes[::-1]]
+    assert "X-Next-Token" not in rest.headers and cluster.nodes[1].get("/v2/sandboxes").json == []
+    assert cluster.nodes[1].get(f"/sandboxes/{boxes[0].id}").status == 404
+
+    boxes[0].transfer("/workspace/kept", b"kept")
+    saved = Box(clients[1], boxes[0].about).control("/snapshots", name="saved").json
+    assert clients[2].get("/snapshots").json == [saved]
+    boxes += [Box(clients[2], templateID=name) for name in ("saved", saved["snapshotID"])]
+    assert [box.transfer("/workspace/kept") for box in boxes[3:]] == [(200, b"kept")] * 2
+    assert clients[1].request(method="DELETE", path="/templates/saved").status == 204
+
+    headers = {"X-API-Key": key, "Idempotency-Key": "one"}
+    made = [one.request({}, path="/v2/sandboxes", headers=headers).json for one in clients]
+    assert len({about["sandboxID"] for about in made}) == 1
+    for about in [made[0], *(box.about for box in boxes)]:
+        assert Box(clients[1], about).control("", method="DELETE").status == 204
+
+
+def test_a_caller_is_told_when_the_node_is_gone_and_a_paused_sandbox_returns_with_it(cluster, images):
+    one, other, _ = cluster.nodes
+    images.add("small", tar(member("marker")))
+    one.cli("image", "import", str(images.dir / "image.tar"), "--name", "lasting")
+    running, paused = Box(other, Box(one).about), Box(other, Box(one, templateID="lasting").about)
+    paused.transfer("/workspace/kept", b"kept")
+    paused.pause()
+    with running.start("echo ready; sleep 600") as events:
+        next(events)
+        one.kill()
+        with pytest.raises(Exception, match="IncompleteRead"):
+            list(events)
+    for answer in running.call("List"), paused.control("/connect"):
+        assert (answer.status, answer.json["error_code"]) == (502, "node_gone") and one.id in answer.json[
+            "message"
+        ]
+    wait_until(lambda: cluster.states() == ["gone", "up", "up"])
+    one.start()
+    with paused:
+        paused.resume()
+        assert (paused.transfer("/workspace/kept"), running.control("/connect").status) == (
+            (200, b"kept"),
+            404,
+        )
+
+
+def test_keys_hold_on_every_node_and_a_node_that_is_cut_off_stops_trusting_them(cluster):
+    one, other, third = cluster.nodes
+    kept, doomed = one.tenant(), one.tenant()
+
+    def statuses(tenant):
+        return [client(node, tenant.key).get("/languages").status for node in cluster.nodes]
+
+    wait_until(lambda: statuses(kept) == statuses(doomed) == [200] * 3)
+    with third.cut_off():
+        other.cli("key", "revoke", doomed.name)
+        wait_until(lambda: statuses(doomed) == [401, 401, 503], seconds=30)
+        assert (third.get("/health").json["status"], third.output("print(1)")) == ("cut_off", "1\n")
+    wait_until(lambda: (statuses(kept), statuses(doomed)) == ([200] * 3, [401] * 3), seconds=40)
+    wait_until(lambda: cluster.states() == ["up"] * 3)
+
+
+def test_a_template_built_through_any_nodes_reaches_all_by_its_digest(cluster, images):
+    one, other, third = cluster.nodes
+    images.add("small", tar(member("marker")))
+    one.cli("image", "import", str(images.dir / "image.tar"), "--name", "start")
+
+    def digests(name):
+        listed = [json.loads(node.cli("image", "list", "--json"))["images"] for node in cluster.nodes]
+        return [{image["name"]: image["digest"] for image in images}.get(name) for images in listed]
+
+    wait_until(lambda: all(digests("start")))
+    for text in "first", "second":
+        build = one.request({"name": "made"}, path="/v3/templates").json["buildID"]
+        route = f"/templates/made/builds/{build}"
+        offer = other.get(f"/templates/made/files/{text}").json["url"]
+        place = "/" + offer.split("/", 3)[3]
+        for node in cluster.nodes:
+            assert node.request(tar(member("file", text)), "PUT", place, {}).status == 200
+        steps = [{"type": "COPY", "args": ["file", "/file"], "filesHash": text}]
+        assert third.request({"fromImage": "start", "steps": steps}, path=f"/v2{route}").status == 202
+        assert wait_until(
+            lambda route=route: {other.get(f"{route}/status").json["status"]} - {"building"}
+        ) == {"ready"}
+        # At once, with no wait for the copies.
+        results = [node.execute("cat /file", language="sh", image="made") for node in cluster.nodes]
+        assert [result["stdout"] for result in results] == [text] * 3
+    [digest] = set(digests("made"))
+    assert all((node.account.home / "images/blobs/sha256" / digest[7:]).exists() for node in cluster.nodes)
+    third.cli("image", "remove", "made")
+    wait_until(lambda: digests("made") == [None] * 3)
+
+
+def test_a_drained_node_finishes_what_it_has_and_takes_no_more(cluster):
+    one, other, _ = cluster.nodes
+    with Box(one) as box:
+        assert wait_until(lambda: cluster.listed()["a"]["load"]["sandboxes"] == 1)
+        assert cluster.cli().splitlines()[1].split()[:4] == ["a", one.id, "up", "container"]
+        cluster.cli("drain", "a")
+        wait_until(lambda: one.get("/health").status == 503)
+        before = one.graded()
+        rows = Job(one, [ANYTHING], samples_of(ANYTHING, *["import time; time.sleep(0.2)"] * 12)).rows()
+        with Box(one) as later:
+            assert not any(
+                map(one.made_it, [later.id, one.execute("")["id"], *(row["receipt_id"] for row in rows)])
+            )
+        assert (one.graded(), Box(other, box.about).sh("echo 1"), cluster.states()[0]) == (
+            before,
+            "1\n",
+            "draining",
+        )
+    cluster.cli("drain", one.id, "--wait")
+    assert (
+        cluster.states()[0] == "drained" and "stop it first" in cluster.attempt("nodes", "forget", "a").stderr
+    )
+    cluster.cli("resume", "a")
+    wait_until(lambda: one.made_it(one.execute("")["id"]))
+
+
+def test_a_burst_at_one_node_is_spread_over_all(cluster):
+    wait_until(lambda: not any(node.metric("running") for node in cluster.nodes))
+    results = at_once(*[lambda: cluster.nodes[0].execute("import time; time.sleep(1)")] * 9)
+    assert {result["id"][12:20] for result in results} == {node.id for node in cluster.nodes}
+
+
+def test_only_those_with_the_credentials_the_authority_and_the_secret_get_in(target, tmp_path):
+    authority, _ = certify(tmp_path, f"IP:{NATS}")
+    files = f"cert_file: '{tmp_path}/site.pem', key_file: '{tmp_path}/site.key', ca_file: '{authority}'"
+    config = f"tls {{{files}, verify: true}}\nauthorization {{user: node, password: 'p@ss'}}"
+    url, trust = ("--nats", f"tls://node:p%40ss@{NATS}"), ("--nats-ca", str(authority))
+    own = "--nats-cert", str(tmp_path / "site.pem"), "--nats-key", str(tmp_path / "site.key")
+    with Cluster(target, 2, config, (*url, *trust, *own)) as cluster:
+        one, other = cluster.nodes
+        with Box(one) as box:
+            assert Box(other, box.about).sh("echo 1") == "1\n"
+        serve = "serve", "--tier", "container", "--listen", "127.0.0.1:0"
+        for flags in [
+            ("--nats", f"tls://node:wrong-word@{NATS}", *trust, *own),
+            (*url, *own),
+            (*url, *trust),
+        ]:
+            ran = cluster.attempt(*serve, flags=flags)
+            assert ran.returncode == 125 and "cannot use NATS" in ran.stderr, ran.stderr
+            assert "wrong-word" not in ran.stderr and "p%40ss" not in ran.stderr
+        for env in {"FLASHPAN_API_KEY": "another"}, {"FLASHPAN_CLUSTER_SECRET": "x" * 32}:
+            assert "has another secret" in cluster.attempt(*serve, **env).stderr
+        assert "the same id" in cluster.attempt(*serve, FLASHPAN_HOME=str(one.account.home)).stderr
+        assert cluster.states() == ["up"] * 2
