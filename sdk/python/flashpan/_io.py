@@ -54,7 +54,9 @@ class Blocking:
         # A forked child must not speak on its parent's connections.
         key = os.getpid(), is_direct
         if key not in self._clients:
-            self._clients.setdefault(key, httpx.Client(trust_env=not is_direct, limits=_LIMITS))
+            # Given a transport, httpx takes no proxy from the environment, but still SSL_CERT_FILE.
+            direct = httpx.HTTPTransport(limits=_LIMITS) if is_direct else None
+            self._clients.setdefault(key, httpx.Client(transport=direct, limits=_LIMITS))
         return self._clients[key].send(request, stream=True)
 
     def body(self, content: Content) -> Content:
@@ -117,7 +119,8 @@ class Awaiting:
         if key not in self._clients:
             for ended in [old for old in list(self._clients) if old[1].is_closed()]:
                 self._clients.pop(ended, None)
-            holder = self._hold(httpx.AsyncClient(trust_env=not is_direct, limits=_LIMITS))
+            direct = httpx.AsyncHTTPTransport(limits=_LIMITS) if is_direct else None
+            holder = self._hold(httpx.AsyncClient(transport=direct, limits=_LIMITS))
             self._clients[key] = await anext(holder), holder
         return await self._clients[key][0].send(request, stream=True)
 
