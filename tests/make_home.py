@@ -60,8 +60,8 @@ with Server(TARGETS["vm"], "--pool", "0", "--allow-tier", "container", account=a
 
     done = Job(client, [ADD], samples_of(ADD, RIGHT, WRONG), tier="container", timeout=60)
     facts["done"], facts["rows"] = done.path, done.rows()
-    # The last waits for a time that will have passed when the home is opened.
-    last = f"import time; time.sleep(600 * (time.time() < {time.time() + 60}))"
+    # The last waits only now, and not when the home is opened, whatever that machine's clock says.
+    last = f"import time; time.sleep(600 * (abs(time.time() - {time.time()}) < 60))"
     running = Job(client, [ANYTHING], samples_of(ANYTHING, "1 / 0", last), tier="container", timeout=900)
     running.wait_for(1)
     facts["running"] = running.path
