@@ -1,4 +1,4 @@
-"""Three nodes as one service: overflow, sandboxes, keys, images, draining, and who may join."""
+"""Three nodes as one service: overflow, sandboxes, keys, images and draining."""
 
 import base64
 import contextlib
@@ -10,11 +10,10 @@ import urllib.parse
 
 import pytest
 
-from support.cluster import NATS, Cluster, client
+from support.cluster import Cluster, client
 from support.grading import ANYTHING, Job, samples_of
 from support.host import IS_ROOT, wait_until
 from support.images import member, tar
-from support.network import certify
 from support.sandboxes import Box, finish
 from support.server import at_once, receive
 
@@ -271,28 +270,3 @@ def test_a_burst_at_one_node_is_spread_over_all(cluster):
     wait_until(lambda: not any(node.metric("running") for node in cluster.nodes))
     results = at_once(*[lambda: cluster.nodes[0].execute("import time; time.sleep(1)")] * 9)
     assert {result["id"][12:20] for result in results} == {node.id for node in cluster.nodes}
-
-
-def test_only_those_with_the_credentials_the_authority_and_the_secret_get_in(target, tmp_path):
-    authority, _ = certify(tmp_path, f"IP:{NATS}")
-    files = f"cert_file: '{tmp_path}/site.pem', key_file: '{tmp_path}/site.key', ca_file: '{authority}'"
-    config = f"tls {{{files}, verify: true}}\nauthorization {{user: node, password: 'p@ss'}}"
-    url, trust = ("--nats", f"tls://node:p%40ss@{NATS}"), ("--nats-ca", str(authority))
-    own = "--nats-cert", str(tmp_path / "site.pem"), "--nats-key", str(tmp_path / "site.key")
-    with Cluster(target, 2, config, (*url, *trust, *own)) as cluster:
-        one, other = cluster.nodes
-        with Box(one) as box:
-            assert Box(other, box.about).sh("echo 1") == "1\n"
-        serve = "serve", "--tier", "container", "--listen", "127.0.0.1:0"
-        for flags in [
-            ("--nats", f"tls://node:wrong-word@{NATS}", *trust, *own),
-            (*url, *own),
-            (*url, *trust),
-        ]:
-            ran = cluster.attempt(*serve, flags=flags)
-            assert ran.returncode == 125 and "cannot use NATS" in ran.stderr, ran.stderr
-            assert "wrong-word" not in ran.stderr and "p%40ss" not in ran.stderr
-        for env in {"FLASHPAN_API_KEY": "another"}, {"FLASHPAN_CLUSTER_SECRET": "x" * 32}:
-            assert "has another secret" in cluster.attempt(*serve, **env).stderr
-        assert "the same id" in cluster.attempt(*serve, FLASHPAN_HOME=str(one.account.home)).stderr
-        assert cluster.states() == ["up"] * 2

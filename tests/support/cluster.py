@@ -20,18 +20,21 @@ NATS = "192.0.2.1"
 
 
 class Nats:
-    def __init__(self, config=""):
-        self.netns, self.dir = Namespace(), Path(tempfile.mkdtemp(prefix="flashpan-nats-"))
-        self.netns.configure(
-            "link set lo up", "link add hub type bridge", f"address add {NATS}/24 dev hub", "link set hub up"
+    def __init__(self, config="", beside=None, port=4222):
+        self.netns = beside.netns if beside else Namespace()
+        if not beside:
+            hub = "link add hub type bridge", f"address add {NATS}/24 dev hub", "link set hub up"
+            self.netns.configure("link set lo up", *hub)
+        self.dir = Path(tempfile.mkdtemp(prefix="flashpan-nats-"))
+        self.config, self.log = self.dir / "nats.conf", self.dir / "log"
+        self.config.write_text(
+            f"listen: {NATS}:{port}\njetstream {{store_dir: '{self.dir}/store'}}\n{config}"
         )
-        self.config = self.dir / "nats.conf"
-        self.config.write_text(f"listen: {NATS}:4222\njetstream {{store_dir: '{self.dir}/store'}}\n{config}")
         self.links = 0
         self.start()
 
     def start(self):
-        log = self.dir / "log"
+        log = self.log
         program = shutil.which("nats-server", path=f"{os.environ['PATH']}:/usr/sbin")
         with log.open("w") as file:
             self.process = subprocess.Popen(self.netns.command(program, "-c", self.config), stderr=file)

@@ -1,0 +1,93 @@
+"""Ways to set NATS up: with TLS and credentials, and as three servers."""
+
+import base64
+import binascii
+import contextlib
+import subprocess
+
+import pytest
+
+from support.cluster import NATS, Cluster, Nats
+from support.grading import ANYTHING, Job, samples_of
+from support.host import IS_ROOT, wait_until
+from support.network import certify
+from support.sandboxes import Box
+
+pytestmark = [
+    pytest.mark.only("container"),
+    pytest.mark.native,
+    pytest.mark.idle,
+    pytest.mark.skipif(not IS_ROOT, reason="it needs root to make network namespaces"),
+]
+
+
+def test_only_those_with_the_credentials_the_authority_and_the_secret_get_in(target, tmp_path):
+    authority, _ = certify(tmp_path, f"IP:{NATS}")
+    files = f"cert_file: '{tmp_path}/site.pem', key_file: '{tmp_path}/site.key', ca_file: '{authority}'"
+    config = f"tls {{{files}, verify: true}}\nauthorization {{user: node, password: 'p@ss'}}"
+    url, trust = ("--nats", f"tls://node:p%40ss@{NATS}"), ("--nats-ca", str(authority))
+    own = "--nats-cert", str(tmp_path / "site.pem"), "--nats-key", str(tmp_path / "site.key")
+    with Cluster(target, 2, config, (*url, *trust, *own)) as cluster:
+        one, other = cluster.nodes
+        with Box(one) as box:
+            assert Box(other, box.about).sh("echo 1") == "1\n"
+        serve = "serve", "--tier", "container", "--listen", "127.0.0.1:0"
+        for flags in [
+            ("--nats", f"tls://node:wrong-word@{NATS}", *trust, *own),
+            (*url, *own),
+            (*url, *trust),
+        ]:
+            ran = cluster.attempt(*serve, flags=flags)
+            assert ran.returncode == 125 and "cannot use NATS" in ran.stderr, ran.stderr
+            assert "wrong-word" not in ran.stderr and "p%40ss" not in ran.stderr
+        for env in {"FLASHPAN_API_KEY": "another"}, {"FLASHPAN_CLUSTER_SECRET": "x" * 32}:
+            assert "has another secret" in cluster.attempt(*serve, **env).stderr
+        assert "the same id" in cluster.attempt(*serve, FLASHPAN_HOME=str(one.account.home)).stderr
+        assert cluster.states() == ["up"] * 2
+
+
+def user_nkey(path):
+    """Writes its seed, and returns its public half."""
+
+    def encode(data):
+        return base64.b32encode(data + binascii.crc_hqx(data, 0).to_bytes(2, "little")).decode().rstrip("=")
+
+    private = subprocess.check_output(["openssl", "genpkey", "-algorithm", "ed25519", "-outform", "DER"])
+    public = subprocess.check_output(["openssl", "pkey", "-pubout", "-outform", "DER"], input=private)
+    # The prefixes come out as `SU` and `U`.
+    path.write_text(encode(b"\x95\x00" + private[-32:]) + "\n")
+    return encode(b"\xa0" + public[-32:])
+
+
+def test_an_nkey_gets_in_and_another_does_not(target, tmp_path):
+    own, other, url = tmp_path / "own", tmp_path / "other", ("--nats", f"nats://{NATS}")
+    config = f"authorization {{users: [{{nkey: {user_nkey(own)}}}]}}"
+    user_nkey(other)
+    with Cluster(target, 1, config, (*url, "--nats-creds", str(own))) as cluster:
+        assert cluster.states() == ["up"]
+        assert "cannot use NATS" in cluster.attempt("nodes", flags=(*url, "--nats-creds", str(other))).stderr
+
+
+def test_a_job_outlives_the_leader_of_three_nats_servers(target):
+    def config(at):
+        routes = ", ".join(f"'nats://{NATS}:{6222 + other}'" for other in range(3))
+        return f"server_name: n{at}\ncluster {{name: all, listen: {NATS}:{6222 + at}, routes: [{routes}]}}"
+
+    def leaders():
+        return [one for one in servers if "Self is new JetStream cluster metadata" in one.log.read_text()]
+
+    urls = ",".join(f"nats://{NATS}:{4222 + at}" for at in range(3))
+    with contextlib.ExitStack() as closing, Cluster(target, 0, config(0), ("--nats", urls)) as cluster:
+        servers = [cluster.nats]
+        for at in 1, 2:
+            servers.append(Nats(config(at), cluster.nats, 4222 + at))
+            closing.callback(servers[-1].close)
+        leader = wait_until(leaders, seconds=30)[-1]
+        one, other = cluster.add("a"), cluster.add("b")
+        codes = [f"import time; time.sleep(0.15); assert {at} % 3" for at in range(60)]
+        job = Job(one, [ANYTHING], samples_of(ANYTHING, *codes), timeout=30)
+        job.wait_for(1)
+        leader.kill()
+        assert one.graded() + other.graded() < 60
+        wait_until(lambda: other.get(job.path).json.get("state") == "done", seconds=90)
+        assert [row["passed"] for row in Job.at(other, job.path).rows()] == [at % 3 > 0 for at in range(60)]
