@@ -4,6 +4,7 @@ import http.client
 import json
 import ssl
 import subprocess
+import sys
 
 import pytest
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
@@ -102,6 +103,10 @@ def test_tls_serves_clients_that_trust_it_and_follows_a_renewal(target, account,
         env = {"FLASHPAN_URL": f"https://127.0.0.1:{server.port}", "SSL_CERT_FILE": str(chain)}
         assert flashpan("run", "-c", "print(1)", **env).stdout == "1\n"
         assert flashpan("sandbox", "list", **env).returncode == 0
+        env |= {"FLASHPAN_API_KEY": server.key, "PYTHONPATH": str(REPO / "sdk/python")}
+        for call in "execute('1')", "asyncio.run(execute_async('1'))":
+            command = [sys.executable, "-c", f"import asyncio; from flashpan import *; print({call}.status)"]
+            assert subprocess.check_output(command, env=env, timeout=60) == b"ok\n"
         with pytest.raises((http.client.HTTPException, OSError)):
             server.get("/health")
         with pytest.raises(ssl.SSLCertVerificationError):
@@ -115,7 +120,8 @@ def test_tls_serves_clients_that_trust_it_and_follows_a_renewal(target, account,
 def test_the_example_configuration_is_valid_with_its_options_taken_up(flashpan, account):
     assert flashpan("serve", "--check", "--config", str(EXAMPLE)).returncode == 0
     chain, key = make_certificate(account.dir)
-    (account.dir / "api-token").write_text("0123456789abcdef")
+    for name in "api-token", "nats.creds", "cluster-secret":
+        (account.dir / name).write_text("0123456789abcdef")
     lines = [
         line.removeprefix("# ") if " = " in line or "[[" in line else line
         for line in EXAMPLE.read_text().splitlines()
@@ -124,6 +130,7 @@ def test_the_example_configuration_is_valid_with_its_options_taken_up(flashpan, 
         "\n".join(lines)
         .replace("/etc/flashpan/fullchain.pem", str(chain))
         .replace("/etc/flashpan/privkey.pem", str(key))
+        .replace("/etc/flashpan", str(account.dir))
     )
     ran = flashpan("serve", "--check", config=text.replace("/srv/datasets", "/usr"))
     assert ran.returncode == 0, ran.stderr
@@ -139,6 +146,7 @@ def test_the_example_configuration_is_valid_with_its_options_taken_up(flashpan, 
         ("server = {tls_cert = 'a.key', tls_key = 'a.key'}", "must hold certificates"),
         ("server.spare_memory_mib = 4000000000", "spare_memory_mib"),
         ("jobs.keep_days = 0", "keep_days"),
+        ("cluster.nats_creds = 'lost'", "lost, which is `cluster.nats_creds`"),
         ("defaults.timeout = 9\nceilings.timeout = 1", "ceilings.timeout"),
     ],
 )

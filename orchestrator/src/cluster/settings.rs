@@ -1,6 +1,6 @@
 //! `[cluster]` in the configuration, and the flags that outrank it.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -75,6 +75,15 @@ impl Settings {
             self.nats_cert.is_some() == self.nats_key.is_some(),
             "a client certificate needs both `--nats-cert` and `--nats-key`; give the other, or neither"
         );
+        let files = [
+            ("nats_creds", &self.nats_creds),
+            ("nats_ca", &self.nats_ca),
+            ("nats_cert", &self.nats_cert),
+            ("nats_key", &self.nats_key),
+        ];
+        for (key, path) in files {
+            path.as_deref().map(|path| read(key, path)).transpose()?;
+        }
         self.addresses().and(self.own_secret()).map(drop)
     }
 
@@ -89,8 +98,7 @@ impl Settings {
 
     /// If there is none, the server's own key stands in.
     pub fn own_secret(&self) -> Result<Option<String>> {
-        let stored =
-            self.secret_file.as_deref().map(|path| host::read_text(path, 1).context("`cluster.secret_file`"));
+        let stored = self.secret_file.as_deref().map(|path| read("secret_file", path));
         let secret =
             setting("FLASHPAN_CLUSTER_SECRET").or(stored.transpose()?).map(|text| text.trim().to_owned());
         ensure!(
@@ -122,7 +130,7 @@ impl Settings {
             _ => ConnectOptions::new(),
         };
         if let Some(path) = &self.nats_creds {
-            let text = host::read_text(path, 1).context("`--nats-creds`")?;
+            let text = read("nats_creds", path)?;
             options = match text.trim() {
                 seed if seed.starts_with("SU") => options.nkey(seed.into()),
                 _ => options
@@ -158,4 +166,8 @@ impl Settings {
             .await
             .map_err(|error| anyhow::anyhow!("cannot use NATS at {place}: {error}; {cure}"))
     }
+}
+
+fn read(key: &str, path: &Path) -> Result<String> {
+    host::read_text(path, 1).with_context(|| format!("reading {}, which is `cluster.{key}`", path.display()))
 }
