@@ -51,7 +51,7 @@ pub fn mend(text: &str) -> Cow<'_, str> {
     static ODD: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*"|-?Infinity|NaN"#).expect("the pattern is fixed"));
     static ESCAPE: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(r"\\u[dD][89abAB]..\\u[dD][c-fC-F]..|(\\u[dD][89a-fA-F]..)|\\.")
+        Regex::new(r"\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})|(\\u(?i:d[89a-f][0-9a-f]{2}))|\\.")
             .expect("the pattern is fixed")
     });
     let whole = |escape: &Captures| escape.get(1).map_or(&escape[0], |_| r"\ufffd").to_owned();
@@ -176,6 +176,12 @@ mod tests {
         let row = Row::parse(text).unwrap();
         assert_eq!(row.to_string(), text);
         assert_eq!(row.text("s").unwrap(), "\u{fffd}, \\ud83d: 😀 NaN");
+    }
+
+    #[test]
+    fn a_surrogate_without_its_digits_is_not_mended() {
+        assert!(Row::parse(r#"{"a": "\uD8zz"}"#).is_err());
+        assert_eq!(Row::parse(r#"{"a": "\uD8aB"}"#).unwrap().text("a").unwrap(), "\u{fffd}");
     }
 
     #[test]
