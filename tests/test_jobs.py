@@ -137,5 +137,7 @@ def test_a_job_from_a_newer_release_is_left_as_it_is(target, account):
     with contextlib.closing(sqlite3.connect(file)) as database:
         database.execute("PRAGMA user_version = 999")
     with Server(target, account=account) as server:
-        assert (server.get(newer.path).status, server.get(other.path).status) == (404, 200)
+        refused = server.get(newer.path).json
+        assert refused["error_code"] == "store_failed" and "upgrade" in refused["message"]
+        assert server.get(other.path).status == 200
         assert "newer Flashpan" in server.log.read_text() and file.exists()
