@@ -1,5 +1,6 @@
 """Killing the server under load, at seeded moments, and killing or freezing the parts of its sandboxes."""
 
+import contextlib
 import functools
 import http.client
 import itertools
@@ -109,7 +110,9 @@ def test_a_server_killed_under_load_orphans_nothing_and_loses_nothing(target, ac
 def strike(processes, blow):
     assert processes
     for pid in processes:
-        os.kill(pid, blow)
+        # It may have died with its parent.
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, blow)
 
 
 def interpreters(server):
@@ -140,19 +143,18 @@ def is_replaced_unasked(target, blow):
     with Server(target, "--pool", "1", FLASHPAN_TIME_SCALE=str(min(SCALE, 2))) as server:
         struck = wait_until(lambda: sandbox_processes(server))
         strike(struck, blow)
-        wait_until(lambda: not survivors(struck) and server.metric("pool_ready") == 1, seconds=40)
-        assert (server.metric("sandboxes_lost_total", "dead_in_pool"), server.output("print(1)")) == (
-            1,
-            "1\n",
-        )
+        wait_until(lambda: server.metric("sandboxes_lost_total", "dead_in_pool") == 1, seconds=40)
+        wait_until(lambda: not survivors(struck) and server.metric("pool_ready") == 1)
+        assert server.output("print(1)") == "1\n"
 
 
 def is_given_up(target, blow):
     with Server(target, "--pool", "0") as server:
-        box = Box(server)
+        # Even a pool of none keeps its first sandbox.
+        ready, box = sandbox_processes(server), Box(server)
         with box.start("echo ready; sleep 600") as events:
             next(events)
-            struck = sandbox_processes(server)
+            struck = {pid: started for pid, started in sandbox_processes(server).items() if pid not in ready}
             strike([min(struck, key=lambda pid: (int(struck[pid]), pid))], blow)
             assert finish(events).error["code"] == "unavailable"
         wait_until(lambda: server.get(f"/sandboxes/{box.id}").status == 404 and not survivors(struck))

@@ -71,7 +71,7 @@ enum State {
 impl Program {
     pub fn start(guest: &mut Guest, reaper: &Reaper, run: Run, mut seal: Seal) -> Result<Program> {
         let is_servable = Worker::can_serve(&guest.config, &run);
-        if guest.worker.take_if(|_| !is_servable).is_some() {
+        if guest.worker.take_if(|worker| !is_servable || worker.is_frozen()).is_some() {
             // It would take up one of the program's processes.
             guest.clear(reaper, drop)?;
         }

@@ -14,7 +14,7 @@ use flashpan_confine::process::{Confinement, Reaped};
 use flashpan_confine::seccomp::{self, Filter};
 use flashpan_confine::tube::{Tube, send_with_descriptors};
 use flashpan_protocol::{GuestConfig, Interpreter, Label, Run, User};
-use rustix::process::{Pid, Signal};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, waitid};
 
 use super::{Seal, mounts, spawn};
 use crate::guest::Guest;
@@ -145,6 +145,13 @@ impl AsFd for Parent {
 }
 
 impl Worker {
+    /// Given a program, it would sit until the timeout, and that would be taken for the program's doing.
+    pub fn is_frozen(&self) -> bool {
+        let peek = WaitIdOptions::STOPPED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        Pid::from_raw(self.pid.cast_signed())
+            .is_some_and(|pid| matches!(waitid(WaitId::Pid(pid), peek), Ok(Some(_))))
+    }
+
     /// Whether a fork would behave as a fresh interpreter does. It checks for shadowed modules itself.
     pub fn can_serve(config: &GuestConfig, run: &Run) -> bool {
         let Some(Interpreter { program, script, harness, stack_bytes, .. }) = &config.python else {

@@ -138,7 +138,9 @@ impl Shelf {
 
     fn pop(&self) -> Option<Sandbox> {
         let mut ready = lock(&self.ready);
+        let before = ready.len();
         ready.retain(|(sandbox, _)| sandbox.agent.is_connected());
+        (ready.len()..before).for_each(|_| count_dead());
         let (mut sandbox, vacancy) = ready.pop_front()?;
         // While the shelf is well stocked, the replacement is made after the run and does not compete with it.
         if let Some(vacancy) = vacancy.filter(|_| ready.len() * 2 >= self.size) {
@@ -168,11 +170,15 @@ async fn call_the_roll(ready: Ready) {
             let mut ready = lock(&ready);
             if let Some(at) = ready.iter().position(|(sandbox, _)| sandbox.agent.opener().is(&mute)) {
                 ready.remove(at);
-                METRICS.losses.get_or_create(&labels([("cause", &"dead_in_pool")])).inc();
-                tracing::warn!("a ready sandbox did not answer, and is being replaced");
+                count_dead();
             }
         }
     }
+}
+
+fn count_dead() {
+    METRICS.losses.get_or_create(&labels([("cause", &"dead_in_pool")])).inc();
+    tracing::warn!("a ready sandbox did not answer, and is being replaced");
 }
 
 async fn fill(ready: Ready, backend: Arc<Backend>, order: Order, vacancies: Arc<Semaphore>) {
