@@ -180,7 +180,7 @@ mod tests {
 
     #[test]
     fn a_surrogate_without_its_digits_is_not_mended() {
-        assert!(Row::parse(r#"{"a": "\uD8zz"}"#).is_err());
+        Row::parse(r#"{"a": "\uD8zz"}"#).unwrap_err();
         assert_eq!(Row::parse(r#"{"a": "\uD8aB"}"#).unwrap().text("a").unwrap(), "\u{fffd}");
     }
 

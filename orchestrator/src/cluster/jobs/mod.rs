@@ -8,6 +8,7 @@
 
 mod attempts;
 mod clerk;
+mod inbox;
 mod janitor;
 mod roster;
 mod vault;

@@ -9,12 +9,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use async_nats::jetstream::{AckKind, Message};
-use futures_util::StreamExt;
 use tokio::sync::RwLockReadGuard;
 use tokio::time::{sleep, timeout};
 
 use super::Jobs;
 use super::attempts::{Attempts, MAX_DEATHS};
+use super::inbox::Inbox;
 use super::roster::Active;
 use super::vault::{Graded, Lost, Work};
 use crate::cluster::{BEAT, Complaint};
@@ -53,10 +53,10 @@ impl Jobs {
             let (_, grader) = held.get_or_insert_with(|| {
                 (job.id.clone(), Grader::new(engine, job.needs.tier, &job.needs.owner))
             });
-            let mut ending = job.has_ended.subscribe();
+            let (mut ending, mut inbox) = (job.has_ended.subscribe(), Inbox::default());
             while Instant::now() < until && self.may_work() {
                 let rest = tokio::select! {
-                    rest = self.take_one(job, grader) => rest,
+                    rest = self.take_one(job, grader, &mut inbox) => rest,
                     _ = ending.wait_for(|has_ended| *has_ended) => break,
                 };
                 // A queue goes a moment before its job is known to have ended.
@@ -74,7 +74,12 @@ impl Jobs {
     }
 
     /// Returns how long to leave the job alone, if it should be.
-    async fn take_one(&self, job: &Active, grader: &mut Grader) -> Result<Option<Duration>> {
+    async fn take_one(
+        &self,
+        job: &Active,
+        grader: &mut Grader,
+        inbox: &mut Inbox,
+    ) -> Result<Option<Duration>> {
         let (options, consumer) = job.tools.get().context("it is not ready")?;
         let company = match self.alone.try_read() {
             Ok(company) => company,
@@ -83,8 +88,7 @@ impl Jobs {
                 self.alone.read().await
             }
         };
-        let pull = async { consumer.fetch().max_messages(1).messages().await?.next().await.transpose() };
-        let pulled = timeout(self.node.cluster.lost, pull).await?.map_err(anyhow::Error::from_boxed)?;
+        let pulled = timeout(self.node.cluster.lost, inbox.pull(&self.node.cluster, consumer)).await??;
         let Some(message) = pulled else { return Ok(Some(IDLE)) };
         let work = match self.node.cluster.seal.read::<Work>(&message.subject, &message.payload) {
             Ok(work) => work,
