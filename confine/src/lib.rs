@@ -4,6 +4,7 @@
 
 pub mod cgroup;
 pub mod entropy;
+pub mod heap;
 pub mod idmap;
 pub mod landlock;
 pub mod mount;

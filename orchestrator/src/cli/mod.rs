@@ -106,6 +106,7 @@ fn dispatch(command: Command) -> Result<u8> {
     // Each sandbox takes a few descriptors.
     let hard = rustix::process::getrlimit(Resource::Nofile).maximum;
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: hard, maximum: hard })?;
+    flashpan_confine::heap::limit_arenas(crate::host::cpus());
     tokio::runtime::Runtime::new()?.block_on(async {
         let mut interrupts = Interrupts::new()?;
         match command {

@@ -1,0 +1,8 @@
+//! The C library's allocator.
+
+/// Call it before any thread starts. glibc would make eight arenas for each CPU and keep each at its own peak, so a
+/// server's memory would creep up for as long as threads move among them.
+pub fn limit_arenas(most: usize) {
+    // SAFETY: it takes only integers. A refusal leaves the default.
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, most.try_into().unwrap_or(libc::c_int::MAX)) };
+}
