@@ -22,6 +22,8 @@ LENGTH = re.compile(rb"content-length: (\d+)\r\n(?:.+\r\n)*\r\n")
 SECONDS = 8
 # Until the queue is full, or has drained.
 WARM_UP = 2
+# Used in turn. Each costs the server memory, which would otherwise follow this client's worst stall.
+CONNECTIONS = 800
 
 
 @dataclass
@@ -38,13 +40,19 @@ def offer(server: Server, rate: float) -> Spell:
     spell, selector = Spell(), selectors.DefaultSelector()
     free: collections.deque[socket.socket] = collections.deque()
     busy: dict[socket.socket, tuple[float, bytes, bytearray]] = {}
+
+    def connect() -> None:
+        free.append(socket.create_connection(("127.0.0.1", server.port)))
+        selector.register(free[-1], selectors.EVENT_READ, free[-1])
+
+    for _ in range(CONNECTIONS):
+        connect()
     began, sent = time.perf_counter(), 0
     while (now := time.perf_counter() - began) < WARM_UP + SECONDS or busy:
         while sent < min(now, WARM_UP + SECONDS) * rate:
             sent += 1
             if not free:
-                free.append(socket.create_connection(("127.0.0.1", server.port)))
-                selector.register(free[-1], selectors.EVENT_READ, free[-1])
+                connect()
             connection, request = free.popleft(), RUN if sent % 100 else HEALTH
             busy[connection] = (time.perf_counter(), request, bytearray())
             connection.sendall(request)
