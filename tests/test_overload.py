@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import os
 import socket
 
 import pytest
@@ -28,11 +29,12 @@ def ask(connection, key):
 
 
 def memory_kills(account):
+    # Unlike `rglob`, this passes over a group that is removed meanwhile.
     files = [
-        path
-        for group in account.cgroups
+        f"{group}/memory.{name}"
+        for top in account.cgroups
+        for group, _, _ in os.walk(top)
         for name in ("events", "oom_control")
-        for path in group.rglob(f"memory.{name}")
     ]
     counts = [
         int(line.split()[1])

@@ -7,17 +7,18 @@
 //! ```
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use utoipa::ToSchema;
 
 use super::{JobOptions, Row, Store, Summary, Verdict};
+use crate::host::dir_lock::DirLock;
 use crate::policy::Tier;
 use crate::store::remove_tree;
 
@@ -83,21 +84,20 @@ pub struct Batch {
     pub order: Order,
     record: watch::Sender<Record>,
     /// With the lock on the directory. Only while it runs here.
-    writer: Mutex<Option<(Store, File)>>,
+    writer: Mutex<Option<(Store, DirLock)>>,
 }
 
 pub fn now() -> String {
     humantime::format_rfc3339_millis(SystemTime::now()).to_string()
 }
 
-pub fn lock(dir: &Path) -> Result<File> {
-    let file = File::open(dir)?;
-    ensure!(
-        file.try_lock().is_ok(),
-        "another process is working on the same job, in {}; wait for it to end",
-        dir.display()
-    );
-    Ok(file)
+pub fn lock(dir: &Path) -> Result<DirLock> {
+    DirLock::take(dir).map_err(|error| match error.kind() {
+        std::io::ErrorKind::WouldBlock => {
+            anyhow!("another process is working on the same job, in {}; wait for it to end", dir.display())
+        }
+        _ => error.into(),
+    })
 }
 
 impl Order {
@@ -147,7 +147,7 @@ impl Batch {
         Ok(Batch { dir: dir.into(), order, record: watch::Sender::new(record), writer: Mutex::new(writer) })
     }
 
-    fn writer(&self) -> MutexGuard<'_, Option<(Store, File)>> {
+    fn writer(&self) -> MutexGuard<'_, Option<(Store, DirLock)>> {
         self.writer.lock().unwrap_or_else(PoisonError::into_inner)
     }
 

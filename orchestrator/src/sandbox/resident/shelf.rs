@@ -15,6 +15,7 @@ use super::Record;
 use super::base::Pinned;
 use super::checkpoint::Kept;
 use crate::audit::is_id;
+use crate::host::dir_lock::DirLock;
 use crate::sandbox::Error;
 use crate::store::{make_private_dir, remove_tree};
 
@@ -47,7 +48,7 @@ pub struct Shelf {
 #[derive(Debug)]
 pub struct Claim {
     pub dir: PathBuf,
-    lock: File,
+    lock: DirLock,
 }
 
 impl Shelf {
@@ -107,8 +108,7 @@ fn is_partial(dir: &Path) -> bool {
 
 impl Claim {
     fn take(dir: PathBuf) -> std::io::Result<Claim> {
-        let lock = File::open(&dir)?;
-        lock.try_lock()?;
+        let lock = DirLock::take(&dir)?;
         Ok(Claim { dir, lock })
     }
 
