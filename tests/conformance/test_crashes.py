@@ -14,7 +14,16 @@ import time
 import pytest
 
 from support.grading import ANYTHING, Job, samples_of
-from support.host import IN_LAB, SCALE, descendants, read, sandbox_processes, survivors, wait_until
+from support.host import (
+    IN_LAB,
+    SCALE,
+    descendants,
+    read,
+    sandbox_processes,
+    stat_fields,
+    survivors,
+    wait_until,
+)
 from support.images import member, tar
 from support.sandboxes import Box, finish
 from support.server import Server, at_once
@@ -132,6 +141,8 @@ def heals(target, choose, blow):
         wait_until(lambda: interpreters(server)[1])
         struck = choose(server)
         strike(struck, blow)
+        # One that stops only after it has its program is that program, and times out.
+        wait_until(lambda: all(stat_fields(pid)[:1] in ([], ["T"], ["Z"]) for pid in struck))
         for _ in range(3):
             answer = server.request({"code": "print(1)", "timeout": 5}).json
             assert answer.get("stdout") == "1\n" or answer.get("error_code") == "sandbox_failed", answer
