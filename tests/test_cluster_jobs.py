@@ -136,6 +136,24 @@ def test_a_sample_that_is_silent_for_long_is_run_once(cluster):
     assert sum(node.graded() for node in cluster.nodes) == before + 1
 
 
+def test_while_nats_refuses_results_nodes_keep_some_and_then_wait(cluster):
+    def total(metric):
+        return sum(node.metric(metric) for node in cluster.nodes)
+
+    before, most = total("runs_total"), 3 * 2 * 32
+    codes = ["import time; time.sleep(2)"] * 6 + ["pass"] * (most + 50)
+    job = Job(cluster.nodes[0], [ANYTHING], samples_of(ANYTHING, *codes), timeout=30)
+    stream = f"FLASHPAN_JOB_{job.path[6:].upper()}"
+    usual = cluster.nats.ask(f"STREAM.INFO.{stream}", {})["config"]
+    cluster.nats.ask(f"STREAM.UPDATE.{stream}", {**usual, "max_msg_size": 1})
+    wait_until(lambda: total("cluster_samples") >= most, seconds=60)
+    time.sleep(LOST_SECONDS + 1)
+    assert total("cluster_samples") <= most + 6 and job.done() < len(codes)
+    cluster.nats.ask(f"STREAM.UPDATE.{stream}", usual)
+    assert [row["passed"] for row in job.rows()] == [True] * len(codes)
+    assert total("runs_total") == before + len(codes)
+
+
 def test_a_sample_that_kills_its_node_again_and_again_is_set_aside_alone(cluster):
     """No sample can, so the test kills whichever node it sees running this one."""
     deadly, kills = "import os; os.execlp('sleep', 'sleep', '600.125')", collections.Counter()

@@ -6,6 +6,7 @@ import os
 import secrets
 import shutil
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -17,6 +18,12 @@ from .targets import Account
 
 LOST_SECONDS = 3
 NATS = "192.0.2.1"
+ASK = """
+import socket, sys
+link = socket.create_connection((sys.argv[1], 4222))
+link.sendall(sys.argv[2].encode())
+print(next(line for line in link.makefile() if line.startswith("{")))
+"""
 
 
 class Nats:
@@ -60,6 +67,15 @@ class Nats:
             "link set lo up", f"address add 192.0.2.{10 + self.links}/24 dev eth0", "link set eth0 up"
         )
         return netns, link
+
+    def ask(self, subject, body):
+        """JetStream's own API."""
+        text = json.dumps(body)
+        said = f"CONNECT {{}}\r\nSUB back 1\r\nPUB $JS.API.{subject} back {len(text)}\r\n{text}\r\n"
+        command = self.netns.command(sys.executable, "-c", ASK, NATS, said)
+        answer = json.loads(subprocess.check_output(command, timeout=60))
+        assert "error" not in answer, answer
+        return answer
 
     def stored(self):
         return b"".join(path.read_bytes() for path in (self.dir / "store").rglob("*.blk"))

@@ -138,7 +138,7 @@ impl Config {
         [config.server.tls_cert, config.server.tls_key] =
             files.map(|file| file.as_deref().map(|file| config.locate(file)));
         let mut cluster = std::mem::take(&mut config.cluster);
-        cluster.files().for_each(|file| *file = config.locate(file));
+        cluster.files().for_each(|(_, file)| *file = config.locate(file));
         Ok(Config { cluster, ..config })
     }
 
@@ -183,7 +183,7 @@ impl Config {
         let paths = secrets
             .chain(self.path.clone())
             .chain(self.server.tls_key.clone())
-            .chain(self.cluster.clone().files().map(|file| file.clone()).collect::<Vec<_>>())
+            .chain(self.cluster.clone().files().map(|(_, file)| file.clone()).collect::<Vec<_>>())
             .chain([home.dir().to_owned()]);
         paths.map(|path| path.canonicalize().unwrap_or(path)).collect()
     }

@@ -56,9 +56,16 @@ impl Settings {
         }
     }
 
-    pub fn files(&mut self) -> impl Iterator<Item = &mut PathBuf> {
-        let Settings { nats_creds, nats_ca, nats_cert, nats_key, secret_file, .. } = self;
-        [nats_creds, nats_ca, nats_cert, nats_key, secret_file].into_iter().flatten()
+    /// Each with the name of its setting.
+    pub fn files(&mut self) -> impl Iterator<Item = (&'static str, &mut PathBuf)> {
+        let all = [
+            ("nats_creds", &mut self.nats_creds),
+            ("nats_ca", &mut self.nats_ca),
+            ("nats_cert", &mut self.nats_cert),
+            ("nats_key", &mut self.nats_key),
+            ("secret_file", &mut self.secret_file),
+        ];
+        all.into_iter().filter_map(|(key, path)| Some((key, path.as_mut()?)))
     }
 
     pub fn check(&self) -> Result<()> {
@@ -75,15 +82,7 @@ impl Settings {
             self.nats_cert.is_some() == self.nats_key.is_some(),
             "a client certificate needs both `--nats-cert` and `--nats-key`; give the other, or neither"
         );
-        let files = [
-            ("nats_creds", &self.nats_creds),
-            ("nats_ca", &self.nats_ca),
-            ("nats_cert", &self.nats_cert),
-            ("nats_key", &self.nats_key),
-        ];
-        for (key, path) in files {
-            path.as_deref().map(|path| read(key, path)).transpose()?;
-        }
+        self.clone().files().try_for_each(|(key, path)| read(key, path).map(drop))?;
         self.addresses().and(self.own_secret()).map(drop)
     }
 

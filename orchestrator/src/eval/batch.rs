@@ -7,7 +7,7 @@
 //! ```
 
 use std::collections::BTreeMap;
-use std::fs;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
@@ -18,7 +18,7 @@ use tokio::sync::watch;
 use utoipa::ToSchema;
 
 use super::{JobOptions, Row, Store, Summary, Verdict};
-use crate::host::dir_lock::DirLock;
+use crate::host::file_lock::FileLock;
 use crate::policy::Tier;
 use crate::store::remove_tree;
 
@@ -84,15 +84,15 @@ pub struct Batch {
     pub order: Order,
     record: watch::Sender<Record>,
     /// With the lock on the directory. Only while it runs here.
-    writer: Mutex<Option<(Store, DirLock)>>,
+    writer: Mutex<Option<(Store, FileLock)>>,
 }
 
 pub fn now() -> String {
     humantime::format_rfc3339_millis(SystemTime::now()).to_string()
 }
 
-pub fn lock(dir: &Path) -> Result<DirLock> {
-    DirLock::take(dir).map_err(|error| match error.kind() {
+pub fn lock(dir: &Path) -> Result<FileLock> {
+    FileLock::at(dir, File::try_lock).map_err(|error| match error.kind() {
         std::io::ErrorKind::WouldBlock => {
             anyhow!("another process is working on the same job, in {}; wait for it to end", dir.display())
         }
@@ -147,7 +147,7 @@ impl Batch {
         Ok(Batch { dir: dir.into(), order, record: watch::Sender::new(record), writer: Mutex::new(writer) })
     }
 
-    fn writer(&self) -> MutexGuard<'_, Option<(Store, DirLock)>> {
+    fn writer(&self) -> MutexGuard<'_, Option<(Store, FileLock)>> {
         self.writer.lock().unwrap_or_else(PoisonError::into_inner)
     }
 

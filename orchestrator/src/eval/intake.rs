@@ -13,7 +13,7 @@ use super::batch::{Order, PARTIAL, lock, now};
 use super::formats::{Problem, code, each_sample, task};
 use super::{JobOptions, Progress, Record, Row, State, Store, invalid};
 use crate::audit;
-use crate::host::dir_lock::DirLock;
+use crate::host::file_lock::FileLock;
 use crate::policy::{Invalid, Job, quote};
 use crate::sandbox::Services;
 use crate::store::make_private_dir;
@@ -68,7 +68,7 @@ pub struct Intake<'a> {
 #[derive(Debug)]
 pub struct Taken {
     dir: TempDir,
-    held: DirLock,
+    held: FileLock,
     pub id: String,
     pub digest: String,
     /// One of the jobs that it will run in each image.

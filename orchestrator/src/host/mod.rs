@@ -1,7 +1,7 @@
 //! The machine that Flashpan runs on: its processes, cgroups and tools, and what stands in the way.
 
 pub mod cgroups;
-pub mod dir_lock;
+pub mod file_lock;
 pub mod gateway;
 pub mod helper;
 pub mod label;

@@ -15,6 +15,7 @@ use tempfile::NamedTempFile;
 use super::name::{Digest, Hashed};
 use super::oci::{self, Config, Descriptor, Document, Index, Manifest};
 use crate::host::detached;
+use crate::host::file_lock::FileLock;
 use crate::store::copy::link_or_copy;
 use crate::store::{make_private_dir, remove_tree};
 
@@ -43,7 +44,7 @@ pub struct Contents {
 /// While it lives, no blob is removed.
 #[derive(Debug)]
 pub struct Hold {
-    _lock: File,
+    _lock: FileLock,
 }
 
 impl Store {
@@ -67,9 +68,7 @@ impl Store {
 
     pub fn hold(&self) -> Result<Hold> {
         self.index()?;
-        let lock = File::open(self.part("blobs")?)?;
-        lock.lock_shared()?;
-        Ok(Hold { _lock: lock })
+        Ok(Hold { _lock: FileLock::at(&self.part("blobs")?, File::lock_shared)? })
     }
 
     pub fn has(&self, blob: &Descriptor) -> bool {
@@ -197,8 +196,7 @@ impl Store {
 
     /// One process at a time changes the list of named images.
     pub fn edit<T>(&self, change: impl FnOnce(&mut Vec<Descriptor>) -> T) -> Result<T> {
-        let turn = File::open(self.part("")?)?;
-        turn.lock()?;
+        let _turn = FileLock::at(&self.part("")?, File::lock)?;
         let mut index = Index { schema_version: 2, ..self.index()? };
         let outcome = change(&mut index.manifests);
         ensure!(index.manifests.len() <= MAX_NAMES, "there are {MAX_NAMES} images already; remove some");
@@ -250,10 +248,8 @@ impl Store {
     /// Removes the blobs that no image or remembered step uses, and returns their size. `None` says that
     /// another process is using the store.
     pub fn collect(&self, forget_steps: bool) -> Result<Option<u64>> {
-        let Ok(lock) = File::open(self.dir.join("blobs")) else { return Ok(Some(0)) };
-        if lock.try_lock().is_err() {
-            return Ok(None);
-        }
+        let Ok(blobs) = File::open(self.dir.join("blobs")) else { return Ok(Some(0)) };
+        let Ok(_alone) = FileLock::on(blobs, File::try_lock) else { return Ok(None) };
         remove_tree(&self.dir.join("incoming"))?;
         if forget_steps {
             remove_tree(&self.dir.join("steps"))?;

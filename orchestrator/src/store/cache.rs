@@ -3,7 +3,8 @@
 //! An entry is built in `KEY.partial` and renamed to `KEY`, so it is whole or absent. Its builder holds
 //! `KEY.lock`, and its users hold a shared lock on its directory, which keeps it from being removed.
 
-use std::fs::{self, File, Permissions, TryLockError};
+use std::fs::{self, File, Permissions};
+use std::io::ErrorKind;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
@@ -12,6 +13,7 @@ use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
 use super::{locate, make_private_dir, remove_tree, seal};
+use crate::host::file_lock::FileLock;
 use crate::host::progress::Step;
 
 /// A new layout gets a new directory.
@@ -31,14 +33,14 @@ pub enum Claim {
 #[derive(Debug)]
 pub struct Entry {
     pub dir: PathBuf,
-    lock: File,
+    lock: FileLock,
 }
 
 /// An entry being built. Dropping it discards the work.
 #[derive(Debug)]
 pub struct Staging {
     pub dir: PathBuf,
-    _lock: File,
+    _lock: FileLock,
 }
 
 /// A name for whatever is made from exactly these inputs.
@@ -122,9 +124,7 @@ impl Cache {
         let dir = self.shelf(kind)?.join(key);
         let Some(staging) = Staging::reserve(&dir)? else { return Ok(false) };
         let Ok(entry) = File::open(&dir) else { return Ok(true) };
-        if entry.try_lock().is_err() {
-            return Ok(false);
-        }
+        let Ok(_unused) = FileLock::on(entry, File::try_lock) else { return Ok(false) };
         fs::rename(&dir, &staging.dir)?;
         Ok(true)
     }
@@ -173,8 +173,7 @@ impl Cache {
 
 impl Entry {
     fn open(dir: PathBuf) -> Option<Entry> {
-        let lock = File::open(&dir).ok()?;
-        lock.try_lock_shared().ok()?;
+        let lock = FileLock::at(&dir, File::try_lock_shared).ok()?;
         // It may have been removed between the opening and the locking.
         (fs::metadata(&dir).ok()?.ino() == lock.metadata().ok()?.ino()).then_some(Entry { dir, lock })
     }
@@ -189,11 +188,11 @@ impl Staging {
     /// Takes the builder's lock, if it is free, and clears what a killed builder left.
     fn reserve(entry: &Path) -> Result<Option<Staging>> {
         let path = entry.with_extension("lock");
-        let lock = File::create(&path).with_context(|| format!("making {}", path.display()))?;
-        match lock.try_lock() {
-            Err(TryLockError::WouldBlock) => return Ok(None),
-            locked => locked?,
-        }
+        let file = File::create(&path).with_context(|| format!("making {}", path.display()))?;
+        let lock = match FileLock::on(file, File::try_lock) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
+            lock => lock?,
+        };
         let dir = entry.with_extension("partial");
         remove_tree(&dir)?;
         Ok(Some(Staging { dir, _lock: lock }))
@@ -206,11 +205,10 @@ impl Staging {
 
     pub async fn commit(self) -> Result<Entry> {
         tokio::task::spawn_blocking(move || {
-            let lock = File::open(&self.dir)?;
-            lock.lock_shared()?;
+            let lock = FileLock::at(&self.dir, File::lock_shared)?;
             seal::write(&self.dir)?;
             // Otherwise a power cut could keep the name and lose the content.
-            rustix::fs::syncfs(&lock)?;
+            rustix::fs::syncfs(&*lock)?;
             let dir = self.dir.with_extension("");
             fs::rename(&self.dir, &dir)?;
             Ok(Entry { dir, lock })

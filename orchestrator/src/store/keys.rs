@@ -13,6 +13,7 @@ use sha2::{Digest, Sha256};
 
 use super::home::{self, Home};
 use super::make_private_dir;
+use crate::host::file_lock::FileLock;
 use crate::host::random;
 use crate::policy::{Invalid, Terms, Wishes, within};
 
@@ -148,8 +149,7 @@ impl KeyFile {
     /// Under a lock, and all of it or none.
     pub fn edit<T>(home: &Home, change: impl FnOnce(&mut Vec<Key>) -> Result<T>) -> Result<T> {
         make_private_dir(home.dir())?;
-        let (file, dir) = (KeyFile::of(home), File::open(home.dir())?);
-        dir.lock()?;
+        let (file, dir) = (KeyFile::of(home), FileLock::at(home.dir(), File::lock)?);
         let mut keys = file.read()?;
         let value = change(&mut keys)?;
         keys.iter().try_for_each(Key::check)?;

@@ -12,6 +12,7 @@ use flashpan_confine::cgroup::Group;
 use super::cache::Cache;
 use super::{make_private_dir, remove_tree};
 use crate::host::cgroups::{Cgroups, Lease};
+use crate::host::file_lock::FileLock;
 use crate::host::{Obstacle, random};
 
 const CGROUP_RECORD: &str = "cgroup.json";
@@ -20,15 +21,14 @@ const CGROUP_RECORD: &str = "cgroup.json";
 pub struct RunDir {
     pub dir: PathBuf,
     pub cgroups: Result<Cgroups, Obstacle>,
-    _lock: File,
+    _lock: FileLock,
 }
 
 impl RunDir {
     pub fn create(cache: &Cache) -> Result<RunDir> {
         let shelf = cache.shelf("running")?;
         // Held so that nobody takes a new directory, not yet locked, for an abandoned one.
-        let turn = File::open(&shelf)?;
-        turn.lock()?;
+        let turn = FileLock::at(&shelf, File::lock)?;
         for other in fs::read_dir(&shelf)?.flatten() {
             if let Err(error) = clear_if_abandoned(&other.path()) {
                 tracing::warn!("clearing up after an earlier Flashpan: {error:#}");
@@ -37,8 +37,7 @@ impl RunDir {
         let name = format!("flashpan-{}", hex::encode(random::<6>()));
         let dir = shelf.join(&name);
         make_private_dir(&dir)?;
-        let lock = File::open(&dir)?;
-        lock.lock()?;
+        let lock = FileLock::at(&dir, File::lock)?;
         drop(turn);
 
         let cgroups = Cgroups::claim(&name);
@@ -56,7 +55,7 @@ impl RunDir {
 }
 
 fn clear_if_abandoned(dir: &Path) -> Result<()> {
-    if !File::open(dir).is_ok_and(|lock| lock.try_lock().is_ok()) {
+    if FileLock::at(dir, File::try_lock).is_err() {
         return Ok(());
     }
     let record = fs::read(dir.join(CGROUP_RECORD)).unwrap_or_default();

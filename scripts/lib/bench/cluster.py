@@ -17,6 +17,7 @@ from .grading import problems
 from .server import Server, serve
 
 SAMPLES = 1640
+ROUNDS = 16
 NAPS = 320
 WORKERS = "server = {max_running = 4, job_workers = 4}\n"
 
@@ -65,9 +66,12 @@ def traffic(server: Server) -> list[float]:
 
 
 def ratio(name: str, rates: dict[str, list[float]], unit: str, target: float) -> Figure:
+    """Each round is compared with its own baseline, since the host's speed drifts between rounds."""
     medians = {side: statistics.median(taken) for side, taken in rates.items()}
-    ours, theirs = medians.values()
-    return Figure(name, ours / theirs, unit, at_least=target, amounts=medians, amount_unit="samples/s")
+    each = [ours / theirs for ours, theirs in zip(*rates.values(), strict=True)]
+    figure = Figure(name, statistics.median(each), unit, at_least=target, amounts=medians)
+    figure.amount_unit, figure.note = "samples/s", f"its rounds gave {min(each):.2f} to {max(each):.2f}"
+    return figure
 
 
 def overhead() -> Iterator[Figure]:
@@ -78,11 +82,13 @@ def overhead() -> Iterator[Figure]:
     ]
     rates: dict[str, list[float]] = {"through NATS": [], "alone": []}
     with nats() as config, serve("container", 4, config) as node, serve("container", 4) as alone:
-        for _ in range(5):
-            rates["alone"].append(rate(alone, rows, samples))
-            before = traffic(node)
-            rates["through NATS"].append(rate(node, rows, samples))
-            messages, size = ((now - then) / SAMPLES for now, then in zip(traffic(node), before, strict=True))
+        sides, before = list(zip(rates.values(), (node, alone), strict=True)), traffic(node)
+        for _ in range(ROUNDS):
+            sides.reverse()
+            for taken, server in sides:
+                taken.append(rate(server, rows, samples))
+        grown = (now - then for now, then in zip(traffic(node), before, strict=True))
+        messages, size = (amount / SAMPLES / ROUNDS for amount in grown)
         settle()
         before = traffic(node)
         time.sleep(5)

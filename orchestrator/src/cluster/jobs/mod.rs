@@ -8,6 +8,7 @@
 
 mod attempts;
 mod clerk;
+mod held;
 mod inbox;
 mod janitor;
 mod roster;
@@ -86,7 +87,7 @@ impl Jobs {
         jobs
     }
 
-    /// Those that this node is grading.
+    /// Those that this node is grading, or has results of to store.
     pub fn samples(&self) -> usize {
         self.samples.load(Ordering::Relaxed)
     }

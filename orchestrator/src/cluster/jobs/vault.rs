@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
 use tokio::task::block_in_place;
 
-use crate::cluster::Cluster;
 use crate::cluster::table::Table;
+use crate::cluster::{BEAT, Cluster, Complaint};
 use crate::eval::{JobOptions, Row, Store, Verdict};
 
 const WORKERS: &str = "workers";
@@ -151,9 +151,12 @@ impl Vault {
         self.queue.stream().await?.get_consumer(WORKERS).await.map_err(anyhow::Error::from_boxed)
     }
 
-    /// Of two for one sample, the first stands.
-    pub async fn record(&self, graded: &Graded) -> Result<()> {
-        self.table.put(&format!("result.{}", graded.index), graded, Some(0)).await.map(drop)
+    /// Of two for one sample, the first stands. The work is done, so it waits for NATS to come back.
+    pub async fn record(&self, graded: &Graded) {
+        let (key, mut complaint) = (format!("result.{}", graded.index), Complaint::default());
+        while complaint.about("storing a result", self.table.put(&key, graded, Some(0)).await).is_none() {
+            tokio::time::sleep(BEAT).await;
+        }
     }
 
     pub async fn has_result(&self, index: u64) -> Result<bool> {

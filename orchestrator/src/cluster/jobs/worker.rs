@@ -4,16 +4,15 @@
 //! that it is at work. One that comes round again runs alone, so that if the node dies it is known whose doing that was.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use async_nats::jetstream::{AckKind, Message};
 use tokio::sync::RwLockReadGuard;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::Jobs;
 use super::attempts::{Attempts, MAX_DEATHS};
+use super::held::Held;
 use super::inbox::Inbox;
 use super::roster::Active;
 use super::vault::{Graded, Lost, Work};
@@ -26,14 +25,24 @@ use crate::sandbox::Error;
 const IDLE: Duration = Duration::from_millis(500);
 /// After it has handed a sample back, so that another node gets it.
 const RESPITE: Duration = Duration::from_secs(10);
+/// For each worker. So many samples are held only if NATS is refusing their results.
+const MAX_HELD: usize = 32;
+
+enum Handled {
+    /// For another node.
+    Left,
+    Stored,
+    Unstored(Graded),
+}
 
 impl Jobs {
     fn may_work(&self) -> bool {
-        let (cluster, room) = (&self.node.cluster, &self.host.engine.services.room);
+        let (cluster, engine) = (&self.node.cluster, &self.host.engine);
         cluster.is_connected()
             && !self.node.is_draining()
             && !*self.is_stopping.borrow()
-            && room.in_home(0).is_ok()
+            && self.samples() < MAX_HELD * engine.capacity.workers
+            && engine.services.room.in_home(0).is_ok()
     }
 
     pub(super) async fn work(self: Arc<Self>) {
@@ -75,8 +84,8 @@ impl Jobs {
 
     /// Returns how long to leave the job alone, if it should be.
     async fn take_one(
-        &self,
-        job: &Active,
+        self: &Arc<Self>,
+        job: &Arc<Active>,
         grader: &mut Grader,
         inbox: &mut Inbox,
     ) -> Result<Option<Duration>> {
@@ -94,42 +103,40 @@ impl Jobs {
             Ok(work) => work,
             Err(error) => return message.ack().await.map_err(anyhow::Error::from_boxed).and(Err(error)),
         };
-        let (index, _counted) = (work.index, Counted::new(self));
-        let holding = async {
-            // On a full disk it would wait for room, which another node has now.
-            while self.host.engine.services.room.in_home(0).is_ok() {
-                sleep(BEAT).await;
-                drop(message.ack_with(AckKind::Progress).await);
-            }
-        };
-        let mut stopping = self.is_stopping.subscribe();
+        let (index, held, mut stopping) =
+            (work.index, Held::new(self, message), self.is_stopping.subscribe());
         let handled = tokio::select! {
-            handled = self.handle(job, grader, options, (&message, work), company) => handled,
-            _ = stopping.wait_for(|is_stopping| *is_stopping) => Ok(false),
-            () = holding => Ok(false),
+            handled = self.handle(job, grader, options, (&held, work), company) => handled,
+            _ = stopping.wait_for(|is_stopping| *is_stopping) => Ok(Handled::Left),
+            // On a full disk it would wait for room, which another node has now.
+            () = held.keep(|| self.host.engine.services.room.in_home(0).is_ok()) => Ok(Handled::Left),
         };
-        if !matches!(handled, Ok(true)) && deliveries(&message) > 1 {
-            Attempts::read(job, index).await?.write(job, index, None).await?;
+        match handled {
+            Ok(Handled::Unstored(graded)) => held.finish(Arc::clone(job), graded),
+            Ok(Handled::Stored) => held.release(true).await?,
+            Ok(Handled::Left) | Err(_) => {
+                if held.has_come_round() {
+                    Attempts::read(job, index).await?.write(job, index, None).await?;
+                }
+                return held.release(false).await.and(handled).map(|_| Some(RESPITE));
+            }
         }
-        let answer = if matches!(handled, Ok(true)) { AckKind::Ack } else { AckKind::Nak(None) };
-        message.ack_with(answer).await.map_err(anyhow::Error::from_boxed)?;
-        Ok((!handled?).then_some(RESPITE))
+        Ok(None)
     }
 
-    /// Returns whether the sample has its result now.
     async fn handle(
         &self,
         job: &Active,
         grader: &mut Grader,
         options: &JobOptions,
-        (message, Work { index, problem: number, sample }): (&Message, Work),
+        (held, Work { index, problem: number, sample }): (&Held, Work),
         company: RwLockReadGuard<'_, ()>,
-    ) -> Result<bool> {
+    ) -> Result<Handled> {
         let (vault, mut is_deadly) = (&job.vault, false);
-        let _turn = if deliveries(message) > 1 {
+        let _turn = if held.has_come_round() {
             drop(company);
             if vault.has_result(index).await? {
-                return Ok(true);
+                return Ok(Handled::Stored);
             }
             grader.rest();
             let mut attempts = Attempts::read(job, index).await?;
@@ -168,7 +175,7 @@ impl Jobs {
                         && Attempts::may_pass_on(job, index, &self.node).await?
                     {
                         tracing::warn!("job {}, sample {index} is left to another node: {error}", job.id);
-                        return Ok(false);
+                        return Ok(Handled::Left);
                     }
                     not_graded(error.to_string())
                 }
@@ -176,32 +183,12 @@ impl Jobs {
         };
         let (verdict, row) = (fields.need("verdict")?, whole_row(row, fields, index).to_string());
         let graded = Graded { index, problem: number, verdict, fault, row: vault.pack(row).await? };
-        // The work is done, so it is worth waiting for NATS to come back.
-        let mut complaint = Complaint::default();
-        while complaint.about("storing a result", vault.record(&graded).await).is_none() {
-            grader.rest();
-            sleep(BEAT).await;
+        if !held.has_come_round() {
+            return Ok(Handled::Unstored(graded));
         }
-        Ok(true)
-    }
-}
-
-fn deliveries(message: &Message) -> i64 {
-    message.info().map_or(1, |info| info.delivered)
-}
-
-/// A sample that this node holds.
-struct Counted<'a>(&'a Jobs);
-
-impl Counted<'_> {
-    fn new(jobs: &Jobs) -> Counted<'_> {
-        jobs.samples.fetch_add(1, Ordering::Relaxed);
-        Counted(jobs)
-    }
-}
-
-impl Drop for Counted<'_> {
-    fn drop(&mut self) {
-        self.0.samples.fetch_sub(1, Ordering::Relaxed);
+        // Before its turn ends, or the next sample's killing of this node would count against this one.
+        grader.rest();
+        vault.record(&graded).await;
+        Ok(Handled::Stored)
     }
 }

@@ -15,7 +15,7 @@ use super::Record;
 use super::base::Pinned;
 use super::checkpoint::Kept;
 use crate::audit::is_id;
-use crate::host::dir_lock::DirLock;
+use crate::host::file_lock::FileLock;
 use crate::sandbox::Error;
 use crate::store::{make_private_dir, remove_tree};
 
@@ -48,7 +48,7 @@ pub struct Shelf {
 #[derive(Debug)]
 pub struct Claim {
     pub dir: PathBuf,
-    lock: DirLock,
+    lock: FileLock,
 }
 
 impl Shelf {
@@ -108,7 +108,7 @@ fn is_partial(dir: &Path) -> bool {
 
 impl Claim {
     fn take(dir: PathBuf) -> std::io::Result<Claim> {
-        let lock = DirLock::take(&dir)?;
+        let lock = FileLock::at(&dir, File::try_lock)?;
         Ok(Claim { dir, lock })
     }
 

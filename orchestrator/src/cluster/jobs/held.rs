@@ -1,0 +1,78 @@
+//! A sample that this node has pulled, until JetStream is told what became of it.
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use anyhow::Result;
+use async_nats::jetstream::{AckKind, Message};
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::Jobs;
+use super::roster::Active;
+use super::vault::Graded;
+use crate::cluster::BEAT;
+
+/// Results go to NATS together, this often, since waking it costs more than storing one.
+const FLUSH: Duration = Duration::from_millis(50);
+
+#[derive(Debug)]
+pub struct Held {
+    jobs: Arc<Jobs>,
+    message: Message,
+}
+
+impl Held {
+    pub fn new(jobs: &Arc<Jobs>, message: Message) -> Held {
+        jobs.samples.fetch_add(1, Ordering::Relaxed);
+        Held { jobs: Arc::clone(jobs), message }
+    }
+
+    pub fn has_come_round(&self) -> bool {
+        self.message.info().is_ok_and(|info| info.delivered > 1)
+    }
+
+    /// Keeps it from other nodes for as long as `is_wanted`.
+    pub async fn keep(&self, is_wanted: impl Fn() -> bool) {
+        while is_wanted() {
+            sleep(BEAT).await;
+            drop(self.message.ack_with(AckKind::Progress).await);
+        }
+    }
+
+    /// Without a result, it goes back to the queue.
+    pub async fn release(self, has_result: bool) -> Result<()> {
+        let answer = if has_result { AckKind::Ack } else { AckKind::Nak(None) };
+        self.message.ack_with(answer).await.map_err(anyhow::Error::from_boxed)
+    }
+
+    /// Stores its result at the next flush, while its worker goes on.
+    pub fn finish(self, job: Arc<Active>, graded: Graded) {
+        tokio::spawn(async move {
+            let mut ending = job.has_ended.subscribe();
+            let storing = async {
+                sleep_until(next_flush()).await;
+                job.vault.record(&graded).await;
+            };
+            tokio::select! {
+                () = storing => {},
+                () = self.keep(|| true) => return,
+                _ = ending.wait_for(|has_ended| *has_ended) => return,
+            }
+            // If this is lost it comes round again, and is found to have its result.
+            drop(self.release(true).await);
+        });
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        self.jobs.samples.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+/// The same for every worker.
+fn next_flush() -> Instant {
+    static FIRST: LazyLock<Instant> = LazyLock::new(Instant::now);
+    *FIRST + FLUSH.mul_f64(FIRST.elapsed().div_duration_f64(FLUSH).ceil())
+}
