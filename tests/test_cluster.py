@@ -266,6 +266,15 @@ def test_a_drained_node_finishes_what_it_has_and_takes_no_more(cluster):
     wait_until(lambda: one.made_it(one.execute("")["id"]))
 
 
+def test_waiting_for_a_node_to_drain_fails_if_it_is_lost(cluster):
+    one = cluster.nodes[0]
+    with Box(one), one.cut_off():
+        ran = cluster.attempt("nodes", "drain", "a", "--wait")
+    cluster.cli("resume", "a")
+    assert ran.returncode == 125 and "may still have work" in ran.stderr
+    wait_until(lambda: cluster.states() == ["up"] * 3 and one.get("/health").status == 200)
+
+
 def test_a_burst_at_one_node_is_spread_over_all(cluster):
     wait_until(lambda: not any(node.metric("running") for node in cluster.nodes))
     results = at_once(*[lambda: cluster.nodes[0].execute("import time; time.sleep(1)")] * 9)

@@ -61,6 +61,20 @@ def cut_a_node_off(cluster, job):
     )
 
 
+def stop_a_node(cluster, job):
+    cluster.nodes[0].__exit__()
+    Job.at(cluster.nodes[1], job.path).rows()
+    cluster.nodes[0].start()
+
+
+def drain_a_node(cluster, job):
+    cluster.cli("drain", "a", "--wait")
+    graded = cluster.nodes[0].graded()
+    job.rows()
+    assert cluster.nodes[0].graded() == graded
+    cluster.cli("resume", "a")
+
+
 def restart_nats(cluster, _):
     cluster.nats.kill()
     time.sleep(1)
@@ -68,7 +82,9 @@ def restart_nats(cluster, _):
     wait_until(lambda: all(node.metric("nats_connected") for node in cluster.nodes))
 
 
-@pytest.mark.parametrize("fault", [None, kill_a_node, cut_a_node_off, restart_nats])
+@pytest.mark.parametrize(
+    "fault", [None, kill_a_node, cut_a_node_off, stop_a_node, drain_a_node, restart_nats]
+)
 def test_the_results_equal_a_single_nodes(cluster, alone, fault):
     before = [node.graded() for node in cluster.nodes]
     job = Job(cluster.nodes[0], PROBLEMS, SAMPLES, timeout=30)
@@ -77,8 +93,8 @@ def test_the_results_equal_a_single_nodes(cluster, alone, fault):
         assert wait_until(lambda: cluster.nodes[0].metric("cluster_samples")) and job.done() < len(SAMPLES)
         fault(cluster, job)
     assert [outcome(Job.at(node, job.path)) for node in cluster.nodes] == [alone] * 3
-    if not fault:
-        assert sum(node.graded() for node in cluster.nodes) - sum(before) == len(SAMPLES)
+    if fault in (None, drain_a_node):
+        assert cluster.total("runs_total") - sum(before) == len(SAMPLES)
         receipts = [cluster.nodes[0].get(f"/receipts/{row['receipt_id']}").status for row in job.rows()]
         assert receipts == [200] * len(SAMPLES)
 
@@ -129,29 +145,35 @@ def test_cancelling_reaches_every_node_and_keeps_what_was_graded(cluster):
 
 
 def test_a_sample_that_is_silent_for_long_is_run_once(cluster):
-    before = sum(node.graded() for node in cluster.nodes)
+    before = cluster.total("runs_total")
     nap = samples_of(ANYTHING, f"import time; time.sleep({2 * LOST_SECONDS})")
     assert Job(cluster.nodes[0], [ANYTHING], nap, timeout=60).rows()[0]["passed"]
     wait_until(lambda: not any(node.metric("running") for node in cluster.nodes))
-    assert sum(node.graded() for node in cluster.nodes) == before + 1
+    assert cluster.total("runs_total") == before + 1
 
 
-def test_while_nats_refuses_results_nodes_keep_some_and_then_wait(cluster):
-    def total(metric):
-        return sum(node.metric(metric) for node in cluster.nodes)
-
-    before, most = total("runs_total"), 3 * 2 * 32
+def test_while_nats_refuses_a_jobs_results_nodes_keep_some_and_go_on_with_other_jobs(cluster):
+    before, most = cluster.total("runs_total"), 3 * 2 * 32
     codes = ["import time; time.sleep(2)"] * 6 + ["pass"] * (most + 50)
     job = Job(cluster.nodes[0], [ANYTHING], samples_of(ANYTHING, *codes), timeout=30)
-    stream = f"FLASHPAN_JOB_{job.path[6:].upper()}"
-    usual = cluster.nats.ask(f"STREAM.INFO.{stream}", {})["config"]
-    cluster.nats.ask(f"STREAM.UPDATE.{stream}", {**usual, "max_msg_size": 1})
-    wait_until(lambda: total("cluster_samples") >= most, seconds=60)
-    time.sleep(LOST_SECONDS + 1)
-    assert total("cluster_samples") <= most + 6 and job.done() < len(codes)
-    cluster.nats.ask(f"STREAM.UPDATE.{stream}", usual)
+    with cluster.nats.refusing(f"FLASHPAN_JOB_{job.path[6:].upper()}"):
+        wait_until(lambda: cluster.total("cluster_samples") >= most, seconds=60)
+        time.sleep(LOST_SECONDS + 1)
+        assert cluster.total("cluster_samples") <= most + 6 and job.done() < len(codes)
+        assert Job(cluster.nodes[1], [ADD], samples_of(ADD, RIGHT)).rows()[0]["passed"]
     assert [row["passed"] for row in job.rows()] == [True] * len(codes)
-    assert total("runs_total") == before + len(codes)
+    assert cluster.total("runs_total") == before + len(codes) + 1
+
+
+def test_a_large_result_waits_until_nats_takes_it(cluster):
+    before, code = cluster.total("runs_total"), "import time; time.sleep(3) #" + "x" * 300_000
+    job = Job(cluster.nodes[0], [ANYTHING], samples_of(ANYTHING, code), timeout=30)
+    with cluster.nats.refusing(f"OBJ_flashpan-{job.path[6:]}"):
+        wait_until(lambda: cluster.total("runs_total") > before)
+        time.sleep(2)
+        assert job.done() == 0
+    assert [(row["passed"], row["completion"]) for row in job.rows()] == [(True, code)]
+    assert cluster.total("runs_total") == before + 1
 
 
 def test_a_sample_that_kills_its_node_again_and_again_is_set_aside_alone(cluster):
@@ -171,7 +193,7 @@ def test_a_sample_that_kills_its_node_again_and_again_is_set_aside_alone(cluster
     wait_until(has_ended, seconds=90)
     rows = Job.at(cluster.nodes[1], path).rows()
     assert ([row["passed"] for row in rows], kills.total()) == ([True] * 8 + [None] + [True] * 20, 3)
-    assert rows[8]["set_aside"] and "3 nodes were lost" in rows[8]["result"]
+    assert rows[8]["set_aside"] and "2 nodes were lost" in rows[8]["result"]
     assert Job.at(cluster.nodes[2], path).status()["summary"]["errors"] == 1
 
 

@@ -77,6 +77,15 @@ class Nats:
         assert "error" not in answer, answer
         return answer
 
+    @contextlib.contextmanager
+    def refusing(self, stream):
+        usual = self.ask(f"STREAM.INFO.{stream}", {})["config"]
+        self.ask(f"STREAM.UPDATE.{stream}", {**usual, "max_msg_size": 1})
+        try:
+            yield
+        finally:
+            self.ask(f"STREAM.UPDATE.{stream}", usual)
+
     def stored(self):
         return b"".join(path.read_bytes() for path in (self.dir / "store").rglob("*.blk"))
 
@@ -176,6 +185,9 @@ class Cluster:
 
     def listed(self):
         return {node["name"]: node for node in json.loads(self.cli("--json"))}
+
+    def total(self, metric):
+        return sum(node.metric(metric) for node in self.nodes)
 
     def states(self):
         return [node["state"] for node in self.listed().values()]

@@ -59,7 +59,7 @@ fn read(app: &App) -> Vec<Reading> {
         one("queued_limit", "The server's --max-queued", capacity.queued),
         by("pool_ready", "Clean sandboxes that wait for a caller", "tier", stock),
         by("sandboxes", "Long-lived sandboxes", "state", sandboxes),
-        one("jobs_running", "Jobs that have not ended", running.len()),
+        one("jobs_running", "Jobs in this server's home that have not ended", running.len()),
         one("samples_pending", "Their samples that have no result yet", samples),
         by("connections", "Open connections, by whether they have shown a credential", "kind", connections),
         one("memory_reserved_bytes", "Set aside for the runs that have a slot", load.reserved_mib << 20),

@@ -12,6 +12,7 @@ use serde_json::Value;
 use super::chain::NOTHING;
 use super::record::{PublicKey, canonical, digest};
 use super::segments;
+use crate::host::file_lock::FileLock;
 
 /// What was found wrong, as opposed to what could not be read.
 #[derive(Debug, thiserror::Error)]
@@ -124,8 +125,8 @@ fn read(line: &[u8], key: &PublicKey) -> Result<Value> {
 
 /// Every line that the log has now, with its place. A server may go on writing meanwhile.
 fn snapshot(dir: &Path) -> Result<impl Iterator<Item = Result<(String, Vec<u8>)>> + use<>> {
-    let lock = File::open(dir).with_context(|| format!("there is no audit log in {}", dir.display()))?;
-    lock.lock_shared()?;
+    let file = File::open(dir).with_context(|| format!("there is no audit log in {}", dir.display()))?;
+    let _lock = FileLock::on(file, File::lock_shared)?;
     let mut files = Vec::new();
     for (_, path) in segments::list(dir)? {
         let file = File::open(&path).with_context(|| format!("reading {}", path.display()))?;

@@ -34,7 +34,7 @@ enum Command {
     Drain {
         /// Its name or its id
         node: String,
-        /// Return only when it has nothing left
+        /// Return only when it has nothing left, and fail if it is lost or resumed first
         #[arg(long)]
         wait: bool,
     },
@@ -53,6 +53,18 @@ async fn find(cluster: &Cluster, text: &str) -> Result<Listed> {
             bail!("several nodes are named {}; give its id, from `flashpan nodes`", quote(text))
         }
         (None, _) => bail!("there is no node {}; `flashpan nodes` lists them", quote(text)),
+    }
+}
+
+async fn await_drained(cluster: &Cluster, id: &str) -> Result<()> {
+    loop {
+        let Listed { name, state, .. } = find(cluster, id).await?;
+        match state {
+            "drained" => return Ok(()),
+            "draining" => tokio::time::sleep(Duration::from_millis(250)).await,
+            "up" => bail!("{name} was resumed before it had drained; drain it again"),
+            _ => bail!("{name} is gone or cut off, and may still have work; look at its host"),
+        }
     }
 }
 
@@ -93,8 +105,8 @@ pub async fn nodes(Options { command, config, cluster, json }: Options) -> Resul
             let Listed { id, name, .. } = find(&cluster, &node).await?;
             cluster.drain(&id, true).await?;
             notice(&format!("{name} takes no new work until `flashpan nodes resume`"));
-            while wait && find(&cluster, &id).await?.state == "draining" {
-                tokio::time::sleep(Duration::from_millis(250)).await;
+            if wait {
+                await_drained(&cluster, &id).await?;
             }
         }
         Command::Resume { node } => cluster.drain(&find(&cluster, &node).await?.id, false).await?,

@@ -152,8 +152,12 @@ impl Node {
         };
         if is_stale
             && self.cluster.is_connected()
-            && let Ok(Ok(nodes)) = tokio::time::timeout(BEAT, self.cluster.alive.keys("*")).await
+            && let Ok(Ok(mut nodes)) = tokio::time::timeout(BEAT, self.cluster.alive.keys("*")).await
         {
+            // A NATS that is full may refuse every report, and someone must still clear it up.
+            if let Err(at) = nodes.binary_search(&self.id) {
+                nodes.insert(at, self.id.clone());
+            }
             lock(&self.up).0 = nodes.into();
         }
         Arc::clone(&lock(&self.up).0)

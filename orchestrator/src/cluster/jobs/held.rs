@@ -19,13 +19,15 @@ const FLUSH: Duration = Duration::from_millis(50);
 #[derive(Debug)]
 pub struct Held {
     jobs: Arc<Jobs>,
+    job: Arc<Active>,
     message: Message,
 }
 
 impl Held {
-    pub fn new(jobs: &Arc<Jobs>, message: Message) -> Held {
+    pub fn new(jobs: &Arc<Jobs>, message: Message, job: &Arc<Active>) -> Held {
         jobs.samples.fetch_add(1, Ordering::Relaxed);
-        Held { jobs: Arc::clone(jobs), message }
+        job.held.fetch_add(1, Ordering::Relaxed);
+        Held { jobs: Arc::clone(jobs), job: Arc::clone(job), message }
     }
 
     pub fn has_come_round(&self) -> bool {
@@ -47,20 +49,26 @@ impl Held {
     }
 
     /// Stores its result at the next flush, while its worker goes on.
-    pub fn finish(self, job: Arc<Active>, graded: Graded) {
+    pub fn finish(self, graded: Graded) {
         tokio::spawn(async move {
-            let mut ending = job.has_ended.subscribe();
+            let (mut ending, mut stopping) =
+                (self.job.has_ended.subscribe(), self.jobs.is_stopping.subscribe());
             let storing = async {
                 sleep_until(next_flush()).await;
-                job.vault.record(&graded).await;
+                self.job.vault.record(&graded).await;
             };
-            tokio::select! {
-                () = storing => {},
-                () = self.keep(|| true) => return,
+            let last_chance = async {
+                drop(stopping.wait_for(|is_stopping| *is_stopping).await);
+                sleep(BEAT).await;
+            };
+            let has_result = tokio::select! {
+                () = storing => true,
+                () = last_chance => false,
+                () = self.keep(|| true) => false,
                 _ = ending.wait_for(|has_ended| *has_ended) => return,
-            }
+            };
             // If this is lost it comes round again, and is found to have its result.
-            drop(self.release(true).await);
+            drop(self.release(has_result).await);
         });
     }
 }
@@ -68,6 +76,7 @@ impl Held {
 impl Drop for Held {
     fn drop(&mut self) {
         self.jobs.samples.fetch_sub(1, Ordering::Relaxed);
+        self.job.held.fetch_sub(1, Ordering::Relaxed);
     }
 }
 

@@ -1,6 +1,7 @@
 //! The jobs that are running, as one node has them: whether it can work on each, and whose turn it is.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -31,6 +32,8 @@ pub struct Active {
     /// Set once this node has been found fit for it.
     pub tools: OnceCell<(JobOptions, PullConsumer)>,
     pub problems: Mutex<Problems>,
+    /// How many of its samples this node has.
+    pub held: AtomicUsize,
 }
 
 #[derive(Debug)]
@@ -97,9 +100,9 @@ impl Jobs {
                 .into_iter()
                 .filter_map(|(id, entry)| Some((id, serde_json::from_value(entry.value).ok()?)))
             {
-                let (vault, (has_ended, tools, problems)) =
+                let (vault, (has_ended, tools, problems, held)) =
                     (Vault::of(&self.node.cluster, &id), Default::default());
-                let job = Arc::new(Active { id: id.clone(), needs, vault, has_ended, tools, problems });
+                let job = Arc::new(Active { id: id.clone(), needs, vault, has_ended, tools, problems, held });
                 lock(&self.roster.0).insert(
                     id,
                     Line { job: Arc::clone(&job), workers: 0, is_fit: false, due: Instant::now() },

@@ -4,11 +4,12 @@
 //! that it is at work. One that comes round again runs alone, so that if the node dies it is known whose doing that was.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use tokio::sync::RwLockReadGuard;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::Jobs;
 use super::attempts::{Attempts, MAX_DEATHS};
@@ -26,7 +27,9 @@ const IDLE: Duration = Duration::from_millis(500);
 /// After it has handed a sample back, so that another node gets it.
 const RESPITE: Duration = Duration::from_secs(10);
 /// For each worker. So many samples are held only if NATS is refusing their results.
-const MAX_HELD: usize = 32;
+const MAX_HELD: usize = 128;
+/// Less, so that one job whose results are refused does not hold up the rest.
+const MAX_HELD_OF_A_JOB: usize = 32;
 
 enum Handled {
     /// For another node.
@@ -63,7 +66,7 @@ impl Jobs {
                 (job.id.clone(), Grader::new(engine, job.needs.tier, &job.needs.owner))
             });
             let (mut ending, mut inbox) = (job.has_ended.subscribe(), Inbox::default());
-            while Instant::now() < until && self.may_work() {
+            while Instant::now() < until {
                 let rest = tokio::select! {
                     rest = self.take_one(job, grader, &mut inbox) => rest,
                     _ = ending.wait_for(|has_ended| *has_ended) => break,
@@ -97,6 +100,12 @@ impl Jobs {
                 self.alone.read().await
             }
         };
+        // That wait may have been long.
+        if !self.may_work()
+            || job.held.load(Ordering::Relaxed) >= MAX_HELD_OF_A_JOB * self.host.engine.capacity.workers
+        {
+            return Ok(Some(IDLE));
+        }
         let pulled = timeout(self.node.cluster.lost, inbox.pull(&self.node.cluster, consumer)).await??;
         let Some(message) = pulled else { return Ok(Some(IDLE)) };
         let work = match self.node.cluster.seal.read::<Work>(&message.subject, &message.payload) {
@@ -104,7 +113,7 @@ impl Jobs {
             Err(error) => return message.ack().await.map_err(anyhow::Error::from_boxed).and(Err(error)),
         };
         let (index, held, mut stopping) =
-            (work.index, Held::new(self, message), self.is_stopping.subscribe());
+            (work.index, Held::new(self, message, job), self.is_stopping.subscribe());
         let handled = tokio::select! {
             handled = self.handle(job, grader, options, (&held, work), company) => handled,
             _ = stopping.wait_for(|is_stopping| *is_stopping) => Ok(Handled::Left),
@@ -112,7 +121,7 @@ impl Jobs {
             () = held.keep(|| self.host.engine.services.room.in_home(0).is_ok()) => Ok(Handled::Left),
         };
         match handled {
-            Ok(Handled::Unstored(graded)) => held.finish(Arc::clone(job), graded),
+            Ok(Handled::Unstored(graded)) => held.finish(graded),
             Ok(Handled::Stored) => held.release(true).await?,
             Ok(Handled::Left) | Err(_) => {
                 if held.has_come_round() {
@@ -161,8 +170,9 @@ impl Jobs {
         let (fields, fault) = match inputs.await {
             Err(error) => not_graded(error.downcast::<Lost>()?.to_string()),
             Ok(_) if is_deadly => {
-                let why =
-                    format!("it was set aside, since {} nodes were lost while they ran it", MAX_DEATHS + 1);
+                let why = format!(
+                    "it was set aside, since {MAX_DEATHS} nodes were lost while they ran nothing else"
+                );
                 tracing::error!("job {}, sample {index}: {why}", job.id);
                 let mut fields = Verdict::InternalError.row(&why);
                 fields.set("set_aside", true);
@@ -182,7 +192,16 @@ impl Jobs {
             },
         };
         let (verdict, row) = (fields.need("verdict")?, whole_row(row, fields, index).to_string());
-        let graded = Graded { index, problem: number, verdict, fault, row: vault.pack(row).await? };
+        // A large one waits here for NATS, so that a worker has only one such.
+        let mut complaint = Complaint::default();
+        let row = loop {
+            if let Some(row) = complaint.about("storing a result", vault.pack(row.clone()).await) {
+                break row;
+            }
+            grader.rest();
+            sleep(BEAT).await;
+        };
+        let graded = Graded { index, problem: number, verdict, fault, row };
         if !held.has_come_round() {
             return Ok(Handled::Unstored(graded));
         }
