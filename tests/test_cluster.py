@@ -268,6 +268,10 @@ def test_a_drained_node_finishes_what_it_has_and_takes_no_more(cluster):
 
 def test_waiting_for_a_node_to_drain_fails_if_it_is_lost(cluster):
     one = cluster.nodes[0]
+    # Its last report may then be of this earlier drain.
+    cluster.cli("drain", "a", "--wait")
+    cluster.cli("resume", "a")
+    wait_until(lambda: one.get("/health").status == 200)
     with Box(one), one.cut_off():
         ran = cluster.attempt("nodes", "drain", "a", "--wait")
     cluster.cli("resume", "a")

@@ -9,7 +9,7 @@ import pytest
 
 from support.cluster import LOST_SECONDS, Cluster, client
 from support.grading import ADD, ANYTHING, RIGHT, WRONG, Job, job_body, samples_of
-from support.host import IS_ROOT, descendants, read, wait_until
+from support.host import IS_ROOT, descendants, fill, read, wait_until
 from support.images import member, tar
 from support.server import Server, at_once
 from support.targets import TARGETS
@@ -221,6 +221,19 @@ def test_a_node_whose_sandboxes_fail_spoils_no_sample(cluster):
     finally:
         resource.prlimit(broken, resource.RLIMIT_NOFILE, usual)
     assert [row["passed"] for row in rows] == [True] * 40
+
+
+def test_a_node_whose_disk_fills_hands_its_samples_back_and_works_again_later(target):
+    with Cluster(target, 1) as cluster:
+        roomy, small = cluster.nodes[0], cluster.add("b", config="server.spare_disk_mib = 4", is_small=True)
+        job = Job(roomy, [ANYTHING], samples_of(ANYTHING, *[NAP] * 40), timeout=30)
+        wait_until(small.graded)
+        fill(small.home() / "filler")
+        assert job.done() < 40 and [row["passed"] for row in job.rows()] == [True] * 40
+        assert roomy.made_it(small.execute("")["id"])
+        (small.home() / "filler").unlink()
+        cluster.cli("drain", "a", "--wait")
+        assert small.made_it(Job(roomy, [ADD], samples_of(ADD, RIGHT)).rows()[0]["receipt_id"])
 
 
 def test_a_nats_that_comes_back_empty_gets_the_keys_back_and_works(target):

@@ -1,9 +1,6 @@
 """Ways to set NATS up: with TLS and credentials, and as three servers."""
 
-import base64
-import binascii
 import contextlib
-import subprocess
 
 import pytest
 
@@ -11,6 +8,7 @@ from support.cluster import NATS, Cluster, Nats
 from support.grading import ANYTHING, Job, samples_of
 from support.host import IS_ROOT, wait_until
 from support.network import certify
+from support.nkeys import UNLIMITED, NKey
 from support.sandboxes import Box
 
 pytestmark = [
@@ -46,25 +44,33 @@ def test_only_those_with_the_credentials_the_authority_and_the_secret_get_in(tar
         assert cluster.states() == ["up"] * 2
 
 
-def user_nkey(path):
-    """Writes its seed, and returns its public half."""
-
-    def encode(data):
-        return base64.b32encode(data + binascii.crc_hqx(data, 0).to_bytes(2, "little")).decode().rstrip("=")
-
-    private = subprocess.check_output(["openssl", "genpkey", "-algorithm", "ed25519", "-outform", "DER"])
-    public = subprocess.check_output(["openssl", "pkey", "-pubout", "-outform", "DER"], input=private)
-    # The prefixes come out as `SU` and `U`.
-    path.write_text(encode(b"\x95\x00" + private[-32:]) + "\n")
-    return encode(b"\xa0" + public[-32:])
+def by_nkey(own, other, _):
+    return f"authorization {{users: [{{nkey: {own.public}}}]}}", own.seed, other.seed
 
 
-def test_an_nkey_gets_in_and_another_does_not(target, tmp_path):
-    own, other, url = tmp_path / "own", tmp_path / "other", ("--nats", f"nats://{NATS}")
-    config = f"authorization {{users: [{{nkey: {user_nkey(own)}}}]}}"
-    user_nkey(other)
+def by_token(own, other, folder):
+    operator = NKey("operator", folder / "operator")
+    system, account, unknown = (NKey("account", folder / name) for name in ("system", "account", "unknown"))
+    limits = {**UNLIMITED, "conn": -1, "disk_storage": -1, "mem_storage": -1, "streams": -1, "consumer": -1}
+    config = f"""
+operator: '{operator.vouch_for(operator)}'
+system_account: {system.public}
+resolver: MEMORY
+resolver_preload {{
+    {system.public}: '{operator.vouch_for(system)}'
+    {account.public}: '{operator.vouch_for(account, limits=limits)}'
+}}"""
+    return config, account.credentials_for(own), unknown.credentials_for(other)
+
+
+@pytest.mark.parametrize("way", [by_nkey, by_token])
+def test_a_file_of_credentials_gets_in_and_another_does_not(target, tmp_path, way):
+    config, *texts = way(NKey("user", tmp_path / "own"), NKey("user", tmp_path / "other"), tmp_path)
+    own, other, url = tmp_path / "own.creds", tmp_path / "other.creds", ("--nats", f"nats://{NATS}")
+    for path, text in zip((own, other), texts, strict=True):
+        path.write_text(text + "\n")
     with Cluster(target, 1, config, (*url, "--nats-creds", str(own))) as cluster:
-        assert cluster.states() == ["up"]
+        assert Job(cluster.nodes[0], [ANYTHING], samples_of(ANYTHING, "pass")).rows()[0]["passed"]
         assert "cannot use NATS" in cluster.attempt("nodes", flags=(*url, "--nats-creds", str(other))).stderr
 
 

@@ -5,24 +5,17 @@ import http.client
 import json
 import os
 import resource
-from pathlib import Path
 
 import pytest
 
 from support.grading import ANYTHING, Job, job_body, samples_of
-from support.host import IN_LAB, IS_ROOT, SCALE, wait_until
+from support.host import IN_LAB, IS_ROOT, SCALE, fill, wait_until, with_small_disk
 from support.images import member, tar
 from support.sandboxes import Box
 from support.server import Server, at_once
 
 NAPS = samples_of(ANYTHING, *(f"import time; time.sleep(0.05); assert {index} % 3" for index in range(60)))
 PASSES = [index % 3 > 0 for index in range(60)]
-
-
-def fill(path):
-    with path.open("ab", buffering=0) as file, contextlib.suppress(OSError):
-        for _ in range(1 << 14):
-            file.write(bytes(4096))
 
 
 def scribble(path):
@@ -35,17 +28,10 @@ def scribble(path):
 @pytest.mark.only("container")
 @pytest.mark.native
 def test_a_full_home_is_named_fails_no_sample_and_is_recovered_from(target, account):
-    mount = [
-        "unshare",
-        "--mount",
-        "sh",
-        "-ec",
-        f'mount -t tmpfs -o size=16m none {account.home}; exec "$@"',
-        "sh",
-    ]
+    mount = with_small_disk(account.home)
     options = {"config": "server.spare_disk_mib = 4", "prefix": mount, "FLASHPAN_API_KEY": "key"}
     with Server(target, "--pool", "1", account=account, **options) as server, Box(server) as box:
-        home = Path(f"/proc/{server.process.pid}/root{account.home}")
+        home = server.home()
         job = Job(server, [ANYTHING], NAPS)
         job.wait_for(1)
         fill(home / "filler")

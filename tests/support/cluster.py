@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from .host import SCALE, wait_until
+from .host import SCALE, wait_until, with_small_disk
 from .network import Namespace
 from .server import Server
 from .targets import Account
@@ -94,8 +94,8 @@ class Nats:
 
 
 class Node(Server):
-    def __init__(self, cluster, name, *args, target=None, config=""):
-        target = target or cluster.target
+    def __init__(self, cluster, name, *args, target=None, config="", is_small=False):
+        target, self.is_small = target or cluster.target, is_small
         self.cluster, self.label, self.flags = cluster, name, args
         self.plugged, self.link = cluster.nats.plug()
         self.made = target, Account(target), config
@@ -111,9 +111,10 @@ class Node(Server):
             account=account,
             config=config,
             netns=self.plugged,
+            prefix=with_small_disk(account.home) if self.is_small else (),
             FLASHPAN_API_KEY=self.cluster.key,
         )
-        self.id = (account.home / "node-id").read_text().strip()
+        self.id = (self.home() / "node-id").read_text().strip()
 
     def is_alive(self):
         return self.process.poll() is None

@@ -38,6 +38,17 @@ def read(path):
     return ""
 
 
+def with_small_disk(path):
+    """Goes before a command, which then finds 16 MiB mounted there."""
+    return ["unshare", "--mount", "sh", "-ec", f'mount -t tmpfs -o size=16m none {path}; exec "$@"', "sh"]
+
+
+def fill(path):
+    with path.open("ab", buffering=0) as file, contextlib.suppress(OSError):
+        for _ in range(1 << 14):
+            file.write(bytes(4096))
+
+
 def stat_fields(pid):
     """The fields of /proc/PID/stat from the state on, or none once the process has ended."""
     fields = read(f"/proc/{pid}/stat").rpartition(") ")[2].split()

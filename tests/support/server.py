@@ -50,7 +50,7 @@ class Server:
         command = self.account.command("serve", "--listen", "127.0.0.1:0", *tier, *args, config=config)
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                netns.command(*command) if netns else [*prefix, *command],
+                netns.command(*prefix, *command) if netns else [*prefix, *command],
                 env=self.account.env(**env),
                 stdin=subprocess.DEVNULL,
                 stderr=log,
@@ -112,6 +112,10 @@ class Server:
         """The sum of the series that have these labels."""
         series = re.findall(rf"^flashpan_{name}(\{{.*\}})? (\S+)$", self.metrics(), re.MULTILINE)
         return sum(float(value) for own, value in series if all(label in own for label in labels))
+
+    def home(self):
+        """As the server sees it, which may be through a mount of its own."""
+        return Path(f"/proc/{self.process.pid}/root{self.account.home}")
 
     def run_dir(self):
         links = []

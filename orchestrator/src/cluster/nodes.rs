@@ -34,8 +34,8 @@ pub struct Report {
     pub sandboxes: usize,
     pub paused: usize,
     pub memory_available_mib: u64,
-    /// It has seen the order to drain, and so takes no more.
-    pub is_draining: bool,
+    /// The order to drain that it has seen. A report from an earlier drain says nothing of this one.
+    pub drain_order: Option<u64>,
 }
 
 #[derive(Debug, Serialize)]
@@ -70,8 +70,14 @@ impl Cluster {
         self.board.get::<Member>(&format!("node.{node}")).map(|member| member.name)
     }
 
+    /// Its revision, if the node is to drain.
+    pub fn drain_order(&self, node: &str) -> Option<u64> {
+        let order = self.board.below(&format!("drain.{node}")).remove("")?;
+        (order.value == true).then_some(order.revision)
+    }
+
     pub fn is_draining(&self, node: &str) -> bool {
-        self.board.get(&format!("drain.{node}")).unwrap_or(false)
+        self.drain_order(node).is_some()
     }
 
     pub async fn drain(&self, node: &str, is_draining: bool) -> Result<()> {
@@ -93,7 +99,7 @@ impl Cluster {
                 None => "gone",
                 Some(_) if !self.is_draining(&id) => "up",
                 Some(load)
-                    if load.is_draining
+                    if load.drain_order == self.drain_order(&id)
                         && load.running + load.queued + load.samples + load.builds + load.sandboxes == 0 =>
                 {
                     "drained"

@@ -27,7 +27,8 @@ pub(in crate::api) async fn attend(app: &Arc<App>) -> Result<()> {
 }
 
 fn report(app: &App, relay: &Relay) -> Report {
-    let (is_draining, load, sandboxes) = (relay.node.is_draining(), app.engine.load(), app.residents.known());
+    let drain_order = relay.node.cluster.drain_order(&relay.node.id);
+    let (load, sandboxes) = (app.engine.load(), app.residents.known());
     let count = |state| sandboxes.iter().filter(|sandbox| sandbox.state() == state).count();
     Report {
         version: env!("CARGO_PKG_VERSION").into(),
@@ -40,7 +41,7 @@ fn report(app: &App, relay: &Relay) -> Report {
         sandboxes: count(State::Running),
         paused: count(State::Paused),
         memory_available_mib: app.engine.services.warden.available_mib.load(Ordering::Relaxed),
-        is_draining,
+        drain_order,
     }
 }
 

@@ -131,9 +131,11 @@ impl Errand {
 }
 
 impl Relay {
-    /// Whether it takes new work.
+    /// Whether it takes new work. A full disk would otherwise show only after a run, when its receipt fails.
     pub(super) fn is_open(&self) -> bool {
-        !self.node.is_draining() && !self.jobs.is_stopping()
+        !self.node.is_draining()
+            && !self.jobs.is_stopping()
+            && self.host.engine.services.room.in_home(0).is_ok()
     }
 
     /// At 1 every slot is taken, and at 2 as many more are waiting.
