@@ -30,8 +30,9 @@ class Nats:
     def __init__(self, config="", beside=None, port=4222):
         self.netns = beside.netns if beside else Namespace()
         if not beside:
-            hub = "link add hub type bridge", f"address add {NATS}/24 dev hub", "link set hub up"
-            self.netns.configure("link set lo up", *hub)
+            # Left to itself it takes its lowest port's address, so plugging one in could cut every node off.
+            hub = "link add hub address 02:00:00:00:00:01 type bridge", f"address add {NATS}/24 dev hub"
+            self.netns.configure("link set lo up", *hub, "link set hub up")
         self.dir = Path(tempfile.mkdtemp(prefix="flashpan-nats-"))
         self.config, self.log = self.dir / "nats.conf", self.dir / "log"
         self.config.write_text(
