@@ -19,6 +19,7 @@ const TTL: u32 = 3600;
 
 /// The most that are looked at, since a program's own loopback traffic is among them.
 const MAX_OVERHEARD: usize = 100_000;
+const HEAD_BYTES: usize = 64;
 
 pub async fn serve(socket: UdpSocket, judge: Arc<Judge>) {
     let (socket, mut lookups, mut buffer) = (Arc::new(socket), JoinSet::new(), [0; MAX_PACKET]);
@@ -65,20 +66,28 @@ pub(super) async fn answer(query: &[u8], judge: &Judge) -> Option<Vec<u8>> {
 }
 
 /// Other datagrams go nowhere by themselves. This only says so in the result.
-pub async fn overhear(socket: UdpSocket, judge: Arc<Judge>) {
-    let mut head = [0; 64];
+pub async fn overhear(socket: Arc<UdpSocket>, judge: Arc<Judge>) {
+    let mut head = [0; HEAD_BYTES];
     for _ in 0..MAX_OVERHEARD {
         let Ok(length) = socket.recv(&mut head).await else { return };
-        let is_local =
-            |to: &SocketAddr| to.ip().is_loopback() || [IPV4.guest, IPV4.gateway].contains(&to.ip());
-        if let Some(to) = destination(&head[..length]).filter(|to| !is_local(to)) {
-            judge.deny(
-                "udp",
-                &to.to_string(),
-                "not_allowed",
-                "only TCP leaves a sandbox; for DNS, use its own resolver",
-            );
-        }
+        report(&head[..length], &judge);
+    }
+}
+
+/// Those that a program sent as it ended. The kernel is asked, since the runtime may not know of them yet.
+pub fn overhear_the_rest(socket: &UdpSocket, judge: &Judge) {
+    let mut head = [0; HEAD_BYTES];
+    for _ in 0..MAX_OVERHEARD {
+        let Ok(length) = rustix::io::read(socket, &mut head) else { return };
+        report(&head[..length], judge);
+    }
+}
+
+fn report(packet: &[u8], judge: &Judge) {
+    let is_local = |to: &SocketAddr| to.ip().is_loopback() || [IPV4.guest, IPV4.gateway].contains(&to.ip());
+    if let Some(to) = destination(packet).filter(|to| !is_local(to)) {
+        let cure = "only TCP leaves a sandbox; for DNS, use its own resolver";
+        judge.deny("udp", &to.to_string(), "not_allowed", cure);
     }
 }
 

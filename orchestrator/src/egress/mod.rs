@@ -34,23 +34,27 @@ use crate::policy::Denial;
 #[derive(Debug)]
 pub struct Session {
     pub judge: Arc<Judge>,
-    _tasks: JoinSet<()>,
+    datagrams: Arc<UdpSocket>,
+    tasks: JoinSet<()>,
 }
 
 impl Session {
     pub fn start(gateway: Gateway, judge: Judge, tls: &Arc<Tls>) -> Result<Session> {
         let (judge, mut tasks) = (Arc::new(judge), JoinSet::new());
         tasks.spawn(dns::serve(UdpSocket::from_std(gateway.resolver)?, Arc::clone(&judge)));
-        tasks.spawn(dns::overhear(UdpSocket::from_std(gateway.datagrams)?, Arc::clone(&judge)));
+        let datagrams = Arc::new(UdpSocket::from_std(gateway.datagrams)?);
+        tasks.spawn(dns::overhear(Arc::clone(&datagrams), Arc::clone(&judge)));
         for listener in gateway.listeners {
             tasks.spawn(relay::serve(TcpListener::from_std(listener)?, Arc::clone(&judge), Arc::clone(tls)));
         }
-        Ok(Session { judge, _tasks: tasks })
+        Ok(Session { judge, datagrams, tasks })
     }
 
     /// What was denied, and how many bytes passed. First, what the program sent as it ended gets through.
-    pub async fn finish(self) -> (Vec<Denial>, u64) {
+    pub async fn finish(mut self) -> (Vec<Denial>, u64) {
         drop(tokio::time::timeout(patience(2), self.judge.sending.write()).await);
+        self.tasks.shutdown().await;
+        dns::overhear_the_rest(&self.datagrams, &self.judge);
         (self.judge.denials(), self.judge.bytes_moved())
     }
 }
