@@ -1,3 +1,4 @@
+import re
 import secrets
 import subprocess
 
@@ -14,6 +15,13 @@ def pytest_addoption(parser):
     parser.addoption(
         "--target", action="append", choices=TARGETS, help="repeat for more (default: container)"
     )
+
+
+def pytest_ignore_collect(collection_path):
+    """Under emulation, importing the files that are all `native` would take most of a minute."""
+    if THINNED and collection_path.match("test_*.py"):
+        marks = re.search(r"^pytestmark = (.*\n)(?: .*\n)*", collection_path.read_text(), re.MULTILINE)
+        return (marks and "pytest.mark.native" in marks[0]) or None
 
 
 def pytest_generate_tests(metafunc):
