@@ -245,6 +245,7 @@ def test_a_drained_node_finishes_what_it_has_and_takes_no_more(cluster):
     with Box(one) as box:
         assert wait_until(lambda: cluster.listed()["a"]["load"]["sandboxes"] == 1)
         assert cluster.cli().splitlines()[1].split()[:4] == ["a", one.id, "up", "container"]
+        assert cluster.attempt("nodes").stderr == ""
         cluster.cli("drain", "a")
         wait_until(lambda: one.get("/health").status == 503)
         before = one.graded()

@@ -80,6 +80,7 @@ def restart_nats(cluster, _):
     time.sleep(1)
     cluster.nats.start()
     wait_until(lambda: all(node.metric("nats_connected") for node in cluster.nodes))
+    wait_until(lambda: "NATS: connected again" in cluster.nodes[0].log.read_text())
 
 
 @pytest.mark.parametrize(

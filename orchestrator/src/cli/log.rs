@@ -23,6 +23,7 @@ pub fn start(format: Format) -> Result<()> {
     let level = level.map_err(|_| anyhow!("FLASHPAN_LOG must be error, warn, info or debug"))?;
     // The libraries' own detail is of no use to an operator.
     let wanted = Targets::new().with_target("flashpan", level).with_default(level.min(Level::INFO));
+    let wanted = wanted.with_target("async_nats", level.min(Level::WARN));
     // It would report a failure to write by writing, and panic.
     let log = tracing_subscriber::fmt().log_internal_errors(false);
     let log = log.with_max_level(level).with_writer(std::io::stderr).with_target(false);

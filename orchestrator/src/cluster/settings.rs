@@ -1,6 +1,7 @@
 //! `[cluster]` in the configuration, and the flags that outrank it.
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -9,6 +10,9 @@ use serde::Deserialize;
 
 use crate::host::{self, patience, setting};
 use crate::policy::within;
+
+/// The first connection is no news.
+static HAS_CONNECTED: AtomicBool = AtomicBool::new(false);
 
 #[derive(Clone, Default, Deserialize, clap::Args)]
 #[serde(default, deny_unknown_fields)]
@@ -153,6 +157,9 @@ impl Settings {
                 Duration::from_millis(100 * tries.saturating_sub(1).min(10) as u64)
             })
             .event_callback(async |event| match event {
+                Event::Connected if HAS_CONNECTED.swap(true, Ordering::Relaxed) => {
+                    tracing::info!("NATS: connected again")
+                }
                 Event::Disconnected | Event::SlowConsumer(_) | Event::ServerError(_) => {
                     tracing::warn!("NATS: {event}")
                 }
