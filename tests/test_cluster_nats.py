@@ -70,6 +70,7 @@ def test_a_file_of_credentials_gets_in_and_another_does_not(target, tmp_path, wa
     for path, text in zip((own, other), texts, strict=True):
         path.write_text(text + "\n")
     with Cluster(target, 1, config, (*url, "--nats-creds", str(own))) as cluster:
+        assert cluster.states() == ["up"]
         assert Job(cluster.nodes[0], [ANYTHING], samples_of(ANYTHING, "pass")).rows()[0]["passed"]
         assert "cannot use NATS" in cluster.attempt("nodes", flags=(*url, "--nats-creds", str(other))).stderr
 
