@@ -7,7 +7,17 @@ from pathlib import Path
 
 import pytest
 
-from support.host import CACHE, IS_ROOT, descendants, kill_all, read, status_of, survivors, wait_until
+from support.host import (
+    CACHE,
+    IS_ROOT,
+    descendants,
+    kill_all,
+    matching,
+    read,
+    status_of,
+    survivors,
+    wait_until,
+)
 from support.server import Server
 
 pytestmark = pytest.mark.only("vm")
@@ -66,9 +76,12 @@ def test_a_caller_with_no_pool_gets_the_spare_jail_unless_it_has_died(target, ac
     def jails():
         return [path.name for path in server.run_dir().glob("vm-*")]
 
+    def disks(jail):
+        return matching(server.run_dir(), f"{jail}/*/*/root/scratch.ext4")
+
     def spare():
         """The only jail that is left, once it has had its process and no disk."""
-        wait_until(lambda: len(jails()) == 1 and not any(server.run_dir().glob("vm-*/*/*/root/scratch.ext4")))
+        wait_until(lambda: len(jails()) == 1 and not disks("vm-*"))
         wait_until(lambda: descendants(server.process.pid))
         return jails()[0]
 
@@ -77,7 +90,7 @@ def test_a_caller_with_no_pool_gets_the_spare_jail_unless_it_has_died(target, ac
         assert [server.bash("ls -A") for _ in range(2)] == ["main.sh\n"] * 2
         kept = spare()
         with server.running():
-            assert any(server.run_dir().glob(f"{kept}/*/*/root/scratch.ext4"))
+            assert disks(kept)
         assert spare() != kept
         doomed = descendants(server.process.pid)
         kill_all(doomed)

@@ -1,13 +1,12 @@
 """Admission, cancellation, and what is left afterwards. Every server is checked for leftovers as it stops."""
 
-import glob
 import os
 import select
 import signal
 
 import pytest
 
-from support.host import SCALE, descendants, kill_all, sandbox_processes, survivors, wait_until
+from support.host import SCALE, descendants, kill_all, matching, sandbox_processes, survivors, wait_until
 from support.server import Server, receive
 
 pytestmark = pytest.mark.cgroup
@@ -29,7 +28,7 @@ def is_idle(server):
     groups = [path for top in server.cgroups() for path in top.glob("*-*") if path.is_dir()]
     jails = list(server.run_dir().glob("vm-*"))
     # One spare may stay, with its cgroup, provided that it has never had a disk.
-    is_used = any(glob.glob(f"{jail}/*/*/root/*.ext4") for jail in jails)
+    is_used = any(matching(jail, "*/*/root/*.ext4") for jail in jails)
     return not (sandbox_processes(server) or is_used) and len(groups) <= len(jails) <= 1
 
 

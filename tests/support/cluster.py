@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from .host import SCALE, wait_until, with_small_disk
+from .host import SCALE, matching, wait_until, with_small_disk
 from .network import Namespace
 from .server import Server
 from .targets import Account
@@ -88,10 +88,14 @@ class Nats:
             self.ask(f"STREAM.UPDATE.{stream}", usual)
 
     def stored(self):
-        return b"".join(path.read_bytes() for path in (self.dir / "store").rglob("*.blk"))
+        blocks = []
+        for path in matching(self.dir / "store", "**/*.blk"):
+            with contextlib.suppress(FileNotFoundError):
+                blocks.append(path.read_bytes())
+        return b"".join(blocks)
 
     def streams(self):
-        return {path.name for path in (self.dir / "store").glob("jetstream/*/streams/*")}
+        return {path.name for path in matching(self.dir / "store", "jetstream/*/streams/*")}
 
 
 class Node(Server):

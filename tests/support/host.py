@@ -1,6 +1,7 @@
 """Looking at the host, to see what a server has made and what it has left."""
 
 import contextlib
+import glob
 import os
 import signal
 import subprocess
@@ -36,6 +37,11 @@ def read(path):
     with contextlib.suppress(OSError):
         return Path(path).read_text(errors="replace")
     return ""
+
+
+def matching(top, pattern):
+    """As `Path.glob`, which fails if a directory is removed meanwhile, where this passes over it."""
+    return [top / name for name in glob.glob(pattern, root_dir=top, recursive=True)]
 
 
 def with_small_disk(path):

@@ -66,7 +66,14 @@ impl Board {
     }
 
     pub(super) fn get<T: DeserializeOwned>(&self, key: &str) -> Option<T> {
-        T::deserialize(&lock(&self.entries).get(key)?.value).ok()
+        self.get_revised(key).map(|(value, _)| value)
+    }
+
+    /// With the revision at which it was stored.
+    pub(super) fn get_revised<T: DeserializeOwned>(&self, key: &str) -> Option<(T, u64)> {
+        let entries = lock(&self.entries);
+        let entry = entries.get(key)?;
+        Some((T::deserialize(&entry.value).ok()?, entry.revision))
     }
 
     /// By the rest of their keys.

@@ -72,8 +72,8 @@ impl Cluster {
 
     /// Its revision, if the node is to drain.
     pub fn drain_order(&self, node: &str) -> Option<u64> {
-        let order = self.board.below(&format!("drain.{node}")).remove("")?;
-        (order.value == true).then_some(order.revision)
+        let (is_draining, revision) = self.board.get_revised::<bool>(&format!("drain.{node}"))?;
+        is_draining.then_some(revision)
     }
 
     pub fn is_draining(&self, node: &str) -> bool {

@@ -68,7 +68,7 @@ async fn answer(app: Weak<App>, question: Question) -> Value {
     match question {
         Question::IsThere => json!(relay.node.process),
         Question::Room(needs) => {
-            let is_able = relay.is_open() && relay.host.can_serve(&needs).await.is_ok();
+            let is_able = relay.jobs.is_open() && relay.host.can_serve(&needs).await.is_ok();
             json!(is_able.then(|| relay.busyness()))
         }
         Question::Has { owner, name, request_key } => {

@@ -131,13 +131,6 @@ impl Errand {
 }
 
 impl Relay {
-    /// Whether it takes new work. A full disk would otherwise show only after a run, when its receipt fails.
-    pub(super) fn is_open(&self) -> bool {
-        !self.node.is_draining()
-            && !self.jobs.is_stopping()
-            && self.host.engine.services.room.in_home(0).is_ok()
-    }
-
     /// At 1 every slot is taken, and at 2 as many more are waiting.
     pub(super) fn busyness(&self) -> f64 {
         let (engine, taken) = (&self.host.engine, self.taken.load(Ordering::Relaxed));
@@ -195,7 +188,7 @@ impl Relay {
         let number = |name| errand.head.headers.get(name)?.to_str().ok()?.parse::<f64>().ok();
         let Some(below) = number(BELOW) else { return self.run_here(errand, next).await };
         let is_safe = errand.needs.is_some() && (errand.is_repeatable || number(REPEATABLE) == Some(0.0));
-        if is_safe && self.is_open() && self.busyness() < below {
+        if is_safe && self.jobs.is_open() && self.busyness() < below {
             let response = self.run_here(errand, next).await;
             if !is_local_trouble(&response) {
                 return response;
@@ -232,7 +225,7 @@ impl Relay {
         // Moving from one queue to another must be worth the journey.
         let busyness = Some(self.busyness()).filter(|busyness| *busyness >= 1.0 && kind != Kind::Sandbox);
         let below =
-            if self.is_open() { busyness.map(|own| (own - 0.5).max(1.0)) } else { Some(f64::INFINITY) };
+            if self.jobs.is_open() { busyness.map(|own| (own - 0.5).max(1.0)) } else { Some(f64::INFINITY) };
         let is_bound = kind == Kind::Sandbox
             && super::answers::holding(
                 caller,

@@ -101,6 +101,11 @@ impl Jobs {
         *self.is_stopping.borrow()
     }
 
+    /// Whether this node takes new work. A full disk would otherwise show only after a run, when its receipt fails.
+    pub fn is_open(&self) -> bool {
+        !self.node.is_draining() && !self.is_stopping() && self.host.engine.services.room.in_home(0).is_ok()
+    }
+
     /// Hands its samples back.
     pub async fn stop(&self) {
         self.is_stopping.send_replace(true);

@@ -40,12 +40,9 @@ enum Handled {
 
 impl Jobs {
     fn may_work(&self) -> bool {
-        let (cluster, engine) = (&self.node.cluster, &self.host.engine);
-        cluster.is_connected()
-            && !self.node.is_draining()
-            && !*self.is_stopping.borrow()
-            && self.samples() < MAX_HELD * engine.capacity.workers
-            && engine.services.room.in_home(0).is_ok()
+        self.node.cluster.is_connected()
+            && self.samples() < MAX_HELD * self.host.engine.capacity.workers
+            && self.is_open()
     }
 
     pub(super) async fn work(self: Arc<Self>) {
