@@ -13,6 +13,8 @@ from .host import BINARY, CACHE, IN_LAB, read, wait_until
 NOBODY = 65534
 ROOTS_IDS = 1_900_000_000
 CGROUPS = Path("/sys/fs/cgroup")
+# Where `nobody` finds its cache. A snapshot is made again if its disk's path changes.
+NOBODYS_CACHE = Path("/run/flashpan-test-cache")
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ class Account:
             "FLASHPAN_DEBIAN_MIRROR",
         )
         env = {name: value for name, value in os.environ.items() if name in kept or "_proxy" in name.lower()}
-        cache = self.dir / "cache" if self.target.rootless else self.cache
+        cache = NOBODYS_CACHE if self.target.rootless else self.cache
         return {**env, "FLASHPAN_HOME": str(self.home), "FLASHPAN_CACHE": str(cache), **more}
 
     def command(self, *args, config=""):
@@ -111,15 +113,15 @@ class Account:
             f"nobody:{ROOTS_IDS if borrows else 1_800_000_000}:65536\n" if self.target.equipped else ""
         )
         (self.dir / "flashpan").touch()
-        (self.dir / "cache").mkdir(exist_ok=True)
+        NOBODYS_CACHE.mkdir(exist_ok=True)
         binds = [(ids, "/etc/subuid"), (ids, "/etc/subgid"), (BINARY, self.dir / "flashpan")]
-        binds.append((self.cache, self.dir / "cache"))
+        binds.append((self.cache, NOBODYS_CACHE))
         for shelf in ("shipped", "images", "disks", "kernels", "firecracker") if borrows else ():
             (self.cache / "v1" / shelf).mkdir(exist_ok=True)
             os.chown(self.cache / "v1" / shelf, NOBODY, NOBODY)
             for entry in (entry for entry in (CACHE / "v1" / shelf).glob("*") if not entry.suffix):
                 (self.cache / "v1" / shelf / entry.name).mkdir(exist_ok=True)
-                binds.append((entry, self.dir / "cache/v1" / shelf / entry.name))
+                binds.append((entry, NOBODYS_CACHE / "v1" / shelf / entry.name))
         return [shlex.join(["mount", "--bind", str(source), str(target)]) for source, target in binds]
 
     def _join_cgroups(self):
