@@ -102,10 +102,10 @@ class Account:
         if not self.target.rootless:
             return ["sh", "-ec", "\n".join([*steps, 'exec "$@"']), "sh", str(BINARY), *args]
         kvm = f"--groups={os.stat('/dev/kvm').st_gid}" if self.target.tier == "vm" else "--clear-groups"
-        steps += [*self._mounts(), "cd /", f'exec setpriv --reuid={NOBODY} --regid={NOBODY} {kvm} "$@"']
+        steps += [self._mount(), "cd /", f'exec setpriv --reuid={NOBODY} --regid={NOBODY} {kvm} "$@"']
         return ["unshare", "--mount", "sh", "-ec", "\n".join(steps), "sh", str(self.dir / "flashpan"), *args]
 
-    def _mounts(self):
+    def _mount(self):
         # A microVM needs root's kernel, and the lab is too slow to build anything, so these borrow root's.
         borrows = IN_LAB or self.target.tier == "vm"
         ids = self.dir / "subordinate-ids"
@@ -122,7 +122,13 @@ class Account:
             for entry in (entry for entry in (CACHE / "v1" / shelf).glob("*") if not entry.suffix):
                 (self.cache / "v1" / shelf / entry.name).mkdir(exist_ok=True)
                 binds.append((entry, NOBODYS_CACHE / "v1" / shelf / entry.name))
-        return [shlex.join(["mount", "--bind", str(source), str(target)]) for source, target in binds]
+        # A process for each would take seconds under emulation.
+        lines = (
+            " ".join(str(path).replace(" ", r"\040") for path in bind) + " none bind\n" for bind in binds
+        )
+        with tempfile.NamedTemporaryFile("w", prefix="fstab-", dir=self.dir, delete=False) as table:
+            table.writelines(lines)
+        return shlex.join(["mount", "--all", "--fstab", table.name])
 
     def _join_cgroups(self):
         """Gives the process a group of its own, as a systemd unit with `Delegate=yes` would."""
