@@ -86,6 +86,7 @@ pub async fn serve(options: Options, interrupts: &mut Interrupts) -> Result<u8> 
     };
     let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
     let server = tokio::spawn(listener.serve(socket, tunnels, async { drop(stopped.await) }));
+    tokio::spawn(return_free_memory());
 
     // Ctrl-C at a terminal is meant for the program that started a private server.
     let told = async { while interrupts.next().await == 130 && is_private {} };
@@ -215,6 +216,14 @@ async fn start(config: Config, is_private: bool) -> Result<Started> {
     }
     let listener = Listener { router, links, tls, idle: options.idle() };
     Ok(Started { socket, listener, jobs, residents, relay, tunnels, drain: options.drain() })
+}
+
+/// Otherwise a server would keep for good what its busiest moment took.
+async fn return_free_memory() {
+    loop {
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        drop(tokio::task::spawn_blocking(flashpan_confine::heap::trim).await);
+    }
 }
 
 fn write_private(path: &Path, line: &str) -> Result<()> {
