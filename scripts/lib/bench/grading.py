@@ -120,7 +120,9 @@ def measure(count: int) -> tuple[float, float]:
 
 
 def scale() -> Iterator[Figure]:
-    (short, small), (long, large) = measure(10_000), measure(100_000)
+    # The baseline runs before and after, since a shared host's speed drifts over the minutes between.
+    before, (long, large), after = measure(10_000), measure(100_000), measure(10_000)
+    short, small = map(statistics.mean, zip(before, after, strict=True))
     for what, few, many, unit, target in (
         ("memory", small, large, "MiB", 1.25),
         ("time", short, long, "s", 11),
