@@ -1,16 +1,18 @@
 //! The protocol's promises that no route uses, checked against the real agent in a real container.
 
+#[path = "../src/embedded_agent.rs"]
+mod embedded_agent;
+
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use flashpan::backend::agent::{Channel, Event};
-use flashpan::backend::{Backend, Sandbox};
-use flashpan::image::{BASE, Images};
-use flashpan::policy::{Limits, Tier};
-
-use flashpan::store::run_dir::RunDir;
+use flashpan_backend::agent::{Channel, Event};
+use flashpan_backend::{Backend, Sandbox};
+use flashpan_host::store::run_dir::RunDir;
+use flashpan_image::{BASE, Images};
 use flashpan_protocol::{Ending, Reply, Request, Run};
+use flashpan_types::policy::{Limits, Tier};
 
 async fn start(backend: &Backend, script: &str) -> Result<(Sandbox, Channel)> {
     let sandbox = backend.create(&Default::default()).await?;
@@ -43,6 +45,7 @@ async fn finish(mut channel: Channel) -> Result<(Vec<u8>, Ending)> {
 /// One test, because a process claims one cgroup.
 #[tokio::test]
 async fn programs_outlive_their_channels_and_stall_no_others() -> Result<()> {
+    embedded_agent::AGENT.register();
     let images = Images::open()?;
     let (image, cache) = (images.get(&images.source(BASE).await?).await?, &images.cache);
     let run_dir = Arc::new(RunDir::create(cache)?);

@@ -1,0 +1,175 @@
+//! A typed client for Firecracker's API socket.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow, bail};
+use flashpan_host::last_lines;
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Bytes;
+use hyper::{Method, Request, header};
+use hyper_util::client::legacy::Client;
+use hyperlocal::{UnixClientExt, UnixConnector};
+use serde::{Deserialize, Serialize};
+
+use super::Shape;
+
+const MAX_RESPONSE: usize = 64 << 10;
+
+#[derive(Debug)]
+pub struct Api {
+    socket: PathBuf,
+    client: Client<UnixConnector, Full<Bytes>>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct BootSource<'a> {
+    pub kernel_image_path: &'a str,
+    pub initrd_path: &'a str,
+    pub boot_args: &'a str,
+}
+
+/// The guest names its drives in the order that they are added.
+#[derive(Debug, Serialize)]
+pub struct Drive<'a> {
+    pub drive_id: &'a str,
+    pub path_on_host: &'a str,
+    pub is_read_only: bool,
+    pub is_root_device: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+pub enum Extent {
+    Full,
+    /// The pages that were written since the load or the last snapshot, each at its place in the file.
+    Diff,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Body<'a> {
+    Machine {
+        vcpu_count: u32,
+        mem_size_mib: u32,
+        smt: bool,
+    },
+    Interface {
+        iface_id: &'a str,
+        host_dev_name: &'a str,
+    },
+    Vsock {
+        guest_cid: u32,
+        uds_path: &'a str,
+    },
+    Action {
+        action_type: &'a str,
+    },
+    State {
+        state: &'a str,
+    },
+    CreateSnapshot {
+        snapshot_type: Extent,
+        snapshot_path: &'a str,
+        mem_file_path: &'a str,
+    },
+    LoadSnapshot {
+        snapshot_path: &'a str,
+        mem_backend: MemoryBackend<'a>,
+        track_dirty_pages: bool,
+        resume_vm: bool,
+    },
+}
+
+#[derive(Serialize)]
+struct MemoryBackend<'a> {
+    backend_type: &'a str,
+    backend_path: &'a str,
+}
+
+#[derive(Deserialize)]
+struct Fault {
+    fault_message: String,
+}
+
+impl Api {
+    pub fn new(socket: PathBuf) -> Api {
+        Api { socket, client: Client::unix() }
+    }
+
+    pub async fn set_machine(&self, shape: Shape) -> Result<()> {
+        let machine = Body::Machine { vcpu_count: shape.vcpus, mem_size_mib: shape.memory_mib, smt: false };
+        self.call(Method::PUT, "/machine-config", &machine).await
+    }
+
+    pub async fn set_boot_source(&self, source: &BootSource<'_>) -> Result<()> {
+        self.call(Method::PUT, "/boot-source", source).await
+    }
+
+    pub async fn add_drive(&self, drive: &Drive<'_>) -> Result<()> {
+        self.call(Method::PUT, &format!("/drives/{}", drive.drive_id), drive).await
+    }
+
+    pub async fn add_interface(&self, host_dev_name: &str) -> Result<()> {
+        self.call(
+            Method::PUT,
+            "/network-interfaces/eth0",
+            &Body::Interface { iface_id: "eth0", host_dev_name },
+        )
+        .await
+    }
+
+    pub async fn set_vsock(&self, uds_path: &str) -> Result<()> {
+        self.call(Method::PUT, "/vsock", &Body::Vsock { guest_cid: 3, uds_path }).await
+    }
+
+    pub async fn start(&self) -> Result<()> {
+        self.call(Method::PUT, "/actions", &Body::Action { action_type: "InstanceStart" }).await
+    }
+
+    /// Leaves the VM paused.
+    pub async fn create_snapshot(
+        &self,
+        snapshot_type: Extent,
+        snapshot_path: &str,
+        mem_file_path: &str,
+    ) -> Result<()> {
+        self.call(Method::PATCH, "/vm", &Body::State { state: "Paused" }).await?;
+        let create = Body::CreateSnapshot { snapshot_type, snapshot_path, mem_file_path };
+        self.call(Method::PUT, "/snapshot/create", &create).await
+    }
+
+    pub async fn resume(&self) -> Result<()> {
+        self.call(Method::PATCH, "/vm", &Body::State { state: "Resumed" }).await
+    }
+
+    /// Maps the memory privately, so that clones share the pages that they do not write, and resumes.
+    pub async fn load_snapshot(&self, snapshot_path: &str, backend_path: &str) -> Result<()> {
+        let mem_backend = MemoryBackend { backend_type: "File", backend_path };
+        self.call(
+            Method::PUT,
+            "/snapshot/load",
+            &Body::LoadSnapshot { snapshot_path, mem_backend, track_dirty_pages: true, resume_vm: true },
+        )
+        .await
+    }
+
+    async fn call(&self, method: Method, path: &str, body: &impl Serialize) -> Result<()> {
+        tracing::debug!("calling Firecracker: {method} {path}");
+        let request = Request::builder()
+            .method(&method)
+            .uri(hyperlocal::Uri::new(&self.socket, path))
+            .header(header::CONTENT_TYPE, "application/json")
+            .body(Full::from(serde_json::to_vec(body)?))?;
+        let response = self.client.request(request).await.with_context(|| format!("{method} {path}"))?;
+        let status = response.status();
+        let body = Limited::new(response.into_body(), MAX_RESPONSE)
+            .collect()
+            .await
+            .map_err(|error| anyhow!(error))?;
+        if status.is_success() {
+            return Ok(());
+        }
+        let fault = serde_json::from_slice(&body.to_bytes())
+            .map_or(status.to_string(), |fault: Fault| fault.fault_message);
+        bail!("Firecracker refused {method} {path}: {}", last_lines(fault.as_bytes(), 5))
+    }
+}

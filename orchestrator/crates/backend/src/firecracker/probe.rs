@@ -1,0 +1,75 @@
+//! Whether microVMs can run here. Only a guest that has booted proves it, so the cheap checks come first,
+//! before anyone builds a kernel to be told no.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Result;
+use flashpan_host::store::cache::{self, Cache};
+use flashpan_host::{Obstacle, setup_host_cure};
+use flashpan_image::kernel;
+
+use super::release::Release;
+
+const LIFETIME: Duration = Duration::from_secs(3600);
+
+pub fn check_host() -> Result<(), Obstacle> {
+    if Path::new("/sys/module/kvm_pvm").exists() && kernel::supplied().is_none() {
+        return Err(Obstacle::new(
+            "this host's KVM is the PVM flavour, which cannot boot a stock guest kernel",
+            "use a host with hardware virtualisation, or set FLASHPAN_KERNEL to a PVM guest kernel",
+        ));
+    }
+    let Err(error) = File::options().read(true).write(true).open("/dev/kvm") else { return Ok(()) };
+    Err(match error.kind() {
+        ErrorKind::PermissionDenied => Obstacle::new(
+            "this user may not open /dev/kvm",
+            format!("{}, which adds you to the kvm group, and log in again", setup_host_cure()),
+        ),
+        _ => Obstacle::new(
+            format!("/dev/kvm cannot be opened ({error})"),
+            "enable virtualisation in the firmware, or nested virtualisation in a cloud VM, \
+             and run `sudo modprobe kvm_intel` or `kvm_amd`",
+        ),
+    })
+}
+
+/// The memory of a boot that failed, so that choosing a tier does not wait for it again. It holds for an
+/// hour, or until Firecracker or the kernel changes.
+#[derive(Debug)]
+pub struct Verdict(PathBuf);
+
+impl Verdict {
+    /// `None` while there is no Firecracker to have failed.
+    pub fn open(cache: &Cache) -> Result<Option<Verdict>> {
+        let Some(release) = Release::find(cache)? else { return Ok(None) };
+        let key = cache::key(&[
+            &rustix::system::uname().nodename().to_string_lossy(),
+            &cache::identity(&release.firecracker)?,
+            &kernel::key()?,
+        ]);
+        Ok(Some(Verdict(cache.shelf("verdicts")?.join(key))))
+    }
+
+    pub fn failure(&self) -> Option<Obstacle> {
+        let age = fs::metadata(&self.0).ok()?.modified().ok()?.elapsed().ok()?;
+        let cause = fs::read_to_string(&self.0).ok().filter(|_| age < LIFETIME)?;
+        Some(Obstacle::new(
+            format!("earlier, {cause}"),
+            "run `flashpan doctor`, which tries again and shows more",
+        ))
+    }
+
+    pub fn record(&self, failure: Option<&anyhow::Error>) -> Result<()> {
+        // Any other failure is quick to find again, and may have been cured since.
+        let text = failure.map(|error| format!("{error:#}")).unwrap_or_default();
+        match text.split_once("; its console") {
+            Some((cause, _)) => fs::write(&self.0, cause)?,
+            None if self.0.exists() => fs::remove_file(&self.0)?,
+            None => {}
+        }
+        Ok(())
+    }
+}

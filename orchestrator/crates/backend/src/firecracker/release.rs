@@ -1,0 +1,215 @@
+//! Finding Firecracker and its jailer: `FLASHPAN_FIRECRACKER`, then `PATH`, then the pinned release.
+
+use std::env::consts::ARCH;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use flashpan_host::progress::Step;
+use flashpan_host::store::cache::{self, Cache, Claim, Entry};
+use flashpan_host::{Obstacle, http_client, setting, tools};
+use sha2::{Digest, Sha256};
+
+pub const RELEASES: &str = "firecracker";
+
+/// Earlier ones have faults in vsock after a restore.
+const PINNED: [u32; 3] = [1, 16, 1];
+const TAG: &str = "v1.16.1";
+const KEY: &str = "v1-16-1";
+#[cfg(target_arch = "x86_64")]
+const SHA256: &str = "382a02a869e4d6d5cb14c40577f9545e8458021ea8b0b2d3fc10ec14d9c242e6";
+#[cfg(target_arch = "aarch64")]
+const SHA256: &str = "8d0e69f6d6f9a1724551f607f18504052c16c1828ee3d4d7b6e6c73380871e0e";
+const MAX_ARCHIVE: u64 = 128 << 20;
+
+#[derive(Debug, Clone)]
+pub struct Release {
+    pub firecracker: PathBuf,
+    /// It came from the pinned archive. Other builds may install a seccomp filter that allows everything.
+    pub is_official: bool,
+}
+
+impl Release {
+    /// The one that is here already, if any.
+    pub fn find(cache: &Cache) -> Result<Option<Release>> {
+        let named = setting("FLASHPAN_FIRECRACKER").map(PathBuf::from);
+        let path = named
+            .map(|path| if path.is_dir() { path.join("firecracker") } else { path })
+            .or_else(|| tools::find("firecracker"));
+        Ok(path
+            .map(|path| Release::at(&path))
+            .transpose()?
+            .or_else(|| cache.get(RELEASES, KEY).map(Release::official)))
+    }
+
+    pub async fn get(cache: &Cache) -> Result<Release> {
+        let release = match Release::find(cache)? {
+            Some(release) => release,
+            None => Release::install(cache).await?,
+        };
+        release.version()?;
+        Ok(release)
+    }
+
+    fn at(path: &Path) -> Result<Release> {
+        // The jailer names the jail after the resolved file.
+        let firecracker = path.canonicalize().map_err(|error| {
+            let cure = "set FLASHPAN_FIRECRACKER to the program or its directory, or unset it";
+            Obstacle::new(format!("there is no Firecracker at {} ({error})", path.display()), cure)
+        })?;
+        Ok(Release { firecracker, is_official: false })
+    }
+
+    fn official(entry: Entry) -> Release {
+        Release { firecracker: entry.dir.join("firecracker"), is_official: true }
+    }
+
+    /// Beside Firecracker and named like it, or else on `PATH`.
+    pub fn jailer(&self) -> Result<PathBuf, Obstacle> {
+        let name = self.firecracker.file_name().unwrap_or_default().to_string_lossy();
+        let beside = [name.replacen("firecracker", "jailer", 1), "jailer".into()];
+        let beside = beside.map(|name| self.firecracker.with_file_name(name));
+        let found = beside.into_iter().find(|path| path.is_file() && *path != self.firecracker);
+        found.or_else(|| tools::find("jailer")).ok_or_else(|| {
+            let cause = format!("there is no jailer beside {}", self.firecracker.display());
+            Obstacle::new(cause, "put the `jailer` of the same release there")
+        })
+    }
+
+    /// Each file is asked once, since a fork would otherwise wait for it.
+    pub fn version(&self) -> Result<[u32; 3]> {
+        static KNOWN: Mutex<Option<(String, [u32; 3])>> = Mutex::new(None);
+        let file = cache::identity(&self.firecracker)?;
+        let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+        match &*known {
+            Some((asked, version)) if *asked == file => Ok(*version),
+            _ => Ok(known.insert((file, self.ask_version()?)).1),
+        }
+    }
+
+    fn ask_version(&self) -> Result<[u32; 3], Obstacle> {
+        let output = Command::new(&self.firecracker).arg("--version").output();
+        let text =
+            output.map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).unwrap_or_default();
+        if let Some(version) = parse_version(&text).filter(|version| *version >= PINNED) {
+            return Ok(version);
+        }
+        Err(Obstacle::new(
+            format!("{} is not Firecracker {TAG} or later", self.firecracker.display()),
+            "upgrade it, or take it off PATH and FLASHPAN_FIRECRACKER so that the pinned release is fetched",
+        ))
+    }
+
+    async fn install(cache: &Cache) -> Result<Release> {
+        let entry = match cache.claim(RELEASES, KEY).await? {
+            Claim::Ready(entry) => entry,
+            Claim::Vacant(staging) => {
+                let official = "https://github.com/firecracker-microvm/firecracker/releases/download";
+                let url = setting("FLASHPAN_FIRECRACKER_URL")
+                    .unwrap_or_else(|| format!("{official}/{TAG}/firecracker-{TAG}-{ARCH}.tgz"));
+                let _step = Step::start(&format!("downloading Firecracker {TAG}"));
+                // A plain thread, which an interrupted process need not wait for.
+                let (sender, archive) = tokio::sync::oneshot::channel();
+                std::thread::spawn(move || sender.send(download(&url, SHA256)));
+                let archive = archive.await?.map_err(|error| {
+                    let cure = format!(
+                        "put {TAG}'s firecracker and jailer on PATH, or set FLASHPAN_FIRECRACKER_URL"
+                    );
+                    Obstacle::new(format!("Firecracker could not be fetched ({error:#})"), cure)
+                })?;
+                unpack(&archive, &staging.dir)?;
+                staging.commit().await?
+            }
+        };
+        Ok(Release::official(entry))
+    }
+}
+
+fn parse_version(text: &str) -> Option<[u32; 3]> {
+    let mut numbers = text.strip_prefix("Firecracker v")?.split(|c: char| !c.is_ascii_digit());
+    let mut next = || numbers.next()?.parse().ok();
+    Some([next()?, next()?, next()?])
+}
+
+fn download(url: &str, sha256: &str) -> Result<Vec<u8>> {
+    let request = http_client().get(url).config().timeout_global(Some(Duration::from_secs(600))).build();
+    let mut response = request.call().with_context(|| url.to_owned())?;
+    ensure!(response.status().is_success(), "{url}: {}", response.status());
+    let archive = response.body_mut().with_config().limit(MAX_ARCHIVE).read_to_vec()?;
+    let actual = hex::encode(Sha256::digest(&archive));
+    ensure!(actual == sha256, "{url} has the SHA-256 {actual}, not the pinned {sha256}");
+    Ok(archive)
+}
+
+fn unpack(archive: &[u8], dir: &Path) -> Result<()> {
+    for program in ["firecracker", "jailer"] {
+        let wanted = format!("release-{TAG}-{ARCH}/{program}-{TAG}-{ARCH}");
+        let mut archive = tar::Archive::new(flate2::read::GzDecoder::new(archive));
+        let mut entry = archive
+            .entries()?
+            .flatten()
+            .find(|entry| entry.path().is_ok_and(|path| path.ends_with(&wanted)))
+            .with_context(|| format!("the release has no {wanted}"))?;
+        let mut file = fs::File::create(dir.join(program))?;
+        std::io::copy(&mut entry, &mut file)?;
+        file.set_permissions(Permissions::from_mode(0o755))?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader, Write};
+    use std::net::TcpListener;
+
+    use super::*;
+
+    fn archive() -> Vec<u8> {
+        let mut builder =
+            tar::Builder::new(flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast()));
+        for name in ["firecracker-{}.debug", "firecracker-{}", "jailer-{}"] {
+            let path = format!("release-{TAG}-{ARCH}/{}", name.replace("{}", &format!("{TAG}-{ARCH}")));
+            let mut header = tar::Header::new_gnu();
+            header.set_size(name.len() as u64);
+            builder.append_data(&mut header, path, name.as_bytes()).unwrap();
+        }
+        builder.into_inner().unwrap().finish().unwrap()
+    }
+
+    fn serve_once(body: Vec<u8>) -> String {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("http://{}/release.tgz", listener.local_addr().unwrap());
+        std::thread::spawn(move || {
+            let (mut stream, _) = listener.accept().unwrap();
+            BufReader::new(&stream).lines().find(|line| line.as_ref().unwrap().is_empty());
+            write!(stream, "HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n", body.len()).unwrap();
+            stream.write_all(&body).unwrap();
+        });
+        url
+    }
+
+    #[test]
+    fn a_release_with_the_pinned_checksum_is_unpacked() {
+        let dir = tempfile::tempdir().unwrap();
+        let downloaded = download(&serve_once(archive()), &hex::encode(Sha256::digest(archive()))).unwrap();
+        unpack(&downloaded, dir.path()).unwrap();
+        assert_eq!(fs::read_to_string(dir.path().join("firecracker")).unwrap(), "firecracker-{}");
+        assert_eq!(fs::read_to_string(dir.path().join("jailer")).unwrap(), "jailer-{}");
+    }
+
+    #[test]
+    fn a_release_with_another_checksum_is_refused() {
+        let error = download(&serve_once(archive()), SHA256).unwrap_err();
+        assert!(error.to_string().contains("not the pinned"), "{error}");
+    }
+
+    #[test]
+    fn versions_compare_as_numbers() {
+        assert!(parse_version("Firecracker v1.9.1\n") < Some(PINNED));
+        assert!(parse_version("Firecracker v1.17.0-dev\n") > Some(PINNED));
+    }
+}

@@ -1,0 +1,212 @@
+//! The `container` tier through an OCI runtime of the operator's choosing, such as runc or gVisor.
+
+use std::io::{PipeReader, Read};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::process::Command;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use flashpan_confine::idmap::IdMap;
+use flashpan_host::cgroups::Lease;
+use flashpan_host::helper::{Helper, IDS};
+use flashpan_host::process::Process;
+use flashpan_host::store::run_dir::RunDir;
+use flashpan_host::{Obstacle, label, last_lines, patience, setup_host_cure, tools};
+use flashpan_image::Image;
+use flashpan_protocol::{GuestLimits, OCI_AGENT, OciConfig, OciGuest};
+use flashpan_types::policy::{Control, Job};
+use serde_json::json;
+
+use super::agent::Agent;
+use super::{Order, cannot_enforce};
+
+/// The runtime and the agent share the program's cgroup, so it has room for them and is only a backstop.
+const RUNTIME_MEMORY: u64 = 256 << 20;
+const RUNTIME_TASKS: u32 = 256;
+
+/// What the agent needs to hand a program its files, confine it and end it. The program gets none.
+const CAPABILITIES: [&str; 9] = [
+    "CAP_CHOWN",
+    "CAP_DAC_OVERRIDE",
+    "CAP_FOWNER",
+    "CAP_KILL",
+    "CAP_SETGID",
+    "CAP_SETUID",
+    "CAP_SETPCAP",
+    "CAP_SYS_ADMIN",
+    "CAP_SYS_PTRACE",
+];
+
+#[derive(Debug, Clone)]
+pub struct Runtime {
+    pub program: String,
+    pub flags: Vec<String>,
+}
+
+#[derive(Debug)]
+pub struct OciContainers {
+    pub image: Image,
+    runtime: Runtime,
+    pub version: String,
+    is_gvisor: bool,
+    pub run_dir: Arc<RunDir>,
+}
+
+/// Dropping it blocks until all of it has gone; the fields are in the order that they must go in.
+#[derive(Debug)]
+pub struct OciContainer {
+    helper: Process,
+    complaints: PipeReader,
+    pub network: OwnedFd,
+    pub cgroup: Option<Lease>,
+    pub backend: Arc<OciContainers>,
+}
+
+impl OciContainers {
+    pub fn open(image: Image, runtime: &Runtime, run_dir: Arc<RunDir>) -> Result<OciContainers> {
+        let missing = || {
+            Obstacle::new(
+                format!("the OCI runtime {:?} cannot be run", runtime.program),
+                "install it, or correct `container.runtime`",
+            )
+        };
+        let program = tools::find(&runtime.program).ok_or_else(missing)?;
+        let version = Command::new(&program).arg("--version").output().map_err(|_| missing())?.stdout;
+        let version = last_lines(version.split(|&byte| byte == b'\n').next().unwrap_or_default(), 1);
+        let is_gvisor = version.starts_with("runsc");
+        if *IDS == IdMap::Single {
+            return Err(Obstacle::new("an OCI runtime needs subordinate uids", setup_host_cure()).into());
+        } else if is_gvisor && image.guest.label.is_some() {
+            return Err(Obstacle::new(
+                "gVisor has neither AppArmor nor SELinux",
+                "take the label or the runtime out of the configuration",
+            )
+            .into());
+        }
+        let runtime = Runtime { program: program.display().to_string(), flags: runtime.flags.clone() };
+        Ok(OciContainers { image, runtime, version, is_gvisor, run_dir })
+    }
+
+    pub fn fits(&self, made: &Order, asked: &Order) -> bool {
+        made.limits.disk_mib == asked.limits.disk_mib && (!self.is_gvisor || made.network == asked.network)
+    }
+
+    /// gVisor has no Landlock, cannot hand a call to the agent, and cannot restrict a mount once it is made.
+    pub fn check(&self, job: &Job) -> Result<(), Obstacle> {
+        let is_beyond = |control: &Control| {
+            self.is_gvisor && !matches!(control, Control::Proxy | Control::NoSpawn | Control::StrictFilter)
+        };
+        let beyond = job.policy.controls().find(is_beyond);
+        beyond.map_or(Ok(()), |control| {
+            Err(cannot_enforce(
+                "gVisor",
+                control.names().1,
+                "tier vm, or tier container without that runtime",
+            ))
+        })
+    }
+
+    pub async fn create(self: &Arc<Self>, order: &Order) -> Result<(Agent, OciContainer)> {
+        let (backend, order) = (Arc::clone(self), order.clone());
+        let (agent, container) = Agent::launch(move || backend.launch(&order)).await?;
+        if let Ok(Ok(())) = tokio::time::timeout(patience(30), agent.greet()).await {
+            return Ok((agent, container));
+        }
+        let said = tokio::task::spawn_blocking(move || {
+            drop(container.helper);
+            let mut text = Vec::new();
+            container.complaints.take(64 << 10).read_to_end(&mut text).map(|_| last_lines(&text, 10))
+        });
+        Err(anyhow!("{} did not start a container: {}", self.runtime.program, said.await??))
+    }
+
+    fn launch(self: Arc<Self>, order: &Order) -> Result<(UnixStream, OciContainer)> {
+        let cgroup = self.run_dir.lease_cgroup("container")?;
+        let (complaints, stderr) = std::io::pipe()?;
+        let mut helper = Helper::new("runtime")?;
+        helper.ids = Some(*IDS);
+        helper.command.stderr(stderr);
+        helper.confinement.cgroup =
+            cgroup.as_ref().map(|lease| lease.0.entrances()).transpose()?.unwrap_or_default();
+        let helper = helper.start()?;
+        let network = helper.network_namespace().context("opening the container's network")?;
+
+        // The cgroup and the network namespace are ours. To gVisor, that namespace is the host's network.
+        // Shared access has it write files through, where the disk limit is.
+        let own_flags: &[&str] = match (self.is_gvisor, order.network) {
+            (true, true) => &["--ignore-cgroups", "--file-access=shared", "--network=host"],
+            (true, false) => &["--ignore-cgroups", "--file-access=shared", "--network=none"],
+            (false, _) => &["--rootless=true"],
+        };
+        let mut command = [std::slice::from_ref(&self.runtime.program), &self.runtime.flags].concat();
+        command.extend(own_flags.iter().copied().map(String::from));
+        let config = OciConfig {
+            tree: self.image.tree(),
+            command,
+            spec: self.spec()?,
+            disk_bytes: order.limits.disk_bytes(),
+        };
+        let (ours, theirs) = UnixStream::pair()?;
+        helper.tube()?.send(&config, &[theirs.as_fd()])?;
+        Ok((ours, OciContainer { helper, complaints, network, cgroup, backend: self }))
+    }
+
+    fn spec(&self) -> Result<String> {
+        let guest =
+            serde_json::to_string(&OciGuest { is_gvisor: self.is_gvisor, guest: self.image.guest.clone() })?;
+        let mount = |place: &str, kind: &str, options: &[&str]| json!({"destination": place, "type": kind, "source": kind, "options": options});
+        let namespaces = ["pid", "mount", "ipc", "uts"].map(|kind| json!({"type": kind}));
+        let spec = json!({
+            "ociVersion": "1.0.2",
+            "hostname": "sandbox",
+            "root": {"path": "rootfs"},
+            "process": {
+                "args": [OCI_AGENT, "oci", guest], "cwd": "/", "user": {"uid": 0, "gid": 0}, "noNewPrivileges": true,
+                "capabilities": {"bounding": CAPABILITIES, "effective": CAPABILITIES, "permitted": CAPABILITIES},
+            },
+            "mounts": [
+                mount("/proc", "proc", &["nosuid", "nodev", "noexec"]),
+                mount("/dev", "tmpfs", &["nosuid", "mode=755", "size=64k"]),
+                mount("/dev/pts", "devpts", &["nosuid", "noexec", "newinstance", "ptmxmode=0666", "mode=0620"]),
+                mount("/dev/shm", "tmpfs", &["nosuid", "nodev", "mode=1777", "size=64m"]),
+            ],
+            "linux": {"namespaces": namespaces, "maskedPaths": ["/proc/cmdline", "/proc/keys", "/proc/key-users"]},
+        });
+        Ok(spec.to_string())
+    }
+}
+
+impl OciContainer {
+    pub fn enforced(&self) -> Vec<&'static str> {
+        let mut controls = vec!["oci_runtime"];
+        controls.extend(self.backend.is_gvisor.then_some("gvisor"));
+        controls.extend(["namespaces", "seccomp", "no_new_privs", "uid_range"]);
+        controls.extend(Lease::controls(None));
+        controls.extend(self.cgroup.iter().flat_map(|lease| Lease::controls(Some(lease))));
+        controls.extend(self.backend.image.guest.label.as_ref().map(label::name));
+        controls
+    }
+
+    pub fn limit(&self, limits: &GuestLimits) -> Result<()> {
+        let memory_bytes = limits.memory_bytes.map(|bytes| bytes + limits.disk_bytes + RUNTIME_MEMORY);
+        // gVisor has up to two of the host's tasks for each of the program's.
+        let backstop =
+            GuestLimits { memory_bytes, processes: 2 * limits.processes + RUNTIME_TASKS, ..*limits };
+        self.cgroup.iter().try_for_each(|lease| lease.limit(&backstop))
+    }
+
+    /// gVisor counts the time that a task waits for the host's CPUs as used.
+    pub fn hosts_cpu(&self) -> Option<Duration> {
+        let Lease(group) =
+            self.cgroup.as_ref().filter(|lease| self.backend.is_gvisor && lease.0.limits_cpu())?;
+        group.gauges().and_then(|gauges| gauges.cpu()).ok()
+    }
+
+    pub fn died_of_memory(&self) -> bool {
+        self.cgroup.as_ref().is_some_and(|lease| {
+            lease.0.gauges().and_then(|gauges| gauges.memory_kills()).is_ok_and(|kills| kills > 0)
+        })
+    }
+}

@@ -1,0 +1,117 @@
+//! A template's name and tag, and the image name that they stand for.
+
+use std::fmt;
+
+use flashpan_image::name::{DOCKER_HUB, Reference};
+use flashpan_image::{BASE, shipped};
+use flashpan_types::policy::{Invalid, quote};
+
+pub const DEFAULT_TAG: &str = "default";
+const MAX_NAME: usize = 128;
+
+/// E2B's names for what Flashpan ships.
+const ALIASES: [(&str, &str); 3] = [
+    ("e2bdev/base", BASE),
+    ("e2bdev/code-interpreter", "datascience"),
+    ("code-interpreter-v1", "datascience"),
+];
+
+/// The API's paths have these words where a name could be.
+const ROUTES: [&str; 2] = ["aliases", "tags"];
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Name {
+    pub template: String,
+    /// Absent for the default one, which E2B calls `default` and Docker `latest`.
+    pub tag: Option<String>,
+}
+
+fn invalid(message: String) -> Invalid {
+    Invalid::new("invalid_name", message)
+}
+
+impl Name {
+    /// As in E2B, a template's name is taken in lower case.
+    pub fn parse(text: &str) -> Result<Name, Invalid> {
+        let Name { template, tag } = Name::stored(text);
+        let reference = template.to_lowercase().parse::<Reference>().ok().filter(|reference| {
+            reference.registry == DOCKER_HUB && !template.contains([':', '@']) && template.len() <= MAX_NAME
+        });
+        let reference = reference.ok_or_else(|| {
+            invalid(format!(
+                "{} is no template name; write NAME or NAME:TAG, in at most {MAX_NAME} letters and digits joined by `-`, `_`, `.` or `/`",
+                quote(text)
+            ))
+        })?;
+        Name { template: reference.to_string(), tag: None }.with_tag(tag.as_deref().unwrap_or(DEFAULT_TAG))
+    }
+
+    /// Splits a name that the store has.
+    pub fn stored(text: &str) -> Name {
+        match text.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')) {
+            Some((template, tag)) => Name { template: template.into(), tag: Some(tag.into()) },
+            None => Name { template: text.into(), tag: None },
+        }
+    }
+
+    pub fn with_tag(&self, tag: &str) -> Result<Name, Invalid> {
+        if tag.contains(['/', '@']) || format!("a:{tag}").parse::<Reference>().is_err() {
+            return Err(invalid(format!("{} is no tag; use letters, digits, `_`, `.` and `-`", quote(tag))));
+        }
+        let tag = Some(tag.to_owned()).filter(|tag| tag != DEFAULT_TAG && tag != "latest");
+        Ok(Name { template: self.template.clone(), tag })
+    }
+
+    pub fn tag(&self) -> &str {
+        self.tag.as_deref().unwrap_or(DEFAULT_TAG)
+    }
+
+    /// The shipped image that it means, whatever its tag.
+    pub fn alias(&self) -> Option<&'static str> {
+        ALIASES.iter().find(|(alias, _)| *alias == self.template).map(|(_, image)| *image)
+    }
+
+    /// A name is looked up before a digest, so one that looks like a digest could stand in for that image.
+    pub fn is_reserved(&self) -> bool {
+        let text = self.template.as_str();
+        let is_like_digest = text.len() >= 12 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+        is_like_digest
+            || self.alias().is_some()
+            || shipped::find(text).is_some()
+            || ROUTES.contains(&text)
+            || text == "sha256"
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&self.template)?;
+        self.tag.iter().try_for_each(|tag| write!(out, ":{tag}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_is_shown_as_the_store_spells_it() {
+        for (text, shown) in [
+            ("App", "app"),
+            ("app:default", "app"),
+            ("app:latest", "app"),
+            ("team/app:V1", "team/app:V1"),
+            ("docker.io/library/app", "app"),
+        ] {
+            assert_eq!(Name::parse(text).unwrap().to_string(), shown);
+        }
+    }
+
+    #[test]
+    fn a_registry_a_digest_or_a_path_is_no_name() {
+        let pinned = format!("app@sha256:{}", "0".repeat(64));
+        for text in ["", ":v1", "app:", "a:b:c", "ghcr.io/app", "../app", "a:1/b", &pinned] {
+            Name::parse(text).unwrap_err();
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! HTTP/1 through the proxy: plain, or inside TLS that the proxy ends so that it can add a secret.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use flashpan_types::policy::{Secret, plain_name};
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full};
+use hyper::body::{Bytes, Incoming};
+use hyper::client::conn::http1::SendRequest;
+use hyper::header::{self, HeaderValue};
+use hyper::http::uri::Authority;
+use hyper::upgrade::OnUpgrade;
+use hyper::{Method, Request, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio::sync::Mutex;
+use tokio::task::JoinSet;
+
+use super::judge::{Denied, Judge, Target};
+use super::tls::Tls;
+use super::{mask, relay};
+
+pub type Body = UnsyncBoxBody<Bytes, hyper::Error>;
+
+/// The requests of one connection.
+#[derive(Debug)]
+pub struct Exchange {
+    target: Target,
+    judge: Arc<Judge>,
+    tls: Option<Arc<Tls>>,
+    secrets: Arc<[Secret]>,
+    state: Mutex<State>,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    unused: Option<TcpStream>,
+    sender: Option<SendRequest<Incoming>>,
+    drivers: JoinSet<()>,
+    upgrade: Option<(OnUpgrade, OnUpgrade)>,
+    has_served: bool,
+}
+
+impl Exchange {
+    pub fn new(target: Target, judge: Arc<Judge>, tls: Option<Arc<Tls>>, server: TcpStream) -> Exchange {
+        let applies = |secret: &&Secret| {
+            secret.is_for(&target.host, target.port) && (tls.is_some() || secret.plain_http)
+        };
+        let secrets = judge.network.secrets.iter().filter(applies).cloned().collect();
+        Exchange {
+            target,
+            judge,
+            tls,
+            secrets,
+            state: Mutex::new(State { unused: Some(server), ..State::default() }),
+        }
+    }
+
+    pub async fn serve(self, client: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
+        let service =
+            hyper::service::service_fn(|request| async { Ok::<_, Infallible>(self.answer(request).await) });
+        let mut server = hyper::server::conn::http1::Builder::new();
+        server.preserve_header_case(true).auto_date_header(false);
+        // However it ends, the program sees that on its socket.
+        let _ = server.serve_connection(TokioIo::new(client), service).with_upgrades().await;
+        let upgrade = self.state.lock().await.upgrade.take();
+        if let Some((client, server)) = upgrade
+            && let Ok((client, server)) = tokio::try_join!(client, server)
+        {
+            let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(server)).await;
+        }
+    }
+
+    async fn answer(&self, request: Request<Incoming>) -> Response<Body> {
+        let mut state = self.state.lock().await;
+        if self.check(&request, std::mem::replace(&mut state.has_served, true)).is_err() {
+            return own_answer(
+                StatusCode::FORBIDDEN,
+                "the policy denied this request; the run's `denials` say why",
+            );
+        }
+        self.forward(request, &mut state).await.unwrap_or_else(|error| {
+            let message = format!("it is allowed, but the request failed: {error:#}");
+            self.judge.deny("request", &self.target.label(), "unreachable", &message);
+            own_answer(
+                StatusCode::BAD_GATEWAY,
+                "the server could not be reached; the run's `denials` say why",
+            )
+        })
+    }
+
+    fn check(&self, request: &Request<Incoming>, is_further: bool) -> Result<(), Denied> {
+        let (judge, label) = (&self.judge, self.target.label());
+        let refuse = |message| Err(judge.deny("request", &label, "not_allowed", message));
+        // One would open a tunnel to anywhere, and the other echoes the secret.
+        if request.method() == Method::CONNECT
+            || (request.method() == Method::TRACE && !self.secrets.is_empty())
+        {
+            return refuse("the proxy does not pass this method on");
+        }
+        let headers =
+            request.headers().get_all(header::HOST).iter().map(|value| Authority::try_from(value.as_bytes()));
+        for claim in headers.chain(request.uri().authority().cloned().map(Ok)) {
+            let Ok(claim) = claim else { return refuse("its Host header is not valid") };
+            let host = claim.host().trim_matches(['[', ']']);
+            if !self.secrets.is_empty() && plain_name(host).as_deref().unwrap_or(host) != self.target.host {
+                return refuse("a secret goes only to its own host, and the request names another");
+            }
+            relay::check_claim(judge, &self.target, "request", host)?;
+        }
+        // The first was counted as the connection.
+        if is_further {
+            judge.count("request", &label)?;
+        }
+        if !self.secrets.is_empty() && !request.headers().contains_key(header::HOST) {
+            return refuse("a secret goes only to its own host, and the request names none");
+        }
+        judge.allow(if self.secrets.is_empty() { "request" } else { "request_with_secret" }, &label, &[])
+    }
+
+    async fn forward(&self, mut request: Request<Incoming>, state: &mut State) -> Result<Response<Body>> {
+        for secret in &*self.secrets {
+            request.headers_mut().insert(&secret.header, secret.value.clone());
+            // An echo of the secret could not be masked if it were compressed, or cut in two.
+            request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+            request.headers_mut().remove(header::RANGE);
+        }
+        let client = hyper::upgrade::on(&mut request);
+        let mut response = self.sender(state).await?.send_request(request).await?;
+        if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+            state.upgrade = Some((client, hyper::upgrade::on(&mut response)));
+        }
+        if self.secrets.is_empty() {
+            Ok(response.map(BodyExt::boxed_unsync))
+        } else {
+            mask::response(response, &self.secrets)
+        }
+    }
+
+    /// The connection to the server, made again if the server has closed it.
+    async fn sender<'a>(&self, state: &'a mut State) -> Result<&'a mut SendRequest<Incoming>> {
+        if let Some(mut sender) = state.sender.take()
+            && sender.ready().await.is_ok()
+        {
+            return Ok(state.sender.insert(sender));
+        }
+        while state.drivers.try_join_next().is_some() {}
+        let stream = match state.unused.take() {
+            Some(stream) => stream,
+            None => match relay::dial(&self.target, &self.judge).await {
+                Ok(stream) => stream,
+                Err(Denied) => bail!("the server has gone"),
+            },
+        };
+        let sender = match &self.tls {
+            Some(tls) => {
+                handshake(tls.connect(&self.target.host, stream).await.context("TLS with the server")?, state)
+                    .await?
+            }
+            None => handshake(stream, state).await?,
+        };
+        Ok(state.sender.insert(sender))
+    }
+}
+
+async fn handshake(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    state: &mut State,
+) -> Result<SendRequest<Incoming>> {
+    let (sender, connection) = hyper::client::conn::http1::Builder::new()
+        .preserve_header_case(true)
+        .handshake(TokioIo::new(stream))
+        .await?;
+    state.drivers.spawn(async { drop(connection.with_upgrades().await) });
+    Ok(sender)
+}
+
+fn own_answer(status: StatusCode, message: &str) -> Response<Body> {
+    let mut response = Response::new(
+        Full::from(format!("flashpan: {message}\n")).map_err(|never| match never {}).boxed_unsync(),
+    );
+    *response.status_mut() = status;
+    response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+    response
+}

@@ -1,0 +1,288 @@
+//! `FLASHPAN_CACHE`: things that can be made again, shared safely between processes.
+//!
+//! An entry is built in `KEY.partial` and renamed to `KEY`, so it is whole or absent. Its builder holds
+//! `KEY.lock`, and its users hold a shared lock on its directory, which keeps it from being removed.
+
+use std::fs::{self, File, Permissions};
+use std::io::ErrorKind;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, Result};
+use sha2::{Digest, Sha256};
+
+use super::{locate, make_private_dir, remove_tree, seal};
+use crate::file_lock::FileLock;
+use crate::progress::Step;
+
+/// A new layout gets a new directory.
+const LAYOUT: &str = "v1";
+
+#[derive(Debug, Clone)]
+pub struct Cache {
+    root: PathBuf,
+}
+
+#[derive(Debug)]
+pub enum Claim {
+    Ready(Entry),
+    Vacant(Staging),
+}
+
+#[derive(Debug)]
+pub struct Entry {
+    pub dir: PathBuf,
+    lock: FileLock,
+}
+
+/// An entry being built. Dropping it discards the work.
+#[derive(Debug)]
+pub struct Staging {
+    pub dir: PathBuf,
+    _lock: FileLock,
+}
+
+/// A name for whatever is made from exactly these inputs.
+pub fn key(inputs: &[&str]) -> String {
+    let mut digest = Sha256::new();
+    for input in inputs {
+        digest.update(input.len().to_le_bytes());
+        digest.update(input);
+    }
+    hex::encode(&digest.finalize()[..10])
+}
+
+/// Changes when the file is replaced or altered, and is far cheaper than a digest.
+pub fn identity(path: &Path) -> Result<String> {
+    let file = fs::metadata(path).with_context(|| format!("reading {}", path.display()))?;
+    Ok(format!("{} {} {} {}.{}", path.display(), file.ino(), file.len(), file.mtime(), file.mtime_nsec()))
+}
+
+impl Cache {
+    pub fn open() -> Result<Cache> {
+        Cache::at(&locate("FLASHPAN_CACHE", "XDG_CACHE_HOME", ".cache")?)
+            .context("the cache cannot be used; set FLASHPAN_CACHE to a directory that you can write to")
+    }
+
+    pub fn at(dir: &Path) -> Result<Cache> {
+        // Private, because images hold setuid programs.
+        let root = dir.join(LAYOUT);
+        make_private_dir(&root)?;
+        if fs::metadata(&root)?.mode() & 0o077 != 0 {
+            fs::set_permissions(&root, Permissions::from_mode(0o700))
+                .with_context(|| format!("closing {} to other users", root.display()))?;
+        }
+        Ok(Cache { root })
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.root
+    }
+
+    /// The directory for one kind of thing.
+    pub fn shelf(&self, kind: &str) -> Result<PathBuf> {
+        let shelf = self.root.join(kind);
+        make_private_dir(&shelf).map(|()| shelf)
+    }
+
+    pub fn get(&self, kind: &str, key: &str) -> Option<Entry> {
+        Entry::open(self.root.join(kind).join(key))
+    }
+
+    /// The entry, or the sole right to build it if it is missing or damaged. Waits while someone else does.
+    pub async fn claim(&self, kind: &str, key: &str) -> Result<Claim> {
+        let (started, mut waiting) = (Instant::now(), None);
+        loop {
+            if let Some(entry) = self.get(kind, key).filter(|entry| seal::damage(&entry.dir).is_none()) {
+                return Ok(Claim::Ready(entry));
+            }
+            let dir = self.shelf(kind)?.join(key);
+            if let Some(staging) = Staging::reserve(&dir)? {
+                // Even if it is in use, since it is of no use.
+                if let Some(file) = seal::damage(&dir) {
+                    tracing::warn!("{} is damaged, and is being made again", dir.join(file).display());
+                    fs::rename(&dir, &staging.dir)?;
+                    remove_tree(&staging.dir)?;
+                }
+                if !dir.exists() {
+                    fs::create_dir(&staging.dir)?;
+                    return Ok(Claim::Vacant(staging));
+                }
+            }
+            if started.elapsed() > Duration::from_secs(5) {
+                waiting.get_or_insert_with(|| {
+                    Step::start(&format!("waiting for another build of {}", dir.display()))
+                });
+            }
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    }
+
+    /// Removes an entry unless it is in use. Returns whether it is gone.
+    pub fn remove(&self, kind: &str, key: &str) -> Result<bool> {
+        let dir = self.shelf(kind)?.join(key);
+        let Some(staging) = Staging::reserve(&dir)? else { return Ok(false) };
+        let Ok(entry) = File::open(&dir) else { return Ok(true) };
+        let Ok(_unused) = FileLock::on(entry, File::try_lock) else { return Ok(false) };
+        fs::rename(&dir, &staging.dir)?;
+        Ok(true)
+    }
+
+    /// Returns how many of them are in use, and so remain.
+    pub fn remove_where(&self, kind: &str, is_unwanted: impl Fn(&str) -> bool) -> Result<usize> {
+        let mut busy = 0;
+        for key in self.keys(kind)?.iter().filter(|key| is_unwanted(key)) {
+            busy += usize::from(!self.remove(kind, key)?);
+        }
+        Ok(busy)
+    }
+
+    /// The keys on a shelf, of whole entries and of unfinished ones, most recently used first.
+    pub fn keys(&self, kind: &str) -> Result<Vec<String>> {
+        let mut found = Vec::new();
+        for entry in fs::read_dir(self.shelf(kind)?)?.flatten() {
+            if let (Ok(about), Some(key)) = (entry.metadata(), entry.path().file_stem())
+                && about.is_dir()
+            {
+                found.push((about.modified()?, key.to_string_lossy().into_owned()));
+            }
+        }
+        found.sort_by(|a, b| b.cmp(a));
+        Ok(found.into_iter().map(|(_, key)| key).collect())
+    }
+
+    /// Removes the least recently used entries that are not in use, down to both bounds.
+    pub fn trim(&self, kind: &str, max_entries: usize, max_bytes: u64) -> Result<()> {
+        let (mut entries, mut bytes) = (0, 0);
+        for key in self.keys(kind)? {
+            let size = fs::read_dir(self.root.join(kind).join(&key)).map(|files| {
+                files.flatten().filter_map(|file| Some(file.metadata().ok()?.blocks() * 512)).sum::<u64>()
+            });
+            match size {
+                // One that is too large by itself does not push out the rest.
+                Ok(size) if entries < max_entries && bytes + size <= max_bytes => {
+                    (entries, bytes) = (entries + 1, bytes + size);
+                }
+                _ => drop(self.remove(kind, &key)?),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Entry {
+    fn open(dir: PathBuf) -> Option<Entry> {
+        let lock = FileLock::at(&dir, File::try_lock_shared).ok()?;
+        // It may have been removed between the opening and the locking.
+        (fs::metadata(&dir).ok()?.ino() == lock.metadata().ok()?.ino()).then_some(Entry { dir, lock })
+    }
+
+    /// Counts as a use when the shelf is trimmed.
+    pub fn touch(&self) -> Result<()> {
+        Ok(self.lock.set_modified(SystemTime::now())?)
+    }
+}
+
+impl Staging {
+    /// Takes the builder's lock, if it is free, and clears what a killed builder left.
+    fn reserve(entry: &Path) -> Result<Option<Staging>> {
+        let path = entry.with_extension("lock");
+        let file = File::create(&path).with_context(|| format!("making {}", path.display()))?;
+        let lock = match FileLock::on(file, File::try_lock) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
+            lock => lock?,
+        };
+        let dir = entry.with_extension("partial");
+        remove_tree(&dir)?;
+        Ok(Some(Staging { dir, _lock: lock }))
+    }
+
+    /// Takes a directory that was filled elsewhere in the cache.
+    pub fn adopt(self, filled: &Path) -> Result<Staging> {
+        Ok(fs::rename(filled, &self.dir).map(|()| self)?)
+    }
+
+    pub async fn commit(self) -> Result<Entry> {
+        tokio::task::spawn_blocking(move || {
+            let lock = FileLock::at(&self.dir, File::lock_shared)?;
+            seal::write(&self.dir)?;
+            // Otherwise a power cut could keep the name and lose the content.
+            rustix::fs::syncfs(&*lock)?;
+            let dir = self.dir.with_extension("");
+            fs::rename(&self.dir, &dir)?;
+            Ok(Entry { dir, lock })
+        })
+        .await?
+    }
+}
+
+impl Drop for Staging {
+    fn drop(&mut self) {
+        if let Err(error) = remove_tree(&self.dir) {
+            tracing::warn!("{error:#}");
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    async fn vacant(cache: &Cache, key: &str) -> Staging {
+        match cache.claim("things", key).await.unwrap() {
+            Claim::Vacant(staging) => staging,
+            Claim::Ready(entry) => panic!("{entry:?} exists"),
+        }
+    }
+
+    #[tokio::test]
+    async fn an_abandoned_build_leaves_no_entry() {
+        let dir = tempfile::tempdir().unwrap();
+        let cache = Cache::at(dir.path()).unwrap();
+        let staging = vacant(&cache, "a").await;
+        fs::write(staging.dir.join("half"), "").unwrap();
+        drop(staging);
+        assert_eq!(cache.keys("things").unwrap(), [""; 0]);
+    }
+
+    #[tokio::test]
+    async fn a_killed_builders_files_do_not_reach_the_next_build() {
+        let dir = tempfile::tempdir().unwrap();
+        let cache = Cache::at(dir.path()).unwrap();
+        fs::create_dir_all(cache.shelf("things").unwrap().join("a.partial/half")).unwrap();
+        let entry = vacant(&cache, "a").await.commit().await.unwrap();
+        assert!(!entry.dir.join("half").exists());
+    }
+
+    #[tokio::test]
+    async fn a_second_claim_waits_for_the_first_build() {
+        let dir = tempfile::tempdir().unwrap();
+        let cache = Cache::at(dir.path()).unwrap();
+        let first = vacant(&cache, "a").await;
+        let (second, _) = tokio::join!(cache.claim("things", "a"), first.commit());
+        assert!(matches!(second.unwrap(), Claim::Ready(_)));
+    }
+
+    #[tokio::test]
+    async fn a_damaged_entry_is_built_again_though_it_is_in_use() {
+        let dir = tempfile::tempdir().unwrap();
+        let cache = Cache::at(dir.path()).unwrap();
+        let staging = vacant(&cache, "a").await;
+        fs::write(staging.dir.join("file"), "whole").unwrap();
+        let held = staging.commit().await.unwrap();
+        assert!(matches!(cache.claim("things", "a").await.unwrap(), Claim::Ready(_)));
+        fs::write(held.dir.join("file"), "cut").unwrap();
+        vacant(&cache, "a").await;
+    }
+
+    #[tokio::test]
+    async fn trimming_spares_an_entry_in_use() {
+        let dir = tempfile::tempdir().unwrap();
+        let cache = Cache::at(dir.path()).unwrap();
+        let _held = vacant(&cache, "held").await.commit().await.unwrap();
+        vacant(&cache, "idle").await.commit().await.unwrap();
+        cache.trim("things", 0, 0).unwrap();
+        assert_eq!(cache.keys("things").unwrap(), ["held"]);
+    }
+}

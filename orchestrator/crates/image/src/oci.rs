@@ -1,0 +1,241 @@
+//! The parts of the OCI image format that Flashpan uses. Docker's own format has the same shapes.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, bail, ensure};
+use flashpan_types::policy::{DEFAULT_MEMORY_MIB, MEMORY_RANGE, null_as_default, quote};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::name::Digest;
+
+pub const INDEX: &str = "application/vnd.oci.image.index.v1+json";
+pub const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
+pub const CONFIG: &str = "application/vnd.oci.image.config.v1+json";
+pub const LAYER: &str = "application/vnd.oci.image.layer.v1.tar";
+pub const NAME: &str = "org.opencontainers.image.ref.name";
+
+pub const MEMORY_LABEL: &str = "flashpan.memory_mib";
+pub const PRELOAD_LABEL: &str = "flashpan.preload";
+pub const CPUS_LABEL: &str = "flashpan.cpus";
+pub const START_LABEL: &str = "flashpan.start";
+pub const READY_LABEL: &str = "flashpan.ready";
+/// The id of the one key that may see the image.
+pub const OWNER_LABEL: &str = "flashpan.owner";
+
+/// Of an index, a manifest or a configuration.
+pub const MAX_DOCUMENT: u64 = 4 << 20;
+pub const MAX_LAYERS: usize = 256;
+const MAX_SETTINGS: usize = 48 << 10;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Descriptor {
+    #[serde(default)]
+    pub media_type: String,
+    pub digest: Digest,
+    pub size: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub platform: Option<Platform>,
+    #[serde(default, deserialize_with = "null_as_default", skip_serializing_if = "BTreeMap::is_empty")]
+    pub annotations: BTreeMap<String, String>,
+}
+
+impl Descriptor {
+    pub fn new(media_type: &str, digest: Digest, size: u64) -> Descriptor {
+        Descriptor {
+            media_type: media_type.into(),
+            digest,
+            size,
+            platform: None,
+            annotations: BTreeMap::new(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Platform {
+    pub architecture: String,
+    pub os: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    variant: Option<String>,
+}
+
+impl Platform {
+    pub fn host() -> Platform {
+        let architecture = match std::env::consts::ARCH {
+            "x86_64" => "amd64",
+            "aarch64" => "arm64",
+            other => other,
+        };
+        Platform { architecture: architecture.into(), os: "linux".into(), variant: None }
+    }
+
+    pub fn name(&self) -> String {
+        format!("{}/{}", self.os.escape_debug(), self.architecture.escape_debug())
+    }
+
+    fn runs_here(&self) -> bool {
+        self.name() == Platform::host().name()
+    }
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Index {
+    pub schema_version: u32,
+    #[serde(deserialize_with = "null_as_default")]
+    pub manifests: Vec<Descriptor>,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub annotations: BTreeMap<String, String>,
+}
+
+impl Index {
+    /// The image for this host. The plainest variant comes first, since every processor runs it.
+    pub fn choose(&self) -> Result<&Descriptor> {
+        let fitting =
+            self.manifests.iter().filter(|entry| entry.platform.as_ref().is_none_or(Platform::runs_here));
+        fitting
+            .min_by_key(|entry| {
+                (entry.platform.is_none(), entry.platform.as_ref().map(|platform| &platform.variant))
+            })
+            .with_context(|| {
+                let offered: Vec<_> = self
+                    .manifests
+                    .iter()
+                    .flat_map(|entry| &entry.platform)
+                    .take(20)
+                    .map(Platform::name)
+                    .collect();
+                format!("it has no image for {}, only for {}", Platform::host().name(), offered.join(", "))
+            })
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Manifest {
+    pub schema_version: u32,
+    #[serde(default)]
+    pub media_type: String,
+    pub config: Descriptor,
+    #[serde(deserialize_with = "null_as_default")]
+    pub layers: Vec<Descriptor>,
+}
+
+#[derive(Debug)]
+pub enum Document {
+    Index(Index),
+    Manifest(Box<Manifest>),
+}
+
+impl Document {
+    pub fn parse(bytes: &[u8]) -> Result<Document> {
+        let shape: serde_json::Value = parse("manifest", bytes)?;
+        if shape.get("fsLayers").is_some() {
+            bail!("its manifest has Docker's retired schema 1; push it again with a current tool");
+        } else if shape.get("manifests").is_some() {
+            return parse("index", bytes).map(Document::Index);
+        }
+        let manifest: Manifest = parse("manifest", bytes)?;
+        ensure!(manifest.layers.len() <= MAX_LAYERS, "it has more than {MAX_LAYERS} layers; squash some");
+        let is_layer = |kind: &str| (kind.is_empty() || kind.contains(".tar")) && !kind.contains("encrypted");
+        let foreign = manifest.layers.iter().map(|layer| &layer.media_type).find(|kind| !is_layer(kind));
+        match foreign {
+            Some(kind) => bail!("it is no container image, but holds {}", quote(kind)),
+            None => Ok(Document::Manifest(manifest.into())),
+        }
+    }
+}
+
+pub fn parse<T: DeserializeOwned>(what: &str, bytes: &[u8]) -> Result<T> {
+    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    serde_json::from_slice(bytes).with_context(|| format!("its {what} is not valid"))
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Config {
+    #[serde(flatten)]
+    platform: Platform,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub config: Settings,
+    pub rootfs: Layers,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Settings {
+    #[serde(deserialize_with = "null_as_default")]
+    pub user: String,
+    #[serde(deserialize_with = "null_as_default")]
+    env: Vec<String>,
+    #[serde(deserialize_with = "null_as_default")]
+    pub working_dir: String,
+    #[serde(deserialize_with = "null_as_default")]
+    pub labels: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shell: Option<Vec<String>>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Layers {
+    #[serde(default, rename = "type")]
+    kind: String,
+    /// The digest of each layer once it is decompressed.
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub diff_ids: Vec<Digest>,
+}
+
+impl Settings {
+    pub fn env(&self) -> BTreeMap<String, String> {
+        let pairs =
+            self.env.iter().filter_map(|pair| pair.split_once('=')).filter(|(name, _)| !name.is_empty());
+        pairs.map(|(name, value)| (name.into(), value.into())).collect()
+    }
+
+    pub fn set_variable(&mut self, name: &str, value: &str) {
+        self.env.retain(|pair| pair.split('=').next() != Some(name));
+        self.env.push(format!("{name}={value}"));
+    }
+}
+
+impl Default for Config {
+    fn default() -> Config {
+        let rootfs = Layers { kind: "layers".into(), diff_ids: Vec::new() };
+        Config { platform: Platform::host(), config: Settings::default(), rootfs }
+    }
+}
+
+impl Config {
+    pub fn check(&self) -> Result<()> {
+        let (own, host) = (self.platform.name(), Platform::host().name());
+        ensure!(own == host, "it is for {own}, and this host is {host}; get the image for that");
+        let Settings { user, env, working_dir, .. } = &self.config;
+        let texts = || env.iter().chain([user, working_dir]).chain(self.config.labels.get(PRELOAD_LABEL));
+        ensure!(texts().all(|text| !text.contains('\0')), "its configuration has a NUL byte");
+        let size: usize = texts().map(|text| serde_json::json!(text).to_string().len() + 4).sum();
+        ensure!(
+            size <= MAX_SETTINGS,
+            "its environment exceeds {} KiB; keep large values in files",
+            MAX_SETTINGS >> 10
+        );
+        self.memory_mib().map(drop)
+    }
+
+    pub fn memory_mib(&self) -> Result<u32> {
+        let Some(text) = self.config.labels.get(MEMORY_LABEL) else { return Ok(DEFAULT_MEMORY_MIB) };
+        // A microVM has this much in all, and its kernel needs some.
+        text.parse().ok().filter(|mib| (128..=*MEMORY_RANGE.end()).contains(mib)).with_context(|| {
+            format!(
+                "the label {MEMORY_LABEL} is {}; give a number from 128 to {}",
+                quote(text),
+                MEMORY_RANGE.end()
+            )
+        })
+    }
+
+    pub fn preload(&self) -> Vec<String> {
+        let names = self.config.labels.get(PRELOAD_LABEL).into_iter().flat_map(|text| text.split([',', ' ']));
+        names.filter(|name| !name.is_empty()).map(String::from).collect()
+    }
+}

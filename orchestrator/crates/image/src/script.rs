@@ -1,0 +1,58 @@
+//! Running one of the embedded build scripts in a staging directory.
+
+use std::ffi::OsString;
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use flashpan_host::helper::{self, Helper};
+use flashpan_host::progress::Step;
+use flashpan_host::{last_lines, tools};
+
+#[derive(Debug)]
+pub struct Script<'a> {
+    pub what: &'a str,
+    pub takes: &'a str,
+    pub needs: &'static [tools::Need],
+    pub text: &'static str,
+}
+
+impl Script<'_> {
+    /// Dropping the future kills everything that the script started.
+    pub async fn run(self, dir: &Path, arguments: &[OsString]) -> Result<()> {
+        let Script { what, takes, needs, text } = self;
+        tools::require(&format!("building {what}"), needs)?;
+        helper::check_namespaces()?;
+        let mut step = Step::start(&format!("building {what}; this is done once and takes {takes}"));
+
+        let log = File::options().read(true).append(true).create(true).open(dir.join("build.log"))?;
+        let mut helper = Helper::build("sh")?;
+        helper.command.args(["-c", text, "build"]).args(arguments).current_dir(dir);
+        helper.command.stdout(log.try_clone()?).stderr(log.try_clone()?);
+        let mut process = helper.start()?;
+        loop {
+            tokio::time::sleep(Duration::from_millis(200)).await;
+            match process.status() {
+                None => step.report(tail(&log, 1)?),
+                Some(status) if status.success() => return Ok(()),
+                Some(status) => bail!("building {what} failed ({status}):\n{}", tail(&log, 20)?),
+            }
+        }
+    }
+}
+
+/// Makes the file that a script will fill, so that it belongs to this user and not to the image's root.
+pub fn create_output(dir: &Path, name: &str) -> Result<()> {
+    let path = dir.join(name);
+    File::create(&path)?;
+    Ok(fs::set_permissions(path, Permissions::from_mode(0o644))?)
+}
+
+fn tail(log: &File, lines: usize) -> Result<String> {
+    let mut bytes = [0; 8192];
+    let start = log.metadata()?.len().saturating_sub(bytes.len() as u64);
+    let length = log.read_at(&mut bytes, start)?;
+    Ok(last_lines(&bytes[..length], lines))
+}

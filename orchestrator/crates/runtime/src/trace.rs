@@ -1,0 +1,58 @@
+//! What the agent saw a program do, as callers get it.
+
+use flashpan_protocol::{Act, Observation};
+use flashpan_types::policy::Denial;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+/// What the program did, in order.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Trace {
+    /// Of this format
+    pub version: u32,
+    pub events: Vec<TraceEvent>,
+    /// How many came after the limit of 10,000
+    pub dropped: u64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct TraceEvent {
+    /// Microseconds from the program's start
+    pub at_us: u64,
+    #[schema(value_type = String, example = "exec")]
+    pub kind: Act,
+    /// The system call
+    pub call: String,
+    /// The command line, path or address
+    pub target: String,
+    /// The syscall filter or `commands.allow` refused it. Otherwise it was tried, and may have failed
+    pub refused: bool,
+}
+
+impl Trace {
+    pub fn new(seen: Vec<Observation>, dropped: u64) -> Trace {
+        let event = |Observation { at, act, call, target, refused }| TraceEvent {
+            at_us: at.as_micros().try_into().unwrap_or(u64::MAX),
+            kind: act,
+            call,
+            target,
+            refused,
+        };
+        Trace { version: 1, events: seen.into_iter().map(event).collect(), dropped }
+    }
+}
+
+pub(super) fn denial(seen: &Observation) -> Option<Denial> {
+    let (kind, target, message) = match seen.act {
+        _ if !seen.refused => return None,
+        Act::Exec => (
+            "exec",
+            seen.target.split(' ').next()?,
+            "the policy does not list it; add it to `commands.allow`",
+        ),
+        Act::Spawn => ("spawn", &*seen.call, "the policy forbids new processes; set `spawn` to true"),
+        Act::Connect => ("connect", &*seen.call, "tier process has no sockets; use tier container or vm"),
+        Act::Write | Act::Syscall => return None,
+    };
+    Some(Denial::new(kind, target, "not_allowed", message))
+}
