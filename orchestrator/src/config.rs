@@ -14,9 +14,9 @@ use flashpan_host::store::cache::Cache;
 use flashpan_host::store::home::Home;
 use flashpan_host::store::keys::KeyFile;
 use flashpan_protocol::Label;
-use flashpan_runtime::{Services, Warden, resident};
+use flashpan_runtime::{MemoryMonitor, Services, resident};
 use flashpan_types::language::{Language, Languages};
-use flashpan_types::policy::{RequestedSecret, Secret, Terms, Wishes};
+use flashpan_types::policy::{Constraints, RequestedSecret, RunOptions, Secret};
 use regex::bytes::Regex;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
@@ -34,8 +34,8 @@ static VALUES: LazyLock<Regex> =
 pub struct Config {
     pub server: ServerTable,
     pub cluster: flashpan_cluster::Settings,
-    defaults: Wishes,
-    pub ceilings: Wishes,
+    defaults: RunOptions,
+    pub ceilings: RunOptions,
     secrets: Vec<SecretSource>,
     languages: BTreeMap<String, Language>,
     pub images: ImagesTable,
@@ -152,7 +152,7 @@ impl Config {
         let terms = self
             .tls()
             .and(self.jobs.keep())
-            .and(self.warden())
+            .and(self.memory_monitor())
             .and(terms)
             .map_err(|error| self.blame(error))?;
         for key in KeyFile::of(home).read()?.iter().filter(|key| key.revoked.is_none()) {
@@ -161,8 +161,8 @@ impl Config {
         self.audit_settings(Callers::Local).map(drop)
     }
 
-    pub fn warden(&self) -> Result<Warden> {
-        Warden::new(self.server.spare_memory_mib, self.server.memory_overcommit())
+    pub fn memory_monitor(&self) -> Result<MemoryMonitor> {
+        MemoryMonitor::new(self.server.spare_memory_mib, self.server.memory_overcommit())
     }
 
     fn locate(&self, file: &Path) -> PathBuf {
@@ -234,12 +234,12 @@ impl Config {
         Languages::default().with(self.languages.clone()).map_err(|error| self.blame(error))
     }
 
-    fn terms(&self, callers: Callers) -> Result<Terms> {
+    fn terms(&self, callers: Callers) -> Result<Constraints> {
         let mut ceilings = self.ceilings.clone();
         if callers == (Callers::Remote { allow_internet: true }) {
             ceilings.policy.network.allow.get_or_insert_default().push("*".into());
         }
-        let mut terms = Terms::new(self.defaults.clone(), ceilings, callers == Callers::Local)?;
+        let mut terms = Constraints::new(self.defaults.clone(), ceilings, callers == Callers::Local)?;
         terms.is_online = callers == Callers::Remote { allow_internet: true };
         if let Some(root) = terms.roots().find(|root| !root.exists()) {
             bail!(

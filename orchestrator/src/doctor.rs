@@ -7,7 +7,7 @@ use flashpan_confine::idmap::IdMap;
 use flashpan_host::helper::{self, IDS};
 use flashpan_host::store::cache::Cache;
 use flashpan_host::store::home::Home;
-use flashpan_host::{Obstacle, setup_host_cure, tools};
+use flashpan_host::{HostError, setup_host_cure, tools};
 use flashpan_image::{BASE, Images, kernel, shipped};
 use flashpan_runtime::{Capacity, Engine, Input, Services, Status, Tiers};
 use flashpan_server::wire::ExecuteRequest;
@@ -36,7 +36,7 @@ struct Finding {
     works: bool,
     enforced: Vec<&'static str>,
     /// Why it does not work, or else what would make it stronger.
-    problems: Vec<Obstacle>,
+    problems: Vec<HostError>,
 }
 
 /// Exits with 1 if no tier works that Flashpan would take by itself.
@@ -71,7 +71,7 @@ pub async fn doctor(options: Options) -> Result<u8> {
     Ok(u8::from(strongest.is_none() || checks.iter().flatten().any(|check| check.problem.is_some())))
 }
 
-fn explain(word: &str, Obstacle { cause, cure }: &Obstacle) {
+fn explain(word: &str, HostError { cause, cure }: &HostError) {
     println!("  {word}: {}\n  cure:  {cure}", cause.replace('\n', "\n    "));
 }
 
@@ -110,7 +110,7 @@ fn prerequisites(tier: Tier, cache: &Cache) -> Vec<Result<()>> {
     checks
 }
 
-fn unbuilt(tier: Tier, cache: &Cache) -> Option<Obstacle> {
+fn unbuilt(tier: Tier, cache: &Cache) -> Option<HostError> {
     let parts = [
         ("the base image", has_base(cache)),
         ("the guest kernel", tier != Tier::Vm || kernel::is_ready(cache)),
@@ -118,13 +118,13 @@ fn unbuilt(tier: Tier, cache: &Cache) -> Option<Obstacle> {
     ];
     let missing: Vec<_> = parts.iter().filter(|(_, present)| !present).map(|(name, _)| *name).collect();
     let cause = format!("the host looks fit, but this is not set up yet: {}", missing.join(", "));
-    (!missing.is_empty()).then(|| Obstacle::new(cause, "run `flashpan setup`"))
+    (!missing.is_empty()).then(|| HostError::new(cause, "run `flashpan setup`"))
 }
 
-async fn try_a_program(tier: Tier, tiers: Tiers) -> Result<(Vec<&'static str>, Vec<Obstacle>)> {
+async fn try_a_program(tier: Tier, tiers: Tiers) -> Result<(Vec<&'static str>, Vec<HostError>)> {
     let mut notes: Vec<_> = tiers.shortfall(tier).into_iter().collect();
     if tier == Tier::Container && *IDS == IdMap::Single {
-        notes.push(Obstacle::new(
+        notes.push(HostError::new(
             "you have no subordinate uids, so programs run under your own",
             setup_host_cure(),
         ));
@@ -145,9 +145,9 @@ async fn try_a_program(tier: Tier, tiers: Tiers) -> Result<(Vec<&'static str>, V
     Ok((outcome.enforced, notes))
 }
 
-fn obstacle(error: anyhow::Error) -> Obstacle {
+fn obstacle(error: anyhow::Error) -> HostError {
     error.downcast().unwrap_or_else(|error| {
-        Obstacle::new(
+        HostError::new(
             format!("{error:#}"),
             "see to the cause above; `flashpan setup --clean` then rebuilds everything",
         )

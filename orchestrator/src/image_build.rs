@@ -10,7 +10,7 @@ use flashpan_image::{Images, shipped};
 use flashpan_protocol::Stream;
 use flashpan_runtime::{BuildStep, Services, Tiers};
 use flashpan_types::policy::{
-    Limits, Network, RequestedLimits, RequestedNetwork, RequestedPolicy, Terms, Tier, Wishes,
+    Constraints, Limits, Network, RequestedLimits, RequestedNetwork, RequestedPolicy, RunOptions, Tier,
 };
 
 use super::image::{Adding, announce};
@@ -78,8 +78,9 @@ impl Options {
             secrets: None,
         };
         let policy = RequestedPolicy { network, ..RequestedPolicy::default() };
-        let wishes = Wishes { timeout: Some(self.timeout), limits, policy, ..Wishes::default() };
-        let (limits, policy) = Terms::new(Wishes::default(), Wishes::default(), true)?.apply(wishes)?;
+        let wishes = RunOptions { timeout: Some(self.timeout), limits, policy, ..RunOptions::default() };
+        let (limits, policy) =
+            Constraints::new(RunOptions::default(), RunOptions::default(), true)?.apply(wishes)?;
         Ok((limits, policy.network))
     }
 }

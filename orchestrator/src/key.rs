@@ -6,8 +6,8 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, ensure};
 use flashpan_audit::Log;
 use flashpan_host::store::home::Home;
-use flashpan_host::store::keys::{self, Key, KeyFile, Quota};
-use flashpan_types::policy::{Wishes, quote};
+use flashpan_host::store::keys::{self, Key, KeyFile, KeyLimits};
+use flashpan_types::policy::{RunOptions, quote};
 use serde_json::{Value, json};
 
 use super::config::read_toml;
@@ -52,14 +52,14 @@ pub enum Command {
 #[derive(Debug, clap::Args)]
 pub struct Limits {
     #[command(flatten)]
-    quota: Quota,
+    quota: KeyLimits,
     /// A TOML file like the configuration's [ceilings]. They hold as well as the server's
     #[arg(long, value_name = "FILE")]
     ceilings: Option<PathBuf>,
 }
 
 impl Limits {
-    fn ceilings(&self) -> Result<Option<Wishes>> {
+    fn ceilings(&self) -> Result<Option<RunOptions>> {
         let read = |path: &PathBuf| {
             let mut table: toml::Table = read_toml(path)?;
             // With the configuration's heading, or without.
@@ -188,11 +188,11 @@ pub fn key(command: Command) -> Result<u8> {
         }
         Command::List { json: false } => list(&KeyFile::of(&home).read()?),
         Command::Set { key, reset, limits } => {
-            let ceilings = limits.ceilings()?.or(reset.then(Wishes::default));
+            let ceilings = limits.ceilings()?.or(reset.then(RunOptions::default));
             let key = KeyFile::edit(&home, |keys| {
                 let key = find(keys, &key)?;
                 ensure!(key.revoked.is_none(), "{} has been revoked; create another", key.name);
-                key.quota = limits.quota.over(if reset { Quota::default() } else { key.quota });
+                key.quota = limits.quota.over(if reset { KeyLimits::default() } else { key.quota });
                 key.ceilings = ceilings.unwrap_or(key.ceilings.clone());
                 Ok(key.clone())
             })?;

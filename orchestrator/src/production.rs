@@ -5,7 +5,7 @@ use std::net::ToSocketAddrs;
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
-use flashpan_host::Obstacle;
+use flashpan_host::HostError;
 use flashpan_host::store::cache::Cache;
 use flashpan_host::store::home::Home;
 use flashpan_host::store::room::free_bytes;
@@ -22,11 +22,11 @@ const MAX_IMAGE_DAYS: u64 = 30;
 #[derive(Debug, Serialize)]
 pub struct Check {
     pub name: &'static str,
-    pub problem: Option<Obstacle>,
+    pub problem: Option<HostError>,
 }
 
 fn check(name: &'static str, is_wrong: bool, cause: impl Into<String>, cure: &str) -> Check {
-    Check { name, problem: is_wrong.then(|| Obstacle::new(cause, cure)) }
+    Check { name, problem: is_wrong.then(|| HostError::new(cause, cure)) }
 }
 
 /// `enforced` is what held on the strongest tier that works.

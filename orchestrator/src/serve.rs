@@ -18,7 +18,7 @@ use flashpan_host::store::home::Home;
 use flashpan_host::store::keys::{self, KeyFile};
 use flashpan_host::store::room::Room;
 use flashpan_image::{BASE, Images};
-use flashpan_runtime::resident::Residents;
+use flashpan_runtime::long_lived::LongLivedSandboxes;
 use flashpan_runtime::{Capacity, Engine, Services, Tiers};
 use flashpan_server::{Key, Links, Listener, Relay, Tunnels};
 use flashpan_types::policy::Tier;
@@ -53,7 +53,7 @@ struct Started {
     socket: TcpListener,
     listener: Listener,
     jobs: Arc<Jobs>,
-    residents: Arc<Residents>,
+    residents: Arc<LongLivedSandboxes>,
     relay: Option<Arc<Relay>>,
     tunnels: Option<Tunnels>,
     /// How long runs in progress get to finish after a signal.
@@ -124,7 +124,7 @@ async fn start(config: Config, is_private: bool) -> Result<Started> {
             cache: cache.dir().into(),
             spare_mib: options.spare_disk_mib(),
         },
-        warden: Arc::new(config.warden()?),
+        memory_monitor: Arc::new(config.memory_monitor()?),
         ..config.services(&home, &cache, callers)?
     };
     let tls = options.tls()?;
@@ -178,7 +178,7 @@ async fn start(config: Config, is_private: bool) -> Result<Started> {
 
     let jobs = Jobs::start(home.dir().join("jobs"), Arc::clone(&engine), keep, is_private);
 
-    let residents = Residents::start(Arc::clone(&engine), home.dir(), config.sandboxes);
+    let residents = LongLivedSandboxes::start(Arc::clone(&engine), home.dir(), config.sandboxes);
     // Whoever has the usual key is held to ceilings that a private server lacks.
     let (secret, mut own_key) = (is_private.then(keys::new_secret), Key::new(key.as_bytes()));
     if let Some(secret) = &secret {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::value_parser;
-use flashpan_types::policy::{Invalid, Tier, within};
+use flashpan_types::policy::{InvalidRequest, Tier, within};
 use rustix::process::Resource;
 use serde::Deserialize;
 
@@ -80,7 +80,7 @@ impl ServerTable {
         }
     }
 
-    pub fn check(&self) -> Result<(), Invalid> {
+    pub fn check(&self) -> Result<(), InvalidRequest> {
         within("server.pool", self.pool, 0..=4096)?;
         within("server.max_running", self.max_running, 1..=4096)?;
         within("server.job_workers", self.job_workers, 1..=4096)?;

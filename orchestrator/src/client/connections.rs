@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use axum::body::Body;
-use flashpan_host::patience;
+use flashpan_host::scaled_timeout;
 use hyper::body::Incoming;
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper::http::request::Builder;
@@ -79,14 +79,15 @@ impl Connections {
                 None => speak(stream).await,
             }
         };
-        tokio::time::timeout(patience(15), dial).await.unwrap_or_else(|late| Err(late.into())).with_context(
-            || {
+        tokio::time::timeout(scaled_timeout(15), dial)
+            .await
+            .unwrap_or_else(|late| Err(late.into()))
+            .with_context(|| {
                 format!(
                     "no server answers at {}; start `flashpan serve`, or correct --url or FLASHPAN_URL",
                     self.url
                 )
-            },
-        )
+            })
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use axum::body::Body;
-use flashpan_host::{last_lines, patience};
+use flashpan_host::{last_lines, scaled_timeout};
 use hyper::Method;
 use serde_json::{Value, json};
 
@@ -19,7 +19,7 @@ const PREPARING_SECONDS: u32 = 1800;
 impl Client {
     /// Waits for an image or a tier that the server is preparing. Also gives the server's whole answer.
     pub async fn create(&self, wanted: &Value) -> Result<(Sandbox, Value)> {
-        let (deadline, mut has_told) = (Instant::now() + patience(PREPARING_SECONDS), false);
+        let (deadline, mut has_told) = (Instant::now() + scaled_timeout(PREPARING_SECONDS), false);
         loop {
             let refused: Refused =
                 match self.send_json(self.request(Method::POST, "/v2/sandboxes"), wanted).await {

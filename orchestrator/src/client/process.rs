@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::*;
-use flashpan_host::patience;
+use flashpan_host::scaled_timeout;
 use flashpan_protocol::Stream;
 use hyper::{Method, StatusCode};
 use serde_json::{Value, json};
@@ -156,7 +156,7 @@ impl Control {
     /// It may have ended meanwhile, and so may its sandbox.
     async fn kill(self) {
         let kill = self.call("SendSignal", json!({"signal": "SIGNAL_SIGKILL"}));
-        let _ = tokio::time::timeout(patience(5), kill).await;
+        let _ = tokio::time::timeout(scaled_timeout(5), kill).await;
     }
 }
 

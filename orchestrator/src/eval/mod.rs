@@ -22,7 +22,7 @@ use flashpan_image::compression::decompress;
 use flashpan_image::{BASE, Images};
 use flashpan_runtime::{Capacity, Engine, Services, Tiers};
 use flashpan_server::text::{escape_line, json_line};
-use flashpan_types::policy::{Job, Level};
+use flashpan_types::policy::{Level, RunSpec};
 
 use self::output::{Destination, show_progress};
 use super::config::{Callers, Config};
@@ -188,8 +188,13 @@ fn read_rows(path: &Path, mut take: impl FnMut(Row) -> Result<()>) -> Result<()>
     Ok(())
 }
 
-async fn start(tiers: Tiers, services: Services, needs: Vec<Job>, options: &Options) -> Result<Arc<Engine>> {
-    let (named, image) = (options.job.tier, needs.first().map_or(BASE, Job::image_name));
+async fn start(
+    tiers: Tiers,
+    services: Services,
+    needs: Vec<RunSpec>,
+    options: &Options,
+) -> Result<Arc<Engine>> {
+    let (named, image) = (options.job.tier, needs.first().map_or(BASE, RunSpec::image_name));
     if named.is_none_or(|tier| tier.has_image()) {
         needs.iter().try_for_each(|job| tiers.images.find(job.image_name()).map(drop))?;
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use flashpan_eval::{Batch, Record, Row, State};
-use flashpan_host::{detached, http_client, last_lines, patience};
+use flashpan_host::{detached, http_client, last_lines, scaled_timeout};
 use flashpan_server::JobLine;
 use flashpan_server::text::json_line;
 use ureq::SendBody;
@@ -49,7 +49,7 @@ impl Server {
                     {
                         return Err(error);
                     }
-                    Err(error) if heard.elapsed() > patience(ABSENCE_SECONDS) => {
+                    Err(error) if heard.elapsed() > scaled_timeout(ABSENCE_SECONDS) => {
                         return Err(
                             error.context("the server has gone; the same command resumes when it is back")
                         );

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use flashpan_host::patience;
+use flashpan_host::scaled_timeout;
 use flashpan_types::policy::Tier;
 use serde_json::Value;
 use tokio::sync::{Mutex, oneshot};
@@ -95,7 +95,7 @@ impl Keeper {
 
     /// After a failure: whether the sandbox has gone, in which case the next call gets a new one.
     pub async fn has_lost(&self, sandbox: &Sandbox) -> bool {
-        let is_unknown = matches!(timeout(patience(5), sandbox.exists()).await, Ok(Ok(false)));
+        let is_unknown = matches!(timeout(scaled_timeout(5), sandbox.exists()).await, Ok(Ok(false)));
         let mut state = self.state.lock().await;
         let is_lost = is_unknown || state.server.as_mut().is_some_and(PrivateServer::has_ended);
         state.kept.take_if(|kept| is_lost && kept.sandbox.id == sandbox.id);
@@ -112,7 +112,7 @@ impl Keeper {
         state.is_closed = true;
         let killed = state.kill().await;
         if let Some(server) = state.server.take() {
-            timeout(patience(60), server.stop()).await.context("the private server did not stop")??;
+            timeout(scaled_timeout(60), server.stop()).await.context("the private server did not stop")??;
         }
         killed
     }
@@ -121,7 +121,8 @@ impl Keeper {
 impl State {
     async fn kill(&mut self) -> Result<()> {
         let Some(sandbox) = self.kept.take().map(|kept| kept.sandbox.clone()) else { return Ok(()) };
-        let killed = timeout(patience(120), sandbox.kill()).await.unwrap_or_else(|late| Err(late.into()));
+        let killed =
+            timeout(scaled_timeout(120), sandbox.kill()).await.unwrap_or_else(|late| Err(late.into()));
         killed.map(drop).context("the sandbox could not be killed, and is left to time out")
     }
 }

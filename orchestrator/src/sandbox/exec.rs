@@ -5,7 +5,7 @@ use std::future::pending;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use flashpan_host::patience;
+use flashpan_host::scaled_timeout;
 use tokio::sync::mpsc;
 
 use crate::Interrupts;
@@ -104,7 +104,7 @@ pub async fn start(
         process = &mut starting => return process.map(Ok),
         code = interrupts.next() => code,
     };
-    if let Ok(Ok(process)) = tokio::time::timeout(patience(5), starting).await {
+    if let Ok(Ok(process)) = tokio::time::timeout(scaled_timeout(5), starting).await {
         process.kill().await;
     }
     Ok(Err(code))

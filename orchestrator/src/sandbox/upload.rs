@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use axum::body::Body;
-use flashpan_host::{last_lines, patience};
+use flashpan_host::{last_lines, scaled_timeout};
 use flashpan_protocol::{CHUNK, MAX_SHARED_ENTRIES};
 
 use super::copy::{left_out, name_of};
@@ -119,7 +119,7 @@ async fn run(sandbox: &Sandbox, command: &[&str], paths: &[String]) -> Result<()
     let argv =
         command.iter().chain(&["--"]).map(|word| (*word).into()).chain(paths.iter().cloned()).collect();
     let mut process =
-        sandbox.start(Launch { argv, timeout: Some(patience(60)), ..Launch::default() }).await?;
+        sandbox.start(Launch { argv, timeout: Some(scaled_timeout(60)), ..Launch::default() }).await?;
     let mut said = Vec::new();
     loop {
         match process.next().await? {

@@ -17,10 +17,10 @@ use flashpan_confine::idmap::IdMap;
 use flashpan_host::helper::IDS;
 use flashpan_host::store::cache::Cache;
 use flashpan_host::store::run_dir::RunDir;
-use flashpan_host::{Obstacle, label};
+use flashpan_host::{HostError, label};
 use flashpan_image::Image;
 use flashpan_protocol::Label;
-use flashpan_types::policy::{DEFAULT_MEMORY_MIB, Job, Limits, Tier};
+use flashpan_types::policy::{DEFAULT_MEMORY_MIB, Limits, RunSpec, Tier};
 use serde_json::{Value, json};
 
 use self::container::Containers;
@@ -29,8 +29,8 @@ use self::oci::OciContainers;
 pub use self::oci::Runtime;
 use self::process::Processes;
 pub use self::process::is_lent;
-use self::sandbox::Wall;
-pub use self::sandbox::{Keepsake, Sandbox};
+use self::sandbox::Isolation;
+pub use self::sandbox::{Sandbox, TeardownGuard};
 
 /// What the operator says about walls.
 #[derive(Debug, Clone, Default)]
@@ -45,7 +45,7 @@ pub struct Settings {
 
 /// What must be known when a sandbox is made. The default is what pools hold.
 #[derive(Debug, Clone, Default)]
-pub struct Order {
+pub struct SandboxSpec {
     pub limits: Limits,
     pub compile: Option<Limits>,
     pub network: bool,
@@ -58,16 +58,16 @@ pub struct Order {
     pub is_awaited: bool,
 }
 
-impl Order {
+impl SandboxSpec {
     /// A container that inherited the default filter could neither hear of refused calls nor run `sudo`.
     fn is_unfiltered(&self) -> bool {
         self.trace || self.resident
     }
 }
 
-impl From<&Job> for Order {
-    fn from(job: &Job) -> Order {
-        Order {
+impl From<&RunSpec> for SandboxSpec {
+    fn from(job: &RunSpec) -> SandboxSpec {
+        SandboxSpec {
             limits: job.limits.clone(),
             compile: job.compile.clone(),
             network: job.policy.has_network(),
@@ -132,7 +132,7 @@ impl Backend {
     }
 
     /// The most that a sandbox's programs can take. A container's files come on top.
-    pub fn memory_mib(&self, order: &Order) -> u32 {
+    pub fn memory_mib(&self, order: &SandboxSpec) -> u32 {
         if let Backend::Vm(vms) = self {
             return vms.shape(order).memory_mib;
         }
@@ -155,7 +155,7 @@ impl Backend {
     }
 
     /// Whether a sandbox that was made for one order can fill the other.
-    pub fn fits(&self, made: &Order, asked: &Order) -> bool {
+    pub fn fits(&self, made: &SandboxSpec, asked: &SandboxSpec) -> bool {
         made.cells == asked.cells
             && match self {
                 Backend::Process(_) => true,
@@ -166,7 +166,7 @@ impl Backend {
     }
 
     /// Refuses what the job asks for and this wall cannot enforce here.
-    pub fn check(&self, job: &Job) -> Result<(), Obstacle> {
+    pub fn check(&self, job: &RunSpec) -> Result<(), HostError> {
         let run_dir = match self {
             Backend::Process(processes) => processes.check(job).map(|()| &processes.run_dir)?,
             Backend::Container(containers) => &containers.run_dir,
@@ -177,8 +177,8 @@ impl Backend {
         match &run_dir.cgroups {
             _ if !job.limits.cpus_requested => Ok(()),
             Ok(cgroups) if cgroups.top.limits_cpu() => Ok(()),
-            Ok(_) => Err(Obstacle::new(cause, "leave it out, or delegate that controller to the server")),
-            Err(obstacle) => Err(Obstacle::new(cause, format!("leave it out, or {}", obstacle.cure))),
+            Ok(_) => Err(HostError::new(cause, "leave it out, or delegate that controller to the server")),
+            Err(obstacle) => Err(HostError::new(cause, format!("leave it out, or {}", obstacle.cure))),
         }
     }
 
@@ -195,25 +195,25 @@ impl Backend {
         [json!(self.image().map(|image| json!({"name": image.name, "digest": image.digest}))), kernel]
     }
 
-    pub async fn create(&self, order: &Order) -> Result<Sandbox> {
+    pub async fn create(&self, order: &SandboxSpec) -> Result<Sandbox> {
         let (agent, wall) = match self {
             Backend::Process(processes) => {
-                processes.create().await.map(|(agent, made)| (agent, Wall::Process(made)))?
+                processes.create().await.map(|(agent, made)| (agent, Isolation::Process(made)))?
             }
             Backend::Container(containers) => {
-                containers.create(order).await.map(|(agent, made)| (agent, Wall::Container(made)))?
+                containers.create(order).await.map(|(agent, made)| (agent, Isolation::Container(made)))?
             }
             Backend::Oci(containers) => {
-                containers.create(order).await.map(|(agent, made)| (agent, Wall::Oci(made)))?
+                containers.create(order).await.map(|(agent, made)| (agent, Isolation::Oci(made)))?
             }
             Backend::Vm(vms) => {
-                vms.create(order).await.map(|(agent, vmm)| (agent, Wall::Vm(Box::new(vmm))))?
+                vms.create(order).await.map(|(agent, vmm)| (agent, Isolation::Vm(Box::new(vmm))))?
             }
         };
         Ok(Sandbox::new(agent, wall, self.default_memory_mib()))
     }
 }
 
-fn cannot_enforce(wall: &str, field: &str, instead: &str) -> Obstacle {
-    Obstacle::new(format!("{wall} cannot enforce `{field}`"), format!("leave that out, or use {instead}"))
+fn cannot_enforce(wall: &str, field: &str, instead: &str) -> HostError {
+    HostError::new(format!("{wall} cannot enforce `{field}`"), format!("leave that out, or use {instead}"))
 }

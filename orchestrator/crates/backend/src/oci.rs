@@ -13,14 +13,14 @@ use flashpan_host::cgroups::Lease;
 use flashpan_host::helper::{Helper, IDS};
 use flashpan_host::process::Process;
 use flashpan_host::store::run_dir::RunDir;
-use flashpan_host::{Obstacle, label, last_lines, patience, setup_host_cure, tools};
+use flashpan_host::{HostError, label, last_lines, scaled_timeout, setup_host_cure, tools};
 use flashpan_image::Image;
 use flashpan_protocol::{GuestLimits, OCI_AGENT, OciConfig, OciGuest};
-use flashpan_types::policy::{Control, Job};
+use flashpan_types::policy::{Control, RunSpec};
 use serde_json::json;
 
 use super::agent::Agent;
-use super::{Order, cannot_enforce};
+use super::{SandboxSpec, cannot_enforce};
 
 /// The runtime and the agent share the program's cgroup, so it has room for them and is only a backstop.
 const RUNTIME_MEMORY: u64 = 256 << 20;
@@ -67,7 +67,7 @@ pub struct OciContainer {
 impl OciContainers {
     pub fn open(image: Image, runtime: &Runtime, run_dir: Arc<RunDir>) -> Result<OciContainers> {
         let missing = || {
-            Obstacle::new(
+            HostError::new(
                 format!("the OCI runtime {:?} cannot be run", runtime.program),
                 "install it, or correct `container.runtime`",
             )
@@ -77,9 +77,9 @@ impl OciContainers {
         let version = last_lines(version.split(|&byte| byte == b'\n').next().unwrap_or_default(), 1);
         let is_gvisor = version.starts_with("runsc");
         if *IDS == IdMap::Single {
-            return Err(Obstacle::new("an OCI runtime needs subordinate uids", setup_host_cure()).into());
+            return Err(HostError::new("an OCI runtime needs subordinate uids", setup_host_cure()).into());
         } else if is_gvisor && image.guest.label.is_some() {
-            return Err(Obstacle::new(
+            return Err(HostError::new(
                 "gVisor has neither AppArmor nor SELinux",
                 "take the label or the runtime out of the configuration",
             )
@@ -89,12 +89,12 @@ impl OciContainers {
         Ok(OciContainers { image, runtime, version, is_gvisor, run_dir })
     }
 
-    pub fn fits(&self, made: &Order, asked: &Order) -> bool {
+    pub fn fits(&self, made: &SandboxSpec, asked: &SandboxSpec) -> bool {
         made.limits.disk_mib == asked.limits.disk_mib && (!self.is_gvisor || made.network == asked.network)
     }
 
     /// gVisor has no Landlock, cannot hand a call to the agent, and cannot restrict a mount once it is made.
-    pub fn check(&self, job: &Job) -> Result<(), Obstacle> {
+    pub fn check(&self, job: &RunSpec) -> Result<(), HostError> {
         let is_beyond = |control: &Control| {
             self.is_gvisor && !matches!(control, Control::Proxy | Control::NoSpawn | Control::StrictFilter)
         };
@@ -108,10 +108,10 @@ impl OciContainers {
         })
     }
 
-    pub async fn create(self: &Arc<Self>, order: &Order) -> Result<(Agent, OciContainer)> {
+    pub async fn create(self: &Arc<Self>, order: &SandboxSpec) -> Result<(Agent, OciContainer)> {
         let (backend, order) = (Arc::clone(self), order.clone());
         let (agent, container) = Agent::launch(move || backend.launch(&order)).await?;
-        if let Ok(Ok(())) = tokio::time::timeout(patience(30), agent.greet()).await {
+        if let Ok(Ok(())) = tokio::time::timeout(scaled_timeout(30), agent.greet()).await {
             return Ok((agent, container));
         }
         let said = tokio::task::spawn_blocking(move || {
@@ -122,7 +122,7 @@ impl OciContainers {
         Err(anyhow!("{} did not start a container: {}", self.runtime.program, said.await??))
     }
 
-    fn launch(self: Arc<Self>, order: &Order) -> Result<(UnixStream, OciContainer)> {
+    fn launch(self: Arc<Self>, order: &SandboxSpec) -> Result<(UnixStream, OciContainer)> {
         let cgroup = self.run_dir.lease_cgroup("container")?;
         let (complaints, stderr) = std::io::pipe()?;
         let mut helper = Helper::new("runtime")?;

@@ -16,10 +16,10 @@ use flashpan_host::helper::Helper;
 use flashpan_host::process::Process;
 use flashpan_host::store::run_dir::RunDir;
 use flashpan_host::uid::LeasedUid;
-use flashpan_host::{Obstacle, is_root, label, setting};
+use flashpan_host::{HostError, is_root, label, setting};
 use flashpan_image::{BASE, SUPPORT_FILES};
 use flashpan_protocol::{Access, GuestConfig, GuestPath, ProcessConfig, USER_ID, User, WORKSPACE};
-use flashpan_types::policy::{Control, Job, Share, Tier};
+use flashpan_types::policy::{Control, RunSpec, Share, Tier};
 use tempfile::TempDir;
 
 use super::agent::Agent;
@@ -48,10 +48,10 @@ pub struct Supervised {
 }
 
 impl Processes {
-    pub fn open(tier: Tier, run_dir: Arc<RunDir>, settings: &Settings) -> Result<Processes, Obstacle> {
+    pub fn open(tier: Tier, run_dir: Arc<RunDir>, settings: &Settings) -> Result<Processes, HostError> {
         let is_confined = tier == Tier::Process;
         if is_confined && landlock::version() == 0 {
-            return Err(Obstacle::new(
+            return Err(HostError::new(
                 "this kernel does not run Landlock",
                 "add `landlock` to its `lsm=` boot parameter",
             ));
@@ -71,7 +71,7 @@ impl Processes {
         Ok(Processes { tier, guest, private, run_dir })
     }
 
-    pub fn check(&self, job: &Job) -> Result<(), Obstacle> {
+    pub fn check(&self, job: &RunSpec) -> Result<(), HostError> {
         let (policy, wall) = (&job.policy, format!("tier {}", self.tier));
         let is_beyond = |control: &Control| {
             self.tier == Tier::None || matches!(control, Control::Proxy | Control::Commands)
@@ -84,10 +84,10 @@ impl Processes {
             return Err(cannot_enforce(&wall, "limits.cpus", "any other tier"));
         } else if job.image.as_ref().is_some_and(|image| image != BASE) {
             let cause = format!("{wall} runs the host's own programs, and has no images");
-            return Err(Obstacle::new(cause, format!("leave `image` out, or use {STRONGER}")));
+            return Err(HostError::new(cause, format!("leave `image` out, or use {STRONGER}")));
         }
         let needs_mount = |problem: String| {
-            Err(Obstacle::new(
+            Err(HostError::new(
                 format!("{wall} has no mounts, so {problem}"),
                 format!("change that, or use {STRONGER}"),
             ))
@@ -109,7 +109,7 @@ impl Processes {
                     "as root, {wall} runs programs under a uid of their own, which may not use {:?}",
                     share.host
                 );
-                return Err(Obstacle::new(
+                return Err(HostError::new(
                     cause,
                     format!("open it and the directories above it to all users, or use {STRONGER}"),
                 ));
@@ -124,7 +124,7 @@ impl Processes {
         self.check_interpreter(job)
     }
 
-    fn check_interpreter(&self, job: &Job) -> Result<(), Obstacle> {
+    fn check_interpreter(&self, job: &RunSpec) -> Result<(), HostError> {
         let program = &job.language.compile.as_ref().unwrap_or(&job.language.run)[0];
         let path = &self.guest.env["PATH"];
         let found = std::env::split_paths(path).map(|dir| dir.join(program)).find(|file| file.is_file());
@@ -137,7 +137,7 @@ impl Processes {
             return Ok(());
         }
         let cause = format!("tier {} runs the host's own {program}, and there is none in {path}", self.tier);
-        Err(Obstacle::new(cause, format!("install it there, or use {STRONGER}")))
+        Err(HostError::new(cause, format!("install it there, or use {STRONGER}")))
     }
 
     pub async fn create(self: &Arc<Self>) -> Result<(Agent, Supervised)> {

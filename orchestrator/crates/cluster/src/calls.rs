@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use async_nats::{Message, Request};
-use flashpan_host::patience;
+use flashpan_host::scaled_timeout;
 use flashpan_types::policy::Tier;
 use futures_util::StreamExt;
 use serde::de::DeserializeOwned;
@@ -48,7 +48,7 @@ impl Node {
         let (cluster, subject) = (&self.cluster, format!("flashpan.node.{node}.ask"));
         // An answer is bound to its question by this, so an old one cannot be played again.
         let nonce = hex::encode(flashpan_host::random::<12>());
-        let (payload, limit) = (cluster.seal.write(&subject, &(&nonce, question)), patience(2));
+        let (payload, limit) = (cluster.seal.write(&subject, &(&nonce, question)), scaled_timeout(2));
         let asking =
             cluster.client.send_request(subject, Request::new().payload(payload).timeout(Some(limit)));
         let answer =

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use flashpan_host::store::home::Home;
 use flashpan_host::store::keys::{Key, KeyFile};
-use flashpan_host::{lock, patience};
+use flashpan_host::{lock, scaled_timeout};
 use serde_json::{Value, json};
 use tokio::task::block_in_place;
 
@@ -83,7 +83,7 @@ impl Mirror {
 
 /// For a command that has changed a key. False if the home is a node's, and the cluster has not had the change in time.
 pub fn await_spread(home: &Home, key: &Key) -> Result<bool> {
-    let (deadline, wanted) = (Instant::now() + patience(5), digest(&json!(key)));
+    let (deadline, wanted) = (Instant::now() + scaled_timeout(5), digest(&json!(key)));
     while let Some(agreed) = Agreed::read(home)? {
         if agreed.keys.get(&name_of(key)) == Some(&wanted) {
             break;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use async_nats::{Client, ConnectOptions, Event, ServerAddr};
-use flashpan_host::{patience, setting};
+use flashpan_host::{scaled_timeout, setting};
 use flashpan_types::policy::within;
 use serde::Deserialize;
 
@@ -91,7 +91,7 @@ impl Settings {
 
     /// How long a node may be silent before its work goes to others.
     pub(super) fn lost(&self) -> Duration {
-        patience(self.lost_seconds.unwrap_or(15))
+        scaled_timeout(self.lost_seconds.unwrap_or(15))
     }
 
     pub(super) fn name(&self) -> String {

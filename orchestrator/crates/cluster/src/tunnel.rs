@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, bail, ensure};
 use async_nats::{Message, Request};
-use flashpan_host::{lock, patience, random};
+use flashpan_host::{lock, random, scaled_timeout};
 use futures_util::StreamExt;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
@@ -148,7 +148,7 @@ impl Node {
         let (cluster, end, subject) = (&self.cluster, End::new(self)?, format!("flashpan.node.{node}.dial"));
         ensure!(cluster.is_connected(), "this node has lost NATS");
         let request = Request::new().payload(cluster.seal.write(&subject, &end.address()));
-        let answer = timeout(patience(3), cluster.client.send_request(subject, request))
+        let answer = timeout(scaled_timeout(3), cluster.client.send_request(subject, request))
             .await
             .context("it did not answer")??;
         let other = cluster.seal.read(&end.name, &answer.payload)?;

@@ -22,7 +22,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use flashpan_host::gateway::Gateway;
-use flashpan_host::patience;
+use flashpan_host::scaled_timeout;
 use flashpan_types::policy::Denial;
 use tokio::net::{TcpListener, UdpSocket};
 use tokio::task::JoinSet;
@@ -33,14 +33,14 @@ pub use self::tls::Tls;
 
 /// The proxy's service to one run. Dropping it cuts every connection.
 #[derive(Debug)]
-pub struct Session {
+pub struct ProxySession {
     pub judge: Arc<Judge>,
     datagrams: Arc<UdpSocket>,
     tasks: JoinSet<()>,
 }
 
-impl Session {
-    pub fn start(gateway: Gateway, judge: Judge, tls: &Arc<Tls>) -> Result<Session> {
+impl ProxySession {
+    pub fn start(gateway: Gateway, judge: Judge, tls: &Arc<Tls>) -> Result<ProxySession> {
         let (judge, mut tasks) = (Arc::new(judge), JoinSet::new());
         tasks.spawn(dns::serve(UdpSocket::from_std(gateway.resolver)?, Arc::clone(&judge)));
         let datagrams = Arc::new(UdpSocket::from_std(gateway.datagrams)?);
@@ -48,12 +48,12 @@ impl Session {
         for listener in gateway.listeners {
             tasks.spawn(relay::serve(TcpListener::from_std(listener)?, Arc::clone(&judge), Arc::clone(tls)));
         }
-        Ok(Session { judge, datagrams, tasks })
+        Ok(ProxySession { judge, datagrams, tasks })
     }
 
     /// What was denied, and how many bytes passed. First, what the program sent as it ended gets through.
     pub async fn finish(mut self) -> (Vec<Denial>, u64) {
-        drop(tokio::time::timeout(patience(2), self.judge.sending.write()).await);
+        drop(tokio::time::timeout(scaled_timeout(2), self.judge.sending.write()).await);
         self.tasks.shutdown().await;
         dns::overhear_the_rest(&self.datagrams, &self.judge);
         (self.judge.denials(), self.judge.bytes_moved())

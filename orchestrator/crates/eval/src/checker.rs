@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use flashpan_protocol::Ending;
 use flashpan_runtime::{Cells, Error, Role, Services, Status};
 use flashpan_types::language;
-use flashpan_types::policy::{Invalid, Job, RequestedCompile, RequestedPolicy, Wishes};
+use flashpan_types::policy::{InvalidRequest, RequestedCompile, RequestedPolicy, RunOptions, RunSpec};
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 use utoipa::ToSchema;
@@ -46,7 +46,7 @@ pub enum Convention {
 pub struct Checker {
     asked: RequestedChecker,
     /// Or what its compiler said.
-    compiled: OnceCell<Result<Job, String>>,
+    compiled: OnceCell<Result<RunSpec, String>>,
 }
 
 impl Checker {
@@ -54,16 +54,19 @@ impl Checker {
         Checker { asked, compiled: OnceCell::new() }
     }
 
-    pub fn job(&self, Services { terms, languages, .. }: &Services) -> Result<Job, Invalid> {
+    pub fn job(&self, Services { terms, languages, .. }: &Services) -> Result<RunSpec, InvalidRequest> {
         let RequestedChecker { code, language, convention, files, image, timeout } = self.asked.clone();
         let build = || {
             let language =
                 with_its_packages(languages.named(language.as_deref().unwrap_or(language::DEFAULT))?, &code);
-            let (limits, mut policy) =
-                terms.apply(terms.suggest(Wishes { timeout, ..Wishes::default() }, TIMEOUT, MEMORY_MIB))?;
+            let (limits, mut policy) = terms.apply(terms.suggest(
+                RunOptions { timeout, ..RunOptions::default() },
+                TIMEOUT,
+                MEMORY_MIB,
+            ))?;
             close_policy(&mut policy, &RequestedPolicy::default())?;
             let compile = terms.compile_limits(&RequestedCompile::default(), &limits)?;
-            let mut job = Job::new(&language, code.into_bytes(), limits, policy)?;
+            let mut job = RunSpec::new(&language, code.into_bytes(), limits, policy)?;
             (job.image, job.compile) = (image, language.compile.is_some().then_some(compile));
             job.excuse_waiting();
             let args = match convention.unwrap_or_default() {
@@ -74,10 +77,10 @@ impl Checker {
             let job = job.with_command(args.map(String::from).into(), BTreeMap::new())?.with_files(files)?;
             with_case(&job, &Case::default(), Some(b"")).map(|_| job)
         };
-        build().map_err(|error| Invalid::new(error.code, format!("in `judge.checker`: {error}")))
+        build().map_err(|error| InvalidRequest::new(error.code, format!("in `judge.checker`: {error}")))
     }
 
-    async fn compile(&self, cells: &mut Cells) -> Result<Result<Job, String>, Error> {
+    async fn compile(&self, cells: &mut Cells) -> Result<Result<RunSpec, String>, Error> {
         let mut job = self.job(cells.services())?;
         cells.fit(Role::Checker, &mut job).await?;
         if job.compile.is_none() {
@@ -133,7 +136,7 @@ impl Checker {
     }
 }
 
-fn with_case(job: &Job, case: &Case, output: Option<&[u8]>) -> Result<Job, Invalid> {
+fn with_case(job: &RunSpec, case: &Case, output: Option<&[u8]>) -> Result<RunSpec, InvalidRequest> {
     let answer = case.expected.as_deref().unwrap_or_default();
     let files = [
         ("case/input", Some(case.stdin.as_bytes())),

@@ -4,7 +4,7 @@ use flashpan_host::{last_lines, random};
 use flashpan_protocol::Ending;
 use flashpan_runtime::{Ran, Status};
 use flashpan_types::language::{END_MARK, Language};
-use flashpan_types::policy::Job;
+use flashpan_types::policy::RunSpec;
 use memchr::memmem;
 
 use super::Verdict;
@@ -58,7 +58,7 @@ impl Mark {
         Mark(hex::encode(random::<16>()))
     }
 
-    pub fn plant(&self, proof: Proof, job: &Job) -> Job {
+    pub fn plant(&self, proof: Proof, job: &RunSpec) -> RunSpec {
         match (proof, &job.language.tests) {
             (Proof::Mark { .. }, Some(tests)) => {
                 job.followed_by(&format!("\n{}\n", tests.end.replace(END_MARK, &self.0)))

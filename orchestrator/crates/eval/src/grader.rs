@@ -57,8 +57,9 @@ impl Grader {
                 if options.isolate == Some(Isolate::Sandbox) {
                     cells.discard();
                 }
-                let may_pass =
-                    |error: &Error| error.is_passing() || matches!(error, Error::DiskFull(_)) || !has_room();
+                let may_pass = |error: &Error| {
+                    error.is_transient() || matches!(error, Error::DiskFull(_)) || !has_room()
+                };
                 if !judged.as_ref().is_err_and(may_pass) {
                     return judged.map(|judged| judged.row(problem.cases()));
                 }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use flashpan_host::file_lock::FileLock;
 use flashpan_host::store::make_private_dir;
 use flashpan_runtime::Services;
-use flashpan_types::policy::{Invalid, Job, quote};
+use flashpan_types::policy::{InvalidRequest, RunSpec, quote};
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
@@ -47,7 +47,7 @@ impl Problems {
     }
 }
 
-/// An error that is the caller's to mend is an [`Invalid`].
+/// An error that is the caller's to mend is an [`InvalidRequest`].
 #[derive(Debug)]
 pub struct Intake<'a> {
     store: Store,
@@ -71,11 +71,11 @@ pub struct Taken {
     pub id: String,
     pub digest: String,
     /// One of the jobs that it will run in each image.
-    pub needs: BTreeMap<String, Job>,
+    pub needs: BTreeMap<String, RunSpec>,
 }
 
-fn too_much(what: &str) -> Invalid {
-    Invalid::new("job_too_large", format!("the job exceeds the limit of {what}; split it"))
+fn too_much(what: &str) -> InvalidRequest {
+    InvalidRequest::new("job_too_large", format!("the job exceeds the limit of {what}; split it"))
 }
 
 impl<'a> Intake<'a> {
@@ -145,7 +145,7 @@ impl<'a> Intake<'a> {
             if let Some(services) = self.services {
                 let jobs = problem.trial(row, &self.options, services).and_then(|trial| trial.jobs(services));
                 let jobs = jobs.map_err(|error| {
-                    Invalid::new(error.code, format!("for the problem {}: {error}", quote(&task)))
+                    InvalidRequest::new(error.code, format!("for the problem {}: {error}", quote(&task)))
                 })?;
                 self.taken.needs.extend(jobs.into_iter().map(|job| (job.image_name().into(), job)));
             }

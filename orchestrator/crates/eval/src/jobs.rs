@@ -13,8 +13,8 @@ use flashpan_audit::is_id;
 use flashpan_host::store::remove_tree;
 use flashpan_host::store::room::DiskFull;
 use flashpan_host::{lock, with_cure};
-use flashpan_runtime::{Engine, Error, Tally, Tenant, Ticket};
-use flashpan_types::policy::{Invalid, Tier};
+use flashpan_runtime::{Engine, Error, Permit, Quota, Tenant};
+use flashpan_types::policy::{InvalidRequest, Tier};
 use serde::Deserialize;
 use tokio::task::{block_in_place, spawn_blocking};
 
@@ -51,7 +51,7 @@ pub enum Rejection {
 impl From<anyhow::Error> for Rejection {
     fn from(error: anyhow::Error) -> Rejection {
         let refused = error
-            .downcast::<Invalid>()
+            .downcast::<InvalidRequest>()
             .map(Error::from)
             .or_else(|error| error.downcast::<DiskFull>().map(Error::from));
         refused.map_or_else(Rejection::Unstored, Rejection::Refused)
@@ -67,7 +67,7 @@ pub struct Jobs {
     is_private: bool,
     /// By id, which is also by age.
     batches: Mutex<BTreeMap<String, Arc<Batch>>>,
-    uploads: Tally,
+    uploads: Quota,
     /// Held from looking for a job's twin until the job has its place.
     placing: Mutex<()>,
     is_stopping: AtomicBool,
@@ -86,7 +86,7 @@ impl JobsTable {
 
 impl Jobs {
     pub fn start(root: PathBuf, engine: Arc<Engine>, keep: Duration, is_private: bool) -> Arc<Jobs> {
-        let (batches, placing, uploads) = (Mutex::default(), Mutex::default(), Tally::new(MAX_UPLOADS));
+        let (batches, placing, uploads) = (Mutex::default(), Mutex::default(), Quota::new(MAX_UPLOADS));
         let jobs = Arc::new(Jobs {
             root,
             engine,
@@ -152,7 +152,7 @@ impl Jobs {
         body: impl Read + Send + 'static,
         key: &Arc<Tenant>,
         token: Option<String>,
-    ) -> Result<(Taken, Tier, Ticket), Rejection> {
+    ) -> Result<(Taken, Tier, Permit), Rejection> {
         let busy = || Rejection::Full("too many jobs are being sent already; retry shortly".into());
         let (upload, jobs, key) =
             (self.uploads.take(key).ok_or_else(busy)?, Arc::clone(self), Arc::clone(key));
@@ -186,8 +186,10 @@ impl Jobs {
             flashpan_image::compression::decompress(body)
                 .map_err(|error| Error::from(invalid(format!("the body cannot be read: {error:#}"))))?,
         );
-        let at = |line: u64, error: anyhow::Error| match error.downcast::<Invalid>() {
-            Ok(error) => Rejection::Refused(Invalid::new(error.code, format!("line {line}: {error}")).into()),
+        let at = |line: u64, error: anyhow::Error| match error.downcast::<InvalidRequest>() {
+            Ok(error) => {
+                Rejection::Refused(InvalidRequest::new(error.code, format!("line {line}: {error}")).into())
+            }
             Err(error) => error.into(),
         };
         let mut row = rows.read().map_err(|error| at(rows.line, error.into()))?;

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::fmt;
 use std::sync::LazyLock;
 
-use flashpan_types::policy::Invalid;
+use flashpan_types::policy::InvalidRequest;
 use regex::{Captures, Regex};
 use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
@@ -112,23 +112,23 @@ impl Row {
         self.0.iter().map(|(name, _)| &**name)
     }
 
-    pub fn get<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Invalid> {
+    pub fn get<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, InvalidRequest> {
         self.raw(name)
             .map(read)
             .transpose()
             .map_err(|error| invalid(format!("in `{name}`: {}", complaint(&error))))
     }
 
-    pub fn need<T: DeserializeOwned>(&self, name: &str) -> Result<T, Invalid> {
+    pub fn need<T: DeserializeOwned>(&self, name: &str) -> Result<T, InvalidRequest> {
         self.get(name)?.ok_or_else(|| invalid(format!("`{name}` is missing or null; add it")))
     }
 
-    pub fn text(&self, name: &str) -> Result<String, Invalid> {
+    pub fn text(&self, name: &str) -> Result<String, InvalidRequest> {
         self.get(name).map(Option::unwrap_or_default)
     }
 
     /// An object, or a string that holds one, as datasets often have it.
-    pub fn object(&self, name: &str) -> Result<Option<Row>, Invalid> {
+    pub fn object(&self, name: &str) -> Result<Option<Row>, InvalidRequest> {
         let Some(raw) = self.raw(name) else { return Ok(None) };
         let text = if raw.starts_with('"') { Cow::Owned(self.text(name)?) } else { Cow::Borrowed(raw) };
         Row::parse(&text).map(Some).map_err(|error| invalid(format!("in `{name}`: {}", complaint(&error))))

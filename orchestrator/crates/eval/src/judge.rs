@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use flashpan_host::{milliseconds, sized};
 use flashpan_runtime::{Cells, Error, Ran, Receipt, Role, Scrubber, Status};
-use flashpan_types::policy::Job;
+use flashpan_types::policy::RunSpec;
 use serde_json::json;
 
 use super::evidence::{Finding, Mark, ending};
@@ -49,7 +49,7 @@ async fn judge_once(cells: &mut Cells, trial: &Trial) -> Result<Judgement, Error
 async fn run_cases(
     cells: &mut Cells,
     trial: &Trial,
-    job: &Job,
+    job: &RunSpec,
     receipt: &mut Receipt,
 ) -> Result<Judgement, Error> {
     let (mark, scrubber) = (Mark::new(), Scrubber(&job.policy));

@@ -27,7 +27,7 @@ mod store;
 mod suite;
 mod verdict;
 
-use flashpan_types::policy::Invalid;
+use flashpan_types::policy::InvalidRequest;
 
 pub use self::batch::{Batch, Progress, Record, State, lock, now, sweep};
 pub use self::formats::{Format, with_its_packages};
@@ -45,8 +45,8 @@ pub use self::suite::{RequestedCase, RequestedJudge, Suite, Trial, close_policy}
 pub use self::verdict::{CaseResult, Judgement, Verdict};
 
 /// The sample, the problem or the cases cannot be graded as they stand.
-fn invalid(message: impl Into<String>) -> Invalid {
-    Invalid::new("invalid_field", message)
+fn invalid(message: impl Into<String>) -> InvalidRequest {
+    InvalidRequest::new("invalid_field", message)
 }
 
 /// Each row is taken as a problem, and as a sample of the last good problem.

@@ -2,7 +2,7 @@
 
 use std::io::{self, BufRead, BufReader, Read};
 
-use flashpan_types::policy::Invalid;
+use flashpan_types::policy::InvalidRequest;
 
 use super::json::{Nesting, Row, complaint};
 
@@ -26,12 +26,12 @@ pub struct Rows<R> {
     pub line: u64,
 }
 
-fn bad(message: impl Into<String>) -> Invalid {
-    Invalid::new("invalid_json", message)
+fn bad(message: impl Into<String>) -> InvalidRequest {
+    InvalidRequest::new("invalid_json", message)
 }
 
-fn unreadable(error: io::Error) -> Invalid {
-    Invalid::new("invalid_body", format!("the rest cannot be read: {error}"))
+fn unreadable(error: io::Error) -> InvalidRequest {
+    InvalidRequest::new("invalid_body", format!("the rest cannot be read: {error}"))
 }
 
 impl<R: Read> Rows<R> {
@@ -40,7 +40,7 @@ impl<R: Read> Rows<R> {
     }
 
     /// The next byte that is not white space, left unread.
-    fn peek(&mut self) -> Result<Option<u8>, Invalid> {
+    fn peek(&mut self) -> Result<Option<u8>, InvalidRequest> {
         loop {
             self.line = self.reached;
             match self.input.fill_buf().map_err(unreadable)?.first().copied() {
@@ -60,7 +60,7 @@ impl<R: Read> Rows<R> {
         }
     }
 
-    pub fn read(&mut self) -> Result<Option<Row>, Invalid> {
+    pub fn read(&mut self) -> Result<Option<Row>, InvalidRequest> {
         loop {
             self.place = match (self.place, self.peek()?) {
                 (Place::Array(_), None) => return Err(bad("the array has no end; is the file cut short?")),
@@ -90,7 +90,7 @@ impl<R: Read> Rows<R> {
         }
     }
 
-    fn object(&mut self) -> Result<Row, Invalid> {
+    fn object(&mut self) -> Result<Row, InvalidRequest> {
         let is_array = matches!(self.place, Place::Array(_));
         self.place = if is_array { Place::Array(true) } else { Place::Lines };
         let (mut bytes, mut nesting, mut is_spread) = (Vec::new(), Nesting::default(), is_array);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use flashpan_types::policy::Invalid;
+use flashpan_types::policy::InvalidRequest;
 use serde::Serialize;
 
 use super::{Progress, invalid};
@@ -26,7 +26,7 @@ pub struct Summary {
     pub intervals: BTreeMap<String, [f64; 2]>,
 }
 
-pub fn parse_ks(text: &str) -> Result<Vec<u64>, Invalid> {
+pub fn parse_ks(text: &str) -> Result<Vec<u64>, InvalidRequest> {
     let ks: Option<Vec<u64>> = text.split(',').map(|k| k.trim().parse().ok().filter(|k| *k > 0)).collect();
     let mut ks = ks
         .filter(|ks| ks.len() <= MAX_KS)

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use flashpan_runtime::Services;
-use flashpan_types::policy::{Invalid, Job, Policy, RequestedPolicy};
+use flashpan_types::policy::{InvalidRequest, Policy, RequestedPolicy, RunSpec};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -60,20 +60,20 @@ pub struct Suite {
 
 #[derive(Debug)]
 pub struct Trial {
-    pub(super) job: Job,
+    pub(super) job: RunSpec,
     pub(super) proof: Proof,
     pub(super) suite: Arc<Suite>,
 }
 
 impl Suite {
-    pub(super) fn new(cases: Vec<Case>, rule: Rule, stops_at_failure: bool) -> Result<Suite, Invalid> {
+    pub(super) fn new(cases: Vec<Case>, rule: Rule, stops_at_failure: bool) -> Result<Suite, InvalidRequest> {
         if !(1..=MAX_CASES).contains(&cases.len()) {
             return Err(invalid(format!("there are {} test cases; give from 1 to {MAX_CASES}", cases.len())));
         }
         Ok(Suite { cases, rule, checker: None, stops_at_failure })
     }
 
-    pub fn requested(cases: Vec<RequestedCase>, judge: &RequestedJudge) -> Result<Suite, Invalid> {
+    pub fn requested(cases: Vec<RequestedCase>, judge: &RequestedJudge) -> Result<Suite, InvalidRequest> {
         if let Some(index) =
             cases.iter().position(|case| case.expected_stdout.is_none() && judge.checker.is_none())
         {
@@ -91,7 +91,7 @@ impl Suite {
     }
 
     /// With whatever `judge` names in place of its own.
-    pub(super) fn with(mut self, judge: &RequestedJudge) -> Result<Suite, Invalid> {
+    pub(super) fn with(mut self, judge: &RequestedJudge) -> Result<Suite, InvalidRequest> {
         let compare = judge.compare.or(judge.tolerance.map(|_| Compare::Float));
         if judge
             .tolerance
@@ -114,13 +114,13 @@ impl Suite {
 
 impl Trial {
     /// For a program that reads its input and prints its answer.
-    pub fn new(job: Job, suite: Suite, services: &Services) -> Result<Trial, Invalid> {
+    pub fn new(job: RunSpec, suite: Suite, services: &Services) -> Result<Trial, InvalidRequest> {
         let trial = Trial { job, proof: Proof::Exit, suite: Arc::new(suite) };
         trial.jobs(services).map(|_| trial)
     }
 
     /// All that it will run. It fails if any of that would be refused.
-    pub(super) fn jobs(&self, services: &Services) -> Result<Vec<Job>, Invalid> {
+    pub(super) fn jobs(&self, services: &Services) -> Result<Vec<RunSpec>, InvalidRequest> {
         self.suite.cases.iter().try_for_each(|case| self.job.validate(case.stdin.as_bytes()))?;
         let checker = self.suite.checker.as_ref().map(|checker| checker.job(services)).transpose()?;
         Ok([self.job.clone()].into_iter().chain(checker).collect())
@@ -128,13 +128,13 @@ impl Trial {
 }
 
 /// A cell has neither network nor shares. The server's defaults for them lapse, and a caller's wish is refused.
-pub fn close_policy(policy: &mut Policy, asked: &RequestedPolicy) -> Result<(), Invalid> {
+pub fn close_policy(policy: &mut Policy, asked: &RequestedPolicy) -> Result<(), InvalidRequest> {
     let asked = asked.clone().expanded();
     let lists = [asked.network.allow, asked.filesystem.read_only, asked.filesystem.read_write];
     if lists.iter().flatten().any(|list| !list.is_empty())
         || asked.network.secrets.is_some_and(|list| !list.is_empty())
     {
-        return Err(Invalid::policy(
+        return Err(InvalidRequest::policy(
             "a program that is being judged has no network and no shares; take them out of the policy",
         ));
     }

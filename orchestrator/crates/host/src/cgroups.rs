@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use flashpan_confine::cgroup::Group;
 use flashpan_protocol::GuestLimits;
 
-use super::{Obstacle, is_root};
+use super::{HostError, is_root};
 
 #[derive(Debug)]
 pub struct Cgroups {
@@ -21,12 +21,12 @@ pub struct Cgroups {
 pub struct Lease(pub Group);
 
 impl Cgroups {
-    pub fn claim(name: &str) -> Result<Cgroups, Obstacle> {
+    pub fn claim(name: &str) -> Result<Cgroups, HostError> {
         let claim = || Cgroups::claim_below(Group::own()?, name);
         claim().or_else(|error| if enter_scope(name) { claim() } else { Err(error) }).map_err(|error| {
             let cure =
                 "run Flashpan alone in a cgroup that it may write to (`Delegate=yes` in its systemd unit)";
-            Obstacle::new(format!("no cgroup can be made here ({error:#})"), cure)
+            HostError::new(format!("no cgroup can be made here ({error:#})"), cure)
         })
     }
 

@@ -6,7 +6,7 @@ use std::os::fd::BorrowedFd;
 use anyhow::{Context, Result};
 use flashpan_protocol::GatewayConfig;
 
-use super::Obstacle;
+use super::HostError;
 use super::helper::Helper;
 
 #[derive(Debug)]
@@ -35,7 +35,7 @@ impl Gateway {
             process.tube()?.receive::<Result<(), String>>().context("setting up the network")?;
         outcome.map_err(|error| {
             let cure = "run `sudo modprobe -a nf_tables nft_tproxy tun`, and let this user open /dev/net/tun";
-            Obstacle::new(format!("`network.allow` cannot be enforced on this host ({error})"), cure)
+            HostError::new(format!("`network.allow` cannot be enforced on this host ({error})"), cure)
         })?;
         sockets.iter().try_for_each(|socket| rustix::io::ioctl_fionbio(socket, true))?;
         let mut sockets = sockets.into_iter();

@@ -16,7 +16,7 @@ use rustix::net::sockopt::{Timeout, set_socket_timeout};
 
 use super::agent_executable::AgentExecutable;
 use super::process::Process;
-use super::{Obstacle, is_root, last_lines, patience, setup_host_cure, tools};
+use super::{HostError, is_root, last_lines, scaled_timeout, setup_host_cure, tools};
 
 pub static IDS: LazyLock<IdMap> = LazyLock::new(IdMap::detect);
 
@@ -73,7 +73,7 @@ impl Helper {
     /// Starts it and gives its user namespace, if it makes one, the ids. Blocks for a few milliseconds.
     pub fn start(mut self) -> Result<Process> {
         let (ours, theirs) = Tube::pair()?;
-        set_socket_timeout(&ours, Timeout::Recv, Some(patience(30)))?;
+        set_socket_timeout(&ours, Timeout::Recv, Some(scaled_timeout(30)))?;
         self.confinement.apply_to(&mut self.command);
         self.command.stdin(OwnedFd::from(theirs));
         let process = Process::spawn(&mut self.command, Some(ours)).context("starting the agent")?;
@@ -101,7 +101,7 @@ impl Helper {
 
 /// Whether this user can make a user namespace and mount in it. Ubuntu allows the first alone.
 pub fn check_namespaces() -> Result<()> {
-    Helper::build("true")?.run_blocking().map_err(|error| match error.downcast::<Obstacle>() {
+    Helper::build("true")?.run_blocking().map_err(|error| match error.downcast::<HostError>() {
         Ok(obstacle) => obstacle.into(),
         Err(error) => namespaces_obstacle(&format!("{error:#}")).into(),
     })
@@ -115,7 +115,7 @@ pub fn apparmor_restricts_namespaces() -> bool {
     sysctl_is("kernel/apparmor_restrict_unprivileged_userns", "1")
 }
 
-fn namespaces_obstacle(error: &str) -> Obstacle {
+fn namespaces_obstacle(error: &str) -> HostError {
     let cure = if sysctl_is("user/max_user_namespaces", "0") {
         "run `sudo sysctl user.max_user_namespaces=65536`".into()
     } else if !is_root() && sysctl_is("kernel/unprivileged_userns_clone", "0") {
@@ -125,5 +125,5 @@ fn namespaces_obstacle(error: &str) -> Obstacle {
     } else {
         "run Flashpan on the host, or in a container started with `--privileged`".into()
     };
-    Obstacle::new(format!("user namespaces cannot be used here ({error})"), cure)
+    HostError::new(format!("user namespaces cannot be used here ({error})"), cure)
 }

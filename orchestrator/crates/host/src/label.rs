@@ -4,7 +4,7 @@ use std::fs;
 
 use flashpan_protocol::Label;
 
-use super::Obstacle;
+use super::HostError;
 
 /// Its name in `enforced`.
 pub fn name(label: &Label) -> &'static str {
@@ -15,7 +15,7 @@ pub fn name(label: &Label) -> &'static str {
 }
 
 /// A label that is only logged against would confine nothing.
-pub fn check(label: &Label) -> Result<(), Obstacle> {
+pub fn check(label: &Label) -> Result<(), HostError> {
     let says = |path: &str, value: &str| fs::read_to_string(path).is_ok_and(|text| text.trim() == value);
     let (cause, cure) = match label {
         Label::AppArmor(_) if !says("/sys/module/apparmor/parameters/enabled", "Y") => (
@@ -35,7 +35,7 @@ pub fn check(label: &Label) -> Result<(), Obstacle> {
         }
         _ => return Ok(()),
     };
-    Err(Obstacle::new(cause, cure))
+    Err(HostError::new(cause, cure))
 }
 
 /// Only root may list the profiles, but anyone may pick one for a thread's next `exec` and read it back.

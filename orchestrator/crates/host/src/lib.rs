@@ -34,20 +34,20 @@ pub fn setup_host_cure() -> String {
 /// Why something cannot work on this host, and what to do about it.
 #[derive(Debug, Clone, serde::Serialize, thiserror::Error)]
 #[error("{cause}. To fix it, {cure}")]
-pub struct Obstacle {
+pub struct HostError {
     pub cause: String,
     pub cure: String,
 }
 
-impl Obstacle {
-    pub fn new(cause: impl Into<String>, cure: impl Into<String>) -> Obstacle {
-        Obstacle { cause: cause.into(), cure: cure.into() }
+impl HostError {
+    pub fn new(cause: impl Into<String>, cure: impl Into<String>) -> HostError {
+        HostError { cause: cause.into(), cure: cure.into() }
     }
 }
 
 /// How long Flashpan waits for its own machinery. `FLASHPAN_TIME_SCALE` stretches that on a slow host; it
 /// never changes a program's limits.
-pub fn patience(seconds: u32) -> Duration {
+pub fn scaled_timeout(seconds: u32) -> Duration {
     static SCALE: LazyLock<u32> =
         LazyLock::new(|| setting("FLASHPAN_TIME_SCALE").and_then(|text| text.parse().ok()).unwrap_or(1));
     Duration::from_secs(seconds.into()) * SCALE.clamp(1, 100)

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Context, Result};
 use flashpan_confine::cgroup::Group;
 
-/// Set by a server's warden while less than its spare is left.
+/// Set by a server's memory_monitor while less than its spare is left.
 pub static IS_SHORT: AtomicBool = AtomicBool::new(false);
 
 pub fn is_short() -> bool {

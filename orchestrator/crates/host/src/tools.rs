@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use super::{Obstacle, setup_host_cure};
+use super::{HostError, setup_host_cure};
 
 /// A program's name or an absolute path, and its package.
 pub type Need = (&'static str, &'static str);
@@ -39,10 +39,10 @@ pub fn missing_packages(needs: &[Need]) -> Vec<&'static str> {
     needs.iter().filter(|(file, _)| find(file).is_none()).map(|(_, package)| *package).collect()
 }
 
-pub fn require(purpose: &str, needs: &[Need]) -> Result<(), Obstacle> {
+pub fn require(purpose: &str, needs: &[Need]) -> Result<(), HostError> {
     match missing_packages(needs).join(" ").as_str() {
         "" => Ok(()),
-        packages => Err(Obstacle::new(
+        packages => Err(HostError::new(
             format!("{purpose} needs packages that are not installed"),
             format!("run `sudo apt-get install {packages}`, or {}", setup_host_cure()),
         )),

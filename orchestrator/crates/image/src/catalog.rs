@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use flashpan_host::lock;
 use flashpan_host::store::cache::{self, Cache, Claim, Entry};
 use flashpan_host::store::home::Home;
-use flashpan_types::policy::{Invalid, quote};
+use flashpan_types::policy::{InvalidRequest, quote};
 use serde::Serialize;
 
 use super::name::{Digest, Reference};
@@ -139,12 +139,12 @@ impl Images {
             .clone())
     }
 
-    pub fn unknown(text: &str) -> Invalid {
+    pub fn unknown(text: &str) -> InvalidRequest {
         let message = format!(
             "unknown image {}; use base, polyglot or datascience, or add it with `flashpan image pull`, `import` or `build`",
             quote(text)
         );
-        Invalid::new("unknown_image", message)
+        InvalidRequest::new("unknown_image", message)
     }
 
     /// Builds a shipped image that is missing.

@@ -4,8 +4,8 @@ use std::io::Write;
 
 use anyhow::{Context, Result, bail, ensure};
 use flashpan_backend::agent::Event;
-use flashpan_backend::{Order, Sandbox};
-use flashpan_host::patience;
+use flashpan_backend::{Sandbox, SandboxSpec};
+use flashpan_host::scaled_timeout;
 use flashpan_image::Image;
 use flashpan_protocol::{Reply, Request, Restrictions};
 use flashpan_types::policy::{Command, Denial, Limits, Network, Tier};
@@ -46,13 +46,13 @@ impl BuildStep<'_> {
         argv: Vec<String>,
         output: Output<'_>,
     ) -> Result<Built> {
-        let order = Order {
+        let order = SandboxSpec {
             limits: self.limits.clone(),
             network: !self.network.allow.is_empty(),
-            ..Order::default()
+            ..SandboxSpec::default()
         };
         let mut sandbox = tiers.backend(self.tier, Some(image)).await?.create(&order).await?;
-        self.services.warden.watch(&mut sandbox, self.id);
+        self.services.memory_monitor.watch(&mut sandbox, self.id);
         let session = match order.network {
             true => Some(lease::connect(&mut sandbox, self.id, self.network, self.services).await?),
             false => None,
@@ -71,7 +71,7 @@ impl Built {
     pub async fn export(self, mut to: impl Write, mut room: u64) -> Result<()> {
         let mut channel = self.sandbox.agent.open(Request::Export);
         loop {
-            match tokio::time::timeout(patience(120), channel.next())
+            match tokio::time::timeout(scaled_timeout(120), channel.next())
                 .await
                 .context("the sandbox has stalled")??
             {

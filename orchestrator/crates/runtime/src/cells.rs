@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use flashpan_backend::agent::Channel;
-use flashpan_backend::{Order, Sandbox};
-use flashpan_host::patience;
+use flashpan_backend::{Sandbox, SandboxSpec};
+use flashpan_host::scaled_timeout;
 use flashpan_protocol::{Exit, Observation, Reply, Request, Stream, WorkspacePath};
-use flashpan_types::policy::{Job, Limits, Tier};
+use flashpan_types::policy::{Limits, RunSpec, Tier};
 use tokio::time::timeout;
 
 use super::pool::Pool;
@@ -54,7 +54,7 @@ struct Held {
     sandbox: Sandbox,
     pool: Arc<Pool>,
     image: String,
-    order: Order,
+    order: SandboxSpec,
     /// The last cell, as it ends, and the limits that it had.
     leaving: Option<(Channel, Limits)>,
 }
@@ -102,7 +102,7 @@ impl Cells {
     async fn turn(&mut self) -> Result<Arc<Slot>, Error> {
         let (admission, needed) = (&self.engine.admission, self.needs.iter().sum());
         let is_over = self.place.is_none()
-            && self.admitted.elapsed() > patience(SLICE_SECONDS)
+            && self.admitted.elapsed() > scaled_timeout(SLICE_SECONDS)
             && admission.load().waiting > 0;
         if let Some(slot) = self.slot.as_ref().filter(|slot| !is_over && slot.memory_mib() >= needed) {
             return Ok(Arc::clone(slot));
@@ -123,7 +123,7 @@ impl Cells {
     }
 
     /// Settles the job's limits for its image. Call it before running the job, or any that is made from it.
-    pub async fn fit(&mut self, role: Role, job: &mut Job) -> Result<(), Error> {
+    pub async fn fit(&mut self, role: Role, job: &mut RunSpec) -> Result<(), Error> {
         let is_its = |held: &&Held| held.image == job.image_name();
         let pool = match self.held[role as usize].as_ref().filter(is_its) {
             Some(held) => Arc::clone(&held.pool),
@@ -135,7 +135,7 @@ impl Cells {
     }
 
     /// Opens the record of a job, which may then be run many times.
-    pub async fn receipt(&mut self, job: &Arc<Job>) -> Result<Receipt, Error> {
+    pub async fn receipt(&mut self, job: &Arc<RunSpec>) -> Result<Receipt, Error> {
         let held = self.take(Role::Program, job).await?;
         let (log, held) = (&self.engine.services.log, self.held[Role::Program as usize].insert(held));
         log.check().map_err(Error::Unrecorded)?;
@@ -172,15 +172,15 @@ impl Cells {
         (outcome, stdout, stderr)
     }
 
-    async fn take(&mut self, role: Role, job: &Job) -> Result<Held, Error> {
+    async fn take(&mut self, role: Role, job: &RunSpec) -> Result<Held, Error> {
         let slot = self.turn().await?;
-        let order = |pool: &Pool| Order { cells: pool.backend().has_cells(), ..job.into() };
+        let order = |pool: &Pool| SandboxSpec { cells: pool.backend().has_cells(), ..job.into() };
         let fits = |held: &Held| {
             // What a compiler was given room for can stay for its program.
             let compile = job.compile.clone().or_else(|| held.order.compile.clone());
             held.image == job.image_name()
                 && held.sandbox.agent.is_connected()
-                && held.pool.backend().fits(&held.order, &Order { compile, ..order(&held.pool) })
+                && held.pool.backend().fits(&held.order, &SandboxSpec { compile, ..order(&held.pool) })
         };
         if let Some(held) = self.held[role as usize].take().filter(fits) {
             return Ok(held);
@@ -195,7 +195,7 @@ impl Cells {
     }
 
     /// Runs the job's compiler if it still has one, and else its program.
-    pub async fn run(&mut self, role: Role, job: &Job, stdin: &[u8]) -> Result<Ran, Error> {
+    pub async fn run(&mut self, role: Role, job: &RunSpec, stdin: &[u8]) -> Result<Ran, Error> {
         loop {
             let mut held = self.take(role, job).await?;
             let was_used = held.leaving.is_some();
@@ -221,7 +221,7 @@ impl Cells {
 
 impl Held {
     /// Also returns whether the agent died with it.
-    async fn run(&mut self, job: &Job, stdin: &[u8]) -> anyhow::Result<(Ran, bool)> {
+    async fn run(&mut self, job: &RunSpec, stdin: &[u8]) -> anyhow::Result<(Ran, bool)> {
         if let Some((mut leaving, before)) = self.leaving.take() {
             let parting = async {
                 leaving.expect(&Reply::Done).await?;
@@ -229,7 +229,7 @@ impl Held {
                 let is_same = before.memory_mib == job.compile.as_ref().unwrap_or(&job.limits).memory_mib;
                 if is_same { Ok(()) } else { self.sandbox.agent.greet().await }
             };
-            timeout(patience(30), parting).await.context("leaving a cell")??;
+            timeout(scaled_timeout(30), parting).await.context("leaving a cell")??;
         }
         let restrictions = Shares::default().restrictions(job, self.sandbox.tier());
         let execution = Execution { sandbox: &self.sandbox, job, env: Vec::new(), restrictions };

@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use flashpan_backend::agent::Refused;
 use flashpan_host::store::room::DiskFull;
-use flashpan_host::{Obstacle, with_cure};
+use flashpan_host::{HostError, with_cure};
 use flashpan_protocol::Blame;
-use flashpan_types::policy::{Invalid, Job, Tier, quote};
+use flashpan_types::policy::{InvalidRequest, RunSpec, Tier, quote};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
-    Invalid(#[from] Invalid),
+    Invalid(#[from] InvalidRequest),
     #[error("the server is at capacity and its queue is full; retry shortly")]
     QueueFull,
     #[error("the server is at capacity, and this request waited {} s; retry shortly", .0.as_secs())]
@@ -36,7 +36,7 @@ pub enum Error {
     #[error("{0}")]
     Full(String),
     #[error(transparent)]
-    Unenforceable(Obstacle),
+    Unenforceable(HostError),
     #[error("the code, files and shares do not fit the disk; raise `limits.disk_mib`")]
     DiskTooSmall,
     #[error(transparent)]
@@ -51,17 +51,17 @@ impl Error {
     /// Tells what the caller can mend from what broke, which `explain` adds to.
     pub(super) fn sort(
         error: anyhow::Error,
-        job: &Job,
+        job: &RunSpec,
         explain: impl FnOnce(anyhow::Error) -> anyhow::Error,
     ) -> Error {
         match error.downcast_ref() {
             Some(Refused { blame: Blame::DiskFull, .. }) => Error::DiskTooSmall,
-            Some(Refused { blame: Blame::Policy, message }) => Invalid::policy(message).into(),
+            Some(Refused { blame: Blame::Policy, message }) => InvalidRequest::policy(message).into(),
             Some(Refused { blame: Blame::Image, message }) => {
                 let (image, language) = (quote(job.image_name()), &job.language.name);
                 let cure = "name an image that has it, or another language";
                 let message = format!("the image {image} cannot run {language}, since {message}; {cure}");
-                Invalid::new("language_unavailable", message).into()
+                InvalidRequest::new("language_unavailable", message).into()
             }
             _ => error
                 .downcast()
@@ -72,7 +72,7 @@ impl Error {
     }
 
     /// Whether waiting is the whole cure.
-    pub fn is_passing(&self) -> bool {
+    pub fn is_transient(&self) -> bool {
         matches!(self, Error::TierPreparing(_) | Error::ImagePreparing { .. })
     }
 

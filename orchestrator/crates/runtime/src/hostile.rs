@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use flashpan_backend::Sandbox;
 use flashpan_backend::agent::Agent;
-use flashpan_host::patience;
+use flashpan_host::scaled_timeout;
 use flashpan_protocol::{
     CHUNK, Decoder, Ending, Exit, Frame, Reply, Request, Restrictions, Stream, WorkspacePath,
 };
 use flashpan_types::language;
-use flashpan_types::policy::{Job, Limits, Policy};
+use flashpan_types::policy::{Limits, Policy, RunSpec};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -109,7 +109,8 @@ fn run_against(script: Vec<Act>, code_bytes: usize) -> Seen {
         let (ours, mut theirs) = UnixStream::pair().unwrap();
         let _agent = tokio::spawn(async move { (play(&mut theirs, script).await, theirs) });
         let limits = Limits { timeout: TIMEOUT, output_bytes: OUTPUT_BYTES, ..Limits::default() };
-        let job = Job::new(language::python(), vec![b'#'; code_bytes], limits, Policy::default()).unwrap();
+        let job =
+            RunSpec::new(language::python(), vec![b'#'; code_bytes], limits, Policy::default()).unwrap();
         let (job, sandbox) = (job.with_patterns(&["*".into()]).unwrap(), Sandbox::stand_in(Agent::new(ours)));
         let execution = Execution {
             sandbox: &sandbox,
@@ -134,10 +135,10 @@ fn the_same_stand_in_is_believed_while_it_keeps_to_the_protocol() {
 
 #[test]
 fn each_breach_ends_the_run_in_time_with_its_cause() {
-    let (at_once, deadline) = (Duration::from_secs(1), TIMEOUT + patience(5));
+    let (at_once, deadline) = (Duration::from_secs(1), TIMEOUT + scaled_timeout(5));
     let oversized = [u32::MAX.to_le_bytes(), RUN.to_le_bytes()].concat();
     for (script, cause, most) in [
-        (Vec::new(), "starting the program", patience(30)),
+        (Vec::new(), "starting the program", scaled_timeout(30)),
         (started([]), "missed the deadline", deadline),
         (started([Act::Raw(vec![9, 0, 0])]), "missed the deadline", deadline),
         (started([Act::Repeat(RUN, data(CHUNK))]), "missed the deadline", deadline),
@@ -156,13 +157,17 @@ fn each_breach_ends_the_run_in_time_with_its_cause() {
             "did not answer with",
             at_once,
         ),
-        (collecting([]), "collecting files", patience(60)),
+        (collecting([]), "collecting files", scaled_timeout(60)),
         (collecting([Act::Send(COLLECT, data(1))]), "out of turn", at_once),
-        (collecting([Act::Repeat(COLLECT, Frame::Message(file()))]), "more than it was asked", patience(60)),
+        (
+            collecting([Act::Repeat(COLLECT, Frame::Message(file()))]),
+            "more than it was asked",
+            scaled_timeout(60),
+        ),
         (
             collecting([reply(COLLECT, file()), Act::Repeat(COLLECT, data(CHUNK))]),
             "more than it was asked",
-            patience(60),
+            scaled_timeout(60),
         ),
     ] {
         let Seen { ended, output, took } = run_against(script, 1);
@@ -177,7 +182,7 @@ fn each_breach_ends_the_run_in_time_with_its_cause() {
 #[test]
 fn an_agent_that_never_reads_cannot_hold_a_large_request_for_ever() {
     let Seen { ended, took, .. } = run_against(Vec::new(), 4 << 20);
-    assert!(ended.unwrap_err().contains("sending the files") && took <= patience(61));
+    assert!(ended.unwrap_err().contains("sending the files") && took <= scaled_timeout(61));
 }
 
 fn act() -> impl Strategy<Value = Act> {
@@ -200,6 +205,6 @@ proptest! {
     #[test]
     fn no_script_outlasts_the_deadlines(acts in prop::collection::vec(act(), 0..12), is_late: bool) {
         let Seen { output, took, .. } = run_against(if is_late { collecting(acts) } else { started(acts) }, 1);
-        prop_assert!(output <= OUTPUT_BYTES && took <= TIMEOUT + patience(66));
+        prop_assert!(output <= OUTPUT_BYTES && took <= TIMEOUT + scaled_timeout(66));
     }
 }

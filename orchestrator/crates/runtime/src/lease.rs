@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use flashpan_backend::Sandbox;
-use flashpan_egress::{Judge, Session};
-use flashpan_host::{patience, sized};
+use flashpan_egress::{Judge, ProxySession};
+use flashpan_host::{scaled_timeout, sized};
 use flashpan_protocol::{Reply, Request, Stream, network};
-use flashpan_types::policy::{Job, Network};
+use flashpan_types::policy::{Network, RunSpec};
 use tokio::time::timeout;
 
 use super::receipt::Receipt;
@@ -63,7 +63,7 @@ impl Lease {
         let (job, tier) = (Arc::clone(&self.receipt.subject.job), self.sandbox.tier());
         let session = if job.policy.has_network() { Some(self.connect(&job).await?) } else { None };
         let mut shares = std::mem::take(&mut self.shares);
-        let copying = patience(60 + job.limits.disk_mib / 8);
+        let copying = scaled_timeout(60 + job.limits.disk_mib / 8);
         timeout(copying, shares.send(self.sandbox.agent.opener(), &job))
             .await
             .context("copying the shares in")??;
@@ -131,7 +131,7 @@ impl Lease {
         Ok((outcome, network_bytes))
     }
 
-    async fn connect(&mut self, job: &Job) -> Result<Session> {
+    async fn connect(&mut self, job: &RunSpec) -> Result<ProxySession> {
         connect(&mut self.sandbox, &self.receipt.subject.id, &job.policy.network, &self.engine.services).await
     }
 }
@@ -142,14 +142,14 @@ pub(super) async fn connect(
     id: &str,
     network: &Network,
     services: &Services,
-) -> Result<Session> {
+) -> Result<ProxySession> {
     let judge = Judge::new(id, network.clone(), services.log.clone());
-    let session = Session::start(sandbox.open_gateway().await?, judge, &services.tls)?;
+    let session = ProxySession::start(sandbox.open_gateway().await?, judge, &services.tls)?;
     point_at_proxy(sandbox, network, services).await.map(|()| session)
 }
 
 pub(super) async fn point_at_proxy(sandbox: &Sandbox, network: &Network, services: &Services) -> Result<()> {
     let authority = (!network.secrets.is_empty()).then(|| services.tls.authority()).transpose()?;
     let mut channel = sandbox.agent.open(Request::UseProxy { authority });
-    timeout(patience(30), channel.expect(&Reply::Done)).await.context("setting up the network")?
+    timeout(scaled_timeout(30), channel.expect(&Reply::Done)).await.context("setting up the network")?
 }

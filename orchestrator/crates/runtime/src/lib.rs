@@ -18,34 +18,34 @@ mod error;
 #[cfg(test)]
 mod hostile;
 mod lease;
+pub mod long_lived;
+mod memory_monitor;
 mod outcome;
 mod pending;
 mod pool;
 mod pools;
+mod quota;
 mod receipt;
-pub mod resident;
 mod run;
 mod scrub;
 mod shares;
 mod step;
-mod tally;
 mod tenants;
 mod tiers;
 mod trace;
 mod versions;
-mod warden;
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use flashpan_audit::Log;
-use flashpan_backend::{Backend, Keepsake, Order, Sandbox};
+use flashpan_backend::{Backend, Sandbox, SandboxSpec, TeardownGuard};
 use flashpan_egress::Tls;
 use flashpan_host::store::keys::KeyFile;
 use flashpan_host::store::room::Room;
 use flashpan_image::{BASE, Images};
 use flashpan_types::language::Languages;
-use flashpan_types::policy::{Invalid, Job, Terms, Tier};
+use flashpan_types::policy::{Constraints, InvalidRequest, RunSpec, Tier};
 
 pub use self::admission::Load;
 use self::admission::{Admission, Bounds, Place, Slot, Wait};
@@ -53,36 +53,36 @@ pub use self::build::BuildStep;
 pub use self::cells::{Cells, Ran, Role};
 pub use self::error::Error;
 pub use self::lease::Lease;
+pub use self::memory_monitor::MemoryMonitor;
 pub use self::outcome::{Compilation, Outcome, Status};
 use self::pool::Pool;
 use self::pools::Pools;
+pub use self::quota::{Permit, Quota};
 pub use self::receipt::Receipt;
 pub use self::scrub::Scrubber;
 use self::shares::Shares;
 pub use self::step::{Input, Output};
-pub use self::tally::{Tally, Ticket};
 pub use self::tenants::{Tenant, Tenants};
 pub use self::tiers::{Choice, Tiers};
 pub use self::trace::Trace;
 pub use self::versions::Readiness;
 use self::versions::Versions;
-pub use self::warden::Warden;
 
 /// What every run draws on.
 #[derive(Debug, Default)]
 pub struct Services {
-    pub terms: Terms,
+    pub terms: Constraints,
     pub languages: Languages,
     pub log: Log,
     pub tls: Arc<Tls>,
     /// These three are a server's alone.
     pub keys: Option<KeyFile>,
     pub room: Room,
-    pub warden: Arc<Warden>,
+    pub memory_monitor: Arc<MemoryMonitor>,
 }
 
 impl Services {
-    fn under(&self, terms: Terms) -> Services {
+    fn under(&self, terms: Constraints) -> Services {
         let (languages, log, room) = (self.languages.clone(), self.log.clone(), self.room.clone());
         Services {
             terms,
@@ -91,7 +91,7 @@ impl Services {
             tls: Arc::clone(&self.tls),
             keys: None,
             room,
-            warden: Arc::clone(&self.warden),
+            memory_monitor: Arc::clone(&self.memory_monitor),
         }
     }
 }
@@ -142,7 +142,7 @@ impl Engine {
         }
         let (Capacity { running, queued, workers, .. }, services) = (capacity, Arc::new(services));
         let admission = Admission::new(Bounds { running, queued, workers });
-        services.warden.start(admission.clone());
+        services.memory_monitor.start(admission.clone());
         Ok(Arc::new(Engine {
             tier,
             allowed: allowed.to_vec(),
@@ -186,23 +186,23 @@ impl Engine {
                 let (name, digest) = (&source.name, source.digest.short());
                 let message =
                     format!("{name} was made with an API key; to run it, write its digest, {digest}");
-                Err(Invalid::new("unknown_image", message).into())
+                Err(InvalidRequest::new("unknown_image", message).into())
             }
             _ => Ok(found),
         }
     }
 
-    async fn pool_for(&self, tier: Tier, job: &mut Job, key: &str) -> Result<Arc<Pool>, Error> {
+    async fn pool_for(&self, tier: Tier, job: &mut RunSpec, key: &str) -> Result<Arc<Pool>, Error> {
         let pool = self.pools.get(&self.find_image(tier, job.image_name(), key)?).await?;
         job.fit(pool.backend().default_memory_mib());
         Ok(pool)
     }
 
     /// Refuses a job that no waiting would get a sandbox.
-    pub async fn check(&self, tier: Option<Tier>, mut job: Job, key: &str) -> Result<(), Error> {
+    pub async fn check(&self, tier: Option<Tier>, mut job: RunSpec, key: &str) -> Result<(), Error> {
         match self.pool_for(self.admit_tier(tier)?, &mut job, key).await {
             Ok(pool) => pool.backend().check(&job).map_err(Error::Unenforceable),
-            Err(error) if error.is_passing() => Ok(()),
+            Err(error) if error.is_transient() => Ok(()),
             Err(error) => Err(error),
         }
     }
@@ -230,9 +230,9 @@ impl Engine {
     async fn take(
         &self,
         pool: &Pool,
-        order: Order,
-        job: &Job,
-        slot: Keepsake,
+        order: SandboxSpec,
+        job: &RunSpec,
+        slot: TeardownGuard,
         key: &str,
     ) -> Result<Sandbox, Error> {
         if matches!(**pool.backend(), Backend::Vm(_)) {
@@ -240,28 +240,33 @@ impl Engine {
         }
         let mut sandbox =
             pool.take(order, slot).await.map_err(|error| Error::sort(error, job, |error| error))?;
-        self.services.warden.watch(&mut sandbox, key);
+        self.services.memory_monitor.watch(&mut sandbox, key);
         Ok(sandbox)
     }
 
-    fn weigh(&self, pool: &Pool, job: &Job) -> u64 {
-        self.services.warden.weigh(pool.backend().memory_mib(&job.into()))
+    fn weigh(&self, pool: &Pool, job: &RunSpec) -> u64 {
+        self.services.memory_monitor.weigh(pool.backend().memory_mib(&job.into()))
     }
 
     /// `key` names the caller in the receipt.
-    pub async fn lease(self: &Arc<Self>, tier: Option<Tier>, job: Job, key: &str) -> Result<Lease, Error> {
+    pub async fn lease(
+        self: &Arc<Self>,
+        tier: Option<Tier>,
+        job: RunSpec,
+        key: &str,
+    ) -> Result<Lease, Error> {
         self.lease_from(tier, job, key, true).await
     }
 
     /// Waits however long the queue is. The caller bounds the wait, and the number of those waiting.
-    pub async fn lease_patiently(self: &Arc<Self>, job: Job, key: &str) -> Result<Lease, Error> {
+    pub async fn lease_patiently(self: &Arc<Self>, job: RunSpec, key: &str) -> Result<Lease, Error> {
         self.lease_from(None, job, key, false).await
     }
 
     async fn lease_from(
         self: &Arc<Self>,
         tier: Option<Tier>,
-        mut job: Job,
+        mut job: RunSpec,
         key: &str,
         is_bounded: bool,
     ) -> Result<Lease, Error> {

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use flashpan_backend::agent::Opener;
-use flashpan_backend::{Backend, Keepsake, Order, Sandbox};
+use flashpan_backend::{Backend, Sandbox, SandboxSpec, TeardownGuard};
 use flashpan_host::metrics::{METRICS, labels};
-use flashpan_host::{lock, memory, patience, with_cure};
+use flashpan_host::{lock, memory, scaled_timeout, with_cure};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::AbortHandle;
 
@@ -38,7 +38,7 @@ pub struct Pool {
 
 #[derive(Debug)]
 struct Shape {
-    order: Order,
+    order: SandboxSpec,
     asked: u32,
     last_asked: Instant,
     shelf: Option<Shelf>,
@@ -59,9 +59,9 @@ impl Pool {
     /// The first sandbox is kept even in a pool of none, where its caller is already waiting.
     pub async fn start(Proven { sandbox, backend, .. }: Proven, size: usize) -> Result<Pool> {
         let sandbox =
-            if size == 0 { sandbox } else { rehearse(sandbox, &backend, &Order::default()).await? };
+            if size == 0 { sandbox } else { rehearse(sandbox, &backend, &SandboxSpec::default()).await? };
         let backend = Arc::new(backend);
-        let usual = Shelf::start(&backend, Order::default(), size, Some(sandbox));
+        let usual = Shelf::start(&backend, SandboxSpec::default(), size, Some(sandbox));
         Ok(Pool { platform: Arc::new(backend.platform()), backend, size, usual, others: Mutex::default() })
     }
 
@@ -70,8 +70,8 @@ impl Pool {
     }
 
     /// A ready sandbox if one fits, else a new one. `slot` is released when it has been destroyed.
-    pub async fn take(&self, order: Order, slot: Keepsake) -> Result<Sandbox> {
-        let is_usual = self.backend.fits(&Order::default(), &order);
+    pub async fn take(&self, order: SandboxSpec, slot: TeardownGuard) -> Result<Sandbox> {
+        let is_usual = self.backend.fits(&SandboxSpec::default(), &order);
         let ready = if is_usual { self.usual.pop() } else { self.pop_other(&order) };
         METRICS.takes.get_or_create(&labels([("ready", &ready.is_some())])).inc();
         if let Some(mut sandbox) = ready {
@@ -81,14 +81,14 @@ impl Pool {
         // In a task of its own, so that a caller who hangs up does not waste a half-made snapshot.
         let backend = Arc::clone(&self.backend);
         tokio::spawn(async move {
-            let mut sandbox = backend.create(&Order { is_awaited: true, ..order }).await?;
+            let mut sandbox = backend.create(&SandboxSpec { is_awaited: true, ..order }).await?;
             sandbox.hold_until_destroyed(slot);
             Ok(sandbox)
         })
         .await?
     }
 
-    fn pop_other(&self, order: &Order) -> Option<Sandbox> {
+    fn pop_other(&self, order: &SandboxSpec) -> Option<Sandbox> {
         let mut others = lock(&self.others);
         let known = others.iter().position(|shape| self.backend.fits(&shape.order, order));
         let new = || Shape { order: order.clone(), asked: 0, last_asked: Instant::now(), shelf: None };
@@ -117,7 +117,7 @@ impl Pool {
     }
 }
 
-async fn rehearse(sandbox: Sandbox, backend: &Backend, order: &Order) -> Result<Sandbox> {
+async fn rehearse(sandbox: Sandbox, backend: &Backend, order: &SandboxSpec) -> Result<Sandbox> {
     if let (Backend::Vm(vms), false) = (backend, order.cells) {
         let shape = vms.shape(order);
         // A snapshot can load and yet be damaged. It costs only a boot to make again.
@@ -127,7 +127,7 @@ async fn rehearse(sandbox: Sandbox, backend: &Backend, order: &Order) -> Result<
 }
 
 impl Shelf {
-    fn start(backend: &Arc<Backend>, order: Order, size: usize, first: Option<Sandbox>) -> Shelf {
+    fn start(backend: &Arc<Backend>, order: SandboxSpec, size: usize, first: Option<Sandbox>) -> Shelf {
         let vacancies = Arc::new(Semaphore::new(size));
         let first = first.map(|sandbox| (sandbox, Arc::clone(&vacancies).try_acquire_owned().ok()));
         let ready: Ready = Arc::new(Mutex::new(first.into_iter().collect()));
@@ -159,10 +159,10 @@ impl Drop for Shelf {
 /// Replaces those that have died or frozen, before a caller meets them.
 async fn call_the_roll(ready: Ready) {
     loop {
-        tokio::time::sleep(patience(ROLL_CALL_SECONDS)).await;
+        tokio::time::sleep(scaled_timeout(ROLL_CALL_SECONDS)).await;
         let agents: Vec<_> = lock(&ready).iter().map(|(sandbox, _)| sandbox.agent.opener()).collect();
         let ask = async |agent: Opener| {
-            let answer = tokio::time::timeout(patience(ROLL_CALL_SECONDS), agent.greet()).await;
+            let answer = tokio::time::timeout(scaled_timeout(ROLL_CALL_SECONDS), agent.greet()).await;
             (!matches!(answer, Ok(Ok(())))).then_some(agent)
         };
         for mute in futures_util::future::join_all(agents.into_iter().map(ask)).await.into_iter().flatten() {
@@ -181,7 +181,7 @@ fn count_dead() {
     tracing::warn!("a ready sandbox did not answer, and is being replaced");
 }
 
-async fn fill(ready: Ready, backend: Arc<Backend>, order: Order, vacancies: Arc<Semaphore>) {
+async fn fill(ready: Ready, backend: Arc<Backend>, order: SandboxSpec, vacancies: Arc<Semaphore>) {
     let mut backoff = FIRST_BACKOFF;
     while let Ok(vacancy) = Arc::clone(&vacancies).acquire_owned().await {
         while memory::is_short() {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
-use flashpan_host::{patience, with_cure};
+use flashpan_host::{scaled_timeout, with_cure};
 use flashpan_image::shipped::Recipe;
 use flashpan_image::{BASE, Found, Source, stale};
 use flashpan_types::policy::Tier;
@@ -113,7 +113,7 @@ impl Pools {
 
     /// Starting one may mean building a kernel or unpacking an image, which goes on after the caller has gone.
     pub async fn get(&self, key: &Key) -> Result<Arc<Pool>, Error> {
-        let finished = self.find_or_start(key).wait(patience(10)).await;
+        let finished = self.find_or_start(key).wait(scaled_timeout(10)).await;
         let mut state = self.state();
         let image = key
             .source

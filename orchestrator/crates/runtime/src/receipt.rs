@@ -8,7 +8,7 @@ use flashpan_audit::Log;
 use flashpan_backend::Sandbox;
 use flashpan_host::metrics::{METRICS, labels};
 use flashpan_protocol::Stream;
-use flashpan_types::policy::{Control, Job, Tier};
+use flashpan_types::policy::{Control, RunSpec, Tier};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
@@ -23,7 +23,7 @@ pub struct Enforced {
 }
 
 impl Enforced {
-    pub fn new(sandbox: &Sandbox, job: &Job) -> Enforced {
+    pub fn new(sandbox: &Sandbox, job: &RunSpec) -> Enforced {
         let (mut host, tier) = (sandbox.enforced(), sandbox.tier());
         host.extend((tier != Tier::None && !job.policy.has_network()).then_some("no_network"));
         let mut guest = if tier == Tier::Vm { vec!["seccomp", "no_new_privs"] } else { Vec::new() };
@@ -71,7 +71,7 @@ pub struct Receipt {
 pub struct Subject {
     pub id: String,
     pub enforced: Enforced,
-    pub job: Arc<Job>,
+    pub job: Arc<RunSpec>,
     key: String,
     tier: Tier,
     platform: Arc<[Value; 2]>,
@@ -131,7 +131,7 @@ impl Receipt {
         key: &str,
         sandbox: &Sandbox,
         platform: Arc<[Value; 2]>,
-        job: Arc<Job>,
+        job: Arc<RunSpec>,
     ) -> Receipt {
         let (id, enforced, tier) = (flashpan_audit::new_id(), Enforced::new(sandbox, &job), sandbox.tier());
         let subject = Subject { id, enforced, job, key: key.into(), tier, platform, fields: None };

@@ -5,10 +5,10 @@ use std::time::Instant;
 use anyhow::{Context, Result, bail, ensure};
 use flashpan_backend::Sandbox;
 use flashpan_backend::agent::{Channel, Event};
-use flashpan_host::patience;
+use flashpan_host::scaled_timeout;
 use flashpan_protocol::{Collect, Reply, Request, Restrictions, Stream, WorkspacePath};
 use flashpan_types::language::Sizes;
-use flashpan_types::policy::{Job, Limits, MAX_COLLECTED_BYTES, MAX_COLLECTED_FILES};
+use flashpan_types::policy::{Limits, MAX_COLLECTED_BYTES, MAX_COLLECTED_FILES, RunSpec};
 use tokio::time::{timeout, timeout_at};
 
 use super::step::{Ended, Input, Output, Step};
@@ -19,7 +19,7 @@ const MAX_COMPILER_TEXT: usize = 256 << 10;
 
 pub(super) struct Execution<'a> {
     pub sandbox: &'a Sandbox,
-    pub job: &'a Job,
+    pub job: &'a RunSpec,
     /// Laid under the job's own.
     pub env: Vec<(&'static str, &'static str)>,
     pub restrictions: Restrictions,
@@ -99,7 +99,7 @@ impl Execution<'_> {
         for (path, content) in self.job.files() {
             let executable = content.starts_with(b"#!") || content.starts_with(b"\x7fELF");
             let mut write = self.sandbox.agent.open(Request::Write { path: path.clone(), executable });
-            timeout(patience(60), write.send(content)).await.context("sending the files")??;
+            timeout(scaled_timeout(60), write.send(content)).await.context("sending the files")??;
             write.input().end();
             writes.push(write);
         }
@@ -144,7 +144,7 @@ impl Execution<'_> {
         let (max_files, max_bytes) = (MAX_COLLECTED_FILES, MAX_COLLECTED_BYTES);
         let request = Request::Collect(Collect { patterns: patterns.to_vec(), max_files, max_bytes });
         let (mut channel, mut total) = (self.sandbox.agent.open(request), 0);
-        let deadline = (Instant::now() + patience(60)).into();
+        let deadline = (Instant::now() + scaled_timeout(60)).into();
         loop {
             match (timeout_at(deadline, channel.next()).await.context("collecting files")??, files.last_mut())
             {

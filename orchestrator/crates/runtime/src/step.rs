@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use flashpan_backend::Sandbox;
 use flashpan_backend::agent::{self, Channel, Event};
-use flashpan_host::patience;
+use flashpan_host::scaled_timeout;
 use flashpan_protocol::{
     Exit, GuestLimits, MAX_OBSERVATIONS, MAX_OBSERVED, Observation, Reply, Request, Restrictions, Run, Stream,
 };
@@ -67,12 +67,12 @@ impl Step<'_> {
         let run =
             Run { argv, fallback, memory_error, env, restrictions, timeout: time, cpu_time, excused, limits };
         let (mut program, input) =
-            timeout(patience(30), self.start(run, input)).await.context("starting the program")??;
+            timeout(scaled_timeout(30), self.start(run, input)).await.context("starting the program")??;
         let (started, mut observations) = (Instant::now(), Vec::new());
 
         // The agent stops the program on time. This is for an agent that does not.
         let following = self.follow(&mut program, input, &limits, output, &mut observations);
-        let followed = timeout(time + excused + patience(5), following)
+        let followed = timeout(time + excused + scaled_timeout(5), following)
             .await
             .context("the agent missed the deadline")
             .flatten();

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::Result;
 use flashpan_host::lock;
 use flashpan_host::store::cache;
-use flashpan_host::store::keys::{self, Key, Quota};
+use flashpan_host::store::keys::{self, Key, KeyLimits};
 
 use super::Services;
 
@@ -40,7 +40,7 @@ struct Table {
 }
 
 impl Tenant {
-    pub fn quota(&self) -> Quota {
+    pub fn quota(&self) -> KeyLimits {
         self.key.as_ref().map(|key| key.quota).unwrap_or_default()
     }
 

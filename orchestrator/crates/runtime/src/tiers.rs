@@ -6,9 +6,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, bail};
 use flashpan_backend::firecracker::Spare;
 use flashpan_backend::firecracker::probe::{self, Verdict};
-use flashpan_backend::{Backend, Order, Sandbox, Settings};
+use flashpan_backend::{Backend, Sandbox, SandboxSpec, Settings};
 use flashpan_host::store::run_dir::RunDir;
-use flashpan_host::{Obstacle, cpus};
+use flashpan_host::{HostError, cpus};
 use flashpan_image::{BASE, Image, Images};
 use flashpan_types::policy::Tier;
 
@@ -64,11 +64,11 @@ impl Tiers {
     }
 
     /// What `tier` cannot enforce on this host, if anything.
-    pub fn shortfall(&self, tier: Tier) -> Option<Obstacle> {
+    pub fn shortfall(&self, tier: Tier) -> Option<HostError> {
         match &self.run_dir.cgroups {
             Err(obstacle) => Some(obstacle.clone()),
             Ok(cgroups) if cgroups.top.limits_cpu() || tier == Tier::Vm => None,
-            Ok(_) => Some(Obstacle::new(
+            Ok(_) => Some(HostError::new(
                 "the cpu cgroup controller is missing, so a program may use every CPU",
                 "delegate it to Flashpan (`Delegate=cpu memory pids` in its systemd unit or in user@.service)",
             )),
@@ -130,7 +130,7 @@ impl Tiers {
     pub(super) async fn open(&self, key: Key) -> Result<Proven> {
         let image = if let Some(source) = &key.source { Some(self.images.get(source).await?) } else { None };
         let backend = self.backend(key.tier, image).await?;
-        let sandbox = backend.create(&Order::default()).await;
+        let sandbox = backend.create(&SandboxSpec::default()).await;
         // Any other image may fail for reasons of its own.
         if key.tier == Tier::Vm
             && backend.image().is_some_and(|image| image.name == BASE)

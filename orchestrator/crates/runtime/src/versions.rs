@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 use std::time::Duration;
 
-use flashpan_backend::Order;
+use flashpan_backend::SandboxSpec;
 use flashpan_backend::agent::Refused;
-use flashpan_host::{last_lines, patience};
+use flashpan_host::{last_lines, scaled_timeout};
 use flashpan_protocol::Restrictions;
 use flashpan_types::language::Language;
 use flashpan_types::policy::{Command, Limits};
@@ -40,7 +40,7 @@ impl Engine {
         let all = || self.services.languages.all();
         let asked: BTreeMap<_, _> =
             all().map(|language| (&language.image, self.ask(&language.image))).collect();
-        let (deadline, mut listed) = (Instant::now() + patience(10), Vec::new());
+        let (deadline, mut listed) = (Instant::now() + scaled_timeout(10), Vec::new());
         for language in all() {
             let (readiness, version) = match &asked[&language.image] {
                 Ok(answers) => match answers.wait(deadline - Instant::now()).await {
@@ -85,10 +85,10 @@ impl Engine {
                 }
             };
             let slot = admission.admit(&tenant, 0, Wait::InPlace).await?;
-            let sandbox = pool.take(Order::default(), Arc::new(slot)).await?;
+            let sandbox = pool.take(SandboxSpec::default(), Arc::new(slot)).await?;
             let limits = Limits {
-                timeout: patience(10),
-                cpu_time: patience(10),
+                timeout: scaled_timeout(10),
+                cpu_time: scaled_timeout(10),
                 output_bytes: 64 << 10,
                 ..Limits::default()
             };

@@ -10,7 +10,7 @@ use flashpan_host::store::keys::{hash, id_of};
 use flashpan_runtime::Tenant;
 use subtle::ConstantTimeEq;
 
-use super::error::Refusal;
+use super::error::ApiError;
 use super::{App, Caller, body, run_code};
 
 /// The server's own.
@@ -55,7 +55,7 @@ impl App {
     }
 
     /// For a credential that stands in for a key, and so ends with it.
-    pub(super) fn in_force(&self, id: &str) -> Result<Option<Arc<Tenant>>, Refusal> {
+    pub(super) fn in_force(&self, id: &str) -> Result<Option<Arc<Tenant>>, ApiError> {
         let tenants = &self.engine.tenants;
         let (is_current, key) = (self.knows_its_keys(), tenants.get(id));
         if is_current || key.key.is_none() {
@@ -89,7 +89,7 @@ impl App {
         }
     }
 
-    fn identify(&self, request: &Request) -> Result<Arc<Tenant>, Refusal> {
+    fn identify(&self, request: &Request) -> Result<Arc<Tenant>, ApiError> {
         let (path, mut secrets) = (request.uri().path(), offered(request.headers()));
         let in_path = in_path(path);
         secrets.extend(in_path.as_deref());
@@ -107,14 +107,14 @@ impl App {
             }
             _ => "send the server's key as `Authorization: Bearer KEY` or `X-API-Key: KEY`",
         };
-        Err(Refusal::new(StatusCode::UNAUTHORIZED, "unauthorized", format!("{problem}; {cure}")))
+        Err(ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", format!("{problem}; {cure}")))
     }
 }
 
-fn unreadable() -> Refusal {
+fn unreadable() -> ApiError {
     let message =
         "the server cannot read its list of keys, or the cluster's; tell the operator, whose log says why";
-    Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "keys_unavailable", message)
+    ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "keys_unavailable", message)
 }
 
 fn decode(part: &str) -> Vec<u8> {
@@ -135,7 +135,7 @@ fn offered(headers: &HeaderMap) -> Vec<&[u8]> {
 }
 
 /// The metrics tell of every key.
-fn check_route(tenant: &Tenant, path: &str) -> Result<(), Refusal> {
+fn check_route(tenant: &Tenant, path: &str) -> Result<(), ApiError> {
     let message = match (tenant.key.as_ref().map(|key| key.is_for_metrics), path == "/metrics") {
         (Some(true), false) => "this key may only read /metrics; use another",
         (Some(false), true) => {
@@ -143,7 +143,7 @@ fn check_route(tenant: &Tenant, path: &str) -> Result<(), Refusal> {
         }
         _ => return Ok(()),
     };
-    Err(Refusal::new(StatusCode::FORBIDDEN, "key_forbidden", message))
+    Err(ApiError::new(StatusCode::FORBIDDEN, "key_forbidden", message))
 }
 
 pub(super) async fn require_key(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {

@@ -7,15 +7,15 @@ use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::Request;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use flashpan_host::patience;
-use flashpan_runtime::Ticket;
-use flashpan_types::policy::Invalid;
+use flashpan_host::scaled_timeout;
+use flashpan_runtime::Permit;
+use flashpan_types::policy::InvalidRequest;
 use http_body_util::BodyExt;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Caller;
-use super::error::Refusal;
+use super::error::ApiError;
 
 const MAX_BODY: usize = 64 << 20;
 pub const BUDGET: usize = 16 * MAX_BODY;
@@ -45,35 +45,37 @@ const PLAIN_WORDS: [(&str, &str); 15] = [
 ];
 
 /// For the bytes that the server holds on the caller's behalf.
-pub fn budget(caller: &Caller) -> Ticket {
+pub fn budget(caller: &Caller) -> Permit {
     caller.bodies.open(&caller.key, caller.key.share_of(BUDGET).max(MAX_BODY))
 }
 
 /// The body, and its share of the budget, to be held for as long as what is made from it.
-pub async fn read(request: Request, caller: &Caller) -> Result<(Vec<u8>, Ticket), Refusal> {
+pub async fn read(request: Request, caller: &Caller) -> Result<(Vec<u8>, Permit), ApiError> {
     if request.body().size_hint().lower() > MAX_BODY as u64 {
         discard(request);
         return Err(too_large());
     }
     let mut body = request.into_body();
-    let late =
-        || Invalid::new("body_timeout", "the request body did not arrive in time; send it faster").into();
+    let late = || {
+        InvalidRequest::new("body_timeout", "the request body did not arrive in time; send it faster").into()
+    };
     let outcome =
-        tokio::time::timeout(patience(60), gather(&mut body, budget(caller))).await.map_err(|_| late());
+        tokio::time::timeout(scaled_timeout(60), gather(&mut body, budget(caller))).await.map_err(|_| late());
     outcome.and_then(|gathered| gathered.inspect_err(|_| drain(body)))
 }
 
-async fn gather(body: &mut Body, mut share: Ticket) -> Result<(Vec<u8>, Ticket), Refusal> {
+async fn gather(body: &mut Body, mut share: Permit) -> Result<(Vec<u8>, Permit), ApiError> {
     let mut bytes = Vec::new();
     while let Some(frame) = body.frame().await {
-        let frame = frame
-            .map_err(|_| Invalid::new("invalid_body", "the request body was cut short; send it again"))?;
+        let frame = frame.map_err(|_| {
+            InvalidRequest::new("invalid_body", "the request body was cut short; send it again")
+        })?;
         let Some(data) = frame.data_ref() else { continue };
         if bytes.len() + data.len() > MAX_BODY {
             return Err(too_large());
         } else if !share.grow(data.len()) {
             let message = "the server is holding too many large requests and unread answers; retry shortly";
-            return Err(Refusal::new(StatusCode::TOO_MANY_REQUESTS, "overloaded", message));
+            return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "overloaded", message));
         }
         bytes.extend_from_slice(data);
     }
@@ -81,8 +83,8 @@ async fn gather(body: &mut Body, mut share: Ticket) -> Result<(Vec<u8>, Ticket),
 }
 
 /// An answer that counts against the budget until the caller has read it.
-pub fn held(bytes: Vec<u8>, mut share: Ticket) -> Bytes {
-    struct Held(Vec<u8>, #[expect(dead_code, reason = "it is only dropped")] Ticket);
+pub fn held(bytes: Vec<u8>, mut share: Permit) -> Bytes {
+    struct Held(Vec<u8>, #[expect(dead_code, reason = "it is only dropped")] Permit);
     impl AsRef<[u8]> for Held {
         fn as_ref(&self) -> &[u8] {
             &self.0
@@ -92,14 +94,14 @@ pub fn held(bytes: Vec<u8>, mut share: Ticket) -> Bytes {
     Bytes::from_owner(Held(bytes, share))
 }
 
-pub fn answer(value: &impl Serialize, share: Ticket) -> Response {
+pub fn answer(value: &impl Serialize, share: Permit) -> Response {
     let bytes = serde_json::to_vec(value).expect("an answer's keys are all strings");
     ([(header::CONTENT_TYPE, "application/json")], held(bytes, share)).into_response()
 }
 
-fn too_large() -> Refusal {
+fn too_large() -> ApiError {
     let message = format!("the request body exceeds the limit of {} MiB; send less", MAX_BODY >> 20);
-    Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", message)
+    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", message)
 }
 
 /// Many clients read no answer until they have sent everything, and would see a reset instead of it.
@@ -127,11 +129,12 @@ impl Incoming {
     }
 
     /// Never an empty piece.
-    pub async fn next(&mut self) -> Result<Option<Bytes>, Invalid> {
+    pub async fn next(&mut self) -> Result<Option<Bytes>, InvalidRequest> {
         loop {
-            let next = tokio::time::timeout(patience(60), self.body.frame()).await;
-            let next = next.map_err(|_| Invalid::new("body_timeout", "nothing came for a minute"))?;
-            let frame = next.transpose().map_err(|_| Invalid::new("invalid_body", "it was cut short"))?;
+            let next = tokio::time::timeout(scaled_timeout(60), self.body.frame()).await;
+            let next = next.map_err(|_| InvalidRequest::new("body_timeout", "nothing came for a minute"))?;
+            let frame =
+                next.transpose().map_err(|_| InvalidRequest::new("invalid_body", "it was cut short"))?;
             match frame.map(|frame| frame.into_data().unwrap_or_default()) {
                 Some(bytes) if bytes.is_empty() => {}
                 piece => return Ok(piece),
@@ -173,11 +176,11 @@ impl io::Read for Blocking {
 }
 
 /// Errors name the field.
-pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Invalid> {
+pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, InvalidRequest> {
     let bytes = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes);
     // Serde would take an array as the fields in order.
     if !bytes.trim_ascii_start().starts_with(b"{") {
-        return Err(Invalid::new(
+        return Err(InvalidRequest::new(
             "invalid_json",
             r#"the body must be a JSON object in UTF-8, such as {"code": "print(1)"}"#,
         ));
@@ -188,11 +191,11 @@ pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Invalid> {
     reader.end().map(|()| value).map_err(|error| describe(".", &error))
 }
 
-fn describe(path: &str, error: &serde_json::Error) -> Invalid {
+fn describe(path: &str, error: &serde_json::Error) -> InvalidRequest {
     let text = error.to_string();
     let code = match text.split(" `").next() {
         _ if !error.is_data() => {
-            return Invalid::new("invalid_json", format!("the body is not valid JSON: {text}"));
+            return InvalidRequest::new("invalid_json", format!("the body is not valid JSON: {text}"));
         }
         Some("unknown field") => "unknown_field",
         Some("missing field") => "missing_field",
@@ -200,14 +203,14 @@ fn describe(path: &str, error: &serde_json::Error) -> Invalid {
     };
     if path.starts_with("policy.network.secrets") && code == "invalid_field" {
         // Serde would quote the value.
-        return Invalid::new(
+        return InvalidRequest::new(
             code,
             "`policy.network.secrets` must be an array of objects with the strings `host`, `header` and `value`",
         );
     }
     let place = if path == "." { String::new() } else { format!("in `{}`: ", shorten(path)) };
     let plain = PLAIN_WORDS.iter().fold(shorten(&text), |text, (serdes, ours)| text.replace(serdes, ours));
-    Invalid::new(code, place + &plain)
+    InvalidRequest::new(code, place + &plain)
 }
 
 /// Serde repeats the caller's text, however long, and ends with what it expected.

@@ -13,7 +13,7 @@ use flashpan_runtime::Tenant;
 use flashpan_types::policy::Rate;
 
 use super::App;
-use super::error::Refusal;
+use super::error::ApiError;
 use super::lanes::Lanes;
 use super::link::Link;
 use super::receipts::Sampler;
@@ -47,9 +47,9 @@ impl Deref for Caller {
 }
 
 impl<S: Sync> FromRequestParts<S> for Caller {
-    type Rejection = Refusal;
+    type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Caller, Refusal> {
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Caller, ApiError> {
         Caller::of(&parts.extensions)
     }
 }
@@ -61,18 +61,18 @@ impl Caller {
         Caller { app: Arc::clone(app), key, desk }
     }
 
-    pub fn of(extensions: &axum::http::Extensions) -> Result<Caller, Refusal> {
+    pub fn of(extensions: &axum::http::Extensions) -> Result<Caller, ApiError> {
         let missing =
-            || Refusal::new(StatusCode::UNAUTHORIZED, "unauthorized", "this route needs an API key");
+            || ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", "this route needs an API key");
         extensions.get().cloned().ok_or_else(missing)
     }
 
     /// Counts the request, and its connection, against the key.
-    pub(super) fn admit(&self, request: &Request) -> Result<(), Refusal> {
+    pub(super) fn admit(&self, request: &Request) -> Result<(), ApiError> {
         if let Some(fault) = &self.key.fault {
-            return Err(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "keys_unavailable", fault));
+            return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "keys_unavailable", fault));
         } else if request.extensions().get::<Arc<Link>>().is_some_and(|link| !link.claim(&self.key)) {
-            return Err(Refusal::new(StatusCode::TOO_MANY_REQUESTS, "overloaded", super::link::FULL));
+            return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "overloaded", super::link::FULL));
         }
         let Some(most) = self.key.quota().requests_per_minute else { return Ok(()) };
         let mut kept = lock(&self.desk.rate);
@@ -83,7 +83,8 @@ impl Caller {
         match rate.take() {
             true => Ok(()),
             false => {
-                Err(Refusal::new(StatusCode::TOO_MANY_REQUESTS, "rate_limited", message()).after(rate.wait()))
+                Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "rate_limited", message())
+                    .after(rate.wait()))
             }
         }
     }

@@ -4,7 +4,7 @@ use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use flashpan_runtime::Error;
-use flashpan_types::policy::Invalid;
+use flashpan_types::policy::InvalidRequest;
 use serde::{Deserialize, Serialize};
 
 /// Why Flashpan itself refused or failed. A program's own failure is never one of these.
@@ -19,34 +19,34 @@ pub struct ErrorBody {
 }
 
 #[derive(Debug)]
-pub struct Refusal {
+pub struct ApiError {
     pub status: StatusCode,
     pub body: ErrorBody,
     retry_after: Option<u16>,
 }
 
-impl Refusal {
-    pub fn new(status: StatusCode, error_code: &str, message: impl Into<String>) -> Refusal {
+impl ApiError {
+    pub fn new(status: StatusCode, error_code: &str, message: impl Into<String>) -> ApiError {
         let body =
             ErrorBody { code: status.as_u16(), error_code: error_code.into(), message: message.into() };
-        Refusal { status, body, retry_after: (status == StatusCode::TOO_MANY_REQUESTS).then_some(1) }
+        ApiError { status, body, retry_after: (status == StatusCode::TOO_MANY_REQUESTS).then_some(1) }
     }
 
-    pub fn after(self, wait: std::time::Duration) -> Refusal {
-        Refusal { retry_after: Some(u16::try_from(wait.as_secs() + 1).unwrap_or(u16::MAX)), ..self }
+    pub fn after(self, wait: std::time::Duration) -> ApiError {
+        ApiError { retry_after: Some(u16::try_from(wait.as_secs() + 1).unwrap_or(u16::MAX)), ..self }
     }
 }
 
-impl From<Invalid> for Refusal {
-    fn from(invalid: Invalid) -> Refusal {
+impl From<InvalidRequest> for ApiError {
+    fn from(invalid: InvalidRequest) -> ApiError {
         Error::Invalid(invalid).into()
     }
 }
 
-impl From<Error> for Refusal {
-    fn from(error: Error) -> Refusal {
+impl From<Error> for ApiError {
+    fn from(error: Error) -> ApiError {
         let status = match &error {
-            Error::Invalid(invalid) if invalid.code == Invalid::CEILING => StatusCode::FORBIDDEN,
+            Error::Invalid(invalid) if invalid.code == InvalidRequest::CEILING => StatusCode::FORBIDDEN,
             Error::Invalid(_) | Error::TierUnavailable(..) | Error::Unenforceable(_) => {
                 StatusCode::BAD_REQUEST
             }
@@ -64,7 +64,7 @@ impl From<Error> for Refusal {
                 StatusCode::INTERNAL_SERVER_ERROR
             }
         };
-        let mut refusal = Refusal::new(status, error.code(), error.to_string());
+        let mut refusal = ApiError::new(status, error.code(), error.to_string());
         match error {
             Error::TierPreparing(_) => refusal.retry_after = Some(30),
             Error::ImagePreparing { .. } => refusal.retry_after = Some(10),
@@ -74,7 +74,7 @@ impl From<Error> for Refusal {
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let mut response = (self.status, Json(&self.body)).into_response();
         response.extensions_mut().insert(self.body);

@@ -10,10 +10,10 @@ use axum::response::{IntoResponse, Response};
 use flashpan_eval::{Judgement, judge};
 use flashpan_host::sized;
 use flashpan_protocol::{CHUNK, Stream};
-use flashpan_runtime::{Error, Input, Lease, Outcome, Ticket};
+use flashpan_runtime::{Error, Input, Lease, Outcome, Permit};
 use tokio::sync::mpsc;
 
-use super::error::Refusal;
+use super::error::ApiError;
 use super::receipts::RECEIPT;
 use super::text::{json_line, whole_characters};
 use super::wire::{Chunk, ExecuteRequest, ExecuteResult, StreamEvent};
@@ -25,7 +25,7 @@ pub(super) const NDJSON: &str = "application/x-ndjson";
 struct Admitted {
     lease: Lease,
     stdin: Vec<u8>,
-    share: Ticket,
+    share: Permit,
 }
 
 /// Runs one program in a fresh sandbox
@@ -44,7 +44,7 @@ struct Admitted {
     (status = 503, description = "The tier or the image is being set up, or the image is missing", body = ErrorBody,
         headers(("Retry-After" = u16, description = "Seconds"))),
 ))]
-pub(super) async fn execute(caller: Caller, request: Request) -> Result<Response, Refusal> {
+pub(super) async fn execute(caller: Caller, request: Request) -> Result<Response, ApiError> {
     // Under overload most requests end here, so nothing is spent on them first.
     if !caller.engine.has_place_for(&caller.key.id) {
         body::discard(request);
@@ -74,7 +74,7 @@ pub(super) fn wants_stream(headers: &HeaderMap) -> bool {
 }
 
 /// A stream of it has only the result.
-fn answer_judged(judgement: Judgement, streaming: bool, share: Ticket) -> Response {
+fn answer_judged(judgement: Judgement, streaming: bool, share: Permit) -> Response {
     let receipt = [(RECEIPT, judgement.outcome.id.clone())];
     sized(judgement.stdout.len() + judgement.stderr.len() + 1024 * judgement.cases.len(), || {
         match ExecuteResult::from(judgement) {
@@ -93,7 +93,7 @@ fn asks_for_stream(media_range: &str) -> bool {
         && !parts.any(|part| part.strip_prefix("q=").is_some_and(|weight| weight.parse() == Ok(0.0)))
 }
 
-async fn answer_whole(mut run: Admitted) -> Result<Response, Refusal> {
+async fn answer_whole(mut run: Admitted) -> Result<Response, ApiError> {
     let mut transcript = Transcript::default();
     let mut keep = |stream, bytes| transcript.push(stream, bytes);
     let outcome = run.lease.run(Input::Whole(run.stdin), &mut keep).await?;
@@ -185,7 +185,7 @@ impl Transcript {
             Ok(outcome) => sized(self.size_with(&outcome), || {
                 StreamEvent::Result(Box::new(std::mem::take(self).into_result(outcome)))
             }),
-            Err(error) => StreamEvent::Error(Refusal::from(error).body),
+            Err(error) => StreamEvent::Error(ApiError::from(error).body),
         })
     }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use axum::body::Body;
 use flashpan_cluster::jobs as shared;
 use flashpan_eval::{Batch, Record, Rejection, Row, State, Summary};
-use flashpan_host::patience;
+use flashpan_host::scaled_timeout;
 use tokio::task::block_in_place;
 
 use super::Caller;
@@ -164,7 +164,7 @@ fn stream_shared(jobs: Arc<shared::Jobs>, job: shared::Job, from: u64) -> Body {
         (jobs, job, from),
         |(jobs, mut job, from)| async move {
             let mut heard = Instant::now();
-            while !jobs.is_stopping() && heard.elapsed() < patience(OUTAGE_SECONDS) {
+            while !jobs.is_stopping() && heard.elapsed() < scaled_timeout(OUTAGE_SECONDS) {
                 if let Ok(page) = jobs.results(&job, from, MAX_PAGE).await {
                     heard = Instant::now();
                     if let Some((last, _)) = page.last() {

@@ -6,11 +6,11 @@ use axum::extract::{Path, Query, Request};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use flashpan_eval::{JobOptions, Record, Rejection, Summary, parse_ks};
-use flashpan_types::policy::{Invalid, quote};
+use flashpan_types::policy::{InvalidRequest, quote};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use super::error::Refusal;
+use super::error::ApiError;
 use super::execute::{NDJSON, wants_stream};
 use super::job::{Job, MAX_PAGE};
 use super::receipts::Id;
@@ -74,8 +74,8 @@ pub struct Paging {
     limit: Option<usize>,
 }
 
-impl From<Rejection> for Refusal {
-    fn from(rejection: Rejection) -> Refusal {
+impl From<Rejection> for ApiError {
+    fn from(rejection: Rejection) -> ApiError {
         let (status, code) = match rejection {
             Rejection::Refused(error) => return error.into(),
             Rejection::Full(_) => (StatusCode::TOO_MANY_REQUESTS, "overloaded"),
@@ -86,28 +86,30 @@ impl From<Rejection> for Refusal {
                 (StatusCode::INTERNAL_SERVER_ERROR, "store_failed")
             }
         };
-        Refusal::new(status, code, rejection.to_string())
+        ApiError::new(status, code, rejection.to_string())
     }
 }
 
-fn asked<T>(query: Result<Query<T>, QueryRejection>) -> Result<T, Invalid> {
+fn asked<T>(query: Result<Query<T>, QueryRejection>) -> Result<T, InvalidRequest> {
     query
         .map(|Query(query)| query)
-        .map_err(|error| Invalid::new("invalid_query", body::shorten(&error.body_text())))
+        .map_err(|error| InvalidRequest::new("invalid_query", body::shorten(&error.body_text())))
 }
 
-fn page_size(limit: Option<usize>) -> Result<usize, Invalid> {
+fn page_size(limit: Option<usize>) -> Result<usize, InvalidRequest> {
     let limit = Some(limit.unwrap_or(100)).filter(|limit| (1..=MAX_PAGE).contains(limit));
-    limit.ok_or_else(|| Invalid::new("invalid_query", format!("`limit` must be from 1 to {MAX_PAGE}")))
+    limit.ok_or_else(|| InvalidRequest::new("invalid_query", format!("`limit` must be from 1 to {MAX_PAGE}")))
 }
 
-async fn find(caller: &Caller, id: Id) -> Result<Job, Refusal> {
+async fn find(caller: &Caller, id: Id) -> Result<Job, ApiError> {
     let id = id.map(|Path(id)| id).unwrap_or_default();
     let message = format!("there is no job {}; GET /jobs lists them, and old ones are removed", quote(&id));
-    Job::find(caller, &id).await?.ok_or_else(|| Refusal::new(StatusCode::NOT_FOUND, "job_not_found", message))
+    Job::find(caller, &id)
+        .await?
+        .ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, "job_not_found", message))
 }
 
-async fn describe(job: &Job, k: Option<&str>) -> Result<Json<JobStatus>, Refusal> {
+async fn describe(job: &Job, k: Option<&str>) -> Result<Json<JobStatus>, ApiError> {
     let (record, ks) = (job.record(), parse_ks(k.unwrap_or("1,10,100"))?);
     let summary =
         if record.state == flashpan_eval::State::Running { None } else { Some(job.summary(&ks).await?) };
@@ -128,12 +130,15 @@ async fn describe(job: &Job, k: Option<&str>) -> Result<Json<JobStatus>, Refusal
     (status = 429, description = "The server has too many jobs", body = ErrorBody),
     (status = 503, description = "An image that it needs is missing", body = ErrorBody),
 ))]
-pub(super) async fn submit(caller: Caller, request: Request) -> Result<Response, Refusal> {
+pub(super) async fn submit(caller: Caller, request: Request) -> Result<Response, ApiError> {
     let token = request.headers().get("idempotency-key").map(|value| value.to_str().map(String::from).ok());
     let body = body::Blocking::new(request);
     let token = token.map(|token| token.filter(|token| (1..=MAX_KEY).contains(&token.len())));
     let unfit = || {
-        Invalid::new("invalid_field", format!("an Idempotency-Key must be 1 to {MAX_KEY} ASCII characters"))
+        InvalidRequest::new(
+            "invalid_field",
+            format!("an Idempotency-Key must be 1 to {MAX_KEY} ASCII characters"),
+        )
     };
     let (job, is_new) =
         Job::submit(&caller, body, token.map(|token| token.ok_or_else(unfit)).transpose()?).await?;
@@ -151,7 +156,7 @@ pub(super) async fn submit(caller: Caller, request: Request) -> Result<Response,
 pub(super) async fn list(
     caller: Caller,
     query: Result<Query<Listing>, QueryRejection>,
-) -> Result<Json<JobList>, Refusal> {
+) -> Result<Json<JobList>, ApiError> {
     let Listing { before, limit } = asked(query)?;
     let most = page_size(limit)?;
     let mut jobs = Job::list(&caller, before.as_deref(), most + 1).await?;
@@ -171,7 +176,7 @@ pub(super) async fn status(
     caller: Caller,
     id: Id,
     query: Result<Query<Scoring>, QueryRejection>,
-) -> Result<Json<JobStatus>, Refusal> {
+) -> Result<Json<JobStatus>, ApiError> {
     describe(&find(&caller, id).await?, asked(query)?.k.as_deref()).await
 }
 
@@ -181,7 +186,7 @@ pub(super) async fn status(
     (status = 401, description = "The key is missing or wrong", body = ErrorBody),
     (status = 404, description = "There is no such job", body = ErrorBody),
 ))]
-pub(super) async fn cancel(caller: Caller, id: Id) -> Result<Json<JobStatus>, Refusal> {
+pub(super) async fn cancel(caller: Caller, id: Id) -> Result<Json<JobStatus>, ApiError> {
     describe(&find(&caller, id).await?.cancel().await?, None).await
 }
 
@@ -191,7 +196,7 @@ pub(super) async fn cancel(caller: Caller, id: Id) -> Result<Json<JobStatus>, Re
     (status = 401, description = "The key is missing or wrong", body = ErrorBody),
     (status = 404, description = "There is no such job", body = ErrorBody),
 ))]
-pub(super) async fn delete(caller: Caller, id: Id) -> Result<StatusCode, Refusal> {
+pub(super) async fn delete(caller: Caller, id: Id) -> Result<StatusCode, ApiError> {
     Ok(find(&caller, id).await?.delete(&caller).await.map(|()| StatusCode::NO_CONTENT)?)
 }
 
@@ -210,7 +215,7 @@ pub(super) async fn results(
     id: Id,
     headers: HeaderMap,
     query: Result<Query<Paging>, QueryRejection>,
-) -> Result<Response, Refusal> {
+) -> Result<Response, ApiError> {
     let (job, Paging { from, limit }) = (find(&caller, id).await?, asked(query)?);
     let (from, most) = (from.unwrap_or(0).into(), page_size(limit)?);
     if wants_stream(&headers) {

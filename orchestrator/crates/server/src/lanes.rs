@@ -5,7 +5,7 @@
 use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
-use flashpan_host::patience;
+use flashpan_host::scaled_timeout;
 use tokio::sync::{Mutex, Semaphore, SemaphorePermit};
 
 const BRIEF_SECONDS: u32 = 1;
@@ -60,11 +60,11 @@ impl Lanes {
 
     /// Waits for a try that is longer than the one in which the program ran out of time, if it has had one.
     pub async fn next(&self, program: u64, outlasted: Option<Duration>) -> Try<'_> {
-        let middle = patience(MIDDLE_SECONDS);
+        let middle = scaled_timeout(MIDDLE_SECONDS);
         match outlasted {
             None => {
                 let permit = self.full.permits.try_acquire().ok();
-                Try { limit: permit.is_none().then(|| patience(BRIEF_SECONDS)), _permit: permit }
+                Try { limit: permit.is_none().then(|| scaled_timeout(BRIEF_SECONDS)), _permit: permit }
             }
             Some(time) => tokio::select! {
                 biased;
@@ -83,9 +83,12 @@ mod tests {
 
     #[tokio::test]
     async fn a_program_overtakes_the_copies_of_another() {
-        let (lanes, long) = (Lanes::new(1), Some(patience(MIDDLE_SECONDS)));
+        let (lanes, long) = (Lanes::new(1), Some(scaled_timeout(MIDDLE_SECONDS)));
         let running = lanes.next(0, None).await;
-        assert_eq!((running.limit, lanes.next(0, None).await.limit), (None, Some(patience(BRIEF_SECONDS))));
+        assert_eq!(
+            (running.limit, lanes.next(0, None).await.limit),
+            (None, Some(scaled_timeout(BRIEF_SECONDS)))
+        );
         let mut waiting = [0, 0, 0, 1].map(|program| Box::pin(lanes.next(program, long)));
         assert!(waiting.iter_mut().all(|turn| turn.now_or_never().is_none()));
         drop(running);

@@ -35,14 +35,14 @@ use axum::routing::{get, post};
 use axum::{Json, Router, middleware};
 use flashpan_builder::templates::Templates;
 use flashpan_eval::Jobs;
-use flashpan_runtime::resident::Residents;
-use flashpan_runtime::{Engine, Tally};
+use flashpan_runtime::long_lived::LongLivedSandboxes;
+use flashpan_runtime::{Engine, Quota};
 use flashpan_types::policy::quote;
 
 pub use self::auth::Key;
 use self::caller::Caller;
+use self::error::ApiError;
 pub use self::error::ErrorBody;
-use self::error::Refusal;
 pub use self::jobs::JobLine;
 pub use self::link::Links;
 pub use self::listener::{Listener, Tunnels};
@@ -55,7 +55,7 @@ pub use self::{body::parse as parse_body, e2b::fuzz_connect};
 pub struct App {
     engine: Arc<Engine>,
     jobs: Arc<Jobs>,
-    residents: Arc<Residents>,
+    residents: Arc<LongLivedSandboxes>,
     watchers: e2b::Watchers,
     /// Absent if the operator has turned them off.
     templates: Option<Arc<Templates>>,
@@ -65,12 +65,12 @@ pub struct App {
     desks: caller::Desks,
     links: Arc<Links>,
     /// Callers of `/run_code`.
-    waiting: Tally,
+    waiting: Quota,
     /// Refusals of callers without a key.
     strangers: receipts::Sampler,
-    searches: Tally,
+    searches: Quota,
     /// The bytes of request bodies and of answers that are held.
-    bodies: Tally,
+    bodies: Quota,
     logs_requests: bool,
 }
 
@@ -79,7 +79,7 @@ pub struct App {
 pub struct Parts {
     pub engine: Arc<Engine>,
     pub jobs: Arc<Jobs>,
-    pub residents: Arc<Residents>,
+    pub residents: Arc<LongLivedSandboxes>,
     pub templates: Option<Arc<Templates>>,
     pub relay: Option<Arc<Relay>>,
     pub own_key: Key,
@@ -90,7 +90,7 @@ pub struct Parts {
 pub async fn router(parts: Parts) -> anyhow::Result<Router> {
     let Parts { engine, jobs, residents, templates, relay, own_key, links, logs_requests } = parts;
     let (watchers, desks, strangers) = Default::default();
-    let (waiting, bodies) = (Tally::new(run_code::MAX_WAITING), Tally::new(body::BUDGET));
+    let (waiting, bodies) = (Quota::new(run_code::MAX_WAITING), Quota::new(body::BUDGET));
     let app = Arc::new(App {
         engine,
         jobs,
@@ -103,7 +103,7 @@ pub async fn router(parts: Parts) -> anyhow::Result<Router> {
         links,
         waiting,
         strangers,
-        searches: Tally::new(receipts::MAX_SEARCHES),
+        searches: Quota::new(receipts::MAX_SEARCHES),
         bodies,
         logs_requests,
     });
@@ -152,17 +152,17 @@ async fn health(State(app): State<Arc<App>>) -> (StatusCode, Json<Health>) {
     (code, Json(Health { status, version: env!("CARGO_PKG_VERSION"), tier: app.engine.tier() }))
 }
 
-async fn not_found(State(app): State<Arc<App>>, uri: Uri) -> Refusal {
+async fn not_found(State(app): State<Arc<App>>, uri: Uri) -> ApiError {
     let message =
         format!("there is no route {}; GET /openapi.json lists them", quote(&app.hide_keys(uri.path())));
-    Refusal::new(StatusCode::NOT_FOUND, "not_found", message)
+    ApiError::new(StatusCode::NOT_FOUND, "not_found", message)
 }
 
-async fn wrong_method(State(app): State<Arc<App>>, method: Method, uri: Uri) -> Refusal {
+async fn wrong_method(State(app): State<Arc<App>>, method: Method, uri: Uri) -> ApiError {
     let message = format!(
         "{} does not take {}; GET /openapi.json has its method",
         app.hide_keys(uri.path()),
         quote(method.as_str())
     );
-    Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message)
+    ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message)
 }

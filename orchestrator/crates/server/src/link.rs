@@ -8,8 +8,8 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use flashpan_host::{lock, patience};
-use flashpan_runtime::{Tally, Tenant, Ticket};
+use flashpan_host::{lock, scaled_timeout};
+use flashpan_runtime::{Permit, Quota, Tenant};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
@@ -21,7 +21,7 @@ type Strangers = BTreeMap<u64, (Instant, Arc<Notify>)>;
 
 #[derive(Debug)]
 pub struct Links {
-    pub known: Tally,
+    pub known: Quota,
     most_strangers: usize,
     /// With the last one's number.
     strangers: Mutex<(u64, Strangers)>,
@@ -34,13 +34,13 @@ pub struct Link {
     pub evicted: Arc<Notify>,
     links: Arc<Links>,
     number: u64,
-    ticket: OnceLock<Ticket>,
+    ticket: OnceLock<Permit>,
 }
 
 impl Links {
     pub fn new(most: usize) -> Arc<Links> {
         Arc::new(Links {
-            known: Tally::new(most),
+            known: Quota::new(most),
             most_strangers: MAX_STRANGERS.min(most),
             strangers: Mutex::default(),
         })
@@ -53,7 +53,8 @@ impl Links {
     /// One that has only just come has not had the time to show its key.
     pub fn evict_oldest(&self) -> bool {
         let (_, strangers) = &mut *lock(&self.strangers);
-        let oldest = strangers.first_entry().filter(|oldest| oldest.get().0.elapsed() > patience(1) / 2);
+        let oldest =
+            strangers.first_entry().filter(|oldest| oldest.get().0.elapsed() > scaled_timeout(1) / 2);
         oldest.map(|oldest| oldest.remove().1.notify_one()).is_some()
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::http::{HeaderValue, Request};
-use flashpan_host::{patience, with_cure};
+use flashpan_host::{scaled_timeout, with_cure};
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
@@ -102,7 +102,7 @@ impl Listener {
     async fn attend(self, stream: TcpStream, link: Arc<Link>, stopping: watch::Receiver<()>) {
         // It fails only for a connection that has gone.
         let _ = self.tune(&stream);
-        let deadline = Instant::now() + patience(STRANGER_SECONDS).min(self.idle);
+        let deadline = Instant::now() + scaled_timeout(STRANGER_SECONDS).min(self.idle);
         let talk = async {
             match &self.tls {
                 None => self.converse(stream, &link, deadline, stopping).await,
@@ -148,7 +148,7 @@ impl Listener {
         connection.as_mut().graceful_shutdown();
         tokio::select! {
             _ = &mut connection => return,
-            () = sleep(patience(1)) => {}
+            () = sleep(scaled_timeout(1)) => {}
         }
         if link.is_known() {
             drop(connection.await);

@@ -9,7 +9,7 @@ use axum::http::header;
 use axum::response::IntoResponse;
 use flashpan_host::metrics::{METRICS, Reading, labels};
 use flashpan_host::store::room::free_bytes;
-use flashpan_runtime::resident;
+use flashpan_runtime::long_lived;
 
 use super::{App, ErrorBody};
 
@@ -53,7 +53,7 @@ fn read(app: &App) -> Vec<Reading> {
     let connections = [("known", app.links.known.total() as u64), ("stranger", app.links.strangers() as u64)];
     let disks = [("home", &services.room.home), ("cache", &services.room.cache)];
     let stock = app.engine.stock().into_iter().map(|(tier, ready)| (tier, ready as u64));
-    let available = services.warden.available_mib.load(Ordering::Relaxed);
+    let available = services.memory_monitor.available_mib.load(Ordering::Relaxed);
     let mut readings = vec![
         one("running", "Runs that have a slot", load.running),
         one("running_limit", "The server's --max-running", capacity.running),

@@ -12,7 +12,7 @@ use flashpan_runtime::{Error, Trace};
 use flashpan_types::policy::quote;
 use tokio::task::block_in_place;
 
-use super::error::Refusal;
+use super::error::ApiError;
 use super::{App, Caller, ErrorBody};
 
 /// On a refusal, the id of its record.
@@ -89,7 +89,7 @@ async fn own_record(caller: &Caller, id: &str) -> Result<Option<String>, Error> 
     Ok(block_in_place(|| caller.engine.services.log.find(id)).map_err(Error::Unrecorded)?.filter(is_own))
 }
 
-fn found(what: &str, id: &str, json: Option<Vec<u8>>) -> Result<Response, Refusal> {
+fn found(what: &str, id: &str, json: Option<Vec<u8>>) -> Result<Response, ApiError> {
     let message = || {
         format!(
             "there is no {what} {}; give a finished run's `id`, and note that old ones are pruned",
@@ -97,7 +97,7 @@ fn found(what: &str, id: &str, json: Option<Vec<u8>>) -> Result<Response, Refusa
         )
     };
     let json =
-        json.ok_or_else(|| Refusal::new(StatusCode::NOT_FOUND, &format!("{what}_not_found"), message()))?;
+        json.ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, &format!("{what}_not_found"), message()))?;
     Ok(([(header::CONTENT_TYPE, "application/json")], json).into_response())
 }
 
@@ -110,7 +110,7 @@ pub(super) type Id = Result<Path<String>, axum::extract::rejection::PathRejectio
     (status = 401, description = "The key is missing or wrong", body = ErrorBody),
     (status = 404, description = "There is none, or it has been pruned", body = ErrorBody),
 ))]
-pub(super) async fn receipt(caller: Caller, id: Id) -> Result<Response, Refusal> {
+pub(super) async fn receipt(caller: Caller, id: Id) -> Result<Response, ApiError> {
     let id = id.map(|Path(id)| id).unwrap_or_default();
     found("receipt", &id, own_record(&caller, &id).await?.map(String::into_bytes))
 }
@@ -121,7 +121,7 @@ pub(super) async fn receipt(caller: Caller, id: Id) -> Result<Response, Refusal>
     (status = 401, description = "The key is missing or wrong", body = ErrorBody),
     (status = 404, description = "There is none, or it has been pruned", body = ErrorBody),
 ))]
-pub(super) async fn trace(caller: Caller, id: Id) -> Result<Response, Refusal> {
+pub(super) async fn trace(caller: Caller, id: Id) -> Result<Response, ApiError> {
     let id = id.map(|Path(id)| id).unwrap_or_default();
     // Only its receipt says whose a trace is.
     let trace = own_record(&caller, &id)

@@ -14,15 +14,15 @@ use axum::response::{IntoResponse, Response};
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use flashpan_eval::{mend, with_its_packages};
-use flashpan_host::{patience, sized};
+use flashpan_host::{scaled_timeout, sized};
 use flashpan_protocol::{Ending, Exit, Stream, WorkspacePath};
 use flashpan_runtime::{Error, Input, Outcome, Services, Status};
-use flashpan_types::policy::{Invalid, Job, RequestedCompile, Wishes};
+use flashpan_types::policy::{InvalidRequest, RequestedCompile, RunOptions, RunSpec};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep, timeout_at};
 use utoipa::ToSchema;
 
-use super::error::Refusal;
+use super::error::ApiError;
 use super::lanes::Lanes;
 use super::receipts::RECEIPT;
 use super::wire::{Encoding, File};
@@ -86,18 +86,18 @@ fn relative(path: &str) -> &str {
 }
 
 impl RunCodeRequest {
-    fn job(&mut self, Services { terms, languages, .. }: &Services) -> Result<Job, Invalid> {
+    fn job(&mut self, Services { terms, languages, .. }: &Services) -> Result<RunSpec, InvalidRequest> {
         let language = match &*self.language {
             "go_test" => Arc::new(languages.named("go")?.for_tests()),
             name => with_its_packages(languages.named(name)?, &self.code),
         };
-        let mut wishes = Wishes { timeout: self.run_timeout, ..Wishes::default() };
+        let mut wishes = RunOptions { timeout: self.run_timeout, ..RunOptions::default() };
         wishes.limits.memory_mib =
             self.memory_limit.filter(|mib| *mib > 0).map(|mib| mib.try_into().unwrap_or(u32::MAX));
         let (limits, policy) = terms.apply(terms.suggest(wishes, TIMEOUT, MEMORY_MIB))?;
         let asked = RequestedCompile { timeout: self.compile_timeout, memory_mib: None };
         let compile = language.compile.as_ref().map(|_| terms.compile_limits(&asked, &limits)).transpose()?;
-        let mut job = Job::new(&language, std::mem::take(&mut self.code).into_bytes(), limits, policy)?;
+        let mut job = RunSpec::new(&language, std::mem::take(&mut self.code).into_bytes(), limits, policy)?;
         job.compile = compile;
         job.excuse_waiting();
         let files = self.files.take().into_iter().flatten().filter_map(|(path, content)| {
@@ -157,12 +157,12 @@ impl RunCodeResult {
     }
 }
 
-fn busy(why: &str) -> Refusal {
-    Refusal::new(StatusCode::GATEWAY_TIMEOUT, "overloaded", format!("{why}; send it again"))
+fn busy(why: &str) -> ApiError {
+    ApiError::new(StatusCode::GATEWAY_TIMEOUT, "overloaded", format!("{why}; send it again"))
 }
 
 /// Gives a refusal the status and the fields' names that SandboxFusion's clients know.
-pub(super) fn translate(mut refusal: Refusal) -> Refusal {
+pub(super) fn translate(mut refusal: ApiError) -> ApiError {
     for (ours, theirs) in [
         ("`timeout`", "`run_timeout`"),
         ("`compile.timeout`", "`compile_timeout`"),
@@ -172,10 +172,12 @@ pub(super) fn translate(mut refusal: Refusal) -> Refusal {
         refusal.body.message = refusal.body.message.replace(ours, theirs);
     }
     match refusal.body.code {
-        400 => Refusal::new(StatusCode::UNPROCESSABLE_ENTITY, &refusal.body.error_code, refusal.body.message),
+        400 => {
+            ApiError::new(StatusCode::UNPROCESSABLE_ENTITY, &refusal.body.error_code, refusal.body.message)
+        }
         429 if refusal.body.error_code == "overloaded" => busy("the server is at capacity"),
         429 | 507 => {
-            Refusal::new(StatusCode::GATEWAY_TIMEOUT, &refusal.body.error_code, refusal.body.message)
+            ApiError::new(StatusCode::GATEWAY_TIMEOUT, &refusal.body.error_code, refusal.body.message)
         }
         _ => refusal,
     }
@@ -193,7 +195,7 @@ pub(super) fn translate(mut refusal: Refusal) -> Refusal {
     (status = 503, description = "The image is missing", body = ErrorBody),
     (status = 504, description = "It could not be served in time; send it again", body = ErrorBody),
 ))]
-pub(super) async fn run_code(caller: Caller, request: Request) -> Result<Response, Refusal> {
+pub(super) async fn run_code(caller: Caller, request: Request) -> Result<Response, ApiError> {
     let arrived = Instant::now();
     let (bytes, share) = body::read(request, &caller).await.map_err(translate)?;
     let (services, lanes) = (&caller.key.services, &*caller.lanes());
@@ -208,7 +210,7 @@ pub(super) async fn run_code(caller: Caller, request: Request) -> Result<Respons
     let _waiting = caller.waiting.take(&caller.key).ok_or_else(|| busy("too many requests are waiting"))?;
 
     let compiling = Duration::from_secs_f64(request.compile_timeout.unwrap_or(TIMEOUT).clamp(0.0, 3600.0));
-    let deadline = arrived + compiling + job.limits.timeout + patience(GRACE_SECONDS);
+    let deadline = arrived + compiling + job.limits.timeout + scaled_timeout(GRACE_SECONDS);
     let stdin = request.stdin.take().unwrap_or_default();
     let ran = timeout_at(deadline, take_turn(&caller, lanes, program, job, &stdin)).await;
     match ran.map_err(|_| busy("the server is busy, or is readying an image, and had no answer in time"))? {
@@ -236,7 +238,7 @@ async fn take_turn(
     caller: &Caller,
     lanes: &Lanes,
     program: u64,
-    job: Job,
+    job: RunSpec,
     stdin: &str,
 ) -> Result<Transcript, Error> {
     let mut outlasted = None;
@@ -254,18 +256,18 @@ async fn take_turn(
 }
 
 /// Whether it can touch nothing outside its sandbox.
-fn is_repeatable(job: &Job) -> bool {
+fn is_repeatable(job: &RunSpec) -> bool {
     !job.policy.has_network() && job.policy.shares.is_empty()
 }
 
-async fn run(caller: &Caller, job: &Job, stdin: &str) -> Result<Transcript, Error> {
+async fn run(caller: &Caller, job: &RunSpec, stdin: &str) -> Result<Transcript, Error> {
     let mut retries = if is_repeatable(job) { 2 } else { 0 };
     loop {
         let mut output = [Vec::new(), Vec::new()];
         let mut keep = |stream, bytes| output[usize::from(stream == Stream::Stderr)].extend(bytes);
         let lease = caller.engine.lease_patiently(job.clone(), &caller.key.id);
         match async { lease.await?.run(Input::Whole(stdin.into()), &mut keep).await }.await {
-            Err(error) if error.is_passing() => sleep(Duration::from_millis(250)).await,
+            Err(error) if error.is_transient() => sleep(Duration::from_millis(250)).await,
             Err(Error::Broken(_)) if retries > 0 => retries -= 1,
             ended => return ended.map(|outcome| (outcome, output)),
         }

@@ -11,8 +11,8 @@ use flashpan_host::milliseconds;
 use flashpan_runtime::{Outcome, Services, Status, Trace};
 use flashpan_types::language;
 use flashpan_types::policy::{
-    Denial, Flag, Invalid, Job, RequestedCompile, RequestedLimits, RequestedPolicy, Tier, Wishes, flags,
-    quote,
+    Denial, Flag, InvalidRequest, RequestedCompile, RequestedLimits, RequestedPolicy, RunOptions, RunSpec,
+    Tier, flags, quote,
 };
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -174,14 +174,17 @@ pub struct Health {
 
 impl ExecuteRequest {
     /// The job that it asks for, and that job's input. `tier` is left to the caller.
-    pub fn into_job(self, Services { terms, languages, .. }: &Services) -> Result<(Job, Vec<u8>), Invalid> {
+    pub fn into_job(
+        self,
+        Services { terms, languages, .. }: &Services,
+    ) -> Result<(RunSpec, Vec<u8>), InvalidRequest> {
         let language = languages.named(self.language.as_deref().unwrap_or(language::DEFAULT))?;
         let (limits, policy) = (self.limits.unwrap_or_default(), self.policy.unwrap_or_default());
         let (limits, policy) =
-            terms.apply(Wishes { timeout: self.timeout, limits, policy, ..Wishes::default() })?;
+            terms.apply(RunOptions { timeout: self.timeout, limits, policy, ..RunOptions::default() })?;
         let compile = terms.compile_limits(&self.compile.unwrap_or_default(), &limits)?;
         let files = self.files.into_iter().flatten().map(File::decode).collect::<Result<_, _>>()?;
-        let mut job = Job::new(language, self.code.into_bytes(), limits, policy)?;
+        let mut job = RunSpec::new(language, self.code.into_bytes(), limits, policy)?;
         (job.image, job.compile) = (self.image, language.compile.is_some().then_some(compile));
         let job = job
             .with_command(self.args.unwrap_or_default(), self.env.unwrap_or_default())?
@@ -192,8 +195,8 @@ impl ExecuteRequest {
     }
 
     /// For a request with `cases`.
-    pub fn into_trial(mut self, services: &Services) -> Result<Trial, Invalid> {
-        let refuse = |message| Err(Invalid::new("invalid_field", message));
+    pub fn into_trial(mut self, services: &Services) -> Result<Trial, InvalidRequest> {
+        let refuse = |message| Err(InvalidRequest::new("invalid_field", message));
         let Some(cases) = self.cases.take() else {
             return refuse("`judge` needs `cases`; add them, or leave it out");
         };
@@ -222,14 +225,14 @@ impl File {
         File { path, content, encoding: Some(encoding), flags }
     }
 
-    pub fn decode(self) -> Result<(String, Vec<u8>), Invalid> {
+    pub fn decode(self) -> Result<(String, Vec<u8>), InvalidRequest> {
         let File { path, content, encoding, .. } = self;
         let mut bytes = content.into_bytes();
         if let Some(Encoding::Base64) = encoding {
             // The `base64` command wraps its lines.
             bytes.retain(|byte| !byte.is_ascii_whitespace());
             bytes = STANDARD.decode(bytes).map_err(|error| {
-                Invalid::new(
+                InvalidRequest::new(
                     "invalid_field",
                     format!("the content of {} is not standard, padded base64: {error}", quote(&path)),
                 )

@@ -11,7 +11,7 @@ use flashpan_confine::idmap::IdMap;
 use flashpan_confine::tube::Tube;
 use flashpan_host::helper::{Helper, IDS};
 use flashpan_host::process::Process;
-use flashpan_host::{last_lines, patience};
+use flashpan_host::{last_lines, scaled_timeout};
 use flashpan_image::Image;
 use flashpan_protocol::{Launch, LaunchResult, LauncherConfig};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
@@ -35,7 +35,7 @@ impl Launcher {
         let process = helper.start()?;
 
         let tube = process.tube()?;
-        set_socket_timeout(tube, Timeout::Send, Some(patience(30)))?;
+        set_socket_timeout(tube, Timeout::Send, Some(scaled_timeout(30)))?;
         let config = LauncherConfig {
             tree: image.tree(),
             single_id: *IDS == IdMap::Single,
@@ -62,7 +62,7 @@ impl Launcher {
         let entrances = group.map(Group::entrances).transpose()?.unwrap_or_default();
         let reopen = group.map_or(Ok(false), Group::lend_entrances)?;
         let (reply, theirs) = Tube::pair()?;
-        set_socket_timeout(&reply, Timeout::Recv, Some(patience(30)))?;
+        set_socket_timeout(&reply, Timeout::Recv, Some(scaled_timeout(30)))?;
 
         let mut descriptors = vec![theirs.as_fd(), socket];
         descriptors.extend(gauges.iter().flat_map(|gauges| gauges.descriptors()));

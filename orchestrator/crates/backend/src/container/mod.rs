@@ -12,14 +12,14 @@ use flashpan_confine::idmap::IdMap;
 use flashpan_host::cgroups::Lease;
 use flashpan_host::helper::{self, IDS};
 use flashpan_host::store::run_dir::RunDir;
-use flashpan_host::{label, patience};
+use flashpan_host::{label, scaled_timeout};
 use flashpan_image::Image;
 use flashpan_protocol::GuestLimits;
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::Signal;
 
 use self::launcher::Launcher;
-use super::Order;
+use super::SandboxSpec;
 use super::agent::Agent;
 
 #[derive(Debug)]
@@ -51,13 +51,13 @@ impl Containers {
         Containers { image, launchers: Default::default(), run_dir }
     }
 
-    pub async fn create(self: &Arc<Self>, order: &Order) -> Result<(Agent, Container)> {
+    pub async fn create(self: &Arc<Self>, order: &SandboxSpec) -> Result<(Agent, Container)> {
         let (backend, order) = (Arc::clone(self), order.clone());
         // A failure retires the launcher, so the second try has a new one.
         Agent::launch(move || backend.launch(&order).or_else(|_| backend.launch(&order))).await
     }
 
-    fn launch(self: &Arc<Self>, order: &Order) -> Result<(UnixStream, Container)> {
+    fn launch(self: &Arc<Self>, order: &SandboxSpec) -> Result<(UnixStream, Container)> {
         // A step of a build may run `sudo` too.
         let launcher =
             self.launcher(order.is_unfiltered() || (self.image.guest.is_build && *IDS != IdMap::Single))?;
@@ -131,7 +131,7 @@ impl Drop for Container {
     fn drop(&mut self) {
         // A PID namespace's init is the last of its processes to go. It may have gone already.
         let _ = rustix::process::pidfd_send_signal(&self.agent, Signal::KILL);
-        let limit = patience(30).try_into().ok();
+        let limit = scaled_timeout(30).try_into().ok();
         let mut ended = [PollFd::new(&self.agent, PollFlags::IN)];
         if rustix::io::retry_on_intr(|| rustix::event::poll(&mut ended, limit.as_ref())) != Ok(1) {
             tracing::warn!("a container has been killed but has not ended");

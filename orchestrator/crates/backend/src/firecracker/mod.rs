@@ -30,7 +30,7 @@ use self::scratch::{Disk, Templates};
 pub use self::shape::Shape;
 pub use self::spare::Spare;
 pub use self::vmm::Vmm;
-use super::Order;
+use super::SandboxSpec;
 use super::agent::Agent;
 
 /// Names inside a jail. A snapshot reopens its drives by them.
@@ -81,7 +81,7 @@ impl Firecracker {
         })
     }
 
-    pub fn shape(&self, order: &Order) -> Shape {
+    pub fn shape(&self, order: &SandboxSpec) -> Shape {
         let shape = |limits| Shape::new(limits, self.image.memory_mib);
         let (program, compiler) =
             (shape(&order.limits), shape(order.compile.as_ref().unwrap_or(&order.limits)));
@@ -96,7 +96,7 @@ impl Firecracker {
         self.disk.is_unchanged() && self.kernel.is_unchanged()
     }
 
-    pub async fn create(&self, order: &Order) -> Result<(Agent, Vmm)> {
+    pub async fn create(&self, order: &SandboxSpec) -> Result<(Agent, Vmm)> {
         // Its snapshots have read the files as they were.
         ensure!(
             self.is_whole(),
@@ -116,7 +116,7 @@ impl Firecracker {
         self.restore(self.snapshot(shape).await?, order).await
     }
 
-    async fn restore(&self, snapshot: Entry, order: &Order) -> Result<(Agent, Vmm)> {
+    async fn restore(&self, snapshot: Entry, order: &SandboxSpec) -> Result<(Agent, Vmm)> {
         let shape = self.shape(order);
         let plan = self.plan(shape, shape.memory_bytes());
         let vmm = if order.is_awaited { self.spare.take(plan).await? } else { Vmm::start(plan).await? };

@@ -8,27 +8,27 @@ use std::time::Duration;
 
 use anyhow::Result;
 use flashpan_host::store::cache::{self, Cache};
-use flashpan_host::{Obstacle, setup_host_cure};
+use flashpan_host::{HostError, setup_host_cure};
 use flashpan_image::kernel;
 
 use super::release::Release;
 
 const LIFETIME: Duration = Duration::from_secs(3600);
 
-pub fn check_host() -> Result<(), Obstacle> {
+pub fn check_host() -> Result<(), HostError> {
     if Path::new("/sys/module/kvm_pvm").exists() && kernel::supplied().is_none() {
-        return Err(Obstacle::new(
+        return Err(HostError::new(
             "this host's KVM is the PVM flavour, which cannot boot a stock guest kernel",
             "use a host with hardware virtualisation, or set FLASHPAN_KERNEL to a PVM guest kernel",
         ));
     }
     let Err(error) = File::options().read(true).write(true).open("/dev/kvm") else { return Ok(()) };
     Err(match error.kind() {
-        ErrorKind::PermissionDenied => Obstacle::new(
+        ErrorKind::PermissionDenied => HostError::new(
             "this user may not open /dev/kvm",
             format!("{}, which adds you to the kvm group, and log in again", setup_host_cure()),
         ),
-        _ => Obstacle::new(
+        _ => HostError::new(
             format!("/dev/kvm cannot be opened ({error})"),
             "enable virtualisation in the firmware, or nested virtualisation in a cloud VM, \
              and run `sudo modprobe kvm_intel` or `kvm_amd`",
@@ -53,10 +53,10 @@ impl Verdict {
         Ok(Some(Verdict(cache.shelf("verdicts")?.join(key))))
     }
 
-    pub fn failure(&self) -> Option<Obstacle> {
+    pub fn failure(&self) -> Option<HostError> {
         let age = fs::metadata(&self.0).ok()?.modified().ok()?.elapsed().ok()?;
         let cause = fs::read_to_string(&self.0).ok().filter(|_| age < LIFETIME)?;
-        Some(Obstacle::new(
+        Some(HostError::new(
             format!("earlier, {cause}"),
             "run `flashpan doctor`, which tries again and shows more",
         ))

@@ -4,7 +4,7 @@
 //! trap to the host that the first touch of each page brings, which is most of what a short program costs.
 
 use anyhow::{Context, Result, bail};
-use flashpan_host::patience;
+use flashpan_host::scaled_timeout;
 use flashpan_protocol::{Ending, Interpreter, Reply, Request, Run, WorkspacePath};
 use flashpan_types::policy::Limits;
 use tokio::time::timeout;
@@ -19,7 +19,9 @@ impl Firecracker {
     /// Does nothing unless the image's Python is loaded. It leaves a new worker waiting.
     pub async fn rehearse(&self, agent: &Agent, shape: Shape) -> Result<()> {
         let Some(python) = &self.image.guest.python else { return Ok(()) };
-        timeout(patience(60), rehearse(agent, python, shape)).await.context("a new microVM's test run")?
+        timeout(scaled_timeout(60), rehearse(agent, python, shape))
+            .await
+            .context("a new microVM's test run")?
     }
 }
 
@@ -37,8 +39,8 @@ async fn rehearse(agent: &Agent, python: &Interpreter, shape: Shape) -> Result<(
         fallback: None,
         memory_error: None,
         env: Default::default(),
-        timeout: patience(30),
-        cpu_time: patience(30),
+        timeout: scaled_timeout(30),
+        cpu_time: scaled_timeout(30),
         excused: Default::default(),
         // The caller's files arrive under this limit, ahead of the caller's own.
         limits: Limits { disk_mib: shape.disk_mib, ..Limits::default() }.for_guest(None),

@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use flashpan_host::progress::Step;
 use flashpan_host::store::cache::{self, Cache, Claim, Entry};
-use flashpan_host::{Obstacle, http_client, setting, tools};
+use flashpan_host::{HostError, http_client, setting, tools};
 use sha2::{Digest, Sha256};
 
 pub const RELEASES: &str = "firecracker";
@@ -59,7 +59,7 @@ impl Release {
         // The jailer names the jail after the resolved file.
         let firecracker = path.canonicalize().map_err(|error| {
             let cure = "set FLASHPAN_FIRECRACKER to the program or its directory, or unset it";
-            Obstacle::new(format!("there is no Firecracker at {} ({error})", path.display()), cure)
+            HostError::new(format!("there is no Firecracker at {} ({error})", path.display()), cure)
         })?;
         Ok(Release { firecracker, is_official: false })
     }
@@ -69,14 +69,14 @@ impl Release {
     }
 
     /// Beside Firecracker and named like it, or else on `PATH`.
-    pub fn jailer(&self) -> Result<PathBuf, Obstacle> {
+    pub fn jailer(&self) -> Result<PathBuf, HostError> {
         let name = self.firecracker.file_name().unwrap_or_default().to_string_lossy();
         let beside = [name.replacen("firecracker", "jailer", 1), "jailer".into()];
         let beside = beside.map(|name| self.firecracker.with_file_name(name));
         let found = beside.into_iter().find(|path| path.is_file() && *path != self.firecracker);
         found.or_else(|| tools::find("jailer")).ok_or_else(|| {
             let cause = format!("there is no jailer beside {}", self.firecracker.display());
-            Obstacle::new(cause, "put the `jailer` of the same release there")
+            HostError::new(cause, "put the `jailer` of the same release there")
         })
     }
 
@@ -91,14 +91,14 @@ impl Release {
         }
     }
 
-    fn ask_version(&self) -> Result<[u32; 3], Obstacle> {
+    fn ask_version(&self) -> Result<[u32; 3], HostError> {
         let output = Command::new(&self.firecracker).arg("--version").output();
         let text =
             output.map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).unwrap_or_default();
         if let Some(version) = parse_version(&text).filter(|version| *version >= PINNED) {
             return Ok(version);
         }
-        Err(Obstacle::new(
+        Err(HostError::new(
             format!("{} is not Firecracker {TAG} or later", self.firecracker.display()),
             "upgrade it, or take it off PATH and FLASHPAN_FIRECRACKER so that the pinned release is fetched",
         ))
@@ -119,7 +119,7 @@ impl Release {
                     let cure = format!(
                         "put {TAG}'s firecracker and jailer on PATH, or set FLASHPAN_FIRECRACKER_URL"
                     );
-                    Obstacle::new(format!("Firecracker could not be fetched ({error:#})"), cure)
+                    HostError::new(format!("Firecracker could not be fetched ({error:#})"), cure)
                 })?;
                 unpack(&archive, &staging.dir)?;
                 staging.commit().await?

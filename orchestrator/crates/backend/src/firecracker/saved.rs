@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use flashpan_host::store::cache::{self, Cache};
 use flashpan_host::store::copy::copy_sparse;
 use flashpan_host::store::run_dir::RunDir;
-use flashpan_host::{detached, patience, random, since_epoch};
+use flashpan_host::{detached, random, scaled_timeout, since_epoch};
 use flashpan_image::kernel;
 use flashpan_protocol::resident::Ask;
 use flashpan_protocol::{GuestConfig, REJOIN_PORT, Reply, Request, VERSION};
@@ -36,7 +36,7 @@ impl Vmm {
     /// Writes the disk to `dir`, which is in the cache, and with `memory` the rest too; then it returns where that can
     /// load. Whether or not it fails, the guest is left waiting for [`Vmm::go_on`].
     pub async fn save(&mut self, agent: &mut Agent, dir: &Path, memory: bool) -> Result<Option<String>> {
-        timeout(patience(60), agent.park())
+        timeout(scaled_timeout(60), agent.park())
             .await
             .context("the guest did not get ready for its snapshot")??;
         if memory {

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
-use flashpan_host::patience;
+use flashpan_host::scaled_timeout;
 use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
 
@@ -33,7 +33,7 @@ impl Spare {
         vmm.alive = Some(alive);
         tokio::spawn(async move {
             // Starting it sooner would slow this caller.
-            let _ = tokio::time::timeout(patience(1) / 2, ended).await;
+            let _ = tokio::time::timeout(scaled_timeout(1) / 2, ended).await;
             let spare = spare.upgrade()?;
             let _turn = spare.refilling.try_lock().ok()?;
             if spare.slot().as_mut().is_some_and(|vmm| vmm.jail.fits(&plan, version)) {

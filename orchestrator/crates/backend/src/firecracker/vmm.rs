@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail, ensure};
 use flashpan_confine::cgroup::Group;
 use flashpan_host::gateway::Gateway;
-use flashpan_host::patience;
+use flashpan_host::scaled_timeout;
 use flashpan_host::store::room;
 use flashpan_protocol::VSOCK_PORT;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -34,7 +34,7 @@ pub struct Vmm {
 
 /// How long a boot with its snapshot, or a restore, may take.
 pub fn start_patience(shape: Shape) -> Duration {
-    patience(30 + shape.memory_mib / 32)
+    scaled_timeout(30 + shape.memory_mib / 32)
 }
 
 impl Vmm {
@@ -54,7 +54,7 @@ impl Vmm {
             if UnixStream::connect(&socket).await.is_ok() {
                 return Ok(Api::new(socket));
             }
-            self.pause(patience(1) / 1000).await?;
+            self.pause(scaled_timeout(1) / 1000).await?;
         }
     }
 

@@ -15,8 +15,8 @@ mod work;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, SystemTime};
 
-use flashpan_runtime::{Engine, Tally, Tiers};
-use flashpan_types::policy::{Invalid, quote};
+use flashpan_runtime::{Engine, Quota, Tiers};
+use flashpan_types::policy::{InvalidRequest, quote};
 
 pub use self::job::{Job, Status};
 pub use self::name::Name;
@@ -43,7 +43,7 @@ const ROUNDS: Duration = Duration::from_secs(60);
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
-    Invalid(#[from] Invalid),
+    Invalid(#[from] InvalidRequest),
     #[error("{0}")]
     NotFound(String),
     #[error("{0}")]
@@ -65,7 +65,7 @@ pub struct Templates {
     pub uploads: Uploads,
     /// Oldest first.
     jobs: Mutex<Vec<Arc<Job>>>,
-    turns: Tally,
+    turns: Quota,
 }
 
 pub fn timestamp(time: SystemTime) -> String {
@@ -85,7 +85,7 @@ impl Templates {
             engine,
             uploads,
             jobs: Mutex::default(),
-            turns: Tally::new(MAX_RUNNING),
+            turns: Quota::new(MAX_RUNNING),
         });
         tokio::spawn(Templates::make_rounds(Arc::downgrade(&templates)));
         templates
@@ -116,7 +116,7 @@ impl Templates {
         if !self.tiers.can_build(self.engine.tier()) {
             let message = "templates are built on tier vm, or on tier container without `container.runtime`; \
                            ask the operator to run `flashpan image build`";
-            return Err(Invalid::new("unenforceable", message).into());
+            return Err(InvalidRequest::new("unenforceable", message).into());
         }
         let (limits, network) = terms::for_build(&self.engine.tenants.get(owner).services.terms, size)?;
         self.shelf(owner).check(&names)?;
@@ -163,7 +163,7 @@ impl Templates {
         let started: Vec<_> =
             jobs.iter().filter(|other| other.owner == job.owner && other.is_building()).collect();
         if job.state().status != Status::Waiting || !jobs.iter().any(|other| Arc::ptr_eq(other, &job)) {
-            return Err(Invalid::new(
+            return Err(InvalidRequest::new(
                 "already_started",
                 "this build has had its steps; POST /v3/templates opens another",
             )

@@ -4,7 +4,7 @@ use std::fmt;
 
 use flashpan_image::name::{DOCKER_HUB, Reference};
 use flashpan_image::{BASE, shipped};
-use flashpan_types::policy::{Invalid, quote};
+use flashpan_types::policy::{InvalidRequest, quote};
 
 pub const DEFAULT_TAG: &str = "default";
 const MAX_NAME: usize = 128;
@@ -26,13 +26,13 @@ pub struct Name {
     pub tag: Option<String>,
 }
 
-fn invalid(message: String) -> Invalid {
-    Invalid::new("invalid_name", message)
+fn invalid(message: String) -> InvalidRequest {
+    InvalidRequest::new("invalid_name", message)
 }
 
 impl Name {
     /// As in E2B, a template's name is taken in lower case.
-    pub fn parse(text: &str) -> Result<Name, Invalid> {
+    pub fn parse(text: &str) -> Result<Name, InvalidRequest> {
         let Name { template, tag } = Name::stored(text);
         let reference = template.to_lowercase().parse::<Reference>().ok().filter(|reference| {
             reference.registry == DOCKER_HUB && !template.contains([':', '@']) && template.len() <= MAX_NAME
@@ -54,7 +54,7 @@ impl Name {
         }
     }
 
-    pub fn with_tag(&self, tag: &str) -> Result<Name, Invalid> {
+    pub fn with_tag(&self, tag: &str) -> Result<Name, InvalidRequest> {
         if tag.contains(['/', '@']) || format!("a:{tag}").parse::<Reference>().is_err() {
             return Err(invalid(format!("{} is no tag; use letters, digits, `_`, `.` and `-`", quote(tag))));
         }

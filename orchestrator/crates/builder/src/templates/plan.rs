@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use flashpan_types::policy::{Invalid, null_as_default, quote};
+use flashpan_types::policy::{InvalidRequest, null_as_default, quote};
 use serde::Deserialize;
 use utoipa::ToSchema;
 
@@ -98,8 +98,8 @@ pub(super) enum Action {
     User(String),
 }
 
-fn invalid(message: impl Into<String>) -> Invalid {
-    Invalid::new("invalid_template", message)
+fn invalid(message: impl Into<String>) -> InvalidRequest {
+    InvalidRequest::new("invalid_template", message)
 }
 
 fn given(text: Option<&String>) -> Option<String> {
@@ -108,7 +108,10 @@ fn given(text: Option<&String>) -> Option<String> {
 
 impl Plan {
     /// `upload` finds an archive by its hash.
-    pub fn new(asked: RequestedPlan, upload: impl Fn(&str) -> Option<Arc<Upload>>) -> Result<Plan, Invalid> {
+    pub fn new(
+        asked: RequestedPlan,
+        upload: impl Fn(&str) -> Option<Arc<Upload>>,
+    ) -> Result<Plan, InvalidRequest> {
         let login = asked.from_image_registry.map(RequestedLogin::read).transpose()?;
         // A client that was given a Dockerfile after a template sends both.
         let base = match (given(asked.from_image.as_ref()), given(asked.from_template.as_ref())) {
@@ -144,13 +147,13 @@ impl Plan {
             let text = format!("{} {}", step.r#type.to_uppercase(), words.trim_end());
             Ok(Step { text: text.chars().take(200).collect(), force: step.force == Some(true), action })
         };
-        let steps = (1..).zip(&asked.steps).map(read).collect::<Result<_, Invalid>>()?;
+        let steps = (1..).zip(&asked.steps).map(read).collect::<Result<_, InvalidRequest>>()?;
         Ok(Plan { base, force: asked.force == Some(true), steps, start, ready })
     }
 }
 
 impl RequestedLogin {
-    fn read(self) -> Result<(String, String), Invalid> {
+    fn read(self) -> Result<(String, String), InvalidRequest> {
         match self.r#type.as_str() {
             _ if self.username.len() + self.password.len() + self.service_account_json.len() > 16 << 10 => {
                 Err(invalid("`fromImageRegistry` exceeds 16 KiB"))

@@ -1,8 +1,8 @@
 //! What the operator's ceilings leave for a build.
 
 use flashpan_types::policy::{
-    Invalid, Limits, MEMORY_RANGE, Network, RequestedLimits, RequestedNetwork, RequestedPolicy, Rule,
-    Syscalls, Terms, Wishes,
+    Constraints, InvalidRequest, Limits, MEMORY_RANGE, Network, RequestedLimits, RequestedNetwork,
+    RequestedPolicy, Rule, RunOptions, Syscalls,
 };
 
 /// The least that an image's label may give.
@@ -20,17 +20,17 @@ fn lowered<T: PartialOrd>(usual: T, ceiling: Option<T>) -> Option<T> {
 }
 
 /// The limits of each step, and all the hosts that any request could allow.
-pub fn for_build(terms: &Terms, size: Size) -> Result<(Limits, Network), Invalid> {
-    let Wishes { timeout, limits: most, policy: widest, .. } = terms.ceilings();
+pub fn for_build(terms: &Constraints, size: Size) -> Result<(Limits, Network), InvalidRequest> {
+    let RunOptions { timeout, limits: most, policy: widest, .. } = terms.ceilings();
     if let Some(field) = restriction(widest) {
         let message = format!(
             "the ceiling `ceilings.policy.{field}` cannot be held in a build; ask the operator to run `flashpan image build`"
         );
-        return Err(Invalid::new(Invalid::CEILING, message));
+        return Err(InvalidRequest::new(InvalidRequest::CEILING, message));
     }
     if size.memory_mib.is_some_and(|mib| mib < MIN_MEMORY_MIB) {
         let message = format!("`memoryMB` must be from {MIN_MEMORY_MIB} to {}", MEMORY_RANGE.end());
-        return Err(Invalid::new("invalid_limit", message));
+        return Err(InvalidRequest::new("invalid_limit", message));
     }
     let limits = RequestedLimits {
         cpus: size
@@ -50,8 +50,12 @@ pub fn for_build(terms: &Terms, size: Size) -> Result<(Limits, Network), Invalid
     let allow = Some(widest.network.allow.clone().unwrap_or_else(unlisted));
     let network = RequestedNetwork { allow, ..widest.network.clone() };
     let policy = RequestedPolicy { network, ..RequestedPolicy::default() };
-    let (limits, policy) =
-        terms.apply(Wishes { timeout: lowered(3600.0, *timeout), limits, policy, ..Wishes::default() })?;
+    let (limits, policy) = terms.apply(RunOptions {
+        timeout: lowered(3600.0, *timeout),
+        limits,
+        policy,
+        ..RunOptions::default()
+    })?;
     // With secrets a step would be given the proxy's authority, and the image would keep it.
     Ok((limits, Network { secrets: Vec::new(), ..policy.network }))
 }

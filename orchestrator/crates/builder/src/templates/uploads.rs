@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use flashpan_host::detached;
 use flashpan_host::store::make_private_dir;
 use flashpan_image::compression::copy_within;
-use flashpan_runtime::{Tally, Tenant};
-use flashpan_types::policy::Invalid;
+use flashpan_runtime::{Quota, Tenant};
+use flashpan_types::policy::InvalidRequest;
 use tempfile::{NamedTempFile, TempPath};
 
 use super::Error;
@@ -38,7 +38,7 @@ type Kept = HashMap<(String, String), (Arc<Upload>, Instant)>;
 pub struct Uploads {
     dir: PathBuf,
     kept: Mutex<Kept>,
-    arriving: Tally,
+    arriving: Quota,
 }
 
 impl Upload {
@@ -49,7 +49,7 @@ impl Upload {
 
 impl Uploads {
     pub(super) fn new(dir: PathBuf) -> Uploads {
-        Uploads { dir, kept: Mutex::default(), arriving: Tally::new(AT_ONCE) }
+        Uploads { dir, kept: Mutex::default(), arriving: Quota::new(AT_ONCE) }
     }
 
     fn kept(&self) -> MutexGuard<'_, Kept> {
@@ -80,7 +80,10 @@ impl Uploads {
             }))
         });
         let failed = |error| {
-            Invalid::new("invalid_body", format!("the archive was not stored ({error}); send it again"))
+            InvalidRequest::new(
+                "invalid_body",
+                format!("the archive was not stored ({error}); send it again"),
+            )
         };
         let upload = received.await.map_err(failed)?.ok_or(Error::TooLarge)?;
         let (mut kept, key) = (self.kept(), (owner.to_owned(), hash.to_owned()));

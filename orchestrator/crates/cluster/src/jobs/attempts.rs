@@ -1,7 +1,7 @@
 //! What has befallen a sample that did not get its result the first time.
 
 use anyhow::Result;
-use flashpan_host::patience;
+use flashpan_host::scaled_timeout;
 use serde::{Deserialize, Serialize};
 
 use super::roster::Active;
@@ -59,7 +59,7 @@ impl Attempts {
         let mut attempts = Attempts::read(job, index).await?;
         attempts.failed_on.retain(|other| *other != node.id);
         attempts.failed_on.push(node.id.clone());
-        let offers = node.offers(&job.needs, 64, patience(2)).await;
+        let offers = node.offers(&job.needs, 64, scaled_timeout(2)).await;
         let has_hope = attempts.failed_on.len() <= MAX_FAILURES
             && offers.iter().any(|(_, other)| !attempts.failed_on.contains(other));
         if has_hope {

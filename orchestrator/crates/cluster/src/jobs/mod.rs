@@ -21,7 +21,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use flashpan_eval::{Record, Rejection, Row, State, Summary, Taken};
-use flashpan_host::patience;
+use flashpan_host::scaled_timeout;
 use flashpan_runtime::{Error, Tenant};
 use flashpan_types::policy::Tier;
 use futures_util::{StreamExt, TryStreamExt};
@@ -115,16 +115,16 @@ impl Jobs {
             }
             self.node.cluster.client.flush().await
         };
-        drop(tokio::time::timeout(patience(2), handing).await);
+        drop(tokio::time::timeout(scaled_timeout(2), handing).await);
     }
 
     /// Refuses it unless this node or another could run it.
     async fn check(&self, needs: &Needs, taken: &mut Taken) -> Result<(), Error> {
         for (image, job) in std::mem::take(&mut taken.needs) {
-            self.host.mirror.has_image(&image, patience(10)).await;
+            self.host.mirror.has_image(&image, scaled_timeout(10)).await;
             if let Err(error) = self.host.engine.check(Some(needs.tier), job, &needs.owner).await
                 && (matches!(error, Error::Unenforceable(_))
-                    || self.node.offers(needs, usize::MAX, patience(2)).await.is_empty())
+                    || self.node.offers(needs, usize::MAX, scaled_timeout(2)).await.is_empty())
             {
                 return Err(error);
             }
@@ -278,7 +278,7 @@ impl Jobs {
     /// Its clerk ends it, or if that takes long, this node does.
     pub async fn cancel(&self, mut job: Job) -> Result<Job> {
         self.withdraw(&job.value.record.id).await?;
-        let (mut clerk, patient_until) = (Clerk::default(), tokio::time::Instant::now() + patience(1));
+        let (mut clerk, patient_until) = (Clerk::default(), tokio::time::Instant::now() + scaled_timeout(1));
         while job.value.record.state == State::Running {
             if tokio::time::Instant::now() > patient_until {
                 clerk.step(self, job.clone(), true).await?;

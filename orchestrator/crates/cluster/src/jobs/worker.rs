@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use flashpan_eval::{Grader, JobOptions, Row, Verdict, whole_row};
-use flashpan_host::{lock, patience, sized};
+use flashpan_host::{lock, scaled_timeout, sized};
 use flashpan_runtime::Error;
 use tokio::sync::RwLockReadGuard;
 use tokio::time::{sleep, timeout};
@@ -57,7 +57,7 @@ impl Jobs {
                 drop(timeout(IDLE, woken).await);
                 continue;
             };
-            let (job, until) = (&shift.1, Instant::now() + patience(1));
+            let (job, until) = (&shift.1, Instant::now() + scaled_timeout(1));
             held.take_if(|(id, _)| *id != job.id);
             let (_, grader) = held.get_or_insert_with(|| {
                 (job.id.clone(), Grader::new(engine, job.needs.tier, &job.needs.owner))

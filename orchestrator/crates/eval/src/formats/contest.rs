@@ -5,7 +5,7 @@ use std::io::Read;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use flashpan_types::policy::Invalid;
+use flashpan_types::policy::InvalidRequest;
 use serde::Deserialize;
 
 use super::{Format, Problem};
@@ -21,14 +21,14 @@ struct Test {
     output: String,
 }
 
-fn items<'a>(row: &'a Row, name: &str) -> Result<Vec<&'a str>, Invalid> {
+fn items<'a>(row: &'a Row, name: &str) -> Result<Vec<&'a str>, InvalidRequest> {
     let list = row.raw(name).filter(|text| text.starts_with('['));
     list.map(json::parts)
         .ok_or_else(|| invalid(format!("`{name}` must be an array with one item for each test")))
 }
 
 /// Some datasets have a list where others have text: of lines, or for a function of its arguments.
-fn text(item: &str, is_call: bool) -> Result<String, Invalid> {
+fn text(item: &str, is_call: bool) -> Result<String, InvalidRequest> {
     let plain = |item: &str| json::read::<String>(item).unwrap_or_else(|_| item.into());
     Ok(match item.as_bytes().first() {
         Some(b'[') if is_call => json::parts(item).join("\n"),
@@ -38,7 +38,7 @@ fn text(item: &str, is_call: bool) -> Result<String, Invalid> {
     })
 }
 
-fn tests_of(row: &Row) -> Result<Cow<'_, Row>, Invalid> {
+fn tests_of(row: &Row) -> Result<Cow<'_, Row>, InvalidRequest> {
     let inner = match row.object("reward_model")? {
         Some(model) => model.object("ground_truth")?,
         None => row.object("input_output")?,
@@ -47,7 +47,7 @@ fn tests_of(row: &Row) -> Result<Cow<'_, Row>, Invalid> {
 }
 
 /// The cases, and the function to call if there is one.
-fn paired(row: &Row) -> Result<(Vec<Case>, Option<String>), Invalid> {
+fn paired(row: &Row) -> Result<(Vec<Case>, Option<String>), InvalidRequest> {
     let function: Option<String> = row.get("fn_name")?.filter(|name: &String| !name.is_empty());
     let (inputs, outputs) = (items(row, "inputs")?, items(row, "outputs")?);
     let asserts: Vec<String> = row.get("assert_case")?.unwrap_or_else(|| vec![String::new(); inputs.len()]);
@@ -68,10 +68,13 @@ fn paired(row: &Row) -> Result<(Vec<Case>, Option<String>), Invalid> {
             tests: (!tests.is_empty()).then(|| format!("\n\n{tests}")),
         })
     };
-    Ok((inputs.into_iter().zip(outputs).zip(asserts).map(case).collect::<Result<_, Invalid>>()?, function))
+    Ok((
+        inputs.into_iter().zip(outputs).zip(asserts).map(case).collect::<Result<_, InvalidRequest>>()?,
+        function,
+    ))
 }
 
-pub fn verl(row: &Row, judge: &RequestedJudge) -> Result<Problem, Invalid> {
+pub fn verl(row: &Row, judge: &RequestedJudge) -> Result<Problem, InvalidRequest> {
     let row = tests_of(row)?;
     let (cases, function) = paired(&row)?;
     // The spacing of a value that is not given as text is only that of the file.
@@ -82,7 +85,7 @@ pub fn verl(row: &Row, judge: &RequestedJudge) -> Result<Problem, Invalid> {
     Ok(Problem { function, ..problem })
 }
 
-pub fn livecodebench(row: &Row, judge: &RequestedJudge) -> Result<Problem, Invalid> {
+pub fn livecodebench(row: &Row, judge: &RequestedJudge) -> Result<Problem, InvalidRequest> {
     let (cases, function) = if row.has("public_test_cases") || row.has("private_test_cases") {
         let tests =
             [packed(row, "public_test_cases")?, packed(row, "private_test_cases")?].into_iter().flatten();
@@ -97,7 +100,7 @@ pub fn livecodebench(row: &Row, judge: &RequestedJudge) -> Result<Problem, Inval
 }
 
 /// An array, a string of JSON, or that string pickled, compressed and in base64.
-fn packed(row: &Row, name: &str) -> Result<Vec<Test>, Invalid> {
+fn packed(row: &Row, name: &str) -> Result<Vec<Test>, InvalidRequest> {
     if row.raw(name).is_none_or(|raw| !raw.starts_with('"')) {
         return row.get(name).map(Option::unwrap_or_default);
     }

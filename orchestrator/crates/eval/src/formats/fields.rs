@@ -1,6 +1,6 @@
 //! The names that datasets give to an id and to a sample's code.
 
-use flashpan_types::policy::{Invalid, quote};
+use flashpan_types::policy::{InvalidRequest, quote};
 
 use crate::{Row, invalid};
 
@@ -20,7 +20,7 @@ pub fn listing(row: &Row) -> String {
 }
 
 /// The same for 2, 2.0, "2" and EvalPlus's "Mbpp/2".
-pub fn task(row: &Row) -> Result<String, Invalid> {
+pub fn task(row: &Row) -> Result<String, InvalidRequest> {
     let Some(name) = IDS.into_iter().find(|name| row.has(name)) else {
         return match row.object("extra_info")?.as_ref().and_then(|info| info.raw("index")) {
             Some(index) => task(&Row::parse(&format!(r#"{{"id": {index}}}"#)).unwrap_or_default()),
@@ -40,7 +40,7 @@ pub fn task(row: &Row) -> Result<String, Invalid> {
 }
 
 /// A sample's code, and whether it is a whole program.
-pub fn code(sample: &Row) -> Result<(String, bool), Invalid> {
+pub fn code(sample: &Row) -> Result<(String, bool), InvalidRequest> {
     let (name, is_whole) = CODE.into_iter().find(|(name, _)| sample.has(name)).ok_or_else(|| {
         invalid(format!(
             "it has no `completion` or `solution`, but only {}; add one, even if it is empty",

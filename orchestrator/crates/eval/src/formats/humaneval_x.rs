@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use flashpan_types::language::Language;
-use flashpan_types::policy::Invalid;
+use flashpan_types::policy::InvalidRequest;
 use regex::Regex;
 
 use super::{Format, Problem, task};
@@ -14,7 +14,7 @@ const CPP_HEADERS: [&str; 9] =
 const GO_PACKAGES: [&str; 10] =
     ["math", "strings", "fmt", "strconv", "time", "bytes", "regexp", "sort", "math/rand", "crypto/md5"];
 
-pub fn parse(row: &Row) -> Result<Problem, Invalid> {
+pub fn parse(row: &Row) -> Result<Problem, InvalidRequest> {
     let Some((language, _)) = task(row)?
         .to_ascii_lowercase()
         .split_once('/')

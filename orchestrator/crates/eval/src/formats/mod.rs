@@ -9,7 +9,7 @@ mod unit;
 
 use std::sync::Arc;
 
-use flashpan_types::policy::Invalid;
+use flashpan_types::policy::InvalidRequest;
 use serde::{Deserialize, Serialize};
 
 pub use self::fields::{code, each_sample, task};
@@ -58,7 +58,7 @@ pub struct Problem {
 }
 
 impl Format {
-    fn of(row: &Row) -> Result<Format, Invalid> {
+    fn of(row: &Row) -> Result<Format, InvalidRequest> {
         let has_io = row.has("input_output") || (row.has("inputs") && row.has("outputs"));
         Ok(if row.has("test_list") || row.has("assertion") {
             Format::Mbpp
@@ -87,7 +87,7 @@ impl Format {
 }
 
 impl Problem {
-    pub fn parse(row: &Row, options: &JobOptions) -> Result<Problem, Invalid> {
+    pub fn parse(row: &Row, options: &JobOptions) -> Result<Problem, InvalidRequest> {
         let is_there = |name: &str| row.raw(name).is_some_and(|value| value != "[]");
         if let (None, Some((name, format))) = (options.format, UNRUN.iter().find(|(name, _)| is_there(name)))
         {
@@ -122,7 +122,7 @@ impl Problem {
         }
     }
 
-    fn with_tests(format: Format, timeout: f64, tests: String) -> Result<Problem, Invalid> {
+    fn with_tests(format: Format, timeout: f64, tests: String) -> Result<Problem, InvalidRequest> {
         if tests.trim().is_empty() {
             return Err(invalid(
                 "its tests are empty, so any sample would pass; add them, or remove the problem",
@@ -152,7 +152,7 @@ impl Problem {
     }
 }
 
-fn plain(row: &Row, judge: &RequestedJudge) -> Result<Problem, Invalid> {
+fn plain(row: &Row, judge: &RequestedJudge) -> Result<Problem, InvalidRequest> {
     let timeout = row.get("timeout")?.unwrap_or(10.0);
     let problem = match (row.get("tests")?, row.get("cases")?) {
         (Some(tests), None) => Problem::with_tests(Format::Plain, timeout, tests)?,

@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 use flashpan_image::BASE;
 use flashpan_runtime::Services;
 use flashpan_types::language::{self, Language, Languages};
-use flashpan_types::policy::{Invalid, Job, Wishes};
+use flashpan_types::policy::{InvalidRequest, RunOptions, RunSpec};
 use regex::Regex;
 
 use super::{Format, Problem, code, humaneval_x, reply, unit};
@@ -29,7 +29,12 @@ pub fn with_its_packages(language: &Arc<Language>, code: &str) -> Arc<Language> 
 }
 
 impl Problem {
-    pub fn trial(&self, sample: &Row, options: &JobOptions, services: &Services) -> Result<Trial, Invalid> {
+    pub fn trial(
+        &self,
+        sample: &Row,
+        options: &JobOptions,
+        services: &Services,
+    ) -> Result<Trial, InvalidRequest> {
         let Services { terms, languages, .. } = services;
         let chosen =
             if matches!(self.format, Format::Plain | Format::Verl) { sample.get("language")? } else { None };
@@ -51,11 +56,11 @@ impl Problem {
         let language = with_its_packages(&Arc::new(language), &imports);
 
         let (limits, policy) = (options.limits.clone(), options.policy.clone());
-        let wishes = Wishes { timeout: options.timeout, limits, policy, ..Wishes::default() };
+        let wishes = RunOptions { timeout: options.timeout, limits, policy, ..RunOptions::default() };
         let (limits, mut policy) = terms.apply(terms.suggest(wishes, self.timeout, self.memory_mib))?;
         close_policy(&mut policy, &options.policy)?;
         let compile = terms.compile_limits(&options.compile, &limits)?;
-        let mut job = Job::new(&language, program.into_bytes(), limits, policy)?;
+        let mut job = RunSpec::new(&language, program.into_bytes(), limits, policy)?;
         (job.image, job.compile) = (options.image.clone(), language.compile.is_some().then_some(compile));
         let job = job.with_command(args, Default::default())?.with_files(self.files.clone())?;
         Ok(Trial { job, proof, suite: Arc::clone(&self.suite) })
@@ -68,7 +73,7 @@ impl Problem {
         language: &Language,
         options: &JobOptions,
         languages: &Languages,
-    ) -> Result<(String, String), Invalid> {
+    ) -> Result<(String, String), InvalidRequest> {
         let (mut own, is_whole) = code(sample)?;
         let (prompt, tests) =
             (if is_whole { "" } else { &self.prompt }, self.tests.as_deref().unwrap_or_default());
@@ -104,7 +109,7 @@ impl Problem {
         &self,
         language: &mut Language,
         first_line_of_tests: usize,
-    ) -> Result<(Proof, Vec<String>), Invalid> {
+    ) -> Result<(Proof, Vec<String>), InvalidRequest> {
         let has_tests = self.tests.is_some() || self.suite.cases.iter().any(|case| case.tests.is_some());
         let (style, detail) = match (self.format, &self.function) {
             (Format::Livecodebench, function) => ("livecodebench", function.clone()),

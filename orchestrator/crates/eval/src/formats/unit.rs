@@ -1,11 +1,11 @@
 //! Problems whose tests are code that follows the sample: human-eval's, MBPP's, MultiPL-E's and plain ones.
 
-use flashpan_types::policy::{Invalid, quote};
+use flashpan_types::policy::{InvalidRequest, quote};
 
 use super::{Format, Problem};
 use crate::{Row, invalid};
 
-pub fn human_eval(row: &Row) -> Result<Problem, Invalid> {
+pub fn human_eval(row: &Row) -> Result<Problem, InvalidRequest> {
     let (test, function): (String, String) = (row.need("test")?, row.need("entry_point")?);
     let problem = Problem::with_tests(Format::HumanEval, 3.0, format!("{test}\ncheck({function})"))?;
     Ok(Problem {
@@ -17,7 +17,7 @@ pub fn human_eval(row: &Row) -> Result<Problem, Invalid> {
 }
 
 /// It has no harness of its own. The slowest reference needs several seconds.
-pub fn mbpp(row: &Row) -> Result<Problem, Invalid> {
+pub fn mbpp(row: &Row) -> Result<Problem, InvalidRequest> {
     let asserts: Vec<String> = match row.get("assertion")? {
         Some(text) if !row.has("test_list") => vec![text],
         _ => row.need("test_list")?,
@@ -35,7 +35,7 @@ pub fn mbpp(row: &Row) -> Result<Problem, Invalid> {
     })
 }
 
-pub fn multipl_e(row: &Row) -> Result<Problem, Invalid> {
+pub fn multipl_e(row: &Row) -> Result<Problem, InvalidRequest> {
     let language: String = row.need("language")?;
     let (language, timeout) = match &*language {
         "go" | "go_test.go" => ("go", 30.0),
@@ -47,7 +47,7 @@ pub fn multipl_e(row: &Row) -> Result<Problem, Invalid> {
 }
 
 /// What goes between a sample and plain tests. Tests that would not run are refused, since any sample would pass.
-pub fn joint(language: &str, tests: &str) -> Result<&'static str, Invalid> {
+pub fn joint(language: &str, tests: &str) -> Result<&'static str, InvalidRequest> {
     let has = |text| tests.contains(text);
     let is_uncalled =
         |name: &&str| (name.starts_with("test") || *name == "check") && tests.matches(name).count() == 1;

@@ -8,7 +8,7 @@ use std::fs::File;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use flashpan_types::policy::{Invalid, Terms, Wishes, within};
+use flashpan_types::policy::{Constraints, InvalidRequest, RunOptions, within};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -23,7 +23,7 @@ const MAX_LISTED: usize = 20_000;
 
 /// How much of the server one key may have.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::Args)]
-pub struct Quota {
+pub struct KeyLimits {
     /// Programs and samples running at once; more wait their turn (default: as many as the server runs)
     #[arg(long, value_name = "N")]
     pub max_running: Option<u32>,
@@ -49,8 +49,8 @@ pub struct Key {
     pub is_purged: bool,
     /// It may read `/metrics`, and do nothing else.
     pub is_for_metrics: bool,
-    pub quota: Quota,
-    pub ceilings: Wishes,
+    pub quota: KeyLimits,
+    pub ceilings: RunOptions,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -73,9 +73,9 @@ pub fn id_of(hash: &str) -> String {
     format!("sha256:{}", hash.get(..12).unwrap_or(hash))
 }
 
-impl Quota {
-    pub fn over(self, under: Quota) -> Quota {
-        Quota {
+impl KeyLimits {
+    pub fn over(self, under: KeyLimits) -> KeyLimits {
+        KeyLimits {
             max_running: self.max_running.or(under.max_running),
             max_sandboxes: self.max_sandboxes.or(under.max_sandboxes),
             requests_per_minute: self.requests_per_minute.or(under.requests_per_minute),
@@ -100,10 +100,10 @@ impl Key {
         self.sha256.len() < 64
     }
 
-    fn check(&self) -> Result<(), Invalid> {
+    fn check(&self) -> Result<(), InvalidRequest> {
         let is_plain = self.name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.@".contains(&byte));
         if !is_plain || !(1..=64).contains(&self.name.len()) {
-            return Err(Invalid::new(
+            return Err(InvalidRequest::new(
                 "invalid_name",
                 "a key's name must be 1 to 64 letters, digits and `-_.@`",
             ));
@@ -112,7 +112,7 @@ impl Key {
         within("--max-sandboxes", self.quota.max_sandboxes, 0..=65_535)?;
         within("--requests-per-minute", self.quota.requests_per_minute, 1..=100_000_000)?;
         within("--share", self.quota.share, 1..=100)?;
-        Terms::new(Wishes::default(), self.ceilings.clone(), false).map(drop)
+        Constraints::new(RunOptions::default(), self.ceilings.clone(), false).map(drop)
     }
 }
 

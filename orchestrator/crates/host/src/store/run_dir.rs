@@ -13,14 +13,14 @@ use super::cache::Cache;
 use super::{make_private_dir, remove_tree};
 use crate::cgroups::{Cgroups, Lease};
 use crate::file_lock::FileLock;
-use crate::{Obstacle, random};
+use crate::{HostError, random};
 
 const CGROUP_RECORD: &str = "cgroup.json";
 
 #[derive(Debug)]
 pub struct RunDir {
     pub dir: PathBuf,
-    pub cgroups: Result<Cgroups, Obstacle>,
+    pub cgroups: Result<Cgroups, HostError>,
     _lock: FileLock,
 }
 

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use flashpan_backend::agent::{Event, Opener};
 use flashpan_host::landing::{Landing, Staged, link_stays_inside};
 use flashpan_protocol::{GuestPath, MAX_SHARED_ENTRIES, Node, Reply, Request};
-use flashpan_types::policy::{Denial, Job};
+use flashpan_types::policy::{Denial, RunSpec};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use tokio::runtime::Handle;
 
@@ -27,7 +27,7 @@ struct Change {
 
 struct Return<'a> {
     opened: &'a Opened,
-    job: &'a Job,
+    job: &'a RunSpec,
     /// Made at the first change, so that a run which changes nothing touches nothing.
     landing: Option<Landing>,
     changes: Vec<Change>,
@@ -35,7 +35,7 @@ struct Return<'a> {
     denials: Vec<Denial>,
 }
 
-pub fn changes(opened: &Opened, agent: &Opener, job: &Job) -> Result<Vec<Denial>> {
+pub fn changes(opened: &Opened, agent: &Opener, job: &RunSpec) -> Result<Vec<Denial>> {
     let share = &opened.share.guest;
     let mut channel = agent.open(Request::Changes { share: share.clone() });
     let mut back =

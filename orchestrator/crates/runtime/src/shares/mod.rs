@@ -13,7 +13,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use flashpan_backend::agent::Opener;
 use flashpan_protocol::{Access, GuestPath, Restrictions};
-use flashpan_types::policy::{Denial, Invalid, Job, Share, Syscalls, Tier, quote};
+use flashpan_types::policy::{Denial, InvalidRequest, RunSpec, Share, Syscalls, Tier, quote};
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
@@ -36,11 +36,11 @@ struct Opened {
 }
 
 impl Opened {
-    fn new(share: &Share, guarded: &[PathBuf]) -> Result<Opened, Invalid> {
+    fn new(share: &Share, guarded: &[PathBuf]) -> Result<Opened, InvalidRequest> {
         let (name, field) = (quote(&share.host.to_string_lossy()), Share::field(share.access));
         let forbidden = |problem: &str| {
-            Invalid::new(
-                Invalid::CEILING,
+            InvalidRequest::new(
+                InvalidRequest::CEILING,
                 format!("the share {name} exceeds the ceiling `ceilings.policy.{field}`: {problem}"),
             )
         };
@@ -77,19 +77,22 @@ impl Opened {
     }
 }
 
-fn unusable(share: &Share, problem: String) -> Invalid {
-    Invalid::new("invalid_share", format!("the share {} {problem}", quote(&share.host.to_string_lossy())))
+fn unusable(share: &Share, problem: String) -> InvalidRequest {
+    InvalidRequest::new(
+        "invalid_share",
+        format!("the share {} {problem}", quote(&share.host.to_string_lossy())),
+    )
 }
 
 /// Whether this path is the share's own, and not blocked or covered by a share inside it.
-fn belongs(job: &Job, share: &Share, path: &GuestPath) -> bool {
+fn belongs(job: &RunSpec, share: &Share, path: &GuestPath) -> bool {
     let innermost = job.policy.shares.iter().rfind(|other| path.below(&other.guest).is_some());
     innermost == Some(share) && !job.policy.blocks(path)
 }
 
 impl Shares {
     /// Adds to the blocked paths the places where these shares put what the operator blocked.
-    pub fn open(job: &mut Job, tier: Tier, guarded: &[PathBuf]) -> Result<Shares, Invalid> {
+    pub fn open(job: &mut RunSpec, tier: Tier, guarded: &[PathBuf]) -> Result<Shares, InvalidRequest> {
         let shares = job.policy.shares.iter().filter(|share| !job.policy.blocks(&share.guest));
         let opened = shares.map(|share| Opened::new(share, guarded)).collect::<Result<Vec<_>, _>>()?;
         for blocked in &job.policy.blocked_on_host {
@@ -102,7 +105,7 @@ impl Shares {
                     let message = format!(
                         "the share {name} exceeds the ceiling `ceilings.policy.filesystem.blocked`; share another path"
                     );
-                    return Err(Invalid::new(Invalid::CEILING, message));
+                    return Err(InvalidRequest::new(InvalidRequest::CEILING, message));
                 }
                 let place = place.filter(|place| !job.policy.blocked.contains(place));
                 job.policy.blocked.extend(place);
@@ -115,7 +118,7 @@ impl Shares {
     }
 
     /// The job's policy in the agent's terms.
-    pub fn restrictions(&self, job: &Job, tier: Tier) -> Restrictions {
+    pub fn restrictions(&self, job: &RunSpec, tier: Tier) -> Restrictions {
         let policy = &job.policy;
         // On the host nothing can be hidden in a copy, so there it is enough that it was left out.
         let is_left_out = |path: &&GuestPath| {
@@ -144,7 +147,7 @@ impl Shares {
         }
     }
 
-    pub async fn send(&mut self, agent: Opener, job: &Arc<Job>) -> Result<()> {
+    pub async fn send(&mut self, agent: Opener, job: &Arc<RunSpec>) -> Result<()> {
         if !self.copied.is_empty() {
             let (mut copied, job) = (std::mem::take(&mut self.copied), Arc::clone(job));
             self.copied =
@@ -155,7 +158,7 @@ impl Shares {
     }
 
     /// Returns what could not be written.
-    pub async fn write_back(self, agent: Opener, job: &Arc<Job>) -> Result<Vec<Denial>> {
+    pub async fn write_back(self, agent: Opener, job: &Arc<RunSpec>) -> Result<Vec<Denial>> {
         let mut denials = Vec::new();
         for opened in self.copied.into_iter().filter(|opened| opened.share.access == Access::ReadWrite) {
             let (agent, job) = (agent.clone(), Arc::clone(job));

@@ -10,7 +10,7 @@ use anyhow::{Result, bail};
 use flashpan_backend::agent::{Channel, Opener};
 use flashpan_host::landing::STAGING;
 use flashpan_protocol::{Access, CHUNK, GuestPath, MAX_SHARED_ENTRIES, Node, Reply, Request};
-use flashpan_types::policy::{Job, quote};
+use flashpan_types::policy::{RunSpec, quote};
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags};
 use tokio::runtime::Handle;
 
@@ -21,12 +21,12 @@ const IN_FLIGHT: usize = 64;
 
 struct Sender<'a> {
     agent: &'a Opener,
-    job: &'a Job,
+    job: &'a RunSpec,
     unconfirmed: VecDeque<Channel>,
     entries: usize,
 }
 
-pub fn all(shares: &mut [Opened], agent: &Opener, job: &Job) -> Result<()> {
+pub fn all(shares: &mut [Opened], agent: &Opener, job: &RunSpec) -> Result<()> {
     let mut sender = Sender { agent, job, unconfirmed: VecDeque::new(), entries: 0 };
     for opened in shares {
         sender.entries = 0;

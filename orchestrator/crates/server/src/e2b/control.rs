@@ -7,13 +7,13 @@ use axum::Json;
 use axum::extract::{FromRequest, Request};
 use axum::http::{HeaderMap, StatusCode};
 use flashpan_runtime::Error;
-use flashpan_runtime::resident::Resident;
-use flashpan_types::policy::{Invalid, within};
+use flashpan_runtime::long_lived::LongLivedSandbox;
+use flashpan_types::policy::{InvalidRequest, within};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::wire::{self, Change, Network, NewSandbox};
-use crate::error::Refusal;
+use crate::error::ApiError;
 use crate::receipts::Id;
 use crate::{Caller, ErrorBody, body};
 
@@ -23,18 +23,18 @@ const MAX_BODY: usize = 1 << 20;
 /// E2B's clients give up after a minute, and the older ones never ask again.
 const PREPARING: Duration = Duration::from_secs(40);
 
-pub type Answer = Result<(StatusCode, Json<Value>), Refusal>;
+pub type Answer = Result<(StatusCode, Json<Value>), ApiError>;
 
 /// A JSON body, which may be left out.
 pub struct Given<T>(T);
 
 impl<S: Sync, T: DeserializeOwned + Default> FromRequest<S> for Given<T> {
-    type Rejection = Refusal;
+    type Rejection = ApiError;
 
-    async fn from_request(request: Request, _: &S) -> Result<Self, Refusal> {
+    async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
         let caller = Caller::of(request.extensions())?;
         match body::read(request, &caller).await?.0 {
-            bytes if bytes.len() > MAX_BODY => Err(Refusal::new(
+            bytes if bytes.len() > MAX_BODY => Err(ApiError::new(
                 StatusCode::PAYLOAD_TOO_LARGE,
                 "body_too_large",
                 "the body exceeds 1 MiB; send files apart",
@@ -44,11 +44,11 @@ impl<S: Sync, T: DeserializeOwned + Default> FromRequest<S> for Given<T> {
     }
 }
 
-pub fn find(caller: &Caller, id: Id) -> Result<Arc<Resident>, Error> {
+pub fn find(caller: &Caller, id: Id) -> Result<Arc<LongLivedSandbox>, Error> {
     caller.residents.get(&id.map(|id| id.0).unwrap_or_default(), &caller.key.id)
 }
 
-fn time(caller: &Caller, asked: Option<u32>, usual: u32) -> Result<Duration, Invalid> {
+fn time(caller: &Caller, asked: Option<u32>, usual: u32) -> Result<Duration, InvalidRequest> {
     caller.residents.lifetime(asked.unwrap_or(usual.min(caller.residents.settings.max_lifetime)))
 }
 
@@ -60,7 +60,7 @@ pub async fn create(caller: Caller, headers: HeaderMap, Given(asked): Given<NewS
     let record = asked.into_record(&caller.key.id, &headers)?;
     loop {
         match caller.residents.create(record.clone(), time).await {
-            Err(error) if error.is_passing() && started.elapsed() < PREPARING => {
+            Err(error) if error.is_transient() && started.elapsed() < PREPARING => {
                 tokio::time::sleep(Duration::from_millis(500)).await
             }
             made => return Ok((StatusCode::CREATED, Json(wire::whole(&caller, &*made?, &headers)))),
@@ -78,7 +78,7 @@ pub async fn connect(caller: Caller, id: Id, headers: HeaderMap, Given(asked): G
     if asked.cpu_count.is_some_and(|cpus| cpus != facts.cpus)
         || asked.memory_mb.is_some_and(|mib| mib != facts.memory_mib)
     {
-        return Err(Invalid::new(
+        return Err(InvalidRequest::new(
             "unsupported",
             "a sandbox keeps its CPUs and memory; create another for more",
         )
@@ -95,17 +95,21 @@ pub async fn connect(caller: Caller, id: Id, headers: HeaderMap, Given(asked): G
 /// Ends a sandbox, running or paused
 #[utoipa::path(delete, path = "/sandboxes/{id}", tag = "sandboxes", params(("id" = String, Path)), responses(
     (status = 204, description = "It has gone"), (status = "default", description = "A refusal", body = ErrorBody)))]
-pub async fn kill(caller: Caller, id: Id) -> Result<StatusCode, Refusal> {
+pub async fn kill(caller: Caller, id: Id) -> Result<StatusCode, ApiError> {
     Ok(find(&caller, id)?.kill().await.map(|()| StatusCode::NO_CONTENT)?)
 }
 
 /// Sets how long a sandbox has left
 #[utoipa::path(post, path = "/sandboxes/{id}/timeout", tag = "sandboxes", params(("id" = String, Path)), request_body = Change, responses(
     (status = 204, description = "It is set"), (status = "default", description = "It is as it was", body = ErrorBody)))]
-pub async fn set_timeout(caller: Caller, id: Id, Given(asked): Given<Change>) -> Result<StatusCode, Refusal> {
+pub async fn set_timeout(
+    caller: Caller,
+    id: Id,
+    Given(asked): Given<Change>,
+) -> Result<StatusCode, ApiError> {
     let seconds = asked
         .timeout
-        .ok_or_else(|| Invalid::new("missing_field", "`timeout` is missing; give it in seconds"))?;
+        .ok_or_else(|| InvalidRequest::new("missing_field", "`timeout` is missing; give it in seconds"))?;
     Ok(find(&caller, id)?
         .set_timeout(caller.residents.lifetime(seconds)?)
         .map(|()| StatusCode::NO_CONTENT)?)
@@ -114,7 +118,7 @@ pub async fn set_timeout(caller: Caller, id: Id, Given(asked): Given<Change>) ->
 /// Pauses a sandbox
 #[utoipa::path(post, path = "/sandboxes/{id}/pause", tag = "sandboxes", params(("id" = String, Path)), request_body = Change, responses(
     (status = 204, description = "It is stored"), (status = "default", description = "It is as it was", body = ErrorBody)))]
-pub async fn pause(caller: Caller, id: Id, Given(asked): Given<Change>) -> Result<StatusCode, Refusal> {
+pub async fn pause(caller: Caller, id: Id, Given(asked): Given<Change>) -> Result<StatusCode, ApiError> {
     let was_running = find(&caller, id)?.pause(asked.memory != Some(false)).await?;
     let already = || Error::Conflict("already_paused", "the sandbox is paused already".into());
     Ok(was_running.then_some(StatusCode::NO_CONTENT).ok_or_else(already)?)
@@ -126,9 +130,9 @@ pub async fn pause(caller: Caller, id: Id, Given(asked): Given<Change>) -> Resul
 pub async fn fork(caller: Caller, id: Id, headers: HeaderMap, Given(asked): Given<Change>) -> Answer {
     let (count, time) =
         (within("count", asked.count, 1..=100)?.unwrap_or(1), time(&caller, asked.timeout, FORK_SECONDS)?);
-    let describe = |fork: Result<Arc<Resident>, Error>| match fork {
+    let describe = |fork: Result<Arc<LongLivedSandbox>, Error>| match fork {
         Ok(fork) => json!({"sandbox": wire::whole(&caller, &fork, &headers)}),
-        Err(error) => json!({"error": Refusal::from(error).body}),
+        Err(error) => json!({"error": ApiError::from(error).body}),
     };
     Ok((
         StatusCode::CREATED,
@@ -153,7 +157,7 @@ pub async fn set_network(
     caller: Caller,
     id: Id,
     Given(asked): Given<Network>,
-) -> Result<StatusCode, Refusal> {
+) -> Result<StatusCode, ApiError> {
     Ok(find(&caller, id)?.set_network(asked.into_egress(None)?).await.map(|()| StatusCode::NO_CONTENT)?)
 }
 
@@ -164,7 +168,7 @@ pub async fn set_retention(
     caller: Caller,
     id: Id,
     Given(asked): Given<Change>,
-) -> Result<StatusCode, Refusal> {
+) -> Result<StatusCode, ApiError> {
     Ok(find(&caller, id)?
         .set_retention(asked.paused_retention_seconds)
         .await

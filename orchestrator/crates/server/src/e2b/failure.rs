@@ -6,18 +6,18 @@ use axum::response::{IntoResponse, Response};
 use flashpan_backend::agent::Refused;
 use flashpan_protocol::Blame;
 use flashpan_runtime::Error;
-use flashpan_types::policy::Invalid;
+use flashpan_types::policy::InvalidRequest;
 use serde_json::{Value, json};
 
 use super::Visit;
-use crate::error::Refusal;
+use crate::error::ApiError;
 
 #[derive(Debug)]
 pub struct Failure {
     pub status: StatusCode,
     message: String,
     /// One of Flashpan's own, which the audit log records.
-    refusal: Option<Box<Refusal>>,
+    refusal: Option<Box<ApiError>>,
 }
 
 impl Failure {
@@ -65,8 +65,8 @@ impl Failure {
     }
 }
 
-impl From<Refusal> for Failure {
-    fn from(refusal: Refusal) -> Failure {
+impl From<ApiError> for Failure {
+    fn from(refusal: ApiError) -> Failure {
         Failure {
             status: refusal.status,
             message: refusal.body.message.clone(),
@@ -77,12 +77,12 @@ impl From<Refusal> for Failure {
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Failure {
-        Refusal::from(error).into()
+        ApiError::from(error).into()
     }
 }
 
-impl From<Invalid> for Failure {
-    fn from(invalid: Invalid) -> Failure {
+impl From<InvalidRequest> for Failure {
+    fn from(invalid: InvalidRequest) -> Failure {
         Failure::invalid(invalid.message)
     }
 }
@@ -96,7 +96,7 @@ impl From<anyhow::Error> for Failure {
             Blame::NotFound => StatusCode::NOT_FOUND,
             Blame::Exists => StatusCode::CONFLICT,
             Blame::Denied => StatusCode::FORBIDDEN,
-            Blame::Invalid | Blame::Policy | Blame::Image => StatusCode::BAD_REQUEST,
+            Blame::InvalidRequest | Blame::Policy | Blame::Image => StatusCode::BAD_REQUEST,
             Blame::NoUser => StatusCode::UNAUTHORIZED,
             Blame::Busy => StatusCode::TOO_MANY_REQUESTS,
             Blame::DiskFull => StatusCode::INSUFFICIENT_STORAGE,

@@ -11,7 +11,7 @@ use axum::response::{IntoResponse, Response};
 use flashpan_backend::agent::{Channel, Event};
 use flashpan_protocol::Reply;
 use flashpan_protocol::resident::{Ask, Entry, FileTask, MAX_LISTED, Tell};
-use flashpan_runtime::resident::{Line, next_tell};
+use flashpan_runtime::long_lived::{Line, next_tell};
 use rustix::fs::FileType;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -194,7 +194,7 @@ async fn poll(channel: &mut Channel) -> Result<Response, Failure> {
     // A mark of its own, since an earlier poll may have left before the answer to its mark.
     let (mut events, mut bytes, mark) = (Vec::new(), 0, flashpan_host::random::<1>());
     // A watch that has failed says so below.
-    drop(tokio::time::timeout(flashpan_host::patience(1), channel.input().send(&mark)).await);
+    drop(tokio::time::timeout(flashpan_host::scaled_timeout(1), channel.input().send(&mark)).await);
     while bytes < MAX_POLLED_BYTES
         && let Some(tell) = next_tell(channel).await?.filter(|tell| *tell != Tell::CaughtUp(mark[0]))
     {

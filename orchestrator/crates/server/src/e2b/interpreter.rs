@@ -8,8 +8,8 @@ use axum::extract::Request;
 use axum::http::{Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use flashpan_protocol::Stream;
-use flashpan_runtime::Ticket;
-use flashpan_runtime::resident::interpreter::{Cell, Context, Language, Output};
+use flashpan_runtime::Permit;
+use flashpan_runtime::long_lived::interpreter::{Cell, Context, Language, Output};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
@@ -68,7 +68,7 @@ pub async fn serve(visit: &Visit, request: Request) -> Result<Response, Failure>
     Ok(StatusCode::NO_CONTENT.into_response())
 }
 
-fn execute(visit: Visit, asked: Execute, share: Ticket) -> Result<Response, Failure> {
+fn execute(visit: Visit, asked: Execute, share: Permit) -> Result<Response, Failure> {
     let context = match (&asked.context_id, asked.language.as_deref()) {
         (Some(_), Some(_)) => {
             return Err(Failure::invalid("give either `context_id` or `language`, not both"));

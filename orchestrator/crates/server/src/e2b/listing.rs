@@ -8,8 +8,8 @@ use axum::extract::Query;
 use axum::extract::rejection::QueryRejection;
 use axum::http::HeaderMap;
 use axum::response::{IntoResponse, Response};
-use flashpan_runtime::resident::{self, Resident, Sample};
-use flashpan_types::policy::{Invalid, within};
+use flashpan_runtime::long_lived::{self, LongLivedSandbox, Sample};
+use flashpan_types::policy::{InvalidRequest, within};
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -17,7 +17,7 @@ use utoipa::{IntoParams, OpenApi};
 
 use super::control::{self, find};
 use super::wire;
-use crate::error::Refusal;
+use crate::error::ApiError;
 use crate::receipts::Id;
 use crate::{Caller, ErrorBody, body};
 
@@ -68,11 +68,11 @@ pub struct Filter {
 
 type Asked = Result<Query<Filter>, QueryRejection>;
 
-fn invalid(message: &str) -> Invalid {
-    Invalid::new("invalid_field", body::shorten(message))
+fn invalid(message: &str) -> InvalidRequest {
+    InvalidRequest::new("invalid_field", body::shorten(message))
 }
 
-fn read(asked: Asked) -> Result<Filter, Invalid> {
+fn read(asked: Asked) -> Result<Filter, InvalidRequest> {
     asked.map(|Query(filter)| filter).map_err(|error| invalid(&error.body_text()))
 }
 
@@ -105,7 +105,7 @@ impl Filter {
         &self,
         mut items: Vec<(String, T)>,
         describe: impl Fn(&T) -> Value,
-    ) -> Result<Response, Refusal> {
+    ) -> Result<Response, ApiError> {
         let (limit, is_ascending) =
             (within("limit", self.limit, 1..=PAGE)?.unwrap_or(PAGE), self.order.as_deref() == Some("asc"));
         if !is_ascending {
@@ -127,7 +127,7 @@ impl Filter {
 /// Lists this key's sandboxes
 #[utoipa::path(get, path = "/v2/sandboxes", tag = "sandboxes", operation_id = "list_sandboxes", params(Filter), responses(
     (status = 200, description = "One page", body = Vec<Object>), (status = "default", description = "A refusal", body = ErrorBody)))]
-pub async fn list(caller: Caller, asked: Asked) -> Result<Response, Refusal> {
+pub async fn list(caller: Caller, asked: Asked) -> Result<Response, ApiError> {
     let filter = read(asked)?;
     let wanted = pairs(filter.metadata.as_deref().unwrap_or_default())
         .ok_or_else(|| invalid("`metadata` must be key=value&key=value"))?;
@@ -143,7 +143,7 @@ pub async fn list(caller: Caller, asked: Asked) -> Result<Response, Refusal> {
     };
     let states = filter.state.as_deref().filter(|names| !names.is_empty()).unwrap_or("running,paused");
     let states = states.split(',').map(state).collect::<Result<Vec<_>, _>>()?;
-    let matches = |resident: &Arc<Resident>| {
+    let matches = |resident: &Arc<LongLivedSandbox>| {
         let (state, record) = (resident.state(), resident.record());
         (record.owner == caller.key.id && record.started_at >= after && states.contains(&state))
             && filter.template.as_ref().is_none_or(|template| *template == record.template)
@@ -158,7 +158,7 @@ pub async fn list(caller: Caller, asked: Asked) -> Result<Response, Refusal> {
 /// Describes a sandbox, with its tokens and what its network rules have denied
 #[utoipa::path(get, path = "/sandboxes/{id}", tag = "sandboxes", params(("id" = String, Path)), responses(
     (status = 200, description = "The sandbox", body = Object), (status = "default", description = "A refusal", body = ErrorBody)))]
-pub async fn detail(caller: Caller, id: Id, headers: HeaderMap) -> Result<Json<Value>, Refusal> {
+pub async fn detail(caller: Caller, id: Id, headers: HeaderMap) -> Result<Json<Value>, ApiError> {
     let resident = find(&caller, id)?;
     let (denials, mut detail) = (resident.denials(None).await, wire::whole(&caller, &resident, &headers));
     detail["denials"] = json!(denials);
@@ -168,7 +168,7 @@ pub async fn detail(caller: Caller, id: Id, headers: HeaderMap) -> Result<Json<V
 /// Returns what a sandbox has used in the last hour
 #[utoipa::path(get, path = "/sandboxes/{id}/metrics", tag = "sandboxes", params(("id" = String, Path), Filter), responses(
     (status = 200, description = "A sample every five seconds", body = Vec<Object>), (status = "default", description = "A refusal", body = ErrorBody)))]
-pub async fn metrics(caller: Caller, id: Id, asked: Asked) -> Result<Json<Value>, Refusal> {
+pub async fn metrics(caller: Caller, id: Id, asked: Asked) -> Result<Json<Value>, ApiError> {
     let (resident, filter) = (find(&caller, id)?, read(asked)?);
     let (samples, facts) = (resident.samples().await, resident.record().facts.clone());
     let describe = |Sample { at, usage, busy_cpus }: Sample| {
@@ -186,7 +186,7 @@ pub async fn metrics(caller: Caller, id: Id, asked: Asked) -> Result<Json<Value>
 /// Lists this key's snapshots
 #[utoipa::path(get, path = "/snapshots", tag = "sandboxes", params(Filter), responses(
     (status = 200, description = "One page", body = Vec<Object>), (status = "default", description = "A refusal", body = ErrorBody)))]
-pub async fn snapshots(caller: Caller, asked: Asked) -> Result<Response, Refusal> {
+pub async fn snapshots(caller: Caller, asked: Asked) -> Result<Response, ApiError> {
     let (filter, mut all) = (read(asked)?, caller.residents.snapshots(&caller.key.id));
     all.retain(|snapshot| {
         filter.sandbox_id.as_ref().is_none_or(|id| *id == snapshot.sandbox)

@@ -20,7 +20,7 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post, put};
 use flashpan_audit::is_id;
-use flashpan_runtime::resident::{Line, Resident};
+use flashpan_runtime::long_lived::{Line, LongLivedSandbox};
 use subtle::ConstantTimeEq;
 
 #[cfg(feature = "fuzz")]
@@ -29,7 +29,7 @@ use self::failure::Failure;
 pub(super) use self::filesystem::Watchers;
 pub(super) use self::listing::{Documented, PAGE};
 pub(super) use self::wire::ENVD_VERSION;
-use super::error::Refusal;
+use super::error::ApiError;
 use super::observe::Diverted;
 use super::{App, Caller, body};
 
@@ -65,7 +65,7 @@ pub(super) fn routes() -> Router<Arc<App>> {
 struct Visit {
     /// Its owner, whoever holds the token.
     caller: Caller,
-    resident: Arc<Resident>,
+    resident: Arc<LongLivedSandbox>,
     line: Line,
 }
 
@@ -97,7 +97,7 @@ impl Address<'_> {
         Some(Address { id, port: Some(port.parse().ok()?), label: labels.next() })
     }
 
-    fn admits(&self, app: &App, resident: &Resident, request: &Request) -> bool {
+    fn admits(&self, app: &App, resident: &LongLivedSandbox, request: &Request) -> bool {
         let (record, headers) = (resident.record(), request.headers());
         // Clients send only the traffic token for contexts. It is also given to those who may just visit a port.
         let runs_code =
@@ -120,7 +120,10 @@ pub(super) fn is_signed(request: &Request) -> bool {
 }
 
 /// The sandbox and the port that it may reach. Absent unless it is for a sandbox.
-pub(super) fn admission(app: &App, request: &Request) -> Option<Result<(Arc<Resident>, u16), Failure>> {
+pub(super) fn admission(
+    app: &App,
+    request: &Request,
+) -> Option<Result<(Arc<LongLivedSandbox>, u16), Failure>> {
     let address = Address::of(request.headers());
     let signed = transfer::Signed::of(request.uri(), request.method())
         .filter(|_| address.as_ref().is_none_or(|address| address.port == Some(ENVD)));
@@ -150,7 +153,7 @@ fn refuse(failure: Failure, request: Request) -> Response {
     failure.into_response()
 }
 
-async fn visit(caller: Caller, resident: Arc<Resident>, port: u16, request: Request) -> Response {
+async fn visit(caller: Caller, resident: Arc<LongLivedSandbox>, port: u16, request: Request) -> Response {
     let (is_health, is_call) = (request.uri().path() == "/health", connect::is_call(request.uri().path()));
     let line = match caller.admit(&request) {
         Err(refusal) => Err(refusal.into()),
@@ -172,7 +175,11 @@ async fn visit(caller: Caller, resident: Arc<Resident>, port: u16, request: Requ
     answer.unwrap_or_else(|failure| failure.unless_gone(&visit).into_response())
 }
 
-fn admit(app: &App, address: &Address<'_>, request: &Request) -> Result<(Arc<Resident>, u16), Failure> {
+fn admit(
+    app: &App,
+    address: &Address<'_>,
+    request: &Request,
+) -> Result<(Arc<LongLivedSandbox>, u16), Failure> {
     let resident = app.residents.find(address.id).ok_or_else(Failure::gone)?;
     if address.admits(app, &resident, request) {
         let port = address.port.filter(|port| *port > 0);
@@ -186,7 +193,7 @@ fn admit(app: &App, address: &Address<'_>, request: &Request) -> Result<(Arc<Res
         _ if app.keys_in(request.headers()).next().is_some() => Failure::gone(),
         Some(ENVD | INTERPRETER) => {
             let message = "this sandbox's token was not sent; send it as X-Access-Token, or send the API key";
-            Refusal::new(StatusCode::UNAUTHORIZED, "unauthorized", message).into()
+            ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", message).into()
         }
         _ => Failure::new(
             StatusCode::FORBIDDEN,

@@ -14,11 +14,11 @@ use axum::response::{IntoResponse, Response};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
 use flashpan_backend::agent::{Channel, Event};
-use flashpan_host::{patience, since_epoch};
+use flashpan_host::{scaled_timeout, since_epoch};
 use flashpan_protocol::Reply;
 use flashpan_protocol::resident::{FileTask, Tell};
-use flashpan_runtime::resident::{Resident, next_tell};
-use flashpan_types::policy::Invalid;
+use flashpan_runtime::long_lived::{LongLivedSandbox, next_tell};
+use flashpan_types::policy::InvalidRequest;
 use flate2::write::MultiGzDecoder;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -62,11 +62,11 @@ impl Signed {
     }
 
     /// The URL names no sandbox, so each one's token is tried.
-    pub fn find(&self, app: &App) -> Result<Arc<Resident>, Failure> {
+    pub fn find(&self, app: &App) -> Result<Arc<LongLivedSandbox>, Failure> {
         let Place { path, username, signature, signature_expiration } = &self.place;
         let [path, user] = [path, username].map(|text| text.as_deref().unwrap_or_default());
         let expiry = signature_expiration.map(|at| format!(":{at}")).unwrap_or_default();
-        let is_signer = |resident: &Arc<Resident>| {
+        let is_signer = |resident: &Arc<LongLivedSandbox>| {
             let text = format!("{path}:{}:{user}:{}{expiry}", self.operation, resident.record().access_token);
             is_same(signature.as_deref(), &format!("v1_{}", STANDARD_NO_PAD.encode(Sha256::digest(text))))
         };
@@ -95,7 +95,7 @@ async fn download(visit: &Visit, place: &Place) -> Result<Response, Failure> {
     next_tell(&mut channel).await?;
     let content =
         futures_util::stream::try_unfold(channel, async |mut channel| {
-            match tokio::time::timeout(patience(120), channel.next()).await?? {
+            match tokio::time::timeout(scaled_timeout(120), channel.next()).await?? {
                 Event::Data(_, bytes) => Ok(Some((bytes, channel))),
                 Event::Reply(Reply::Done) => Ok(None),
                 Event::Reply(_) => bail!("the agent answered out of turn"),
@@ -131,10 +131,10 @@ struct Content {
 }
 
 impl Content {
-    async fn next(&mut self) -> Result<Option<Bytes>, Invalid> {
+    async fn next(&mut self) -> Result<Option<Bytes>, InvalidRequest> {
         let Some(inflater) = &mut self.inflater else { return self.body.next().await };
         let damaged = |_| {
-            Invalid::new(
+            InvalidRequest::new(
                 "invalid_body",
                 "the body is not whole gzip; correct it, or leave Content-Encoding out",
             )
@@ -189,7 +189,7 @@ async fn upload(visit: &Visit, place: &Place, request: Request) -> Result<Respon
             if fits {
                 Ok(Some((bytes, (content, held))))
             } else {
-                Err(Invalid::new("invalid_body", "a part's headers never end"))
+                Err(InvalidRequest::new("invalid_body", "a part's headers never end"))
             }
         });
     let (mut parts, wrong) = (multer::Multipart::new(pieces, boundary), |error| {
@@ -223,7 +223,7 @@ async fn upload(visit: &Visit, place: &Place, request: Request) -> Result<Respon
 }
 
 async fn send(channel: &mut Channel, bytes: &[u8]) -> anyhow::Result<()> {
-    tokio::time::timeout(patience(120), channel.send(bytes)).await.context("the sandbox has stalled")?
+    tokio::time::timeout(scaled_timeout(120), channel.send(bytes)).await.context("the sandbox has stalled")?
 }
 
 async fn finish(mut channel: Channel) -> anyhow::Result<Value> {

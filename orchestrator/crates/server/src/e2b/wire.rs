@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::time::{Duration, UNIX_EPOCH};
 
 use axum::http::{HeaderMap, HeaderValue};
-use flashpan_runtime::resident::{Egress, Lifecycle, Plan, Record, Resident, Snapshot, State};
+use flashpan_runtime::long_lived::{Egress, Lifecycle, LongLivedSandbox, Plan, Record, Snapshot, State};
 use flashpan_types::policy::{
-    Invalid, RequestedLimits, RequestedPolicy, RequestedSecret, Tier, null_as_default, quote,
+    InvalidRequest, RequestedLimits, RequestedPolicy, RequestedSecret, Tier, null_as_default, quote,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -113,18 +113,19 @@ pub struct Change {
 }
 
 /// Passing over one of these would quietly give less than was asked for.
-fn refuse_any(rest: &BTreeMap<String, Value>, names: &[&str]) -> Result<(), Invalid> {
+fn refuse_any(rest: &BTreeMap<String, Value>, names: &[&str]) -> Result<(), InvalidRequest> {
     let is_set = |value: &Value| ![json!(null), json!([]), json!({})].contains(value);
     match names.iter().find(|name| rest.get(**name).is_some_and(is_set)) {
-        Some(name) => {
-            Err(Invalid::new("unsupported", format!("Flashpan does not support `{name}`; leave it out")))
-        }
+        Some(name) => Err(InvalidRequest::new(
+            "unsupported",
+            format!("Flashpan does not support `{name}`; leave it out"),
+        )),
         None => Ok(()),
     }
 }
 
 impl Network {
-    pub fn into_egress(self, internet: Option<bool>) -> Result<Egress, Invalid> {
+    pub fn into_egress(self, internet: Option<bool>) -> Result<Egress, InvalidRequest> {
         refuse_any(&self.rest, &["egressProxy", "dnsServers", "httpsPorts"])?;
         let secrets = self.rules.iter().flat_map(|(host, rules)| {
             let secret = |(header, value): (&String, &String)| RequestedSecret {
@@ -145,14 +146,14 @@ impl Network {
 }
 
 impl NewSandbox {
-    pub fn into_record(self, owner: &str, headers: &HeaderMap) -> Result<Record, Invalid> {
+    pub fn into_record(self, owner: &str, headers: &HeaderMap) -> Result<Record, InvalidRequest> {
         refuse_any(&self.rest, &["volumeMounts", "iam"])?;
         for meant in ["policy", "limits", "tier", "root", "network"] {
             let is_near = |name: &&String| {
                 name.len() < 16 && strsim::osa_distance(&name.to_lowercase(), meant) <= meant.len() / 3
             };
             if let Some(name) = self.rest.keys().find(is_near) {
-                return Err(Invalid::new(
+                return Err(InvalidRequest::new(
                     "unknown_field",
                     format!("unknown field {}; write `{meant}`", quote(name)),
                 ));
@@ -191,7 +192,7 @@ impl NewSandbox {
             );
             return Ok(Record { metadata, lifecycle, is_public, masked_host, request_key, ..record });
         };
-        Err(Invalid::new("invalid_field", problem))
+        Err(InvalidRequest::new("invalid_field", problem))
     }
 }
 
@@ -205,7 +206,7 @@ pub fn cpu_count(cpus: f64) -> u32 {
 }
 
 /// With no credential in it.
-pub fn listed(resident: &Resident) -> Value {
+pub fn listed(resident: &LongLivedSandbox) -> Value {
     let (state, record) = (resident.state(), resident.record());
     json!({
         "sandboxID": record.id, "templateID": record.template, "alias": record.template, "clientID": "flashpan",
@@ -219,7 +220,7 @@ pub fn listed(resident: &Resident) -> Value {
 }
 
 /// With all that a client needs to reach it. `headers` say by what name that client knows this server.
-pub fn whole(app: &App, resident: &Resident, headers: &HeaderMap) -> Value {
+pub fn whole(app: &App, resident: &LongLivedSandbox, headers: &HeaderMap) -> Value {
     let (Value::Object(mut fields), record) = (listed(resident), resident.record()) else {
         return Value::Null;
     };

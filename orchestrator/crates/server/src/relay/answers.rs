@@ -7,7 +7,7 @@ use anyhow::Result;
 use axum::extract::Request;
 use flashpan_cluster::calls::Question;
 use flashpan_cluster::nodes::Report;
-use flashpan_runtime::resident::State;
+use flashpan_runtime::long_lived::State;
 use serde_json::{Value, json};
 use tokio::task::block_in_place;
 
@@ -40,7 +40,7 @@ fn report(app: &App, relay: &Relay) -> Report {
         builds: app.templates.as_ref().map_or(0, |templates| templates.building()),
         sandboxes: count(State::Running),
         paused: count(State::Paused),
-        memory_available_mib: app.engine.services.warden.available_mib.load(Ordering::Relaxed),
+        memory_available_mib: app.engine.services.memory_monitor.available_mib.load(Ordering::Relaxed),
         drain_order,
     }
 }

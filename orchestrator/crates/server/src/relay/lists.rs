@@ -5,14 +5,14 @@ use axum::body::Body;
 use axum::extract::{Query, Request};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use flashpan_host::patience;
+use flashpan_host::scaled_timeout;
 use futures_util::StreamExt;
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::Relay;
 use crate::e2b::PAGE;
-use crate::error::Refusal;
+use crate::error::ApiError;
 
 const NEXT: &str = "x-next-token";
 const MAX_BYTES: usize = 32 << 20;
@@ -40,7 +40,7 @@ impl Relay {
         field: &str,
         request: Request,
         next: Next,
-    ) -> Result<Response, Refusal> {
+    ) -> Result<Response, ApiError> {
         let (head, _) = request.into_parts();
         let copy = || Request::from_parts(head.clone(), Body::empty());
         let own = next.run(copy()).await;
@@ -54,7 +54,7 @@ impl Relay {
         let ask = |node: String| {
             let request = copy();
             async move {
-                let page = tokio::time::timeout(patience(10), async {
+                let page = tokio::time::timeout(scaled_timeout(10), async {
                     read(self.forward(&node, request).await.ok()?).await
                 })
                 .await;

@@ -26,7 +26,7 @@ use tokio::io::DuplexStream;
 pub(super) use self::answers::attend;
 pub(super) use self::routes::route;
 pub(super) use self::visits::visit;
-use super::error::Refusal;
+use super::error::ApiError;
 use super::observe::{REQUEST_ID, RequestId};
 use super::{body, hop};
 
@@ -79,14 +79,14 @@ impl Relay {
         self.cluster().name_of(node).map(|_| node.into())
     }
 
-    fn lost(&self, node: &str, consequence: &str) -> Refusal {
+    fn lost(&self, node: &str, consequence: &str) -> ApiError {
         if !self.cluster().is_connected() {
             let message = format!(
                 "this node has lost NATS, and with it the node {node}; {consequence}. Retry at another node"
             );
-            return Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "cluster_unavailable", message);
+            return ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "cluster_unavailable", message);
         }
-        Refusal::new(StatusCode::BAD_GATEWAY, "node_gone", format!("the node {node} is gone; {consequence}"))
+        ApiError::new(StatusCode::BAD_GATEWAY, "node_gone", format!("the node {node} is gone; {consequence}"))
     }
 
     async fn send(
@@ -94,7 +94,7 @@ impl Relay {
         node: &str,
         tunnel: DuplexStream,
         mut request: Request,
-    ) -> Result<Response, Refusal> {
+    ) -> Result<Response, ApiError> {
         *request.version_mut() = Version::HTTP_11;
         let id = request.extensions().get::<RequestId>().and_then(|id| id.0.parse().ok());
         id.map(|id| request.headers_mut().insert(REQUEST_ID, id));
@@ -103,7 +103,7 @@ impl Relay {
     }
 
     /// To the only node that can answer.
-    async fn forward(&self, node: &str, request: Request) -> Result<Response, Refusal> {
+    async fn forward(&self, node: &str, request: Request) -> Result<Response, ApiError> {
         match self.node.dial(node).await {
             Ok(tunnel) => self.send(node, tunnel, request).await,
             Err(_) => {

@@ -10,14 +10,14 @@ use axum::http::{HeaderValue, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use flashpan_cluster::calls::Needs;
-use flashpan_host::{lock, patience, sized};
+use flashpan_host::{lock, scaled_timeout, sized};
 use flashpan_image::{BASE, shipped};
 use flashpan_runtime::Error;
-use flashpan_types::policy::{RequestedPolicy, Tier, Wishes};
+use flashpan_types::policy::{RequestedPolicy, RunOptions, Tier};
 use serde::Deserialize;
 
 use super::{FromPeer, Relay};
-use crate::error::Refusal;
+use crate::error::ApiError;
 use crate::{Caller, ErrorBody, body, run_code};
 
 /// Between nodes: take it only if you are less busy than this; only if by your terms too it may run twice; no.
@@ -97,7 +97,7 @@ fn study(kind: Kind, caller: &Caller, body: &[u8]) -> Option<(Needs, bool)> {
         _ => body::parse(body).ok()?,
     };
     let (key, policy) = (&caller.key, peek.policy.unwrap_or_default());
-    let (_, policy) = key.services.terms.apply(Wishes { policy, ..Wishes::default() }).ok()?;
+    let (_, policy) = key.services.terms.apply(RunOptions { policy, ..RunOptions::default() }).ok()?;
     let image = match (peek.image, &peek.language) {
         (Some(name), _) => name.replace("code-interpreter-v1", "datascience"),
         (None, Some(language)) => key.services.languages.named(language).ok()?.image.clone(),
@@ -144,8 +144,8 @@ impl Relay {
         self.taken.fetch_add(1, Ordering::Relaxed);
         let _taken = Taken(self);
         match errand.own_image() {
-            Some(name) if !self.host.mirror.has_image(name, patience(5)).await => {
-                Refusal::from(Error::ImagePreparing {
+            Some(name) if !self.host.mirror.has_image(name, scaled_timeout(5)).await => {
+                ApiError::from(Error::ImagePreparing {
                     name: name.clone(),
                     work: "copied from another node".into(),
                 })
@@ -156,12 +156,13 @@ impl Relay {
     }
 
     /// Absent if no node that is less busy than `below` has taken it.
-    async fn run_elsewhere(&self, errand: &Errand, below: f64) -> Option<Result<Response, Refusal>> {
+    async fn run_elsewhere(&self, errand: &Errand, below: f64) -> Option<Result<Response, ApiError>> {
         let (needs, is_choice) = (errand.needs.as_ref()?, below.is_finite());
         if is_choice && lock(&self.asked_in_vain).is_some_and(|at| at.elapsed() < RESPITE) {
             return None;
         }
-        let (most, limit) = if is_choice { (PROBES, patience(1) / 4) } else { (8 * PROBES, patience(2)) };
+        let (most, limit) =
+            if is_choice { (PROBES, scaled_timeout(1) / 4) } else { (8 * PROBES, scaled_timeout(2)) };
         let offers = self.node.offers(needs, most, limit).await;
         for (_, node) in offers.iter().filter(|(busyness, _)| *busyness < below).take(TRIES) {
             let (Ok(tunnel), mut request) = (self.node.dial(node).await, errand.request()) else { continue };
@@ -203,7 +204,7 @@ impl Relay {
         caller: &Caller,
         request: Request,
         next: Next,
-    ) -> Result<Response, Refusal> {
+    ) -> Result<Response, ApiError> {
         let (head, sent) = request.into_parts();
         let read = body::read(Request::from_parts(head.clone(), sent), caller).await;
         let (body, share) = read

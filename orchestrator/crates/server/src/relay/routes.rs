@@ -8,12 +8,12 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use flashpan_cluster::calls::Question;
 use flashpan_cluster::nodes::choose;
-use flashpan_host::patience;
+use flashpan_host::scaled_timeout;
 
 use super::answers::holding;
 use super::overflow::Kind;
 use super::{FromPeer, Relay};
-use crate::error::Refusal;
+use crate::error::ApiError;
 use crate::{App, Caller};
 
 /// The part of the path that stands where the route has `name`.
@@ -85,7 +85,7 @@ impl Relay {
         id: Option<String>,
         request: Request,
         next: Next,
-    ) -> Result<Response, Refusal> {
+    ) -> Result<Response, ApiError> {
         if request.extensions().get::<FromPeer>().is_none() {
             let route = request.extensions().get::<MatchedPath>().map_or("", MatchedPath::as_str);
             let name = part(&request, route, "{build}").or(id.filter(|_| request.method() == Method::DELETE));
@@ -112,9 +112,9 @@ impl Relay {
             }
         }
         // So that it answers by the cluster's names, and what it says is ready can be found from every node.
-        self.host.mirror.has_images(patience(5)).await;
+        self.host.mirror.has_images(scaled_timeout(5)).await;
         let response = next.run(request).await;
-        self.host.mirror.has_images(patience(30)).await;
+        self.host.mirror.has_images(scaled_timeout(30)).await;
         Ok(response)
     }
 }

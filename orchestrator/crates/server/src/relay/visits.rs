@@ -10,7 +10,7 @@ use flashpan_cluster::calls::Question;
 use flashpan_host::lock;
 
 use super::{FromPeer, Relay};
-use crate::error::Refusal;
+use crate::error::ApiError;
 use crate::link::Link;
 use crate::observe::Diverted;
 use crate::{App, body, e2b, templates};
@@ -84,7 +84,7 @@ pub(crate) async fn visit(State(app): State<Arc<App>>, request: Request, next: N
     let mut response = if link.zip(key).is_some_and(|(link, key)| !link.claim(&app.engine.tenants.get(&key)))
     {
         body::discard(request);
-        Refusal::new(StatusCode::TOO_MANY_REQUESTS, "overloaded", crate::link::FULL).into_response()
+        ApiError::new(StatusCode::TOO_MANY_REQUESTS, "overloaded", crate::link::FULL).into_response()
     } else {
         relay.forward(&node, request).await.into_response()
     };

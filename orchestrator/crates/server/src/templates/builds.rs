@@ -13,7 +13,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::catalog::finished_build;
 use super::page::Page;
-use super::{Asked, Caller, Parts, Refusal, named, parts, query, tagged, templates};
+use super::{ApiError, Asked, Caller, Parts, named, parts, query, tagged, templates};
 
 const MAX_ENTRIES: usize = 100;
 
@@ -53,7 +53,7 @@ pub struct Filter {
 /// Opens a build of a template
 #[utoipa::path(post, path = "/v3/templates", operation_id = "open_build", tag = "templates", request_body = NewTemplate,
     responses((status = 202, description = "Its `templateID` and `buildID`", body = Object)))]
-pub(super) async fn open(caller: Caller, request: Request) -> Result<(StatusCode, Json<Value>), Refusal> {
+pub(super) async fn open(caller: Caller, request: Request) -> Result<(StatusCode, Json<Value>), ApiError> {
     let NewTemplate { name, alias, mut tags, cpu_count, memory_mb } = super::json(&caller, request).await?;
     let (templates, text) = (templates(&caller)?, name.or(alias).unwrap_or_default());
     let name = Name::parse(&text)?;
@@ -81,7 +81,7 @@ pub(super) async fn launch(
     caller: Caller,
     path: Parts<(String, String)>,
     request: Request,
-) -> Result<StatusCode, Refusal> {
+) -> Result<StatusCode, ApiError> {
     let (plan, templates, (id, build)) =
         (super::json(&caller, request).await?, templates(&caller)?, parts(path));
     templates.launch(templates.build(&caller.key.id, &named(&id)?, &build)?, plan)?;
@@ -96,7 +96,7 @@ pub(super) async fn status(
     caller: Caller,
     path: Parts<(String, String)>,
     asked: Asked<Following>,
-) -> Result<Json<Value>, Refusal> {
+) -> Result<Json<Value>, ApiError> {
     let ((id, build), Following { logs_offset, limit }) = (parts(path), query(asked)?);
     let job = templates(&caller)?.build(&caller.key.id, &named(&id)?, &build)?;
     let (state, limit) = (job.state(), limit.unwrap_or(MAX_ENTRIES).min(MAX_ENTRIES));
@@ -118,7 +118,7 @@ pub(super) async fn list(
     id: Parts<String>,
     filter: Asked<Filter>,
     page: Asked<Page>,
-) -> Result<Response, Refusal> {
+) -> Result<Response, ApiError> {
     let (templates, name, filter) = (templates(&caller)?, named(&parts(id))?, query(filter)?);
     let jobs = templates.builds(&caller.key.id, &name);
     let tags = match block_in_place(|| templates.shelf(&caller.key.id).tags(&name)) {

@@ -13,7 +13,7 @@ use tokio::task::block_in_place;
 use utoipa::ToSchema;
 
 use super::page::Page;
-use super::{Asked, Caller, Parts, Refusal, named, parts, query, tagged, templates};
+use super::{ApiError, Asked, Caller, Parts, named, parts, query, tagged, templates};
 use crate::e2b::ENVD_VERSION;
 
 #[derive(Debug, Deserialize, ToSchema)]
@@ -53,7 +53,7 @@ fn template(tags: &[Tagged]) -> Value {
     reply
 }
 
-fn tags_of(caller: &Caller, id: Parts<String>) -> Result<Vec<Tagged>, Refusal> {
+fn tags_of(caller: &Caller, id: Parts<String>) -> Result<Vec<Tagged>, ApiError> {
     let (shelf, name) = (templates(caller)?.shelf(&caller.key.id), named(&parts(id))?);
     Ok(block_in_place(|| shelf.tags(&name))?)
 }
@@ -61,7 +61,7 @@ fn tags_of(caller: &Caller, id: Parts<String>) -> Result<Vec<Tagged>, Refusal> {
 /// Lists the key's templates
 #[utoipa::path(get, path = "/v2/templates", operation_id = "list_templates", tag = "templates", params(Page),
     responses((status = 200, description = "In order of name", body = [Object])))]
-pub(super) async fn list(caller: Caller, page: Asked<Page>) -> Result<Response, Refusal> {
+pub(super) async fn list(caller: Caller, page: Asked<Page>) -> Result<Response, ApiError> {
     let shelf = templates(&caller)?.shelf(&caller.key.id);
     Ok(query(page)?.of(block_in_place(|| shelf.all())?.values().map(|tags| template(tags)).collect()))
 }
@@ -69,14 +69,14 @@ pub(super) async fn list(caller: Caller, page: Asked<Page>) -> Result<Response, 
 /// Describes a template
 #[utoipa::path(get, path = "/v2/templates/{id}", operation_id = "describe_template", tag = "templates", params(("id" = String, Path)),
     responses((status = 200, description = "The template, with its default build", body = Object)))]
-pub(super) async fn describe(caller: Caller, id: Parts<String>) -> Result<Json<Value>, Refusal> {
+pub(super) async fn describe(caller: Caller, id: Parts<String>) -> Result<Json<Value>, ApiError> {
     Ok(Json(template(&tags_of(&caller, id)?)))
 }
 
 /// Says whether a template or an image has this name
 #[utoipa::path(get, path = "/templates/aliases/{name}", operation_id = "find_template", tag = "templates", params(("name" = String, Path)),
     responses((status = 200, description = "Its `templateID`", body = Object)))]
-pub(super) async fn alias(caller: Caller, name: Parts<String>) -> Result<Json<Value>, Refusal> {
+pub(super) async fn alias(caller: Caller, name: Parts<String>) -> Result<Json<Value>, ApiError> {
     let (shelf, name) = (templates(&caller)?.shelf(&caller.key.id), named(&parts(name))?);
     let found = block_in_place(|| shelf.find(&name))?;
     Ok(Json(json!({"templateID": found.name.to_string(), "public": !found.is_own})))
@@ -85,7 +85,7 @@ pub(super) async fn alias(caller: Caller, name: Parts<String>) -> Result<Json<Va
 /// Deletes a snapshot, a template, or as `NAME:TAG` one tag of it
 #[utoipa::path(delete, path = "/templates/{id}", operation_id = "delete_template", tag = "templates", params(("id" = String, Path)),
     responses((status = 204, description = "It is gone, and its builds are cancelled")))]
-pub(super) async fn delete(caller: Caller, id: Parts<String>) -> Result<StatusCode, Refusal> {
+pub(super) async fn delete(caller: Caller, id: Parts<String>) -> Result<StatusCode, ApiError> {
     let id = parts(id);
     // A snapshot comes first here, as it does when a sandbox is created.
     if caller.residents.delete_snapshot(&id, &caller.key.id)? {
@@ -103,7 +103,7 @@ pub(super) async fn delete(caller: Caller, id: Parts<String>) -> Result<StatusCo
 /// Lists a template's tags
 #[utoipa::path(get, path = "/templates/{id}/tags", operation_id = "list_tags", tag = "templates", params(("id" = String, Path)),
     responses((status = 200, description = "Each with its `buildID`", body = [Object])))]
-pub(super) async fn tags(caller: Caller, id: Parts<String>) -> Result<Json<Value>, Refusal> {
+pub(super) async fn tags(caller: Caller, id: Parts<String>) -> Result<Json<Value>, ApiError> {
     let describe = |tagged: &Tagged| json!({"tag": tagged.name.tag(), "buildID": tagged.build_id, "createdAt": tagged.added});
     Ok(Json(tags_of(&caller, id)?.iter().map(describe).collect()))
 }
@@ -111,7 +111,10 @@ pub(super) async fn tags(caller: Caller, id: Parts<String>) -> Result<Json<Value
 /// Gives a build more tags
 #[utoipa::path(post, path = "/templates/tags", tag = "templates", request_body = NewTags,
     responses((status = 201, description = "The tags and the `buildID`", body = Object)))]
-pub(super) async fn add_tags(caller: Caller, request: Request) -> Result<(StatusCode, Json<Value>), Refusal> {
+pub(super) async fn add_tags(
+    caller: Caller,
+    request: Request,
+) -> Result<(StatusCode, Json<Value>), ApiError> {
     let NewTags { target, tags } = super::json(&caller, request).await?;
     let (shelf, target) = (templates(&caller)?.shelf(&caller.key.id), Name::parse(&target)?);
     let names = tagged(&target, &tags)?;
@@ -122,7 +125,7 @@ pub(super) async fn add_tags(caller: Caller, request: Request) -> Result<(Status
 /// Removes tags from a template
 #[utoipa::path(delete, path = "/templates/tags", tag = "templates", request_body = OldTags,
     responses((status = 204, description = "They are gone")))]
-pub(super) async fn remove_tags(caller: Caller, request: Request) -> Result<StatusCode, Refusal> {
+pub(super) async fn remove_tags(caller: Caller, request: Request) -> Result<StatusCode, ApiError> {
     let OldTags { name, tags } = super::json(&caller, request).await?;
     let (templates, name) = (templates(&caller)?, Name::parse(&name)?);
     let names = tagged(&name, &tags)?;

@@ -12,11 +12,11 @@ use axum::http::{HeaderMap, Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use flashpan_builder::templates::{Error, MAX_UPLOAD};
 use flashpan_host::random;
-use flashpan_types::policy::Invalid;
+use flashpan_types::policy::InvalidRequest;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{App, Asked, Caller, Parts, Refusal, body, parts, templates};
+use super::{ApiError, App, Asked, Caller, Parts, body, parts, templates};
 
 const LIFETIME_SECONDS: u64 = 3600;
 
@@ -69,10 +69,10 @@ impl Signed {
 }
 
 /// The server as the client reached it.
-fn origin(headers: &HeaderMap) -> Result<String, Invalid> {
+fn origin(headers: &HeaderMap) -> Result<String, InvalidRequest> {
     let host = headers.get(header::HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
     let host = host.ok_or_else(|| {
-        Invalid::new("invalid_host", "the upload's URL is made from the `Host` header; send one")
+        InvalidRequest::new("invalid_host", "the upload's URL is made from the `Host` header; send one")
     })?;
     let is_secure = headers.get("x-forwarded-proto").is_some_and(|scheme| scheme == "https");
     Ok(format!("{}://{host}", if is_secure { "https" } else { "http" }))
@@ -86,10 +86,12 @@ pub(super) async fn offer(
     caller: Caller,
     path: Parts<(String, String)>,
     headers: HeaderMap,
-) -> Result<(StatusCode, Json<Value>), Refusal> {
+) -> Result<(StatusCode, Json<Value>), ApiError> {
     let (templates, (_, hash)) = (templates(&caller)?, parts(path));
     if !(1..=128).contains(&hash.len()) || !hash.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
-        return Err(Invalid::new("invalid_hash", "the hash must be from 1 to 128 letters and digits").into());
+        return Err(
+            InvalidRequest::new("invalid_hash", "the hash must be from 1 to 128 letters and digits").into()
+        );
     }
     let Signed { owner, expires, signature } = Signed::new(&caller.key.id, &hash, now() + LIFETIME_SECONDS);
     let url = format!(
@@ -115,7 +117,7 @@ pub(super) async fn receive(
         "the URL has expired or is not this server's; GET /templates/{id}/files/{hash} gives a new one";
     let signer = signed
         .map_or(Ok(None), |signed| app.in_force(&signed.owner))
-        .and_then(|key| key.ok_or_else(|| Refusal::new(StatusCode::UNAUTHORIZED, "unauthorized", message)));
+        .and_then(|key| key.ok_or_else(|| ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", message)));
     let caller = match signer {
         Ok(key) => Caller::new(&app, key),
         Err(refusal) => {
@@ -127,7 +129,7 @@ pub(super) async fn receive(
     caller.sign(stored.into_response())
 }
 
-async fn store(caller: &Caller, hash: &str, request: Request) -> Result<(), Refusal> {
+async fn store(caller: &Caller, hash: &str, request: Request) -> Result<(), ApiError> {
     let bytes = request.body().size_hint().lower();
     let fits = caller.admit(&request).and_then(|()| match bytes {
         ..=MAX_UPLOAD => {

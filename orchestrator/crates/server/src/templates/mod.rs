@@ -13,11 +13,11 @@ use axum::extract::{Path, Query, Request};
 use axum::http::StatusCode;
 use axum::routing::{delete, get, post, put};
 use flashpan_builder::templates::{Error, Name, Templates};
-use flashpan_types::policy::Invalid;
+use flashpan_types::policy::InvalidRequest;
 use serde::de::DeserializeOwned;
 
 pub(super) use self::files::{is_signed_route, signer};
-use super::error::Refusal;
+use super::error::ApiError;
 use super::{App, Caller, body};
 
 #[derive(utoipa::OpenApi)]
@@ -54,8 +54,8 @@ pub(super) fn routes() -> Router<Arc<App>> {
         .route("/v3/templates", post(builds::open))
 }
 
-impl From<Error> for Refusal {
-    fn from(error: Error) -> Refusal {
+impl From<Error> for ApiError {
+    fn from(error: Error) -> ApiError {
         let (status, code) = match error {
             Error::Invalid(invalid) => return invalid.into(),
             Error::NotFound(_) => (StatusCode::NOT_FOUND, "template_not_found"),
@@ -68,16 +68,16 @@ impl From<Error> for Refusal {
                 (StatusCode::INTERNAL_SERVER_ERROR, "store_failed")
             }
         };
-        Refusal::new(status, code, error.to_string())
+        ApiError::new(status, code, error.to_string())
     }
 }
 
 type Parts<T> = Result<Path<T>, PathRejection>;
 type Asked<T> = Result<Query<T>, QueryRejection>;
 
-fn templates(app: &App) -> Result<&Arc<Templates>, Refusal> {
+fn templates(app: &App) -> Result<&Arc<Templates>, ApiError> {
     let message = "this server builds no templates; the operator can set `images.templates = true` in its configuration";
-    app.templates.as_ref().ok_or_else(|| Refusal::new(StatusCode::FORBIDDEN, "templates_off", message))
+    app.templates.as_ref().ok_or_else(|| ApiError::new(StatusCode::FORBIDDEN, "templates_off", message))
 }
 
 /// A path that is not UTF-8 names nothing.
@@ -90,17 +90,17 @@ fn named(id: &str) -> Result<Name, Error> {
     Name::parse(id).map_err(|invalid| Error::NotFound(invalid.message))
 }
 
-fn query<T>(asked: Asked<T>) -> Result<T, Invalid> {
+fn query<T>(asked: Asked<T>) -> Result<T, InvalidRequest> {
     asked
         .map(|Query(query)| query)
-        .map_err(|error| Invalid::new("invalid_query", body::shorten(&error.body_text())))
+        .map_err(|error| InvalidRequest::new("invalid_query", body::shorten(&error.body_text())))
 }
 
-async fn json<T: DeserializeOwned>(caller: &Caller, request: Request) -> Result<T, Refusal> {
+async fn json<T: DeserializeOwned>(caller: &Caller, request: Request) -> Result<T, ApiError> {
     let (bytes, _share) = body::read(request, caller).await?;
     // Its strings take many times the room once they are parsed.
     if bytes.len() > 8 << 20 {
-        return Err(Refusal::new(
+        return Err(ApiError::new(
             StatusCode::PAYLOAD_TOO_LARGE,
             "body_too_large",
             "the body exceeds 8 MiB; send less",
@@ -110,9 +110,9 @@ async fn json<T: DeserializeOwned>(caller: &Caller, request: Request) -> Result<
 }
 
 /// Each tag of the template once.
-fn tagged(template: &Name, tags: &[String]) -> Result<Vec<Name>, Invalid> {
+fn tagged(template: &Name, tags: &[String]) -> Result<Vec<Name>, InvalidRequest> {
     if !(1..=64).contains(&tags.len()) {
-        return Err(Invalid::new("invalid_name", "give from 1 to 64 tags"));
+        return Err(InvalidRequest::new("invalid_name", "give from 1 to 64 tags"));
     }
     let mut names = Vec::new();
     for tag in tags {

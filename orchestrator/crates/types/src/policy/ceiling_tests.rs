@@ -27,7 +27,7 @@ const NUMBERS: &[&str] = &[
 const SWITCHES: &[&str] = &["spawn", "trace", "scrub", "validate", "filesystem.read_only_root"];
 
 /// A few fields, as TOML.
-fn wishes() -> impl Strategy<Value = Wishes> {
+fn wishes() -> impl Strategy<Value = RunOptions> {
     let list = |field: &'static str, entries: &'static [&'static str]| {
         prop::sample::subsequence(entries, 0..=2)
             .prop_map(move |chosen| (format!("policy.{field}"), format!("[{}]", chosen.join(","))))
@@ -54,7 +54,7 @@ fn wishes() -> impl Strategy<Value = Wishes> {
 }
 
 /// Written apart from the code that grants. Only what `ceilings` name is looked at.
-fn check(ceilings: &Wishes, terms: &Terms, limits: &Limits, policy: &Policy) {
+fn check(ceilings: &RunOptions, terms: &Constraints, limits: &Limits, policy: &Policy) {
     let within =
         |value: f64, most: Option<f64>| assert!(most.is_none_or(|most| value <= most), "{value} > {most:?}");
     let (most, named) = (&ceilings.limits, ceilings.policy.clone().expanded());
@@ -112,23 +112,23 @@ proptest! {
 
     #[test]
     fn nothing_is_granted_above_a_ceiling(defaults in wishes(), mut server in wishes(), key in wishes(), asked in wishes()) {
-        let Ok(terms) = Terms::new(defaults, server.clone(), false).or_else(|_| Terms::new(Wishes::default(), server.clone(), false)) else {
+        let Ok(terms) = Constraints::new(defaults, server.clone(), false).or_else(|_| Constraints::new(RunOptions::default(), server.clone(), false)) else {
             return Ok(());
         };
-        let Ok(narrowed) = Terms::new(Wishes::default(), key.clone(), false).map(|_| terms.narrowed(&key).unwrap()) else {
+        let Ok(narrowed) = Constraints::new(RunOptions::default(), key.clone(), false).map(|_| terms.narrowed(&key).unwrap()) else {
             return Ok(());
         };
         // A server that names no hosts or roots allows none.
         server.policy = server.policy.expanded();
         server.policy.network.allow.get_or_insert_default();
         server.policy.filesystem.read_only.get_or_insert_default();
-        let silent = narrowed.apply(Wishes::default()).unwrap();
+        let silent = narrowed.apply(RunOptions::default()).unwrap();
         for (limits, policy) in narrowed.apply(asked.clone()).into_iter().chain([silent]) {
             [&server, &key].into_iter().for_each(|ceilings| check(ceilings, &narrowed, &limits, &policy));
         }
         terms.apply(asked.clone()).iter().for_each(|(limits, policy)| check(&server, &terms, limits, policy));
         // A key with no ceilings loses nothing.
-        let same = |terms: &Terms| terms.apply(asked.clone()).map(|(limits, policy)| (limits, serde_json::json!(policy))).ok();
-        prop_assert_eq!(same(&terms.narrowed(&Wishes::default()).unwrap()), same(&terms));
+        let same = |terms: &Constraints| terms.apply(asked.clone()).map(|(limits, policy)| (limits, serde_json::json!(policy))).ok();
+        prop_assert_eq!(same(&terms.narrowed(&RunOptions::default()).unwrap()), same(&terms));
     }
 }

@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::constraints::cap;
 use super::limits::{MEMORY_RANGE, TIMEOUT_RANGE, within};
-use super::terms::cap;
-use super::{DEFAULT_STACK_MIB, Invalid, Limits, RequestedLimits, Wishes};
+use super::{DEFAULT_STACK_MIB, InvalidRequest, Limits, RequestedLimits, RunOptions};
 
 pub const MEMORY_MIB: u32 = 1024;
 const TIMEOUT: f64 = 60.0;
@@ -29,7 +29,7 @@ impl RequestedCompile {
         self.timeout.is_none() && self.memory_mib.is_none()
     }
 
-    pub(super) fn check(&self) -> Result<(), Invalid> {
+    pub(super) fn check(&self) -> Result<(), InvalidRequest> {
         within("compile.timeout", self.timeout, TIMEOUT_RANGE)?;
         within("compile.memory_mib", self.memory_mib, MEMORY_RANGE).map(drop)
     }
@@ -38,9 +38,9 @@ impl RequestedCompile {
     pub(super) fn limits(
         &self,
         program: &Limits,
-        defaults: &Wishes,
-        ceilings: &Wishes,
-    ) -> Result<Limits, Invalid> {
+        defaults: &RunOptions,
+        ceilings: &RunOptions,
+    ) -> Result<Limits, InvalidRequest> {
         self.check()?;
         let (default, most) = (&defaults.compile, &ceilings.limits);
         let (longest, largest) =

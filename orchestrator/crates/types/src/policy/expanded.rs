@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::limits::within;
 use super::share::guest_path;
-use super::{Invalid, Level, RequestedPolicy, Rule, Secret, Share, Syscalls, quote};
+use super::{InvalidRequest, Level, RequestedPolicy, Rule, Secret, Share, Syscalls, quote};
 
 const MAX_ENTRIES: usize = 256;
 const MAX_SHARES: usize = 16;
@@ -58,29 +58,32 @@ fn list<S, T>(
     field: &str,
     given: Option<Vec<S>>,
     most: usize,
-    read: impl Fn(&S) -> Result<T, Invalid>,
-) -> Result<Vec<T>, Invalid> {
+    read: impl Fn(&S) -> Result<T, InvalidRequest>,
+) -> Result<Vec<T>, InvalidRequest> {
     let given = given.unwrap_or_default();
     if given.len() > most {
-        return Err(Invalid::policy(format!("`{field}` has {} entries; give at most {most}", given.len())));
+        return Err(InvalidRequest::policy(format!(
+            "`{field}` has {} entries; give at most {most}",
+            given.len()
+        )));
     }
     given.iter().map(read).collect()
 }
 
-fn command(name: &str) -> Result<String, Invalid> {
+fn command(name: &str) -> Result<String, InvalidRequest> {
     if name.is_empty()
         || name.len() > 1024
         || name.contains(|c: char| c.is_control() || c == '*' || (c == ' ' && !name.contains('/')))
     {
         let problem = "is no command; give a name or a path, with no arguments or wildcards";
-        return Err(Invalid::policy(format!("{} in `commands.allow` {problem}", quote(name))));
+        return Err(InvalidRequest::policy(format!("{} in `commands.allow` {problem}", quote(name))));
     }
     Ok(name.into())
 }
 
 impl Policy {
     /// `asked` has its preset filled in already.
-    pub(super) fn new(asked: RequestedPolicy) -> Result<Policy, Invalid> {
+    pub(super) fn new(asked: RequestedPolicy) -> Result<Policy, InvalidRequest> {
         let (level, network, files) = (asked.level.unwrap_or_default(), asked.network, asked.filesystem);
         let mut shares = Vec::new();
         for (given, access) in [(files.read_only, Access::ReadOnly), (files.read_write, Access::ReadWrite)] {
@@ -130,7 +133,7 @@ impl Policy {
     }
 
     /// Refuses a policy that is at odds with itself.
-    pub(super) fn check(&self) -> Result<(), Invalid> {
+    pub(super) fn check(&self) -> Result<(), InvalidRequest> {
         let problem = if let Some([share, _]) =
             self.shares.windows(2).find(|pair| pair[0].guest == pair[1].guest)
         {
@@ -151,7 +154,7 @@ impl Policy {
         } else {
             return Ok(());
         };
-        Err(Invalid::policy(problem))
+        Err(InvalidRequest::policy(problem))
     }
 
     pub fn has_network(&self) -> bool {

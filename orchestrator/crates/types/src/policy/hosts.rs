@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use serde::{Serialize, Serializer};
 
 use super::address::{self, Closed};
-use super::{Invalid, quote};
+use super::{InvalidRequest, quote};
 
 const EVERY_PORT: RangeInclusive<u16> = 1..=u16::MAX;
 
@@ -121,11 +121,11 @@ fn parse(text: &str) -> Option<Rule> {
 }
 
 impl FromStr for Rule {
-    type Err = Invalid;
+    type Err = InvalidRequest;
 
-    fn from_str(text: &str) -> Result<Rule, Invalid> {
+    fn from_str(text: &str) -> Result<Rule, InvalidRequest> {
         parse(text).ok_or_else(|| {
-            Invalid::policy(format!(
+            InvalidRequest::policy(format!(
                 "{} is no host; write an ASCII name, `*.suffix`, an address or a CIDR, with no scheme or path, and \
                  optionally `:PORT` or `:FIRST-LAST` (put IPv6 in brackets before a port)",
                 quote(text)

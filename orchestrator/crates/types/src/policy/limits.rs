@@ -7,7 +7,7 @@ use std::time::Duration;
 use flashpan_protocol::GuestLimits;
 use serde::{Deserialize, Serialize};
 
-use super::Invalid;
+use super::InvalidRequest;
 
 pub const DEFAULT_MEMORY_MIB: u32 = 256;
 pub const DEFAULT_STACK_MIB: u32 = 64;
@@ -71,7 +71,7 @@ pub struct Limits {
 }
 
 impl Limits {
-    pub fn new(timeout: Option<f64>, asked: &RequestedLimits) -> Result<Limits, Invalid> {
+    pub fn new(timeout: Option<f64>, asked: &RequestedLimits) -> Result<Limits, InvalidRequest> {
         let timeout = within("timeout", timeout, TIMEOUT_RANGE)?.unwrap_or(30.0);
         let cpus = within("limits.cpus", asked.cpus, 0.05..=MAX_CPUS)?.unwrap_or(1.0);
         let cpu_time = within("limits.cpu_time", asked.cpu_time, 0.001..=MAX_TIMEOUT * MAX_CPUS)?;
@@ -122,12 +122,12 @@ impl Default for Limits {
     }
 }
 
-pub fn within<T>(name: &str, value: Option<T>, range: RangeInclusive<T>) -> Result<Option<T>, Invalid>
+pub fn within<T>(name: &str, value: Option<T>, range: RangeInclusive<T>) -> Result<Option<T>, InvalidRequest>
 where
     T: PartialOrd + Debug + Display,
 {
     match value {
-        Some(value) if !range.contains(&value) => Err(Invalid::new(
+        Some(value) if !range.contains(&value) => Err(InvalidRequest::new(
             "invalid_limit",
             format!("`{name}` is {value:?}; give a value from {} to {}", range.start(), range.end()),
         )),

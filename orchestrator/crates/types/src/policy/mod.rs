@@ -4,64 +4,64 @@ pub mod address;
 #[cfg(test)]
 mod ceiling_tests;
 mod compile;
+mod constraints;
 mod control;
 mod denial;
 mod expanded;
 pub mod flags;
 mod hosts;
-mod job;
 mod limits;
 mod narrow;
 mod rate;
 mod request;
+mod run_spec;
 pub mod secret;
 mod share;
-mod terms;
 mod tier;
 pub mod validate;
 
 pub use compile::RequestedCompile;
+pub use constraints::{Constraints, RunOptions};
 pub use control::Control;
 pub use denial::Denial;
 pub use expanded::{Network, Policy};
 pub use flags::Flag;
 pub use hosts::{Host, Rule, plain_name};
-pub use job::{Command, Job, MAX_COLLECTED_BYTES, MAX_COLLECTED_FILES, check_command};
 pub use limits::{DEFAULT_MEMORY_MIB, DEFAULT_STACK_MIB, Limits, MEMORY_RANGE, RequestedLimits, within};
 pub use rate::Rate;
 pub use request::{
     Level, RequestedCommands, RequestedFilesystem, RequestedNetwork, RequestedPolicy, RequestedSecret,
     Syscalls, null_as_default,
 };
+pub use run_spec::{Command, MAX_COLLECTED_BYTES, MAX_COLLECTED_FILES, RunSpec, check_command};
 pub use secret::Secret;
 pub use share::Share;
-pub use terms::{Terms, Wishes};
 pub use tier::Tier;
 
 /// A request that can never be served as it stands. The message names the cause and the cure.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
-pub struct Invalid {
+pub struct InvalidRequest {
     pub code: &'static str,
     pub message: String,
 }
 
-impl Invalid {
+impl InvalidRequest {
     /// The code of a request that is valid, but asks for more than the operator allows.
     pub const CEILING: &str = "ceiling_exceeded";
 
-    pub fn policy(message: impl Into<String>) -> Invalid {
-        Invalid::new("invalid_policy", message)
+    pub fn policy(message: impl Into<String>) -> InvalidRequest {
+        InvalidRequest::new("invalid_policy", message)
     }
 
-    pub fn new(code: &'static str, message: impl Into<String>) -> Invalid {
-        Invalid { code, message: message.into() }
+    pub fn new(code: &'static str, message: impl Into<String>) -> InvalidRequest {
+        InvalidRequest { code, message: message.into() }
     }
 }
 
-impl From<crate::language::Unknown> for Invalid {
-    fn from(unknown: crate::language::Unknown) -> Invalid {
-        Invalid::new(
+impl From<crate::language::Unknown> for InvalidRequest {
+    fn from(unknown: crate::language::Unknown) -> InvalidRequest {
+        InvalidRequest::new(
             "unknown_language",
             format!("unknown language {}; use one of {}", quote(&unknown.name), unknown.known),
         )

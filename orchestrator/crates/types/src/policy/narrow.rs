@@ -3,8 +3,8 @@
 use flashpan_protocol::Access;
 
 use super::{
-    Invalid, Level, Policy, RequestedCompile, RequestedLimits, RequestedPolicy, Rule, Share, Syscalls, Terms,
-    Wishes,
+    Constraints, InvalidRequest, Level, Policy, RequestedCompile, RequestedLimits, RequestedPolicy, Rule,
+    RunOptions, Share, Syscalls,
 };
 
 fn lower<T: PartialOrd>(one: Option<T>, other: Option<T>) -> Option<T> {
@@ -29,8 +29,8 @@ fn combine(one: &RequestedLimits, other: &RequestedLimits, is_default: bool) -> 
 }
 
 /// What holds the compiler, whichever ceiling that is.
-fn for_compiler(ceilings: &Wishes) -> RequestedCompile {
-    let Wishes { timeout, limits, compile, .. } = ceilings;
+fn for_compiler(ceilings: &RunOptions) -> RequestedCompile {
+    let RunOptions { timeout, limits, compile, .. } = ceilings;
     RequestedCompile {
         timeout: compile.timeout.or(lower(*timeout, limits.cpu_time)),
         memory_mib: compile.memory_mib.or(limits.memory_mib),
@@ -76,10 +76,10 @@ fn restrict(policy: &mut RequestedPolicy, imposing: &Policy) {
     }
 }
 
-impl Terms {
-    pub fn narrowed(&self, ceilings: &Wishes) -> Result<Terms, Invalid> {
-        let key = Terms::new(Wishes::default(), ceilings.clone(), false)?;
-        let mut terms = Terms::new(Wishes::default(), self.ceilings_with(&key), false)?;
+impl Constraints {
+    pub fn narrowed(&self, ceilings: &RunOptions) -> Result<Constraints, InvalidRequest> {
+        let key = Constraints::new(RunOptions::default(), ceilings.clone(), false)?;
+        let mut terms = Constraints::new(RunOptions::default(), self.ceilings_with(&key), false)?;
         terms.defaults = terms.fitted(&self.defaults)?;
         terms.is_online = self.is_online;
         terms.outer_roots = self.roots().cloned().collect();
@@ -89,7 +89,7 @@ impl Terms {
         Ok(terms)
     }
 
-    fn ceilings_with(&self, key: &Terms) -> Wishes {
+    fn ceilings_with(&self, key: &Constraints) -> RunOptions {
         let (ours, theirs) = (&self.ceilings, &key.ceilings);
         let (named, mut policy) = (&theirs.policy, ours.policy.clone());
         policy.level = named.level.or(policy.level);
@@ -121,7 +121,7 @@ impl Terms {
         files.blocked.get_or_insert_default().extend(roots.blocked.iter().flatten().cloned());
 
         let (one, other) = (for_compiler(ours), for_compiler(theirs));
-        Wishes {
+        RunOptions {
             timeout: lower(ours.timeout, theirs.timeout),
             limits: combine(&ours.limits, &theirs.limits, false),
             compile: RequestedCompile {
@@ -137,7 +137,7 @@ impl Terms {
     }
 
     /// The server's defaults give way to these ceilings, so that a silent request is never refused.
-    fn fitted(&self, defaults: &Wishes) -> Result<Wishes, Invalid> {
+    fn fitted(&self, defaults: &RunOptions) -> Result<RunOptions, InvalidRequest> {
         let (most, mut policy) = (&self.ceilings, defaults.policy.clone());
         let expanded = Policy::new(policy.clone().expanded())?;
         restrict(&mut policy, &self.widest);
@@ -157,7 +157,7 @@ impl Terms {
             };
             shares.iter_mut().for_each(|shares| shares.retain(fits));
         }
-        Ok(Wishes {
+        Ok(RunOptions {
             timeout: held(defaults.timeout, most.timeout),
             limits: combine(&defaults.limits, &most.limits, true),
             compile: RequestedCompile {

@@ -4,7 +4,7 @@ use hyper::header::{HeaderName, HeaderValue};
 use serde::Serialize;
 
 use super::hosts::{Host, Rule};
-use super::{Invalid, RequestedSecret, quote};
+use super::{InvalidRequest, RequestedSecret, quote};
 
 /// A shorter one would be found, and masked, in innocent output.
 const LENGTHS: std::ops::RangeInclusive<usize> = 8..=8192;
@@ -32,9 +32,10 @@ fn as_text<S: serde::Serializer>(name: &HeaderName, serializer: S) -> Result<S::
 
 impl Secret {
     /// The header is `prefix`, which is no secret, and then the value.
-    pub fn new(asked: &RequestedSecret, prefix: &str) -> Result<Secret, Invalid> {
-        let invalid =
-            |problem: &str| Invalid::policy(format!("the secret for {} {problem}", quote(&asked.host)));
+    pub fn new(asked: &RequestedSecret, prefix: &str) -> Result<Secret, InvalidRequest> {
+        let invalid = |problem: &str| {
+            InvalidRequest::policy(format!("the secret for {} {problem}", quote(&asked.host)))
+        };
         let host: Rule = asked.host.parse()?;
         if !matches!(&host.host, Host::Name(_))
             && !matches!(&host.host, Host::Net(net) if net.prefix_len() == net.max_prefix_len())
@@ -95,11 +96,11 @@ pub fn mask(secrets: &[Secret], bytes: &mut [u8]) {
 pub mod tests {
     use super::*;
 
-    pub fn secret(value: &str) -> Result<Secret, Invalid> {
+    pub fn secret(value: &str) -> Result<Secret, InvalidRequest> {
         prefixed("", value)
     }
 
-    fn prefixed(prefix: &str, value: &str) -> Result<Secret, Invalid> {
+    fn prefixed(prefix: &str, value: &str) -> Result<Secret, InvalidRequest> {
         Secret::new(
             &RequestedSecret {
                 host: "a.test".into(),

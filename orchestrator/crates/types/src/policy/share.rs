@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use flashpan_protocol::{Access, GuestPath, WorkspacePath};
 use serde::Serialize;
 
-use super::{Invalid, quote};
+use super::{InvalidRequest, quote};
 
 /// The kernel's, in every sandbox.
 const RESERVED: [&str; 3] = ["/proc", "/sys", "/dev"];
@@ -21,13 +21,13 @@ pub struct Share {
 }
 
 /// An absolute path, or one relative to the workspace.
-pub fn guest_path(field: &str, text: &str) -> Result<GuestPath, Invalid> {
+pub fn guest_path(field: &str, text: &str) -> Result<GuestPath, InvalidRequest> {
     let path = match text.trim_end_matches('/') {
         _ if text.starts_with('/') => GuestPath::new(text),
         "." => Ok(GuestPath::workspace()),
         relative => WorkspacePath::new(relative).map(|path| (&path).into()),
     };
-    path.map_err(|error| Invalid::policy(format!("{} in `{field}` {error}", quote(text))))
+    path.map_err(|error| InvalidRequest::policy(format!("{} in `{field}` {error}", quote(text))))
 }
 
 impl Share {
@@ -36,10 +36,11 @@ impl Share {
     }
 
     /// Reads `PATH` or `HOST:GUEST`.
-    pub fn new(text: &str, access: Access) -> Result<Share, Invalid> {
+    pub fn new(text: &str, access: Access) -> Result<Share, InvalidRequest> {
         let field = Share::field(access);
         let (host, guest) = text.rsplit_once(':').unwrap_or((text, text));
-        let invalid = |problem: &str| Invalid::policy(format!("{} in `{field}` {problem}", quote(text)));
+        let invalid =
+            |problem: &str| InvalidRequest::policy(format!("{} in `{field}` {problem}", quote(text)));
         if host != text && ["ro", "rw"].contains(&guest) {
             return Err(invalid("ends in a mode; leave it out, since the field gives the mode"));
         }

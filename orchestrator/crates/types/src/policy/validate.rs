@@ -1,6 +1,6 @@
 //! Input validation, for a caller who passes on text that it has not read.
 
-use super::{Invalid, quote};
+use super::{InvalidRequest, quote};
 
 /// These have a loader or an interpreter run code that is not the request's.
 const LOADING: [&str; 10] = [
@@ -24,14 +24,14 @@ pub fn is_hidden(c: char) -> bool {
         || matches!(c, '\u{ad}' | '\u{200b}' | '\u{feff}' | '\u{e0000}'..='\u{e007f}')
 }
 
-fn refuse(problem: String) -> Result<(), Invalid> {
-    Err(Invalid::new(
+fn refuse(problem: String) -> Result<(), InvalidRequest> {
+    Err(InvalidRequest::new(
         "invalid_input",
         format!("{problem}, which input validation refuses; remove it, or set `policy.validate` to false"),
     ))
 }
 
-pub fn text(field: &str, bytes: &[u8]) -> Result<(), Invalid> {
+pub fn text(field: &str, bytes: &[u8]) -> Result<(), InvalidRequest> {
     let Ok(text) = str::from_utf8(bytes) else {
         return refuse(format!("{field} has bytes that are not UTF-8"));
     };
@@ -44,7 +44,7 @@ pub fn text(field: &str, bytes: &[u8]) -> Result<(), Invalid> {
     refuse(format!("{field} has the hidden character U+{:04X} on line {line}", u32::from(c)))
 }
 
-pub fn variable(name: &str, value: &str) -> Result<(), Invalid> {
+pub fn variable(name: &str, value: &str) -> Result<(), InvalidRequest> {
     if LOADING.iter().any(|prefix| name.starts_with(prefix)) {
         return refuse(format!("`env` has {}, a variable that loads other code", quote(name)));
     }
@@ -52,7 +52,7 @@ pub fn variable(name: &str, value: &str) -> Result<(), Invalid> {
 }
 
 /// Data may be binary, but not a program.
-pub fn file(path: &str, content: &[u8]) -> Result<(), Invalid> {
+pub fn file(path: &str, content: &[u8]) -> Result<(), InvalidRequest> {
     text("a path in `files`", path.as_bytes())?;
     match super::flags::of(content).first() {
         Some(flag) if *flag != super::Flag::Script => {

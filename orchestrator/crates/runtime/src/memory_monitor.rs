@@ -29,7 +29,7 @@ const EVICTED: &str = "the host ran short of memory, and this sandbox held the m
 
 /// The default counts nothing.
 #[derive(Debug, Default)]
-pub struct Warden {
+pub struct MemoryMonitor {
     rules: Option<Rules>,
     watched: Mutex<Vec<Weak<Watched>>>,
     pub available_mib: AtomicU64,
@@ -59,8 +59,8 @@ impl Watched {
     }
 }
 
-impl Warden {
-    pub fn new(spare_mib: Option<u32>, overcommit: u32) -> anyhow::Result<Warden> {
+impl MemoryMonitor {
+    pub fn new(spare_mib: Option<u32>, overcommit: u32) -> anyhow::Result<MemoryMonitor> {
         let meter = Meter::of_this_process();
         let Memory { total_mib, available_mib } = meter.read()?;
         let spare_mib = spare_mib.map_or((total_mib / 20).max(256).min(total_mib / 4), u64::from);
@@ -69,7 +69,7 @@ impl Warden {
             "`server.spare_memory_mib` must be below the {total_mib} MiB that there is"
         );
         let rules = Some(Rules { meter, total_mib, spare_mib, overcommit, cpus: cpus() as u64 });
-        Ok(Warden { rules, watched: Mutex::default(), available_mib: available_mib.into() })
+        Ok(MemoryMonitor { rules, watched: Mutex::default(), available_mib: available_mib.into() })
     }
 
     /// What is set aside for a limit. One run never takes more than half, so it cannot keep all others out.
@@ -97,9 +97,11 @@ impl Warden {
     /// On a thread of its own, which a busy runtime cannot delay.
     pub(super) fn start(self: &Arc<Self>, admission: Admission) {
         if self.look(&admission).is_some() {
-            let warden = Arc::downgrade(self);
+            let memory_monitor = Arc::downgrade(self);
             std::thread::spawn(move || {
-                while let Some(pause) = warden.upgrade().and_then(|warden| warden.look(&admission)) {
+                while let Some(pause) =
+                    memory_monitor.upgrade().and_then(|memory_monitor| memory_monitor.look(&admission))
+                {
                     std::thread::sleep(pause);
                 }
             });

@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use flashpan_host::cpus;
-use flashpan_types::policy::{Invalid, RequestedLimits, RequestedPolicy, Tier};
+use flashpan_types::policy::{InvalidRequest, RequestedLimits, RequestedPolicy, Tier};
 use serde_json::json;
 use tokio::task::block_in_place;
 
 use super::body::Origin;
 use super::checkpoint::Checkpoint;
 use super::shelf::Stored;
-use super::{Plan, Record, Resident, Residents, cannot_keep, whole};
+use super::{LongLivedSandbox, LongLivedSandboxes, Plan, Record, cannot_keep, whole};
 use crate::Error;
 
 const MAX_NAME: usize = 128;
@@ -23,7 +23,7 @@ pub struct Snapshot {
     pub sandbox: String,
 }
 
-impl Resident {
+impl LongLivedSandbox {
     /// The sandbox goes on afterwards. A container's memory is never kept, so it is refused if that was `asked` for.
     async fn checkpoint(&self, memory: Option<bool>, is_fork: bool) -> Result<(Checkpoint, Record), Error> {
         let mut held = self.turn.lock().await;
@@ -50,7 +50,7 @@ impl Resident {
         count: u32,
         time: Duration,
         memory: Option<bool>,
-    ) -> Result<Vec<Result<Arc<Resident>, Error>>, Error> {
+    ) -> Result<Vec<Result<Arc<LongLivedSandbox>, Error>>, Error> {
         let this = Arc::clone(self);
         whole(async move {
             let (checkpoint, record) = this.checkpoint(memory, true).await?;
@@ -59,7 +59,7 @@ impl Resident {
             let mut forks = Vec::new();
             for batch in records.chunks(cpus()) {
                 let start = |fork: &Record| {
-                    Resident::start(&this.residents, fork.clone(), Origin::Saved(&checkpoint), time)
+                    LongLivedSandbox::start(&this.residents, fork.clone(), Origin::Saved(&checkpoint), time)
                 };
                 forks.extend(futures_util::future::join_all(batch.iter().map(start)).await);
             }
@@ -86,7 +86,7 @@ impl Resident {
         if name.as_ref().is_some_and(|name| !is_name(name) || is_taken(name)) {
             let message =
                 format!("`name` must be 1 to {MAX_NAME} letters, digits and `-_.:/`, and no shipped image's");
-            return Err(Invalid::new("invalid_field", message).into());
+            return Err(InvalidRequest::new("invalid_field", message).into());
         }
         let this = Arc::clone(self);
         whole(async move {
@@ -107,7 +107,7 @@ impl Resident {
     }
 }
 
-impl Residents {
+impl LongLivedSandboxes {
     /// Newest first.
     fn stored_snapshots(&self, owner: &str) -> impl Iterator<Item = (String, Stored)> {
         let read = |id: String| {
@@ -160,7 +160,7 @@ impl Residents {
             || asked.root.is_some_and(|root| Some(root) != plan.root)
         {
             let message = "a snapshot fixes the tier, root, the limits and all of the policy but the network; leave those out";
-            return Err(Invalid::new("invalid_field", message).into());
+            return Err(InvalidRequest::new("invalid_field", message).into());
         }
         plan.env.extend(asked.env);
         record.plan = Plan { egress: asked.egress, ..plan };

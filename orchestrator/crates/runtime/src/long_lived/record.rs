@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use flashpan_host::{random, since_epoch};
 use flashpan_protocol::Restrictions;
-use flashpan_types::policy::{Job, Tier};
+use flashpan_types::policy::{RunSpec, Tier};
 use serde::{Deserialize, Serialize};
 
 use super::Plan;
@@ -63,12 +63,12 @@ pub fn now() -> u64 {
 }
 
 impl Facts {
-    pub(super) fn restrictions_of(job: &Job) -> Restrictions {
+    pub(super) fn restrictions_of(job: &RunSpec) -> Restrictions {
         Shares::default().restrictions(job, Tier::Container)
     }
 
     /// Its processes keep what they were given, so they may go on only if it would be given that again.
-    pub(super) fn are_within(&self, job: &Job) -> bool {
+    pub(super) fn are_within(&self, job: &RunSpec) -> bool {
         self.cpus <= job.limits.cpus
             && job.limits.memory_mib.is_none_or(|most| self.memory_mib <= most)
             && self.restrictions.as_ref().is_none_or(|own| *own == Facts::restrictions_of(job))

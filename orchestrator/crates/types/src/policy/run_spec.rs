@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use flashpan_protocol::{CPU_COUNTS, WorkspacePath};
 
-use super::{Invalid, Limits, Policy, compile, quote, validate};
+use super::{InvalidRequest, Limits, Policy, compile, quote, validate};
 use crate::language::{Language, Names, Sizes};
 
 pub const MAX_COLLECTED_FILES: usize = 1000;
@@ -18,7 +18,7 @@ const MAX_STRING: usize = (128 << 10) - 1;
 const MAX_STRINGS: usize = 192 << 10;
 
 #[derive(Debug, Clone)]
-pub struct Job {
+pub struct RunSpec {
     pub limits: Limits,
     pub policy: Policy,
     pub language: Arc<Language>,
@@ -45,18 +45,18 @@ pub struct Command {
     pub memory_error: Option<String>,
 }
 
-impl Job {
+impl RunSpec {
     pub fn new(
         language: &Arc<Language>,
         code: Vec<u8>,
         limits: Limits,
         policy: Policy,
-    ) -> Result<Job, Invalid> {
+    ) -> Result<RunSpec, InvalidRequest> {
         let names = language.names(&code);
         let file = parse_path("code", &names.fill(&language.file))?;
         let (files, language) = (BTreeMap::from([(file.clone(), code)]), Arc::clone(language));
         let (image, compile, args, env, patterns) = Default::default();
-        Ok(Job { limits, policy, language, image, compile, file, names, args, env, files, patterns })
+        Ok(RunSpec { limits, policy, language, image, compile, file, names, args, env, files, patterns })
     }
 
     pub fn image_name(&self) -> &str {
@@ -73,17 +73,21 @@ impl Job {
         self.limits.hold_default(image_mib);
     }
 
-    pub fn with_command(mut self, args: Vec<String>, env: BTreeMap<String, String>) -> Result<Job, Invalid> {
+    pub fn with_command(
+        mut self,
+        args: Vec<String>,
+        env: BTreeMap<String, String>,
+    ) -> Result<RunSpec, InvalidRequest> {
         check_command(&args, &env)?;
         (self.args, self.env) = (args, env);
         Ok(self)
     }
 
-    pub fn with_files(mut self, files: Vec<(String, Vec<u8>)>) -> Result<Job, Invalid> {
+    pub fn with_files(mut self, files: Vec<(String, Vec<u8>)>) -> Result<RunSpec, InvalidRequest> {
         if files.len() > MAX_FILES {
             let message =
                 format!("there are {} files, over the limit of {MAX_FILES}; send an archive", files.len());
-            return Err(Invalid::new("too_many_files", message));
+            return Err(InvalidRequest::new("too_many_files", message));
         }
         for (text, content) in files {
             let path = parse_path("files", &text)?;
@@ -100,10 +104,10 @@ impl Job {
         Ok(self)
     }
 
-    pub fn with_patterns(mut self, patterns: &[String]) -> Result<Job, Invalid> {
+    pub fn with_patterns(mut self, patterns: &[String]) -> Result<RunSpec, InvalidRequest> {
         if patterns.len() > MAX_PATTERNS {
             let message = format!("`collect` has more than {MAX_PATTERNS} patterns; use wildcards");
-            return Err(Invalid::new("invalid_field", message));
+            return Err(InvalidRequest::new("invalid_field", message));
         }
         for text in patterns {
             let pattern = parse_path("collect", text.strip_suffix('/').unwrap_or(text))?.as_str().to_owned();
@@ -116,7 +120,7 @@ impl Job {
     }
 
     /// Does nothing unless the policy asks for validation.
-    pub fn validate(&self, stdin: &[u8]) -> Result<(), Invalid> {
+    pub fn validate(&self, stdin: &[u8]) -> Result<(), InvalidRequest> {
         if !self.policy.validate {
             return Ok(());
         }
@@ -128,16 +132,16 @@ impl Job {
     }
 
     /// The same job with `text`, and the names in it filled in, after its code.
-    pub fn followed_by(&self, text: &str) -> Job {
+    pub fn followed_by(&self, text: &str) -> RunSpec {
         let mut job = self.clone();
         job.files.entry(self.file.clone()).or_default().extend(self.names.fill(text).into_bytes());
         job
     }
 
     /// The same job once its compiler has left these files.
-    pub fn compiled(mut self, products: Vec<(WorkspacePath, Vec<u8>)>) -> Job {
+    pub fn compiled(mut self, products: Vec<(WorkspacePath, Vec<u8>)>) -> RunSpec {
         self.files.extend(products);
-        Job { compile: None, ..self }
+        RunSpec { compile: None, ..self }
     }
 
     pub fn excuse_waiting(&mut self) {
@@ -184,16 +188,16 @@ impl Job {
 }
 
 /// Refuses what no program could be started with.
-pub fn check_command(args: &[String], env: &BTreeMap<String, String>) -> Result<(), Invalid> {
+pub fn check_command(args: &[String], env: &BTreeMap<String, String>) -> Result<(), InvalidRequest> {
     if let Some(name) = env.keys().find(|name| name.is_empty() || name.contains('=')) {
         let message =
             format!("{} in `env` is no name for a variable; a name is not empty and has no `=`", quote(name));
-        return Err(Invalid::new("invalid_env", message));
+        return Err(InvalidRequest::new("invalid_env", message));
     }
     let pairs: Vec<_> = env.iter().map(|(name, value)| format!("{name}={value}")).collect();
     if let Some(text) = args.iter().chain(&pairs).find(|text| text.contains('\0')) {
         let message = format!("{} in `args` or `env` has a NUL byte; pass it in a file instead", quote(text));
-        return Err(Invalid::new("invalid_field", message));
+        return Err(InvalidRequest::new("invalid_field", message));
     }
     // Each string also costs a terminator and a pointer.
     let sizes = args.iter().chain(&pairs).map(String::len);
@@ -201,15 +205,15 @@ pub fn check_command(args: &[String], env: &BTreeMap<String, String>) -> Result<
     {
         let message =
             "`args` and `env` must be under 128 KiB each and 192 KiB in all; use `stdin` or `files`";
-        return Err(Invalid::new("invalid_field", message));
+        return Err(InvalidRequest::new("invalid_field", message));
     }
     Ok(())
 }
 
-fn parse_path(field: &str, text: &str) -> Result<WorkspacePath, Invalid> {
+fn parse_path(field: &str, text: &str) -> Result<WorkspacePath, InvalidRequest> {
     WorkspacePath::new(text).map_err(|error| path_error(field, text, &error.to_string()))
 }
 
-fn path_error(field: &str, text: &str, problem: &str) -> Invalid {
-    Invalid::new("invalid_path", format!("{} in `{field}` {problem}", quote(text)))
+fn path_error(field: &str, text: &str, problem: &str) -> InvalidRequest {
+    InvalidRequest::new("invalid_path", format!("{} in `{field}` {problem}", quote(text)))
 }

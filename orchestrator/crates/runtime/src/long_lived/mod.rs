@@ -33,20 +33,20 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-use flashpan_backend::Keepsake;
-use flashpan_host::{lock, patience};
-use flashpan_types::policy::{Invalid, quote};
+use flashpan_backend::TeardownGuard;
+use flashpan_host::{lock, scaled_timeout};
+use flashpan_types::policy::{InvalidRequest, quote};
 use serde::Deserialize;
 
 use self::body::Origin;
 pub use self::calls::{Line, next_tell};
-pub use self::life::{Resident, State};
+pub use self::life::{LongLivedSandbox, State};
 pub use self::metrics::Sample;
 pub use self::plan::{Egress, Plan};
 pub use self::record::{Facts, Lifecycle, Record, now};
 use self::shelf::Shelf;
 pub use self::snapshots::Snapshot;
-use super::{Engine, Error, Tally, Tenant};
+use super::{Engine, Error, Quota, Tenant};
 
 const GATES: usize = 1024;
 
@@ -71,15 +71,15 @@ impl Default for Settings {
 }
 
 #[derive(Debug)]
-pub struct Residents {
+pub struct LongLivedSandboxes {
     engine: Arc<Engine>,
     pub settings: Settings,
-    places: Tally,
+    places: Quota,
     is_stopping: AtomicBool,
     paused: Shelf,
     snapshots: Shelf,
     /// Each is owned by the task that keeps its time.
-    known: Mutex<HashMap<String, Weak<Resident>>>,
+    known: Mutex<HashMap<String, Weak<LongLivedSandbox>>>,
     packing: tokio::sync::Mutex<()>,
     /// Requests with one idempotency key take turns.
     gates: (RandomState, Vec<Arc<tokio::sync::Mutex<()>>>),
@@ -93,14 +93,14 @@ async fn whole<T: Send + 'static>(
 }
 
 fn cannot_keep(message: &str) -> Error {
-    Invalid::new("cannot_keep", message).into()
+    InvalidRequest::new("cannot_keep", message).into()
 }
 
-impl Residents {
-    pub fn start(engine: Arc<Engine>, home: &Path, settings: Settings) -> Arc<Residents> {
+impl LongLivedSandboxes {
+    pub fn start(engine: Arc<Engine>, home: &Path, settings: Settings) -> Arc<LongLivedSandboxes> {
         let shelf = |name| Shelf::open(home.join(name), settings.max_stored);
-        let residents = Arc::new(Residents {
-            places: Tally::new(settings.max_running.into()),
+        let residents = Arc::new(LongLivedSandboxes {
+            places: Quota::new(settings.max_running.into()),
             is_stopping: false.into(),
             paused: shelf("sandboxes"),
             snapshots: shelf("snapshots"),
@@ -116,7 +116,7 @@ impl Residents {
     }
 
     /// Another server on this home may have paused, resumed or killed it.
-    pub fn find(self: &Arc<Self>, id: &str) -> Option<Arc<Resident>> {
+    pub fn find(self: &Arc<Self>, id: &str) -> Option<Arc<LongLivedSandbox>> {
         let mut known = lock(&self.known);
         match known.get(id).and_then(Weak::upgrade) {
             Some(resident) if resident.is_here() || self.paused.has(id) => return Some(resident),
@@ -125,12 +125,12 @@ impl Residents {
         }
         known.remove(id);
         let stored = self.paused.read(id).inspect_err(|error| tracing::warn!("{error:#}")).ok()??;
-        let resident = Resident::asleep(self, stored);
+        let resident = LongLivedSandbox::asleep(self, stored);
         known.insert(id.into(), Arc::downgrade(&resident));
         Some(resident)
     }
 
-    pub fn get(self: &Arc<Self>, id: &str, owner: &str) -> Result<Arc<Resident>, Error> {
+    pub fn get(self: &Arc<Self>, id: &str, owner: &str) -> Result<Arc<LongLivedSandbox>, Error> {
         let own = self.find(id).filter(|resident| resident.record().owner == owner);
         // One that is stored and cannot be read is not gone.
         own.ok_or_else(|| {
@@ -139,26 +139,26 @@ impl Residents {
     }
 
     /// Oldest first.
-    pub fn all(self: &Arc<Self>) -> Vec<Arc<Resident>> {
+    pub fn all(self: &Arc<Self>) -> Vec<Arc<LongLivedSandbox>> {
         let mut ids = self.paused.ids();
         ids.extend(lock(&self.known).keys().cloned());
         ids.iter().filter_map(|id| self.find(id)).collect()
     }
 
     /// Those that this server knows of already, which takes no reading.
-    pub fn known(&self) -> Vec<Arc<Resident>> {
+    pub fn known(&self) -> Vec<Arc<LongLivedSandbox>> {
         lock(&self.known).values().filter_map(Weak::upgrade).collect()
     }
 
     /// A sandbox that was just killed keeps its place and its memory until it has gone, so this waits a moment.
-    async fn place(&self, tenant: &Tenant, memory_mib: u32) -> Result<Keepsake, Error> {
+    async fn place(&self, tenant: &Tenant, memory_mib: u32) -> Result<TeardownGuard, Error> {
         let most = usize::from(self.settings.max_running);
         let own = tenant.quota().max_sandboxes.map_or(tenant.share_of(most), |own| own as usize);
         let mut place = self.places.open(tenant, own);
-        let has_place = tokio::time::timeout(patience(1), place.wait()).await.is_ok();
-        let weight = self.engine.services.warden.weigh(memory_mib);
+        let has_place = tokio::time::timeout(scaled_timeout(1), place.wait()).await.is_ok();
+        let weight = self.engine.services.memory_monitor.weigh(memory_mib);
         let has_memory = || self.engine.admission.has_memory_for(weight);
-        let deadline = Instant::now() + patience(1);
+        let deadline = Instant::now() + scaled_timeout(1);
         while has_place && !has_memory() && Instant::now() < deadline {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
@@ -192,12 +192,12 @@ impl Residents {
         }
     }
 
-    fn owned_by(&self, owner: &str) -> Vec<Arc<Resident>> {
+    fn owned_by(&self, owner: &str) -> Vec<Arc<LongLivedSandbox>> {
         self.known().into_iter().filter(|resident| resident.record().owner == owner).collect()
     }
 
     /// The sandbox that a request with this idempotency key made.
-    pub fn made_with(&self, owner: &str, request_key: &str) -> Option<Arc<Resident>> {
+    pub fn made_with(&self, owner: &str, request_key: &str) -> Option<Arc<LongLivedSandbox>> {
         self.owned_by(owner)
             .into_iter()
             .find(|made| made.record().request_key.as_deref() == Some(request_key))
@@ -218,21 +218,21 @@ impl Residents {
         snapshots.iter().try_for_each(|snapshot| self.delete_snapshot(&snapshot.id, owner).map(drop))
     }
 
-    pub fn lifetime(&self, seconds: u32) -> Result<Duration, Invalid> {
+    pub fn lifetime(&self, seconds: u32) -> Result<Duration, InvalidRequest> {
         let most = self.settings.max_lifetime;
         let message = format!(
             "`timeout` of {seconds} exceeds `sandboxes.max_lifetime`; ask for at most {most} seconds"
         );
         (seconds <= most)
             .then(|| Duration::from_secs(seconds.into()))
-            .ok_or_else(|| Invalid::new("invalid_timeout", message))
+            .ok_or_else(|| InvalidRequest::new("invalid_timeout", message))
     }
 
     pub async fn create(
         self: &Arc<Self>,
         mut record: Record,
         time: Duration,
-    ) -> Result<Arc<Resident>, Error> {
+    ) -> Result<Arc<LongLivedSandbox>, Error> {
         let (this, (hasher, gates)) = (Arc::clone(self), &self.gates);
         let gate =
             record.request_key.as_ref().map(|key| hasher.hash_one((&record.owner, key)) % GATES as u64);
@@ -248,8 +248,10 @@ impl Residents {
                 return Ok(made);
             }
             match this.open_snapshot(&mut record).await? {
-                Some(checkpoint) => Resident::start(&this, record, Origin::Saved(&checkpoint), time).await,
-                None => Resident::start(&this, record, Origin::Template, time).await,
+                Some(checkpoint) => {
+                    LongLivedSandbox::start(&this, record, Origin::Saved(&checkpoint), time).await
+                }
+                None => LongLivedSandbox::start(&this, record, Origin::Template, time).await,
             }
         })
         .await

@@ -9,7 +9,7 @@ use flashpan_host::lock;
 use super::Tenant;
 
 #[derive(Debug, Clone)]
-pub struct Tally {
+pub struct Quota {
     most: usize,
     /// In all, and by key.
     counts: Arc<Mutex<(usize, HashMap<String, usize>)>>,
@@ -17,16 +17,16 @@ pub struct Tally {
 
 /// Dropping it gives its amount back.
 #[derive(Debug)]
-pub struct Ticket {
-    tally: Tally,
+pub struct Permit {
+    quota: Quota,
     key: String,
     most: usize,
     amount: usize,
 }
 
-impl Tally {
-    pub fn new(most: usize) -> Tally {
-        Tally { most, counts: Arc::default() }
+impl Quota {
+    pub fn new(most: usize) -> Quota {
+        Quota { most, counts: Arc::default() }
     }
 
     pub fn total(&self) -> usize {
@@ -34,24 +34,24 @@ impl Tally {
     }
 
     /// For nothing yet, and to grow until the key has `most`.
-    pub fn open(&self, tenant: &Tenant, most: usize) -> Ticket {
-        Ticket { tally: self.clone(), key: tenant.id.clone(), most, amount: 0 }
+    pub fn open(&self, tenant: &Tenant, most: usize) -> Permit {
+        Permit { quota: self.clone(), key: tenant.id.clone(), most, amount: 0 }
     }
 
-    pub fn take(&self, tenant: &Tenant) -> Option<Ticket> {
+    pub fn take(&self, tenant: &Tenant) -> Option<Permit> {
         let mut ticket = self.open(tenant, tenant.share_of(self.most));
         ticket.grow(1).then_some(ticket)
     }
 
     /// For slow work that few wait for.
-    pub async fn wait(&self, tenant: &Tenant) -> Ticket {
+    pub async fn wait(&self, tenant: &Tenant) -> Permit {
         let mut ticket = self.open(tenant, tenant.share_of(self.most));
         ticket.wait().await;
         ticket
     }
 }
 
-impl Ticket {
+impl Permit {
     pub fn grow(&mut self, amount: usize) -> bool {
         self.add(amount, false)
     }
@@ -62,9 +62,9 @@ impl Ticket {
     }
 
     fn add(&mut self, amount: usize, is_forced: bool) -> bool {
-        let (all, by_key) = &mut *lock(&self.tally.counts);
+        let (all, by_key) = &mut *lock(&self.quota.counts);
         let own = by_key.get(&self.key).copied().unwrap_or(0);
-        let fits = *all + amount <= self.tally.most && own + amount <= self.most;
+        let fits = *all + amount <= self.quota.most && own + amount <= self.most;
         if (fits || is_forced) && amount > 0 {
             (*all, self.amount) = (*all + amount, self.amount + amount);
             by_key.insert(self.key.clone(), own + amount);
@@ -73,9 +73,9 @@ impl Ticket {
     }
 
     /// Hands on all that it has, and can grow again.
-    pub fn split(&mut self) -> Ticket {
-        Ticket {
-            tally: self.tally.clone(),
+    pub fn split(&mut self) -> Permit {
+        Permit {
+            quota: self.quota.clone(),
             key: self.key.clone(),
             amount: std::mem::take(&mut self.amount),
             ..*self
@@ -90,9 +90,9 @@ impl Ticket {
     }
 }
 
-impl Drop for Ticket {
+impl Drop for Permit {
     fn drop(&mut self) {
-        let (all, by_key) = &mut *lock(&self.tally.counts);
+        let (all, by_key) = &mut *lock(&self.quota.counts);
         *all -= self.amount;
         if let Some((key, own)) = by_key.remove_entry(&self.key).filter(|(_, own)| *own > self.amount) {
             by_key.insert(key, own - self.amount);
@@ -106,14 +106,14 @@ mod tests {
 
     #[test]
     fn a_key_is_held_to_its_part_and_all_to_the_whole() {
-        let (tally, [one, other]) =
-            (Tally::new(5), ["a", "b"].map(|id| Tenant { id: id.into(), ..Tenant::default() }));
-        let [mut first, mut second, mut others] = [&one, &one, &other].map(|tenant| tally.open(tenant, 3));
+        let (quota, [one, other]) =
+            (Quota::new(5), ["a", "b"].map(|id| Tenant { id: id.into(), ..Tenant::default() }));
+        let [mut first, mut second, mut others] = [&one, &one, &other].map(|tenant| quota.open(tenant, 3));
         assert_eq!([first.grow(2), second.grow(2), second.grow(1)], [true, false, true]);
         assert_eq!([others.grow(3), others.grow(2)], [false, true]);
         drop(first);
         assert!(second.grow(2));
         drop((second, others));
-        assert_eq!(*lock(&tally.counts), (0, HashMap::new()));
+        assert_eq!(*lock(&quota.counts), (0, HashMap::new()));
     }
 }

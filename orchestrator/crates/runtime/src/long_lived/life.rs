@@ -13,7 +13,7 @@ use super::body::{Body, Origin, job_now};
 use super::checkpoint::Checkpoint;
 use super::metrics::Metrics;
 use super::shelf::{Claim, Stored};
-use super::{Egress, Line, Record, Residents, cannot_keep, lock, now, whole};
+use super::{Egress, Line, LongLivedSandboxes, Record, cannot_keep, lock, now, whole};
 use crate::{Error, Tenant};
 
 /// What a sandbox gets when traffic wakes it.
@@ -27,9 +27,9 @@ pub enum State {
 }
 
 #[derive(Debug)]
-pub struct Resident {
+pub struct LongLivedSandbox {
     pub id: String,
-    pub(super) residents: Arc<Residents>,
+    pub(super) residents: Arc<LongLivedSandboxes>,
     record: Mutex<Record>,
     shown: Mutex<Shown>,
     pub(super) turn: tokio::sync::Mutex<Held>,
@@ -60,9 +60,9 @@ fn millis(time: Duration) -> u64 {
     time.as_millis().try_into().unwrap_or(u64::MAX)
 }
 
-impl Resident {
-    fn new(residents: &Arc<Residents>, record: Record) -> Arc<Resident> {
-        Arc::new(Resident {
+impl LongLivedSandbox {
+    fn new(residents: &Arc<LongLivedSandboxes>, record: Record) -> Arc<LongLivedSandbox> {
+        Arc::new(LongLivedSandbox {
             id: record.id.clone(),
             residents: Arc::clone(residents),
             record: Mutex::new(record),
@@ -74,22 +74,22 @@ impl Resident {
         })
     }
 
-    pub(super) fn asleep(residents: &Arc<Residents>, stored: Stored) -> Arc<Resident> {
-        let resident = Resident::new(residents, stored.record);
+    pub(super) fn asleep(residents: &Arc<LongLivedSandboxes>, stored: Stored) -> Arc<LongLivedSandbox> {
+        let resident = LongLivedSandbox::new(residents, stored.record);
         tokio::spawn(Arc::clone(&resident).keep_time());
         resident
     }
 
     pub(super) async fn start(
-        residents: &Arc<Residents>,
+        residents: &Arc<LongLivedSandboxes>,
         mut record: Record,
         origin: Origin<'_>,
         time: Duration,
-    ) -> Result<Arc<Resident>, Error> {
+    ) -> Result<Arc<LongLivedSandbox>, Error> {
         let body = Body::start(residents, &mut record, origin).await?;
         let mut fields = body.describe(&record);
         (fields["id"], fields["template"]) = (json!(record.id), json!(record.template));
-        let resident = Resident::new(residents, record);
+        let resident = LongLivedSandbox::new(residents, record);
         resident.note("create", fields)?;
         resident.run(&body, time);
         if matches!(origin, Origin::Template) {

@@ -9,7 +9,7 @@ use flashpan_backend::Sandbox;
 use flashpan_backend::agent::Event;
 use flashpan_backend::firecracker::Shape;
 use flashpan_egress::Names;
-use flashpan_host::patience;
+use flashpan_host::scaled_timeout;
 use flashpan_host::store::copy::link_or_copy;
 use flashpan_protocol::resident::Ask;
 use flashpan_protocol::{CHUNK, Reply, Request};
@@ -21,7 +21,7 @@ use tokio::time::timeout;
 use super::base::Base;
 use super::body::Body;
 use super::shelf::{Claim, Stored};
-use super::{Record, Residents};
+use super::{LongLivedSandboxes, Record};
 use crate::Error;
 
 const LAYER: &str = "files.tar";
@@ -46,7 +46,7 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     /// Made ahead of holding the sandbox still, so that a full disk is found while it still runs.
-    pub fn room(residents: &Residents, body: &mut Body) -> Result<TempDir, Error> {
+    pub fn room(residents: &LongLivedSandboxes, body: &mut Body) -> Result<TempDir, Error> {
         let memory_mib = body.sandbox.microvm().map_or(0, |(vmm, _)| vmm.shape().memory_mib);
         residents.engine.services.room.in_both(memory_mib.into())?;
         tempfile::tempdir_in(residents.engine.pools.tiers.scratch_dir())
@@ -74,7 +74,7 @@ impl Checkpoint {
 
     pub async fn store(
         &self,
-        residents: &Residents,
+        residents: &LongLivedSandboxes,
         claim: &mut Claim,
         record: Record,
         name: Option<String>,
@@ -86,7 +86,7 @@ impl Checkpoint {
         })
     }
 
-    pub async fn load(residents: &Residents, stored: &Stored, from: &Path) -> Result<Checkpoint> {
+    pub async fn load(residents: &LongLivedSandboxes, stored: &Stored, from: &Path) -> Result<Checkpoint> {
         let dir = tempfile::tempdir_in(residents.engine.pools.tiers.scratch_dir())?;
         block_in_place(|| stored.kept.copy(from, dir.path()))?;
         Ok(Checkpoint {
@@ -101,10 +101,12 @@ impl Checkpoint {
         let mut channel = sandbox.agent.open(Request::Resident(Ask::Restore { disk_bytes }));
         let (mut layer, mut bytes) = (File::open(self.dir.path().join(LAYER))?, vec![0; 16 * CHUNK]);
         while let length @ 1.. = block_in_place(|| layer.read(&mut bytes))? {
-            timeout(patience(60), channel.send(&bytes[..length])).await.context("restoring the files")??;
+            timeout(scaled_timeout(60), channel.send(&bytes[..length]))
+                .await
+                .context("restoring the files")??;
         }
         channel.input().end();
-        timeout(patience(60), channel.expect(&Reply::Done)).await.context("restoring the files")?
+        timeout(scaled_timeout(60), channel.expect(&Reply::Done)).await.context("restoring the files")?
     }
 }
 
@@ -117,7 +119,7 @@ impl Kept {
 async fn save_files(sandbox: &Sandbox, to: &Path, mut room: u64) -> Result<()> {
     let (mut channel, mut layer) = (sandbox.agent.open(Request::Resident(Ask::Save)), File::create(to)?);
     loop {
-        match timeout(patience(60), channel.next()).await.context("saving the files")?? {
+        match timeout(scaled_timeout(60), channel.next()).await.context("saving the files")?? {
             Event::Data(_, bytes) => {
                 room = room
                     .checked_sub(bytes.len() as u64)

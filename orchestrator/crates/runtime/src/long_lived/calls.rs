@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use flashpan_backend::agent::{Channel, Event, Opener};
 use flashpan_egress::Judge;
-use flashpan_host::{last_lines, patience};
+use flashpan_host::{last_lines, scaled_timeout};
 use flashpan_protocol::resident::{Ask, MAX_COMMANDS, MAX_LABEL, Spawn, Tell, Wiring};
 use flashpan_protocol::{Ending, Reply, Request};
-use flashpan_types::policy::{Denial, Invalid, Job, Rule, check_command};
+use flashpan_types::policy::{Denial, InvalidRequest, Rule, RunSpec, check_command};
 use serde_json::json;
 use tokio::time::timeout;
 
-use super::Resident;
+use super::LongLivedSandbox;
 use super::base::Base;
 use super::body::Body;
 use crate::{Error, lease};
@@ -24,12 +24,15 @@ use crate::{Error, lease};
 pub struct Line {
     opener: Opener,
     judge: Option<Arc<Judge>>,
-    job: Arc<Job>,
+    job: Arc<RunSpec>,
 }
 
 /// `None` once the agent is done. It waits only so long.
 pub async fn next_tell(channel: &mut Channel) -> Result<Option<Tell>> {
-    match timeout(patience(120), channel.next()).await.context("the sandbox did not answer in time")?? {
+    match timeout(scaled_timeout(120), channel.next())
+        .await
+        .context("the sandbox did not answer in time")??
+    {
         Event::Reply(Reply::Resident(tell)) => Ok(Some(tell)),
         Event::Reply(Reply::Done | Reply::Started) => Ok(None),
         _ => bail!("the agent answered out of turn"),
@@ -86,7 +89,7 @@ impl Line {
     }
 }
 
-impl Resident {
+impl LongLivedSandbox {
     /// Adds the sandbox's own variables under the command's, and records it.
     pub fn spawn(&self, line: &Line, mut spawn: Spawn) -> Result<Channel, Error> {
         let mut env = BTreeMap::new();
@@ -119,9 +122,11 @@ impl Resident {
             (Some(judge), Some(time)) => judge.denials_within(time),
             (Some(judge), None) => judge.denials(),
             (None, _) => {
-                let asked =
-                    timeout(patience(2), line.tell(Ask::Lookups { within: within.unwrap_or(Duration::MAX) }))
-                        .await;
+                let asked = timeout(
+                    scaled_timeout(2),
+                    line.tell(Ask::Lookups { within: within.unwrap_or(Duration::MAX) }),
+                )
+                .await;
                 let Ok(Ok(Tell::Lookups(names))) = asked else { return Vec::new() };
                 let denial =
                     |name: &String| Denial::new("dns", last_lines(name.as_bytes(), 1), "not_allowed", "");
@@ -162,9 +167,9 @@ impl Resident {
             ))
         };
         if let Some(mut command) = start("flashpan.start").transpose()? {
-            next_tell(&mut command)
-                .await
-                .map_err(|error| Invalid::new("template_failed", format!("its start command: {error}")))?;
+            next_tell(&mut command).await.map_err(|error| {
+                InvalidRequest::new("template_failed", format!("its start command: {error}"))
+            })?;
         }
         // E2B's `wait_for_port` is this command, and few images have `ss`.
         let port = backend.image().and_then(|image| {
@@ -198,6 +203,6 @@ impl Resident {
         };
         let late =
             "the template's ready command did not succeed within 50 s; correct it, or its start command";
-        timeout(patience(50), ready).await.map_err(|_| Invalid::new("template_failed", late))?
+        timeout(scaled_timeout(50), ready).await.map_err(|_| InvalidRequest::new("template_failed", late))?
     }
 }

@@ -4,19 +4,19 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use flashpan_backend::firecracker::saved::Revival;
-use flashpan_backend::{Backend, Order, Sandbox};
-use flashpan_host::{Obstacle, patience, random};
+use flashpan_backend::{Backend, Sandbox, SandboxSpec};
+use flashpan_host::{HostError, random, scaled_timeout};
 use flashpan_image::Images;
 use flashpan_protocol::resident::{Ask, Settings};
 use flashpan_protocol::{Reply, Request};
-use flashpan_types::policy::{Control, Job, Tier};
+use flashpan_types::policy::{Control, RunSpec, Tier};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::base::Base;
 use super::checkpoint::Checkpoint;
 use super::uplink::Uplink;
-use super::{Facts, Record, Residents};
+use super::{Facts, LongLivedSandboxes, Record};
 use crate::Error;
 use crate::receipt::Enforced;
 use crate::shares::Shares;
@@ -35,7 +35,7 @@ pub enum Origin<'a> {
 pub struct Body {
     pub uplink: Uplink,
     pub sandbox: Sandbox,
-    pub job: Arc<Job>,
+    pub job: Arc<RunSpec>,
     pub base: Base,
     pub shares: Shares,
     /// An OCI runtime keeps the sandbox's changes out of the agent's reach.
@@ -45,7 +45,7 @@ pub struct Body {
 /// A wall with nothing of the caller's in it yet, unless it has its memory.
 struct Bare {
     sandbox: Sandbox,
-    job: Job,
+    job: RunSpec,
     base: Base,
     shares: Shares,
     can_save: bool,
@@ -53,7 +53,11 @@ struct Bare {
 }
 
 /// What a sandbox that was saved may have under today's terms.
-pub(super) fn job_now(residents: &Residents, record: &Record, base: &Base) -> Result<Job, Error> {
+pub(super) fn job_now(
+    residents: &LongLivedSandboxes,
+    record: &Record,
+    base: &Base,
+) -> Result<RunSpec, Error> {
     let terms = &residents.engine.tenants.get(&record.owner).services.terms;
     let mut job = record.plan.job(&base.source().name, terms)?;
     job.fit(base.memory_mib());
@@ -64,13 +68,13 @@ pub(super) fn job_now(residents: &Residents, record: &Record, base: &Base) -> Re
         None => return Ok(job),
     };
     let cause = format!("this sandbox has root, and {why}");
-    Err(Error::Unenforceable(Obstacle::new(cause, "ask the operator to undo that, or create another")))
+    Err(Error::Unenforceable(HostError::new(cause, "ask the operator to undo that, or create another")))
 }
 
 impl Body {
     /// Fills in what the record leaves open.
     pub async fn start(
-        residents: &Residents,
+        residents: &LongLivedSandboxes,
         record: &mut Record,
         origin: Origin<'_>,
     ) -> Result<Body, Error> {
@@ -78,7 +82,7 @@ impl Body {
         let tier = *record.plan.tier.insert(residents.engine.admit_tier(record.plan.tier)?);
         if !tier.has_image() {
             let cause = format!("tier {tier} has no long-lived sandboxes");
-            return Err(Error::Unenforceable(Obstacle::new(cause, "ask for tier container or vm")));
+            return Err(Error::Unenforceable(HostError::new(cause, "ask for tier container or vm")));
         }
         services.log.check().map_err(Error::Unrecorded)?;
         let Bare { sandbox, job, base, shares, can_save, has_memory } = match origin {
@@ -133,7 +137,7 @@ impl Body {
             checkpoint.restore_files(&self.sandbox, limits.disk_bytes).await?;
         }
         let copying = self.shares.send(self.sandbox.agent.opener(), &self.job);
-        timeout(patience(60 + self.job.limits.disk_mib / 8), copying)
+        timeout(scaled_timeout(60 + self.job.limits.disk_mib / 8), copying)
             .await
             .context("copying the shares in")??;
         let id = hex::encode(random::<16>());
@@ -146,18 +150,18 @@ impl Body {
             support: CELL_PATHS.map(|path| (path.into(), CELL_CLIENT.into())).into(),
         };
         let mut channel = self.sandbox.agent.open(Request::Resident(Ask::Settle(settings.into())));
-        timeout(patience(60), channel.expect(&Reply::Done)).await.context("setting the sandbox up")?
+        timeout(scaled_timeout(60), channel.expect(&Reply::Done)).await.context("setting the sandbox up")?
     }
 
     pub async fn freeze(&self) -> Result<()> {
-        timeout(patience(30), self.sandbox.freeze()).await.context("freezing the sandbox")?
+        timeout(scaled_timeout(30), self.sandbox.freeze()).await.context("freezing the sandbox")?
     }
 
     /// After a checkpoint that was taken with or without `memory`.
     pub async fn go_on(&mut self, memory: bool) -> Result<()> {
         match self.sandbox.microvm() {
             Some((vmm, agent)) => vmm.go_on(agent, memory).await,
-            None => timeout(patience(30), self.sandbox.thaw(&self.job.limits))
+            None => timeout(scaled_timeout(30), self.sandbox.thaw(&self.job.limits))
                 .await
                 .context("thawing the sandbox")?,
         }
@@ -172,14 +176,18 @@ impl Body {
             self.sandbox.agent.open(Request::Kill).expect(&Reply::Done).await?;
             std::mem::take(&mut self.shares).write_back(self.sandbox.agent.opener(), &self.job).await
         };
-        timeout(patience(60 + self.job.limits.disk_mib / 8), returning)
+        timeout(scaled_timeout(60 + self.job.limits.disk_mib / 8), returning)
             .await
             .context("writing the shares back")?
     }
 }
 
 impl Bare {
-    async fn of_template(residents: &Residents, record: &mut Record, tier: Tier) -> Result<Bare, Error> {
+    async fn of_template(
+        residents: &LongLivedSandboxes,
+        record: &mut Record,
+        tier: Tier,
+    ) -> Result<Bare, Error> {
         let (engine, tenant) = (&residents.engine, residents.engine.tenants.get(&record.owner));
         let terms = &tenant.services.terms;
         let name = if record.template == "code-interpreter-v1" { "datascience" } else { &record.template };
@@ -197,7 +205,7 @@ impl Bare {
         backend.check(&job).map_err(Error::Unenforceable)?;
         record.plan.root = Some(record.plan.grants_root(&job, backend, residents.settings.root)?);
         let network = job.policy.has_network() || record.plan.may_go_online(terms);
-        let order = Order { resident: true, network, ..(&job).into() };
+        let order = SandboxSpec { resident: true, network, ..(&job).into() };
         let place = residents.place(&tenant, backend.memory_mib(&order)).await?;
         let sandbox = engine.take(&pool, order, &job, place, &tenant.id).await?;
         let (can_save, base) =
@@ -206,7 +214,7 @@ impl Bare {
     }
 
     async fn of_saved(
-        residents: &Residents,
+        residents: &LongLivedSandboxes,
         record: &Record,
         checkpoint: &Checkpoint,
     ) -> Result<Bare, Error> {
@@ -226,18 +234,18 @@ impl Bare {
                 return anyhow::Ok((Sandbox::of_microvm(microvm, base.memory_mib()), has_memory));
             }
             let backend = base.containers(tiers).await?;
-            let runtime = Obstacle::new(
+            let runtime = HostError::new(
                 "an OCI runtime cannot restore a sandbox",
                 "start the server without `container.runtime`",
             );
             anyhow::ensure!(!matches!(*backend, Backend::Oci(_)), runtime);
             backend.check(&job)?;
-            Ok((backend.create(&Order { resident: true, ..(&job).into() }).await?, false))
+            Ok((backend.create(&SandboxSpec { resident: true, ..(&job).into() }).await?, false))
         };
         let (mut sandbox, has_memory) =
             start.await.map_err(|error| Error::sort(error, &job, |error| error))?;
         sandbox.hold_until_destroyed(place);
-        tenant.services.warden.watch(&mut sandbox, &tenant.id);
+        tenant.services.memory_monitor.watch(&mut sandbox, &tenant.id);
         Ok(Bare { sandbox, job, base: base.clone(), shares: Shares::default(), can_save: true, has_memory })
     }
 }

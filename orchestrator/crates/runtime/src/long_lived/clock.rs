@@ -5,17 +5,17 @@ use std::time::Duration;
 
 use flashpan_backend::agent::Opener;
 use flashpan_host::metrics::{METRICS, labels};
-use flashpan_host::patience;
+use flashpan_host::scaled_timeout;
 use futures_util::future::OptionFuture;
 
 use super::life::Held;
-use super::{Resident, State, lock, now};
+use super::{LongLivedSandbox, State, lock, now};
 use crate::Error;
 
 /// After a failure that may pass, such as a full disk.
 const RESPITE: Duration = Duration::from_secs(60);
 
-impl Resident {
+impl LongLivedSandbox {
     /// At its timeout, or as the server stops.
     async fn expire(&self, held: &mut Held, event: &str, may_wait: bool) {
         let pause = self.record().lifecycle.pause;
@@ -104,7 +104,7 @@ impl Resident {
                     // The clock may be set meanwhile, so no sleep is long.
                     let left = Duration::from_millis(due.map_or(u64::MAX, |due| due.saturating_sub(now())));
                     tokio::select! {
-                        () = tokio::time::sleep(left.min(patience(60))) => {}
+                        () = tokio::time::sleep(left.min(scaled_timeout(60))) => {}
                         () = self.changed.notified() => {}
                         () = self.sample_until_mute() => {}
                         Some(()) = OptionFuture::from(agent.as_ref().map(Opener::lost)) => {}

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use flashpan_backend::Backend;
-use flashpan_host::Obstacle;
+use flashpan_host::HostError;
 use flashpan_types::language;
 use flashpan_types::policy::{
-    Control, Host, Invalid, Job, Level, RequestedLimits, RequestedPolicy, RequestedSecret, Rule, Terms, Tier,
-    Wishes, quote,
+    Constraints, Control, Host, InvalidRequest, Level, RequestedLimits, RequestedPolicy, RequestedSecret,
+    Rule, RunOptions, RunSpec, Tier, quote,
 };
 use serde::{Deserialize, Serialize};
 
@@ -41,7 +41,7 @@ fn is_everything(entry: &str) -> bool {
 
 impl Plan {
     /// Whether a microVM gets a network interface though it may reach nothing yet.
-    pub(super) fn may_go_online(&self, terms: &Terms) -> bool {
+    pub(super) fn may_go_online(&self, terms: &Constraints) -> bool {
         terms.could_allow(None) && (self.egress.internet.is_some() || !self.egress.deny.is_empty())
     }
 
@@ -57,7 +57,7 @@ impl Plan {
     }
 
     /// It has no code, and stands for the sandbox wherever limits and a policy are wanted.
-    pub(super) fn job(&self, image: &str, terms: &Terms) -> Result<Job, Error> {
+    pub(super) fn job(&self, image: &str, terms: &Constraints) -> Result<RunSpec, Error> {
         let (Egress { internet, allow, deny, secrets }, mut asked) = (&self.egress, self.policy.clone());
         let is_silent = !self.lists_hosts() && (allow.is_empty() || !deny.is_empty());
         let is_open = internet.unwrap_or(terms.is_online && is_silent)
@@ -68,7 +68,7 @@ impl Plan {
         };
         if let Some(name) = allow.iter().find(is_name).filter(|_| is_open) {
             let cure = "put 0.0.0.0/0 in `denyOut`, or leave the name out";
-            return Err(Invalid::policy(format!(
+            return Err(InvalidRequest::policy(format!(
                 "{} in `allowOut` would limit nothing, since all public hosts are allowed; {cure}",
                 quote(name)
             ))
@@ -80,15 +80,18 @@ impl Plan {
             asked.network.allow.get_or_insert_default().extend(listed);
         }
         asked.network.secrets.get_or_insert_default().extend(secrets.iter().cloned());
-        let (limits, mut policy) =
-            terms.apply(Wishes { limits: self.limits.clone(), policy: asked, ..Wishes::default() })?;
+        let (limits, mut policy) = terms.apply(RunOptions {
+            limits: self.limits.clone(),
+            policy: asked,
+            ..RunOptions::default()
+        })?;
         policy.network.deny = denied(deny)?;
         let beyond = [("trace", policy.trace), ("scrub", policy.scrub), ("validate", policy.validate)];
         if let Some((field, _)) = beyond.into_iter().find(|(_, is_set)| *is_set) {
             let cause = format!("a long-lived sandbox cannot enforce `{field}`");
-            return Err(Error::Unenforceable(Obstacle::new(cause, "leave that out, or use POST /execute")));
+            return Err(Error::Unenforceable(HostError::new(cause, "leave that out, or use POST /execute")));
         }
-        let mut job = Job::new(language::python(), Vec::new(), limits, policy)?
+        let mut job = RunSpec::new(language::python(), Vec::new(), limits, policy)?
             .with_command(Vec::new(), self.env.clone())?;
         job.image = Some(image.into());
         Ok(job)
@@ -97,7 +100,7 @@ impl Plan {
     /// Root could lift whatever the guest enforces.
     pub(super) fn grants_root(
         &self,
-        job: &Job,
+        job: &RunSpec,
         backend: &Backend,
         is_permitted: bool,
     ) -> Result<bool, Error> {
@@ -111,16 +114,16 @@ impl Plan {
             None => return Ok(self.root.unwrap_or(true)),
         };
         if self.root == Some(true) {
-            Err(Error::Unenforceable(Obstacle::new(why, "leave `root` out")))
+            Err(Error::Unenforceable(HostError::new(why, "leave `root` out")))
         } else {
             Ok(false)
         }
     }
 }
 
-fn denied(entries: &[String]) -> Result<Vec<Rule>, Invalid> {
+fn denied(entries: &[String]) -> Result<Vec<Rule>, InvalidRequest> {
     if entries.len() > MAX_DENIED {
-        return Err(Invalid::policy(format!(
+        return Err(InvalidRequest::policy(format!(
             "`denyOut` has {} entries; give at most {MAX_DENIED}",
             entries.len()
         )));
@@ -128,7 +131,7 @@ fn denied(entries: &[String]) -> Result<Vec<Rule>, Invalid> {
     let read = |entry: &String| {
         let rule = entry.parse().ok().filter(|rule: &Rule| matches!(rule.host, Host::Net(_)));
         rule.ok_or_else(|| {
-            Invalid::policy(format!(
+            InvalidRequest::policy(format!(
                 "{} in `denyOut` is no address or CIDR; list names in `allowOut`",
                 quote(entry)
             ))
@@ -142,9 +145,9 @@ mod tests {
     use super::*;
 
     fn allowed(is_online: bool, internet: Option<bool>, allow: &[&str], deny: &[&str]) -> Option<String> {
-        let mut ceilings = Wishes::default();
+        let mut ceilings = RunOptions::default();
         ceilings.policy.network.allow = is_online.then(|| vec!["*".into()]);
-        let mut terms = Terms::new(Wishes::default(), ceilings, false).expect("valid terms");
+        let mut terms = Constraints::new(RunOptions::default(), ceilings, false).expect("valid terms");
         terms.is_online = is_online;
         let [allow, deny] = [allow, deny].map(|list| list.iter().copied().map(String::from).collect());
         let plan = Plan { egress: Egress { internet, allow, deny, secrets: Vec::new() }, ..Plan::default() };

@@ -9,17 +9,17 @@ use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
 use flashpan_backend::agent::{Channel, Event, Refused};
-use flashpan_host::{patience, random};
+use flashpan_host::{random, scaled_timeout};
 use flashpan_protocol::resident::{Ask, Signal, Spawn, Tell, Wiring};
 use flashpan_protocol::{Blame, Ending, Reply, Stream};
-use flashpan_types::policy::{Invalid, check_command, quote};
+use flashpan_types::policy::{InvalidRequest, check_command, quote};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use super::{Line, Resident, lock, next_tell};
-use crate::{Error, Ticket};
+use super::{Line, LongLivedSandbox, lock, next_tell};
+use crate::{Error, Permit};
 
 const MAX_CONTEXTS: usize = 32;
 const MAX_LINE: usize = 33 << 20;
@@ -52,7 +52,7 @@ pub struct Cell {
 pub enum Output {
     Data(Stream, Vec<u8>),
     /// A result, an error or the count of executions, as one line of JSON, with its share of the server's memory.
-    Json(String, Option<Ticket>),
+    Json(String, Option<Permit>),
     End,
 }
 
@@ -60,14 +60,14 @@ impl Language {
     const ALL: [(Language, &str); 3] =
         [(Language::Python, "python"), (Language::Javascript, "javascript"), (Language::Bash, "bash")];
 
-    pub fn named(name: Option<&str>) -> Result<Language, Invalid> {
+    pub fn named(name: Option<&str>) -> Result<Language, InvalidRequest> {
         match name.unwrap_or("python").trim().to_ascii_lowercase().as_str() {
             "python" | "python3" | "py" => Ok(Language::Python),
             "javascript" | "js" => Ok(Language::Javascript),
             "bash" | "sh" => Ok(Language::Bash),
             other => {
                 let cure = "use python, javascript or bash, or run it as a command";
-                Err(Invalid::new(
+                Err(InvalidRequest::new(
                     "unknown_language",
                     format!("there is no interpreter for {}; {cure}", quote(other)),
                 ))
@@ -98,9 +98,13 @@ impl Language {
 }
 
 impl Cell {
-    pub fn new(context: Context, code: String, env: BTreeMap<String, String>) -> Result<Cell, Invalid> {
+    pub fn new(
+        context: Context,
+        code: String,
+        env: BTreeMap<String, String>,
+    ) -> Result<Cell, InvalidRequest> {
         if code.contains('\0') {
-            return Err(Invalid::new("invalid_field", "`code` has a NUL byte; write it as an escape"));
+            return Err(InvalidRequest::new("invalid_field", "`code` has a NUL byte; write it as an escape"));
         }
         check_command(&[], &env).map(|()| Cell { context, code, env })
     }
@@ -112,7 +116,7 @@ fn error(name: &str, value: &str) -> Output {
     Output::Json(line.to_string(), None)
 }
 
-impl Resident {
+impl LongLivedSandbox {
     /// Each language's default comes first, and has its name for an id. None starts before its first cell.
     pub fn contexts(&self) -> Vec<Context> {
         let defaults = Language::ALL.map(|(language, name)| Context { id: name.into(), language, cwd: None });
@@ -134,7 +138,7 @@ impl Resident {
         let (contexts, context) =
             (&mut self.record().contexts, Context { id: flashpan_audit::new_id(), language, cwd });
         if contexts.len() >= MAX_CONTEXTS {
-            return Err(Invalid::new(
+            return Err(InvalidRequest::new(
                 "too_many",
                 format!("the sandbox has {MAX_CONTEXTS} contexts already; remove one"),
             )
@@ -160,7 +164,7 @@ impl Resident {
         line: &Line,
         cell: Cell,
         outputs: &mpsc::Sender<Output>,
-        budget: Ticket,
+        budget: Permit,
     ) -> Result<()> {
         let turn = Arc::clone(lock(&self.cells).entry(cell.context.id.clone()).or_default());
         let _turn = tokio::select! {
@@ -225,7 +229,7 @@ impl Resident {
         line: &Line,
         cell: Cell,
         outputs: &mpsc::Sender<Output>,
-        budget: Ticket,
+        budget: Permit,
     ) -> Result<bool> {
         self.note(
             "cell",
@@ -251,14 +255,14 @@ impl Resident {
             // A kernel that is still starting, or has yet to begin the cell, would miss a single signal.
             for _ in 0..5 {
                 line.ask(Ask::Signal { pid, signal: Signal::Interrupt }).await?;
-                tokio::time::sleep(patience(2)).await;
+                tokio::time::sleep(scaled_timeout(2)).await;
             }
             bail!("it would not be interrupted")
         };
         let heard = tokio::select! { heard = &mut listening => heard, gave_up = interrupting => gave_up };
         if heard.is_err() {
             // It may be gone already.
-            drop(timeout(patience(10), line.ask(Ask::Signal { pid, signal: Signal::Kill })).await);
+            drop(timeout(scaled_timeout(10), line.ask(Ask::Signal { pid, signal: Signal::Kill })).await);
         }
         heard
     }
@@ -281,7 +285,7 @@ struct Listener {
     has_failed: bool,
     /// The start of a line, and what that takes of the budget.
     text: String,
-    budget: Ticket,
+    budget: Permit,
 }
 
 impl Listener {

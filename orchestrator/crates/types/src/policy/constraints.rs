@@ -10,14 +10,14 @@ use serde::{Deserialize, Serialize};
 
 use super::limits::DEFAULT_MEMORY_MIB;
 use super::{
-    Invalid, Level, Limits, Policy, RequestedCompile, RequestedLimits, RequestedPolicy, Rule, Secret, Share,
-    Syscalls, quote,
+    InvalidRequest, Level, Limits, Policy, RequestedCompile, RequestedLimits, RequestedPolicy, Rule, Secret,
+    Share, Syscalls, quote,
 };
 
 /// The parts of a request that have defaults and ceilings, which are written the same way.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Wishes {
+pub struct RunOptions {
     pub timeout: Option<f64>,
     pub limits: RequestedLimits,
     pub compile: RequestedCompile,
@@ -25,9 +25,9 @@ pub struct Wishes {
 }
 
 #[derive(Debug, Default)]
-pub struct Terms {
-    pub(super) defaults: Wishes,
-    pub(super) ceilings: Wishes,
+pub struct Constraints {
+    pub(super) defaults: RunOptions,
+    pub(super) ceilings: RunOptions,
     /// The ceilings' policy, read. Its shares are the roots.
     pub(super) widest: Policy,
     /// The server's roots, if these are one key's terms.
@@ -42,8 +42,11 @@ pub struct Terms {
     pub guarded: Vec<PathBuf>,
 }
 
-fn exceeds(what: impl Display, ceiling: &str, cure: impl Display) -> Invalid {
-    Invalid::new(Invalid::CEILING, format!("{what} exceeds the ceiling `ceilings.{ceiling}`; {cure}"))
+fn exceeds(what: impl Display, ceiling: &str, cure: impl Display) -> InvalidRequest {
+    InvalidRequest::new(
+        InvalidRequest::CEILING,
+        format!("{what} exceeds the ceiling `ceilings.{ceiling}`; {cure}"),
+    )
 }
 
 /// A value that someone named is refused, and a built-in one is lowered.
@@ -52,7 +55,7 @@ pub(super) fn cap<T: PartialOrd + Display + Copy>(
     named: Option<T>,
     built_in: T,
     ceiling: Option<T>,
-) -> Result<Option<T>, Invalid> {
+) -> Result<Option<T>, InvalidRequest> {
     match (named, ceiling) {
         (Some(value), Some(most)) if value > most => {
             Err(exceeds(format!("`{field}` of {value}"), field, format!("ask for at most {most}")))
@@ -67,7 +70,7 @@ fn hold_cap<T: PartialOrd + Display + Copy>(
     named: Option<T>,
     value: &mut T,
     ceiling: Option<T>,
-) -> Result<(), Invalid> {
+) -> Result<(), InvalidRequest> {
     *value = cap(&format!("policy.network.{field}"), named, *value, ceiling)?.unwrap_or(*value);
     Ok(())
 }
@@ -77,19 +80,25 @@ fn listing<T: Display>(entries: impl IntoIterator<Item = T>) -> String {
     if entries.is_empty() { "it is empty".into() } else { format!("it has {}", entries.join(", ")) }
 }
 
-impl Terms {
-    pub fn new(defaults: Wishes, mut ceilings: Wishes, is_local: bool) -> Result<Terms, Invalid> {
+impl Constraints {
+    pub fn new(
+        defaults: RunOptions,
+        mut ceilings: RunOptions,
+        is_local: bool,
+    ) -> Result<Constraints, InvalidRequest> {
         ceilings.policy = ceilings.policy.expanded();
-        let within = |table: &str, error: Invalid| Invalid::new(error.code, format!("in `{table}`: {error}"));
+        let within = |table: &str, error: InvalidRequest| {
+            InvalidRequest::new(error.code, format!("in `{table}`: {error}"))
+        };
         if [&defaults, &ceilings].iter().any(|wishes| wishes.policy.network.secrets.is_some()) {
-            return Err(Invalid::policy("an operator's secrets go in `[[secrets]]`"));
+            return Err(InvalidRequest::policy("an operator's secrets go in `[[secrets]]`"));
         }
         Limits::new(ceilings.timeout, &ceilings.limits)
             .and(ceilings.compile.check())
             .map_err(|error| within("ceilings", error))?;
         let widest = Policy::new(ceilings.policy.clone()).map_err(|error| within("ceilings", error))?;
-        let terms = Terms { defaults, ceilings, widest, is_local, ..Terms::default() };
-        let plain = terms.apply(Wishes::default());
+        let terms = Constraints { defaults, ceilings, widest, is_local, ..Constraints::default() };
+        let plain = terms.apply(RunOptions::default());
         let compiled =
             plain.and_then(|(limits, _)| terms.compile_limits(&RequestedCompile::default(), &limits));
         compiled.map_err(|error| within("defaults", error))?;
@@ -97,7 +106,7 @@ impl Terms {
     }
 
     /// With their level expanded.
-    pub fn ceilings(&self) -> &Wishes {
+    pub fn ceilings(&self) -> &RunOptions {
         &self.ceilings
     }
 
@@ -116,12 +125,12 @@ impl Terms {
         self.is_local && self.ceilings.policy.network.allow.is_none()
     }
 
-    pub fn apply(&self, asked: Wishes) -> Result<(Limits, Policy), Invalid> {
+    pub fn apply(&self, asked: RunOptions) -> Result<(Limits, Policy), InvalidRequest> {
         Ok((self.limits(asked.timeout, &asked.limits)?, self.policy(asked.policy)?))
     }
 
     /// Fills in a time and a memory limit that are customary, and so give way to the ceilings.
-    pub fn suggest(&self, mut asked: Wishes, timeout: f64, memory_mib: u32) -> Wishes {
+    pub fn suggest(&self, mut asked: RunOptions, timeout: f64, memory_mib: u32) -> RunOptions {
         asked.timeout.get_or_insert(timeout.min(self.ceilings.timeout.unwrap_or(timeout)));
         asked
             .limits
@@ -130,11 +139,15 @@ impl Terms {
         asked
     }
 
-    pub fn compile_limits(&self, asked: &RequestedCompile, program: &Limits) -> Result<Limits, Invalid> {
+    pub fn compile_limits(
+        &self,
+        asked: &RequestedCompile,
+        program: &Limits,
+    ) -> Result<Limits, InvalidRequest> {
         asked.limits(program, &self.defaults, &self.ceilings)
     }
 
-    fn limits(&self, timeout: Option<f64>, asked: &RequestedLimits) -> Result<Limits, Invalid> {
+    fn limits(&self, timeout: Option<f64>, asked: &RequestedLimits) -> Result<Limits, InvalidRequest> {
         // A value that no server takes is a mistake, and not a matter for this one's ceilings.
         Limits::new(timeout, asked)?;
         let (default, most, built_in) = (&self.defaults.limits, &self.ceilings.limits, Limits::default());
@@ -187,7 +200,7 @@ impl Terms {
         Ok(limits)
     }
 
-    fn policy(&self, asked: RequestedPolicy) -> Result<Policy, Invalid> {
+    fn policy(&self, asked: RequestedPolicy) -> Result<Policy, InvalidRequest> {
         // A level that the caller names takes the place of the operator's.
         let mut defaults = self.defaults.policy.clone();
         if asked.level == Some(Level::Light) {
@@ -214,7 +227,7 @@ impl Terms {
         Ok(policy)
     }
 
-    fn hold_restrictions(&self, policy: &Policy) -> Result<(), Invalid> {
+    fn hold_restrictions(&self, policy: &Policy) -> Result<(), InvalidRequest> {
         let restrictions = |policy: &Policy| {
             [
                 ("spawn", !policy.spawn),
@@ -248,7 +261,7 @@ impl Terms {
         Ok(())
     }
 
-    fn hold_network(&self, policy: &mut Policy, wanted: &RequestedPolicy) -> Result<(), Invalid> {
+    fn hold_network(&self, policy: &mut Policy, wanted: &RequestedPolicy) -> Result<(), InvalidRequest> {
         let (network, widest) = (&mut policy.network, &self.widest.network);
         network.opened = if self.is_open() { network.allow.clone() } else { widest.allow.clone() };
         if let Some(rule) =
@@ -287,7 +300,7 @@ impl Terms {
         Ok(())
     }
 
-    pub(super) fn hold_share(&self, share: &mut Share) -> Result<(), Invalid> {
+    pub(super) fn hold_share(&self, share: &mut Share) -> Result<(), InvalidRequest> {
         let listed = &self.ceilings.policy.filesystem;
         if self.is_local && listed.read_only.is_none() && listed.read_write.is_none() {
             return Ok(());
@@ -317,12 +330,12 @@ impl Terms {
 mod tests {
     use super::*;
 
-    fn wishes(text: &str) -> Wishes {
+    fn wishes(text: &str) -> RunOptions {
         toml::from_str(text).unwrap()
     }
 
-    fn apply(defaults: &str, ceilings: &str, asked: &str) -> Result<(Limits, Policy), Invalid> {
-        Terms::new(wishes(defaults), wishes(ceilings), false)?.apply(wishes(asked))
+    fn apply(defaults: &str, ceilings: &str, asked: &str) -> Result<(Limits, Policy), InvalidRequest> {
+        Constraints::new(wishes(defaults), wishes(ceilings), false)?.apply(wishes(asked))
     }
 
     #[test]
@@ -354,7 +367,8 @@ mod tests {
             ask(tighter).unwrap();
             let error = ask(wider).unwrap_err();
             assert!(
-                error.code == Invalid::CEILING && error.message.contains(&format!("`ceilings.{field}`")),
+                error.code == InvalidRequest::CEILING
+                    && error.message.contains(&format!("`ceilings.{field}`")),
                 "{error}"
             );
         }
@@ -401,15 +415,16 @@ mod tests {
 
     #[test]
     fn defaults_above_the_ceilings_are_refused_at_once() {
-        let error = Terms::new(wishes("timeout = 9"), wishes("timeout = 5"), false).unwrap_err();
+        let error = Constraints::new(wishes("timeout = 9"), wishes("timeout = 5"), false).unwrap_err();
         assert!(error.message.starts_with("in `defaults`"));
     }
 
     #[test]
     fn a_local_callers_list_is_honoured_unless_a_ceiling_is_named() {
         let asked = "policy = { network.allow = ['10.0.0.1'], filesystem.read_write = ['/srv'] }";
-        let local =
-            |ceilings| Terms::new(Wishes::default(), wishes(ceilings), true).unwrap().apply(wishes(asked));
+        let local = |ceilings| {
+            Constraints::new(RunOptions::default(), wishes(ceilings), true).unwrap().apply(wishes(asked))
+        };
         assert_eq!(local("").unwrap().1.network.opened.len(), 1);
         local("policy.network.allow = []").unwrap_err();
         local("policy.filesystem.read_only = ['/srv']").unwrap_err();

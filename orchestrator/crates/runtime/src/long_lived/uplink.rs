@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use flashpan_backend::Sandbox;
-use flashpan_egress::{Judge, Names, Session};
-use flashpan_host::Obstacle;
+use flashpan_egress::{Judge, Names, ProxySession};
+use flashpan_host::HostError;
 use flashpan_host::gateway::Gateway;
 use flashpan_types::policy::Network;
 
@@ -14,7 +14,7 @@ use crate::{Services, lease};
 #[derive(Debug, Default)]
 pub struct Uplink {
     gateway: Option<Gateway>,
-    session: Option<Session>,
+    session: Option<ProxySession>,
     /// Those of the sessions before.
     names: Names,
 }
@@ -48,7 +48,7 @@ impl Uplink {
         let has_interface = sandbox.microvm().map(|(vmm, _)| vmm.shape().has_network);
         if has_interface == Some(false) && !network.allow.is_empty() {
             let cure = "create it with some host allowed, or with `allow_internet_access` given";
-            return Err(Obstacle::new("this microVM was made without a network interface", cure).into());
+            return Err(HostError::new("this microVM was made without a network interface", cure).into());
         } else if self.gateway.is_none() && has_interface.unwrap_or(!network.allow.is_empty()) {
             self.gateway = Some(sandbox.open_gateway().await?);
         }
@@ -57,6 +57,6 @@ impl Uplink {
             lease::point_at_proxy(sandbox, network, services).await?;
         }
         let judge = Judge::new(id, network.clone(), services.log.clone()).resident(self.names());
-        Session::start(gateway, judge, &services.tls).map(|session| self.session = Some(session))
+        ProxySession::start(gateway, judge, &services.tls).map(|session| self.session = Some(session))
     }
 }

@@ -15,7 +15,7 @@ use flashpan_types::policy::Tier;
 use serde::{Deserialize, Serialize};
 use tokio::task::block_in_place;
 
-use super::Residents;
+use super::LongLivedSandboxes;
 use crate::Tiers;
 
 #[derive(Debug, Clone)]
@@ -57,7 +57,7 @@ impl Pinned {
 
 impl Base {
     /// From what is stored in `dir`.
-    pub async fn open(residents: &Residents, pinned: &Pinned, dir: &Path) -> Result<Base> {
+    pub async fn open(residents: &LongLivedSandboxes, pinned: &Pinned, dir: &Path) -> Result<Base> {
         let (pools, source) = (&residents.engine.pools, &pinned.source);
         let is_current = matches!(pools.tiers.images.look_up(&source.name), Ok(Some(Found::Built(found))) if found == *source);
         if is_current
@@ -115,7 +115,7 @@ impl Base {
     }
 
     /// Puts the image in `dir`, which is in the home.
-    pub async fn pin(&self, residents: &Residents, dir: &Path) -> Result<Pinned> {
+    pub async fn pin(&self, residents: &LongLivedSandboxes, dir: &Path) -> Result<Pinned> {
         let tiers = &residents.engine.pools.tiers;
         let (source, memory_mib, _hold) =
             (self.source().clone(), self.memory_mib(), tiers.images.store.hold()?);

@@ -3,10 +3,10 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use flashpan_host::patience;
+use flashpan_host::scaled_timeout;
 use flashpan_protocol::resident::{Ask, Tell, Usage};
 
-use super::{Resident, State, lock, now};
+use super::{LongLivedSandbox, State, lock, now};
 
 const INTERVAL: Duration = Duration::from_secs(5);
 /// An hour's worth.
@@ -31,7 +31,7 @@ pub struct Metrics {
     pub unanswered: u32,
 }
 
-impl Resident {
+impl LongLivedSandbox {
     /// With a fresh one, unless the last is under a second old.
     pub async fn samples(&self) -> Vec<Sample> {
         if lock(&self.metrics).samples.back().is_none_or(|last| now().saturating_sub(last.at) >= 1000) {
@@ -42,7 +42,7 @@ impl Resident {
 
     async fn sample(&self) -> Option<()> {
         let answer =
-            tokio::time::timeout(patience(ANSWER_SECONDS), self.line()?.tell(Ask::Usage)).await.ok()?;
+            tokio::time::timeout(scaled_timeout(ANSWER_SECONDS), self.line()?.tell(Ask::Usage)).await.ok()?;
         lock(&self.metrics).unanswered = 0;
         let Tell::Usage(usage) = answer.ok()? else { return None };
         let (at, samples) = (now(), &mut lock(&self.metrics).samples);
@@ -65,7 +65,7 @@ impl Resident {
         while self.state() == State::Running {
             tokio::time::sleep(INTERVAL).await;
             let asked = Instant::now();
-            if self.sample().await.is_none() && asked.elapsed() >= patience(ANSWER_SECONDS) {
+            if self.sample().await.is_none() && asked.elapsed() >= scaled_timeout(ANSWER_SECONDS) {
                 lock(&self.metrics).unanswered += 1;
                 return;
             }
