@@ -10,8 +10,8 @@ use std::sync::LazyLock;
 use flashpan_image::compression::decompress;
 use flashpan_layer::{Bounds, Ignore};
 use flashpan_protocol::{Decoder, Frame, Reply, Request};
-use flashpan_runtime::Services;
 use flashpan_server::wire::ExecuteRequest;
+use flashpan_types::RunRules;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -27,7 +27,7 @@ pub const TARGETS: [(&str, Target); 7] = [
     ("request", request),
 ];
 
-static SERVICES: LazyLock<Services> = LazyLock::new(Services::default);
+static RULES: LazyLock<RunRules> = LazyLock::new(RunRules::default);
 
 /// With whether the stream was refused.
 fn decode<M: DeserializeOwned>(bytes: &[u8], step: usize) -> (Vec<(u32, Frame<M>)>, bool) {
@@ -93,7 +93,7 @@ fn layers(bytes: &[u8]) {
 }
 
 fn eval(bytes: &[u8]) {
-    flashpan_eval::fuzz(bytes, &SERVICES);
+    flashpan_eval::fuzz(bytes, &RULES);
 }
 
 fn dockerfile(bytes: &[u8]) {
@@ -105,8 +105,8 @@ fn dockerfile(bytes: &[u8]) {
 
 fn request(bytes: &[u8]) {
     match flashpan_server::parse_body::<ExecuteRequest>(bytes) {
-        Ok(request) if request.cases.is_some() => drop(request.into_trial(&SERVICES)),
-        Ok(request) => drop(request.into_job(&SERVICES)),
+        Ok(request) if request.cases.is_some() => drop(request.into_trial(&RULES)),
+        Ok(request) => drop(request.into_job(&RULES)),
         Err(invalid) => assert!(invalid.message.len() < 4096, "the error repeats too much of the request"),
     }
 }

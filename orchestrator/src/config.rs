@@ -14,7 +14,8 @@ use flashpan_host::store::cache::Cache;
 use flashpan_host::store::home::Home;
 use flashpan_host::store::keys::KeyFile;
 use flashpan_protocol::Label;
-use flashpan_runtime::{MemoryMonitor, Services, resident};
+use flashpan_runtime::{MemoryMonitor, Proxy, resident};
+use flashpan_types::RunRules;
 use flashpan_types::language::{Language, Languages};
 use flashpan_types::policy::{Constraints, RequestedSecret, RunOptions, Secret};
 use regex::bytes::Regex;
@@ -207,15 +208,20 @@ impl Config {
         Ok(flashpan_backend::Settings { runtime, label, private: self.private(home) })
     }
 
-    pub fn services(&self, home: &Home, cache: &Cache, callers: Callers) -> Result<Services> {
-        let mut terms = self.terms(callers).map_err(|error| self.blame(error))?;
-        let tls = Arc::new(self.tls().map_err(|error| self.blame(error))?);
-        let log = Log::open(home, self.audit_settings(callers)?)?;
+    /// Returns the languages, defaults and ceilings that requests are validated against.
+    pub fn rules(&self, home: &Home, cache: &Cache, callers: Callers) -> Result<RunRules> {
+        let mut constraints = self.terms(callers).map_err(|error| self.blame(error))?;
         if callers != Callers::Local {
-            terms.guarded = self.private(home);
-            terms.guarded.push(cache.dir().canonicalize()?);
+            constraints.guarded = self.private(home);
+            constraints.guarded.push(cache.dir().canonicalize()?);
         }
-        Ok(Services { terms, languages: self.languages()?, log, tls, ..Services::default() })
+        Ok(RunRules { constraints, languages: self.languages()? })
+    }
+
+    /// Opens the audit log, and returns the proxy that records its connections there.
+    pub fn proxy(&self, home: &Home, callers: Callers) -> Result<Proxy> {
+        let tls = Arc::new(self.tls().map_err(|error| self.blame(error))?);
+        Ok(Proxy { log: Log::open(home, self.audit_settings(callers)?)?, tls })
     }
 
     fn audit_settings(&self, callers: Callers) -> Result<flashpan_audit::Settings> {

@@ -1,6 +1,7 @@
 //! `flashpan doctor`. A tier is said to work only once a program has run on it; nothing is built for that.
 
 use anyhow::{Result, ensure};
+use flashpan_backend::Stdin;
 use flashpan_backend::firecracker::probe;
 use flashpan_backend::firecracker::release::Release;
 use flashpan_confine::idmap::IdMap;
@@ -9,8 +10,9 @@ use flashpan_host::store::cache::Cache;
 use flashpan_host::store::home::Home;
 use flashpan_host::{HostError, setup_host_cure, tools};
 use flashpan_image::{BASE, Images, kernel, shipped};
-use flashpan_runtime::{Capacity, Engine, Input, Services, Status, Tiers};
+use flashpan_runtime::{Capacity, HostResources, Principal, Proxy, Queueing, Runner, Scheduler, Tiers};
 use flashpan_server::wire::ExecuteRequest;
+use flashpan_types::Status;
 use flashpan_types::policy::Tier;
 use serde::Serialize;
 
@@ -130,12 +132,14 @@ async fn try_a_program(tier: Tier, tiers: Tiers) -> Result<(Vec<&'static str>, V
         ));
     }
     let choice = tiers.choose(Some(tier), None, BASE).await?;
-    let engine = Engine::start(tiers, choice, &[], Capacity::ONE, Services::default()).await?;
+    let scheduler = Scheduler::start(tiers, choice, &[], Capacity::ONE, HostResources::default()).await?;
+    let runner = Runner::new(scheduler, Proxy::default());
+    let caller = Principal::operator(super::local_key(), Default::default());
     let (job, _) = ExecuteRequest { code: "print(6*7)".into(), ..ExecuteRequest::default() }
-        .into_job(&engine.services)?;
+        .into_job(caller.rules()?)?;
     let mut said = Vec::new();
-    let mut lease = engine.lease(None, job, "doctor").await?;
-    let outcome = lease.run(Input::NONE, &mut |_, bytes| said.extend(bytes)).await?;
+    let mut lease = runner.admit(&caller, None, job, Queueing::Bounded).await?;
+    let outcome = lease.execute(Stdin::EMPTY, &mut |_, bytes| said.extend(bytes)).await?;
     let said = String::from_utf8_lossy(&said);
     ensure!(
         outcome.status == Status::Ok && said == "42\n",

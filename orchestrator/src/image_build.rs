@@ -8,7 +8,7 @@ use flashpan_builder::{Build, Dockerfile, package_indexes};
 use flashpan_host::read_text;
 use flashpan_image::{Images, shipped};
 use flashpan_protocol::Stream;
-use flashpan_runtime::{BuildStep, Services, Tiers};
+use flashpan_runtime::{BuildSandboxes, Proxy, Tiers};
 use flashpan_types::policy::{
     Constraints, Limits, Network, RequestedLimits, RequestedNetwork, RequestedPolicy, RunOptions, Tier,
 };
@@ -135,12 +135,13 @@ pub async fn build(options: Options, images: &Arc<Images>) -> Result<()> {
         plain_http: options.plain_http,
         allowance: options.adding.allowance(),
         tiers: &tiers,
-        sandboxes: BuildStep {
+        sandboxes: BuildSandboxes {
             id: &flashpan_audit::new_id(),
             tier,
             limits: &limits,
             network: &network,
-            services: &Services::default(),
+            proxy: &Proxy::default(),
+            memory_monitor: &Default::default(),
         },
     };
     let (_hold, (printer, printed)) = (images.store.hold()?, printer::start(Neutralise::Always));

@@ -36,6 +36,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use flashpan_host::progress::{IS_STRUCTURED, notice};
 use flashpan_host::{detached, with_cure};
 use flashpan_runtime::{Choice, Tiers};
+use flashpan_types::OwnerId;
 use flashpan_types::policy::Tier;
 use rustix::process::{Resource, Rlimit};
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -172,8 +173,8 @@ impl Interrupts {
 }
 
 /// What receipts call the user of this command.
-fn local_key() -> String {
-    format!("uid:{}", rustix::process::getuid().as_raw())
+fn local_key() -> OwnerId {
+    OwnerId::of_local_user(rustix::process::getuid().as_raw())
 }
 
 /// Says which tier was taken, why, and what it lacks here.

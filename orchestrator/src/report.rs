@@ -7,8 +7,8 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use flashpan_host::landing::Landing;
 use flashpan_protocol::WorkspacePath;
-use flashpan_runtime::Status;
 use flashpan_server::wire::{self, ExecuteResult};
+use flashpan_types::Status;
 
 use super::terminal::one_line;
 

@@ -2,14 +2,16 @@
 
 use std::io::{self, IsTerminal, Read};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use flashpan_backend::Stdin;
 use flashpan_host::store::cache::Cache;
 use flashpan_host::store::home::Home;
 use flashpan_host::{read_text, setting};
 use flashpan_image::Images;
 use flashpan_protocol::{CHUNK, Stream};
-use flashpan_runtime::{Capacity, Engine, Error, Input, Tiers};
+use flashpan_runtime::{Capacity, Error, HostResources, Principal, Queueing, Runner, Scheduler, Tiers};
 use flashpan_server::text::json_line;
 use flashpan_server::wire::{ExecuteRequest, ExecuteResult};
 use flashpan_types::language::Languages;
@@ -170,18 +172,20 @@ async fn run_here(
     passthrough: Option<Printer>,
 ) -> Result<ExecuteResult> {
     let (home, cache, named) = (Home::open()?, Cache::open()?, request.tier);
-    let services = config.services(&home, &cache, Callers::Local)?;
-    let (log, key) = (services.log.clone(), local_key());
+    let rules = Arc::new(config.rules(&home, &cache, Callers::Local)?);
+    let proxy = config.proxy(&home, Callers::Local)?;
+    let caller = Principal::operator(local_key(), Arc::clone(&rules));
+    let log = proxy.log.clone();
     let refused = |error: Error| {
         log.refuse(&flashpan_audit::Refusal {
-            key: Some(&key),
+            key: Some(caller.id().as_str()),
             error_code: error.code(),
             message: &error.to_string(),
             ..Default::default()
         });
         error
     };
-    let (job, _) = request.into_job(&services).map_err(|error| refused(error.into()))?;
+    let (job, _) = request.into_job(&rules).map_err(|error| refused(error.into()))?;
     // Input can be validated only if it is all there before the program starts.
     let stdin = if job.policy.validate { Some(remote::whole_stdin().await?.into_bytes()) } else { None };
     stdin.as_ref().map(|stdin| job.validate(stdin)).transpose().map_err(|error| refused(error.into()))?;
@@ -200,7 +204,8 @@ async fn run_here(
         None => announce(&tiers, &choice),
         Some(_) => warn_of_shortfall(&tiers, &choice),
     }
-    let engine = Engine::start(tiers, choice, &[], Capacity::ONE, services).await?;
+    let scheduler = Scheduler::start(tiers, choice, &[], Capacity::ONE, HostResources::default()).await?;
+    let runner = Runner::new(scheduler, proxy);
 
     let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
     let mut output = |stream, bytes| match (&passthrough, stream) {
@@ -208,10 +213,10 @@ async fn run_here(
         (None, Stream::Main) => stdout.extend(bytes),
         (None, Stream::Stderr) => stderr.extend(bytes),
     };
-    let mut lease = engine.lease(None, job, &key).await.map_err(refused)?;
+    let mut lease = runner.admit(&caller, None, job, Queueing::Bounded).await.map_err(refused)?;
     let input =
-        stdin.map(Input::Whole).or_else(|| stdin_chunks().map(Input::Streamed)).unwrap_or(Input::NONE);
-    let outcome = lease.run(input, &mut output).await?;
+        stdin.map(Stdin::Bytes).or_else(|| stdin_chunks().map(Stdin::Streamed)).unwrap_or(Stdin::EMPTY);
+    let outcome = lease.execute(input, &mut output).await?;
     Ok(ExecuteResult::new(outcome, stdout, stderr))
 }
 

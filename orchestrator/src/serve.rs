@@ -11,6 +11,7 @@ use anyhow::{Context, Result, ensure};
 use flashpan_builder::templates::Templates;
 use flashpan_cluster::Cluster;
 use flashpan_cluster::nodes::Node;
+use flashpan_eval::GradingContext;
 use flashpan_eval::Jobs;
 use flashpan_host::progress::notice;
 use flashpan_host::store::cache::Cache;
@@ -19,7 +20,7 @@ use flashpan_host::store::keys::{self, KeyFile};
 use flashpan_host::store::room::Room;
 use flashpan_image::{BASE, Images};
 use flashpan_runtime::long_lived::LongLivedSandboxes;
-use flashpan_runtime::{Capacity, Engine, Services, Tiers};
+use flashpan_runtime::{Capacity, HostResources, Principals, Runner, Scheduler, Tiers};
 use flashpan_server::{Key, Links, Listener, Relay, Tunnels};
 use flashpan_types::policy::Tier;
 use tokio::net::{TcpListener, TcpSocket};
@@ -117,16 +118,16 @@ async fn start(config: Config, is_private: bool) -> Result<Started> {
             (Callers::Local, Some("127.0.0.1:0".into()), options.pool.or(Some(1)));
         (options.tls_cert, options.tls_key) = (None, None);
     }
-    let services = Services {
-        keys: Some(KeyFile::of(&home)),
-        room: Room {
+    let resources = HostResources {
+        disk: Room {
             home: home.dir().into(),
             cache: cache.dir().into(),
             spare_mib: options.spare_disk_mib(),
         },
-        memory_monitor: Arc::new(config.memory_monitor()?),
-        ..config.services(&home, &cache, callers)?
+        memory: Arc::new(config.memory_monitor()?),
     };
+    let rules = config.rules(&home, &cache, callers)?;
+    let proxy = config.proxy(&home, callers)?;
     let tls = options.tls()?;
     let keep = config.jobs.keep()?;
     let given = std::env::var("FLASHPAN_API_KEY").ok();
@@ -168,19 +169,29 @@ async fn start(config: Config, is_private: bool) -> Result<Started> {
         builds_missing: config.images.build_missing.unwrap_or(true),
     };
     let key_copy = tiers.scratch_dir().join("api-key");
-    let engine = Engine::start(tiers.clone(), choice, &options.allow_tier, capacity, services).await?;
+    let scheduler =
+        Scheduler::start(tiers.clone(), choice, &options.allow_tier, capacity, resources.clone()).await?;
+    let runner = Runner::new(scheduler, proxy);
+    let mut own_key = Key::new(key.as_bytes());
+    let principals = Principals::for_server(&home, own_key.id().clone(), rules)?;
+    let grading = GradingContext {
+        runner: runner.clone(),
+        principals: Arc::clone(&principals),
+        disk: resources.disk.clone(),
+    };
     // A step may run as root.
     let templates = config
         .images
         .templates
         .unwrap_or(config.sandboxes.root)
-        .then(|| Templates::start(tiers, Arc::clone(&engine)));
+        .then(|| Templates::start(tiers, &runner, Arc::clone(&principals), resources.clone()));
 
-    let jobs = Jobs::start(home.dir().join("jobs"), Arc::clone(&engine), keep, is_private);
+    let jobs = Jobs::start(home.dir().join("jobs"), grading.clone(), keep, is_private);
 
-    let residents = LongLivedSandboxes::start(Arc::clone(&engine), home.dir(), config.sandboxes);
+    let residents =
+        LongLivedSandboxes::start(runner.clone(), Arc::clone(&principals), home.dir(), config.sandboxes);
     // Whoever has the usual key is held to ceilings that a private server lacks.
-    let (secret, mut own_key) = (is_private.then(keys::new_secret), Key::new(key.as_bytes()));
+    let secret = is_private.then(keys::new_secret);
     if let Some(secret) = &secret {
         own_key = own_key.replaced_by(secret.as_bytes());
     }
@@ -188,11 +199,13 @@ async fn start(config: Config, is_private: bool) -> Result<Started> {
     if let Some(node) = node {
         notice(&format!("this is the node {} of its cluster", node.id));
         tunnels = Some(node.listen().await?);
-        relay = Some(Relay::start(node, Arc::clone(&engine), Home::open()?, images, keep).await?);
+        relay = Some(Relay::start(node, grading.clone(), Home::open()?, images, keep).await?);
     }
     let links = Links::new(options.max_connections());
     let router = flashpan_server::router(flashpan_server::Parts {
-        engine,
+        runner,
+        principals,
+        resources,
         jobs: Arc::clone(&jobs),
         residents: Arc::clone(&residents),
         templates,

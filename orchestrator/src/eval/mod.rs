@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use flashpan_audit::digest;
+use flashpan_eval::GradingContext;
 use flashpan_eval::{Batch, Intake, JobOptions, Row, Rows, Taken, parse_ks, report};
 use flashpan_host::store::cache::Cache;
 use flashpan_host::store::home::Home;
@@ -20,8 +21,9 @@ use flashpan_host::store::remove_tree;
 use flashpan_host::{detached, setting};
 use flashpan_image::compression::decompress;
 use flashpan_image::{BASE, Images};
-use flashpan_runtime::{Capacity, Engine, Services, Tiers};
+use flashpan_runtime::{Capacity, HostResources, Principals, Proxy, Runner, Scheduler, Tiers};
 use flashpan_server::text::{escape_line, json_line};
+use flashpan_types::RunRules;
 use flashpan_types::policy::{Level, RunSpec};
 
 use self::output::{Destination, show_progress};
@@ -78,23 +80,30 @@ pub async fn eval(mut options: Options) -> Result<u8> {
     options.job.policy.level = options.level;
     let server = url.as_deref().map(server::Server::new).transpose()?;
     let (home, cache, config) = (Home::open()?, Cache::open()?, Config::load(options.config.as_deref())?);
-    let services = server.is_none().then(|| config.services(&home, &cache, Callers::Local)).transpose()?;
+    let rules = server.is_none().then(|| config.rules(&home, &cache, Callers::Local)).transpose()?;
+    let proxy = server.is_none().then(|| config.proxy(&home, Callers::Local)).transpose()?;
 
     let (root, options) = (home.dir().join("evals"), Arc::new(options));
-    let (mut taken, services, out, page) = detached({
+    let (mut taken, rules, out, page) = detached({
         let (root, options) = (root.clone(), Arc::clone(&options));
         move || {
             flashpan_eval::sweep(&root, KEEP_UNFINISHED);
             let (out, page) = options.destinations()?;
-            Ok((take_in(&root, &options, services.as_ref())?, services, out, page))
+            Ok((take_in(&root, &options, rules.as_ref())?, rules, out, page))
         }
     })
     .await?;
     let needs: Vec<_> = std::mem::take(&mut taken.needs).into_values().collect();
-    let engine = match services {
-        Some(services) => Some(
-            start(Tiers::new(Images::new(&home, cache), config.walls(&home)?)?, services, needs, &options)
-                .await?,
+    let grading = match rules.zip(proxy) {
+        Some((rules, proxy)) => Some(
+            start(
+                Tiers::new(Images::new(&home, cache), config.walls(&home)?)?,
+                rules,
+                proxy,
+                needs,
+                &options,
+            )
+            .await?,
         ),
         None => None,
     };
@@ -102,15 +111,15 @@ pub async fn eval(mut options: Options) -> Result<u8> {
     let setup = format!(
         "{} {url:?} {:?} {config:?}",
         env!("CARGO_PKG_VERSION"),
-        engine.as_ref().map(|engine| engine.tier())
+        grading.as_ref().map(|grading| grading.runner.scheduler.default_tier())
     );
     let place = root.join(&digest(format!("{} {setup}", taken.digest))[..32]);
     let batch = Arc::new(resume(taken, &place, options.restart)?);
 
     let before = batch.record().progress.done;
     let graded = async {
-        match (&engine, &server) {
-            (Some(engine), _) => flashpan_eval::run(&batch, engine).await,
+        match (&grading, &server) {
+            (Some(grading), _) => flashpan_eval::run(&batch, grading).await,
             (None, server) => server.clone().context("there is no server")?.grade(Arc::clone(&batch)).await,
         }
     };
@@ -118,7 +127,7 @@ pub async fn eval(mut options: Options) -> Result<u8> {
         graded = graded => graded?,
         () = show_progress(batch.watch()) => {}
     }
-    drop(engine);
+    drop(grading);
 
     detached(move || {
         let (summary, store) = (batch.summary(&ks)?, batch.store()?);
@@ -165,8 +174,8 @@ impl Options {
     }
 }
 
-fn take_in(root: &Path, options: &Options, services: Option<&Services>) -> Result<Taken> {
-    let mut intake = Intake::begin(root, options.job.clone(), services)?;
+fn take_in(root: &Path, options: &Options, rules: Option<&RunRules>) -> Result<Taken> {
+    let mut intake = Intake::begin(root, options.job.clone(), rules, Default::default())?;
     read_rows(&options.problems, |row| intake.problem(&row))?;
     read_rows(&options.samples, |row| intake.sample(row))?;
     intake.finish(&local_key(), None).with_context(|| options.samples.display().to_string())
@@ -190,10 +199,11 @@ fn read_rows(path: &Path, mut take: impl FnMut(Row) -> Result<()>) -> Result<()>
 
 async fn start(
     tiers: Tiers,
-    services: Services,
+    rules: RunRules,
+    proxy: Proxy,
     needs: Vec<RunSpec>,
     options: &Options,
-) -> Result<Arc<Engine>> {
+) -> Result<GradingContext> {
     let (named, image) = (options.job.tier, needs.first().map_or(BASE, RunSpec::image_name));
     if named.is_none_or(|tier| tier.has_image()) {
         needs.iter().try_for_each(|job| tiers.images.find(job.image_name()).map(drop))?;
@@ -206,11 +216,12 @@ async fn start(
     }
     let workers = options.workers.map_or(choice.usual_workers(), usize::from);
     let capacity = Capacity { pool: 0, running: workers, queued: 0, workers, builds_missing: true };
-    let engine = Engine::start(tiers, choice, &[], capacity, services).await?;
+    let scheduler = Scheduler::start(tiers, choice, &[], capacity, HostResources::default()).await?;
+    let principals = Principals::for_command_line(rules);
     for job in needs {
-        engine.check(None, job, &local_key()).await?;
+        scheduler.check(principals.operator(), None, job).await?;
     }
-    Ok(engine)
+    Ok(GradingContext { runner: Runner::new(scheduler, proxy), principals, disk: Default::default() })
 }
 
 fn resume(taken: Taken, place: &Path, restart: bool) -> Result<Batch> {

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 pub mod agent;
+mod command;
 mod container;
 pub mod firecracker;
 mod oci;
@@ -23,6 +24,7 @@ use flashpan_protocol::Label;
 use flashpan_types::policy::{DEFAULT_MEMORY_MIB, Limits, RunSpec, Tier};
 use serde_json::{Value, json};
 
+pub use self::command::{CommandRequest, CommandResult, OutputSink, Stdin};
 use self::container::Containers;
 use self::firecracker::{Firecracker, Spare};
 use self::oci::OciContainers;

@@ -14,6 +14,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use flashpan_backend::OutputSink;
 use flashpan_host::last_lines;
 use flashpan_image::name::Reference;
 use flashpan_image::oci::{OWNER_LABEL, Platform};
@@ -21,7 +22,7 @@ use flashpan_image::store::Contents;
 use flashpan_image::tree::Allowance;
 use flashpan_image::{Images, Source, pull};
 use flashpan_layer::Ignore;
-use flashpan_runtime::{BuildStep, Output, Tiers};
+use flashpan_runtime::{BuildSandboxes, Tiers};
 
 pub use self::dockerfile::Dockerfile;
 use self::dockerfile::{Copy, Instruction, Run};
@@ -50,7 +51,7 @@ pub struct Build<'a> {
     pub plain_http: bool,
     pub allowance: Allowance,
     pub tiers: &'a Tiers,
-    pub sandboxes: BuildStep<'a>,
+    pub sandboxes: BuildSandboxes<'a>,
 }
 
 /// A build under way.
@@ -68,7 +69,7 @@ struct Builder<'a> {
 
 impl Build<'_> {
     /// `output` takes what the steps print. The caller holds the store.
-    pub async fn run(&self, name: &Reference, is_trusted: bool, output: Output<'_>) -> Result<Source> {
+    pub async fn run(&self, name: &Reference, is_trusted: bool, output: OutputSink<'_>) -> Result<Source> {
         let (images, lines, host) = (&*self.tiers.images, &self.dockerfile.lines, Platform::host());
         let facts = [("PLATFORM", host.name()), ("OS", host.os), ("ARCH", host.architecture)];
         let globals = facts.iter().flat_map(|(fact, value)| {

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
+use flashpan_backend::OutputSink;
 use flashpan_confine::idmap::IdMap;
 use flashpan_host::helper::IDS;
 use flashpan_host::last_lines;
@@ -14,7 +15,9 @@ use flashpan_image::oci::Descriptor;
 use flashpan_image::tree::Allowance;
 use flashpan_layer::plain;
 use flashpan_protocol::{Ending, User};
-use flashpan_runtime::{BuildStep, Output, Status, Tiers};
+use flashpan_runtime::{BuildSandboxes, Tiers};
+use flashpan_types::OwnerId;
+use flashpan_types::Status;
 use flashpan_types::policy::{Denial, Tier};
 
 use super::parcel::{Parcel, Placement};
@@ -25,12 +28,12 @@ const OFFLINE: &str = "if it needs the network, the operator can start the serve
 
 pub struct Maker<'a> {
     pub tiers: &'a Tiers,
-    pub sandboxes: &'a BuildStep<'a>,
+    pub sandboxes: &'a BuildSandboxes<'a>,
     /// The id of the key that asked for the build. The operator has none.
-    pub owner: Option<&'a str>,
+    pub owner: Option<&'a OwnerId>,
     pub use_cache: bool,
     pub allowance: Allowance,
-    pub output: Output<'a>,
+    pub output: OutputSink<'a>,
 }
 
 /// Where and how a `COPY` puts its files.
@@ -49,8 +52,8 @@ pub fn parse_mode(text: &str) -> Option<u32> {
 }
 
 /// What the keys of an owner's cached steps start with, so that nobody is given another's layer.
-pub fn scope(owner: &str) -> String {
-    format!("key-{}-", Digest::of(owner.as_bytes()).short())
+pub fn scope(owner: &OwnerId) -> String {
+    format!("key-{}-", Digest::of(owner.as_str().as_bytes()).short())
 }
 
 impl Maker<'_> {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use async_nats::{Message, Request};
 use flashpan_host::scaled_timeout;
+use flashpan_types::OwnerId;
 use flashpan_types::policy::Tier;
 use futures_util::StreamExt;
 use serde::de::DeserializeOwned;
@@ -22,7 +23,7 @@ const AT_ONCE: usize = 256;
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Needs {
     /// The id of the caller's key.
-    pub owner: String,
+    pub owner: OwnerId,
     /// A node that has not heard of a created key yet would take it for the operator's.
     pub is_created: bool,
     pub tier: Tier,
@@ -37,7 +38,7 @@ pub enum Question {
     /// How busy it is, if it could run this.
     Room(Needs),
     /// The id of the key's sandbox, snapshot or build that has this name, or was made with this `Idempotency-Key`.
-    Has { owner: String, name: Option<String>, request_key: Option<String> },
+    Has { owner: OwnerId, name: Option<String>, request_key: Option<String> },
     /// The owner of its sandbox that would let this request in.
     Admits { method: String, uri: String, headers: Vec<(String, String)> },
 }

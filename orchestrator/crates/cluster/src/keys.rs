@@ -14,7 +14,7 @@ use super::mirror::{Agreed, Mirror, Step, digest, plan};
 use super::table::Entry;
 
 fn name_of(key: &Key) -> String {
-    key.id().replace("sha256:", "")
+    key.id().as_str().replace("sha256:", "")
 }
 
 /// `newer`, without undoing anything that `older` has ended.

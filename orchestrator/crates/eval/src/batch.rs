@@ -15,6 +15,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, anyhow};
 use flashpan_host::file_lock::FileLock;
 use flashpan_host::store::remove_tree;
+use flashpan_types::OwnerId;
 use flashpan_types::policy::Tier;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -71,7 +72,7 @@ pub struct Record {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Order {
     /// The caller, as receipts name it.
-    pub key: String,
+    pub key: OwnerId,
     pub idempotency_key: Option<String>,
     /// Of the options, the problems and the samples.
     pub digest: String,

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use flashpan_protocol::Ending;
-use flashpan_runtime::{Cells, Error, Role, Services, Status};
+use flashpan_runtime::{Cells, Error, Role};
+use flashpan_types::RunRules;
+use flashpan_types::Status;
 use flashpan_types::language;
 use flashpan_types::policy::{InvalidRequest, RequestedCompile, RequestedPolicy, RunOptions, RunSpec};
 use serde::{Deserialize, Serialize};
@@ -54,7 +56,10 @@ impl Checker {
         Checker { asked, compiled: OnceCell::new() }
     }
 
-    pub fn job(&self, Services { terms, languages, .. }: &Services) -> Result<RunSpec, InvalidRequest> {
+    pub fn job(
+        &self,
+        RunRules { constraints: terms, languages }: &RunRules,
+    ) -> Result<RunSpec, InvalidRequest> {
         let RequestedChecker { code, language, convention, files, image, timeout } = self.asked.clone();
         let build = || {
             let language =
@@ -81,8 +86,8 @@ impl Checker {
     }
 
     async fn compile(&self, cells: &mut Cells) -> Result<Result<RunSpec, String>, Error> {
-        let mut job = self.job(cells.services())?;
-        cells.fit(Role::Checker, &mut job).await?;
+        let mut job = self.job(cells.rules()?)?;
+        cells.prepare(Role::Checker, &mut job).await?;
         if job.compile.is_none() {
             return Ok(Ok(job));
         }

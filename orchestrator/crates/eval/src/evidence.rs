@@ -2,7 +2,8 @@
 
 use flashpan_host::{last_lines, random};
 use flashpan_protocol::Ending;
-use flashpan_runtime::{Ran, Status};
+use flashpan_runtime::CellRun;
+use flashpan_types::Status;
 use flashpan_types::language::{END_MARK, Language};
 use flashpan_types::policy::RunSpec;
 use memchr::memmem;
@@ -37,7 +38,7 @@ impl Finding {
     }
 }
 
-pub fn ending(ran: &Ran) -> String {
+pub fn ending(ran: &CellRun) -> String {
     match (ran.status, ran.exit.ending) {
         (Status::Timeout, _) => "time limit".into(),
         (Status::MemoryLimit, _) => "memory limit".into(),
@@ -78,7 +79,7 @@ impl Mark {
         Some(stderr.drain(start..start + length + 2).take(length + 1).skip(self.0.len() + 1).collect())
     }
 
-    pub fn read(&self, proof: Proof, language: &Language, ran: &mut Ran) -> Finding {
+    pub fn read(&self, proof: Proof, language: &Language, ran: &mut CellRun) -> Finding {
         let report = if proof == Proof::Exit { None } else { self.take(&mut ran.stderr) };
         if !matches!(ran.status, Status::Ok | Status::Error) {
             return Finding::new(Verdict::of(ran.status), ending(ran));

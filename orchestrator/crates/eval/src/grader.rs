@@ -3,24 +3,35 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use flashpan_runtime::{Cells, Engine, Error};
+use flashpan_host::store::room::Room;
+use flashpan_runtime::{Cells, Error, Principals, Runner};
+use flashpan_types::OwnerId;
 use flashpan_types::policy::Tier;
 use tokio::time::sleep;
 
 use super::formats::Problem;
 use super::{Isolate, JobOptions, Row, judge};
 
+/// A `GradingContext` holds the parts of the runtime that grading a job uses.
+#[derive(Debug, Clone)]
+pub struct GradingContext {
+    pub runner: Runner,
+    /// A job's owner is looked up for each sample, so that a change to a key binds its running jobs.
+    pub principals: Arc<Principals>,
+    pub disk: Room,
+}
+
 #[derive(Debug)]
 pub struct Grader {
-    engine: Arc<Engine>,
+    context: GradingContext,
     tier: Tier,
-    key: String,
+    owner: OwnerId,
     turn: Option<Cells>,
 }
 
 /// On a server a full disk holds a job up, and fails none of its samples. Returns whether it waited.
-pub(super) async fn wait_for_room(engine: &Engine) -> bool {
-    let is_full = engine.services.room.in_home(0).is_err();
+pub(super) async fn wait_for_room(disk: &Room) -> bool {
+    let is_full = disk.in_home(0).is_err();
     if is_full {
         sleep(Duration::from_secs(1)).await;
     }
@@ -28,8 +39,8 @@ pub(super) async fn wait_for_room(engine: &Engine) -> bool {
 }
 
 impl Grader {
-    pub fn new(engine: &Arc<Engine>, tier: Tier, key: &str) -> Grader {
-        Grader { engine: Arc::clone(engine), tier, key: key.into(), turn: None }
+    pub fn new(context: &GradingContext, tier: Tier, owner: &OwnerId) -> Grader {
+        Grader { context: context.clone(), tier, owner: owner.clone(), turn: None }
     }
 
     /// Gives up its slot and its sandboxes until the next sample.
@@ -44,18 +55,20 @@ impl Grader {
         sample: &Row,
         options: &JobOptions,
     ) -> Result<Row, Error> {
-        let Grader { engine, tier, key, turn } = self;
-        let has_room = || engine.services.room.in_home(0).is_ok();
+        let Grader { context, tier, owner, turn } = self;
+        let has_room = || context.disk.in_home(0).is_ok();
         loop {
-            turn.take_if(|cells| cells.is_outdated());
-            if has_room() && !engine.tenants.has_fault(key) {
-                let cells = turn.get_or_insert_with(|| engine.cells_for_batch(*tier, key));
-                let judged = match problem.trial(sample, options, cells.services()) {
+            // A job whose owner is unknown, or has ceilings that cannot be applied, waits for the operator to mend that.
+            let caller = context.principals.resolve(owner).ok().filter(|caller| caller.rules().is_ok());
+            if let Some(caller) = caller.filter(|_| has_room()) {
+                turn.take_if(|cells| !Arc::ptr_eq(cells.caller(), &caller));
+                let cells = turn.get_or_insert_with(|| Cells::for_job(&context.runner, &caller, *tier));
+                let judged = match problem.trial(sample, options, cells.rules()?) {
                     Ok(trial) => judge(cells, &trial).await,
                     Err(invalid) => Err(invalid.into()),
                 };
                 if options.isolate == Some(Isolate::Sandbox) {
-                    cells.discard();
+                    cells.discard_sandboxes();
                 }
                 let may_pass = |error: &Error| {
                     error.is_transient() || matches!(error, Error::DiskFull(_)) || !has_room()

@@ -8,7 +8,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use flashpan_host::file_lock::FileLock;
 use flashpan_host::store::make_private_dir;
-use flashpan_runtime::Services;
+use flashpan_host::store::room::Room;
+use flashpan_types::OwnerId;
+use flashpan_types::RunRules;
 use flashpan_types::policy::{InvalidRequest, RunSpec, quote};
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
@@ -54,7 +56,8 @@ pub struct Intake<'a> {
     taken: Taken,
     options: JobOptions,
     /// Absent where another host will run the job, and so knows its languages and limits.
-    services: Option<&'a Services>,
+    rules: Option<&'a RunRules>,
+    disk: Room,
     cache: Problems,
     /// For each problem, whether it has a sample.
     attempted: Vec<bool>,
@@ -79,8 +82,13 @@ fn too_much(what: &str) -> InvalidRequest {
 }
 
 impl<'a> Intake<'a> {
-    pub fn begin(root: &Path, options: JobOptions, services: Option<&'a Services>) -> Result<Intake<'a>> {
-        services.map(|services| services.room.in_home(0)).transpose()?;
+    pub fn begin(
+        root: &Path,
+        options: JobOptions,
+        rules: Option<&'a RunRules>,
+        disk: Room,
+    ) -> Result<Intake<'a>> {
+        rules.map(|rules| rules.room.in_home(0)).transpose()?;
         make_private_dir(root)?;
         let dir = tempfile::Builder::new().prefix(PARTIAL).tempdir_in(root)?;
         let (held, store) = (lock(dir.path())?, Store::create(dir.path())?);
@@ -88,13 +96,13 @@ impl<'a> Intake<'a> {
             Taken { dir, held, id: flashpan_audit::new_id(), digest: String::new(), needs: BTreeMap::new() };
         let (cache, attempted, samples, bytes) = Default::default();
         let digest = Sha256::new_with_prefix(serde_json::to_vec(&options)?);
-        let intake = Intake { store, taken, options, services, cache, attempted, digest, samples, bytes };
+        let intake = Intake { store, taken, options, rules, disk, cache, attempted, digest, samples, bytes };
         // So that a fault in the options is not blamed on the first sample.
         let (problem, sample) =
             (Row::parse(r#"{"cases": [{"expected_stdout": ""}]}"#)?, Row::parse(r#"{"code": ""}"#)?);
         let options = JobOptions { format: None, ..intake.options.clone() };
         let problem = Problem::parse(&problem, &options)?;
-        services.map(|services| problem.trial(&sample, &options, services)?.jobs(services)).transpose()?;
+        rules.map(|rules| problem.trial(&sample, &options, rules)?.jobs(rules)).transpose()?;
         Ok(intake)
     }
 
@@ -103,8 +111,8 @@ impl<'a> Intake<'a> {
         self.digest.update(&json);
         let before = self.bytes;
         self.bytes += json.len() as u64;
-        if let Some(services) = self.services.filter(|_| self.bytes >> 20 > before >> 20) {
-            services.room.in_home(0)?;
+        if self.bytes >> 20 > before >> 20 {
+            self.disk.in_home(0)?;
         }
         if self.bytes > MAX_BYTES { Err(too_much("32 GiB").into()) } else { Ok(json) }
     }
@@ -142,8 +150,8 @@ impl<'a> Intake<'a> {
             } else if self.samples >= MAX_SAMPLES {
                 Err(too_much("ten million samples"))?;
             }
-            if let Some(services) = self.services {
-                let jobs = problem.trial(row, &self.options, services).and_then(|trial| trial.jobs(services));
+            if let Some(rules) = self.rules {
+                let jobs = problem.trial(row, &self.options, rules).and_then(|trial| trial.jobs(rules));
                 let jobs = jobs.map_err(|error| {
                     InvalidRequest::new(error.code, format!("for the problem {}: {error}", quote(&task)))
                 })?;
@@ -157,7 +165,7 @@ impl<'a> Intake<'a> {
         })
     }
 
-    pub fn finish(mut self, key: &str, idempotency_key: Option<String>) -> Result<Taken> {
+    pub fn finish(mut self, key: &OwnerId, idempotency_key: Option<String>) -> Result<Taken> {
         if self.samples == 0 {
             Err(invalid("there are no samples; give at least one"))?;
         }
@@ -173,7 +181,7 @@ impl<'a> Intake<'a> {
             is_idle: false,
         };
         let order = Order {
-            key: key.into(),
+            key: key.clone(),
             idempotency_key,
             digest: self.taken.digest.clone(),
             options: self.options,

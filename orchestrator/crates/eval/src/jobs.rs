@@ -13,13 +13,16 @@ use flashpan_audit::is_id;
 use flashpan_host::store::remove_tree;
 use flashpan_host::store::room::DiskFull;
 use flashpan_host::{lock, with_cure};
-use flashpan_runtime::{Engine, Error, Permit, Quota, Tenant};
+use flashpan_runtime::{Error, Permit, Principal, Quota};
+use flashpan_types::OwnerId;
 use flashpan_types::policy::{InvalidRequest, Tier};
 use serde::Deserialize;
 use tokio::task::{block_in_place, spawn_blocking};
 
 use super::batch::{self, Order};
-use super::{Batch, Intake, JobOptions, Record, Row, Rows, State, Taken, invalid, run, sweep};
+use super::{
+    Batch, GradingContext, Intake, JobOptions, Record, Row, Rows, State, Taken, invalid, run, sweep,
+};
 
 const MAX_UPLOADS: usize = 16;
 const MAX_RUNNING: usize = 256;
@@ -61,7 +64,7 @@ impl From<anyhow::Error> for Rejection {
 #[derive(Debug)]
 pub struct Jobs {
     root: PathBuf,
-    engine: Arc<Engine>,
+    context: GradingContext,
     keep: Duration,
     /// It lacks the configuration that other keys' jobs are held to, so it leaves those alone.
     is_private: bool,
@@ -85,11 +88,11 @@ impl JobsTable {
 }
 
 impl Jobs {
-    pub fn start(root: PathBuf, engine: Arc<Engine>, keep: Duration, is_private: bool) -> Arc<Jobs> {
+    pub fn start(root: PathBuf, context: GradingContext, keep: Duration, is_private: bool) -> Arc<Jobs> {
         let (batches, placing, uploads) = (Mutex::default(), Mutex::default(), Quota::new(MAX_UPLOADS));
         let jobs = Arc::new(Jobs {
             root,
-            engine,
+            context,
             keep,
             is_private,
             batches,
@@ -126,19 +129,24 @@ impl Jobs {
         }
         let known = self.batches().get(id).cloned();
         match known {
-            None if self.is_private && self.engine.tenants.is_listed(&Order::read(&dir)?.key) => Ok(None),
+            None if self.is_private && self.context.principals.is_created_key(&Order::read(&dir)?.key) => {
+                Ok(None)
+            }
             None if !self.is_stopping.load(Ordering::Relaxed) => Ok(Some(self.adopt(Batch::load(&dir)?))),
             known => Ok(known),
         }
     }
 
     fn adopt(&self, batch: Batch) -> Arc<Batch> {
-        let (record, batch, engine) = (batch.record(), Arc::new(batch), Arc::clone(&self.engine));
+        let (record, batch, context) = (batch.record(), Arc::new(batch), self.context.clone());
         self.batches().insert(record.id.clone(), Arc::clone(&batch));
         if record.state == State::Running {
+            if let Err(error) = context.principals.resolve(&batch.order.key) {
+                tracing::warn!("job {} is waiting, because {error}", record.id);
+            }
             let batch = Arc::clone(&batch);
             tokio::spawn(async move {
-                run(&batch, &engine)
+                run(&batch, &context)
                     .await
                     .inspect_err(|error| tracing::error!("job {}: {error:#}", record.id))
             });
@@ -150,12 +158,12 @@ impl Jobs {
     pub async fn take(
         self: &Arc<Self>,
         body: impl Read + Send + 'static,
-        key: &Arc<Tenant>,
+        key: &Arc<Principal>,
         token: Option<String>,
     ) -> Result<(Taken, Tier, Permit), Rejection> {
         let busy = || Rejection::Full("too many jobs are being sent already; retry shortly".into());
         let (upload, jobs, key) =
-            (self.uploads.take(key).ok_or_else(busy)?, Arc::clone(self), Arc::clone(key));
+            (self.uploads.try_acquire(key).ok_or_else(busy)?, Arc::clone(self), Arc::clone(key));
         let reading = spawn_blocking(move || {
             jobs.take_in(body, &key, token).map(|(taken, tier)| (taken, tier, upload))
         });
@@ -166,12 +174,12 @@ impl Jobs {
     pub async fn submit(
         self: &Arc<Self>,
         body: impl Read + Send + 'static,
-        key: &Arc<Tenant>,
+        key: &Arc<Principal>,
         idempotency_key: Option<String>,
     ) -> Result<(Arc<Batch>, bool), Rejection> {
         let (mut taken, tier, _) = self.take(body, key, idempotency_key.clone()).await?;
         for job in std::mem::take(&mut taken.needs).into_values() {
-            self.engine.check(Some(tier), job, &key.id).await?;
+            self.context.runner.scheduler.check(key, Some(tier), job).await?;
         }
         block_in_place(|| self.place(taken, key, idempotency_key))
     }
@@ -179,7 +187,7 @@ impl Jobs {
     fn take_in(
         &self,
         body: impl Read,
-        key: &Tenant,
+        key: &Principal,
         idempotency_key: Option<String>,
     ) -> Result<(Taken, Tier), Rejection> {
         let mut rows = Rows::new(
@@ -198,19 +206,19 @@ impl Jobs {
             options = first.need("options").map_err(|error| at(rows.line, error.into()))?;
             row = rows.read().map_err(|error| at(rows.line, error.into()))?;
         }
-        let tier = *options.tier.insert(self.engine.admit_tier(options.tier)?);
-        let mut intake = Intake::begin(&self.root, options, Some(&key.services))?;
+        let tier = *options.tier.insert(self.context.runner.scheduler.resolve_tier(options.tier)?);
+        let mut intake = Intake::begin(&self.root, options, Some(key.rules()?), self.context.disk.clone())?;
         while let Some(line) = row {
             take_line(&mut intake, &line).map_err(|error| at(rows.line, error))?;
             row = rows.read().map_err(|error| at(rows.line, error.into()))?;
         }
-        Ok((intake.finish(&key.id, idempotency_key)?, tier))
+        Ok((intake.finish(key.id(), idempotency_key)?, tier))
     }
 
     fn place(
         &self,
         taken: Taken,
-        key: &Tenant,
+        key: &Principal,
         idempotency_key: Option<String>,
     ) -> Result<(Arc<Batch>, bool), Rejection> {
         let _placing = lock(&self.placing);
@@ -218,7 +226,7 @@ impl Jobs {
         let is_twin = |batch: &&Arc<Batch>| {
             idempotency_key.is_some()
                 && batch.order.idempotency_key == idempotency_key
-                && batch.order.key == key.id
+                && batch.order.key == *key.id()
         };
         if let Some(twin) = all.iter().find(is_twin) {
             return if twin.order.digest == taken.digest {
@@ -230,7 +238,7 @@ impl Jobs {
         let count = |only_running: bool| {
             let counted =
                 || all.iter().filter(|batch| !only_running || batch.watch().borrow().state == State::Running);
-            [counted().count(), counted().filter(|batch| batch.order.key == key.id).count()]
+            [counted().count(), counted().filter(|batch| batch.order.key == *key.id()).count()]
         };
         check_counts(key, count(false), count(true))?;
         let dir = self.root.join(&taken.id);
@@ -239,8 +247,8 @@ impl Jobs {
     }
 
     /// It reads files, so it blocks.
-    pub fn get(&self, id: &str, viewer: &Tenant) -> Result<Option<Arc<Batch>>, Rejection> {
-        let may_see = |order: &Order| self.engine.tenants.may_see(viewer, &order.key);
+    pub fn get(&self, id: &str, viewer: &Principal) -> Result<Option<Arc<Batch>>, Rejection> {
+        let may_see = |order: &Order| self.context.principals.may_see(viewer, &order.key);
         match self.find(id) {
             Ok(found) => Ok(found.filter(|batch| may_see(&batch.order))),
             Err(error) => match Order::read(&self.root.join(id)) {
@@ -260,9 +268,9 @@ impl Jobs {
         self.batches().values().rev().cloned().collect()
     }
 
-    pub fn list(&self, viewer: &Tenant, before: Option<&str>, most: usize) -> Vec<Record> {
+    pub fn list(&self, viewer: &Principal, before: Option<&str>, most: usize) -> Vec<Record> {
         let own =
-            self.all().into_iter().filter(|batch| self.engine.tenants.may_see(viewer, &batch.order.key));
+            self.all().into_iter().filter(|batch| self.context.principals.may_see(viewer, &batch.order.key));
         own.map(|batch| batch.record())
             .filter(|record| before.is_none_or(|before| *record.id < *before))
             .take(most)
@@ -279,8 +287,8 @@ impl Jobs {
     }
 
     /// For a key that has been revoked. Its jobs are cancelled, and with `purge` removed.
-    pub fn dismiss(&self, owner: &str, purge: bool) -> Result<()> {
-        let mut own = self.all().into_iter().filter(|batch| batch.order.key == owner);
+    pub fn dismiss(&self, owner: &OwnerId, purge: bool) -> Result<()> {
+        let mut own = self.all().into_iter().filter(|batch| batch.order.key == *owner);
         own.try_for_each(|batch| if purge { self.delete(&batch) } else { batch.end(State::Cancelled, None) })
     }
 
@@ -314,7 +322,7 @@ impl Jobs {
 }
 
 /// Refuses one more job if there is no room for it. Each pair counts everyone's, and then the key's own.
-pub fn check_counts(key: &Tenant, kept: [usize; 2], running: [usize; 2]) -> Result<(), Rejection> {
+pub fn check_counts(key: &Principal, kept: [usize; 2], running: [usize; 2]) -> Result<(), Rejection> {
     for (most, [all, own], cure) in
         [(MAX_KEPT, kept, "kept; delete some"), (MAX_RUNNING, running, "running; retry when one has ended")]
     {

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use flashpan_host::{milliseconds, sized};
-use flashpan_runtime::{Cells, Error, Ran, Receipt, Role, Scrubber, Status};
+use flashpan_runtime::{CellRun, Cells, Error, Receipt, Role, Scrubber};
+use flashpan_types::Status;
 use flashpan_types::policy::RunSpec;
 use serde_json::json;
 
@@ -25,7 +26,7 @@ pub async fn judge(cells: &mut Cells, trial: &Trial) -> Result<Judgement, Error>
             }
             judged => return judged,
         }
-        cells.discard();
+        cells.discard_sandboxes();
         tokio::time::sleep(Duration::from_millis(100) * attempt * attempt).await;
         attempt += 1;
     }
@@ -34,9 +35,9 @@ pub async fn judge(cells: &mut Cells, trial: &Trial) -> Result<Judgement, Error>
 async fn judge_once(cells: &mut Cells, trial: &Trial) -> Result<Judgement, Error> {
     let mut job = trial.job.clone();
     job.excuse_waiting();
-    cells.fit(Role::Program, &mut job).await?;
+    cells.prepare(Role::Program, &mut job).await?;
     let job = Arc::new(job);
-    let mut receipt = cells.receipt(&job).await?;
+    let mut receipt = cells.open_receipt(&job).await?;
     let judged = run_cases(cells, trial, &job, &mut receipt).await;
     let judgement = judged.inspect_err(|error| receipt.abandon(error.code()))?;
     receipt.judgement = Some(json!({
@@ -76,7 +77,7 @@ async fn run_cases(
         (job, compilation) = (job.compiled(ran.products), ran.compilation);
     }
 
-    let (mut cases, mut deciding) = (Vec::<CaseResult>::new(), None::<(usize, Ran)>);
+    let (mut cases, mut deciding) = (Vec::<CaseResult>::new(), None::<(usize, CellRun)>);
     for case in &trial.suite.cases {
         let own = case.tests.as_ref().map(|tests| job.followed_by(tests));
         let mut ran = cells
@@ -112,7 +113,7 @@ async fn run_cases(
     if verdict != Verdict::Accepted && trial.suite.cases.len() > 1 {
         message = format!("case {}: {}", index + 1, if message.is_empty() { ending(&ran) } else { message });
     }
-    let (outcome, stdout, stderr) = cells.outcome(receipt, Ran { compilation, ..ran });
+    let (outcome, stdout, stderr) = cells.outcome(receipt, CellRun { compilation, ..ran });
     Ok(Judgement { verdict, message, cases, outcome, stdout, stderr })
 }
 
@@ -121,7 +122,7 @@ async fn assess(
     trial: &Trial,
     case: &Case,
     finding: Finding,
-    ran: &Ran,
+    ran: &CellRun,
 ) -> Result<(Verdict, String), Error> {
     let output = finding.value.as_ref().unwrap_or(&ran.stdout);
     Ok(match (finding.verdict, &trial.suite.checker, &case.expected) {

@@ -31,7 +31,7 @@ use flashpan_types::policy::InvalidRequest;
 
 pub use self::batch::{Batch, Progress, Record, State, lock, now, sweep};
 pub use self::formats::{Format, with_its_packages};
-pub use self::grader::Grader;
+pub use self::grader::{Grader, GradingContext};
 pub use self::intake::{Intake, Problems, Taken};
 pub use self::jobs::{Jobs, JobsTable, Rejection, check_counts};
 pub use self::json::{Row, mend};
@@ -51,7 +51,7 @@ fn invalid(message: impl Into<String>) -> InvalidRequest {
 
 /// Each row is taken as a problem, and as a sample of the last good problem.
 #[cfg(feature = "fuzz")]
-pub fn fuzz(bytes: &[u8], services: &flashpan_runtime::Services) {
+pub fn fuzz(bytes: &[u8], rules: &flashpan_types::RunRules) {
     let (mut rows, options, mut problem) =
         (Rows::new(bytes), JobOptions::default(), None::<formats::Problem>);
     while let Ok(Some(row)) = rows.read() {
@@ -65,9 +65,7 @@ pub fn fuzz(bytes: &[u8], services: &flashpan_runtime::Services) {
         if let Ok(parsed) = formats::Problem::parse(&row, &options) {
             problem = Some(parsed);
         } else if let Some(problem) = &problem {
-            drop(formats::each_sample(row, |sample| {
-                Ok(problem.trial(sample, &options, services).map(drop)?)
-            }));
+            drop(formats::each_sample(row, |sample| Ok(problem.trial(sample, &options, rules).map(drop)?)));
         }
     }
 }

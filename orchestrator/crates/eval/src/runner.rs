@@ -1,11 +1,10 @@
-//! Running a job's samples, on as many workers as the engine gives it.
+//! Running a job's samples, on as many workers as the scheduler gives it.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use flashpan_runtime::Engine;
 use tokio::sync::mpsc;
 use tokio::task::{JoinSet, block_in_place};
 use tokio::time::sleep;
@@ -14,7 +13,7 @@ use super::formats::Problem;
 use super::grader::wait_for_room;
 use super::intake::Problems;
 use super::store::Sample;
-use super::{Batch, Grader, Row, State, Store, Verdict};
+use super::{Batch, Grader, GradingContext, Row, State, Store, Verdict};
 
 /// Results are written together, this often. A crash loses no more, and those samples run again.
 const FLUSH: Duration = Duration::from_millis(100);
@@ -48,10 +47,10 @@ impl Feed {
 }
 
 /// Returns once the job has ended or been suspended. Dropped, it leaves the job to be resumed.
-pub async fn run(batch: &Arc<Batch>, engine: &Arc<Engine>) -> Result<()> {
+pub async fn run(batch: &Arc<Batch>, context: &GradingContext) -> Result<()> {
     let mut record = batch.watch();
     let graded = tokio::select! {
-        graded = grade(batch, engine) => graded,
+        graded = grade(batch, context) => graded,
         _ = record.wait_for(|record| record.is_idle) => return Ok(()),
     };
     block_in_place(|| match &graded {
@@ -61,7 +60,7 @@ pub async fn run(batch: &Arc<Batch>, engine: &Arc<Engine>) -> Result<()> {
     graded
 }
 
-async fn grade(batch: &Arc<Batch>, engine: &Arc<Engine>) -> Result<()> {
+async fn grade(batch: &Arc<Batch>, context: &GradingContext) -> Result<()> {
     let feed = Feed {
         store: block_in_place(|| batch.store())?,
         ahead: VecDeque::new(),
@@ -70,8 +69,8 @@ async fn grade(batch: &Arc<Batch>, engine: &Arc<Engine>) -> Result<()> {
     };
     let (feed, (sender, mut results), mut workers) =
         (Arc::new(Mutex::new(feed)), mpsc::channel(UNWRITTEN), JoinSet::new());
-    for _ in 0..engine.capacity.workers {
-        workers.spawn(work(Arc::clone(batch), Arc::clone(engine), Arc::clone(&feed), sender.clone()));
+    for _ in 0..context.runner.scheduler.capacity().workers {
+        workers.spawn(work(Arc::clone(batch), context.clone(), Arc::clone(&feed), sender.clone()));
     }
     drop(sender);
     let (mut fresh, mut failures) = (Vec::<(u64, Row)>::new(), 0);
@@ -83,7 +82,7 @@ async fn grade(batch: &Arc<Batch>, engine: &Arc<Engine>) -> Result<()> {
         fresh.extend(std::iter::from_fn(|| results.try_recv().ok()));
         if !fresh.is_empty() {
             while let Err(error) = block_in_place(|| batch.add(&fresh)) {
-                wait_for_room(engine).await.then_some(()).ok_or(error)?;
+                wait_for_room(&context.disk).await.then_some(()).ok_or(error)?;
             }
         }
         for (_, row) in fresh.drain(..) {
@@ -102,12 +101,13 @@ async fn grade(batch: &Arc<Batch>, engine: &Arc<Engine>) -> Result<()> {
 
 async fn work(
     batch: Arc<Batch>,
-    engine: Arc<Engine>,
+    context: GradingContext,
     feed: Arc<Mutex<Feed>>,
     results: mpsc::Sender<(u64, Row)>,
 ) -> Result<()> {
     let order = &batch.order;
-    let mut grader = Grader::new(&engine, engine.admit_tier(order.options.tier)?, &order.key);
+    let mut grader =
+        Grader::new(&context, context.runner.scheduler.resolve_tier(order.options.tier)?, &order.key);
     let take = || {
         let quick = feed.try_lock().ok().filter(|feed| feed.is_quick()).map(|mut feed| feed.take(&batch));
         quick.unwrap_or_else(|| {

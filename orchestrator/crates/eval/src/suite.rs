@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use flashpan_runtime::Services;
+use flashpan_types::RunRules;
 use flashpan_types::policy::{InvalidRequest, Policy, RequestedPolicy, RunSpec};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -114,15 +114,15 @@ impl Suite {
 
 impl Trial {
     /// For a program that reads its input and prints its answer.
-    pub fn new(job: RunSpec, suite: Suite, services: &Services) -> Result<Trial, InvalidRequest> {
+    pub fn new(job: RunSpec, suite: Suite, rules: &RunRules) -> Result<Trial, InvalidRequest> {
         let trial = Trial { job, proof: Proof::Exit, suite: Arc::new(suite) };
-        trial.jobs(services).map(|_| trial)
+        trial.jobs(rules).map(|_| trial)
     }
 
     /// All that it will run. It fails if any of that would be refused.
-    pub(super) fn jobs(&self, services: &Services) -> Result<Vec<RunSpec>, InvalidRequest> {
+    pub(super) fn jobs(&self, rules: &RunRules) -> Result<Vec<RunSpec>, InvalidRequest> {
         self.suite.cases.iter().try_for_each(|case| self.job.validate(case.stdin.as_bytes()))?;
-        let checker = self.suite.checker.as_ref().map(|checker| checker.job(services)).transpose()?;
+        let checker = self.suite.checker.as_ref().map(|checker| checker.job(rules)).transpose()?;
         Ok([self.job.clone()].into_iter().chain(checker).collect())
     }
 }

@@ -1,7 +1,8 @@
 //! What judging finds.
 
 use flashpan_host::milliseconds;
-use flashpan_runtime::{Outcome, Status};
+use flashpan_runtime::Outcome;
+use flashpan_types::Status;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 

@@ -1,249 +1,310 @@
-//! Many programs of one caller, one after another, each in a fresh cell.
+//! Runs many programs of one caller, one after another, each in a fresh cell.
 //!
-//! On a wall that has no cells, each program gets a whole sandbox instead.
+//! On a backend that has no cells, each program gets a whole sandbox instead.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
+use flashpan_audit::Log;
 use flashpan_backend::agent::Channel;
-use flashpan_backend::{Sandbox, SandboxSpec};
+use flashpan_backend::{CommandResult, Sandbox, SandboxSpec, Stdin};
 use flashpan_host::scaled_timeout;
 use flashpan_protocol::{Exit, Observation, Reply, Request, Stream, WorkspacePath};
-use flashpan_types::policy::{Limits, RunSpec, Tier};
+use flashpan_types::policy::{RunSpec, Tier};
+use flashpan_types::{RunRules, Status};
 use tokio::time::timeout;
 
-use super::pool::Pool;
-use super::run::{Executed, Execution};
-use super::shares::Shares;
-use super::{
-    Compilation, Engine, Error, Input, Outcome, Place, Receipt, Scrubber, Services, Slot, Status, Tenant,
-    Trace, Wait, trace,
-};
+use crate::admission::{Place, Slot, Wait};
+use crate::compiler;
+use crate::error::Error;
+use crate::outcome::{Compilation, Execution, Outcome};
+use crate::pool::Pool;
+use crate::principal::Principal;
+use crate::receipt::Receipt;
+use crate::run::{Runner, compile_and_run};
+use crate::scheduler::Scheduler;
+use crate::scrub::Scrubber;
+use crate::shares::Shares;
 
-/// How long a batch job keeps its turn while others wait. Giving it up costs a new sandbox.
-const SLICE_SECONDS: u32 = 1;
+/// A job keeps its slot for this long while others wait. Giving the slot up costs a new sandbox.
+const TIME_SLICE_SECONDS: u32 = 1;
 
-/// The two never share a sandbox, since a checker is shown the expected output.
+/// A `Role` says which of a caller's two sandboxes a program runs in.
+///
+/// The program under test never shares a sandbox with its checker, because the checker is shown the expected output.
 #[derive(Debug, Clone, Copy)]
 pub enum Role {
     Program,
     Checker,
 }
 
-/// One caller's turn. Dropping it destroys its sandboxes.
+/// `Cells` holds one caller's slot, and a sandbox for each [`Role`]. Dropping it destroys the sandboxes.
 #[derive(Debug)]
 pub struct Cells {
-    engine: Arc<Engine>,
+    scheduler: Arc<Scheduler>,
+    log: Log,
+    caller: Arc<Principal>,
     tier: Tier,
-    key: Arc<Tenant>,
-    held: [Option<Held>; 2],
-    /// The memory that each role's last job needs.
-    needs: [u64; 2],
-    /// Absent until its first job shows how much memory to ask for.
+    /// This array and the next are indexed by [`Role`].
+    sandboxes: [Option<CellSandbox>; 2],
+    reservations_mib: [u64; 2],
+    /// The slot is not asked for until the first run shows how much memory to reserve.
     slot: Option<Arc<Slot>>,
     queue_time: Option<Duration>,
     admitted: Instant,
     first_start: Option<Instant>,
-    /// A batch job has none.
+    /// A request holds a place in the bounded queue. A job has none, and waits as long as it takes.
     place: Option<Place>,
 }
 
+/// A `CellSandbox` is a sandbox that serves one cell after another.
 #[derive(Debug)]
-struct Held {
+struct CellSandbox {
     sandbox: Sandbox,
     pool: Arc<Pool>,
     image: String,
-    order: SandboxSpec,
-    /// The last cell, as it ends, and the limits that it had.
-    leaving: Option<(Channel, Limits)>,
+    spec: SandboxSpec,
+    previous_cell: Option<PreviousCell>,
 }
 
-/// One program's end, or one compiler's.
+/// A `PreviousCell` has been told to end, and may still be doing so.
 #[derive(Debug)]
-pub struct Ran {
+struct PreviousCell {
+    leaving: Channel,
+    memory_mib: Option<u32>,
+}
+
+/// A `CellRun` says how one program, or one compiler, ended in its cell. Nothing in it has been scrubbed.
+#[derive(Debug)]
+pub struct CellRun {
     pub status: Status,
     pub exit: Exit,
     pub started: Instant,
     pub stdout: Vec<u8>,
     pub stderr: Vec<u8>,
     pub compilation: Option<Compilation>,
-    /// What a compiler left.
+    /// These are the paths and contents of the files that a compiler left.
     pub products: Vec<(WorkspacePath, Vec<u8>)>,
     pub observations: Vec<Observation>,
-}
-
-impl Engine {
-    /// For one request, which queues as any other does.
-    pub fn cells(self: &Arc<Self>, tier: Option<Tier>, key: &str) -> Result<Cells, Error> {
-        let cells = self.cells_for_batch(self.admit_tier(tier)?, key);
-        Ok(Cells { place: Some(self.admission.enqueue(key)?), ..cells })
-    }
-
-    /// For a batch job, which waits as long as it takes.
-    pub fn cells_for_batch(self: &Arc<Self>, tier: Tier, key: &str) -> Cells {
-        let (engine, key, admitted) = (Arc::clone(self), self.tenants.get(key), Instant::now());
-        let (held, needs, slot, queue_time, first_start, place) = Default::default();
-        Cells { engine, tier, key, held, needs, slot, queue_time, admitted, first_start, place }
-    }
+    pub is_agent_lost: bool,
 }
 
 impl Cells {
-    pub fn services(&self) -> &Services {
-        &self.key.services
+    /// Opens cells for one request, which queues as any other request does.
+    pub fn for_request(runner: &Runner, caller: &Arc<Principal>, tier: Option<Tier>) -> Result<Cells, Error> {
+        let cells = Cells::for_job(runner, caller, runner.scheduler.resolve_tier(tier)?);
+        Ok(Cells { place: Some(runner.scheduler.admission.enqueue(caller)?), ..cells })
     }
 
-    /// Whether the keys have changed since it had its terms.
-    pub fn is_outdated(&self) -> bool {
-        self.key.key.is_some() && !Arc::ptr_eq(&self.key, &self.engine.tenants.get(&self.key.id))
+    /// Opens cells for one worker of a job, which waits for its slot as long as it takes.
+    pub fn for_job(runner: &Runner, caller: &Arc<Principal>, tier: Tier) -> Cells {
+        Cells {
+            scheduler: Arc::clone(&runner.scheduler),
+            log: runner.log.clone(),
+            caller: Arc::clone(caller),
+            tier,
+            sandboxes: [None, None],
+            reservations_mib: [0, 0],
+            slot: None,
+            queue_time: None,
+            admitted: Instant::now(),
+            first_start: None,
+            place: None,
+        }
     }
 
-    /// It goes to the back of the queue if it needs more memory than it has, or is a batch job that has had its slice.
-    async fn turn(&mut self) -> Result<Arc<Slot>, Error> {
-        let (admission, needed) = (&self.engine.admission, self.needs.iter().sum());
-        let is_over = self.place.is_none()
-            && self.admitted.elapsed() > scaled_timeout(SLICE_SECONDS)
-            && admission.load().waiting > 0;
-        if let Some(slot) = self.slot.as_ref().filter(|slot| !is_over && slot.memory_mib() >= needed) {
+    /// Returns the caller, with the limits and ceilings that it had when these cells were opened.
+    pub fn caller(&self) -> &Arc<Principal> {
+        &self.caller
+    }
+
+    /// Returns the rules that the caller's programs are validated against.
+    pub fn rules(&self) -> Result<&RunRules, Error> {
+        Ok(self.caller.rules()?)
+    }
+
+    /// Destroys the sandboxes, so that the next program gets a new one.
+    pub fn discard_sandboxes(&mut self) {
+        self.sandboxes = [None, None];
+    }
+
+    /// Fills in the limits whose defaults come from the image, and refuses what the backend cannot enforce.
+    ///
+    /// Call this before running `spec`, or any spec that is derived from it.
+    pub async fn prepare(&mut self, role: Role, spec: &mut RunSpec) -> Result<(), Error> {
+        let pool = match &self.sandboxes[role as usize] {
+            Some(current) if current.image == spec.image_name() => Arc::clone(&current.pool),
+            _ => self.scheduler.pool_for_run(&self.caller, self.tier, spec).await?,
+        };
+        spec.fit(pool.backend().default_memory_mib());
+        self.reservations_mib[role as usize] = self.scheduler.memory_reservation(&pool, spec);
+        pool.backend().check(spec).map_err(Error::Unenforceable)
+    }
+
+    /// Opens the one receipt for a program that may then be run many times, once for each case.
+    pub async fn open_receipt(&mut self, spec: &Arc<RunSpec>) -> Result<Receipt, Error> {
+        let taken = self.take_sandbox(Role::Program, spec).await?;
+        let current = self.sandboxes[Role::Program as usize].insert(taken);
+        self.log.check().map_err(Error::Unrecorded)?;
+        let platform = Arc::clone(&current.pool.platform);
+        let mut receipt =
+            Receipt::new(&self.log, self.caller.id(), &current.sandbox, platform, Arc::clone(spec));
+        if current.spec.cells {
+            receipt.subject.enforced.add_cell(self.tier);
+        }
+        Ok(receipt)
+    }
+
+    /// Runs the compiler in a fresh cell if `spec` has not been compiled yet, and otherwise the program.
+    pub async fn run(&mut self, role: Role, spec: &RunSpec, stdin: &[u8]) -> Result<CellRun, Error> {
+        loop {
+            let mut current = self.take_sandbox(role, spec).await?;
+            let was_used = current.previous_cell.is_some();
+            let run = match current.run(spec, stdin).await {
+                Ok(run) => run,
+                Err(error) => return Err(Error::sort(error, spec, |error| current.sandbox.explain(error))),
+            };
+            self.first_start.get_or_insert(run.started);
+            // The kernel may be slow to free an earlier cell's memory, so a memory limit counts only in a new sandbox.
+            let status = run.compilation.as_ref().map_or(run.status, |compilation| compilation.status);
+            if status == Status::MemoryLimit && was_used {
+                continue;
+            }
+            if current.spec.cells && !run.is_agent_lost && status != Status::MemoryLimit {
+                let leaving = current.sandbox.agent.open(Request::Leave);
+                current.previous_cell = Some(PreviousCell { leaving, memory_mib: memory_limit_mib(spec) });
+                self.sandboxes[role as usize] = Some(current);
+            }
+            return Ok(run);
+        }
+    }
+
+    /// Makes `run` the one that the receipt describes. Returns its outcome, standard output and standard error, all
+    /// scrubbed.
+    pub fn outcome(&self, receipt: &mut Receipt, run: CellRun) -> (Outcome, Vec<u8>, Vec<u8>) {
+        let CellRun {
+            status, exit, started, stdout, stderr, compilation, observations, is_agent_lost, ..
+        } = run;
+        let policy = &receipt.subject.job.policy;
+        let stdout = Scrubber(policy).clean(stdout);
+        let stderr = Scrubber(policy).clean(stderr);
+        receipt.output.add(Stream::Main, &stdout);
+        receipt.output.add(Stream::Stderr, &stderr);
+        let execution = Execution {
+            result: CommandResult { status, exit, started, observations, is_agent_lost },
+            started: self.first_start.unwrap_or(started),
+            compilation,
+            files: Vec::new(),
+            truncated: status == Status::OutputLimit,
+        };
+        let host = receipt.host_report(self.queue_time.unwrap_or_default(), self.admitted);
+        (Outcome::new(execution, host, policy), stdout, stderr)
+    }
+
+    /// Returns the slot. The caller goes to the back of the queue if it needs more memory than the slot reserves, or
+    /// if it is a job that has had its time slice while others wait.
+    async fn hold_slot(&mut self) -> Result<Arc<Slot>, Error> {
+        let needed_mib = self.reservations_mib.iter().sum();
+        let is_job = self.place.is_none();
+        let must_yield = is_job
+            && self.admitted.elapsed() > scaled_timeout(TIME_SLICE_SECONDS)
+            && self.scheduler.load().waiting > 0;
+        if let Some(slot) = &self.slot
+            && !must_yield
+            && slot.memory_mib() >= needed_mib
+        {
             return Ok(Arc::clone(slot));
         }
-        (self.held, self.slot) = Default::default();
-        let (queued, key) = (Instant::now(), self.engine.tenants.get(&self.key.id));
-        let slot = admission
-            .admit(&key, needed, if self.place.is_some() { Wait::InPlace } else { Wait::AsBatch })
-            .await?;
-        (self.key, self.admitted) = (key, Instant::now());
+        self.discard_sandboxes();
+        self.slot = None;
+        let queued = Instant::now();
+        let wait = if is_job { Wait::AsBatch } else { Wait::InPlace };
+        let slot = self.scheduler.admission.admit(&self.caller, needed_mib, wait).await?;
+        self.admitted = Instant::now();
         self.queue_time.get_or_insert(self.admitted - queued);
         Ok(Arc::clone(self.slot.insert(Arc::new(slot))))
     }
 
-    /// The next program gets a new sandbox.
-    pub fn discard(&mut self) {
-        self.held = Default::default();
-    }
-
-    /// Settles the job's limits for its image. Call it before running the job, or any that is made from it.
-    pub async fn fit(&mut self, role: Role, job: &mut RunSpec) -> Result<(), Error> {
-        let is_its = |held: &&Held| held.image == job.image_name();
-        let pool = match self.held[role as usize].as_ref().filter(is_its) {
-            Some(held) => Arc::clone(&held.pool),
-            None => self.engine.pool_for(self.tier, job, &self.key.id).await?,
-        };
-        job.fit(pool.backend().default_memory_mib());
-        self.needs[role as usize] = self.engine.weigh(&pool, job);
-        pool.backend().check(job).map_err(Error::Unenforceable)
-    }
-
-    /// Opens the record of a job, which may then be run many times.
-    pub async fn receipt(&mut self, job: &Arc<RunSpec>) -> Result<Receipt, Error> {
-        let held = self.take(Role::Program, job).await?;
-        let (log, held) = (&self.engine.services.log, self.held[Role::Program as usize].insert(held));
-        log.check().map_err(Error::Unrecorded)?;
-        let platform = Arc::clone(&held.pool.platform);
-        let mut receipt = Receipt::new(log, &self.key.id, &held.sandbox, platform, Arc::clone(job));
-        held.order.cells.then(|| receipt.subject.enforced.add_cell(self.tier));
-        Ok(receipt)
-    }
-
-    /// The run that stands for the job, with its standard output and error. All of it is scrubbed.
-    pub fn outcome(&self, receipt: &mut Receipt, mut ran: Ran) -> (Outcome, Vec<u8>, Vec<u8>) {
-        let policy = &receipt.subject.job.policy;
-        let (scrubber, mut denials) = (Scrubber(policy), Vec::new());
-        ran.observations.iter_mut().for_each(|seen| scrubber.clean_text(&mut seen.target));
-        ran.observations.iter().filter_map(trace::denial).for_each(|denial| denial.add_to(&mut denials));
-        ran.compilation.iter_mut().for_each(|compiled| scrubber.clean_text(&mut compiled.output));
-        let (stdout, stderr) = (scrubber.clean(ran.stdout), scrubber.clean(ran.stderr));
-        receipt.output.add(Stream::Main, &stdout);
-        receipt.output.add(Stream::Stderr, &stderr);
-        let outcome = Outcome {
-            id: receipt.subject.id.clone(),
-            status: ran.status,
-            compilation: ran.compilation,
-            truncated: ran.status == Status::OutputLimit,
-            files: Vec::new(),
-            denials,
-            trace: policy.trace.then(|| Trace::new(ran.observations, ran.exit.unreported)),
-            exit: ran.exit,
-            tier: self.tier,
-            enforced: receipt.subject.enforced.all(),
-            queue_time: self.queue_time.unwrap_or_default(),
-            start_time: self.first_start.unwrap_or(ran.started).saturating_duration_since(self.admitted),
-        };
-        (outcome, stdout, stderr)
-    }
-
-    async fn take(&mut self, role: Role, job: &RunSpec) -> Result<Held, Error> {
-        let slot = self.turn().await?;
-        let order = |pool: &Pool| SandboxSpec { cells: pool.backend().has_cells(), ..job.into() };
-        let fits = |held: &Held| {
-            // What a compiler was given room for can stay for its program.
-            let compile = job.compile.clone().or_else(|| held.order.compile.clone());
-            held.image == job.image_name()
-                && held.sandbox.agent.is_connected()
-                && held.pool.backend().fits(&held.order, &SandboxSpec { compile, ..order(&held.pool) })
-        };
-        if let Some(held) = self.held[role as usize].take().filter(fits) {
-            return Ok(held);
+    /// Takes the role's sandbox if it suits `spec`, and otherwise a new one from the pool.
+    async fn take_sandbox(&mut self, role: Role, spec: &RunSpec) -> Result<CellSandbox, Error> {
+        let slot = self.hold_slot().await?;
+        if let Some(current) = self.sandboxes[role as usize].take().filter(|current| current.suits(spec)) {
+            return Ok(current);
         }
-        let pool = self
-            .engine
-            .pools
-            .get(&self.engine.find_image(self.tier, job.image_name(), &self.key.id)?)
-            .await?;
-        let sandbox = self.engine.take(&pool, order(&pool), job, slot, &self.key.id).await?;
-        Ok(Held { sandbox, order: order(&pool), pool, image: job.image_name().into(), leaving: None })
-    }
-
-    /// Runs the job's compiler if it still has one, and else its program.
-    pub async fn run(&mut self, role: Role, job: &RunSpec, stdin: &[u8]) -> Result<Ran, Error> {
-        loop {
-            let mut held = self.take(role, job).await?;
-            let was_used = held.leaving.is_some();
-            let (ran, is_lost) = match held.run(job, stdin).await {
-                Ok(ran) => ran,
-                Err(error) => return Err(Error::sort(error, job, |error| held.sandbox.explain(error))),
-            };
-            self.first_start.get_or_insert(ran.started);
-            // The kernel may be slow to free an earlier cell's memory, so only a new sandbox's word is taken.
-            let status = ran.compilation.as_ref().map_or(ran.status, |compiled| compiled.status);
-            if status == Status::MemoryLimit && was_used {
-                continue;
-            }
-            if held.order.cells && !is_lost && status != Status::MemoryLimit {
-                let limits = job.compile.as_ref().unwrap_or(&job.limits).clone();
-                held.leaving = Some((held.sandbox.agent.open(Request::Leave), limits));
-                self.held[role as usize] = Some(held);
-            }
-            return Ok(ran);
-        }
+        let pool = self.scheduler.pool_for_image(&self.caller, self.tier, spec.image_name()).await?;
+        let sandbox_spec = sandbox_spec_for(&pool, spec);
+        let sandbox =
+            self.scheduler.take_sandbox(&self.caller, &pool, sandbox_spec.clone(), spec, slot).await?;
+        Ok(CellSandbox {
+            sandbox,
+            pool,
+            image: spec.image_name().into(),
+            spec: sandbox_spec,
+            previous_cell: None,
+        })
     }
 }
 
-impl Held {
-    /// Also returns whether the agent died with it.
-    async fn run(&mut self, job: &RunSpec, stdin: &[u8]) -> anyhow::Result<(Ran, bool)> {
-        if let Some((mut leaving, before)) = self.leaving.take() {
-            let parting = async {
-                leaving.expect(&Reply::Done).await?;
-                // A memory limit can be lowered only once the old cell's files are gone.
-                let is_same = before.memory_mib == job.compile.as_ref().unwrap_or(&job.limits).memory_mib;
-                if is_same { Ok(()) } else { self.sandbox.agent.greet().await }
+impl CellSandbox {
+    fn suits(&self, spec: &RunSpec) -> bool {
+        // A sandbox that was made large enough for a compiler can stay for the compiled program.
+        let compile = spec.compile.clone().or_else(|| self.spec.compile.clone());
+        self.image == spec.image_name()
+            && self.sandbox.agent.is_connected()
+            && self
+                .pool
+                .backend()
+                .fits(&self.spec, &SandboxSpec { compile, ..sandbox_spec_for(&self.pool, spec) })
+    }
+
+    async fn run(&mut self, spec: &RunSpec, stdin: &[u8]) -> anyhow::Result<CellRun> {
+        if let Some(mut previous) = self.previous_cell.take() {
+            let leaving = async {
+                previous.leaving.expect(&Reply::Done).await?;
+                // A memory limit can be lowered only once the old cell's files are gone, which they are when the
+                // next cell answers.
+                if previous.memory_mib != memory_limit_mib(spec) {
+                    self.sandbox.agent.greet().await?;
+                }
+                anyhow::Ok(())
             };
-            timeout(scaled_timeout(30), parting).await.context("leaving a cell")??;
+            timeout(scaled_timeout(30), leaving).await.context("leaving a cell")??;
         }
-        let restrictions = Shares::default().restrictions(job, self.sandbox.tier());
-        let execution = Execution { sandbox: &self.sandbox, job, env: Vec::new(), restrictions };
-        let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+        let restrictions = Shares::default().restrictions(spec, self.sandbox.tier());
+        let mut stdout = Vec::new();
+        let mut stderr = Vec::new();
         let mut keep =
             |stream, bytes| if stream == Stream::Main { stdout.extend(bytes) } else { stderr.extend(bytes) };
-        let Executed { ended, started, compilation, files, .. } = match &job.compile {
-            Some(limits) => execution.build(limits, &mut keep).await?,
-            None => execution.run(Input::Whole(stdin.into()), &mut keep).await?,
+        let Execution { result, started, compilation, files, .. } = match &spec.compile {
+            Some(limits) => {
+                compiler::compile_and_collect(&self.sandbox, spec, limits, &restrictions, &mut keep).await?
+            }
+            None => {
+                compile_and_run(&self.sandbox, spec, restrictions, Stdin::Bytes(stdin.into()), &mut keep)
+                    .await?
+            }
         };
-        let (status, exit, observations) = (ended.status, ended.exit, ended.observations);
-        Ok((
-            Ran { status, exit, started, stdout, stderr, compilation, products: files, observations },
-            ended.is_lost,
-        ))
+        let CommandResult { status, exit, observations, is_agent_lost, .. } = result;
+        Ok(CellRun {
+            status,
+            exit,
+            started,
+            stdout,
+            stderr,
+            compilation,
+            products: files,
+            observations,
+            is_agent_lost,
+        })
     }
+}
+
+fn sandbox_spec_for(pool: &Pool, spec: &RunSpec) -> SandboxSpec {
+    SandboxSpec { cells: pool.backend().has_cells(), ..spec.into() }
+}
+
+/// Returns the memory limit of the command that `spec` runs next, which is its compiler if it still has one.
+fn memory_limit_mib(spec: &RunSpec) -> Option<u32> {
+    spec.compile.as_ref().unwrap_or(&spec.limits).memory_mib
 }

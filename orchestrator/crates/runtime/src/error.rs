@@ -35,6 +35,9 @@ pub enum Error {
     Conflict(&'static str, String),
     #[error("{0}")]
     Full(String),
+    /// The owner of some work is not known, or is a key whose ceilings cannot be applied.
+    #[error("{0}")]
+    KeyUnavailable(String),
     #[error(transparent)]
     Unenforceable(HostError),
     #[error("the code, files and shares do not fit the disk; raise `limits.disk_mib`")]
@@ -84,6 +87,7 @@ impl Error {
             Error::NotFound("sandbox", _) => "sandbox_not_found",
             Error::NotFound(..) => "not_found",
             Error::Conflict(code, _) => code,
+            Error::KeyUnavailable(_) => "keys_unavailable",
             Error::TierForbidden { .. } => "tier_forbidden",
             Error::TierPreparing(_) => "tier_preparing",
             Error::TierUnavailable(..) => "tier_unavailable",

@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use flashpan_backend::Sandbox;
 use flashpan_backend::agent::Agent;
+use flashpan_backend::{Sandbox, Stdin};
 use flashpan_host::scaled_timeout;
 use flashpan_protocol::{
     CHUNK, Decoder, Ending, Exit, Frame, Reply, Request, Restrictions, Stream, WorkspacePath,
 };
+use flashpan_types::Status;
 use flashpan_types::language;
 use flashpan_types::policy::{Limits, Policy, RunSpec};
 use proptest::prelude::*;
@@ -16,8 +17,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::time::{Instant, sleep};
 
-use super::run::Execution;
-use super::{Input, Status};
+use crate::run::compile_and_run;
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 const OUTPUT_BYTES: usize = 100_000;
@@ -112,15 +112,13 @@ fn run_against(script: Vec<Act>, code_bytes: usize) -> Seen {
         let job =
             RunSpec::new(language::python(), vec![b'#'; code_bytes], limits, Policy::default()).unwrap();
         let (job, sandbox) = (job.with_patterns(&["*".into()]).unwrap(), Sandbox::stand_in(Agent::new(ours)));
-        let execution = Execution {
-            sandbox: &sandbox,
-            job: &job,
-            env: Vec::new(),
-            restrictions: Restrictions::default(),
-        };
         let (began, mut output) = (Instant::now(), 0);
-        let ended = execution.run(Input::NONE, &mut |_, bytes| output += bytes.len()).await;
-        let ended = ended.map(|executed| executed.ended.status).map_err(|error| format!("{error:#}"));
+        let ended =
+            compile_and_run(&sandbox, &job, Restrictions::default(), Stdin::EMPTY, &mut |_, bytes| {
+                output += bytes.len()
+            })
+            .await;
+        let ended = ended.map(|executed| executed.result.status).map_err(|error| format!("{error:#}"));
         Seen { ended, output, took: began.elapsed() }
     })
 }

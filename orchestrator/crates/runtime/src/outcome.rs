@@ -1,57 +1,123 @@
-//! How a run ended.
+//! The result of a run, as its caller and its receipt get it.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use flashpan_protocol::{Ending, Exit, Stop};
-use flashpan_types::policy::{Denial, Tier};
-use serde::{Deserialize, Serialize};
+use flashpan_backend::CommandResult;
+use flashpan_host::sized;
+use flashpan_protocol::{Exit, WorkspacePath};
+use flashpan_types::Status;
+use flashpan_types::policy::{Denial, Policy, Tier};
 
-use super::Trace;
+use crate::scrub::Scrubber;
+use crate::trace::{self, Trace};
 
-/// How the program ended.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Status {
-    Ok,
-    Error,
-    CompileError,
-    Timeout,
-    MemoryLimit,
-    OutputLimit,
-    DiskLimit,
-    ProcessLimit,
-}
-
+/// An `Outcome` is everything that is known about a finished run, apart from its output.
 #[derive(Debug)]
 pub struct Outcome {
+    /// This is the id of the run and of its receipt.
     pub id: String,
     pub status: Status,
     pub exit: Exit,
     pub compilation: Option<Compilation>,
-    /// Output or collected files were left out.
+    /// Some output or collected files were left out.
     pub truncated: bool,
+    /// These are the paths and contents of the collected files.
     pub files: Vec<(String, Vec<u8>)>,
     pub denials: Vec<Denial>,
     pub trace: Option<Trace>,
     pub tier: Tier,
+    /// These are the names of the controls that held for the run.
     pub enforced: Vec<&'static str>,
+    /// This is how long the run waited for a slot.
     pub queue_time: Duration,
+    /// This is how long it then took to start the compiler or the program.
     pub start_time: Duration,
 }
 
-/// How the compiler ended.
+/// A `Compilation` says how the compiler ended.
 #[derive(Debug)]
 pub struct Compilation {
     pub status: Status,
     pub exit: Exit,
-    /// Both of its streams.
+    /// This is the compiler's standard output and standard error, interleaved.
     pub output: String,
     pub truncated: bool,
 }
 
+/// An `Execution` is what came out of a sandbox, before any secret has been scrubbed from it.
+#[derive(Debug)]
+pub(crate) struct Execution {
+    /// This is the program's result, or the compiler's if the program did not run.
+    pub result: CommandResult,
+    /// This is when the compiler started, or the program if there is no compiler.
+    pub started: Instant,
+    pub compilation: Option<Compilation>,
+    pub files: Vec<(WorkspacePath, Vec<u8>)>,
+    pub truncated: bool,
+}
+
+/// `HostReport` is what the host itself knows about a run.
+#[derive(Debug)]
+pub(crate) struct HostReport {
+    pub id: String,
+    pub tier: Tier,
+    pub enforced: Vec<&'static str>,
+    pub queue_time: Duration,
+    pub admitted: Instant,
+    /// The proxy refused these connections.
+    pub network_denials: Vec<Denial>,
+    /// These changes to shares were not written back.
+    pub share_denials: Vec<Denial>,
+}
+
+impl Outcome {
+    /// Joins what the sandbox and the host report, and scrubs all of it as the policy says.
+    pub(crate) fn new(execution: Execution, host: HostReport, policy: &Policy) -> Outcome {
+        let Execution { result, started, mut compilation, files, truncated } = execution;
+        let CommandResult { status, exit, mut observations, .. } = result;
+        let scrubber = Scrubber(policy);
+        if let Some(compilation) = &mut compilation {
+            scrubber.clean_text(&mut compilation.output);
+        }
+
+        let mut denials = host.network_denials;
+        for observation in &mut observations {
+            scrubber.clean_text(&mut observation.target);
+            if let Some(denial) = trace::denial(observation) {
+                denial.add_to(&mut denials);
+            }
+        }
+        denials.extend(host.share_denials);
+        for denial in &mut denials {
+            scrubber.clean_text(&mut denial.target);
+        }
+
+        let file_bytes = files.iter().map(|(_, content)| content.len()).sum();
+        let scrub_file = |(path, content): (WorkspacePath, Vec<u8>)| {
+            let mut path = path.as_str().to_owned();
+            scrubber.clean_text(&mut path);
+            (path, scrubber.clean_file(content))
+        };
+        Outcome {
+            id: host.id,
+            status,
+            compilation,
+            truncated,
+            files: sized(file_bytes, || files.into_iter().map(scrub_file).collect()),
+            denials,
+            trace: policy.trace.then(|| Trace::new(observations, exit.unreported)),
+            exit,
+            tier: host.tier,
+            enforced: host.enforced,
+            queue_time: host.queue_time,
+            start_time: started.saturating_duration_since(host.admitted),
+        }
+    }
+}
+
 impl Compilation {
-    /// Its text, and the limit that stopped it if one did.
-    pub(super) fn complaint(&self) -> String {
+    /// Returns the compiler's output, followed by the limit that stopped it if one did.
+    pub(crate) fn failure_message(&self) -> String {
         let limit = match self.status {
             Status::Timeout => "time; `compile.timeout` raises it",
             Status::MemoryLimit => "memory; `compile.memory_mib` raises it",
@@ -60,23 +126,7 @@ impl Compilation {
             Status::OutputLimit => "room for its messages",
             Status::Ok | Status::Error | Status::CompileError => return self.output.clone(),
         };
-        let gap = if self.output.is_empty() || self.output.ends_with('\n') { "" } else { "\n" };
-        format!("{}{gap}flashpan: the compiler ran out of {limit}\n", self.output)
-    }
-}
-
-impl Status {
-    /// `stopped` is the limit that the host struck the program for, which outranks what the guest says.
-    pub fn of(exit: &Exit, stopped: Option<Status>) -> Status {
-        stopped.unwrap_or(match exit.stop {
-            Some(Stop::Memory) => Status::MemoryLimit,
-            Some(Stop::Time) => Status::Timeout,
-            Some(Stop::Disk) => Status::DiskLimit,
-            Some(Stop::Processes) => Status::ProcessLimit,
-            None if exit.ending == Ending::Code(0) => Status::Ok,
-            None if exit.met_disk_limit => Status::DiskLimit,
-            None if exit.met_process_limit => Status::ProcessLimit,
-            None => Status::Error,
-        })
+        let separator = if self.output.is_empty() || self.output.ends_with('\n') { "" } else { "\n" };
+        format!("{}{separator}flashpan: the compiler ran out of {limit}\n", self.output)
     }
 }

@@ -12,13 +12,33 @@ use flashpan_types::policy::Tier;
 use super::pending::Pending;
 use super::pool::Pool;
 use super::tiers::Proven;
-use super::{Capacity, Error, Tiers};
+use super::{Error, Tiers};
 
 const MAX_POOLS: usize = 16;
 const IDLE: Duration = Duration::from_secs(600);
 const ROUNDS: Duration = Duration::from_secs(2);
 /// How long a failed build is reported before it is tried again.
 const RESPITE: Duration = Duration::from_secs(60);
+
+/// `Capacity` sizes the pools and the admission queue.
+#[derive(Debug, Clone, Copy)]
+pub struct Capacity {
+    /// This many clean sandboxes are kept ready for each tier and image in use.
+    pub pool: usize,
+    /// This many programs may run at once.
+    pub running: usize,
+    /// This many more requests may wait.
+    pub queued: usize,
+    /// This many of the running programs may be jobs' samples.
+    pub workers: usize,
+    /// A request for a shipped image that is missing starts its build.
+    pub builds_missing: bool,
+}
+
+impl Capacity {
+    /// This suits a process that runs one program.
+    pub const ONE: Capacity = Capacity { pool: 0, running: 1, queued: 0, workers: 1, builds_missing: false };
+}
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Key {

@@ -1,18 +1,19 @@
 //! The audit log's record of one run.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use flashpan_audit::Log;
 use flashpan_backend::Sandbox;
 use flashpan_host::metrics::{METRICS, labels};
 use flashpan_protocol::Stream;
+use flashpan_types::OwnerId;
 use flashpan_types::policy::{Control, RunSpec, Tier};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::Outcome;
+use crate::outcome::{HostReport, Outcome};
 
 /// The controls that hold for a run, by who holds it to them.
 #[derive(Debug, Clone, serde::Serialize)]
@@ -72,7 +73,7 @@ pub struct Subject {
     pub id: String,
     pub enforced: Enforced,
     pub job: Arc<RunSpec>,
-    key: String,
+    key: OwnerId,
     tier: Tier,
     platform: Arc<[Value; 2]>,
     fields: Option<Value>,
@@ -128,19 +129,37 @@ impl Subject {
 impl Receipt {
     pub(super) fn new(
         log: &Log,
-        key: &str,
+        key: &OwnerId,
         sandbox: &Sandbox,
         platform: Arc<[Value; 2]>,
         job: Arc<RunSpec>,
     ) -> Receipt {
         let (id, enforced, tier) = (flashpan_audit::new_id(), Enforced::new(sandbox, &job), sandbox.tier());
-        let subject = Subject { id, enforced, job, key: key.into(), tier, platform, fields: None };
+        let subject = Subject { id, enforced, job, key: key.clone(), tier, platform, fields: None };
         Receipt {
             subject,
             log: log.is_enabled().then(|| log.clone()),
             is_counted: false,
             output: Digests::default(),
             judgement: None,
+        }
+    }
+
+    /// Says whether this receipt is still to be written to an audit log.
+    pub(crate) fn is_recorded(&self) -> bool {
+        self.log.is_some()
+    }
+
+    /// Returns the host's part of the run's outcome, with no denials yet.
+    pub(crate) fn host_report(&self, queue_time: Duration, admitted: Instant) -> HostReport {
+        HostReport {
+            id: self.subject.id.clone(),
+            tier: self.subject.tier,
+            enforced: self.subject.enforced.all(),
+            queue_time,
+            admitted,
+            network_denials: Vec::new(),
+            share_denials: Vec::new(),
         }
     }
 

@@ -1,165 +1,258 @@
-//! A job in a sandbox: its files go in, it is compiled and run, and files come back.
+//! The steps of one run, from the queue to the receipt.
+//!
+//! ```text
+//!   Runner::admit ──▶ AdmittedRun::execute ──▶ Outcome ──the AdmittedRun is dropped──▶ sandbox destroyed, slot free
+//! ```
+//!
+//! The task that holds the [`AdmittedRun`] is the only one that touches its sandbox, and dropping it is the only
+//! teardown. So a caller who hangs up, an error and a shutdown all clean up by the same path.
 
-use std::time::Instant;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
-use flashpan_backend::Sandbox;
-use flashpan_backend::agent::{Channel, Event};
+use anyhow::{Context, Result, anyhow};
+use flashpan_audit::Log;
+use flashpan_backend::{CommandRequest, OutputSink, Sandbox, Stdin};
 use flashpan_host::scaled_timeout;
-use flashpan_protocol::{Collect, Reply, Request, Restrictions, Stream, WorkspacePath};
-use flashpan_types::language::Sizes;
-use flashpan_types::policy::{Limits, MAX_COLLECTED_BYTES, MAX_COLLECTED_FILES, RunSpec};
-use tokio::time::{timeout, timeout_at};
+use flashpan_protocol::{Restrictions, Stream};
+use flashpan_types::Status;
+use flashpan_types::policy::{RunSpec, Tier};
+use tokio::time::timeout;
 
-use super::step::{Ended, Input, Output, Step};
-use super::{Compilation, Status};
+use crate::admission::{Place, Wait};
+use crate::compiler;
+use crate::error::Error;
+use crate::outcome::{Execution, HostReport, Outcome};
+use crate::principal::Principal;
+use crate::proxy::{Proxy, TRUST_VARIABLES};
+use crate::receipt::Receipt;
+use crate::scheduler::Scheduler;
+use crate::scrub::{Lines, Scrubber};
+use crate::shares::Shares;
+use crate::workspace::{self, CollectedFiles};
 
-/// The first errors are the ones that matter, and one template can fill pages.
-const MAX_COMPILER_TEXT: usize = 256 << 10;
-
-pub(super) struct Execution<'a> {
-    pub sandbox: &'a Sandbox,
-    pub job: &'a RunSpec,
-    /// Laid under the job's own.
-    pub env: Vec<(&'static str, &'static str)>,
-    pub restrictions: Restrictions,
+/// A `Runner` runs programs in fresh sandboxes, and writes a receipt for each.
+#[derive(Debug, Clone)]
+pub struct Runner {
+    pub scheduler: Arc<Scheduler>,
+    pub log: Log,
+    pub proxy: Proxy,
 }
 
+/// `Queueing` says how a run waits for its slot.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Queueing {
+    /// The run is refused if the queue is full, or if it has waited too long.
+    Bounded,
+    /// The run waits as long as it takes. The caller must bound both the wait and the number of such runs.
+    Unbounded,
+}
+
+/// An `AdmittedRun` has its slot and its sandbox. Dropping it cancels the run and destroys the sandbox.
 #[derive(Debug)]
-pub(super) struct Executed {
-    /// The program's, or the compiler's if that failed.
-    pub ended: Ended,
-    /// When the first of them started.
-    pub started: Instant,
-    pub compilation: Option<Compilation>,
-    pub files: Vec<(WorkspacePath, Vec<u8>)>,
-    pub truncated: bool,
+pub struct AdmittedRun {
+    receipt: Receipt,
+    sandbox: Sandbox,
+    shares: Shares,
+    proxy: Proxy,
+    queue_time: Duration,
+    admitted: Instant,
+    /// The caller keeps its place in the queue's count until it has its answer.
+    place: Option<Place>,
+    has_run: bool,
 }
 
-impl Execution<'_> {
-    pub async fn run(&self, input: Input, output: Output<'_>) -> Result<Executed> {
-        let (job, sandbox, support) = (self.job, self.sandbox, self.sandbox.support_dir());
-        let mut writes = self.send_files().await?;
-        let (mut compilation, mut started) = (None, None);
-        if let Some(limits) = &job.compile {
-            let compiled = self.compile(limits, std::mem::take(&mut writes)).await?;
-            if compiled.ended.status != Status::Ok {
-                return Ok(self.complain(compiled, output));
-            }
-            (compilation, started) = (compiled.compilation, Some(compiled.started));
-        }
+impl Runner {
+    /// Returns a runner that writes its receipts to the log in which `proxy` records connections.
+    pub fn new(scheduler: Arc<Scheduler>, proxy: Proxy) -> Runner {
+        Runner { scheduler, log: proxy.log.clone(), proxy }
+    }
 
-        let mut command = job.run_command(&self.sizes(&job.limits, &support));
-        for &(name, value) in &self.env {
-            command.env.entry(name.into()).or_insert_with(|| value.into());
-        }
-        let step = Step { sandbox, limits: &job.limits, writes };
-        let ended = step.run(command, self.restrictions.clone(), input, output).await?;
-        let (files, left_out) = match ended.is_lost {
-            true => (Vec::new(), true),
-            false => self.collect(job.patterns()).await?,
+    /// Checks that the run can be served, waits for a slot and its memory, and takes a sandbox from the pool.
+    pub async fn admit(
+        &self,
+        caller: &Principal,
+        tier: Option<Tier>,
+        mut spec: RunSpec,
+        queueing: Queueing,
+    ) -> Result<AdmittedRun, Error> {
+        let scheduler = &self.scheduler;
+        let tier = scheduler.resolve_tier(tier)?;
+        let pool = scheduler.pool_for_run(caller, tier, &mut spec).await?;
+        // The shares are checked first, so that no other refusal reveals a path outside the operator's roots.
+        let shares = Shares::open(&mut spec, tier, &caller.rules()?.constraints.guarded)?;
+        pool.backend().check(&spec).map_err(Error::Unenforceable)?;
+        self.log.check().map_err(Error::Unrecorded)?;
+
+        let (place, wait) = match queueing {
+            Queueing::Bounded => (Some(scheduler.admission.enqueue(caller)?), Wait::InPlace),
+            Queueing::Unbounded => (None, Wait::Patiently),
         };
-        let truncated = left_out || ended.status == Status::OutputLimit;
-        Ok(Executed { started: started.unwrap_or(ended.started), ended, compilation, files, truncated })
-    }
+        let queued = Instant::now();
+        let slot =
+            scheduler.admission.admit(caller, scheduler.memory_reservation(&pool, &spec), wait).await?;
+        let admitted = Instant::now();
 
-    /// Only compiles. The files are all that the workspace then holds.
-    pub async fn build(&self, limits: &Limits, output: Output<'_>) -> Result<Executed> {
-        let mut compiled = self.compile(limits, self.send_files().await?).await?;
-        if compiled.ended.status == Status::Ok {
-            (compiled.files, compiled.truncated) = self.collect(&["**/*".into()]).await?;
-        }
-        if let Some(compilation) = compiled.compilation.as_mut().filter(|_| compiled.truncated) {
-            compilation.output +=
-                "flashpan: to be judged, the compiled program must fit 64 MiB and 1,000 files\n";
-            (compilation.status, compiled.ended.status) = (Status::Error, Status::Error);
-        }
-        Ok(if compiled.ended.status == Status::Ok { compiled } else { self.complain(compiled, output) })
-    }
-
-    /// A failed compiler's text stands for the program's.
-    fn complain(&self, mut failed: Executed, output: Output<'_>) -> Executed {
-        if let Some(compiled) = &failed.compilation {
-            let mut text = compiled.complaint().into_bytes();
-            failed.truncated = compiled.truncated || text.len() > self.job.limits.output_bytes;
-            text.truncate(self.job.limits.output_bytes);
-            output(Stream::Stderr, text);
-        }
-        failed.ended.status = Status::CompileError;
-        Executed { files: Vec::new(), ..failed }
-    }
-
-    fn sizes<'s>(&self, limits: &Limits, support: &'s str) -> Sizes<'s> {
-        let memory_mib = self.sandbox.program_memory_mib(limits);
-        Sizes { memory_mib, stack_mib: limits.stack_mib, cpus: limits.cpus, support }
-    }
-
-    async fn send_files(&self) -> Result<Vec<Channel>> {
-        let mut writes = Vec::new();
-        for (path, content) in self.job.files() {
-            let executable = content.starts_with(b"#!") || content.starts_with(b"\x7fELF");
-            let mut write = self.sandbox.agent.open(Request::Write { path: path.clone(), executable });
-            timeout(scaled_timeout(60), write.send(content)).await.context("sending the files")??;
-            write.input().end();
-            writes.push(write);
-        }
-        Ok(writes)
-    }
-
-    /// A compiler starts other programs and writes to caches, so only what hides or guards files binds it.
-    async fn compile(&self, limits: &Limits, writes: Vec<Channel>) -> Result<Executed> {
-        let (step, support) = (Step { sandbox: self.sandbox, limits, writes }, self.sandbox.support_dir());
-        let command = self.job.compile_command(&self.sizes(limits, &support));
-        let Restrictions { copied, lent, blocked, .. } = self.restrictions.clone();
-        let mut restrictions = Restrictions { copied, lent, blocked, ..Restrictions::default() };
-        if restrictions != self.restrictions {
-            let shares = restrictions.copied.iter().map(|(share, _)| share.clone());
-            restrictions.suspects = shares.chain(self.job.files().keys().map(Into::into)).collect();
-        }
-        let most = MAX_COMPILER_TEXT.min(self.job.limits.output_bytes);
-        let (mut text, mut truncated) = (Vec::new(), false);
-        let mut keep = |_, bytes: Vec<u8>| {
-            text.extend(bytes);
-            truncated |= text.len() > most;
-            text.truncate(most);
-        };
-        let ended = step.run(command, restrictions, Input::NONE, &mut keep).await?;
-        let output = String::from_utf8_lossy(&text).into_owned();
-        let compilation = Compilation { status: ended.status, exit: ended.exit.clone(), output, truncated };
-        Ok(Executed {
-            started: ended.started,
-            ended,
-            compilation: Some(compilation),
-            files: Vec::new(),
-            truncated: false,
+        let sandbox = scheduler.take_sandbox(caller, &pool, (&spec).into(), &spec, Arc::new(slot)).await?;
+        Ok(AdmittedRun {
+            receipt: Receipt::new(
+                &self.log,
+                caller.id(),
+                &sandbox,
+                Arc::clone(&pool.platform),
+                Arc::new(spec),
+            ),
+            sandbox,
+            shares,
+            proxy: self.proxy.clone(),
+            queue_time: admitted - queued,
+            admitted,
+            place,
+            has_run: false,
         })
     }
+}
 
-    /// The matching files, and whether any was left out.
-    async fn collect(&self, patterns: &[String]) -> Result<(Vec<(WorkspacePath, Vec<u8>)>, bool)> {
-        let mut files: Vec<(WorkspacePath, Vec<u8>)> = Vec::new();
-        if patterns.is_empty() {
-            return Ok((files, false));
+impl AdmittedRun {
+    /// Returns the id of the run and of its receipt.
+    pub fn id(&self) -> &str {
+        &self.receipt.subject.id
+    }
+
+    /// Runs the program and writes the receipt.
+    ///
+    /// This borrows the run, and does not consume it, so that the caller can be answered before the teardown begins.
+    pub async fn execute(&mut self, stdin: Stdin, output: OutputSink<'_>) -> Result<Outcome, Error> {
+        let _place = self.place.take();
+        if std::mem::replace(&mut self.has_run, true) {
+            return Err(Error::Broken(anyhow!("a sandbox serves one run")));
         }
-        let (max_files, max_bytes) = (MAX_COLLECTED_FILES, MAX_COLLECTED_BYTES);
-        let request = Request::Collect(Collect { patterns: patterns.to_vec(), max_files, max_bytes });
-        let (mut channel, mut total) = (self.sandbox.agent.open(request), 0);
-        let deadline = (Instant::now() + scaled_timeout(60)).into();
-        loop {
-            match (timeout_at(deadline, channel.next()).await.context("collecting files")??, files.last_mut())
-            {
-                (Event::Reply(Reply::File { path }), _) => files.push((path, Vec::new())),
-                (Event::Data(_, bytes), Some((_, content))) => {
-                    total += bytes.len() as u64;
-                    content.extend(bytes);
-                }
-                (Event::Reply(Reply::Collected { truncated }), _) => return Ok((files, truncated)),
-                _ => bail!("the agent answered out of turn"),
+        match self.run_under_policy(stdin, output).await {
+            Ok(Finished { outcome, network_bytes }) => {
+                self.receipt.conclude(&outcome, network_bytes).map_err(Error::Unrecorded)?;
+                Ok(outcome)
             }
-            ensure!(
-                files.len() <= max_files && total <= max_bytes,
-                "the agent sent more than it was asked for"
-            );
+            Err(error) => {
+                let error =
+                    Error::sort(error, &self.receipt.subject.job, |error| self.sandbox.explain(error));
+                self.receipt.abandon(error.code());
+                Err(error)
+            }
         }
     }
+
+    /// Sets up the network and the shares, runs the program with its output scrubbed, and writes the shares back.
+    async fn run_under_policy(&mut self, stdin: Stdin, output: OutputSink<'_>) -> Result<Finished> {
+        let spec = Arc::clone(&self.receipt.subject.job);
+        let tier = self.sandbox.tier();
+
+        let mut proxy_session = None;
+        if spec.policy.has_network() {
+            let id = &self.receipt.subject.id;
+            proxy_session = Some(self.proxy.connect(&mut self.sandbox, id, &spec.policy.network).await?);
+        }
+        let mut shares = std::mem::take(&mut self.shares);
+        let copy_timeout = scaled_timeout(60 + spec.limits.disk_mib / 8);
+        let copying_in = shares.send(self.sandbox.agent.opener(), &spec);
+        timeout(copy_timeout, copying_in).await.context("copying the shares in")??;
+
+        let is_recorded = self.receipt.is_recorded();
+        let scrubber = Scrubber(&spec.policy);
+        let mut stdout_lines = Lines::default();
+        let mut stderr_lines = Lines::default();
+        let mut deliver = |stream, bytes: Vec<u8>| {
+            if !bytes.is_empty() {
+                self.receipt.output.add(stream, &bytes);
+                output(stream, bytes);
+            }
+        };
+        let mut scrub_and_deliver = |stream, bytes| {
+            let lines = if stream == Stream::Stderr { &mut stderr_lines } else { &mut stdout_lines };
+            deliver(stream, lines.push(scrubber, bytes));
+        };
+        let restrictions = shares.restrictions(&spec, tier);
+        let running = compile_and_run(&self.sandbox, &spec, restrictions, stdin, &mut scrub_and_deliver);
+        // Hashing the inputs for the receipt overlaps with the program. Yielding lets the command be sent first.
+        let preparing_receipt = async {
+            tokio::task::yield_now().await;
+            if is_recorded {
+                self.receipt.subject.prepare();
+            }
+            Ok(())
+        };
+        let (execution, ()) = tokio::try_join!(running, preparing_receipt)?;
+        deliver(Stream::Main, stdout_lines.finish(scrubber));
+        deliver(Stream::Stderr, stderr_lines.finish(scrubber));
+
+        let (network_denials, network_bytes) = match proxy_session {
+            Some(session) => session.finish().await,
+            None => (Vec::new(), 0),
+        };
+        let mut share_denials = Vec::new();
+        // Nothing that a failed compiler left is the program's work.
+        if execution.result.status != Status::CompileError {
+            let writing_back = shares.write_back(self.sandbox.agent.opener(), &spec);
+            share_denials =
+                timeout(copy_timeout, writing_back).await.context("writing the shares back")??;
+        }
+
+        let host = HostReport {
+            network_denials,
+            share_denials,
+            ..self.receipt.host_report(self.queue_time, self.admitted)
+        };
+        Ok(Finished { outcome: Outcome::new(execution, host, &spec.policy), network_bytes })
+    }
+}
+
+/// `Finished` is what a receipt records about a run that reached its end.
+struct Finished {
+    outcome: Outcome,
+    network_bytes: u64,
+}
+
+/// Sends the files, compiles them if the language needs that, runs the program and collects the files it asked for.
+pub(crate) async fn compile_and_run(
+    sandbox: &Sandbox,
+    spec: &RunSpec,
+    restrictions: Restrictions,
+    stdin: Stdin,
+    output: OutputSink<'_>,
+) -> Result<Execution> {
+    let mut pending_writes = workspace::send_files(sandbox, spec).await?;
+
+    let mut compilation = None;
+    let mut compiler_started = None;
+    if let Some(limits) = &spec.compile {
+        let writes = std::mem::take(&mut pending_writes);
+        let compiled = compiler::compile(sandbox, spec, limits, &restrictions, writes).await?;
+        if compiled.result.status != Status::Ok {
+            return Ok(compiler::report_failure(spec, compiled, output));
+        }
+        compilation = compiled.compilation;
+        compiler_started = Some(compiled.started);
+    }
+
+    let mut command =
+        spec.run_command(&compiler::command_sizes(sandbox, &spec.limits, &sandbox.support_dir()));
+    if !spec.policy.network.secrets.is_empty() {
+        for (name, value) in TRUST_VARIABLES {
+            command.env.entry(name.into()).or_insert_with(|| value.into());
+        }
+    }
+    let request = CommandRequest { command, limits: &spec.limits, restrictions, pending_writes };
+    let result = sandbox.run_command(request, stdin, output).await?;
+
+    let collected = if result.is_agent_lost {
+        CollectedFiles { files: Vec::new(), truncated: true }
+    } else {
+        workspace::collect_files(sandbox, spec.patterns()).await?
+    };
+    Ok(Execution {
+        started: compiler_started.unwrap_or(result.started),
+        truncated: collected.truncated || result.status == Status::OutputLimit,
+        files: collected.files,
+        compilation,
+        result,
+    })
 }

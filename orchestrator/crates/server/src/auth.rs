@@ -6,8 +6,9 @@ use axum::extract::{Request, State};
 use axum::http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use flashpan_host::store::keys::{hash, id_of};
-use flashpan_runtime::Tenant;
+use flashpan_host::store::keys::hash;
+use flashpan_runtime::Principal;
+use flashpan_types::OwnerId;
 use subtle::ConstantTimeEq;
 
 use super::error::ApiError;
@@ -18,14 +19,19 @@ use super::{App, Caller, body, run_code};
 pub struct Key {
     /// Compared in the key's place, so that comparing tells nothing of its length.
     hash: String,
-    id: String,
+    id: OwnerId,
     /// No other is let in.
     is_alone: bool,
 }
 
 impl Key {
     pub fn new(secret: &[u8]) -> Key {
-        Key { id: id_of(&hash(secret)), hash: hash(secret), is_alone: false }
+        Key { id: OwnerId::of_key_hash(&hash(secret)), hash: hash(secret), is_alone: false }
+    }
+
+    /// Returns the id of the operator, who holds this key.
+    pub fn id(&self) -> &OwnerId {
+        &self.id
     }
 
     /// For a private server: another secret for the same caller, and the only one.
@@ -37,31 +43,32 @@ impl Key {
 impl App {
     fn knows_its_keys(&self) -> bool {
         let is_cut_off = self.relay.as_ref().is_some_and(|relay| relay.is_cut_off());
-        self.engine.tenants.refresh().is_ok() && !is_cut_off
+        self.principals.refresh().is_ok() && !is_cut_off
     }
 
     /// It may have been revoked. While the file of keys cannot be read, only the server's own is known.
-    fn holder(&self, secret: &[u8]) -> Option<Arc<Tenant>> {
-        let (hash, tenants) = (hash(secret), &self.engine.tenants);
+    fn holder(&self, secret: &[u8]) -> Option<Arc<Principal>> {
+        let (hash, tenants) = (hash(secret), &self.principals);
         if hash.as_bytes().ct_eq(self.own_key.hash.as_bytes()).into() {
-            return Some(tenants.get(&self.own_key.id));
+            return Some(Arc::clone(tenants.operator()));
         }
-        (!self.own_key.is_alone && self.knows_its_keys()).then(|| tenants.with_hash(&hash))?
+        (!self.own_key.is_alone && self.knows_its_keys()).then(|| tenants.key_with_hash(&hash))?
     }
 
     /// The keys in the headers that are in force.
-    pub(super) fn keys_in(&self, headers: &HeaderMap) -> impl Iterator<Item = Arc<Tenant>> {
+    pub(super) fn keys_in(&self, headers: &HeaderMap) -> impl Iterator<Item = Arc<Principal>> {
         offered(headers).into_iter().filter_map(|secret| self.holder(secret)).filter(|key| !key.is_revoked())
     }
 
     /// For a credential that stands in for a key, and so ends with it.
-    pub(super) fn in_force(&self, id: &str) -> Result<Option<Arc<Tenant>>, ApiError> {
-        let tenants = &self.engine.tenants;
-        let (is_current, key) = (self.knows_its_keys(), tenants.get(id));
-        if is_current || key.key.is_none() {
-            Ok((!key.is_revoked()).then_some(key))
-        } else {
-            Err(unreadable())
+    pub(super) fn in_force(&self, id: &OwnerId) -> Result<Option<Arc<Principal>>, ApiError> {
+        let is_current = self.knows_its_keys();
+        match self.principals.resolve(id) {
+            Ok(principal) if is_current || principal.is_operator() => {
+                Ok((!principal.is_revoked()).then_some(principal))
+            }
+            Err(_) if is_current => Ok(None),
+            _ => Err(unreadable()),
         }
     }
 
@@ -89,7 +96,7 @@ impl App {
         }
     }
 
-    fn identify(&self, request: &Request) -> Result<Arc<Tenant>, ApiError> {
+    fn identify(&self, request: &Request) -> Result<Arc<Principal>, ApiError> {
         let (path, mut secrets) = (request.uri().path(), offered(request.headers()));
         let in_path = in_path(path);
         secrets.extend(in_path.as_deref());
@@ -135,8 +142,8 @@ fn offered(headers: &HeaderMap) -> Vec<&[u8]> {
 }
 
 /// The metrics tell of every key.
-fn check_route(tenant: &Tenant, path: &str) -> Result<(), ApiError> {
-    let message = match (tenant.key.as_ref().map(|key| key.is_for_metrics), path == "/metrics") {
+fn check_route(tenant: &Principal, path: &str) -> Result<(), ApiError> {
+    let message = match (tenant.key().map(|key| key.is_for_metrics), path == "/metrics") {
         (Some(true), false) => "this key may only read /metrics; use another",
         (Some(false), true) => {
             "/metrics needs the server's own key, or one from `flashpan key create --metrics`"

@@ -73,7 +73,7 @@ async fn gather(body: &mut Body, mut share: Permit) -> Result<(Vec<u8>, Permit),
         let Some(data) = frame.data_ref() else { continue };
         if bytes.len() + data.len() > MAX_BODY {
             return Err(too_large());
-        } else if !share.grow(data.len()) {
+        } else if !share.try_grow(data.len()) {
             let message = "the server is holding too many large requests and unread answers; retry shortly";
             return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "overloaded", message));
         }
@@ -90,7 +90,7 @@ pub fn held(bytes: Vec<u8>, mut share: Permit) -> Bytes {
             &self.0
         }
     }
-    share.charge(bytes.len());
+    share.force_grow(bytes.len());
     Bytes::from_owner(Held(bytes, share))
 }
 

@@ -9,7 +9,8 @@ use axum::http::StatusCode;
 use axum::http::request::Parts;
 use axum::response::Response;
 use flashpan_host::lock;
-use flashpan_runtime::Tenant;
+use flashpan_runtime::Principal;
+use flashpan_types::OwnerId;
 use flashpan_types::policy::Rate;
 
 use super::App;
@@ -22,7 +23,7 @@ use super::receipts::Sampler;
 #[derive(Debug, Clone)]
 pub struct Caller {
     app: Arc<App>,
-    pub key: Arc<Tenant>,
+    pub key: Arc<Principal>,
     pub desk: Arc<Desk>,
 }
 
@@ -36,7 +37,7 @@ pub struct Desk {
 }
 
 #[derive(Debug, Default)]
-pub struct Desks(Mutex<HashMap<String, Arc<Desk>>>);
+pub struct Desks(Mutex<HashMap<OwnerId, Arc<Desk>>>);
 
 impl Deref for Caller {
     type Target = App;
@@ -56,8 +57,8 @@ impl<S: Sync> FromRequestParts<S> for Caller {
 
 impl Caller {
     /// The credential has been checked.
-    pub(super) fn new(app: &Arc<App>, key: Arc<Tenant>) -> Caller {
-        let desk = Arc::clone(lock(&app.desks.0).entry(key.id.clone()).or_default());
+    pub(super) fn new(app: &Arc<App>, key: Arc<Principal>) -> Caller {
+        let desk = Arc::clone(lock(&app.desks.0).entry(key.id().clone()).or_default());
         Caller { app: Arc::clone(app), key, desk }
     }
 
@@ -69,12 +70,11 @@ impl Caller {
 
     /// Counts the request, and its connection, against the key.
     pub(super) fn admit(&self, request: &Request) -> Result<(), ApiError> {
-        if let Some(fault) = &self.key.fault {
-            return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "keys_unavailable", fault));
-        } else if request.extensions().get::<Arc<Link>>().is_some_and(|link| !link.claim(&self.key)) {
+        self.key.rules()?;
+        if request.extensions().get::<Arc<Link>>().is_some_and(|link| !link.claim(&self.key)) {
             return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "overloaded", super::link::FULL));
         }
-        let Some(most) = self.key.quota().requests_per_minute else { return Ok(()) };
+        let Some(most) = self.key.limits().requests_per_minute else { return Ok(()) };
         let mut kept = lock(&self.desk.rate);
         kept.take_if(|rate| rate.per_minute != most);
         let rate = kept.get_or_insert_with(|| Rate::new(most));
@@ -97,7 +97,7 @@ impl Caller {
 
     pub fn lanes(&self) -> Arc<Lanes> {
         let (slots, mut kept) =
-            (self.engine.capacity.running.min(self.key.max_running()), lock(&self.desk.lanes));
+            (self.scheduler.capacity().running.min(self.key.max_running()), lock(&self.desk.lanes));
         kept.take_if(|(made_for, _)| *made_for != slots);
         Arc::clone(&kept.get_or_insert_with(|| (slots, Arc::new(Lanes::new(slots)))).1)
     }

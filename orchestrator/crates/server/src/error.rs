@@ -54,9 +54,10 @@ impl From<Error> for ApiError {
             Error::NotFound(..) => StatusCode::NOT_FOUND,
             Error::Conflict(..) => StatusCode::CONFLICT,
             Error::TierForbidden { .. } => StatusCode::FORBIDDEN,
-            Error::TierPreparing(_) | Error::ImagePreparing { .. } | Error::ImageUnavailable(_) => {
-                StatusCode::SERVICE_UNAVAILABLE
-            }
+            Error::TierPreparing(_)
+            | Error::ImagePreparing { .. }
+            | Error::ImageUnavailable(_)
+            | Error::KeyUnavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
             Error::DiskFull(_) => StatusCode::INSUFFICIENT_STORAGE,
             Error::DiskTooSmall => StatusCode::PAYLOAD_TOO_LARGE,
             Error::Unrecorded(_) | Error::Broken(_) => {

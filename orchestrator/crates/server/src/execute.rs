@@ -7,10 +7,11 @@ use axum::body::Body;
 use axum::extract::Request;
 use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
+use flashpan_backend::Stdin;
 use flashpan_eval::{Judgement, judge};
 use flashpan_host::sized;
 use flashpan_protocol::{CHUNK, Stream};
-use flashpan_runtime::{Error, Input, Lease, Outcome, Permit};
+use flashpan_runtime::{AdmittedRun, Cells, Error, Outcome, Permit, Queueing};
 use tokio::sync::mpsc;
 
 use super::error::ApiError;
@@ -23,7 +24,7 @@ pub(super) const NDJSON: &str = "application/x-ndjson";
 
 /// A run that has its sandbox.
 struct Admitted {
-    lease: Lease,
+    lease: AdmittedRun,
     stdin: Vec<u8>,
     share: Permit,
 }
@@ -46,23 +47,24 @@ struct Admitted {
 ))]
 pub(super) async fn execute(caller: Caller, request: Request) -> Result<Response, ApiError> {
     // Under overload most requests end here, so nothing is spent on them first.
-    if !caller.engine.has_place_for(&caller.key.id) {
+    if !caller.scheduler.has_place_for(&caller.key) {
         body::discard(request);
         return Err(Error::QueueFull.into());
     }
     let streaming = wants_stream(request.headers());
     let (bytes, share) = body::read(request, &caller).await?;
     let size = bytes.len();
+    let rules = caller.key.rules()?;
     let mut request: ExecuteRequest = sized(size, move || body::parse(&bytes))?;
     if request.cases.is_some() || request.judge.is_some() {
         let tier = request.tier.take();
-        let trial = sized(size, || request.into_trial(&caller.key.services))?;
-        let judgement = judge(&mut caller.engine.cells(tier, &caller.key.id)?, &trial).await?;
+        let trial = sized(size, || request.into_trial(rules))?;
+        let judgement = judge(&mut Cells::for_request(&caller.runner, &caller.key, tier)?, &trial).await?;
         return Ok(answer_judged(judgement, streaming, share));
     }
     let tier = request.tier;
-    let (job, stdin) = sized(size, || request.into_job(&caller.key.services))?;
-    let lease = caller.engine.lease(tier, job, &caller.key.id).await?;
+    let (job, stdin) = sized(size, || request.into_job(rules))?;
+    let lease = caller.runner.admit(&caller.key, tier, job, Queueing::Bounded).await?;
     let receipt = [(RECEIPT, lease.id().to_owned())];
     let admitted = Admitted { lease, stdin, share };
     Ok((receipt, if streaming { Ok(stream(admitted)) } else { answer_whole(admitted).await }).into_response())
@@ -96,7 +98,7 @@ fn asks_for_stream(media_range: &str) -> bool {
 async fn answer_whole(mut run: Admitted) -> Result<Response, ApiError> {
     let mut transcript = Transcript::default();
     let mut keep = |stream, bytes| transcript.push(stream, bytes);
-    let outcome = run.lease.run(Input::Whole(run.stdin), &mut keep).await?;
+    let outcome = run.lease.execute(Stdin::Bytes(run.stdin), &mut keep).await?;
     Ok(sized(transcript.size_with(&outcome), || body::answer(&transcript.into_result(outcome), run.share)))
 }
 
@@ -108,7 +110,7 @@ fn stream(mut run: Admitted) -> Response {
     let charged = Arc::clone(&share);
     tokio::spawn(async move {
         let lock = || shared.lock().unwrap_or_else(PoisonError::into_inner);
-        let charge = |bytes| flashpan_host::lock(&charged).charge(bytes);
+        let charge = |bytes| flashpan_host::lock(&charged).force_grow(bytes);
         let mut keep = |stream, bytes: Vec<u8>| {
             charge(bytes.len());
             lock().push(stream, bytes);
@@ -116,7 +118,7 @@ fn stream(mut run: Admitted) -> Response {
             let _ = nudge.try_send(());
         };
         tokio::select! {
-            ended = run.lease.run(Input::Whole(run.stdin), &mut keep) => {
+            ended = run.lease.execute(Stdin::Bytes(run.stdin), &mut keep) => {
                 ended.iter().flat_map(|outcome| &outcome.files).for_each(|(_, content)| charge(content.len()));
                 lock().ended = Some(ended);
             }

@@ -36,14 +36,16 @@ struct LanguageEntry {
     (status = 401, description = "The key is missing or wrong", body = ErrorBody),
 ))]
 pub(super) async fn languages(State(app): State<Arc<App>>) -> Json<LanguageList> {
-    let entries = app.engine.languages().await.into_iter().map(|(language, state, version)| LanguageEntry {
-        name: language.name.clone(),
-        aliases: language.aliases.clone(),
-        version,
-        state,
-        image: language.image.clone(),
-        file: language.names(b"").fill(&language.file),
-        compiled: language.compile.is_some(),
-    });
+    let entries = app.toolchains.list().await.into_iter().map(
+        |flashpan_runtime::Toolchain { language, readiness: state, version }| LanguageEntry {
+            name: language.name.clone(),
+            aliases: language.aliases.clone(),
+            version,
+            state,
+            image: language.image.clone(),
+            file: language.names(b"").fill(&language.file),
+            compiled: language.compile.is_some(),
+        },
+    );
     Json(LanguageList { languages: entries.collect() })
 }

@@ -33,10 +33,11 @@ use axum::extract::State;
 use axum::http::{Method, StatusCode, Uri};
 use axum::routing::{get, post};
 use axum::{Json, Router, middleware};
+use flashpan_audit::Log;
 use flashpan_builder::templates::Templates;
 use flashpan_eval::Jobs;
 use flashpan_runtime::long_lived::LongLivedSandboxes;
-use flashpan_runtime::{Engine, Quota};
+use flashpan_runtime::{HostResources, Principals, Quota, Runner, Scheduler, Toolchains};
 use flashpan_types::policy::quote;
 
 pub use self::auth::Key;
@@ -53,7 +54,12 @@ pub use self::{body::parse as parse_body, e2b::fuzz_connect};
 
 #[derive(Debug)]
 pub struct App {
-    engine: Arc<Engine>,
+    scheduler: Arc<Scheduler>,
+    runner: Runner,
+    principals: Arc<Principals>,
+    toolchains: Toolchains,
+    resources: HostResources,
+    log: Log,
     jobs: Arc<Jobs>,
     residents: Arc<LongLivedSandboxes>,
     watchers: e2b::Watchers,
@@ -77,7 +83,9 @@ pub struct App {
 /// What a server is made of.
 #[derive(Debug)]
 pub struct Parts {
-    pub engine: Arc<Engine>,
+    pub runner: Runner,
+    pub principals: Arc<Principals>,
+    pub resources: HostResources,
     pub jobs: Arc<Jobs>,
     pub residents: Arc<LongLivedSandboxes>,
     pub templates: Option<Arc<Templates>>,
@@ -88,11 +96,27 @@ pub struct Parts {
 }
 
 pub async fn router(parts: Parts) -> anyhow::Result<Router> {
-    let Parts { engine, jobs, residents, templates, relay, own_key, links, logs_requests } = parts;
+    let Parts {
+        runner,
+        principals,
+        resources,
+        jobs,
+        residents,
+        templates,
+        relay,
+        own_key,
+        links,
+        logs_requests,
+    } = parts;
     let (watchers, desks, strangers) = Default::default();
     let (waiting, bodies) = (Quota::new(run_code::MAX_WAITING), Quota::new(body::BUDGET));
     let app = Arc::new(App {
-        engine,
+        scheduler: Arc::clone(&runner.scheduler),
+        toolchains: Toolchains::new(Arc::clone(&runner.scheduler), Arc::clone(&principals)),
+        log: runner.log.clone(),
+        runner,
+        principals,
+        resources,
         jobs,
         residents,
         watchers,
@@ -149,7 +173,7 @@ async fn health(State(app): State<Arc<App>>) -> (StatusCode, Json<Health>) {
         Some(relay) if relay.node.is_draining() => (StatusCode::SERVICE_UNAVAILABLE, "draining"),
         _ => (StatusCode::OK, "ok"),
     };
-    (code, Json(Health { status, version: env!("CARGO_PKG_VERSION"), tier: app.engine.tier() }))
+    (code, Json(Health { status, version: env!("CARGO_PKG_VERSION"), tier: app.scheduler.default_tier() }))
 }
 
 async fn not_found(State(app): State<Arc<App>>, uri: Uri) -> ApiError {

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use flashpan_host::{lock, scaled_timeout};
-use flashpan_runtime::{Permit, Quota, Tenant};
+use flashpan_runtime::{Permit, Principal, Quota};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
@@ -75,7 +75,7 @@ impl Link {
     }
 
     /// It counts against the first key that uses it. False if that key has no room for it.
-    pub fn claim(&self, key: &Tenant) -> bool {
+    pub fn claim(&self, key: &Principal) -> bool {
         if !self.is_known()
             && let Some(ticket) = self.links.known.take(key)
         {

@@ -38,22 +38,22 @@ fn resident_bytes() -> Option<u64> {
 }
 
 fn read(app: &App) -> Vec<Reading> {
-    let (load, capacity, services) = (app.engine.load(), app.engine.capacity, &app.engine.services);
+    let (load, capacity, resources) = (app.scheduler.load(), app.scheduler.capacity(), &app.resources);
     let (residents, jobs) = (app.residents.known(), app.jobs.all());
-    let sandboxes =
-        [("running", resident::State::Running), ("paused", resident::State::Paused)].map(|(name, state)| {
-            (name, residents.iter().filter(|resident| resident.state() == state).count() as u64)
-        });
+    let sandboxes = [("running", long_lived::State::Running), ("paused", long_lived::State::Paused)].map(
+        |(name, state)| (name, residents.iter().filter(|resident| resident.state() == state).count() as u64),
+    );
     let running: Vec<_> = jobs
         .iter()
         .map(|job| job.record())
         .filter(|job| job.state == flashpan_eval::State::Running)
         .collect();
     let samples: u64 = running.iter().map(|job| job.progress.samples - job.progress.done).sum();
-    let connections = [("known", app.links.known.total() as u64), ("stranger", app.links.strangers() as u64)];
-    let disks = [("home", &services.room.home), ("cache", &services.room.cache)];
-    let stock = app.engine.stock().into_iter().map(|(tier, ready)| (tier, ready as u64));
-    let available = services.memory_monitor.available_mib.load(Ordering::Relaxed);
+    let connections =
+        [("known", app.links.known.in_use() as u64), ("stranger", app.links.strangers() as u64)];
+    let disks = [("home", &resources.disk.home), ("cache", &resources.disk.cache)];
+    let stock = app.scheduler.ready_sandboxes().into_iter().map(|(tier, ready)| (tier, ready as u64));
+    let available = resources.memory.available_mib.load(Ordering::Relaxed);
     let mut readings = vec![
         one("running", "Runs that have a slot", load.running),
         one("running_limit", "The server's --max-running", capacity.running),

@@ -56,7 +56,7 @@ pub(super) async fn observe(State(app): State<Arc<App>>, mut request: Request, n
         tracing::info!(
             request_id = id.as_str(),
             peer = peer.map(tracing::field::display),
-            key = response.extensions().get::<Caller>().map(|caller| caller.key.id.as_str()),
+            key = response.extensions().get::<Caller>().map(|caller| caller.key.id().as_str()),
             method = method.as_str().get(..16).unwrap_or(method.as_str()),
             route,
             status,

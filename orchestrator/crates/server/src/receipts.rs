@@ -57,21 +57,21 @@ pub(super) async fn record_refusals(State(app): State<Arc<App>>, request: Reques
     let caller = response.extensions().get::<Caller>();
     let omitted = match caller {
         None => app.strangers.admit(),
-        Some(caller) if caller.key.key.is_some() || *error_code == "overloaded" => {
+        Some(caller) if !caller.key.is_operator() || *error_code == "overloaded" => {
             caller.desk.turned_away.admit()
         }
         Some(_) => Some(0),
     };
     let Some(omitted) = omitted else { return response };
     let record = flashpan_audit::Refusal {
-        key: caller.map(|caller| &*caller.key.id),
+        key: caller.map(|caller| caller.key.id().as_str()),
         route: route.as_ref().map(MatchedPath::as_str),
         status: Some(*code),
         error_code,
         message,
         omitted,
     };
-    if let Some(id) = app.engine.services.log.refuse(&record).and_then(|id| id.try_into().ok()) {
+    if let Some(id) = app.log.refuse(&record).and_then(|id| id.try_into().ok()) {
         response.headers_mut().insert(RECEIPT, id);
     }
     response
@@ -79,14 +79,14 @@ pub(super) async fn record_refusals(State(app): State<Arc<App>>, request: Reques
 
 /// Another key's record does not exist.
 async fn own_record(caller: &Caller, id: &str) -> Result<Option<String>, Error> {
-    let _turn = caller.searches.wait(&caller.key).await;
+    let _turn = caller.searches.acquire(&caller.key).await;
     let is_own = |record: &String| {
         let fields = serde_json::from_str::<serde_json::Value>(record);
         fields.is_ok_and(|fields| {
-            caller.engine.tenants.may_see(&caller.key, fields["key"].as_str().unwrap_or_default())
+            caller.principals.may_see(&caller.key, &fields["key"].as_str().unwrap_or_default().into())
         })
     };
-    Ok(block_in_place(|| caller.engine.services.log.find(id)).map_err(Error::Unrecorded)?.filter(is_own))
+    Ok(block_in_place(|| caller.log.find(id)).map_err(Error::Unrecorded)?.filter(is_own))
 }
 
 fn found(what: &str, id: &str, json: Option<Vec<u8>>) -> Result<Response, ApiError> {
@@ -124,8 +124,6 @@ pub(super) async fn receipt(caller: Caller, id: Id) -> Result<Response, ApiError
 pub(super) async fn trace(caller: Caller, id: Id) -> Result<Response, ApiError> {
     let id = id.map(|Path(id)| id).unwrap_or_default();
     // Only its receipt says whose a trace is.
-    let trace = own_record(&caller, &id)
-        .await?
-        .and_then(|_| block_in_place(|| caller.engine.services.log.find_trace(&id)));
+    let trace = own_record(&caller, &id).await?.and_then(|_| block_in_place(|| caller.log.find_trace(&id)));
     found("trace", &id, trace)
 }

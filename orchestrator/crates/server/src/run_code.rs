@@ -13,10 +13,13 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
+use flashpan_backend::Stdin;
 use flashpan_eval::{mend, with_its_packages};
 use flashpan_host::{scaled_timeout, sized};
 use flashpan_protocol::{Ending, Exit, Stream, WorkspacePath};
-use flashpan_runtime::{Error, Input, Outcome, Services, Status};
+use flashpan_runtime::{Error, Outcome};
+use flashpan_types::RunRules;
+use flashpan_types::Status;
 use flashpan_types::policy::{InvalidRequest, RequestedCompile, RunOptions, RunSpec};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep, timeout_at};
@@ -86,7 +89,10 @@ fn relative(path: &str) -> &str {
 }
 
 impl RunCodeRequest {
-    fn job(&mut self, Services { terms, languages, .. }: &Services) -> Result<RunSpec, InvalidRequest> {
+    fn job(
+        &mut self,
+        RunRules { constraints: terms, languages }: &RunRules,
+    ) -> Result<RunSpec, InvalidRequest> {
         let language = match &*self.language {
             "go_test" => Arc::new(languages.named("go")?.for_tests()),
             name => with_its_packages(languages.named(name)?, &self.code),
@@ -198,7 +204,7 @@ pub(super) fn translate(mut refusal: ApiError) -> ApiError {
 pub(super) async fn run_code(caller: Caller, request: Request) -> Result<Response, ApiError> {
     let arrived = Instant::now();
     let (bytes, share) = body::read(request, &caller).await.map_err(translate)?;
-    let (services, lanes) = (&caller.key.services, &*caller.lanes());
+    let (services, lanes) = (caller.key.rules()?, &*caller.lanes());
     let (mut request, program, job) = sized(bytes.len(), move || {
         // Python's clients send half of a surrogate pair as it is.
         let mended = |_| body::parse(mend(&String::from_utf8_lossy(&bytes)).as_bytes());
@@ -207,7 +213,8 @@ pub(super) async fn run_code(caller: Caller, request: Request) -> Result<Respons
         request.job(services).map(|job| (request, program, job))
     })
     .map_err(|invalid| translate(invalid.into()))?;
-    let _waiting = caller.waiting.take(&caller.key).ok_or_else(|| busy("too many requests are waiting"))?;
+    let _waiting =
+        caller.waiting.try_acquire(&caller.key).ok_or_else(|| busy("too many requests are waiting"))?;
 
     let compiling = Duration::from_secs_f64(request.compile_timeout.unwrap_or(TIMEOUT).clamp(0.0, 3600.0));
     let deadline = arrived + compiling + job.limits.timeout + scaled_timeout(GRACE_SECONDS);
@@ -265,8 +272,9 @@ async fn run(caller: &Caller, job: &RunSpec, stdin: &str) -> Result<Transcript, 
     loop {
         let mut output = [Vec::new(), Vec::new()];
         let mut keep = |stream, bytes| output[usize::from(stream == Stream::Stderr)].extend(bytes);
-        let lease = caller.engine.lease_patiently(job.clone(), &caller.key.id);
-        match async { lease.await?.run(Input::Whole(stdin.into()), &mut keep).await }.await {
+        let lease =
+            caller.runner.admit(&caller.key, None, job.clone(), flashpan_runtime::Queueing::Unbounded);
+        match async { lease.await?.run(Stdin::Bytes(stdin.into()), &mut keep).await }.await {
             Err(error) if error.is_transient() => sleep(Duration::from_millis(250)).await,
             Err(Error::Broken(_)) if retries > 0 => retries -= 1,
             ended => return ended.map(|outcome| (outcome, output)),

@@ -8,7 +8,9 @@ use flashpan_eval::{
     CaseResult, Judgement, RequestedCase, RequestedJudge, Suite, Trial, Verdict, close_policy,
 };
 use flashpan_host::milliseconds;
-use flashpan_runtime::{Outcome, Services, Status, Trace};
+use flashpan_runtime::{Outcome, Trace};
+use flashpan_types::RunRules;
+use flashpan_types::Status;
 use flashpan_types::language;
 use flashpan_types::policy::{
     Denial, Flag, InvalidRequest, RequestedCompile, RequestedLimits, RequestedPolicy, RunOptions, RunSpec,
@@ -176,7 +178,7 @@ impl ExecuteRequest {
     /// The job that it asks for, and that job's input. `tier` is left to the caller.
     pub fn into_job(
         self,
-        Services { terms, languages, .. }: &Services,
+        RunRules { constraints: terms, languages }: &RunRules,
     ) -> Result<(RunSpec, Vec<u8>), InvalidRequest> {
         let language = languages.named(self.language.as_deref().unwrap_or(language::DEFAULT))?;
         let (limits, policy) = (self.limits.unwrap_or_default(), self.policy.unwrap_or_default());
@@ -195,7 +197,7 @@ impl ExecuteRequest {
     }
 
     /// For a request with `cases`.
-    pub fn into_trial(mut self, services: &Services) -> Result<Trial, InvalidRequest> {
+    pub fn into_trial(mut self, services: &RunRules) -> Result<Trial, InvalidRequest> {
         let refuse = |message| Err(InvalidRequest::new("invalid_field", message));
         let Some(cases) = self.cases.take() else {
             return refuse("`judge` needs `cases`; add them, or leave it out");

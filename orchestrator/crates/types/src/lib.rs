@@ -3,4 +3,11 @@
 #![forbid(unsafe_code)]
 
 pub mod language;
+mod owner;
 pub mod policy;
+mod rules;
+mod status;
+
+pub use self::owner::OwnerId;
+pub use self::rules::RunRules;
+pub use self::status::Status;

@@ -62,7 +62,7 @@ impl Templates {
             Some(Found::Built(source)) => source,
             Some(Found::Unbuilt(recipe)) => {
                 ensure!(
-                    self.engine.capacity.builds_missing,
+                    self.builds_missing_images,
                     "the image {0} is not built; run `flashpan image build {0}` on the server",
                     recipe.name
                 );
@@ -87,7 +87,7 @@ impl Templates {
             .into_iter()
             .filter_map(|key| Some(store.step(&key)?.blob.digest))
             .collect();
-        let errand = Errand::new(&job.record, &job.network, &self.engine.services.log);
+        let errand = Errand::new(&job.record, &job.network, &self.log);
         let stranger = Stranger { client: errand.client(), login, proven };
         let pulled = pull::pull_as(Some(stranger), store, reference, false, room).await;
         let manifest = pulled.map_err(|error| {

@@ -8,6 +8,7 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::SystemTime;
 
+use flashpan_types::OwnerId;
 use flashpan_types::policy::{Limits, Network};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -40,7 +41,7 @@ pub struct Job {
     pub(super) record: String,
     /// The same, written as a UUID.
     pub id: String,
-    pub(super) owner: String,
+    pub(super) owner: OwnerId,
     /// Tags of one template, and at least one.
     pub names: Vec<Name>,
     pub size: Size,
@@ -61,7 +62,13 @@ pub struct State {
 }
 
 impl Job {
-    pub(super) fn new(owner: &str, names: Vec<Name>, size: Size, limits: Limits, network: Network) -> Job {
+    pub(super) fn new(
+        owner: &OwnerId,
+        names: Vec<Name>,
+        size: Size,
+        limits: Limits,
+        network: Network,
+    ) -> Job {
         let record = flashpan_audit::new_id();
         let state = State {
             status: Status::Waiting,
@@ -73,7 +80,7 @@ impl Job {
         Job {
             id: uuid(&record),
             record,
-            owner: owner.into(),
+            owner: owner.clone(),
             names,
             size,
             limits,

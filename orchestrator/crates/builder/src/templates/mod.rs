@@ -15,8 +15,10 @@ mod work;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, SystemTime};
 
-use flashpan_runtime::{Engine, Quota, Tiers};
-use flashpan_types::policy::{InvalidRequest, quote};
+use flashpan_audit::Log;
+use flashpan_runtime::{HostResources, Principal, Principals, Proxy, Quota, Runner, Tiers};
+use flashpan_types::OwnerId;
+use flashpan_types::policy::{InvalidRequest, Tier, quote};
 
 pub use self::job::{Job, Status};
 pub use self::name::Name;
@@ -61,7 +63,12 @@ pub enum Error {
 #[derive(Debug)]
 pub struct Templates {
     tiers: Tiers,
-    engine: Arc<Engine>,
+    tier: Tier,
+    builds_missing_images: bool,
+    principals: Arc<Principals>,
+    resources: HostResources,
+    log: Log,
+    proxy: Proxy,
     pub uploads: Uploads,
     /// Oldest first.
     jobs: Mutex<Vec<Arc<Job>>>,
@@ -78,11 +85,21 @@ fn uuid(hex: &str) -> String {
 }
 
 impl Templates {
-    pub fn start(tiers: Tiers, engine: Arc<Engine>) -> Arc<Templates> {
+    pub fn start(
+        tiers: Tiers,
+        runner: &Runner,
+        principals: Arc<Principals>,
+        resources: HostResources,
+    ) -> Arc<Templates> {
         let uploads = Uploads::new(tiers.scratch_dir().join("uploads"));
         let templates = Arc::new(Templates {
             tiers,
-            engine,
+            tier: runner.scheduler.default_tier(),
+            builds_missing_images: runner.scheduler.capacity().builds_missing,
+            principals,
+            resources,
+            log: runner.log.clone(),
+            proxy: runner.proxy.clone(),
             uploads,
             jobs: Mutex::default(),
             turns: Quota::new(MAX_RUNNING),
@@ -107,22 +124,24 @@ impl Templates {
     }
 
     /// `owner` is a key's id. Its methods read and write files, so they block.
-    pub fn shelf<'a>(&'a self, owner: &'a str) -> Shelf<'a> {
+    pub fn shelf<'a>(&'a self, owner: &'a OwnerId) -> Shelf<'a> {
         Shelf { images: &self.tiers.images, owner }
     }
 
     /// Opens a build, which waits for its steps. `names` are tags of one template, and at least one.
-    pub fn open(&self, owner: &str, names: Vec<Name>, size: Size) -> Result<Arc<Job>, Error> {
-        if !self.tiers.can_build(self.engine.tier()) {
+    pub fn open(&self, caller: &Principal, names: Vec<Name>, size: Size) -> Result<Arc<Job>, Error> {
+        let owner = caller.id();
+        if !self.tiers.can_build(self.tier) {
             let message = "templates are built on tier vm, or on tier container without `container.runtime`; \
                            ask the operator to run `flashpan image build`";
             return Err(InvalidRequest::new("unenforceable", message).into());
         }
-        let (limits, network) = terms::for_build(&self.engine.tenants.get(owner).services.terms, size)?;
+        let (limits, network) =
+            terms::for_build(&caller.rules().map_err(anyhow::Error::from)?.constraints, size)?;
         self.shelf(owner).check(&names)?;
         let (job, mut jobs) = (Arc::new(Job::new(owner, names, size, limits, network)), self.jobs());
-        if jobs.iter().filter(|job| job.owner == owner).count() >= MAX_REMEMBERED
-            && let Some(oldest) = jobs.iter().position(|job| job.owner == owner && !job.is_building())
+        if jobs.iter().filter(|job| job.owner == *owner).count() >= MAX_REMEMBERED
+            && let Some(oldest) = jobs.iter().position(|job| job.owner == *owner && !job.is_building())
         {
             jobs.remove(oldest);
         }
@@ -131,13 +150,13 @@ impl Templates {
     }
 
     /// The key's builds that are remembered, the newest first.
-    pub fn builds(&self, owner: &str, template: &Name) -> Vec<Arc<Job>> {
-        let is_meant = |job: &&Arc<Job>| job.owner == owner && job.names[0].template == template.template;
+    pub fn builds(&self, owner: &OwnerId, template: &Name) -> Vec<Arc<Job>> {
+        let is_meant = |job: &&Arc<Job>| job.owner == *owner && job.names[0].template == template.template;
         self.jobs().iter().rev().filter(is_meant).cloned().collect()
     }
 
-    pub fn has_build(&self, owner: &str, id: &str) -> bool {
-        self.jobs().iter().any(|job| job.owner == owner && job.id == id)
+    pub fn has_build(&self, owner: &OwnerId, id: &str) -> bool {
+        self.jobs().iter().any(|job| job.owner == *owner && job.id == id)
     }
 
     /// How many are under way.
@@ -145,7 +164,7 @@ impl Templates {
         self.jobs().iter().filter(|job| job.is_building()).count()
     }
 
-    pub fn build(&self, owner: &str, template: &Name, id: &str) -> Result<Arc<Job>, Error> {
+    pub fn build(&self, owner: &OwnerId, template: &Name, id: &str) -> Result<Arc<Job>, Error> {
         self.builds(owner, template).into_iter().find(|job| job.id == id).ok_or_else(|| {
             Error::NotFound(format!(
                 "{} has no build {}; old ones are forgotten, and all at a restart, so build it again",
@@ -158,7 +177,7 @@ impl Templates {
     /// As in E2B, it supersedes the builds under way that would take one of its tags.
     pub fn launch(self: &Arc<Self>, job: Arc<Job>, asked: RequestedPlan) -> Result<(), Error> {
         let plan = Plan::new(asked, |hash| self.uploads.get(&job.owner, hash))?;
-        self.engine.services.log.check()?;
+        self.log.check()?;
         let jobs = self.jobs();
         let started: Vec<_> =
             jobs.iter().filter(|other| other.owner == job.owner && other.is_building()).collect();
@@ -184,7 +203,7 @@ impl Templates {
     /// Removes those tags of a template that are meant, and cancels their builds. It blocks.
     pub fn remove(
         &self,
-        owner: &str,
+        owner: &OwnerId,
         template: &Name,
         is_meant: impl Fn(&Name) -> bool,
     ) -> Result<(), Error> {
@@ -200,8 +219,8 @@ impl Templates {
     }
 
     /// For a key that has been revoked. Its builds are cancelled, and with `purge` its templates removed. It blocks.
-    pub fn dismiss(&self, owner: &str, purge: bool) -> Result<(), Error> {
-        let is_its = |job: &&Arc<Job>| job.owner == owner && job.is_building();
+    pub fn dismiss(&self, owner: &OwnerId, purge: bool) -> Result<(), Error> {
+        let is_its = |job: &&Arc<Job>| job.owner == *owner && job.is_building();
         self.jobs().iter().filter(is_its).for_each(|job| job.cancelled.notify_one());
         if !purge {
             return Ok(());
@@ -211,7 +230,7 @@ impl Templates {
     }
 
     /// Bounds the key's cached steps. If another build is using the store, that one will remove the blobs.
-    fn tidy(&self, owner: &str) -> anyhow::Result<()> {
+    fn tidy(&self, owner: &OwnerId) -> anyhow::Result<()> {
         let store = &self.tiers.images.store;
         store.trim_steps(&scope(owner), MAX_CACHED_STEPS, MAX_CACHED_BYTES)?;
         store.collect(false).map(drop)

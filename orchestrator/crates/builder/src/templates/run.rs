@@ -8,7 +8,7 @@ use flashpan_host::store::cache::Entry;
 use flashpan_image::oci::{CPUS_LABEL, Descriptor, MEMORY_LABEL, OWNER_LABEL, READY_LABEL, START_LABEL};
 use flashpan_image::tree::Allowance;
 use flashpan_protocol::Stream;
-use flashpan_runtime::BuildStep;
+use flashpan_runtime::BuildSandboxes;
 use flashpan_types::policy::quote;
 use tokio::task::block_in_place;
 
@@ -47,13 +47,20 @@ impl Templates {
         plan: &Plan,
         dir: &Path,
     ) -> Result<(Descriptor, Option<Entry>)> {
-        let (room, services) = (Allowance::new(Some(MAX_SIZE_MIB)), &self.engine.services);
-        let (tier, limits, network) = (self.engine.tier(), &job.limits, &job.network);
+        let room = Allowance::new(Some(MAX_SIZE_MIB));
+        let (tier, limits, network) = (self.tier, &job.limits, &job.network);
         let mut output =
             |stream, bytes: Vec<u8>| job.state().journal.print(usize::from(stream == Stream::Stderr), &bytes);
         let mut maker = Maker {
             tiers: &self.tiers,
-            sandboxes: &BuildStep { id: &job.record, tier, limits, network, services },
+            sandboxes: &BuildSandboxes {
+                id: &job.record,
+                tier,
+                limits,
+                network,
+                proxy: &self.proxy,
+                memory_monitor: &self.resources.memory,
+            },
             owner: Some(&job.owner),
             use_cache: !plan.force,
             allowance: room,
@@ -164,7 +171,7 @@ fn label(stage: &mut Stage, job: &Job, plan: &Plan) {
         labels.retain(|label, _| label != START_LABEL && label != READY_LABEL);
     }
     let named = [
-        (OWNER_LABEL, Some(job.owner.clone())),
+        (OWNER_LABEL, Some(job.owner.to_string())),
         (START_LABEL, plan.start.clone()),
         (READY_LABEL, plan.ready.clone()),
         (CPUS_LABEL, job.size.cpus.map(|count| count.to_string())),

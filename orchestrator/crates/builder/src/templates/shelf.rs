@@ -9,6 +9,7 @@ use std::time::SystemTime;
 use flashpan_image::name::Digest;
 use flashpan_image::oci::{self, CPUS_LABEL, Config, Descriptor, OWNER_LABEL};
 use flashpan_image::{Images, shipped, stale};
+use flashpan_types::OwnerId;
 use flashpan_types::policy::{DEFAULT_MEMORY_MIB, quote};
 
 use super::name::Name;
@@ -24,7 +25,7 @@ const ADDED: &str = "flashpan.added";
 #[derive(Debug, Clone, Copy)]
 pub struct Shelf<'a> {
     pub(super) images: &'a Images,
-    pub(super) owner: &'a str,
+    pub(super) owner: &'a OwnerId,
 }
 
 /// One tag of a template.
@@ -65,11 +66,11 @@ fn missing(name: &impl ToString) -> Error {
 
 impl Shelf<'_> {
     fn owns(&self, entry: &Descriptor) -> bool {
-        entry.annotations.get(OWNER).is_some_and(|owner| owner == self.owner)
+        entry.annotations.get(OWNER).is_some_and(|owner| owner == self.owner.as_str())
     }
 
     pub(super) fn sees(&self, config: &Config) -> bool {
-        config.config.labels.get(OWNER_LABEL).is_none_or(|owner| owner == self.owner)
+        config.config.labels.get(OWNER_LABEL).is_none_or(|owner| owner == self.owner.as_str())
     }
 
     /// The default tag comes first, and then the newest.
@@ -175,9 +176,13 @@ impl Shelf<'_> {
         entries.retain(|entry| !names.contains(&name_of(entry)));
         let added = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
         entries.extend(names.iter().map(|name| {
-            let pairs =
-                [(oci::NAME, &*name.to_string()), (ADDED, &added), (OWNER, self.owner), (BUILD, build_id)]
-                    .map(|(key, value)| (key.to_owned(), value.to_owned()));
+            let pairs = [
+                (oci::NAME, &*name.to_string()),
+                (ADDED, &added),
+                (OWNER, self.owner.as_str()),
+                (BUILD, build_id),
+            ]
+            .map(|(key, value)| (key.to_owned(), value.to_owned()));
             Descriptor { annotations: pairs.into(), ..image.clone() }
         }));
         Ok(())

@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 use flashpan_host::detached;
 use flashpan_host::store::make_private_dir;
 use flashpan_image::compression::copy_within;
-use flashpan_runtime::{Quota, Tenant};
+use flashpan_runtime::{Principal, Quota};
+use flashpan_types::OwnerId;
 use flashpan_types::policy::InvalidRequest;
 use tempfile::{NamedTempFile, TempPath};
 
@@ -32,7 +33,7 @@ pub struct Upload {
 }
 
 /// By owner and hash, with the time of the last use. The hash is the caller's word, so no key is given another's.
-type Kept = HashMap<(String, String), (Arc<Upload>, Instant)>;
+type Kept = HashMap<(OwnerId, String), (Arc<Upload>, Instant)>;
 
 #[derive(Debug)]
 pub struct Uploads {
@@ -56,20 +57,20 @@ impl Uploads {
         self.kept.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn get(&self, owner: &str, hash: &str) -> Option<Arc<Upload>> {
+    pub fn get(&self, owner: &OwnerId, hash: &str) -> Option<Arc<Upload>> {
         let mut kept = self.kept();
-        let (upload, used) = kept.get_mut(&(owner.into(), hash.into()))?;
+        let (upload, used) = kept.get_mut(&(owner.clone(), hash.into()))?;
         *used = Instant::now();
         Some(Arc::clone(upload))
     }
 
     pub async fn put(
         &self,
-        key: &Tenant,
+        key: &Principal,
         hash: &str,
         mut body: impl Read + Send + 'static,
     ) -> Result<(), Error> {
-        let (owner, _turn) = (key.id.as_str(), self.arriving.wait(key).await);
+        let (owner, _turn) = (key.id(), self.arriving.acquire(key).await);
         make_private_dir(&self.dir)?;
         let staged = NamedTempFile::new_in(&self.dir).map_err(anyhow::Error::from)?;
         let received = detached(move || {
@@ -86,10 +87,10 @@ impl Uploads {
             )
         };
         let upload = received.await.map_err(failed)?.ok_or(Error::TooLarge)?;
-        let (mut kept, key) = (self.kept(), (owner.to_owned(), hash.to_owned()));
+        let (mut kept, key) = (self.kept(), (owner.clone(), hash.to_owned()));
         // One that a build still holds stays on the disk, so it stays in the count.
         if let Some(old) = kept.remove(&key).filter(|(old, _)| Arc::strong_count(old) > 1) {
-            kept.insert((owner.into(), old.0.path.display().to_string()), old);
+            kept.insert((owner.clone(), old.0.path.display().to_string()), old);
         }
         make_room(&mut kept, owner, upload.bytes)?;
         kept.insert(key, (Arc::new(upload), Instant::now()));
@@ -102,7 +103,7 @@ impl Uploads {
 }
 
 /// Drops the owner's least recently used archives that no build holds.
-fn make_room(kept: &mut Kept, owner: &str, bytes: u64) -> Result<(), Error> {
+fn make_room(kept: &mut Kept, owner: &OwnerId, bytes: u64) -> Result<(), Error> {
     loop {
         let own = || kept.iter().filter(|((whose, _), _)| whose == owner);
         if own().count() < MAX_COUNT
@@ -126,7 +127,7 @@ mod tests {
     async fn the_oldest_archive_that_no_build_holds_makes_room() {
         let dir = tempfile::tempdir().unwrap();
         let uploads = Uploads::new(dir.path().into());
-        let key = Tenant { id: "key".into(), ..Tenant::default() };
+        let key = Principal::operator("key".into(), Arc::default());
         let put = async |hash: usize| uploads.put(&key, &hash.to_string(), &b"x"[..]).await.unwrap();
         put(0).await;
         let _held = uploads.get("key", "0");

@@ -51,30 +51,31 @@ impl Templates {
         let (Base::Image(base, _) | Base::Template(base)) = &plan.base;
         let mut fields = job.describe();
         (fields["tier"], fields["base"], fields["steps"]) =
-            (json!(self.engine.tier()), json!(base), json!(plan.steps.len()));
-        let mut record = Record { log: self.engine.services.log.clone(), fields: Some(fields) };
+            (json!(self.tier), json!(base), json!(plan.steps.len()));
+        let mut record = Record { log: self.log.clone(), fields: Some(fields) };
         let dir = self.tiers.scratch_dir().join(format!("build-{}", job.record));
 
         let listener = Arc::clone(&job);
         let building = progress::diverted(
             Arc::new(move |text| listener.state().journal.say(Level::Info, text)),
             async {
-                let _turn = self.turns.wait(&self.engine.tenants.get(&job.owner)).await;
-                let terms = &self.engine.tenants.get(&job.owner).services.terms;
+                let _turn = self.turns.acquire(&*self.principals.resolve(&job.owner)?).await;
+                let owner = self.principals.resolve(&job.owner)?;
+                let terms = &owner.rules()?.constraints;
                 let (limits, network) = super::terms::for_build(terms, job.size)?;
                 let is_same = limits == job.limits && json!(network) == json!(job.network);
                 anyhow::ensure!(
                     is_same,
                     "the key's ceilings have changed since this build was opened; build it again"
                 );
-                self.engine.services.room.in_both(0)?;
+                self.resources.disk.in_both(0)?;
                 let _hold = block_in_place(|| self.tiers.images.store.hold())?;
                 let late =
                     |_| anyhow!("the build took more than an hour; build a part as a template of its own");
                 let (image, _tree) =
                     tokio::time::timeout(MAX_TIME, self.follow(&job, &plan, &dir)).await.map_err(late)??;
                 // No image gets a name unrecorded.
-                self.engine.services.log.check()?;
+                self.log.check()?;
                 let named = block_in_place(|| self.shelf(&job.owner).add(&job.names, &image, &job.id));
                 if named.is_err() {
                     self.shelf(&job.owner).abandon(&image.digest)?;

@@ -22,7 +22,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use flashpan_eval::{Record, Rejection, Row, State, Summary, Taken};
 use flashpan_host::scaled_timeout;
-use flashpan_runtime::{Error, Tenant};
+use flashpan_runtime::{Error, Principal};
+use flashpan_types::OwnerId;
 use flashpan_types::policy::Tier;
 use futures_util::{StreamExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
@@ -69,12 +70,15 @@ pub struct Jobs {
 }
 
 /// Each created key has its own subjects, and so cannot name another's job.
-fn record_key(created_key: Option<&String>, id: &str) -> String {
-    format!("record.{}.{id}", created_key.map_or("operator", |key| key.trim_start_matches("sha256:")))
+fn record_key(created_key: Option<&OwnerId>, id: &str) -> String {
+    format!(
+        "record.{}.{id}",
+        created_key.map_or("operator", |key| key.as_str().trim_start_matches("sha256:"))
+    )
 }
 
-fn key_for(viewer: &Tenant, id: &str) -> String {
-    record_key(viewer.key.as_ref().map(|_| &viewer.id), id)
+fn key_for(viewer: &Principal, id: &str) -> String {
+    record_key(viewer.key().map(|_| viewer.id()), id)
 }
 
 impl Jobs {
@@ -83,7 +87,8 @@ impl Jobs {
         let jobs = Arc::new(Jobs { node, host, roster, wake, alone, samples, is_stopping });
         tokio::spawn(Arc::clone(&jobs).follow_notices());
         tokio::spawn(Arc::clone(&jobs).make_rounds(keep));
-        (0..jobs.host.engine.capacity.workers).for_each(|_| drop(tokio::spawn(Arc::clone(&jobs).work())));
+        (0..jobs.host.scheduler().capacity().workers)
+            .for_each(|_| drop(tokio::spawn(Arc::clone(&jobs).work())));
         jobs
     }
 
@@ -93,7 +98,7 @@ impl Jobs {
     }
 
     /// Of each job that is running.
-    pub fn owners(&self) -> Vec<String> {
+    pub fn owners(&self) -> Vec<OwnerId> {
         self.roster.owners()
     }
 
@@ -103,7 +108,7 @@ impl Jobs {
 
     /// Whether this node takes new work. A full disk would otherwise show only after a run, when its receipt fails.
     pub fn is_open(&self) -> bool {
-        !self.node.is_draining() && !self.is_stopping() && self.host.engine.services.room.in_home(0).is_ok()
+        !self.node.is_draining() && !self.is_stopping() && self.host.grading.disk.in_home(0).is_ok()
     }
 
     /// Hands its samples back.
@@ -120,9 +125,10 @@ impl Jobs {
 
     /// Refuses it unless this node or another could run it.
     async fn check(&self, needs: &Needs, taken: &mut Taken) -> Result<(), Error> {
+        let owner = self.host.grading.principals.resolve(&needs.owner)?;
         for (image, job) in std::mem::take(&mut taken.needs) {
             self.host.mirror.has_image(&image, scaled_timeout(10)).await;
-            if let Err(error) = self.host.engine.check(Some(needs.tier), job, &needs.owner).await
+            if let Err(error) = self.host.scheduler().check(&owner, Some(needs.tier), job).await
                 && (matches!(error, Error::Unenforceable(_))
                     || self.node.offers(needs, usize::MAX, scaled_timeout(2)).await.is_empty())
             {
@@ -147,15 +153,20 @@ impl Jobs {
     }
 
     /// Also returns whether the job is new.
-    pub async fn submit(&self, mut taken: Taken, tier: Tier, key: &Tenant) -> Result<(Job, bool), Rejection> {
+    pub async fn submit(
+        &self,
+        mut taken: Taken,
+        tier: Tier,
+        key: &Principal,
+    ) -> Result<(Job, bool), Rejection> {
         let (cluster, images) = (&self.node.cluster, taken.needs.keys().cloned().collect());
-        let needs = Needs { owner: key.id.clone(), is_created: key.key.is_some(), tier, images };
+        let needs = Needs { owner: key.id().clone(), is_created: !key.is_operator(), tier, images };
         self.check(&needs, &mut taken).await?;
         let (mut store, order, record, problems_without_samples) = block_in_place(|| taken.open())?;
         let token = order
             .idempotency_key
             .as_ref()
-            .map(|token| format!("token.{}", flashpan_audit::digest(format!("{} {token}", key.id))));
+            .map(|token| format!("token.{}", flashpan_audit::digest(format!("{} {token}", key.id()))));
         let (twin, revision) = self.twin(token.as_deref(), &order.digest).await?;
         if let Some(twin) = twin {
             return Ok((twin, false));
@@ -167,7 +178,7 @@ impl Jobs {
         flashpan_eval::check_counts(
             key,
             [kept.len(), own_kept],
-            [running.len(), running.iter().filter(|owner| **owner == key.id).count()],
+            [running.len(), running.iter().filter(|owner| **owner == *key.id()).count()],
         )?;
 
         let (id, digest) = (record.id.clone(), order.digest.clone());
@@ -203,7 +214,7 @@ impl Jobs {
         ))
     }
 
-    pub async fn get(&self, id: &str, viewer: &Tenant) -> Result<Option<Job>> {
+    pub async fn get(&self, id: &str, viewer: &Principal) -> Result<Option<Job>> {
         if flashpan_audit::is_id(id) {
             self.node.cluster.records.get(&key_for(viewer, id)).await
         } else {
@@ -217,7 +228,7 @@ impl Jobs {
     }
 
     /// The newest first.
-    pub async fn list(&self, viewer: &Tenant, before: Option<&str>, most: usize) -> Result<Vec<Job>> {
+    pub async fn list(&self, viewer: &Principal, before: Option<&str>, most: usize) -> Result<Vec<Job>> {
         let records = &self.node.cluster.records;
         let (mut keys, before) =
             (records.keys(&key_for(viewer, "*")).await?, before.map(|id| key_for(viewer, id)));
@@ -305,8 +316,8 @@ impl Jobs {
     }
 
     /// For a key that has been revoked. Its jobs are cancelled, and with `purge` removed.
-    pub async fn dismiss(&self, key: &Tenant, purge: bool) -> Result<()> {
-        if purge || self.owners().contains(&key.id) {
+    pub async fn dismiss(&self, key: &Principal, purge: bool) -> Result<()> {
+        if purge || self.owners().contains(key.id()) {
             for job in self.list(key, None, usize::MAX).await? {
                 if purge { self.delete(&job).await } else { self.cancel(job).await.map(drop) }?;
             }

@@ -9,6 +9,7 @@ use anyhow::Result;
 use async_nats::jetstream::consumer::PullConsumer;
 use flashpan_eval::{JobOptions, Problems};
 use flashpan_host::lock;
+use flashpan_types::OwnerId;
 use tokio::sync::{OnceCell, watch};
 use tokio::time::{sleep, timeout};
 
@@ -67,13 +68,13 @@ impl Roster {
         self.change(id, |line| line.due = Instant::now() + time);
     }
 
-    pub fn owners(&self) -> Vec<String> {
+    pub fn owners(&self) -> Vec<OwnerId> {
         lock(&self.0).values().map(|line| line.job.needs.owner.clone()).collect()
     }
 
     /// The key with the fewest workers comes first, then its job with the fewest, then the one that has waited longest.
-    pub fn pick(&self, most: impl Fn(&str) -> usize) -> Option<Shift<'_>> {
-        let (mut lines, now, mut by_key) = (lock(&self.0), Instant::now(), BTreeMap::<String, usize>::new());
+    pub fn pick(&self, most: impl Fn(&OwnerId) -> usize) -> Option<Shift<'_>> {
+        let (mut lines, now, mut by_key) = (lock(&self.0), Instant::now(), BTreeMap::<OwnerId, usize>::new());
         lines
             .values()
             .for_each(|line| *by_key.entry(line.job.needs.owner.clone()).or_default() += line.workers);

@@ -41,17 +41,18 @@ enum Handled {
 impl Jobs {
     fn may_work(&self) -> bool {
         self.node.cluster.is_connected()
-            && self.samples() < MAX_HELD * self.host.engine.capacity.workers
+            && self.samples() < MAX_HELD * self.host.scheduler().capacity().workers
             && self.is_open()
     }
 
     pub(super) async fn work(self: Arc<Self>) {
-        let (engine, mut complaint, mut held) =
-            (&self.host.engine, Complaint::default(), None::<(String, Grader)>);
+        let (grading, mut complaint, mut held) =
+            (&self.host.grading, Complaint::default(), None::<(String, Grader)>);
         loop {
             let woken = self.wake.notified();
-            let shift =
-                self.may_work().then(|| self.roster.pick(|key| engine.tenants.get(key).max_running()));
+            let shift = self.may_work().then(|| {
+                self.roster.pick(|key| grading.principals.resolve(key).map_or(0, |owner| owner.max_running()))
+            });
             let Some(shift) = shift.flatten() else {
                 held = None;
                 drop(timeout(IDLE, woken).await);
@@ -60,7 +61,7 @@ impl Jobs {
             let (job, until) = (&shift.1, Instant::now() + scaled_timeout(1));
             held.take_if(|(id, _)| *id != job.id);
             let (_, grader) = held.get_or_insert_with(|| {
-                (job.id.clone(), Grader::new(engine, job.needs.tier, &job.needs.owner))
+                (job.id.clone(), Grader::new(grading, job.needs.tier, &job.needs.owner))
             });
             let (mut ending, mut inbox) = (job.has_ended.subscribe(), Inbox::default());
             while Instant::now() < until {
@@ -99,7 +100,8 @@ impl Jobs {
         };
         // That wait may have been long.
         if !self.may_work()
-            || job.held.load(Ordering::Relaxed) >= MAX_HELD_OF_A_JOB * self.host.engine.capacity.workers
+            || job.held.load(Ordering::Relaxed)
+                >= MAX_HELD_OF_A_JOB * self.host.scheduler().capacity().workers
         {
             return Ok(Some(IDLE));
         }
@@ -115,7 +117,7 @@ impl Jobs {
             handled = self.handle(job, grader, options, (&held, work), company) => handled,
             _ = stopping.wait_for(|is_stopping| *is_stopping) => Ok(Handled::Left),
             // On a full disk it would wait for room, which another node has now.
-            () = held.keep(|| self.host.engine.services.room.in_home(0).is_ok()) => Ok(Handled::Left),
+            () = held.keep(|| self.host.grading.disk.in_home(0).is_ok()) => Ok(Handled::Left),
         };
         match handled {
             Ok(Handled::Unstored(graded)) => held.finish(graded),

@@ -3,7 +3,7 @@
 use std::sync::{Arc, LazyLock};
 
 use flashpan_image::BASE;
-use flashpan_runtime::Services;
+use flashpan_types::RunRules;
 use flashpan_types::language::{self, Language, Languages};
 use flashpan_types::policy::{InvalidRequest, RunOptions, RunSpec};
 use regex::Regex;
@@ -33,9 +33,9 @@ impl Problem {
         &self,
         sample: &Row,
         options: &JobOptions,
-        services: &Services,
+        rules: &RunRules,
     ) -> Result<Trial, InvalidRequest> {
-        let Services { terms, languages, .. } = services;
+        let RunRules { constraints: terms, languages } = rules;
         let chosen =
             if matches!(self.format, Format::Plain | Format::Verl) { sample.get("language")? } else { None };
         let name = chosen.as_ref().or(self.language.as_ref()).or(options.language.as_ref());

@@ -1,7 +1,8 @@
 //! `FLASHPAN_HOME`: what cannot be made again.
 //!
 //! `state.json` holds the version of the whole layout; `api-key` holds the key that local clients use, and
-//! `keys.json` the hashes of the others; `audit-key` signs the log in `audit`; `traces` holds traces; `images` holds the images that were pulled, imported or built;
+//! `keys.json` the hashes of the others;
+//! `operator-ids.json` lists the ids that the server's own key has had; `audit-key` signs the log in `audit`; `traces` holds traces; `images` holds the images that were pulled, imported or built;
 //! `jobs` holds a server's jobs, and `evals` those of `flashpan eval` that are unfinished; `sandboxes` holds paused
 //! sandboxes, and `snapshots` their snapshots.
 
@@ -39,7 +40,8 @@ impl Home {
         Home::at(locate("FLASHPAN_HOME", "XDG_DATA_HOME", ".local/share")?)
     }
 
-    fn at(dir: PathBuf) -> Result<Home> {
+    /// Opens the home in `dir`, which need not exist yet.
+    pub fn at(dir: PathBuf) -> Result<Home> {
         #[derive(Deserialize)]
         struct Versioned {
             version: u32,

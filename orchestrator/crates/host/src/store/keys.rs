@@ -8,6 +8,7 @@ use std::fs::File;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use flashpan_types::OwnerId;
 use flashpan_types::policy::{Constraints, InvalidRequest, RunOptions, within};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -68,11 +69,6 @@ pub fn hash(secret: &[u8]) -> String {
     hex::encode(Sha256::digest(secret))
 }
 
-/// What receipts and stored things call the key with this hash.
-pub fn id_of(hash: &str) -> String {
-    format!("sha256:{}", hash.get(..12).unwrap_or(hash))
-}
-
 impl KeyLimits {
     pub fn over(self, under: KeyLimits) -> KeyLimits {
         KeyLimits {
@@ -85,12 +81,12 @@ impl KeyLimits {
 }
 
 impl Key {
-    pub fn id(&self) -> String {
-        id_of(&self.sha256)
+    pub fn id(&self) -> OwnerId {
+        OwnerId::of_key_hash(&self.sha256)
     }
 
-    fn lost(id: &str) -> Option<Key> {
-        let ((created, quota, ceilings), sha256) = (Default::default(), id.strip_prefix("sha256:")?.into());
+    fn lost(id: OwnerId) -> Option<Key> {
+        let ((created, quota, ceilings), sha256) = (Default::default(), id.key_hash_prefix()?.into());
         let (name, revoked) = ("lost".into(), Some("unknown".into()));
         Some(Key { name, sha256, created, revoked, is_purged: false, is_for_metrics: false, quota, ceilings })
     }
@@ -142,7 +138,7 @@ impl KeyFile {
         ensure!(version <= VERSION, "{} is from a newer Flashpan; upgrade this one", self.0.display());
         let Listing::<Vec<Key>> { mut keys, .. } = serde_json::from_str(&text).with_context(damaged)?;
         let listed: HashSet<_> = keys.iter().map(Key::id).collect();
-        keys.extend(ids.lines().filter(|id| !listed.contains(*id)).filter_map(Key::lost));
+        keys.extend(ids.lines().map(OwnerId::from).filter(|id| !listed.contains(id)).filter_map(Key::lost));
         keys.iter().try_for_each(Key::check).with_context(damaged).map(|()| keys)
     }
 
@@ -156,7 +152,7 @@ impl KeyFile {
         let active = keys.iter().filter(|key| key.revoked.is_none()).count();
         ensure!(active <= MAX_ACTIVE, "a home has at most {MAX_ACTIVE} keys in use; revoke one");
         ensure!(keys.len() <= MAX_LISTED, "a home lists at most {MAX_LISTED} keys, revoked ones included");
-        let ids = keys.iter().map(Key::id).collect::<Vec<_>>().join("\n");
+        let ids = keys.iter().map(|key| key.id().to_string()).collect::<Vec<_>>().join("\n");
         let listing = serde_json::to_string_pretty(&Listing { version: VERSION, keys })?;
         // Root may be running this for a server that is not root's.
         let owner = Some(std::os::unix::fs::MetadataExt::uid(&dir.metadata()?)).filter(|_| crate::is_root());

@@ -4,6 +4,7 @@ pub mod cache;
 pub mod copy;
 pub mod home;
 pub mod keys;
+pub mod operator_ids;
 pub mod room;
 pub mod run_dir;
 mod seal;

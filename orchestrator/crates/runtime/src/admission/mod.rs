@@ -12,7 +12,8 @@ use tokio::sync::oneshot;
 
 pub use self::queue::{Bounds, Load};
 use self::queue::{Claim, Kind, Queue};
-use super::{Error, Tenant};
+use crate::error::Error;
+use crate::principal::Principal;
 
 const MAX_WAIT: Duration = Duration::from_secs(300);
 
@@ -56,8 +57,8 @@ impl Admission {
         lock(&self.0).load
     }
 
-    pub fn has_place_for(&self, key: &str) -> bool {
-        lock(&self.0).has_place_for(key)
+    pub fn has_place_for(&self, caller: &Principal) -> bool {
+        lock(&self.0).has_place_for(caller.id().as_str())
     }
 
     pub fn has_memory_for(&self, memory_mib: u64) -> bool {
@@ -69,22 +70,23 @@ impl Admission {
         self.dispatch();
     }
 
-    pub fn enqueue(&self, key: &str) -> Result<Place, Error> {
+    pub fn enqueue(&self, caller: &Principal) -> Result<Place, Error> {
+        let key = caller.id().as_str();
         lock(&self.0).take_place(key).ok_or(Error::QueueFull)?;
         Ok(Place { admission: self.clone(), key: key.into() })
     }
 
-    pub async fn admit(&self, tenant: &Tenant, memory_mib: u64, wait: Wait) -> Result<Slot, Error> {
+    pub async fn admit(&self, caller: &Principal, memory_mib: u64, wait: Wait) -> Result<Slot, Error> {
         let (kind, limit) = match wait {
             Wait::InPlace => (Kind::Placed, MAX_WAIT),
             Wait::Patiently => (Kind::Patient, Duration::MAX),
             Wait::AsBatch => (Kind::Batch, Duration::MAX),
         };
         let (claim, (sender, slot)) = (
-            Claim { key: tenant.id.clone(), kind, memory_mib, most: tenant.max_running() },
+            Claim { key: caller.id().to_string(), kind, memory_mib, most: caller.max_running() },
             oneshot::channel(),
         );
-        let _waiting = Waiting(self, &tenant.id, lock(&self.0).join(claim, sender));
+        let _waiting = Waiting(self, caller.id().as_str(), lock(&self.0).join(claim, sender));
         self.dispatch();
         let answer = tokio::time::timeout(limit, slot).await.map_err(|_| Error::QueueTimeout(MAX_WAIT))?;
         answer.map_err(|_| Error::QueueFull)

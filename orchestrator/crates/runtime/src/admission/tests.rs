@@ -166,13 +166,15 @@ fn a_stream_of_small_runs_does_not_shut_a_large_one_out() {
 
 #[tokio::test(start_paused = true)]
 async fn nobody_waits_for_ever_and_one_who_leaves_holds_nothing() {
-    let (admission, tenant) =
-        (Admission::new(Bounds { running: 1, queued: 1, workers: 1 }), Tenant::default());
-    let places = [(); 2].map(|()| admission.enqueue(&tenant.id).unwrap());
-    assert!(matches!(admission.enqueue(&tenant.id), Err(Error::QueueFull)));
-    let running = admission.admit(&tenant, 1, Wait::InPlace).await.unwrap();
-    assert!(matches!(admission.admit(&tenant, 1, Wait::InPlace).await, Err(Error::QueueTimeout(_))));
-    let mut granted = Box::pin(admission.admit(&tenant, 1, Wait::Patiently));
+    let (admission, caller) = (
+        Admission::new(Bounds { running: 1, queued: 1, workers: 1 }),
+        Principal::operator("a".into(), Arc::default()),
+    );
+    let places = [(); 2].map(|()| admission.enqueue(&caller).unwrap());
+    assert!(matches!(admission.enqueue(&caller), Err(Error::QueueFull)));
+    let running = admission.admit(&caller, 1, Wait::InPlace).await.unwrap();
+    assert!(matches!(admission.admit(&caller, 1, Wait::InPlace).await, Err(Error::QueueTimeout(_))));
+    let mut granted = Box::pin(admission.admit(&caller, 1, Wait::Patiently));
     assert!((&mut granted).now_or_never().is_none());
     drop(running);
     drop(granted);

@@ -58,7 +58,7 @@ impl Pinned {
 impl Base {
     /// From what is stored in `dir`.
     pub async fn open(residents: &LongLivedSandboxes, pinned: &Pinned, dir: &Path) -> Result<Base> {
-        let (pools, source) = (&residents.engine.pools, &pinned.source);
+        let (pools, source) = (&residents.scheduler.pools, &pinned.source);
         let is_current = matches!(pools.tiers.images.look_up(&source.name), Ok(Some(Found::Built(found))) if found == *source);
         if is_current
             && matches!(pinned.form, Form::Layers(_))
@@ -116,7 +116,7 @@ impl Base {
 
     /// Puts the image in `dir`, which is in the home.
     pub async fn pin(&self, residents: &LongLivedSandboxes, dir: &Path) -> Result<Pinned> {
-        let tiers = &residents.engine.pools.tiers;
+        let tiers = &residents.scheduler.pools.tiers;
         let (source, memory_mib, _hold) =
             (self.source().clone(), self.memory_mib(), tiers.images.store.hold()?);
         let (form, files): (_, Vec<_>) = match (self, self.disk(tiers)) {

@@ -58,7 +58,8 @@ pub(super) fn job_now(
     record: &Record,
     base: &Base,
 ) -> Result<RunSpec, Error> {
-    let terms = &residents.engine.tenants.get(&record.owner).services.terms;
+    let owner = residents.principals.resolve(&record.owner)?;
+    let terms = &owner.rules()?.constraints;
     let mut job = record.plan.job(&base.source().name, terms)?;
     job.fit(base.memory_mib());
     let why = match job.policy.controls().find(|control| *control != Control::Proxy) {
@@ -78,13 +79,12 @@ impl Body {
         record: &mut Record,
         origin: Origin<'_>,
     ) -> Result<Body, Error> {
-        let services = &residents.engine.services;
-        let tier = *record.plan.tier.insert(residents.engine.admit_tier(record.plan.tier)?);
+        let tier = *record.plan.tier.insert(residents.scheduler.resolve_tier(record.plan.tier)?);
         if !tier.has_image() {
             let cause = format!("tier {tier} has no long-lived sandboxes");
             return Err(Error::Unenforceable(HostError::new(cause, "ask for tier container or vm")));
         }
-        services.log.check().map_err(Error::Unrecorded)?;
+        residents.log.check().map_err(Error::Unrecorded)?;
         let Bare { sandbox, job, base, shares, can_save, has_memory } = match origin {
             Origin::Template => Bare::of_template(residents, record, tier).await?,
             Origin::Saved(checkpoint) => Bare::of_saved(residents, record, checkpoint).await?,
@@ -95,7 +95,9 @@ impl Body {
             Body { uplink: Uplink::knowing(names), sandbox, job: Arc::new(job), base, shares, can_save };
         body.sandbox.agent.close_promptly();
         let furnish = async {
-            body.uplink.apply(&mut body.sandbox, &record.id, &body.job.policy.network, services).await?;
+            body.uplink
+                .apply(&mut body.sandbox, &record.id, &body.job.policy.network, &residents.proxy)
+                .await?;
             if has_memory { Ok(()) } else { body.settle(record.plan.root == Some(true), origin).await }
         };
         furnish.await.map_err(|error| body.sort(error))?;
@@ -188,13 +190,13 @@ impl Bare {
         record: &mut Record,
         tier: Tier,
     ) -> Result<Bare, Error> {
-        let (engine, tenant) = (&residents.engine, residents.engine.tenants.get(&record.owner));
-        let terms = &tenant.services.terms;
+        let (scheduler, tenant) = (&residents.scheduler, residents.principals.resolve(&record.owner)?);
+        let terms = &tenant.rules()?.constraints;
         let name = if record.template == "code-interpreter-v1" { "datascience" } else { &record.template };
         // A request that could never be served starts no build.
         record.plan.job(name, terms)?;
-        let key = engine.find_image(tier, name, &record.owner)?;
-        let pool = engine.pools.get(&key).await?;
+        let key = scheduler.resolve_image(&tenant, tier, name)?;
+        let pool = scheduler.pools.get(&key).await?;
         let backend = pool.backend();
         let (source, image) = key.source.zip(backend.image()).ok_or_else(|| Images::unknown(name))?;
         let limits = &mut record.plan.limits;
@@ -207,7 +209,7 @@ impl Bare {
         let network = job.policy.has_network() || record.plan.may_go_online(terms);
         let order = SandboxSpec { resident: true, network, ..(&job).into() };
         let place = residents.place(&tenant, backend.memory_mib(&order)).await?;
-        let sandbox = engine.take(&pool, order, &job, place, &tenant.id).await?;
+        let sandbox = scheduler.take_sandbox(&tenant, &pool, order, &job, place).await?;
         let (can_save, base) =
             (!matches!(**backend, Backend::Oci(_)), Base::InUse(Arc::clone(backend), source));
         Ok(Bare { sandbox, job, base, shares, can_save, has_memory: false })
@@ -218,9 +220,9 @@ impl Bare {
         record: &Record,
         checkpoint: &Checkpoint,
     ) -> Result<Bare, Error> {
-        let (tiers, Checkpoint { dir, kept, base }) = (&residents.engine.pools.tiers, checkpoint);
-        let (tenant, job) = (residents.engine.tenants.get(&record.owner), job_now(residents, record, base)?);
-        kept.shape.map(|_| tenant.services.room.in_cache(0)).transpose()?;
+        let (tiers, Checkpoint { dir, kept, base }) = (&residents.scheduler.pools.tiers, checkpoint);
+        let (tenant, job) = (residents.principals.resolve(&record.owner)?, job_now(residents, record, base)?);
+        kept.shape.map(|_| residents.scheduler.resources.disk.in_cache(0)).transpose()?;
         let place = residents.place(&tenant, job.limits.memory_mib.unwrap_or(base.memory_mib())).await?;
         let start = async {
             if let (Some(shape), Some((root_disk, guest))) = (kept.shape, base.disk(tiers)) {
@@ -245,7 +247,7 @@ impl Bare {
         let (mut sandbox, has_memory) =
             start.await.map_err(|error| Error::sort(error, &job, |error| error))?;
         sandbox.hold_until_destroyed(place);
-        tenant.services.memory_monitor.watch(&mut sandbox, &tenant.id);
+        residents.scheduler.resources.memory.watch(&mut sandbox, tenant.id().as_str());
         Ok(Bare { sandbox, job, base: base.clone(), shares: Shares::default(), can_save: true, has_memory })
     }
 }

@@ -133,7 +133,7 @@ impl LongLivedSandbox {
                 names.iter().take(16).map(denial).collect()
             }
         };
-        let cure = match self.tenant().services.terms.could_allow(Some(&Rule::PUBLIC)) {
+        let cure = match self.tenant()?.rules()?.constraints.could_allow(Some(&Rule::PUBLIC)) {
             true => "the sandbox's rules do not allow it; add it to `allowOut` or `policy.network.allow`",
             false => {
                 "sandboxes have no internet here; start the server with `--allow-internet`, or have its ceiling list the host"

@@ -48,8 +48,8 @@ impl Checkpoint {
     /// Made ahead of holding the sandbox still, so that a full disk is found while it still runs.
     pub fn room(residents: &LongLivedSandboxes, body: &mut Body) -> Result<TempDir, Error> {
         let memory_mib = body.sandbox.microvm().map_or(0, |(vmm, _)| vmm.shape().memory_mib);
-        residents.engine.services.room.in_both(memory_mib.into())?;
-        tempfile::tempdir_in(residents.engine.pools.tiers.scratch_dir())
+        residents.scheduler.resources.disk.in_both(memory_mib.into())?;
+        tempfile::tempdir_in(residents.scheduler.pools.tiers.scratch_dir())
             .map_err(|error| Error::Broken(error.into()))
     }
 
@@ -87,7 +87,7 @@ impl Checkpoint {
     }
 
     pub async fn load(residents: &LongLivedSandboxes, stored: &Stored, from: &Path) -> Result<Checkpoint> {
-        let dir = tempfile::tempdir_in(residents.engine.pools.tiers.scratch_dir())?;
+        let dir = tempfile::tempdir_in(residents.scheduler.pools.tiers.scratch_dir())?;
         block_in_place(|| stored.kept.copy(from, dir.path()))?;
         Ok(Checkpoint {
             dir,

@@ -323,12 +323,15 @@ impl Listener {
             id: Option<String>,
         }
         ensure!(self.text.len() + piece.len() <= MAX_LINE, "a result exceeds 32 MiB; write it to a file");
-        ensure!(self.budget.grow(piece.len()), "the server is holding too many large results; retry shortly");
+        ensure!(
+            self.budget.try_grow(piece.len()),
+            "the server is holding too many large results; retry shortly"
+        );
         self.text.push_str(piece);
         if !piece.ends_with('\n') {
             return Ok(None);
         }
-        let (mut line, share) = (std::mem::take(&mut self.text), Some(self.budget.split()));
+        let (mut line, share) = (std::mem::take(&mut self.text), Some(self.budget.split_off()));
         line.pop();
         // Clients split lines at more characters than JSON does.
         let is_plain = line.starts_with('{') && line.bytes().all(|byte| (b' '..=0x7f).contains(&byte));

@@ -14,7 +14,7 @@ use super::checkpoint::Checkpoint;
 use super::metrics::Metrics;
 use super::shelf::{Claim, Stored};
 use super::{Egress, Line, LongLivedSandboxes, Record, cannot_keep, lock, now, whole};
-use crate::{Error, Tenant};
+use crate::{Error, Principal};
 
 /// What a sandbox gets when traffic wakes it.
 const WOKEN: Duration = Duration::from_secs(300);
@@ -107,9 +107,9 @@ impl LongLivedSandbox {
         lock(&self.record)
     }
 
-    pub fn tenant(&self) -> Arc<Tenant> {
+    pub fn tenant(&self) -> Result<Arc<Principal>, Error> {
         let owner = self.record().owner.clone();
-        self.residents.engine.tenants.get(&owner)
+        self.residents.principals.resolve(&owner)
     }
 
     pub fn state(&self) -> State {
@@ -157,7 +157,7 @@ impl LongLivedSandbox {
     pub(super) fn note(&self, event: &str, mut fields: Value) -> Result<(), Error> {
         (fields["event"], fields["sandbox"], fields["key"]) =
             (json!(event), json!(self.id), json!(self.record().owner));
-        self.residents.engine.services.log.append("sandbox", fields).map_err(Error::Unrecorded)
+        self.residents.log.append("sandbox", fields).map_err(Error::Unrecorded)
     }
 
     /// For what has happened already, and cannot be refused.
@@ -209,7 +209,7 @@ impl LongLivedSandbox {
             .map(|body| job_now(&self.residents, &self.record(), &body.base))
             .transpose()?;
         let (claim, mut stored) = self.stored(held)?;
-        let services = &self.residents.engine.services;
+        let services = &self.residents.proxy;
         let frozen = held.body.take().filter(|body| memory && body.sandbox.agent.is_connected());
         let body = match frozen.zip(job.filter(|job| stored.record.facts.are_within(job))) {
             Some((mut body, job)) => {
@@ -374,9 +374,9 @@ impl LongLivedSandbox {
     pub async fn set_network(self: &Arc<Self>, egress: Egress) -> Result<(), Error> {
         let this = Arc::clone(self);
         whole(async move {
-            let (mut held, services) = (this.turn.lock().await, &this.residents.engine.services);
+            let (mut held, services) = (this.turn.lock().await, &this.residents.proxy);
             let plan = this.record().plan.clone().with_egress(egress);
-            let network = plan.job("", &this.tenant().services.terms)?.policy.network;
+            let network = plan.job("", &this.tenant()?.rules()?.constraints)?.policy.network;
             let mut enforced = this.record().facts.enforced.clone();
             this.note("network", json!({"network": network}))?;
             if let Some(body) = &mut held.body {

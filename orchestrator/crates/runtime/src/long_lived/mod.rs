@@ -33,8 +33,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
+use flashpan_audit::Log;
 use flashpan_backend::TeardownGuard;
 use flashpan_host::{lock, scaled_timeout};
+use flashpan_types::OwnerId;
 use flashpan_types::policy::{InvalidRequest, quote};
 use serde::Deserialize;
 
@@ -46,7 +48,7 @@ pub use self::plan::{Egress, Plan};
 pub use self::record::{Facts, Lifecycle, Record, now};
 use self::shelf::Shelf;
 pub use self::snapshots::Snapshot;
-use super::{Engine, Error, Quota, Tenant};
+use super::{Error, Principal, Principals, Proxy, Quota, Runner, Scheduler};
 
 const GATES: usize = 1024;
 
@@ -72,7 +74,10 @@ impl Default for Settings {
 
 #[derive(Debug)]
 pub struct LongLivedSandboxes {
-    engine: Arc<Engine>,
+    scheduler: Arc<Scheduler>,
+    principals: Arc<Principals>,
+    log: Log,
+    proxy: Proxy,
     pub settings: Settings,
     places: Quota,
     is_stopping: AtomicBool,
@@ -97,7 +102,13 @@ fn cannot_keep(message: &str) -> Error {
 }
 
 impl LongLivedSandboxes {
-    pub fn start(engine: Arc<Engine>, home: &Path, settings: Settings) -> Arc<LongLivedSandboxes> {
+    pub fn start(
+        runner: Runner,
+        principals: Arc<Principals>,
+        home: &Path,
+        settings: Settings,
+    ) -> Arc<LongLivedSandboxes> {
+        let Runner { scheduler, log, proxy } = runner;
         let shelf = |name| Shelf::open(home.join(name), settings.max_stored);
         let residents = Arc::new(LongLivedSandboxes {
             places: Quota::new(settings.max_running.into()),
@@ -107,7 +118,10 @@ impl LongLivedSandboxes {
             known: Mutex::default(),
             packing: Default::default(),
             gates: (RandomState::new(), (0..GATES).map(|_| Default::default()).collect()),
-            engine,
+            scheduler,
+            principals,
+            log,
+            proxy,
             settings,
         });
         // Their retention runs from now on.
@@ -130,8 +144,8 @@ impl LongLivedSandboxes {
         Some(resident)
     }
 
-    pub fn get(self: &Arc<Self>, id: &str, owner: &str) -> Result<Arc<LongLivedSandbox>, Error> {
-        let own = self.find(id).filter(|resident| resident.record().owner == owner);
+    pub fn get(self: &Arc<Self>, id: &str, owner: &OwnerId) -> Result<Arc<LongLivedSandbox>, Error> {
+        let own = self.find(id).filter(|resident| resident.record().owner == *owner);
         // One that is stored and cannot be read is not gone.
         own.ok_or_else(|| {
             self.paused.read(id).map_or_else(Error::Broken, |_| Error::NotFound("sandbox", quote(id)))
@@ -151,20 +165,20 @@ impl LongLivedSandboxes {
     }
 
     /// A sandbox that was just killed keeps its place and its memory until it has gone, so this waits a moment.
-    async fn place(&self, tenant: &Tenant, memory_mib: u32) -> Result<TeardownGuard, Error> {
+    async fn place(&self, tenant: &Principal, memory_mib: u32) -> Result<TeardownGuard, Error> {
         let most = usize::from(self.settings.max_running);
-        let own = tenant.quota().max_sandboxes.map_or(tenant.share_of(most), |own| own as usize);
+        let own = tenant.limits().max_sandboxes.map_or(tenant.share_of(most), |own| own as usize);
         let mut place = self.places.open(tenant, own);
-        let has_place = tokio::time::timeout(scaled_timeout(1), place.wait()).await.is_ok();
-        let weight = self.engine.services.memory_monitor.weigh(memory_mib);
-        let has_memory = || self.engine.admission.has_memory_for(weight);
+        let has_place = tokio::time::timeout(scaled_timeout(1), place.grow_by_one()).await.is_ok();
+        let weight = self.scheduler.resources.memory.weigh(memory_mib);
+        let has_memory = || self.scheduler.admission.has_memory_for(weight);
         let deadline = Instant::now() + scaled_timeout(1);
         while has_place && !has_memory() && Instant::now() < deadline {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
         Err(Error::Full(if self.is_stopping.load(Ordering::Relaxed) {
             "the server is stopping; retry shortly".into()
-        } else if !has_place && own < most && self.places.total() < most {
+        } else if !has_place && own < most && self.places.in_use() < most {
             format!(
                 "this key may have {own} running or frozen sandboxes; kill one, or have `--max-sandboxes` raised"
             )
@@ -182,9 +196,9 @@ impl LongLivedSandboxes {
     }
 
     /// Refuses one more paused sandbox or snapshot if the key has no room for it.
-    fn check_storage(&self, owner: &str, stored: impl FnOnce() -> usize) -> Result<(), Error> {
+    fn check_storage(&self, owner: &OwnerId, stored: impl FnOnce() -> usize) -> Result<(), Error> {
         let most = self.settings.max_stored as usize;
-        match self.engine.tenants.get(owner).share_of(most) {
+        match self.principals.resolve(owner)?.share_of(most) {
             own if own < most && stored() >= own => Err(Error::Full(format!(
                 "this key has {own} stored already; delete some, or have its `--share` raised"
             ))),
@@ -192,19 +206,19 @@ impl LongLivedSandboxes {
         }
     }
 
-    fn owned_by(&self, owner: &str) -> Vec<Arc<LongLivedSandbox>> {
-        self.known().into_iter().filter(|resident| resident.record().owner == owner).collect()
+    fn owned_by(&self, owner: &OwnerId) -> Vec<Arc<LongLivedSandbox>> {
+        self.known().into_iter().filter(|resident| resident.record().owner == *owner).collect()
     }
 
     /// The sandbox that a request with this idempotency key made.
-    pub fn made_with(&self, owner: &str, request_key: &str) -> Option<Arc<LongLivedSandbox>> {
+    pub fn made_with(&self, owner: &OwnerId, request_key: &str) -> Option<Arc<LongLivedSandbox>> {
         self.owned_by(owner)
             .into_iter()
             .find(|made| made.record().request_key.as_deref() == Some(request_key))
     }
 
     /// For a key that has been revoked. Its sandboxes stop as if the server did, and with `purge` nothing is kept.
-    pub async fn dismiss(self: &Arc<Self>, owner: &str, purge: bool) -> Result<(), Error> {
+    pub async fn dismiss(self: &Arc<Self>, owner: &OwnerId, purge: bool) -> Result<(), Error> {
         // Stopping one forgets it, though it may be stored.
         purge.then(|| tokio::task::block_in_place(|| self.all()));
         for resident in self.owned_by(owner) {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use flashpan_host::{random, since_epoch};
 use flashpan_protocol::Restrictions;
+use flashpan_types::OwnerId;
 use flashpan_types::policy::{RunSpec, Tier};
 use serde::{Deserialize, Serialize};
 
@@ -16,7 +17,7 @@ use crate::shares::Shares;
 pub struct Record {
     pub id: String,
     /// The id of the key that made it.
-    pub owner: String,
+    pub owner: OwnerId,
     pub template: String,
     pub plan: Plan,
     pub metadata: BTreeMap<String, String>,
@@ -76,7 +77,7 @@ impl Facts {
 }
 
 impl Record {
-    pub fn new(owner: String, template: String, plan: Plan) -> Record {
+    pub fn new(owner: OwnerId, template: String, plan: Plan) -> Record {
         let [access_token, traffic_token, host_token] = [(); 3].map(|()| hex::encode(random::<16>()));
         Record {
             id: flashpan_audit::new_id(),

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use flashpan_host::cpus;
+use flashpan_types::OwnerId;
 use flashpan_types::policy::{InvalidRequest, RequestedLimits, RequestedPolicy, Tier};
 use serde_json::json;
 use tokio::task::block_in_place;
@@ -109,7 +110,7 @@ impl LongLivedSandbox {
 
 impl LongLivedSandboxes {
     /// Newest first.
-    fn stored_snapshots(&self, owner: &str) -> impl Iterator<Item = (String, Stored)> {
+    fn stored_snapshots(&self, owner: &OwnerId) -> impl Iterator<Item = (String, Stored)> {
         let read = |id: String| {
             let stored = self.snapshots.read(&id).inspect_err(|error| tracing::warn!("{error:#}")).ok()??;
             Some((id, stored))
@@ -119,16 +120,16 @@ impl LongLivedSandboxes {
             .into_iter()
             .rev()
             .filter_map(read)
-            .filter(move |(_, stored)| stored.record.owner == owner)
+            .filter(move |(_, stored)| stored.record.owner == *owner)
     }
 
-    pub fn snapshots(&self, owner: &str) -> Vec<Snapshot> {
+    pub fn snapshots(&self, owner: &OwnerId) -> Vec<Snapshot> {
         let describe =
             |(id, stored): (_, Stored)| Snapshot { id, name: stored.name, sandbox: stored.record.id };
         block_in_place(|| self.stored_snapshots(owner).map(describe).collect())
     }
 
-    fn find_snapshot(&self, text: &str, owner: &str) -> Option<(String, Stored)> {
+    fn find_snapshot(&self, text: &str, owner: &OwnerId) -> Option<(String, Stored)> {
         if text == "code-interpreter-v1" || flashpan_image::shipped::find(text).is_some() {
             return None;
         }
@@ -136,12 +137,12 @@ impl LongLivedSandboxes {
         block_in_place(|| self.stored_snapshots(owner).find(is_meant))
     }
 
-    pub fn snapshot_id(&self, text: &str, owner: &str) -> Option<String> {
+    pub fn snapshot_id(&self, text: &str, owner: &OwnerId) -> Option<String> {
         self.find_snapshot(text, owner).map(|(id, _)| id)
     }
 
     /// Returns whether there was one, by that id or name.
-    pub fn delete_snapshot(&self, text: &str, owner: &str) -> Result<bool, Error> {
+    pub fn delete_snapshot(&self, text: &str, owner: &OwnerId) -> Result<bool, Error> {
         let Some((id, _)) = self.find_snapshot(text, owner) else { return Ok(false) };
         let claim = self.snapshots.claim(&id)?;
         block_in_place(|| claim.remove()).map_err(Error::Broken).map(|()| true)

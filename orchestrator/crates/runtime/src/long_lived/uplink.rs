@@ -9,7 +9,7 @@ use flashpan_host::HostError;
 use flashpan_host::gateway::Gateway;
 use flashpan_types::policy::Network;
 
-use crate::{Services, lease};
+use crate::Proxy;
 
 #[derive(Debug, Default)]
 pub struct Uplink {
@@ -43,7 +43,7 @@ impl Uplink {
         sandbox: &mut Sandbox,
         id: &str,
         network: &Network,
-        services: &Services,
+        proxy: &Proxy,
     ) -> Result<()> {
         let has_interface = sandbox.microvm().map(|(vmm, _)| vmm.shape().has_network);
         if has_interface == Some(false) && !network.allow.is_empty() {
@@ -54,9 +54,9 @@ impl Uplink {
         }
         let Some(gateway) = self.gateway.as_ref().map(Gateway::try_clone).transpose()? else { return Ok(()) };
         if !network.secrets.is_empty() {
-            lease::point_at_proxy(sandbox, network, services).await?;
+            proxy.configure_guest(sandbox, network).await?;
         }
-        let judge = Judge::new(id, network.clone(), services.log.clone()).resident(self.names());
-        ProxySession::start(gateway, judge, &services.tls).map(|session| self.session = Some(session))
+        let judge = Judge::new(id, network.clone(), proxy.log.clone()).resident(self.names());
+        ProxySession::start(gateway, judge, &proxy.tls).map(|session| self.session = Some(session))
     }
 }

@@ -45,7 +45,7 @@ impl<S: Sync, T: DeserializeOwned + Default> FromRequest<S> for Given<T> {
 }
 
 pub fn find(caller: &Caller, id: Id) -> Result<Arc<LongLivedSandbox>, Error> {
-    caller.residents.get(&id.map(|id| id.0).unwrap_or_default(), &caller.key.id)
+    caller.residents.get(&id.map(|id| id.0).unwrap_or_default(), caller.key.id())
 }
 
 fn time(caller: &Caller, asked: Option<u32>, usual: u32) -> Result<Duration, InvalidRequest> {
@@ -57,7 +57,7 @@ fn time(caller: &Caller, asked: Option<u32>, usual: u32) -> Result<Duration, Inv
     (status = 201, description = "It is running", body = Object), (status = "default", description = "It is not", body = ErrorBody)))]
 pub async fn create(caller: Caller, headers: HeaderMap, Given(asked): Given<NewSandbox>) -> Answer {
     let (time, started) = (time(&caller, asked.timeout, USUAL_SECONDS)?, Instant::now());
-    let record = asked.into_record(&caller.key.id, &headers)?;
+    let record = asked.into_record(caller.key.id(), &headers)?;
     loop {
         match caller.residents.create(record.clone(), time).await {
             Err(error) if error.is_transient() && started.elapsed() < PREPARING => {

@@ -145,7 +145,7 @@ pub async fn list(caller: Caller, asked: Asked) -> Result<Response, ApiError> {
     let states = states.split(',').map(state).collect::<Result<Vec<_>, _>>()?;
     let matches = |resident: &Arc<LongLivedSandbox>| {
         let (state, record) = (resident.state(), resident.record());
-        (record.owner == caller.key.id && record.started_at >= after && states.contains(&state))
+        (record.owner == *caller.key.id() && record.started_at >= after && states.contains(&state))
             && filter.template.as_ref().is_none_or(|template| *template == record.template)
             && wanted.iter().all(|(name, value)| record.metadata.get(name) == Some(value))
     };
@@ -187,7 +187,7 @@ pub async fn metrics(caller: Caller, id: Id, asked: Asked) -> Result<Json<Value>
 #[utoipa::path(get, path = "/snapshots", tag = "sandboxes", params(Filter), responses(
     (status = 200, description = "One page", body = Vec<Object>), (status = "default", description = "A refusal", body = ErrorBody)))]
 pub async fn snapshots(caller: Caller, asked: Asked) -> Result<Response, ApiError> {
-    let (filter, mut all) = (read(asked)?, caller.residents.snapshots(&caller.key.id));
+    let (filter, mut all) = (read(asked)?, caller.residents.snapshots(caller.key.id()));
     all.retain(|snapshot| {
         filter.sandbox_id.as_ref().is_none_or(|id| *id == snapshot.sandbox)
             && (filter.name.is_none() || filter.name == snapshot.name)

@@ -5,6 +5,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use axum::http::{HeaderMap, HeaderValue};
 use flashpan_runtime::long_lived::{Egress, Lifecycle, LongLivedSandbox, Plan, Record, Snapshot, State};
+use flashpan_types::OwnerId;
 use flashpan_types::policy::{
     InvalidRequest, RequestedLimits, RequestedPolicy, RequestedSecret, Tier, null_as_default, quote,
 };
@@ -146,7 +147,7 @@ impl Network {
 }
 
 impl NewSandbox {
-    pub fn into_record(self, owner: &str, headers: &HeaderMap) -> Result<Record, InvalidRequest> {
+    pub fn into_record(self, owner: &OwnerId, headers: &HeaderMap) -> Result<Record, InvalidRequest> {
         refuse_any(&self.rest, &["volumeMounts", "iam"])?;
         for meant in ["policy", "limits", "tier", "root", "network"] {
             let is_near = |name: &&String| {

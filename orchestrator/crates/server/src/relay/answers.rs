@@ -8,6 +8,7 @@ use axum::extract::Request;
 use flashpan_cluster::calls::Question;
 use flashpan_cluster::nodes::Report;
 use flashpan_runtime::long_lived::State;
+use flashpan_types::OwnerId;
 use serde_json::{Value, json};
 use tokio::task::block_in_place;
 
@@ -28,19 +29,19 @@ pub(crate) async fn attend(app: &Arc<App>) -> Result<()> {
 
 fn report(app: &App, relay: &Relay) -> Report {
     let drain_order = relay.node.cluster.drain_order(&relay.node.id);
-    let (load, sandboxes) = (app.engine.load(), app.residents.known());
+    let (load, sandboxes) = (app.scheduler.load(), app.residents.known());
     let count = |state| sandboxes.iter().filter(|sandbox| sandbox.state() == state).count();
     Report {
         version: env!("CARGO_PKG_VERSION").into(),
-        tier: app.engine.tier(),
+        tier: app.scheduler.default_tier(),
         running: load.running,
-        max_running: app.engine.capacity.running,
+        max_running: app.scheduler.capacity().running,
         queued: load.waiting,
         samples: relay.jobs.samples(),
         builds: app.templates.as_ref().map_or(0, |templates| templates.building()),
         sandboxes: count(State::Running),
         paused: count(State::Paused),
-        memory_available_mib: app.engine.services.memory_monitor.available_mib.load(Ordering::Relaxed),
+        memory_available_mib: app.resources.memory.available_mib.load(Ordering::Relaxed),
         drain_order,
     }
 }
@@ -48,7 +49,7 @@ fn report(app: &App, relay: &Relay) -> Report {
 /// The id of the key's sandbox, snapshot or build here that has the name, or was made with the `request_key`.
 pub(super) fn holding(
     app: &App,
-    owner: &str,
+    owner: &OwnerId,
     name: Option<&str>,
     request_key: Option<&str>,
 ) -> Option<String> {

@@ -17,9 +17,9 @@ use axum::response::Response;
 use flashpan_cluster::jobs::Jobs;
 use flashpan_cluster::nodes::Node;
 use flashpan_cluster::{Cluster, Host, Mirror};
+use flashpan_eval::GradingContext;
 use flashpan_host::store::home::Home;
 use flashpan_image::Images;
-use flashpan_runtime::Engine;
 use flashpan_types::policy::Rate;
 use tokio::io::DuplexStream;
 
@@ -52,14 +52,13 @@ pub struct Relay {
 impl Relay {
     pub async fn start(
         node: Arc<Node>,
-        engine: Arc<Engine>,
+        grading: GradingContext,
         home: Home,
         images: Arc<Images>,
         keep: Duration,
     ) -> Result<Arc<Relay>> {
-        let mirror =
-            Mirror::start(Arc::clone(&node.cluster), home, images, engine.services.room.clone()).await?;
-        let (host, (taken, asked_in_vain)) = (Host { engine, mirror }, Default::default());
+        let mirror = Mirror::start(Arc::clone(&node.cluster), home, images, grading.disk.clone()).await?;
+        let (host, (taken, asked_in_vain)) = (Host { grading, mirror }, Default::default());
         let (jobs, searches) =
             (Jobs::start(Arc::clone(&node), host.clone(), keep), Rate::new(SEARCHES_PER_MINUTE).into());
         Ok(Arc::new(Relay { node, jobs, host, taken, asked_in_vain, searches }))

@@ -97,14 +97,15 @@ fn study(kind: Kind, caller: &Caller, body: &[u8]) -> Option<(Needs, bool)> {
         _ => body::parse(body).ok()?,
     };
     let (key, policy) = (&caller.key, peek.policy.unwrap_or_default());
-    let (_, policy) = key.services.terms.apply(RunOptions { policy, ..RunOptions::default() }).ok()?;
+    let (_, policy) =
+        key.rules().ok()?.constraints.apply(RunOptions { policy, ..RunOptions::default() }).ok()?;
     let image = match (peek.image, &peek.language) {
         (Some(name), _) => name.replace("code-interpreter-v1", "datascience"),
-        (None, Some(language)) => key.services.languages.named(language).ok()?.image.clone(),
+        (None, Some(language)) => key.rules().ok()?.languages.named(language).ok()?.image.clone(),
         (None, None) => BASE.into(),
     };
-    let tier = caller.engine.admit_tier(peek.tier).ok()?;
-    let needs = Needs { owner: key.id.clone(), is_created: key.key.is_some(), tier, images: vec![image] };
+    let tier = caller.scheduler.resolve_tier(peek.tier).ok()?;
+    let needs = Needs { owner: key.id().clone(), is_created: !key.is_operator(), tier, images: vec![image] };
     let is_repeatable = kind != Kind::Sandbox && (peek.rerun == Some(true) || !policy.has_network());
     policy.shares.is_empty().then_some((needs, is_repeatable))
 }
@@ -133,11 +134,11 @@ impl Errand {
 impl Relay {
     /// At 1 every slot is taken, and at 2 as many more are waiting.
     pub(super) fn busyness(&self) -> f64 {
-        let (engine, taken) = (&self.host.engine, self.taken.load(Ordering::Relaxed));
-        let load = engine.load();
+        let (scheduler, taken) = (self.host.scheduler(), self.taken.load(Ordering::Relaxed));
+        let load = scheduler.load();
         // Of many that come at once, none has reached admission yet.
         let counted = (load.waiting + load.running).max(taken + load.workers);
-        counted as f64 / engine.capacity.running as f64
+        counted as f64 / scheduler.capacity().running as f64
     }
 
     async fn run_here(&self, errand: &Errand, next: Next) -> Response {
@@ -230,7 +231,7 @@ impl Relay {
         let is_bound = kind == Kind::Sandbox
             && super::answers::holding(
                 caller,
-                &caller.key.id,
+                caller.key.id(),
                 errand.own_image().map(|name| &**name),
                 request_key.as_deref(),
             )

@@ -63,7 +63,7 @@ impl Relay {
         name: Option<String>,
         request_key: Option<String>,
     ) -> Option<String> {
-        let own = holding(caller, &caller.key.id, name.as_deref(), request_key.as_deref());
+        let own = holding(caller, caller.key.id(), name.as_deref(), request_key.as_deref());
         if own.is_some() && own == name {
             return None;
         } else if let Some(mark) = name
@@ -73,7 +73,7 @@ impl Relay {
         {
             return (mark != self.node.id).then(|| mark.into());
         }
-        let question = Question::Has { owner: caller.key.id.clone(), name, request_key };
+        let question = Question::Has { owner: caller.key.id().clone(), name, request_key };
         let newest = self.node.find::<String>(&question).await.into_iter().max();
         newest.filter(|(id, _)| own.as_ref().is_none_or(|own| own < id)).map(|(_, node)| node)
     }
@@ -89,7 +89,7 @@ impl Relay {
         if request.extensions().get::<FromPeer>().is_none() {
             let route = request.extensions().get::<MatchedPath>().map_or("", MatchedPath::as_str);
             let name = part(&request, route, "{build}").or(id.filter(|_| request.method() == Method::DELETE));
-            let is_here = holding(caller, &caller.key.id, name.as_deref(), None).is_some();
+            let is_here = holding(caller, caller.key.id(), name.as_deref(), None).is_some();
             let holder = if name.is_some() { self.holder(caller, name, None).await } else { None };
             if let Some(node) = holder {
                 return self.forward(&node, request).await;
@@ -103,7 +103,7 @@ impl Relay {
                 .cloned()
                 .collect();
             while let Some(node) =
-                choose(&open, &caller.key.id).filter(|node| !is_here && **node != self.node.id).cloned()
+                choose(&open, caller.key.id()).filter(|node| !is_here && **node != self.node.id).cloned()
             {
                 match self.node.dial(&node).await {
                     Ok(tunnel) => return self.send(&node, tunnel, request).await,

@@ -8,6 +8,7 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use flashpan_cluster::calls::Question;
 use flashpan_host::lock;
+use flashpan_types::OwnerId;
 
 use super::{FromPeer, Relay};
 use crate::error::ApiError;
@@ -27,7 +28,7 @@ const HEADERS: [&str; 7] = [
 ];
 
 /// The key on whose behalf this node would let the request in.
-pub(super) fn host_of(app: &App, request: &Request) -> Option<String> {
+pub(super) fn host_of(app: &App, request: &Request) -> Option<OwnerId> {
     match e2b::admission(app, request) {
         Some(admitted) => admitted.ok().map(|(resident, _)| resident.record().owner.clone()),
         None => templates::signer(request.uri()),
@@ -81,7 +82,9 @@ pub(crate) async fn visit(State(app): State<Arc<App>>, request: Request, next: N
         return next.run(request).await;
     };
     // Or the connection would stay a stranger's, and be closed under a long stream.
-    let mut response = if link.zip(key).is_some_and(|(link, key)| !link.claim(&app.engine.tenants.get(&key)))
+    let mut response = if link
+        .zip(key)
+        .is_some_and(|(link, key)| !app.principals.resolve(&key).is_ok_and(|owner| link.claim(&owner)))
     {
         body::discard(request);
         ApiError::new(StatusCode::TOO_MANY_REQUESTS, "overloaded", crate::link::FULL).into_response()

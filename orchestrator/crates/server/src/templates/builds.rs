@@ -61,7 +61,7 @@ pub(super) async fn open(caller: Caller, request: Request) -> Result<(StatusCode
         tags.insert(0, name.tag().into());
     }
     let (names, size) = (tagged(&name, &tags)?, Size { cpus: cpu_count, memory_mib: memory_mb });
-    let job = block_in_place(|| templates.open(&caller.key.id, names, size))?;
+    let job = block_in_place(|| templates.open(&caller.key, names, size))?;
     let reply = json!({
         "templateID": id_of(&job), "buildID": job.id, "public": false, "names": [name.template],
         "aliases": [name.template], "tags": job.names.iter().map(Name::tag).collect::<Vec<_>>(),
@@ -84,7 +84,7 @@ pub(super) async fn launch(
 ) -> Result<StatusCode, ApiError> {
     let (plan, templates, (id, build)) =
         (super::json(&caller, request).await?, templates(&caller)?, parts(path));
-    templates.launch(templates.build(&caller.key.id, &named(&id)?, &build)?, plan)?;
+    templates.launch(templates.build(caller.key.id(), &named(&id)?, &build)?, plan)?;
     Ok(StatusCode::ACCEPTED)
 }
 
@@ -98,7 +98,7 @@ pub(super) async fn status(
     asked: Asked<Following>,
 ) -> Result<Json<Value>, ApiError> {
     let ((id, build), Following { logs_offset, limit }) = (parts(path), query(asked)?);
-    let job = templates(&caller)?.build(&caller.key.id, &named(&id)?, &build)?;
+    let job = templates(&caller)?.build(caller.key.id(), &named(&id)?, &build)?;
     let (state, limit) = (job.state(), limit.unwrap_or(MAX_ENTRIES).min(MAX_ENTRIES));
     let entries: Vec<_> = state.journal.entries.iter().skip(logs_offset.unwrap_or(0)).take(limit).collect();
     let logs: Vec<_> =
@@ -120,8 +120,8 @@ pub(super) async fn list(
     page: Asked<Page>,
 ) -> Result<Response, ApiError> {
     let (templates, name, filter) = (templates(&caller)?, named(&parts(id))?, query(filter)?);
-    let jobs = templates.builds(&caller.key.id, &name);
-    let tags = match block_in_place(|| templates.shelf(&caller.key.id).tags(&name)) {
+    let jobs = templates.builds(caller.key.id(), &name);
+    let tags = match block_in_place(|| templates.shelf(caller.key.id()).tags(&name)) {
         Err(Error::NotFound(_)) if !jobs.is_empty() => Vec::new(),
         tags => tags?,
     };

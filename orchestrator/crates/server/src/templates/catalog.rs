@@ -54,7 +54,7 @@ fn template(tags: &[Tagged]) -> Value {
 }
 
 fn tags_of(caller: &Caller, id: Parts<String>) -> Result<Vec<Tagged>, ApiError> {
-    let (shelf, name) = (templates(caller)?.shelf(&caller.key.id), named(&parts(id))?);
+    let (shelf, name) = (templates(caller)?.shelf(caller.key.id()), named(&parts(id))?);
     Ok(block_in_place(|| shelf.tags(&name))?)
 }
 
@@ -62,7 +62,7 @@ fn tags_of(caller: &Caller, id: Parts<String>) -> Result<Vec<Tagged>, ApiError> 
 #[utoipa::path(get, path = "/v2/templates", operation_id = "list_templates", tag = "templates", params(Page),
     responses((status = 200, description = "In order of name", body = [Object])))]
 pub(super) async fn list(caller: Caller, page: Asked<Page>) -> Result<Response, ApiError> {
-    let shelf = templates(&caller)?.shelf(&caller.key.id);
+    let shelf = templates(&caller)?.shelf(caller.key.id());
     Ok(query(page)?.of(block_in_place(|| shelf.all())?.values().map(|tags| template(tags)).collect()))
 }
 
@@ -77,7 +77,7 @@ pub(super) async fn describe(caller: Caller, id: Parts<String>) -> Result<Json<V
 #[utoipa::path(get, path = "/templates/aliases/{name}", operation_id = "find_template", tag = "templates", params(("name" = String, Path)),
     responses((status = 200, description = "Its `templateID`", body = Object)))]
 pub(super) async fn alias(caller: Caller, name: Parts<String>) -> Result<Json<Value>, ApiError> {
-    let (shelf, name) = (templates(&caller)?.shelf(&caller.key.id), named(&parts(name))?);
+    let (shelf, name) = (templates(&caller)?.shelf(caller.key.id()), named(&parts(name))?);
     let found = block_in_place(|| shelf.find(&name))?;
     Ok(Json(json!({"templateID": found.name.to_string(), "public": !found.is_own})))
 }
@@ -88,7 +88,7 @@ pub(super) async fn alias(caller: Caller, name: Parts<String>) -> Result<Json<Va
 pub(super) async fn delete(caller: Caller, id: Parts<String>) -> Result<StatusCode, ApiError> {
     let id = parts(id);
     // A snapshot comes first here, as it does when a sandbox is created.
-    if caller.residents.delete_snapshot(&id, &caller.key.id)? {
+    if caller.residents.delete_snapshot(&id, caller.key.id())? {
         return Ok(StatusCode::NO_CONTENT);
     } else if caller.templates.is_none() {
         return Err(
@@ -96,7 +96,7 @@ pub(super) async fn delete(caller: Caller, id: Parts<String>) -> Result<StatusCo
         );
     }
     let (templates, name) = (templates(&caller)?, named(&id)?);
-    block_in_place(|| templates.remove(&caller.key.id, &name, |tag| !id.contains(':') || *tag == name))?;
+    block_in_place(|| templates.remove(caller.key.id(), &name, |tag| !id.contains(':') || *tag == name))?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -116,7 +116,7 @@ pub(super) async fn add_tags(
     request: Request,
 ) -> Result<(StatusCode, Json<Value>), ApiError> {
     let NewTags { target, tags } = super::json(&caller, request).await?;
-    let (shelf, target) = (templates(&caller)?.shelf(&caller.key.id), Name::parse(&target)?);
+    let (shelf, target) = (templates(&caller)?.shelf(caller.key.id()), Name::parse(&target)?);
     let names = tagged(&target, &tags)?;
     let build_id = block_in_place(|| shelf.tag(&target, &names))?;
     Ok((StatusCode::CREATED, Json(json!({"tags": tags, "buildID": build_id}))))
@@ -129,6 +129,6 @@ pub(super) async fn remove_tags(caller: Caller, request: Request) -> Result<Stat
     let OldTags { name, tags } = super::json(&caller, request).await?;
     let (templates, name) = (templates(&caller)?, Name::parse(&name)?);
     let names = tagged(&name, &tags)?;
-    block_in_place(|| templates.remove(&caller.key.id, &name, |tag| names.contains(tag)))?;
+    block_in_place(|| templates.remove(caller.key.id(), &name, |tag| names.contains(tag)))?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -12,6 +12,7 @@ use axum::http::{HeaderMap, Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use flashpan_builder::templates::{Error, MAX_UPLOAD};
 use flashpan_host::random;
+use flashpan_types::OwnerId;
 use flashpan_types::policy::InvalidRequest;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -26,7 +27,7 @@ static SIGNER: LazyLock<hmac::Key> = LazyLock::new(|| hmac::Key::new(hmac::HMAC_
 #[derive(Debug, Deserialize, utoipa::IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Signed {
-    owner: String,
+    owner: OwnerId,
     expires: u64,
     signature: String,
 }
@@ -47,12 +48,12 @@ fn now() -> u64 {
     SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs()
 }
 
-fn statement(owner: &str, hash: &str, expires: u64) -> String {
+fn statement(owner: &OwnerId, hash: &str, expires: u64) -> String {
     format!("{expires} {owner} {hash}")
 }
 
 impl Signed {
-    fn new(owner: &str, hash: &str, expires: u64) -> Signed {
+    fn new(owner: &OwnerId, hash: &str, expires: u64) -> Signed {
         Signed {
             owner: owner.into(),
             expires,
@@ -93,7 +94,7 @@ pub(super) async fn offer(
             InvalidRequest::new("invalid_hash", "the hash must be from 1 to 128 letters and digits").into()
         );
     }
-    let Signed { owner, expires, signature } = Signed::new(&caller.key.id, &hash, now() + LIFETIME_SECONDS);
+    let Signed { owner, expires, signature } = Signed::new(caller.key.id(), &hash, now() + LIFETIME_SECONDS);
     let url = format!(
         "{}/template-files/{hash}?owner={owner}&expires={expires}&signature={signature}",
         origin(&headers)?
@@ -133,7 +134,7 @@ async fn store(caller: &Caller, hash: &str, request: Request) -> Result<(), ApiE
     let bytes = request.body().size_hint().lower();
     let fits = caller.admit(&request).and_then(|()| match bytes {
         ..=MAX_UPLOAD => {
-            Ok(caller.key.services.room.in_cache(bytes >> 20).map_err(flashpan_runtime::Error::from)?)
+            Ok(caller.resources.disk.in_cache(bytes >> 20).map_err(flashpan_runtime::Error::from)?)
         }
         _ => Err(Error::TooLarge.into()),
     });

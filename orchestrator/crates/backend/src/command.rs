@@ -1,0 +1,233 @@
+//! Runs one command in a sandbox of any tier: a program, its compiler, or a step of a build.
+//!
+//! This is the host's half of `Request::Run`. The agent enforces the limits first. The host does not trust it, so
+//! it also counts the output, keeps a deadline of its own and watches the memory.
+
+use std::convert::Infallible;
+use std::pin::pin;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use flashpan_host::scaled_timeout;
+use flashpan_protocol::{
+    Exit, GuestLimits, MAX_OBSERVATIONS, MAX_OBSERVED, Observation, Reply, Request, Restrictions, Run, Stream,
+};
+use flashpan_types::Status;
+use flashpan_types::policy::{Command, Limits};
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+
+use crate::agent::{self, Channel, Event};
+use crate::sandbox::Sandbox;
+
+/// No system call has a longer name.
+const MAX_CALL_NAME: usize = 64;
+
+/// A `Stdin` is a program's standard input.
+#[derive(Debug)]
+pub enum Stdin {
+    Bytes(Vec<u8>),
+    Streamed(mpsc::Receiver<Vec<u8>>),
+}
+
+impl Stdin {
+    /// The program reads end-of-file at once.
+    pub const EMPTY: Stdin = Stdin::Bytes(Vec::new());
+}
+
+/// An `OutputSink` receives the program's output as it arrives. It must not block; the output limit bounds how much
+/// it receives.
+pub type OutputSink<'a> = &'a mut (dyn FnMut(Stream, Vec<u8>) + Send);
+
+/// A `CommandRequest` is a command together with the rules that it runs under.
+#[derive(Debug)]
+pub struct CommandRequest<'a> {
+    pub command: Command,
+    pub limits: &'a Limits,
+    pub restrictions: Restrictions,
+    /// These file writes have been sent and not yet acknowledged. The command is sent without waiting for them,
+    /// because a round trip costs more than a short program does.
+    pub pending_writes: Vec<Channel>,
+}
+
+impl CommandRequest<'_> {
+    /// Returns a request to run `argv` under `limits`, with no files and no policy.
+    pub fn unrestricted(argv: Vec<String>, limits: &Limits) -> CommandRequest<'_> {
+        CommandRequest {
+            command: Command { argv, ..Command::default() },
+            limits,
+            restrictions: Restrictions::default(),
+            pending_writes: Vec::new(),
+        }
+    }
+}
+
+/// A `CommandResult` says how a command ended.
+#[derive(Debug)]
+pub struct CommandResult {
+    pub status: Status,
+    pub exit: Exit,
+    pub started: Instant,
+    /// These are the system calls that the agent traced or refused.
+    pub observations: Vec<Observation>,
+    /// The agent was killed along with the program, so the sandbox can do nothing more.
+    pub is_agent_lost: bool,
+}
+
+/// A `Termination` is the agent's report of an exit, and the limit for which the host asked for it, if any.
+struct Termination {
+    exit: Exit,
+    host_limit: Option<Status>,
+}
+
+impl Sandbox {
+    /// Applies the limits, starts the command, and moves its input and output until it has ended.
+    pub async fn run_command(
+        &self,
+        request: CommandRequest<'_>,
+        stdin: Stdin,
+        output: OutputSink<'_>,
+    ) -> Result<CommandResult> {
+        let CommandRequest { command, limits, restrictions, pending_writes } = request;
+        let guest_limits = self.limit(limits)?;
+        let host_cpu_before = self.hosts_cpu();
+        // Where the agent's count of CPU time is inflated, it would end the program early. The CPU quota and the
+        // deadline together enforce any limit this high, so the agent is given none.
+        let is_cpu_time_implied =
+            limits.cpu_time + Duration::from_micros(1) >= limits.timeout.mul_f64(limits.cpus);
+        let cpu_time =
+            if host_cpu_before.is_some() && is_cpu_time_implied { Duration::MAX } else { limits.cpu_time };
+
+        let Command { argv, env, fallback, memory_error } = command;
+        let run = Run {
+            argv,
+            fallback,
+            memory_error,
+            env,
+            restrictions,
+            timeout: limits.timeout,
+            cpu_time,
+            excused: limits.excused,
+            limits: guest_limits,
+        };
+        let mut program = self.agent.open(Request::Run(run.into()));
+        let unsent_stdin = match stdin {
+            Stdin::Bytes(bytes) if bytes.is_empty() => {
+                program.input().end();
+                None
+            }
+            stdin => Some(stdin),
+        };
+        timeout(scaled_timeout(30), wait_for_start(&mut program, pending_writes))
+            .await
+            .context("starting the program")??;
+        let started = Instant::now();
+
+        // The agent stops the program on time. This deadline is for an agent that does not.
+        let deadline = limits.timeout + limits.excused + scaled_timeout(5);
+        let mut observations = Vec::new();
+        let streaming = self.stream_until_exit(
+            &mut program,
+            unsent_stdin,
+            limits,
+            &guest_limits,
+            output,
+            &mut observations,
+        );
+        let termination =
+            timeout(deadline, streaming).await.context("the agent missed the deadline").flatten();
+        let is_agent_lost = termination.is_err();
+        let kernel_limit = self.died_of_memory().then_some(Status::MemoryLimit);
+        let Termination { mut exit, host_limit } = match termination {
+            Err(_) if kernel_limit.is_some() => {
+                Termination { exit: Exit::killed(started.elapsed()), host_limit: None }
+            }
+            termination => termination?,
+        };
+
+        // The host's count of CPU time replaces an inflated one, unless that count is what ended the program.
+        if let (Some(before), Some(after)) = (host_cpu_before, self.hosts_cpu())
+            && exit.cpu <= cpu_time
+        {
+            exit.cpu = exit.cpu.min(after.saturating_sub(before));
+        }
+        let status = Status::of(&exit, host_limit.or(kernel_limit));
+        if status != Status::Ok && self.is_starved_of_disk() {
+            let disk_full = std::io::Error::from(rustix::io::Errno::NOSPC);
+            return Err(disk_full).context("the program failed while the host's disk was full");
+        }
+        Ok(CommandResult { status, exit, started, observations, is_agent_lost })
+    }
+
+    /// Moves input and output until the program has ended, and has it killed if it passes a limit that the host keeps.
+    async fn stream_until_exit(
+        &self,
+        program: &mut Channel,
+        stdin: Option<Stdin>,
+        limits: &Limits,
+        guest_limits: &GuestLimits,
+        output: OutputSink<'_>,
+        observations: &mut Vec<Observation>,
+    ) -> Result<Termination> {
+        let mut output_left = limits.output_bytes;
+        let mut sending_stdin = pin!(send_stdin(program.input(), stdin));
+        let mut out_of_memory = pin!(self.out_of_memory(guest_limits));
+        let mut host_limit = None;
+        loop {
+            let exceeded = tokio::select! {
+                never = &mut sending_stdin => match never {},
+                result = &mut out_of_memory, if host_limit.is_none() => result.map(|()| Status::MemoryLimit)?,
+                event = program.next() => match event? {
+                    Event::Reply(Reply::Exited(exit)) => return Ok(Termination { exit, host_limit }),
+                    Event::Reply(Reply::Observed(seen)) => {
+                        let fits = seen.target.len() <= MAX_OBSERVED && seen.call.len() <= MAX_CALL_NAME;
+                        ensure!(fits && observations.len() < MAX_OBSERVATIONS, "the agent sent more than it may");
+                        observations.push(seen);
+                        continue;
+                    }
+                    Event::Reply(_) => bail!("the agent answered out of turn"),
+                    Event::Data(stream, mut bytes) => {
+                        let fits = bytes.len() <= output_left;
+                        bytes.truncate(output_left);
+                        output_left -= bytes.len();
+                        if !bytes.is_empty() {
+                            output(stream, bytes);
+                        }
+                        if fits { continue } else { Status::OutputLimit }
+                    }
+                },
+            };
+            if host_limit.is_none() {
+                host_limit = Some(exceeded);
+                self.agent.open(Request::Kill);
+            }
+        }
+    }
+}
+
+/// Waits until the agent has written the files and started the program.
+async fn wait_for_start(program: &mut Channel, mut pending_writes: Vec<Channel>) -> Result<()> {
+    for write in &mut pending_writes {
+        write.expect(&Reply::Done).await?;
+    }
+    program.expect(&Reply::Started).await
+}
+
+/// Sends the program its input, and then never returns. Failures are ignored, because a program need not read its
+/// input, and a lost agent shows on the receiving half of the channel.
+async fn send_stdin(channel: agent::Input, stdin: Option<Stdin>) -> Infallible {
+    if let Some(stdin) = stdin {
+        match stdin {
+            Stdin::Bytes(bytes) => {
+                let _ = channel.send(&bytes).await;
+            }
+            Stdin::Streamed(mut chunks) => {
+                while let Some(chunk) = chunks.recv().await
+                    && channel.send(&chunk).await.is_ok()
+                {}
+            }
+        }
+        channel.end();
+    }
+    std::future::pending().await
+}

@@ -1,0 +1,99 @@
+//! Runs one `RUN` of an image's build, in a sandbox of the image so far.
+
+use std::io::Write;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use flashpan_backend::agent::Event;
+use flashpan_backend::{CommandRequest, OutputSink, Sandbox, SandboxSpec, Stdin};
+use flashpan_host::scaled_timeout;
+use flashpan_image::Image;
+use flashpan_protocol::{Ending, Reply, Request};
+use flashpan_types::Status;
+use flashpan_types::policy::{Denial, Limits, Network, Tier};
+use tokio::time::timeout;
+
+use crate::memory_monitor::MemoryMonitor;
+use crate::proxy::Proxy;
+use crate::tiers::Tiers;
+
+/// `BuildSandboxes` describes the sandboxes that the steps of one build run in.
+#[derive(Debug)]
+pub struct BuildSandboxes<'a> {
+    /// This is the build's id in the audit log.
+    pub id: &'a str,
+    pub tier: Tier,
+    pub limits: &'a Limits,
+    pub network: &'a Network,
+    pub proxy: &'a Proxy,
+    pub memory_monitor: &'a Arc<MemoryMonitor>,
+}
+
+/// A `BuildStep` is a step that has ended, with the sandbox that still holds its changes.
+#[derive(Debug)]
+pub struct BuildStep {
+    pub status: Status,
+    pub ending: Ending,
+    pub denials: Vec<Denial>,
+    sandbox: Sandbox,
+}
+
+impl Tiers {
+    /// Says whether `tier` can build images. A step's changes cannot be read out of an OCI runtime's container.
+    pub fn can_build(&self, tier: Tier) -> bool {
+        tier == Tier::Vm || (tier == Tier::Container && self.settings.runtime.is_none())
+    }
+}
+
+impl BuildSandboxes<'_> {
+    /// Runs `argv` in a new sandbox of `image`.
+    pub async fn run(
+        &self,
+        tiers: &Tiers,
+        image: Image,
+        argv: Vec<String>,
+        output: OutputSink<'_>,
+    ) -> Result<BuildStep> {
+        let spec = SandboxSpec {
+            limits: self.limits.clone(),
+            network: !self.network.allow.is_empty(),
+            ..SandboxSpec::default()
+        };
+        let mut sandbox = tiers.backend(self.tier, Some(image)).await?.create(&spec).await?;
+        self.memory_monitor.watch(&mut sandbox, self.id);
+        let mut proxy_session = None;
+        if spec.network {
+            proxy_session = Some(self.proxy.connect(&mut sandbox, self.id, self.network).await?);
+        }
+        let result = sandbox
+            .run_command(CommandRequest::unrestricted(argv, self.limits), Stdin::EMPTY, output)
+            .await?;
+        let denials = match proxy_session {
+            Some(session) => session.finish().await.0,
+            None => Vec::new(),
+        };
+        Ok(BuildStep { status: result.status, ending: result.exit.ending, denials, sandbox })
+    }
+}
+
+impl BuildStep {
+    /// Writes the step's changes as a layer's tar of at most `max_bytes`. The layer is no more trusted than any other.
+    pub async fn export(self, mut layer: impl Write, max_bytes: u64) -> Result<()> {
+        let mut channel = self.sandbox.agent.open(Request::Export);
+        let mut written = 0;
+        loop {
+            match timeout(scaled_timeout(120), channel.next()).await.context("the sandbox has stalled")?? {
+                Event::Data(_, bytes) => {
+                    written += bytes.len() as u64;
+                    ensure!(
+                        written <= max_bytes,
+                        "the step's files are too large; --max-size-mib raises the limit"
+                    );
+                    layer.write_all(&bytes)?;
+                }
+                Event::Reply(Reply::Collected { .. }) => return Ok(()),
+                Event::Reply(_) => bail!("the agent answered out of turn"),
+            }
+        }
+    }
+}

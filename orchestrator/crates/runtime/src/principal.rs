@@ -1,0 +1,92 @@
+//! Who a caller is: the operator, or one API key.
+
+use std::sync::Arc;
+
+use flashpan_host::store::keys::{Key, KeyLimits};
+use flashpan_types::{OwnerId, RunRules};
+
+use crate::error::Error;
+
+/// A key may use this percentage of each shared limit, unless it was given another.
+const DEFAULT_SHARE_PERCENT: u32 = 50;
+
+/// A `Principal` is a caller whose identity is established, with the rules and limits that bind it.
+///
+/// There is no default, so nothing becomes the operator for lack of information.
+#[derive(Debug)]
+pub struct Principal {
+    id: OwnerId,
+    kind: Kind,
+    /// The error says why a key's ceilings cannot be merged with the server's. Until they can, it runs nothing.
+    rules: Result<Arc<RunRules>, String>,
+}
+
+#[derive(Debug)]
+enum Kind {
+    /// The operator calls with the server's own key, or from the command line.
+    Operator,
+    /// This key was made by `flashpan key create`.
+    Key(Box<Key>),
+}
+
+impl Principal {
+    /// Returns the operator, under the given id.
+    pub fn operator(id: OwnerId, rules: Arc<RunRules>) -> Principal {
+        Principal { id, kind: Kind::Operator, rules: Ok(rules) }
+    }
+
+    /// Returns the holder of `key`, who is bound by the key's own ceilings as well as by `server_rules`.
+    pub fn for_key(key: Key, server_rules: &RunRules) -> Principal {
+        let rules = server_rules.narrowed(&key.ceilings).map(Arc::new).map_err(|error| {
+            format!(
+                "the ceilings of the key {} do not fit the server's: {error}. `flashpan key set` changes them",
+                key.name
+            )
+        });
+        Principal { id: key.id(), kind: Kind::Key(Box::new(key)), rules }
+    }
+
+    /// Returns the id that receipts and stored things carry.
+    pub fn id(&self) -> &OwnerId {
+        &self.id
+    }
+
+    /// Says whether this is the operator, and not a created key.
+    pub fn is_operator(&self) -> bool {
+        matches!(self.kind, Kind::Operator)
+    }
+
+    /// Returns the stored key, which the operator does not have.
+    pub fn key(&self) -> Option<&Key> {
+        match &self.kind {
+            Kind::Operator => None,
+            Kind::Key(key) => Some(key),
+        }
+    }
+
+    /// Says whether this is a key that has been revoked.
+    pub fn is_revoked(&self) -> bool {
+        self.key().is_some_and(|key| key.revoked.is_some())
+    }
+
+    /// Returns the rules that this caller's requests are validated against.
+    pub fn rules(&self) -> Result<&Arc<RunRules>, Error> {
+        self.rules.as_ref().map_err(|cause| Error::KeyUnavailable(cause.clone()))
+    }
+
+    /// Returns the limits that were set for this key. The operator has none.
+    pub fn limits(&self) -> KeyLimits {
+        self.key().map(|key| key.quota).unwrap_or_default()
+    }
+
+    /// Returns how many programs this caller may have running at once.
+    pub fn max_running(&self) -> usize {
+        self.limits().max_running.map_or(usize::MAX, |limit| limit as usize)
+    }
+
+    /// Returns how much of a limit that all callers share this caller may use.
+    pub fn share_of(&self, server_limit: usize) -> usize {
+        let percent = self.key().map_or(100, |key| key.quota.share.unwrap_or(DEFAULT_SHARE_PERCENT));
+        server_limit.saturating_mul(percent as usize).div_ceil(100)
+    }
+}

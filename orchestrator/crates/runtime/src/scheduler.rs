@@ -1,0 +1,188 @@
+//! Decides which tier and image a caller may have and when, and hands out clean sandboxes.
+
+use std::sync::Arc;
+
+use flashpan_backend::{Backend, Sandbox, SandboxSpec, TeardownGuard};
+use flashpan_host::store::room::Room;
+use flashpan_image::{BASE, Images};
+use flashpan_types::policy::{InvalidRequest, RunSpec, Tier};
+
+use crate::admission::{Admission, Bounds, Load};
+use crate::error::Error;
+use crate::memory_monitor::MemoryMonitor;
+use crate::pool::Pool;
+use crate::pools::{self, Capacity, Pools};
+use crate::principal::Principal;
+use crate::tiers::{Choice, Tiers};
+
+/// `HostResources` guards the host's disk and memory. The default guards nothing, which suits a one-off command.
+#[derive(Debug, Clone, Default)]
+pub struct HostResources {
+    pub disk: Room,
+    pub memory: Arc<MemoryMonitor>,
+}
+
+/// The `Scheduler` owns the admission queue and the pools, which runs, jobs and long-lived sandboxes share.
+#[derive(Debug)]
+pub struct Scheduler {
+    default_tier: Tier,
+    /// Callers may ask for these tiers even though they are weaker than the default.
+    allowed_tiers: Vec<Tier>,
+    capacity: Capacity,
+    pub(crate) admission: Admission,
+    pub(crate) pools: Arc<Pools>,
+    pub(crate) resources: HostResources,
+}
+
+impl Scheduler {
+    /// Starts serving the chosen tier, any stronger one that works, and the `allowed_tiers`, which must all work.
+    pub async fn start(
+        tiers: Tiers,
+        choice: Choice,
+        allowed_tiers: &[Tier],
+        capacity: Capacity,
+        resources: HostResources,
+    ) -> anyhow::Result<Arc<Scheduler>> {
+        let default_tier = choice.tier;
+        let pools = Pools::new(tiers.clone(), capacity);
+        pools.add(choice.proven).await?;
+        for &tier in allowed_tiers.iter().filter(|tier| **tier != default_tier) {
+            pools.add(tiers.prove(tier, BASE).await?).await?;
+        }
+        let Capacity { running, queued, workers, .. } = capacity;
+        let admission = Admission::new(Bounds { running, queued, workers });
+        resources.memory.start(admission.clone());
+        let allowed_tiers = allowed_tiers.to_vec();
+        Ok(Arc::new(Scheduler { default_tier, allowed_tiers, capacity, admission, pools, resources }))
+    }
+
+    /// Returns the tier that a request gets unless it names another.
+    pub fn default_tier(&self) -> Tier {
+        self.default_tier
+    }
+
+    /// Returns the sizes of the pools and of the queue.
+    pub fn capacity(&self) -> Capacity {
+        self.capacity
+    }
+
+    /// Returns how many programs are running and waiting.
+    pub fn load(&self) -> Load {
+        self.admission.load()
+    }
+
+    /// Returns how many clean sandboxes each pool has ready.
+    pub fn ready_sandboxes(&self) -> Vec<(Tier, usize)> {
+        self.pools.stock()
+    }
+
+    /// Says whether the queue would take a request, so that one can be refused before its body is read.
+    pub fn has_place_for(&self, caller: &Principal) -> bool {
+        self.admission.has_place_for(caller)
+    }
+
+    /// Returns the tier that a request for `asked` gets, or refuses a tier that is too weak.
+    pub fn resolve_tier(&self, asked: Option<Tier>) -> Result<Tier, Error> {
+        let tier = asked.unwrap_or(self.default_tier);
+        if tier < self.default_tier && !self.allowed_tiers.contains(&tier) {
+            return Err(Error::TierForbidden { own: self.default_tier, asked: tier });
+        }
+        Ok(tier)
+    }
+
+    /// Refuses a run that would get no sandbox however long it waited.
+    pub async fn check(
+        &self,
+        caller: &Principal,
+        tier: Option<Tier>,
+        mut spec: RunSpec,
+    ) -> Result<(), Error> {
+        match self.pool_for_run(caller, self.resolve_tier(tier)?, &mut spec).await {
+            Ok(pool) => pool.backend().check(&spec).map_err(Error::Unenforceable),
+            Err(error) if error.is_transient() => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Starts the pool for this tier and image if it can, and fails unless the pool is ready.
+    pub async fn prepare_pool(&self, caller: &Principal, tier: Tier, image: &str) -> Result<(), Error> {
+        self.pool_for_image(caller, self.resolve_tier(Some(tier))?, image).await?;
+        Ok(())
+    }
+
+    /// Resolves an image's name to the key of its pool, if the caller may use that image.
+    ///
+    /// An image that a key built serves no other key. The command line must name such an image by its digest;
+    /// otherwise a key could choose the operator's image by taking a well-known name first.
+    pub(crate) fn resolve_image(
+        &self,
+        caller: &Principal,
+        tier: Tier,
+        name: &str,
+    ) -> Result<pools::Key, Error> {
+        let pool_key = self.pools.key(tier, name, true)?;
+        let Some(source) = &pool_key.source else { return Ok(pool_key) };
+        let images = &self.pools.tiers.images;
+        let owner = images.owner(source).map_err(|error| Error::ImageUnavailable(format!("{error:#}")))?;
+        if owner.is_none_or(|owner| owner == caller.id().as_str()) {
+            return Ok(pool_key);
+        }
+        if !caller.id().is_local_user() {
+            return Err(Images::unknown(name).into());
+        }
+        if !source.digest.goes_by(name) {
+            let message = format!(
+                "{} was made with an API key; to run it, write its digest, {}",
+                source.name,
+                source.digest.short()
+            );
+            return Err(InvalidRequest::new("unknown_image", message).into());
+        }
+        Ok(pool_key)
+    }
+
+    /// Returns the pool of the named image.
+    pub(crate) async fn pool_for_image(
+        &self,
+        caller: &Principal,
+        tier: Tier,
+        name: &str,
+    ) -> Result<Arc<Pool>, Error> {
+        self.pools.get(&self.resolve_image(caller, tier, name)?).await
+    }
+
+    /// Returns the pool of a run's image, and fills in the limits whose defaults come from that image.
+    pub(crate) async fn pool_for_run(
+        &self,
+        caller: &Principal,
+        tier: Tier,
+        spec: &mut RunSpec,
+    ) -> Result<Arc<Pool>, Error> {
+        let pool = self.pool_for_image(caller, tier, spec.image_name()).await?;
+        spec.fit(pool.backend().default_memory_mib());
+        Ok(pool)
+    }
+
+    /// Returns how many MiB admission reserves for a run.
+    pub(crate) fn memory_reservation(&self, pool: &Pool, spec: &RunSpec) -> u64 {
+        self.resources.memory.weigh(pool.backend().memory_mib(&spec.into()))
+    }
+
+    /// Takes a clean sandbox for an admitted caller. `slot` is released once that sandbox has been destroyed.
+    pub(crate) async fn take_sandbox(
+        &self,
+        caller: &Principal,
+        pool: &Pool,
+        sandbox_spec: SandboxSpec,
+        spec: &RunSpec,
+        slot: TeardownGuard,
+    ) -> Result<Sandbox, Error> {
+        if matches!(**pool.backend(), Backend::Vm(_)) {
+            self.resources.disk.in_cache(0)?;
+        }
+        let taken = pool.take(sandbox_spec, slot).await;
+        let mut sandbox = taken.map_err(|error| Error::sort(error, spec, |error| error))?;
+        self.resources.memory.watch(&mut sandbox, caller.id().as_str());
+        Ok(sandbox)
+    }
+}

@@ -1,0 +1,37 @@
+//! How a program ended, in the terms that callers see.
+
+use flashpan_protocol::{Ending, Exit, Stop};
+use serde::{Deserialize, Serialize};
+
+/// How the program ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    Ok,
+    Error,
+    CompileError,
+    Timeout,
+    MemoryLimit,
+    OutputLimit,
+    DiskLimit,
+    ProcessLimit,
+}
+
+impl Status {
+    /// Returns the status for an exit that the agent reported.
+    ///
+    /// `host_limit` is the limit for which the host killed the program, if any. It outranks the agent's report,
+    /// because the host does not trust the agent.
+    pub fn of(exit: &Exit, host_limit: Option<Status>) -> Status {
+        host_limit.unwrap_or(match exit.stop {
+            Some(Stop::Memory) => Status::MemoryLimit,
+            Some(Stop::Time) => Status::Timeout,
+            Some(Stop::Disk) => Status::DiskLimit,
+            Some(Stop::Processes) => Status::ProcessLimit,
+            None if exit.ending == Ending::Code(0) => Status::Ok,
+            None if exit.met_disk_limit => Status::DiskLimit,
+            None if exit.met_process_limit => Status::ProcessLimit,
+            None => Status::Error,
+        })
+    }
+}
