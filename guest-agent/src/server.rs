@@ -318,11 +318,6 @@ impl Server {
                 session.attached = Some(channel);
                 session.link.reply(channel, Reply::Started);
             }
-            Request::Attach => {
-                self.program.as_mut().context("there is no program")?.pipes.forget_credit();
-                session.attached = Some(channel);
-                session.link.reply(channel, Reply::Started);
-            }
             Request::Kill => {
                 (self.program.is_some() || self.resident.is_settled())
                     .then(|| self.guest.kill_all())

@@ -42,20 +42,13 @@ async fn finish(mut channel: Channel) -> Result<(Vec<u8>, Ending)> {
 
 /// One test, because a process claims one cgroup.
 #[tokio::test]
-async fn programs_outlive_their_channels_and_stall_no_others() -> Result<()> {
+async fn an_unread_channel_stalls_no_other() -> Result<()> {
     let images = Images::open()?;
     let (image, cache) = (images.get(&images.source(BASE).await?).await?, &images.cache);
     let run_dir = Arc::new(RunDir::create(cache)?);
     let backend =
         Backend::open(Tier::Container, Some(image), cache, run_dir, Arc::default(), &Default::default())
             .await?;
-
-    let (sandbox, channel) = start(&backend, "read -r word; echo $word; exit 3").await?;
-    drop(channel);
-    let mut channel = sandbox.agent.open(Request::Attach);
-    channel.expect(&Reply::Started).await?;
-    channel.input().send(b"again\n").await?;
-    assert_eq!(finish(channel).await?, (b"again\n".to_vec(), Ending::Code(3)));
 
     let (sandbox, unread) = start(&backend, "head -c 5000000 /dev/zero").await?;
     for _ in 0..20 {

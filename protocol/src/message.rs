@@ -49,8 +49,6 @@ pub enum Request {
     /// Answered by `Started`, output and `Observed`, then `Exited`. Data from the host is standard input.
     /// Refused if a `Write` has failed, so the host need not wait for its writes before it asks.
     Run(Box<Run>),
-    /// Moves the running or finished program to this channel. Answered as `Run` is.
-    Attach,
     /// Kills the program and all that it started. Answered by `Done`.
     Kill,
     /// Answered by `File` and its data for each match, then `Collected`.

@@ -32,8 +32,6 @@ pub struct Pipes {
 struct Chunk {
     bytes: Vec<u8>,
     written: usize,
-    /// Whether the attached channel is the one that paid for it.
-    owed: bool,
 }
 
 impl Pipes {
@@ -64,17 +62,12 @@ impl Pipes {
 
     pub fn feed(&mut self, bytes: Vec<u8>) {
         if self.input.is_some() {
-            self.queued.push_back(Chunk { bytes, written: 0, owed: true });
+            self.queued.push_back(Chunk { bytes, written: 0 });
         }
     }
 
     pub fn end_input(&mut self) {
         self.input_ended = true;
-    }
-
-    /// A new channel has a window of its own, which queued input took nothing from.
-    pub fn forget_credit(&mut self) {
-        self.queued.iter_mut().for_each(|chunk| chunk.owed = false);
     }
 
     /// Returns whether the outputs are at their end. With `finished`, an empty pipe counts as ended: its
@@ -117,9 +110,7 @@ impl Pipes {
                 Err(error) => return Err(error.into()),
             }
             if chunk.written == chunk.bytes.len() {
-                if chunk.owed {
-                    link.acknowledge(channel, chunk.written);
-                }
+                link.acknowledge(channel, chunk.written);
                 self.queued.pop_front();
             }
         }
