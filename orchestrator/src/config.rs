@@ -14,7 +14,7 @@ use flashpan_host::store::cache::Cache;
 use flashpan_host::store::home::Home;
 use flashpan_host::store::keys::KeyFile;
 use flashpan_protocol::Label;
-use flashpan_runtime::{MemoryMonitor, Proxy, resident};
+use flashpan_runtime::{MemoryMonitor, Proxy, long_lived};
 use flashpan_types::RunRules;
 use flashpan_types::language::{Language, Languages};
 use flashpan_types::policy::{Constraints, RequestedSecret, RunOptions, Secret};
@@ -41,7 +41,7 @@ pub struct Config {
     languages: BTreeMap<String, Language>,
     pub images: ImagesTable,
     pub jobs: JobsTable,
-    pub sandboxes: resident::Settings,
+    pub sandboxes: long_lived::Settings,
     output: OutputTable,
     proxy: ProxyTable,
     container: ContainerTable,

@@ -77,12 +77,15 @@ fn now() -> String {
 /// Of several with one name, it is the one in use, or else the newest.
 fn find<'a>(keys: &'a mut [Key], text: &str) -> Result<&'a mut Key> {
     // Each of two servers that joined one cluster may have had it.
-    let in_use: Vec<_> =
-        keys.iter().filter(|key| key.name == text && key.revoked.is_none()).map(Key::id).collect();
+    let in_use: Vec<_> = keys
+        .iter()
+        .filter(|key| key.name == text && key.revoked.is_none())
+        .map(|key| key.id().to_string())
+        .collect();
     ensure!(in_use.len() < 2, "several keys are named {text}; give one of their ids: {}", in_use.join(", "));
     let found = keys
         .iter_mut()
-        .filter(|key| key.name == text || key.id() == text)
+        .filter(|key| key.name == text || key.id().as_str() == text)
         .max_by_key(|key| key.revoked.is_none());
     let shown = if text.starts_with("e2b_") {
         "with that name; give its name or id, not its secret".into()

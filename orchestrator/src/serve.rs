@@ -16,7 +16,7 @@ use flashpan_eval::Jobs;
 use flashpan_host::progress::notice;
 use flashpan_host::store::cache::Cache;
 use flashpan_host::store::home::Home;
-use flashpan_host::store::keys::{self, KeyFile};
+use flashpan_host::store::keys::{self};
 use flashpan_host::store::room::Room;
 use flashpan_image::{BASE, Images};
 use flashpan_runtime::long_lived::LongLivedSandboxes;

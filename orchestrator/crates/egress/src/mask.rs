@@ -67,8 +67,20 @@ mod tests {
     fn a_secret_is_masked_wherever_the_stream_is_cut() {
         let text = b"one 0123456789 two\n0123456789";
         for step in 1..text.len() {
-            let mut masker =
-                Masker { secrets: [secret::tests::secret("0123456789").unwrap()].into(), held: Vec::new() };
+            let mut masker = Masker {
+                secrets: [flashpan_types::policy::Secret::new(
+                    &flashpan_types::policy::RequestedSecret {
+                        host: "a.test".into(),
+                        header: "Authorization".into(),
+                        value: "0123456789".into(),
+                        plain_http: None,
+                    },
+                    "",
+                )
+                .unwrap()]
+                .into(),
+                held: Vec::new(),
+            };
             let passed: Vec<u8> = text.chunks(step).flat_map(|piece| masker.push(piece)).collect();
             assert_eq!([passed, masker.held].concat(), b"one ********** two\n**********");
         }

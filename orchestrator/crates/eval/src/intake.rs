@@ -88,7 +88,7 @@ impl<'a> Intake<'a> {
         rules: Option<&'a RunRules>,
         disk: Room,
     ) -> Result<Intake<'a>> {
-        rules.map(|rules| rules.room.in_home(0)).transpose()?;
+        disk.in_home(0)?;
         make_private_dir(root)?;
         let dir = tempfile::Builder::new().prefix(PARTIAL).tempdir_in(root)?;
         let (held, store) = (lock(dir.path())?, Store::create(dir.path())?);

@@ -8,10 +8,7 @@ use super::{HostError, setup_host_cure};
 /// A program's name or an absolute path, and its package.
 pub type Need = (&'static str, &'static str);
 
-pub const FOR_IMAGES: &[Need] = &[
-    ("mmdebstrap", "mmdebstrap"),
-    ("/usr/share/keyrings/debian-archive-keyring.gpg", "debian-archive-keyring"),
-];
+pub const FOR_IMAGES: &[Need] = &[("mmdebstrap", "mmdebstrap")];
 pub const FOR_DISKS: &[Need] = &[("mke2fs", "e2fsprogs")];
 pub const FOR_SUBORDINATE_IDS: &[Need] = &[("newuidmap", "uidmap")];
 pub const FOR_KERNEL: &[Need] = &[

@@ -11,6 +11,9 @@ use flashpan_host::helper::{self, Helper};
 use flashpan_host::progress::Step;
 use flashpan_host::{last_lines, tools};
 
+/// This goes in front of every script, and makes `mmdebstrap` verify Debian's archive with pinned keys.
+const DEBIAN_ARCHIVE: &str = include_str!("../../../../images/debian-archive.sh");
+
 #[derive(Debug)]
 pub struct Script<'a> {
     pub what: &'a str,
@@ -29,7 +32,11 @@ impl Script<'_> {
 
         let log = File::options().read(true).append(true).create(true).open(dir.join("build.log"))?;
         let mut helper = Helper::build("sh")?;
-        helper.command.args(["-c", text, "build"]).args(arguments).current_dir(dir);
+        helper
+            .command
+            .args(["-c", &[DEBIAN_ARCHIVE, text].concat(), "build"])
+            .args(arguments)
+            .current_dir(dir);
         helper.command.stdout(log.try_clone()?).stderr(log.try_clone()?);
         let mut process = helper.start()?;
         loop {

@@ -208,7 +208,7 @@ mod tests {
     #[test]
     fn an_unknown_id_is_nobody() {
         let dir = tempfile::tempdir().unwrap();
-        let principals = start_server(&Home::at(dir.path().into()), "own");
+        let principals = start_server(&Home::at(dir.path().into()).unwrap(), "own");
         assert!(principals.resolve(&id_of("own")).unwrap().is_operator());
         for unknown in [id_of("stranger"), "".into(), "uid:".into(), "operator".into()] {
             assert_eq!(principals.resolve(&unknown).unwrap_err().code(), "keys_unavailable");
@@ -218,7 +218,7 @@ mod tests {
     #[test]
     fn a_replaced_operator_key_still_owns_its_work() {
         let dir = tempfile::tempdir().unwrap();
-        let home = Home::at(dir.path().into());
+        let home = Home::at(dir.path().into()).unwrap();
         start_server(&home, "old");
         let former = start_server(&home, "new").resolve(&id_of("old")).unwrap();
         assert!(former.is_operator());
@@ -228,7 +228,7 @@ mod tests {
     #[test]
     fn a_key_whose_files_are_gone_does_not_become_the_operator() {
         let dir = tempfile::tempdir().unwrap();
-        let home = Home::at(dir.path().into());
+        let home = Home::at(dir.path().into()).unwrap();
         create_key(&home, "acme");
         assert!(!start_server(&home, "own").resolve(&id_of("acme")).unwrap().is_operator());
         std::fs::remove_file(dir.path().join("keys.json")).unwrap();

@@ -96,7 +96,18 @@ mod tests {
     fn the_result_is_the_same_wherever_the_stream_is_cut() {
         let mut policy =
             Policy { scrub: true, patterns: vec![Regex::new(r"key-\d+").unwrap()], ..Policy::default() };
-        policy.network.secrets.push(secret::tests::secret("abcdefghij").unwrap());
+        policy.network.secrets.push(
+            flashpan_types::policy::Secret::new(
+                &flashpan_types::policy::RequestedSecret {
+                    host: "a.test".into(),
+                    header: "Authorization".into(),
+                    value: "abcdefghij".into(),
+                    plain_http: None,
+                },
+                "",
+            )
+            .unwrap(),
+        );
         let text = "\x1b[31mé key-1\x1b[0m2\r\n\x1b]0;title\x07abcde\x08fghij \u{202e}\u{9b}key-3".as_bytes();
         for step in 1..text.len() {
             let mut lines = Lines::default();

@@ -77,7 +77,7 @@ impl Link {
     /// It counts against the first key that uses it. False if that key has no room for it.
     pub fn claim(&self, key: &Principal) -> bool {
         if !self.is_known()
-            && let Some(ticket) = self.links.known.take(key)
+            && let Some(ticket) = self.links.known.try_acquire(key)
         {
             self.ticket.get_or_init(|| ticket);
             lock(&self.links.strangers).1.remove(&self.number);

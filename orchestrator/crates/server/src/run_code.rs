@@ -274,7 +274,7 @@ async fn run(caller: &Caller, job: &RunSpec, stdin: &str) -> Result<Transcript, 
         let mut keep = |stream, bytes| output[usize::from(stream == Stream::Stderr)].extend(bytes);
         let lease =
             caller.runner.admit(&caller.key, None, job.clone(), flashpan_runtime::Queueing::Unbounded);
-        match async { lease.await?.run(Stdin::Bytes(stdin.into()), &mut keep).await }.await {
+        match async { lease.await?.execute(Stdin::Bytes(stdin.into()), &mut keep).await }.await {
             Err(error) if error.is_transient() => sleep(Duration::from_millis(250)).await,
             Err(Error::Broken(_)) if retries > 0 => retries -= 1,
             ended => return ended.map(|outcome| (outcome, output)),

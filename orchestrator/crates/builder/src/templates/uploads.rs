@@ -130,11 +130,14 @@ mod tests {
         let key = Principal::operator("key".into(), Arc::default());
         let put = async |hash: usize| uploads.put(&key, &hash.to_string(), &b"x"[..]).await.unwrap();
         put(0).await;
-        let _held = uploads.get("key", "0");
+        let _held = uploads.get(&"key".into(), "0");
         for hash in 1..=MAX_COUNT {
             put(hash).await;
         }
-        assert_eq!(["0", "1", "2"].map(|hash| uploads.get("key", hash).is_some()), [true, false, true]);
+        assert_eq!(
+            ["0", "1", "2"].map(|hash| uploads.get(&"key".into(), hash).is_some()),
+            [true, false, true]
+        );
         assert_eq!(dir.path().read_dir().unwrap().count(), MAX_COUNT);
     }
 }

@@ -17,7 +17,8 @@ use tokio::time::timeout;
 use super::LongLivedSandbox;
 use super::base::Base;
 use super::body::Body;
-use crate::{Error, lease};
+use crate::Error;
+use crate::proxy::TRUST_VARIABLES;
 
 /// The way to the agent, and to the proxy's record of it.
 #[derive(Debug, Clone)]
@@ -94,7 +95,7 @@ impl LongLivedSandbox {
     pub fn spawn(&self, line: &Line, mut spawn: Spawn) -> Result<Channel, Error> {
         let mut env = BTreeMap::new();
         if !line.job.policy.network.secrets.is_empty() {
-            env.extend(lease::TRUST.map(|(name, value)| (name.to_owned(), value.to_owned())));
+            env.extend(TRUST_VARIABLES.map(|(name, value)| (name.to_owned(), value.to_owned())));
         }
         env.extend(
             flashpan_protocol::CPU_COUNTS
@@ -133,7 +134,9 @@ impl LongLivedSandbox {
                 names.iter().take(16).map(denial).collect()
             }
         };
-        let cure = match self.tenant()?.rules()?.constraints.could_allow(Some(&Rule::PUBLIC)) {
+        let cure = match self.tenant().is_ok_and(|owner| {
+            owner.rules().is_ok_and(|rules| rules.constraints.could_allow(Some(&Rule::PUBLIC)))
+        }) {
             true => "the sandbox's rules do not allow it; add it to `allowOut` or `policy.network.allow`",
             false => {
                 "sandboxes have no internet here; start the server with `--allow-internet`, or have its ceiling list the host"

@@ -96,7 +96,7 @@ impl From<anyhow::Error> for Failure {
             Blame::NotFound => StatusCode::NOT_FOUND,
             Blame::Exists => StatusCode::CONFLICT,
             Blame::Denied => StatusCode::FORBIDDEN,
-            Blame::InvalidRequest | Blame::Policy | Blame::Image => StatusCode::BAD_REQUEST,
+            Blame::Invalid | Blame::Policy | Blame::Image => StatusCode::BAD_REQUEST,
             Blame::NoUser => StatusCode::UNAUTHORIZED,
             Blame::Busy => StatusCode::TOO_MANY_REQUESTS,
             Blame::DiskFull => StatusCode::INSUFFICIENT_STORAGE,

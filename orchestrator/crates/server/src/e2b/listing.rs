@@ -137,8 +137,8 @@ pub async fn list(caller: Caller, asked: Asked) -> Result<Response, ApiError> {
         .map_or(Some(0), moment)
         .ok_or_else(|| invalid("`startedAfter` must be an RFC 3339 time"))?;
     let state = |name| match name {
-        "running" => Ok(resident::State::Running),
-        "paused" => Ok(resident::State::Paused),
+        "running" => Ok(long_lived::State::Running),
+        "paused" => Ok(long_lived::State::Paused),
         _ => Err(invalid("`state` must be running, paused, or both with a comma")),
     };
     let states = filter.state.as_deref().filter(|names| !names.is_empty()).unwrap_or("running,paused");

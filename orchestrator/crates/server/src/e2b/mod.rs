@@ -103,7 +103,7 @@ impl Address<'_> {
         let runs_code =
             self.port == Some(ENVD) || (self.port == Some(INTERPRETER) && request.uri().path() == "/execute");
         let by_name = record.is_public.unwrap_or_else(|| is_same(self.label, &record.host_token));
-        app.keys_in(headers).any(|key| key.id() == record.owner)
+        app.keys_in(headers).any(|key| *key.id() == record.owner)
             || is_same(text(headers, ACCESS_TOKEN), &record.access_token)
             || (!runs_code && is_same(text(headers, TRAFFIC_TOKEN), &record.traffic_token))
             || (!matches!(self.port, Some(ENVD | INTERPRETER)) && by_name)

@@ -187,7 +187,7 @@ impl NewSandbox {
             let (policy, env) = (self.policy.unwrap_or_default(), self.env_vars.unwrap_or_default());
             let egress = network.into_egress(self.allow_internet_access)?;
             let record = Record::new(
-                owner.into(),
+                owner.clone(),
                 template,
                 Plan { tier: self.tier, root: self.root, limits, policy, egress, env },
             );

@@ -102,8 +102,9 @@ impl Relay {
                 .filter(|node| !self.cluster().is_draining(node))
                 .cloned()
                 .collect();
-            while let Some(node) =
-                choose(&open, caller.key.id()).filter(|node| !is_here && **node != self.node.id).cloned()
+            while let Some(node) = choose(&open, caller.key.id().as_str())
+                .filter(|node| !is_here && **node != self.node.id)
+                .cloned()
             {
                 match self.node.dial(&node).await {
                     Ok(tunnel) => return self.send(&node, tunnel, request).await,

@@ -48,7 +48,7 @@ impl Relay {
         id: Option<&str>,
         question: &Question,
         is_known: bool,
-    ) -> Option<(String, Option<String>)> {
+    ) -> Option<(String, Option<OwnerId>)> {
         match id.and_then(|id| self.maker(id)) {
             Some(node) if is_known => Some((node, None)),
             Some(node) => Some((node.clone(), self.node.ask(&node, question).await.flatten())),
@@ -84,7 +84,7 @@ pub(crate) async fn visit(State(app): State<Arc<App>>, request: Request, next: N
     // Or the connection would stay a stranger's, and be closed under a long stream.
     let mut response = if link
         .zip(key)
-        .is_some_and(|(link, key)| !app.principals.resolve(&key).is_ok_and(|owner| link.claim(&owner)))
+        .is_some_and(|(link, key)| app.principals.resolve(&key).is_ok_and(|owner| !link.claim(&owner)))
     {
         body::discard(request);
         ApiError::new(StatusCode::TOO_MANY_REQUESTS, "overloaded", crate::link::FULL).into_response()

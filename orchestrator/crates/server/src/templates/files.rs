@@ -27,6 +27,7 @@ static SIGNER: LazyLock<hmac::Key> = LazyLock::new(|| hmac::Key::new(hmac::HMAC_
 #[derive(Debug, Deserialize, utoipa::IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Signed {
+    #[param(value_type = String)]
     owner: OwnerId,
     expires: u64,
     signature: String,
@@ -39,7 +40,7 @@ pub fn is_signed_route(request: &Request) -> bool {
 }
 
 /// The key for which this process signed the URL.
-pub fn signer(uri: &axum::http::Uri) -> Option<String> {
+pub fn signer(uri: &axum::http::Uri) -> Option<OwnerId> {
     let signed = axum::extract::Query::<Signed>::try_from_uri(uri).ok()?.0;
     signed.admits(uri.path().strip_prefix("/template-files/")?).then_some(signed.owner)
 }
@@ -55,7 +56,7 @@ fn statement(owner: &OwnerId, hash: &str, expires: u64) -> String {
 impl Signed {
     fn new(owner: &OwnerId, hash: &str, expires: u64) -> Signed {
         Signed {
-            owner: owner.into(),
+            owner: owner.clone(),
             expires,
             signature: hex::encode(hmac::sign(&SIGNER, statement(owner, hash, expires).as_bytes())),
         }
@@ -153,8 +154,9 @@ mod tests {
 
     #[test]
     fn a_signature_serves_one_key_and_one_hash_until_it_expires() {
-        let (fresh, old) = (Signed::new("key", "a", now() + 60), Signed::new("key", "a", now() - 1));
-        let stolen = Signed { owner: "other".into(), ..Signed::new("key", "a", now() + 60) };
+        let (fresh, old) =
+            (Signed::new(&"key".into(), "a", now() + 60), Signed::new(&"key".into(), "a", now() - 1));
+        let stolen = Signed { owner: "other".into(), ..Signed::new(&"key".into(), "a", now() + 60) };
         let admitted = [fresh.admits("a"), fresh.admits("b"), stolen.admits("a"), old.admits("a")];
         assert_eq!(admitted, [true, false, false, false]);
     }
