@@ -11,8 +11,11 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 
-class Program(BuildHookInterface):  # type: ignore[misc]
+class BundleProgramHook(BuildHookInterface):  # type: ignore[misc]
+    """This hook adds the `flashpan` program to a Linux wheel, unless only the client is asked for."""
+
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        """Adds the program as a script, and tags the wheel for its platform."""
         if sys.platform != "linux" or os.environ.get("FLASHPAN_CLIENT_ONLY"):
             return
         if binary := os.environ.get("FLASHPAN_WHEEL_BINARY") or self._build():
@@ -23,7 +26,9 @@ class Program(BuildHookInterface):  # type: ignore[misc]
             build_data.update(pure_python=False, tag=f"py3-none-{tag}")
 
     def _build(self) -> str | None:
-        checkout, cargo = Path(self.root).parent.parent, shutil.which("cargo")
+        """Builds the program and returns its path, or returns None without cargo or a checkout."""
+        checkout = Path(self.root).parent.parent
+        cargo = shutil.which("cargo")
         if not (cargo and (checkout / "orchestrator").is_dir()):
             return None
         build = [cargo, "build", "--release", "--locked", "--target-dir", "target"]

@@ -12,7 +12,7 @@ from html.parser import HTMLParser
 
 import flashpan as sdk
 import pytest
-from flashpan import _local, cell
+from flashpan import _local_server, cell
 from flashpan.options import network_update, new_sandbox
 
 from support.host import REPO
@@ -145,7 +145,7 @@ def test_with_no_server_the_error_says_what_to_do(monkeypatch, tmp_path):
     for name in ("FLASHPAN_URL", "FLASHPAN_BINARY"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(_local, "_server", None)
+    monkeypatch.setattr(_local_server, "_server", None)
     with pytest.raises(sdk.SetupException, match="cargo install"):
         sdk.execute("")
     (tmp_path / "flashpan").write_text("#!/bin/sh\necho no tier works >&2")

@@ -1,7 +1,7 @@
-"""Run untrusted code in Flashpan's microVMs and containers."""
+"""Flashpan runs untrusted code in microVMs and containers. This package is its client."""
 
 from ._io import Awaiting, Blocking
-from ._pages import Paginator
+from ._paginator import Paginator
 from .commands import CommandHandle, CommandResult
 from .errors import (
     AuthenticationException,

@@ -1,4 +1,4 @@
-"""Showing what a sandbox sent, without letting it run script in a notebook or control a terminal."""
+"""This module shows what a sandbox sent, without letting it run script or control a terminal."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _CONTROLS = re.compile(
     r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 )
 _BASE64 = re.compile(r"[A-Za-z0-9+/=\r\n]+")
-_MAX_SHOWN = 100_000
+_MAX_SHOWN_CHARS = 100_000
 _FRAME_HEAD = (
     '<meta http-equiv="Content-Security-Policy" '
     "content=\"default-src 'none'; style-src 'unsafe-inline'; img-src data:\">"
@@ -22,13 +22,13 @@ _FRAME_HEAD = (
 )
 
 
-def inert(text: str) -> str:
-    """Drops colours, and spells out every other control."""
+def escape_controls(text: str) -> str:
+    """Returns the text without colours, and with every other control character spelt out."""
     plain = _COLOURS.sub("", text).replace("\r\n", "\n")
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], plain)
 
 
-def tell(text: str) -> None:
+def write_stderr(text: str) -> None:
     """Writes to standard error, if there is one."""
     try:
         sys.stderr.write(text)
@@ -37,27 +37,33 @@ def tell(text: str) -> None:
         pass
 
 
-def block(text: str, is_error: bool = False) -> str:
-    if len(text) > _MAX_SHOWN:
-        text = f"{text[: _MAX_SHOWN // 2]}\n[…]\n{text[-_MAX_SHOWN // 2 :]}"
+def html_text(text: str, is_error: bool = False) -> str:
+    """Returns the text as an escaped `<pre>` element. The middle of a long text is left out."""
+    if len(text) > _MAX_SHOWN_CHARS:
+        text = f"{text[: _MAX_SHOWN_CHARS // 2]}\n[…]\n{text[-_MAX_SHOWN_CHARS // 2 :]}"
     style = ' style="background:rgba(255,0,0,.1)"' if is_error else ""
     # MathJax, which can make links, leaves `pre` alone.
-    return f"<pre{style}>{escape(inert(text))}</pre>" if text else ""
+    return f"<pre{style}>{escape(escape_controls(text))}</pre>" if text else ""
 
 
-def picture(kind: str, encoded: str) -> str:
-    return f'<img src="data:image/{kind};base64,{encoded}">' if _BASE64.fullmatch(encoded) else ""
+def html_image(subtype: str, encoded: str) -> str:
+    """Returns an `<img>` element for an image in base64, or nothing if `encoded` is not base64."""
+    return f'<img src="data:image/{subtype};base64,{encoded}">' if _BASE64.fullmatch(encoded) else ""
 
 
-def drawing(svg: str) -> str:
-    """As an image, an SVG runs no script and fetches nothing."""
-    return picture("svg+xml", base64.b64encode(svg.encode(errors="replace")).decode())
+def html_svg(svg: str) -> str:
+    """Returns an SVG as an `<img>` element, in which it can run no script and fetch nothing."""
+    return html_image("svg+xml", base64.b64encode(svg.encode(errors="replace")).decode())
 
 
-def page(html: str) -> str:
-    """With an empty `sandbox` a frame has no script, forms or origin. Its policy lets it fetch nothing."""
+def html_frame(html: str) -> str:
+    """Returns untrusted HTML inside an `<iframe>`.
+
+    With an empty `sandbox` attribute the frame has no script, forms or origin, and its content security
+    policy lets it fetch nothing.
+    """
     height = min(60 + 26 * max(html.count("<tr"), 2), 480)
     return (
         f'<iframe sandbox="" style="width:100%;height:{height}px;border:0;resize:vertical" '
-        f'srcdoc="{escape(_FRAME_HEAD + inert(html))}"></iframe>'
+        f'srcdoc="{escape(_FRAME_HEAD + escape_controls(html))}"></iframe>'
     )

@@ -1,8 +1,8 @@
-"""The two ways of waiting.
+"""This module has the two I/O modes: `Blocking` for the sync API, and `Awaiting` for the async API.
 
-Everything above this file is written once, as coroutines. With `Blocking` they never suspend, so `finish`
-runs one on the caller's own thread with no event loop. That is why the sync API works inside a running
-loop, and why Ctrl-C and callbacks behave as in any blocking code.
+The rest of the package is written once, as coroutines. With `Blocking` they never suspend, so `run_blocking`
+runs them on the caller's own thread with no event loop. That is why the sync API works inside a running loop,
+and why Ctrl-C and callbacks behave as in any blocking code.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from collections.abc import (
     Coroutine,
     Iterable,
 )
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import httpx
 
@@ -29,10 +29,11 @@ T = TypeVar("T")
 Content = bytes | Iterable[bytes] | AsyncIterable[bytes]
 
 # Each running command holds a connection, so a cap would stall the calls that end them.
-_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=32)
+_POOL_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=32)
 
 
-def finish(coroutine: Coroutine[Any, Any, T]) -> T:
+def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Runs a coroutine that never suspends to its end, and returns its value."""
     try:
         coroutine.send(None)
     except StopIteration as stop:
@@ -43,28 +44,58 @@ def finish(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 class Timer(Protocol):
-    def cancel(self) -> object: ...
+    """A `Timer` is an action that is scheduled for later."""
+
+    def cancel(self) -> object:
+        """Keeps the action from running."""
+
+
+class Event(NamedTuple):
+    """An `Event` is set once, which wakes the threads or tasks that wait for it."""
+
+    set: Callable[[], None]
+    wait: Callable[[], Awaitable[object]]
+
+
+class _ClientKey(NamedTuple):
+    """A `_ClientKey` says which requests may share one pool of connections."""
+
+    # A forked child must not use its parent's connections.
+    pid: int
+    bypass_proxy: bool
+    loop: asyncio.AbstractEventLoop | None = None
+
+
+class _LoopClient(NamedTuple):
+    """A `_LoopClient` is an event loop's HTTP client, with the generator that closes it."""
+
+    client: httpx.AsyncClient
+    closer: AsyncGenerator[httpx.AsyncClient, None]
 
 
 class Blocking:
-    def __init__(self) -> None:
-        self._clients: dict[tuple[int, bool], httpx.Client] = {}
+    """`Blocking` is the I/O mode of the sync API. Its coroutines block the thread, and never suspend."""
 
-    async def send(self, request: httpx.Request, is_direct: bool) -> httpx.Response:
-        # A forked child must not speak on its parent's connections.
-        key = os.getpid(), is_direct
+    def __init__(self) -> None:
+        self._clients: dict[_ClientKey, httpx.Client] = {}
+
+    async def send(self, request: httpx.Request, bypass_proxy: bool) -> httpx.Response:
+        """Sends a request, and returns the response with its body unread."""
+        key = _ClientKey(os.getpid(), bypass_proxy)
         if key not in self._clients:
             # Given a transport, httpx takes no proxy from the environment, but still SSL_CERT_FILE.
-            direct = httpx.HTTPTransport(limits=_LIMITS) if is_direct else None
-            self._clients.setdefault(key, httpx.Client(transport=direct, limits=_LIMITS))
+            direct = httpx.HTTPTransport(limits=_POOL_LIMITS) if bypass_proxy else None
+            self._clients.setdefault(key, httpx.Client(transport=direct, limits=_POOL_LIMITS))
         return self._clients[key].send(request, stream=True)
 
-    def body(self, content: Content) -> Content:
+    def request_body(self, content: Content) -> Content:
+        """Returns a request's body in a form that `send` can stream."""
         if not isinstance(content, Iterable):
             raise TypeError("an async iterable needs the async API")
         return content
 
-    def reader(self, response: httpx.Response) -> Callable[[], Awaitable[bytes]]:
+    def body_reader(self, response: httpx.Response) -> Callable[[], Awaitable[bytes]]:
+        """Returns a function that reads the body's next raw chunk, which is empty at the end."""
         chunks = response.iter_raw()
 
         async def read() -> bytes:
@@ -73,30 +104,39 @@ class Blocking:
         return read
 
     async def close(self, response: httpx.Response) -> None:
+        """Closes a response."""
         response.close()
 
     async def sleep(self, seconds: float) -> None:
+        """Blocks the thread for this long."""
         time.sleep(seconds)
 
-    async def offload(self, work: Callable[[], T]) -> T:
+    async def run_off_loop(self, work: Callable[[], T]) -> T:
+        """Runs blocking work on the caller's thread."""
         return work()
 
-    async def notify(self, callback: Callable[[T], object] | None, value: T) -> None:
-        if callback and inspect.iscoroutine(outcome := callback(value)):
+    async def invoke_callback(self, callback: Callable[[T], object] | None, value: T) -> None:
+        """Calls the user's callback, if there is one."""
+        if not callback:
+            return
+        outcome = callback(value)
+        if inspect.iscoroutine(outcome):
             outcome.close()
             raise TypeError("an async callback needs the async API")
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        threading.Thread(target=finish, args=[work], name="flashpan", daemon=True).start()
+        """Runs a coroutine in the background, on a thread of its own."""
+        threading.Thread(target=run_blocking, args=[work], name="flashpan", daemon=True).start()
 
-    def later(self, seconds: float, action: Callable[[], None]) -> Timer:
+    def call_later(self, seconds: float, action: Callable[[], None]) -> Timer:
+        """Schedules `action` on a timer thread."""
         timer = threading.Timer(seconds, action)
         timer.daemon = True
         timer.start()
         return timer
 
-    def event(self) -> tuple[Callable[[], None], Callable[[], Awaitable[object]]]:
-        """A function that sets it, and one that waits for that."""
+    def new_event(self) -> Event:
+        """Returns a new event for threads."""
         event = threading.Event()
 
         async def wait() -> None:
@@ -104,69 +144,88 @@ class Blocking:
             while not event.wait(0.5):
                 pass
 
-        return event.set, wait
+        return Event(event.set, wait)
 
 
 class Awaiting:
+    """`Awaiting` is the I/O mode of the async API. It has the methods of `Blocking`, on asyncio."""
+
     def __init__(self) -> None:
-        self._clients: dict[
-            tuple[int, asyncio.AbstractEventLoop, bool], tuple[httpx.AsyncClient, object]
-        ] = {}
+        self._clients: dict[_ClientKey, _LoopClient] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def send(self, request: httpx.Request, is_direct: bool) -> httpx.Response:
-        key = os.getpid(), asyncio.get_running_loop(), is_direct
+    async def send(self, request: httpx.Request, bypass_proxy: bool) -> httpx.Response:
+        """Sends a request, and returns the response with its body unread."""
+        key = _ClientKey(os.getpid(), bypass_proxy, asyncio.get_running_loop())
         if key not in self._clients:
-            for ended in [old for old in list(self._clients) if old[1].is_closed()]:
-                self._clients.pop(ended, None)
-            direct = httpx.AsyncHTTPTransport(limits=_LIMITS) if is_direct else None
-            holder = self._hold(httpx.AsyncClient(transport=direct, limits=_LIMITS))
-            self._clients[key] = await anext(holder), holder
-        return await self._clients[key][0].send(request, stream=True)
+            for old in list(self._clients):
+                if old.loop and old.loop.is_closed():
+                    self._clients.pop(old, None)
+            direct = httpx.AsyncHTTPTransport(limits=_POOL_LIMITS) if bypass_proxy else None
+            closer = self._close_with_loop(httpx.AsyncClient(transport=direct, limits=_POOL_LIMITS))
+            self._clients[key] = _LoopClient(await anext(closer), closer)
+        return await self._clients[key].client.send(request, stream=True)
 
     @staticmethod
-    async def _hold(client: httpx.AsyncClient) -> AsyncGenerator[httpx.AsyncClient, None]:
-        """A loop closes its generators as it ends, which is the only notice that it gives."""
+    async def _close_with_loop(client: httpx.AsyncClient) -> AsyncGenerator[httpx.AsyncClient, None]:
+        """Yields the client, and closes it when the loop ends.
+
+        A loop closes its generators as it ends, which is the only notice that it gives.
+        """
         async with client:
             yield client
 
-    def body(self, content: Content) -> Content:
+    def request_body(self, content: Content) -> Content:
+        """Returns a request's body in a form that `send` can stream."""
+
         async def chunks(source: Iterable[bytes]) -> AsyncIterator[bytes]:
             for chunk in source:
                 yield chunk
 
         return content if isinstance(content, bytes | AsyncIterable) else chunks(content)
 
-    def reader(self, response: httpx.Response) -> Callable[[], Awaitable[bytes]]:
+    def body_reader(self, response: httpx.Response) -> Callable[[], Awaitable[bytes]]:
+        """Returns a function that reads the body's next raw chunk, which is empty at the end."""
         chunks = response.aiter_raw()
         return lambda: anext(chunks, b"")
 
     async def close(self, response: httpx.Response) -> None:
+        """Closes a response."""
         await response.aclose()
 
     async def sleep(self, seconds: float) -> None:
+        """Suspends the task for this long."""
         await asyncio.sleep(seconds)
 
-    async def offload(self, work: Callable[[], T]) -> T:
+    async def run_off_loop(self, work: Callable[[], T]) -> T:
+        """Runs blocking work on another thread, so that the loop goes on."""
         return await asyncio.to_thread(work)
 
-    async def notify(self, callback: Callable[[T], object] | None, value: T) -> None:
-        if callback and inspect.isawaitable(outcome := callback(value)):
+    async def invoke_callback(self, callback: Callable[[T], object] | None, value: T) -> None:
+        """Calls the user's callback, if there is one, and awaits it if it is async."""
+        if not callback:
+            return
+        outcome = callback(value)
+        if inspect.isawaitable(outcome):
             await outcome
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        """Runs a coroutine in the background, as a task."""
         # A loop holds its tasks only weakly.
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    def later(self, seconds: float, action: Callable[[], None]) -> Timer:
+    def call_later(self, seconds: float, action: Callable[[], None]) -> Timer:
+        """Schedules `action` on the running loop."""
         return asyncio.get_running_loop().call_later(seconds, action)
 
-    def event(self) -> tuple[Callable[[], None], Callable[[], Awaitable[object]]]:
+    def new_event(self) -> Event:
+        """Returns a new event for tasks."""
         event = asyncio.Event()
-        return event.set, event.wait
+        return Event(event.set, event.wait)
 
 
 IO = Blocking | Awaiting
-BLOCKING, AWAITING = Blocking(), Awaiting()
+BLOCKING = Blocking()
+AWAITING = Awaiting()

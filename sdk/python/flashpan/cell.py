@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
-"""From inside a sandbox, run a program in a cell: a fresh copy of the image that has none of the
-sandbox's files, variables or processes, no network and no root.
+"""This module runs a program in a cell, from inside a sandbox.
 
-Every sandbox has this file as the module `flashpan_cell` and the command `flashpan-cell`, so it keeps
-to the standard library of Python 3.8.
+A cell is a fresh copy of the image that has none of the sandbox's files, variables or processes, no network
+and no root. Every sandbox has this file as the module `flashpan_cell` and the command `flashpan-cell`, so it
+keeps to the standard library of Python 3.8.
 """
 
 from __future__ import annotations
@@ -22,15 +22,37 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
-_ADDRESS = "\0flashpan-cell"
+_AGENT_ADDRESS = "\0flashpan-cell"
 _MAX_PACKET = 128 << 10
 _CHUNK = 1 << 16
+
+
+class _Language(NamedTuple):
+    """A `_Language` is the command line that runs code: the interpreter, and the code's file."""
+
+    interpreter: str
+    file: str
+
+
 _LANGUAGES = {
-    "python": ("python3", "main.py"),
-    "bash": ("bash", "main.sh"),
-    "javascript": ("node", "main.js"),
+    "python": _Language("python3", "main.py"),
+    "bash": _Language("bash", "main.sh"),
+    "javascript": _Language("node", "main.js"),
 }
+
+
+class _Streams(NamedTuple):
+    """`_Streams` are the four streams that a cell is given, in the order that the agent expects.
+
+    Each is bytes to feed to the cell, a descriptor of ours to pass on, or None to capture the output.
+    """
+
+    stdin: bytes | int
+    stdout: int | None
+    stderr: int | None
+    files_tar: bytes
 
 
 class CellError(Exception):
@@ -39,6 +61,8 @@ class CellError(Exception):
 
 @dataclass(frozen=True)
 class CellResult:
+    """A `CellResult` says how the program in a cell ended, and what it wrote."""
+
     exit_code: int | None
     signal: int | None
     timed_out: bool
@@ -48,6 +72,7 @@ class CellResult:
 
     @property
     def ok(self) -> bool:
+        """Returns whether the program exited with 0 in time."""
         return self.exit_code == 0 and not self.timed_out
 
 
@@ -65,9 +90,9 @@ def run(
     if language not in _LANGUAGES:
         raise ValueError(f"a cell runs {', '.join(_LANGUAGES)}, not {language!r}; see run_command")
     argv = _LANGUAGES[language]
-    if argv[1] in (files or {}):
-        raise ValueError(f"the code is written to {argv[1]}, so give that file another name")
-    files = {**(files or {}), argv[1]: code}
+    if argv.file in (files or {}):
+        raise ValueError(f"the code is written to {argv.file}, so give that file another name")
+    files = {**(files or {}), argv.file: code}
     return run_command(argv, stdin=stdin, files=files, env=env, timeout=timeout, max_output=max_output)
 
 
@@ -83,22 +108,26 @@ def run_command(
     """Runs a program among `files`, and keeps the first `max_output` bytes of each of its streams."""
     if isinstance(argv, str) or not argv:
         raise ValueError("argv is a list of the program and its arguments, such as ['ls', '-l']")
-    return _run(argv, env or {}, timeout, [_bytes(stdin), None, None, _archive(files or {})], max_output)
+    streams = _Streams(stdin=_to_bytes(stdin), stdout=None, stderr=None, files_tar=_tar(files or {}))
+    return _run(argv, env or {}, timeout, streams, max_output)
 
 
-def _bytes(data: str | bytes) -> bytes:
+def _to_bytes(data: str | bytes) -> bytes:
     return data.encode() if isinstance(data, str) else data
 
 
-def _archive(files: Mapping[str, str | bytes]) -> bytes:
+def _tar(files: Mapping[str, str | bytes]) -> bytes:
+    """Packs files as a tar archive. Scripts and ELF programs are made executable."""
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w", format=tarfile.GNU_FORMAT) as archive:
         for name, content in files.items():
-            path, data = PurePosixPath(name), _bytes(content)
+            path = PurePosixPath(name)
+            data = _to_bytes(content)
             if path.is_absolute() or ".." in path.parts or not path.parts:
                 raise ValueError(f"a file's path must be relative and have no '..', unlike {name!r}")
             entry = tarfile.TarInfo(str(path))
-            entry.size, entry.mtime = len(data), int(time.time())
+            entry.size = len(data)
+            entry.mtime = int(time.time())
             entry.mode = 0o755 if data.startswith((b"#!", b"\x7fELF")) else 0o644
             archive.addfile(entry, io.BytesIO(data))
     return packed.getvalue()
@@ -108,31 +137,33 @@ def _run(
     argv: Sequence[str],
     env: Mapping[str, str],
     timeout: float,
-    streams: Sequence[bytes | int | None],
+    streams: _Streams,
     max_output: int,
 ) -> CellResult:
-    """Each of the cell's four streams is fed from bytes, is a descriptor of ours, or (None) is captured."""
+    """Asks the agent for a cell, serves the cell's streams, and returns its result."""
     request = json.dumps({"argv": list(argv), "env": dict(env), "timeout": timeout}).encode()
     if len(request) > _MAX_PACKET:
         raise ValueError("the arguments and variables are over 128 KiB; pass large data as a file")
     outputs = [bytearray() for _ in streams]
-    with _connect() as agent, selectors.DefaultSelector() as selector, contextlib.ExitStack() as ours:
-        with contextlib.ExitStack() as theirs:
+    with _connect() as agent, selectors.DefaultSelector() as selector, contextlib.ExitStack() as our_ends:
+        with contextlib.ExitStack() as cell_ends:
             descriptors = []
             for stream, output in zip(streams, outputs):  # noqa: B905 (Python 3.8 has no `strict`)
                 if isinstance(stream, int):
                     descriptors.append(stream)
                     continue
-                reading, writing = os.pipe()
-                near, far = (reading, writing) if stream is None else (writing, reading)
-                theirs.callback(os.close, far)
-                descriptors.append(far)
-                os.set_blocking(near, False)
-                pipe = ours.enter_context(io.FileIO(near, "r" if stream is None else "w"))
+                read_end, write_end = os.pipe()
                 if stream is None:
+                    pipe = our_ends.enter_context(io.FileIO(read_end, "r"))
                     selector.register(pipe, selectors.EVENT_READ, (pipe, output))
+                    cell_end = write_end
                 else:
+                    pipe = our_ends.enter_context(io.FileIO(write_end, "w"))
                     selector.register(pipe, selectors.EVENT_WRITE, (pipe, bytearray(stream)))
+                    cell_end = read_end
+                cell_ends.callback(os.close, cell_end)
+                descriptors.append(cell_end)
+                os.set_blocking(pipe.fileno(), False)
             rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))
             # An agent that refuses at once has left its reason to be read.
             with contextlib.suppress(ConnectionError):
@@ -147,10 +178,11 @@ def _run(
 
 
 def _connect() -> socket.socket:
+    """Connects to the agent's socket for cells."""
     with contextlib.ExitStack() as on_failure:
         try:
             agent = on_failure.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-            agent.connect(_ADDRESS)
+            agent.connect(_AGENT_ADDRESS)
         except (OSError, AttributeError) as error:
             raise CellError(
                 "cells are made only inside a Flashpan sandbox that may spawn and has no `commands.allow`"
@@ -159,8 +191,11 @@ def _connect() -> socket.socket:
     return agent
 
 
-def _pump(agent: socket.socket, selector: selectors.BaseSelector, keep: int) -> bytes:
-    """Feeds and drains the pipes until the agent has replied and they hold no more."""
+def _pump(agent: socket.socket, selector: selectors.BaseSelector, max_kept: int) -> bytes:
+    """Feeds and drains the pipes until the agent has replied and they hold no more. Returns the reply.
+
+    Only the first `max_kept` bytes of each output are kept.
+    """
     selector.register(agent, selectors.EVENT_READ)
     reply = None
     while True:
@@ -179,21 +214,21 @@ def _pump(agent: socket.socket, selector: selectors.BaseSelector, keep: int) -> 
             pipe, data = key.data
             if key.events == selectors.EVENT_READ:
                 chunk = os.read(key.fd, _CHUNK)
-                data += chunk[: keep - len(data)]
-                is_over = not chunk
+                data += chunk[: max_kept - len(data)]
+                is_finished = not chunk
             else:
                 try:
                     del data[: os.write(key.fd, data[:_CHUNK])]
                 except BrokenPipeError:
                     data.clear()
-                is_over = not data
-            if is_over:
+                is_finished = not data
+            if is_finished:
                 selector.unregister(pipe)
                 pipe.close()
 
 
-def _named_files(paths: Sequence[Path]) -> dict[str, bytes]:
-    """Each arrives under its last name; a directory brings its regular files."""
+def _read_files(paths: Sequence[Path]) -> dict[str, bytes]:
+    """Reads the files to copy in. Each keeps its last name, and a directory brings its regular files."""
     files = {}
     for path in paths:
         name = Path(os.path.abspath(path)).name
@@ -204,6 +239,7 @@ def _named_files(paths: Sequence[Path]) -> dict[str, bytes]:
 
 
 def main() -> int:
+    """Runs the command `flashpan-cell`, and returns its exit code."""
     parser = argparse.ArgumentParser(
         prog="flashpan-cell",
         description="Run a command away from this sandbox's files, variables, processes and network.",
@@ -223,7 +259,8 @@ def main() -> int:
         parser.error("--env takes NAME=VALUE")
     try:
         env = dict(pair.split("=", 1) for pair in args.env)
-        result = _run(argv, env, args.timeout, [0, 1, 2, _archive(_named_files(args.file))], 0)
+        streams = _Streams(stdin=0, stdout=1, stderr=2, files_tar=_tar(_read_files(args.file)))
+        result = _run(argv, env, args.timeout, streams, max_output=0)
     except (CellError, OSError, ValueError) as error:
         print(f"flashpan-cell: {error}", file=sys.stderr)
         return 125

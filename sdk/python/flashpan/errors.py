@@ -1,17 +1,21 @@
-"""What Flashpan raises. The names are E2B's wherever it has one."""
+"""This module has the exceptions that Flashpan raises. Their names are E2B's wherever E2B has one."""
 
 from __future__ import annotations
 
-from ._display import inert
+from ._display import escape_controls
 
 
 class SandboxException(Exception):
-    """The base of all the others. Where the server refused, it has the HTTP status and the `error_code`."""
+    """Every other exception derives from this one.
+
+    If the server refused a request, `status_code` is the HTTP status and `error_code` is the server's code.
+    """
 
     def __init__(self, message: str, status_code: int | None = None, error_code: str | None = None) -> None:
         # Messages quote what a sandbox sent, and end up on a terminal.
-        super().__init__(inert(message))
-        self.status_code, self.error_code = status_code, error_code
+        super().__init__(escape_controls(message))
+        self.status_code = status_code
+        self.error_code = error_code
 
 
 class SetupException(SandboxException):
@@ -109,7 +113,7 @@ _BY_STATUS = {
     503: ServiceBusyException,
     507: NotEnoughSpaceException,
 }
-# Flashpan's own codes, then those of the Connect protocol.
+# Flashpan's own codes come first, and then those of the Connect protocol.
 _BY_CODE = {
     "sandbox_not_found": SandboxNotFoundException,
     "sandbox_paused": SandboxNotRunningException,
@@ -124,17 +128,18 @@ _BY_CODE = {
 }
 
 
-def refusal(status: int, body: object) -> SandboxException:
-    """The exception for an error's body, which is an object or plain text."""
+def exception_from_response(status: int, body: object) -> SandboxException:
+    """Returns the exception for the body of an error response, which is an object or plain text."""
     fields = body if isinstance(body, dict) else {"message": body}
     code = fields.get("error_code") or fields.get("code")
     code = code if isinstance(code, str) else None
     message = str(fields.get("message") or f"the server answered {status}")[:4000]
     # The server words its advice for the HTTP API.
     message = message.replace("`memory: false`", "mode='filesystem'")
-    kind = _BY_CODE.get(code or "") or _BY_STATUS.get(status)
+    exception_type = _BY_CODE.get(code or "") or _BY_STATUS.get(status)
+    # E2B's protocol has no code for a sandbox that is gone, and its clients look for these words too.
     if (status == 502 or code == "unavailable") and "was not found" in message:
-        kind, message = SandboxNotRunningException, "the sandbox is paused or has ended"
-    return (kind or (InvalidArgumentException if 400 <= status < 500 else ServerException))(
-        message, status, code
-    )
+        return SandboxNotRunningException("the sandbox is paused or has ended", status, code)
+    if exception_type is None:
+        exception_type = InvalidArgumentException if 400 <= status < 500 else ServerException
+    return exception_type(message, status, code)

@@ -1,4 +1,4 @@
-"""Grading many samples: `evaluate`, and the jobs that it runs as."""
+"""This module grades many samples: it has `evaluate`, and the jobs that `evaluate` runs as."""
 
 from __future__ import annotations
 
@@ -11,14 +11,30 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, cast
 
-from ._display import block, tell
-from ._dual import Callback, Dual, Feed, M, both, dual, dual_static
-from ._http import MAX_RESULT, Connection, ConnectionOptions, Reply, check_keys, parse, segment
+from ._display import html_text, write_stderr
+from ._http import (
+    MAX_RESULT_BYTES,
+    Connection,
+    ConnectionOptions,
+    Reply,
+    check_keys,
+    parse_json,
+    path_segment,
+)
 from ._io import AWAITING, BLOCKING, IO, Awaiting, Blocking
-from ._rows import Body, Rows
+from ._job_body import JobBody, Rows
+from ._sync_async import (
+    Callback,
+    IOMode,
+    SyncOrAsync,
+    SyncOrAsyncIterable,
+    sync_and_async,
+    sync_or_async,
+    sync_or_async_static,
+)
 from .errors import ConnectionException, GradingException, InvalidArgumentException, SandboxException
-from .models import build
-from .runs import GradingOptions, for_server
+from .models import from_json
+from .runs import GradingOptions, request_fields
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -26,15 +42,17 @@ if TYPE_CHECKING:
 J = TypeVar("J")
 Row = dict[str, Any]
 
-_KS = (1, 10, 100)
+_DEFAULT_KS = (1, 10, 100)
 _CLEAN_UP_SECONDS = 10
 
 
 class JobOptions(GradingOptions, total=False):
+    """`JobOptions` are the keyword arguments of `evaluate` and `Job.submit`."""
+
     format: str | None
     language: str | None
     extract: bool | None
-    """Take each sample's code out of its Markdown fences."""
+    """Takes each sample's code out of its Markdown fences."""
     isolate: Literal["cell", "sandbox"] | None
     idempotency_key: str | None
     """The same key and rows give the same job, for as long as the server keeps it."""
@@ -42,11 +60,13 @@ class JobOptions(GradingOptions, total=False):
 
 @dataclass(frozen=True)
 class Progress:
+    """A `Progress` counts a job's samples."""
+
     samples: int
     done: int = 0
     passed: int = 0
     errors: int = 0
-    """Samples that could not be graded. They count in no score."""
+    """Counts the samples that could not be graded. They count in no score."""
 
     def __str__(self) -> str:
         errors = f", {self.errors} not graded" if self.errors else ""
@@ -55,6 +75,8 @@ class Progress:
 
 @dataclass(frozen=True)
 class JobStatus:
+    """A `JobStatus` says how far a job has come."""
+
     id: str
     state: Literal["running", "done", "cancelled", "failed"]
     progress: Progress
@@ -63,70 +85,78 @@ class JobStatus:
     summary: dict[str, Any] | None = None
 
     @classmethod
-    def _of(cls, reply: Mapping[str, Any]) -> JobStatus:
-        return build(cls, reply, progress=build(Progress, reply["progress"]))
+    def _from_json(cls, reply: Mapping[str, Any]) -> JobStatus:
+        return from_json(cls, reply, progress=from_json(Progress, reply["progress"]))
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """An `Evaluation` is the outcome of a finished job."""
+
     scores: dict[str, float]
-    """`pass@1` and so on."""
+    """Holds `pass@1` and the other scores."""
     progress: Progress
     summary: dict[str, Any] = field(repr=False)
-    """All that `flashpan eval --json` prints."""
+    """Holds all that `flashpan eval --json` prints."""
     rows: list[Row] = field(repr=False)
-    """The samples in their order, each with `passed`, `verdict` and the rest."""
+    """Holds the samples in their order, each with `passed`, `verdict` and the rest."""
 
     def _repr_html_(self) -> str:
         lines = [str(self.progress)]
         for name, score in self.scores.items():
             low, high = self.summary["intervals"][name]
             lines.append(f"{name:<16}{score:.3f}  ({low:.3f} to {high:.3f})")
-        return block(
-            "\n".join(lines + [f"{name:<16}{count}" for name, count in self.summary["verdicts"].items()])
-        )
+        lines += [f"{name:<16}{count}" for name, count in self.summary["verdicts"].items()]
+        return html_text("\n".join(lines))
 
 
-class _Meter:
-    """Redraws a line where that can be seen, and writes few lines to a log."""
+class _ProgressPrinter:
+    """A `_ProgressPrinter` redraws one line on a terminal or in a notebook, and writes few lines to a log."""
 
     def __init__(self) -> None:
-        self._is_live = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
-        self._shown = time.monotonic()
+        self._can_redraw = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+        self._last_shown = time.monotonic()
 
     def __call__(self, progress: Progress) -> None:
         is_last = progress.done == progress.samples
-        if is_last or time.monotonic() - self._shown > (0.2 if self._is_live else 10):
-            self._shown = time.monotonic()
-            start, end = ("\r", "\n" * is_last) if self._is_live else ("", "\n")
-            tell(f"{start}flashpan: {progress}{end}")
+        if is_last or time.monotonic() - self._last_shown > (0.2 if self._can_redraw else 10):
+            self._last_shown = time.monotonic()
+            if self._can_redraw:
+                write_stderr(f"\rflashpan: {progress}" + ("\n" if is_last else ""))
+            else:
+                write_stderr(f"flashpan: {progress}\n")
 
 
-class Results(Feed[M, Row]):
-    """A job's rows in their order, as they are graded. It goes on after a broken connection or a restart."""
+class Results(SyncOrAsyncIterable[IOMode, Row]):
+    """`Results` yields a job's rows in their order, as they are graded.
+
+    It goes on after a broken connection or a restart of the server.
+    """
 
     def __init__(self, connection: Connection, path: str, start: int) -> None:
-        self._connection, self._io = connection, cast(M, connection.io)
-        self._path, self._from = path, start
+        self._connection = connection
+        self._io = cast(IOMode, connection.io)
+        self._path = path
+        self._next_index = start
         self._reply: Reply | None = None
 
-    async def _line(self) -> bytes:
+    async def _read_line(self) -> bytes:
         if not self._reply:
             self._reply = await self._connection.open(
                 "GET",
                 self._path,
-                query={"from": self._from},
+                query={"from": self._next_index},
                 headers={"Accept": "application/x-ndjson"},
-                limit=MAX_RESULT,
+                limit=MAX_RESULT_BYTES,
             )
-            self._reply.allow(None)
-        return await self._reply.line()
+            self._reply.set_body_timeout(None)
+        return await self._reply.read_line()
 
     async def _next(self) -> Row | None:
         deadline = None
         while True:
             try:
-                line = await self._line()
+                line = await self._read_line()
                 break
             except ConnectionException:
                 await self._release()
@@ -136,8 +166,8 @@ class Results(Feed[M, Row]):
                 await self._io.sleep(0.2)
         if not line:
             return None
-        row: Row = parse(line)
-        self._from = row["sample_index"] + 1
+        row: Row = parse_json(line)
+        self._next_index = row["sample_index"] + 1
         return row
 
     async def _release(self) -> None:
@@ -147,27 +177,28 @@ class Results(Feed[M, Row]):
 
 
 def _k_query(k: int | Sequence[int]) -> dict[str, str]:
+    """Checks the `k` of pass@k, and returns it as a query."""
     ks = [k] if isinstance(k, int) else k
     if not ks or not all(isinstance(each, int) and each > 0 for each in ks):
         raise InvalidArgumentException("`k` must be whole numbers above 0, as in (1, 10)")
     return {"k": ",".join(map(str, ks))}
 
 
-class BaseJob(Dual[M], Generic[M, J]):
-    """All that `Job` and `AsyncJob` do. `J` is the class itself."""
+class BaseJob(SyncOrAsync[IOMode], Generic[IOMode, J]):
+    """A `BaseJob` has all that `Job` and `AsyncJob` do. `J` is the subclass itself."""
 
     def __init__(self, job_id: str = "", **options: Unpack[ConnectionOptions]) -> None:
         self.id = job_id
-        self._connection = Connection(self._io, {}).using(options)
+        self._connection = Connection(self._io, {}).with_options(options)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.id!r})"
 
     @property
     def _path(self) -> str:
-        return f"/jobs/{segment(self.id)}"
+        return f"/jobs/{path_segment(self.id)}"
 
-    @dual_static
+    @sync_or_async_static
     async def submit(self, samples: Rows, problems: Rows, **options: Unpack[JobOptions]) -> J:
         """Starts a job. Each of `samples` and `problems` is an iterable of dicts, or a file's path."""
         job = type(self)()
@@ -176,47 +207,59 @@ class BaseJob(Dual[M], Generic[M, J]):
 
     async def _submit(self, samples: Rows, problems: Rows, options: JobOptions) -> None:
         check_keys("a job", options, JobOptions)
-        connection, fields = Connection(self._io, options), for_server(options)
+        connection = Connection(self._io, options)
+        fields = request_fields(options)
         headers = {"Idempotency-Key": fields.pop("idempotency_key", None) or secrets.token_hex(16)}
-        with contextlib.closing(Body()) as body:
-            await self._io.offload(lambda: body.fill(fields, problems, samples))
+        with contextlib.closing(JobBody()) as body:
+            await self._io.run_off_loop(lambda: body.fill(fields, problems, samples))
             try:
-                reply = await connection.call("POST", "/jobs", content=body, headers=headers, harmless=True)
+                reply = await connection.call("POST", "/jobs", content=body, headers=headers, idempotent=True)
             except SandboxException as error:
-                raise body.blame(error) from None
-        self.id, self._connection = reply["id"], connection
+                raise body.locate_error(error) from None
+        self.id = reply["id"]
+        self._connection = connection
 
-    @dual_static
+    @sync_or_async_static
     async def list(self, **options: Unpack[ConnectionOptions]) -> builtins.list[JobStatus]:
-        """The newest first."""
-        connection, jobs, before = self._connection.using(options), [], None
+        """Returns the status of each job, the newest first."""
+        connection = self._connection.with_options(options)
+        jobs = []
+        before = None
         while True:
             page = await connection.call("GET", "/jobs", query={"limit": 1000, "before": before})
-            jobs += [JobStatus._of(job) for job in page["jobs"]]
-            if not (before := page["next"]):
+            jobs += [JobStatus._from_json(job) for job in page["jobs"]]
+            before = page["next"]
+            if not before:
                 return jobs
 
-    async def _status(self, k: int | Sequence[int] = _KS) -> JobStatus:
-        return JobStatus._of(await self._connection.call("GET", self._path, query=_k_query(k)))
+    async def _status(self, k: int | Sequence[int] = _DEFAULT_KS) -> JobStatus:
+        """Returns the job's state and progress, and its summary if it has one."""
+        return JobStatus._from_json(await self._connection.call("GET", self._path, query=_k_query(k)))
 
-    status = dual(_status)
+    status = sync_or_async(_status)
 
-    def results(self, start: int = 0) -> Results[M]:
-        """Iterate over it for the rows, until the job ends."""
+    def results(self, start: int = 0) -> Results[IOMode]:
+        """Returns an iterable of the rows from the sample `start` on, which lasts until the job ends."""
         return Results(self._connection, f"{self._path}/results", start)
 
     async def _wait(
-        self, k: int | Sequence[int] = _KS, progress: bool | Callback[Progress] = False
+        self, k: int | Sequence[int] = _DEFAULT_KS, progress: bool | Callback[Progress] = False
     ) -> Evaluation:
         """Returns every row and the scores. Raises `GradingException` if the job failed or was cancelled."""
-        report = _Meter() if progress is True else progress or None
-        total, passed, errors = (await self._status(k)).progress.samples, 0, 0
-        rows, results = [], self.results()
+        report = _ProgressPrinter() if progress is True else progress or None
+        total = (await self._status(k)).progress.samples
+        passed = 0
+        errors = 0
+        rows = []
+        results = self.results()
         try:
             while row := await results._next():
                 rows.append(row)
-                passed, errors = passed + (row["passed"] is True), errors + (row["passed"] is None)
-                await self._io.notify(report, Progress(total, len(rows), passed, errors))
+                if row["passed"] is True:
+                    passed += 1
+                elif row["passed"] is None:
+                    errors += 1
+                await self._io.invoke_callback(report, Progress(total, len(rows), passed, errors))
         finally:
             await results._release()
         status = await self._status(k)
@@ -225,28 +268,30 @@ class BaseJob(Dual[M], Generic[M, J]):
         scores = {name: score for name, score in status.summary.items() if name.startswith("pass@")}
         return Evaluation(scores, status.progress, status.summary, rows)
 
-    wait = dual(_wait)
+    wait = sync_or_async(_wait)
 
-    @dual
+    @sync_or_async
     async def cancel(self) -> JobStatus:
-        """Stops it, and keeps the rows that it has."""
-        return JobStatus._of(await self._connection.call("POST", f"{self._path}/cancel", harmless=True))
+        """Stops the job, and keeps the rows that it has."""
+        return JobStatus._from_json(
+            await self._connection.call("POST", f"{self._path}/cancel", idempotent=True)
+        )
 
     async def _delete(self, request_timeout: float | None = None) -> None:
-        """Stops it, and removes it with its rows."""
+        """Stops the job, and removes it with its rows."""
         await self._connection.call("DELETE", self._path, timeout=request_timeout)
 
-    delete = dual(_delete)
+    delete = sync_or_async(_delete)
 
 
 class Job(BaseJob[Blocking, "Job"]):
-    """An evaluation that the server keeps. `Job.submit` starts one, and `Job(id)` finds one again."""
+    """A `Job` is an evaluation that the server keeps. `Job.submit` starts a job, and `Job(id)` finds it."""
 
     _io = BLOCKING
 
 
 class AsyncJob(BaseJob[Awaiting, "AsyncJob"]):
-    """A `Job` whose calls are awaited."""
+    """An `AsyncJob` is a `Job` whose calls are awaited."""
 
     _io = AWAITING
 
@@ -255,12 +300,12 @@ async def _evaluate(
     io: IO,
     samples: Rows,
     problems: Rows,
-    k: int | Sequence[int] = _KS,
+    k: int | Sequence[int] = _DEFAULT_KS,
     *,
     progress: bool | Callback[Progress] = True,
     **options: Unpack[JobOptions],
 ) -> Evaluation:
-    """Grades samples as `flashpan eval` does. Each of the two is an iterable of dicts, or a file's path.
+    """Grades samples as `flashpan eval` does. `samples` and `problems` are iterables of dicts, or paths.
 
     `progress` is shown on standard error, or given to a function. The job is then removed from the server,
     even after an interruption; `Job.submit` makes one that stays.
@@ -275,4 +320,4 @@ async def _evaluate(
             await job._delete(_CLEAN_UP_SECONDS)
 
 
-evaluate, evaluate_async = both(_evaluate)
+evaluate, evaluate_async = sync_and_async(_evaluate)

@@ -1,4 +1,4 @@
-"""What the server says of sandboxes, processes and files."""
+"""This module has the records in which the server describes sandboxes, processes and files."""
 
 from __future__ import annotations
 
@@ -16,20 +16,28 @@ if TYPE_CHECKING:
 D = TypeVar("D", bound="DataclassInstance")
 
 
-def build(kind: type[D], reply: Mapping[str, Any], **ready: Any) -> D:
-    """Fills each field from the key that differs only in case and underscores. Others are ignored."""
+def from_json(cls: type[D], reply: Mapping[str, Any], **values: Any) -> D:
+    """Builds a dataclass from the server's JSON, apart from the fields that are given in `values`.
+
+    Each field is filled from the key that differs from its name only in case and underscores. Other keys are
+    ignored.
+    """
     given = {key.replace("_", "").lower(): value for key, value in reply.items() if value is not None}
-    for each in dataclasses.fields(kind):
-        if each.name not in ready and (key := each.name.replace("_", "")) in given:
-            ready[each.name] = _moment(given[key]) if each.type == "datetime" else given[key]
-    return kind(**ready)
+    for each in dataclasses.fields(cls):
+        key = each.name.replace("_", "")
+        if each.name not in values and key in given:
+            values[each.name] = _parse_time(given[key]) if each.type == "datetime" else given[key]
+    return cls(**values)
 
 
 _EPOCH = datetime.fromtimestamp(0, timezone.utc)
 
 
-def _moment(text: str) -> datetime:
-    """Python 3.10 reads neither `Z` nor nanoseconds, and a sandbox can give a file any time."""
+def _parse_time(text: str) -> datetime:
+    """Parses an RFC 3339 time, or returns the epoch for a time that Python cannot hold.
+
+    Python 3.10 reads neither `Z` nor nanoseconds, and a sandbox can give a file any time.
+    """
     text = re.sub(r"\.(\d+)", lambda digits: "." + digits[1][:6].ljust(6, "0"), text)
     try:
         return datetime.fromisoformat(text.replace("Z", "+00:00"))
@@ -38,12 +46,16 @@ def _moment(text: str) -> datetime:
 
 
 class SandboxState(str, Enum):
+    """A `SandboxState` says whether a sandbox is running or paused."""
+
     RUNNING = "running"
     PAUSED = "paused"
 
 
 @dataclass
 class SandboxQuery:
+    """A `SandboxQuery` filters `Sandbox.list`."""
+
     metadata: Mapping[str, str] | None = None
     state: Sequence[SandboxState | str] | None = None
     started_after: datetime | None = None
@@ -52,7 +64,7 @@ class SandboxQuery:
 
 @dataclass(frozen=True)
 class Denial:
-    """Something that the policy refused."""
+    """A `Denial` is something that the policy refused."""
 
     kind: str
     target: str
@@ -62,6 +74,8 @@ class Denial:
 
 @dataclass(frozen=True)
 class SandboxInfo:
+    """A `SandboxInfo` describes one sandbox."""
+
     sandbox_id: str
     template_id: str
     state: SandboxState
@@ -78,14 +92,16 @@ class SandboxInfo:
     denials: list[Denial] = field(default_factory=list)
 
     @classmethod
-    def _of(cls, reply: Mapping[str, Any]) -> SandboxInfo:
-        denials = [build(Denial, denial) for denial in reply.get("denials") or []]
-        return build(cls, reply, state=SandboxState(reply["state"]), name=reply.get("alias"), denials=denials)
+    def _from_json(cls, reply: Mapping[str, Any]) -> SandboxInfo:
+        denials = [from_json(Denial, denial) for denial in reply.get("denials") or []]
+        return from_json(
+            cls, reply, state=SandboxState(reply["state"]), name=reply.get("alias"), denials=denials
+        )
 
 
 @dataclass(frozen=True)
 class SandboxMetrics:
-    """Sizes are bytes."""
+    """`SandboxMetrics` are a sandbox's use of resources at one time. Sizes are in bytes."""
 
     timestamp: datetime
     cpu_count: float
@@ -99,12 +115,16 @@ class SandboxMetrics:
 
 @dataclass(frozen=True)
 class SnapshotInfo:
+    """A `SnapshotInfo` names a snapshot, from which new sandboxes can start."""
+
     snapshot_id: str
     names: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class ProcessInfo:
+    """A `ProcessInfo` describes a running command or terminal."""
+
     pid: int
     tag: str | None = None
     cmd: str = ""
@@ -115,11 +135,15 @@ class ProcessInfo:
 
 @dataclass(frozen=True)
 class PtySize:
+    """A `PtySize` is a terminal's size in characters."""
+
     rows: int
     cols: int
 
 
 class FileType(Enum):
+    """A `FileType` is the kind of an entry in a directory."""
+
     FILE = "file"
     DIR = "dir"
     SYMLINK = "symlink"
@@ -134,6 +158,8 @@ _FILE_TYPES = {
 
 @dataclass(frozen=True)
 class WriteInfo:
+    """A `WriteInfo` names a file that was written."""
+
     name: str = ""
     path: str = ""
     type: FileType | None = None
@@ -142,6 +168,8 @@ class WriteInfo:
 
 @dataclass(frozen=True)
 class EntryInfo(WriteInfo):
+    """An `EntryInfo` describes a file, a directory or a symbolic link."""
+
     size: int = 0
     mode: int = 0
     permissions: str = ""
@@ -151,12 +179,14 @@ class EntryInfo(WriteInfo):
     symlink_target: str | None = None
 
     @classmethod
-    def _of(cls, reply: Mapping[str, Any]) -> EntryInfo:
+    def _from_json(cls, reply: Mapping[str, Any]) -> EntryInfo:
         kind = FileType.SYMLINK if reply.get("isSymlink") else _FILE_TYPES.get(reply.get("type", ""))
-        return build(cls, reply, type=kind, size=int(reply.get("size", 0)))
+        return from_json(cls, reply, type=kind, size=int(reply.get("size", 0)))
 
 
 class FilesystemEventType(Enum):
+    """A `FilesystemEventType` is the kind of a change in a watched directory."""
+
     CREATE = "create"
     WRITE = "write"
     REMOVE = "remove"
@@ -166,11 +196,15 @@ class FilesystemEventType(Enum):
 
 @dataclass(frozen=True)
 class FilesystemEvent:
+    """A `FilesystemEvent` is one change in a watched directory."""
+
     name: str
     type: FilesystemEventType
     entry: EntryInfo | None = None
 
     @classmethod
-    def _of(cls, reply: Mapping[str, Any]) -> FilesystemEvent:
+    def _from_json(cls, reply: Mapping[str, Any]) -> FilesystemEvent:
         kind = FilesystemEventType[reply["type"].removeprefix("EVENT_TYPE_")]
-        return cls(reply.get("name", ""), kind, EntryInfo._of(reply["entry"]) if reply.get("entry") else None)
+        return cls(
+            reply.get("name", ""), kind, EntryInfo._from_json(reply["entry"]) if reply.get("entry") else None
+        )

@@ -1,4 +1,4 @@
-"""`execute`: one program in a fresh sandbox."""
+"""This module implements `execute`, which runs one program in a fresh sandbox."""
 
 from __future__ import annotations
 
@@ -8,18 +8,26 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from . import _display
-from ._dual import Callback, both
-from ._http import MAX_RESULT, Connection, ConnectionOptions, Reply, check_keys, parse, present
+from ._http import (
+    MAX_RESULT_BYTES,
+    Connection,
+    ConnectionOptions,
+    Reply,
+    check_keys,
+    parse_json,
+    without_none,
+)
 from ._io import IO
-from .errors import ConnectionException, refusal
-from .models import Denial, build
+from ._sync_async import Callback, sync_and_async
+from .errors import ConnectionException, exception_from_response
+from .models import Denial, from_json
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
 class GradingOptions(ConnectionOptions, total=False):
-    """Fields of the HTTP API that a run and a job share."""
+    """`GradingOptions` are the fields of the HTTP API that a run and a job share."""
 
     timeout: float | None
     tier: str | None
@@ -31,28 +39,31 @@ class GradingOptions(ConnectionOptions, total=False):
 
 
 class ExecuteOptions(GradingOptions, total=False):
+    """`ExecuteOptions` are the keyword arguments of `execute`."""
+
     stdin: str | None
     args: Sequence[str] | None
     env: Mapping[str, str] | None
     collect: Sequence[str] | None
-    """Globs of the files to bring back."""
+    """Lists globs of the files to bring back."""
     cases: Sequence[Mapping[str, str]] | None
-    """Each has `stdin` and `expected_stdout`."""
+    """Lists test cases, each with `stdin` and `expected_stdout`."""
 
 
-def for_server(options: Mapping[str, Any]) -> dict[str, Any]:
-    return present(
+def request_fields(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the options that go in a request's body: those that are set and are not the connection's."""
+    return without_none(
         {key: value for key, value in options.items() if key not in ConnectionOptions.__annotations__}
     )
 
 
 @dataclass(frozen=True)
 class ExecuteResult:
-    """How a program ended. Whatever it did, nothing is raised."""
+    """An `ExecuteResult` says how a program ended. Whatever the program did, nothing is raised."""
 
     id: str
     status: str
-    """`ok`, `error`, `compile_error`, `timeout`, or the limit that it met."""
+    """Is `ok`, `error`, `compile_error`, `timeout`, or the limit that the program met."""
     exit_code: int | None = None
     signal: int | None = None
     stdout: str = ""
@@ -69,42 +80,47 @@ class ExecuteResult:
     enforced: list[str] = field(default_factory=list, repr=False)
     usage: dict[str, float] = field(default_factory=dict, repr=False)
     stdout_base64: str | None = field(default=None, repr=False)
-    """The exact bytes, if they are not UTF-8."""
+    """Holds the exact bytes, if they are not UTF-8."""
     stderr_base64: str | None = field(default=None, repr=False)
 
     @property
     def ok(self) -> bool:
-        """It exited with 0, and passed any cases."""
+        """Returns whether the program exited with 0 and passed any cases."""
         return self.status == "ok" and self.passed is not False
 
     def _repr_html_(self) -> str:
         notes = [(self.compile or {}).get("output", ""), self.stderr]
         notes += [f"denied {denial.target}: {denial.message}" for denial in self.denials]
-        notes += [] if self.ok else [f"[{self.verdict or self.status}]"]
-        pictures = [base64.b64encode(data).decode() for data in self.files.values() if data[:4] == b"\x89PNG"]
-        shown = [_display.block(self.stdout), *(_display.block(note, is_error=True) for note in notes)]
-        return "".join(shown + [_display.picture("png", picture) for picture in pictures])
+        if not self.ok:
+            notes.append(f"[{self.verdict or self.status}]")
+        pngs = [base64.b64encode(data).decode() for data in self.files.values() if data[:4] == b"\x89PNG"]
+        shown = [
+            _display.html_text(self.stdout),
+            *(_display.html_text(note, is_error=True) for note in notes),
+        ]
+        return "".join(shown + [_display.html_image("png", png) for png in pngs])
 
 
-def _file(path: str, data: str | bytes) -> dict[str, str]:
+def _encode_file(path: str, data: str | bytes) -> dict[str, str]:
     if isinstance(data, str):
         return {"path": path, "content": data}
     return {"path": path, "content": base64.b64encode(data).decode(), "encoding": "base64"}
 
 
-def _content(file: Mapping[str, str]) -> bytes:
+def _decode_file(file: Mapping[str, str]) -> bytes:
     return base64.b64decode(file["content"]) if file.get("encoding") == "base64" else file["content"].encode()
 
 
-async def _streamed(io: IO, reply: Reply, callbacks: Mapping[str, Callback[str]]) -> Any:
+async def _read_streamed_result(io: IO, reply: Reply, callbacks: Mapping[str, Callback[str]]) -> Any:
+    """Passes a streamed run's output to the callbacks, and returns its result."""
     async with reply:
-        while line := await reply.line():
-            event = parse(line)
+        while line := await reply.read_line():
+            event = parse_json(line)
             if event["type"] == "result":
                 return event
             if event["type"] == "error":
-                raise refusal(event["code"], event)
-            await io.notify(callbacks.get(event["type"]), event.get("data", ""))
+                raise exception_from_response(event["code"], event)
+            await io.invoke_callback(callbacks.get(event["type"]), event.get("data", ""))
     raise ConnectionException("the server hung up before the result")
 
 
@@ -120,24 +136,28 @@ async def _execute(
 ) -> ExecuteResult:
     """Runs one program in a fresh sandbox. The options are the fields of `POST /execute`."""
     check_keys("`execute`", options, ExecuteOptions)
-    sent = [_file(path, data) for path, data in (files or {}).items()]
+    sent = [_encode_file(path, data) for path, data in (files or {}).items()]
     is_streamed = bool(on_stdout or on_stderr)
     reply = await Connection(io, options).open(
         "POST",
         "/execute",
-        for_server({"code": code, "language": language, "files": sent, **options}),
+        request_fields({"code": code, "language": language, "files": sent, **options}),
         headers={"Accept": "application/x-ndjson"} if is_streamed else None,
         # The server limits both its queue and the run.
         timeout=options.get("request_timeout") or 0,
-        limit=MAX_RESULT,
+        limit=MAX_RESULT_BYTES,
     )
-    result = await (
-        _streamed(io, reply, {"stdout": on_stdout, "stderr": on_stderr}) if is_streamed else reply.json()
-    )
-    collected = {file["path"]: _content(file) for file in result["files"]}
-    return build(
-        ExecuteResult, result, files=collected, denials=[build(Denial, each) for each in result["denials"]]
+    if is_streamed:
+        result = await _read_streamed_result(io, reply, {"stdout": on_stdout, "stderr": on_stderr})
+    else:
+        result = await reply.read_json()
+    collected = {file["path"]: _decode_file(file) for file in result["files"]}
+    return from_json(
+        ExecuteResult,
+        result,
+        files=collected,
+        denials=[from_json(Denial, each) for each in result["denials"]],
     )
 
 
-execute, execute_async = both(_execute)
+execute, execute_async = sync_and_async(_execute)
