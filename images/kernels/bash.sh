@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# Runs the cells of one bash context, using only builtins. Usage: bash -c THIS. Standard input is the control
-# socket, and the protocol is that of python.py.
+# This kernel runs the cells of one bash context, using only builtins. Usage: bash -c THIS. Standard input is
+# the control socket, and the protocol is that of python.py.
 #
 # Cells run at the top level, since in a function `declare` would make locals. So they share this file's names.
 # shellcheck disable=SC2317,SC2329 # Traps and cells call these functions.
@@ -11,24 +11,27 @@ unset BASH_EXECUTION_STRING
 __fp_count=0
 __fp_id='' __fp_code='' __fp_failed=''
 
-__fp_field() {
+# Reads the next NUL-terminated field of a request into the variable $1, and exits if the socket has closed.
+__fp_read_field() {
     LC_ALL=C TMOUT=0 IFS='' builtin read -r -d '' -u 199 "$1" || builtin exit 0
 }
 
+# Writes each argument to the control socket as a line.
 __fp_send() {
     builtin printf '%s\n' "$@" >&199
 }
 
+# Reads the next request, sets its variables, and announces that its cell begins.
 __fp_begin() {
-    local __fp_left __fp_assignment
+    local __fp_remaining __fp_assignment
     __fp_undo=
-    __fp_field __fp_id
-    __fp_field __fp_left
-    for (( ; __fp_left > 0; __fp_left--)); do
-        __fp_field __fp_assignment
+    __fp_read_field __fp_id
+    __fp_read_field __fp_remaining
+    for (( ; __fp_remaining > 0; __fp_remaining--)); do
+        __fp_read_field __fp_assignment
         __fp_export "$__fp_assignment"
     done
-    __fp_field __fp_code
+    __fp_read_field __fp_code
     __fp_status=0 __fp_stopped='' __fp_interrupted=''
     trap '__fp_interrupted=1' INT
     __fp_send "{\"type\":\"begin\",\"id\":\"$__fp_id\"}" \
@@ -48,6 +51,7 @@ __fp_export() {
     export "${1?}"
 }
 
+# Puts the last cell's variables back, reports its error if it had one, and announces its end.
 __fp_end() {
     [[ $__fp_id ]] || return 0
     eval "$__fp_undo" 2>/dev/null
@@ -59,6 +63,7 @@ __fp_end() {
     __fp_send "{\"type\":\"end\",\"id\":\"$__fp_id\"}"
 }
 
+# Sends an error with this name, value and traceback, which must need no escaping in JSON.
 __fp_error() {
     __fp_send "{\"type\":\"error\",\"name\":\"$1\",\"value\":\"$2\",\"traceback\":\"$3\"}"
 }
@@ -71,10 +76,11 @@ __fp_stop() {
     __fp_stopped=1 __fp_status=$1
     shopt -s extdebug
     trap 'if [[ ${BASH_SOURCE[0]+inside} ]]; then return 2
-        elif [[ $BASH_COMMAND != __fp_over=* ]]; then ! continue 9999
+        elif [[ $BASH_COMMAND != __fp_last_status=* ]]; then ! continue 9999
         else trap - DEBUG; shopt -u extdebug; fi' DEBUG
 }
 
+# Replaces the builtin, so that `exit` ends the cell and not the context. A subshell still exits.
 exit() {
     { local status=${1-$?}; } 2>/dev/null
     ((BASHPID == $$)) || builtin exit "$status"
@@ -84,8 +90,8 @@ exit() {
 
 while
     # These options last for one cell: a later one would not expect them, and `-u` can end the shell.
-    { __fp_over=$?; trap '' INT; trap - ERR; set +euvx; } 2>/dev/null
-    [[ $__fp_stopped ]] || __fp_status=$__fp_over
+    { __fp_last_status=$?; trap '' INT; trap - ERR; set +euvx; } 2>/dev/null
+    [[ $__fp_stopped ]] || __fp_status=$__fp_last_status
     __fp_end
     __fp_begin
 do

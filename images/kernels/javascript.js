@@ -1,5 +1,5 @@
-// Runs the cells of one JavaScript context. Usage: node --expose-internals -e THIS, with the control socket
-// on descriptor 3. The protocol is that of python.py.
+// This kernel runs the cells of one JavaScript context. Usage: node --expose-internals -e THIS, with the
+// control socket on descriptor 3. The protocol is that of python.py.
 //
 // Cells run on the main thread. A worker holds the socket and hears SIGINT, so it can stop a cell that never
 // yields, and no line is ever cut short by that. The block keeps these names from the cells.
@@ -8,8 +8,8 @@
   const supervise = () => {
     const { parentPort: main } = require('node:worker_threads');
     const MAX_LINE = 32 * 1024 * 1024;
-    // How long the main thread has to answer before it is taken to be stuck.
-    const PATIENCE_MS = 200;
+    // The main thread has this long to answer before it is taken to be stuck.
+    const ANSWER_TIMEOUT_MS = 200;
     const socket = new (require('node:net').Socket)({ fd: 3, allowHalfOpen: true });
     const fields = [];
     let partial = [];
@@ -17,7 +17,7 @@
     let cell = null;
     let stopping = false;
     let inspector;
-    let asked = 0;
+    let lastRequest = 0;
     let onAnswer;
 
     const wellFormed = (_, value) => (typeof value === 'string' ? value.toWellFormed() : value);
@@ -27,7 +27,8 @@
         (unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, '0')}`,
       ) + '\n';
 
-    const fit = (outcome) => {
+    // Encodes a cell's outcome, leaving out its JSON and then its text if the line would be too long.
+    const encodeOutcome = (outcome) => {
       const notice = `[This result was left out: it is over ${MAX_LINE >> 20} MiB.]`;
       for (const change of [{}, { json: undefined }, { json: undefined, text: notice }]) {
         const message = { ...outcome, ...change };
@@ -36,10 +37,12 @@
       }
     };
 
+    // Ends the current cell if it is done, and starts the next if its whole request has arrived.
     const advance = () => {
       if (stopping) return;
       if (cell?.done) {
-        socket.write((cell.outcome ? fit(cell.outcome) : '') + encode({ type: 'end', id: cell.id }));
+        const outcome = cell.outcome ? encodeOutcome(cell.outcome) : '';
+        socket.write(outcome + encode({ type: 'end', id: cell.id }));
         cell = null;
       }
       if (cell || fields.length < 3 || fields.length < Number(fields[1]) + 3) return;
@@ -55,17 +58,19 @@
       main.postMessage({ code, variables, count });
     };
 
-    const answers = () =>
+    // Asks the main thread to abandon its cell, and resolves to whether it answered in time.
+    const askToStop = () =>
       new Promise((resolve) => {
         onAnswer = () => resolve(true);
-        main.postMessage({ interrupt: ++asked });
-        setTimeout(resolve, PATIENCE_MS, false);
+        main.postMessage({ interrupt: ++lastRequest });
+        setTimeout(resolve, ANSWER_TIMEOUT_MS, false);
       });
 
+    // Stops the running cell, through the inspector if the main thread does not yield.
     const interrupt = async () => {
       if (!cell || stopping) return;
       stopping = true;
-      while (!(await answers())) {
+      while (!(await askToStop())) {
         if (!inspector) {
           inspector = new (require('node:inspector').Session)();
           inspector.connectToMainThread();
@@ -83,7 +88,7 @@
     signal.start(require('node:os').constants.signals.SIGINT);
 
     main.on('message', ({ answer, outcome }) => {
-      if (answer === asked) onAnswer();
+      if (answer === lastRequest) onAnswer();
       if (answer || !cell) return;
       Object.assign(cell, { done: true, outcome });
       advance();
@@ -100,7 +105,7 @@
     for (const event of ['end', 'error']) {
       socket.on(event, () => {
         main.postMessage({ exit: true });
-        setTimeout(() => process.kill(process.pid, 'SIGKILL'), 5 * PATIENCE_MS);
+        setTimeout(() => process.kill(process.pid, 'SIGKILL'), 5 * ANSWER_TIMEOUT_MS);
       });
     }
   };
@@ -126,6 +131,7 @@
 
   for (const stream of [process.stdout, process.stderr]) stream._handle?.setBlocking?.(true);
 
+  // Returns the names that a binding pattern declares.
   const namesIn = (pattern) => {
     if (!pattern) return [];
     if (pattern.type === 'Identifier') return [pattern.name];
@@ -133,6 +139,7 @@
     return (properties ?? elements ?? [value ?? left ?? argument]).flatMap(namesIn);
   };
 
+  // Parses a cell. A syntax error's stack shows the line and the column.
   const parse = (code) => {
     try {
       return acorn.parse(code, {
@@ -167,28 +174,29 @@
     const imports = [];
     let functions = '';
     const blank = (start, end) => code.slice(start, end).replace(/[^\n]/g, ' ');
-    const insert = (at, text) => edits.push([at, at, text]);
-    const remove = ({ start, end }) => edits.push([start, end, `;${blank(start + 1, end)}`]);
+    const replace = (start, end, text) => edits.push({ start, end, text });
+    const insert = (at, text) => replace(at, at, text);
+    const remove = ({ start, end }) => replace(start, end, `;${blank(start + 1, end)}`);
     const beforeSemicolon = ({ end }) => (code[end - 1] === ';' ? end - 1 : end);
 
-    const declaration = (node, parent) => {
+    const rewriteDeclaration = (node, parent) => {
       const declared = node.declarations.flatMap(({ id }) => namesIn(id));
       const inLoopHead = parent.init === node || parent.left === node;
       names.push(...declared);
-      edits.push([node.start, node.start + node.kind.length, inLoopHead ? '' : 'void (']);
+      replace(node.start, node.start + node.kind.length, inLoopHead ? '' : 'void (');
       for (const part of node.declarations) {
         visit(part, node);
         if (!part.init && node.kind === 'let') insert(part.end, ' = void 0');
       }
       if (inLoopHead) return;
       const seal = node.kind === 'const' ? `, $cell.seal(${JSON.stringify(declared)})` : '';
-      edits.push([beforeSemicolon(node), node.end, `${seal});`]);
+      replace(beforeSemicolon(node), node.end, `${seal});`);
     };
 
     const visit = (node, parent) => {
       if (/Function|StaticBlock/.test(node.type)) return;
       if (node.type === 'VariableDeclaration' && (node.kind === 'var' || parent === program)) {
-        return declaration(node, parent);
+        return rewriteDeclaration(node, parent);
       }
       if (node.type === 'AwaitExpression') insert(node.start + 'await'.length, ' $cell.gate(');
       for (const child of Object.values(node).flat()) {
@@ -235,7 +243,7 @@
 
     let body = '';
     let done = 0;
-    for (const [start, end, text] of edits.sort(([a], [b]) => a - b)) {
+    for (const { start, end, text } of edits.sort((a, b) => a.start - b.start)) {
       body += code.slice(done, start) + text;
       done = end;
     }
@@ -245,6 +253,7 @@
   const define = (name, how) =>
     Reflect.defineProperty(globals, name, { configurable: true, enumerable: true, ...how });
 
+  // Makes these globals constant until a later cell declares them again.
   const seal = (names) => {
     for (const name of names) {
       const value = globals[name];
@@ -259,6 +268,7 @@
 
   let running = null;
 
+  // Runs a cell, and resolves to the value of its last expression.
   const run = async (code, cell) => {
     const { names, imports, functions, body } = rewrite(code);
     const source = `\n//# sourceURL=cell-${cell.count}`;
@@ -284,6 +294,7 @@
     typeof value !== 'object' ||
     (depth < MAX_DEPTH && Object.values(value ?? {}).every((item) => isShallow(item, depth + 1)));
 
+  // Returns the `result` message for a cell's value, if it has one.
   const resultOf = (value) => {
     if (value === undefined) return undefined;
     const text = typeof value === 'string' ? value : inspect(value, { depth: 4 });
@@ -299,8 +310,11 @@
     return result;
   };
 
+  // Returns the `error` message for whatever a cell threw, without the kernel's own frames.
   const errorOf = (thrown) => {
-    let [name, value, stack] = ['Error', 'The thrown value cannot be shown', ''];
+    let name = 'Error';
+    let value = 'The thrown value cannot be shown';
+    let stack = '';
     try {
       if (types.isNativeError(thrown) || thrown instanceof Error) {
         [name, value, stack] = [thrown.name, thrown.message, thrown.stack ?? ''].map(String);
@@ -310,16 +324,17 @@
     } catch {
       // A getter threw.
     }
-    const machinery = /^\s+at .*(\[eval\]|node:internal|node:events|eval \(<anon)/;
-    const frames = stack.split('\n').filter((line) => !machinery.test(line));
+    const kernelFrame = /^\s+at .*(\[eval\]|node:internal|node:events|eval \(<anon)/;
+    const frames = stack.split('\n').filter((line) => !kernelFrame.test(line));
     const cut = (text) => text.slice(0, MAX_ERROR_TEXT);
     const traceback = cut(frames.join('\n') || `${name}: ${value}`);
     return { type: 'error', name: cut(name), value: cut(value), traceback };
   };
 
+  // Puts a cell's environment variables back, and hands its outcome to the worker, unless it has ended.
   const finish = (cell, outcome) => {
     if (!cell || running !== cell) return;
-    for (const [name, value] of cell.before) {
+    for (const [name, value] of cell.savedEnv) {
       if (value === undefined) delete process.env[name];
       else process.env[name] = value;
     }
@@ -327,11 +342,13 @@
     supervisor.postMessage({ outcome });
   };
 
+  // Sets a request's environment variables, and starts its cell.
   const start = ({ code, variables, count }) => {
-    const cell = (running = { count, before: [] });
+    const cell = { count, savedEnv: [] };
+    running = cell;
     for (const variable of variables) {
       const name = variable.split('=', 1)[0];
-      cell.before.unshift([name, process.env[name]]);
+      cell.savedEnv.unshift([name, process.env[name]]);
       process.env[name] = variable.slice(name.length + 1);
     }
     run(code, cell)
