@@ -1,4 +1,7 @@
-"""Usage: python3 -m bench PART [MEASUREMENT...]. Each figure goes to standard output as a line of JSON."""
+"""This program runs the measurements of one part, and writes each figure as a line of JSON.
+
+Usage: python3 -m bench PART [MEASUREMENT...]. A measurement's name is that of its function.
+"""
 
 import dataclasses
 import json
@@ -25,7 +28,7 @@ PARTS: dict[str, list[Callable[[], Iterator[Figure]]]] = {
     "vm": [vm.empty, vm.pooled, vm.fork, vm.memory, grading.cells],
 }
 
-# So that the servers are stopped on the way out.
+# Exiting through an exception stops the servers on the way out.
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
 part, *chosen = sys.argv[1:]
 measurements = {measure.__name__: measure for measure in PARTS[part]}

@@ -1,4 +1,4 @@
-"""The jailer and Firecracker with no orchestrator, on Flashpan's own snapshot."""
+"""This module is the `vm` tier's baseline: the jailer and Firecracker alone, on Flashpan's own snapshot."""
 
 import contextlib
 import json
@@ -20,20 +20,22 @@ AGENT_PORT = 52
 HELLO = b'"hello"'
 
 
-class Machine:
-    """Its jail is filled ahead of the clock, which favours the baseline."""
+class BareVm:
+    """A `BareVm` is one jailed Firecracker. Its jail is filled before timing, which favours the baseline."""
 
     def __init__(self, firecracker: Path, base: Path) -> None:
-        self.firecracker, self.base = firecracker, base
+        self.firecracker = firecracker
+        self.base = base
         self.root = base / firecracker.name / "bare/root"
         self.root.mkdir(parents=True)
-        self.handle = os.open(self.root, os.O_PATH)
+        self.root_fd = os.open(self.root, os.O_PATH)
         self.process: subprocess.Popen[bytes] | None = None
 
     def connect(self, name: str) -> socket.socket:
+        """Connects to a Unix socket in the jail, waiting until Firecracker listens on it."""
         while self.process and self.process.poll() is None:
             stream = socket.socket(socket.AF_UNIX)
-            if stream.connect_ex(f"/proc/self/fd/{self.handle}/{name}") == 0:
+            if stream.connect_ex(f"/proc/self/fd/{self.root_fd}/{name}") == 0:
                 stream.settimeout(300)
                 return stream
             stream.close()
@@ -41,6 +43,7 @@ class Machine:
         raise SystemExit("the bare Firecracker has ended")
 
     def call(self, request: str, **fields: object) -> None:
+        """Sends a request, such as `PATCH /vm`, to Firecracker's API, and exits unless it succeeds."""
         body = json.dumps(fields)
         with self.connect("api.sock") as api:
             api.sendall(f"{request} HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
@@ -75,26 +78,27 @@ class Machine:
                         raise SystemExit("the agent did not answer")
                     return
 
-    def fork_to(self, clone: "Machine") -> None:
+    def fork_to(self, clone: "BareVm") -> None:
+        """Pauses this VM, takes a full snapshot, and restores that as `clone`."""
         self.call("PATCH /vm", state="Paused")
         self.call("PUT /snapshot/create", snapshot_path="state.new", mem_file_path="memory.new")
         clone.restore(self.root, ".new")
 
 
 @contextlib.contextmanager
-def machine(firecracker: Path, snapshot: Path) -> Iterator[Machine]:
+def prepare_vm(firecracker: Path, snapshot: Path) -> Iterator[BareVm]:
+    """Yields a VM that is yet to be restored, with its disks in its jail, and kills it afterwards."""
     with tempfile.TemporaryDirectory(dir=CACHE) as base:
-        made = Machine(firecracker, Path(base))
+        vm = BareVm(firecracker, Path(base))
         image = snapshot.name.split("-")[-2]
-        os.link(
-            max(CACHE.glob(f"v1/disks/{image}-*/root.ext4"), key=os.path.getmtime), made.root / "root.ext4"
-        )
-        subprocess.run(["cp", "--sparse=auto", snapshot / "scratch.ext4", made.root], check=True)
-        shutil.chown(made.root / "scratch.ext4", UID, UID)
+        root_disk = max(CACHE.glob(f"v1/disks/{image}-*/root.ext4"), key=os.path.getmtime)
+        os.link(root_disk, vm.root / "root.ext4")
+        subprocess.run(["cp", "--sparse=auto", snapshot / "scratch.ext4", vm.root], check=True)
+        shutil.chown(vm.root / "scratch.ext4", UID, UID)
         try:
-            yield made
+            yield vm
         finally:
-            os.close(made.handle)
-            if made.process:
-                made.process.kill()
-                made.process.wait()
+            os.close(vm.root_fd)
+            if vm.process:
+                vm.process.kill()
+                vm.process.wait()

@@ -1,4 +1,4 @@
-"""More requests than the server can take, sent at a steady rate whether or not they are answered."""
+"""This module sends more requests than the server can take, at a steady rate, answered or not."""
 
 import collections
 import json
@@ -9,10 +9,10 @@ import statistics
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
+from typing import NamedTuple
 
-from .figures import Figure, Times, compare, settle
-from .server import KEY, Server, mib, serve
+from .figures import Figure, Times, compare, wait_until_idle
+from .server import KEY, Server, anonymous_mib, serve
 
 BODY = json.dumps({"code": "print(1)"})
 HEADERS = f"Host: a\r\nX-API-Key: {KEY}\r\nContent-Length: {len(BODY)}\r\n"
@@ -20,26 +20,52 @@ RUN = f"POST /execute HTTP/1.1\r\n{HEADERS}\r\n{BODY}".encode()
 HEALTH = b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n"
 LENGTH = re.compile(rb"content-length: (\d+)\r\n(?:.+\r\n)*\r\n")
 SECONDS = 8
-# Until the queue is full, or has drained.
-WARM_UP = 2
-# Used in turn. Each costs the server memory, which would otherwise follow this client's worst stall.
+# Nothing is measured for these seconds, in which the queue fills or drains.
+WARM_UP_SECONDS = 2
+# The connections are used in turn. Each costs the server memory, so without a fixed number that memory would
+# follow this client's worst stall.
 CONNECTIONS = 800
 
 
 @dataclass
-class Spell:
+class LoadPeriod:
+    """A `LoadPeriod` holds the times of each kind of answer at one rate, and the server's MiB afterwards."""
+
     times: Times = field(default_factory=lambda: collections.defaultdict(list))
     memory: float = 0
 
     def goodput(self) -> float:
+        """Returns the runs a second that succeeded."""
         return len(self.times["run"]) / SECONDS
 
 
-def offer(server: Server, rate: float) -> Spell:
-    """One thread and plain sockets, since the client's own work comes out of the same cores."""
-    spell, selector = Spell(), selectors.DefaultSelector()
+class InFlight(NamedTuple):
+    """An `InFlight` is a request that has been sent, with as much of its answer as has come."""
+
+    sent_at: float
+    request: bytes
+    answer: bytearray
+
+
+def classify(request: bytes, answer: bytearray) -> str:
+    """Returns `health`, `refusal` or `run` for a whole answer, and exits if the answer is wrong."""
+    if request is not HEALTH and answer[9:12] == b"429":
+        return "refusal"
+    kind = "health" if request is HEALTH else "run"
+    if b'"status":"ok"' not in answer or (kind == "run" and rb'"1\n"' not in answer):
+        raise SystemExit(f"wrong answer: {answer!r}")
+    return kind
+
+
+def offer_load(server: Server, rate: float) -> LoadPeriod:
+    """Sends `rate` requests a second for one period.
+
+    It uses one thread and plain sockets, since the client's own work comes out of the same cores.
+    """
+    period = LoadPeriod()
+    selector = selectors.DefaultSelector()
     free: collections.deque[socket.socket] = collections.deque()
-    busy: dict[socket.socket, tuple[float, bytes, bytearray]] = {}
+    busy: dict[socket.socket, InFlight] = {}
 
     def connect() -> None:
         free.append(socket.create_connection(("127.0.0.1", server.port)))
@@ -47,46 +73,46 @@ def offer(server: Server, rate: float) -> Spell:
 
     for _ in range(CONNECTIONS):
         connect()
-    began, sent = time.perf_counter(), 0
-    while (now := time.perf_counter() - began) < WARM_UP + SECONDS or busy:
-        while sent < min(now, WARM_UP + SECONDS) * rate:
+    began = time.perf_counter()
+    sent = 0
+    while (now := time.perf_counter() - began) < WARM_UP_SECONDS + SECONDS or busy:
+        while sent < min(now, WARM_UP_SECONDS + SECONDS) * rate:
             sent += 1
             if not free:
                 connect()
-            connection, request = free.popleft(), RUN if sent % 100 else HEALTH
-            busy[connection] = (time.perf_counter(), request, bytearray())
+            connection = free.popleft()
+            request = RUN if sent % 100 else HEALTH
+            busy[connection] = InFlight(time.perf_counter(), request, bytearray())
             connection.sendall(request)
         for ready, _ in selector.select(0.005):
-            asked, request, answer = busy[ready.data]
+            sent_at, request, answer = busy[ready.data]
             answer += ready.data.recv(65536)
             if not (head := LENGTH.search(answer)) or len(answer) < head.end() + int(head[1]):
                 continue
             free.append(ready.data)
             del busy[ready.data]
-            kind = "health" if request is HEALTH else "refusal" if answer[9:12] == b"429" else "run"
-            if kind != "refusal" and (
-                b'"status":"ok"' not in answer or (kind == "run" and rb'"1\n"' not in answer)
-            ):
-                raise SystemExit(f"wrong answer: {answer!r}")
-            if WARM_UP <= now < WARM_UP + SECONDS:
-                spell.times[kind].append((time.perf_counter() - asked) * 1000)
-    spell.memory = mib(Path(f"/proc/{server.pid}/status").read_text(), "RssAnon")
+            kind = classify(request, answer)
+            if WARM_UP_SECONDS <= now < WARM_UP_SECONDS + SECONDS:
+                period.times[kind].append((time.perf_counter() - sent_at) * 1000)
+    period.memory = anonymous_mib(server.pid)
     for connection in free:
         connection.close()
-    return spell
+    return period
 
 
 def tenfold() -> Iterator[Figure]:
+    """Measures goodput, memory, refusals and health checks at ten times the server's capacity."""
     with serve("container", 4) as server:
-        # The first spell only finds the capacity, and the second corrects it.
-        capacity = offer(server, 2 * offer(server, 500).goodput()).goodput()
-        spells: dict[float, list[Spell]] = {1: [], 1.5: [], 10: []}
+        # The first period only finds the capacity, and the second corrects it.
+        capacity = offer_load(server, 2 * offer_load(server, 500).goodput()).goodput()
+        periods: dict[float, list[LoadPeriod]] = {1: [], 1.5: [], 10: []}
         for _ in range(4):
-            for load, taken in spells.items():
-                settle()
-                taken.append(offer(server, load * capacity))
+            for load, taken in periods.items():
+                wait_until_idle()
+                taken.append(offer_load(server, load * capacity))
     rates = {
-        f"at {load} times": statistics.median(map(Spell.goodput, taken)) for load, taken in spells.items()
+        f"at {load} times": statistics.median(map(LoadPeriod.goodput, taken))
+        for load, taken in periods.items()
     }
     share = rates["at 10 times"] / max(rates.values())
     yield Figure(
@@ -97,12 +123,12 @@ def tenfold() -> Iterator[Figure]:
         amounts=rates,
         amount_unit="runs/s",
     )
-    first, *_, last = (spell.memory for spell in spells[10])
+    first, *_, last = (period.memory for period in periods[10])
     sizes = {"after the first spell": first, "after the last": last}
     yield Figure(
         "ten times capacity, memory", last / first, "times its first", 1.1, amounts=sizes, amount_unit="MiB"
     )
     for kind in "refusal", "health":
-        times = {kind: [one for spell in spells[10] for one in spell.times[kind]]}
-        times["a run at capacity"] = [one for spell in spells[1] for one in spell.times["run"]]
+        times = {kind: [one for period in periods[10] for one in period.times[kind]]}
+        times["a run at capacity"] = [one for period in periods[1] for one in period.times["run"]]
         yield compare(f"ten times capacity, {kind}", times, "times a run at capacity", 1)

@@ -1,4 +1,4 @@
-"""Other ways to run `print(1)`, each on the host's own Python."""
+"""This module has the baselines: other ways to run `print(1)`, each on the host's own Python."""
 
 import contextlib
 import functools
@@ -12,35 +12,39 @@ from pathlib import Path
 
 from .server import REPO
 
-# An empty environment, so that no start-up hook of the host's packages slows a baseline.
+# This virtual environment is empty, so that no start-up hook of the host's packages slows a baseline.
 PYTHON = REPO / "target/bench-python"
 PROGRAM = [str(PYTHON / "bin/python3"), "-c", "print(1)"]
-FRESH = {"/proc": "proc", "/dev": "tmpfs", "/tmp": "tmpfs"}
-SYSTEM = [path for path in ("/usr", "/lib", "/lib64", str(PYTHON)) if os.path.exists(path)]
+FRESH_MOUNTS = {"/proc": "proc", "/dev": "tmpfs", "/tmp": "tmpfs"}
+SYSTEM_DIRS = [path for path in ("/usr", "/lib", "/lib64", str(PYTHON)) if os.path.exists(path)]
 
 
 def run(command: list[str]) -> None:
+    """Runs a command, and exits unless it prints 1."""
     printed = subprocess.check_output(command, stdin=subprocess.DEVNULL, env={"PATH": os.environ["PATH"]})
     if printed != b"1\n":
         raise SystemExit(f"{command[0]} printed {printed!r}")
 
 
 def unsandboxed() -> None:
+    """Runs the program with no sandbox."""
     run(PROGRAM)
 
 
 def bubblewrap() -> None:
-    binds = [word for path in SYSTEM for word in ("--ro-bind", path, path)]
+    """Runs the program under bubblewrap."""
+    binds = [word for path in SYSTEM_DIRS for word in ("--ro-bind", path, path)]
     run(["bwrap", "--unshare-all", "--tmpfs", "/tmp", *binds, "--proc", "/proc", "--dev", "/dev", *PROGRAM])
 
 
 @contextlib.contextmanager
 def runtimes() -> Iterator[dict[str, Callable[[], None]]]:
-    """runc and gVisor, which are set up for root alone."""
+    """Yields functions that run the program under runc and gVisor, or none unless this is root."""
     binds = [
-        {"destination": path, "type": "bind", "source": path, "options": ["rbind", "ro"]} for path in SYSTEM
+        {"destination": path, "type": "bind", "source": path, "options": ["rbind", "ro"]}
+        for path in SYSTEM_DIRS
     ]
-    fresh = [{"destination": path, "type": kind, "source": kind} for path, kind in FRESH.items()]
+    fresh = [{"destination": path, "type": kind, "source": kind} for path, kind in FRESH_MOUNTS.items()]
     spec = {
         "ociVersion": "1.0.2",
         "root": {"path": "rootfs"},

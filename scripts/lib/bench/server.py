@@ -1,4 +1,4 @@
-"""A Flashpan server on loopback, and a client that checks every answer."""
+"""This module runs a Flashpan server on loopback, and has a client that checks every answer."""
 
 import contextlib
 import http.client
@@ -12,7 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 REPO = Path(__file__).parents[3]
 FLASHPAN = str(REPO / "target/release/flashpan")
@@ -23,16 +23,28 @@ CACHE = Path(
 KEY = secrets.token_hex()
 
 
+class JobResults(NamedTuple):
+    """`JobResults` are a job's rows as JSON Lines, and the time from submitting it to its last row."""
+
+    lines: bytes
+    seconds: float
+
+
 class Server:
+    """A `Server` is a running server, with one kept-alive connection to it."""
+
     def __init__(self, pid: int, port: int, log: Path) -> None:
-        self.pid, self.port, self.log = pid, port, log
+        self.pid = pid
+        self.port = port
+        self.log = log
         self.connection = http.client.HTTPConnection("127.0.0.1", port, timeout=300)
 
-    def another(self) -> "Server":
-        """With a kept-alive connection of its own."""
+    def with_new_connection(self) -> "Server":
+        """Returns the same server with a connection of its own, for another thread."""
         return Server(self.pid, self.port, self.log)
 
     def request(self, method: str, path: str, body: bytes = b"", headers: Any = ()) -> bytes:
+        """Sends a request and returns the answer's body, or exits if the request failed."""
         self.connection.request(method, path, body, {"X-API-Key": KEY, **dict(headers)})
         response = self.connection.getresponse()
         content = response.read()
@@ -41,11 +53,13 @@ class Server:
         return content
 
     def post(self, path: str, **fields: object) -> Any:
+        """Posts the fields as JSON, and returns the answer's JSON."""
         return json.loads(self.request("POST", path, json.dumps(fields).encode()))
 
-    def caller(self, **fields: object) -> Callable[[], None]:
-        """Runs code that prints 1."""
-        client, body = self.another(), json.dumps({"code": "print(1)", **fields}).encode()
+    def make_runner(self, **fields: object) -> Callable[[], None]:
+        """Returns a function that runs code on a connection of its own, and checks that it prints 1."""
+        client = self.with_new_connection()
+        body = json.dumps({"code": "print(1)", **fields}).encode()
 
         def call() -> None:
             if (answer := json.loads(client.request("POST", "/execute", body)))["stdout"] != "1\n":
@@ -53,22 +67,34 @@ class Server:
 
         return call
 
-    def create(self) -> "Box":
-        return Box(self, self.post("/v2/sandboxes", timeout=3600))
+    def run_job(self, body: bytes) -> JobResults:
+        """Submits a job, reads its results, and deletes it. The deletion is not timed."""
+        started = time.perf_counter()
+        path = "/jobs/" + json.loads(self.request("POST", "/jobs", body))["id"]
+        results = self.request("GET", f"{path}/results", headers={"Accept": "application/x-ndjson"})
+        seconds = time.perf_counter() - started
+        self.request("DELETE", path)
+        return JobResults(results, seconds)
+
+    def create_sandbox(self) -> "LongLivedSandbox":
+        """Creates a long-lived sandbox."""
+        return LongLivedSandbox(self, self.post("/v2/sandboxes", timeout=3600))
 
 
-class Box:
-    """A long-lived sandbox."""
+class LongLivedSandbox:
+    """A `LongLivedSandbox` is one sandbox on a `Server`, reached through E2B's API."""
 
-    def __init__(self, server: Server, about: dict[str, str]) -> None:
-        self.server, self.route = server, f"/sandboxes/{about['sandboxID']}"
+    def __init__(self, server: Server, description: dict[str, str]) -> None:
+        self.server = server
+        self.route = f"/sandboxes/{description['sandboxID']}"
         self.headers = {
-            "E2b-Sandbox-Id": about["sandboxID"],
+            "E2b-Sandbox-Id": description["sandboxID"],
             "E2b-Sandbox-Port": "49983",
-            "X-Access-Token": about["envdAccessToken"],
+            "X-Access-Token": description["envdAccessToken"],
         }
 
     def run(self, script: str) -> None:
+        """Runs a shell script in the sandbox, and exits unless it succeeds."""
         body = json.dumps({"process": {"cmd": "/bin/sh", "args": ["-c", script]}}).encode()
         headers = {**self.headers, "Content-Type": "application/connect+json"}
         framed = struct.pack(">BI", 0, len(body)) + body
@@ -76,23 +102,27 @@ class Box:
         if b'"exit status 0"' not in events:
             raise SystemExit(f"{script} failed: {events!r}")
 
-    def fork(self) -> "Box":
+    def fork(self) -> "LongLivedSandbox":
+        """Returns a copy of the sandbox."""
         [fork] = self.server.post(f"{self.route}/fork", timeout=3600)
         if "sandbox" not in fork:
             raise SystemExit(f"the fork failed: {fork}")
-        return Box(self.server, fork["sandbox"])
+        return LongLivedSandbox(self.server, fork["sandbox"])
 
     def kill(self) -> None:
+        """Ends the sandbox."""
         self.server.request("DELETE", self.route)
 
 
 @contextlib.contextmanager
 def serve(tier: str, pool: int, config: str = "", **env: str) -> Iterator[Server]:
+    """Runs a server with this tier, pool size, configuration and environment for the length of the block."""
     command = [FLASHPAN, "serve", "--listen", "127.0.0.1:0", "--tier", tier, "--pool", str(pool)]
     with tempfile.TemporaryDirectory() as home:
         Path(home, "config.toml").write_text(config)
         command += ["--config", f"{home}/config.toml"]
-        log, env = Path(home, "log"), {**os.environ, "FLASHPAN_HOME": home, "FLASHPAN_API_KEY": KEY, **env}
+        log = Path(home, "log")
+        env = {**os.environ, "FLASHPAN_HOME": home, "FLASHPAN_API_KEY": KEY, **env}
         with log.open("w") as file, subprocess.Popen(command, env=env, stdout=file, stderr=file) as process:
             try:
                 while not (found := re.search(r"listening on http://[\d.]+:(\d+)\D", log.read_text())):
@@ -105,6 +135,7 @@ def serve(tier: str, pool: int, config: str = "", **env: str) -> Iterator[Server
 
 
 def descendants(pid: int) -> list[int]:
+    """Returns the ids of all processes below this one."""
     found: list[int] = []
     for children in Path(f"/proc/{pid}/task").glob("*/children"):
         with contextlib.suppress(OSError):
@@ -112,6 +143,11 @@ def descendants(pid: int) -> list[int]:
     return found + [below for child in found for below in descendants(child)]
 
 
-def mib(text: str, *fields: str) -> float:
-    """Adds up these fields of a file in `/proc`."""
+def sum_mib(text: str, *fields: str) -> float:
+    """Returns the sum of these fields of a file in `/proc`, in MiB."""
     return sum(map(int, re.findall(rf"^(?:{'|'.join(fields)}):\s+(\d+)", text, re.MULTILINE))) / 1024
+
+
+def anonymous_mib(pid: int) -> float:
+    """Returns the anonymous memory of one process."""
+    return sum_mib(Path(f"/proc/{pid}/status").read_text(), "RssAnon")
