@@ -1,68 +1,46 @@
-import re
+"""The suite's options, hooks and shared fixtures. docs/testing.md explains targets, markers and parts."""
+
+import contextlib
 import secrets
 import subprocess
 
 import pytest
 
 from support.grading import Grader
-from support.host import SCALE, THINNED
+from support.host import SCALE
 from support.images import Images
-from support.server import Server
+from support.server import Server, fail_if_a_server_died
 from support.targets import TARGETS, Account
+from support.tools import unpacked_tools_on_path
+
+pytest_plugins = ["support.selection"]
 
 
-def pytest_addoption(parser):
-    parser.addoption(
-        "--target", action="append", choices=TARGETS, help="repeat for more (default: container)"
-    )
+def pytest_configure(config):
+    """Puts the unpacked tools on PATH before any test is imported, and for the rest of the session."""
+    stack = contextlib.ExitStack()
+    config.add_cleanup(stack.close)
+    stack.enter_context(unpacked_tools_on_path())
 
 
-def pytest_ignore_collect(collection_path):
-    """Under emulation, importing the files that are all `native` would take most of a minute."""
-    if THINNED and collection_path.match("test_*.py"):
-        marks = re.search(r"^pytestmark = (.*\n)(?: .*\n)*", collection_path.read_text(), re.MULTILINE)
-        return (marks and "pytest.mark.native" in marks[0]) or None
-
-
-def pytest_generate_tests(metafunc):
-    if "target" not in metafunc.fixturenames:
-        return
-    names = metafunc.config.getoption("target") or ["container"]
-    marker = metafunc.definition.get_closest_marker
-    if only := marker("only"):
-        names = [name for name in names if name in only.args]
-    else:
-        # With no wall, a test would have the run of the host.
-        names = [name for name in names if name != "none" or marker("harmless")]
-        if THINNED and not marker("core"):
-            names = [name for name in names if name == "vm" or (name == "container" and marker("cgroup"))]
-    if THINNED and marker("guest"):
-        names = [name for name in names if name != "vm-rootless"]
-    needed = {trait for marker in metafunc.definition.iter_markers("needs") for trait in marker.args}
-    names = [name for name in names if needed <= TARGETS[name].traits]
-    metafunc.parametrize("target", names, indirect=True, scope="session")
-
-
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items):
-    """Groups the tests by target, so that each server starts once, and drops those that do not apply."""
-
-    def target_of(item):
-        return item.callspec.params.get("target") if hasattr(item, "callspec") else None
-
-    kept = [item for item in items if "target" not in item.fixturenames or target_of(item) in list(TARGETS)]
-    if THINNED:
-        kept = [item for item in kept if not item.get_closest_marker("native")]
-    items[:] = sorted(kept, key=lambda item: target_of(item) or "")
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Fails the test during which a server died, even if that server is shared and stops much later."""
+    try:
+        return (yield)
+    finally:
+        fail_if_a_server_died()
 
 
 @pytest.fixture(scope="session")
 def target(request):
+    """The way in which Flashpan is run. A test that uses this, even indirectly, runs once for each target."""
     return TARGETS[request.param]
 
 
 @pytest.fixture(scope="session")
 def server(target):
+    """A server that all the tests of a target share."""
     account = Account(target)
     config = f"""
 ceilings.policy.filesystem.read_only = ["{account.dir}/readable"]
@@ -84,6 +62,7 @@ def share(server):
 
 @pytest.fixture
 def account(target):
+    """A fresh home and user for Flashpan, which lasts for one test."""
     account = Account(target)
     yield account
     account.close()
@@ -91,7 +70,7 @@ def account(target):
 
 @pytest.fixture
 def flashpan(account):
-    """Runs the command line."""
+    """A function that runs the command line in `account`, and returns the finished process."""
 
     def run(*args, stdin="", config="", cwd=None, **env):
         return subprocess.run(
@@ -109,7 +88,7 @@ def flashpan(account):
 
 @pytest.fixture
 def images(flashpan, account):
-    """The cache is shared, so whatever a test adds is removed after it."""
+    """The image commands. The cache is shared, so whatever a test adds is removed after it."""
     images = Images(flashpan, account)
     yield images
     if names := images.names():
@@ -118,4 +97,5 @@ def images(flashpan, account):
 
 @pytest.fixture
 def grader(flashpan, account):
+    """A client for `flashpan eval`."""
     return Grader(flashpan, account)

@@ -6,6 +6,7 @@ import pytest
 
 from support.host import IN_LAB, REPO
 from support.server import Server
+from support.tools import UNPACKED
 
 pytestmark = [
     pytest.mark.only("container", "container-rootless", "process"),
@@ -27,6 +28,9 @@ except PermissionError:
 
 
 def load(*flags):
+    # The profile names an ABI, which is a file in the parser's package.
+    if (unpacked := UNPACKED / "apparmor/etc/apparmor.d").exists():
+        flags += ("--Include", unpacked)
     subprocess.run(
         ["apparmor_parser", "--replace", "--skip-cache", *flags, REPO / "confine/apparmor/flashpan-program"],
         check=True,

@@ -174,8 +174,7 @@ def test_a_server_and_the_command_line_share_one_rotating_log_across_a_crash(tar
             *pool.map(lambda _: server.execute("")["id"], range(20)),
             *(json.loads(run.result().stdout)["id"] for run in local),
         ]
-        server.process.kill()
-        server.process.wait()
+        server.kill()
     with Server(target, "--pool", "0", account=account, config=config) as server:
         assert [server.get(f"/receipts/{id}").json["id"] for id in ids] == ids
     assert len(list(account.home.glob("audit/*.jsonl"))) > 3 and audit(account.home, "verify")[0] == 0

@@ -188,7 +188,7 @@ def test_a_step_is_root_only_over_the_image(images):
     checks = "\n".join(f"RUN ! ({probe})" for probe in probes)
     images.do(*images.building(f"FROM small\nRUN chown 9 /old/a && echo x >/old/a\n{checks}"))
     assert canary.read_text() == "safe"
-    subprocess.run(["/bin/busybox", "sh", "-c", probes[0]], check=True)
+    subprocess.run(["busybox", "sh", "-c", probes[0]], check=True)
     assert canary.read_text() == "hit\n"
 
 

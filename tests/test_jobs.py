@@ -22,6 +22,7 @@ def naps(count, seconds=0.05):
     )
 
 
+@pytest.mark.fast
 def test_a_job_is_streamed_in_paged_out_listed_and_deleted(server):
     body = gzip.compress(job_body([ADD], PAIR * 3))
     made = server.request((body[at : at + 9] for at in range(0, len(body), 9)), path="/jobs")
@@ -98,7 +99,7 @@ def test_a_job_outlives_its_server_with_each_result_once(target, account, how):
         job = Job(server, [ANYTHING], naps(120))
         job.wait_for(20)
         before = server.get(f"{job.path}/results").json["results"]
-        server.process.send_signal(how)
+        server.send_signal(how)
         server.process.wait(60)
     with Server(target, account=account) as job.server:
         rows = job.rows()

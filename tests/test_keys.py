@@ -34,6 +34,7 @@ def make_template(client, name):
     return route
 
 
+@pytest.mark.fast
 def test_a_key_works_at_once_is_stored_only_as_a_hash_and_ends_when_revoked(server):
     client = server.tenant()
     result = client.execute("print(1)")
@@ -75,6 +76,7 @@ def test_a_bad_command_changes_nothing(flashpan, args, named):
     assert named in ran.stderr and "e2b_secret" not in ran.stderr and "taken" in before
 
 
+@pytest.mark.fast
 def test_no_route_shows_one_key_what_is_anothers(target, account, images):
     images.add("small", tar(member("marker")))
     with Server(target, "--pool", "0", account=account) as server:
@@ -124,6 +126,7 @@ def test_no_route_shows_one_key_what_is_anothers(target, account, images):
             assert attempt(owner, *call).status < 300, call
 
 
+@pytest.mark.fast
 def test_a_keys_ceilings_hold_on_every_route_and_for_that_key_alone(server):
     client = server.tenant(*with_ceilings(server, "limits.memory_mib = 128\npolicy.spawn = false"))
     large = {"limits": {"memory_mib": 129}}

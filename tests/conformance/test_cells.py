@@ -47,6 +47,7 @@ def lone(target):
 
 @pytest.mark.core
 @pytest.mark.parametrize("isolate", ["cell", "sandbox"])
+@pytest.mark.fast
 def test_nothing_passes_from_one_sample_to_the_next(lone, target, isolate):
     traces = TRACES | (KERNELS if "image" in target.traits else {})
     leave = "".join(f"{step}\n" for step, _ in traces.values()) + "time.sleep(0.2)\n"
@@ -124,6 +125,7 @@ def test_a_sample_that_loops_is_stopped_and_the_next_runs(lone):
 
 @pytest.mark.core
 @pytest.mark.needs("own wall")
+@pytest.mark.fast
 def test_a_cell_is_as_confined_as_a_sandbox(lone):
     code = """import json, os, socket
 status = dict(line.split(':\\t') for line in open('/proc/self/status').read().splitlines())

@@ -40,6 +40,7 @@ def box(server):
 
 @pytest.mark.core
 @pytest.mark.guest
+@pytest.mark.fast
 def test_root_is_there_wherever_the_wall_can_have_it(box, target):
     assert box.about["root"] == (target.equipped and not target.runtime)
     by_sudo, by_name = box.run("sudo -n id -u"), box.run("id -u", user="root")
@@ -109,6 +110,7 @@ def test_a_large_file_passes_in_bounded_memory(box, server):
 
 
 @pytest.mark.needs("linux")
+@pytest.mark.fast
 def test_files_are_written_listed_and_watched(box):
     box.call("MakeDir", path="seen")
     watcher = box.call("CreateWatcher", path="seen", recursive=True).json

@@ -88,8 +88,7 @@ def test_a_server_killed_under_load_orphans_nothing_and_loses_nothing(target, ac
                 footprint = server.footprint()
             finally:
                 load.is_killed = True
-                server.process.kill()
-                server.process.wait()
+                server.kill()
                 for thread in load.threads:
                     thread.join()
         server = Server(target, "--pool", "1", account=account, config=config)

@@ -8,6 +8,7 @@ import pytest
 
 
 @pytest.mark.harmless
+@pytest.mark.fast
 def test_files_go_in_and_come_back(server):
     blob = base64.b64encode(random.Random(1).randbytes(1_000_000)).decode()
     files = [

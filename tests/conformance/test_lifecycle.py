@@ -33,6 +33,7 @@ def is_idle(server):
 
 
 @pytest.mark.core
+@pytest.mark.fast
 def test_a_finished_run_leaves_no_process_cgroup_or_jail(narrow):
     with narrow.running():
         assert not is_idle(narrow)
@@ -49,6 +50,7 @@ def test_a_caller_who_hangs_up_has_the_run_cancelled(narrow):
     assert narrow.output("print(1)") == "1\n"
 
 
+@pytest.mark.fast
 def test_a_full_queue_answers_429_and_the_queued_run_gets_its_turn(narrow):
     with narrow.running():
         callers = {caller.sock: caller for caller in (narrow.send({"code": "print(1)"}) for _ in range(2))}
@@ -97,8 +99,7 @@ def test_the_pool_is_filled_ahead_and_heals(target):
 def test_a_killed_server_takes_its_sandboxes_with_it_and_the_next_clears_up(target, account):
     with Server(target, "--pool", "1", account=account) as server, server.running():
         footprint = server.footprint()
-        server.process.kill()
-        server.process.wait()
+        server.kill()
         wait_until(lambda: not survivors(footprint.processes))
     assert footprint.processes and footprint.remains()
     with Server(target, "--pool", "0", account=account):
@@ -110,6 +111,6 @@ def test_a_stopping_server_finishes_the_run_in_progress(target):
         with server.stream("echo ready; sleep 1; echo done", language="bash") as events:
             next(events)
             footprint = server.footprint()
-            server.process.terminate()
+            server.send_signal(signal.SIGTERM)
             assert list(events)[-1]["stdout"] == "ready\ndone\n"
         assert (server.process.wait(30 * SCALE), footprint.remains()) == (0, [])

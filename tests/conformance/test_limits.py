@@ -28,6 +28,7 @@ STRIKES = {
 
 @pytest.mark.core
 @pytest.mark.parametrize("status", STRIKES)
+@pytest.mark.fast
 def test_a_limit_strikes_one_run_and_spares_its_neighbour(server, status):
     code, tight = STRIKES[status]
     code = f"print('before', flush=True)\n{code}"
@@ -165,6 +166,7 @@ def test_the_disk_can_be_larger_than_the_default(server):
 
 
 @pytest.mark.needs("image", "linux")
+@pytest.mark.fast
 def test_the_process_limit_is_exact(server):
     code = """
 import os, signal

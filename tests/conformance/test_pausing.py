@@ -166,6 +166,7 @@ def test_a_container_is_frozen_and_refuses_what_it_cannot_keep(serve, images):
 
 @pytest.mark.only("container")
 @pytest.mark.native
+@pytest.mark.fast
 def test_a_paused_sandbox_outlives_its_image_and_belongs_to_its_key(serve, images):
     images.add("small")
     with serve() as server:

@@ -22,6 +22,7 @@ def test_hello_world_runs_in_the_default_memory(server, language):
 
 
 @pytest.mark.core
+@pytest.mark.fast
 def test_the_result_names_the_controls_that_held(server, target):
     enforced = set(server.execute("")["enforced"])
     if target.tier == "vm":
@@ -59,6 +60,7 @@ def test_the_result_names_the_controls_that_held(server, target):
     ],
     ids=HELLO,
 )
+@pytest.mark.fast
 def test_input_arguments_and_environment_arrive_as_text(server, language, code):
     said = server.output(
         code, language=language, stdin="hi", args=["$(id) x", "", "--あ"], env={"A": "b=c\n"}
@@ -67,6 +69,7 @@ def test_input_arguments_and_environment_arrive_as_text(server, language, code):
     assert re.sub(r"/\S*flashpan-process-\w+", "", said) == "hi|$(id) x||--あ|b=c\n|/workspace\n"
 
 
+@pytest.mark.fast
 def test_a_failure_keeps_its_exit_code_and_both_streams(server):
     result = server.execute("echo out; echo err >&2; exit 3", language="bash")
     assert [result[key] for key in ("status", "exit_code", "stdout", "stderr")] == [
@@ -208,6 +211,7 @@ def test_usage_counts_children(server):
     assert 20 << 20 < result["usage"]["peak_memory_bytes"] < 50 << 20
 
 
+@pytest.mark.fast
 def test_the_command_line_passes_input_output_and_the_exit_code_through(flashpan, target):
     code = 'cat; echo "$1 $A" >&2; exit 7'
     ran = flashpan(

@@ -165,8 +165,7 @@ def test_two_servers_and_the_command_line_share_a_home(target, account, flashpan
         for run in (run for some in runs for run in some):
             assert run["stdout"] == "1\n" and second.get(f"/receipts/{run['id']}").status == 200
 
-        first.process.kill()
-        first.process.wait()
+        first.kill()
         job.server = second
         assert [row["passed"] for row in job.rows()] == PASSES * 3
         assert second.cli("audit", "verify").startswith("ok")

@@ -16,6 +16,7 @@ def test_output_arrives_while_the_program_is_still_running(server):
         assert next(events) == {"type": "stderr", "data": "err\n"}
 
 
+@pytest.mark.fast
 def test_the_pieces_add_up_to_the_result_which_comes_last(server):
     code = r"printf '\xe3\x81'; sleep 0.2; printf '\x82\xe2\x80\xa8'; sleep 0.2; printf '\xff\xe3'; exit 2"
     with server.stream(code, language="bash") as events:

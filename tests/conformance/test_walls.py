@@ -35,6 +35,7 @@ def canary():
 
 
 @pytest.mark.core
+@pytest.mark.fast
 def test_host_files_are_invisible(server, canary):
     code = f"""{ATTEMPT}
 roots = ['', '/../..', '/proc/self/root', '/proc/self/cwd/../../..', '/proc/1/root', '/dev/..']
@@ -44,6 +45,7 @@ print(any(attempt(lambda: open(root + sys.argv[1]).read()) for root in roots))
     assert server.output(code, args=[str(canary)]) == "False\n"
 
 
+@pytest.mark.fast
 def test_host_processes_are_invisible(server):
     marker = secrets.token_hex()
     code = f"""{ATTEMPT}
@@ -61,6 +63,7 @@ print(any(sys.argv[1][::-1] in line for line in seen))
 
 
 @pytest.mark.core
+@pytest.mark.fast
 def test_servers_on_the_host_are_unreachable(server):
     name = secrets.token_hex()
     code = f"""{ATTEMPT}
@@ -108,6 +111,7 @@ def test_nothing_passes_to_a_neighbour_or_to_the_next_run(server):
 
 @pytest.mark.core
 @pytest.mark.needs("image", "linux")
+@pytest.mark.fast
 def test_a_program_has_no_privileges_and_can_gain_none(server):
     code = """id -u; grep -E '^(Cap(Prm|Eff|Bnd)|NoNewPrivs)' /proc/self/status | cut -f2
 sudo -n true 2>&- || echo no"""

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import secrets
 import shutil
 import subprocess
@@ -13,7 +12,7 @@ from pathlib import Path
 
 from .host import SCALE, matching, wait_until, with_small_disk
 from .network import Namespace
-from .server import Server
+from .server import Server, fail_if_a_server_died
 from .targets import Account
 
 LOST_SECONDS = 3
@@ -43,9 +42,8 @@ class Nats:
 
     def start(self):
         log = self.log
-        program = shutil.which("nats-server", path=f"{os.environ['PATH']}:/usr/sbin")
         with log.open("w") as file:
-            self.process = subprocess.Popen(self.netns.command(program, "-c", self.config), stderr=file)
+            self.process = subprocess.Popen(self.netns.command("nats-server", "-c", self.config), stderr=file)
         wait_until(lambda: "Server is ready" in log.read_text() or self.process.poll() is not None)
         assert self.process.poll() is None, log.read_text()
 
@@ -121,13 +119,6 @@ class Node(Server):
         )
         self.id = (self.home() / "node-id").read_text().strip()
 
-    def is_alive(self):
-        return self.process.poll() is None
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait()
-
     @contextlib.contextmanager
     def cut_off(self):
         self.cluster.nats.netns.configure(f"link set {self.link} nomaster")
@@ -165,6 +156,7 @@ class Cluster:
 
     def __exit__(self, *_):
         with contextlib.ExitStack() as closing:
+            closing.callback(fail_if_a_server_died)
             closing.callback(self.nats.close)
             for node in self.nodes:
                 closing.callback(node.account.close)

@@ -10,14 +10,12 @@ import time
 from pathlib import Path
 
 REPO = Path(__file__).resolve().parents[2]
-BINARY = REPO / "target/release/flashpan"
+BINARY = Path(os.environ.get("FLASHPAN_TEST_BINARY") or REPO / "target/release/flashpan").absolute()
 CACHE = Path(
     os.environ.get("FLASHPAN_CACHE")
     or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "flashpan")
 )
 IN_LAB = "FLASHPAN_LAB" in os.environ
-# Emulation is too slow to repeat every test there as a matter of course.
-THINNED = IN_LAB and "FLASHPAN_THOROUGH" not in os.environ
 IS_ROOT = os.geteuid() == 0
 
 # Stretches the tests' own deadlines under emulation.

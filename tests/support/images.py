@@ -8,7 +8,8 @@ import json
 import platform
 import subprocess
 import tarfile
-from pathlib import Path
+
+from .tools import find_program
 
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()]
 OCI = "application/vnd.oci.image"
@@ -51,9 +52,9 @@ def tar(*members):
 @functools.cache
 def busybox():
     """A whole root with no Python, no C library and no accounts."""
-    names = subprocess.run(["/bin/busybox", "--list"], capture_output=True, text=True).stdout.split()
+    names = subprocess.run(["busybox", "--list"], capture_output=True, text=True).stdout.split()
     links = [symlink(f"bin/{name}", "busybox") for name in names if name != "busybox"]
-    return tar(member("bin/busybox", Path("/bin/busybox").read_bytes(), mode=0o755), *links)
+    return tar(member("bin/busybox", find_program("busybox").read_bytes(), mode=0o755), *links)
 
 
 def digest(data):

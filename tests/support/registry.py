@@ -10,6 +10,7 @@ import subprocess
 import threading
 
 from .host import wait_until
+from .tools import find_program
 
 USER, PASSWORD = "tester", "open sesame"
 BASIC = base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()
@@ -32,7 +33,7 @@ class Registry:
         (directory / "config.yml").write_text(json.dumps(config))
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         self.process = subprocess.Popen(
-            ["docker-registry", "serve", directory / "config.yml"], env={}, **quiet
+            [find_program("docker-registry"), "serve", directory / "config.yml"], env={}, **quiet
         )
         wait_until(self._is_up)
 

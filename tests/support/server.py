@@ -17,6 +17,19 @@ from pathlib import Path
 from .host import SCALE, descendants, read, survivors, wait_until
 from .targets import Account
 
+# The log of each server's process that no test has stopped or killed, and that must therefore be running.
+_expected_to_run = {}
+
+
+def fail_if_a_server_died():
+    """Fails, once for each, if any server has ended without `Server.kill` or `Server.send_signal`."""
+    dead = [process for process in list(_expected_to_run) if process.poll() is not None]
+    reports = [
+        f"a server died with status {one.returncode}:\n{read(_expected_to_run.pop(one))}" for one in dead
+    ]
+    if reports:
+        raise AssertionError("\n".join(reports))
+
 
 @dataclass
 class Answer:
@@ -40,6 +53,12 @@ class Footprint:
 
 
 class Server:
+    """A `flashpan serve` process, and a client that has its key.
+
+    As a context manager it stops the server, and fails if the server had died or leaves anything behind.
+    A test that ends a server on purpose says so by using `kill` or `send_signal`.
+    """
+
     def __init__(self, target, *args, account=None, name_tier=True, config="", netns=None, prefix=(), **env):
         self.tier = target.tier
         self.account = account or Account(target)
@@ -60,6 +79,8 @@ class Server:
         except BaseException:
             self.process.kill()
             raise
+        _expected_to_run[self.process] = self.log
+        self._footprint_at_stop = None
         self.key = env.get("FLASHPAN_API_KEY") or (self.account.home / "api-key").read_text().strip()
 
     def _port(self):
@@ -73,17 +94,35 @@ class Server:
         return self
 
     def __exit__(self, *_):
-        """Every server is checked for leftovers as it stops."""
-        footprint = self.footprint() if self.process.poll() is None else None
-        self.process.send_signal(signal.SIGTERM)
         try:
+            if self.is_alive() and self.process in _expected_to_run:
+                self.send_signal(signal.SIGTERM)
             self.process.wait(60 * SCALE)
         finally:
             self.process.kill()
-        if footprint:
+        fail_if_a_server_died()
+        if footprint := self._footprint_at_stop:
             assert (self.process.returncode, footprint.remains()) == (0, []), self.log.read_text()
         if self.owns_account:
             self.account.close()
+
+    def is_alive(self):
+        return self.process.poll() is None
+
+    def send_signal(self, number):
+        """Ends the server on purpose. After any signal but SIGKILL it must exit with 0 and leave nothing."""
+        if not self.is_alive():
+            fail_if_a_server_died()
+            return
+        if number != signal.SIGKILL:
+            self._footprint_at_stop = self.footprint()
+        _expected_to_run.pop(self.process, None)
+        self.process.send_signal(number)
+
+    def kill(self):
+        """Kills the server on purpose. The next server on the same cache clears up what it leaves."""
+        self.send_signal(signal.SIGKILL)
+        self.process.wait()
 
     def cli(self, *args):
         """What a command on the same home prints."""
