@@ -1,75 +1,109 @@
 //! Requests that the host makes for a caller, held to the rules that the caller's sandboxes have.
 
-use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, ToSocketAddrs};
 use std::sync::{Arc, Weak};
 
 use flashpan_audit::Log;
-use flashpan_host::http_settings;
+use flashpan_host::http::{DestinationCheck, DownloadClient, RequestError};
 use flashpan_types::policy::{Denial, Network, plain_name};
-use hyper::Uri;
-use ureq::config::Config;
-use ureq::unversioned::resolver::{DefaultResolver, ResolvedSocketAddrs, Resolver};
-use ureq::unversioned::transport::{DefaultConnector, NextTimeout};
 
 use super::judge::{Denied, Judge};
 
-/// Its clients make no request once it has been dropped.
+/// A `HostEgress` lets the host make requests for a caller, such as a template's pull, under the caller's network
+/// policy. Its clients make no further request once it has been dropped.
 #[derive(Debug)]
+// RENAME: HostEgress
 pub struct Errand(Arc<Judge>);
 
-/// Every request is resolved here, a redirected one too, and only the addresses that this returns are dialled.
-#[derive(Debug)]
-struct Gate(Weak<Judge>);
-
 impl Errand {
+    /// Applies `network` to the requests, and logs each decision under the run or build `id`.
     pub fn new(id: &str, network: &Network, log: &Log) -> Errand {
         Errand(Arc::new(Judge::new(id, network.clone(), log.clone())))
     }
 
-    pub fn client(&self) -> ureq::Agent {
-        // A proxy would resolve the names itself, where they cannot be checked.
-        let settings = http_settings().proxy(None).build();
-        ureq::Agent::with_parts(settings, DefaultConnector::default(), Gate(Arc::downgrade(&self.0)))
+    /// Returns a client that dials only the addresses that the policy admits.
+    pub fn client(&self) -> DownloadClient {
+        DownloadClient::restricted(PolicyCheck(Arc::downgrade(&self.0)))
     }
 
+    /// Returns what has been denied so far.
     pub fn denials(&self) -> Vec<Denial> {
         self.0.denials()
     }
 }
 
-fn refusal(_: Denied) -> ureq::Error {
-    io::Error::new(io::ErrorKind::PermissionDenied, "the request was denied").into()
+/// A `PolicyCheck` is asked before every request, whether to a registry, a redirect's target or a token service.
+#[derive(Debug)]
+struct PolicyCheck(Weak<Judge>);
+
+impl From<Denied> for RequestError {
+    fn from(_: Denied) -> RequestError {
+        RequestError::Denied
+    }
 }
 
-impl Resolver for Gate {
-    fn resolve(
-        &self,
-        uri: &Uri,
-        config: &Config,
-        timeout: NextTimeout,
-    ) -> Result<ResolvedSocketAddrs, ureq::Error> {
-        let judge = self.0.upgrade().ok_or(Denied).map_err(refusal)?;
-        let port = uri.port_u16().unwrap_or(if uri.scheme_str() == Some("http") { 80 } else { 443 });
-        let host = uri.host().unwrap_or_default();
-        let (target, name) = (format!("{host}:{port}"), plain_name(host));
-        let address: Option<IpAddr> = host.trim_matches(['[', ']']).parse().ok();
-        let is_listed = judge.network.allow.iter().filter(|rule| rule.has_port(Some(port))).any(|rule| {
+impl DestinationCheck for PolicyCheck {
+    fn admit(&self, host: &str, port: u16) -> Result<Vec<IpAddr>, RequestError> {
+        let filter = self.0.upgrade().ok_or(Denied)?;
+        let target = format!("{host}:{port}");
+        let name = plain_name(host);
+        let literal: Option<IpAddr> = host.trim_matches(['[', ']']).parse().ok();
+        let is_listed = filter.network.allow.iter().filter(|rule| rule.has_port(Some(port))).any(|rule| {
             name.as_ref().is_some_and(|name| rule.has_name(name))
-                || address.is_some_and(|address| rule.has_address(address))
+                || literal.is_some_and(|address| rule.has_address(address))
         });
         if !is_listed {
-            return Err(refusal(judge.deny_unlisted("connect", &target)));
+            return Err(filter.deny_unlisted("connect", &target).into());
         }
-        judge.count("connect", &target).map_err(refusal)?;
+        filter.count("connect", &target)?;
 
-        let found = DefaultResolver::default().resolve(uri, config, timeout)?;
-        let found: Vec<_> = found.iter().map(|place| place.ip().to_canonical()).collect();
-        let open =
-            judge.admissible("connect", &target, name.as_deref(), &found, Some(port)).map_err(refusal)?;
-        judge.allow("connect", &target, &open).map_err(refusal)?;
-        let mut places = self.empty();
-        open.into_iter().for_each(|address| places.push(SocketAddr::new(address, port)));
-        Ok(places)
+        let resolved = target.to_socket_addrs().map_err(RequestError::Unanswered)?;
+        let resolved: Vec<_> = resolved.map(|address| address.ip().to_canonical()).collect();
+        let admitted = filter.admissible("connect", &target, name.as_deref(), &resolved, Some(port))?;
+        filter.allow("connect", &target, &admitted)?;
+        Ok(admitted)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use flashpan_types::policy::Policy;
+
+    use super::*;
+
+    fn egress(allow: &str, opened: &str) -> Errand {
+        let rules = |list: &str| list.split_whitespace().map(|rule| rule.parse().unwrap()).collect();
+        let network = Network { allow: rules(allow), opened: rules(opened), ..Policy::default().network };
+        Errand::new("build", &network, &Log::default())
+    }
+
+    /// Returns the admitted addresses, or the reason for the denial. Nothing is dialled.
+    fn decide(egress: &Errand, host: &str, port: u16) -> Result<Vec<IpAddr>, String> {
+        let check = PolicyCheck(Arc::downgrade(&egress.0));
+        check.admit(host, port).map_err(|_| egress.denials().pop().unwrap().reason)
+    }
+
+    #[test]
+    fn a_literal_needs_a_rule_for_its_address_and_port() {
+        let egress = egress("127.0.0.1:5000", "127.0.0.1:5000");
+        assert_eq!(decide(&egress, "127.0.0.1", 5000), Ok(vec![IpAddr::from([127, 0, 0, 1])]));
+        assert_eq!(decide(&egress, "127.0.0.1", 5001), Err("not_allowed".into()));
+        assert_eq!(decide(&egress, "[::1]", 5000), Err("not_allowed".into()));
+    }
+
+    #[test]
+    fn a_private_address_needs_the_operators_listing_whether_named_or_literal() {
+        for host in ["127.0.0.1", "localhost"] {
+            let egress = egress("127.0.0.1:5000 localhost:5000", "");
+            assert_eq!(decide(&egress, host, 5000), Err("private_address".into()), "{host}");
+        }
+    }
+
+    #[test]
+    fn nothing_is_admitted_once_the_egress_is_dropped() {
+        let egress = egress("127.0.0.1:5000", "127.0.0.1:5000");
+        let check = PolicyCheck(Arc::downgrade(&egress.0));
+        drop(egress);
+        assert!(matches!(check.admit("127.0.0.1", 5000), Err(RequestError::Denied)));
     }
 }

@@ -1,6 +1,5 @@
 //! Bringing an image from a registry into the store.
 
-use std::collections::HashSet;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -12,7 +11,8 @@ use indicatif::HumanBytes;
 
 use super::name::{Digest, Reference};
 use super::oci::{self, Descriptor, Document};
-use super::registry::Registry;
+use super::registry::RegistryClient;
+pub use super::registry::Stranger;
 use super::store::Store;
 use super::tree::Allowance;
 
@@ -28,22 +28,6 @@ pub(super) trait Origin {
     /// Whether a blob need not be fetched.
     fn is_here(&self, store: &Store, blob: &Descriptor) -> bool {
         store.has(blob)
-    }
-}
-
-/// A caller who is not the operator, and so has neither the operator's reach nor the operator's credentials.
-pub struct Stranger {
-    /// It dials only what the caller may reach.
-    pub client: ureq::Agent,
-    /// A user and a password.
-    pub login: Option<(String, String)>,
-    /// The blobs that this caller has fetched before. A manifest could name any other without having it.
-    pub proven: HashSet<Digest>,
-}
-
-impl std::fmt::Debug for Stranger {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        out.debug_struct("Stranger").finish_non_exhaustive()
     }
 }
 
@@ -66,8 +50,8 @@ pub async fn pull_as(
 ) -> Result<Descriptor> {
     let (store, owned) = (store.clone(), reference.clone());
     let pulling = detached(move || {
-        let registry = Registry::new(&owned, plain_http, stranger);
-        let top = registry.manifest(owned.target())?;
+        let registry = RegistryClient::connect(&owned, plain_http, stranger)?;
+        let top = registry.fetch_manifest(owned.target())?;
         take(&registry, &store, top, owned.digest, allowance)
     });
     pulling.await.with_context(|| format!("pulling {reference}"))
@@ -112,24 +96,24 @@ pub(super) fn take(
     bail!("its indexes are nested more than {MAX_INDEXES} deep")
 }
 
-impl Origin for Registry {
+impl Origin for RegistryClient {
     fn document(&self, entry: &Descriptor) -> Result<Vec<u8>> {
-        self.manifest(&entry.digest.to_string())
+        self.fetch_manifest(&entry.digest.to_string())
     }
 
     fn is_here(&self, store: &Store, blob: &Descriptor) -> bool {
         store.has(blob)
-            && self.stranger.as_ref().is_none_or(|stranger| stranger.proven.contains(&blob.digest))
+            && self.restriction.as_ref().is_none_or(|stranger| stranger.proven.contains(&blob.digest))
     }
 
     fn fetch(&self, store: &Store, blobs: Vec<&Descriptor>) -> Result<()> {
         let total = blobs.iter().map(|blob| blob.size).sum();
-        let is_shown = total > 1 << 20 && self.stranger.is_none();
+        let is_shown = total > 1 << 20 && self.restriction.is_none();
         let mut step = is_shown.then(|| Step::start(&format!("downloading {}", HumanBytes(total))));
         let (waiting, moved) = (Mutex::new(blobs.into_iter()), AtomicU64::new(0));
         let download = |blob: &Descriptor| {
             let staged = store.stage()?;
-            self.blob(blob, staged.as_file(), &moved)?;
+            self.fetch_blob(blob, staged.as_file(), &moved)?;
             store.keep(staged, &blob.media_type, Some(&blob.digest)).map(drop)
         };
         let next = || waiting.lock().ok()?.next();

@@ -2,6 +2,7 @@
 
 use std::env::consts::ARCH;
 use std::fs::{self, Permissions};
+use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -11,7 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use flashpan_host::progress::Step;
 use flashpan_host::store::cache::{self, Cache, Claim, Entry};
-use flashpan_host::{HostError, http_client, setting, tools};
+use flashpan_host::{HostError, setting, tools};
 use sha2::{Digest, Sha256};
 
 pub const RELEASES: &str = "firecracker";
@@ -136,10 +137,14 @@ fn parse_version(text: &str) -> Option<[u32; 3]> {
 }
 
 fn download(url: &str, sha256: &str) -> Result<Vec<u8>> {
-    let request = http_client().get(url).config().timeout_global(Some(Duration::from_secs(600))).build();
-    let mut response = request.call().with_context(|| url.to_owned())?;
+    let client = reqwest::blocking::ClientBuilder::from(flashpan_host::http::client_builder()).build()?;
+    let sent = client.get(url).timeout(Duration::from_secs(600)).send();
+    // The error would name the last redirect's URL, which may be signed.
+    let response = sent.map_err(reqwest::Error::without_url).with_context(|| url.to_owned())?;
     ensure!(response.status().is_success(), "{url}: {}", response.status());
-    let archive = response.body_mut().with_config().limit(MAX_ARCHIVE).read_to_vec()?;
+    let mut archive = Vec::new();
+    response.take(MAX_ARCHIVE + 1).read_to_end(&mut archive)?;
+    ensure!(archive.len() as u64 <= MAX_ARCHIVE, "{url} is larger than {} MiB", MAX_ARCHIVE >> 20);
     let actual = hex::encode(Sha256::digest(&archive));
     ensure!(actual == sha256, "{url} has the SHA-256 {actual}, not the pinned {sha256}");
     Ok(archive)

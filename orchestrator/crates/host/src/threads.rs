@@ -1,0 +1,31 @@
+//! Locking a mutex, and moving blocking work off the async runtime's threads.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use anyhow::Result;
+
+/// Locks a mutex even if it is poisoned, since a panic elsewhere is no reason to stop serving.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Runs `work` on `bytes` bytes of data. Large work leaves the runtime's threads, where it would delay other runs' timers.
+// RENAME: block_in_place_if_large
+pub fn sized<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
+    if bytes > flashpan_protocol::CHUNK { tokio::task::block_in_place(work) } else { work() }
+}
+
+/// Starts `work` at once on a plain thread, and returns a future of its result.
+///
+/// An interrupted process need not wait for that thread, as it would for one of `spawn_blocking`'s.
+// RENAME: spawn_detached
+pub fn detached<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> impl Future<Output = Result<T>> {
+    let (sender, receiver) = tokio::sync::oneshot::channel();
+    std::thread::spawn(move || {
+        // The caller may have stopped waiting.
+        let _ = sender.send(work());
+    });
+    async { receiver.await? }
+}
