@@ -120,7 +120,7 @@ def test_a_test_that_does_not_apply_is_skipped_with_its_reason(run_suite):
     assert len(outcomes) == 5 * 3 + 1
     assert outcomes["test_needs[container]"] == outcomes["test_plain[process]"] == "passed"
     assert outcomes["test_only[container]"] == "skipped: it applies only to vm"
-    assert outcomes["test_needs[process]"] == "skipped: it needs a target that has: image"
+    assert outcomes["test_needs[process]"] == "skipped: it needs an image"
     assert outcomes["test_plain[none]"].startswith("skipped: it is not marked `harmless`")
 
 

@@ -71,10 +71,10 @@ def lean(account, images):
     [base] = [
         image for image in json.loads(images.do("list", "--json").stdout)["images"] if image["name"] == "base"
     ]
-    for shelf, pattern in [("shipped", "base-*"), ("images", f"{base['digest'][7:19]}-*")]:
-        (cache / "v1" / shelf).mkdir(parents=True)
-        for entry in account.cache.glob(f"v1/{shelf}/{pattern}/"):
-            (cache / "v1" / shelf / entry.name).symlink_to(entry)
+    for section, pattern in [("shipped", "base-*"), ("images", f"{base['digest'][7:19]}-*")]:
+        (cache / "v1" / section).mkdir(parents=True)
+        for entry in account.cache.glob(f"v1/{section}/{pattern}/"):
+            (cache / "v1" / section / entry.name).symlink_to(entry)
     return {"FLASHPAN_CACHE": str(cache)}
 
 

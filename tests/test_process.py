@@ -184,7 +184,7 @@ def test_the_tier_needs_no_image(flashpan, account):
 
 
 @pytest.mark.only("process")
-def test_no_wall_is_only_for_an_operator_who_names_it(server, target):
+def test_no_isolation_is_only_for_an_operator_who_names_it(server, target):
     assert server.refusal(tier="none")[:2] == (403, "tier_forbidden")
     with Server(target, "--pool", "0", "--allow-tier", "none") as lenient:
         assert [lenient.execute("", tier=tier)["enforced"] == [] for tier in (None, "none")] == [False, True]

@@ -41,7 +41,7 @@ def box(server):
 @pytest.mark.core
 @pytest.mark.guest
 @pytest.mark.fast
-def test_root_is_there_wherever_the_wall_can_have_it(box, target):
+def test_root_is_there_wherever_the_isolation_can_have_it(box, target):
     assert box.about["root"] == (target.equipped and not target.runtime)
     by_sudo, by_name = box.run("sudo -n id -u"), box.run("id -u", user="root")
     if box.about["root"]:

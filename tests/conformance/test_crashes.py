@@ -115,12 +115,12 @@ def test_a_server_killed_under_load_orphans_nothing_and_loses_nothing(target, ac
         assert server.cli("audit", "verify").startswith("ok")
 
 
-def strike(processes, blow):
+def signal_all(processes, signal_number):
     assert processes
     for pid in processes:
         # It may have died with its parent.
         with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, blow)
+            os.kill(pid, signal_number)
 
 
 def interpreters(server):
@@ -134,12 +134,12 @@ def interpreters(server):
     return found, workers
 
 
-def heals(target, choose, blow):
+def heals(target, choose, signal_number):
     """The next callers get the right result or an honest error, and after them all is well."""
     with Server(target, "--pool", "1") as server:
         wait_until(lambda: interpreters(server)[1])
         struck = choose(server)
-        strike(struck, blow)
+        signal_all(struck, signal_number)
         # One that stops only after it has its program is that program, and times out.
         wait_until(lambda: all(stat_fields(pid)[:1] in ([], ["T"], ["Z"]) for pid in struck))
         for _ in range(3):
@@ -149,23 +149,23 @@ def heals(target, choose, blow):
         wait_until(lambda: not survivors(struck) and interpreters(server)[1], seconds=40)
 
 
-def is_replaced_unasked(target, blow):
+def is_replaced_unasked(target, signal_number):
     with Server(target, "--pool", "1", FLASHPAN_TIME_SCALE=str(min(SCALE, 2))) as server:
         struck = wait_until(lambda: sandbox_processes(server))
-        strike(struck, blow)
+        signal_all(struck, signal_number)
         wait_until(lambda: server.metric("sandboxes_lost_total", "dead_in_pool") == 1, seconds=40)
         wait_until(lambda: not survivors(struck) and server.metric("pool_ready") == 1)
         assert server.output("print(1)") == "1\n"
 
 
-def is_given_up(target, blow):
+def is_given_up(target, signal_number):
     with Server(target, "--pool", "0") as server:
         # Even a pool of none keeps its first sandbox.
         ready, box = sandbox_processes(server), Box(server)
         with box.start("echo ready; sleep 600") as events:
             next(events)
             struck = {pid: started for pid, started in sandbox_processes(server).items() if pid not in ready}
-            strike([min(struck, key=lambda pid: (int(struck[pid]), pid))], blow)
+            signal_all([min(struck, key=lambda pid: (int(struck[pid]), pid))], signal_number)
             assert finish(events).error["code"] == "unavailable"
         wait_until(lambda: server.get(f"/sandboxes/{box.id}").status == 404 and not survivors(struck))
 
@@ -181,7 +181,13 @@ def test_a_killed_or_frozen_agent_or_interpreter_costs_at_most_an_honest_error(t
         lambda server: descendants(server.process.pid),
     ]
     cases = [(heals, target, part) for part in parts] + [(is_replaced_unasked, target), (is_given_up, target)]
-    at_once(*(functools.partial(*case, blow) for case in cases for blow in (signal.SIGKILL, signal.SIGSTOP)))
+    at_once(
+        *(
+            functools.partial(*case, signal_number)
+            for case in cases
+            for signal_number in (signal.SIGKILL, signal.SIGSTOP)
+        )
+    )
 
 
 @pytest.mark.only("vm")
@@ -191,7 +197,7 @@ def test_a_frozen_firecracker_gives_its_caller_an_error_and_the_pool_a_new_one(t
             next(events)
             wait_until(lambda: server.metric("pool_ready"))
             struck = sandbox_processes(server)
-            strike(struck, signal.SIGSTOP)
+            signal_all(struck, signal.SIGSTOP)
             assert len(struck) > 1 and [event["error_code"] for event in events] == ["sandbox_failed"]
         wait_until(lambda: not survivors(struck) and server.metric("pool_ready"), seconds=40)
         assert server.output("print(1)") == "1\n"

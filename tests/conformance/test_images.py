@@ -1,4 +1,4 @@
-"""One image, built from a Dockerfile, on every wall that has images."""
+"""One image, built from a Dockerfile, on every target that has images."""
 
 import pytest
 
@@ -24,8 +24,10 @@ def test_a_built_image_runs_with_its_configuration_and_retires_once_it_is_remove
     request = {"language": "sh", "files": [{"path": "given", "content": "given\n"}], "collect": ["out"]}
 
     def remnants():
-        shelves = ("images", "disks", "snapshots")
-        return {shelf for shelf in shelves for path in images.trees(shelf) if digest[7:19] in path.name}
+        sections = ("images", "disks", "snapshots")
+        return {
+            section for section in sections for path in images.trees(section) if digest[7:19] in path.name
+        }
 
     with Server(target, "--pool", "0", "--allow-tier", "container", account=account) as server:
         for tier in {target.tier, "container"}:

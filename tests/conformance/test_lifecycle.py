@@ -67,17 +67,19 @@ def test_a_full_queue_answers_429_and_the_queued_run_gets_its_turn(narrow):
 
 
 @pytest.mark.parametrize(
-    "blow", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.native)], ids=["killed", "frozen"]
+    "signal_number",
+    [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.native)],
+    ids=["killed", "frozen"],
 )
-def test_a_broken_sandbox_is_not_the_programs_failure(narrow, target, blow):
+def test_a_broken_sandbox_is_not_the_programs_failure(narrow, target, signal_number):
     wait_until(lambda: is_idle(narrow))
     with narrow.stream("echo ready; sleep 3000", language="bash", timeout=SCALE) as events:
         next(events)
         processes = sandbox_processes(narrow)
         # The oldest is the agent or the VM, or else the first of a runtime's helpers.
         oldest_first = sorted(processes, key=lambda pid: (int(processes[pid]), pid))
-        for pid in oldest_first if target.runtime and blow == signal.SIGSTOP else oldest_first[:1]:
-            os.kill(pid, blow)
+        for pid in oldest_first if target.runtime and signal_number == signal.SIGSTOP else oldest_first[:1]:
+            os.kill(pid, signal_number)
         [last] = events
     assert (last["type"], last["code"], last["error_code"]) == ("error", 500, "sandbox_failed")
     wait_until(lambda: is_idle(narrow))

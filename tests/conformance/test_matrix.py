@@ -29,7 +29,7 @@ def read_table():
 
 @dataclass
 class Probe:
-    """`code` raises an OSError if it is stopped. With no `policy`, the wall itself is the control."""
+    """`code` raises an OSError if it is stopped. With no `policy`, the isolation itself is the control."""
 
     code: str
     policy: dict = field(default_factory=dict)
@@ -152,7 +152,7 @@ def test_output_is_scrubbed_and_input_validated(server, cell):
 
 
 @pytest.mark.core
-def test_a_receipt_names_the_wall_that_held(server, target, cell):
+def test_a_receipt_names_the_control_that_held(server, target, cell):
     result = server.execute("")
     receipt = server.get(f"/receipts/{result['id']}").json
     assert (cell("Receipts"), receipt["tier"]) == ("yes", target.tier)

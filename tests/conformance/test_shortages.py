@@ -108,10 +108,10 @@ def test_a_damaged_snapshot_or_disk_is_made_again_and_damaged_memory_leaves_the_
 ):
     short = images.add("small", tar(member("marker", "whole")))[7:19]
     with Server(target, "--pool", "0", account=account) as server:
-        for shelf, name in (("snapshots", "memory"), ("disks", "root.ext4"), (None, None)):
+        for section, name in (("snapshots", "memory"), ("disks", "root.ext4"), (None, None)):
             assert server.execute_when_ready("cat /marker", language="sh", image="small")["stdout"] == "whole"
-            if shelf:
-                [path] = account.cache.glob(f"v1/{shelf}/*{short}*/{name}")
+            if section:
+                [path] = account.cache.glob(f"v1/{section}/*{short}*/{name}")
                 scribble(path)
         assert server.log.read_text().count("is damaged") == 2
 

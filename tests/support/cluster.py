@@ -1,4 +1,4 @@
-"""A real nats-server and some nodes. Each has a network namespace, and a node's one link leads to NATS."""
+"""A real nats-server and some nodes. Each has a network namespace, and a node's only link leads to NATS."""
 
 import contextlib
 import json
@@ -26,14 +26,17 @@ print(next(line for line in link.makefile() if line.startswith("{")))
 
 
 class Nats:
+    """A nats-server with JetStream. Its namespace has a bridge, or is shared with the server `beside` it."""
+
     def __init__(self, config="", beside=None, port=4222):
         self.netns = beside.netns if beside else Namespace()
         if not beside:
-            # Left to itself it takes its lowest port's address, so plugging one in could cut every node off.
+            # By default a bridge takes its lowest port's address, so a new port could cut every node off.
             hub = "link add hub address 02:00:00:00:00:01 type bridge", f"address add {NATS}/24 dev hub"
             self.netns.configure("link set lo up", *hub, "link set hub up")
         self.dir = Path(tempfile.mkdtemp(prefix="flashpan-nats-"))
-        self.config, self.log = self.dir / "nats.conf", self.dir / "log"
+        self.config = self.dir / "nats.conf"
+        self.log = self.dir / "log"
         self.config.write_text(
             f"listen: {NATS}:{port}\njetstream {{store_dir: '{self.dir}/store'}}\n{config}"
         )
@@ -56,9 +59,10 @@ class Nats:
         shutil.rmtree(self.dir)
 
     def plug(self):
-        """A new namespace, and the name of its link here."""
+        """Makes a namespace with a link to the bridge, and returns it with the link's name."""
         self.links += 1
-        netns, link = Namespace(), f"node{self.links}"
+        netns = Namespace()
+        link = f"node{self.links}"
         self.netns.configure(
             f"link add {link} type veth peer eth0 netns {netns.path}", f"link set {link} master hub up"
         )
@@ -68,16 +72,17 @@ class Nats:
         return netns, link
 
     def ask(self, subject, body):
-        """JetStream's own API."""
+        """Calls JetStream's own API, and returns its answer."""
         text = json.dumps(body)
-        said = f"CONNECT {{}}\r\nSUB back 1\r\nPUB $JS.API.{subject} back {len(text)}\r\n{text}\r\n"
-        command = self.netns.command(sys.executable, "-c", ASK, NATS, said)
+        request = f"CONNECT {{}}\r\nSUB back 1\r\nPUB $JS.API.{subject} back {len(text)}\r\n{text}\r\n"
+        command = self.netns.command(sys.executable, "-c", ASK, NATS, request)
         answer = json.loads(subprocess.check_output(command, timeout=60))
         assert "error" not in answer, answer
         return answer
 
     @contextlib.contextmanager
     def refusing(self, stream):
+        """Makes a stream refuse every message for the time of the `with` block."""
         usual = self.ask(f"STREAM.INFO.{stream}", {})["config"]
         self.ask(f"STREAM.UPDATE.{stream}", {**usual, "max_msg_size": 1})
         try:
@@ -86,6 +91,7 @@ class Nats:
             self.ask(f"STREAM.UPDATE.{stream}", usual)
 
     def stored(self):
+        """Returns all the bytes that JetStream has on disk."""
         blocks = []
         for path in matching(self.dir / "store", "**/*.blk"):
             with contextlib.suppress(FileNotFoundError):
@@ -93,34 +99,42 @@ class Nats:
         return b"".join(blocks)
 
     def streams(self):
+        """Returns the names of the streams on disk."""
         return {path.name for path in matching(self.dir / "store", "jetstream/*/streams/*")}
 
 
 class Node(Server):
+    """A server that is a member of a cluster. With `is_small`, its home has only 16 MiB."""
+
     def __init__(self, cluster, name, *args, target=None, config="", is_small=False):
-        target, self.is_small = target or cluster.target, is_small
-        self.cluster, self.label, self.flags = cluster, name, args
-        self.plugged, self.link = cluster.nats.plug()
-        self.made = target, Account(target), config
+        self.is_small = is_small
+        self.cluster = cluster
+        self.label = name
+        self.flags = args
+        self.netns, self.link = cluster.nats.plug()
+        self.target = target or cluster.target
+        self.account = Account(self.target)
+        self.config = config
         self.start()
 
     def start(self):
-        target, account, config = self.made
-        config += f"\ncluster = {{name = '{self.label}', lost_seconds = {LOST_SECONDS}}}"
+        """Starts the node, or starts it again with the same home and network namespace."""
+        config = f"{self.config}\ncluster = {{name = '{self.label}', lost_seconds = {LOST_SECONDS}}}"
         flags = "--pool", "1", "--max-running", "2", "--job-workers", "2", *self.cluster.flags, *self.flags
         super().__init__(
-            target,
+            self.target,
             *flags,
-            account=account,
+            account=self.account,
             config=config,
-            netns=self.plugged,
-            prefix=with_small_disk(account.home) if self.is_small else (),
+            netns=self.netns,
+            prefix=with_small_disk(self.account.home) if self.is_small else (),
             FLASHPAN_API_KEY=self.cluster.key,
         )
         self.id = (self.home() / "node-id").read_text().strip()
 
     @contextlib.contextmanager
     def cut_off(self):
+        """Unplugs the node from NATS for the time of the `with` block."""
         self.cluster.nats.netns.configure(f"link set {self.link} nomaster")
         try:
             yield
@@ -128,16 +142,23 @@ class Node(Server):
             self.cluster.nats.netns.configure(f"link set {self.link} master hub")
 
     def made_it(self, name):
+        """Returns whether the id of a run, job or sandbox was issued by this node."""
         return name[12:20] == self.id
 
     def graded(self):
+        """Returns how many runs this node has done."""
         return self.metric("runs_total")
 
 
 class Cluster:
+    """A nats-server and `count` nodes, named a, b, c and d. Leaving its `with` block stops them all."""
+
     def __init__(self, target, count=3, nats_config="", flags=None, config=""):
-        self.target, self.key, self.nats = target, f"e2b_{secrets.token_hex(20)}", Nats(nats_config)
-        self.flags, self.nodes = flags or ("--nats", f"nats://{NATS}"), []
+        self.target = target
+        self.key = f"e2b_{secrets.token_hex(20)}"
+        self.nats = Nats(nats_config)
+        self.flags = flags or ("--nats", f"nats://{NATS}")
+        self.nodes = []
         try:
             for name in "abcd"[:count]:
                 self.add(name, config=config)
@@ -146,8 +167,9 @@ class Cluster:
             raise
 
     def add(self, *args, **options):
+        """Starts one more node, and returns it."""
         self.nodes.append(Node(self, *args, **options))
-        # Each reads who is up once a second.
+        # Each node reads which others are up once a second.
         time.sleep(0.2 * SCALE)
         return self.nodes[-1]
 
@@ -161,14 +183,15 @@ class Cluster:
             for node in self.nodes:
                 closing.callback(node.account.close)
             for node in self.nodes:
-                # Starting clears up after the one that was killed.
+                # A node that starts clears up after its killed predecessor.
                 if not node.is_alive():
                     node.start()
                 closing.callback(node.__exit__)
 
     def attempt(self, *args, flags=None, **env):
-        """A command in a namespace and a home of its own."""
-        account, (netns, _) = Account(self.target), self.nats.plug()
+        """Runs a command against NATS, in a namespace and a home of its own, and returns the process."""
+        account = Account(self.target)
+        netns, _ = self.nats.plug()
         try:
             command = netns.command(*account.command(*args, *(self.flags if flags is None else flags)))
             env = account.env(**{"FLASHPAN_API_KEY": self.key, **env})
@@ -177,14 +200,17 @@ class Cluster:
             account.close()
 
     def cli(self, *args):
+        """Returns the output of `flashpan nodes ARGS`, which must succeed."""
         ran = self.attempt("nodes", *args)
         assert ran.returncode == 0, ran.stderr
         return ran.stdout
 
     def listed(self):
+        """Returns what `flashpan nodes` says of each node, by name."""
         return {node["name"]: node for node in json.loads(self.cli("--json"))}
 
     def total(self, metric):
+        """Returns the sum of a metric over all nodes."""
         return sum(node.metric(metric) for node in self.nodes)
 
     def states(self):
@@ -192,7 +218,7 @@ class Cluster:
 
 
 def client(node, key):
-    """Of another node than the one that made the key."""
+    """Returns a client of this node that uses a key, which another node may have made."""
     other = object.__new__(Server)
     other.__dict__.update(node.__dict__, key=key)
     return other

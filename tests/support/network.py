@@ -23,8 +23,12 @@ CLONE_NEWNET = 0x40000000
 libc = ctypes.CDLL(None, use_errno=True)
 
 # The ranges set aside for documentation count as public, and lead nowhere.
-HOST, PUBLIC, PUBLIC_6 = "192.0.2.1", "192.0.2.10", "2001:db8::10"
-PRIVATE, LISTED, PRIVATE_6 = "10.77.0.10", "10.77.0.20", "fd77::10"
+HOST = "192.0.2.1"
+PUBLIC = "192.0.2.10"
+PUBLIC_6 = "2001:db8::10"
+PRIVATE = "10.77.0.10"
+LISTED = "10.77.0.20"
+PRIVATE_6 = "fd77::10"
 NAMES = {
     **dict.fromkeys(
         ["web.test", "a.web.test", "other.test", "api.test", "plain.test", "impostor.test"], PUBLIC
@@ -36,10 +40,13 @@ NAMES = {
     "self.test": HOST,
     "loop.test": "127.0.0.1",
 }
-GREETER, SINK = 2525, 2526
+GREETER = 2525
+SINK = 2526
 
 
 class Namespace:
+    """A new network namespace, which lasts while its `file` is open."""
+
     def __init__(self):
         with self.entered(new=True):
             self.file = open("/proc/thread-self/ns/net")
@@ -48,7 +55,7 @@ class Namespace:
 
     @contextlib.contextmanager
     def entered(self, new=False):
-        """Moves this thread alone. Sockets made meanwhile stay in the namespace."""
+        """Moves this thread alone into the namespace. Sockets made meanwhile stay there."""
         with open("/proc/thread-self/ns/net") as home:
             assert (libc.unshare(CLONE_NEWNET) if new else libc.setns(self.file.fileno(), CLONE_NEWNET)) == 0
             try:
@@ -57,6 +64,7 @@ class Namespace:
                 assert libc.setns(home.fileno(), CLONE_NEWNET) == 0
 
     def command(self, *args):
+        """Returns a command that runs in the namespace, with the files in `binds` mounted."""
         binds = "".join(f"mount --bind {source} {target}; " for target, source in self.binds.items())
         return [
             "nsenter",
@@ -71,11 +79,13 @@ class Namespace:
         ]
 
     def configure(self, *lines):
+        """Runs these `ip` commands in the namespace."""
         with self.entered():
             subprocess.run(["ip", "-batch", "-"], input="\n".join(lines), text=True, check=True)
 
 
 def wheel():
+    """Returns a Python wheel, for pip to install through the proxy."""
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w") as files:
         files.writestr("canary.py", "print('installed')")
@@ -88,6 +98,8 @@ def wheel():
 
 
 class Site(http.server.BaseHTTPRequestHandler):
+    """A web site that records its requests, and whose paths each answer in one way that a test needs."""
+
     protocol_version = "HTTP/1.1"
 
     def do_GET(self):
@@ -126,24 +138,32 @@ class Site(http.server.BaseHTTPRequestHandler):
 
 
 class Greeter(socketserver.StreamRequestHandler):
+    """A server that speaks first, as SMTP does, and then echoes one line."""
+
     def handle(self):
         self.wfile.write(b"220 ready\n")
         self.wfile.write(self.rfile.readline())
 
 
 class Sink(socketserver.StreamRequestHandler):
+    """A server that records how many bytes each connection sent."""
+
     def handle(self):
         self.server.world.received.append(len(self.rfile.read()))
 
 
 class Resolver(socketserver.BaseRequestHandler):
+    """A DNS server that answers from `NAMES`, and records the lookups."""
+
     def handle(self):
         query, reply = self.request
-        labels, end = [], 12
+        labels = []
+        end = 12
         while length := query[end]:
             labels.append(query[end + 1 : end + 1 + length].decode())
             end += 1 + length
-        name, kind = ".".join(labels), query[end + 2]
+        name = ".".join(labels)
+        kind = query[end + 2]
         self.server.world.lookups.append(name)
         address = ipaddress.ip_address(NAMES[name]).packed if name in NAMES else b""
         fits = len(address) == {1: 4, 28: 16}.get(kind)
@@ -157,18 +177,25 @@ class Resolver(socketserver.BaseRequestHandler):
 
 
 class Listener(socketserver.ThreadingTCPServer):
+    """A TCP server for both IPv4 and IPv6."""
+
     address_family = socket.AF_INET6
     daemon_threads = True
     request_queue_size = 64
 
     def handle_error(self, *_):
-        """Many tests cut a connection short."""
+        """Prints nothing, since many tests cut a connection short."""
 
 
 class World:
+    """The two namespaces with their servers, and what those servers have seen."""
+
     def __init__(self, directory):
-        self.requests, self.lookups, self.received = [], [], []
-        self.host, self.outside = Namespace(), Namespace()
+        self.requests = []
+        self.lookups = []
+        self.received = []
+        self.host = Namespace()
+        self.outside = Namespace()
         link = ["link set lo up", "link set eth0 up"]
         self.host.configure(
             f"link add eth0 type veth peer eth0 netns {self.outside.path}",
@@ -202,11 +229,13 @@ class World:
         self.outside.file.close()
 
     def fetch_unsandboxed(self, url):
+        """Returns what curl gets from the URL in Flashpan's namespace, outside any sandbox."""
         command = self.host.command("curl", "-sSg", "--noproxy", "*", "--cacert", self.authority, url)
         return subprocess.run(command, capture_output=True, text=True).stdout
 
 
 def addresses(*each):
+    """Returns the `ip` commands that give eth0 these addresses."""
     return [
         f"address add {one}/64 dev eth0 nodad" if ":" in one else f"address add {one}/24 dev eth0"
         for one in each

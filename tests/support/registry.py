@@ -1,4 +1,4 @@
-"""Debian's `docker-registry` on loopback, and a front for it that misbehaves on request."""
+"""Debian's `docker-registry` on loopback, and a reverse proxy for it that misbehaves on request."""
 
 import base64
 import contextlib
@@ -12,11 +12,14 @@ import threading
 from .host import wait_until
 from .tools import find_program
 
-USER, PASSWORD = "tester", "open sesame"
+USER = "tester"
+PASSWORD = "open sesame"
 BASIC = base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()
 
 
 class Registry:
+    """A registry that stores its images in `directory`, and requires `USER` and `PASSWORD`."""
+
     def __init__(self, directory):
         with socket.create_server(("127.0.0.1", 0)) as vacant:
             self.port = vacant.getsockname()[1]
@@ -46,13 +49,14 @@ class Registry:
         self.process.wait()
 
     def call(self, method, path, body=None, **headers):
+        """Sends a request with the credentials, and returns the status, the headers and the body."""
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
             connection.request(method, path, body, {"Authorization": f"Basic {BASIC}", **headers})
             response = connection.getresponse()
             return response.status, response.headers, response.read()
 
     def push(self, repository, blobs, top):
-        """Tags `top` as latest. The blobs are in the order that they were made, so parts come first."""
+        """Pushes the blobs, and tags `top` as latest. Parts must come before what refers to them."""
         for digest, data in blobs.items():
             if b'"schemaVersion"' in data[:20]:
                 kind = {"Content-Type": json.loads(data)["mediaType"]}
@@ -65,6 +69,8 @@ class Registry:
 
 
 class Relay(http.server.BaseHTTPRequestHandler):
+    """The handler of `front`: it passes a request on to the registry, and lets `tamper` change the answer."""
+
     def do_GET(self):
         front = self.server
         front.seen.append((self.path, self.headers))
@@ -84,9 +90,14 @@ class Relay(http.server.BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def front(registry, tamper=lambda request, body: None, tls=None):
-    """It needs no credentials. `tamper` may return another `status`, `body` or `headers`."""
+    """Yields a reverse proxy for the registry, which needs no credentials.
+
+    `tamper` may return another `status`, `body` or `headers`. The proxy's `seen` lists the requests.
+    """
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Relay) as server:
-        server.registry, server.tamper, server.seen = registry, tamper, []
+        server.registry = registry
+        server.tamper = tamper
+        server.seen = []
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True)
         server.host = f"127.0.0.1:{server.server_port}"

@@ -1,4 +1,4 @@
-"""Teaches Schemathesis JSON Lines."""
+"""Teaches Schemathesis to send JSON Lines."""
 
 import json
 
@@ -9,5 +9,5 @@ SAMPLE = [{"problem": {"task_id": 1, "tests": ""}}, {"sample": {"task_id": 1, "c
 
 @schemathesis.serializer("application/x-ndjson")
 def write(_, line):
-    """With a whole job after it, so that generated options get past the first check."""
+    """Puts a whole job after the generated line, so that generated options get past the first check."""
     return "\n".join(map(json.dumps, [line, *SAMPLE])).encode()

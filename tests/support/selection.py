@@ -11,7 +11,7 @@ import re
 import pytest
 
 from .host import IN_LAB, IS_ROOT
-from .targets import TARGETS
+from .targets import TARGETS, TRAITS
 
 # Emulation is too slow to repeat every test on every target as a matter of course.
 IS_REDUCED = IN_LAB and "FLASHPAN_THOROUGH" not in os.environ
@@ -92,7 +92,7 @@ def skip_reason(test, target):
         return f"it applies only to {', '.join(only.args)}"
     needed = {trait for needs in test.iter_markers("needs") for trait in needs.args}
     if missing := needed - TARGETS[target].traits:
-        return f"it needs a target that has: {', '.join(sorted(missing))}"
+        return f"it needs {' and '.join(TRAITS[trait] for trait in sorted(missing))}"
     if target == "none" and not (only or marker("harmless")):
         return "it is not marked `harmless`, and with no isolation it could harm the host"
     if TARGETS[target].rootless and not IS_ROOT:

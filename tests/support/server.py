@@ -33,6 +33,8 @@ def fail_if_a_server_died():
 
 @dataclass
 class Answer:
+    """An HTTP response whose body is JSON."""
+
     status: int
     headers: http.client.HTTPMessage
     json: dict
@@ -40,12 +42,13 @@ class Answer:
 
 @dataclass
 class Footprint:
-    """What a server has made on the host."""
+    """The processes, directories and cgroups that a server has made on the host."""
 
     processes: dict
     paths: list
 
     def remains(self):
+        """Returns those of them that still exist."""
         mounts = read("/proc/self/mountinfo")
         return survivors(self.processes) + [
             path for path in self.paths if path.exists() or str(path) in mounts
@@ -125,7 +128,7 @@ class Server:
         self.process.wait()
 
     def cli(self, *args):
-        """What a command on the same home prints."""
+        """Runs a command that must succeed on the server's home, and returns its output."""
         ran = subprocess.run(
             self.account.command(*args),
             env=self.account.env(),
@@ -137,26 +140,28 @@ class Server:
         return ran.stdout
 
     def tenant(self, *flags):
-        """A client with a new key."""
+        """Creates an API key with these flags, and returns a client that uses it."""
         other = copy.copy(self)
         other.name = f"key-{secrets.token_hex(4)}"
         other.key = self.cli("key", "create", other.name, *flags).strip()
         return other
 
     def metrics(self):
+        """Returns the text of /metrics."""
         with contextlib.closing(self.send(None, "GET", "/metrics")) as connection:
             return connection.getresponse().read().decode()
 
     def metric(self, name, *labels):
-        """The sum of the series that have these labels."""
+        """Returns the sum of the metric's series that have these labels."""
         series = re.findall(rf"^flashpan_{name}(\{{.*\}})? (\S+)$", self.metrics(), re.MULTILINE)
         return sum(float(value) for own, value in series if all(label in own for label in labels))
 
     def home(self):
-        """As the server sees it, which may be through a mount of its own."""
+        """Returns the home as the server sees it, which may be through a mount of its own."""
         return Path(f"/proc/{self.process.pid}/root{self.account.home}")
 
     def run_dir(self):
+        """Returns the directory in the cache that holds this server's jails and records."""
         links = []
         for descriptor in Path(f"/proc/{self.process.pid}/fd").iterdir():
             with contextlib.suppress(OSError):
@@ -164,16 +169,18 @@ class Server:
         return self.account.cache / "v1/running" / re.search(r"running/(flashpan-\w+)", " ".join(links))[1]
 
     def cgroups(self):
+        """Returns the cgroups that the server has made for its sandboxes."""
         record = json.loads(read(self.run_dir() / "cgroup.json") or "{}")
         return sorted(
             {Path(path) for group in record.values() for path in group.values() if isinstance(path, str)}
         )
 
     def footprint(self):
+        """Returns what the server has on the host now."""
         return Footprint(descendants(self.process.pid), [self.run_dir(), *self.cgroups()])
 
     def send(self, body=None, method="POST", path="/execute", headers=None):
-        """Returns the connection with the request sent. By default the key goes with it."""
+        """Sends a request and returns its connection. The key goes with it unless `headers` are given."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120 * SCALE)
         data = json.dumps(body).encode() if isinstance(body, dict) else body
         with self.netns.entered() if self.netns else contextlib.nullcontext():
@@ -182,15 +189,17 @@ class Server:
         return connection
 
     def request(self, *args, **kwargs):
+        """Sends a request as `send` does, and returns the `Answer`."""
         return receive(self.send(*args, **kwargs))
 
     def execute(self, code, **fields):
+        """Runs code with POST /execute, which must answer 200, and returns the result."""
         answer = self.request({"code": code, "timeout": 30 * SCALE, **fields})
         assert answer.status == 200, answer.json
         return answer.json
 
     def execute_when_ready(self, code, **fields):
-        """The first request for an image may find its pool still starting."""
+        """Runs code as `execute` does, but waits while the image's pool is still starting."""
         body = {"code": code, "timeout": 30 * SCALE, **fields}
         while (answer := self.request(body)).json.get("error_code") == "image_preparing":
             time.sleep(1)
@@ -198,13 +207,13 @@ class Server:
         return answer.json
 
     def output(self, code, **fields):
-        """What a program that must succeed prints."""
+        """Returns the output of a program that must succeed."""
         result = self.execute(code, **fields)
         assert result["status"] == "ok", result
         return result["stdout"]
 
     def refusal(self, code="", **fields):
-        """The status, the error code and the message."""
+        """Asks for a run that should be refused, and returns the status, the error code and the message."""
         answer = self.request({"code": code, **fields})
         return answer.status, answer.json.get("error_code"), answer.json.get("message")
 
@@ -212,16 +221,17 @@ class Server:
         return self.request(method="GET", path=path)
 
     def records(self):
-        """The audit log, less a line that is being written."""
+        """Returns the audit log's records, without a line that is still being written."""
         files = sorted((self.account.home / "audit").glob("*.jsonl"))
         return [json.loads(line) for file in files for line in file.read_bytes().split(b"\n")[:-1]]
 
     def bash(self, code, **fields):
+        """Returns the output of a Bash script that must succeed."""
         return self.output(code, language="bash", **fields)
 
     @contextlib.contextmanager
     def stream(self, code, **fields):
-        """Yields the events as they come, and hangs up afterwards."""
+        """Runs code and yields its events as they come. It hangs up afterwards."""
         headers = {"X-API-Key": self.key, "Accept": "application/x-ndjson"}
         body = {"code": code, "timeout": 30 * SCALE, **fields}
         with contextlib.closing(self.send(body, headers=headers)) as connection:
@@ -231,7 +241,7 @@ class Server:
 
     @contextlib.contextmanager
     def running(self, setup=""):
-        """Holds a program at the end of `setup`, and yields the rest of its events."""
+        """Keeps a program running once it has done `setup`, and yields the rest of its events."""
         code = f"{setup}\nprint('ready', flush=True)\nimport time\ntime.sleep({300 * SCALE})"
         with self.stream(code, timeout=300 * SCALE) as events:
             assert next(events) == {"type": "stdout", "data": "ready\n"}
@@ -239,11 +249,13 @@ class Server:
 
 
 def at_once(*calls):
+    """Calls each function in a thread of its own, and returns their results in order."""
     with ThreadPoolExecutor(len(calls)) as threads:
         return [future.result() for future in [threads.submit(call) for call in calls]]
 
 
 def receive(connection):
+    """Reads the `Answer` from a connection, and closes the connection."""
     with contextlib.closing(connection):
         response = connection.getresponse()
         return Answer(response.status, response.headers, json.loads(response.read() or "null"))

@@ -1,4 +1,4 @@
-"""The ways in which Flashpan can be run: a tier, and who runs it."""
+"""The ways in which Flashpan can be run: a tier, and the user who runs it."""
 
 import contextlib
 import os
@@ -11,24 +11,35 @@ from pathlib import Path
 from .host import BINARY, CACHE, IN_LAB, read, wait_until
 
 NOBODY = 65534
+# The first of the subordinate ids that own the files of root's images.
 ROOTS_IDS = 1_900_000_000
 CGROUPS = Path("/sys/fs/cgroup")
 # Where `nobody` finds its cache. A snapshot is made again if its disk's path changes.
 NOBODYS_CACHE = Path("/run/flashpan-test-cache")
 
 
+# What each trait means, as the reason for a skipped test gives it.
+TRAITS = {
+    "image": "an image",
+    "linux": "a real Linux kernel, which gVisor is not",
+    "own wall": "a container or microVM that Flashpan makes itself",
+}
+
+
 @dataclass(frozen=True)
 class Target:
+    """A tier, together with the user who runs Flashpan and the OCI runtime, if there is one."""
+
     tier: str
-    # Run by `nobody`, rather than by whoever runs the tests.
+    # Whether `nobody` runs Flashpan, rather than whoever runs the tests.
     rootless: bool = False
-    # With subordinate ids and a delegated cgroup, if rootless.
+    # Whether a rootless Flashpan has subordinate ids and a delegated cgroup.
     equipped: bool = True
     runtime: str = ""
 
     @property
     def traits(self):
-        """What a test can ask for with the `needs` marker."""
+        """The keys of `TRAITS` that hold for this target. A test asks for them with the `needs` marker."""
         has = {
             "image": self.tier in ("container", "vm"),
             "linux": self.runtime != "runsc",
@@ -52,7 +63,10 @@ TARGETS = {
 
 
 class Account:
-    """Starts Flashpan as a target says. What it changes for that is in a mount namespace of its own."""
+    """A temporary home, and the commands that start Flashpan in it as a target's user.
+
+    What has to change on the host for that, such as /etc/subuid, changes only in a mount namespace.
+    """
 
     def __init__(self, target, beside_cache=False):
         self.target = target
@@ -61,7 +75,7 @@ class Account:
         self.home.mkdir()
         self.cache = CACHE
         self.cgroups = []
-        # A limit on all that it starts, as a unit's `MemoryMax` is.
+        # A limit on Flashpan and all that it starts, as a unit's `MemoryMax` is.
         self.memory_mib = None
         if target.rootless:
             self.dir.chmod(0o755)
@@ -73,13 +87,14 @@ class Account:
                 os.chown(path, NOBODY, NOBODY)
 
     def make_dir(self, name):
-        """One that any user may write to, as the `process` tier needs when root runs it."""
+        """Makes a directory that any user may write to, as the `process` tier needs when root runs it."""
         self.dir.chmod(0o755)
         (self.dir / name).mkdir()
         (self.dir / name).chmod(0o777)
         return self.dir / name
 
     def env(self, **more):
+        """Returns Flashpan's environment, which has only a few of the caller's variables."""
         kept = (
             "PATH",
             "FLASHPAN_TIME_SCALE",
@@ -92,7 +107,7 @@ class Account:
         return {**env, "FLASHPAN_HOME": str(self.home), "FLASHPAN_CACHE": str(cache), **more}
 
     def command(self, *args, config=""):
-        """A command line that ends by becoming `flashpan ARGS`, so that its pid is Flashpan's."""
+        """Returns a command that ends by executing `flashpan ARGS`, so that its pid is Flashpan's."""
         if self.target.runtime:
             config += f'\n[container]\nruntime = "{self.target.runtime}"\n'
         if config and args[0] in ("run", "serve", "doctor", "eval"):
@@ -106,6 +121,7 @@ class Account:
         return ["unshare", "--mount", "sh", "-ec", "\n".join(steps), "sh", str(self.dir / "flashpan"), *args]
 
     def _mount(self):
+        """Returns a shell command that gives `nobody` subordinate ids, the binary and a cache."""
         # A microVM needs root's kernel, and the lab is too slow to build anything, so these borrow root's.
         borrows = IN_LAB or self.target.tier == "vm"
         ids = self.dir / "subordinate-ids"
@@ -116,13 +132,13 @@ class Account:
         NOBODYS_CACHE.mkdir(exist_ok=True)
         binds = [(ids, "/etc/subuid"), (ids, "/etc/subgid"), (BINARY, self.dir / "flashpan")]
         binds.append((self.cache, NOBODYS_CACHE))
-        for shelf in ("shipped", "images", "disks", "kernels", "firecracker") if borrows else ():
-            (self.cache / "v1" / shelf).mkdir(exist_ok=True)
-            os.chown(self.cache / "v1" / shelf, NOBODY, NOBODY)
-            for entry in (entry for entry in (CACHE / "v1" / shelf).glob("*") if not entry.suffix):
-                (self.cache / "v1" / shelf / entry.name).mkdir(exist_ok=True)
-                binds.append((entry, NOBODYS_CACHE / "v1" / shelf / entry.name))
-        # A process for each would take seconds under emulation.
+        for section in ("shipped", "images", "disks", "kernels", "firecracker") if borrows else ():
+            (self.cache / "v1" / section).mkdir(exist_ok=True)
+            os.chown(self.cache / "v1" / section, NOBODY, NOBODY)
+            for entry in (entry for entry in (CACHE / "v1" / section).glob("*") if not entry.suffix):
+                (self.cache / "v1" / section / entry.name).mkdir(exist_ok=True)
+                binds.append((entry, NOBODYS_CACHE / "v1" / section / entry.name))
+        # A `mount` process for each would take seconds under emulation.
         lines = (
             " ".join(str(path).replace(" ", r"\040") for path in bind) + " none bind\n" for bind in binds
         )
@@ -131,7 +147,7 @@ class Account:
         return shlex.join(["mount", "--all", "--fstab", table.name])
 
     def _join_cgroups(self):
-        """Gives the process a group of its own, as a systemd unit with `Delegate=yes` would."""
+        """Makes cgroups as systemd's `Delegate=yes` does, and returns shell commands that join them."""
         made = [Path(tempfile.mkdtemp(prefix="test-", dir=parent)) for parent in delegable_cgroups()]
         self.cgroups += made
         for group in made:
@@ -144,7 +160,7 @@ class Account:
         return [f"echo 0 >{shlex.quote(str(group))}/cgroup.procs" for group in made]
 
     def close(self):
-        """Removing a cgroup fails while anything is in it, so this also checks for leftovers."""
+        """Removes the home and the cgroups, which fails if a process is left in one."""
         for group in self.cgroups:
             wait_until(lambda group=group: not read(group / "cgroup.procs"))
             group.rmdir()
@@ -152,7 +168,7 @@ class Account:
 
 
 def delegable_cgroups():
-    """This process's groups, where it may make others below them."""
+    """Returns those of this process's cgroups below which it may make others."""
     own = {}
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controllers, path = line.split(":", 2)

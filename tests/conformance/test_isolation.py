@@ -1,4 +1,4 @@
-"""What a program cannot reach. Each probe is first shown to succeed with no wall in its way."""
+"""What a program cannot reach. Each probe is first shown to succeed outside a sandbox."""
 
 import os
 import secrets
