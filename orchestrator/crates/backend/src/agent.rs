@@ -1,211 +1,256 @@
-//! The host's end of the protocol. It trusts nothing that the agent sends: every frame is bounded in size,
-//! and the windows bound what is held for each channel.
+//! The host's end of the agent's protocol.
+//!
+//! Nothing that the agent sends is trusted: every frame is bounded in size, and the windows bound what is held for each
+//! channel.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use flashpan_host::last_lines;
+use flashpan_host::{last_lines, lock};
 use flashpan_protocol::resident::Ask;
 use flashpan_protocol::{Blame, CHUNK, Decoder, Frame, Reply, Request, Stream, VERSION, WINDOW, cost};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::UnixStream;
-use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::{Notify, Semaphore, mpsc};
 use tokio::task::AbortHandle;
 
-/// The window, one frame of overshoot, and a closing message.
+/// The most that a channel holds unread: the window, one frame of overshoot, and a closing message.
 const MAX_UNREAD: usize = WINDOW + 2 * cost(CHUNK);
 
-/// More than any request holds, so only an agent that grants credit without reading gets here.
+/// The most that waits to be sent. No request holds this much, so only an agent that grants credit without reading
+/// reaches it.
 const MAX_UNSENT: usize = 256 << 20;
 
-/// A connection to an agent. Dropping it hangs up.
+/// An `AgentClient` owns the connection to a sandbox's agent. Dropping it hangs up.
 #[derive(Debug)]
-pub struct Agent {
-    shared: Arc<Shared>,
+pub struct AgentClient {
+    connection: Arc<Connection>,
     task: AbortHandle,
 }
 
-/// Opens channels from another thread. Once the [`Agent`] is dropped, they all fail.
+/// An `AgentHandle` opens channels on an [`AgentClient`]'s connection from any task or thread. Once the client is
+/// dropped, they all fail.
 #[derive(Debug, Clone)]
-pub struct Opener {
-    shared: Arc<Shared>,
+pub struct AgentHandle {
+    connection: Arc<Connection>,
 }
 
-/// One request and its answers. Dropping it closes the channel.
+/// A `Channel` carries one request and its answers. Dropping it closes the channel.
 #[derive(Debug)]
 pub struct Channel {
-    input: Input,
-    events: mpsc::UnboundedReceiver<(Event, usize)>,
-    /// Consumed, but not yet credited to the agent.
+    input: ChannelInput,
+    events: mpsc::UnboundedReceiver<Received>,
+    /// How much of the window has been read, but not yet credited to the agent.
     consumed: usize,
 }
 
-/// The half of a channel that sends data.
+/// A `ChannelInput` is the half of a [`Channel`] that sends data to the agent.
 #[derive(Debug, Clone)]
-pub struct Input {
+pub struct ChannelInput {
     id: u32,
-    shared: Arc<Shared>,
+    connection: Arc<Connection>,
     credit: Arc<Semaphore>,
 }
 
+/// A `ChannelEvent` is one thing that the agent has sent on a channel.
 #[derive(Debug)]
+// RENAME: ChannelEvent
 pub enum Event {
     Reply(Reply),
     Data(Stream, Vec<u8>),
 }
 
-/// The agent could not do as it was asked.
+/// An `AgentError` is the agent's report that it could not carry out a request.
 #[derive(Debug, thiserror::Error)]
 #[error("the agent failed: {message}")]
+// RENAME: AgentError
 pub struct Refused {
     pub message: String,
     pub blame: Blame,
 }
 
+/// `Received` is an event that has not been read yet, and what it takes from its channel's window.
+#[derive(Debug)]
+struct Received {
+    event: Event,
+    cost: usize,
+}
+
 #[derive(Debug, Default)]
-struct Shared {
-    state: Mutex<State>,
+struct Connection {
+    state: Mutex<ConnectionState>,
     wake_writer: Notify,
     ended: Notify,
 }
 
 #[derive(Debug, Default)]
-struct State {
+struct ConnectionState {
     last_id: u32,
-    channels: HashMap<u32, Route>,
+    channels: HashMap<u32, ChannelState>,
     unsent: Vec<u8>,
     /// Why the connection ended.
     broken: Option<String>,
-    /// How much of `unsent` may still go on this socket, once the agent has been asked to park.
-    gate: Option<usize>,
-    /// A closed channel is reported at once, since a command may be waiting for it.
-    is_prompt: bool,
-    /// What may still come for closed channels. Without a bound, an agent could keep a core busy for good.
-    strays: usize,
+    /// How much of `unsent` may still go out on this socket, once the agent has been asked to park.
+    bytes_until_park: Option<usize>,
+    /// Whether a channel's close is sent at once.
+    closes_promptly: bool,
+    /// How much may still arrive for closed channels. Without a bound, an agent could keep a core busy for good.
+    stray_budget: usize,
 }
 
 #[derive(Debug)]
-struct Route {
-    events: mpsc::UnboundedSender<(Event, usize)>,
+struct ChannelState {
+    events: mpsc::UnboundedSender<Received>,
     credit: Arc<Semaphore>,
     unread: usize,
 }
 
-impl Agent {
-    pub fn new(socket: UnixStream) -> Agent {
-        let shared = Arc::new(Shared::default());
-        Agent { task: Agent::carry(Arc::clone(&shared), socket), shared }
+impl AgentClient {
+    /// Speaks to the agent at the other end of `socket`.
+    pub fn new(socket: UnixStream) -> AgentClient {
+        let (reader, writer) = socket.into_split();
+        AgentClient::over(reader, writer)
     }
 
-    fn carry(ours: Arc<Shared>, socket: UnixStream) -> AbortHandle {
-        let (reader, writer) = socket.into_split();
+    /// Speaks to an agent over the two halves of any stream.
+    pub fn over(
+        reader: impl AsyncRead + Unpin + Send + 'static,
+        writer: impl AsyncWrite + Unpin + Send + 'static,
+    ) -> AgentClient {
+        let connection = Arc::new(Connection::default());
+        AgentClient { task: AgentClient::spawn_io(Arc::clone(&connection), reader, writer), connection }
+    }
+
+    /// Starts the task that moves frames in both directions, until either direction fails.
+    fn spawn_io(
+        connection: Arc<Connection>,
+        reader: impl AsyncRead + Unpin + Send + 'static,
+        writer: impl AsyncWrite + Unpin + Send + 'static,
+    ) -> AbortHandle {
         let task = tokio::spawn(async move {
             let Err(error) = tokio::select! {
-                ended = ours.read(reader) => ended,
-                ended = ours.write(writer) => ended,
+                ended = connection.read(reader) => ended,
+                ended = connection.write(writer) => ended,
             };
-            ours.end(&error);
+            connection.end(&error);
         });
         task.abort_handle()
     }
 
+    /// Sends each channel's close at once from now on. A command in a long-lived sandbox may be waiting for it.
     pub fn close_promptly(&self) {
-        self.shared.state().is_prompt = true;
+        self.connection.state().closes_promptly = true;
     }
 
-    /// Gives up the socket with nothing in flight, so that every channel can go on after [`Agent::rejoin`].
-    pub async fn park(&mut self) -> Result<()> {
+    /// Gives up the socket with nothing in flight, so that every channel can go on after [`AgentClient::rejoin`].
+    pub(crate) async fn park(&mut self) -> Result<()> {
         self.open(Request::Resident(Ask::Park)).expect(&Reply::Done).await?;
         self.task.abort();
         Ok(())
     }
 
-    pub fn rejoin(&mut self, socket: UnixStream) {
-        self.shared.state().gate = None;
-        self.task = Agent::carry(Arc::clone(&self.shared), socket);
+    /// Continues a parked connection on a new socket.
+    pub(crate) fn rejoin(&mut self, socket: UnixStream) {
+        self.connection.state().bytes_until_park = None;
+        let (reader, writer) = socket.into_split();
+        self.task = AgentClient::spawn_io(Arc::clone(&self.connection), reader, writer);
     }
 
     /// Runs the blocking work that starts a sandbox, and connects to the socket that it returns.
-    pub async fn launch<T: Send + 'static>(
+    pub(crate) async fn launch<T: Send + 'static>(
         start: impl FnOnce() -> Result<(std::os::unix::net::UnixStream, T)> + Send + 'static,
-    ) -> Result<(Agent, T)> {
-        let (socket, wall) = tokio::task::spawn_blocking(start).await??;
+    ) -> Result<(AgentClient, T)> {
+        let (socket, isolation) = tokio::task::spawn_blocking(start).await??;
         socket.set_nonblocking(true)?;
-        Ok((Agent::new(UnixStream::from_std(socket)?), wall))
+        Ok((AgentClient::new(UnixStream::from_std(socket)?), isolation))
     }
 
+    /// Returns false once the connection has ended.
     pub fn is_connected(&self) -> bool {
-        self.shared.is_connected()
+        self.connection.is_connected()
     }
 
+    /// Sends `request` on a new channel.
     pub fn open(&self, request: Request) -> Channel {
-        self.opener().open(request)
+        self.handle().open(request)
     }
 
-    pub fn opener(&self) -> Opener {
-        Opener { shared: Arc::clone(&self.shared) }
+    /// Returns a handle that opens channels on this connection.
+    pub fn handle(&self) -> AgentHandle {
+        AgentHandle { connection: Arc::clone(&self.connection) }
     }
 
-    pub async fn greet(&self) -> Result<()> {
-        self.opener().greet().await
+    /// Checks that the agent answers, and speaks this version of the protocol.
+    pub async fn ping(&self) -> Result<()> {
+        self.handle().ping().await
     }
 }
 
-impl Opener {
-    pub async fn greet(&self) -> Result<()> {
+impl AgentHandle {
+    /// Checks that the agent answers, and speaks this version of the protocol.
+    pub async fn ping(&self) -> Result<()> {
         self.open(Request::Hello).expect(&Reply::Hello { version: VERSION }).await
     }
 
-    pub fn is(&self, other: &Opener) -> bool {
-        Arc::ptr_eq(&self.shared, &other.shared)
+    /// Returns whether both handles belong to one connection.
+    pub fn is_same(&self, other: &AgentHandle) -> bool {
+        Arc::ptr_eq(&self.connection, &other.connection)
     }
 
-    /// Gives the sandbox up. Whoever owns it hears why, and destroys it.
-    pub fn sever(&self, why: &str) {
-        self.shared.end(&anyhow!("{why}"));
+    /// Ends the connection. The sandbox's owner gets `why` as an error, and destroys the sandbox.
+    pub fn disconnect(&self, why: &str) {
+        self.connection.end(&anyhow!("{why}"));
     }
 
-    pub async fn lost(&self) {
-        let ended = self.shared.ended.notified();
+    /// Waits until the connection has ended.
+    pub async fn disconnected(&self) {
+        let ended = self.connection.ended.notified();
         if self.is_connected() {
             ended.await;
         }
     }
 
+    /// Returns false once the connection has ended.
     pub fn is_connected(&self) -> bool {
-        self.shared.is_connected()
+        self.connection.is_connected()
     }
 
-    /// Requests reach the agent in the order that they are opened in.
+    /// Sends `request` on a new channel. Requests reach the agent in the order that they are opened in.
     pub fn open(&self, request: Request) -> Channel {
         let (sender, events) = mpsc::unbounded_channel();
         let credit = Arc::new(Semaphore::new(WINDOW));
-        let mut state = self.shared.state();
+        let mut state = self.connection.state();
         state.last_id += 1;
         let id = state.last_id;
         if state.broken.is_none() {
-            state.channels.insert(id, Route { events: sender, credit: Arc::clone(&credit), unread: 0 });
+            state
+                .channels
+                .insert(id, ChannelState { events: sender, credit: Arc::clone(&credit), unread: 0 });
         } else {
             credit.close();
         }
         drop(state);
-        self.shared.send(id, &Frame::Message(request));
-        Channel { input: Input { id, shared: Arc::clone(&self.shared), credit }, events, consumed: 0 }
+        self.connection.send(id, &Frame::Message(request));
+        Channel {
+            input: ChannelInput { id, connection: Arc::clone(&self.connection), credit },
+            events,
+            consumed: 0,
+        }
     }
 }
 
-impl Drop for Agent {
+impl Drop for AgentClient {
     fn drop(&mut self) {
         self.task.abort();
-        self.shared.end(&anyhow!("the connection was closed"));
+        self.connection.end(&anyhow!("the connection was closed"));
     }
 }
 
-impl Shared {
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+impl Connection {
+    fn state(&self) -> MutexGuard<'_, ConnectionState> {
+        lock(&self.state)
     }
 
     fn is_connected(&self) -> bool {
@@ -217,7 +262,7 @@ impl Shared {
         if state.broken.is_none() {
             frame.encode(id, &mut state.unsent);
             if matches!(frame, Frame::Message(Request::Resident(Ask::Park))) {
-                state.gate = Some(state.unsent.len());
+                state.bytes_until_park = Some(state.unsent.len());
             }
             self.wake_writer.notify_one();
         }
@@ -226,7 +271,9 @@ impl Shared {
     fn end(&self, why: &anyhow::Error) {
         let mut state = self.state();
         state.broken.get_or_insert_with(|| last_lines(format!("{why:#}").as_bytes(), 1));
-        state.channels.drain().for_each(|(_, route)| route.credit.close());
+        for (_, channel) in state.channels.drain() {
+            channel.credit.close();
+        }
         self.ended.notify_waiters();
     }
 
@@ -237,16 +284,17 @@ impl Shared {
         )
     }
 
-    async fn write(&self, mut writer: OwnedWriteHalf) -> Result<std::convert::Infallible> {
+    async fn write(&self, mut writer: impl AsyncWrite + Unpin) -> Result<Infallible> {
         loop {
-            let batch = self.state().batch();
+            let batch = self.state().take_batch();
             writer.write_all(&batch).await?;
             self.wake_writer.notified().await;
         }
     }
 
-    async fn read(&self, mut reader: OwnedReadHalf) -> Result<std::convert::Infallible> {
-        let (mut decoder, mut bytes) = (Decoder::new(CHUNK), Vec::with_capacity(CHUNK));
+    async fn read(&self, mut reader: impl AsyncRead + Unpin) -> Result<Infallible> {
+        let mut decoder = Decoder::new(CHUNK);
+        let mut bytes = Vec::with_capacity(CHUNK);
         loop {
             bytes.clear();
             ensure!(reader.read_buf(&mut bytes).await? > 0, "it hung up");
@@ -258,9 +306,9 @@ impl Shared {
     }
 }
 
-impl State {
-    fn batch(&mut self) -> Vec<u8> {
-        match &mut self.gate {
+impl ConnectionState {
+    fn take_batch(&mut self) -> Vec<u8> {
+        match &mut self.bytes_until_park {
             Some(length) => self.unsent.drain(..std::mem::take(length)).collect(),
             None => std::mem::take(&mut self.unsent),
         }
@@ -269,9 +317,10 @@ impl State {
     fn deliver(&mut self, id: u32, frame: Frame<Reply>, cost: usize) -> Result<()> {
         ensure!(self.unsent.len() < MAX_UNSENT, "it has stopped reading");
         ensure!(id <= self.last_id, "it used a channel that was never opened");
-        let Some(route) = self.channels.get_mut(&id) else {
+        let Some(channel) = self.channels.get_mut(&id) else {
             // Frames may cross a close.
-            self.strays = self.strays.checked_sub(cost).context("it went on sending to closed channels")?;
+            self.stray_budget =
+                self.stray_budget.checked_sub(cost).context("it went on sending to closed channels")?;
             return Ok(());
         };
         let event = match frame {
@@ -279,34 +328,39 @@ impl State {
             Frame::Data(stream, bytes) => Event::Data(stream, bytes),
             Frame::Credit(0) => bail!("it granted nothing"),
             Frame::Credit(amount) => {
-                ensure!(route.credit.available_permits() + amount as usize <= WINDOW, "it granted too much");
-                route.credit.add_permits(amount as usize);
+                ensure!(
+                    channel.credit.available_permits() + amount as usize <= WINDOW,
+                    "it granted too much"
+                );
+                channel.credit.add_permits(amount as usize);
                 return Ok(());
             }
             Frame::End | Frame::Close => bail!("it sent a frame that only the host may"),
         };
-        route.unread += cost;
-        ensure!(route.unread <= MAX_UNREAD, "it overran a window");
-        // The receiver may be on its way out.
-        let _ = route.events.send((event, cost));
+        channel.unread += cost;
+        ensure!(channel.unread <= MAX_UNREAD, "it overran a window");
+        // The channel's owner may be dropping it.
+        let _ = channel.events.send(Received { event, cost });
         Ok(())
     }
 }
 
 impl Channel {
-    pub fn input(&self) -> Input {
+    /// Returns the half of the channel that sends data.
+    pub fn input(&self) -> ChannelInput {
         self.input.clone()
     }
 
-    /// The agent's failures become [`Refused`]. Cancelling this loses nothing.
+    /// Returns the agent's next event. A failure that the agent reports is an `AgentError`. Cancelling this loses
+    /// nothing.
     pub async fn next(&mut self) -> Result<Event> {
-        let Input { id, shared, .. } = &self.input;
-        let (event, cost) = self.events.recv().await.ok_or_else(|| shared.broken())?;
+        let ChannelInput { id, connection, .. } = &self.input;
+        let Received { event, cost } = self.events.recv().await.ok_or_else(|| connection.broken())?;
         self.consumed += cost;
         if self.consumed >= WINDOW / 4 {
             let amount = std::mem::take(&mut self.consumed);
-            shared.state().channels.entry(*id).and_modify(|route| route.unread -= amount);
-            shared.send(*id, &Frame::Credit(u32::try_from(amount)?));
+            connection.state().channels.entry(*id).and_modify(|channel| channel.unread -= amount);
+            connection.send(*id, &Frame::Credit(u32::try_from(amount)?));
         }
         match event {
             Event::Reply(Reply::Failed { message, blame }) => {
@@ -316,7 +370,7 @@ impl Channel {
         }
     }
 
-    /// Sends a file's content. A refusal ends the wait for the agent's window.
+    /// Sends a file's content. An error from the agent ends the wait for its window.
     pub async fn send(&mut self, content: &[u8]) -> Result<()> {
         let input = self.input();
         tokio::select! {
@@ -326,6 +380,7 @@ impl Channel {
         }
     }
 
+    /// Fails unless the agent's next event is the reply `wanted`.
     pub async fn expect(&mut self, wanted: &Reply) -> Result<()> {
         match self.next().await? {
             Event::Reply(reply) if reply == *wanted => Ok(()),
@@ -336,31 +391,34 @@ impl Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        let Input { id, shared, credit } = &self.input;
+        let ChannelInput { id, connection, credit } = &self.input;
         credit.close();
-        let mut state = shared.state();
+        let mut state = connection.state();
         if state.channels.remove(id).is_some() {
-            state.strays = state.strays.saturating_add(2 * MAX_UNREAD);
-            // It goes with the next frame: waking the guest for it alone would be a waste.
+            state.stray_budget = state.stray_budget.saturating_add(2 * MAX_UNREAD);
+            // The close goes out with the next frame: waking the guest for it alone would be a waste.
             Frame::<Request>::Close.encode(*id, &mut state.unsent);
-            state.is_prompt.then(|| shared.wake_writer.notify_one());
+            if state.closes_promptly {
+                connection.wake_writer.notify_one();
+            }
         }
     }
 }
 
-impl Input {
-    /// Waits while the agent's window is full.
+impl ChannelInput {
+    /// Sends data, waiting while the agent's window is full.
     pub async fn send(&self, bytes: &[u8]) -> Result<()> {
         for chunk in bytes.chunks(CHUNK) {
             let permits = self.credit.acquire_many(u32::try_from(cost(chunk.len()))?).await;
-            permits.map_err(|_| self.shared.broken())?.forget();
-            self.shared.send(self.id, &Frame::Data(Stream::Main, chunk.to_vec()));
+            permits.map_err(|_| self.connection.broken())?.forget();
+            self.connection.send(self.id, &Frame::Data(Stream::Main, chunk.to_vec()));
         }
         Ok(())
     }
 
+    /// Tells the agent that there is no more data.
     pub fn end(self) {
-        self.shared.send(self.id, &Frame::End);
+        self.connection.send(self.id, &Frame::End);
     }
 }
 
@@ -368,10 +426,10 @@ impl Input {
 mod tests {
     use super::*;
 
-    /// What the first channel's owner hears last, after a stand-in agent has sent these frames.
-    async fn last_word(frames: &[(u32, Frame<Reply>)]) -> String {
-        let (ours, mut theirs) = UnixStream::pair().unwrap();
-        let agent = Agent::new(ours);
+    /// Returns the error that ends the first channel, after a scripted agent has sent these frames.
+    async fn last_error(frames: &[(u32, Frame<Reply>)]) -> String {
+        let (connection, mut theirs) = UnixStream::pair().unwrap();
+        let agent = AgentClient::new(connection);
         let mut channel = agent.open(Request::Hello);
         let mut wire = Vec::new();
         for (id, frame) in frames {
@@ -396,26 +454,26 @@ mod tests {
 
     #[tokio::test]
     async fn an_agent_within_its_window_is_heard_out() {
-        assert!(last_word(&vec![data(CHUNK); 4]).await.ends_with("it hung up"));
+        assert!(last_error(&vec![data(CHUNK); 4]).await.ends_with("it hung up"));
     }
 
     #[tokio::test]
     async fn an_agent_that_ignores_its_window_is_dropped() {
-        assert!(last_word(&vec![data(CHUNK); 8]).await.ends_with("it overran a window"));
+        assert!(last_error(&vec![data(CHUNK); 8]).await.ends_with("it overran a window"));
     }
 
     #[tokio::test]
     async fn a_flood_of_empty_frames_overruns_the_window_too() {
-        assert!(last_word(&vec![data(0); 10_000]).await.ends_with("it overran a window"));
+        assert!(last_error(&vec![data(0); 10_000]).await.ends_with("it overran a window"));
     }
 
     #[tokio::test]
     async fn an_oversized_frame_ends_the_connection() {
-        assert!(last_word(&[data(CHUNK + 1)]).await.contains("exceeds the limit"));
+        assert!(last_error(&[data(CHUNK + 1)]).await.contains("exceeds the limit"));
     }
 
     #[tokio::test]
     async fn unearned_credit_ends_the_connection() {
-        assert!(last_word(&[(1, Frame::Credit(1))]).await.ends_with("it granted too much"));
+        assert!(last_error(&[(1, Frame::Credit(1))]).await.ends_with("it granted too much"));
     }
 }

@@ -17,7 +17,7 @@ use flashpan_types::policy::{Command, Limits};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use crate::agent::{self, Channel, Event};
+use crate::agent::{Channel, ChannelInput, Event};
 use crate::sandbox::Sandbox;
 
 /// No system call has a longer name.
@@ -89,8 +89,8 @@ impl Sandbox {
         output: OutputSink<'_>,
     ) -> Result<CommandResult> {
         let CommandRequest { command, limits, restrictions, pending_writes } = request;
-        let guest_limits = self.limit(limits)?;
-        let host_cpu_before = self.hosts_cpu();
+        let guest_limits = self.apply_limits(limits)?;
+        let host_cpu_before = self.host_cpu_time();
         // Where the agent's count of CPU time is inflated, it would end the program early. The CPU quota and the
         // deadline together enforce any limit this high, so the agent is given none.
         let is_cpu_time_implied =
@@ -137,7 +137,7 @@ impl Sandbox {
         let termination =
             timeout(deadline, streaming).await.context("the agent missed the deadline").flatten();
         let is_agent_lost = termination.is_err();
-        let kernel_limit = self.died_of_memory().then_some(Status::MemoryLimit);
+        let kernel_limit = self.was_oom_killed().then_some(Status::MemoryLimit);
         let Termination { mut exit, host_limit } = match termination {
             Err(_) if kernel_limit.is_some() => {
                 Termination { exit: Exit::killed(started.elapsed()), host_limit: None }
@@ -146,13 +146,13 @@ impl Sandbox {
         };
 
         // The host's count of CPU time replaces an inflated one, unless that count is what ended the program.
-        if let (Some(before), Some(after)) = (host_cpu_before, self.hosts_cpu())
+        if let (Some(before), Some(after)) = (host_cpu_before, self.host_cpu_time())
             && exit.cpu <= cpu_time
         {
             exit.cpu = exit.cpu.min(after.saturating_sub(before));
         }
         let status = Status::of(&exit, host_limit.or(kernel_limit));
-        if status != Status::Ok && self.is_starved_of_disk() {
+        if status != Status::Ok && self.is_host_disk_full() {
             let disk_full = std::io::Error::from(rustix::io::Errno::NOSPC);
             return Err(disk_full).context("the program failed while the host's disk was full");
         }
@@ -215,7 +215,7 @@ async fn wait_for_start(program: &mut Channel, mut pending_writes: Vec<Channel>)
 
 /// Sends the program its input, and then never returns. Failures are ignored, because a program need not read its
 /// input, and a lost agent shows on the receiving half of the channel.
-async fn send_stdin(channel: agent::Input, stdin: Option<Stdin>) -> Infallible {
+async fn send_stdin(channel: ChannelInput, stdin: Option<Stdin>) -> Infallible {
     if let Some(stdin) = stdin {
         match stdin {
             Stdin::Bytes(bytes) => {

@@ -16,17 +16,19 @@ use flashpan_host::store::run_dir::RunDir;
 use flashpan_host::{HostError, label, last_lines, scaled_timeout, setup_host_cure, tools};
 use flashpan_image::Image;
 use flashpan_protocol::{GuestLimits, OCI_AGENT, OciConfig, OciGuest};
-use flashpan_types::policy::{Control, RunSpec};
+use flashpan_types::policy::{Control, Policy};
 use serde_json::json;
 
-use super::agent::Agent;
-use super::{SandboxSpec, cannot_enforce};
+use crate::agent::AgentClient;
+use crate::capabilities::cannot_enforce;
+use crate::settings::Runtime;
+use crate::spec::SandboxSpec;
 
 /// The runtime and the agent share the program's cgroup, so it has room for them and is only a backstop.
 const RUNTIME_MEMORY: u64 = 256 << 20;
 const RUNTIME_TASKS: u32 = 256;
 
-/// What the agent needs to hand a program its files, confine it and end it. The program gets none.
+/// The capabilities that the agent needs to give a program its files, confine it and end it. The program gets none.
 const CAPABILITIES: [&str; 9] = [
     "CAP_CHOWN",
     "CAP_DAC_OVERRIDE",
@@ -39,33 +41,31 @@ const CAPABILITIES: [&str; 9] = [
     "CAP_SYS_PTRACE",
 ];
 
-#[derive(Debug, Clone)]
-pub struct Runtime {
-    pub program: String,
-    pub flags: Vec<String>,
-}
-
+/// An `OciBackend` starts the containers of one image through an OCI runtime.
 #[derive(Debug)]
-pub struct OciContainers {
+pub struct OciBackend {
     pub image: Image,
     runtime: Runtime,
+    /// The first line of the runtime's `--version`.
     pub version: String,
     is_gvisor: bool,
     pub run_dir: Arc<RunDir>,
 }
 
-/// Dropping it blocks until all of it has gone; the fields are in the order that they must go in.
+/// An `OciContainer` owns the helper that runs the OCI runtime. Dropping it blocks until all of it has gone; the fields
+/// are in the order that they must be dropped in.
 #[derive(Debug)]
 pub struct OciContainer {
     helper: Process,
-    complaints: PipeReader,
-    pub network: OwnedFd,
+    stderr_reader: PipeReader,
+    pub network_namespace: OwnedFd,
     pub cgroup: Option<Lease>,
-    pub backend: Arc<OciContainers>,
+    pub backend: Arc<OciBackend>,
 }
 
-impl OciContainers {
-    pub fn open(image: Image, runtime: &Runtime, run_dir: Arc<RunDir>) -> Result<OciContainers> {
+impl OciBackend {
+    /// Finds the runtime, and checks that it can be used on this host.
+    pub fn open(image: Image, runtime: &Runtime, run_dir: Arc<RunDir>) -> Result<OciBackend> {
         let missing = || {
             HostError::new(
                 format!("the OCI runtime {:?} cannot be run", runtime.program),
@@ -86,56 +86,58 @@ impl OciContainers {
             .into());
         }
         let runtime = Runtime { program: program.display().to_string(), flags: runtime.flags.clone() };
-        Ok(OciContainers { image, runtime, version, is_gvisor, run_dir })
+        Ok(OciBackend { image, runtime, version, is_gvisor, run_dir })
     }
 
-    pub fn fits(&self, made: &SandboxSpec, asked: &SandboxSpec) -> bool {
-        made.limits.disk_mib == asked.limits.disk_mib && (!self.is_gvisor || made.network == asked.network)
+    /// Returns whether a container that was started with the spec `started` can serve a caller who has `asked`.
+    pub fn can_serve(&self, started: &SandboxSpec, asked: &SandboxSpec) -> bool {
+        started.limits.disk_mib == asked.limits.disk_mib
+            && (!self.is_gvisor || started.network == asked.network)
     }
 
-    /// gVisor has no Landlock, cannot hand a call to the agent, and cannot restrict a mount once it is made.
-    pub fn check(&self, job: &RunSpec) -> Result<(), HostError> {
-        let is_beyond = |control: &Control| {
+    /// Refuses a policy that the runtime cannot enforce. gVisor has no Landlock, cannot hand a system call to the
+    /// agent, and cannot restrict a mount once it is made.
+    pub fn check(&self, policy: &Policy) -> Result<(), HostError> {
+        let is_unenforceable = |control: &Control| {
             self.is_gvisor && !matches!(control, Control::Proxy | Control::NoSpawn | Control::StrictFilter)
         };
-        let beyond = job.policy.controls().find(is_beyond);
-        beyond.map_or(Ok(()), |control| {
-            Err(cannot_enforce(
-                "gVisor",
-                control.names().1,
-                "tier vm, or tier container without that runtime",
-            ))
-        })
+        let alternative = "tier vm, or tier container without that runtime";
+        match policy.controls().find(is_unenforceable) {
+            Some(control) => Err(cannot_enforce("gVisor", control.names().1, alternative)),
+            None => Ok(()),
+        }
     }
 
-    pub async fn create(self: &Arc<Self>, order: &SandboxSpec) -> Result<(Agent, OciContainer)> {
-        let (backend, order) = (Arc::clone(self), order.clone());
-        let (agent, container) = Agent::launch(move || backend.launch(&order)).await?;
-        if let Ok(Ok(())) = tokio::time::timeout(scaled_timeout(30), agent.greet()).await {
+    /// Starts a container, and connects to its agent.
+    pub async fn create(self: &Arc<Self>, spec: &SandboxSpec) -> Result<(AgentClient, OciContainer)> {
+        let backend = Arc::clone(self);
+        let spec = spec.clone();
+        let (agent, container) = AgentClient::launch(move || backend.launch(&spec)).await?;
+        if let Ok(Ok(())) = tokio::time::timeout(scaled_timeout(30), agent.ping()).await {
             return Ok((agent, container));
         }
-        let said = tokio::task::spawn_blocking(move || {
+        let last_error_lines = tokio::task::spawn_blocking(move || {
             drop(container.helper);
             let mut text = Vec::new();
-            container.complaints.take(64 << 10).read_to_end(&mut text).map(|_| last_lines(&text, 10))
+            container.stderr_reader.take(64 << 10).read_to_end(&mut text).map(|_| last_lines(&text, 10))
         });
-        Err(anyhow!("{} did not start a container: {}", self.runtime.program, said.await??))
+        Err(anyhow!("{} did not start a container: {}", self.runtime.program, last_error_lines.await??))
     }
 
-    fn launch(self: Arc<Self>, order: &SandboxSpec) -> Result<(UnixStream, OciContainer)> {
+    fn launch(self: Arc<Self>, spec: &SandboxSpec) -> Result<(UnixStream, OciContainer)> {
         let cgroup = self.run_dir.lease_cgroup("container")?;
-        let (complaints, stderr) = std::io::pipe()?;
+        let (stderr_reader, stderr) = std::io::pipe()?;
         let mut helper = Helper::new("runtime")?;
         helper.ids = Some(*IDS);
         helper.command.stderr(stderr);
         helper.confinement.cgroup =
             cgroup.as_ref().map(|lease| lease.0.entrances()).transpose()?.unwrap_or_default();
         let helper = helper.start()?;
-        let network = helper.network_namespace().context("opening the container's network")?;
+        let network_namespace = helper.network_namespace().context("opening the container's network")?;
 
         // The cgroup and the network namespace are ours. To gVisor, that namespace is the host's network.
         // Shared access has it write files through, where the disk limit is.
-        let own_flags: &[&str] = match (self.is_gvisor, order.network) {
+        let own_flags: &[&str] = match (self.is_gvisor, spec.network) {
             (true, true) => &["--ignore-cgroups", "--file-access=shared", "--network=host"],
             (true, false) => &["--ignore-cgroups", "--file-access=shared", "--network=none"],
             (false, _) => &["--rootless=true"],
@@ -145,15 +147,16 @@ impl OciContainers {
         let config = OciConfig {
             tree: self.image.tree(),
             command,
-            spec: self.spec()?,
-            disk_bytes: order.limits.disk_bytes(),
+            spec: self.runtime_spec()?,
+            disk_bytes: spec.limits.disk_bytes(),
         };
         let (ours, theirs) = UnixStream::pair()?;
         helper.tube()?.send(&config, &[theirs.as_fd()])?;
-        Ok((ours, OciContainer { helper, complaints, network, cgroup, backend: self }))
+        Ok((ours, OciContainer { helper, stderr_reader, network_namespace, cgroup, backend: self }))
     }
 
-    fn spec(&self) -> Result<String> {
+    /// Returns the bundle's `config.json`.
+    fn runtime_spec(&self) -> Result<String> {
         let guest =
             serde_json::to_string(&OciGuest { is_gvisor: self.is_gvisor, guest: self.image.guest.clone() })?;
         let mount = |place: &str, kind: &str, options: &[&str]| json!({"destination": place, "type": kind, "source": kind, "options": options});
@@ -179,6 +182,7 @@ impl OciContainers {
 }
 
 impl OciContainer {
+    /// Returns the names of the controls that the host enforces.
     pub fn enforced(&self) -> Vec<&'static str> {
         let mut controls = vec!["oci_runtime"];
         controls.extend(self.backend.is_gvisor.then_some("gvisor"));
@@ -189,22 +193,27 @@ impl OciContainer {
         controls
     }
 
-    pub fn limit(&self, limits: &GuestLimits) -> Result<()> {
+    /// Sets the cgroup's limits, with room for the runtime and the agent.
+    pub fn apply_limits(&self, limits: &GuestLimits) -> Result<()> {
         let memory_bytes = limits.memory_bytes.map(|bytes| bytes + limits.disk_bytes + RUNTIME_MEMORY);
         // gVisor has up to two of the host's tasks for each of the program's.
         let backstop =
             GuestLimits { memory_bytes, processes: 2 * limits.processes + RUNTIME_TASKS, ..*limits };
-        self.cgroup.iter().try_for_each(|lease| lease.limit(&backstop))
+        match &self.cgroup {
+            Some(lease) => lease.limit(&backstop),
+            None => Ok(()),
+        }
     }
 
-    /// gVisor counts the time that a task waits for the host's CPUs as used.
-    pub fn hosts_cpu(&self) -> Option<Duration> {
+    /// Returns the cgroup's count of CPU time under gVisor, which itself counts waiting for the host's CPUs as use.
+    pub fn host_cpu_time(&self) -> Option<Duration> {
         let Lease(group) =
             self.cgroup.as_ref().filter(|lease| self.backend.is_gvisor && lease.0.limits_cpu())?;
         group.gauges().and_then(|gauges| gauges.cpu()).ok()
     }
 
-    pub fn died_of_memory(&self) -> bool {
+    /// Returns whether the kernel has killed a process in the container for its memory.
+    pub fn was_oom_killed(&self) -> bool {
         self.cgroup.as_ref().is_some_and(|lease| {
             lease.0.gauges().and_then(|gauges| gauges.memory_kills()).is_ok_and(|kills| kills > 0)
         })

@@ -1,4 +1,4 @@
-//! The `process` and `none` tiers: the host's own interpreters, under an agent in a temporary directory.
+//! The `process` and `none` tiers, which run the host's own interpreters under an agent in a temporary directory.
 
 use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
@@ -18,37 +18,43 @@ use flashpan_host::store::run_dir::RunDir;
 use flashpan_host::uid::LeasedUid;
 use flashpan_host::{HostError, is_root, label, setting};
 use flashpan_image::{BASE, SUPPORT_FILES};
-use flashpan_protocol::{Access, GuestConfig, GuestPath, ProcessConfig, USER_ID, User, WORKSPACE};
-use flashpan_types::policy::{Control, RunSpec, Share, Tier};
+use flashpan_protocol::{
+    Access, GuestConfig, GuestLimits, GuestPath, ProcessConfig, USER_ID, User, WORKSPACE,
+};
+use flashpan_types::policy::{Control, Limits, Policy, RunSpec, Share, Tier};
 use tempfile::TempDir;
 
-use super::agent::Agent;
-use super::{Settings, cannot_enforce};
+use crate::agent::AgentClient;
+use crate::capabilities::{Capabilities, cannot_enforce};
+use crate::settings::Settings;
 
 const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
-const STRONGER: &str = "tier container or vm";
+const STRONGER_TIERS: &str = "tier container or vm";
 
+/// A `ProcessBackend` starts sandboxes of tier `process` or `none`.
 #[derive(Debug)]
-pub struct Processes {
+pub struct ProcessBackend {
     tier: Tier,
     guest: GuestConfig,
     private: Vec<PathBuf>,
     pub run_dir: Arc<RunDir>,
 }
 
-/// Dropping it blocks until all of it has gone; the fields are in the order that they must go in.
+/// A `ProcessSandbox` owns an agent on the host and its directory. Dropping it blocks until all of it has gone; the
+/// fields are in the order that they must be dropped in.
 #[derive(Debug)]
-pub struct Supervised {
+pub struct ProcessSandbox {
     socket: UnixStream,
     _agent: Process,
     pub cgroup: Option<Lease>,
     dir: TempDir,
     uid: Option<LeasedUid>,
-    backend: Arc<Processes>,
+    backend: Arc<ProcessBackend>,
 }
 
-impl Processes {
-    pub fn open(tier: Tier, run_dir: Arc<RunDir>, settings: &Settings) -> Result<Processes, HostError> {
+impl ProcessBackend {
+    /// Opens the backend, if the kernel has what `tier` needs.
+    pub fn open(tier: Tier, run_dir: Arc<RunDir>, settings: &Settings) -> Result<ProcessBackend, HostError> {
         let is_confined = tier == Tier::Process;
         if is_confined && landlock::version() == 0 {
             return Err(HostError::new(
@@ -68,50 +74,59 @@ impl Processes {
             is_build: false,
         };
         let private = settings.private.iter().cloned().chain(std::env::home_dir()).collect();
-        Ok(Processes { tier, guest, private, run_dir })
+        Ok(ProcessBackend { tier, guest, private, run_dir })
     }
 
-    pub fn check(&self, job: &RunSpec) -> Result<(), HostError> {
-        let (policy, wall) = (&job.policy, format!("tier {}", self.tier));
-        let is_beyond = |control: &Control| {
+    /// Refuses limits or a policy that this tier cannot enforce.
+    pub fn check(&self, limits: &Limits, policy: &Policy) -> Result<(), HostError> {
+        let isolation = format!("tier {}", self.tier);
+        let is_unenforceable = |control: &Control| {
             self.tier == Tier::None || matches!(control, Control::Proxy | Control::Commands)
         };
-        if let Some(control) = policy.controls().find(is_beyond) {
-            return Err(cannot_enforce(&wall, control.names().1, STRONGER));
+        if let Some(control) = policy.controls().find(is_unenforceable) {
+            return Err(cannot_enforce(&isolation, control.names().1, STRONGER_TIERS));
         } else if self.tier == Tier::None && policy.counts_on_wall {
-            return Err(cannot_enforce(&wall, "level` or `network.allow", "any other tier"));
-        } else if self.tier == Tier::None && job.limits.cpus_requested {
-            return Err(cannot_enforce(&wall, "limits.cpus", "any other tier"));
-        } else if job.image.as_ref().is_some_and(|image| image != BASE) {
-            let cause = format!("{wall} runs the host's own programs, and has no images");
-            return Err(HostError::new(cause, format!("leave `image` out, or use {STRONGER}")));
+            return Err(cannot_enforce(&isolation, "level` or `network.allow", "any other tier"));
+        } else if self.tier == Tier::None && limits.cpus_requested {
+            return Err(cannot_enforce(&isolation, "limits.cpus", "any other tier"));
         }
+        self.check_paths(policy)
+    }
+
+    /// Refuses shares and blocked paths that would need a mount, or that the program's uid could not use.
+    fn check_paths(&self, policy: &Policy) -> Result<(), HostError> {
+        let isolation = format!("tier {}", self.tier);
+        let is_used_in_place = |share: &Share| Capabilities::PROCESS.uses_in_place(share);
         let needs_mount = |problem: String| {
             Err(HostError::new(
-                format!("{wall} has no mounts, so {problem}"),
-                format!("change that, or use {STRONGER}"),
+                format!("{isolation} has no mounts, so {problem}"),
+                format!("change that, or use {STRONGER_TIERS}"),
             ))
         };
         for share in &policy.shares {
             let is_nested = |outer: &Share| {
                 outer != share
-                    && is_lent(outer)
+                    && is_used_in_place(outer)
                     && (share.guest.below(&outer.guest).is_some() || share.host.starts_with(&outer.host))
             };
             if !share.is_in_workspace() && !share.is_in_place() {
                 return needs_mount("a share must keep its own path or lie below /workspace".into());
-            } else if is_lent(share) && share.guest == GuestPath::workspace() {
+            } else if is_used_in_place(share) && share.guest == GuestPath::workspace() {
                 return needs_mount("/workspace itself cannot be read-only".into());
             } else if policy.shares.iter().any(is_nested) {
                 return needs_mount("one share cannot lie in another".into());
-            } else if self.tier == Tier::Process && is_root() && is_lent(share) && !is_open_to_all(share) {
+            } else if self.tier == Tier::Process
+                && is_root()
+                && is_used_in_place(share)
+                && !is_open_to_all(share)
+            {
                 let cause = format!(
-                    "as root, {wall} runs programs under a uid of their own, which may not use {:?}",
+                    "as root, {isolation} runs programs under a uid of their own, which may not use {:?}",
                     share.host
                 );
                 return Err(HostError::new(
                     cause,
-                    format!("open it and the directories above it to all users, or use {STRONGER}"),
+                    format!("open it and the directories above it to all users, or use {STRONGER_TIERS}"),
                 ));
             }
         }
@@ -121,15 +136,20 @@ impl Processes {
         {
             return needs_mount("it cannot block a path in /workspace that is in no share".into());
         }
-        self.check_interpreter(job)
+        Ok(())
     }
 
-    fn check_interpreter(&self, job: &RunSpec) -> Result<(), HostError> {
-        let program = &job.language.compile.as_ref().unwrap_or(&job.language.run)[0];
+    /// Refuses a run that names an image, or whose interpreter or compiler the host does not have.
+    pub fn check_program(&self, run: &RunSpec) -> Result<(), HostError> {
+        if run.image.as_ref().is_some_and(|image| image != BASE) {
+            let cause = format!("tier {} runs the host's own programs, and has no images", self.tier);
+            return Err(HostError::new(cause, format!("leave `image` out, or use {STRONGER_TIERS}")));
+        }
+        let program = &run.language.compile.as_ref().unwrap_or(&run.language.run)[0];
         let path = &self.guest.env["PATH"];
         let found = std::env::split_paths(path).map(|dir| dir.join(program)).find(|file| file.is_file());
         let is_readable = |file: PathBuf| {
-            let shares = job.policy.shares.iter().map(|share| &*share.host);
+            let shares = run.policy.shares.iter().map(|share| &*share.host);
             self.tier == Tier::None
                 || shares.chain(["/usr", "/bin"].map(Path::new)).any(|dir| file.starts_with(dir))
         };
@@ -137,20 +157,21 @@ impl Processes {
             return Ok(());
         }
         let cause = format!("tier {} runs the host's own {program}, and there is none in {path}", self.tier);
-        Err(HostError::new(cause, format!("install it there, or use {STRONGER}")))
+        Err(HostError::new(cause, format!("install it there, or use {STRONGER_TIERS}")))
     }
 
-    pub async fn create(self: &Arc<Self>) -> Result<(Agent, Supervised)> {
+    /// Starts an agent, and connects to it.
+    pub async fn create(self: &Arc<Self>) -> Result<(AgentClient, ProcessSandbox)> {
         let backend = Arc::clone(self);
-        let (agent, supervised) = Agent::launch(move || backend.launch()).await?;
-        agent.greet().await.context("the supervisor did not start")?;
-        Ok((agent, supervised))
+        let (agent, sandbox) = AgentClient::launch(move || backend.launch()).await?;
+        agent.ping().await.context("the supervisor did not start")?;
+        Ok((agent, sandbox))
     }
 
-    fn launch(self: Arc<Self>) -> Result<(UnixStream, Supervised)> {
+    fn launch(self: Arc<Self>) -> Result<(UnixStream, ProcessSandbox)> {
         let is_confined = self.tier == Tier::Process;
-        let uid = (is_confined && is_root()).then(LeasedUid::take).transpose()?;
-        // Not in the cache, which a leased uid could not reach.
+        let uid = if is_confined && is_root() { Some(LeasedUid::take()?) } else { None };
+        // The directory is not in the cache, which a leased uid could not reach.
         let dir =
             tempfile::Builder::new().prefix("flashpan-process-").tempdir().context("making a workspace")?;
         let support = dir.path().join("support");
@@ -159,8 +180,8 @@ impl Processes {
             fs::write(support.join(name), text)?;
             fs::set_permissions(support.join(name), Permissions::from_mode(0o644))?;
         }
-        for passage in [dir.path(), &support] {
-            fs::set_permissions(passage, Permissions::from_mode(0o711))?;
+        for path in [dir.path(), &support] {
+            fs::set_permissions(path, Permissions::from_mode(0o711))?;
         }
 
         let cgroup = self.run_dir.lease_cgroup("process")?;
@@ -182,16 +203,11 @@ impl Processes {
         let socket = ours.try_clone()?;
         let agent = Helper::new("process")?.start()?;
         agent.tube()?.send(&config, &descriptors)?;
-        Ok((ours, Supervised { socket, _agent: agent, cgroup, dir, uid, backend: self }))
+        Ok((ours, ProcessSandbox { socket, _agent: agent, cgroup, dir, uid, backend: self }))
     }
 }
 
-/// Whether a program on the host uses the share in place. A writable one in the workspace is copied, as on
-/// the other tiers.
-pub fn is_lent(share: &Share) -> bool {
-    share.access == Access::ReadOnly || !share.is_in_workspace()
-}
-
+/// Returns whether any uid can reach `share` and use it as its access asks.
 fn is_open_to_all(share: &Share) -> bool {
     // A path that is not there gets a better error later.
     let allows = |path: &Path, bits: u32| {
@@ -202,18 +218,24 @@ fn is_open_to_all(share: &Share) -> bool {
         && real.ancestors().skip(1).all(|dir| allows(dir, 0o1))
 }
 
-impl Supervised {
-    pub fn tier(&self) -> Tier {
-        self.backend.tier
+impl ProcessSandbox {
+    /// Sets the limits of the sandbox's cgroup, if it has one.
+    pub fn apply_limits(&self, limits: &GuestLimits) -> Result<()> {
+        match &self.cgroup {
+            Some(lease) => lease.limit(limits),
+            None => Ok(()),
+        }
     }
 
+    /// Returns the directory that holds Flashpan's support files.
     pub fn support_dir(&self) -> PathBuf {
         self.dir.path().join("support")
     }
 
-    /// A program with no wall could lift its limits, so none is claimed for it.
+    /// Returns the names of the controls that the host enforces. A program on tier `none` could lift its limits, so
+    /// none is claimed for it.
     pub fn enforced(&self) -> Vec<&'static str> {
-        if self.tier() == Tier::None {
+        if self.backend.tier == Tier::None {
             return Vec::new();
         }
         let mut controls = vec![
@@ -229,7 +251,7 @@ impl Supervised {
     }
 }
 
-impl Drop for Supervised {
+impl Drop for ProcessSandbox {
     fn drop(&mut self) {
         // The agent then kills the program, clears up and ends. It may have done so already.
         let _ = self.socket.shutdown(Shutdown::Both);

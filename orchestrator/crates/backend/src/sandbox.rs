@@ -1,130 +1,176 @@
-//! One sandbox, whichever wall it has.
+//! One running sandbox, of any backend.
 
 use std::os::fd::AsFd;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use flashpan_confine::cgroup::Group;
+use flashpan_host::HostError;
 use flashpan_host::gateway::Gateway;
 use flashpan_host::store::room::free_bytes;
-use flashpan_protocol::resident::Ask;
-use flashpan_protocol::{GuestLimits, Reply, Request};
-use flashpan_types::policy::{Limits, Tier};
+use flashpan_protocol::GuestLimits;
+use flashpan_types::policy::{Limits, Network, Tier};
 
-use super::agent::Agent;
-use super::container::Container;
-use super::firecracker::Vmm;
-use super::oci::OciContainer;
-use super::process::Supervised;
+use crate::agent::AgentClient;
+use crate::capabilities::Capabilities;
+use crate::checkpoint::{CheckpointInfo, Keep};
+use crate::container::Container;
+#[cfg(feature = "fake")]
+use crate::fake::FakeIsolation;
+use crate::file_archive;
+use crate::firecracker::{self, Vmm};
+use crate::oci::OciContainer;
+use crate::process::ProcessSandbox;
 
-/// Whatever is to last as long as a sandbox does.
+/// A `TeardownGuard` is any value that must not be dropped until a sandbox has been destroyed.
 pub type TeardownGuard = Arc<dyn std::fmt::Debug + Send + Sync>;
 
-/// A clean sandbox that has run nothing. Dropping it destroys it, off the caller's thread.
+/// A `Sandbox` is a connected agent and the isolation around it. Dropping it destroys it, off the caller's thread.
 #[derive(Debug)]
 pub struct Sandbox {
-    pub agent: Agent,
-    wall: Option<Isolation>,
+    pub agent: AgentClient,
+    /// It is `None` only while the sandbox is being dropped.
+    isolation: Option<Isolation>,
+    tier: Tier,
+    capabilities: Capabilities,
     image_memory_mib: u32,
-    /// Released once the wall is gone, so that whatever counts sandboxes counts dying ones too.
-    keepsakes: Vec<TeardownGuard>,
+    /// They are released after the isolation, so that whatever counts sandboxes counts dying ones too.
+    guards: Vec<TeardownGuard>,
 }
 
+/// `Isolation` owns the host's resources for one sandbox. Dropping it blocks until they are gone.
 #[derive(Debug)]
-pub(super) enum Isolation {
-    Process(Supervised),
+pub(crate) enum Isolation {
+    Process(ProcessSandbox),
     Container(Container),
     Oci(OciContainer),
-    Vm(Box<Vmm>),
+    MicroVm(Box<Vmm>),
     #[cfg(feature = "fake")]
-    StandIn,
+    Fake(FakeIsolation),
 }
 
+const ONLY_DROP_TAKES: &str = "only dropping a sandbox takes its isolation";
+
 impl Sandbox {
-    pub(super) fn new(agent: Agent, wall: Isolation, image_memory_mib: u32) -> Sandbox {
-        Sandbox { agent, wall: Some(wall), image_memory_mib, keepsakes: Vec::new() }
-    }
-
-    /// With no wall, for a test that plays the agent.
-    #[cfg(feature = "fake")]
-    pub fn stand_in(agent: Agent) -> Sandbox {
-        Sandbox::new(agent, Isolation::StandIn, flashpan_types::policy::DEFAULT_MEMORY_MIB)
-    }
-
-    fn wall(&self) -> &Isolation {
-        self.wall.as_ref().expect("only dropping takes the wall")
-    }
-
-    pub fn tier(&self) -> Tier {
-        match self.wall() {
-            Isolation::Process(supervised) => supervised.tier(),
-            Isolation::Container(_) | Isolation::Oci(_) => Tier::Container,
-            Isolation::Vm(_) => Tier::Vm,
-            #[cfg(feature = "fake")]
-            Isolation::StandIn => Tier::None,
+    /// Joins an agent to its isolation. `image_memory_mib` is the image's default memory limit.
+    pub(crate) fn new(
+        agent: AgentClient,
+        isolation: Isolation,
+        tier: Tier,
+        capabilities: Capabilities,
+        image_memory_mib: u32,
+    ) -> Sandbox {
+        Sandbox {
+            agent,
+            isolation: Some(isolation),
+            tier,
+            capabilities,
+            image_memory_mib,
+            guards: Vec::new(),
         }
     }
 
-    pub fn hold_until_destroyed(&mut self, keepsake: TeardownGuard) {
-        self.keepsakes.push(keepsake);
+    /// Returns a sandbox with no isolation, for a test that plays the other end of `agent` itself.
+    #[cfg(feature = "fake")]
+    pub fn with_agent(agent: AgentClient) -> Sandbox {
+        let isolation = Isolation::Fake(FakeIsolation::unattached());
+        let memory_mib = flashpan_types::policy::DEFAULT_MEMORY_MIB;
+        Sandbox::new(agent, isolation, Tier::None, Capabilities::NO_ISOLATION, memory_mib)
     }
 
-    /// The names of the controls that the host holds this sandbox to, whatever its policy.
+    fn isolation(&self) -> &Isolation {
+        self.isolation.as_ref().expect(ONLY_DROP_TAKES)
+    }
+
+    /// Returns the tier, for reports. Decisions are made on [`Sandbox::capabilities`].
+    pub fn tier(&self) -> Tier {
+        self.tier
+    }
+
+    /// Returns what this sandbox's backend can do.
+    pub fn capabilities(&self) -> Capabilities {
+        self.capabilities
+    }
+
+    /// Keeps `guard` until the sandbox has been destroyed.
+    pub fn hold_until_destroyed(&mut self, guard: TeardownGuard) {
+        self.guards.push(guard);
+    }
+
+    /// Returns the names of the controls that the host enforces on this sandbox, whatever its policy.
     pub fn enforced(&self) -> Vec<&'static str> {
-        match self.wall() {
-            Isolation::Process(supervised) => supervised.enforced(),
+        match self.isolation() {
+            Isolation::Process(process) => process.enforced(),
             Isolation::Container(container) => container.enforced(),
             Isolation::Oci(container) => container.enforced(),
-            Isolation::Vm(vmm) => vmm.enforced(),
+            Isolation::MicroVm(vmm) => vmm.enforced(),
             #[cfg(feature = "fake")]
-            Isolation::StandIn => Vec::new(),
+            Isolation::Fake(_) => Vec::new(),
         }
     }
 
-    /// Sets the limits that the host enforces, and returns those for the agent.
-    pub fn limit(&self, limits: &Limits) -> Result<GuestLimits> {
-        let guest = limits.for_guest(self.default_memory_mib());
-        match self.wall() {
-            Isolation::Process(supervised) => {
-                supervised.cgroup.iter().try_for_each(|lease| lease.limit(&guest))?
-            }
-            Isolation::Container(container) => container.limit(&guest)?,
-            Isolation::Oci(container) => container.limit(&guest)?,
+    /// Sets the limits that the host enforces, and returns the limits to give the agent.
+    pub fn apply_limits(&self, limits: &Limits) -> Result<GuestLimits> {
+        let guest_limits = limits.for_guest(self.default_memory_mib());
+        match self.isolation() {
+            Isolation::Process(process) => process.apply_limits(&guest_limits)?,
+            Isolation::Container(container) => container.apply_limits(&guest_limits)?,
+            Isolation::Oci(container) => container.apply_limits(&guest_limits)?,
             _ => {}
         }
-        Ok(guest)
+        Ok(guest_limits)
     }
 
-    /// `None` is all that a microVM of the image's own size can spare.
+    /// Returns the memory limit of a program that names none. `None` means all that the guest can spare, which is what
+    /// a microVM of the image's own size gives. One that was made larger for a compiler gives the image's default.
     fn default_memory_mib(&self) -> Option<u32> {
-        match self.wall() {
-            // It may have been made larger, for a compiler.
-            Isolation::Vm(vmm) if vmm.shape().spare_mib() < self.image_memory_mib => None,
+        match self.isolation() {
+            Isolation::MicroVm(vmm) if vmm.machine().usable_memory_mib() < self.image_memory_mib => None,
             _ => Some(self.image_memory_mib),
         }
     }
 
-    /// What the program gets, or in a microVM of the default size a little less than that.
+    /// Returns the memory that a program gets under `limits`. In a microVM of the default size, that is a little less
+    /// than the image's default.
     pub fn program_memory_mib(&self, limits: &Limits) -> u32 {
-        let spare = if let Isolation::Vm(vmm) = self.wall() { vmm.shape().spare_mib() } else { u32::MAX };
-        limits.memory_mib.unwrap_or(self.image_memory_mib.min(spare))
+        let default_mib = match self.isolation() {
+            Isolation::MicroVm(vmm) => self.image_memory_mib.min(vmm.machine().usable_memory_mib()),
+            _ => self.image_memory_mib,
+        };
+        limits.memory_mib.unwrap_or(default_mib)
     }
 
-    /// Where a program finds Flashpan's own files.
+    /// Returns the directory in which a program finds Flashpan's support files.
     pub fn support_dir(&self) -> String {
-        match self.wall() {
-            Isolation::Process(supervised) => supervised.support_dir().display().to_string(),
+        match self.isolation() {
+            Isolation::Process(process) => process.support_dir().display().to_string(),
             _ => flashpan_image::SUPPORT.into(),
         }
     }
 
-    /// Leads the sandbox's traffic to sockets of the host's. It must have been ordered with a network.
+    /// Returns whether a long-lived sandbox needs a gateway under these network rules, or why it cannot follow them.
+    ///
+    /// A microVM that has a network interface always needs one, and any other can never get one. A container can be
+    /// given a gateway at any time.
+    pub fn needs_gateway(&self, network: &Network) -> Result<bool, HostError> {
+        let allows_hosts = !network.allow.is_empty();
+        let Isolation::MicroVm(vmm) = self.isolation() else { return Ok(allows_hosts) };
+        let has_interface = vmm.machine().has_network;
+        if allows_hosts && !has_interface {
+            let cure = "create it with some host allowed, or with `allow_internet_access` given";
+            return Err(HostError::new("this microVM was made without a network interface", cure));
+        }
+        Ok(has_interface)
+    }
+
+    /// Opens the host's sockets that receive the sandbox's traffic. The sandbox's spec must have asked for a network.
     pub async fn open_gateway(&mut self) -> Result<Gateway> {
-        let namespace = match self.wall.as_mut() {
-            Some(Isolation::Container(container)) => container.network.try_clone()?,
-            Some(Isolation::Oci(container)) => container.network.try_clone()?,
-            Some(Isolation::Vm(vmm)) => {
+        let namespace = match self.isolation.as_mut().expect(ONLY_DROP_TAKES) {
+            Isolation::Container(container) => container.network_namespace.try_clone()?,
+            Isolation::Oci(container) => container.network_namespace.try_clone()?,
+            Isolation::MicroVm(vmm) => {
                 return vmm.take_gateway().context("this microVM has no network interface");
             }
             _ => bail!("this sandbox has no network of its own"),
@@ -132,96 +178,120 @@ impl Sandbox {
         tokio::task::spawn_blocking(move || Gateway::open(namespace.as_fd(), None)).await?
     }
 
-    /// To be polled while a program runs. It ends only if the program must be killed for its memory.
+    /// Watches a running program's memory, and returns only if the program must be killed for exceeding its limit.
     pub async fn out_of_memory(&self, limits: &GuestLimits) -> Result<()> {
-        match self.wall() {
+        match self.isolation() {
             Isolation::Container(container) => container.out_of_memory(limits).await,
             _ => std::future::pending().await,
         }
     }
 
-    /// Whether the kernel killed part of the sandbox, perhaps the agent, for the program's memory.
-    pub fn died_of_memory(&self) -> bool {
-        matches!(self.wall(), Isolation::Oci(container) if container.died_of_memory())
+    /// Returns whether the kernel has killed part of the sandbox, perhaps the agent, because of the program's memory.
+    pub fn was_oom_killed(&self) -> bool {
+        matches!(self.isolation(), Isolation::Oci(container) if container.was_oom_killed())
     }
 
-    /// The host's count of the CPU time that the sandbox has used under its quota, where the agent's own is inflated.
-    pub fn hosts_cpu(&self) -> Option<Duration> {
-        if let Isolation::Oci(container) = self.wall() { container.hosts_cpu() } else { None }
+    /// Returns the host's count of the sandbox's CPU time, on a backend where the agent's own count is inflated.
+    pub fn host_cpu_time(&self) -> Option<Duration> {
+        match self.isolation() {
+            Isolation::Oci(container) => container.host_cpu_time(),
+            _ => None,
+        }
     }
 
-    fn cgroup(&self) -> Option<&Group> {
-        let lease = match self.wall() {
+    /// Returns the cgroup that is charged for the sandbox's memory, if the host has cgroups.
+    pub fn cgroup(&self) -> Option<&Group> {
+        let lease = match self.isolation() {
+            Isolation::Process(process) => &process.cgroup,
             Isolation::Container(container) => &container.cgroup,
             Isolation::Oci(container) => &container.cgroup,
-            _ => &None,
+            Isolation::MicroVm(vmm) => return vmm.cgroup(),
+            #[cfg(feature = "fake")]
+            Isolation::Fake(_) => return None,
         };
         lease.as_ref().map(|lease| &lease.0)
     }
 
-    /// The group that is charged for the sandbox's memory.
-    pub fn account(&self) -> Option<&Group> {
-        match self.wall() {
-            Isolation::Process(supervised) => supervised.cgroup.as_ref().map(|lease| &lease.0),
-            Isolation::Vm(vmm) => vmm.cgroup(),
-            _ => self.cgroup(),
-        }
-    }
-
-    /// Whether the host's disk may have failed the program's writes, short of its own limit.
-    pub fn is_starved_of_disk(&self) -> bool {
-        match self.wall() {
-            Isolation::Process(supervised) => free_bytes(&supervised.support_dir()),
-            Isolation::Vm(vmm) => vmm.free_bytes(),
+    /// Returns whether the host's disk is so full that it may have failed writes that the program's limit allowed.
+    pub fn is_host_disk_full(&self) -> bool {
+        let free = match self.isolation() {
+            Isolation::Process(process) => free_bytes(&process.support_dir()),
+            Isolation::MicroVm(vmm) => vmm.free_disk_bytes(),
             _ => None,
-        }
-        .is_some_and(|bytes| bytes < 1 << 20)
+        };
+        free.is_some_and(|bytes| bytes < 1 << 20)
     }
 
-    /// A runtime's cgroup holds the agent too.
-    fn freezer(&self) -> Option<&Group> {
-        self.cgroup().filter(|group| group.can_freeze() && matches!(self.wall(), Isolation::Container(_)))
-    }
-
-    /// Holds a container's processes still. Without a freezer the agent stops them, which they could undo, so they also
-    /// lose nearly all of their CPU.
-    pub async fn freeze(&self) -> Result<()> {
-        let ask = Ask::Freeze { stop: self.freezer().is_none() };
-        self.agent.open(Request::Resident(ask)).expect(&Reply::Done).await?;
-        match (self.freezer(), self.cgroup()) {
-            (Some(group), _) => group.set_frozen(true),
-            (None, group) => group.map_or(Ok(()), |group| group.set_cpus(0.01)),
-        }
-    }
-
-    pub async fn thaw(&self, limits: &Limits) -> Result<()> {
-        self.freezer().map(|group| group.set_frozen(false)).transpose()?;
-        self.cgroup().map(|group| group.set_cpus(limits.cpus)).transpose()?;
-        self.agent.open(Request::Resident(Ask::Thaw)).expect(&Reply::Done).await
-    }
-
-    pub fn microvm(&mut self) -> Option<(&mut Vmm, &mut Agent)> {
-        let Some(Isolation::Vm(vmm)) = &mut self.wall else { return None };
-        Some((vmm, &mut self.agent))
-    }
-
-    pub fn of_microvm((agent, vmm): (Agent, Vmm), image_memory_mib: u32) -> Sandbox {
-        Sandbox::new(agent, Isolation::Vm(Box::new(vmm)), image_memory_mib)
-    }
-
-    /// Adds what the wall knows about a failure.
+    /// Adds to `error` what the backend knows about the failure, such as the end of a microVM's console.
     pub fn explain(&self, error: anyhow::Error) -> anyhow::Error {
-        match self.wall() {
-            Isolation::Vm(vmm) => vmm.explain(error),
+        match self.isolation() {
+            Isolation::MicroVm(vmm) => vmm.explain(error),
             _ => error,
+        }
+    }
+
+    /// Returns how much disk a checkpoint is known to need before it is written.
+    pub fn checkpoint_size_mib(&self) -> u32 {
+        match self.isolation() {
+            Isolation::MicroVm(vmm) => vmm.machine().memory_mib,
+            _ => 0,
+        }
+    }
+
+    /// Suspends a long-lived sandbox that runs under `limits`, and writes its checkpoint to `dir`, which must be in the
+    /// cache. Memory is kept only if the backend supports that.
+    ///
+    /// Whether or not this fails, the sandbox stays suspended until [`Sandbox::resume`].
+    pub async fn checkpoint(&mut self, dir: &Path, keep: Keep, limits: &Limits) -> Result<CheckpointInfo> {
+        match self.isolation.as_mut().expect(ONLY_DROP_TAKES) {
+            Isolation::MicroVm(vmm) => {
+                let compatibility_key =
+                    firecracker::checkpoint::save(vmm, &mut self.agent, dir, keep.has_memory()).await?;
+                Ok(CheckpointInfo { machine: Some(vmm.machine()), compatibility_key })
+            }
+            Isolation::Container(container) => {
+                container.freeze(&self.agent).await?;
+                file_archive::save(&self.agent, dir, limits.disk_bytes()).await?;
+                Ok(CheckpointInfo::default())
+            }
+            Isolation::Process(_) | Isolation::Oci(_) => bail!("this sandbox cannot be checkpointed"),
+            #[cfg(feature = "fake")]
+            Isolation::Fake(fake) => fake.checkpoint(dir, keep).await,
+        }
+    }
+
+    /// Lets the sandbox run on under `limits` after [`Sandbox::checkpoint`]. One that fails to is of no more use.
+    pub async fn resume(&mut self, limits: &Limits) -> Result<()> {
+        match self.isolation.as_mut().expect(ONLY_DROP_TAKES) {
+            Isolation::MicroVm(vmm) => firecracker::checkpoint::resume(vmm, &mut self.agent).await,
+            Isolation::Container(container) => container.thaw(&self.agent, limits).await,
+            Isolation::Process(_) | Isolation::Oci(_) => Ok(()),
+            #[cfg(feature = "fake")]
+            Isolation::Fake(fake) => fake.resume().await,
+        }
+    }
+
+    /// Finishes a restore without memory, by giving the sandbox the files of the checkpoint in `dir`. Call it once the
+    /// network and the limits are in place. A microVM has had its disk from the start.
+    pub async fn restore_files(&self, dir: &Path, limits: &GuestLimits) -> Result<()> {
+        match self.isolation() {
+            Isolation::Container(_) => file_archive::restore(&self.agent, dir, limits.disk_bytes).await,
+            _ => Ok(()),
         }
     }
 }
 
 impl Drop for Sandbox {
     fn drop(&mut self) {
-        let remains = (self.wall.take(), std::mem::take(&mut self.keepsakes));
-        // A runtime that is shutting down drops the closure instead, which does the same at once.
+        #[cfg(feature = "fake")]
+        if let Isolation::Fake(_) = self.isolation() {
+            return;
+        }
+        let isolation = self.isolation.take();
+        let guards = std::mem::take(&mut self.guards);
+        // A tuple drops its fields in order.
+        let remains = (isolation, guards);
+        // A runtime that is shutting down drops the closure instead of running it, which has the same effect.
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
             runtime.spawn_blocking(move || drop(remains));
         }

@@ -38,13 +38,6 @@ pub struct BuildStep {
     sandbox: Sandbox,
 }
 
-impl Tiers {
-    /// Says whether `tier` can build images. A step's changes cannot be read out of an OCI runtime's container.
-    pub fn can_build(&self, tier: Tier) -> bool {
-        tier == Tier::Vm || (tier == Tier::Container && self.settings.runtime.is_none())
-    }
-}
-
 impl BuildSandboxes<'_> {
     /// Runs `argv` in a new sandbox of `image`.
     pub async fn run(
@@ -59,7 +52,7 @@ impl BuildSandboxes<'_> {
             network: !self.network.allow.is_empty(),
             ..SandboxSpec::default()
         };
-        let mut sandbox = tiers.backend(self.tier, Some(image)).await?.create(&spec).await?;
+        let mut sandbox = tiers.backends.open(self.tier, Some(image)).await?.create(&spec).await?;
         self.memory_monitor.watch(&mut sandbox, self.id);
         let mut proxy_session = None;
         if spec.network {

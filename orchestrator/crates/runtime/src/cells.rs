@@ -139,7 +139,7 @@ impl Cells {
         };
         spec.fit(pool.backend().default_memory_mib());
         self.reservations_mib[role as usize] = self.scheduler.memory_reservation(&pool, spec);
-        pool.backend().check(spec).map_err(Error::Unenforceable)
+        pool.backend().check_run(spec).map_err(Error::Unenforceable)
     }
 
     /// Opens the one receipt for a program that may then be run many times, once for each case.
@@ -151,7 +151,7 @@ impl Cells {
         let mut receipt =
             Receipt::new(&self.log, self.caller.id(), &current.sandbox, platform, Arc::clone(spec));
         if current.spec.cells {
-            receipt.subject.enforced.add_cell(self.tier);
+            receipt.subject.enforced.add_kernel_control("cell", current.sandbox.capabilities());
         }
         Ok(receipt)
     }
@@ -163,7 +163,7 @@ impl Cells {
             let was_used = current.previous_cell.is_some();
             let run = match current.run(spec, stdin).await {
                 Ok(run) => run,
-                Err(error) => return Err(Error::sort(error, spec, |error| current.sandbox.explain(error))),
+                Err(error) => return Err(Error::from_run(error, spec, &current.sandbox)),
             };
             self.first_start.get_or_insert(run.started);
             // The kernel may be slow to free an earlier cell's memory, so a memory limit counts only in a new sandbox.
@@ -186,7 +186,7 @@ impl Cells {
         let CellRun {
             status, exit, started, stdout, stderr, compilation, observations, is_agent_lost, ..
         } = run;
-        let policy = &receipt.subject.job.policy;
+        let policy = &receipt.subject.spec.policy;
         let stdout = Scrubber(policy).clean(stdout);
         let stderr = Scrubber(policy).clean(stderr);
         receipt.output.add(Stream::Main, &stdout);
@@ -219,7 +219,7 @@ impl Cells {
         self.discard_sandboxes();
         self.slot = None;
         let queued = Instant::now();
-        let wait = if is_job { Wait::AsBatch } else { Wait::InPlace };
+        let wait = if is_job { Wait::Job } else { Wait::Bounded };
         let slot = self.scheduler.admission.admit(&self.caller, needed_mib, wait).await?;
         self.admitted = Instant::now();
         self.queue_time.get_or_insert(self.admitted - queued);
@@ -234,8 +234,7 @@ impl Cells {
         }
         let pool = self.scheduler.pool_for_image(&self.caller, self.tier, spec.image_name()).await?;
         let sandbox_spec = sandbox_spec_for(&pool, spec);
-        let sandbox =
-            self.scheduler.take_sandbox(&self.caller, &pool, sandbox_spec.clone(), spec, slot).await?;
+        let sandbox = self.scheduler.take_sandbox(&self.caller, &pool, sandbox_spec.clone(), slot).await?;
         Ok(CellSandbox {
             sandbox,
             pool,
@@ -255,7 +254,7 @@ impl CellSandbox {
             && self
                 .pool
                 .backend()
-                .fits(&self.spec, &SandboxSpec { compile, ..sandbox_spec_for(&self.pool, spec) })
+                .can_serve(&self.spec, &SandboxSpec { compile, ..sandbox_spec_for(&self.pool, spec) })
     }
 
     async fn run(&mut self, spec: &RunSpec, stdin: &[u8]) -> anyhow::Result<CellRun> {
@@ -265,13 +264,13 @@ impl CellSandbox {
                 // A memory limit can be lowered only once the old cell's files are gone, which they are when the
                 // next cell answers.
                 if previous.memory_mib != memory_limit_mib(spec) {
-                    self.sandbox.agent.greet().await?;
+                    self.sandbox.agent.ping().await?;
                 }
                 anyhow::Ok(())
             };
             timeout(scaled_timeout(30), leaving).await.context("leaving a cell")??;
         }
-        let restrictions = Shares::default().restrictions(spec, self.sandbox.tier());
+        let restrictions = Shares::default().restrictions(&spec.policy, self.sandbox.capabilities());
         let mut stdout = Vec::new();
         let mut stderr = Vec::new();
         let mut keep =
@@ -301,7 +300,7 @@ impl CellSandbox {
 }
 
 fn sandbox_spec_for(pool: &Pool, spec: &RunSpec) -> SandboxSpec {
-    SandboxSpec { cells: pool.backend().has_cells(), ..spec.into() }
+    SandboxSpec { cells: pool.backend().capabilities().has_cells, ..spec.into() }
 }
 
 /// Returns the memory limit of the command that `spec` runs next, which is its compiler if it still has one.

@@ -1,14 +1,17 @@
-//! Why a run has no outcome. Nothing that a program does leads here.
+//! Why a request to the runtime has failed. Nothing that a program does in its sandbox leads here.
 
 use std::time::Duration;
 
+use flashpan_backend::Sandbox;
 use flashpan_backend::agent::Refused;
 use flashpan_host::store::room::DiskFull;
 use flashpan_host::{HostError, with_cure};
 use flashpan_protocol::Blame;
 use flashpan_types::policy::{InvalidRequest, RunSpec, Tier, quote};
 
+/// A `RuntimeError` says why a run has no outcome, or why a request about a long-lived sandbox failed.
 #[derive(Debug, thiserror::Error)]
+// RENAME: RuntimeError
 pub enum Error {
     #[error(transparent)]
     Invalid(#[from] InvalidRequest),
@@ -28,44 +31,44 @@ pub enum Error {
     ImagePreparing { name: String, work: String },
     #[error("{0}")]
     ImageUnavailable(String),
+    /// The fields are the kind of thing, such as `sandbox`, and its id.
     #[error("there is no {0} {1}; it may have been killed, or have run out of time")]
     NotFound(&'static str, String),
-    /// It is not in a state for that. The first is the code.
+    /// The thing is not in a state for the request. The fields are the error's code and its message.
     #[error("{1}")]
     Conflict(&'static str, String),
+    /// A limit on how many things may exist has been reached.
     #[error("{0}")]
     Full(String),
     /// The owner of some work is not known, or is a key whose ceilings cannot be applied.
     #[error("{0}")]
     KeyUnavailable(String),
+    /// A limit or a control that was asked for cannot be enforced here.
     #[error(transparent)]
     Unenforceable(HostError),
     #[error("the code, files and shares do not fit the disk; raise `limits.disk_mib`")]
     DiskTooSmall,
+    /// A disk of the host's is nearly full.
     #[error(transparent)]
     DiskFull(#[from] DiskFull),
+    /// The audit log could not be written.
     #[error("nothing is run or answered without a receipt, and {}", with_cure(.0))]
     Unrecorded(anyhow::Error),
+    /// The sandbox or the host failed.
     #[error("the sandbox failed, through no fault of the program: {}", with_cure(.0))]
+    // RENAME: SandboxFailed
     Broken(anyhow::Error),
 }
 
 impl Error {
-    /// Tells what the caller can mend from what broke, which `explain` adds to.
-    pub(super) fn sort(
+    /// Tells a sandbox's failure that the caller can mend from one in which something broke, which `explain` adds to.
+    pub(crate) fn from_sandbox(
         error: anyhow::Error,
-        job: &RunSpec,
         explain: impl FnOnce(anyhow::Error) -> anyhow::Error,
     ) -> Error {
         match error.downcast_ref() {
             Some(Refused { blame: Blame::DiskFull, .. }) => Error::DiskTooSmall,
             Some(Refused { blame: Blame::Policy, message }) => InvalidRequest::policy(message).into(),
-            Some(Refused { blame: Blame::Image, message }) => {
-                let (image, language) = (quote(job.image_name()), &job.language.name);
-                let cure = "name an image that has it, or another language";
-                let message = format!("the image {image} cannot run {language}, since {message}; {cure}");
-                InvalidRequest::new("language_unavailable", message).into()
-            }
             _ => error
                 .downcast()
                 .map(Error::Invalid)
@@ -74,12 +77,24 @@ impl Error {
         }
     }
 
-    /// Whether waiting is the whole cure.
+    /// Does as [`Error::from_sandbox`] for a failed run, whose image may also lack its language.
+    pub(crate) fn from_run(error: anyhow::Error, spec: &RunSpec, sandbox: &Sandbox) -> Error {
+        let Some(Refused { blame: Blame::Image, message }) = error.downcast_ref() else {
+            return Error::from_sandbox(error, |error| sandbox.explain(error));
+        };
+        let image = quote(spec.image_name());
+        let language = &spec.language.name;
+        let cure = "name an image that has it, or another language";
+        let message = format!("the image {image} cannot run {language}, since {message}; {cure}");
+        InvalidRequest::new("language_unavailable", message).into()
+    }
+
+    /// Returns whether the same request will succeed once the server has finished preparing for it.
     pub fn is_transient(&self) -> bool {
         matches!(self, Error::TierPreparing(_) | Error::ImagePreparing { .. })
     }
 
-    /// Its name in answers and in the audit log.
+    /// Returns the error's code, as answers and the audit log give it.
     pub fn code(&self) -> &'static str {
         match self {
             Error::Invalid(invalid) => invalid.code,

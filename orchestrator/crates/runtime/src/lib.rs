@@ -15,13 +15,15 @@ mod admission;
 mod build_step;
 mod cells;
 mod compiler;
+mod enforced;
 mod error;
+#[cfg(any(test, feature = "fake"))]
+mod fake;
 #[cfg(test)]
-mod hostile;
+mod hostile_agent_tests;
 pub mod long_lived;
 mod memory_monitor;
 mod outcome;
-mod pending;
 mod pool;
 mod pools;
 mod principal;
@@ -32,6 +34,7 @@ mod receipt;
 mod run;
 mod scheduler;
 mod scrub;
+mod shared_task;
 mod shares;
 mod tiers;
 mod toolchains;

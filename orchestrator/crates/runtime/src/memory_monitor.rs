@@ -11,32 +11,34 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use flashpan_backend::Sandbox;
-use flashpan_backend::agent::Opener;
+use flashpan_backend::agent::AgentHandle;
 use flashpan_confine::cgroup::Group;
 use flashpan_host::memory::{self, Memory, Meter};
 use flashpan_host::metrics::{METRICS, labels};
 use flashpan_host::{cpus, lock};
 
-use super::admission::Admission;
+use crate::admission::Admission;
 
-/// Giving up a smaller one would not help, and the shortage is then another process's doing.
-const LEAST_WORTH_MIB: u64 = 32;
-/// About what one core can fill.
+/// No smaller sandbox is evicted. That would not help, and the shortage is then another process's doing.
+const MIN_EVICTED_MIB: u64 = 32;
+/// About how much memory one core can fill in a millisecond.
 const MIB_PER_MILLISECOND: u64 = 3;
 
-const EVICTED: &str = "the host ran short of memory, and this sandbox held the most, counting its files on tier \
+const EVICTION_MESSAGE: &str = "the host ran short of memory, and this sandbox held the most, counting its files on tier \
                        container; use less, or retry when the host is less busy";
 
-/// The default counts nothing.
+/// A `MemoryMonitor` measures the host's memory, tells admission how much is free, and evicts a sandbox when too little
+/// is. The default one measures and reserves nothing.
 #[derive(Debug, Default)]
 pub struct MemoryMonitor {
-    rules: Option<Rules>,
-    watched: Mutex<Vec<Weak<Watched>>>,
+    budget: Option<MemoryBudget>,
+    watched: Mutex<Vec<Weak<WatchedSandbox>>>,
+    /// The host's available memory, as it was last measured.
     pub available_mib: AtomicU64,
 }
 
 #[derive(Debug)]
-struct Rules {
+struct MemoryBudget {
     meter: Meter,
     total_mib: u64,
     spare_mib: u64,
@@ -44,22 +46,24 @@ struct Rules {
     cpus: u64,
 }
 
-/// It lives until its sandbox has gone.
+/// A `WatchedSandbox` is the monitor's view of one sandbox. It lives until that sandbox has been destroyed.
 #[derive(Debug)]
-struct Watched {
+struct WatchedSandbox {
     owner: String,
     group: Group,
-    agent: Opener,
+    agent: AgentHandle,
 }
 
-impl Watched {
-    fn mib(&self) -> Option<u64> {
+impl WatchedSandbox {
+    fn used_mib(&self) -> Option<u64> {
         let gauges = self.group.gauges().ok()?;
         Some((gauges.anonymous_bytes().ok()? + gauges.shared_bytes().ok()?) >> 20)
     }
 }
 
 impl MemoryMonitor {
+    /// Returns a monitor that keeps `spare_mib` free, and lets the limits of running programs add up to `overcommit`
+    /// times the rest.
     pub fn new(spare_mib: Option<u32>, overcommit: u32) -> anyhow::Result<MemoryMonitor> {
         let meter = Meter::of_this_process();
         let Memory { total_mib, available_mib } = meter.read()?;
@@ -68,25 +72,24 @@ impl MemoryMonitor {
             spare_mib < total_mib,
             "`server.spare_memory_mib` must be below the {total_mib} MiB that there is"
         );
-        let rules = Some(Rules { meter, total_mib, spare_mib, overcommit, cpus: cpus() as u64 });
-        Ok(MemoryMonitor { rules, watched: Mutex::default(), available_mib: available_mib.into() })
+        let budget = Some(MemoryBudget { meter, total_mib, spare_mib, overcommit, cpus: cpus() as u64 });
+        Ok(MemoryMonitor { budget, watched: Mutex::default(), available_mib: available_mib.into() })
     }
 
-    /// What is set aside for a limit. One run never takes more than half, so it cannot keep all others out.
-    pub(super) fn weigh(&self, limit_mib: u32) -> u64 {
-        let weigh = |rules: &Rules| {
-            u64::from(limit_mib.div_ceil(rules.overcommit)).min((rules.total_mib - rules.spare_mib) / 2)
-        };
-        self.rules.as_ref().map_or(0, weigh)
+    /// Returns how many MiB admission reserves for a memory limit. One run never reserves more than half of the budget,
+    /// so it cannot keep all others out.
+    pub(crate) fn reservation_for(&self, limit_mib: u32) -> u64 {
+        let Some(budget) = &self.budget else { return 0 };
+        u64::from(limit_mib.div_ceil(budget.overcommit)).min((budget.total_mib - budget.spare_mib) / 2)
     }
 
-    /// Without a cgroup there is no telling what it holds.
-    pub(super) fn watch(&self, sandbox: &mut Sandbox, owner: &str) {
-        let Some(group) = sandbox.account().filter(|_| self.rules.is_some()).cloned() else { return };
-        let (watched, mut all) = (
-            Arc::new(Watched { owner: owner.into(), group, agent: sandbox.agent.opener() }),
-            lock(&self.watched),
-        );
+    /// Makes `sandbox` a candidate for eviction, and counts its memory as `owner`'s. Without a cgroup there is no
+    /// telling what it holds, so it is not watched.
+    pub(crate) fn watch(&self, sandbox: &mut Sandbox, owner: &str) {
+        let Some(group) = sandbox.cgroup().filter(|_| self.budget.is_some()).cloned() else { return };
+        let watched = Arc::new(WatchedSandbox { owner: owner.into(), group, agent: sandbox.agent.handle() });
+        let mut all = lock(&self.watched);
+        // Destroyed sandboxes are cleared out only when the list would otherwise have to grow.
         if all.len() == all.capacity() {
             all.retain(|watched| watched.strong_count() > 0);
         }
@@ -94,13 +97,13 @@ impl MemoryMonitor {
         sandbox.hold_until_destroyed(watched);
     }
 
-    /// On a thread of its own, which a busy runtime cannot delay.
-    pub(super) fn start(self: &Arc<Self>, admission: Admission) {
-        if self.look(&admission).is_some() {
+    /// Starts measuring, on a thread of its own that a busy async runtime cannot delay.
+    pub(crate) fn start(self: &Arc<Self>, admission: Admission) {
+        if self.measure(&admission).is_some() {
             let memory_monitor = Arc::downgrade(self);
             std::thread::spawn(move || {
                 while let Some(pause) =
-                    memory_monitor.upgrade().and_then(|memory_monitor| memory_monitor.look(&admission))
+                    memory_monitor.upgrade().and_then(|memory_monitor| memory_monitor.measure(&admission))
                 {
                     std::thread::sleep(pause);
                 }
@@ -108,9 +111,10 @@ impl MemoryMonitor {
         }
     }
 
-    /// Returns how long the memory that is left would last.
-    fn look(&self, admission: &Admission) -> Option<Duration> {
-        let Rules { meter, spare_mib, cpus, .. } = self.rules.as_ref()?;
+    /// Measures the memory and acts on the result. Returns when to measure next, which is before the memory that is
+    /// left could be filled.
+    fn measure(&self, admission: &Admission) -> Option<Duration> {
+        let MemoryBudget { meter, spare_mib, cpus, .. } = self.budget.as_ref()?;
         // With no descriptor to read it by, the last figure stands.
         let available =
             meter.read().map_or(self.available_mib.load(Ordering::Relaxed), |memory| memory.available_mib);
@@ -124,18 +128,21 @@ impl MemoryMonitor {
         Some(Duration::from_millis(left.clamp(5, 250)))
     }
 
-    /// Until the largest has gone it stays the largest, so no second is taken for the same shortage.
+    /// Gives up the largest sandbox of the owner who holds the most. It stays the largest until it has gone, so no
+    /// second sandbox is taken for the same shortage.
     fn evict(&self) {
         let all: Vec<_> = lock(&self.watched).iter().filter_map(Weak::upgrade).collect();
-        let sizes: Vec<_> = all.iter().filter_map(|watched| Some((watched.mib()?, watched))).collect();
+        let sizes: Vec<_> = all.iter().filter_map(|watched| Some((watched.used_mib()?, watched))).collect();
         let mut totals = HashMap::<&str, u64>::new();
-        sizes.iter().for_each(|(mib, watched)| *totals.entry(&watched.owner).or_default() += mib);
-        let worthwhile = sizes.iter().filter(|(mib, _)| *mib >= LEAST_WORTH_MIB);
-        let largest = worthwhile.max_by_key(|(mib, watched)| (totals[&*watched.owner], *mib));
-        if let Some((mib, watched)) = largest.filter(|(_, watched)| watched.agent.is_connected()) {
-            watched.agent.sever(EVICTED);
+        for (used_mib, watched) in &sizes {
+            *totals.entry(&watched.owner).or_default() += used_mib;
+        }
+        let worthwhile = sizes.iter().filter(|(used_mib, _)| *used_mib >= MIN_EVICTED_MIB);
+        let largest = worthwhile.max_by_key(|(used_mib, watched)| (totals[&*watched.owner], *used_mib));
+        if let Some((used_mib, watched)) = largest.filter(|(_, watched)| watched.agent.is_connected()) {
+            watched.agent.disconnect(EVICTION_MESSAGE);
             METRICS.losses.get_or_create(&labels([("cause", &"host_memory")])).inc();
-            tracing::warn!("the host is short of memory, so a sandbox that held {mib} MiB was given up");
+            tracing::warn!("the host is short of memory, so a sandbox that held {used_mib} MiB was given up");
         }
     }
 }

@@ -1,24 +1,28 @@
-//! A pool for each tier and image in use. Each starts at its first request, and retires by itself.
+//! A pool for each tier and image in use. Each starts at its first request, and is dropped once it is idle.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
-use std::time::{Duration, Instant};
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
-use flashpan_host::{scaled_timeout, with_cure};
+use flashpan_host::{lock, scaled_timeout, with_cure};
 use flashpan_image::shipped::Recipe;
 use flashpan_image::{BASE, Found, Source, stale};
 use flashpan_types::policy::Tier;
+use tokio::time::Instant;
 
-use super::pending::Pending;
-use super::pool::Pool;
-use super::tiers::Proven;
-use super::{Error, Tiers};
+use crate::error::Error;
+use crate::pool::Pool;
+use crate::shared_task::{SharedTask, TaskFailure};
+use crate::tiers::{BackendKey, ProvenBackend, Tiers};
 
 const MAX_POOLS: usize = 16;
-const IDLE: Duration = Duration::from_secs(600);
-const ROUNDS: Duration = Duration::from_secs(2);
+
+/// A pool that has not been used for this long is dropped.
+const IDLE_TIME: Duration = Duration::from_secs(600);
+const SWEEP_INTERVAL: Duration = Duration::from_secs(2);
+
 /// How long a failed build is reported before it is tried again.
-const RESPITE: Duration = Duration::from_secs(60);
+const BUILD_RETRY: Duration = Duration::from_secs(60);
 
 /// `Capacity` sizes the pools and the admission queue.
 #[derive(Debug, Clone, Copy)]
@@ -40,191 +44,247 @@ impl Capacity {
     pub const ONE: Capacity = Capacity { pool: 0, running: 1, queued: 0, workers: 1, builds_missing: false };
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct Key {
-    pub tier: Tier,
-    /// Absent on the tiers that use the host's own files.
-    pub source: Option<Source>,
-}
-
+/// `Pools` holds a pool for each tier and image in use.
 #[derive(Debug)]
 pub struct Pools {
     pub tiers: Tiers,
     capacity: Capacity,
-    state: Mutex<State>,
+    table: Mutex<PoolTable>,
 }
 
 #[derive(Debug, Default)]
-struct State {
-    /// Each with the time of its last use.
-    pools: HashMap<Key, (Pending<Arc<Pool>>, Instant)>,
-    builds: HashMap<&'static str, Pending<()>>,
-    /// The tiers that are known to work, so that a failure there is the image's.
-    proven: Vec<Tier>,
+struct PoolTable {
+    pools: HashMap<BackendKey, PoolEntry>,
+    /// The builds of shipped images that requests have started, by the image's name.
+    builds: HashMap<&'static str, SharedTask<()>>,
+    /// The tiers that are known to work, so that a failure on one of them is the image's.
+    proven_tiers: HashSet<Tier>,
 }
 
-impl Key {
-    fn is_kept(&self) -> bool {
-        self.source.as_ref().is_none_or(|source| source.name == BASE)
+#[derive(Debug)]
+struct PoolEntry {
+    pool: SharedTask<Arc<Pool>>,
+    last_used: Instant,
+}
+
+/// `IfUnbuilt` says what to do about a shipped image that has not been built.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum IfUnbuilt {
+    StartBuild,
+    Refuse,
+}
+
+/// Returns whether the pool of `key` is kept even while it is idle, which those of the default image are.
+fn is_permanent(key: &BackendKey) -> bool {
+    key.source.as_ref().is_none_or(|source| source.name == BASE)
+}
+
+impl PoolEntry {
+    fn new(pool: SharedTask<Arc<Pool>>) -> PoolEntry {
+        PoolEntry { pool, last_used: Instant::now() }
+    }
+
+    /// Returns the pool, if it has started.
+    fn started(&self) -> Option<Arc<Pool>> {
+        self.pool.peek()?.ok()
     }
 }
 
 impl Pools {
+    /// Returns an empty set of pools, and starts the task that drops the idle ones.
     pub fn new(tiers: Tiers, capacity: Capacity) -> Arc<Pools> {
-        let pools = Arc::new(Pools { tiers, capacity, state: Mutex::default() });
-        tokio::spawn(Pools::make_rounds(Arc::downgrade(&pools)));
+        let pools = Arc::new(Pools { tiers, capacity, table: Mutex::default() });
+        tokio::spawn(Pools::sweep_periodically(Arc::downgrade(&pools)));
         pools
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub async fn add(&self, proven: Proven) -> anyhow::Result<()> {
+    /// Starts the pool of a backend that has been opened already.
+    pub async fn add(&self, proven: ProvenBackend) -> anyhow::Result<()> {
         let key = proven.key.clone();
-        let pool = Pending::done(Arc::new(Pool::start(proven, self.capacity.pool).await?));
-        let mut state = self.state();
-        state.proven.push(key.tier);
-        state.pools.insert(key, (pool, Instant::now()));
+        let pool = Arc::new(Pool::start(proven, self.capacity.pool).await?);
+        let mut table = lock(&self.table);
+        table.proven_tiers.insert(key.tier);
+        table.pools.insert(key, PoolEntry::new(SharedTask::done(pool)));
         Ok(())
     }
 
-    /// What `image` stands for now. It never waits for a build, and starts one only if it `may_build`.
-    pub fn key(&self, tier: Tier, image: &str, may_build: bool) -> Result<Key, Error> {
-        if !tier.has_image() {
-            return Ok(Key { tier, source: None });
+    /// Returns the key of the pool for what the name `image` stands for now. If that is a shipped image that has not
+    /// been built, its build is started where the capacity allows that, but is not waited for.
+    pub fn key(&self, tier: Tier, image: &str) -> Result<BackendKey, Error> {
+        let if_unbuilt = if self.capacity.builds_missing { IfUnbuilt::StartBuild } else { IfUnbuilt::Refuse };
+        self.look_up(tier, image, if_unbuilt)
+    }
+
+    /// Returns the key as [`Pools::key`] does, but never starts a build.
+    pub fn key_if_built(&self, tier: Tier, image: &str) -> Result<BackendKey, Error> {
+        self.look_up(tier, image, IfUnbuilt::Refuse)
+    }
+
+    fn look_up(&self, tier: Tier, image: &str, if_unbuilt: IfUnbuilt) -> Result<BackendKey, Error> {
+        if !self.tiers.backends.capabilities(tier).uses_images {
+            return Ok(BackendKey { tier, source: None });
         }
-        let unavailable = |error: anyhow::Error| Error::ImageUnavailable(with_cure(&error));
-        match self
-            .tiers
-            .images
-            .find(image)
-            .map_err(|error| error.downcast().map_or_else(unavailable, Error::Invalid))?
-        {
-            Found::Built(source) => Ok(Key { tier, source: Some(source) }),
-            Found::Unbuilt(recipe) => Err(self.unbuilt(recipe, may_build && self.capacity.builds_missing)),
+        match self.tiers.images.find(image) {
+            Ok(Found::Built(source)) => Ok(BackendKey { tier, source: Some(source) }),
+            Ok(Found::Unbuilt(recipe)) => Err(self.unbuilt_error(recipe, if_unbuilt)),
+            Err(error) => Err(match error.downcast() {
+                Ok(invalid) => Error::Invalid(invalid),
+                Err(error) => Error::ImageUnavailable(with_cure(&error)),
+            }),
         }
     }
 
-    fn unbuilt(&self, recipe: &'static Recipe, may_build: bool) -> Error {
-        let (name, builds) = (recipe.name, &mut self.state().builds);
+    /// Returns whether the name in `source` still stands for that very image.
+    pub fn is_current(&self, source: &Source) -> bool {
+        matches!(self.tiers.images.look_up(&source.name), Ok(Some(Found::Built(found))) if found == *source)
+    }
+
+    /// Returns the error for a shipped image that is not built, after starting its build if that is wanted.
+    fn unbuilt_error(&self, recipe: &'static Recipe, if_unbuilt: IfUnbuilt) -> Error {
+        let name = recipe.name;
         let cure = format!("run `flashpan image build {name}` on the server");
-        match builds.get(name).map(Pending::peek) {
+        let mut table = lock(&self.table);
+        match table.builds.get(name).map(SharedTask::peek) {
+            // The build is under way.
             Some(None) => {}
-            Some(Some(Err((cause, at)))) if at.elapsed() < RESPITE => {
+            Some(Some(Err(TaskFailure { cause, at }))) if at.elapsed() < BUILD_RETRY => {
                 return Error::ImageUnavailable(format!(
                     "the image {name} is missing, and {cause}\nSee to that, and {cure}"
                 ));
             }
-            _ if !may_build => {
+            _ if if_unbuilt == IfUnbuilt::Refuse => {
                 return Error::ImageUnavailable(format!("the image {name} is not built; {cure}"));
             }
             _ => {
                 let cache = self.tiers.images.cache.clone();
                 let build = async move {
-                    let built = recipe.build_if_missing(&cache).await;
-                    built.map(drop).inspect_err(|error| tracing::error!("{error:#}"))
+                    recipe
+                        .build_if_missing(&cache)
+                        .await
+                        .inspect_err(|error| tracing::error!("{error:#}"))?;
+                    Ok(())
                 };
-                builds.insert(name, Pending::start(build));
+                table.builds.insert(name, SharedTask::start(build));
             }
         }
         Error::ImagePreparing { name: name.into(), work: format!("built, which takes {}", recipe.takes) }
     }
 
-    /// Starting one may mean building a kernel or unpacking an image, which goes on after the caller has gone.
-    pub async fn get(&self, key: &Key) -> Result<Arc<Pool>, Error> {
-        let finished = self.find_or_start(key).wait(scaled_timeout(10)).await;
-        let mut state = self.state();
-        let image = key
-            .source
-            .as_ref()
-            .map(|source| source.name.clone())
-            .filter(|_| state.proven.contains(&key.tier));
-        match (finished, image) {
+    /// Returns the pool of `key`, starting it if need be.
+    ///
+    /// Starting a pool may mean building a kernel or unpacking an image. The caller waits ten seconds for that, and then
+    /// gets a transient error while the work goes on.
+    pub async fn get(&self, key: &BackendKey) -> Result<Arc<Pool>, Error> {
+        let result = self.find_or_start(key).wait(scaled_timeout(10)).await;
+        let mut table = lock(&self.table);
+        // On a tier that is known to work, the image is what is slow or at fault.
+        let image = key.source.as_ref().filter(|_| table.proven_tiers.contains(&key.tier));
+        match (result, image) {
             (Some(Ok(pool)), _) => {
-                if !state.proven.contains(&key.tier) {
-                    state.proven.push(key.tier);
-                }
+                table.proven_tiers.insert(key.tier);
                 Ok(pool)
             }
-            (Some(Err((cause, _))), image) => {
-                state.pools.remove(key);
+            (Some(Err(TaskFailure { cause, .. })), image) => {
+                table.pools.remove(key);
                 Err(match image {
-                    Some(name) => Error::ImageUnavailable(format!(
+                    Some(Source { name, .. }) => Error::ImageUnavailable(format!(
                         "no sandbox of the image {name} would start: {}\nIf it is damaged, the operator can `flashpan image remove` it and add it again",
                         with_cure(&anyhow::anyhow!(cause))
                     )),
                     None => Error::TierUnavailable(key.tier, cause),
                 })
             }
-            (None, Some(name)) => {
-                Err(Error::ImagePreparing { name, work: "readied for its first run".into() })
-            }
+            (None, Some(image)) => Err(Error::ImagePreparing {
+                name: image.name.clone(),
+                work: "readied for its first run".into(),
+            }),
             (None, None) => Err(Error::TierPreparing(key.tier)),
         }
     }
 
-    fn find_or_start(&self, key: &Key) -> Pending<Arc<Pool>> {
-        let mut state = self.state();
-        let is_damaged =
-            |pool: &Pending<Arc<Pool>>| matches!(pool.peek(), Some(Ok(pool)) if !pool.backend().is_whole());
-        if let Some((pool, used)) = state.pools.get_mut(key).filter(|(pool, _)| !is_damaged(pool)) {
-            *used = Instant::now();
-            return pool.clone();
+    fn find_or_start(&self, key: &BackendKey) -> SharedTask<Arc<Pool>> {
+        let mut table = lock(&self.table);
+        if let Some(entry) = table.pools.get_mut(key)
+            && entry.started().is_none_or(|pool| pool.backend().is_intact())
+        {
+            entry.last_used = Instant::now();
+            return entry.pool.clone();
         }
-        let oldest = state.pools.iter().filter(|(key, _)| !key.is_kept()).min_by_key(|(_, (_, used))| *used);
-        let evicted = oldest.filter(|_| state.pools.len() >= MAX_POOLS).map(|(key, _)| key.clone());
-        let evicted = evicted.map(|key| state.pools.remove(&key));
+        let evicted = table.evict_if_full();
 
-        let (tiers, size, owned) = (self.tiers.clone(), self.capacity.pool, key.clone());
-        let is_proven = state.proven.contains(&key.tier);
-        let pool = Pending::start(async move {
+        let tiers = self.tiers.clone();
+        let size = self.capacity.pool;
+        let is_proven = table.proven_tiers.contains(&key.tier);
+        let new_key = key.clone();
+        let pool = SharedTask::start(async move {
             if !is_proven {
-                tiers.recall_failure(owned.tier)?;
+                tiers.backends.check_recent_failure(new_key.tier)?;
             }
-            Pool::start(tiers.open(owned).await?, size).await.map(Arc::new)
+            Pool::start(tiers.open(new_key).await?, size).await.map(Arc::new)
         });
-        let damaged = state.pools.insert(key.clone(), (pool.clone(), Instant::now()));
-        drop((state, evicted, damaged));
+        let damaged = table.pools.insert(key.clone(), PoolEntry::new(pool.clone()));
+        // Dropping a pool can be slow, so the lock is released first.
+        drop(table);
+        drop(evicted);
+        drop(damaged);
         pool
     }
 
-    pub fn stock(&self) -> Vec<(Tier, usize)> {
-        let state = self.state();
-        state
+    /// Returns each started pool's tier, and how many sandboxes it has ready.
+    pub fn ready_counts(&self) -> Vec<(Tier, usize)> {
+        let table = lock(&self.table);
+        table
             .pools
             .iter()
-            .filter_map(|(key, (pool, _))| Some((key.tier, pool.peek()?.ok()?.stock())))
+            .filter_map(|(key, entry)| Some((key.tier, entry.started()?.ready_count())))
             .collect()
     }
 
-    async fn make_rounds(pools: Weak<Pools>) {
+    async fn sweep_periodically(pools: Weak<Pools>) {
         loop {
-            tokio::time::sleep(ROUNDS).await;
+            tokio::time::sleep(SWEEP_INTERVAL).await;
             let Some(pools) = pools.upgrade() else { return };
-            if let Ok(Err(error)) = tokio::task::spawn_blocking(move || pools.retire()).await {
+            if let Ok(Err(error)) = tokio::task::spawn_blocking(move || pools.sweep()).await {
                 tracing::warn!("clearing the cache of an old image: {error:#}");
             }
         }
     }
 
-    /// A sandbox in use is no part of its pool, and keeps what it needs of its image.
-    fn retire(&self) -> anyhow::Result<()> {
+    /// Drops the pools that are idle or whose image has been replaced, and clears such images from the cache. A sandbox
+    /// in use is no part of its pool, and keeps what it needs of its image.
+    fn sweep(&self) -> anyhow::Result<()> {
         let images = &self.tiers.images;
-        // A store that cannot be read just now proves nothing.
-        let is_stale = |source: &Source| match images.look_up(&source.name) {
+        let is_replaced = |source: &Source| match images.look_up(&source.name) {
             Ok(Some(Found::Built(current))) => current != *source,
-            found => found.is_ok(),
+            Ok(_) => true,
+            // A store that cannot be read just now proves nothing.
+            Err(_) => false,
         };
-        let is_over = |key: &Key, (pool, used): &mut (Pending<_>, Instant)| {
-            key.source.as_ref().is_some_and(is_stale)
-                || (!key.is_kept() && used.elapsed() > IDLE && pool.peek().is_some())
+        let is_unwanted = |key: &BackendKey, entry: &mut PoolEntry| {
+            key.source.as_ref().is_some_and(is_replaced)
+                || (!is_permanent(key)
+                    && entry.last_used.elapsed() > IDLE_TIME
+                    && entry.pool.peek().is_some())
         };
-        let retired: Vec<_> = self.state().pools.extract_if(is_over).collect();
-        drop(retired);
-        let started =
-            self.state().pools.values().filter_map(|(pool, _)| pool.peek()?.ok()).collect::<Vec<_>>();
-        started.into_iter().for_each(|pool| pool.retire_idle_shapes());
+        // They are collected so that they are dropped after the lock has been released.
+        let unwanted: Vec<_> = lock(&self.table).pools.extract_if(is_unwanted).collect();
+        drop(unwanted);
+        let started: Vec<_> = lock(&self.table).pools.values().filter_map(PoolEntry::started).collect();
+        for pool in started {
+            pool.drop_idle_specs();
+        }
         stale::sweep(&images.cache)
+    }
+}
+
+impl PoolTable {
+    /// If there is no room for another pool, removes the least recently used one that is not permanent.
+    fn evict_if_full(&mut self) -> Option<PoolEntry> {
+        if self.pools.len() < MAX_POOLS {
+            return None;
+        }
+        let candidates = self.pools.iter().filter(|(key, _)| !is_permanent(key));
+        let (oldest, _) = candidates.min_by_key(|(_, entry)| entry.last_used)?;
+        self.pools.remove(&oldest.clone())
     }
 }

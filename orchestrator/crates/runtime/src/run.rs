@@ -13,8 +13,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow};
 use flashpan_audit::Log;
 use flashpan_backend::{CommandRequest, OutputSink, Sandbox, Stdin};
-use flashpan_host::scaled_timeout;
-use flashpan_protocol::{Restrictions, Stream};
+use flashpan_protocol::{GuestPath, Restrictions, Stream};
 use flashpan_types::Status;
 use flashpan_types::policy::{RunSpec, Tier};
 use tokio::time::timeout;
@@ -27,8 +26,8 @@ use crate::principal::Principal;
 use crate::proxy::{Proxy, TRUST_VARIABLES};
 use crate::receipt::Receipt;
 use crate::scheduler::Scheduler;
-use crate::scrub::{Lines, Scrubber};
-use crate::shares::Shares;
+use crate::scrub::{LineBuffer, Scrubber};
+use crate::shares::{Shares, copy_timeout};
 use crate::workspace::{self, CollectedFiles};
 
 /// A `Runner` runs programs in fresh sandboxes, and writes a receipt for each.
@@ -80,20 +79,24 @@ impl Runner {
         let tier = scheduler.resolve_tier(tier)?;
         let pool = scheduler.pool_for_run(caller, tier, &mut spec).await?;
         // The shares are checked first, so that no other refusal reveals a path outside the operator's roots.
-        let shares = Shares::open(&mut spec, tier, &caller.rules()?.constraints.guarded)?;
-        pool.backend().check(&spec).map_err(Error::Unenforceable)?;
+        let shares = Shares::open(
+            &mut spec.policy,
+            pool.backend().capabilities(),
+            &caller.rules()?.constraints.guarded,
+        )?;
+        pool.backend().check_run(&spec).map_err(Error::Unenforceable)?;
         self.log.check().map_err(Error::Unrecorded)?;
 
         let (place, wait) = match queueing {
-            Queueing::Bounded => (Some(scheduler.admission.enqueue(caller)?), Wait::InPlace),
-            Queueing::Unbounded => (None, Wait::Patiently),
+            Queueing::Bounded => (Some(scheduler.admission.enqueue(caller)?), Wait::Bounded),
+            Queueing::Unbounded => (None, Wait::Unbounded),
         };
         let queued = Instant::now();
         let slot =
             scheduler.admission.admit(caller, scheduler.memory_reservation(&pool, &spec), wait).await?;
         let admitted = Instant::now();
 
-        let sandbox = scheduler.take_sandbox(caller, &pool, (&spec).into(), &spec, Arc::new(slot)).await?;
+        let sandbox = scheduler.take_sandbox(caller, &pool, (&spec).into(), Arc::new(slot)).await?;
         Ok(AdmittedRun {
             receipt: Receipt::new(
                 &self.log,
@@ -133,8 +136,7 @@ impl AdmittedRun {
                 Ok(outcome)
             }
             Err(error) => {
-                let error =
-                    Error::sort(error, &self.receipt.subject.job, |error| self.sandbox.explain(error));
+                let error = Error::from_run(error, &self.receipt.subject.spec, &self.sandbox);
                 self.receipt.abandon(error.code());
                 Err(error)
             }
@@ -143,8 +145,7 @@ impl AdmittedRun {
 
     /// Sets up the network and the shares, runs the program with its output scrubbed, and writes the shares back.
     async fn run_under_policy(&mut self, stdin: Stdin, output: OutputSink<'_>) -> Result<Finished> {
-        let spec = Arc::clone(&self.receipt.subject.job);
-        let tier = self.sandbox.tier();
+        let spec = Arc::clone(&self.receipt.subject.spec);
 
         let mut proxy_session = None;
         if spec.policy.has_network() {
@@ -152,14 +153,14 @@ impl AdmittedRun {
             proxy_session = Some(self.proxy.connect(&mut self.sandbox, id, &spec.policy.network).await?);
         }
         let mut shares = std::mem::take(&mut self.shares);
-        let copy_timeout = scaled_timeout(60 + spec.limits.disk_mib / 8);
-        let copying_in = shares.send(self.sandbox.agent.opener(), &spec);
-        timeout(copy_timeout, copying_in).await.context("copying the shares in")??;
+        let time_limit = copy_timeout(&spec.limits);
+        let copying_in = shares.copy_in(self.sandbox.agent.handle(), &spec.policy);
+        timeout(time_limit, copying_in).await.context("copying the shares in")??;
 
         let is_recorded = self.receipt.is_recorded();
         let scrubber = Scrubber(&spec.policy);
-        let mut stdout_lines = Lines::default();
-        let mut stderr_lines = Lines::default();
+        let mut stdout_lines = LineBuffer::default();
+        let mut stderr_lines = LineBuffer::default();
         let mut deliver = |stream, bytes: Vec<u8>| {
             if !bytes.is_empty() {
                 self.receipt.output.add(stream, &bytes);
@@ -170,7 +171,7 @@ impl AdmittedRun {
             let lines = if stream == Stream::Stderr { &mut stderr_lines } else { &mut stdout_lines };
             deliver(stream, lines.push(scrubber, bytes));
         };
-        let restrictions = shares.restrictions(&spec, tier);
+        let restrictions = shares.restrictions(&spec.policy, self.sandbox.capabilities());
         let running = compile_and_run(&self.sandbox, &spec, restrictions, stdin, &mut scrub_and_deliver);
         // Hashing the inputs for the receipt overlaps with the program. Yielding lets the command be sent first.
         let preparing_receipt = async {
@@ -191,9 +192,10 @@ impl AdmittedRun {
         let mut share_denials = Vec::new();
         // Nothing that a failed compiler left is the program's work.
         if execution.result.status != Status::CompileError {
-            let writing_back = shares.write_back(self.sandbox.agent.opener(), &spec);
-            share_denials =
-                timeout(copy_timeout, writing_back).await.context("writing the shares back")??;
+            let request_files = spec.files().keys().map(GuestPath::from);
+            let writing_back =
+                shares.write_back(self.sandbox.agent.handle(), &spec.limits, &spec.policy, request_files);
+            share_denials = timeout(time_limit, writing_back).await.context("writing the shares back")??;
         }
 
         let host = HostReport {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use flashpan_backend::{Backend, Sandbox, SandboxSpec, TeardownGuard};
+use flashpan_backend::{BackendFactory, Capabilities, Sandbox, SandboxSpec, TeardownGuard};
 use flashpan_host::store::room::Room;
 use flashpan_image::{BASE, Images};
 use flashpan_types::policy::{InvalidRequest, RunSpec, Tier};
@@ -11,9 +11,9 @@ use crate::admission::{Admission, Bounds, Load};
 use crate::error::Error;
 use crate::memory_monitor::MemoryMonitor;
 use crate::pool::Pool;
-use crate::pools::{self, Capacity, Pools};
+use crate::pools::{Capacity, Pools};
 use crate::principal::Principal;
-use crate::tiers::{Choice, Tiers};
+use crate::tiers::{BackendKey, Choice, Tiers};
 
 /// `HostResources` guards the host's disk and memory. The default guards nothing, which suits a one-off command.
 #[derive(Debug, Clone, Default)]
@@ -73,7 +73,7 @@ impl Scheduler {
 
     /// Returns how many clean sandboxes each pool has ready.
     pub fn ready_sandboxes(&self) -> Vec<(Tier, usize)> {
-        self.pools.stock()
+        self.pools.ready_counts()
     }
 
     /// Says whether the queue would take a request, so that one can be refused before its body is read.
@@ -98,7 +98,7 @@ impl Scheduler {
         mut spec: RunSpec,
     ) -> Result<(), Error> {
         match self.pool_for_run(caller, self.resolve_tier(tier)?, &mut spec).await {
-            Ok(pool) => pool.backend().check(&spec).map_err(Error::Unenforceable),
+            Ok(pool) => pool.backend().check_run(&spec).map_err(Error::Unenforceable),
             Err(error) if error.is_transient() => Ok(()),
             Err(error) => Err(error),
         }
@@ -119,8 +119,8 @@ impl Scheduler {
         caller: &Principal,
         tier: Tier,
         name: &str,
-    ) -> Result<pools::Key, Error> {
-        let pool_key = self.pools.key(tier, name, true)?;
+    ) -> Result<BackendKey, Error> {
+        let pool_key = self.pools.key(tier, name)?;
         let Some(source) = &pool_key.source else { return Ok(pool_key) };
         let images = &self.pools.tiers.images;
         let owner = images.owner(source).map_err(|error| Error::ImageUnavailable(format!("{error:#}")))?;
@@ -165,7 +165,20 @@ impl Scheduler {
 
     /// Returns how many MiB admission reserves for a run.
     pub(crate) fn memory_reservation(&self, pool: &Pool, spec: &RunSpec) -> u64 {
-        self.resources.memory.weigh(pool.backend().memory_mib(&spec.into()))
+        self.resources.memory.reservation_for(pool.backend().memory_mib(&spec.into()))
+    }
+
+    /// Returns the factory that opens the pools' backends.
+    pub(crate) fn backends(&self) -> &BackendFactory {
+        &self.pools.tiers.backends
+    }
+
+    /// Refuses to start a sandbox that would write to a disk of the host's that is nearly full.
+    pub(crate) fn check_disk_for(&self, backend: Capabilities) -> Result<(), Error> {
+        if backend.has_disk_in_cache {
+            self.resources.disk.in_cache(0)?;
+        }
+        Ok(())
     }
 
     /// Takes a clean sandbox for an admitted caller. `slot` is released once that sandbox has been destroyed.
@@ -173,15 +186,12 @@ impl Scheduler {
         &self,
         caller: &Principal,
         pool: &Pool,
-        sandbox_spec: SandboxSpec,
-        spec: &RunSpec,
+        spec: SandboxSpec,
         slot: TeardownGuard,
     ) -> Result<Sandbox, Error> {
-        if matches!(**pool.backend(), Backend::Vm(_)) {
-            self.resources.disk.in_cache(0)?;
-        }
-        let taken = pool.take(sandbox_spec, slot).await;
-        let mut sandbox = taken.map_err(|error| Error::sort(error, spec, |error| error))?;
+        self.check_disk_for(pool.backend().capabilities())?;
+        let taken = pool.take(spec, slot).await;
+        let mut sandbox = taken.map_err(|error| Error::from_sandbox(error, |error| error))?;
         self.resources.memory.watch(&mut sandbox, caller.id().as_str());
         Ok(sandbox)
     }

@@ -16,11 +16,11 @@ use tokio::time::Instant;
 
 use crate::admission::Wait;
 use crate::error::Error;
-use crate::pending::Pending;
-use crate::pools;
 use crate::principal::Principal;
 use crate::principals::Principals;
 use crate::scheduler::Scheduler;
+use crate::shared_task::SharedTask;
+use crate::tiers::BackendKey;
 
 /// This maps the name of each language that an image can run to its version, if the language reports one.
 type VersionsByLanguage = Arc<BTreeMap<String, Option<String>>>;
@@ -36,8 +36,8 @@ pub struct Toolchains {
 #[derive(Debug)]
 struct Probe {
     /// The answers hold only while the image's name still resolves to this pool.
-    pool_key: pools::Key,
-    versions: Pending<VersionsByLanguage>,
+    pool_key: BackendKey,
+    versions: SharedTask<VersionsByLanguage>,
 }
 
 /// A `Toolchain` says whether one language can be run now.
@@ -95,8 +95,8 @@ impl Toolchains {
     }
 
     /// Returns the image's answers, and starts asking for them if they are missing, failed or out of date.
-    fn probe(&self, image: &str) -> Result<Pending<VersionsByLanguage>, Error> {
-        let pool_key = self.scheduler.pools.key(self.scheduler.default_tier(), image, false)?;
+    fn probe(&self, image: &str) -> Result<SharedTask<VersionsByLanguage>, Error> {
+        let pool_key = self.scheduler.pools.key_if_built(self.scheduler.default_tier(), image)?;
         let mut probes = lock(&self.probes_by_image);
         if let Some(known) = probes.get(image)
             && known.pool_key == pool_key
@@ -106,8 +106,12 @@ impl Toolchains {
         }
         let languages = self.languages().filter(|language| language.image == image).cloned().collect();
         let operator = Arc::clone(self.principals.operator());
-        let versions =
-            Pending::start(ask_versions(Arc::clone(&self.scheduler), operator, pool_key.clone(), languages));
+        let versions = SharedTask::start(ask_versions(
+            Arc::clone(&self.scheduler),
+            operator,
+            pool_key.clone(),
+            languages,
+        ));
         probes.insert(image.into(), Probe { pool_key, versions: versions.clone() });
         Ok(versions)
     }
@@ -117,7 +121,7 @@ impl Toolchains {
 async fn ask_versions(
     scheduler: Arc<Scheduler>,
     operator: Arc<Principal>,
-    pool_key: pools::Key,
+    pool_key: BackendKey,
     languages: Vec<Arc<Language>>,
 ) -> Result<VersionsByLanguage> {
     let pool = loop {
@@ -127,7 +131,7 @@ async fn ask_versions(
         }
     };
     // There is at most one probe for each image, so probes need no place in the bounded queue.
-    let slot = scheduler.admission.admit(&operator, 0, Wait::Patiently).await?;
+    let slot = scheduler.admission.admit(&operator, 0, Wait::Unbounded).await?;
     let sandbox = pool.take(SandboxSpec::default(), Arc::new(slot)).await?;
     let limits = Limits {
         timeout: scaled_timeout(10),

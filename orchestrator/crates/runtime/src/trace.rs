@@ -30,7 +30,8 @@ pub struct TraceEvent {
 }
 
 impl Trace {
-    pub fn new(seen: Vec<Observation>, dropped: u64) -> Trace {
+    /// Returns the trace of `observations`, after which the agent `dropped` some more.
+    pub fn new(observations: Vec<Observation>, dropped: u64) -> Trace {
         let event = |Observation { at, act, call, target, refused }| TraceEvent {
             at_us: at.as_micros().try_into().unwrap_or(u64::MAX),
             kind: act,
@@ -38,20 +39,23 @@ impl Trace {
             target,
             refused,
         };
-        Trace { version: 1, events: seen.into_iter().map(event).collect(), dropped }
+        Trace { version: 1, events: observations.into_iter().map(event).collect(), dropped }
     }
 }
 
-pub(super) fn denial(seen: &Observation) -> Option<Denial> {
-    let (kind, target, message) = match seen.act {
-        _ if !seen.refused => return None,
+/// Returns the denial to report for `observation`, if the policy refused it in a way that the caller can change.
+pub(crate) fn denial(observation: &Observation) -> Option<Denial> {
+    let (kind, target, message) = match observation.act {
+        _ if !observation.refused => return None,
         Act::Exec => (
             "exec",
-            seen.target.split(' ').next()?,
+            observation.target.split(' ').next()?,
             "the policy does not list it; add it to `commands.allow`",
         ),
-        Act::Spawn => ("spawn", &*seen.call, "the policy forbids new processes; set `spawn` to true"),
-        Act::Connect => ("connect", &*seen.call, "tier process has no sockets; use tier container or vm"),
+        Act::Spawn => ("spawn", &*observation.call, "the policy forbids new processes; set `spawn` to true"),
+        Act::Connect => {
+            ("connect", &*observation.call, "tier process has no sockets; use tier container or vm")
+        }
         Act::Write | Act::Syscall => return None,
     };
     Some(Denial::new(kind, target, "not_allowed", message))

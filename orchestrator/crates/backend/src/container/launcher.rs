@@ -1,4 +1,4 @@
-//! The host's side of a launcher: the process, with a loaded Python, that containers are forked from.
+//! The host's side of a launcher, which is the process that containers are forked from. It has Python loaded.
 
 use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -19,6 +19,7 @@ use rustix::net::sockopt::{Timeout, set_socket_timeout};
 /// Forks share their parent's address layout and hash secret, so no parent serves for long.
 const LIFETIME: Duration = Duration::from_secs(3600);
 
+/// A `Launcher` is a running launcher process.
 #[derive(Debug)]
 pub struct Launcher {
     process: Process,
@@ -26,9 +27,36 @@ pub struct Launcher {
     failed: AtomicBool,
 }
 
+/// `Seccomp` says whether a launcher installs the default filter, which all its containers then inherit.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Seccomp {
+    Filtered,
+    Unfiltered,
+}
+
+/// `Launched` holds the descriptors of a container that has started.
+#[derive(Debug)]
+pub struct Launched {
+    /// A pidfd of the agent.
+    pub agent: OwnedFd,
+    /// The file system that holds all that the container writes.
+    pub scratch: OwnedFd,
+    pub network_namespace: OwnedFd,
+}
+
+impl Launched {
+    fn from_descriptors(descriptors: Vec<OwnedFd>) -> Result<Launched> {
+        let Ok([agent, scratch, network_namespace]) = <[OwnedFd; 3]>::try_from(descriptors) else {
+            bail!("its handles are missing")
+        };
+        Ok(Launched { agent, scratch, network_namespace })
+    }
+}
+
 impl Launcher {
-    pub fn start(image: &Image, filtered: bool) -> Result<Launcher> {
-        let (complaints, stderr) = std::io::pipe()?;
+    /// Starts a launcher for `image`, and blocks until it is ready.
+    pub fn start(image: &Image, seccomp: Seccomp) -> Result<Launcher> {
+        let (stderr_reader, stderr) = std::io::pipe()?;
         let mut helper = Helper::new("launcher")?;
         helper.ids = Some(*IDS);
         helper.command.stderr(stderr);
@@ -39,25 +67,25 @@ impl Launcher {
         let config = LauncherConfig {
             tree: image.tree(),
             single_id: *IDS == IdMap::Single,
-            filtered,
+            filtered: seccomp == Seccomp::Filtered,
             guest: image.guest.clone(),
         };
         if let Err(error) = tube.send(&config, &[]).and_then(|()| tube.receive::<()>()) {
             drop(process);
             let mut text = Vec::new();
-            complaints.take(8192).read_to_end(&mut text)?;
+            stderr_reader.take(8192).read_to_end(&mut text)?;
             bail!("the container launcher did not start ({error}): {}", last_lines(&text, 10));
         }
         Ok(Launcher { process, started: Instant::now(), failed: false.into() })
     }
 
+    /// Returns whether the launcher has failed or grown too old to start more containers.
     pub fn is_retired(&self) -> bool {
         self.failed.load(Ordering::Relaxed) || self.started.elapsed() > LIFETIME
     }
 
-    /// Blocks until the container is ready. Returns a pidfd of its agent, its scratch file system and its
-    /// network namespace.
-    pub fn launch(&self, socket: BorrowedFd<'_>, group: Option<&Group>, cells: bool) -> Result<[OwnedFd; 3]> {
+    /// Starts a container in the cgroup `group`, whose agent serves `socket`. It blocks until the container is ready.
+    pub fn launch(&self, socket: BorrowedFd<'_>, group: Option<&Group>, cells: bool) -> Result<Launched> {
         let gauges = group.map(Group::gauges).transpose()?;
         let entrances = group.map(Group::entrances).transpose()?.unwrap_or_default();
         let reopen = group.map_or(Ok(false), Group::lend_entrances)?;
@@ -72,7 +100,7 @@ impl Launcher {
         drop(theirs);
 
         match sent.and_then(|()| reply.receive::<LaunchResult>()) {
-            Ok((Ok(()), handles)) => handles.try_into().map_err(|_| anyhow!("its handles are missing")),
+            Ok((Ok(()), handles)) => Launched::from_descriptors(handles),
             Ok((Err(message), _)) => Err(anyhow!(message)),
             Err(error) => Err(error.into()),
         }

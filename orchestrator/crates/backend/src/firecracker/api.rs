@@ -11,16 +11,18 @@ use hyper_util::client::legacy::Client;
 use hyperlocal::{UnixClientExt, UnixConnector};
 use serde::{Deserialize, Serialize};
 
-use super::Shape;
+use super::machine::MachineConfig;
 
 const MAX_RESPONSE: usize = 64 << 10;
 
+/// A `FirecrackerApi` is a client of one Firecracker's API.
 #[derive(Debug)]
-pub struct Api {
+pub struct FirecrackerApi {
     socket: PathBuf,
     client: Client<UnixConnector, Full<Bytes>>,
 }
 
+/// A `BootSource` is the body of `PUT /boot-source`.
 #[derive(Debug, Serialize)]
 pub struct BootSource<'a> {
     pub kernel_image_path: &'a str,
@@ -28,7 +30,7 @@ pub struct BootSource<'a> {
     pub boot_args: &'a str,
 }
 
-/// The guest names its drives in the order that they are added.
+/// A `Drive` is the body of `PUT /drives/{id}`. The guest names its drives in the order that they are added.
 #[derive(Debug, Serialize)]
 pub struct Drive<'a> {
     pub drive_id: &'a str,
@@ -37,8 +39,9 @@ pub struct Drive<'a> {
     pub is_root_device: bool,
 }
 
+/// A `SnapshotType` says how much of the guest's memory a snapshot writes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-pub enum Extent {
+pub enum SnapshotType {
     Full,
     /// The pages that were written since the load or the last snapshot, each at its place in the file.
     Diff,
@@ -46,7 +49,7 @@ pub enum Extent {
 
 #[derive(Serialize)]
 #[serde(untagged)]
-enum Body<'a> {
+enum RequestBody<'a> {
     Machine {
         vcpu_count: u32,
         mem_size_mib: u32,
@@ -67,7 +70,7 @@ enum Body<'a> {
         state: &'a str,
     },
     CreateSnapshot {
-        snapshot_type: Extent,
+        snapshot_type: SnapshotType,
         snapshot_path: &'a str,
         mem_file_path: &'a str,
     },
@@ -86,68 +89,83 @@ struct MemoryBackend<'a> {
 }
 
 #[derive(Deserialize)]
-struct Fault {
+struct ErrorResponse {
     fault_message: String,
 }
 
-impl Api {
-    pub fn new(socket: PathBuf) -> Api {
-        Api { socket, client: Client::unix() }
+impl FirecrackerApi {
+    /// Returns a client of the API at `socket`.
+    pub fn new(socket: PathBuf) -> FirecrackerApi {
+        FirecrackerApi { socket, client: Client::unix() }
     }
 
-    pub async fn set_machine(&self, shape: Shape) -> Result<()> {
-        let machine = Body::Machine { vcpu_count: shape.vcpus, mem_size_mib: shape.memory_mib, smt: false };
-        self.call(Method::PUT, "/machine-config", &machine).await
+    /// Sets the number of vCPUs and the size of memory.
+    pub async fn set_machine(&self, machine: MachineConfig) -> Result<()> {
+        let body =
+            RequestBody::Machine { vcpu_count: machine.vcpus, mem_size_mib: machine.memory_mib, smt: false };
+        self.call(Method::PUT, "/machine-config", &body).await
     }
 
+    /// Sets the kernel, the initramfs and the command line.
     pub async fn set_boot_source(&self, source: &BootSource<'_>) -> Result<()> {
         self.call(Method::PUT, "/boot-source", source).await
     }
 
+    /// Adds a block device.
     pub async fn add_drive(&self, drive: &Drive<'_>) -> Result<()> {
         self.call(Method::PUT, &format!("/drives/{}", drive.drive_id), drive).await
     }
 
+    /// Adds the guest's `eth0`, on the tap device `host_dev_name`.
     pub async fn add_interface(&self, host_dev_name: &str) -> Result<()> {
         self.call(
             Method::PUT,
             "/network-interfaces/eth0",
-            &Body::Interface { iface_id: "eth0", host_dev_name },
+            &RequestBody::Interface { iface_id: "eth0", host_dev_name },
         )
         .await
     }
 
+    /// Adds the vsock device, whose host end is the socket at `uds_path`.
     pub async fn set_vsock(&self, uds_path: &str) -> Result<()> {
-        self.call(Method::PUT, "/vsock", &Body::Vsock { guest_cid: 3, uds_path }).await
+        self.call(Method::PUT, "/vsock", &RequestBody::Vsock { guest_cid: 3, uds_path }).await
     }
 
+    /// Boots the guest.
     pub async fn start(&self) -> Result<()> {
-        self.call(Method::PUT, "/actions", &Body::Action { action_type: "InstanceStart" }).await
+        self.call(Method::PUT, "/actions", &RequestBody::Action { action_type: "InstanceStart" }).await
     }
 
-    /// Leaves the VM paused.
+    /// Pauses the VM and writes a snapshot. The VM stays paused.
     pub async fn create_snapshot(
         &self,
-        snapshot_type: Extent,
+        snapshot_type: SnapshotType,
         snapshot_path: &str,
         mem_file_path: &str,
     ) -> Result<()> {
-        self.call(Method::PATCH, "/vm", &Body::State { state: "Paused" }).await?;
-        let create = Body::CreateSnapshot { snapshot_type, snapshot_path, mem_file_path };
+        self.call(Method::PATCH, "/vm", &RequestBody::State { state: "Paused" }).await?;
+        let create = RequestBody::CreateSnapshot { snapshot_type, snapshot_path, mem_file_path };
         self.call(Method::PUT, "/snapshot/create", &create).await
     }
 
+    /// Resumes a paused VM.
     pub async fn resume(&self) -> Result<()> {
-        self.call(Method::PATCH, "/vm", &Body::State { state: "Resumed" }).await
+        self.call(Method::PATCH, "/vm", &RequestBody::State { state: "Resumed" }).await
     }
 
-    /// Maps the memory privately, so that clones share the pages that they do not write, and resumes.
+    /// Loads a snapshot and resumes it. The memory is mapped privately, so clones share the pages that they do not
+    /// write.
     pub async fn load_snapshot(&self, snapshot_path: &str, backend_path: &str) -> Result<()> {
         let mem_backend = MemoryBackend { backend_type: "File", backend_path };
         self.call(
             Method::PUT,
             "/snapshot/load",
-            &Body::LoadSnapshot { snapshot_path, mem_backend, track_dirty_pages: true, resume_vm: true },
+            &RequestBody::LoadSnapshot {
+                snapshot_path,
+                mem_backend,
+                track_dirty_pages: true,
+                resume_vm: true,
+            },
         )
         .await
     }
@@ -169,7 +187,7 @@ impl Api {
             return Ok(());
         }
         let fault = serde_json::from_slice(&body.to_bytes())
-            .map_or(status.to_string(), |fault: Fault| fault.fault_message);
+            .map_or(status.to_string(), |fault: ErrorResponse| fault.fault_message);
         bail!("Firecracker refused {method} {path}: {}", last_lines(fault.as_bytes(), 5))
     }
 }

@@ -1,55 +1,58 @@
-//! A cold boot.
+//! A microVM's cold boot, and the first request to its agent.
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::fs;
+use std::path::Path;
 
 use anyhow::Result;
-use flashpan_protocol::GuestConfig;
-use rustix::process::{getegid, geteuid};
+use flashpan_host::{random, since_epoch};
+use flashpan_protocol::{GuestConfig, Reply, Request};
 
 use super::api::{BootSource, Drive};
-use super::scratch::Disk;
-use super::{Firecracker, ROOT_DISK, SCRATCH_DISK, Shape, VSOCK, Vmm, initramfs};
-use crate::agent::Agent;
+use super::initramfs;
+use super::jail::{JailFile, ROOT_DISK, SCRATCH_DISK, VSOCK, make_readable_by_jails};
+use super::machine::MachineConfig;
+use super::vmm::Vmm;
+use crate::agent::AgentClient;
 
 const KERNEL: &str = "kernel";
+
+/// The name of the initramfs, in a jail and in the directory that it is written to.
 pub const INITRAMFS: &str = "initramfs";
 
-/// What follows `--` goes to the agent.
+/// The guest kernel's command line. What follows `--` goes to the agent.
 pub const BOOT_ARGS: &str = "console=ttyS0 quiet reboot=k panic=-1 nomodule swiotlb=noforce \
     i8042.noaux i8042.nomux i8042.dumbkbd rdinit=/init -- vm";
 
-impl Firecracker {
-    /// A Firecracker that has all it needs to boot. The initramfs is written in `dir`.
-    pub(super) async fn start_cold(&self, shape: Shape, dir: &Path, memory_bytes: u64) -> Result<Vmm> {
-        let scratch = Disk::Empty(self.scratch.get(shape.disk_mib, &self.run_dir.dir).await?);
-        let shared = self.with_root_disk(files(&self.kernel.path, &self.image.guest, dir)?);
-        Vmm::start(self.plan(shape, memory_bytes)).await?.furnish(shared, scratch).await
-    }
+/// `Cells` says whether an agent runs each program in a cell of its own.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Cells {
+    Enabled,
+    Disabled,
 }
 
-pub fn files(kernel: &Path, guest: &GuestConfig, dir: &Path) -> Result<[(&'static str, PathBuf); 2]> {
+/// Writes an initramfs in `dir`, and returns it and the kernel as files for a jail.
+pub fn files(kernel: &Path, guest: &GuestConfig, dir: &Path) -> Result<Vec<JailFile>> {
     let initramfs = dir.join(INITRAMFS);
     fs::write(&initramfs, initramfs::build(guest)?)?;
-    share(&initramfs).map(|()| [(KERNEL, kernel.to_owned()), (INITRAMFS, initramfs)])
+    make_readable_by_jails(&initramfs)?;
+    Ok(vec![
+        JailFile { name: KERNEL, source: kernel.to_owned() },
+        JailFile { name: INITRAMFS, source: initramfs },
+    ])
 }
 
-pub async fn boot(vmm: &mut Vmm, shape: Shape) -> Result<Agent> {
+/// Configures and boots a Firecracker that has its [`files`] and disks, and connects to the agent.
+pub async fn boot(vmm: &mut Vmm, machine: MachineConfig) -> Result<AgentClient> {
     let api = vmm.api().await?;
-    api.set_machine(shape).await?;
-    api.set_boot_source(&BootSource {
-        kernel_image_path: KERNEL,
-        initrd_path: INITRAMFS,
-        boot_args: BOOT_ARGS,
-    })
-    .await?;
-    for (drive_id, path_on_host, is_read_only) in
-        [("root", ROOT_DISK, true), ("scratch", SCRATCH_DISK, false)]
-    {
-        api.add_drive(&Drive { drive_id, path_on_host, is_read_only, is_root_device: false }).await?;
-    }
-    if shape.has_network {
+    api.set_machine(machine).await?;
+    let source = BootSource { kernel_image_path: KERNEL, initrd_path: INITRAMFS, boot_args: BOOT_ARGS };
+    api.set_boot_source(&source).await?;
+    let root = Drive { drive_id: "root", path_on_host: ROOT_DISK, is_read_only: true, is_root_device: false };
+    api.add_drive(&root).await?;
+    let scratch =
+        Drive { drive_id: "scratch", path_on_host: SCRATCH_DISK, is_read_only: false, is_root_device: false };
+    api.add_drive(&scratch).await?;
+    if machine.has_network {
         api.add_interface(flashpan_protocol::network::TAP).await?;
     }
     api.set_vsock(VSOCK).await?;
@@ -57,8 +60,10 @@ pub async fn boot(vmm: &mut Vmm, shape: Shape) -> Result<Agent> {
     vmm.connect().await
 }
 
-/// Makes a file ours, and readable by the uid of any jail that it is linked into.
-pub fn share(path: &Path) -> Result<()> {
-    rustix::fs::chown(path, Some(geteuid()), Some(getegid()))?;
-    Ok(fs::set_permissions(path, Permissions::from_mode(0o444))?)
+/// Gives a new guest fresh entropy and the time, and has it mount its scratch disk.
+pub async fn wake(agent: AgentClient, cells: Cells) -> Result<AgentClient> {
+    let request =
+        Request::Wake { entropy: random(), since_epoch: since_epoch(), cells: cells == Cells::Enabled };
+    agent.open(request).expect(&Reply::Done).await?;
+    Ok(agent)
 }

@@ -8,6 +8,7 @@ use flashpan_protocol::GuestConfig;
 
 const REGULAR_FILE: u32 = 0o100_000;
 
+/// Returns a cpio archive that holds the agent as `/init`, and its configuration.
 pub fn build(config: &GuestConfig) -> Result<Vec<u8>> {
     let config = serde_json::to_vec(config)?;
     let mut archive = Vec::new();

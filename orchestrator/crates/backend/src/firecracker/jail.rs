@@ -1,8 +1,9 @@
 //! Starting Firecracker confined: by its jailer as root, and by the agent's `jail` role otherwise.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io::{PipeReader, PipeWriter};
 use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
@@ -18,14 +19,25 @@ use flashpan_host::process::Process;
 use flashpan_host::store::run_dir::RunDir;
 use flashpan_host::uid::LeasedUid;
 use flashpan_host::{is_root, random};
-use rustix::process::Resource;
+use rustix::process::{Resource, getegid, geteuid};
 use tempfile::TempDir;
 
+use super::machine::MachineConfig;
 use super::release::Release;
-use super::scratch::Disk;
-use super::{SCRATCH_DISK, Shape};
+use super::scratch_disk::ScratchDisk;
 
+/// The name of Firecracker's API socket in a jail.
 pub const API_SOCKET: &str = "api.sock";
+/// The name of the socket that leads to the guest's vsock ports.
+pub const VSOCK: &str = "vsock.sock";
+/// The name of the image's read-only disk. A snapshot reopens its drives by their names.
+pub const ROOT_DISK: &str = "root.ext4";
+/// The name of the disk that holds all that the guest writes.
+pub const SCRATCH_DISK: &str = "scratch.ext4";
+/// The name of a snapshot's file of vCPU and device state.
+pub const STATE: &str = "state";
+/// The name of a snapshot's file of guest memory.
+pub const MEMORY: &str = "memory";
 
 /// Firecracker's own memory, the guest's page tables, and some cache for the disks.
 const VMM_MEMORY: u64 = 128 << 20;
@@ -33,18 +45,26 @@ const VMM_MEMORY: u64 = 128 << 20;
 const VMM_CPUS: f64 = 0.5;
 const VMM_THREADS: u32 = 16;
 
-/// Files that Firecracker may read, by their names in the jail.
-pub type Shared = Vec<(&'static str, PathBuf)>;
+/// A `JailFile` is a file of the host's that Firecracker may read.
+#[derive(Debug)]
+pub struct JailFile {
+    /// The file's name in the jail.
+    pub name: &'static str,
+    pub source: PathBuf,
+}
 
+/// A `JailSpec` describes a Firecracker to be started.
 #[derive(Debug, Clone)]
-pub struct Plan {
+pub struct JailSpec {
     pub release: Release,
-    pub shape: Shape,
+    pub machine: MachineConfig,
+    /// The memory that its cgroup allows, besides Firecracker's own overhead.
     pub memory_bytes: u64,
     pub run_dir: Arc<RunDir>,
 }
 
-/// Dropping it blocks until all of it has gone; the fields are in the order that they must go in.
+/// A `Jail` is a running Firecracker with its root directory and cgroup. Dropping it blocks until all of it has gone;
+/// the fields are in the order that they must be dropped in.
 #[derive(Debug)]
 pub struct Jail {
     pub process: Process,
@@ -52,24 +72,25 @@ pub struct Jail {
     root_path: PathBuf,
     _dir: TempDir,
     pub cgroup: Option<Lease>,
-    /// Present under the real jailer.
-    pub jailer: Option<Jailed>,
-    pub shape: Shape,
+    /// It is present if Firecracker's own jailer made the jail.
+    pub jailer: Option<JailerLease>,
+    pub machine: MachineConfig,
     pub gateway: Option<Gateway>,
     pub release: Release,
-    /// Of the program that runs, whatever has since become of its file.
+    /// The version of the Firecracker that runs, whatever has since become of its file.
     pub version: [u32; 3],
     _run_dir: Arc<RunDir>,
 }
 
+/// A `JailerLease` holds the uid that the jailer gave Firecracker, and the pipe whose closing kills it.
 #[derive(Debug)]
-pub struct Jailed {
+pub struct JailerLease {
     _lifeline: PipeWriter,
     uid: LeasedUid,
 }
 
-impl Plan {
-    /// Also returns the pipe that has Firecracker's log and the guest's console.
+impl JailSpec {
+    /// Starts Firecracker. Also returns the pipe that carries its log and the guest's console.
     pub fn start(self) -> Result<(Jail, PipeReader)> {
         let id = format!("vm-{}", hex::encode(random::<6>()));
         let dir = tempfile::Builder::new().prefix(&id).rand_bytes(0).tempdir_in(&self.run_dir.dir)?;
@@ -81,17 +102,19 @@ impl Plan {
         let cgroup = self.run_dir.lease_cgroup("vm")?;
         let confinement = self.confinement(cgroup.as_ref())?;
         let (output, log) = std::io::pipe()?;
-        let (process, jailer) = match is_root() {
-            true => self.start_jailer(&id, dir.path(), confinement, log).map(|(p, held)| (p, Some(held)))?,
-            false => (start_rootless(confinement, log)?, None),
+        let (process, jailer) = if is_root() {
+            let (process, jailer) = self.start_jailer(&id, dir.path(), confinement, log)?;
+            (process, Some(jailer))
+        } else {
+            (start_rootless(confinement, log)?, None)
         };
         // A rootless Firecracker is the root of its own user namespace.
-        let owner = jailer.as_ref().map_or(0, |jailed: &Jailed| jailed.uid.id);
-        let gateway = self
-            .shape
-            .has_network
-            .then(|| Gateway::open(process.network_namespace()?.as_fd(), Some(owner)))
-            .transpose()?;
+        let owner = jailer.as_ref().map_or(0, |jailer: &JailerLease| jailer.uid.id);
+        let gateway = if self.machine.has_network {
+            Some(Gateway::open(process.network_namespace()?.as_fd(), Some(owner))?)
+        } else {
+            None
+        };
         Ok((
             Jail {
                 process,
@@ -100,7 +123,7 @@ impl Plan {
                 _dir: dir,
                 cgroup,
                 jailer,
-                shape: self.shape,
+                machine: self.machine,
                 gateway,
                 version: self.release.version()?,
                 release: self.release,
@@ -110,15 +133,16 @@ impl Plan {
         ))
     }
 
-    /// The jailer's own cgroup flags write up to the hierarchy's root, so the group is joined before it runs.
+    /// Returns the cgroup and rlimits to start under. The jailer's own cgroup flags write up to the hierarchy's root,
+    /// so the group is joined before the jailer runs.
     fn confinement(&self, cgroup: Option<&Lease>) -> Result<Confinement> {
         // The disk's own tables come on top of its size.
-        let largest_file = (u64::from(2 * self.shape.disk_mib) << 20).max(self.shape.memory_bytes());
+        let largest_file = (u64::from(2 * self.machine.disk_mib) << 20).max(self.machine.memory_bytes());
         let rlimits = vec![(Resource::Fsize, largest_file, largest_file), (Resource::Core, 0, 0)];
         let Some(Lease(group)) = cgroup else { return Ok(Confinement { rlimits, ..Confinement::default() }) };
-        group.set_memory(with_overhead(self.memory_bytes))?;
-        group.set_cpus(f64::from(self.shape.vcpus) + VMM_CPUS)?;
-        group.set_processes(self.shape.vcpus + VMM_THREADS)?;
+        group.set_memory(with_vmm_overhead(self.memory_bytes))?;
+        group.set_cpus(f64::from(self.machine.vcpus) + VMM_CPUS)?;
+        group.set_processes(self.machine.vcpus + VMM_THREADS)?;
         Ok(Confinement { cgroup: group.entrances()?, rlimits, ..Confinement::default() })
     }
 
@@ -128,7 +152,7 @@ impl Plan {
         base: &Path,
         confinement: Confinement,
         log: PipeWriter,
-    ) -> Result<(Process, Jailed)> {
+    ) -> Result<(Process, JailerLease)> {
         let leased = LeasedUid::take()?;
         let uid = leased.id;
         let (stdin, lifeline) = std::io::pipe()?;
@@ -142,11 +166,11 @@ impl Plan {
         let process = Process::spawn(&mut command, None).context("starting the jailer")?;
         // So that the VM ends with this process, even if this process is killed.
         kill_on_close(stdin.as_fd(), process.id())?;
-        Ok((process, Jailed { _lifeline: lifeline, uid: leased }))
+        Ok((process, JailerLease { _lifeline: lifeline, uid: leased }))
     }
 }
 
-/// It goes no further until it is furnished.
+/// Starts the helper that jails Firecracker without root. The helper waits for [`Jail::provide_files`].
 fn start_rootless(confinement: Confinement, log: PipeWriter) -> Result<Process> {
     let mut helper = Helper::new("jail")?;
     helper.ids = Some(IdMap::Single);
@@ -156,28 +180,41 @@ fn start_rootless(confinement: Confinement, log: PipeWriter) -> Result<Process> 
 }
 
 impl Jail {
-    /// Whether it still runs, and is what the plan would start.
-    pub fn fits(&mut self, plan: &Plan, version: [u32; 3]) -> bool {
-        (self.shape, &self.release.firecracker, self.version)
-            == (plan.shape, &plan.release.firecracker, version)
+    /// Returns whether this Firecracker still runs, and is the one that `spec` would start, of that `version`.
+    pub fn matches(&mut self, spec: &JailSpec, version: [u32; 3]) -> bool {
+        self.machine == spec.machine
+            && self.release.firecracker == spec.release.firecracker
+            && self.version == version
             && self.process.status().is_none()
     }
 
-    pub fn furnish(&self, mut shared: Shared, scratch: &Disk) -> Result<()> {
+    /// Puts `files` and the scratch disk in the jail.
+    pub fn provide_files(&self, files: Vec<JailFile>, scratch: &ScratchDisk) -> Result<()> {
         scratch.write_to(&self.path(SCRATCH_DISK)).context("making the scratch disk")?;
-        let Some(Jailed { uid, .. }) = &self.jailer else {
-            shared.push(("firecracker", self.release.firecracker.clone()));
+        let Some(JailerLease { uid, .. }) = &self.jailer else {
+            let mut mounts: Vec<_> = files.into_iter().map(|file| (file.name, file.source)).collect();
+            mounts.push(("firecracker", self.release.firecracker.clone()));
             let mut devices = vec!["dev/kvm", "dev/urandom"];
-            devices.extend(self.shape.has_network.then_some("dev/net/tun"));
-            return Ok(self.process.tube()?.send(&(&self.root_path, devices, shared), &[])?);
+            devices.extend(self.machine.has_network.then_some("dev/net/tun"));
+            return Ok(self.process.tube()?.send(&(&self.root_path, devices, mounts), &[])?);
         };
         std::os::unix::fs::lchown(self.path(SCRATCH_DISK), Some(uid.id), Some(uid.id))?;
-        shared.iter().try_for_each(|(name, source)| {
-            fs::hard_link(source, self.path(name)).with_context(|| format!("linking {}", source.display()))
-        })
+        for JailFile { name, source } in &files {
+            fs::hard_link(source, self.path(name))
+                .with_context(|| format!("linking {}", source.display()))?;
+        }
+        Ok(())
     }
 
-    /// A path to a file in the jail that is short enough for a socket's address.
+    /// Limits Firecracker's cgroup to `memory_bytes`, plus Firecracker's own overhead.
+    pub fn set_memory_limit(&self, memory_bytes: u64) -> Result<()> {
+        match &self.cgroup {
+            Some(Lease(group)) => group.set_memory(with_vmm_overhead(memory_bytes)),
+            None => Ok(()),
+        }
+    }
+
+    /// Returns a path to a file in the jail, which is short enough for a socket's address.
     pub fn path(&self, name: &str) -> PathBuf {
         format!("/proc/self/fd/{}/{name}", self.root.as_raw_fd()).into()
     }
@@ -185,13 +222,24 @@ impl Jail {
     /// Gives Firecracker a copy of `source` that shares its blocks. If that fails, an empty file may be left.
     pub fn reflink(&self, source: &File, name: &str) -> std::io::Result<()> {
         let copy = File::create_new(self.path(name))?;
-        let owner = self.jailer.as_ref().map(|jailed| jailed.uid.id);
+        let owner = self.jailer.as_ref().map(|jailer| jailer.uid.id);
         std::os::unix::fs::fchown(&copy, owner, owner)?;
         Ok(rustix::fs::ioctl_ficlone(&copy, source)?)
     }
 }
 
-pub fn with_overhead(memory_bytes: u64) -> u64 {
+/// Returns the files of the snapshot in `dir`.
+pub fn snapshot_files(dir: &Path) -> Vec<JailFile> {
+    [STATE, MEMORY].into_iter().map(|name| JailFile { name, source: dir.join(name) }).collect()
+}
+
+/// Makes a file this process's own, and readable by the uid of any jail that it is linked into.
+pub fn make_readable_by_jails(path: &Path) -> Result<()> {
+    rustix::fs::chown(path, Some(geteuid()), Some(getegid()))?;
+    Ok(fs::set_permissions(path, Permissions::from_mode(0o444))?)
+}
+
+fn with_vmm_overhead(memory_bytes: u64) -> u64 {
     memory_bytes + memory_bytes / 64 + VMM_MEMORY
 }
 

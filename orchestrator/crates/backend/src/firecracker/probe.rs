@@ -1,5 +1,6 @@
-//! Whether microVMs can run here. Only a guest that has booted proves it, so the cheap checks come first,
-//! before anyone builds a kernel to be told no.
+//! Checks of whether microVMs can run on this host.
+//!
+//! Only a guest that has booted proves that they can, so the cheap checks come first, before a kernel is built in vain.
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
@@ -11,10 +12,12 @@ use flashpan_host::store::cache::{self, Cache};
 use flashpan_host::{HostError, setup_host_cure};
 use flashpan_image::kernel;
 
+use super::console::ConsoleError;
 use super::release::Release;
 
 const LIFETIME: Duration = Duration::from_secs(3600);
 
+/// Checks that this user can use a KVM that boots Flashpan's guest kernel.
 pub fn check_host() -> Result<(), HostError> {
     if Path::new("/sys/module/kvm_pvm").exists() && kernel::supplied().is_none() {
         return Err(HostError::new(
@@ -36,13 +39,14 @@ pub fn check_host() -> Result<(), HostError> {
     })
 }
 
-/// The memory of a boot that failed, so that choosing a tier does not wait for it again. It holds for an
-/// hour, or until Firecracker or the kernel changes.
+/// A `BootFailureRecord` remembers a boot that failed, so that choosing a tier does not wait for that boot again. It
+/// holds for an hour, or until Firecracker or the kernel changes.
 #[derive(Debug)]
+// RENAME: BootFailureRecord
 pub struct Verdict(PathBuf);
 
 impl Verdict {
-    /// `None` while there is no Firecracker to have failed.
+    /// Opens the record for this host, Firecracker and kernel. There is none while Firecracker is not installed.
     pub fn open(cache: &Cache) -> Result<Option<Verdict>> {
         let Some(release) = Release::find(cache)? else { return Ok(None) };
         let key = cache::key(&[
@@ -53,6 +57,7 @@ impl Verdict {
         Ok(Some(Verdict(cache.shelf("verdicts")?.join(key))))
     }
 
+    /// Returns the recorded failure, if there is one and it is recent.
     pub fn failure(&self) -> Option<HostError> {
         let age = fs::metadata(&self.0).ok()?.modified().ok()?.elapsed().ok()?;
         let cause = fs::read_to_string(&self.0).ok().filter(|_| age < LIFETIME)?;
@@ -62,11 +67,11 @@ impl Verdict {
         ))
     }
 
+    /// Records a failed boot, or with `None` clears the record.
     pub fn record(&self, failure: Option<&anyhow::Error>) -> Result<()> {
-        // Any other failure is quick to find again, and may have been cured since.
-        let text = failure.map(|error| format!("{error:#}")).unwrap_or_default();
-        match text.split_once("; its console") {
-            Some((cause, _)) => fs::write(&self.0, cause)?,
+        // A failure that did not come from a running Firecracker is quick to find again, and may have been cured since.
+        match failure.and_then(|error| error.downcast_ref()) {
+            Some(ConsoleError { cause, .. }) => fs::write(&self.0, cause)?,
             None if self.0.exists() => fs::remove_file(&self.0)?,
             None => {}
         }

@@ -6,36 +6,39 @@ use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use flashpan_host::progress::Step;
 use flashpan_host::store::cache::{self, Cache, Claim, Entry};
-use flashpan_host::{HostError, setting, tools};
+use flashpan_host::{HostError, lock, setting, tools};
 use sha2::{Digest, Sha256};
 
+/// The name of the cache's directory of downloaded releases.
 pub const RELEASES: &str = "firecracker";
 
-/// Earlier ones have faults in vsock after a restore.
-const PINNED: [u32; 3] = [1, 16, 1];
+/// The version that is downloaded, and the oldest that is accepted. Earlier ones have faults in vsock after a restore.
+const PINNED_VERSION: [u32; 3] = [1, 16, 1];
 const TAG: &str = "v1.16.1";
-const KEY: &str = "v1-16-1";
+const CACHE_KEY: &str = "v1-16-1";
 #[cfg(target_arch = "x86_64")]
 const SHA256: &str = "382a02a869e4d6d5cb14c40577f9545e8458021ea8b0b2d3fc10ec14d9c242e6";
 #[cfg(target_arch = "aarch64")]
 const SHA256: &str = "8d0e69f6d6f9a1724551f607f18504052c16c1828ee3d4d7b6e6c73380871e0e";
 const MAX_ARCHIVE: u64 = 128 << 20;
 
+/// A `FirecrackerRelease` is an installed Firecracker.
 #[derive(Debug, Clone)]
+// RENAME: FirecrackerRelease
 pub struct Release {
     pub firecracker: PathBuf,
-    /// It came from the pinned archive. Other builds may install a seccomp filter that allows everything.
+    /// Whether it came from the pinned archive. Other builds may install a seccomp filter that allows everything.
     pub is_official: bool,
 }
 
 impl Release {
-    /// The one that is here already, if any.
+    /// Returns the Firecracker that is installed already, if there is one.
     pub fn find(cache: &Cache) -> Result<Option<Release>> {
         let named = setting("FLASHPAN_FIRECRACKER").map(PathBuf::from);
         let path = named
@@ -44,9 +47,10 @@ impl Release {
         Ok(path
             .map(|path| Release::at(&path))
             .transpose()?
-            .or_else(|| cache.get(RELEASES, KEY).map(Release::official)))
+            .or_else(|| cache.get(RELEASES, CACHE_KEY).map(Release::official)))
     }
 
+    /// Returns a Firecracker that is recent enough, downloading the pinned release if none is installed.
     pub async fn get(cache: &Cache) -> Result<Release> {
         let release = match Release::find(cache)? {
             Some(release) => release,
@@ -69,7 +73,7 @@ impl Release {
         Release { firecracker: entry.dir.join("firecracker"), is_official: true }
     }
 
-    /// Beside Firecracker and named like it, or else on `PATH`.
+    /// Returns the jailer's path. It lies beside Firecracker and is named like it, or else is on `PATH`.
     pub fn jailer(&self) -> Result<PathBuf, HostError> {
         let name = self.firecracker.file_name().unwrap_or_default().to_string_lossy();
         let beside = [name.replacen("firecracker", "jailer", 1), "jailer".into()];
@@ -81,22 +85,27 @@ impl Release {
         })
     }
 
-    /// Each file is asked once, since a fork would otherwise wait for it.
+    /// Returns Firecracker's version, and refuses one that is too old. Each file is run only once, since every fork of
+    /// a sandbox would otherwise wait for that.
     pub fn version(&self) -> Result<[u32; 3]> {
-        static KNOWN: Mutex<Option<(String, [u32; 3])>> = Mutex::new(None);
+        static LAST_VERSION: Mutex<Option<(String, [u32; 3])>> = Mutex::new(None);
         let file = cache::identity(&self.firecracker)?;
-        let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
-        match &*known {
-            Some((asked, version)) if *asked == file => Ok(*version),
-            _ => Ok(known.insert((file, self.ask_version()?)).1),
+        let mut last = lock(&LAST_VERSION);
+        if let Some((identity, version)) = &*last
+            && *identity == file
+        {
+            return Ok(*version);
         }
+        let version = self.run_version_command()?;
+        *last = Some((file, version));
+        Ok(version)
     }
 
-    fn ask_version(&self) -> Result<[u32; 3], HostError> {
+    fn run_version_command(&self) -> Result<[u32; 3], HostError> {
         let output = Command::new(&self.firecracker).arg("--version").output();
         let text =
             output.map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).unwrap_or_default();
-        if let Some(version) = parse_version(&text).filter(|version| *version >= PINNED) {
+        if let Some(version) = parse_version(&text).filter(|version| *version >= PINNED_VERSION) {
             return Ok(version);
         }
         Err(HostError::new(
@@ -106,7 +115,7 @@ impl Release {
     }
 
     async fn install(cache: &Cache) -> Result<Release> {
-        let entry = match cache.claim(RELEASES, KEY).await? {
+        let entry = match cache.claim(RELEASES, CACHE_KEY).await? {
             Claim::Ready(entry) => entry,
             Claim::Vacant(staging) => {
                 let official = "https://github.com/firecracker-microvm/firecracker/releases/download";
@@ -214,7 +223,7 @@ mod tests {
 
     #[test]
     fn versions_compare_as_numbers() {
-        assert!(parse_version("Firecracker v1.9.1\n") < Some(PINNED));
-        assert!(parse_version("Firecracker v1.17.0-dev\n") > Some(PINNED));
+        assert!(parse_version("Firecracker v1.9.1\n") < Some(PINNED_VERSION));
+        assert!(parse_version("Firecracker v1.17.0-dev\n") > Some(PINNED_VERSION));
     }
 }

@@ -1,49 +1,52 @@
-//! One Firecracker that is jailed ahead of need, for a caller whom no pool can serve. It has had no guest.
+//! One Firecracker that is jailed ahead of need, for a caller whom no pool can serve.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
-use flashpan_host::scaled_timeout;
+use flashpan_host::{lock, scaled_timeout};
 use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
 
-use super::Vmm;
-use super::jail::Plan;
+use super::jail::JailSpec;
+use super::vmm::Vmm;
 
+/// A `SpareVmm` holds at most one jailed Firecracker that has never had a guest.
 #[derive(Debug, Default)]
-pub struct Spare {
-    slot: Mutex<Option<Vmm>>,
+pub struct SpareVmm {
+    vmm: Mutex<Option<Vmm>>,
     refilling: tokio::sync::Mutex<()>,
 }
 
-impl Spare {
-    fn slot(&self) -> MutexGuard<'_, Option<Vmm>> {
-        self.slot.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// The spare if it fits, else a new one. Either way, the next spare is like it.
-    pub(super) async fn take(self: &Arc<Self>, plan: Plan) -> Result<Vmm> {
-        let version = plan.release.version()?;
-        let kept = self.slot().take_if(|vmm| vmm.jail.fits(&plan, version));
-        let mut vmm = match kept {
+impl SpareVmm {
+    /// Returns the spare if it matches `spec`, and otherwise a new Firecracker. Either way, the next spare has `spec`.
+    pub(super) async fn take(self: &Arc<Self>, spec: JailSpec) -> Result<Vmm> {
+        let version = spec.release.version()?;
+        let spare = lock(&self.vmm).take_if(|vmm| vmm.jail.matches(&spec, version));
+        let mut vmm = match spare {
             Some(vmm) => vmm,
-            None => Vmm::start(plan.clone()).await?,
+            None => Vmm::start(spec.clone()).await?,
         };
-        let (spare, (alive, ended)) = (Arc::downgrade(self), oneshot::channel());
+        let (alive, ended) = oneshot::channel();
         vmm.alive = Some(alive);
+        let this = Arc::downgrade(self);
         tokio::spawn(async move {
-            // Starting it sooner would slow this caller.
+            // Starting the next spare any sooner would slow this caller.
             let _ = tokio::time::timeout(scaled_timeout(1) / 2, ended).await;
-            let spare = spare.upgrade()?;
-            let _turn = spare.refilling.try_lock().ok()?;
-            if spare.slot().as_mut().is_some_and(|vmm| vmm.jail.fits(&plan, version)) {
-                return None;
+            if let Some(this) = this.upgrade() {
+                this.refill(spec, version).await;
             }
-            // A failure is met again, and reported, by the next caller.
-            let new = Vmm::start(plan).await.ok()?;
-            let old = spare.slot().replace(new);
-            spawn_blocking(|| drop(old)).await.ok()
         });
         Ok(vmm)
+    }
+
+    async fn refill(&self, spec: JailSpec, version: [u32; 3]) {
+        let Ok(_refilling) = self.refilling.try_lock() else { return };
+        if lock(&self.vmm).as_mut().is_some_and(|vmm| vmm.jail.matches(&spec, version)) {
+            return;
+        }
+        // The next caller meets any failure again, and reports it.
+        let Ok(new) = Vmm::start(spec).await else { return };
+        let old = lock(&self.vmm).replace(new);
+        let _ = spawn_blocking(|| drop(old)).await;
     }
 }

@@ -15,69 +15,82 @@ use tokio::net::UnixStream;
 use tokio::sync::oneshot;
 use tokio::time::error::Elapsed;
 
-use super::api::Api;
-use super::console::Console;
-use super::jail::{API_SOCKET, Jail, Plan, Shared};
-use super::scratch::Disk;
-use super::{MEMORY, STATE, Shape, VSOCK};
-use crate::agent::Agent;
+use super::api::FirecrackerApi;
+use super::console::{Console, ConsoleError};
+use super::jail::{API_SOCKET, Jail, JailFile, JailSpec, MEMORY, STATE, VSOCK};
+use super::machine::MachineConfig;
+use super::scratch_disk::ScratchDisk;
+use crate::agent::AgentClient;
 
+/// A `Vmm` is one jailed Firecracker process. Dropping it blocks until the process and its jail have gone.
 #[derive(Debug)]
 pub struct Vmm {
     pub(super) jail: Jail,
     console: Console,
-    /// The guest's memory as it was when Firecracker began to track its writes.
-    pub(super) base: Option<File>,
-    /// Dropped with it, for whoever waits for its end.
+    /// The guest's memory as it was when Firecracker began to track its writes, on which a diff snapshot can be laid.
+    pub(super) diff_base: Option<File>,
+    /// Whether a snapshot has been attempted since the vCPUs were last resumed.
+    pub(super) may_be_paused: bool,
+    /// It is dropped with the `Vmm`, which tells its receiver that the microVM has ended.
     pub(super) alive: Option<oneshot::Sender<()>>,
 }
 
-/// How long a boot with its snapshot, or a restore, may take.
-pub fn start_patience(shape: Shape) -> Duration {
-    scaled_timeout(30 + shape.memory_mib / 32)
+/// Returns how long a restore, or a boot with the making of its snapshot, may take.
+pub fn start_timeout(machine: MachineConfig) -> Duration {
+    scaled_timeout(30 + machine.memory_mib / 32)
 }
 
 impl Vmm {
-    pub(super) async fn start(plan: Plan) -> Result<Vmm> {
-        let (jail, output) = tokio::task::spawn_blocking(|| plan.start()).await??;
-        Ok(Vmm { jail, console: Console::follow(output)?, base: None, alive: None })
+    /// Starts a Firecracker in a new jail, with no guest yet.
+    pub(super) async fn start(spec: JailSpec) -> Result<Vmm> {
+        let (jail, output) = tokio::task::spawn_blocking(|| spec.start()).await??;
+        Ok(Vmm {
+            jail,
+            console: Console::follow(output)?,
+            diff_base: None,
+            may_be_paused: false,
+            alive: None,
+        })
     }
 
-    pub(super) async fn furnish(self, shared: Shared, scratch: Disk) -> Result<Vmm> {
-        tokio::task::spawn_blocking(move || self.jail.furnish(shared, &scratch).map(|()| self)).await?
+    /// Puts `files` and the scratch disk in the jail.
+    pub(super) async fn provide_files(self, files: Vec<JailFile>, scratch: ScratchDisk) -> Result<Vmm> {
+        tokio::task::spawn_blocking(move || self.jail.provide_files(files, &scratch).map(|()| self)).await?
     }
 
-    /// Waits until Firecracker listens.
-    pub(super) async fn api(&mut self) -> Result<Api> {
+    /// Returns a client of Firecracker's API, once Firecracker listens.
+    pub(super) async fn api(&mut self) -> Result<FirecrackerApi> {
         let socket = self.jail.path(API_SOCKET);
         loop {
             if UnixStream::connect(&socket).await.is_ok() {
-                return Ok(Api::new(socket));
+                return Ok(FirecrackerApi::new(socket));
             }
-            self.pause(scaled_timeout(1) / 1000).await?;
+            self.sleep_while_alive(scaled_timeout(1) / 1000).await?;
         }
     }
 
-    /// Restores the snapshot in `dir`, whose files are in the jail.
-    pub(super) async fn load(&mut self, dir: &Path) -> Result<Agent> {
+    /// Restores the snapshot in `dir`, whose files must be in the jail, and connects to the agent.
+    pub(super) async fn load_snapshot(&mut self, dir: &Path) -> Result<AgentClient> {
         self.api().await?.load_snapshot(STATE, MEMORY).await?;
-        self.base = File::open(dir.join(MEMORY)).ok();
+        self.diff_base = File::open(dir.join(MEMORY)).ok();
         self.connect().await
     }
 
-    /// Waits until the agent answers.
-    pub(super) async fn connect(&mut self) -> Result<Agent> {
-        let agent = Agent::new(self.reach(VSOCK_PORT).await?);
-        agent.greet().await.map(|()| agent)
+    /// Connects to the agent, waiting until it answers.
+    pub(super) async fn connect(&mut self) -> Result<AgentClient> {
+        let agent = AgentClient::new(self.connect_to_port(VSOCK_PORT).await?);
+        agent.ping().await?;
+        Ok(agent)
     }
 
-    pub(super) async fn reach(&mut self, port: u32) -> Result<UnixStream> {
+    /// Connects to a vsock port of the guest, waiting until the guest listens there.
+    pub(super) async fn connect_to_port(&mut self, port: u32) -> Result<UnixStream> {
         loop {
             // Until the guest listens, Firecracker just closes the stream.
             if let Ok(stream) = self.dial(port).await {
                 return Ok(stream);
             }
-            self.pause(Duration::from_millis(10)).await?;
+            self.sleep_while_alive(Duration::from_millis(10)).await?;
         }
     }
 
@@ -85,7 +98,8 @@ impl Vmm {
         let mut stream = UnixStream::connect(self.jail.path(VSOCK)).await?;
         stream.write_all(format!("CONNECT {port}\n").as_bytes()).await?;
         // The agent may speak at once, so nothing past the line is read.
-        let (mut line, mut length) = ([0; 32], 0);
+        let mut line = [0; 32];
+        let mut length = 0;
         while !line[..length].ends_with(b"\n") {
             let read = stream.read(line.get_mut(length..=length).unwrap_or_default()).await?;
             ensure!(read > 0, "the guest is not listening");
@@ -95,7 +109,7 @@ impl Vmm {
         Ok(stream)
     }
 
-    async fn pause(&mut self, time: Duration) -> Result<()> {
+    async fn sleep_while_alive(&mut self, time: Duration) -> Result<()> {
         if let Some(status) = self.jail.process.status() {
             bail!("Firecracker ended ({status})");
         }
@@ -103,46 +117,51 @@ impl Vmm {
         Ok(())
     }
 
-    /// Concludes a boot or a restore. A failure comes with the console's last lines.
-    pub(super) async fn started<T>(&self, what: &str, outcome: Result<Result<T>, Elapsed>) -> Result<T> {
+    /// Returns the result of a boot or a restore. An error names the `attempt`, and has the console's last lines.
+    pub(super) async fn check_start<T>(
+        &self,
+        attempt: &str,
+        outcome: Result<Result<T>, Elapsed>,
+    ) -> Result<T> {
         match outcome.unwrap_or_else(|_| Err(anyhow!("it did not answer in time"))) {
             Ok(value) => Ok(value),
             Err(error) => {
-                self.console.settle().await;
-                Err(self.explain(error.context(format!("the microVM failed to {what}"))))
+                self.console.wait_for_last_output().await;
+                Err(self.explain(error.context(format!("the microVM failed to {attempt}"))))
             }
         }
     }
 
+    /// Adds the console's last lines to `error`.
     pub fn explain(&self, error: anyhow::Error) -> anyhow::Error {
-        match self.console.last_lines().as_str() {
-            "" => anyhow!("{error:#}; its console is empty"),
-            lines => anyhow!("{error:#}; its console ends:\n{lines}"),
-        }
+        ConsoleError { cause: format!("{error:#}"), last_lines: self.console.last_lines() }.into()
     }
 
+    /// Takes the sockets that receive the guest's traffic, if it has a network interface.
     pub fn take_gateway(&mut self) -> Option<Gateway> {
         self.jail.gateway.take()
     }
 
+    /// Returns Firecracker's cgroup, if the host has cgroups.
     pub fn cgroup(&self) -> Option<&Group> {
         self.jail.cgroup.as_ref().map(|lease| &lease.0)
     }
 
-    /// On the disk that its scratch disk grows on.
-    pub fn free_bytes(&self) -> Option<u64> {
+    /// Returns the free space on the host's disk that the scratch disk grows on.
+    pub fn free_disk_bytes(&self) -> Option<u64> {
         room::free_bytes(&self.jail.path("."))
     }
 
-    pub fn shape(&self) -> Shape {
-        self.jail.shape
+    /// Returns the microVM's virtual hardware.
+    pub fn machine(&self) -> MachineConfig {
+        self.jail.machine
     }
 
+    /// Returns the names of the controls that the host enforces.
     pub fn enforced(&self) -> Vec<&'static str> {
         let mut controls = vec!["kvm", if self.jail.jailer.is_some() { "jailer" } else { "rootless_jail" }];
         controls.extend(self.jail.release.is_official.then_some("vmm_seccomp"));
         controls.extend(self.jail.cgroup.as_ref().map(|_| "cgroup"));
-
         controls
     }
 }

@@ -1,4 +1,5 @@
-//! A bounded number of runs, within the host's memory, and a bounded queue before them that is fair between keys.
+//! Admission: a bounded number of programs run, within the host's memory. The rest wait in a bounded queue that is fair
+//! between keys.
 
 mod queue;
 #[cfg(test)]
@@ -8,128 +9,131 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use flashpan_host::lock;
+use flashpan_types::OwnerId;
 use tokio::sync::oneshot;
 
-pub use self::queue::{Bounds, Load};
-use self::queue::{Claim, Kind, Queue};
+pub use self::queue::{Bounds, Load, Wait};
+use self::queue::{FairQueue, PlaceTaken, SlotRequest};
 use crate::error::Error;
 use crate::principal::Principal;
 
 const MAX_WAIT: Duration = Duration::from_secs(300);
 
-/// A waiter whose sender is dropped has lost its place.
+/// `Admission` hands out slots. A waiter whose sender is dropped has lost its place to another key.
 #[derive(Debug, Clone)]
-pub struct Admission(Arc<Mutex<Queue<oneshot::Sender<Slot>>>>);
+pub struct Admission(Arc<Mutex<FairQueue<oneshot::Sender<Slot>>>>);
 
-/// Held by a caller from arrival to answer. A slot, by contrast, is held until the sandbox has gone, so a
-/// caller who comes straight back waits for that teardown instead of being refused.
+/// A `Place` in the bounded queue is held by a caller from its arrival to its answer. A slot, by contrast, is held
+/// until the sandbox has gone, so a caller who comes straight back waits for that teardown instead of being refused.
 #[derive(Debug)]
 pub struct Place {
     admission: Admission,
-    key: String,
+    owner: OwnerId,
 }
 
-/// Leave to run, and the memory that is set aside for it.
+/// A `Slot` is the permission to run one program, and the memory that is reserved for it.
 pub struct Slot {
     admission: Admission,
-    claim: Claim,
+    request: SlotRequest,
 }
 
-/// How a caller waits.
-#[derive(Debug, Clone, Copy)]
-pub enum Wait {
-    /// The caller holds a [`Place`].
-    InPlace,
-    /// The caller bounds the wait, and the number of those waiting.
-    Patiently,
-    AsBatch,
+/// A `WaitGuard` takes a caller out of the queue when it is dropped, as it is if the caller hangs up.
+struct WaitGuard<'a> {
+    admission: &'a Admission,
+    owner: &'a OwnerId,
+    ticket: u64,
 }
-
-/// Takes a caller who hangs up out of the queue.
-struct Waiting<'a>(&'a Admission, &'a str, u64);
 
 impl Admission {
+    /// Returns an admission with nobody running or waiting.
     pub fn new(bounds: Bounds) -> Admission {
-        Admission(Arc::new(Mutex::new(Queue::new(bounds))))
+        Admission(Arc::new(Mutex::new(FairQueue::new(bounds))))
     }
 
+    /// Returns how many programs are running and waiting.
     pub fn load(&self) -> Load {
         lock(&self.0).load
     }
 
+    /// Returns whether [`Admission::enqueue`] would succeed.
     pub fn has_place_for(&self, caller: &Principal) -> bool {
-        lock(&self.0).has_place_for(caller.id().as_str())
+        lock(&self.0).has_place_for(caller.id())
     }
 
+    /// Returns whether `memory_mib` more can be reserved.
     pub fn has_memory_for(&self, memory_mib: u64) -> bool {
         lock(&self.0).has_memory_for(memory_mib)
     }
 
+    /// Sets how much memory the host could give now, and admits those whom that allows.
     pub fn set_free(&self, memory_mib: u64) {
         lock(&self.0).free_mib = memory_mib;
         self.dispatch();
     }
 
+    /// Takes a place in the bounded queue.
     pub fn enqueue(&self, caller: &Principal) -> Result<Place, Error> {
-        let key = caller.id().as_str();
-        lock(&self.0).take_place(key).ok_or(Error::QueueFull)?;
-        Ok(Place { admission: self.clone(), key: key.into() })
+        if let PlaceTaken::Refused = lock(&self.0).take_place(caller.id()) {
+            return Err(Error::QueueFull);
+        }
+        Ok(Place { admission: self.clone(), owner: caller.id().clone() })
     }
 
+    /// Waits for a slot with `memory_mib` reserved.
     pub async fn admit(&self, caller: &Principal, memory_mib: u64, wait: Wait) -> Result<Slot, Error> {
-        let (kind, limit) = match wait {
-            Wait::InPlace => (Kind::Placed, MAX_WAIT),
-            Wait::Patiently => (Kind::Patient, Duration::MAX),
-            Wait::AsBatch => (Kind::Batch, Duration::MAX),
-        };
-        let (claim, (sender, slot)) = (
-            Claim { key: caller.id().to_string(), kind, memory_mib, most: caller.max_running() },
-            oneshot::channel(),
-        );
-        let _waiting = Waiting(self, caller.id().as_str(), lock(&self.0).join(claim, sender));
+        let limit = if wait == Wait::Bounded { MAX_WAIT } else { Duration::MAX };
+        let request =
+            SlotRequest { owner: caller.id().clone(), wait, memory_mib, max_running: caller.max_running() };
+        let (sender, slot) = oneshot::channel();
+        let ticket = lock(&self.0).join(request, sender);
+        let _guard = WaitGuard { admission: self, owner: caller.id(), ticket };
         self.dispatch();
         let answer = tokio::time::timeout(limit, slot).await.map_err(|_| Error::QueueTimeout(MAX_WAIT))?;
         answer.map_err(|_| Error::QueueFull)
     }
 
+    /// Sends a slot to each waiter who may run.
     fn dispatch(&self) {
-        // A slot that nobody takes is dropped, which needs the lock.
+        // The lock is released before each send, since a slot that nobody takes is dropped, which needs the lock.
         let next = || lock(&self.0).grant();
-        while let Some((claim, waiter)) = next() {
-            drop(waiter.send(Slot { admission: self.clone(), claim }));
+        while let Some((request, waiter)) = next() {
+            let _ = waiter.send(Slot { admission: self.clone(), request });
         }
     }
 }
 
 impl Slot {
+    /// Returns how much memory is reserved.
     pub fn memory_mib(&self) -> u64 {
-        self.claim.memory_mib
+        self.request.memory_mib
     }
 }
 
 impl std::fmt::Debug for Slot {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.claim.fmt(out)
+        self.request.fmt(out)
     }
 }
 
-impl Drop for Waiting<'_> {
+impl Drop for WaitGuard<'_> {
     fn drop(&mut self) {
-        let was_waiting = lock(&self.0.0).leave(self.1, self.2).is_some();
-        // It may have held up its key's smaller runs.
-        was_waiting.then(|| self.0.dispatch());
+        let was_waiting = lock(&self.admission.0).leave(self.owner, self.ticket).is_some();
+        // This waiter may have held up smaller runs.
+        if was_waiting {
+            self.admission.dispatch();
+        }
     }
 }
 
 impl Drop for Place {
     fn drop(&mut self) {
-        lock(&self.admission.0).free_place(&self.key);
+        lock(&self.admission.0).free_place(&self.owner);
     }
 }
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        lock(&self.admission.0).release(&self.claim);
+        lock(&self.admission.0).release(&self.request);
         self.admission.dispatch();
     }
 }

@@ -1,181 +1,246 @@
-//! Who runs next. It does no waiting and reads no clock, so any order of events can be tested.
+//! The queue that decides who runs next. It does no waiting and reads no clock, so any order of events can be tested.
 //!
-//! A free slot goes to the key that has the fewest running, and among those to the one that was served longest ago.
-//! Within a key it is first come, first served.
+//! A free slot goes to the owner who has the fewest running, and among those to the one who was served longest ago. One
+//! owner's requests are served in the order that they came in.
 
 use std::collections::{BTreeMap, HashMap};
 
+use flashpan_types::OwnerId;
+
+/// `Bounds` limits how many programs may run, and how many more requests may wait.
 #[derive(Debug, Clone, Copy)]
 pub struct Bounds {
     pub running: usize,
     pub queued: usize,
-    /// How many of those running may be batch jobs' samples.
+    /// How many of those running may be jobs' samples.
     pub workers: usize,
 }
 
+/// A `Wait` says how a caller waits for its slot.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
-    /// It holds a place, and can lose that to another key.
-    Placed,
-    /// Its caller bounds the wait, and the number of those waiting.
-    Patient,
-    Batch,
+pub enum Wait {
+    /// The caller holds a place in the bounded queue, and can lose it to an owner who has fewer.
+    Bounded,
+    /// The caller holds no place. It must itself bound the wait, and the number of those waiting.
+    Unbounded,
+    /// The caller is one of a job's workers. It holds no place, and counts against the limit on workers.
+    Job,
 }
 
+/// A `SlotRequest` is a caller's request to run one program.
 #[derive(Debug, Clone)]
-pub struct Claim {
-    pub key: String,
-    pub kind: Kind,
+pub struct SlotRequest {
+    pub owner: OwnerId,
+    pub wait: Wait,
+    /// The memory to reserve while it runs.
     pub memory_mib: u64,
-    /// The key's own limit on those running.
-    pub most: usize,
+    /// The owner's own limit on how many of its programs run at once.
+    pub max_running: usize,
 }
 
-/// `W` is the way to tell a waiter.
+/// A `FairQueue` grants slots fairly between owners. `W` is the means to notify a waiter.
 #[derive(Debug)]
-pub struct Queue<W> {
+pub struct FairQueue<W> {
     bounds: Bounds,
-    /// What the host could give now, beyond what it keeps spare.
+    /// The memory that the host could give now, beyond what it keeps spare.
     pub free_mib: u64,
     pub load: Load,
-    /// Orders both arrivals and grants.
+    /// A counter that orders both arrivals and grants.
     clock: u64,
-    /// Only the keys that hold or want something.
-    lines: HashMap<String, Line<W>>,
+    /// Only the owners who hold or want something have an entry.
+    owners: HashMap<OwnerId, OwnerQueue<W>>,
 }
 
+/// A `Load` counts what admission has granted, and who is waiting.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Load {
     pub running: usize,
     pub workers: usize,
     pub waiting: usize,
+    /// How many places of the bounded queue are held, by requests that run as well as those that wait.
     pub places: usize,
     pub reserved_mib: u64,
 }
 
 #[derive(Debug)]
-struct Line<W> {
+struct OwnerQueue<W> {
     running: usize,
     places: usize,
-    served: u64,
-    /// By ticket. Samples wait apart, since they may be held up when others are not.
-    waiting: [BTreeMap<u64, (Claim, W)>; 2],
+    last_served: u64,
+    /// The waiters by their tickets, which rise in order of arrival.
+    requests: BTreeMap<u64, Waiter<W>>,
+    /// Jobs' samples wait apart, since the limit on workers may hold them up when it holds up no other request.
+    samples: BTreeMap<u64, Waiter<W>>,
 }
 
-impl<W> Queue<W> {
-    pub fn new(bounds: Bounds) -> Queue<W> {
-        Queue { bounds, free_mib: u64::MAX, load: Load::default(), clock: 0, lines: HashMap::new() }
+#[derive(Debug)]
+struct Waiter<W> {
+    request: SlotRequest,
+    notifier: W,
+}
+
+/// A `PlaceTaken` is the answer to a caller who asks for a place in the bounded queue.
+#[derive(Debug)]
+pub enum PlaceTaken<W> {
+    /// The queue is full, and the caller has no place.
+    Refused,
+    Free,
+    /// The caller has the place of this waiter, who has left the queue.
+    Displaced(W),
+}
+
+impl<W> FairQueue<W> {
+    /// Returns an empty queue, which has no limit on memory until `free_mib` is set.
+    pub fn new(bounds: Bounds) -> FairQueue<W> {
+        FairQueue { bounds, free_mib: u64::MAX, load: Load::default(), clock: 0, owners: HashMap::new() }
     }
 
-    fn line(&mut self, key: &str) -> &mut Line<W> {
-        let new = Line { running: 0, places: 0, served: self.clock, waiting: Default::default() };
-        self.lines.entry(key.into()).or_insert(new)
+    fn owner_queue(&mut self, owner: &OwnerId) -> &mut OwnerQueue<W> {
+        let new = OwnerQueue {
+            running: 0,
+            places: 0,
+            last_served: self.clock,
+            requests: BTreeMap::new(),
+            samples: BTreeMap::new(),
+        };
+        self.owners.entry(owner.clone()).or_insert(new)
     }
 
-    fn tidy(&mut self, key: &str) {
-        let is_idle =
-            |line: &Line<W>| line.running + line.places == 0 && line.waiting.iter().all(BTreeMap::is_empty);
-        if self.lines.get(key).is_some_and(is_idle) {
-            self.lines.remove(key);
+    fn forget_if_idle(&mut self, owner: &OwnerId) {
+        let is_idle = |owner_queue: &OwnerQueue<W>| {
+            owner_queue.running + owner_queue.places == 0
+                && owner_queue.requests.is_empty()
+                && owner_queue.samples.is_empty()
+        };
+        if self.owners.get(owner).is_some_and(is_idle) {
+            self.owners.remove(owner);
         }
     }
 
-    /// The newest waiter of the key that has the most places, if that leaves it no fewer than this one.
-    fn victim(&self, key: &str) -> Option<(&str, u64)> {
-        let own = self.lines.get(key).map_or(0, |line| line.places);
-        let others = self.lines.iter().filter(|(_, line)| line.places > own + 1).filter_map(|(key, line)| {
-            let (ticket, _) =
-                line.waiting[0].iter().rev().find(|(_, (claim, _))| claim.kind == Kind::Placed)?;
-            Some((line.places, *ticket, key.as_str()))
-        });
-        others.max().map(|(_, ticket, key)| (key, ticket))
+    /// Returns the owner and the ticket of the waiter who would lose its place to `owner`: the newest waiter of the
+    /// owner who has the most places, if that leaves it no fewer than `owner` has.
+    fn displaceable(&self, owner: &OwnerId) -> Option<(&OwnerId, u64)> {
+        let own_places = self.owners.get(owner).map_or(0, |owner_queue| owner_queue.places);
+        let others =
+            self.owners.iter().filter(|(_, owner_queue)| owner_queue.places > own_places + 1).filter_map(
+                |(owner, owner_queue)| {
+                    let (ticket, _) = owner_queue
+                        .requests
+                        .iter()
+                        .rev()
+                        .find(|(_, waiter)| waiter.request.wait == Wait::Bounded)?;
+                    Some((owner_queue.places, *ticket, owner))
+                },
+            );
+        others.max().map(|(_, ticket, owner)| (owner, ticket))
     }
 
     fn is_full(&self) -> bool {
         self.load.places >= self.bounds.running + self.bounds.queued
     }
 
-    pub fn has_place_for(&self, key: &str) -> bool {
-        !self.is_full() || self.victim(key).is_some()
+    /// Returns whether [`FairQueue::take_place`] would succeed.
+    pub fn has_place_for(&self, owner: &OwnerId) -> bool {
+        !self.is_full() || self.displaceable(owner).is_some()
     }
 
-    /// `None` if it is refused, and else whoever must leave for it.
-    pub fn take_place(&mut self, key: &str) -> Option<Option<W>> {
+    /// Gives `owner` a place. If the queue is full, that is another owner's waiter's place, or none.
+    pub fn take_place(&mut self, owner: &OwnerId) -> PlaceTaken<W> {
         let mut displaced = None;
         if self.is_full() {
-            let (other, ticket) = self.victim(key).map(|(other, ticket)| (other.to_owned(), ticket))?;
-            displaced = self.leave(&other, ticket);
+            let Some((other, ticket)) = self.displaceable(owner) else { return PlaceTaken::Refused };
+            displaced = self.leave(&other.clone(), ticket);
         }
         self.load.places += 1;
-        self.line(key).places += 1;
-        Some(displaced)
+        self.owner_queue(owner).places += 1;
+        displaced.map_or(PlaceTaken::Free, PlaceTaken::Displaced)
     }
 
-    pub fn free_place(&mut self, key: &str) {
+    /// Gives back one of `owner`'s places.
+    pub fn free_place(&mut self, owner: &OwnerId) {
         self.load.places -= 1;
-        self.line(key).places -= 1;
-        self.tidy(key);
+        self.owner_queue(owner).places -= 1;
+        self.forget_if_idle(owner);
     }
 
-    /// Returns its ticket.
-    pub fn join(&mut self, claim: Claim, waiter: W) -> u64 {
-        (self.clock, self.load.waiting) = (self.clock + 1, self.load.waiting + 1);
-        let ticket = self.clock;
-        self.line(&claim.key).waiting[usize::from(claim.kind == Kind::Batch)].insert(ticket, (claim, waiter));
+    /// Adds a waiter, and returns its ticket.
+    pub fn join(&mut self, request: SlotRequest, notifier: W) -> u64 {
+        let ticket = self.tick();
+        self.load.waiting += 1;
+        let owner_queue = self.owner_queue(&request.owner);
+        let waiters =
+            if request.wait == Wait::Job { &mut owner_queue.samples } else { &mut owner_queue.requests };
+        waiters.insert(ticket, Waiter { request, notifier });
         ticket
     }
 
-    /// Does nothing if it has had its answer.
-    pub fn leave(&mut self, key: &str, ticket: u64) -> Option<W> {
-        let (_, waiter) =
-            self.lines.get_mut(key)?.waiting.iter_mut().find_map(|list| list.remove(&ticket))?;
-        self.load.waiting -= 1;
-        self.tidy(key);
-        Some(waiter)
+    fn tick(&mut self) -> u64 {
+        self.clock += 1;
+        self.clock
     }
 
-    /// What those running have taken already is counted twice, since it is not known, and that errs on the safe side.
+    /// Removes a waiter, and returns its notifier. It does nothing if the waiter has had its answer.
+    pub fn leave(&mut self, owner: &OwnerId, ticket: u64) -> Option<W> {
+        let owner_queue = self.owners.get_mut(owner)?;
+        let waiter = owner_queue.requests.remove(&ticket).or_else(|| owner_queue.samples.remove(&ticket))?;
+        self.load.waiting -= 1;
+        self.forget_if_idle(owner);
+        Some(waiter.notifier)
+    }
+
+    /// Returns whether `memory_mib` more can be reserved. What running programs have taken already is not known, so it
+    /// is counted twice, which errs on the safe side.
     pub fn has_memory_for(&self, memory_mib: u64) -> bool {
         self.load.reserved_mib + memory_mib <= self.free_mib
     }
 
-    fn first<'a>(&self, line: &'a Line<W>) -> Option<(u64, &'a Claim)> {
-        let lists = &line.waiting[..1 + usize::from(self.load.workers < self.bounds.workers)];
-        let (ticket, (claim, _)) =
-            lists.iter().filter_map(BTreeMap::first_key_value).min_by_key(|(ticket, _)| **ticket)?;
-        (line.running < claim.most).then_some((*ticket, claim))
+    /// Returns the ticket and the request of the owner's next waiter, unless a limit on running holds it up.
+    fn next_waiter<'a>(&self, owner_queue: &'a OwnerQueue<W>) -> Option<(u64, &'a SlotRequest)> {
+        let sample =
+            owner_queue.samples.first_key_value().filter(|_| self.load.workers < self.bounds.workers);
+        let candidates = owner_queue.requests.first_key_value().into_iter().chain(sample);
+        let (ticket, Waiter { request, .. }) = candidates.min_by_key(|(ticket, _)| **ticket)?;
+        (owner_queue.running < request.max_running).then_some((*ticket, request))
     }
 
-    /// The next to run, if any may. Give its claim back to [`Queue::release`].
-    pub fn grant(&mut self) -> Option<(Claim, W)> {
+    /// Removes and returns the next waiter, if any may run. Its request must be given back to [`FairQueue::release`].
+    pub fn grant(&mut self) -> Option<(SlotRequest, W)> {
         if self.load.waiting == 0 || self.load.running >= self.bounds.running {
             return None;
         }
-        let ready = self.lines.values().filter_map(|line| Some((line, self.first(line)?)));
-        let (_, (ticket, claim)) =
-            ready.min_by_key(|(line, (ticket, _))| (line.running, line.served, *ticket))?;
-        // Smaller claims wait behind it, and it runs alone if it must, so that it is not shut out for good.
-        if self.load.running > 0 && !self.has_memory_for(claim.memory_mib) {
+        let ready = self
+            .owners
+            .values()
+            .filter_map(|owner_queue| Some((owner_queue, self.next_waiter(owner_queue)?)));
+        let (_, (ticket, request)) = ready.min_by_key(|(owner_queue, (ticket, _))| {
+            (owner_queue.running, owner_queue.last_served, *ticket)
+        })?;
+        // Smaller requests wait behind a large one, which runs alone if it must, so that it is not shut out for good.
+        if self.load.running > 0 && !self.has_memory_for(request.memory_mib) {
             return None;
         }
-        let claim = claim.clone();
-        self.clock += 1;
-        let (now, line) = (self.clock, self.line(&claim.key));
-        (line.running, line.served) = (line.running + 1, now);
+        let request = request.clone();
+        let now = self.tick();
+        let owner_queue = self.owner_queue(&request.owner);
+        owner_queue.running += 1;
+        owner_queue.last_served = now;
         self.load.running += 1;
-        self.load.workers += usize::from(claim.kind == Kind::Batch);
-        self.load.reserved_mib += claim.memory_mib;
-        self.leave(&claim.key, ticket).map(|waiter| (claim, waiter))
+        self.load.workers += usize::from(request.wait == Wait::Job);
+        self.load.reserved_mib += request.memory_mib;
+        self.leave(&request.owner, ticket).map(|waiter| (request, waiter))
     }
 
-    pub fn release(&mut self, claim: &Claim) {
+    /// Frees the slot and the memory of a request that was granted.
+    pub fn release(&mut self, request: &SlotRequest) {
         self.load.running -= 1;
-        self.load.workers -= usize::from(claim.kind == Kind::Batch);
-        self.load.reserved_mib -= claim.memory_mib;
-        // Or a key that came during this run would count as served later, and wait for another.
-        self.clock += 1;
-        let (now, line) = (self.clock, self.line(&claim.key));
-        (line.running, line.served) = (line.running - 1, now);
-        self.tidy(&claim.key);
+        self.load.workers -= usize::from(request.wait == Wait::Job);
+        self.load.reserved_mib -= request.memory_mib;
+        // The end of a run counts as service too. Otherwise an owner who arrived during the run would count as served
+        // later, and would wait for another run.
+        let now = self.tick();
+        let owner_queue = self.owner_queue(&request.owner);
+        owner_queue.running -= 1;
+        owner_queue.last_served = now;
+        self.forget_if_idle(&request.owner);
     }
 }

@@ -1,103 +1,66 @@
-//! Stateful interpreters. Each context is a command that runs one of `images/kernels/`.
+//! Running cells of code in stateful interpreters.
 //!
-//! A cell goes to the kernel as NUL-terminated fields: an id, a count of variables, those, and the code. The kernel
-//! answers with lines of ASCII JSON, between a `begin` and an `end` that have the id.
+//! Each context is a command in the sandbox that runs one of the kernels in `images/kernels/`. A cell goes to the kernel
+//! as NUL-terminated fields: an id, a count of variables, those variables, and the code. The kernel answers with lines
+//! of ASCII JSON, between a `begin` and an `end` line that carry the id.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
 use flashpan_backend::agent::{Channel, Event, Refused};
-use flashpan_host::{random, scaled_timeout};
+use flashpan_host::{lock, random, scaled_timeout};
 use flashpan_protocol::resident::{Ask, Signal, Spawn, Tell, Wiring};
 use flashpan_protocol::{Blame, Ending, Reply, Stream};
 use flashpan_types::policy::{InvalidRequest, check_command, quote};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::json;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use super::{Line, LongLivedSandbox, lock, next_tell};
-use crate::{Error, Permit};
+use super::connection::{Line, next_tell};
+use super::handle::LongLivedSandbox;
+pub use super::interpreter_context::{Context, Language};
+use super::state::Amendment;
+use crate::error::Error;
+use crate::quota::Permit;
 
-const MAX_CONTEXTS: usize = 32;
-const MAX_LINE: usize = 33 << 20;
-const LABEL: &str = "context ";
+const MAX_LINE_BYTES: usize = 33 << 20;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Language {
-    Python,
-    Javascript,
-    Bash,
-}
+/// A kernel's command is labelled with this, followed by its context's id.
+const LABEL_PREFIX: &str = "context ";
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Context {
-    pub id: String,
-    pub language: Language,
-    /// Where commands start, if it is absent.
-    pub cwd: Option<String>,
-}
-
+/// A `CodeCell` is a piece of code to run in an interpreter context, as in a notebook.
 #[derive(Debug)]
+// RENAME: CodeCell
 pub struct Cell {
     pub context: Context,
     pub code: String,
+    /// Variables that are set for this cell.
     pub env: BTreeMap<String, String>,
 }
 
+/// A `CellOutput` is one thing that a running cell produces.
 #[derive(Debug)]
+// RENAME: CellOutput
 pub enum Output {
     Data(Stream, Vec<u8>),
-    /// A result, an error or the count of executions, as one line of JSON, with its share of the server's memory.
+    /// A result, an error or the count of executions, as one line of JSON. The permit accounts for its memory.
     Json(String, Option<Permit>),
     End,
 }
 
-impl Language {
-    const ALL: [(Language, &str); 3] =
-        [(Language::Python, "python"), (Language::Javascript, "javascript"), (Language::Bash, "bash")];
-
-    pub fn named(name: Option<&str>) -> Result<Language, InvalidRequest> {
-        match name.unwrap_or("python").trim().to_ascii_lowercase().as_str() {
-            "python" | "python3" | "py" => Ok(Language::Python),
-            "javascript" | "js" => Ok(Language::Javascript),
-            "bash" | "sh" => Ok(Language::Bash),
-            other => {
-                let cure = "use python, javascript or bash, or run it as a command";
-                Err(InvalidRequest::new(
-                    "unknown_language",
-                    format!("there is no interpreter for {}; {cure}", quote(other)),
-                ))
-            }
-        }
-    }
-
-    fn command(self) -> Vec<String> {
-        macro_rules! kernel {
-            ($name:literal) => {
-                include_str!(concat!("../../../../../images/kernels/", $name))
-            };
-        }
-        let words: &[&str] = match self {
-            Language::Python => {
-                &["python3", "-c", kernel!("python.py"), kernel!("charts.py"), kernel!("results.py")]
-            }
-            Language::Javascript => &[
-                "/bin/bash",
-                "-c",
-                r#"exec node --expose-internals -e "$0" 3<&0 </dev/null"#,
-                kernel!("javascript.js"),
-            ],
-            Language::Bash => &["bash", "-c", kernel!("bash.sh")],
-        };
-        words.iter().copied().map(String::from).collect()
-    }
+/// A `CellEnd` says how a cell that its kernel ran to the end has gone.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum CellEnd {
+    Succeeded,
+    Raised,
 }
 
 impl Cell {
+    /// Returns a cell, or refuses code or variables that cannot be sent to a kernel.
     pub fn new(
         context: Context,
         code: String,
@@ -106,199 +69,235 @@ impl Cell {
         if code.contains('\0') {
             return Err(InvalidRequest::new("invalid_field", "`code` has a NUL byte; write it as an escape"));
         }
-        check_command(&[], &env).map(|()| Cell { context, code, env })
+        check_command(&[], &env)?;
+        Ok(Cell { context, code, env })
     }
-}
 
-fn error(name: &str, value: &str) -> Output {
-    let line =
-        json!({"type": "error", "name": name, "value": value, "traceback": format!("{name}: {value}")});
-    Output::Json(line.to_string(), None)
+    /// Returns the cell as a kernel reads it.
+    fn encode(&self, cell_id: &str) -> String {
+        let variables: String = self.env.iter().map(|(name, value)| format!("{name}={value}\0")).collect();
+        format!("{cell_id}\0{}\0{variables}{}\0", self.env.len(), self.code)
+    }
 }
 
 impl LongLivedSandbox {
-    /// Each language's default comes first, and has its name for an id. None starts before its first cell.
+    /// Returns the sandbox's interpreter contexts, each language's default one first.
     pub fn contexts(&self) -> Vec<Context> {
-        let defaults = Language::ALL.map(|(language, name)| Context { id: name.into(), language, cwd: None });
-        defaults.into_iter().chain(self.record().contexts.clone()).collect()
-    }
-
-    pub fn context(&self, id: &str) -> Result<Context, Error> {
-        self.contexts()
+        Language::ALL
             .into_iter()
-            .find(|context| context.id == id)
-            .ok_or_else(|| Error::NotFound("context", quote(id)))
+            .map(Language::default_context)
+            .chain(self.record().contexts.clone())
+            .collect()
     }
 
+    /// Returns the context with this id.
+    pub fn context(&self, id: &str) -> Result<Context, Error> {
+        let found = self.contexts().into_iter().find(|context| context.id == id);
+        found.ok_or_else(|| Error::NotFound("context", quote(id)))
+    }
+
+    /// Returns the context that cells in `language` run in unless they name another.
     pub fn default_context(&self, language: Language) -> Context {
-        self.contexts().swap_remove(language as usize)
+        language.default_context()
     }
 
-    pub fn add_context(&self, language: Language, cwd: Option<String>) -> Result<Context, Error> {
-        let (contexts, context) =
-            (&mut self.record().contexts, Context { id: flashpan_audit::new_id(), language, cwd });
-        if contexts.len() >= MAX_CONTEXTS {
-            return Err(InvalidRequest::new(
-                "too_many",
-                format!("the sandbox has {MAX_CONTEXTS} contexts already; remove one"),
-            )
-            .into());
-        }
-        contexts.push(context.clone());
+    /// Adds a context, and returns it.
+    pub async fn add_context(&self, language: Language, cwd: Option<String>) -> Result<Context, Error> {
+        let context = Context { id: flashpan_audit::new_id(), language, cwd };
+        self.amend(Amendment::AddContext(context.clone())).await?;
         Ok(context)
     }
 
-    /// Its next cell starts it afresh, unless it is to be `removed`.
-    pub async fn reset_context(&self, line: &Line, id: &str, removed: bool) -> Result<()> {
-        if removed {
-            self.record().contexts.retain(|context| context.id != id);
-            lock(&self.cells).remove(id);
+    /// Kills a context's kernel, so that its next cell starts afresh. With `remove`, the context is removed too.
+    pub async fn reset_context(&self, connection: &Line, id: &str, remove: bool) -> Result<()> {
+        if remove {
+            self.amend(Amendment::RemoveContext(id.into())).await?;
+            lock(&self.context_locks).remove(id);
         }
-        let Some(pid) = kernel_of(line, id).await? else { return Ok(()) };
-        line.ask(Ask::Signal { pid, signal: Signal::Kill }).await.map(drop)
+        if let Some(pid) = find_kernel(connection, id).await? {
+            connection.ask(Ask::Signal { pid, signal: Signal::Kill }).await?;
+        }
+        Ok(())
     }
 
-    /// If `outputs` is closed before the end, the cell is interrupted. An error means that the sandbox has gone.
+    /// Runs a cell once its context is free, and sends what it produces to `outputs`. Closing `outputs` interrupts the
+    /// cell. Results in transit are counted against `budget`. An error means that the sandbox has gone.
     pub async fn run_cell(
         &self,
-        line: &Line,
+        connection: &Line,
         cell: Cell,
         outputs: &mpsc::Sender<Output>,
         budget: Permit,
     ) -> Result<()> {
-        let turn = Arc::clone(lock(&self.cells).entry(cell.context.id.clone()).or_default());
-        let _turn = tokio::select! {
-            turn = turn.lock() => turn,
+        let context_lock = Arc::clone(lock(&self.context_locks).entry(cell.context.id.clone()).or_default());
+        let _running = tokio::select! {
+            guard = context_lock.lock() => guard,
             () = outputs.closed() => return Ok(()),
         };
         let started = Instant::now();
-        let failure = match self.converse(line, cell, outputs, budget).await {
-            Ok(false) => None,
-            Ok(true) => Some(None),
-            Err(lost) if !line.is_connected() => return Err(lost),
-            Err(failure) => Some(Some(failure)),
+        let result = match self.run_in_kernel(connection, cell, outputs, budget).await {
+            Err(error) if !connection.is_connected() => return Err(error),
+            result => result,
         };
-        if let Some(failure) = failure {
+        // Sending fails only once the caller has hung up.
+        if !matches!(result, Ok(CellEnd::Succeeded)) {
             let denials = self.explain_failure(started).await;
-            let denials = (!denials.is_empty()).then(|| Output::Data(Stream::Stderr, denials.into_bytes()));
-            let said = |failure: anyhow::Error| {
-                failure
-                    .downcast()
-                    .map_or_else(|other| format!("{other:#}"), |Refused { message, .. }| message)
-            };
-            for output in
-                denials.into_iter().chain(failure.map(|failure| error("InterpreterError", &said(failure))))
-            {
-                drop(outputs.send(output).await);
+            if !denials.is_empty() {
+                let _ = outputs.send(Output::Data(Stream::Stderr, denials.into_bytes())).await;
             }
         }
-        drop(outputs.send(Output::End).await);
+        if let Err(error) = result {
+            let _ = outputs.send(interpreter_error(error)).await;
+        }
+        let _ = outputs.send(Output::End).await;
         Ok(())
     }
 
-    async fn attach(&self, line: &Line, context: &Context) -> Result<(u32, Channel)> {
-        if let Some(pid) = kernel_of(line, &context.id).await? {
-            let mut channel = line.open(Ask::Follow { pid });
-            match next_tell(&mut channel).await {
-                Err(error)
-                    if matches!(error.downcast_ref(), Some(Refused { blame: Blame::NotFound, .. })) => {}
-                followed => return followed.map(|_| (pid, channel)),
-            }
-        }
-        let (argv, cwd, label) =
-            (context.language.command(), context.cwd.clone(), format!("{LABEL}{}", context.id));
-        let spawn = Spawn {
-            argv,
-            env: BTreeMap::new(),
-            user: None,
-            cwd,
-            wiring: Wiring::Interpreter,
-            lifetime: None,
-            label,
-        };
-        let mut channel = self.spawn(line, spawn)?;
-        let Some(Tell::Spawned { pid, .. }) = next_tell(&mut channel).await? else {
-            bail!("the agent answered out of turn")
-        };
-        Ok((pid, channel))
-    }
-
-    /// Returns whether the cell failed.
-    async fn converse(
+    /// Sends a cell to its kernel and follows it to its end. A kernel that fails is killed.
+    async fn run_in_kernel(
         &self,
-        line: &Line,
+        connection: &Line,
         cell: Cell,
         outputs: &mpsc::Sender<Output>,
         budget: Permit,
-    ) -> Result<bool> {
-        self.note(
-            "cell",
-            json!({"language": cell.context.language, "code_sha256": flashpan_audit::digest(&cell.code)}),
-        )?;
-        let (pid, channel) = self.attach(line, &cell.context).await?;
-        let id = hex::encode(random::<8>());
-        let pairs: String = cell.env.iter().map(|(name, value)| format!("{name}={value}\0")).collect();
-        let request = format!("{id}\0{}\0{pairs}{}\0", cell.env.len(), cell.code);
-        let mut listener =
-            Listener { channel, id, has_begun: false, has_failed: false, text: String::new(), budget };
-        let listening = async {
-            // A kernel that takes no request has died, and that is reported where it is heard.
-            let feeding = async {
-                drop(line.feed(pid, request.as_bytes()).await);
-                std::future::pending().await
-            };
-            tokio::select! { heard = listener.hear(outputs) => heard, never = feeding => never }
+    ) -> Result<CellEnd> {
+        let digest = flashpan_audit::digest(&cell.code);
+        self.audit.record("cell", json!({"language": cell.context.language, "code_sha256": digest}))?;
+        let Kernel { pid, channel } = self.attach_kernel(connection, &cell.context).await?;
+        let cell_id = hex::encode(random::<8>());
+        let request = cell.encode(&cell_id);
+        let mut reader = KernelReader {
+            channel,
+            cell_id,
+            has_begun: false,
+            end: CellEnd::Succeeded,
+            partial_line: String::new(),
+            budget,
         };
-        let mut listening = std::pin::pin!(listening);
-        let interrupting = async {
-            outputs.closed().await;
-            // A kernel that is still starting, or has yet to begin the cell, would miss a single signal.
-            for _ in 0..5 {
-                line.ask(Ask::Signal { pid, signal: Signal::Interrupt }).await?;
-                tokio::time::sleep(scaled_timeout(2)).await;
-            }
-            bail!("it would not be interrupted")
+        let result = tokio::select! {
+            result = reader.read_to_end(outputs) => result,
+            never = send_cell(connection, pid, &request) => match never {},
+            result = interrupt_on_hang_up(connection, pid, outputs) => result.map(|never| match never {}),
         };
-        let heard = tokio::select! { heard = &mut listening => heard, gave_up = interrupting => gave_up };
-        if heard.is_err() {
-            // It may be gone already.
-            drop(timeout(scaled_timeout(10), line.ask(Ask::Signal { pid, signal: Signal::Kill })).await);
+        if result.is_err() {
+            // The kernel may be gone already.
+            let _ =
+                timeout(scaled_timeout(10), connection.ask(Ask::Signal { pid, signal: Signal::Kill })).await;
         }
-        heard
+        result
+    }
+
+    /// Follows the output of a context's kernel, after starting the kernel if it is not running.
+    async fn attach_kernel(&self, connection: &Line, context: &Context) -> Result<Kernel> {
+        if let Some(pid) = find_kernel(connection, &context.id).await? {
+            let mut channel = connection.open(Ask::Follow { pid });
+            match next_tell(&mut channel).await {
+                Ok(_) => return Ok(Kernel { pid, channel }),
+                // It has just ended.
+                Err(error)
+                    if matches!(error.downcast_ref(), Some(Refused { blame: Blame::NotFound, .. })) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        let command = Spawn {
+            argv: context.language.kernel_argv(),
+            env: BTreeMap::new(),
+            user: None,
+            cwd: context.cwd.clone(),
+            wiring: Wiring::Interpreter,
+            lifetime: None,
+            label: format!("{LABEL_PREFIX}{}", context.id),
+        };
+        let mut channel = self.spawn(connection, command)?;
+        let Some(Tell::Spawned { pid, .. }) = next_tell(&mut channel).await? else {
+            bail!("the agent answered out of turn")
+        };
+        Ok(Kernel { pid, channel })
     }
 }
 
-async fn kernel_of(line: &Line, id: &str) -> Result<Option<u32>> {
-    Ok(line
-        .commands()
-        .await?
-        .into_iter()
-        .find(|(_, label)| label.strip_prefix(LABEL) == Some(id))
-        .map(|(pid, _)| pid))
+/// A `Kernel` is a running interpreter, and the channel that carries its output.
+struct Kernel {
+    pid: u32,
+    channel: Channel,
 }
 
-struct Listener {
+/// Returns the pid of a context's kernel, if that is running.
+async fn find_kernel(connection: &Line, context_id: &str) -> Result<Option<u32>> {
+    let commands = connection.commands().await?;
+    let kernel = commands.into_iter().find(|(_, label)| label.strip_prefix(LABEL_PREFIX) == Some(context_id));
+    Ok(kernel.map(|(pid, _)| pid))
+}
+
+/// Writes a cell to its kernel, and then never returns. A kernel that does not take the cell has died, and the reader
+/// of its output reports that.
+async fn send_cell(connection: &Line, pid: u32, request: &str) -> Infallible {
+    let _ = connection.feed(pid, request.as_bytes()).await;
+    std::future::pending().await
+}
+
+/// Interrupts the kernel once nobody takes its `outputs`, and fails if it is still being polled ten seconds later.
+async fn interrupt_on_hang_up(
+    connection: &Line,
+    pid: u32,
+    outputs: &mpsc::Sender<Output>,
+) -> Result<Infallible> {
+    outputs.closed().await;
+    // A kernel that is still starting, or has yet to begin the cell, would miss a single signal.
+    for _ in 0..5 {
+        connection.ask(Ask::Signal { pid, signal: Signal::Interrupt }).await?;
+        tokio::time::sleep(scaled_timeout(2)).await;
+    }
+    bail!("it would not be interrupted")
+}
+
+/// Returns a failure of the kernel itself, in the form of an error that a cell raised.
+fn interpreter_error(error: anyhow::Error) -> Output {
+    const NAME: &str = "InterpreterError";
+    let value = match error.downcast() {
+        Ok(Refused { message, .. }) => message,
+        Err(other) => format!("{other:#}"),
+    };
+    let line =
+        json!({"type": "error", "name": NAME, "value": value, "traceback": format!("{NAME}: {value}")});
+    Output::Json(line.to_string(), None)
+}
+
+/// A `KernelReader` turns what a kernel writes into the outputs of one cell.
+struct KernelReader {
     channel: Channel,
-    id: String,
-    /// Until then, what it says is left from a cell that nobody waited for.
+    cell_id: String,
+    /// Until the cell has begun, the kernel's lines are left over from a cell that nobody waited for.
     has_begun: bool,
-    has_failed: bool,
-    /// The start of a line, and what that takes of the budget.
-    text: String,
+    end: CellEnd,
+    partial_line: String,
+    /// It holds the size of `partial_line`.
     budget: Permit,
 }
 
-impl Listener {
-    /// It goes on listening for the end once nobody takes the outputs.
-    async fn hear(&mut self, outputs: &mpsc::Sender<Output>) -> Result<bool> {
+/// `LineHeader` holds the fields that say what one of a kernel's lines is.
+#[derive(Deserialize)]
+struct LineHeader {
+    #[serde(rename = "type")]
+    kind: String,
+    id: Option<String>,
+}
+
+impl KernelReader {
+    /// Passes the cell's outputs on until it ends. It goes on reading once nobody takes them.
+    async fn read_to_end(&mut self, outputs: &mpsc::Sender<Output>) -> Result<CellEnd> {
         loop {
             match self.channel.next().await? {
-                Event::Data(stream, bytes) => drop(outputs.send(Output::Data(stream, bytes)).await),
+                Event::Data(stream, bytes) => {
+                    let _ = outputs.send(Output::Data(stream, bytes)).await;
+                }
                 Event::Reply(Reply::Resident(Tell::Said(text))) => {
                     for piece in text.split_inclusive('\n') {
-                        match self.take(piece)? {
-                            Some(Output::End) => return Ok(self.has_failed),
-                            Some(output) => drop(outputs.send(output).await),
+                        match self.push(piece)? {
+                            Some(Output::End) => return Ok(self.end),
+                            Some(output) => {
+                                let _ = outputs.send(output).await;
+                            }
                             None => {}
                         }
                     }
@@ -316,34 +315,38 @@ impl Listener {
         }
     }
 
-    fn take(&mut self, piece: &str) -> Result<Option<Output>> {
-        #[derive(Deserialize)]
-        struct Heading {
-            r#type: String,
-            id: Option<String>,
-        }
-        ensure!(self.text.len() + piece.len() <= MAX_LINE, "a result exceeds 32 MiB; write it to a file");
+    /// Adds a piece of a line, and returns the output that the line stands for once it is complete.
+    fn push(&mut self, piece: &str) -> Result<Option<Output>> {
+        ensure!(
+            self.partial_line.len() + piece.len() <= MAX_LINE_BYTES,
+            "a result exceeds 32 MiB; write it to a file"
+        );
         ensure!(
             self.budget.try_grow(piece.len()),
             "the server is holding too many large results; retry shortly"
         );
-        self.text.push_str(piece);
+        self.partial_line.push_str(piece);
         if !piece.ends_with('\n') {
             return Ok(None);
         }
-        let (mut line, share) = (std::mem::take(&mut self.text), Some(self.budget.split_off()));
+        let mut line = std::mem::take(&mut self.partial_line);
         line.pop();
+        let permit = self.budget.split_off();
         // Clients split lines at more characters than JSON does.
         let is_plain = line.starts_with('{') && line.bytes().all(|byte| (b' '..=0x7f).contains(&byte));
-        let Some(Heading { r#type, id }) = serde_json::from_str(&line).ok().filter(|_| is_plain) else {
+        let Some(LineHeader { kind, id }) = serde_json::from_str(&line).ok().filter(|_| is_plain) else {
             return Ok(None);
         };
-        let is_ours = id.as_ref() == Some(&self.id);
-        self.has_begun |= is_ours;
-        self.has_failed |= self.has_begun && r#type == "error";
-        Ok(match r#type.as_str() {
-            "end" if is_ours => Some(Output::End),
-            "result" | "error" | "number_of_executions" if self.has_begun => Some(Output::Json(line, share)),
+        let has_cell_id = id.as_ref() == Some(&self.cell_id);
+        self.has_begun |= has_cell_id;
+        if self.has_begun && kind == "error" {
+            self.end = CellEnd::Raised;
+        }
+        Ok(match kind.as_str() {
+            "end" if has_cell_id => Some(Output::End),
+            "result" | "error" | "number_of_executions" if self.has_begun => {
+                Some(Output::Json(line, Some(permit)))
+            }
             _ => None,
         })
     }

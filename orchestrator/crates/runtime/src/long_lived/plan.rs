@@ -1,143 +1,218 @@
-//! What was asked of a long-lived sandbox. It meets the operator's terms each time that the sandbox starts.
+//! What was asked of a long-lived sandbox. It is held against its owner's ceilings each time that an instance starts.
 
 use std::collections::BTreeMap;
 
-use flashpan_backend::Backend;
+use flashpan_backend::Capabilities;
 use flashpan_host::HostError;
-use flashpan_types::language;
 use flashpan_types::policy::{
-    Constraints, Control, Host, InvalidRequest, Level, RequestedLimits, RequestedPolicy, RequestedSecret,
-    Rule, RunOptions, RunSpec, Tier, quote,
+    Constraints, Control, Host, InvalidRequest, Level, Limits, Policy, RequestedLimits, RequestedPolicy,
+    RequestedSecret, Rule, RunOptions, Tier, check_command, quote,
 };
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
-use crate::Error;
+use super::settings::Settings;
+use crate::error::Error;
 
 const MAX_DENIED: usize = 256;
 
+/// How E2B's clients write "every address".
+const ALL_ADDRESSES: &str = "0.0.0.0/0";
+
+/// A `RequestedSandbox` is what a caller asked of a long-lived sandbox, before defaults and ceilings are applied.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
+// RENAME: RequestedSandbox
 pub struct Plan {
-    /// Settled at its first start, as `root` is.
+    /// If the caller left it open, it is filled in at the first start, as `root` is.
     pub tier: Option<Tier>,
     pub root: Option<bool>,
     pub limits: RequestedLimits,
     pub policy: RequestedPolicy,
     pub egress: Egress,
+    /// The variables that every command gets.
     pub env: BTreeMap<String, String>,
 }
 
-/// Network rules in E2B's terms, which add to the policy's.
+/// `EgressRules` are network rules in E2B's terms, which add to those of the policy.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
+// RENAME: EgressRules
 pub struct Egress {
+    /// Whether all public hosts are allowed. `None` leaves that to the server.
     pub internet: Option<bool>,
     pub allow: Vec<String>,
+    /// Addresses and CIDRs that are left out of the public hosts.
     pub deny: Vec<String>,
     pub secrets: Vec<RequestedSecret>,
 }
 
-fn is_everything(entry: &str) -> bool {
-    entry == "0.0.0.0/0"
+/// An `InstanceSpec` holds the limits and the policy that an instance runs under.
+#[derive(Debug, Clone)]
+pub struct InstanceSpec {
+    pub limits: Limits,
+    pub policy: Policy,
+}
+
+impl InstanceSpec {
+    /// Returns a control of the policy that root in the sandbox could lift, which is any but the egress proxy.
+    fn control_that_root_lifts(&self) -> Option<Control> {
+        self.policy.controls().find(|control| *control != Control::Proxy)
+    }
 }
 
 impl Plan {
-    /// Whether a microVM gets a network interface though it may reach nothing yet.
-    pub(super) fn may_go_online(&self, terms: &Constraints) -> bool {
-        terms.could_allow(None) && (self.egress.internet.is_some() || !self.egress.deny.is_empty())
+    /// Returns whether the sandbox has root. That is known once it has started.
+    pub(super) fn has_root(&self) -> bool {
+        self.root == Some(true)
     }
 
-    fn lists_hosts(&self) -> bool {
+    /// Returns whether the sandbox must be able to get a network later, even if it may reach nothing yet.
+    pub(super) fn may_go_online(&self, constraints: &Constraints) -> bool {
+        constraints.could_allow(None) && (self.egress.internet.is_some() || !self.egress.deny.is_empty())
+    }
+
+    /// Returns whether the policy says which hosts are allowed, and so excludes the rest.
+    fn policy_lists_hosts(&self) -> bool {
         self.policy.network.allow.is_some() || self.policy.level == Some(Level::Strict)
     }
 
-    /// The new rules take the place of the policy's too. One that was kept from the public hosts stays so unless they say.
+    /// Replaces the network rules, the policy's included. A sandbox that was kept from the public hosts stays so, unless
+    /// the new rules say otherwise.
     pub(super) fn with_egress(mut self, egress: Egress) -> Plan {
-        let internet = egress.internet.or(self.egress.internet).or(self.lists_hosts().then_some(false));
-        (self.policy.network.allow, self.policy.network.secrets) = (None, None);
+        let internet =
+            egress.internet.or(self.egress.internet).or(self.policy_lists_hosts().then_some(false));
+        self.policy.network.allow = None;
+        self.policy.network.secrets = None;
         Plan { egress: Egress { internet, ..egress }, ..self }
     }
 
-    /// It has no code, and stands for the sandbox wherever limits and a policy are wanted.
-    pub(super) fn job(&self, image: &str, terms: &Constraints) -> Result<RunSpec, Error> {
-        let (Egress { internet, allow, deny, secrets }, mut asked) = (&self.egress, self.policy.clone());
-        let is_silent = !self.lists_hosts() && (allow.is_empty() || !deny.is_empty());
-        let is_open = internet.unwrap_or(terms.is_online && is_silent)
-            && terms.could_allow(Some(&Rule::PUBLIC))
-            && !deny.iter().any(|entry| is_everything(entry));
-        let is_name = |entry: &&String| {
-            entry.parse().is_ok_and(|rule: Rule| matches!(rule.host, Host::Name(_) | Host::Suffix(_)))
-        };
-        if let Some(name) = allow.iter().find(is_name).filter(|_| is_open) {
+    /// Returns what a sandbox gets that asks for `self` and starts from a snapshot. The snapshot fixes all but the
+    /// network and the variables.
+    pub(super) fn on_snapshot(self, mut snapshot: Plan) -> Result<Plan, InvalidRequest> {
+        let policy_but_network = RequestedPolicy { network: Default::default(), ..self.policy.clone() };
+        let asks_for_change = json!(self.limits) != json!(RequestedLimits::default())
+            || json!(policy_but_network) != json!(RequestedPolicy::default())
+            || self.tier.is_some_and(|tier| Some(tier) != snapshot.tier)
+            || self.root.is_some_and(|root| Some(root) != snapshot.root);
+        if asks_for_change {
+            let message = "a snapshot fixes the tier, root, the limits and all of the policy but the network; leave those out";
+            return Err(InvalidRequest::new("invalid_field", message));
+        }
+        snapshot.env.extend(self.env);
+        snapshot.egress = self.egress;
+        snapshot.policy.network = self.policy.network;
+        Ok(snapshot)
+    }
+
+    /// Applies the owner's defaults and ceilings, and returns the limits and the policy that result.
+    pub(super) fn resolve(&self, constraints: &Constraints) -> Result<InstanceSpec, Error> {
+        let policy = self.policy_with_egress(constraints)?;
+        let (limits, mut policy) =
+            constraints.apply(RunOptions { limits: self.limits.clone(), policy, ..RunOptions::default() })?;
+        policy.network.deny = parse_denied(&self.egress.deny)?;
+        for (field, is_set) in
+            [("trace", policy.trace), ("scrub", policy.scrub), ("validate", policy.validate)]
+        {
+            if is_set {
+                let cause = format!("a long-lived sandbox cannot enforce `{field}`");
+                return Err(Error::Unenforceable(HostError::new(
+                    cause,
+                    "leave that out, or use POST /execute",
+                )));
+            }
+        }
+        check_command(&[], &self.env)?;
+        Ok(InstanceSpec { limits, policy })
+    }
+
+    /// Returns the requested policy with the allowed hosts and the secrets of the egress rules added to it.
+    fn policy_with_egress(&self, constraints: &Constraints) -> Result<RequestedPolicy, InvalidRequest> {
+        let Egress { internet, allow, deny, secrets } = &self.egress;
+        let denies_all = deny.iter().any(|entry| entry == ALL_ADDRESSES);
+        let leaves_hosts_open = !self.policy_lists_hosts() && (allow.is_empty() || !deny.is_empty());
+        let allows_public = internet.unwrap_or(constraints.is_online && leaves_hosts_open)
+            && constraints.could_allow(Some(&Rule::PUBLIC))
+            && !denies_all;
+        if allows_public && let Some(name) = allow.iter().find(|entry| is_host_name(entry)) {
             let cure = "put 0.0.0.0/0 in `denyOut`, or leave the name out";
             return Err(InvalidRequest::policy(format!(
                 "{} in `allowOut` would limit nothing, since all public hosts are allowed; {cure}",
                 quote(name)
-            ))
-            .into());
+            )));
         }
-        let listed = allow.iter().map(|entry| if is_everything(entry) { "*" } else { entry });
-        let listed: Vec<_> = listed.chain(is_open.then_some("*")).map(String::from).collect();
-        if !listed.is_empty() || *internet == Some(false) || deny.iter().any(|entry| is_everything(entry)) {
-            asked.network.allow.get_or_insert_default().extend(listed);
+        let mut hosts: Vec<String> = allow
+            .iter()
+            .map(|entry| if entry == ALL_ADDRESSES { "*".into() } else { entry.clone() })
+            .collect();
+        if allows_public {
+            hosts.push("*".into());
         }
-        asked.network.secrets.get_or_insert_default().extend(secrets.iter().cloned());
-        let (limits, mut policy) = terms.apply(RunOptions {
-            limits: self.limits.clone(),
-            policy: asked,
-            ..RunOptions::default()
-        })?;
-        policy.network.deny = denied(deny)?;
-        let beyond = [("trace", policy.trace), ("scrub", policy.scrub), ("validate", policy.validate)];
-        if let Some((field, _)) = beyond.into_iter().find(|(_, is_set)| *is_set) {
-            let cause = format!("a long-lived sandbox cannot enforce `{field}`");
-            return Err(Error::Unenforceable(HostError::new(cause, "leave that out, or use POST /execute")));
+        let mut policy = self.policy.clone();
+        if !hosts.is_empty() || *internet == Some(false) || denies_all {
+            policy.network.allow.get_or_insert_default().extend(hosts);
         }
-        let mut job = RunSpec::new(language::python(), Vec::new(), limits, policy)?
-            .with_command(Vec::new(), self.env.clone())?;
-        job.image = Some(image.into());
-        Ok(job)
+        policy.network.secrets.get_or_insert_default().extend(secrets.iter().cloned());
+        Ok(policy)
     }
 
-    /// Root could lift whatever the guest enforces.
-    pub(super) fn grants_root(
+    /// Decides whether a new sandbox gets root. It does wherever it can, unless the caller declined. Asking for root
+    /// where it cannot be had is an error.
+    pub(super) fn decide_root(
         &self,
-        job: &RunSpec,
-        backend: &Backend,
-        is_permitted: bool,
+        spec: &InstanceSpec,
+        backend: Capabilities,
+        settings: &Settings,
     ) -> Result<bool, Error> {
-        let control = job.policy.controls().find(|control| *control != Control::Proxy);
-        let why = match control {
+        let why_not = match spec.control_that_root_lifts() {
             Some(control) => format!("root could get round `{}`", control.names().1),
-            None if !is_permitted => "this server has `sandboxes.root` turned off".into(),
-            None if !backend.has_root() => {
+            None if !settings.root => "this server has `sandboxes.root` turned off".into(),
+            None if !backend.has_root => {
                 "root in a container needs subordinate uids, and no OCI runtime".into()
             }
             None => return Ok(self.root.unwrap_or(true)),
         };
-        if self.root == Some(true) {
-            Err(Error::Unenforceable(HostError::new(why, "leave `root` out")))
-        } else {
-            Ok(false)
+        if self.has_root() {
+            return Err(Error::Unenforceable(HostError::new(why_not, "leave `root` out")));
         }
+        Ok(false)
+    }
+
+    /// Refuses to start a sandbox again that has root, if it could not be given root now.
+    pub(super) fn check_root_still_allowed(
+        &self,
+        spec: &InstanceSpec,
+        settings: &Settings,
+    ) -> Result<(), Error> {
+        if !self.has_root() {
+            return Ok(());
+        }
+        let why_not = match spec.control_that_root_lifts() {
+            Some(control) => format!("a ceiling now imposes `{}`", control.names().1),
+            None if !settings.root => "the server has `sandboxes.root` turned off".into(),
+            None => return Ok(()),
+        };
+        let cause = format!("this sandbox has root, and {why_not}");
+        Err(Error::Unenforceable(HostError::new(cause, "ask the operator to undo that, or create another")))
     }
 }
 
-fn denied(entries: &[String]) -> Result<Vec<Rule>, InvalidRequest> {
+fn is_host_name(entry: &str) -> bool {
+    entry.parse().is_ok_and(|rule: Rule| matches!(rule.host, Host::Name(_) | Host::Suffix(_)))
+}
+
+fn parse_denied(entries: &[String]) -> Result<Vec<Rule>, InvalidRequest> {
     if entries.len() > MAX_DENIED {
-        return Err(InvalidRequest::policy(format!(
-            "`denyOut` has {} entries; give at most {MAX_DENIED}",
-            entries.len()
-        )));
+        let message = format!("`denyOut` has {} entries; give at most {MAX_DENIED}", entries.len());
+        return Err(InvalidRequest::policy(message));
     }
-    let read = |entry: &String| {
+    let parse = |entry: &String| {
         let rule = entry.parse().ok().filter(|rule: &Rule| matches!(rule.host, Host::Net(_)));
         rule.ok_or_else(|| {
-            InvalidRequest::policy(format!(
-                "{} in `denyOut` is no address or CIDR; list names in `allowOut`",
-                quote(entry)
-            ))
+            let message =
+                format!("{} in `denyOut` is no address or CIDR; list names in `allowOut`", quote(entry));
+            InvalidRequest::policy(message)
         })
     };
-    entries.iter().map(read).collect()
+    entries.iter().map(parse).collect()
 }
 
 #[cfg(test)]
@@ -147,11 +222,12 @@ mod tests {
     fn allowed(is_online: bool, internet: Option<bool>, allow: &[&str], deny: &[&str]) -> Option<String> {
         let mut ceilings = RunOptions::default();
         ceilings.policy.network.allow = is_online.then(|| vec!["*".into()]);
-        let mut terms = Constraints::new(RunOptions::default(), ceilings, false).expect("valid terms");
-        terms.is_online = is_online;
+        let mut constraints =
+            Constraints::new(RunOptions::default(), ceilings, false).expect("valid constraints");
+        constraints.is_online = is_online;
         let [allow, deny] = [allow, deny].map(|list| list.iter().copied().map(String::from).collect());
         let plan = Plan { egress: Egress { internet, allow, deny, secrets: Vec::new() }, ..Plan::default() };
-        let rules = plan.job("base", &terms).ok()?.policy.network.allow;
+        let rules = plan.resolve(&constraints).ok()?.policy.network.allow;
         Some(rules.iter().map(Rule::to_string).collect::<Vec<_>>().join(" "))
     }
 

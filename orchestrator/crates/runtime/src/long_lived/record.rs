@@ -1,84 +1,105 @@
-//! All that the host knows of a long-lived sandbox. It is stored as it is here, so a new field needs a default.
+//! All that the host knows of a long-lived sandbox. It is stored as it is defined here, so a new field needs a default.
 
 use std::collections::BTreeMap;
 
-use flashpan_host::{random, since_epoch};
+use flashpan_backend::Keep;
+use flashpan_host::random;
 use flashpan_protocol::Restrictions;
 use flashpan_types::OwnerId;
-use flashpan_types::policy::{RunSpec, Tier};
 use serde::{Deserialize, Serialize};
 
-use super::Plan;
-use super::interpreter::Context;
-use crate::shares::Shares;
+use super::clock::now;
+use super::interpreter_context::Context;
+use super::plan::{InstanceSpec, Plan};
+use crate::shares;
 
-/// Times are milliseconds from the epoch.
+/// The name of E2B's template for its code interpreter, which stands for the image `datascience`.
+pub const CODE_INTERPRETER_TEMPLATE: &str = "code-interpreter-v1";
+
+/// A `SandboxRecord` is a long-lived sandbox's identity, settings and times. Times are milliseconds since the epoch.
 #[derive(Clone, Serialize, Deserialize)]
+// RENAME: SandboxRecord
 pub struct Record {
     pub id: String,
-    /// The id of the key that made it.
     pub owner: OwnerId,
+    /// The name of the image or snapshot that it was created from.
     pub template: String,
+    #[serde(rename = "plan")]
+    // RENAME: requested
     pub plan: Plan,
     pub metadata: BTreeMap<String, String>,
     pub lifecycle: Lifecycle,
-    /// For commands and files; for the interpreter and ports; and for ports alone, in a host name.
+    /// The token for commands and files.
     pub access_token: String,
+    /// The token for interpreter contexts and ports.
     pub traffic_token: String,
+    /// The token for ports alone, which is sent as part of a host name.
     pub host_token: String,
-    /// Whether its ports are open to all, or need a header. If neither, the host name is enough.
+    /// Whether its ports are open to all, or need a token in a header. With `None`, the host name is enough.
     pub is_public: Option<bool>,
+    /// The `Host` header that its ports are sent in place of the caller's.
     pub masked_host: Option<String>,
+    /// The digest of the idempotency key that it was created with.
     pub request_key: Option<String>,
     pub started_at: u64,
+    /// When it times out, or when it was paused.
     pub end_at: u64,
     pub paused_at: Option<u64>,
+    #[serde(rename = "facts")]
+    // RENAME: granted
     pub facts: Facts,
+    /// Its interpreter contexts, besides the default ones.
     pub contexts: Vec<Context>,
 }
 
+/// A `Lifecycle` says what happens to a sandbox when nobody asks for anything.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Lifecycle {
-    /// At its timeout, with or without its memory.
+    /// If present, the sandbox is paused at its timeout, and the value says whether its memory is kept.
     pub pause: Option<bool>,
+    /// Whether traffic resumes it.
     pub auto_resume: bool,
-    /// Seconds for which it is kept once paused.
+    /// The seconds for which it is kept once paused. `None` keeps it for ever.
     pub retention: Option<u32>,
 }
 
-/// What it got when it last started.
+/// `Granted` is what a sandbox's instance was given when it last started.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
+// RENAME: Granted
 pub struct Facts {
     pub cpus: f64,
     pub memory_mib: u32,
     pub disk_mib: u32,
+    /// The names of the controls that hold for it.
     pub enforced: Vec<String>,
+    /// What its agent restricts its processes to. A stored record may lack this.
     #[serde(default)]
     pub restrictions: Option<Restrictions>,
-    /// False once it has started on its files alone, or can only do so.
+    /// It is false once the sandbox has started on its files alone, or can only do so.
     pub memory_kept: bool,
 }
 
-pub fn now() -> u64 {
-    since_epoch().as_millis().try_into().unwrap_or(u64::MAX)
+impl Lifecycle {
+    /// Returns what is kept when the sandbox times out or the server stops, or `None` if it is then destroyed.
+    pub(super) fn auto_pause(self) -> Option<Keep> {
+        self.pause.map(Keep::with_memory)
+    }
 }
 
 impl Facts {
-    pub(super) fn restrictions_of(job: &RunSpec) -> Restrictions {
-        Shares::default().restrictions(job, Tier::Container)
-    }
-
-    /// Its processes keep what they were given, so they may go on only if it would be given that again.
-    pub(super) fn are_within(&self, job: &RunSpec) -> bool {
-        self.cpus <= job.limits.cpus
-            && job.limits.memory_mib.is_none_or(|most| self.memory_mib <= most)
-            && self.restrictions.as_ref().is_none_or(|own| *own == Facts::restrictions_of(job))
+    /// Returns whether `spec` would grant all this again. Saved processes keep what they were given, so they may run on
+    /// only if it would. Processes whose restrictions are not known never may.
+    pub(super) fn are_within(&self, spec: &InstanceSpec) -> bool {
+        self.cpus <= spec.limits.cpus
+            && spec.limits.memory_mib.is_none_or(|limit| self.memory_mib <= limit)
+            && self.restrictions == Some(shares::policy_restrictions(&spec.policy))
     }
 }
 
 impl Record {
+    /// Returns the record of a sandbox that has yet to start, with a new id and new tokens.
     pub fn new(owner: OwnerId, template: String, plan: Plan) -> Record {
-        let [access_token, traffic_token, host_token] = [(); 3].map(|()| hex::encode(random::<16>()));
+        let new_token = || hex::encode(random::<16>());
         Record {
             id: flashpan_audit::new_id(),
             owner,
@@ -86,9 +107,9 @@ impl Record {
             plan,
             metadata: BTreeMap::new(),
             lifecycle: Lifecycle::default(),
-            access_token,
-            traffic_token,
-            host_token,
+            access_token: new_token(),
+            traffic_token: new_token(),
+            host_token: new_token(),
             is_public: None,
             masked_host: None,
             request_key: None,
@@ -100,38 +121,59 @@ impl Record {
         }
     }
 
-    /// The same but for its name and its tokens.
+    /// Returns the record of a fork, which has this sandbox's settings but its own id, tokens and times.
     pub(super) fn fork(&self) -> Record {
-        let Record {
-            owner,
-            template,
-            plan,
-            metadata,
-            lifecycle,
-            is_public,
-            masked_host,
-            facts,
-            contexts,
-            ..
-        } = self.clone();
         Record {
-            metadata,
-            lifecycle,
-            is_public,
-            masked_host,
-            facts,
-            contexts,
-            ..Record::new(owner, template, plan)
+            metadata: self.metadata.clone(),
+            lifecycle: self.lifecycle,
+            is_public: self.is_public,
+            masked_host: self.masked_host.clone(),
+            facts: self.facts.clone(),
+            contexts: self.contexts.clone(),
+            ..Record::new(self.owner.clone(), self.template.clone(), self.plan.clone())
         }
     }
 
+    /// Returns when a paused sandbox is deleted, if it has a retention.
     pub fn expires_at(&self) -> Option<u64> {
         Some(self.paused_at? + u64::from(self.lifecycle.retention?) * 1000)
     }
 }
 
+/// It shows only the id, since the record holds tokens and secrets.
 impl std::fmt::Debug for Record {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         out.debug_struct("Record").field("id", &self.id).finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn spec() -> InstanceSpec {
+        InstanceSpec { limits: Default::default(), policy: Default::default() }
+    }
+
+    fn granted_under(spec: &InstanceSpec) -> Facts {
+        let restrictions = Some(shares::policy_restrictions(&spec.policy));
+        Facts { cpus: spec.limits.cpus, memory_mib: 256, restrictions, ..Facts::default() }
+    }
+
+    #[test]
+    fn processes_run_on_under_the_same_spec() {
+        assert!(granted_under(&spec()).are_within(&spec()));
+    }
+
+    #[test]
+    fn processes_do_not_run_on_under_a_stricter_policy() {
+        let mut stricter = spec();
+        stricter.policy.spawn = false;
+        assert!(!granted_under(&spec()).are_within(&stricter));
+    }
+
+    #[test]
+    fn processes_whose_restrictions_are_unknown_do_not_run_on() {
+        assert!(!Facts { restrictions: None, ..granted_under(&spec()) }.are_within(&spec()));
     }
 }

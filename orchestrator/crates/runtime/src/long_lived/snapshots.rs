@@ -1,172 +1,131 @@
-//! Forks, and snapshots that serve as templates.
+//! Snapshots: stored checkpoints that serve as templates for new sandboxes.
 
-use std::sync::Arc;
-use std::time::Duration;
-
-use flashpan_host::cpus;
+use flashpan_backend::{Keep, run_blocking};
 use flashpan_types::OwnerId;
-use flashpan_types::policy::{InvalidRequest, RequestedLimits, RequestedPolicy, Tier};
+use flashpan_types::policy::InvalidRequest;
 use serde_json::json;
-use tokio::task::block_in_place;
 
-use super::body::Origin;
 use super::checkpoint::Checkpoint;
-use super::shelf::Stored;
-use super::{LongLivedSandbox, LongLivedSandboxes, Plan, Record, cannot_keep, whole};
-use crate::Error;
+use super::context::DriverContext;
+use super::handle::LongLivedSandbox;
+use super::record::{CODE_INTERPRETER_TEMPLATE, Record};
+use super::state::{CheckpointPurpose, CheckpointRequest};
+use super::storage::CheckpointStorage;
+use super::store::StoredSandbox;
+use crate::error::Error;
 
-const MAX_NAME: usize = 128;
+const MAX_NAME_BYTES: usize = 128;
 
+/// A `Snapshot` describes a stored snapshot to its owner.
 #[derive(Debug)]
 pub struct Snapshot {
     pub id: String,
     pub name: Option<String>,
+    /// The id of the sandbox that it was taken of.
     pub sandbox: String,
 }
 
-impl LongLivedSandbox {
-    /// The sandbox goes on afterwards. A container's memory is never kept, so it is refused if that was `asked` for.
-    async fn checkpoint(&self, memory: Option<bool>, is_fork: bool) -> Result<(Checkpoint, Record), Error> {
-        let mut held = self.turn.lock().await;
-        let body = self.savable(&mut held)?;
-        let is_vm = body.sandbox.tier() == Tier::Vm;
-        let is_busy = async || Some(!self.line()?.commands().await.ok()?.is_empty());
-        if !is_vm && (memory == Some(true) || (is_fork && memory.is_none() && is_busy().await != Some(false)))
-        {
-            return Err(cannot_keep(
-                "tier container keeps files, but not memory or running processes; pass `memory: false`, or use tier vm",
-            ));
-        }
-        let (memory, room) = (is_vm && memory != Some(false), Checkpoint::room(&self.residents, body)?);
-        let mut record = self.record().clone();
-        record.facts.memory_kept = memory;
-        let taken = Checkpoint::take(body, room, memory).await;
-        self.release(&mut held, memory).await;
-        Ok((taken.map_err(|error| Error::Broken(error.context("saving it")))?, record))
-    }
-
-    /// Each succeeds or fails by itself.
-    pub async fn fork(
-        self: &Arc<Self>,
-        count: u32,
-        time: Duration,
-        memory: Option<bool>,
-    ) -> Result<Vec<Result<Arc<LongLivedSandbox>, Error>>, Error> {
-        let this = Arc::clone(self);
-        whole(async move {
-            let (checkpoint, record) = this.checkpoint(memory, true).await?;
-            let records: Vec<_> = (0..count).map(|_| record.fork()).collect();
-            this.note("fork", json!({"forks": records.iter().map(|fork| &fork.id).collect::<Vec<_>>()}))?;
-            let mut forks = Vec::new();
-            for batch in records.chunks(cpus()) {
-                let start = |fork: &Record| {
-                    LongLivedSandbox::start(&this.residents, fork.clone(), Origin::Saved(&checkpoint), time)
-                };
-                forks.extend(futures_util::future::join_all(batch.iter().map(start)).await);
-            }
-            Ok(forks)
-        })
-        .await
-    }
-
-    /// It takes the place of the owner's snapshot of that name.
-    pub async fn snapshot(
-        self: &Arc<Self>,
-        name: Option<String>,
-        memory: Option<bool>,
-    ) -> Result<Snapshot, Error> {
-        let is_name = |name: &String| {
-            (1..=MAX_NAME).contains(&name.len())
-                && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:/".contains(&byte))
-        };
-        let is_taken = |name: &String| {
-            name == "code-interpreter-v1"
-                || flashpan_audit::is_id(name)
-                || flashpan_image::shipped::find(name).is_some()
-        };
-        if name.as_ref().is_some_and(|name| !is_name(name) || is_taken(name)) {
-            let message =
-                format!("`name` must be 1 to {MAX_NAME} letters, digits and `-_.:/`, and no shipped image's");
-            return Err(InvalidRequest::new("invalid_field", message).into());
-        }
-        let this = Arc::clone(self);
-        whole(async move {
-            let (id, residents, owner) =
-                (flashpan_audit::new_id(), &this.residents, this.record().owner.clone());
-            residents.check_storage(&owner, || residents.snapshots(&owner).len())?;
-            let mut claim = residents.snapshots.begin(&id)?;
-            let (checkpoint, mut record) = this.checkpoint(memory, false).await?;
-            // A sandbox that is made from it brings its own.
-            (record.plan.egress, record.plan.policy.network) = Default::default();
-            let old = name.as_ref().and_then(|name| residents.find_snapshot(name, &owner));
-            this.note("snapshot", json!({"snapshot": id, "memory_kept": record.facts.memory_kept}))?;
-            checkpoint.store(residents, &mut claim, record, name.clone()).await.map_err(Error::Broken)?;
-            old.map(|(old, _)| residents.delete_snapshot(&old, &owner)).transpose()?;
-            Ok(Snapshot { id, name, sandbox: this.id.clone() })
-        })
-        .await
-    }
+/// A `StoredSnapshot` is an entry of the store of snapshots.
+struct StoredSnapshot {
+    id: String,
+    stored: StoredSandbox,
 }
 
-impl LongLivedSandboxes {
-    /// Newest first.
-    fn stored_snapshots(&self, owner: &OwnerId) -> impl Iterator<Item = (String, Stored)> {
-        let read = |id: String| {
-            let stored = self.snapshots.read(&id).inspect_err(|error| tracing::warn!("{error:#}")).ok()??;
-            Some((id, stored))
-        };
-        self.snapshots
-            .ids()
-            .into_iter()
-            .rev()
-            .filter_map(read)
-            .filter(move |(_, stored)| stored.record.owner == *owner)
-    }
+/// Returns whether `name` always means an image that Flashpan ships.
+fn is_shipped_template(name: &str) -> bool {
+    name == CODE_INTERPRETER_TEMPLATE || flashpan_image::shipped::find(name).is_some()
+}
 
-    pub fn snapshots(&self, owner: &OwnerId) -> Vec<Snapshot> {
-        let describe =
-            |(id, stored): (_, Stored)| Snapshot { id, name: stored.name, sandbox: stored.record.id };
-        block_in_place(|| self.stored_snapshots(owner).map(describe).collect())
+/// Refuses a name that a snapshot cannot have.
+pub fn check_name(name: &str) -> Result<(), InvalidRequest> {
+    let is_well_formed = (1..=MAX_NAME_BYTES).contains(&name.len())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:/".contains(&byte));
+    if is_well_formed && !is_shipped_template(name) && !flashpan_audit::is_id(name) {
+        return Ok(());
     }
+    let message =
+        format!("`name` must be 1 to {MAX_NAME_BYTES} letters, digits and `-_.:/`, and no shipped image's");
+    Err(InvalidRequest::new("invalid_field", message))
+}
 
-    fn find_snapshot(&self, text: &str, owner: &OwnerId) -> Option<(String, Stored)> {
-        if text == "code-interpreter-v1" || flashpan_image::shipped::find(text).is_some() {
-            return None;
-        }
-        let is_meant = |(id, stored): &(String, Stored)| id == text || stored.name.as_deref() == Some(text);
-        block_in_place(|| self.stored_snapshots(owner).find(is_meant))
+/// Stores a snapshot of a running sandbox. It takes the place of the owner's older snapshot of that name.
+pub async fn create(
+    context: &DriverContext,
+    sandbox: &LongLivedSandbox,
+    name: Option<String>,
+    keep: Option<Keep>,
+) -> Result<Snapshot, Error> {
+    let storage = &context.storage;
+    let id = flashpan_audit::new_id();
+    let owner = sandbox.record().owner.clone();
+    storage.check_quota(&*context.principals.resolve(&owner)?, || list(storage, &owner).len())?;
+    let mut lock = storage.snapshots.begin(&id)?;
+    let request = CheckpointRequest { keep, purpose: CheckpointPurpose::Snapshot };
+    let (checkpoint, mut record) = sandbox.checkpoint(request).await?;
+    // A sandbox that is made from the snapshot brings its own network rules.
+    record.plan.egress = Default::default();
+    record.plan.policy.network = Default::default();
+    let replaced = name.as_ref().and_then(|name| find_id(storage, name, &owner));
+    sandbox.audit.record("snapshot", json!({"snapshot": id, "memory_kept": record.facts.memory_kept}))?;
+    storage.store(&checkpoint, &mut lock, record, name.clone()).await.map_err(Error::Broken)?;
+    if let Some(replaced) = replaced {
+        delete(storage, &replaced, &owner)?;
     }
+    Ok(Snapshot { id, name, sandbox: sandbox.id.clone() })
+}
 
-    pub fn snapshot_id(&self, text: &str, owner: &OwnerId) -> Option<String> {
-        self.find_snapshot(text, owner).map(|(id, _)| id)
-    }
+/// Reads `owner`'s snapshots, newest first.
+fn read_owned(storage: &CheckpointStorage, owner: &OwnerId) -> impl Iterator<Item = StoredSnapshot> {
+    let read = |id: String| {
+        let stored = storage.snapshots.read(&id).inspect_err(|error| tracing::warn!("{error:#}")).ok()??;
+        Some(StoredSnapshot { id, stored })
+    };
+    let snapshots = storage.snapshots.ids().into_iter().rev().filter_map(read);
+    snapshots.filter(move |snapshot| snapshot.stored.record.owner == *owner)
+}
 
-    /// Returns whether there was one, by that id or name.
-    pub fn delete_snapshot(&self, text: &str, owner: &OwnerId) -> Result<bool, Error> {
-        let Some((id, _)) = self.find_snapshot(text, owner) else { return Ok(false) };
-        let claim = self.snapshots.claim(&id)?;
-        block_in_place(|| claim.remove()).map_err(Error::Broken).map(|()| true)
-    }
+/// Returns `owner`'s snapshots, newest first.
+pub fn list(storage: &CheckpointStorage, owner: &OwnerId) -> Vec<Snapshot> {
+    let describe =
+        |StoredSnapshot { id, stored }| Snapshot { id, name: stored.name, sandbox: stored.record.id };
+    run_blocking(|| read_owned(storage, owner).map(describe).collect())
+}
 
-    /// If the record's template is a snapshot, the record takes on what is fixed in that.
-    pub(super) async fn open_snapshot(&self, record: &mut Record) -> Result<Option<Checkpoint>, Error> {
-        let Some((id, stored)) = self.find_snapshot(&record.template, &record.owner) else { return Ok(None) };
-        let (asked, mut plan) = (std::mem::take(&mut record.plan), stored.record.plan.clone());
-        let fixed = |plan: &Plan| {
-            json!((&plan.limits, RequestedPolicy { network: Default::default(), ..plan.policy.clone() }))
-        };
-        let is_silent = fixed(&asked) == json!((RequestedLimits::default(), RequestedPolicy::default()));
-        if !is_silent
-            || asked.tier.is_some_and(|tier| Some(tier) != plan.tier)
-            || asked.root.is_some_and(|root| Some(root) != plan.root)
-        {
-            let message = "a snapshot fixes the tier, root, the limits and all of the policy but the network; leave those out";
-            return Err(InvalidRequest::new("invalid_field", message).into());
-        }
-        plan.env.extend(asked.env);
-        record.plan = Plan { egress: asked.egress, ..plan };
-        record.plan.policy.network = asked.policy.network;
-        (record.facts, record.contexts) = (stored.record.facts.clone(), stored.record.contexts.clone());
-        Checkpoint::load(self, &stored, &self.snapshots.dir.join(id)).await.map(Some).map_err(Error::Broken)
+fn find(storage: &CheckpointStorage, id_or_name: &str, owner: &OwnerId) -> Option<StoredSnapshot> {
+    if is_shipped_template(id_or_name) {
+        return None;
     }
+    let is_meant = |snapshot: &StoredSnapshot| {
+        snapshot.id == id_or_name || snapshot.stored.name.as_deref() == Some(id_or_name)
+    };
+    run_blocking(|| read_owned(storage, owner).find(is_meant))
+}
+
+/// Returns the id of `owner`'s snapshot with this id or name.
+pub fn find_id(storage: &CheckpointStorage, id_or_name: &str, owner: &OwnerId) -> Option<String> {
+    find(storage, id_or_name, owner).map(|snapshot| snapshot.id)
+}
+
+/// Deletes `owner`'s snapshot with this id or name, and returns whether there was one.
+pub fn delete(storage: &CheckpointStorage, id_or_name: &str, owner: &OwnerId) -> Result<bool, Error> {
+    let Some(id) = find_id(storage, id_or_name, owner) else { return Ok(false) };
+    let lock = storage.snapshots.lock(&id)?;
+    run_blocking(|| lock.delete()).map_err(Error::Broken)?;
+    Ok(true)
+}
+
+/// Loads the snapshot that a new sandbox's record names as its template, if it names one. The record then takes on all
+/// that the snapshot fixes.
+pub async fn load_template(
+    storage: &CheckpointStorage,
+    record: &mut Record,
+) -> Result<Option<Checkpoint>, Error> {
+    let Some(StoredSnapshot { id, stored }) = find(storage, &record.template, &record.owner) else {
+        return Ok(None);
+    };
+    record.plan = std::mem::take(&mut record.plan).on_snapshot(stored.record.plan.clone())?;
+    record.facts = stored.record.facts.clone();
+    record.contexts = stored.record.contexts.clone();
+    let checkpoint = storage.load(&stored, &storage.snapshots.dir_of(&id)).await.map_err(Error::Broken)?;
+    Ok(Some(checkpoint))
 }

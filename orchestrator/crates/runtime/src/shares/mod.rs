@@ -1,169 +1,140 @@
-//! Host paths in a sandbox: copied in before the program starts, and their changes copied back after it.
+//! Host paths in a sandbox. They are copied in before the program starts, and their changes are written back after it.
 
-mod fetch;
-mod send;
+mod copy_in;
+mod opened;
+mod write_back;
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
-use std::io;
-use std::os::fd::AsRawFd;
+use std::fs;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
-use flashpan_backend::agent::Opener;
+use flashpan_backend::Capabilities;
+use flashpan_backend::agent::AgentHandle;
+use flashpan_host::scaled_timeout;
 use flashpan_protocol::{Access, GuestPath, Restrictions};
-use flashpan_types::policy::{Denial, InvalidRequest, RunSpec, Share, Syscalls, Tier, quote};
-use rustix::fs::{Mode, OFlags, ResolveFlags};
-use rustix::io::Errno;
+use flashpan_types::policy::{Denial, InvalidRequest, Limits, Policy, Syscalls, quote};
+use tokio::task::spawn_blocking;
 
-/// A job's shares, opened.
+use self::opened::OpenedShare;
+
+/// `Shares` holds the opened shares of one run or long-lived sandbox.
 #[derive(Debug, Default)]
 pub struct Shares {
-    copied: Vec<Opened>,
-    lent: Vec<Opened>,
+    copied: Vec<OpenedShare>,
+    /// The shares that a program on the host uses where they lie.
+    in_place: Vec<OpenedShare>,
 }
 
-#[derive(Debug)]
-struct Opened {
-    share: Share,
-    /// The directory or the file itself.
-    top: File,
-    /// Its path without links.
-    real: PathBuf,
-    /// What was copied in, which is all that the program can remove.
-    sent: BTreeSet<GuestPath>,
+/// Returns how long copying shares in, or writing them back, may take.
+pub fn copy_timeout(limits: &Limits) -> Duration {
+    scaled_timeout(60 + limits.disk_mib / 8)
 }
 
-impl Opened {
-    fn new(share: &Share, guarded: &[PathBuf]) -> Result<Opened, InvalidRequest> {
-        let (name, field) = (quote(&share.host.to_string_lossy()), Share::field(share.access));
-        let forbidden = |problem: &str| {
-            InvalidRequest::new(
-                InvalidRequest::CEILING,
-                format!("the share {name} exceeds the ceiling `ceilings.policy.{field}`: {problem}"),
-            )
-        };
-        let open = || -> io::Result<(File, PathBuf)> {
-            let flags = OFlags::PATH | OFlags::CLOEXEC;
-            let mut above = share.roots.first().unwrap_or(&share.host);
-            let mut top = File::from(rustix::fs::open(above, flags, Mode::empty())?);
-            for path in share.roots.iter().chain([&share.host]) {
-                let rest =
-                    path.strip_prefix(std::mem::replace(&mut above, path)).map_err(io::Error::other)?;
-                if !rest.as_os_str().is_empty() {
-                    let beneath = ResolveFlags::BENEATH | ResolveFlags::NO_MAGICLINKS;
-                    top = rustix::fs::openat2(&top, rest, flags, Mode::empty(), beneath)?.into();
-                }
-            }
-            let (kind, link) = (top.metadata()?.file_type(), format!("/proc/self/fd/{}", top.as_raw_fd()));
-            if !kind.is_dir() && !kind.is_file() {
-                return Err(io::Error::other("it is neither a directory nor a regular file"));
-            }
-            Ok((File::open(&link)?, fs::read_link(link)?))
-        };
-        let (top, real) = open().map_err(|error| match Errno::from_io_error(&error) {
-            Some(Errno::XDEV) => {
-                forbidden("a link leads it out of its root; name a path that stays below one")
-            }
-            _ => unusable(share, format!("cannot be opened ({error}); it must exist on the server's host")),
-        })?;
-        if guarded.iter().any(|own| own.starts_with(&real) || real.starts_with(own)) {
-            return Err(forbidden(
-                "it would expose Flashpan's own keys or files; share a directory apart from them",
-            ));
-        }
-        Ok(Opened { share: share.clone(), top, real, sent: BTreeSet::new() })
+/// Returns `policy`, apart from its shares, in the terms that the agent enforces it in.
+pub fn policy_restrictions(policy: &Policy) -> Restrictions {
+    Restrictions {
+        copied: Vec::new(),
+        lent: Vec::new(),
+        blocked: policy.blocked.clone(),
+        read_only_root: policy.read_only_root,
+        commands: policy.commands.clone(),
+        no_spawn: !policy.spawn,
+        strict_filter: policy.syscalls == Syscalls::Strict,
+        trace: policy.trace,
+        suspects: Vec::new(),
     }
 }
 
-fn unusable(share: &Share, problem: String) -> InvalidRequest {
-    InvalidRequest::new(
-        "invalid_share",
-        format!("the share {} {problem}", quote(&share.host.to_string_lossy())),
-    )
-}
-
-/// Whether this path is the share's own, and not blocked or covered by a share inside it.
-fn belongs(job: &RunSpec, share: &Share, path: &GuestPath) -> bool {
-    let innermost = job.policy.shares.iter().rfind(|other| path.below(&other.guest).is_some());
-    innermost == Some(share) && !job.policy.blocks(path)
-}
-
 impl Shares {
-    /// Adds to the blocked paths the places where these shares put what the operator blocked.
-    pub fn open(job: &mut RunSpec, tier: Tier, guarded: &[PathBuf]) -> Result<Shares, InvalidRequest> {
-        let shares = job.policy.shares.iter().filter(|share| !job.policy.blocks(&share.guest));
-        let opened = shares.map(|share| Opened::new(share, guarded)).collect::<Result<Vec<_>, _>>()?;
-        for blocked in &job.policy.blocked_on_host {
-            let real = fs::canonicalize(blocked).unwrap_or_else(|_| blocked.as_str().into());
-            for Opened { share, real: top, .. } in &opened {
-                let place =
-                    real.strip_prefix(top).ok().and_then(|rest| share.guest.join(rest.to_str()?).ok());
-                if top.starts_with(&real) {
+    /// Opens the policy's shares for a sandbox of this backend. No share may expose one of the `guarded` paths.
+    ///
+    /// Where a share contains a host path that the operator has blocked, its place in the sandbox is added to the
+    /// policy's blocked paths.
+    pub fn open(
+        policy: &mut Policy,
+        backend: Capabilities,
+        guarded: &[PathBuf],
+    ) -> Result<Shares, InvalidRequest> {
+        let visible = policy.shares.iter().filter(|share| !policy.blocks(&share.guest));
+        let opened = visible.map(|share| OpenedShare::open(share, guarded)).collect::<Result<Vec<_>, _>>()?;
+        for blocked in &policy.blocked_on_host {
+            let blocked = fs::canonicalize(blocked).unwrap_or_else(|_| blocked.as_str().into());
+            for OpenedShare { share, real_path, .. } in &opened {
+                if real_path.starts_with(&blocked) {
                     let name = quote(&share.host.to_string_lossy());
                     let message = format!(
                         "the share {name} exceeds the ceiling `ceilings.policy.filesystem.blocked`; share another path"
                     );
                     return Err(InvalidRequest::new(InvalidRequest::CEILING, message));
                 }
-                let place = place.filter(|place| !job.policy.blocked.contains(place));
-                job.policy.blocked.extend(place);
+                if let Ok(relative) = blocked.strip_prefix(real_path)
+                    && let Some(relative) = relative.to_str()
+                    && let Ok(in_sandbox) = share.guest.join(relative)
+                    && !policy.blocked.contains(&in_sandbox)
+                {
+                    policy.blocked.push(in_sandbox);
+                }
             }
         }
-        let (lent, copied) = opened
-            .into_iter()
-            .partition(|opened| tier <= Tier::Process && flashpan_backend::is_lent(&opened.share));
-        Ok(Shares { copied, lent })
+        let (in_place, copied) = opened.into_iter().partition(|opened| backend.uses_in_place(&opened.share));
+        Ok(Shares { copied, in_place })
     }
 
-    /// The job's policy in the agent's terms.
-    pub fn restrictions(&self, job: &RunSpec, tier: Tier) -> Restrictions {
-        let policy = &job.policy;
-        // On the host nothing can be hidden in a copy, so there it is enough that it was left out.
-        let is_left_out = |path: &&GuestPath| {
-            tier <= Tier::Process
-                && path.below(&GuestPath::workspace()).is_some()
-                && !self.lent.iter().any(|opened| path.below(&opened.share.guest).is_some())
-        };
-        Restrictions {
-            copied: self
-                .copied
-                .iter()
-                .map(|opened| (opened.share.guest.clone(), opened.share.access))
-                .collect(),
-            lent: self
-                .lent
-                .iter()
-                .map(|opened| (opened.real.clone(), opened.share.guest.clone(), opened.share.access))
-                .collect(),
-            blocked: policy.blocked.iter().filter(|path| !is_left_out(path)).cloned().collect(),
-            read_only_root: policy.read_only_root,
-            commands: policy.commands.clone(),
-            no_spawn: !policy.spawn,
-            strict_filter: policy.syscalls == Syscalls::Strict,
-            trace: policy.trace,
-            suspects: Vec::new(),
+    /// Returns `policy` and these shares in the terms that this backend's agent enforces them in.
+    pub fn restrictions(&self, policy: &Policy, backend: Capabilities) -> Restrictions {
+        let mut restrictions = policy_restrictions(policy);
+        for OpenedShare { share, .. } in &self.copied {
+            restrictions.copied.push((share.guest.clone(), share.access));
         }
+        for OpenedShare { share, real_path, .. } in &self.in_place {
+            restrictions.lent.push((real_path.clone(), share.guest.clone(), share.access));
+        }
+        if backend.uses_host_files {
+            // On the host nothing can be hidden in a copy, so there it is enough that the path was left out of it.
+            restrictions.blocked.retain(|path| {
+                path.below(&GuestPath::workspace()).is_none()
+                    || self.in_place.iter().any(|opened| path.below(&opened.share.guest).is_some())
+            });
+        }
+        restrictions
     }
 
-    pub async fn send(&mut self, agent: Opener, job: &Arc<RunSpec>) -> Result<()> {
-        if !self.copied.is_empty() {
-            let (mut copied, job) = (std::mem::take(&mut self.copied), Arc::clone(job));
-            self.copied =
-                tokio::task::spawn_blocking(move || send::all(&mut copied, &agent, &job).map(|()| copied))
-                    .await??;
+    /// Copies the shares into the sandbox, leaving out what `policy` blocks.
+    pub async fn copy_in(&mut self, agent: AgentHandle, policy: &Policy) -> Result<()> {
+        if self.copied.is_empty() {
+            return Ok(());
         }
+        let mut copied = std::mem::take(&mut self.copied);
+        let policy = policy.clone();
+        let copying =
+            spawn_blocking(move || copy_in::send_all(&mut copied, &agent, &policy).map(|()| copied));
+        self.copied = copying.await??;
         Ok(())
     }
 
-    /// Returns what could not be written.
-    pub async fn write_back(self, agent: Opener, job: &Arc<RunSpec>) -> Result<Vec<Denial>> {
+    /// Writes the changes to writable shares back to the host, and returns those that could not be written.
+    ///
+    /// `request_files` are the files that the request put in the sandbox, over any file of a share at the same path.
+    pub async fn write_back(
+        self,
+        agent: AgentHandle,
+        limits: &Limits,
+        policy: &Policy,
+        request_files: impl Iterator<Item = GuestPath> + Clone,
+    ) -> Result<Vec<Denial>> {
         let mut denials = Vec::new();
-        for opened in self.copied.into_iter().filter(|opened| opened.share.access == Access::ReadWrite) {
-            let (agent, job) = (agent.clone(), Arc::clone(job));
-            denials
-                .extend(tokio::task::spawn_blocking(move || fetch::changes(&opened, &agent, &job)).await??);
+        for opened in self.copied {
+            if opened.share.access != Access::ReadWrite {
+                continue;
+            }
+            let agent = agent.clone();
+            let policy = policy.clone();
+            let max_bytes = limits.disk_bytes();
+            let request_files: BTreeSet<_> = request_files.clone().collect();
+            let writing = move || write_back::receive(&opened, &agent, &policy, &request_files, max_bytes);
+            denials.extend(spawn_blocking(writing).await??);
         }
         Ok(denials)
     }

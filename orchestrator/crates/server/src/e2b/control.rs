@@ -112,6 +112,7 @@ pub async fn set_timeout(
         .ok_or_else(|| InvalidRequest::new("missing_field", "`timeout` is missing; give it in seconds"))?;
     Ok(find(&caller, id)?
         .set_timeout(caller.residents.lifetime(seconds)?)
+        .await
         .map(|()| StatusCode::NO_CONTENT)?)
 }
 
@@ -136,7 +137,15 @@ pub async fn fork(caller: Caller, id: Id, headers: HeaderMap, Given(asked): Give
     };
     Ok((
         StatusCode::CREATED,
-        Json(find(&caller, id)?.fork(count, time, asked.memory).await?.into_iter().map(describe).collect()),
+        Json(
+            caller
+                .residents
+                .fork(find(&caller, id)?, count, time, asked.memory)
+                .await?
+                .into_iter()
+                .map(describe)
+                .collect(),
+        ),
     ))
 }
 
@@ -146,7 +155,7 @@ pub async fn fork(caller: Caller, id: Id, headers: HeaderMap, Given(asked): Give
 pub async fn snapshot(caller: Caller, id: Id, Given(asked): Given<Change>) -> Answer {
     Ok((
         StatusCode::CREATED,
-        Json(wire::snapshot(&find(&caller, id)?.snapshot(asked.name, asked.memory).await?)),
+        Json(wire::snapshot(&caller.residents.snapshot(find(&caller, id)?, asked.name, asked.memory).await?)),
     ))
 }
 

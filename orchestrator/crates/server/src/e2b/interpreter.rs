@@ -57,7 +57,7 @@ pub async fn serve(visit: &Visit, request: Request) -> Result<Response, Failure>
                 cwd.as_deref().unwrap_or_default(),
                 flashpan_protocol::resident::FileTask::Stat,
             )?;
-            let context = resident.add_context(Language::named(language.as_deref())?, cwd)?;
+            let context = resident.add_context(Language::named(language.as_deref())?, cwd).await?;
             return Ok(Json(describe(&context)).into_response());
         }
         (Method::POST, ["contexts", id, "restart"]) => (resident.context(id)?.id, false),

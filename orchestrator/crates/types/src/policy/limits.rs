@@ -91,7 +91,8 @@ impl Limits {
         })
     }
 
-    pub(super) fn hold_default(&mut self, image_mib: u32) {
+    /// Lowers the default memory limit, which is the image's, to the ceiling if it exceeds that.
+    pub fn hold_default(&mut self, image_mib: u32) {
         self.memory_mib = self.memory_mib.or(self.memory_ceiling.filter(|most| *most < image_mib));
     }
 

@@ -1,31 +1,29 @@
-//! A run of Flashpan's own, which takes the first-use costs of a microVM before a caller comes.
+//! A short program of Flashpan's own, which pays a microVM's first-use costs before a caller comes.
 //!
-//! Before the snapshot it fills the guest's caches, for every clone to share. In a pooled clone it takes the
-//! trap to the host that the first touch of each page brings, which is most of what a short program costs.
+//! Run before the base snapshot, it fills the guest's caches for every clone to share. Run in a pooled clone, it takes
+//! the trap to the host that the first touch of each page causes, which is most of what a short program costs.
 
 use anyhow::{Context, Result, bail};
 use flashpan_host::scaled_timeout;
-use flashpan_protocol::{Ending, Interpreter, Reply, Request, Run, WorkspacePath};
+use flashpan_protocol::{Ending, GuestConfig, Interpreter, Reply, Request, Run, WorkspacePath};
 use flashpan_types::policy::Limits;
 use tokio::time::timeout;
 
-use super::{Firecracker, Shape};
-use crate::agent::{Agent, Event};
+use super::machine::MachineConfig;
+use crate::agent::{AgentClient, Event};
 
-/// It leaves nothing behind, itself included.
+/// The program, which leaves nothing behind, not even its own file.
 const PROGRAM: &[u8] = b"import os\nos.remove(__file__)\nprint(1)";
 
-impl Firecracker {
-    /// Does nothing unless the image's Python is loaded. It leaves a new worker waiting.
-    pub async fn rehearse(&self, agent: &Agent, shape: Shape) -> Result<()> {
-        let Some(python) = &self.image.guest.python else { return Ok(()) };
-        timeout(scaled_timeout(60), rehearse(agent, python, shape))
-            .await
-            .context("a new microVM's test run")?
-    }
+/// Runs the program, and leaves a new Python worker waiting. It does nothing unless the image's Python is preloaded.
+pub async fn run(agent: &AgentClient, guest: &GuestConfig, machine: MachineConfig) -> Result<()> {
+    let Some(python) = &guest.python else { return Ok(()) };
+    timeout(scaled_timeout(60), run_python(agent, python, machine))
+        .await
+        .context("a new microVM's test run")?
 }
 
-async fn rehearse(agent: &Agent, python: &Interpreter, shape: Shape) -> Result<()> {
+async fn run_python(agent: &AgentClient, python: &Interpreter, machine: MachineConfig) -> Result<()> {
     // The image may have something of that name, which must stay.
     let path = WorkspacePath::new(&python.script)?;
     if let Event::Reply(Reply::File { .. }) = agent.open(Request::Find { path: path.clone() }).next().await? {
@@ -43,7 +41,7 @@ async fn rehearse(agent: &Agent, python: &Interpreter, shape: Shape) -> Result<(
         cpu_time: scaled_timeout(30),
         excused: Default::default(),
         // The caller's files arrive under this limit, ahead of the caller's own.
-        limits: Limits { disk_mib: shape.disk_mib, ..Limits::default() }.for_guest(None),
+        limits: Limits { disk_mib: machine.disk_mib, ..Limits::default() }.for_guest(None),
         restrictions: Default::default(),
     };
     let mut program = agent.open(Request::Run(run.into()));

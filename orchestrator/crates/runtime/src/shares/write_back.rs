@@ -1,72 +1,93 @@
-//! Bringing a program's changes back to a share. It writes to the disk, so it runs on a thread that may block.
+//! Writing a program's changes back to a share. This writes to the disk, so it runs on a thread that may block.
 //!
-//! Nothing is changed until all has arrived, and nothing that the agent says is trusted.
+//! Nothing on the host is changed until all changes have arrived, and nothing that the agent says is trusted.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use flashpan_backend::agent::{Event, Opener};
+use flashpan_backend::agent::{AgentHandle, Event};
 use flashpan_host::landing::{Landing, Staged, link_stays_inside};
 use flashpan_protocol::{GuestPath, MAX_SHARED_ENTRIES, Node, Reply, Request};
-use flashpan_types::policy::{Denial, RunSpec};
+use flashpan_types::policy::{Denial, Policy};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use tokio::runtime::Handle;
 
-use super::{Opened, belongs};
+use super::opened::{OpenedShare, belongs_to};
 
-struct Change {
+/// A `StagedChange` is a change that has arrived from the agent, but has not been made on the host.
+struct StagedChange {
     path: GuestPath,
-    /// Below the landing's directory.
+    /// The path relative to the directory that is written to.
     name: String,
+    /// What the path has become. `None` means that it was removed.
     node: Option<Node>,
     staged: Option<Staged>,
 }
 
-struct Return<'a> {
-    opened: &'a Opened,
-    job: &'a RunSpec,
-    /// Made at the first change, so that a run which changes nothing touches nothing.
+/// A `WriteBack` collects the changes to one share, and then makes them.
+struct WriteBack<'a> {
+    opened: &'a OpenedShare,
+    policy: &'a Policy,
+    request_files: &'a BTreeSet<GuestPath>,
+    /// It is opened at the first change, so that a run which changes nothing touches nothing.
     landing: Option<Landing>,
-    changes: Vec<Change>,
+    changes: Vec<StagedChange>,
+    /// The staged file whose content is arriving.
     writing: Option<File>,
     denials: Vec<Denial>,
 }
 
-pub fn changes(opened: &Opened, agent: &Opener, job: &RunSpec) -> Result<Vec<Denial>> {
+/// Receives up to `max_bytes` of changes to a share and makes them on the host. Returns those that were not made.
+pub fn receive(
+    opened: &OpenedShare,
+    agent: &AgentHandle,
+    policy: &Policy,
+    request_files: &BTreeSet<GuestPath>,
+    max_bytes: u64,
+) -> Result<Vec<Denial>> {
     let share = &opened.share.guest;
     let mut channel = agent.open(Request::Changes { share: share.clone() });
-    let mut back =
-        Return { opened, job, landing: None, changes: Vec::new(), writing: None, denials: Vec::new() };
-    let (mut room, mut entries) = (job.limits.disk_bytes(), 0);
+    let mut write_back = WriteBack {
+        opened,
+        policy,
+        request_files,
+        landing: None,
+        changes: Vec::new(),
+        writing: None,
+        denials: Vec::new(),
+    };
+    let mut bytes_left = max_bytes;
+    let mut entries = 0;
     loop {
-        let step = match Handle::current().block_on(channel.next())? {
+        let result = match Handle::current().block_on(channel.next())? {
             Event::Reply(Reply::Changed { path, node }) => {
                 entries += 1;
                 ensure!(entries <= 4 * MAX_SHARED_ENTRIES, "the agent sent more than a share can hold");
-                let rest = path.below(share).context("the agent sent a path outside the share")?.to_owned();
-                back.stage(path, rest, node)
+                let relative =
+                    path.below(share).context("the agent sent a path outside the share")?.to_owned();
+                write_back.stage(path, relative, node)
             }
             // Holes and hard links take no room in the sandbox, but would here.
-            Event::Data(_, bytes) if bytes.len() as u64 > room => {
+            Event::Data(_, bytes) if bytes.len() as u64 > bytes_left => {
                 Err(io::Error::other("they add up to more than `limits.disk_mib`"))
             }
             Event::Data(_, bytes) => {
-                room -= bytes.len() as u64;
-                back.writing.as_mut().map_or(Ok(()), |file| file.write_all(&bytes))
+                bytes_left -= bytes.len() as u64;
+                write_back.writing.as_mut().map_or(Ok(()), |file| file.write_all(&bytes))
             }
             Event::Reply(Reply::Collected { truncated }) => {
                 if truncated {
                     let why = "some changes were lost: too many entries, or a path that is unreadable, too long or not UTF-8";
-                    back.deny(share, "not_written", why.into());
+                    write_back.deny(share, "not_written", why.into());
                 }
-                return Ok(back.commit(!truncated));
+                return Ok(write_back.commit(!truncated));
             }
             Event::Reply(_) => bail!("the agent answered out of turn"),
         };
-        if let Err(error) = step {
+        if let Err(error) = result {
             return Ok(vec![Denial::new(
                 "share",
                 share.as_str(),
@@ -77,25 +98,28 @@ pub fn changes(opened: &Opened, agent: &Opener, job: &RunSpec) -> Result<Vec<Den
     }
 }
 
-impl Return<'_> {
+impl WriteBack<'_> {
     fn deny(&mut self, path: &GuestPath, reason: &str, message: String) {
         Denial::new("share", path.as_str(), reason, message).add_to(&mut self.denials);
     }
 
+    /// Checks one change, and prepares the file or link that it needs.
     fn stage(&mut self, path: GuestPath, mut name: String, node: Option<Node>) -> io::Result<()> {
         self.writing = None;
-        let Opened { share, top, real, sent } = self.opened;
+        let OpenedShare { share, top, real_path, copied_in } = self.opened;
         let is_dir = top.metadata()?.is_dir();
         // Where one of the request's files stood in for the host's, the host's stays as it was.
-        let was_covered =
-            sent.contains(&path) && self.job.files().keys().any(|file| GuestPath::from(file) == path);
+        let was_covered = copied_in.contains(&path) && self.request_files.contains(&path);
         // The share itself can be neither removed nor made into something else.
-        let fits = if is_dir {
+        let is_permitted = if is_dir {
             !name.is_empty()
         } else {
             name.is_empty() && matches!(node, Some(Node::File { .. }))
         };
-        if !fits || !belongs(self.job, share, &path) || (node.is_none() && !sent.contains(&path)) {
+        if !is_permitted
+            || !belongs_to(self.policy, share, &path)
+            || (node.is_none() && !copied_in.contains(&path))
+        {
             return Ok(());
         }
         if was_covered {
@@ -117,7 +141,8 @@ impl Return<'_> {
             Some(landing) => landing,
             vacant if is_dir => vacant.insert(Landing::new(top.try_clone()?.into())?),
             vacant => {
-                let (parent, flags) = (real.parent().unwrap_or(real), OFlags::DIRECTORY | OFlags::CLOEXEC);
+                let parent = real_path.parent().unwrap_or(real_path);
+                let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
                 vacant.insert(Landing::new(rustix::fs::openat2(
                     CWD,
                     parent,
@@ -128,8 +153,11 @@ impl Return<'_> {
             }
         };
         if !is_dir {
-            name =
-                real.file_name().and_then(|name| name.to_str()).ok_or(io::ErrorKind::InvalidFilename)?.into();
+            name = real_path
+                .file_name()
+                .and_then(|name| name.to_str())
+                .ok_or(io::ErrorKind::InvalidFilename)?
+                .into();
         }
         let staged = match &node {
             Some(Node::File { mode, .. }) => {
@@ -140,29 +168,30 @@ impl Return<'_> {
             Some(Node::Link { target }) => Some(landing.stage_link(target)?),
             Some(Node::Dir { .. }) | None => None,
         };
-        self.changes.push(Change { path, name, node, staged });
+        self.changes.push(StagedChange { path, name, node, staged });
         Ok(())
     }
 
-    /// A removal may be half of a move. So unless it makes way for something, it comes last, and only if all
-    /// else has landed.
-    fn commit(mut self, mut is_whole: bool) -> Vec<Denial> {
+    /// Makes the staged changes. `is_complete` says that the agent has reported every change.
+    ///
+    /// A removal may be half of a move. So unless it makes way for something, it comes last, and only if all other
+    /// changes have been made.
+    fn commit(mut self, mut is_complete: bool) -> Vec<Denial> {
         let Some(landing) = self.landing.take() else { return self.denials };
         let mut changes = std::mem::take(&mut self.changes);
-        let names = |removed: bool| {
-            changes
-                .iter()
-                .filter(move |change| change.node.is_none() == removed)
-                .map(|change| PathBuf::from(&change.name))
+        let (removals, additions): (Vec<_>, Vec<_>) =
+            changes.iter().partition(|change| change.node.is_none());
+        let names = |changes: Vec<&StagedChange>| -> HashSet<_> {
+            changes.into_iter().map(|change| PathBuf::from(&change.name)).collect()
         };
-        let replaced = &names(true).collect::<HashSet<_>>() & &names(false).collect();
-        let can_wait = |change: &Change| {
+        let replaced = &names(removals) & &names(additions);
+        let can_wait = |change: &StagedChange| {
             change.node.is_none() && !Path::new(&change.name).ancestors().any(|path| replaced.contains(path))
         };
         changes.sort_by_cached_key(can_wait);
 
         for change in changes {
-            if can_wait(&change) && !is_whole {
+            if can_wait(&change) && !is_complete {
                 self.deny(
                     &change.path,
                     "not_written",
@@ -170,7 +199,7 @@ impl Return<'_> {
                 );
                 continue;
             }
-            let Change { path, name, node, staged } = change;
+            let StagedChange { path, name, node, staged } = change;
             let is_removal = node.is_none();
             let done = match (node, &staged) {
                 (Some(Node::File { modified, .. }), Some(staged)) => {
@@ -181,7 +210,7 @@ impl Return<'_> {
                 _ => landing.remove(&name),
             };
             if let Err(error) = done {
-                is_whole &= is_removal;
+                is_complete &= is_removal;
                 self.deny(
                     &path,
                     "not_written",

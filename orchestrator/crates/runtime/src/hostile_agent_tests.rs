@@ -1,8 +1,8 @@
-//! A run against a stand-in agent that breaks the protocol. The clock is paused, so no test waits.
+//! Runs against a scripted agent that breaks the protocol. The clock is paused, so no test waits.
 
 use std::time::Duration;
 
-use flashpan_backend::agent::Agent;
+use flashpan_backend::agent::AgentClient;
 use flashpan_backend::{Sandbox, Stdin};
 use flashpan_host::scaled_timeout;
 use flashpan_protocol::{
@@ -28,24 +28,24 @@ const RUN: u32 = 2;
 const COLLECT: u32 = 3;
 
 #[derive(Debug, Clone)]
-enum Act {
+enum AgentStep {
     Send(u32, Frame<Reply>),
     Raw(Vec<u8>),
-    /// A hundred times a second, for ever.
+    /// Sends the frame a hundred times a second, for ever.
     Repeat(u32, Frame<Reply>),
-    /// Until the host has opened this channel.
+    /// Waits until the host has opened this channel.
     Await(u32),
 }
 
 #[derive(Debug)]
-struct Seen {
+struct RunReport {
     ended: Result<Status, String>,
     output: usize,
     took: Duration,
 }
 
-fn reply(channel: u32, reply: Reply) -> Act {
-    Act::Send(channel, Frame::Message(reply))
+fn reply(channel: u32, reply: Reply) -> AgentStep {
+    AgentStep::Send(channel, Frame::Message(reply))
 }
 
 fn data(length: usize) -> Frame<Reply> {
@@ -60,34 +60,38 @@ fn file() -> Reply {
     Reply::File { path: WorkspacePath::new("a").unwrap() }
 }
 
-fn started(then: impl IntoIterator<Item = Act>) -> Vec<Act> {
-    [Act::Await(RUN), reply(WRITE, Reply::Done), reply(RUN, Reply::Started)].into_iter().chain(then).collect()
+fn started(then: impl IntoIterator<Item = AgentStep>) -> Vec<AgentStep> {
+    [AgentStep::Await(RUN), reply(WRITE, Reply::Done), reply(RUN, Reply::Started)]
+        .into_iter()
+        .chain(then)
+        .collect()
 }
 
-fn collecting(then: impl IntoIterator<Item = Act>) -> Vec<Act> {
-    started([reply(RUN, exited()), Act::Await(COLLECT)].into_iter().chain(then))
+fn collecting(then: impl IntoIterator<Item = AgentStep>) -> Vec<AgentStep> {
+    started([reply(RUN, exited()), AgentStep::Await(COLLECT)].into_iter().chain(then))
 }
 
-/// It stays connected when it has no more to do.
-async fn play(socket: &mut UnixStream, script: Vec<Act>) -> anyhow::Result<()> {
-    let (mut decoder, mut opened) = (Decoder::new(usize::MAX), 0);
+/// Plays the agent's part. The socket stays connected when the script has ended.
+async fn play(socket: &mut UnixStream, script: Vec<AgentStep>) -> anyhow::Result<()> {
+    let mut decoder = Decoder::new(usize::MAX);
+    let mut opened = 0;
     let encoded = |channel, frame: Frame<Reply>| {
         let mut bytes = Vec::new();
         frame.encode(channel, &mut bytes);
         bytes
     };
-    for act in script {
-        match act {
-            Act::Send(channel, frame) => socket.write_all(&encoded(channel, frame)).await?,
-            Act::Raw(bytes) => socket.write_all(&bytes).await?,
-            Act::Repeat(channel, frame) => {
+    for step in script {
+        match step {
+            AgentStep::Send(channel, frame) => socket.write_all(&encoded(channel, frame)).await?,
+            AgentStep::Raw(bytes) => socket.write_all(&bytes).await?,
+            AgentStep::Repeat(channel, frame) => {
                 let bytes = encoded(channel, frame);
                 loop {
                     socket.write_all(&bytes).await?;
                     sleep(Duration::from_millis(10)).await;
                 }
             }
-            Act::Await(channel) => {
+            AgentStep::Await(channel) => {
                 while opened < channel {
                     let mut bytes = Vec::with_capacity(CHUNK);
                     anyhow::ensure!(socket.read_buf(&mut bytes).await? > 0, "the host hung up");
@@ -102,76 +106,82 @@ async fn play(socket: &mut UnixStream, script: Vec<Act>) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn run_against(script: Vec<Act>, code_bytes: usize) -> Seen {
+fn run_against(script: Vec<AgentStep>, code_bytes: usize) -> RunReport {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().start_paused(true).build().unwrap();
     runtime.block_on(async {
         let (ours, mut theirs) = UnixStream::pair().unwrap();
         let _agent = tokio::spawn(async move { (play(&mut theirs, script).await, theirs) });
         let limits = Limits { timeout: TIMEOUT, output_bytes: OUTPUT_BYTES, ..Limits::default() };
-        let job =
+        let spec =
             RunSpec::new(language::python(), vec![b'#'; code_bytes], limits, Policy::default()).unwrap();
-        let (job, sandbox) = (job.with_patterns(&["*".into()]).unwrap(), Sandbox::stand_in(Agent::new(ours)));
-        let (began, mut output) = (Instant::now(), 0);
+        let spec = spec.with_patterns(&["*".into()]).unwrap();
+        let sandbox = Sandbox::with_agent(AgentClient::new(ours));
+        let began = Instant::now();
+        let mut output = 0;
         let ended =
-            compile_and_run(&sandbox, &job, Restrictions::default(), Stdin::EMPTY, &mut |_, bytes| {
+            compile_and_run(&sandbox, &spec, Restrictions::default(), Stdin::EMPTY, &mut |_, bytes| {
                 output += bytes.len()
             })
             .await;
         let ended = ended.map(|executed| executed.result.status).map_err(|error| format!("{error:#}"));
-        Seen { ended, output, took: began.elapsed() }
+        RunReport { ended, output, took: began.elapsed() }
     })
 }
 
 #[test]
-fn the_same_stand_in_is_believed_while_it_keeps_to_the_protocol() {
-    let rest =
-        [reply(RUN, exited()), Act::Await(COLLECT), reply(COLLECT, Reply::Collected { truncated: false })];
-    let seen = run_against(started([Act::Send(RUN, data(5))].into_iter().chain(rest)), 1);
-    assert_eq!((seen.ended, seen.output), (Ok(Status::Ok), 5));
+fn the_scripted_agent_is_believed_while_it_keeps_to_the_protocol() {
+    let rest = [
+        reply(RUN, exited()),
+        AgentStep::Await(COLLECT),
+        reply(COLLECT, Reply::Collected { truncated: false }),
+    ];
+    let report = run_against(started([AgentStep::Send(RUN, data(5))].into_iter().chain(rest)), 1);
+    assert_eq!((report.ended, report.output), (Ok(Status::Ok), 5));
 }
 
 #[test]
 fn each_breach_ends_the_run_in_time_with_its_cause() {
-    let (at_once, deadline) = (Duration::from_secs(1), TIMEOUT + scaled_timeout(5));
+    let at_once = Duration::from_secs(1);
+    let deadline = TIMEOUT + scaled_timeout(5);
     let oversized = [u32::MAX.to_le_bytes(), RUN.to_le_bytes()].concat();
-    for (script, cause, most) in [
+    for (script, cause, time_limit) in [
         (Vec::new(), "starting the program", scaled_timeout(30)),
         (started([]), "missed the deadline", deadline),
-        (started([Act::Raw(vec![9, 0, 0])]), "missed the deadline", deadline),
-        (started([Act::Repeat(RUN, data(CHUNK))]), "missed the deadline", deadline),
-        (started([Act::Repeat(RUN, data(0))]), "missed the deadline", deadline),
-        (started([Act::Raw(oversized), Act::Raw(vec![1])]), "exceeds the limit", at_once),
-        (started([Act::Raw(vec![1, 0, 0, 0, 2, 0, 0, 0, 0, b'{'])]), "not valid", at_once),
-        (started([Act::Raw(vec![0, 0, 0, 0, 2, 0, 0, 0, 77])]), "is unknown", at_once),
+        (started([AgentStep::Raw(vec![9, 0, 0])]), "missed the deadline", deadline),
+        (started([AgentStep::Repeat(RUN, data(CHUNK))]), "missed the deadline", deadline),
+        (started([AgentStep::Repeat(RUN, data(0))]), "missed the deadline", deadline),
+        (started([AgentStep::Raw(oversized), AgentStep::Raw(vec![1])]), "exceeds the limit", at_once),
+        (started([AgentStep::Raw(vec![1, 0, 0, 0, 2, 0, 0, 0, 0, b'{'])]), "not valid", at_once),
+        (started([AgentStep::Raw(vec![0, 0, 0, 0, 2, 0, 0, 0, 77])]), "is unknown", at_once),
         (started([reply(RUN, Reply::Started)]), "out of turn", at_once),
         (started([reply(99, exited())]), "never opened", at_once),
-        (started([Act::Repeat(0, data(CHUNK))]), "closed channels", at_once),
-        (started([Act::Repeat(RUN, Frame::Credit(0))]), "granted nothing", at_once),
-        (started([Act::Repeat(WRITE, data(CHUNK))]), "overran a window", at_once),
-        (started([Act::Send(RUN, Frame::Close)]), "only the host may", at_once),
+        (started([AgentStep::Repeat(0, data(CHUNK))]), "closed channels", at_once),
+        (started([AgentStep::Repeat(RUN, Frame::Credit(0))]), "granted nothing", at_once),
+        (started([AgentStep::Repeat(WRITE, data(CHUNK))]), "overran a window", at_once),
+        (started([AgentStep::Send(RUN, Frame::Close)]), "only the host may", at_once),
         (
-            vec![Act::Await(RUN), reply(WRITE, Reply::Done), reply(RUN, exited())],
+            vec![AgentStep::Await(RUN), reply(WRITE, Reply::Done), reply(RUN, exited())],
             "did not answer with",
             at_once,
         ),
         (collecting([]), "collecting files", scaled_timeout(60)),
-        (collecting([Act::Send(COLLECT, data(1))]), "out of turn", at_once),
+        (collecting([AgentStep::Send(COLLECT, data(1))]), "out of turn", at_once),
         (
-            collecting([Act::Repeat(COLLECT, Frame::Message(file()))]),
+            collecting([AgentStep::Repeat(COLLECT, Frame::Message(file()))]),
             "more than it was asked",
             scaled_timeout(60),
         ),
         (
-            collecting([reply(COLLECT, file()), Act::Repeat(COLLECT, data(CHUNK))]),
+            collecting([reply(COLLECT, file()), AgentStep::Repeat(COLLECT, data(CHUNK))]),
             "more than it was asked",
             scaled_timeout(60),
         ),
     ] {
-        let Seen { ended, output, took } = run_against(script, 1);
+        let RunReport { ended, output, took } = run_against(script, 1);
         assert!(ended.as_ref().is_err_and(|error| error.contains(cause)), "{cause}: {ended:?}");
         assert!(
-            output <= OUTPUT_BYTES && took <= most + Duration::from_millis(20),
+            output <= OUTPUT_BYTES && took <= time_limit + Duration::from_millis(20),
             "{cause}: {output} bytes, {took:?}"
         );
     }
@@ -179,11 +189,11 @@ fn each_breach_ends_the_run_in_time_with_its_cause() {
 
 #[test]
 fn an_agent_that_never_reads_cannot_hold_a_large_request_for_ever() {
-    let Seen { ended, took, .. } = run_against(Vec::new(), 4 << 20);
+    let RunReport { ended, took, .. } = run_against(Vec::new(), 4 << 20);
     assert!(ended.unwrap_err().contains("sending the files") && took <= scaled_timeout(61));
 }
 
-fn act() -> impl Strategy<Value = Act> {
+fn step() -> impl Strategy<Value = AgentStep> {
     let replies = vec![Reply::Done, Reply::Started, exited(), file(), Reply::Collected { truncated: true }];
     let frame = prop_oneof![
         3 => prop::sample::select(replies).prop_map(Frame::Message),
@@ -191,9 +201,9 @@ fn act() -> impl Strategy<Value = Act> {
         1 => (0..200u32).prop_map(Frame::Credit),
     ];
     prop_oneof![
-        12 => (RUN..=COLLECT, frame.clone()).prop_map(|(channel, frame)| Act::Send(channel, frame)),
-        1 => (0..5u32, frame).prop_map(|(channel, frame)| Act::Repeat(channel, frame)),
-        1 => prop::collection::vec(any::<u8>(), 1..12).prop_map(Act::Raw),
+        12 => (RUN..=COLLECT, frame.clone()).prop_map(|(channel, frame)| AgentStep::Send(channel, frame)),
+        1 => (0..5u32, frame).prop_map(|(channel, frame)| AgentStep::Repeat(channel, frame)),
+        1 => prop::collection::vec(any::<u8>(), 1..12).prop_map(AgentStep::Raw),
     ]
 }
 
@@ -201,8 +211,8 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 100, rng_seed: RngSeed::Fixed(2), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn no_script_outlasts_the_deadlines(acts in prop::collection::vec(act(), 0..12), is_late: bool) {
-        let Seen { output, took, .. } = run_against(if is_late { collecting(acts) } else { started(acts) }, 1);
+    fn no_script_outlasts_the_deadlines(steps in prop::collection::vec(step(), 0..12), is_late: bool) {
+        let RunReport { output, took, .. } = run_against(if is_late { collecting(steps) } else { started(steps) }, 1);
         prop_assert!(output <= OUTPUT_BYTES && took <= TIMEOUT + scaled_timeout(66));
     }
 }

@@ -1,6 +1,7 @@
-//! Empty scratch disks. An empty file system is a few blocks among holes, so each is written from memory.
+//! A microVM's scratch disk. An empty file system is a few blocks among holes, so each empty disk is written from
+//! memory.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -14,47 +15,52 @@ use rustix::fs::SeekFrom;
 
 const BLOCK: usize = 4096;
 
+/// An `EmptyDisk` is the content of a freshly formatted disk.
 #[derive(Debug)]
-pub struct Template {
+pub struct EmptyDisk {
     bytes: u64,
-    blocks: Vec<(u64, Vec<u8>)>,
+    /// The blocks that are not all zeroes, by their offset.
+    blocks: BTreeMap<u64, Vec<u8>>,
 }
 
+/// A `ScratchDisk` is what a new microVM's scratch disk starts as.
 #[derive(Debug)]
-pub enum Disk {
-    Empty(Arc<Template>),
+pub enum ScratchDisk {
+    Empty(Arc<EmptyDisk>),
+    /// A copy of this file, which is a snapshot's or a checkpoint's disk.
     Saved(PathBuf),
 }
 
-impl Disk {
+impl ScratchDisk {
+    /// Creates the disk's file at `path`.
     pub fn write_to(&self, path: &Path) -> Result<()> {
         match self {
-            Disk::Empty(template) => template.write_to(path),
-            Disk::Saved(saved) => copy_sparse(saved, path).map(drop),
+            ScratchDisk::Empty(disk) => disk.write_to(path),
+            ScratchDisk::Saved(saved) => copy_sparse(saved, path).map(drop),
         }
     }
 }
 
+/// `EmptyDisks` keeps one [`EmptyDisk`] of each size.
 #[derive(Debug, Default)]
-pub struct Templates(tokio::sync::Mutex<HashMap<u32, Arc<Template>>>);
+pub struct EmptyDisks(tokio::sync::Mutex<HashMap<u32, Arc<EmptyDisk>>>);
 
-impl Templates {
-    /// A file system with room for at least `disk_mib`, made in `dir` the first time.
-    pub async fn get(&self, disk_mib: u32, dir: &Path) -> Result<Arc<Template>> {
-        let mut made = self.0.lock().await;
-        if let Some(template) = made.get(&disk_mib) {
-            return Ok(Arc::clone(template));
+impl EmptyDisks {
+    /// Returns an empty disk with room for at least `disk_mib`. The first of each size is formatted in `dir`.
+    pub async fn get(&self, disk_mib: u32, dir: &Path) -> Result<Arc<EmptyDisk>> {
+        let mut disks = self.0.lock().await;
+        if let Some(disk) = disks.get(&disk_mib) {
+            return Ok(Arc::clone(disk));
         }
         let dir = dir.to_owned();
-        let template =
-            Arc::new(tokio::task::spawn_blocking(move || Template::format(disk_mib, &dir)).await??);
-        made.insert(disk_mib, Arc::clone(&template));
-        Ok(template)
+        let disk = Arc::new(tokio::task::spawn_blocking(move || EmptyDisk::format(disk_mib, &dir)).await??);
+        disks.insert(disk_mib, Arc::clone(&disk));
+        Ok(disk)
     }
 }
 
-impl Template {
-    fn format(disk_mib: u32, dir: &Path) -> Result<Template> {
+impl EmptyDisk {
+    fn format(disk_mib: u32, dir: &Path) -> Result<EmptyDisk> {
         tools::require("making a scratch disk", tools::FOR_DISKS)?;
         let file = tempfile::NamedTempFile::new_in(dir)?;
         // The file system's own tables come on top.
@@ -71,21 +77,25 @@ impl Template {
             .context("running mke2fs")?;
         ensure!(output.status.success(), "mke2fs failed: {}", last_lines(&output.stderr, 5));
 
-        let (mut blocks, mut offset) = (Vec::new(), 0);
+        let mut blocks = BTreeMap::new();
+        let mut offset = 0;
         while let Ok(start) = rustix::fs::seek(&file, SeekFrom::Data(offset)) {
             let mut block = vec![0; BLOCK];
             file.as_file().read_exact_at(&mut block, start)?;
             if block.iter().any(|&byte| byte != 0) {
-                blocks.push((start, block));
+                blocks.insert(start, block);
             }
             offset = start + BLOCK as u64;
         }
-        Ok(Template { bytes, blocks })
+        Ok(EmptyDisk { bytes, blocks })
     }
 
     fn write_to(&self, path: &Path) -> Result<()> {
         let file = File::create_new(path)?;
         file.set_len(self.bytes)?;
-        Ok(self.blocks.iter().try_for_each(|(offset, block)| file.write_all_at(block, *offset))?)
+        for (offset, block) in &self.blocks {
+            file.write_all_at(block, *offset)?;
+        }
+        Ok(())
     }
 }

@@ -15,31 +15,42 @@ const INTERVAL: Duration = Duration::from_millis(4);
 
 /// While files grow, the limit runs ahead of them by this many intervals' growth, in case the next look
 /// comes late.
-const LEAD: u64 = 64;
+const LEAD_INTERVALS: u64 = 64;
 
 /// What the kernel keeps for a file with a long name, besides its content. The overlay's copy is counted,
 /// since a busy host is slow to free it.
 const INODE_BYTES: u64 = 3072;
 
-/// By the files' content, and by their inodes.
-fn used(scratch: BorrowedFd<'_>) -> Result<(u64, u64)> {
-    let space = rustix::fs::fstatvfs(scratch)?;
-    Ok(((space.f_blocks - space.f_bfree) * space.f_frsize, (space.f_files - space.f_ffree) * INODE_BYTES))
+/// `FileUsage` is the memory that a container's files take, in bytes.
+struct FileUsage {
+    content: u64,
+    inodes: u64,
 }
 
-/// What the files cost the cgroup while nothing writes.
-pub fn charged(group: &Group, scratch: BorrowedFd<'_>) -> Result<u64> {
-    let (content, inodes) = used(scratch)?;
+fn file_usage(scratch: BorrowedFd<'_>) -> Result<FileUsage> {
+    let space = rustix::fs::fstatvfs(scratch)?;
+    Ok(FileUsage {
+        content: (space.f_blocks - space.f_bfree) * space.f_frsize,
+        inodes: (space.f_files - space.f_ffree) * INODE_BYTES,
+    })
+}
+
+/// Returns how many bytes the cgroup is charged for the files in `scratch`, while nothing writes.
+pub fn charged_for_files(group: &Group, scratch: BorrowedFd<'_>) -> Result<u64> {
+    let FileUsage { content, inodes } = file_usage(scratch)?;
     Ok(content.min(group.gauges()?.shared_bytes()?) + inodes)
 }
 
-/// Returns when the program holds more than it may, which on v1 the kernel does not kill it for.
-pub async fn follow(group: &Group, scratch: BorrowedFd<'_>, memory: u64, disk: u64) -> Result<()> {
-    let used = || used(scratch);
-    let (mut before, mut lead, mut gauges) = (used().map(|(content, inodes)| content + inodes)?, 0, None);
+/// Keeps the cgroup's limit at `memory` plus the size of the files, up to `disk`. It returns when the program holds
+/// more than it may, for which cgroup v1 does not kill it.
+pub async fn follow_files(group: &Group, scratch: BorrowedFd<'_>, memory: u64, disk: u64) -> Result<()> {
+    let initial = file_usage(scratch)?;
+    let mut before = initial.content + initial.inodes;
+    let mut lead = 0;
+    let mut gauges = None;
     loop {
         tokio::time::sleep(INTERVAL).await;
-        let (mut content, inodes) = used()?;
+        let FileUsage { mut content, inodes } = file_usage(scratch)?;
         if content + inodes == before && lead == 0 {
             continue;
         }
@@ -62,9 +73,9 @@ pub async fn follow(group: &Group, scratch: BorrowedFd<'_>, memory: u64, disk: u
     }
 }
 
-/// The lead fades once the writing stops.
+/// Returns how far the limit runs ahead of the files next. The lead fades once the writing stops.
 fn next_lead(lead: u64, growth: u64) -> u64 {
-    (growth * LEAD).max(lead - lead.min(lead / 8 + 4096))
+    (growth * LEAD_INTERVALS).max(lead - lead.min(lead / 8 + 4096))
 }
 
 #[cfg(test)]

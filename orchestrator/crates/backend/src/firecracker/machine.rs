@@ -1,26 +1,28 @@
-//! The virtual hardware for a set of limits. It comes in classes, so that few snapshots serve them all.
+//! The virtual hardware for a set of limits. It comes in size classes, so that few base snapshots serve all limits.
 
 use flashpan_types::policy::Limits;
 
 /// What the guest kernel and the agent keep for themselves, besides a share for tracking the pages.
 const OVERHEAD_MIB: u32 = 64;
 
+/// A `MachineConfig` is a microVM's virtual hardware.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct Shape {
+pub struct MachineConfig {
     pub vcpus: u32,
     pub memory_mib: u32,
-    /// The most that the guest may be asked to allow; it cuts the disk to the run's limit.
+    /// The size class of the scratch disk. The guest cuts the disk down to each run's limit.
     pub disk_mib: u32,
     pub has_network: bool,
 }
 
-impl Shape {
-    pub fn new(limits: &Limits, default_memory_mib: u32) -> Shape {
+impl MachineConfig {
+    /// Returns the smallest machine that has room for `limits` and at least `default_memory_mib`, with no network.
+    pub fn new(limits: &Limits, default_memory_mib: u32) -> MachineConfig {
         let vcpus = (1..32).find(|&count| f64::from(count) >= limits.cpus).unwrap_or(32);
         let needed = limits.memory_mib.map_or(0, |asked| asked + asked / 32 + OVERHEAD_MIB + vcpus);
         // Four classes for each doubling.
         let step = (needed.next_power_of_two() / 8).max(128);
-        Shape {
+        MachineConfig {
             vcpus,
             memory_mib: needed.next_multiple_of(step).max(default_memory_mib),
             disk_mib: [1024, 4096].into_iter().find(|&class| class >= limits.disk_mib).unwrap_or(16384),
@@ -28,10 +30,12 @@ impl Shape {
         }
     }
 
-    pub fn spare_mib(self) -> u32 {
+    /// Returns the memory that is left for programs.
+    pub fn usable_memory_mib(self) -> u32 {
         self.memory_mib - OVERHEAD_MIB
     }
 
+    /// Returns all of the guest's memory.
     pub fn memory_bytes(self) -> u64 {
         u64::from(self.memory_mib) << 20
     }
@@ -42,14 +46,14 @@ mod tests {
     use super::*;
 
     fn memory_for(memory_mib: Option<u32>) -> u32 {
-        Shape::new(&Limits { memory_mib, ..Limits::default() }, 256).memory_mib
+        MachineConfig::new(&Limits { memory_mib, ..Limits::default() }, 256).memory_mib
     }
 
     #[test]
     fn the_default_is_one_vcpu_and_256_mib() {
         assert_eq!(
-            Shape::new(&Limits::default(), 256),
-            Shape { vcpus: 1, memory_mib: 256, disk_mib: 1024, has_network: false }
+            MachineConfig::new(&Limits::default(), 256),
+            MachineConfig { vcpus: 1, memory_mib: 256, disk_mib: 1024, has_network: false }
         );
     }
 

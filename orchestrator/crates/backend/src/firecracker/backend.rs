@@ -1,0 +1,225 @@
+//! Starting microVMs from base snapshots, and making those snapshots.
+//!
+//! A base snapshot holds a started agent that has run Python once. The cache keeps one for each machine configuration.
+
+use std::fs;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use flashpan_host::store::cache::{Cache, Claim, Entry};
+use flashpan_host::store::copy::copy_sparse;
+use flashpan_host::store::run_dir::RunDir;
+use flashpan_image::{CachedFile, Image, SNAPSHOTS, kernel};
+use flashpan_protocol::{Reply, Request};
+use tokio::time::timeout;
+
+use super::api::SnapshotType;
+use super::boot::{self, Cells, INITRAMFS};
+use super::jail::{self, JailFile, JailSpec, MEMORY, ROOT_DISK, SCRATCH_DISK, STATE};
+use super::machine::MachineConfig;
+use super::release::Release;
+use super::scratch_disk::{EmptyDisks, ScratchDisk};
+use super::spare::SpareVmm;
+use super::vmm::{Vmm, start_timeout};
+use super::{compatibility, probe, warm_up};
+use crate::agent::AgentClient;
+use crate::spec::SandboxSpec;
+
+const MAX_SNAPSHOTS: usize = 16;
+const MAX_SNAPSHOT_BYTES: u64 = 16 << 30;
+
+/// Clones share their snapshot's address layout and hash secret, so no snapshot serves for long.
+const SNAPSHOT_LIFETIME: Duration = Duration::from_secs(24 * 3600);
+
+/// A `FirecrackerBackend` starts the microVMs of one image.
+#[derive(Debug)]
+pub struct FirecrackerBackend {
+    cache: Cache,
+    release: Release,
+    pub image: Image,
+    pub root_disk: CachedFile,
+    kernel: CachedFile,
+    pub kernel_digest: String,
+    empty_disks: EmptyDisks,
+    /// A digest of all that a base snapshot depends on, except the machine configuration.
+    compatibility_key: String,
+    run_dir: Arc<RunDir>,
+    spare_vmm: Arc<SpareVmm>,
+}
+
+impl FirecrackerBackend {
+    /// Finds, fetches or builds Firecracker, the image's root disk and the guest kernel.
+    pub async fn open(
+        image: Image,
+        cache: &Cache,
+        run_dir: Arc<RunDir>,
+        spare_vmm: Arc<SpareVmm>,
+    ) -> Result<FirecrackerBackend> {
+        probe::check_host()?;
+        let release = Release::get(cache).await?;
+        let root_disk = image.disk(cache).await?;
+        let kernel = kernel::get(cache).await?;
+        let compatibility_key = compatibility::base_snapshot_key(&release, &image, &root_disk, &kernel)?;
+        Ok(FirecrackerBackend {
+            cache: cache.clone(),
+            release,
+            image,
+            root_disk,
+            kernel_digest: kernel.digest()?,
+            kernel,
+            empty_disks: EmptyDisks::default(),
+            compatibility_key,
+            run_dir,
+            spare_vmm,
+        })
+    }
+
+    /// Returns the machine for a sandbox of `spec`, which has room for its compiler as well as its program.
+    pub fn machine_for(&self, spec: &SandboxSpec) -> MachineConfig {
+        let program = MachineConfig::new(&spec.limits, self.image.memory_mib);
+        let compiler =
+            MachineConfig::new(spec.compile.as_ref().unwrap_or(&spec.limits), self.image.memory_mib);
+        MachineConfig {
+            has_network: spec.network,
+            memory_mib: program.memory_mib.max(compiler.memory_mib),
+            ..program
+        }
+    }
+
+    /// Returns whether the root disk and the kernel are still the files that the base snapshots have read.
+    pub fn is_intact(&self) -> bool {
+        self.root_disk.is_unchanged() && self.kernel.is_unchanged()
+    }
+
+    /// Starts a microVM, first making its base snapshot if the cache has none.
+    pub async fn create(&self, spec: &SandboxSpec) -> Result<(AgentClient, Vmm)> {
+        ensure!(
+            self.is_intact(),
+            "the image's disk or the kernel has changed in the cache; retry, and it is made again"
+        );
+        let machine = self.machine_for(spec);
+        if self.image.guest.is_build {
+            return self.boot_without_snapshot(machine).await;
+        }
+        let error = match self.restore(self.base_snapshot(machine).await?, spec).await {
+            Ok(restored) => return Ok(restored),
+            Err(error) => error,
+        };
+        // The snapshot may be at fault, and costs only a boot to make again.
+        tracing::warn!("{error:#}");
+        self.remove_base_snapshot(machine)?;
+        self.restore(self.base_snapshot(machine).await?, spec).await
+    }
+
+    /// Runs the warm-up program in a new microVM of `spec`.
+    pub async fn warm_up(&self, agent: &AgentClient, spec: &SandboxSpec) -> Result<()> {
+        let machine = self.machine_for(spec);
+        let result = warm_up::run(agent, &self.image.guest, machine).await;
+        if result.is_err() {
+            // A snapshot can load and yet be damaged. It costs only a boot to make again.
+            let _ = self.remove_base_snapshot(machine);
+        }
+        result
+    }
+
+    async fn restore(&self, snapshot: Entry, spec: &SandboxSpec) -> Result<(AgentClient, Vmm)> {
+        let machine = self.machine_for(spec);
+        let jail = self.jail_spec(machine, machine.memory_bytes());
+        let vmm = if spec.is_awaited { self.spare_vmm.take(jail).await? } else { Vmm::start(jail).await? };
+        let files = self.with_root_disk(jail::snapshot_files(&snapshot.dir));
+        let mut vmm = vmm.provide_files(files, ScratchDisk::Saved(snapshot.dir.join(SCRATCH_DISK))).await?;
+        let cells = if spec.cells { Cells::Enabled } else { Cells::Disabled };
+        let restoring = async { boot::wake(vmm.load_snapshot(&snapshot.dir).await?, cells).await };
+        let outcome = timeout(start_timeout(machine), restoring).await;
+        Ok((vmm.check_start("restore", outcome).await?, vmm))
+    }
+
+    /// Boots a microVM of an image that will never be used again, for which a snapshot would be wasted.
+    async fn boot_without_snapshot(&self, machine: MachineConfig) -> Result<(AgentClient, Vmm)> {
+        let dir = tempfile::tempdir_in(&self.run_dir.dir)?;
+        let mut vmm = self.prepare_cold_boot(machine, dir.path(), machine.memory_bytes()).await?;
+        let booting = async { boot::wake(boot::boot(&mut vmm, machine).await?, Cells::Disabled).await };
+        let outcome = timeout(start_timeout(machine), booting).await;
+        Ok((vmm.check_start("boot", outcome).await?, vmm))
+    }
+
+    /// Starts a Firecracker that has all the files it needs to boot. The initramfs is written in `dir`.
+    async fn prepare_cold_boot(&self, machine: MachineConfig, dir: &Path, memory_bytes: u64) -> Result<Vmm> {
+        let scratch_disk =
+            ScratchDisk::Empty(self.empty_disks.get(machine.disk_mib, &self.run_dir.dir).await?);
+        let files = self.with_root_disk(boot::files(&self.kernel.path, &self.image.guest, dir)?);
+        Vmm::start(self.jail_spec(machine, memory_bytes)).await?.provide_files(files, scratch_disk).await
+    }
+
+    fn jail_spec(&self, machine: MachineConfig, memory_bytes: u64) -> JailSpec {
+        JailSpec { release: self.release.clone(), machine, memory_bytes, run_dir: Arc::clone(&self.run_dir) }
+    }
+
+    fn with_root_disk(&self, mut files: Vec<JailFile>) -> Vec<JailFile> {
+        files.push(JailFile { name: ROOT_DISK, source: self.root_disk.path.clone() });
+        files
+    }
+
+    fn cache_key(&self, machine: MachineConfig) -> String {
+        let MachineConfig { vcpus, memory_mib, disk_mib, has_network } = machine;
+        let network = if has_network { "net-" } else { "" };
+        let image = self.image.digest.short();
+        format!("{network}{vcpus}cpu-{memory_mib}mib-{disk_mib}disk-{image}-{}", self.compatibility_key)
+    }
+
+    fn remove_base_snapshot(&self, machine: MachineConfig) -> Result<()> {
+        self.cache.remove(SNAPSHOTS, &self.cache_key(machine))?;
+        Ok(())
+    }
+
+    /// Returns the base snapshot for `machine`, making it if it is missing or too old.
+    async fn base_snapshot(&self, machine: MachineConfig) -> Result<Entry> {
+        let key = self.cache_key(machine);
+        let age = |entry: Entry| fs::metadata(entry.dir.join(STATE)).ok()?.modified().ok()?.elapsed().ok();
+        if self.cache.get(SNAPSHOTS, &key).and_then(age) > Some(SNAPSHOT_LIFETIME) {
+            self.remove_base_snapshot(machine)?;
+        }
+        let staging = match self.cache.claim(SNAPSHOTS, &key).await? {
+            Claim::Ready(entry) => {
+                entry.touch()?;
+                return Ok(entry);
+            }
+            Claim::Vacant(staging) => staging,
+        };
+        self.make_base_snapshot(machine, &staging.dir).await?;
+        let entry = staging.commit().await?;
+        self.cache.trim(SNAPSHOTS, MAX_SNAPSHOTS, MAX_SNAPSHOT_BYTES)?;
+        Ok(entry)
+    }
+
+    async fn make_base_snapshot(&self, machine: MachineConfig, dir: &Path) -> Result<()> {
+        // The disk is formatted before the clock starts, so that the clock times the boot alone.
+        self.empty_disks.get(machine.disk_mib, &self.run_dir.dir).await?;
+
+        let started = Instant::now();
+        // Writing the snapshot is charged to the VM's cgroup too.
+        let mut vmm = self.prepare_cold_boot(machine, dir, 2 * machine.memory_bytes()).await?;
+        let boot_and_save = async {
+            let agent = boot::boot(&mut vmm, machine).await?;
+            let boot_time = started.elapsed();
+            let agent = boot::wake(agent, Cells::Disabled).await?;
+            warm_up::run(&agent, &self.image.guest, machine).await?;
+            agent.open(Request::Flush).expect(&Reply::Done).await?;
+            vmm.api().await?.create_snapshot(SnapshotType::Full, STATE, MEMORY).await?;
+            Ok(boot_time)
+        };
+        let outcome = timeout(start_timeout(machine), boot_and_save).await;
+        let boot_time = vmm.check_start("boot", outcome).await?;
+
+        for name in [STATE, MEMORY] {
+            fs::rename(vmm.jail.path(name), dir.join(name))?;
+            jail::make_readable_by_jails(&dir.join(name))?;
+        }
+        copy_sparse(&vmm.jail.path(SCRATCH_DISK), &dir.join(SCRATCH_DISK))?;
+        fs::remove_file(dir.join(INITRAMFS))?;
+        fs::write(dir.join("boot.json"), format!("{{\"boot_ms\": {}}}\n", boot_time.as_millis()))?;
+        Ok(tokio::task::spawn_blocking(|| drop(vmm)).await?)
+    }
+}

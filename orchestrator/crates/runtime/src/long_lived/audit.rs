@@ -1,0 +1,38 @@
+//! A long-lived sandbox's entries in the audit log.
+
+use flashpan_audit::Log;
+use flashpan_types::OwnerId;
+use serde_json::{Value, json};
+
+use super::record::Record;
+use crate::error::Error;
+
+/// A `SandboxAudit` appends one sandbox's events to the audit log.
+#[derive(Debug, Clone)]
+pub struct SandboxAudit {
+    log: Log,
+    sandbox_id: String,
+    owner: OwnerId,
+}
+
+impl SandboxAudit {
+    /// Returns the writer for the sandbox of `record`.
+    pub fn new(log: &Log, record: &Record) -> SandboxAudit {
+        SandboxAudit { log: log.clone(), sandbox_id: record.id.clone(), owner: record.owner.clone() }
+    }
+
+    /// Records an event that must not go ahead unless it is recorded.
+    pub fn record(&self, event: &str, mut fields: Value) -> Result<(), Error> {
+        fields["event"] = json!(event);
+        fields["sandbox"] = json!(self.sandbox_id);
+        fields["key"] = json!(self.owner);
+        self.log.append("sandbox", fields).map_err(Error::Unrecorded)
+    }
+
+    /// Records an event that has happened already, and so cannot be refused.
+    pub fn record_past(&self, event: &str, fields: Value) {
+        if let Err(error) = self.record(event, fields) {
+            tracing::error!("{error}");
+        }
+    }
+}

@@ -1,0 +1,22 @@
+//! What the state drivers of one server share.
+
+use std::sync::Arc;
+
+use flashpan_audit::Log;
+
+use super::launcher::InstanceLauncher;
+use super::registry::SandboxRegistry;
+use super::settings::Settings;
+use super::storage::CheckpointStorage;
+use crate::principals::Principals;
+
+/// A `DriverContext` holds the parts of the server that a state driver uses.
+#[derive(Debug)]
+pub struct DriverContext {
+    pub settings: Settings,
+    pub launcher: InstanceLauncher,
+    pub storage: CheckpointStorage,
+    pub registry: SandboxRegistry,
+    pub principals: Arc<Principals>,
+    pub log: Log,
+}

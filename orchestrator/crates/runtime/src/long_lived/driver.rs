@@ -1,0 +1,374 @@
+//! The task that owns one long-lived sandbox.
+//!
+//! It waits for a request, a timer or the loss of the agent, asks [`transition`] what that means, publishes the new
+//! state, and performs the action. It finishes one event, with all that follows from it, before it takes the next.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use flashpan_backend::Keep;
+use flashpan_backend::agent::AgentHandle;
+use flashpan_host::metrics::{METRICS, labels};
+use flashpan_host::scaled_timeout;
+use futures_util::future::OptionFuture;
+use serde_json::json;
+use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
+
+use super::clock::{millis, now};
+use super::context::DriverContext;
+use super::handle::{DriverReply, DriverRequest, LongLivedSandbox, Published};
+use super::launcher::Origin;
+use super::record::Record;
+use super::resources::SandboxResources;
+use super::state::{
+    Action, CheckpointRequest, EndReason, Event, LifecycleState, PauseCause, State, Transition, transition,
+};
+use super::template;
+use super::usage::{SAMPLE_INTERVAL, UsageHistory};
+use crate::error::Error;
+
+/// How long after a failure to delete an expired sandbox that is tried again.
+const DELETE_RETRY: Duration = Duration::from_secs(60);
+
+/// Starts a new sandbox and its state driver. The sandbox times out `timeout` after it is ready.
+pub async fn start_new(
+    context: &Arc<DriverContext>,
+    record: Record,
+    origin: Origin<'_>,
+    timeout: Duration,
+) -> Result<Arc<LongLivedSandbox>, Error> {
+    let resources = SandboxResources::launch(context, record, origin, timeout).await?;
+    let mut driver = StateDriver::new(context, resources, LifecycleState::Running);
+    if let (Origin::Template, Some(instance)) = (origin, driver.resources.instance()) {
+        if let Err(error) = template::start(&driver.sandbox, &instance.image).await {
+            driver.sandbox.audit.record_past("start_failed", json!({}));
+            return Err(error);
+        }
+        driver.resources.set_timeout(timeout);
+        driver.publish();
+    }
+    Ok(driver.spawn())
+}
+
+/// Starts a state driver for a paused sandbox that was found in the home.
+pub fn start_stored(context: &Arc<DriverContext>, record: Record) -> Arc<LongLivedSandbox> {
+    StateDriver::new(context, SandboxResources::stored(context, record), LifecycleState::Stored).spawn()
+}
+
+struct StateDriver {
+    context: Arc<DriverContext>,
+    state: LifecycleState,
+    resources: SandboxResources,
+    sandbox: Arc<LongLivedSandbox>,
+    requests: mpsc::UnboundedReceiver<DriverRequest>,
+    publisher: watch::Sender<Published>,
+    /// The task that samples the sandbox's usage while it runs. Dropping the set stops the task.
+    sampler: Option<JoinSet<()>>,
+    /// The end of the retention is not acted on before this time.
+    retry_delete_at: u64,
+}
+
+/// An `ActionResult` is the answer for whoever caused an action, and the event that the action ended in, if any.
+struct ActionResult {
+    reply: Result<DriverReply, Error>,
+    event: Option<Event>,
+}
+
+/// A `Timer` is an event that is due at a time, in milliseconds since the epoch.
+struct Timer {
+    at: u64,
+    event: Event,
+}
+
+impl StateDriver {
+    fn new(context: &Arc<DriverContext>, resources: SandboxResources, state: LifecycleState) -> StateDriver {
+        let (request_sender, requests) = mpsc::unbounded_channel();
+        let (publisher, published) = watch::channel(view(state, &resources));
+        let sandbox = Arc::new(LongLivedSandbox {
+            id: resources.record().id.clone(),
+            requests: request_sender,
+            published,
+            audit: resources.audit().clone(),
+            principals: Arc::clone(&context.principals),
+            usage: UsageHistory::default(),
+            context_locks: Mutex::default(),
+        });
+        let context = Arc::clone(context);
+        StateDriver {
+            context,
+            state,
+            resources,
+            sandbox,
+            requests,
+            publisher,
+            sampler: None,
+            retry_delete_at: 0,
+        }
+    }
+
+    /// Registers the sandbox and starts its task. If another driver has its id already, that one's handle is returned.
+    fn spawn(self) -> Arc<LongLivedSandbox> {
+        let registered = self.context.registry.insert(&self.sandbox);
+        if Arc::ptr_eq(&registered, &self.sandbox) {
+            tokio::spawn(self.run());
+        }
+        registered
+    }
+
+    async fn run(mut self) {
+        while self.state != LifecycleState::Gone {
+            self.sample_while_running();
+            if self.due_event().is_some() {
+                self.handle_due_event().await;
+            } else if let Some(request) = self.wait().await {
+                self.serve(request).await;
+            }
+        }
+    }
+
+    /// Waits for a request, or returns `None` when something else may be due.
+    async fn wait(&mut self) -> Option<DriverRequest> {
+        let millis_left = self.next_timer().map_or(u64::MAX, |timer| timer.at.saturating_sub(now()));
+        // The wall clock may be set meanwhile, so no sleep is long.
+        let sleep = Duration::from_millis(millis_left).min(scaled_timeout(60));
+        let agent = self.resources.instance().map(|instance| instance.sandbox.agent.handle());
+        tokio::select! {
+            request = self.requests.recv() => request,
+            () = tokio::time::sleep(sleep) => None,
+            Some(()) = OptionFuture::from(agent.as_ref().map(AgentHandle::disconnected)) => None,
+        }
+    }
+
+    fn next_timer(&self) -> Option<Timer> {
+        let record = self.resources.record();
+        if self.state == LifecycleState::Running {
+            let event = Event::TimedOut { auto_pause: record.lifecycle.auto_pause() };
+            return Some(Timer { at: record.end_at, event });
+        }
+        let retention = record
+            .expires_at()
+            .map(|at| Timer { at: at.max(self.retry_delete_at), event: Event::RetentionEnded });
+        let freeze = record.paused_at.filter(|_| self.state == LifecycleState::Frozen).map(|at| Timer {
+            at: at + self.context.settings.max_lifetime_millis(),
+            event: Event::FreezeEnded,
+        });
+        retention.into_iter().chain(freeze).min_by_key(|timer| timer.at)
+    }
+
+    fn due_event(&self) -> Option<Event> {
+        if self.resources.instance().is_some_and(|instance| !instance.sandbox.agent.is_connected()) {
+            return Some(Event::AgentLost);
+        }
+        self.next_timer().filter(|timer| timer.at <= now()).map(|timer| timer.event)
+    }
+
+    /// Serves the requests that are queued already, since one may have extended the timeout while the driver was busy.
+    /// Later requests wait, so that no stream of requests can put a timer off for ever.
+    async fn handle_due_event(&mut self) {
+        for _ in 0..self.requests.len() {
+            if let Ok(request) = self.requests.try_recv() {
+                self.serve(request).await;
+            }
+        }
+        if self.state != LifecycleState::Gone
+            && let Some(event) = self.due_event()
+            && let Err(error) = self.drive(event).await
+        {
+            tracing::warn!("sandbox {}: {error}", self.sandbox.id);
+        }
+    }
+
+    async fn serve(&mut self, request: DriverRequest) {
+        let reply = self.drive(request.event).await;
+        // The caller may have hung up.
+        let _ = request.reply.send(reply);
+    }
+
+    /// Handles `event` and all that follows from it, until the sandbox is at rest. Returns the first action's reply.
+    async fn drive(&mut self, event: Event) -> Result<DriverReply, Error> {
+        let Some(action) = self.apply(event)? else { return Ok(DriverReply::SameState) };
+        let ActionResult { reply, mut event } = self.perform(action).await;
+        while let Some(result_event) = event.take()
+            && let Some(action) = self.apply(result_event)?
+        {
+            let follow_up = self.perform(action).await;
+            if let Err(error) = follow_up.reply {
+                tracing::error!("sandbox {}: {error}", self.sandbox.id);
+            }
+            event = follow_up.event;
+        }
+        self.resources.release_lock_unless_frozen();
+        self.publish();
+        reply
+    }
+
+    /// Makes one transition, publishes it, and returns its action.
+    fn apply(&mut self, event: Event) -> Result<Option<Action>, Error> {
+        let Transition { next, action } =
+            transition(self.state, event).map_err(|wrong_state| self.sandbox.refusal(wrong_state))?;
+        self.state = next;
+        self.publish();
+        Ok(action)
+    }
+
+    fn publish(&self) {
+        if self.state == LifecycleState::Gone {
+            self.context.registry.remove(&self.sandbox);
+        }
+        self.publisher.send_replace(view(self.state, &self.resources));
+    }
+
+    async fn perform(&mut self, action: Action) -> ActionResult {
+        let result = match action {
+            Action::Pause { keep, cause } => return self.pause(keep, cause).await,
+            Action::Resume { timeout, keep } => return self.resume(timeout, keep).await,
+            Action::Checkpoint(request) => return self.checkpoint(request).await,
+            Action::Delete => return self.delete(),
+            Action::DeleteIfExpired => return self.delete_if_expired(),
+            Action::AmendRunning(amendment) => self.resources.amend_running(amendment).await,
+            Action::AmendPaused(amendment) => self.resources.amend_paused(amendment),
+            Action::Destroy(reason) => self.resources.destroy(reason).await,
+            Action::SetTimeout(timeout) => {
+                self.resources.set_timeout(timeout);
+                Ok(())
+            }
+            Action::ExtendTimeout(timeout) => {
+                self.resources.extend_timeout(timeout);
+                Ok(())
+            }
+            Action::Unload => {
+                self.resources.unload();
+                Ok(())
+            }
+        };
+        ActionResult { reply: result.map(|()| DriverReply::SameState), event: None }
+    }
+
+    async fn pause(&mut self, keep: Keep, cause: PauseCause) -> ActionResult {
+        let Err(error) = self.try_pause(keep).await else {
+            let event = Event::Paused { is_frozen: self.resources.instance().is_some() };
+            return ActionResult { reply: Ok(DriverReply::NewState), event: Some(event) };
+        };
+        let was_suspended = matches!(self.state, LifecycleState::Pausing(_));
+        let event = if was_suspended && !self.continue_instance().await {
+            Event::AgentLost
+        } else {
+            Event::PauseFailed { has_time_left: self.resources.has_lifetime_left() }
+        };
+        if cause == PauseCause::Request {
+            return ActionResult { reply: Err(error), event: Some(event) };
+        }
+        tracing::error!("sandbox {} could not be paused: {error}", self.sandbox.id);
+        ActionResult { reply: Ok(DriverReply::SameState), event: Some(event) }
+    }
+
+    async fn try_pause(&mut self, keep: Keep) -> Result<(), Error> {
+        let prepared = self.resources.prepare_pause()?;
+        self.apply(Event::PauseBegan)?;
+        self.resources.pause(prepared, keep).await
+    }
+
+    async fn resume(&mut self, timeout: Duration, keep: Keep) -> ActionResult {
+        match self.resources.resume(timeout, keep).await {
+            Ok(()) => ActionResult { reply: Ok(DriverReply::NewState), event: Some(Event::Resumed) },
+            Err(error) => self.still_paused(Err(error)),
+        }
+    }
+
+    async fn checkpoint(&mut self, request: CheckpointRequest) -> ActionResult {
+        let prepared = match self.resources.prepare_checkpoint(request).await {
+            Ok(prepared) => prepared,
+            Err(error) => return ActionResult { reply: Err(error), event: Some(Event::Continued) },
+        };
+        let taken = self.resources.checkpoint(prepared).await;
+        let event = if self.continue_instance().await { Event::Continued } else { Event::AgentLost };
+        let reply =
+            taken.map(|(checkpoint, record)| DriverReply::Checkpoint(checkpoint.into(), record.into()));
+        ActionResult { reply, event: Some(event) }
+    }
+
+    /// Lets the instance run on after a checkpoint, and returns whether it does.
+    async fn continue_instance(&mut self) -> bool {
+        let result = self.resources.continue_instance().await;
+        // The agent could not answer while it was suspended.
+        self.sandbox.usage.forgive_silence();
+        result.inspect_err(|error| tracing::error!("sandbox {} is lost: {error:#}", self.sandbox.id)).is_ok()
+    }
+
+    fn delete(&mut self) -> ActionResult {
+        match self.resources.delete_stored() {
+            Ok(()) => deleted(EndReason::Killed),
+            Err(error) => self.still_paused(Err(error)),
+        }
+    }
+
+    fn delete_if_expired(&mut self) -> ActionResult {
+        match self.resources.delete_stored_if_expired() {
+            Ok(true) => deleted(EndReason::RetentionEnded),
+            Ok(false) => self.still_paused(Ok(DriverReply::SameState)),
+            Err(Error::NotFound(..)) => {
+                ActionResult { reply: Ok(DriverReply::NewState), event: Some(Event::StoredCopyGone) }
+            }
+            Err(error) => {
+                self.retry_delete_at = now() + millis(DELETE_RETRY);
+                self.still_paused(Err(error))
+            }
+        }
+    }
+
+    fn still_paused(&self, reply: Result<DriverReply, Error>) -> ActionResult {
+        ActionResult {
+            reply,
+            event: Some(Event::StillPaused { is_frozen: self.resources.instance().is_some() }),
+        }
+    }
+
+    /// Starts the usage sampler if the sandbox is running, and stops it otherwise.
+    fn sample_while_running(&mut self) {
+        if self.state != LifecycleState::Running {
+            self.sampler = None;
+        } else if self.sampler.is_none() {
+            self.sandbox.usage.forgive_silence();
+            self.sampler.insert(JoinSet::new()).spawn(sample_usage(Arc::clone(&self.sandbox)));
+        }
+    }
+}
+
+impl Drop for StateDriver {
+    /// A driver that never ran, or that panicked, leaves no handle that claims to be alive.
+    fn drop(&mut self) {
+        self.state = LifecycleState::Gone;
+        self.publish();
+    }
+}
+
+fn deleted(reason: EndReason) -> ActionResult {
+    ActionResult { reply: Ok(DriverReply::NewState), event: Some(Event::Deleted(reason)) }
+}
+
+/// Returns what callers are to see of a sandbox in `state`.
+fn view(state: LifecycleState, resources: &SandboxResources) -> Published {
+    let instance = resources.instance().filter(|_| state.reported() == State::Running);
+    Published {
+        state,
+        record: Arc::clone(resources.record()),
+        connection: instance.map(|instance| instance.connection()),
+    }
+}
+
+/// Samples the sandbox's usage for ever. If the agent stops answering, it ends the connection, which the state driver
+/// then sees as a lost agent.
+async fn sample_usage(sandbox: Arc<LongLivedSandbox>) {
+    loop {
+        tokio::time::sleep(SAMPLE_INTERVAL).await;
+        let Some(connection) = sandbox.line() else { continue };
+        sandbox.usage.sample_or_count_silence(&connection).await;
+        // In any other state the agent may be suspended.
+        if sandbox.lifecycle_state() == LifecycleState::Running && sandbox.usage.is_unresponsive() {
+            tracing::warn!("sandbox {} has stopped answering, and is given up", sandbox.id);
+            METRICS.losses.get_or_create(&labels([("cause", &"mute")])).inc();
+            connection.disconnect("it stopped answering");
+        }
+    }
+}

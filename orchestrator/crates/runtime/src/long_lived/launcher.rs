@@ -1,0 +1,223 @@
+//! Starting an instance, from a template or from a checkpoint.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use flashpan_audit::Log;
+use flashpan_backend::{Keep, Restore, Restored, Sandbox, SandboxImage, SandboxSpec, TeardownGuard};
+use flashpan_host::{HostError, scaled_timeout};
+use flashpan_image::Images;
+use flashpan_types::policy::Tier;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::checkpoint::Checkpoint;
+use super::instance::Instance;
+use super::plan::InstanceSpec;
+use super::proxy_link::ProxyLink;
+use super::record::{CODE_INTERPRETER_TEMPLATE, Facts, Record};
+use super::settings::Settings;
+use crate::error::Error;
+use crate::principal::Principal;
+use crate::principals::Principals;
+use crate::proxy::Proxy;
+use crate::quota::Quota;
+use crate::run::Runner;
+use crate::scheduler::Scheduler;
+use crate::shares::{self, Shares};
+
+/// An `Origin` is what an instance starts from.
+#[derive(Debug, Clone, Copy)]
+pub enum Origin<'a> {
+    /// The image that the record names as its template.
+    Template,
+    Checkpoint(&'a Checkpoint),
+}
+
+/// An `InstanceLauncher` starts instances, within the limits on how many may run.
+#[derive(Debug)]
+pub struct InstanceLauncher {
+    scheduler: Arc<Scheduler>,
+    principals: Arc<Principals>,
+    log: Log,
+    proxy: Proxy,
+    settings: Settings,
+    /// It counts the instances, each until it has been destroyed.
+    running: Quota,
+    is_stopping: AtomicBool,
+}
+
+/// A `StartedSandbox` is a sandbox that is not yet connected to the proxy or, unless it has its memory, set up.
+struct StartedSandbox {
+    sandbox: Sandbox,
+    spec: InstanceSpec,
+    image: SandboxImage,
+    shares: Shares,
+    has_memory: bool,
+}
+
+impl InstanceLauncher {
+    /// Returns a launcher that takes its sandboxes from `runner`'s scheduler.
+    pub fn new(runner: Runner, principals: Arc<Principals>, settings: Settings) -> InstanceLauncher {
+        let Runner { scheduler, log, proxy } = runner;
+        let running = Quota::new(settings.max_running.into());
+        InstanceLauncher { scheduler, principals, log, proxy, settings, running, is_stopping: false.into() }
+    }
+
+    /// Refuses to start any more instances.
+    pub fn stop(&self) {
+        self.is_stopping.store(true, Ordering::Relaxed);
+    }
+
+    /// Starts an instance for `record`. It fills in what the record's plan leaves open, and what the instance got.
+    pub async fn launch(&self, record: &mut Record, origin: Origin<'_>) -> Result<Instance, Error> {
+        let tier = self.scheduler.resolve_tier(record.plan.tier)?;
+        record.plan.tier = Some(tier);
+        if !self.scheduler.backends().capabilities(tier).has_long_lived {
+            let cause = format!("tier {tier} has no long-lived sandboxes");
+            return Err(Error::Unenforceable(HostError::new(cause, "ask for tier container or vm")));
+        }
+        self.log.check().map_err(Error::Unrecorded)?;
+        let (started, checkpoint) = match origin {
+            Origin::Template => (self.start_from_template(record, tier).await?, None),
+            Origin::Checkpoint(checkpoint) => {
+                (self.restore(record, tier, checkpoint).await?, Some(checkpoint))
+            }
+        };
+
+        let StartedSandbox { sandbox, spec, image, shares, has_memory } = started;
+        sandbox.agent.close_promptly();
+        let names =
+            checkpoint.map(|checkpoint| checkpoint.manifest.resolved_names.clone()).unwrap_or_default();
+        let proxy = ProxyLink::new(self.proxy.clone(), record.id.clone(), names);
+        let mut instance = Instance { proxy, sandbox, spec: Arc::new(spec), image, shares };
+        instance.connect_proxy().await.map_err(|error| instance.classify(error))?;
+        if !has_memory {
+            instance.set_up(record, checkpoint).await.map_err(|error| instance.classify(error))?;
+        }
+
+        let InstanceSpec { limits, policy } = &*instance.spec;
+        record.plan.limits.disk_mib = Some(limits.disk_mib);
+        record.facts = Facts {
+            cpus: limits.cpus,
+            memory_mib: limits.memory_mib.unwrap_or(instance.image.default_memory_mib()),
+            disk_mib: limits.disk_mib,
+            enforced: instance.enforced_names(record),
+            restrictions: Some(shares::policy_restrictions(policy)),
+            memory_kept: has_memory || checkpoint.is_none(),
+        };
+        Ok(instance)
+    }
+
+    async fn start_from_template(&self, record: &mut Record, tier: Tier) -> Result<StartedSandbox, Error> {
+        let owner = self.principals.resolve(&record.owner)?;
+        let constraints = &owner.rules()?.constraints;
+        let name =
+            if record.template == CODE_INTERPRETER_TEMPLATE { "datascience" } else { &record.template };
+        // A request that could never be served must not start an image's build.
+        record.plan.resolve(constraints)?;
+        let pool_key = self.scheduler.resolve_image(&owner, tier, name)?;
+        let pool = self.scheduler.pools.get(&pool_key).await?;
+        let backend = pool.backend();
+        let image = SandboxImage::of(backend, pool_key.source).ok_or_else(|| Images::unknown(name))?;
+
+        let plan = &mut record.plan;
+        plan.limits.cpus = plan.limits.cpus.or_else(|| image.label("flashpan.cpus")?.parse().ok());
+        let mut spec = plan.resolve(constraints)?;
+        spec.limits.hold_default(image.default_memory_mib());
+        let shares = Shares::open(&mut spec.policy, backend.capabilities(), &constraints.guarded)?;
+        backend.check(&spec.limits, &spec.policy).map_err(Error::Unenforceable)?;
+        plan.root = Some(plan.decide_root(&spec, backend.capabilities(), &self.settings)?);
+
+        let sandbox_spec = SandboxSpec {
+            long_lived: true,
+            network: spec.policy.has_network() || plan.may_go_online(constraints),
+            ..SandboxSpec::new(&spec.limits, &spec.policy)
+        };
+        let permit = self.admit(&owner, backend.memory_mib(&sandbox_spec)).await?;
+        let sandbox = self.scheduler.take_sandbox(&owner, &pool, sandbox_spec, permit).await?;
+        Ok(StartedSandbox { sandbox, spec, image, shares, has_memory: false })
+    }
+
+    async fn restore(
+        &self,
+        record: &Record,
+        tier: Tier,
+        checkpoint: &Checkpoint,
+    ) -> Result<StartedSandbox, Error> {
+        let owner = self.principals.resolve(&record.owner)?;
+        let image = checkpoint.image.clone();
+        let spec = self.spec_for_restore(record, &image)?;
+        let backends = self.scheduler.backends();
+        self.scheduler.check_disk_for(backends.capabilities(tier))?;
+        let permit = self.admit(&owner, spec.limits.memory_mib.unwrap_or(image.default_memory_mib())).await?;
+
+        let restore = Restore {
+            dir: checkpoint.dir.path(),
+            info: &checkpoint.manifest.info,
+            image: &image,
+            limits: &spec.limits,
+            policy: &spec.policy,
+            keep: Keep::with_memory(record.facts.memory_kept && record.facts.are_within(&spec)),
+        };
+        let restored = backends.restore(tier, restore).await;
+        let Restored { mut sandbox, kept } =
+            restored.map_err(|error| Error::from_sandbox(error, |error| error))?;
+        sandbox.hold_until_destroyed(permit);
+        self.scheduler.resources.memory.watch(&mut sandbox, owner.id().as_str());
+        Ok(StartedSandbox { sandbox, spec, image, shares: Shares::default(), has_memory: kept.has_memory() })
+    }
+
+    /// Returns what a sandbox that has run before may have under its owner's present ceilings.
+    pub fn spec_for_restore(&self, record: &Record, image: &SandboxImage) -> Result<InstanceSpec, Error> {
+        let owner = self.principals.resolve(&record.owner)?;
+        let mut spec = record.plan.resolve(&owner.rules()?.constraints)?;
+        spec.limits.hold_default(image.default_memory_mib());
+        record.plan.check_root_still_allowed(&spec, &self.settings)?;
+        Ok(spec)
+    }
+
+    /// Admits one more instance of `owner`, and returns the permit that it holds until it has been destroyed.
+    ///
+    /// An instance that was just killed keeps its permit and its memory until it has gone, so this waits a moment.
+    async fn admit(&self, owner: &Principal, memory_mib: u32) -> Result<TeardownGuard, Error> {
+        let server_limit = usize::from(self.settings.max_running);
+        let owner_limit =
+            owner.limits().max_sandboxes.map_or(owner.share_of(server_limit), |limit| limit as usize);
+        let mut permit = self.running.open(owner, owner_limit);
+        let has_permit = timeout(scaled_timeout(1), permit.grow_by_one()).await.is_ok();
+        let has_memory = has_permit && self.wait_for_memory(memory_mib).await;
+
+        let refusal = if self.is_stopping.load(Ordering::Relaxed) {
+            "the server is stopping; retry shortly".into()
+        } else if !has_permit && owner_limit < server_limit && self.running.in_use() < server_limit {
+            format!(
+                "this key may have {owner_limit} running or frozen sandboxes; kill one, or have `--max-sandboxes` raised"
+            )
+        } else if !has_permit {
+            format!(
+                "the server has {server_limit} running or frozen sandboxes; kill one, or raise `sandboxes.max_running`"
+            )
+        } else if !has_memory {
+            format!(
+                "the host does not have {memory_mib} MiB of memory free; kill or pause a sandbox, or retry later"
+            )
+        } else {
+            return Ok(Arc::new(permit));
+        };
+        Err(Error::Full(refusal))
+    }
+
+    /// Returns whether the host has memory for an instance of this size, within a second.
+    async fn wait_for_memory(&self, memory_mib: u32) -> bool {
+        let reservation = self.scheduler.resources.memory.reservation_for(memory_mib);
+        let deadline = Instant::now() + scaled_timeout(1);
+        while !self.scheduler.admission.has_memory_for(reservation) {
+            if Instant::now() >= deadline {
+                return false;
+            }
+            sleep(Duration::from_millis(20)).await;
+        }
+        true
+    }
+}

@@ -1,0 +1,45 @@
+//! The long-lived sandboxes that have a state driver in this process.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use flashpan_host::lock;
+use flashpan_types::OwnerId;
+
+use super::handle::LongLivedSandbox;
+
+/// A `SandboxRegistry` finds a sandbox's handle by its id.
+#[derive(Debug, Default)]
+pub struct SandboxRegistry(Mutex<HashMap<String, Arc<LongLivedSandbox>>>);
+
+impl SandboxRegistry {
+    /// Returns the sandbox with this id.
+    pub fn get(&self, id: &str) -> Option<Arc<LongLivedSandbox>> {
+        lock(&self.0).get(id).cloned()
+    }
+
+    /// Returns all the sandboxes, in no order.
+    pub fn all(&self) -> Vec<Arc<LongLivedSandbox>> {
+        lock(&self.0).values().cloned().collect()
+    }
+
+    /// Returns the sandboxes of one owner, in no order.
+    pub fn owned_by(&self, owner: &OwnerId) -> Vec<Arc<LongLivedSandbox>> {
+        let mut sandboxes = self.all();
+        sandboxes.retain(|sandbox| sandbox.record().owner == *owner);
+        sandboxes
+    }
+
+    /// Adds `sandbox` unless its id is taken. Returns the handle that has the id afterwards.
+    pub fn insert(&self, sandbox: &Arc<LongLivedSandbox>) -> Arc<LongLivedSandbox> {
+        Arc::clone(lock(&self.0).entry(sandbox.id.clone()).or_insert_with(|| Arc::clone(sandbox)))
+    }
+
+    /// Removes this very handle. A newer one with the same id stays.
+    pub fn remove(&self, sandbox: &Arc<LongLivedSandbox>) {
+        let mut sandboxes = lock(&self.0);
+        if sandboxes.get(&sandbox.id).is_some_and(|registered| Arc::ptr_eq(registered, sandbox)) {
+            sandboxes.remove(&sandbox.id);
+        }
+    }
+}

@@ -1,0 +1,435 @@
+//! What a state driver owns of its sandbox, and the work of each action on that.
+//!
+//! Nothing here knows the sandbox's state. The driver calls each method only in the states where it applies.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use flashpan_backend::{CheckpointSupport, Keep, run_blocking};
+use flashpan_types::policy::{InvalidRequest, Network, quote};
+use serde_json::json;
+use tempfile::TempDir;
+
+use super::audit::SandboxAudit;
+use super::checkpoint::Checkpoint;
+use super::clock::{millis, now};
+use super::context::DriverContext;
+use super::instance::Instance;
+use super::interpreter_context::MAX_CONTEXTS;
+use super::launcher::Origin;
+use super::plan::{Egress, InstanceSpec, Plan};
+use super::record::Record;
+use super::state::{Amendment, CheckpointPurpose, CheckpointRequest, EndReason, State};
+use super::store::{StoreLock, StoredSandbox};
+use crate::error::Error;
+
+/// `SandboxResources` holds one long-lived sandbox's record, its instance and the lock on its stored copy.
+///
+/// A running sandbox has an instance, a frozen one has both an instance and the lock, and a stored one has neither.
+#[derive(Debug)]
+pub struct SandboxResources {
+    context: Arc<DriverContext>,
+    audit: SandboxAudit,
+    /// It is shared with those who have read it, and copied when it changes.
+    record: Arc<Record>,
+    instance: Option<Instance>,
+    lock: Option<StoreLock>,
+    /// The end of the maximum lifetime, past which no timeout can be set.
+    lifetime_ends_at: u64,
+}
+
+/// A `PreparedPause` is the room for a pause, in the cache and in the home.
+#[derive(Debug)]
+pub struct PreparedPause {
+    lock: StoreLock,
+    dir: TempDir,
+}
+
+/// A `PreparedCheckpoint` is the room in the cache for a checkpoint, and what the checkpoint will keep.
+#[derive(Debug)]
+pub struct PreparedCheckpoint {
+    keep: Keep,
+    dir: TempDir,
+}
+
+impl SandboxResources {
+    /// Starts the first instance of a new sandbox, and records its creation.
+    pub async fn launch(
+        context: &Arc<DriverContext>,
+        mut record: Record,
+        origin: Origin<'_>,
+        timeout: Duration,
+    ) -> Result<SandboxResources, Error> {
+        let instance = context.launcher.launch(&mut record, origin).await?;
+        let mut fields = instance.describe(&record);
+        fields["id"] = json!(record.id);
+        fields["template"] = json!(record.template);
+        let mut resources = SandboxResources::stored(context, record);
+        resources.audit.record("create", fields)?;
+        resources.begin_running(instance, timeout);
+        Ok(resources)
+    }
+
+    /// Returns the resources of a sandbox that has no instance.
+    pub fn stored(context: &Arc<DriverContext>, record: Record) -> SandboxResources {
+        SandboxResources {
+            context: Arc::clone(context),
+            audit: SandboxAudit::new(&context.log, &record),
+            record: Arc::new(record),
+            instance: None,
+            lock: None,
+            lifetime_ends_at: 0,
+        }
+    }
+
+    /// Returns the sandbox's record.
+    pub fn record(&self) -> &Arc<Record> {
+        &self.record
+    }
+
+    /// Returns the writer of the sandbox's audit events.
+    pub fn audit(&self) -> &SandboxAudit {
+        &self.audit
+    }
+
+    /// Returns the instance, if the sandbox is running or frozen.
+    pub fn instance(&self) -> Option<&Instance> {
+        self.instance.as_ref()
+    }
+
+    fn record_mut(&mut self) -> &mut Record {
+        Arc::make_mut(&mut self.record)
+    }
+
+    fn begin_running(&mut self, instance: Instance, timeout: Duration) {
+        self.instance = Some(instance);
+        self.lifetime_ends_at = now() + self.context.settings.max_lifetime_millis();
+        self.record_mut().paused_at = None;
+        self.set_timeout(timeout);
+    }
+
+    /// Makes the sandbox time out `timeout` from now, or at the end of its maximum lifetime if that is sooner.
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.record_mut().end_at = self.lifetime_ends_at.min(now() + millis(timeout));
+    }
+
+    /// Sets the timeout, unless that would shorten the time that is left.
+    pub fn extend_timeout(&mut self, timeout: Duration) {
+        if now() + millis(timeout) > self.record.end_at {
+            self.set_timeout(timeout);
+        }
+    }
+
+    /// Returns whether the maximum lifetime has yet to end.
+    pub fn has_lifetime_left(&self) -> bool {
+        self.lifetime_ends_at > now()
+    }
+
+    /// Returns the instance, or why it cannot be checkpointed.
+    fn checkpointable(&self) -> Result<&Instance, Error> {
+        let instance = self.instance.as_ref().ok_or_else(|| not_found(&self.record))?;
+        if !instance.spec.policy.shares.is_empty() {
+            return Err(cannot_keep(
+                "a sandbox with shares cannot be paused, forked or saved; copy the files in instead",
+            ));
+        }
+        if instance.checkpoint_support() == CheckpointSupport::Unsupported {
+            return Err(cannot_keep(
+                "under an OCI runtime a sandbox cannot be paused, forked or saved; use tier vm",
+            ));
+        }
+        Ok(instance)
+    }
+
+    /// Checks that the sandbox can be paused and that there is room for it. The sandbox is not disturbed.
+    pub fn prepare_pause(&self) -> Result<PreparedPause, Error> {
+        let instance = self.checkpointable()?;
+        let DriverContext { storage, registry, principals, .. } = &*self.context;
+        let count_paused = || {
+            let owned = registry.owned_by(&self.record.owner);
+            owned.iter().filter(|sandbox| sandbox.state() == State::Paused).count()
+        };
+        storage.check_quota(&*principals.resolve(&self.record.owner)?, count_paused)?;
+        let lock = storage.paused.begin(&self.record.id)?;
+        let dir = storage.make_checkpoint_dir(instance.sandbox.checkpoint_size_mib())?;
+        Ok(PreparedPause { lock, dir })
+    }
+
+    /// Checkpoints the instance and stores the checkpoint. The instance is then dropped, unless its memory is to be
+    /// kept and the checkpoint cannot hold it.
+    ///
+    /// After a failure the instance is suspended until [`SandboxResources::continue_instance`].
+    pub async fn pause(&mut self, prepared: PreparedPause, keep: Keep) -> Result<(), Error> {
+        let PreparedPause { mut lock, dir } = prepared;
+        let instance = self.instance.as_mut().ok_or_else(|| not_found(&self.record))?;
+        let can_store_memory = instance.checkpoint_support() == CheckpointSupport::FilesAndMemory;
+        let mut record = Record::clone(&self.record);
+        record.paused_at = Some(now());
+        record.end_at = now();
+        record.facts.memory_kept = keep.has_memory() && can_store_memory;
+        let storing = async {
+            let checkpoint = instance.checkpoint(dir, keep).await?;
+            self.context.storage.store(&checkpoint, &mut lock, record.clone(), None).await
+        };
+        storing.await.map_err(|error| Error::Broken(error.context("pausing it")))?;
+
+        instance.proxy.disconnect();
+        record.facts.memory_kept = keep.has_memory();
+        self.record = Arc::new(record);
+        if keep.has_memory() && !can_store_memory {
+            self.lock = Some(lock);
+        } else {
+            self.instance = None;
+        }
+        self.audit.record_past("pause", json!({"memory_kept": keep.has_memory()}));
+        Ok(())
+    }
+
+    /// Decides what a checkpoint will keep, and makes room for it. The sandbox is not disturbed.
+    ///
+    /// A backend that keeps only files refuses a request for memory. It also refuses to fork a sandbox that has commands
+    /// running, unless the caller has asked for the files alone.
+    pub async fn prepare_checkpoint(&self, request: CheckpointRequest) -> Result<PreparedCheckpoint, Error> {
+        let instance = self.checkpointable()?;
+        let keep = if instance.checkpoint_support() == CheckpointSupport::FilesAndMemory {
+            request.keep.unwrap_or(Keep::FilesAndMemory)
+        } else {
+            let needs_memory = match request.keep {
+                Some(keep) => keep.has_memory(),
+                None => request.purpose == CheckpointPurpose::Fork && !instance.is_known_idle().await,
+            };
+            if needs_memory {
+                return Err(cannot_keep(
+                    "tier container keeps files, but not memory or running processes; pass `memory: false`, or use tier vm",
+                ));
+            }
+            Keep::Files
+        };
+        let dir = self.context.storage.make_checkpoint_dir(instance.sandbox.checkpoint_size_mib())?;
+        Ok(PreparedCheckpoint { keep, dir })
+    }
+
+    /// Returns a checkpoint of the instance, and the record that goes with it.
+    ///
+    /// Whether or not this fails, the instance is suspended until [`SandboxResources::continue_instance`].
+    pub async fn checkpoint(&mut self, prepared: PreparedCheckpoint) -> Result<(Checkpoint, Record), Error> {
+        let PreparedCheckpoint { keep, dir } = prepared;
+        let instance = self.instance.as_mut().ok_or_else(|| not_found(&self.record))?;
+        let taken = instance.checkpoint(dir, keep).await;
+        let checkpoint = taken.map_err(|error| Error::Broken(error.context("saving it")))?;
+        let mut record = Record::clone(&self.record);
+        record.facts.memory_kept = keep.has_memory();
+        Ok((checkpoint, record))
+    }
+
+    /// Lets the instance run on after a checkpoint.
+    pub async fn continue_instance(&mut self) -> anyhow::Result<()> {
+        match &mut self.instance {
+            Some(instance) => instance.resume().await,
+            None => Ok(()),
+        }
+    }
+
+    /// Thaws the frozen instance, or starts a new one from the stored copy, and then deletes the stored copy.
+    pub async fn resume(&mut self, timeout: Duration, keep: Keep) -> Result<(), Error> {
+        let current_spec = match &self.instance {
+            Some(frozen) => Some(self.context.launcher.spec_for_restore(&self.record, &frozen.image)?),
+            None => None,
+        };
+        let mut stored = self.read_stored()?;
+        let instance = match self.take_frozen(&stored.record, current_spec, keep) {
+            Some((mut instance, network)) => {
+                instance.thaw(network).await?;
+                stored.record.facts.memory_kept = true;
+                instance
+            }
+            None => self.restore(&mut stored, keep).await?,
+        };
+        self.audit.record("resume", instance.describe(&stored.record))?;
+        self.delete_stored()?;
+        self.record = Arc::new(stored.record);
+        self.begin_running(instance, timeout);
+        Ok(())
+    }
+
+    /// Takes the frozen instance, and returns it with the network rules that hold now. It is dropped instead if its
+    /// memory is not wanted, if it has died, or if it has more than `current_spec` would give it.
+    fn take_frozen(
+        &mut self,
+        stored: &Record,
+        current_spec: Option<InstanceSpec>,
+        keep: Keep,
+    ) -> Option<(Instance, Network)> {
+        let instance = self.instance.take()?;
+        // Should the resume fail, only the stored files are left.
+        self.record_mut().facts.memory_kept = false;
+        let spec = current_spec?;
+        let can_thaw =
+            keep.has_memory() && instance.sandbox.agent.is_connected() && stored.facts.are_within(&spec);
+        can_thaw.then_some((instance, spec.policy.network))
+    }
+
+    /// Starts an instance from the stored copy, and brings `stored`'s record up to date with it.
+    async fn restore(&self, stored: &mut StoredSandbox, keep: Keep) -> Result<Instance, Error> {
+        let DriverContext { storage, launcher, .. } = &*self.context;
+        let checkpoint =
+            storage.load(stored, &storage.paused.dir_of(&self.record.id)).await.map_err(Error::Broken)?;
+        let wants_memory = keep.has_memory() && stored.record.facts.memory_kept;
+        stored.record.facts.memory_kept = wants_memory;
+        let instance = launcher.launch(&mut stored.record, Origin::Checkpoint(&checkpoint)).await?;
+        if wants_memory && !stored.record.facts.memory_kept {
+            tracing::warn!(
+                "sandbox {} starts on its files alone: the host, Firecracker or its ceilings have changed",
+                self.record.id
+            );
+        }
+        Ok(instance)
+    }
+
+    /// Takes the lock on the stored copy out of `self`, or else acquires it.
+    fn take_lock(&mut self) -> Result<StoreLock, Error> {
+        match self.lock.take() {
+            Some(lock) => Ok(lock),
+            None => self.context.storage.paused.lock(&self.record.id),
+        }
+    }
+
+    /// Locks the stored copy and reads it, since another server on this home may have changed it.
+    fn read_stored(&mut self) -> Result<StoredSandbox, Error> {
+        self.lock = Some(self.take_lock()?);
+        let stored = self.context.storage.paused.read(&self.record.id).map_err(Error::Broken)?;
+        stored.ok_or_else(|| not_found(&self.record))
+    }
+
+    /// Lets other servers on this home have the stored copy, unless this server holds its frozen instance.
+    pub fn release_lock_unless_frozen(&mut self) {
+        if self.instance.is_none() {
+            self.lock = None;
+        }
+    }
+
+    /// Deletes the stored copy.
+    pub fn delete_stored(&mut self) -> Result<(), Error> {
+        let lock = self.take_lock()?;
+        run_blocking(|| lock.delete()).map_err(Error::Broken)
+    }
+
+    /// Deletes the stored copy if its retention has ended, and returns whether it had. Another server on this home may
+    /// have changed the retention, or paused the sandbox anew.
+    pub fn delete_stored_if_expired(&mut self) -> Result<bool, Error> {
+        let stored = self.read_stored()?.record;
+        let record = self.record_mut();
+        record.paused_at = stored.paused_at;
+        record.lifecycle = stored.lifecycle;
+        let is_expired = record.expires_at().is_some_and(|at| at <= now());
+        if is_expired {
+            self.delete_stored()?;
+        }
+        Ok(is_expired)
+    }
+
+    /// Drops the frozen instance, if there is one, and releases the stored copy.
+    pub fn unload(&mut self) {
+        if self.instance.take().is_some() {
+            self.record_mut().facts.memory_kept = false;
+        }
+        self.lock = None;
+    }
+
+    /// Writes the shares back, destroys the instance, and records the end. It fails if a change to a share was lost.
+    pub async fn destroy(&mut self, reason: EndReason) -> Result<(), Error> {
+        let written_back = match self.instance.take() {
+            Some(instance) => instance.write_back_shares().await,
+            None => Ok(Vec::new()),
+        };
+        let denials = written_back.as_ref().map_or(0, Vec::len);
+        self.audit.record_past(reason.audit_event(), json!({"denials": denials}));
+        let denials = written_back.map_err(Error::Broken)?;
+        let Some(denial) = denials.first() else { return Ok(()) };
+        let message =
+            format!("it has ended, but {} did not come back: {}", quote(&denial.target), denial.message);
+        Err(Error::Conflict("share_refused", message))
+    }
+
+    /// Changes the record of a running sandbox. New network rules hold at once.
+    pub async fn amend_running(&mut self, amendment: Amendment) -> Result<(), Error> {
+        let change = match amendment {
+            Amendment::Network(egress) => {
+                let (plan, network) = self.plan_network(egress)?;
+                if let Some(instance) = &mut self.instance {
+                    instance.apply_network(network).await?;
+                }
+                self.plan_change(plan)
+            }
+            other => self.prepare_change(other)?,
+        };
+        change(self.record_mut());
+        Ok(())
+    }
+
+    /// Changes the record and the stored copy of a paused sandbox.
+    pub fn amend_paused(&mut self, amendment: Amendment) -> Result<(), Error> {
+        let change = self.prepare_change(amendment)?;
+        let mut stored = self.read_stored()?;
+        change(&mut stored.record);
+        if let Some(lock) = &self.lock {
+            run_blocking(|| lock.write(&stored)).map_err(Error::Broken)?;
+        }
+        change(self.record_mut());
+        Ok(())
+    }
+
+    /// Checks an amendment, and returns what it does to a record. It does not touch the instance's connections.
+    fn prepare_change(&mut self, amendment: Amendment) -> Result<RecordChange, Error> {
+        Ok(match amendment {
+            Amendment::Retention(seconds) => Box::new(move |record| record.lifecycle.retention = seconds),
+            Amendment::AddContext(_) if self.record.contexts.len() >= MAX_CONTEXTS => {
+                let message = format!("the sandbox has {MAX_CONTEXTS} contexts already; remove one");
+                return Err(InvalidRequest::new("too_many", message).into());
+            }
+            Amendment::AddContext(context) => Box::new(move |record| record.contexts.push(context.clone())),
+            Amendment::RemoveContext(id) => {
+                Box::new(move |record| record.contexts.retain(|context| context.id != id))
+            }
+            Amendment::Network(egress) => {
+                let (plan, network) = self.plan_network(egress)?;
+                if let Some(frozen) = &mut self.instance {
+                    frozen.set_network_rules(network);
+                }
+                self.plan_change(plan)
+            }
+        })
+    }
+
+    /// Returns the plan with new network rules and what they come to under the owner's ceilings, and records them.
+    fn plan_network(&self, egress: Egress) -> Result<(Plan, Network), Error> {
+        let plan = self.record.plan.clone().with_egress(egress);
+        let owner = self.context.principals.resolve(&self.record.owner)?;
+        let network = plan.resolve(&owner.rules()?.constraints)?.policy.network;
+        self.audit.record("network", json!({"network": network}))?;
+        Ok((plan, network))
+    }
+
+    /// Returns the change that gives a record `plan`, and the controls that the instance now has enforced.
+    fn plan_change(&self, plan: Plan) -> RecordChange {
+        let enforced = match &self.instance {
+            Some(instance) => instance.enforced_names(&self.record),
+            None => self.record.facts.enforced.clone(),
+        };
+        Box::new(move |record| {
+            record.plan = plan.clone();
+            record.facts.enforced = enforced.clone();
+        })
+    }
+}
+
+/// A `RecordChange` is made to the record in memory and, if the sandbox is paused, to the stored one.
+type RecordChange = Box<dyn Fn(&mut Record)>;
+
+fn not_found(record: &Record) -> Error {
+    Error::NotFound("sandbox", quote(&record.id))
+}
+
+fn cannot_keep(message: &str) -> Error {
+    InvalidRequest::new("cannot_keep", message).into()
+}

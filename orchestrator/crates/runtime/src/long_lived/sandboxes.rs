@@ -1,0 +1,257 @@
+//! All of a server's long-lived sandboxes: creating, finding, forking and stopping them.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use flashpan_backend::{Keep, run_blocking};
+use flashpan_host::cpus;
+use flashpan_types::OwnerId;
+use flashpan_types::policy::{InvalidRequest, quote};
+use serde_json::json;
+use tokio::task::JoinSet;
+
+use super::context::DriverContext;
+use super::driver;
+use super::handle::LongLivedSandbox;
+use super::idempotency::IdempotencyLocks;
+use super::launcher::{InstanceLauncher, Origin};
+use super::record::Record;
+use super::registry::SandboxRegistry;
+use super::settings::Settings;
+use super::snapshots::{self, Snapshot};
+use super::state::{CheckpointPurpose, CheckpointRequest, EndReason, Event};
+use super::storage::CheckpointStorage;
+use crate::error::Error;
+use crate::principals::Principals;
+use crate::run::Runner;
+
+/// `LongLivedSandboxes` manages the sandboxes that run on this server, and those that are stored in its home.
+#[derive(Debug)]
+pub struct LongLivedSandboxes {
+    pub settings: Settings,
+    context: Arc<DriverContext>,
+    idempotency: IdempotencyLocks,
+}
+
+/// Runs `work` in a task of its own, so that it is finished even if the caller hangs up.
+async fn run_to_completion<T: Send + 'static>(
+    work: impl Future<Output = Result<T, Error>> + Send + 'static,
+) -> Result<T, Error> {
+    tokio::spawn(work).await.map_err(|error| Error::Broken(error.into()))?
+}
+
+impl LongLivedSandboxes {
+    /// Opens the stores in `home`, and starts a state driver for each paused sandbox there.
+    pub fn start(
+        runner: Runner,
+        principals: Arc<Principals>,
+        home: &Path,
+        settings: Settings,
+    ) -> Arc<LongLivedSandboxes> {
+        let context = Arc::new(DriverContext {
+            settings: settings.clone(),
+            storage: CheckpointStorage::open(home, settings.max_stored, Arc::clone(&runner.scheduler)),
+            registry: SandboxRegistry::default(),
+            log: runner.log.clone(),
+            launcher: InstanceLauncher::new(runner, Arc::clone(&principals), settings.clone()),
+            principals,
+        });
+        let sandboxes = LongLivedSandboxes { settings, context, idempotency: IdempotencyLocks::default() };
+        // A paused sandbox needs its driver for its retention to end.
+        sandboxes.all();
+        Arc::new(sandboxes)
+    }
+
+    /// Returns the sandbox with this id, whoever owns it.
+    ///
+    /// Another server on this home may have paused, resumed or killed it, so the home has the last word on any sandbox
+    /// that this server does not have in memory.
+    pub fn find(&self, id: &str) -> Option<Arc<LongLivedSandbox>> {
+        let DriverContext { registry, storage, .. } = &*self.context;
+        if let Some(sandbox) = registry.get(id) {
+            // The state is read again, since this server's own driver may have just resumed the sandbox.
+            if sandbox.is_loaded() || storage.paused.contains(id) || sandbox.is_loaded() {
+                return Some(sandbox);
+            }
+            registry.remove(&sandbox);
+            drop(sandbox.send(Event::StoredCopyGone));
+        }
+        let stored = storage.paused.read(id).inspect_err(|error| tracing::warn!("{error:#}")).ok()??;
+        Some(driver::start_stored(&self.context, stored.record))
+    }
+
+    /// Returns `owner`'s sandbox with this id. Another owner's sandbox is reported as not found.
+    pub fn get(&self, id: &str, owner: &OwnerId) -> Result<Arc<LongLivedSandbox>, Error> {
+        if let Some(sandbox) = self.find(id).filter(|sandbox| sandbox.record().owner == *owner) {
+            return Ok(sandbox);
+        }
+        // A sandbox that is stored but cannot be read is not gone.
+        self.context.storage.paused.read(id).map_err(Error::Broken)?;
+        Err(Error::NotFound("sandbox", quote(id)))
+    }
+
+    /// Returns all sandboxes, oldest first. It reads the home.
+    pub fn all(&self) -> Vec<Arc<LongLivedSandbox>> {
+        let mut ids = self.context.storage.paused.ids();
+        ids.extend(self.known().iter().map(|sandbox| sandbox.id.clone()));
+        ids.iter().filter_map(|id| self.find(id)).collect()
+    }
+
+    /// Returns the sandboxes that this server knows of already, without reading the home.
+    pub fn known(&self) -> Vec<Arc<LongLivedSandbox>> {
+        self.context.registry.all()
+    }
+
+    /// Returns the sandbox that `owner`'s request with this idempotency key created, while that sandbox exists.
+    // RENAME: find_by_idempotency_key
+    pub fn made_with(&self, owner: &OwnerId, request_key: &str) -> Option<Arc<LongLivedSandbox>> {
+        find_by_idempotency_key(&self.context.registry, owner, request_key)
+    }
+
+    /// Returns a requested timeout as a duration, or refuses one that exceeds the maximum lifetime.
+    // RENAME: validate_timeout
+    pub fn lifetime(&self, seconds: u32) -> Result<Duration, InvalidRequest> {
+        let limit = self.settings.max_lifetime;
+        if seconds > limit {
+            let message = format!(
+                "`timeout` of {seconds} exceeds `sandboxes.max_lifetime`; ask for at most {limit} seconds"
+            );
+            return Err(InvalidRequest::new("invalid_timeout", message));
+        }
+        Ok(Duration::from_secs(seconds.into()))
+    }
+
+    /// Starts a sandbox from the image or snapshot that `record` names. If the record has an idempotency key that has
+    /// created a sandbox already, that sandbox is returned instead.
+    pub async fn create(
+        &self,
+        mut record: Record,
+        timeout: Duration,
+    ) -> Result<Arc<LongLivedSandbox>, Error> {
+        // The lock is waited for outside the task, so that a caller who hangs up stops waiting.
+        let idempotency_lock = match &record.request_key {
+            Some(key) => Some(self.idempotency.lock(&record.owner, key).await),
+            None => None,
+        };
+        let context = Arc::clone(&self.context);
+        run_to_completion(async move {
+            let _idempotency_lock = idempotency_lock;
+            if let Some(key) = &record.request_key
+                && let Some(existing) = find_by_idempotency_key(&context.registry, &record.owner, key)
+            {
+                return Ok(existing);
+            }
+            let snapshot = snapshots::load_template(&context.storage, &mut record).await?;
+            let origin = snapshot.as_ref().map_or(Origin::Template, Origin::Checkpoint);
+            driver::start_new(&context, record, origin, timeout).await
+        })
+        .await
+    }
+
+    /// Starts `count` copies of a running sandbox, each of which succeeds or fails by itself. Unless `memory` says
+    /// otherwise, they keep as much as the backend can.
+    pub async fn fork(
+        &self,
+        sandbox: Arc<LongLivedSandbox>,
+        count: u32,
+        timeout: Duration,
+        memory: Option<bool>,
+    ) -> Result<Vec<Result<Arc<LongLivedSandbox>, Error>>, Error> {
+        let context = Arc::clone(&self.context);
+        let request =
+            CheckpointRequest { keep: memory.map(Keep::with_memory), purpose: CheckpointPurpose::Fork };
+        run_to_completion(async move {
+            let (checkpoint, original) = sandbox.checkpoint(request).await?;
+            let records: Vec<_> = (0..count).map(|_| original.fork()).collect();
+            let ids: Vec<_> = records.iter().map(|record| &record.id).collect();
+            sandbox.audit.record("fork", json!({"forks": ids}))?;
+            let start = |record: &Record| {
+                driver::start_new(&context, record.clone(), Origin::Checkpoint(&checkpoint), timeout)
+            };
+            let mut forks = Vec::new();
+            for batch in records.chunks(cpus()) {
+                forks.extend(futures_util::future::join_all(batch.iter().map(start)).await);
+            }
+            Ok(forks)
+        })
+        .await
+    }
+
+    /// Stores a snapshot of a running sandbox, which takes the place of the owner's older snapshot of that name. Unless
+    /// `memory` says otherwise, it keeps as much as the backend can.
+    pub async fn snapshot(
+        &self,
+        sandbox: Arc<LongLivedSandbox>,
+        name: Option<String>,
+        memory: Option<bool>,
+    ) -> Result<Snapshot, Error> {
+        if let Some(name) = &name {
+            snapshots::check_name(name)?;
+        }
+        let context = Arc::clone(&self.context);
+        let keep = memory.map(Keep::with_memory);
+        run_to_completion(async move { snapshots::create(&context, &sandbox, name, keep).await }).await
+    }
+
+    /// Returns `owner`'s snapshots, newest first.
+    pub fn snapshots(&self, owner: &OwnerId) -> Vec<Snapshot> {
+        snapshots::list(&self.context.storage, owner)
+    }
+
+    /// Returns the id of `owner`'s snapshot with this id or name.
+    pub fn snapshot_id(&self, id_or_name: &str, owner: &OwnerId) -> Option<String> {
+        snapshots::find_id(&self.context.storage, id_or_name, owner)
+    }
+
+    /// Deletes `owner`'s snapshot with this id or name, and returns whether there was one.
+    pub fn delete_snapshot(&self, id_or_name: &str, owner: &OwnerId) -> Result<bool, Error> {
+        snapshots::delete(&self.context.storage, id_or_name, owner)
+    }
+
+    /// Stops the sandboxes of a key that has been revoked, as if the server were stopping. With `purge`, its sandboxes
+    /// and snapshots are deleted instead.
+    // RENAME: revoke
+    pub async fn dismiss(&self, owner: &OwnerId, purge: bool) -> Result<(), Error> {
+        if purge {
+            return self.purge(owner).await;
+        }
+        for sandbox in self.context.registry.owned_by(owner) {
+            if sandbox.is_loaded() {
+                sandbox.stop(EndReason::KeyRevoked).await;
+            }
+        }
+        Ok(())
+    }
+
+    async fn purge(&self, owner: &OwnerId) -> Result<(), Error> {
+        // A sandbox that was stopped earlier is no longer registered, though it may be stored.
+        run_blocking(|| self.all());
+        for sandbox in self.context.registry.owned_by(owner) {
+            sandbox.kill().await?;
+        }
+        for snapshot in self.snapshots(owner) {
+            self.delete_snapshot(&snapshot.id, owner)?;
+        }
+        Ok(())
+    }
+
+    /// Prepares for the server's exit. Running sandboxes that have `autoPause` are paused, and the others destroyed.
+    pub async fn stop(&self) {
+        self.context.launcher.stop();
+        let mut stopping = JoinSet::new();
+        for sandbox in self.known() {
+            stopping.spawn(async move { sandbox.stop(EndReason::Shutdown).await });
+        }
+        stopping.join_all().await;
+    }
+}
+
+fn find_by_idempotency_key(
+    registry: &SandboxRegistry,
+    owner: &OwnerId,
+    request_key: &str,
+) -> Option<Arc<LongLivedSandbox>> {
+    let owned = registry.owned_by(owner);
+    owned.into_iter().find(|sandbox| sandbox.record().request_key.as_deref() == Some(request_key))
+}

@@ -1,0 +1,106 @@
+//! Moving checkpoints between the cache, where backends use them, and the home, where they are durable.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::Result;
+use flashpan_backend::{SandboxImage, run_blocking};
+use tempfile::TempDir;
+
+use super::checkpoint::Checkpoint;
+use super::record::Record;
+use super::store::{SandboxStore, StoreLock, StoredSandbox};
+use crate::error::Error;
+use crate::principal::Principal;
+use crate::scheduler::Scheduler;
+
+/// `CheckpointStorage` holds the home's paused sandboxes and snapshots.
+#[derive(Debug)]
+pub struct CheckpointStorage {
+    pub paused: SandboxStore,
+    pub snapshots: SandboxStore,
+    scheduler: Arc<Scheduler>,
+    /// The most entries in each of the two stores.
+    max_stored: u32,
+}
+
+impl CheckpointStorage {
+    /// Opens the two stores in `home`.
+    pub fn open(home: &Path, max_stored: u32, scheduler: Arc<Scheduler>) -> CheckpointStorage {
+        CheckpointStorage {
+            paused: SandboxStore::open(home.join("sandboxes"), max_stored),
+            snapshots: SandboxStore::open(home.join("snapshots"), max_stored),
+            scheduler,
+            max_stored,
+        }
+    }
+
+    /// Refuses one more entry if `owner` has used up its share of a store. `count_owned` counts its entries there.
+    pub fn check_quota(&self, owner: &Principal, count_owned: impl FnOnce() -> usize) -> Result<(), Error> {
+        let server_limit = self.max_stored as usize;
+        let limit = owner.share_of(server_limit);
+        if limit < server_limit && count_owned() >= limit {
+            let message =
+                format!("this key has {limit} stored already; delete some, or have its `--share` raised");
+            return Err(Error::Full(message));
+        }
+        Ok(())
+    }
+
+    /// Makes the directory for a checkpoint of at least `size_mib`. It is called before the sandbox is suspended, so that
+    /// a full disk is found while the sandbox still runs.
+    pub fn make_checkpoint_dir(&self, size_mib: u32) -> Result<TempDir, Error> {
+        self.scheduler.resources.disk.in_both(size_mib.into())?;
+        tempfile::tempdir_in(self.scheduler.backends().scratch_dir())
+            .map_err(|error| Error::Broken(error.into()))
+    }
+
+    /// Fills the partial entry that `lock` holds with the checkpoint, its image and `record`, and makes it durable.
+    /// `name` is a snapshot's name.
+    pub async fn store(
+        &self,
+        checkpoint: &Checkpoint,
+        lock: &mut StoreLock,
+        record: Record,
+        name: Option<String>,
+    ) -> Result<()> {
+        let image =
+            self.scheduler.backends().pin_image(&checkpoint.image, lock.dir(), || self.entry_dirs()).await?;
+        run_blocking(|| {
+            checkpoint.manifest.copy_files(checkpoint.dir.path(), lock.dir())?;
+            lock.commit(&StoredSandbox { record, manifest: checkpoint.manifest.clone(), image, name })
+        })
+    }
+
+    fn entry_dirs(&self) -> Vec<PathBuf> {
+        let stores = [&self.paused, &self.snapshots];
+        stores.iter().flat_map(|store| store.ids().into_iter().map(|id| store.dir_of(&id))).collect()
+    }
+
+    /// Brings the checkpoint of the entry in `entry_dir` into the cache. The entry can then be deleted.
+    pub async fn load(&self, stored: &StoredSandbox, entry_dir: &Path) -> Result<Checkpoint> {
+        let backends = self.scheduler.backends();
+        let dir = tempfile::tempdir_in(backends.scratch_dir())?;
+        run_blocking(|| stored.manifest.copy_files(entry_dir, dir.path()))?;
+        let image = match self.current_image(stored).await? {
+            Some(image) => image,
+            None => backends.open_pinned_image(&stored.image, entry_dir)?,
+        };
+        Ok(Checkpoint { dir, manifest: stored.manifest.clone(), image })
+    }
+
+    /// Returns the image of a pool, if the stored sandbox's image still has its name and a pool's copy will do.
+    async fn current_image(&self, stored: &StoredSandbox) -> Result<Option<SandboxImage>> {
+        let source = &stored.image.source;
+        let Some(tier) = stored.record.plan.tier else { return Ok(None) };
+        let pools = &self.scheduler.pools;
+        if !stored.image.is_interchangeable() || !pools.is_current(source) {
+            return Ok(None);
+        }
+        let Ok(pool) = pools.get(&pools.key_if_built(tier, &source.name)?).await else { return Ok(None) };
+        if pool.backend().image().is_none_or(|image| image.digest != source.digest) {
+            return Ok(None);
+        }
+        Ok(SandboxImage::of(pool.backend(), Some(source.clone())))
+    }
+}

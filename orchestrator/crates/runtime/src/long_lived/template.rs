@@ -1,0 +1,78 @@
+//! A template's start and ready commands, which run when a sandbox is created from it.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use flashpan_backend::SandboxImage;
+use flashpan_backend::agent::{Channel, Event};
+use flashpan_host::scaled_timeout;
+use flashpan_protocol::resident::{Ask, Spawn, Tell, Wiring};
+use flashpan_protocol::{Ending, Reply};
+use flashpan_types::policy::InvalidRequest;
+use tokio::time::timeout;
+
+use super::connection::{Line, next_tell};
+use super::handle::LongLivedSandbox;
+use crate::error::Error;
+
+const READY_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Runs the image's start command, and then its ready command until that succeeds. Most images have neither.
+pub async fn start(sandbox: &LongLivedSandbox, image: &SandboxImage) -> Result<(), Error> {
+    let Some(connection) = sandbox.line() else { return Ok(()) };
+    let script = |label| image.label(label).filter(|script| !script.is_empty());
+    if let Some(script) = script("flashpan.start") {
+        let mut command = spawn_script(sandbox, &connection, script)?;
+        if let Err(error) = next_tell(&mut command).await {
+            return Err(InvalidRequest::new("template_failed", format!("its start command: {error}")).into());
+        }
+    }
+    let Some(script) = script("flashpan.ready") else { return Ok(()) };
+    let late = "the template's ready command did not succeed within 50 s; correct it, or its start command";
+    timeout(scaled_timeout(50), wait_until_ready(sandbox, &connection, script))
+        .await
+        .map_err(|_| InvalidRequest::new("template_failed", late))?
+}
+
+async fn wait_until_ready(sandbox: &LongLivedSandbox, connection: &Line, script: &str) -> Result<(), Error> {
+    loop {
+        let mut command = spawn_script(sandbox, connection, script)?;
+        if let Some(port) = awaited_port(script)
+            && connection.ask(Ask::Dial { port }).await.is_ok()
+        {
+            return Ok(());
+        }
+        if wait_for_end(&mut command).await? == Ending::Code(0) {
+            return Ok(());
+        }
+        tokio::time::sleep(READY_INTERVAL).await;
+    }
+}
+
+/// Returns the port, if `script` is the one that E2B's `wait_for_port` writes. That script needs `ss`, which few images
+/// have, so the port is also dialled.
+fn awaited_port(script: &str) -> Option<u16> {
+    script.strip_prefix(r#"[ -n "$(ss -Htuln sport = :"#)?.strip_suffix(r#")" ]"#)?.parse().ok()
+}
+
+fn spawn_script(sandbox: &LongLivedSandbox, connection: &Line, script: &str) -> Result<Channel, Error> {
+    let command = Spawn {
+        argv: ["/bin/bash", "-l", "-c", script].map(String::from).into(),
+        env: BTreeMap::new(),
+        user: None,
+        cwd: None,
+        wiring: Wiring::Pipes { input: false },
+        lifetime: None,
+        label: String::new(),
+    };
+    sandbox.spawn(connection, command)
+}
+
+async fn wait_for_end(command: &mut Channel) -> Result<Ending, Error> {
+    loop {
+        let event = command.next().await.map_err(Error::Broken)?;
+        if let Event::Reply(Reply::Resident(Tell::Ended { ending, .. })) = event {
+            return Ok(ending);
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! The CPU, memory and disk that a long-lived sandbox has been using, as its agent reports them.
+
+use std::collections::VecDeque;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use flashpan_host::{lock, scaled_timeout};
+use flashpan_protocol::resident::{Ask, Tell, Usage};
+
+use super::clock::now;
+use super::connection::Line;
+
+/// How often a running sandbox's usage is sampled.
+pub const SAMPLE_INTERVAL: Duration = Duration::from_secs(5);
+
+/// An hour's worth of samples.
+const MAX_SAMPLES: usize = 720;
+
+/// A guest may stall under its own load, so it has over a minute in all before it counts as unresponsive.
+const ANSWER_SECONDS: u32 = 15;
+const MAX_UNANSWERED: u32 = 4;
+
+/// A `UsageSample` is a sandbox's usage at one moment.
+#[derive(Debug, Clone, Copy)]
+// RENAME: UsageSample
+pub struct Sample {
+    /// The time, in milliseconds since the epoch.
+    pub at: u64,
+    pub usage: Usage,
+    /// How many CPUs were busy on average since the sample before.
+    pub busy_cpus: f64,
+}
+
+/// A `UsageHistory` holds a sandbox's recent samples. Asking for them also shows whether the agent still answers.
+#[derive(Debug, Default)]
+pub struct UsageHistory {
+    samples: Mutex<VecDeque<Sample>>,
+    /// How many periodic requests in a row the agent has not answered.
+    unanswered: AtomicU32,
+}
+
+impl UsageHistory {
+    /// Returns the samples, oldest first.
+    pub fn samples(&self) -> Vec<Sample> {
+        lock(&self.samples).iter().copied().collect()
+    }
+
+    /// Returns whether there is no sample from the last second.
+    pub fn is_stale(&self) -> bool {
+        lock(&self.samples).back().is_none_or(|last| now().saturating_sub(last.at) >= 1000)
+    }
+
+    /// Asks the agent for a sample. Returns false if the request timed out.
+    pub async fn sample(&self, connection: &Line) -> bool {
+        let asking = connection.query(Ask::Usage);
+        let Ok(answer) = tokio::time::timeout(scaled_timeout(ANSWER_SECONDS), asking).await else {
+            return false;
+        };
+        self.forgive_silence();
+        if let Ok(Tell::Usage(usage)) = answer {
+            self.push(usage);
+        }
+        true
+    }
+
+    /// Asks the agent for a sample, and counts a timeout against the agent.
+    pub async fn sample_or_count_silence(&self, connection: &Line) {
+        if !self.sample(connection).await {
+            self.unanswered.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+
+    /// Returns whether the agent has left so many requests unanswered that it should be given up.
+    pub fn is_unresponsive(&self) -> bool {
+        self.unanswered.load(Ordering::Relaxed) >= MAX_UNANSWERED
+    }
+
+    /// Forgets the requests that the agent has not answered.
+    pub fn forgive_silence(&self) {
+        self.unanswered.store(0, Ordering::Relaxed);
+    }
+
+    fn push(&self, usage: Usage) {
+        let at = now();
+        let mut samples = lock(&self.samples);
+        let busy_cpus = samples.back().map_or(0.0, |last| {
+            let elapsed = Duration::from_millis(at.saturating_sub(last.at).max(1));
+            usage.cpu.saturating_sub(last.usage.cpu).div_duration_f64(elapsed)
+        });
+        if samples.len() == MAX_SAMPLES {
+            samples.pop_front();
+        }
+        samples.push_back(Sample { at, usage, busy_cpus });
+    }
+}
