@@ -1,81 +1,87 @@
-//! Cells: one after another in a sandbox, each with its own processes, IPC objects and files.
+//! A cell is a set of fresh namespaces inside a sandbox, with its own processes, IPC objects and files.
 //!
-//! The keeper only forks. Each fork is PID 1 of a cell, and serves the host's connection as the agent of a whole
-//! sandbox would. So what a caller sends is never in a process that outlives its cell.
+//! Every cell is built here. The cell spawner makes cells for the host's runs, and a long-lived sandbox makes
+//! nested cells for its own code. They differ only in their [`CellSpec`].
 
 use std::fs;
-use std::io::{Read, Write};
-use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::UnixStream;
+use std::os::fd::OwnedFd;
 
-use anyhow::{Context, Result};
-use flashpan_confine::namespace::{self, CELL};
-use flashpan_confine::process::{Reaper, exit_forked};
-use rustix::process::{Pid, WaitOptions};
+use anyhow::Result;
+use flashpan_confine::mount;
+use flashpan_confine::namespace::{self, Namespaces};
+use flashpan_confine::net::route::Interface;
+use flashpan_protocol::{GuestConfig, Restrictions};
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
-use crate::guest::{Guest, Wall};
-use crate::program::python::Parent;
-use crate::root;
-use crate::scratch::Scratch;
-use crate::server::{self, Server};
+use crate::guest::Guest;
+use crate::restrictions::mounts;
+use crate::rootfs::private;
+use crate::rootfs::scratch::ScratchSpace;
 
-/// A cell's files count as memory until it has gone, so the next waits for one that had more than this.
-const LIGHT_BYTES: u64 = 1 << 20;
+/// A process with this `oom_score_adj` is the first to be killed when memory runs out. Any process may raise
+/// its own score this far, but that only volunteers it.
+pub const KILL_FIRST_OOM_SCORE: &str = "1000";
 
-/// Returns when the host has hung up. The caller's root is still the shared one.
+/// A `CellSpec` says how a cell is built.
 ///
-/// Making and ending namespaces is mostly waiting on the kernel, so both overlap the cell that is serving.
-pub fn keep(guest: Guest, python: Option<Parent>, socket: OwnedFd) -> Result<()> {
-    // Cells share the loopback interface, where a closed connection would keep its port from the next.
-    fs::write("/proc/sys/net/ipv4/tcp_max_tw_buckets", "0").context("readying the loopback interface")?;
-    let (mut serving, mut ending) = (None::<(Pid, UnixStream)>, None);
-    loop {
-        let (mut cue, theirs) = UnixStream::pair()?;
-        let Some(next) = namespace::fork_into(CELL).context("making a cell")? else {
-            drop((cue, serving));
-            exit_forked(u8::from(serve(guest, python, socket, theirs).is_err()));
-        };
-        drop(theirs);
-        ending.take().map(reap).transpose()?;
-        if let Some((cell, mut cue)) = serving {
-            let mut is_light = [0];
-            if cue.read(&mut is_light)? == 0 {
-                return Ok(());
-            }
-            ending = Some(cell);
-            ending.take_if(|_| is_light == [0]).map(reap).transpose()?;
+/// The default suits a cell whose PID 1 is an agent. That agent stays out of the cgroup, and applies limits
+/// and restrictions when a run brings them.
+#[derive(Debug, Default)]
+pub struct CellSpec<'a> {
+    /// The cell's PID 1 joins a cgroup through these files, and from then on counts towards its limits.
+    pub cgroup_procs: &'a [OwnedFd],
+    /// The mount namespace to build from, if this process has left the shared root.
+    pub shared_root_mounts: Option<&'a OwnedFd>,
+    /// The size of the scratch space, if it is known before a run.
+    pub disk_bytes: Option<u64>,
+    /// Whether the cell's processes are the first to be killed when memory runs out.
+    pub is_killed_first: bool,
+    /// Whether the cell has a loopback interface of its own, and no other, in place of the sandbox's network.
+    pub has_own_network: bool,
+    /// The restrictions whose mounts hold for the whole life of the cell.
+    pub restrictions: Option<Restrictions>,
+}
+
+impl CellSpec<'_> {
+    /// Returns the namespaces that the cell's PID 1 must be forked into.
+    pub fn namespaces(&self) -> Namespaces {
+        if self.has_own_network { namespace::CELL | Namespaces::NEWNET } else { namespace::CELL }
+    }
+
+    /// Builds the cell around this process, which must be its PID 1, and returns the cell's scratch space.
+    /// The process keeps its privileges.
+    ///
+    /// `config` names the user who gets the cell's workspace and home directory.
+    pub fn build(&self, sandbox: &Guest, config: &GuestConfig) -> Result<ScratchSpace> {
+        for procs_file in self.cgroup_procs {
+            rustix::io::write(procs_file, b"0")?;
         }
-        cue.write_all(&[0])?;
-        serving = Some((next, cue));
+        if let Some(shared_root) = self.shared_root_mounts {
+            mount::enter(shared_root)?;
+            namespace::unshare(Namespaces::NEWNS | Namespaces::NEWCGROUP)?;
+        }
+        let scratch = ScratchSpace::in_memory()?;
+        if let Some(bytes) = self.disk_bytes {
+            scratch.set_limit(bytes)?;
+        }
+        private::enter(sandbox.root_kind(), config)?;
+        if self.is_killed_first {
+            volunteer_for_oom_kill()?;
+        }
+        if self.has_own_network {
+            Interface::LOOPBACK.up()?;
+        }
+        if let Some(restrictions) = &self.restrictions {
+            mounts::apply(sandbox, restrictions, None)?;
+        }
+        Ok(scratch)
     }
 }
 
-fn reap(cell: Pid) -> Result<()> {
-    Ok(rustix::process::waitpid(Some(cell), WaitOptions::empty()).map(drop)?)
-}
-
-/// Starts at a byte on `cue`. If the host wants another cell, it sends one back once no program is left.
-fn serve(keeper: Guest, python: Option<Parent>, socket: OwnedFd, mut cue: UnixStream) -> Result<()> {
-    let wall = if matches!(keeper.wall, Wall::Vm(_)) { root::Wall::Vm } else { root::Wall::Container };
-    let built =
-        Scratch::in_memory().and_then(|made| root::enter_private(wall, &keeper.config).map(|()| made));
-    cue.read_exact(&mut [0])?;
-    let scratch = match built {
-        Ok(scratch) => scratch,
-        Err(error) => return server::refuse(socket, &error.context("making a cell")),
-    };
-    let files = scratch.as_fd().try_clone_to_owned()?;
-    let mut guest = Guest::new(keeper.config, keeper.wall, keeper.cgroup);
-    (guest.scratch, guest.cell) = (Some(scratch), Some(Cell { python }));
-    if Server::new(guest, Reaper::new()?).serve_one(socket)? {
-        let space = rustix::fs::fstatvfs(files)?;
-        cue.write_all(&[u8::from((space.f_blocks - space.f_bfree) * space.f_frsize <= LIGHT_BYTES)])?;
-    }
-    Ok(())
-}
-
-#[derive(Debug)]
-pub struct Cell {
-    /// It sends a worker when a run wants one, and stays that worker's parent.
-    pub python: Option<Parent>,
+fn volunteer_for_oom_kill() -> Result<()> {
+    // The file is closed to a process that is not dumpable. While this one is dumpable, its capabilities
+    // keep other processes from tracing it.
+    set_dumpable_behavior(DumpableBehavior::Dumpable)?;
+    fs::write("/proc/self/oom_score_adj", KILL_FIRST_OOM_SCORE)?;
+    Ok(set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
 }

@@ -1,27 +1,44 @@
-//! The guest agent: PID 1 of every sandbox, or on the host the reaper of its processes.
+//! The guest agent is PID 1 of every sandbox. For a program on the host, it is the reaper of its processes.
 //!
-//! It has one thread and no async runtime, so that it can fork freely and costs a sandbox almost nothing.
-//! The orchestrator, which has threads, also runs this binary for the steps that need a process without.
+//! The agent has one thread and no async runtime, so that it can fork freely and costs a sandbox almost
+//! nothing. The orchestrator, which has threads, also runs this binary for the steps that need a
+//! single-threaded process.
+//!
+//! # Layers
+//!
+//! A module imports only from the rows below its own.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`role`] | The entry points, one for each first word of the command line |
+//! | [`cell_spawner`] | Forks one cell after another to serve the host's connection |
+//! | [`server`] | The event loop, and the dispatch of the host's requests |
+//! | [`run`], [`long_lived`] | The handlers for one run, and for a long-lived sandbox |
+//! | [`cell`] | Builds a cell: fresh namespaces and a fresh root inside a sandbox |
+//! | [`restrictions`] | Turns a policy into mounts, Landlock rules and seccomp filters |
+//! | [`transfer`] | Moves files into and out of the sandbox |
+//! | [`guest`] | The sandbox that the agent is in, and all that differs between tiers |
+//! | [`python`] | The preloaded interpreter and its workers |
+//! | [`rootfs`], [`spawn`], [`connection`] | The root file system, starting a process, and framing |
+//! | [`sys`], [`error`] | Small wrappers around Linux, and errors that carry their kind |
 
 #![forbid(unsafe_code)]
 
 mod cell;
-mod census;
-mod changes;
-mod collect;
-mod export;
-mod fault;
+mod cell_spawner;
+mod connection;
+mod error;
 mod guest;
-mod link;
-mod offspring;
-mod program;
-mod resident;
-mod root;
-mod scratch;
+mod long_lived;
+mod python;
+mod restrictions;
+mod role;
+mod rootfs;
+mod run;
 mod server;
-mod tree;
-mod upload;
-mod wall;
+mod spawn;
+mod sys;
+mod transfer;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -29,19 +46,22 @@ use std::process::ExitCode;
 fn main() -> ExitCode {
     let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
     let outcome = match arguments.split_first().map(|(role, rest)| (role.to_str(), rest)) {
-        Some((Some("vm"), [])) if std::process::id() == 1 => wall::vm::init(),
-        Some((Some("launcher"), [])) => wall::container::launcher(),
-        Some((Some("process"), [])) => wall::process::supervise(),
-        Some((Some("runtime"), [])) => wall::oci::run_runtime(),
-        Some((Some("oci"), [config])) if std::process::id() == 1 => wall::oci::init(config),
-        Some((Some("gateway"), [])) => wall::gateway::open(),
-        Some((Some("jail"), rest)) => wall::jail::exec(rest),
-        Some((Some("build"), rest)) => wall::build::exec(rest),
-        Some((Some("tree"), [dir])) => wall::tree::work(dir.as_ref()),
+        Some((Some("vm"), [])) if std::process::id() == 1 => role::vm::init(),
+        Some((Some("launcher"), [])) => role::launcher::serve(),
+        Some((Some("process"), [])) => role::process::supervise(),
+        Some((Some("runtime"), [])) => role::oci::run_runtime(),
+        Some((Some("oci"), [config])) if std::process::id() == 1 => role::oci::init(config),
+        Some((Some("gateway"), [])) => role::gateway::open(),
+        Some((Some("jail"), command)) => role::jail::exec(command),
+        Some((Some("build"), command)) => role::build::exec(command),
+        Some((Some("tree"), [dir])) => role::image_tree::run_task(dir.as_ref()),
         _ => Err(anyhow::anyhow!("this program is started by `flashpan`, not by hand")),
     };
-    outcome.map(ExitCode::from).unwrap_or_else(|error| {
-        eprintln!("{error:#}");
-        ExitCode::FAILURE
-    })
+    match outcome {
+        Ok(code) => ExitCode::from(code),
+        Err(error) => {
+            eprintln!("{error:#}");
+            ExitCode::FAILURE
+        }
+    }
 }

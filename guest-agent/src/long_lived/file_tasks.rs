@@ -1,0 +1,178 @@
+//! These are the things that a caller can do to a long-lived sandbox's files. Each runs in a file worker.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{OpenOptionsExt, lchown};
+use std::path::Path;
+
+use anyhow::{Result, bail};
+use flashpan_protocol::Blame;
+use flashpan_protocol::resident::{FileTask, MAX_LISTED, Tell};
+use rustix::fs::OFlags;
+use rustix::io::Errno;
+
+use super::acting_user::ActingUser;
+use super::dir_watch::{self, WatchOptions};
+use super::file_entry::{self, AccountNames};
+use super::file_worker::{self, FileAccess, WorkerChannel};
+use super::setup::LongLivedSetup;
+use crate::error::GuestError;
+use crate::guest::Guest;
+use crate::sys::files::set_owner;
+
+/// Starts a file worker for `task`, and returns its socket.
+///
+/// In a sandbox that has root, the user could become root anyway. So nothing is out of the worker's reach,
+/// and `user` only decides who owns what is created.
+pub fn start(
+    guest: &Guest,
+    setup: &LongLivedSetup,
+    user: Option<&str>,
+    path: &str,
+    task: FileTask,
+) -> Result<OwnedFd> {
+    let user = ActingUser::find(&guest.config, &setup.settings, user)?;
+    let access = if setup.settings.root { FileAccess::AllFiles } else { FileAccess::AsUser(user.ids) };
+    file_worker::start(access, None, |channel| {
+        let runner = FileTaskRunner { channel, user: &user, names: AccountNames::read() };
+        runner.run(&user.resolve(path), task)
+    })
+}
+
+/// A `FileTaskRunner` holds what every task needs, inside the worker.
+struct FileTaskRunner<'a> {
+    channel: &'a WorkerChannel,
+    user: &'a ActingUser,
+    names: AccountNames,
+}
+
+impl FileTaskRunner<'_> {
+    fn run(&self, path: &Path, task: FileTask) -> Result<()> {
+        match task {
+            FileTask::Stat => self.send_entry(path),
+            FileTask::List { depth } => {
+                require_dir(path)?;
+                self.list(path, depth, &mut 0)
+            }
+            FileTask::MakeDir => self.make_dir(path),
+            FileTask::Move { to } => self.rename(path, &self.user.resolve(&to)),
+            FileTask::Remove => remove(path),
+            FileTask::Read => self.read(path),
+            FileTask::Write { metadata } => self.write(path, &metadata),
+            FileTask::Watch { recursive, entries } => {
+                require_dir(path)?;
+                let options = WatchOptions { recursive, entry_names: entries.then_some(&self.names) };
+                dir_watch::watch(self.channel, path, options)
+            }
+        }
+    }
+
+    fn send_entry(&self, path: &Path) -> Result<()> {
+        let entry = self.names.describe(path).map_err(|error| GuestError::at_path(path, error))?;
+        self.channel.reply_long_lived(Tell::Entry(entry))
+    }
+
+    /// Sends the entries of `dir`, depth first. `count` is how many the whole listing has found so far.
+    fn list(&self, dir: &Path, depth: u32, count: &mut usize) -> Result<()> {
+        let mut paths: Vec<_> = match fs::read_dir(dir) {
+            Ok(entries) => entries.flatten().take(MAX_LISTED + 1).map(|entry| entry.path()).collect(),
+            Err(error) if *count == 0 => bail!(GuestError::at_path(dir, error)),
+            // A subdirectory that is closed or gone does not spoil the rest.
+            Err(_) => return Ok(()),
+        };
+        *count += paths.len();
+        if *count > MAX_LISTED {
+            let message = format!("there are over {MAX_LISTED} entries; list less deeply, or use a command");
+            bail!(GuestError::new(Blame::Invalid, message));
+        }
+        paths.sort_unstable();
+        for path in paths {
+            let Ok(entry) = self.names.describe(&path) else { continue };
+            let is_real_dir = entry.is_dir == Some(true) && entry.target.is_none();
+            self.channel.reply_long_lived(Tell::Entry(entry))?;
+            if is_real_dir && depth > 1 {
+                self.list(&path, depth - 1, count)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn make_dir(&self, path: &Path) -> Result<()> {
+        if path.exists() {
+            require_dir(path)?;
+            bail!(GuestError::at_path(path, Errno::EXIST));
+        }
+        self.create_missing_dirs(path)?;
+        self.send_entry(path)
+    }
+
+    fn rename(&self, from: &Path, to: &Path) -> Result<()> {
+        fs::symlink_metadata(from).map_err(|error| GuestError::at_path(from, error))?;
+        self.create_missing_dirs(to.parent().unwrap_or(to))?;
+        fs::rename(from, to).map_err(|error| GuestError::at_path(from, error))?;
+        self.send_entry(to)
+    }
+
+    fn read(&self, path: &Path) -> Result<()> {
+        let file = open_regular(File::options().read(true), path)?;
+        self.send_entry(path)?;
+        Ok(self.channel.send_all(file).map_err(|error| GuestError::at_path(path, error))?)
+    }
+
+    fn write(&self, path: &Path, metadata: &BTreeMap<String, String>) -> Result<()> {
+        self.create_missing_dirs(path.parent().unwrap_or(path))?;
+        let file = open_regular(File::options().write(true).create(true).truncate(true), path)?;
+        // A file that the user may write to, but does not own, keeps its owner.
+        let _ = set_owner(&file, Some(self.user.ids));
+        self.channel.receive_all(&file).map_err(|error| GuestError::at_path(path, error))?;
+        file_entry::replace_metadata(&file, path, metadata)
+            .map_err(|error| GuestError::at_path(path, error))?;
+        self.send_entry(path)
+    }
+
+    /// Creates `dir` and its missing parents, owned by the user.
+    fn create_missing_dirs(&self, dir: &Path) -> Result<()> {
+        let owner = self.user.ids;
+        let missing: Vec<_> = dir.ancestors().take_while(|ancestor| !ancestor.exists()).collect();
+        for dir in missing.into_iter().rev() {
+            let created = fs::create_dir(dir).and_then(|()| lchown(dir, Some(owner.uid), Some(owner.gid)));
+            // Another request may have created the directory first.
+            if let Err(error) = created
+                && !dir.is_dir()
+            {
+                bail!(GuestError::at_path(dir, error));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Removes a file, a link or a whole directory. A path that does not exist is no failure.
+fn remove(path: &Path) -> Result<()> {
+    let is_dir = fs::symlink_metadata(path).is_ok_and(|metadata| metadata.is_dir());
+    let removed = if is_dir { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+    match removed {
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(GuestError::at_path(path, error).into()),
+        _ => Ok(()),
+    }
+}
+
+fn require_dir(path: &Path) -> Result<(), GuestError> {
+    let metadata = fs::metadata(path).map_err(|error| GuestError::at_path(path, error))?;
+    if metadata.is_dir() { Ok(()) } else { Err(GuestError::at_path(path, Errno::NOTDIR)) }
+}
+
+/// Opens a regular file and refuses any other kind, since a pipe or a device could block for ever or
+/// never end.
+fn open_regular(options: &mut fs::OpenOptions, path: &Path) -> Result<File> {
+    let flags = (OFlags::NONBLOCK | OFlags::NOCTTY).bits().cast_signed();
+    let file = options.custom_flags(flags).open(path).map_err(|error| GuestError::at_path(path, error))?;
+    let kind = file.metadata()?.file_type();
+    if !kind.is_file() {
+        let what = if kind.is_dir() { "a directory" } else { "no regular file" };
+        bail!(GuestError::new(Blame::Invalid, format!("{} is {what}; name a file", path.display())));
+    }
+    Ok(file)
+}

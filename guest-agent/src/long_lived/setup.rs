@@ -1,0 +1,117 @@
+//! A long-lived sandbox's limits and restrictions are set up once, and then hold for every command.
+
+use std::fs::{self, Permissions};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use anyhow::{Result, bail};
+use flashpan_confine::mount;
+use flashpan_confine::namespace::Namespaces;
+use flashpan_confine::process::Confinement;
+use flashpan_confine::seccomp::{Filter, Profile};
+use flashpan_protocol::resident::Settings;
+use flashpan_protocol::{User, network};
+use rustix::io::Errno;
+use rustix::process::Signal;
+
+use super::offline_resolver;
+use crate::guest::{Guest, GuestIsolation};
+use crate::restrictions::allowed_commands::AllowedCommands;
+use crate::restrictions::{confinement, mounts};
+use crate::sys::files::replace;
+use crate::sys::signal;
+
+/// This variable carries `PATH` through a login shell's start-up. Debian's `/etc/profile` would otherwise
+/// replace the image's or the caller's.
+pub const LOGIN_PATH_VARIABLE: &str = "FLASHPAN_PATH";
+const LOGIN_PROFILE: &str = "PATH=${FLASHPAN_PATH:-$PATH}\nunset FLASHPAN_PATH\n";
+
+/// A `LongLivedSetup` holds what every command of a long-lived sandbox is started with.
+#[derive(Debug)]
+pub struct LongLivedSetup {
+    pub settings: Settings,
+    /// This is `/bin/bash`, or `/bin/sh` if the image has no bash.
+    pub shell: String,
+    filter: Filter,
+    /// A second filter, which refuses new processes, if the policy forbids them.
+    no_spawn_filter: Option<Filter>,
+    landlock_ruleset: Option<OwnedFd>,
+}
+
+impl LongLivedSetup {
+    /// Writes the sandbox's own files, applies its limits, makes its mounts and compiles its filters.
+    pub fn apply(guest: &mut Guest, settings: &Settings) -> Result<LongLivedSetup> {
+        // The preloaded Python serves nothing in a long-lived sandbox.
+        if let Some(worker) = guest.idle_worker.take() {
+            signal::send(worker.pid, Signal::KILL);
+        }
+        match &mut guest.isolation {
+            GuestIsolation::Vm(vm) => vm.zygote = None,
+            GuestIsolation::Container { .. } => {
+                mounts::cover_with_text("/proc/sys/kernel/random/boot_id", &settings.boot_id)?;
+            }
+            GuestIsolation::Oci { .. } => {}
+            GuestIsolation::Host(_) => bail!("a long-lived sandbox needs an image"),
+        }
+        write_support_files(settings);
+        guest.scratch()?.record_initial_size()?;
+        match guest.apply_limits(&settings.limits) {
+            // Files that filled the disk before they were saved do so again.
+            Err(error) if settings.is_restored && error.downcast_ref() == Some(&Errno::NOSPC) => {}
+            applied => applied?,
+        }
+
+        let restrictions = &settings.restrictions;
+        let shell = String::from(if Path::new("/bin/bash").is_file() { "/bin/bash" } else { "/bin/sh" });
+        let existing_shell = Some(&shell).filter(|shell| Path::new(shell).is_file());
+        let commands = AllowedCommands::find(guest, existing_shell, restrictions)?;
+        mounts::apply(guest, restrictions, commands.as_ref())?;
+        if settings.root {
+            mount::allow_setuid("/")?;
+            // Otherwise root and the sandbox's user would not find each other's processes.
+            rustix::mount::mount_remount("/proc", mount::INERT | mount::MountFlags::NOEXEC, "hidepid=off")?;
+        }
+        let profile = Profile {
+            strict: restrictions.strict_filter,
+            commands: commands.is_some(),
+            resident: true,
+            ..Profile::default()
+        };
+        Ok(LongLivedSetup {
+            settings: settings.clone(),
+            shell,
+            filter: Filter::of(&profile, false)?,
+            no_spawn_filter: if restrictions.no_spawn { Some(Filter::no_spawn()?) } else { None },
+            landlock_ruleset: commands.as_ref().map(AllowedCommands::landlock_ruleset).transpose()?,
+        })
+    }
+
+    /// Returns the confinement for a command that runs as `user`.
+    pub fn confinement(&self, guest: &Guest, user: User) -> Result<Confinement> {
+        let base = confinement::base(guest, &self.settings.limits, Some(user))?;
+        Ok(Confinement {
+            namespaces: guest.cgroup.is_some().then_some(Namespaces::NEWCGROUP),
+            installs: user.uid == 0,
+            may_gain: self.settings.root,
+            landlock: self.landlock_ruleset.as_ref().map(OwnedFd::try_clone).transpose()?,
+            refusals: self.no_spawn_filter.clone(),
+            filter: Some(self.filter.clone()),
+            ..base
+        })
+    }
+}
+
+/// Writes the resolver's settings, the login profile and Flashpan's own executables. Failures are ignored,
+/// because a disk that was saved full must still open.
+fn write_support_files(settings: &Settings) {
+    let resolvers =
+        format!("nameserver {}\nnameserver {}\n", network::IPV4.gateway, offline_resolver::ADDRESS);
+    let _ = replace("/etc/resolv.conf", &resolvers);
+    let _ = replace("/etc/profile.d/00-flashpan.sh", LOGIN_PROFILE);
+    for (path, text) in &settings.support {
+        if replace(path, text).is_ok() {
+            let _ = fs::set_permissions(path, Permissions::from_mode(0o755));
+        }
+    }
+}

@@ -1,0 +1,350 @@
+"""Preloaded Python: a real `python3 main.py`, held just before it opens the script.
+
+The interpreter imports this file as `sitecustomize`, and stays here as a zygote that forks workers. A
+worker returns from the import once it has a program, and CPython carries on as it always does. Nothing
+about running a script is imitated, so frames, tracebacks and exit codes are the real ones.
+
+Start reading at `preload`. The agent's side is in `zygote.rs` and `worker.rs`.
+"""
+
+import _signal  # type: ignore[import-not-found]
+import _socket
+import atexit
+import ctypes
+import gc
+import json
+import os
+import resource
+import site
+import sys
+
+# What the agent can ask for besides an ordinary worker. `ForkKind` in `zygote.rs` has the same numbers.
+FORK_ZYGOTE = 1
+FORK_CELL_WORKER = 2
+
+CLONE_NEWCGROUP = 0x02000000
+CLONE_NEWPID = 0x20000000
+PR_SET_DUMPABLE = 4
+PR_CAPBSET_DROP = 24
+PR_SET_NO_NEW_PRIVS = 38
+CAPABILITY_VERSION_3 = 0x20080522
+SECCOMP_SET_MODE_FILTER = 1
+LANDLOCK_RESTRICT_SELF = 446
+USER_HOOK = "usercustomize"
+TIME_UP_SIGNAL = _signal.SIGPWR
+# These modules keep a random generator, and have a `seed()` that reseeds it from the system.
+SEEDED_MODULES = ("random", "numpy.random", "sympy.core.random", "torch")
+
+libc = ctypes.PyDLL(None, use_errno=True)
+# These are looked up here so that no worker pays for the lookup.
+c_fork, c_exit, setns, unshare, prctl, capset = (
+    libc[name] for name in ("fork", "exit", "setns", "unshare", "prctl", "capset")
+)
+prctl.argtypes = [ctypes.c_int] + [ctypes.c_ulong] * 4
+CAPABILITY_HEADER = CAPABILITY_VERSION_3.to_bytes(4, sys.byteorder) + bytes(4)
+
+
+def check_errno(result: int) -> int:
+    """Returns the result of a C call, or raises the error that it reports."""
+    if result == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+def receive(socket: _socket.socket) -> tuple[bytes, list[int]]:
+    """Returns the next message, and the descriptors that came with it."""
+    data, ancillary, _, _ = socket.recvmsg(4096, _socket.CMSG_SPACE(64))
+    descriptors = memoryview(ancillary[0][2]).cast("i").tolist() if ancillary else []
+    return data, descriptors
+
+
+def load_modules(control: _socket.socket) -> None:
+    """Removes the traces of this hook, runs the image's own hook, and loads the modules and the harness."""
+    hook, _, rest = os.environ.pop("PYTHONPATH").partition(":")
+    if rest:
+        os.environ["PYTHONPATH"] = rest
+    sys.path.remove(hook)
+    sys.path_importer_cache.pop(hook, None)
+    this_module = sys.modules.pop(__name__)
+    try:
+        __import__(__name__)
+    except ModuleNotFoundError:
+        sys.modules[__name__] = this_module
+    # `site` looks for the user's hook next, and would search in vain in every worker.
+    # So the search is skipped once, by a stand-in that puts the real function back.
+    if site.ENABLE_USER_SITE and not any(finder.find_spec(USER_HOOK, None) for finder in sys.meta_path):
+        search = site.execusercustomize
+        site.execusercustomize = lambda: setattr(site, "execusercustomize", search)
+    # CPython would likewise try to open the script as a zip archive, and note that it is not one.
+    sys.path_importer_cache[os.path.abspath(sys.argv[0])] = None
+    harness_path, modules = json.loads(receive(control)[0])
+    for name in modules:
+        __import__(name)
+    with open(harness_path, "rb") as file:
+        exec(compile(file.read(), harness_path, "exec"), vars(harness))
+    warm_up()
+
+
+def warm_up() -> None:
+    """Pays the first-use costs of compiling, and in a worker its page faults, ahead of the request."""
+    code = compile("def f(x):\n return [x + 1, f'{x}']\nprint(end=f(1)[1][:0], flush=True)", "<>", "exec")
+    exec(code, {})
+
+
+def fork_workers(control: _socket.socket) -> _socket.socket:
+    """Forks for each request on `control`. Returns only in a worker, with its socket to the agent.
+
+    An ordinary worker is orphaned by a second fork, so that the agent reaps it. A cell's worker stays this
+    process's child, because a second fork would cost more than many programs do.
+    """
+    _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)
+    serves_cells = False
+    while True:
+        request, descriptors = receive(control)
+        if not request:
+            os._exit(0)
+        kind, namespaces, uid, gid = map(int, request[1:-1].split(b","))
+        agent_socket, agent_pidfd, *cgroup_procs = descriptors
+        if kind == FORK_CELL_WORKER and not serves_cells:
+            serves_cells = True
+            forbid_new_privileges()
+        # A failure here means that the sandbox has gone. Its agent, if any, sees the socket close.
+        if namespaces and setns(agent_pidfd, CLONE_NEWPID) != 0:
+            child = -1
+        elif serves_cells:
+            child = os.fork()
+        else:
+            # This child only forks again, so it can skip Python's handlers for a fork.
+            child = c_fork()
+        if child == 0:
+            break
+        for descriptor in descriptors:
+            os.close(descriptor)
+        if serves_cells and child > 0:
+            _, status, usage = os.wait4(child, 0)
+            control.send(b"[%d,%d,%d]" % (status, (usage.ru_utime + usage.ru_stime) * 1e6, usage.ru_maxrss))
+
+    control.close()
+    intermediate_pid = -1 if serves_cells else os.getpid()
+    if not serves_cells and os.fork():
+        os._exit(0)
+    socket = _socket.socket(fileno=agent_socket)
+    try:
+        enter_sandbox(agent_pidfd, namespaces & ~CLONE_NEWPID, cgroup_procs)
+        if not serves_cells:
+            forbid_new_privileges()
+        if kind != FORK_ZYGOTE:
+            drop_privileges(uid, gid)
+        while os.getppid() == intermediate_pid:
+            os.sched_yield()
+    except OSError as error:
+        socket.send(repr(error).encode())
+        raise
+    if kind == FORK_ZYGOTE:
+        socket.send(b"null")
+        return fork_workers(socket)
+    if not serves_cells:
+        warm_up()
+    return socket
+
+
+def enter_sandbox(agent_pidfd: int, namespaces: int, cgroup_procs: list[int]) -> None:
+    """Joins the programs' cgroup and the agent's namespaces, and starts a session."""
+    for procs_file in cgroup_procs:
+        os.write(procs_file, b"0")
+        os.close(procs_file)
+    if namespaces:
+        check_errno(setns(agent_pidfd, namespaces))
+    os.close(agent_pidfd)
+    check_errno(unshare(CLONE_NEWCGROUP))
+    os.setsid()
+
+
+def forbid_new_privileges() -> None:
+    """Empties the bounding set, sets `no_new_privs` and restores SIGCHLD, but keeps the capabilities in hand.
+
+    Every worker needs this, and can inherit it from a zygote that serves only cells.
+    """
+    _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
+    capability = 0
+    while prctl(PR_CAPBSET_DROP, capability, 0, 0, 0) == 0:
+        capability += 1
+    check_errno(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
+
+
+def drop_privileges(uid: int, gid: int) -> None:
+    """Gives up every privilege, for good."""
+    os.setresgid(gid, gid, gid)
+    os.setresuid(uid, uid, uid)
+    check_errno(capset(CAPABILITY_HEADER, bytes(24)))
+    # Changing uid cleared this, and `/proc/self` is closed to a process without it.
+    check_errno(prctl(PR_SET_DUMPABLE, 1, 0, 0, 0))
+
+
+def restrict_self(seccomp_call: str, bpf: bytes, reply_socket: int, ruleset: int | None = None) -> None:
+    """Enters the run's Landlock ruleset and seccomp filter, and sends the agent the filter's listener."""
+    long = ctypes.c_long
+    if ruleset is not None:
+        check_errno(libc.syscall(long(LANDLOCK_RESTRICT_SELF), long(ruleset), long(0)))
+        os.close(ruleset)
+    # This is a `sock_fprog`: the count of instructions, padded, and their address.
+    instructions = ctypes.create_string_buffer(bpf)
+    header = (long * 2)(len(bpf) // 8, ctypes.addressof(instructions))
+    socket = _socket.socket(fileno=reply_socket)
+    call, flags = map(int, seccomp_call.split())
+    listener = check_errno(libc.syscall(long(call), long(SECCOMP_SET_MODE_FILTER), long(flags), header))
+    socket.sendmsg([b"null"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, listener.to_bytes(4, sys.byteorder))])
+    os.close(listener)
+    socket.close()
+
+
+def flush_and_die(_number: int, _frame: object) -> None:
+    """Handles the agent's signal that time is up, by saving what was printed from the buffer."""
+    try:
+        sys.stdout.flush()
+    finally:
+        # This avoids `os.kill`, which some benchmarks take away.
+        _signal.raise_signal(_signal.SIGKILL)
+
+
+def await_program(socket: _socket.socket, workspace: str) -> None:
+    """Takes on the streams, arguments and environment of the run that the agent sends.
+
+    `encode_program` in `worker.rs` describes the message.
+    """
+    _signal.signal(TIME_UP_SIGNAL, flush_and_die)
+    socket.send(b"%d" % os.getpid())
+    message, descriptors = receive(socket)
+    if len(descriptors) < 3:
+        os._exit(1)
+    while len(message) < 4 + int.from_bytes(message[:4], "little"):
+        more = socket.recv(1 << 20)
+        if not more:
+            os._exit(1)
+        message += more
+    socket.close()
+    for target, stream in enumerate(descriptors[:3]):
+        os.dup2(stream, target)
+        os.close(stream)
+
+    process_limit, profile, seccomp_call, bpf_hex, word_count, *fields = message[4:].decode().split("\0")
+    is_harness = fields[0] != sys.argv[0]
+    sys.argv[:] = sys.orig_argv[1:] = fields[: int(word_count)]
+    for pair in fields[int(word_count) :]:
+        name, _, value = pair.partition("=")
+        os.environ[name] = value
+    if int(process_limit):
+        resource.setrlimit(resource.RLIMIT_NPROC, (int(process_limit), int(process_limit)))
+    os.chdir(workspace)
+    if profile:
+        with open("/proc/self/attr/apparmor/current", "w") as label:
+            label.write(f"changeprofile {profile}")
+    if bpf_hex:
+        restrict_self(seccomp_call, bytes.fromhex(bpf_hex), *descriptors[3:])
+
+    if any(name.partition(".")[0] in sys.modules or name.startswith(USER_HOOK) for name in os.listdir()):
+        # The caller's file must win over the module that is already loaded, so a fresh interpreter runs.
+        os.execv(sys.executable, sys.orig_argv)
+    # Each generator took its seed before the fork, or before a microVM's snapshot.
+    for module in SEEDED_MODULES:
+        if module in sys.modules:
+            sys.modules[module].seed()
+    if is_harness:
+        harness.main()
+
+
+class QuickExit:
+    """Skips the teardown of the preloaded modules, which takes longer than most programs do.
+
+    The object exits the process when CPython finalises it, just after the program's own globals, and only
+    if nothing that is left could tell the difference.
+    """
+
+    def __init__(self, modules: list[object], canary: object) -> None:
+        self.modules = modules
+        self.canary = canary
+        self.streams = (sys.__stdout__, sys.__stderr__)
+
+    def __del__(self) -> None:
+        survivors = gc.get_objects()
+        # The canary is missing if the program hid its objects with a `gc.freeze` of its own.
+        if self.flush_streams() and id(self.canary) in map(id, survivors):
+            if not any(hasattr(kind, "__del__") for kind in set(map(type, survivors)) - {QuickExit}):
+                c_exit(0)
+        del survivors
+        gc.unfreeze()
+        gc.collect()
+
+    def flush_streams(self) -> bool:
+        """Flushes standard output and standard error, and returns whether that worked."""
+        try:
+            for stream in self.streams:
+                if stream:
+                    stream.flush()
+        except (OSError, ValueError):
+            return False
+        return True
+
+
+def at_exit(modules: list[object], canary: object) -> None:
+    """Runs as the last atexit function, and arranges a `QuickExit` if the script ran off its end.
+
+    Only such a script is known to be exiting with 0.
+    """
+    # CPython removes `__file__` when a script ends, except by SystemExit.
+    names = vars(main)
+    ran = hasattr(names.get("__loader__"), "path")
+    ended = ran and "__file__" not in names and "__cached__" not in names
+    # CPython is about to flush these, and a failure there changes the exit code.
+    own_streams = sys.stdout is sys.__stdout__ and sys.stderr is sys.__stderr__
+    if ended and own_streams and not (hasattr(sys, "last_value") or hasattr(sys, "last_exc")):
+        holder = type(sys)("_quick_exit")
+        modules.append(holder)
+        vars(holder)["quick_exit"] = QuickExit(modules, canary)
+        sys.modules[holder.__name__] = holder
+    else:
+        gc.unfreeze()
+    del globals()["main"]
+
+
+def objects_to_keep_alive() -> list[object]:
+    """Returns what CPython would free as it ends this import, or as it exits.
+
+    Keeping those objects alive saves each worker from copying the pages that freeing them would write.
+    """
+    found: list[object] = [*sys.path_importer_cache.values(), *sys.path_hooks, *sys.meta_path]
+    frame = sys._getframe().f_back
+    while frame:
+        found += [frame.f_code, *(frame.f_locals.values() if frame.f_locals is not frame.f_globals else ())]
+        frame = frame.f_back
+    return found
+
+
+def preload() -> None:
+    """Loads the modules and becomes the zygote. Returns only in a worker that has been given a program."""
+    workspace = os.getcwd()
+    control = _socket.socket(fileno=os.dup(0))
+    load_modules(control)
+    modules = objects_to_keep_alive() + [module for module in sys.modules.values() if module is not main]
+    # The collector would otherwise write to every inherited object, and so copy its page.
+    gc.collect()
+    gc.freeze()
+    atexit.register(at_exit, modules, [])
+    control.send(b"null")
+    socket = fork_workers(control)
+    os.close(0)
+    # Holding descriptor 0 keeps the program's streams from arriving on it.
+    os.open(os.devnull, os.O_RDONLY)
+    await_program(socket, workspace)
+
+
+main = sys.modules["__main__"]
+harness = type(sys)("harness")
+try:
+    preload()
+except BaseException as failure:
+    # `site` would swallow this and run the script, perhaps with privileges.
+    try:
+        os.write(2, f"preloading failed: {failure!r}\n".encode())
+    finally:
+        os._exit(1)

@@ -1,0 +1,72 @@
+//! This role does one task on an image's tree, as root of the image's ids and with no other file in reach.
+
+use std::fs::{self, File};
+use std::io::{self, BufReader, BufWriter, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use flashpan_confine::mount;
+use flashpan_confine::namespace::Side;
+use flashpan_confine::tube::Tube;
+use flashpan_layer::{Ignore, Item, Packer, Task, account, furnish, select};
+use serde_json::{Value, json};
+
+use super::namespaces;
+
+const BUFFER_BYTES: usize = 256 << 10;
+
+/// Does the task that the host sends. The message comes with a file that holds the [`Task`], a file for the
+/// answer, and, if the task reads or writes a layer, the stream for that.
+pub fn run_task(tree: &Path) -> Result<u8> {
+    let host = Tube::from_stdin()?;
+    if let Side::Outside(code) = namespaces::become_image_root(&host)? {
+        return Ok(code);
+    }
+    let ((), descriptors) = host.receive()?;
+    let mut files = descriptors.into_iter().map(File::from);
+    let task_file = files.next().context("the task is missing")?;
+    let mut answer_file = files.next().context("the task is missing")?;
+    let task = serde_json::from_reader(BufReader::new(task_file))?;
+    let outcome =
+        pivot_into(tree).and_then(|()| perform(task, files.next())).map_err(|error| format!("{error:#}"));
+    answer_file.write_all(json!(outcome).to_string().as_bytes())?;
+    host.send(&(), &[])?;
+    Ok(0)
+}
+
+fn pivot_into(tree: &Path) -> Result<()> {
+    fs::create_dir_all(tree)?;
+    mount::bind(tree, tree)?;
+    mount::restrict(tree, mount::MountFlags::NOEXEC)?;
+    mount::pivot(tree)
+}
+
+fn perform(task: Task, stream: Option<File>) -> Result<Value> {
+    let root = Path::new("/");
+    let stream = stream.context("the task's stream is missing");
+    Ok(match task {
+        Task::Apply(bounds) => {
+            json!(flashpan_layer::apply(root, BufReader::with_capacity(BUFFER_BYTES, stream?), bounds)?)
+        }
+        Task::Pack => {
+            pack(select::whole(root)?, stream?)?;
+            Value::Null
+        }
+        Task::Copy(patterns) => {
+            let selection = select::sources(root, &patterns, &Ignore::default())?;
+            pack(selection.items, stream?)?;
+            json!(selection.is_one_file)
+        }
+        Task::AreDirs(paths) => paths.iter().map(|path| flashpan_layer::is_dir(root, path)).collect(),
+        Task::Account(text) => json!(account::find(root, &text)?),
+        Task::MountPoints => json!(furnish::mount_points(root)?),
+        Task::Furnish(plan) => serde_json::to_value(furnish::furnish(root, plan)?)?,
+        Task::Measure => json!(select::measure(root)?),
+    })
+}
+
+fn pack(items: Vec<Item>, stream: File) -> io::Result<()> {
+    let mut stream = BufWriter::with_capacity(BUFFER_BYTES, stream);
+    io::copy(&mut Packer::new(items), &mut stream)?;
+    stream.flush()
+}

@@ -1,0 +1,392 @@
+//! This is the handler for a run request. Its steps are below in the order in which they happen.
+//!
+//! 1. [`RunningProgram::start`] finds the program, applies the limits and restrictions, and starts it.
+//! 2. [`RunningProgram::supervise`] samples its usage and kills it at a limit. When the first process ends,
+//!    it kills the rest.
+//! 3. [`RunningProgram::pump`] moves input and output, and reports the exit after the last output.
+//!
+//! The event loop calls the last two on every turn.
+
+use std::io;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use flashpan_confine::namespace::Namespaces;
+use flashpan_confine::process::{Confinement, Reaped, Reaper};
+use flashpan_protocol::{Ending, Exit, Reply, Run, Stop};
+use rustix::event::PollFd;
+use rustix::io::Errno;
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+
+use super::meter::{self, UsageMeter};
+use super::pipes::ProgramPipes;
+use super::syscall_supervisor::SyscallSupervisor;
+use crate::connection::HostConnection;
+use crate::error::GuestError;
+use crate::guest::{Guest, GuestIsolation};
+use crate::python::worker::{self, PythonWorker, WorkerConfinement};
+use crate::python::zygote::WorkerPlacement;
+use crate::restrictions::confinement;
+use crate::restrictions::prepared::PreparedRestrictions;
+use crate::spawn::stdio::ChildStdio;
+use crate::spawn::{self, ProcessSpec, SpawnedProcess};
+use crate::sys::procfs;
+use crate::transfer::share_changes::ShareBaselines;
+
+/// Output that is already on its way is waited for this long. It may be in Python's buffer at a timeout, or
+/// in a filter such as `tee` that outlives the first process.
+const OUTPUT_GRACE: Duration = Duration::from_millis(100);
+const OUTPUT_GRACE_STEP: Duration = Duration::from_millis(2);
+
+const KILLED_BY_SIGABRT: Ending = Ending::Signal(6);
+const KILLED_BY_SIGXFSZ: Ending = Ending::Signal(25);
+
+/// A `RunningProgram` is a run's program, from its start until its exit has been reported.
+#[derive(Debug)]
+pub struct RunningProgram {
+    run: Run,
+    /// The pid of the first process.
+    pid: u32,
+    /// Whether a Python worker runs the program, rather than a fresh process.
+    is_preloaded: bool,
+    state: ProgramState,
+    started_at: Instant,
+    sampled_at: Instant,
+    /// How much waiting for a CPU has been added to the run's timeout so far.
+    timeout_extension: Duration,
+    /// The limit that the program is being stopped for.
+    exceeded_limit: Option<Stop>,
+    pipes: ProgramPipes,
+    meter: UsageMeter,
+    /// This is set if the program's seccomp filter passes calls to the agent.
+    syscalls: Option<SyscallSupervisor>,
+}
+
+/// A `ProgramState` is a stage in a program's life. A program that keeps to its limits skips the second and
+/// the third.
+#[derive(Debug)]
+enum ProgramState {
+    Running,
+    /// The program has exceeded a limit.
+    Stopping {
+        kill_at: Instant,
+    },
+    /// The program has been killed, and its first process has not been reaped yet.
+    Killed,
+    /// The first process has ended, though others may not have.
+    FirstProcessEnded {
+        ending: Ending,
+        ended_at: Instant,
+    },
+    /// No process is left, and only output remains to be sent.
+    Finished(Exit),
+}
+
+// Step 1: starting the program.
+
+impl RunningProgram {
+    /// Starts the run's program.
+    ///
+    /// `policy_mounts` and `shares` outlive the program. The first lists the mounts that the sandbox's next
+    /// run must undo, and the second is what the host's later requests for changes are compared with.
+    pub fn start(
+        guest: &mut Guest,
+        reaper: &Reaper,
+        mut run: Run,
+        policy_mounts: &mut Vec<PathBuf>,
+        shares: &mut ShareBaselines,
+    ) -> Result<RunningProgram> {
+        choose_program(guest, &mut run)?;
+        guest.apply_limits(&run.limits)?;
+        let mut restrictions = PreparedRestrictions::prepare(guest, &run, policy_mounts)?;
+        *shares = ShareBaselines::record(guest, &run.restrictions)?;
+
+        let worker = take_python_worker(guest, reaper, &run)?;
+        if guest.cell.is_some() {
+            // This cannot be done sooner: a worker can enter the namespaces only of a process that it
+            // could trace.
+            set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+        }
+        let meter = UsageMeter::start(guest, &run)?;
+        let (pipes, stdio) = ProgramPipes::open(guest.program_user())?;
+
+        let started_at = Instant::now();
+        let is_preloaded = worker.is_some();
+        let process = match worker {
+            Some(worker) => start_in_worker(guest, &run, &restrictions, stdio, worker)?,
+            None => start_by_exec(guest, &run, &mut restrictions, stdio)?,
+        };
+        let syscalls = process.seccomp_listener.map(|listener| {
+            let first_exec = if is_preloaded { None } else { Some(run.argv.join(" ")) };
+            SyscallSupervisor::new(listener, restrictions, started_at, first_exec)
+        });
+        Ok(RunningProgram {
+            run,
+            pid: process.pid,
+            is_preloaded,
+            state: ProgramState::Running,
+            started_at,
+            sampled_at: started_at,
+            timeout_extension: Duration::ZERO,
+            exceeded_limit: None,
+            pipes,
+            meter,
+            syscalls,
+        })
+    }
+}
+
+/// Puts the run's fallback in the place of a program that the image lacks, or fails if it lacks both.
+fn choose_program(guest: &Guest, run: &mut Run) -> Result<()> {
+    let program = run.argv.first_mut().context("the command is empty")?;
+    let is_preloaded = (guest.idle_worker.is_some() || guest.cell_zygote().is_some())
+        && guest.config.python.as_ref().is_some_and(|python| python.program == *program);
+    if is_preloaded || find_program(guest, program).is_some() {
+        return Ok(());
+    }
+    let fallback = run.fallback.take().filter(|fallback| find_program(guest, fallback).is_some());
+    *program = fallback.with_context(|| GuestError::image(format!("there is no {program}")))?;
+    Ok(())
+}
+
+/// Finds a program by its path from the workspace, or by its bare name on the image's `PATH`.
+fn find_program(guest: &Guest, program: &str) -> Option<PathBuf> {
+    if !program.contains('/') {
+        return spawn::find_on_image_path(&guest.config, program);
+    }
+    let file: PathBuf = guest.workspace().join(program).components().collect();
+    file.is_file().then_some(file)
+}
+
+/// Returns a worker of the preloaded Python, if the sandbox has one that can serve this run.
+fn take_python_worker(guest: &mut Guest, reaper: &Reaper, run: &Run) -> Result<Option<PythonWorker>> {
+    let can_serve = PythonWorker::can_serve(&guest.config, run);
+    if guest.idle_worker.as_ref().is_some_and(|worker| !can_serve || worker.is_stopped()) {
+        // Left alive, the worker would take up one of the program's processes.
+        guest.idle_worker = None;
+        guest.kill_and_reap_all(reaper, |_| {})?;
+    }
+    if can_serve && let Some(zygote) = guest.cell_zygote() {
+        return Ok(Some(guest.fork_worker(zygote, WorkerPlacement::Cell)?));
+    }
+    Ok(guest.idle_worker.take())
+}
+
+/// Has a worker, which is in the cgroup and has no privileges already, restrict itself and run the script.
+fn start_in_worker(
+    guest: &Guest,
+    run: &Run,
+    restrictions: &PreparedRestrictions,
+    stdio: ChildStdio,
+    worker: PythonWorker,
+) -> Result<SpawnedProcess> {
+    let confinement = WorkerConfinement {
+        filter: restrictions.filter_beyond_default()?,
+        process_limit: confinement::process_rlimit(guest, &run.limits),
+        label: guest.config.label.as_ref(),
+        landlock_ruleset: restrictions.landlock_ruleset.as_ref(),
+    };
+    worker.start_program(run, stdio, &confinement)
+}
+
+/// Starts the program as a fresh process.
+fn start_by_exec(
+    guest: &Guest,
+    run: &Run,
+    restrictions: &mut PreparedRestrictions,
+    stdio: ChildStdio,
+) -> Result<SpawnedProcess> {
+    let (program, arguments) = run.argv.split_first().context("the command is empty")?;
+    let explain = |error: io::Error| explain_start_failure(run, program, error);
+    let file = find_program(guest, program).ok_or_else(|| explain(Errno::NOENT.into()))?;
+    let mut command = spawn::image_command(&guest.config, &file);
+    command.args(arguments).envs(&run.env).current_dir(guest.workspace());
+
+    let base = confinement::base(guest, &run.limits, guest.program_user())?;
+    let confinement = Confinement {
+        namespaces: match guest.isolation {
+            GuestIsolation::Container { .. } | GuestIsolation::Vm(_) => Some(Namespaces::NEWCGROUP),
+            GuestIsolation::Oci { .. } | GuestIsolation::Host(_) => None,
+        },
+        installs: guest.config.is_build && guest.config.user.uid == 0,
+        may_gain: guest.build_allows_setuid(),
+        landlock: restrictions.landlock_ruleset.take(),
+        filter: match guest.isolation {
+            GuestIsolation::Container { has_default_filter: true, .. } => {
+                restrictions.filter_beyond_default()?
+            }
+            _ => restrictions.filter()?,
+        },
+        ..base
+    };
+    ProcessSpec { command, stdio, confinement }.spawn().map_err(explain)
+}
+
+/// Attributes a failure to start to the policy, the image or the sandbox.
+fn explain_start_failure(run: &Run, program: &str, error: io::Error) -> anyhow::Error {
+    if !run.restrictions.blocked.is_empty() || !run.restrictions.copied.is_empty() {
+        let message =
+            format!("starting {program}: {error}; a share or `blocked` may be hiding what it needs");
+        return GuestError::policy(message).into();
+    }
+    match Errno::from_io_error(&error) {
+        Some(Errno::NOENT | Errno::ACCESS | Errno::NOEXEC | Errno::NOTDIR | Errno::LOOP | Errno::LIBBAD) => {
+            GuestError::image(format!("{program} cannot be started ({error})")).into()
+        }
+        _ => anyhow::Error::new(error).context(format!("starting {program}")),
+    }
+}
+
+// Step 2: holding the program to its limits.
+
+impl RunningProgram {
+    /// Returns what the event loop must poll for. `has_room` says whether the run's channel can take output.
+    pub fn poll_fds(&self, has_room: bool) -> impl Iterator<Item = PollFd<'_>> {
+        self.pipes.poll_fds(has_room).chain(self.syscalls.iter().filter_map(SyscallSupervisor::poll_fd))
+    }
+
+    /// Returns how long the event loop may sleep, or `None` if only an event can change anything.
+    pub fn poll_timeout(&self) -> Option<Duration> {
+        let until = |moment: Instant| moment.saturating_duration_since(Instant::now());
+        match self.state {
+            ProgramState::Running => {
+                let next_sample = self.sampled_at + meter::SAMPLE_INTERVAL;
+                let deadline = self.started_at + self.run.timeout;
+                Some(until(next_sample.min(deadline)))
+            }
+            ProgramState::Stopping { kill_at } => Some(until(kill_at)),
+            ProgramState::FirstProcessEnded { .. } => Some(OUTPUT_GRACE_STEP),
+            ProgramState::Killed | ProgramState::Finished(_) => None,
+        }
+    }
+
+    /// Counts the usage of a process that has ended, and notes whether it was the first process.
+    pub fn record_reaped(&mut self, child: Reaped) {
+        self.meter.add_reaped(&child);
+        let has_ended =
+            matches!(self.state, ProgramState::FirstProcessEnded { .. } | ProgramState::Finished(_));
+        if child.pid == self.pid && !has_ended {
+            let ending = spawn::ending_of(child.status);
+            self.state = ProgramState::FirstProcessEnded { ending, ended_at: Instant::now() };
+        }
+    }
+
+    /// Answers a system call if one is waiting, and takes the program to its next state if that is due.
+    pub fn supervise(&mut self, guest: &Guest, reaper: &Reaper) -> Result<()> {
+        if let Some(syscalls) = &mut self.syscalls {
+            syscalls.answer_one()?;
+        }
+        match self.state {
+            ProgramState::Running if self.poll_timeout() == Some(Duration::ZERO) => {
+                self.check_limits(guest)?
+            }
+            ProgramState::Stopping { kill_at } if kill_at <= Instant::now() => {
+                guest.kill_all()?;
+                self.state = ProgramState::Killed;
+            }
+            ProgramState::FirstProcessEnded { ending, ended_at } => {
+                self.finish(guest, reaper, ending, ended_at)?
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn check_limits(&mut self, guest: &Guest) -> Result<()> {
+        self.meter.sample(guest, &self.run.limits, meter::FirstProcess::Running)?;
+        self.sampled_at = Instant::now();
+        self.extend_timeout_by_cpu_wait();
+        self.exceeded_limit = self.meter.exceeded_limit(&self.run, self.sampled_at - self.started_at);
+        if let Some(limit) = self.exceeded_limit {
+            let is_flushing =
+                limit == Stop::Time && self.is_preloaded && worker::ask_to_flush_and_die(self.pid);
+            let grace = if is_flushing { OUTPUT_GRACE } else { Duration::ZERO };
+            self.state = ProgramState::Stopping { kill_at: self.sampled_at + grace };
+        }
+        Ok(())
+    }
+
+    /// Adds to the timeout the time that other work on the host has taken from the program since the last
+    /// sample. This cannot wait for the deadline: the program may end just after it, and the kernel's count
+    /// is gone once the program is reaped.
+    fn extend_timeout_by_cpu_wait(&mut self) {
+        if self.run.excused.is_zero() {
+            return;
+        }
+        let waited = procfs::run_queue_wait(self.pid).min(self.run.excused);
+        self.run.timeout += waited.saturating_sub(self.timeout_extension);
+        self.timeout_extension = self.timeout_extension.max(waited);
+    }
+
+    /// Kills the remaining processes, unless they may still have output to write, and totals the usage.
+    fn finish(&mut self, guest: &Guest, reaper: &Reaper, ending: Ending, ended_at: Instant) -> Result<()> {
+        self.meter.sample(guest, &self.run.limits, meter::FirstProcess::Ended)?;
+        if self.exceeded_limit.is_none() && ended_at.elapsed() < OUTPUT_GRACE && self.pipes.have_writers()? {
+            return Ok(());
+        }
+        guest.kill_and_reap_all(reaper, |child| self.meter.add_reaped(&child))?;
+        let exit = self.meter.to_exit(&self.run, ending, ended_at - self.started_at, self.exceeded_limit);
+        self.state = ProgramState::Finished(exit);
+        Ok(())
+    }
+}
+
+// Step 3: moving input and output, and reporting the exit.
+
+impl RunningProgram {
+    /// Queues bytes from the host for the program's standard input.
+    pub fn queue_input(&mut self, bytes: Vec<u8>) {
+        self.pipes.queue_input(bytes);
+    }
+
+    /// Closes the program's standard input once the queued bytes have been written.
+    pub fn end_input(&mut self) {
+        self.pipes.end_input();
+    }
+
+    /// Moves input and output as far as the channel's window allows. Returns whether the exit has been
+    /// reported, which happens after the last output.
+    pub fn pump(&mut self, guest: &Guest, connection: &mut HostConnection, channel: u32) -> Result<bool> {
+        let observations_sent =
+            self.syscalls.as_mut().is_none_or(|syscalls| syscalls.send_observations(connection, channel));
+        self.pipes.write_input(connection, channel)?;
+        let ProgramState::Finished(exit) = &self.state else {
+            self.pipes.send_output(connection, channel)?;
+            return Ok(false);
+        };
+        let output_sent = self.pipes.send_last_output(connection, channel)?;
+        if !(observations_sent && output_sent) {
+            return Ok(false);
+        }
+        let mut exit = exit.clone();
+        exit.unreported = self.syscalls.as_ref().map_or(0, SyscallSupervisor::unreported_count);
+        exit.met_disk_limit |= self.ran_out_of_disk_unseen(guest, &exit);
+        if self.ran_out_of_heap_unseen(guest, &exit) {
+            exit.stop.get_or_insert(Stop::Memory);
+        }
+        connection.reply(channel, Reply::Exited(exit));
+        Ok(true)
+    }
+
+    /// A temporary file can fill the disk and vanish between two samples. The program's own complaint counts
+    /// only if the kernel's count of written bytes bears it out.
+    fn ran_out_of_disk_unseen(&self, guest: &Guest, exit: &Exit) -> bool {
+        let complained = exit.ending == KILLED_BY_SIGXFSZ
+            || self.pipes.stderr_mentions("file too large")
+            || self.pipes.stderr_mentions("no space left on device");
+        complained && guest.bytes_written().is_some_and(|written| written >= self.run.limits.disk_bytes / 2)
+    }
+
+    /// Some runtimes give up short of the memory limit. V8's complaint counts only if the peak memory bears
+    /// it out.
+    fn ran_out_of_heap_unseen(&self, guest: &Guest, exit: &Exit) -> bool {
+        let v8_gave_up = exit.ending == KILLED_BY_SIGABRT
+            && self.pipes.stderr_mentions("javascript heap out of memory")
+            && exit.peak_memory_bytes >= guest.memory_limit(&self.run.limits) / 2;
+        // One array that is too large is refused before any memory is touched, so nothing can bear this out.
+        let heap_is_full = exit.ending != Ending::Code(0)
+            && self.run.memory_error.as_ref().is_some_and(|text| self.pipes.stderr_mentions(text));
+        v8_gave_up || heap_is_full
+    }
+}

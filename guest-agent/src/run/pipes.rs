@@ -1,0 +1,166 @@
+//! A run's standard streams are pipes. When the channel's window is full the agent stops reading them, so
+//! the program waits and nothing is lost.
+
+use std::collections::VecDeque;
+use std::os::fd::OwnedFd;
+
+use anyhow::Result;
+use flashpan_protocol::resident::Wiring;
+use flashpan_protocol::{CHUNK, Frame, Stream, User};
+use rustix::buffer::spare_capacity;
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
+
+use crate::connection::HostConnection;
+use crate::spawn::stdio::{self, ChildStdio, OutputPipe};
+
+/// This much of the end of standard error is kept, to look for complaints about limits.
+const STDERR_TAIL_BYTES: usize = 16 << 10;
+
+/// A `ProgramPipes` holds the agent's ends of a run's standard streams.
+#[derive(Debug)]
+pub struct ProgramPipes {
+    /// This is `None` once standard input has been closed at either end.
+    input: Option<OwnedFd>,
+    queued_input: VecDeque<InputChunk>,
+    is_input_ended: bool,
+    /// The outputs that have not reached their end.
+    outputs: Vec<OutputPipe>,
+    stderr_tail: Vec<u8>,
+}
+
+/// An `InputChunk` is one data frame from the host, which is acknowledged when all of it has been written.
+#[derive(Debug)]
+struct InputChunk {
+    bytes: Vec<u8>,
+    written: usize,
+}
+
+/// An `EmptyPipe` says what becomes of an output that has nothing to read.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum EmptyPipe {
+    Keep,
+    Close,
+}
+
+impl ProgramPipes {
+    /// Makes the pipes for a program that runs as `owner`, and also returns the program's ends.
+    pub fn open(owner: Option<User>) -> Result<(ProgramPipes, ChildStdio)> {
+        let (agent, child) = stdio::open(Wiring::Pipes { input: true }, owner)?;
+        let pipes = ProgramPipes {
+            input: agent.input,
+            queued_input: VecDeque::new(),
+            is_input_ended: false,
+            outputs: agent.outputs,
+            stderr_tail: Vec::new(),
+        };
+        Ok((pipes, child))
+    }
+
+    /// Returns what the event loop must poll for, which is nothing unless the channel `has_room`.
+    pub fn poll_fds(&self, has_room: bool) -> impl Iterator<Item = PollFd<'_>> {
+        let input = self.input.iter().filter(move |_| has_room && !self.queued_input.is_empty());
+        let outputs = self.outputs.iter().filter(move |_| has_room);
+        input
+            .map(|pipe| PollFd::new(pipe, PollFlags::OUT))
+            .chain(outputs.map(|output| PollFd::new(&output.reader, PollFlags::IN)))
+    }
+
+    /// Queues bytes for standard input, or discards them if that is closed.
+    pub fn queue_input(&mut self, bytes: Vec<u8>) {
+        if self.input.is_some() {
+            self.queued_input.push_back(InputChunk { bytes, written: 0 });
+        }
+    }
+
+    /// Has standard input closed once the queue is empty.
+    pub fn end_input(&mut self) {
+        self.is_input_ended = true;
+    }
+
+    /// Writes as much queued input as the pipe takes, and gives the host credit for it.
+    pub fn write_input(&mut self, connection: &mut HostConnection, channel: u32) -> Result<()> {
+        while let (Some(pipe), Some(chunk)) = (&self.input, self.queued_input.front_mut()) {
+            match rustix::io::write(pipe, &chunk.bytes[chunk.written..]) {
+                Ok(written) => chunk.written += written,
+                Err(Errno::AGAIN) => return Ok(()),
+                Err(Errno::PIPE) => self.input = None,
+                Err(error) => return Err(error.into()),
+            }
+            if chunk.written == chunk.bytes.len() {
+                connection.acknowledge(channel, chunk.written);
+                self.queued_input.pop_front();
+            }
+        }
+        if self.is_input_ended {
+            self.input = None;
+        }
+        Ok(())
+    }
+
+    /// Sends up to one chunk from each output of a program that is still running.
+    pub fn send_output(&mut self, connection: &mut HostConnection, channel: u32) -> Result<()> {
+        self.send_one_chunk_each(connection, channel, EmptyPipe::Keep)?;
+        self.rotate_outputs();
+        Ok(())
+    }
+
+    /// Sends what a finished program left in its outputs, and returns whether all of it has been sent.
+    ///
+    /// An empty pipe counts as ended. No process is left to write to it, though its other end may linger in
+    /// a socket's queue.
+    pub fn send_last_output(&mut self, connection: &mut HostConnection, channel: u32) -> Result<bool> {
+        while !self.outputs.is_empty() && connection.has_room(channel) {
+            self.send_one_chunk_each(connection, channel, EmptyPipe::Close)?;
+        }
+        self.rotate_outputs();
+        Ok(self.outputs.is_empty())
+    }
+
+    /// Lets the other output go first next time, so that one flooded stream cannot starve the other.
+    fn rotate_outputs(&mut self) {
+        self.outputs.reverse();
+    }
+
+    fn send_one_chunk_each(
+        &mut self,
+        connection: &mut HostConnection,
+        channel: u32,
+        when_empty: EmptyPipe,
+    ) -> Result<()> {
+        let mut index = 0;
+        while index < self.outputs.len() && connection.has_room(channel) {
+            let output = &self.outputs[index];
+            let mut bytes = Vec::with_capacity(CHUNK);
+            match rustix::io::read(&output.reader, spare_capacity(&mut bytes)) {
+                Err(Errno::AGAIN) if when_empty == EmptyPipe::Keep => index += 1,
+                Ok(0) | Err(Errno::AGAIN) => {
+                    self.outputs.remove(index);
+                }
+                Ok(_) => {
+                    if output.stream == Stream::Stderr {
+                        self.stderr_tail.extend_from_slice(&bytes);
+                        self.stderr_tail.drain(..self.stderr_tail.len().saturating_sub(STDERR_TAIL_BYTES));
+                    }
+                    connection.send(channel, &Frame::Data(output.stream, bytes));
+                    index += 1;
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns whether some process could still write output.
+    pub fn have_writers(&self) -> Result<bool> {
+        let mut outputs: Vec<_> =
+            self.outputs.iter().map(|output| PollFd::new(&output.reader, PollFlags::IN)).collect();
+        rustix::event::poll(&mut outputs, Some(&Default::default()))?;
+        Ok(outputs.iter().any(|pipe| !pipe.revents().contains(PollFlags::HUP)))
+    }
+
+    /// Returns whether standard error has `text` near its end, in any case. `text` must be in lower case.
+    pub fn stderr_mentions(&self, text: &str) -> bool {
+        String::from_utf8_lossy(&self.stderr_tail).to_ascii_lowercase().contains(text)
+    }
+}

@@ -1,0 +1,240 @@
+//! The agent hands each frame from the host to the part that handles it.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use flashpan_confine::process::Reaper;
+use flashpan_protocol::resident::Ask;
+use flashpan_protocol::{Frame, GuestPath, Node, Reply, Request, VERSION};
+
+use super::session::{HostSession, OpenExport};
+use crate::guest::{Guest, GuestIsolation};
+use crate::long_lived::LongLivedHandler;
+use crate::rootfs::etc;
+use crate::rootfs::private::{self, RootKind};
+use crate::rootfs::scratch::ScratchSpace;
+use crate::run::handler::RunningProgram;
+use crate::transfer::download::FileDownload;
+use crate::transfer::export::LayerExport;
+use crate::transfer::share_changes::ShareBaselines;
+use crate::transfer::upload::FileUpload;
+
+/// A `GuestAgent` is the state that outlives any one connection. It runs one program at a time.
+#[derive(Debug)]
+pub struct GuestAgent {
+    pub guest: Guest,
+    pub reaper: Reaper,
+    pub program: Option<RunningProgram>,
+    pub long_lived: LongLivedHandler,
+    /// Once an upload has failed nothing may start, since the host does not wait for its uploads before
+    /// it asks.
+    upload_failed: bool,
+    shares: ShareBaselines,
+    /// The mounts that were made for the last run's restrictions.
+    policy_mounts: Vec<PathBuf>,
+}
+
+impl GuestAgent {
+    /// Makes an idle agent, which from now on hears of its children's ends through its reaper.
+    pub fn new(guest: Guest) -> Result<GuestAgent> {
+        Ok(GuestAgent {
+            guest,
+            reaper: Reaper::new()?,
+            program: None,
+            long_lived: LongLivedHandler::default(),
+            upload_failed: false,
+            shares: ShareBaselines::default(),
+            policy_mounts: Vec::new(),
+        })
+    }
+
+    /// Reaps the children that have ended.
+    pub fn reap_children(&mut self) {
+        for child in self.reaper.ended() {
+            if self.guest.idle_worker.as_ref().is_some_and(|worker| worker.pid == child.pid) {
+                self.guest.idle_worker = None;
+            }
+            if let Some(program) = &mut self.program {
+                program.record_reaped(child);
+            }
+        }
+    }
+
+    /// Reads the zygote's report that this cell's worker, which is the zygote's child, has ended.
+    pub fn reap_cell_worker(&mut self) -> Result<()> {
+        let Some(zygote) = self.guest.cell_zygote() else { return Ok(()) };
+        let worker = zygote.receive_worker_exit()?;
+        if let Some(program) = &mut self.program {
+            program.record_reaped(worker);
+        }
+        Ok(())
+    }
+
+    /// Handles the frames that have arrived, and sends what every channel has ready. An error ends the
+    /// connection.
+    pub fn exchange_frames(&mut self, session: &mut HostSession) -> Result<()> {
+        for (channel, frame) in session.connection.receive()? {
+            if let Err(error) = self.handle_frame(session, channel, frame) {
+                self.abort_upload(session, channel);
+                session.connection.fail(channel, &error);
+            }
+        }
+        if let (Some(program), Some(channel)) = (&mut self.program, session.run_channel)
+            && program.pump(&self.guest, &mut session.connection, channel)?
+        {
+            self.program = None;
+            session.run_channel = None;
+        }
+        session.pump_downloads();
+        self.long_lived.pump(&self.guest, Some(&mut session.connection));
+        session.connection.flush()
+    }
+
+    fn handle_frame(&mut self, session: &mut HostSession, channel: u32, frame: Frame<Request>) -> Result<()> {
+        let Some(frame) = self.long_lived.intercept_frame(channel, frame) else { return Ok(()) };
+        let program = if session.run_channel == Some(channel) { self.program.as_mut() } else { None };
+        match (frame, program) {
+            (Frame::Message(request), _) => self.handle_request(session, channel, request)?,
+            (Frame::Data(_, bytes), Some(program)) => program.queue_input(bytes),
+            (Frame::End, Some(program)) => program.end_input(),
+            (Frame::Close, Some(_)) => session.run_channel = None,
+            (Frame::Data(_, bytes), None) => session.write_upload(channel, &bytes)?,
+            (Frame::End, None) => session.finish_upload(channel)?,
+            (Frame::Close, None) => {
+                self.abort_upload(session, channel);
+                session.downloads.remove(&channel);
+                if session.export.as_ref().is_some_and(|export| export.channel == channel) {
+                    session.export = None;
+                }
+            }
+            (Frame::Credit(_), _) => {}
+        }
+        Ok(())
+    }
+
+    /// Handles the request that opens a channel.
+    fn handle_request(&mut self, session: &mut HostSession, channel: u32, request: Request) -> Result<()> {
+        match request {
+            Request::Hello => session.connection.reply(channel, Reply::Hello { version: VERSION }),
+            Request::Run(run) => {
+                ensure!(self.program.is_none(), "a program is running already");
+                self.ensure_files_written(session)?;
+                self.program = Some(RunningProgram::start(
+                    &mut self.guest,
+                    &self.reaper,
+                    *run,
+                    &mut self.policy_mounts,
+                    &mut self.shares,
+                )?);
+                session.run_channel = Some(channel);
+                session.connection.reply(channel, Reply::Started);
+            }
+            Request::Kill => {
+                if self.program.is_some() || self.long_lived.is_set_up() {
+                    self.guest.kill_all()?;
+                }
+                session.connection.reply(channel, Reply::Done);
+            }
+            Request::Wake { entropy, since_epoch, cells } => {
+                self.wake_vm(&entropy, since_epoch)?;
+                session.wants_next_cell = cells;
+                session.connection.reply(channel, Reply::Done);
+            }
+            Request::Leave => {
+                ensure!(self.guest.cell.is_some() && self.program.is_none(), "this is no idle cell");
+                session.wants_next_cell = true;
+                session.connection.reply(channel, Reply::Done);
+            }
+            Request::Preload => {
+                ensure!(self.program.is_none(), "a program is running already");
+                self.guest.ensure_idle_worker()?;
+                session.connection.reply(channel, Reply::Done);
+            }
+            Request::Flush => {
+                rustix::fs::syncfs(self.guest.scratch()?)?;
+                session.connection.reply(channel, Reply::Done);
+            }
+            Request::UseProxy { authority } => {
+                ensure!(
+                    !matches!(self.guest.isolation, GuestIsolation::Host(_)),
+                    "these files are the host's"
+                );
+                etc::use_proxy(authority.as_deref())?;
+                session.connection.reply(channel, Reply::Done);
+            }
+            Request::Find { path } => {
+                let exists = self.guest.resolve(&(&path).into()).symlink_metadata().is_ok();
+                session.connection.reply(channel, if exists { Reply::File { path } } else { Reply::Done });
+            }
+            Request::Write { path, executable } => {
+                let mode = if executable { 0o755 } else { 0o644 };
+                let node = Node::File { mode, modified: Duration::ZERO };
+                self.start_upload(session, channel, &(&path).into(), &node)?;
+            }
+            Request::Place { path, node } => self.start_upload(session, channel, &path, &node)?,
+            Request::Collect(request) => {
+                session
+                    .downloads
+                    .insert(channel, FileDownload::of_matches(&self.guest.workspace(), &request)?);
+            }
+            Request::Changes { share } => {
+                session.downloads.insert(channel, self.shares.changes(&self.guest, &share)?);
+            }
+            Request::Export => {
+                ensure!(self.program.is_none(), "the step is still running");
+                session.export = Some(OpenExport { channel, layer: LayerExport::start(&self.guest)? });
+            }
+            Request::Resident(Ask::Settle(settings)) => {
+                self.ensure_files_written(session)?;
+                self.long_lived.set_up(&mut self.guest, &settings)?;
+                self.shares = ShareBaselines::record(&self.guest, &settings.restrictions)?;
+                session.connection.reply(channel, Reply::Done);
+            }
+            Request::Resident(Ask::Park) => session.snapshot_channel = Some(channel),
+            Request::Resident(request) => {
+                self.long_lived.handle_request(&self.guest, &mut session.connection, channel, request)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes a restored microVM differ from its siblings. The first time, it also enters the private root.
+    fn wake_vm(&mut self, entropy: &[u8; 32], since_epoch: Duration) -> Result<()> {
+        let (GuestIsolation::Vm(vm), None) = (&self.guest.isolation, &self.guest.cell) else {
+            bail!("this is no microVM");
+        };
+        vm.refresh_after_restore(entropy, since_epoch)?;
+        if self.guest.scratch.is_none() {
+            let scratch = ScratchSpace::on_disk("/run/disk")?;
+            private::enter(RootKind::Vm, &self.guest.config)?;
+            self.guest.scratch = Some(scratch);
+        }
+        Ok(())
+    }
+
+    fn start_upload(
+        &mut self,
+        session: &mut HostSession,
+        channel: u32,
+        path: &GuestPath,
+        node: &Node,
+    ) -> Result<()> {
+        let upload = FileUpload::create(&self.guest, path, node);
+        self.upload_failed |= upload.is_err();
+        session.uploads.insert(channel, upload?);
+        Ok(())
+    }
+
+    /// Drops the channel's upload, if it has one, and counts that as a failure.
+    fn abort_upload(&mut self, session: &mut HostSession, channel: u32) {
+        if session.uploads.remove(&channel).is_some() {
+            self.upload_failed = true;
+        }
+    }
+
+    fn ensure_files_written(&self, session: &HostSession) -> Result<()> {
+        ensure!(!self.upload_failed && session.uploads.is_empty(), "a file was not written");
+        Ok(())
+    }
+}

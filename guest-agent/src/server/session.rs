@@ -1,0 +1,97 @@
+//! A session is the part of the agent's state that ends with a connection.
+
+use std::collections::HashMap;
+use std::os::fd::OwnedFd;
+
+use anyhow::Result;
+use flashpan_protocol::Reply;
+
+use crate::connection::HostConnection;
+use crate::transfer::download::FileDownload;
+use crate::transfer::export::LayerExport;
+use crate::transfer::upload::FileUpload;
+
+/// A `HostSession` is one connection to the host, with the transfers that are open on its channels.
+#[derive(Debug)]
+pub struct HostSession {
+    pub connection: HostConnection,
+    /// The open uploads, by channel.
+    pub uploads: HashMap<u32, FileUpload>,
+    /// The open downloads, by channel.
+    pub downloads: HashMap<u32, FileDownload>,
+    pub export: Option<OpenExport>,
+    /// The channel that the program's streams are bound to.
+    pub run_channel: Option<u32>,
+    /// The channel on which the host has asked the agent to get ready for a snapshot.
+    pub snapshot_channel: Option<u32>,
+    /// Whether a fresh cell is to take over the connection.
+    pub wants_next_cell: bool,
+}
+
+/// An `OpenExport` is a layer that is being sent, with its channel.
+#[derive(Debug)]
+pub struct OpenExport {
+    pub channel: u32,
+    pub layer: LayerExport,
+}
+
+impl HostSession {
+    /// Starts a session on a connected socket.
+    pub fn new(socket: OwnedFd) -> Result<HostSession> {
+        Ok(HostSession {
+            connection: HostConnection::new(socket)?,
+            uploads: HashMap::new(),
+            downloads: HashMap::new(),
+            export: None,
+            run_channel: None,
+            snapshot_channel: None,
+            wants_next_cell: false,
+        })
+    }
+
+    /// Returns whether the host has asked for a fresh cell, and has been sent every reply.
+    pub fn is_ready_for_next_cell(&self) -> bool {
+        self.wants_next_cell && self.connection.is_flushed()
+    }
+
+    /// Returns whether the program has a channel with room for output.
+    pub fn run_channel_has_room(&self) -> bool {
+        self.run_channel.is_some_and(|channel| self.connection.has_room(channel))
+    }
+
+    /// Writes a data frame to the channel's upload, if it has one.
+    pub fn write_upload(&mut self, channel: u32, bytes: &[u8]) -> Result<()> {
+        if let Some(upload) = self.uploads.get_mut(&channel) {
+            upload.write(bytes)?;
+            self.connection.acknowledge(channel, bytes.len());
+        }
+        Ok(())
+    }
+
+    /// Completes the channel's upload, if it has one. An upload that fails stays open, for the caller
+    /// to abort.
+    pub fn finish_upload(&mut self, channel: u32) -> Result<()> {
+        if let Some(upload) = self.uploads.get(&channel) {
+            upload.finish()?;
+            self.uploads.remove(&channel);
+            self.connection.reply(channel, Reply::Done);
+        }
+        Ok(())
+    }
+
+    /// Sends as much of each download and of the export as its channel has room for, and drops those that
+    /// have ended or failed.
+    pub fn pump_downloads(&mut self) {
+        let connection = &mut self.connection;
+        self.downloads.retain(|&channel, download| {
+            let progress = download.pump(connection, channel);
+            !connection.has_ended(channel, progress)
+        });
+        if let Some(export) = &mut self.export {
+            let progress = export.layer.pump(connection, export.channel);
+            if connection.has_ended(export.channel, progress) {
+                self.export = None;
+            }
+        }
+    }
+}

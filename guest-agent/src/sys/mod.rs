@@ -1,0 +1,5 @@
+//! These are small wrappers around Linux that know nothing of the sandbox that they are used in.
+
+pub mod files;
+pub mod procfs;
+pub mod signal;
