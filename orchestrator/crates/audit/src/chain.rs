@@ -1,4 +1,6 @@
-//! Adding to the chain. A lock on the directory orders the processes that share it.
+//! Appends records to the chain, in which each record holds the hash of the record before it.
+//!
+//! A lock on the directory orders the processes that share it.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -7,25 +9,30 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use flashpan_host::file_lock::FileLock;
 use serde_json::{Value, json};
 
-use super::record::{Signer, digest};
-use super::{Settings, segments};
+use crate::record::{Signer, digest};
+use crate::segments::{self, LastLine};
+use crate::settings::Settings;
 
-/// What the first record has for the one before it.
-pub const NOTHING: &str = "0000000000000000000000000000000000000000000000000000000000000000";
+/// The first record has this in place of the hash of a record before it.
+pub const GENESIS_HASH: &str = "0000000000000000000000000000000000000000000000000000000000000000";
 
+/// A `Chain` is this process's writer of the log.
 #[derive(Debug)]
 pub struct Chain {
     dir: PathBuf,
-    lock: File,
+    /// This is the open directory, which is locked for each change.
+    dir_file: File,
     signer: Signer,
     settings: Settings,
-    /// `None` after a failure, until the files have been read again.
+    /// This is `None` after a failure, until the files have been read again.
     head: Option<Head>,
     is_synced: bool,
 }
 
+/// A `Head` is the end of the chain: the newest file with its size, and the last record's number and hash.
 #[derive(Debug)]
 struct Head {
     file: Arc<File>,
@@ -34,21 +41,37 @@ struct Head {
     hash: String,
 }
 
+impl Head {
+    /// Returns whether the file is as this process left it. Another process's records change its size, and so does
+    /// that process's note of a rotation.
+    fn is_current(&self) -> bool {
+        self.file.metadata().is_ok_and(|file| file.len() == self.size && file.nlink() > 0)
+    }
+}
+
 fn open_segment(path: &Path) -> Result<Arc<File>> {
     Ok(Arc::new(File::options().read(true).append(true).create(true).mode(0o600).open(path)?))
 }
 
 impl Chain {
+    /// Opens the log in `dir`, and finds its end.
     pub fn open(dir: &Path, signer: Signer, settings: Settings) -> Result<Chain> {
-        let mut chain =
-            Chain { dir: dir.into(), lock: File::open(dir)?, signer, settings, head: None, is_synced: true };
-        chain.at_head(|_, _| Ok(()))?;
+        let mut chain = Chain {
+            dir: dir.into(),
+            dir_file: File::open(dir)?,
+            signer,
+            settings,
+            head: None,
+            is_synced: true,
+        };
+        chain.with_head(|_, _| Ok(()))?;
         Ok(chain)
     }
 
+    /// Appends a record, first starting a new file if the present one is full.
     pub fn append(&mut self, kind: &str, fields: Value) -> Result<()> {
         self.is_synced = false;
-        self.at_head(|chain, head| {
+        self.with_head(|chain, head| {
             if head.size >= chain.settings.rotate_kib << 10 {
                 chain.rotate(head)?;
             }
@@ -56,52 +79,55 @@ impl Chain {
         })
     }
 
-    /// After a failure, only a record that could be written shows that the trouble is over.
-    pub fn check(&mut self) -> Result<()> {
+    /// Fails if the log cannot be written. After a failure, only a new record shows that the trouble is over.
+    pub fn check_writable(&mut self) -> Result<()> {
         if self.head.is_some() { Ok(()) } else { self.append("resume", json!({})) }
     }
 
+    /// Flushes the log, and returns a signed statement of its last record.
     pub fn checkpoint(&mut self) -> Result<String> {
-        self.at_head(|chain, head| {
+        self.with_head(|chain, head| {
             head.file.sync_data()?;
             Ok(chain.signer.sign("checkpoint", json!({"last_seq": head.seq, "last_hash": head.hash})))
         })
     }
 
+    /// Returns the newest file if it has records that are not flushed. The caller must then flush it.
     pub fn take_unsynced(&mut self) -> Option<Arc<File>> {
         let was_synced = std::mem::replace(&mut self.is_synced, true);
         self.head.as_ref().filter(|_| !was_synced).map(|head| Arc::clone(&head.file))
     }
 
-    fn at_head<T>(&mut self, work: impl FnOnce(&Chain, &mut Head) -> Result<T>) -> Result<T> {
-        self.lock.lock()?;
-        // Another process's records, its note of a rotation among them, change the size.
-        let is_current =
-            |head: &Head| head.file.metadata().is_ok_and(|file| file.len() == head.size && file.nlink() > 0);
-        let outcome =
-            self.head.take().filter(is_current).map_or_else(|| self.read_head(), Ok).and_then(|mut head| {
-                let value = work(self, &mut head)?;
-                self.head = Some(head);
-                Ok(value)
-            });
-        self.lock.unlock()?;
-        outcome
+    /// Runs `work` at the true end of the chain, while no other process can write.
+    fn with_head<T>(&mut self, work: impl FnOnce(&Chain, &mut Head) -> Result<T>) -> Result<T> {
+        let _lock = FileLock::on(&self.dir_file, File::lock)?;
+        let mut head = match self.head.take() {
+            Some(head) if head.is_current() => head,
+            _ => self.read_head()?,
+        };
+        let value = work(self, &mut head)?;
+        self.head = Some(head);
+        Ok(value)
     }
 
+    /// Finds the end of the chain in the files, and repairs a record that was left half written.
     fn read_head(&self) -> Result<Head> {
         let files = segments::list(&self.dir)?;
-        let newest = files.last().map_or(segments::path(&self.dir, 1), |(_, path)| path.clone());
+        let newest = files.last().map_or(segments::path(&self.dir, 1), |segment| segment.path.clone());
         let file = open_segment(&newest)?;
-        let (mut line, size) = segments::last_line(&file)?;
-        if let (0, [.., (_, earlier), _]) = (size, &files[..]) {
-            line = segments::last_line(&File::open(earlier)?)?.0;
+        let LastLine { mut line, end: size } = segments::last_line(&file)?;
+        // Just after a rotation the newest file is empty.
+        if size == 0
+            && let [.., previous, _] = &files[..]
+        {
+            line = segments::last_line(&File::open(&previous.path)?)?.line;
         }
-        let mut head = Head { file, size, seq: 0, hash: NOTHING.into() };
+        let mut head = Head { file, size, seq: 0, hash: GENESIS_HASH.into() };
         if !line.is_empty() {
             let seq = serde_json::from_slice::<Value>(&line).ok().and_then(|record| record["seq"].as_u64());
             let cure = "`flashpan audit verify` says where; move the directory away to start a new log";
-            (head.seq, head.hash) =
-                (seq.with_context(|| format!("its last record is damaged: {cure}"))?, digest(&line));
+            head.seq = seq.with_context(|| format!("its last record is damaged: {cure}"))?;
+            head.hash = digest(&line);
         }
         // A crash or a full disk can leave half a record.
         let torn = head.file.metadata()?.len() - size;
@@ -113,29 +139,36 @@ impl Chain {
     }
 
     fn write(&self, head: &mut Head, kind: &str, mut fields: Value) -> Result<()> {
-        (fields["seq"], fields["prev"]) = (json!(head.seq + 1), json!(head.hash));
+        fields["seq"] = json!(head.seq + 1);
+        fields["prev"] = json!(head.hash);
         let mut line = self.signer.sign(kind, fields);
         let hash = digest(&line);
         line.push('\n');
-        anyhow::ensure!(line.len() as u64 <= segments::MAX_RECORD, "a record is too large");
+        anyhow::ensure!(line.len() as u64 <= segments::MAX_RECORD_BYTES, "a record is too large");
         (&*head.file).write_all(line.as_bytes())?;
-        (head.size, head.seq, head.hash) = (head.size + line.len() as u64, head.seq + 1, hash);
+        head.size += line.len() as u64;
+        head.seq += 1;
+        head.hash = hash;
         Ok(())
     }
 
+    /// Starts a new file, and removes the oldest beyond `keep_files`.
     fn rotate(&self, head: &mut Head) -> Result<()> {
         self.write(head, "rotate", json!({}))?;
         head.file.sync_data()?;
-        (head.file, head.size) = (open_segment(&segments::path(&self.dir, head.seq + 1))?, 0);
-        self.lock.sync_all()?;
+        head.file = open_segment(&segments::path(&self.dir, head.seq + 1))?;
+        head.size = 0;
+        self.dir_file.sync_all()?;
 
         let files = segments::list(&self.dir)?;
         let excess = files.len().saturating_sub(self.settings.keep_files);
         if self.settings.keep_files > 0 && excess > 0 {
-            // Said first, and signed, so that pruning can be told from tampering.
-            self.write(head, "prune", json!({"first_kept": files[excess].0}))?;
+            // The removal is recorded and signed first, so that pruning can be told from tampering.
+            self.write(head, "prune", json!({"first_kept": files[excess].first_seq}))?;
             head.file.sync_data()?;
-            files[..excess].iter().try_for_each(|(_, path)| fs::remove_file(path))?;
+            for segment in &files[..excess] {
+                fs::remove_file(&segment.path)?;
+            }
         }
         Ok(())
     }
@@ -143,7 +176,9 @@ impl Chain {
 
 impl Drop for Chain {
     fn drop(&mut self) {
-        if let Some(Err(error)) = self.take_unsynced().map(|file| file.sync_data()) {
+        if let Some(file) = self.take_unsynced()
+            && let Err(error) = file.sync_data()
+        {
             tracing::error!("syncing the audit log: {error}");
         }
     }

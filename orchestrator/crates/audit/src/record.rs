@@ -11,35 +11,40 @@ use sha2::{Digest, Sha256};
 
 const VERSION: u64 = 1;
 
-/// SHA-256 in hex.
+/// Returns the SHA-256 of `bytes`, in hex.
+// RENAME: sha256_hex
 pub fn digest(bytes: impl AsRef<[u8]>) -> String {
     hex::encode(Sha256::digest(bytes))
 }
 
-/// Keys in order, and no white space.
+/// Sorts the record's keys, and returns its JSON with no white space.
 pub fn canonical(record: &mut Value) -> String {
     record.sort_all_objects();
     serde_json::to_string(record).expect("a value is plain data")
 }
 
+/// A `Signer` holds the log's Ed25519 private key.
 #[derive(Debug)]
 pub struct Signer(Ed25519KeyPair);
 
+/// A `PublicKey` is the Ed25519 key that verifies a log's records. It is displayed in hex.
 #[derive(Debug, PartialEq, Eq)]
 pub struct PublicKey(Vec<u8>);
 
 impl Signer {
+    /// Derives the key from its seed.
     pub fn new(seed: &[u8; 32]) -> Result<Signer> {
         Ed25519KeyPair::from_seed_unchecked(seed)
             .map(Signer)
             .map_err(|error| anyhow!("the signing key is unusable: {error}"))
     }
 
+    /// Returns the key that verifies this signer's records.
     pub fn public_key(&self) -> PublicKey {
         PublicKey(self.0.public_key().as_ref().into())
     }
 
-    /// The record as one line, without its end.
+    /// Adds the version, kind, time and signature to a record, and returns it as one line without a newline.
     pub fn sign(&self, kind: &str, mut record: Value) -> String {
         record["version"] = json!(VERSION);
         record["kind"] = json!(kind);
@@ -50,6 +55,7 @@ impl Signer {
 }
 
 impl PublicKey {
+    /// Parses 64 hex digits, ignoring white space around them and a byte-order mark.
     pub fn parse(text: &str) -> Option<PublicKey> {
         hex::decode(text.trim_start_matches('\u{feff}').trim())
             .ok()
@@ -57,6 +63,7 @@ impl PublicKey {
             .map(PublicKey)
     }
 
+    /// Reads the key from a file.
     pub fn read(path: &Path) -> Result<PublicKey> {
         let text = std::fs::read_to_string(path)
             .with_context(|| format!("reading the public key in {}", path.display()))?;
@@ -64,6 +71,7 @@ impl PublicKey {
             .with_context(|| format!("{} holds no public key, which is 64 hex digits", path.display()))
     }
 
+    /// Fails unless the record is signed with this key.
     pub fn verify(&self, record: &Value) -> Result<()> {
         let mut signed = record.clone();
         let Some(Value::String(signature)) =
@@ -75,7 +83,7 @@ impl PublicKey {
             record["version"].as_u64().is_none_or(|version| version <= VERSION),
             "it is from a newer Flashpan, or claims to be"
         );
-        // One spelling only, or a record could be altered and still verify.
+        // Only lower-case hex is accepted, or a record could be altered and still verify.
         let signature =
             hex::decode(&signature).ok().filter(|bytes| hex::encode(bytes) == signature).unwrap_or_default();
         UnparsedPublicKey::new(&ED25519, &self.0)

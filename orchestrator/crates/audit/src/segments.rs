@@ -8,61 +8,90 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 
-/// Above any record that a request can lead to.
-pub const MAX_RECORD: u64 = 4 << 20;
+/// This limit is above the size of any record that a request can lead to.
+pub const MAX_RECORD_BYTES: u64 = 4 << 20;
 
-pub fn path(dir: &Path, first: u64) -> PathBuf {
-    dir.join(format!("{first:016}.jsonl"))
+/// A `Segment` is one of the log's files.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Segment {
+    /// This is the number of the file's first record.
+    pub first_seq: u64,
+    pub path: PathBuf,
 }
 
-/// Oldest first, each with its number.
-pub fn list(dir: &Path) -> Result<Vec<(u64, PathBuf)>> {
+/// A `LastLine` is the last complete line of a file. It is empty if the file has no complete line.
+#[derive(Debug, Default)]
+pub struct LastLine {
+    /// This is the line without its newline.
+    pub line: Vec<u8>,
+    /// This is the offset just past that newline.
+    pub end: u64,
+}
+
+/// Returns the path of the file whose first record has this number.
+pub fn path(dir: &Path, first_seq: u64) -> PathBuf {
+    dir.join(format!("{first_seq:016}.jsonl"))
+}
+
+/// Returns the log's files, oldest first.
+pub fn list(dir: &Path) -> Result<Vec<Segment>> {
     let mut found = Vec::new();
     for entry in fs::read_dir(dir).with_context(|| format!("reading {}", dir.display()))? {
         let path = entry?.path();
-        let first = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".jsonl")?.parse().ok());
-        found.extend(first.map(|first| (first, path)));
+        let number = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".jsonl")?.parse().ok());
+        if let Some(first_seq) = number {
+            found.push(Segment { first_seq, path });
+        }
     }
     found.sort();
     Ok(found)
 }
 
-/// Each with its end, if it has one. A line over the limit comes in pieces.
+/// Returns the lines of a file, each with its newline if it has one. A line over the limit comes in pieces.
 pub fn lines(file: impl Read) -> impl Iterator<Item = io::Result<Vec<u8>>> {
     let mut reader = BufReader::with_capacity(64 << 10, file);
     std::iter::from_fn(move || {
         let mut line = Vec::new();
-        let read = reader.by_ref().take(MAX_RECORD).read_until(b'\n', &mut line);
-        read.map(|length| (length > 0).then_some(line)).transpose()
+        match reader.by_ref().take(MAX_RECORD_BYTES).read_until(b'\n', &mut line) {
+            Ok(0) => None,
+            Ok(_) => Some(Ok(line)),
+            Err(error) => Some(Err(error)),
+        }
     })
 }
 
-/// The last whole line without its end, and the length of the file up to and including it.
-pub fn last_line(file: &File) -> io::Result<(Vec<u8>, u64)> {
+/// Returns the last complete line of a file.
+pub fn last_line(file: &File) -> io::Result<LastLine> {
     let size = file.metadata()?.len();
-    for reach in [16 << 10, 2 * MAX_RECORD] {
-        let start = size.saturating_sub(reach);
+    // A short tail nearly always holds the line.
+    for tail_bytes in [16 << 10, 2 * MAX_RECORD_BYTES] {
+        let start = size.saturating_sub(tail_bytes);
         let mut tail = vec![0; usize::try_from(size - start).map_err(io::Error::other)?];
         file.read_exact_at(&mut tail, start)?;
-        let mut ends = memchr::memrchr_iter(b'\n', &tail);
-        match (ends.next(), ends.next().map(|end| end + 1).or((start == 0).then_some(0))) {
-            (Some(end), Some(from)) => return Ok((tail[from..end].into(), start + end as u64 + 1)),
-            (None, Some(_)) => return Ok((Vec::new(), 0)),
+        let mut newlines = memchr::memrchr_iter(b'\n', &tail);
+        let line_end = newlines.next();
+        let line_start = newlines.next().map(|newline| newline + 1).or((start == 0).then_some(0));
+        match (line_start, line_end) {
+            (Some(from), Some(to)) => {
+                return Ok(LastLine { line: tail[from..to].into(), end: start + to as u64 + 1 });
+            }
+            (Some(_), None) => return Ok(LastLine::default()),
             _ => {}
         }
     }
     Err(io::Error::other("its last line is too long to be a record"))
 }
 
-pub fn find(dir: &Path, id: &str, made: SystemTime) -> Result<Option<String>> {
+/// Returns the record that has this id. It skips files that were last written well before the id was `made`.
+pub fn find_record(dir: &Path, id: &str, made: SystemTime) -> Result<Option<String>> {
     // Inside a string the quotes would be escaped, so only the field itself matches.
     let needle = format!("\"id\":\"{id}\"");
     let finder = memchr::memmem::Finder::new(&needle);
-    for (_, path) in list(dir)? {
-        // It may have been pruned since.
-        let Ok(file) = File::open(path) else { continue };
-        let closed = file.metadata()?.modified()?;
-        if closed + Duration::from_secs(60) < made {
+    for segment in list(dir)? {
+        // The file may have been pruned since.
+        let Ok(file) = File::open(segment.path) else { continue };
+        let last_written = file.metadata()?.modified()?;
+        if last_written + Duration::from_secs(60) < made {
             continue;
         }
         for line in lines(file) {

@@ -1,35 +1,39 @@
-//! Checking a log or a receipt, with nothing but the public key.
+//! Verifies a log or a receipt, with nothing but the public key.
 
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 use std::sync::LazyLock;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use flashpan_host::file_lock::FileLock;
 use regex::bytes::Regex;
 use serde_json::Value;
 
-use super::chain::NOTHING;
-use super::record::{PublicKey, canonical, digest};
-use super::segments;
+use crate::chain::GENESIS_HASH;
+use crate::record::{PublicKey, canonical, digest};
+use crate::segments::{self, Segment};
 
-/// What was found wrong, as opposed to what could not be read.
+/// An `IntegrityError` says that the log or a receipt was altered, as opposed to being unreadable.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
+// RENAME: IntegrityError
 pub struct Fault(String);
 
-/// The numbers of the records that were found whole.
+/// A `VerifiedRange` holds the numbers of the first and last records that were found intact.
 #[derive(Debug, PartialEq, Eq)]
+// RENAME: VerifiedRange
 pub struct Span {
     pub first: u64,
     pub last: u64,
 }
 
-/// One signed record in a file of its own, laid out in any way.
+/// Verifies and returns one signed record that is in a file of its own, laid out in any way.
+// RENAME: verify_record
 pub fn single(path: &Path, key: &PublicKey) -> Result<Value> {
     let mut bytes = Vec::new();
-    let read = File::open(path).and_then(|file| file.take(4 * segments::MAX_RECORD).read_to_end(&mut bytes));
+    let read =
+        File::open(path).and_then(|file| file.take(4 * segments::MAX_RECORD_BYTES).read_to_end(&mut bytes));
     read.with_context(|| format!("reading {}", path.display()))?;
     let mut record = serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes))
         .with_context(|| {
@@ -41,103 +45,150 @@ pub fn single(path: &Path, key: &PublicKey) -> Result<Value> {
     Ok(record)
 }
 
-/// Of valid JSON. A parser keeps only the last of two fields with one name, and a reader may see the first.
+/// Counts the fields in valid JSON. A parser keeps only the last of two fields with one name, and a reader may see the
+/// first.
 fn count_fields(json: &[u8]) -> usize {
     static STRINGS: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r#""([^"\\]|\\.)*""#).expect("the pattern is fixed"));
     memchr::memchr_iter(b':', &STRINGS.replace_all(json, b"")).count()
 }
 
-/// The whole log. With a `checkpoint`, a tail that was cut off shows too.
+/// Verifies the whole log. With a `checkpoint`, it also finds out whether the end was cut off.
+// RENAME: verify_log
 pub fn log(dir: &Path, key: &PublicKey, checkpoint: Option<&Value>) -> Result<Span> {
-    let pinned = checkpoint.map(|signed| {
-        signed["last_seq"].as_u64().zip(signed["last_hash"].as_str()).context("that is no checkpoint")
-    });
-    let pinned = pinned.transpose()?;
-    let mut lines = snapshot(dir)?;
-    let (mut first, mut last, mut hash, mut first_kept) = (1, 0, NOTHING.to_owned(), 1);
-    while let Some((place, line)) = lines.next().transpose()? {
-        let expected = last + 1;
-        let record = read(&line, key)
+    let checkpoint = checkpoint.map(SignedEnd::parse).transpose()?;
+    let mut span = Span { first: 1, last: 0 };
+    let mut last_hash = GENESIS_HASH.to_owned();
+    // The log may start as late as the records of pruning say.
+    let mut first_kept = 1;
+    for line in read_lines(dir)? {
+        let LogLine { place, bytes } = line?;
+        let expected = span.last + 1;
+        let record = verify_line(&bytes, key)
             .map_err(|why| Fault(format!("record {expected} ({place}) was changed: {why}")))?;
         let seq = record["seq"].as_u64().unwrap_or(0);
         if seq > expected {
-            // A log that starts late may have been pruned; a signed note further on must say so.
-            let is_elsewhere = snapshot(dir)?.flatten().any(|(_, line)| parse(&line)["seq"] == expected);
-            ensure!(
-                !is_elsewhere,
-                Fault(format!("record {expected} was reordered: record {seq} is in its place ({place})"))
-            );
-            ensure!(
-                last == 0,
-                Fault(format!("record {expected} was removed: record {seq} follows record {last} ({place})"))
-            );
-            first = seq;
+            check_gap(dir, span.last, seq, &place)?;
+            span.first = seq;
         } else {
             ensure!(
                 seq == expected,
-                Fault(format!("record {seq} was reordered or repeated: it follows record {last} ({place})"))
+                Fault(format!(
+                    "record {seq} was reordered or repeated: it follows record {} ({place})",
+                    span.last
+                ))
             );
             ensure!(
-                record["prev"] == *hash,
+                record["prev"] == *last_hash,
                 Fault(format!(
                     "record {seq} ({place}) does not follow the one before: one is from another log"
                 ))
             );
         }
-        (last, hash) = (seq, digest(line.trim_ascii_end()));
-        first_kept =
-            first_kept.max(record["first_kept"].as_u64().filter(|_| record["kind"] == "prune").unwrap_or(0));
+        span.last = seq;
+        last_hash = digest(bytes.trim_ascii_end());
+        if record["kind"] == "prune" {
+            first_kept = first_kept.max(record["first_kept"].as_u64().unwrap_or(0));
+        }
         ensure!(
-            pinned.is_none_or(|(pinned_seq, pinned_hash)| pinned_seq != seq || pinned_hash == hash),
+            checkpoint.is_none_or(|end| end.seq != seq || end.hash == last_hash),
             Fault(format!("record {seq} ({place}) is not the one in the checkpoint: the log was rewritten"))
         );
     }
     ensure!(
-        first <= first_kept,
-        Fault(format!("record {first_kept} was removed: the log starts at record {first}"))
+        span.first <= first_kept,
+        Fault(format!("record {first_kept} was removed: the log starts at record {}", span.first))
     );
-    if let Some((pinned_seq, _)) = pinned {
-        let cut = format!(
-            "record {} was removed: the log ends before the checkpoint's record {pinned_seq}",
-            last + 1
-        );
-        ensure!(pinned_seq <= last, Fault(cut));
-        ensure!(
-            pinned_seq >= first || first == 1,
-            "the checkpoint's record {pinned_seq} has been pruned; use a newer checkpoint"
-        );
+    if let Some(end) = checkpoint {
+        end.check_within(&span)?;
     }
-    Ok(Span { first, last })
+    Ok(span)
+}
+
+/// A `SignedEnd` is the record that was last in the log when a checkpoint was signed.
+#[derive(Clone, Copy)]
+struct SignedEnd<'a> {
+    seq: u64,
+    hash: &'a str,
+}
+
+impl SignedEnd<'_> {
+    fn parse(checkpoint: &Value) -> Result<SignedEnd<'_>> {
+        match (checkpoint["last_seq"].as_u64(), checkpoint["last_hash"].as_str()) {
+            (Some(seq), Some(hash)) => Ok(SignedEnd { seq, hash }),
+            _ => bail!("that is no checkpoint"),
+        }
+    }
+
+    /// Fails unless the log still has this record.
+    fn check_within(self, span: &Span) -> Result<()> {
+        let seq = self.seq;
+        ensure!(
+            seq <= span.last,
+            Fault(format!(
+                "record {} was removed: the log ends before the checkpoint's record {seq}",
+                span.last + 1
+            ))
+        );
+        ensure!(
+            seq >= span.first || span.first == 1,
+            "the checkpoint's record {seq} has been pruned; use a newer checkpoint"
+        );
+        Ok(())
+    }
+}
+
+/// Fails unless the records missing between `last` and `seq` could have been pruned, which only a log's first can be.
+fn check_gap(dir: &Path, last: u64, seq: u64, place: &str) -> Result<()> {
+    let expected = last + 1;
+    let is_elsewhere = read_lines(dir)?.flatten().any(|line| parse(&line.bytes)["seq"] == expected);
+    ensure!(
+        !is_elsewhere,
+        Fault(format!("record {expected} was reordered: record {seq} is in its place ({place})"))
+    );
+    ensure!(
+        last == 0,
+        Fault(format!("record {expected} was removed: record {seq} follows record {last} ({place})"))
+    );
+    Ok(())
 }
 
 fn parse(line: &[u8]) -> Value {
     serde_json::from_slice(line).unwrap_or_default()
 }
 
-fn read(line: &[u8], key: &PublicKey) -> Result<Value> {
+/// Returns the record on a line of the log, if the line is exactly what Flashpan wrote and signed.
+fn verify_line(line: &[u8], key: &PublicKey) -> Result<Value> {
     let line = line.strip_suffix(b"\n").context("it is cut short")?;
     let mut record = parse(line);
     // This also rules out a second field of one name, which readers would disagree about.
     ensure!(canonical(&mut record).as_bytes() == line, "it is not JSON as Flashpan writes it");
-    key.verify(&record).map(|()| record)
+    key.verify(&record)?;
+    Ok(record)
 }
 
-/// Every line that the log has now, with its place. A server may go on writing meanwhile.
-fn snapshot(dir: &Path) -> Result<impl Iterator<Item = Result<(String, Vec<u8>)>> + use<>> {
+/// A `LogLine` is one line of the log, with its newline.
+struct LogLine {
+    /// This names the file and the line's number.
+    place: String,
+    bytes: Vec<u8>,
+}
+
+/// Returns every line that the log has now. A server may go on writing meanwhile.
+fn read_lines(dir: &Path) -> Result<impl Iterator<Item = Result<LogLine>> + use<>> {
     let file = File::open(dir).with_context(|| format!("there is no audit log in {}", dir.display()))?;
     let _lock = FileLock::on(file, File::lock_shared)?;
     let mut files = Vec::new();
-    for (_, path) in segments::list(dir)? {
+    for Segment { path, .. } in segments::list(dir)? {
         let file = File::open(&path).with_context(|| format!("reading {}", path.display()))?;
         let size = file.metadata()?.len();
         files.push((path.file_name().unwrap_or_default().display().to_string(), file.take(size)));
     }
     ensure!(!files.is_empty(), "{} has no .jsonl files; name the directory that has the log", dir.display());
     Ok(files.into_iter().flat_map(|(name, file)| {
-        segments::lines(file)
-            .zip(1..)
-            .map(move |(line, number): (_, u64)| Ok((format!("{name}, line {number}"), line?)))
+        segments::lines(file).zip(1..).map(move |(line, number): (_, u64)| {
+            Ok(LogLine { place: format!("{name}, line {number}"), bytes: line? })
+        })
     }))
 }
 
@@ -147,10 +198,10 @@ mod tests {
 
     use serde_json::json;
 
-    use super::super::Settings;
-    use super::super::chain::Chain;
-    use super::super::record::Signer;
     use super::*;
+    use crate::chain::Chain;
+    use crate::record::Signer;
+    use crate::settings::Settings;
 
     fn signer() -> Signer {
         Signer::new(&[7; 32]).unwrap()
@@ -158,7 +209,9 @@ mod tests {
 
     fn fill(dir: &Path, settings: Settings, count: u64) -> Chain {
         let mut chain = Chain::open(dir, signer(), settings).unwrap();
-        (0..count).for_each(|number| chain.append("run", json!({"number": number})).unwrap());
+        for number in 0..count {
+            chain.append("run", json!({"number": number})).unwrap();
+        }
         chain
     }
 
@@ -173,13 +226,13 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         fill(dir.path(), Settings::default(), 2);
         let path = segments::path(dir.path(), 1);
-        let whole = fs::read(&path).unwrap();
+        let original = fs::read(&path).unwrap();
         assert_eq!(check(dir.path()).unwrap(), Span { first: 1, last: 2 });
-        for (place, bit) in (0..whole.len()).flat_map(|place| [(place, 1), (place, 0x20)]) {
-            let mut bytes = whole.clone();
+        for (place, bit) in (0..original.len()).flat_map(|place| [(place, 1), (place, 0x20)]) {
+            let mut bytes = original.clone();
             bytes[place] ^= bit;
             fs::write(&path, bytes).unwrap();
-            let record = 1 + whole[..place].iter().filter(|&&byte| byte == b'\n').count();
+            let record = 1 + original[..place].iter().filter(|&&byte| byte == b'\n').count();
             assert!(
                 check(dir.path()).unwrap_err().to_string().starts_with(&format!("record {record} (")),
                 "{place}"
@@ -191,7 +244,9 @@ mod tests {
     fn writers_with_different_settings_keep_one_chain() {
         let dir = tempfile::tempdir().unwrap();
         let mut chains = [fill(dir.path(), SMALL, 0), fill(dir.path(), Settings::default(), 0)];
-        (0..60).for_each(|turn| chains[turn / 3 % 2].append("run", json!({})).unwrap());
+        for turn in 0..60 {
+            chains[turn / 3 % 2].append("run", json!({})).unwrap();
+        }
         let files = segments::list(dir.path()).unwrap().len() as u64;
         assert!(files > 5);
         assert_eq!(check(dir.path()).unwrap(), Span { first: 1, last: 60 + files - 1 });
@@ -202,13 +257,13 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         fill(dir.path(), Settings { keep_files: 3, ..SMALL }, 40);
         let files = segments::list(dir.path()).unwrap();
-        assert_eq!((files.len(), check(dir.path()).unwrap().first), (3, files[0].0));
-        fs::remove_file(&files[0].1).unwrap();
+        assert_eq!((files.len(), check(dir.path()).unwrap().first), (3, files[0].first_seq));
+        fs::remove_file(&files[0].path).unwrap();
         assert!(
             check(dir.path())
                 .unwrap_err()
                 .to_string()
-                .starts_with(&format!("record {} was removed", files[0].0))
+                .starts_with(&format!("record {} was removed", files[0].first_seq))
         );
     }
 

@@ -1,34 +1,33 @@
 //! The sandbox's resolver, which is all the UDP that it has.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
-use flashpan_protocol::network::IPV4;
 use flashpan_types::policy::plain_name;
 use simple_dns::rdata::RData;
 use simple_dns::{CLASS, Packet, PacketFlag, QTYPE, RCODE, ResourceRecord, TYPE};
 use tokio::net::UdpSocket;
 use tokio::task::JoinSet;
 
-use super::judge::Judge;
+use crate::filter::Judge;
 
-/// Each may hold one of the host's threads.
+/// This many lookups run at once. Each may hold one of the host's threads.
 const MAX_LOOKUPS: usize = 8;
 const MAX_PACKET: usize = 1500;
-const TTL: u32 = 3600;
+const TTL_SECONDS: u32 = 3600;
 
-/// The most that are looked at, since a program's own loopback traffic is among them.
-const MAX_OVERHEARD: usize = 100_000;
-const HEAD_BYTES: usize = 64;
-
-pub async fn serve(socket: UdpSocket, judge: Arc<Judge>) {
-    let (socket, mut lookups, mut buffer) = (Arc::new(socket), JoinSet::new(), [0; MAX_PACKET]);
-    while let Ok((length, asker)) = socket.recv_from(&mut buffer).await {
-        let (socket, judge, query) = (Arc::clone(&socket), Arc::clone(&judge), buffer[..length].to_vec());
+/// Answers the sandbox's DNS queries until the task is dropped.
+pub async fn serve(socket: UdpSocket, filter: Arc<Judge>) {
+    let socket = Arc::new(socket);
+    let mut lookups = JoinSet::new();
+    let mut buffer = [0; MAX_PACKET];
+    while let Ok((length, client)) = socket.recv_from(&mut buffer).await {
+        let socket = Arc::clone(&socket);
+        let filter = Arc::clone(&filter);
+        let query = buffer[..length].to_vec();
         lookups.spawn(async move {
-            if let Some(answer) = answer(&query, &judge).await {
-                // The asker asks again.
-                let _ = socket.send_to(&answer, asker).await;
+            if let Some(answer) = answer(&query, &filter).await {
+                // If the answer is lost, the client asks again.
+                let _ = socket.send_to(&answer, client).await;
             }
         });
         if lookups.len() >= MAX_LOOKUPS {
@@ -37,8 +36,10 @@ pub async fn serve(socket: UdpSocket, judge: Arc<Judge>) {
     }
 }
 
-/// Only addresses are answered, and from IPv4 aliases alone, so no query is ever passed on as it came.
-pub(super) async fn answer(query: &[u8], judge: &Judge) -> Option<Vec<u8>> {
+/// Returns the reply to a query, or `None` if the query is malformed.
+///
+/// Only addresses are answered, and with IPv4 aliases alone, so no query is ever passed on as it came.
+pub async fn answer(query: &[u8], filter: &Judge) -> Option<Vec<u8>> {
     let query = Packet::parse(query).ok().filter(|query| !query.has_flags(PacketFlag::RESPONSE))?;
     let [question] = &query.questions[..] else { return None };
     let mut reply = Packet::new_reply(query.id());
@@ -48,51 +49,20 @@ pub(super) async fn answer(query: &[u8], judge: &Judge) -> Option<Vec<u8>> {
     let asked = question.qname.to_string();
     let exists = match plain_name(&asked) {
         None => {
-            judge.deny("dns", &asked.escape_default().to_string(), "not_allowed", "it is no host name");
+            filter.deny("dns", &asked.escape_default().to_string(), "not_allowed", "it is no host name");
             false
         }
-        Some(name) if judge.check_name("dns", &name, None).is_err() => false,
+        Some(name) if filter.check_name("dns", &name, None).is_err() => false,
         Some(_) if question.qtype != QTYPE::TYPE(TYPE::A) => true,
         Some(name) => {
-            let alias = judge.look_up(&name).await.unwrap_or_default();
-            reply.answers.extend(alias.map(|alias| {
-                ResourceRecord::new(question.qname.clone(), CLASS::IN, TTL, RData::A(alias.into()))
-            }));
+            let alias = filter.look_up(&name).await.unwrap_or_default();
+            if let Some(alias) = alias {
+                let data = RData::A(alias.into());
+                reply.answers.push(ResourceRecord::new(question.qname.clone(), CLASS::IN, TTL_SECONDS, data));
+            }
             alias.is_some()
         }
     };
     *reply.rcode_mut() = if exists { RCODE::NoError } else { RCODE::NameError };
     reply.build_bytes_vec_compressed().ok()
-}
-
-/// Other datagrams go nowhere by themselves. This only says so in the result.
-pub async fn overhear(socket: Arc<UdpSocket>, judge: Arc<Judge>) {
-    let mut head = [0; HEAD_BYTES];
-    for _ in 0..MAX_OVERHEARD {
-        let Ok(length) = socket.recv(&mut head).await else { return };
-        report(&head[..length], &judge);
-    }
-}
-
-/// Those that a program sent as it ended. The kernel is asked, since the runtime may not know of them yet.
-pub fn overhear_the_rest(socket: &UdpSocket, judge: &Judge) {
-    let mut head = [0; HEAD_BYTES];
-    for _ in 0..MAX_OVERHEARD {
-        let Ok(length) = rustix::io::read(socket, &mut head) else { return };
-        report(&head[..length], judge);
-    }
-}
-
-fn report(packet: &[u8], judge: &Judge) {
-    let is_local = |to: &SocketAddr| to.ip().is_loopback() || [IPV4.guest, IPV4.gateway].contains(&to.ip());
-    if let Some(to) = destination(packet).filter(|to| !is_local(to)) {
-        let cure = "only TCP leaves a sandbox; for DNS, use its own resolver";
-        judge.deny("udp", &to.to_string(), "not_allowed", cure);
-    }
-}
-
-pub(super) fn destination(packet: &[u8]) -> Option<SocketAddr> {
-    let address = Ipv4Addr::from(*packet.get(16..)?.first_chunk::<4>()?);
-    let port = packet.get(usize::from(packet[0] & 15) * 4 + 2..)?.first_chunk()?;
-    Some(SocketAddr::new(IpAddr::V4(address), u16::from_be_bytes(*port)))
 }

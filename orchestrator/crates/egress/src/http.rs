@@ -19,55 +19,73 @@ use tokio::net::TcpStream;
 use tokio::sync::Mutex;
 use tokio::task::JoinSet;
 
-use super::judge::{Denied, Judge, Target};
-use super::tls::Tls;
-use super::{mask, relay};
+use crate::filter::{Denied, Destination, Judge};
+use crate::tls::Tls;
+use crate::{mask, upstream};
 
-pub type Body = UnsyncBoxBody<Bytes, hyper::Error>;
+type Body = UnsyncBoxBody<Bytes, hyper::Error>;
 
-/// The requests of one connection.
+/// An `HttpRelay` checks and forwards the requests of one connection.
 #[derive(Debug)]
-pub struct Exchange {
-    target: Target,
-    judge: Arc<Judge>,
+pub struct HttpRelay {
+    target: Destination,
+    filter: Arc<Judge>,
+    /// This is set if the proxy has ended the sandbox's TLS, and so must speak TLS to the server.
     tls: Option<Arc<Tls>>,
+    /// These are the secrets that each request gets.
     secrets: Arc<[Secret]>,
-    state: Mutex<State>,
+    state: Mutex<RelayState>,
 }
 
 #[derive(Debug, Default)]
-struct State {
-    unused: Option<TcpStream>,
+struct RelayState {
+    /// This is the connection that was dialled first, until a request uses it.
+    unused_stream: Option<TcpStream>,
     sender: Option<SendRequest<Incoming>>,
+    /// These tasks drive the connections to the server.
     drivers: JoinSet<()>,
-    upgrade: Option<(OnUpgrade, OnUpgrade)>,
+    upgrade: Option<PendingUpgrade>,
     has_served: bool,
 }
 
-impl Exchange {
-    pub fn new(target: Target, judge: Arc<Judge>, tls: Option<Arc<Tls>>, server: TcpStream) -> Exchange {
+/// A `PendingUpgrade` holds both ends of a connection that is switching protocols, as for a WebSocket.
+#[derive(Debug)]
+struct PendingUpgrade {
+    client: OnUpgrade,
+    server: OnUpgrade,
+}
+
+impl HttpRelay {
+    /// Prepares to forward requests to `target`, starting on the connection `server`.
+    pub fn new(
+        target: Destination,
+        filter: Arc<Judge>,
+        tls: Option<Arc<Tls>>,
+        server: TcpStream,
+    ) -> HttpRelay {
         let applies = |secret: &&Secret| {
             secret.is_for(&target.host, target.port) && (tls.is_some() || secret.plain_http)
         };
-        let secrets = judge.network.secrets.iter().filter(applies).cloned().collect();
-        Exchange {
+        let secrets = filter.network.secrets.iter().filter(applies).cloned().collect();
+        HttpRelay {
             target,
-            judge,
+            filter,
             tls,
             secrets,
-            state: Mutex::new(State { unused: Some(server), ..State::default() }),
+            state: Mutex::new(RelayState { unused_stream: Some(server), ..RelayState::default() }),
         }
     }
 
+    /// Serves the sandbox's end of the connection until it closes.
     pub async fn serve(self, client: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
         let service =
             hyper::service::service_fn(|request| async { Ok::<_, Infallible>(self.answer(request).await) });
         let mut server = hyper::server::conn::http1::Builder::new();
         server.preserve_header_case(true).auto_date_header(false);
-        // However it ends, the program sees that on its socket.
+        // However the connection ends, the program sees that on its socket.
         let _ = server.serve_connection(TokioIo::new(client), service).with_upgrades().await;
         let upgrade = self.state.lock().await.upgrade.take();
-        if let Some((client, server)) = upgrade
+        if let Some(PendingUpgrade { client, server }) = upgrade
             && let Ok((client, server)) = tokio::try_join!(client, server)
         {
             let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(server)).await;
@@ -76,26 +94,30 @@ impl Exchange {
 
     async fn answer(&self, request: Request<Incoming>) -> Response<Body> {
         let mut state = self.state.lock().await;
-        if self.check(&request, std::mem::replace(&mut state.has_served, true)).is_err() {
-            return own_answer(
+        let is_first = !state.has_served;
+        state.has_served = true;
+        if self.check(&request, is_first).is_err() {
+            return proxy_response(
                 StatusCode::FORBIDDEN,
                 "the policy denied this request; the run's `denials` say why",
             );
         }
         self.forward(request, &mut state).await.unwrap_or_else(|error| {
             let message = format!("it is allowed, but the request failed: {error:#}");
-            self.judge.deny("request", &self.target.label(), "unreachable", &message);
-            own_answer(
+            self.filter.deny("request", &self.target.label(), "unreachable", &message);
+            proxy_response(
                 StatusCode::BAD_GATEWAY,
                 "the server could not be reached; the run's `denials` say why",
             )
         })
     }
 
-    fn check(&self, request: &Request<Incoming>, is_further: bool) -> Result<(), Denied> {
-        let (judge, label) = (&self.judge, self.target.label());
-        let refuse = |message| Err(judge.deny("request", &label, "not_allowed", message));
-        // One would open a tunnel to anywhere, and the other echoes the secret.
+    /// Applies the policy to one request, and logs the decision.
+    fn check(&self, request: &Request<Incoming>, is_first: bool) -> Result<(), Denied> {
+        let filter = &self.filter;
+        let label = self.target.label();
+        let refuse = |message| Err(filter.deny("request", &label, "not_allowed", message));
+        // CONNECT would open a tunnel to anywhere, and TRACE would echo the secret.
         if request.method() == Method::CONNECT
             || (request.method() == Method::TRACE && !self.secrets.is_empty())
         {
@@ -109,19 +131,24 @@ impl Exchange {
             if !self.secrets.is_empty() && plain_name(host).as_deref().unwrap_or(host) != self.target.host {
                 return refuse("a secret goes only to its own host, and the request names another");
             }
-            relay::check_claim(judge, &self.target, "request", host)?;
+            filter.check_claimed_host(&self.target, "request", host)?;
         }
-        // The first was counted as the connection.
-        if is_further {
-            judge.count("request", &label)?;
+        // The first request was counted as the connection.
+        if !is_first {
+            filter.count_request("request", &label)?;
         }
         if !self.secrets.is_empty() && !request.headers().contains_key(header::HOST) {
             return refuse("a secret goes only to its own host, and the request names none");
         }
-        judge.allow(if self.secrets.is_empty() { "request" } else { "request_with_secret" }, &label, &[])
+        filter.allow(if self.secrets.is_empty() { "request" } else { "request_with_secret" }, &label, &[])
     }
 
-    async fn forward(&self, mut request: Request<Incoming>, state: &mut State) -> Result<Response<Body>> {
+    /// Adds the secrets to a request, sends it, and masks them in the response.
+    async fn forward(
+        &self,
+        mut request: Request<Incoming>,
+        state: &mut RelayState,
+    ) -> Result<Response<Body>> {
         for secret in &*self.secrets {
             request.headers_mut().insert(&secret.header, secret.value.clone());
             // An echo of the secret could not be masked if it were compressed, or cut in two.
@@ -131,26 +158,26 @@ impl Exchange {
         let client = hyper::upgrade::on(&mut request);
         let mut response = self.sender(state).await?.send_request(request).await?;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-            state.upgrade = Some((client, hyper::upgrade::on(&mut response)));
+            state.upgrade = Some(PendingUpgrade { client, server: hyper::upgrade::on(&mut response) });
         }
         if self.secrets.is_empty() {
             Ok(response.map(BodyExt::boxed_unsync))
         } else {
-            mask::response(response, &self.secrets)
+            mask::mask_response(response, &self.secrets)
         }
     }
 
-    /// The connection to the server, made again if the server has closed it.
-    async fn sender<'a>(&self, state: &'a mut State) -> Result<&'a mut SendRequest<Incoming>> {
+    /// Returns the connection to the server, which is made again if the server has closed it.
+    async fn sender<'a>(&self, state: &'a mut RelayState) -> Result<&'a mut SendRequest<Incoming>> {
         if let Some(mut sender) = state.sender.take()
             && sender.ready().await.is_ok()
         {
             return Ok(state.sender.insert(sender));
         }
         while state.drivers.try_join_next().is_some() {}
-        let stream = match state.unused.take() {
+        let stream = match state.unused_stream.take() {
             Some(stream) => stream,
-            None => match relay::dial(&self.target, &self.judge).await {
+            None => match upstream::dial(&self.target, &self.filter).await {
                 Ok(stream) => stream,
                 Err(Denied) => bail!("the server has gone"),
             },
@@ -168,17 +195,21 @@ impl Exchange {
 
 async fn handshake(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    state: &mut State,
+    state: &mut RelayState,
 ) -> Result<SendRequest<Incoming>> {
     let (sender, connection) = hyper::client::conn::http1::Builder::new()
         .preserve_header_case(true)
         .handshake(TokioIo::new(stream))
         .await?;
-    state.drivers.spawn(async { drop(connection.with_upgrades().await) });
+    state.drivers.spawn(async {
+        // A failure reaches the request that it affects.
+        let _ = connection.with_upgrades().await;
+    });
     Ok(sender)
 }
 
-fn own_answer(status: StatusCode, message: &str) -> Response<Body> {
+/// Builds the proxy's own response, which closes the connection.
+fn proxy_response(status: StatusCode, message: &str) -> Response<Body> {
     let mut response = Response::new(
         Full::from(format!("flashpan: {message}\n")).map_err(|never| match never {}).boxed_unsync(),
     );

@@ -1,4 +1,4 @@
-//! The proxy: the only way out of a sandbox that has a network.
+//! The egress proxy, which is the only way out of a sandbox that has a network.
 //!
 //! ```text
 //!   lookup ──allowed name──▶ resolved here, checked, answered with an alias
@@ -9,67 +9,24 @@
 
 #![forbid(unsafe_code)]
 
-mod client;
 mod dns;
+mod filter;
+#[cfg(feature = "fuzz")]
+mod fuzz;
+mod host_egress;
 mod http;
-mod judge;
 mod mask;
 mod metered;
 mod relay;
+mod session;
+mod sniff;
 mod tls;
+mod udp;
+mod upstream;
 
-use std::sync::Arc;
-
-use anyhow::Result;
-use flashpan_host::gateway::Gateway;
-use flashpan_host::scaled_timeout;
-use flashpan_types::policy::Denial;
-use tokio::net::{TcpListener, UdpSocket};
-use tokio::task::JoinSet;
-
-pub use self::client::Errand;
-pub use self::judge::{Judge, Names};
-pub use self::tls::Tls;
-
-/// The proxy's service to one run. Dropping it cuts every connection.
-#[derive(Debug)]
-pub struct ProxySession {
-    pub judge: Arc<Judge>,
-    datagrams: Arc<UdpSocket>,
-    tasks: JoinSet<()>,
-}
-
-impl ProxySession {
-    pub fn start(gateway: Gateway, judge: Judge, tls: &Arc<Tls>) -> Result<ProxySession> {
-        let (judge, mut tasks) = (Arc::new(judge), JoinSet::new());
-        tasks.spawn(dns::serve(UdpSocket::from_std(gateway.resolver)?, Arc::clone(&judge)));
-        let datagrams = Arc::new(UdpSocket::from_std(gateway.datagrams)?);
-        tasks.spawn(dns::overhear(Arc::clone(&datagrams), Arc::clone(&judge)));
-        for listener in gateway.listeners {
-            tasks.spawn(relay::serve(TcpListener::from_std(listener)?, Arc::clone(&judge), Arc::clone(tls)));
-        }
-        Ok(ProxySession { judge, datagrams, tasks })
-    }
-
-    /// What was denied, and how many bytes passed. First, what the program sent as it ended gets through.
-    pub async fn finish(mut self) -> (Vec<Denial>, u64) {
-        drop(tokio::time::timeout(scaled_timeout(2), self.judge.sending.write()).await);
-        self.tasks.shutdown().await;
-        dns::overhear_the_rest(&self.datagrams, &self.judge);
-        (self.judge.denials(), self.judge.bytes_moved())
-    }
-}
-
-/// The judge allows no host, so nothing is looked up.
+pub use self::filter::{Judge, Names};
 #[cfg(feature = "fuzz")]
-pub fn fuzz(bytes: &[u8]) {
-    drop(relay::recognise(bytes));
-    dns::destination(bytes);
-    let judge = Judge::new("fuzz", flashpan_types::policy::Policy::default().network, Default::default());
-    let answer =
-        futures_util::FutureExt::now_or_never(dns::answer(bytes, &judge)).expect("it waited for a lookup");
-    assert!(answer.is_none_or(|answer| answer[6..8] == [0, 0]), "a name that is not allowed has an address");
-    if let Ok(rule) = String::from_utf8_lossy(bytes).parse::<flashpan_types::policy::Rule>() {
-        assert_eq!(rule.to_string().parse(), Ok(rule), "a rule is not read as it is written");
-    }
-}
+pub use self::fuzz::fuzz;
+pub use self::host_egress::Errand;
+pub use self::session::ProxySession;
+pub use self::tls::Tls;

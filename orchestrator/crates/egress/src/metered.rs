@@ -10,47 +10,53 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::sync::OwnedRwLockReadGuard;
 
-use super::judge::Judge;
+use crate::filter::Judge;
 
+/// A `MeteredStream` is a TCP stream that fails once the sandbox has moved its `max_bytes`.
 #[derive(Debug)]
-pub struct Metered {
+pub struct MeteredStream {
     stream: TcpStream,
-    /// Read and counted already, and to be read again.
+    /// These bytes have been read and counted already, and are to be read again.
     unread: Vec<u8>,
-    judge: Arc<Judge>,
+    filter: Arc<Judge>,
+    /// This names the destination in a denial.
     target: String,
+    /// This is held until the sandbox has no more to send.
     sending: Option<OwnedRwLockReadGuard<()>>,
 }
 
-/// Has closing reset the connection, so that what was cut short cannot pass for whole.
-pub fn spoil(stream: &TcpStream) {
-    // It fails only for a connection that is gone.
+/// Makes closing the stream reset the connection, so that what was cut short cannot pass for complete.
+pub fn reset_on_close(stream: &TcpStream) {
+    // This fails only for a connection that is gone.
     let _ = rustix::net::sockopt::set_socket_linger(stream, Some(Duration::ZERO));
 }
 
-impl Metered {
-    pub fn new(stream: TcpStream, judge: Arc<Judge>, target: String) -> Metered {
-        let sending = Arc::clone(&judge.sending).try_read_owned().ok();
-        Metered { stream, unread: Vec::new(), judge, target, sending }
+impl MeteredStream {
+    /// Wraps the sandbox's end of a connection to `target`.
+    pub fn new(stream: TcpStream, filter: Arc<Judge>, target: String) -> MeteredStream {
+        let sending = Arc::clone(&filter.sending).try_read_owned().ok();
+        MeteredStream { stream, unread: Vec::new(), filter, target, sending }
     }
 
+    /// Makes the next reads return `bytes`, without counting them again.
     pub fn put_back(&mut self, bytes: Vec<u8>) {
         self.unread = bytes;
     }
 
-    pub fn spoil(&self) {
-        spoil(&self.stream);
+    /// Makes closing this stream reset the connection.
+    pub fn reset_on_close(&self) {
+        reset_on_close(&self.stream);
     }
 
-    fn spend(&self, bytes: usize) -> io::Result<()> {
-        self.judge.spend(&self.target, bytes).map_err(|_| {
-            self.spoil();
+    fn count_bytes(&self, bytes: usize) -> io::Result<()> {
+        self.filter.count_bytes(&self.target, bytes).map_err(|_| {
+            self.reset_on_close();
             io::ErrorKind::QuotaExceeded.into()
         })
     }
 }
 
-impl AsyncRead for Metered {
+impl AsyncRead for MeteredStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -63,24 +69,34 @@ impl AsyncRead for Metered {
         }
         let before = buffer.filled().len();
         ready!(Pin::new(&mut self.stream).poll_read(context, buffer))?;
-        self.sending.take_if(|_| buffer.filled().len() == before);
-        Poll::Ready(self.spend(buffer.filled().len() - before).inspect_err(|_| buffer.set_filled(before)))
+        let length = buffer.filled().len() - before;
+        if length == 0 {
+            // The sandbox has closed its sending half.
+            self.sending = None;
+        }
+        let counted = self.count_bytes(length);
+        if counted.is_err() {
+            buffer.set_filled(before);
+        }
+        Poll::Ready(counted)
     }
 }
 
-impl AsyncWrite for Metered {
+impl AsyncWrite for MeteredStream {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let room =
-            usize::try_from(self.judge.network.max_bytes - self.judge.bytes_moved()).unwrap_or(usize::MAX);
-        let written = match room {
+        let bytes_left = self.filter.network.max_bytes - self.filter.bytes_moved();
+        let written = match usize::try_from(bytes_left).unwrap_or(usize::MAX) {
+            // Nothing is written, and `count_bytes` records the denial.
             0 => bytes.len(),
-            _ => ready!(Pin::new(&mut self.stream).poll_write(context, &bytes[..bytes.len().min(room)]))?,
+            limit => {
+                ready!(Pin::new(&mut self.stream).poll_write(context, &bytes[..bytes.len().min(limit)]))?
+            }
         };
-        Poll::Ready(self.spend(written).map(|()| written))
+        Poll::Ready(self.count_bytes(written).map(|()| written))
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {

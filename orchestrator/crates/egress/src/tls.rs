@@ -1,4 +1,4 @@
-//! Ending a program's TLS, for the few hosts that have a secret.
+//! Terminates a program's TLS, for the few hosts that have a secret.
 //!
 //! The authority's key is made in memory and never leaves this process. Only sandboxes trust it.
 
@@ -6,7 +6,8 @@ use std::io;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result};
+use flashpan_host::shortage::FlatError;
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair,
     KeyUsagePurpose,
@@ -17,21 +18,24 @@ use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector, client, server};
 
-use super::metered::Metered;
+use crate::metered::MeteredStream;
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 
-/// Made at first use, since most servers never need it.
+/// A `TlsInterceptor` is the proxy's certificate authority and its TLS client. Its keys are made at first use, since
+/// most servers never need them.
 #[derive(Debug, Default)]
+// RENAME: TlsInterceptor
 pub struct Tls {
-    /// Trusted for servers, besides the system's.
+    /// Servers are verified against these roots as well as the system's.
     extra_roots: Vec<CertificateDer<'static>>,
-    keys: OnceLock<Result<Keys, String>>,
+    keys: OnceLock<Result<TlsKeys, FlatError>>,
 }
 
 #[derive(Debug)]
-struct Keys {
+struct TlsKeys {
     authority: CertifiedIssuer<'static, KeyPair>,
+    /// Every host's certificate has this key.
     leaf: KeyPair,
     client: Arc<ClientConfig>,
 }
@@ -41,21 +45,23 @@ fn provider() -> Arc<CryptoProvider> {
 }
 
 impl Tls {
+    /// Creates an interceptor that trusts `extra_roots` as well as the system's roots.
     pub fn new(extra_roots: Vec<CertificateDer<'static>>) -> Tls {
         Tls { extra_roots, keys: OnceLock::new() }
     }
 
-    /// The certificate that a sandbox must trust, in PEM.
+    /// Returns the certificate that a sandbox must trust, in PEM.
+    // RENAME: authority_pem
     pub fn authority(&self) -> Result<String> {
         Ok(self.keys()?.authority.pem())
     }
 
-    fn keys(&self) -> Result<&Keys> {
-        let made = self.keys.get_or_init(|| self.make_keys().map_err(|error| error.to_string()));
-        made.as_ref().map_err(|error| anyhow!("making the proxy's certificate: {error}"))
+    fn keys(&self) -> Result<&TlsKeys> {
+        let made = self.keys.get_or_init(|| self.make_keys().map_err(|error| FlatError::new(&error)));
+        made.as_ref().map_err(FlatError::clone).context("making the proxy's certificate")
     }
 
-    fn make_keys(&self) -> Result<Keys> {
+    fn make_keys(&self) -> Result<TlsKeys> {
         let mut authority = CertificateParams::default();
         authority.distinguished_name.push(DnType::CommonName, "Flashpan proxy");
         authority.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
@@ -68,21 +74,26 @@ impl Tls {
             .with_safe_default_protocol_versions()?
             .with_root_certificates(roots)
             .with_no_client_auth();
-        Ok(Keys {
+        Ok(TlsKeys {
             authority: CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?,
             leaf: KeyPair::generate()?,
             client: Arc::new(client),
         })
     }
 
-    pub(super) async fn accept(&self, host: &str, client: Metered) -> Result<server::TlsStream<Metered>> {
+    /// Accepts the sandbox's TLS handshake, with a new certificate for `host`.
+    pub(super) async fn accept(
+        &self,
+        host: &str,
+        client: MeteredStream,
+    ) -> Result<server::TlsStream<MeteredStream>> {
         let keys = self.keys()?;
         let mut leaf = CertificateParams::new([host.to_owned()])?;
         leaf.distinguished_name.push(DnType::CommonName, "Flashpan proxy, for one host");
         leaf.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         leaf.use_authority_key_identifier_extension = true;
-        (leaf.not_before, leaf.not_after) =
-            ((SystemTime::now() - DAY).into(), (SystemTime::now() + DAY).into());
+        leaf.not_before = (SystemTime::now() - DAY).into();
+        leaf.not_after = (SystemTime::now() + DAY).into();
         let chain = vec![leaf.signed_by(&keys.leaf, &keys.authority)?.into()];
         let key = PrivatePkcs8KeyDer::from(keys.leaf.serialize_der());
         let mut config = ServerConfig::builder_with_provider(provider())
@@ -93,7 +104,7 @@ impl Tls {
         Ok(TlsAcceptor::from(Arc::new(config)).accept(client).await?)
     }
 
-    /// The server must prove that it is `host`, whatever the program would have accepted.
+    /// Starts TLS with the server, which must prove that it is `host`, whatever the program would have accepted.
     pub(super) async fn connect(
         &self,
         host: &str,

@@ -7,26 +7,35 @@ use anyhow::{Context, Result};
 use flashpan_confine::cgroup::Group;
 use flashpan_protocol::GuestLimits;
 
-use super::{HostError, is_root};
+use crate::environment::is_root;
+use crate::error::HostError;
 
+/// A `Cgroups` owns the subtree that holds this process's sandboxes. Dropping it removes the subtree.
 #[derive(Debug)]
 pub struct Cgroups {
+    /// This is the parent of every sandbox's cgroup.
     pub top: Group,
-    /// The group that this process had to leave, and must return to.
+    /// This is the cgroup that this process had to leave, and must return to.
     vacated: Option<Group>,
 }
 
-/// A sandbox's group. Dropping it kills what is in it, and removes it.
+/// A `SandboxCgroup` is one sandbox's cgroup. Dropping it kills the processes in the cgroup, and removes it.
 #[derive(Debug)]
+// RENAME: SandboxCgroup
 pub struct Lease(pub Group);
 
 impl Cgroups {
+    /// Creates the subtree `name` below this process's cgroup, moving to a delegated systemd scope if that is needed.
     pub fn claim(name: &str) -> Result<Cgroups, HostError> {
         let claim = || Cgroups::claim_below(Group::own()?, name);
-        claim().or_else(|error| if enter_scope(name) { claim() } else { Err(error) }).map_err(|error| {
+        let mut claimed = claim();
+        if claimed.is_err() && enter_delegated_scope(name) {
+            claimed = claim();
+        }
+        claimed.map_err(|error| {
             let cure =
                 "run Flashpan alone in a cgroup that it may write to (`Delegate=yes` in its systemd unit)";
-            HostError::new(format!("no cgroup can be made here ({error:#})"), cure)
+            HostError::new(format!("no cgroup can be made here ({error:#})"), cure).caused_by(error.as_ref())
         })
     }
 
@@ -46,6 +55,8 @@ impl Cgroups {
         Ok(cgroups)
     }
 
+    /// Creates the cgroup of one sandbox.
+    // RENAME: create_child
     pub fn lease(&self, name: &str) -> Result<Lease> {
         let lease = Lease(self.top.child(name));
         lease.0.create()?;
@@ -63,13 +74,18 @@ impl Cgroups {
 }
 
 impl Lease {
+    /// Sets the limits on memory, processes and CPU.
+    // RENAME: set_limits
     pub fn limit(&self, limits: &GuestLimits) -> Result<()> {
-        limits.memory_bytes.map(|bytes| self.0.set_memory(bytes)).transpose()?;
+        if let Some(bytes) = limits.memory_bytes {
+            self.0.set_memory(bytes)?;
+        }
         self.0.set_processes(limits.processes)?;
         self.0.set_cpus(limits.cpus)
     }
 
-    /// The names in `enforced` for a program that has this group, or has none.
+    /// Returns the names that a result lists in `enforced` for a program that has this cgroup, or has none.
+    // RENAME: enforced_controls
     pub fn controls(lease: Option<&Lease>) -> &'static [&'static str] {
         match lease {
             Some(lease) if lease.0.limits_cpu() => &["cgroup", "cpu_quota"],
@@ -95,45 +111,60 @@ impl Drop for Lease {
     }
 }
 
-/// Asks systemd for a delegated scope beside the current one. Only a scope without limits, such as a
-/// login's or a terminal's, is left for it: leaving any other unit would escape the operator's limits.
-fn enter_scope(name: &str) -> bool {
+/// Moves this process into a delegated systemd scope beside its current one, and returns whether that worked.
+///
+/// Only a scope without limits, such as a login's or a terminal's, is left: leaving any other unit would escape the
+/// operator's limits.
+fn enter_delegated_scope(name: &str) -> bool {
     let membership = || std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let current = membership();
     let Some((parent, own)) = current.trim_end().strip_prefix("0::").and_then(|path| path.rsplit_once('/'))
     else {
         return false;
     };
-    let is_limited = ["memory.max", "memory.high", "cpu.max"].iter().any(|file| {
-        std::fs::read_to_string(format!("/sys/fs/cgroup{parent}/{own}/{file}"))
-            .is_ok_and(|limit| !limit.starts_with("max"))
-    });
-    if is_limited || !own.ends_with(".scope") {
+    if has_limits(&format!("{parent}/{own}")) || !own.ends_with(".scope") {
         return false;
     }
-    // A user's manager has slices of its own, all within the user's limits.
-    let slice = parent
-        .rsplit('/')
-        .next()
-        .filter(|slice| is_root() && slice.ends_with(".slice") && !parent.contains(".service"));
-    let slice = slice.unwrap_or(if is_root() { "system.slice" } else { "app.slice" });
     let unit = format!("{name}.scope");
-    let granted = Command::new("busctl")
-        .args([
-            if is_root() { "--system" } else { "--user" },
-            "--timeout=5",
-            "call",
-            "org.freedesktop.systemd1",
-        ])
+    if !start_scope(&unit, slice_beside(parent)) {
+        return false;
+    }
+    // systemd answers before it moves the process.
+    for _ in 0..400 {
+        std::thread::sleep(Duration::from_millis(5));
+        if membership().contains(&unit) {
+            return true;
+        }
+    }
+    false
+}
+
+/// Returns whether the cgroup at `path`, in the unified hierarchy, limits memory or CPU.
+fn has_limits(path: &str) -> bool {
+    ["memory.max", "memory.high", "cpu.max"].iter().any(|file| {
+        std::fs::read_to_string(format!("/sys/fs/cgroup{path}/{file}"))
+            .is_ok_and(|limit| !limit.starts_with("max"))
+    })
+}
+
+/// Returns the slice for a new scope, given the path of the cgroup that holds the current scope.
+fn slice_beside(parent: &str) -> &str {
+    if !is_root() {
+        // A user's manager has slices of its own, all within the user's limits.
+        return "app.slice";
+    }
+    let slice = parent.rsplit('/').next().unwrap_or_default();
+    if slice.ends_with(".slice") && !parent.contains(".service") { slice } else { "system.slice" }
+}
+
+/// Asks systemd to start a delegated scope that holds this process, and returns whether it agreed.
+fn start_scope(unit: &str, slice: &str) -> bool {
+    let bus = if is_root() { "--system" } else { "--user" };
+    Command::new("busctl")
+        .args([bus, "--timeout=5", "call", "org.freedesktop.systemd1"])
         .args(["/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager", "StartTransientUnit"])
-        .args(["ssa(sv)a(sa(sv))", &unit, "fail", "4", "PIDs", "au", "1", &std::process::id().to_string()])
+        .args(["ssa(sv)a(sa(sv))", unit, "fail", "4", "PIDs", "au", "1", &std::process::id().to_string()])
         .args(["Delegate", "b", "true", "Slice", "s", slice, "CollectMode", "s", "inactive-or-failed", "0"])
         .output()
-        .is_ok_and(|output| output.status.success());
-    // systemd answers before it moves the process.
-    granted
-        && (0..400).any(|_| {
-            std::thread::sleep(Duration::from_millis(5));
-            membership().contains(&unit)
-        })
+        .is_ok_and(|output| output.status.success())
 }

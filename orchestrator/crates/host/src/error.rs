@@ -1,6 +1,6 @@
 //! Errors that the operator can cure, each shown with its cure.
 
-use crate::shortage::{FlatError, Shortage};
+use crate::shortage::Shortage;
 
 /// A `HostError` says why something cannot work on this host, and what to do about it.
 #[derive(Debug, Clone, serde::Serialize, thiserror::Error)]
@@ -33,7 +33,7 @@ pub fn setup_host_cure() -> String {
 
 /// Returns the error's whole message, followed by a cure if the host has run out of something.
 pub fn with_cure(error: &anyhow::Error) -> String {
-    match Shortage::of(&FlatError::from_other_process(format!("{error:#}"))) {
+    match Shortage::of(error.as_ref()) {
         Some(shortage) => format!("{error:#}; {}", shortage.cure()),
         None => format!("{error:#}"),
     }

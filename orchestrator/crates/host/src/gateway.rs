@@ -6,18 +6,23 @@ use std::os::fd::BorrowedFd;
 use anyhow::{Context, Result};
 use flashpan_protocol::GatewayConfig;
 
-use super::HostError;
-use super::helper::Helper;
+use crate::error::HostError;
+use crate::helper::Helper;
+use crate::shortage::FlatError;
 
+/// A `Gateway` holds the non-blocking sockets on which the egress proxy serves one sandbox.
 #[derive(Debug)]
 pub struct Gateway {
+    /// This socket receives the sandbox's DNS queries.
     pub resolver: UdpSocket,
-    /// A raw socket, which gets a copy of every datagram.
+    /// This raw socket gets a copy of every UDP datagram.
     pub datagrams: UdpSocket,
+    /// These accept the sandbox's TCP connections, whatever address it dialled.
     pub listeners: Vec<TcpListener>,
 }
 
 impl Gateway {
+    /// Duplicates the descriptors, for another session of the proxy.
     pub fn try_clone(&self) -> std::io::Result<Gateway> {
         let listeners = self.listeners.iter().map(TcpListener::try_clone).collect::<Result<_, _>>()?;
         Ok(Gateway {
@@ -27,20 +32,27 @@ impl Gateway {
         })
     }
 
-    /// Blocks for a few milliseconds.
+    /// Sets up the network in `namespace` and opens the sockets there. It blocks for a few milliseconds.
+    ///
+    /// For a microVM, `tap_owner` is the uid that may open the tap device that this also makes.
     pub fn open(namespace: BorrowedFd<'_>, tap_owner: Option<u32>) -> Result<Gateway> {
         let process = Helper::new("gateway")?.start()?;
         process.tube()?.send(&GatewayConfig { tap_owner }, &[namespace])?;
         let (outcome, sockets) =
             process.tube()?.receive::<Result<(), String>>().context("setting up the network")?;
-        outcome.map_err(|error| {
+        if let Err(message) = outcome {
+            let error = FlatError::from_other_process(message);
+            let cause = format!("`network.allow` cannot be enforced on this host ({error})");
             let cure = "run `sudo modprobe -a nf_tables nft_tproxy tun`, and let this user open /dev/net/tun";
-            HostError::new(format!("`network.allow` cannot be enforced on this host ({error})"), cure)
-        })?;
-        sockets.iter().try_for_each(|socket| rustix::io::ioctl_fionbio(socket, true))?;
+            return Err(HostError::new(cause, cure).caused_by(&error).into());
+        }
+        for socket in &sockets {
+            rustix::io::ioctl_fionbio(socket, true)?;
+        }
         let mut sockets = sockets.into_iter();
-        let (resolver, datagrams) =
-            sockets.next().zip(sockets.next()).context("the gateway's sockets are missing")?;
+        let mut next_socket = || sockets.next().context("the gateway's sockets are missing");
+        let resolver = next_socket()?;
+        let datagrams = next_socket()?;
         Ok(Gateway {
             resolver: resolver.into(),
             datagrams: datagrams.into(),

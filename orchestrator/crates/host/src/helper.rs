@@ -1,26 +1,34 @@
-//! The embedded agent, run on the host for the steps that need a process without threads.
+//! Helpers: the embedded agent, run on the host for the steps that need a process without threads, such as entering
+//! a user namespace.
 
 use std::fs::File;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::LazyLock;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use flashpan_confine::idmap::IdMap;
 use flashpan_confine::process::Confinement;
 use flashpan_confine::tube::Tube;
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 
-use super::agent_executable::AgentExecutable;
-use super::process::Process;
-use super::{HostError, is_root, last_lines, scaled_timeout, setup_host_cure, tools};
+use crate::agent_executable::AgentExecutable;
+use crate::environment::is_root;
+use crate::error::{HostError, setup_host_cure};
+use crate::process::Process;
+use crate::shortage::FlatError;
+use crate::text::last_lines;
+use crate::time::scaled_timeout;
+use crate::tools;
 
+/// This maps the user and group ids in images to ids on the host.
+// RENAME: IMAGE_ID_MAP
 pub static IDS: LazyLock<IdMap> = LazyLock::new(IdMap::detect);
 
-/// Sealed, so that nothing which runs from it can alter what runs next.
+/// This is the agent as a memfd. It is sealed, so that nothing which runs from it can alter what runs next.
 static EXECUTABLE: LazyLock<Result<File>> = LazyLock::new(|| {
     let create = |more| {
         rustix::fs::memfd_create("flashpan-agent", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING | more)
@@ -35,75 +43,82 @@ static EXECUTABLE: LazyLock<Result<File>> = LazyLock::new(|| {
     Ok(file)
 });
 
+/// A `Helper` is the command that starts the agent on the host in one of its roles.
 #[derive(Debug)]
 pub struct Helper {
     pub command: Command,
+    /// This is applied to the process before the agent runs.
     pub confinement: Confinement,
-    /// For a role that makes a user namespace.
+    /// A role that makes a user namespace gets these ids in it.
     pub ids: Option<IdMap>,
-    with_own_ids: bool,
+    /// This user's own ids are mapped too, so that the helper can reach this user's files.
+    maps_own_ids: bool,
 }
 
 impl Helper {
-    /// The agent in one of its roles, with an empty environment.
+    /// Prepares the agent in `role`, with an empty environment.
     pub fn new(role: &str) -> Result<Helper> {
-        let file = EXECUTABLE.as_ref().map_err(|error| anyhow!("loading the agent: {error}"))?;
+        let file = EXECUTABLE.as_ref().map_err(FlatError::new).context("loading the agent")?;
         let mut command = Command::new(format!("/proc/self/fd/{}", file.as_raw_fd()));
         command.arg0("flashpan-agent").arg(role).env_clear().stdout(Stdio::null());
-        Ok(Helper { command, confinement: Confinement::default(), ids: None, with_own_ids: false })
+        Ok(Helper { command, confinement: Confinement::default(), ids: None, maps_own_ids: false })
     }
 
-    /// For a role that becomes the root of images' ids, with the caller's files still in reach.
+    /// Prepares a role that becomes root over the images' ids, with this user's files still in reach.
+    // RENAME: as_image_root
     pub fn with_images_ids(role: &str) -> Result<Helper> {
-        Ok(Helper { ids: Some(*IDS), with_own_ids: true, ..Helper::new(role)? })
+        Ok(Helper { ids: Some(*IDS), maps_own_ids: true, ..Helper::new(role)? })
     }
 
-    /// Runs `program` as that root.
+    /// Prepares a helper that runs the host's `program` as root over the images' ids.
+    // RENAME: program_as_image_root
     pub fn build(program: &str) -> Result<Helper> {
         let mut helper = Helper::with_images_ids("build")?;
         // Make's variables would steer the kernel's build; proxies and the mirror must get through.
-        let wanted =
+        let is_passed_on =
             |name: &str| name.starts_with("FLASHPAN_") || name.to_ascii_lowercase().ends_with("_proxy");
-        let env = std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(wanted));
+        let env = std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_passed_on));
         helper.command.arg(program).envs(env).env("PATH", tools::search_path()).env("LC_ALL", "C.UTF-8");
-
         Ok(helper)
     }
 
-    /// Starts it and gives its user namespace, if it makes one, the ids. Blocks for a few milliseconds.
+    /// Starts the helper, and writes the id maps if it makes a user namespace. It blocks for a few milliseconds.
     pub fn start(mut self) -> Result<Process> {
         let (ours, theirs) = Tube::pair()?;
         set_socket_timeout(&ours, Timeout::Recv, Some(scaled_timeout(30)))?;
         self.confinement.apply_to(&mut self.command);
         self.command.stdin(OwnedFd::from(theirs));
         let process = Process::spawn(&mut self.command, Some(ours)).context("starting the agent")?;
+        // The command holds the helper's end of the tube, which would hide the helper's exit.
         drop(self.command);
         let Some(ids) = self.ids else { return Ok(process) };
 
         let (entered, _) = process.tube()?.receive::<Result<(), String>>().context("starting the agent")?;
-        entered.map_err(|error| namespaces_obstacle(&error))?;
-        ids.apply(process.id(), self.with_own_ids)
-            .map_err(|error| namespaces_obstacle(&format!("{error:#}")))?;
+        entered.map_err(|message| user_namespace_error(&FlatError::from_other_process(message).into()))?;
+        ids.apply(process.id(), self.maps_own_ids).map_err(|error| user_namespace_error(&error))?;
         process.tube()?.send(&(), &[])?;
         Ok(process)
     }
 
-    /// Runs a command that says little, and fails with what it said.
+    /// Runs a command that writes little to standard error. A failure quotes the end of that output.
     pub fn run_blocking(mut self) -> Result<()> {
-        let (mut complaints, stderr) = std::io::pipe()?;
-        self.command.stderr(stderr);
+        let (mut stderr_reader, stderr_writer) = std::io::pipe()?;
+        self.command.stderr(stderr_writer);
         let mut process = self.start()?;
-        let mut text = Vec::new();
-        std::io::Read::read_to_end(&mut complaints, &mut text)?;
-        if process.wait_blocking()?.success() { Ok(()) } else { Err(anyhow!(last_lines(&text, 5))) }
+        let mut stderr = Vec::new();
+        stderr_reader.read_to_end(&mut stderr)?;
+        if !process.wait_blocking()?.success() {
+            return Err(FlatError::from_other_process(last_lines(&stderr, 5)).into());
+        }
+        Ok(())
     }
 }
 
-/// Whether this user can make a user namespace and mount in it. Ubuntu allows the first alone.
+/// Fails unless this user can make a user namespace and mount in it. Ubuntu allows only the first by default.
 pub fn check_namespaces() -> Result<()> {
     Helper::build("true")?.run_blocking().map_err(|error| match error.downcast::<HostError>() {
-        Ok(obstacle) => obstacle.into(),
-        Err(error) => namespaces_obstacle(&format!("{error:#}")).into(),
+        Ok(host_error) => host_error.into(),
+        Err(error) => user_namespace_error(&error).into(),
     })
 }
 
@@ -111,11 +126,13 @@ fn sysctl_is(name: &str, value: &str) -> bool {
     std::fs::read_to_string(format!("/proc/sys/{name}")).is_ok_and(|text| text.trim() == value)
 }
 
+/// Returns whether AppArmor keeps programs without a profile from using user namespaces.
 pub fn apparmor_restricts_namespaces() -> bool {
     sysctl_is("kernel/apparmor_restrict_unprivileged_userns", "1")
 }
 
-fn namespaces_obstacle(error: &str) -> HostError {
+/// Explains a failure to use a user namespace, with the cure that fits this host.
+fn user_namespace_error(error: &anyhow::Error) -> HostError {
     let cure = if sysctl_is("user/max_user_namespaces", "0") {
         "run `sudo sysctl user.max_user_namespaces=65536`".into()
     } else if !is_root() && sysctl_is("kernel/unprivileged_userns_clone", "0") {
@@ -125,5 +142,5 @@ fn namespaces_obstacle(error: &str) -> HostError {
     } else {
         "run Flashpan on the host, or in a container started with `--privileged`".into()
     };
-    HostError::new(format!("user namespaces cannot be used here ({error})"), cure)
+    HostError::new(format!("user namespaces cannot be used here ({error:#})"), cure).caused_by(error.as_ref())
 }

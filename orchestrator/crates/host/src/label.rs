@@ -4,9 +4,9 @@ use std::fs;
 
 use flashpan_protocol::Label;
 
-use super::HostError;
+use crate::error::HostError;
 
-/// Its name in `enforced`.
+/// Returns the name that a result lists in `enforced` for this kind of label.
 pub fn name(label: &Label) -> &'static str {
     match label {
         Label::AppArmor(_) => "apparmor",
@@ -14,19 +14,20 @@ pub fn name(label: &Label) -> &'static str {
     }
 }
 
-/// A label that is only logged against would confine nothing.
+/// Fails unless the kernel enforces the label. A label whose violations are only logged would confine nothing.
 pub fn check(label: &Label) -> Result<(), HostError> {
-    let says = |path: &str, value: &str| fs::read_to_string(path).is_ok_and(|text| text.trim() == value);
+    let file_holds =
+        |path: &str, value: &str| fs::read_to_string(path).is_ok_and(|text| text.trim() == value);
     let (cause, cure) = match label {
-        Label::AppArmor(_) if !says("/sys/module/apparmor/parameters/enabled", "Y") => (
+        Label::AppArmor(_) if !file_holds("/sys/module/apparmor/parameters/enabled", "Y") => (
             "this kernel does not run AppArmor".into(),
             "enable it, or take `apparmor_profile` out of the configuration",
         ),
-        Label::AppArmor(profile) if !enforces(profile) => (
+        Label::AppArmor(profile) if !is_profile_enforced(profile) => (
             format!("the AppArmor profile {profile:?} is not loaded in enforce mode"),
             "load it with `sudo apparmor_parser -r FILE`",
         ),
-        Label::SeLinux(_) if !says("/sys/fs/selinux/enforce", "1") => (
+        Label::SeLinux(_) if !file_holds("/sys/fs/selinux/enforce", "1") => (
             "SELinux is not enforcing".into(),
             "run `sudo setenforce 1`, or take `selinux_label` out of the configuration",
         ),
@@ -38,10 +39,15 @@ pub fn check(label: &Label) -> Result<(), HostError> {
     Err(HostError::new(cause, cure))
 }
 
+/// Returns whether an AppArmor profile is loaded in enforce mode.
+///
 /// Only root may list the profiles, but anyone may pick one for a thread's next `exec` and read it back.
-fn enforces(profile: &str) -> bool {
-    const NEXT: &str = "/proc/thread-self/attr/apparmor/exec";
-    let probe = || fs::write(NEXT, format!("exec {profile}")).and_then(|()| fs::read_to_string(NEXT));
-    let said = std::thread::scope(|scope| scope.spawn(probe).join());
-    said.is_ok_and(|said| said.is_ok_and(|said| said.trim_end() == format!("{profile} (enforce)")))
+fn is_profile_enforced(profile: &str) -> bool {
+    const NEXT_EXEC_LABEL: &str = "/proc/thread-self/attr/apparmor/exec";
+    let probe = || {
+        fs::write(NEXT_EXEC_LABEL, format!("exec {profile}"))
+            .and_then(|()| fs::read_to_string(NEXT_EXEC_LABEL))
+    };
+    let answer = std::thread::scope(|scope| scope.spawn(probe).join());
+    matches!(answer, Ok(Ok(label)) if label.trim_end() == format!("{profile} (enforce)"))
 }

@@ -1,4 +1,4 @@
-//! How much memory this process and its sandboxes can still have: the least that the host and any cgroup above leave.
+//! Measures the memory left to this process and its sandboxes: the least that the host and any cgroup above leave.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -7,64 +7,84 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Context, Result};
 use flashpan_confine::cgroup::Group;
 
-/// Set by a server's memory_monitor while less than its spare is left.
+/// A server's `MemoryMonitor` sets this while less memory is left than the server keeps spare.
 pub static IS_SHORT: AtomicBool = AtomicBool::new(false);
 
+/// Returns whether less memory is left than the server keeps spare.
 pub fn is_short() -> bool {
     IS_SHORT.load(Ordering::Relaxed)
 }
 
+/// A `MemoryReading` says how much memory this process and its sandboxes may have, and how much of it is left.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+// RENAME: MemoryReading
 pub struct Memory {
     pub total_mib: u64,
-    /// Free, or only a cache of files.
+    /// This much is free, or holds only cached files.
     pub available_mib: u64,
 }
 
+/// A `MemoryMeter` reads the host's memory and the limits of the cgroups around this process.
 #[derive(Debug)]
+// RENAME: MemoryMeter
 pub struct Meter {
+    /// These are the directories of this process's cgroup and its ancestors.
     groups: Vec<PathBuf>,
-    /// The files with the limit and the use, and what `memory.stat` puts before a sum over all groups below.
-    names: [&'static str; 3],
+    files: CgroupFiles,
 }
 
+/// A `CgroupFiles` holds the names that differ between the two versions of the memory controller.
+#[derive(Debug)]
+struct CgroupFiles {
+    limit: &'static str,
+    usage: &'static str,
+    /// In `memory.stat`, this starts the name of a sum over the cgroup and all below it.
+    total_prefix: &'static str,
+}
+
+const V1_FILES: CgroupFiles =
+    CgroupFiles { limit: "memory.limit_in_bytes", usage: "memory.usage_in_bytes", total_prefix: "total_" };
+const V2_FILES: CgroupFiles = CgroupFiles { limit: "memory.max", usage: "memory.current", total_prefix: "" };
+
+/// Returns the number after `name` in the text of `/proc/meminfo` or `memory.stat`.
 fn field(text: &str, name: &str) -> Option<u64> {
     text.lines().find_map(|line| {
         let mut words = line.split_whitespace();
-        words.next().filter(|word| word.trim_end_matches(':') == name).and(words.next())?.parse().ok()
+        if words.next()?.trim_end_matches(':') != name {
+            return None;
+        }
+        words.next()?.parse().ok()
     })
 }
 
 impl Meter {
+    /// Finds the cgroups that may limit this process's memory.
     pub fn of_this_process() -> Meter {
-        let (own, names) = match Group::own() {
-            Ok(Group::V1 { memory, .. }) => {
-                (memory, ["memory.limit_in_bytes", "memory.usage_in_bytes", "total_"])
-            }
-            Ok(Group::V2 { dir, .. }) => (dir, ["memory.max", "memory.current", ""]),
-            Err(_) => return Meter { groups: Vec::new(), names: [""; 3] },
+        let (own, files) = match Group::own() {
+            Ok(Group::V1 { memory, .. }) => (memory, V1_FILES),
+            Ok(Group::V2 { dir, .. }) => (dir, V2_FILES),
+            Err(_) => return Meter { groups: Vec::new(), files: V2_FILES },
         };
-        Meter {
-            groups: own.ancestors().filter(|dir| dir.join(names[0]).exists()).map(Into::into).collect(),
-            names,
-        }
+        let groups = own.ancestors().filter(|dir| dir.join(files.limit).exists()).map(Into::into).collect();
+        Meter { groups, files }
     }
 
+    /// Returns the smallest total and the smallest available amount among the host and those cgroups.
     pub fn read(&self) -> Result<Memory> {
         let text = fs::read_to_string("/proc/meminfo").context("reading /proc/meminfo")?;
         let mib = |name| field(&text, name).map(|kib| kib >> 10).context("/proc/meminfo lacks a figure");
         let mut memory = Memory { total_mib: mib("MemTotal")?, available_mib: mib("MemAvailable")? };
         let host_mib = memory.total_mib;
-        for group in self.groups.iter().filter_map(|dir| self.left_by(dir, host_mib)) {
+        for group in self.groups.iter().filter_map(|dir| self.read_cgroup(dir, host_mib)) {
             memory.total_mib = memory.total_mib.min(group.total_mib);
             memory.available_mib = memory.available_mib.min(group.available_mib);
         }
         Ok(memory)
     }
 
-    /// `None` if it has no limit that could strike.
-    fn left_by(&self, dir: &Path, host_mib: u64) -> Option<Memory> {
-        let [limit, usage, prefix] = self.names;
+    /// Returns the memory of one cgroup, or `None` if it has no limit below the host's total.
+    fn read_cgroup(&self, dir: &Path, host_mib: u64) -> Option<Memory> {
+        let CgroupFiles { limit, usage, total_prefix: prefix } = self.files;
         let number = |name| fs::read_to_string(dir.join(name)).ok()?.trim().parse::<u64>().ok();
         let limit = number(limit).filter(|bytes| bytes >> 20 < host_mib)?;
         let stat = fs::read_to_string(dir.join("memory.stat")).ok()?;
@@ -83,7 +103,7 @@ mod tests {
     fn a_groups_limit_counts_and_its_cache_of_files_does_not() {
         let dir = tempfile::tempdir().unwrap();
         let write = |name: &str, text: String| fs::write(dir.path().join(name), text).unwrap();
-        let meter = Meter { groups: vec![dir.path().into()], names: ["memory.max", "memory.current", ""] };
+        let meter = Meter { groups: vec![dir.path().into()], files: V2_FILES };
         write("memory.current", format!("{}\n", 50 << 20));
         write("memory.stat", format!("shmem 9\ninactive_file {}\nactive_file {}\n", 10 << 20, 20 << 20));
         write("memory.max", format!("{}\n", 64 << 20));

@@ -1,4 +1,4 @@
-//! What this process has counted, for Prometheus. Every label is Flashpan's own word, and never a caller's text.
+//! This process's Prometheus metrics. Every label is Flashpan's own word, and never a caller's text.
 
 use std::sync::LazyLock;
 
@@ -8,90 +8,94 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
+/// These are the counters and histograms of this process.
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
 
 type Labels = Vec<(&'static str, String)>;
-type Times = Family<Labels, Histogram, fn() -> Histogram>;
+type Histograms = Family<Labels, Histogram, fn() -> Histogram>;
 
+/// A `Metrics` holds every counter and histogram. `Metrics::new` gives the exported name and meaning of each.
 #[derive(Debug)]
 pub struct Metrics {
     pub requests: Family<Labels, Counter>,
     pub refusals: Family<Labels, Counter>,
     pub runs: Family<Labels, Counter>,
     pub denials: Family<Labels, Counter>,
+    // RENAME: pool_takes
     pub takes: Family<Labels, Counter>,
+    // RENAME: sandboxes_lost
     pub losses: Family<Labels, Counter>,
-    pub queue_time: Times,
-    pub start_time: Times,
-    pub run_time: Times,
+    pub queue_time: Histograms,
+    pub start_time: Histograms,
+    pub run_time: Histograms,
     registry: Registry,
 }
 
-/// One figure of the present moment, for each set of labels.
+/// A `GaugeReading` is a gauge's present value for each set of labels. Gauges are read only when they are scraped.
 #[derive(Debug)]
+// RENAME: GaugeReading
 pub struct Reading {
     pub name: &'static str,
     pub help: &'static str,
     pub values: Vec<(Labels, u64)>,
 }
 
+/// Builds a set of labels from names and values.
 pub fn labels<const N: usize>(pairs: [(&'static str, &dyn std::fmt::Display); N]) -> Labels {
     pairs.iter().map(|(name, value)| (*name, value.to_string())).collect()
+}
+
+fn counters(registry: &mut Registry, name: &str, help: &str) -> Family<Labels, Counter> {
+    let family = Family::<Labels, Counter>::default();
+    registry.register(name, help, family.clone());
+    family
+}
+
+fn histograms(registry: &mut Registry, name: &str, help: &str) -> Histograms {
+    // The buckets reach from half a millisecond to over an hour.
+    let family = Histograms::new_with_constructor(|| Histogram::new(exponential_buckets(0.0005, 2.0, 24)));
+    registry.register(name, help, family.clone());
+    family
 }
 
 impl Metrics {
     fn new() -> Metrics {
         let mut registry = Registry::with_prefix("flashpan");
-        let [requests, refusals, runs, denials, takes, losses] = [
-            ("requests", "HTTP requests, by route and status"),
-            ("refusals", "Flashpan's own refusals, by error code"),
-            ("runs", "Programs and samples, by tier, status and key"),
-            ("denials", "What policies have denied, by kind"),
-            ("pool_takes", "Sandboxes that callers found ready, or had to wait for"),
-            ("sandboxes_lost", "Sandboxes that Flashpan gave up, by cause"),
-        ]
-        .map(|(name, help)| {
-            let family = Family::<Labels, Counter>::default();
-            registry.register(name, help, family.clone());
-            family
-        });
-        let [queue_time, start_time, run_time] = [
-            ("queue_seconds", "How long runs waited for their turn"),
-            ("start_seconds", "From a run's turn to its program's start"),
-            ("run_seconds", "How long programs ran"),
-        ]
-        .map(|(name, help)| {
-            // From half a millisecond to over an hour.
-            let family = Times::new_with_constructor(|| Histogram::new(exponential_buckets(0.0005, 2.0, 24)));
-            registry.register(name, help, family.clone());
-            family
-        });
         Metrics {
-            requests,
-            refusals,
-            runs,
-            denials,
-            takes,
-            losses,
-            queue_time,
-            start_time,
-            run_time,
+            requests: counters(&mut registry, "requests", "HTTP requests, by route and status"),
+            refusals: counters(&mut registry, "refusals", "Flashpan's own refusals, by error code"),
+            runs: counters(&mut registry, "runs", "Programs and samples, by tier, status and key"),
+            denials: counters(&mut registry, "denials", "What policies have denied, by kind"),
+            takes: counters(
+                &mut registry,
+                "pool_takes",
+                "Sandboxes that callers found ready, or had to wait for",
+            ),
+            losses: counters(&mut registry, "sandboxes_lost", "Sandboxes that Flashpan gave up, by cause"),
+            queue_time: histograms(&mut registry, "queue_seconds", "How long runs waited for their turn"),
+            start_time: histograms(
+                &mut registry,
+                "start_seconds",
+                "From a run's turn to its program's start",
+            ),
+            run_time: histograms(&mut registry, "run_seconds", "How long programs ran"),
             registry,
         }
     }
 
-    /// In the OpenMetrics text format.
+    /// Returns the counters, the histograms and these gauges in the OpenMetrics text format.
     pub fn render(&self, readings: Vec<Reading>) -> String {
-        let (mut present, mut text) = (Registry::with_prefix("flashpan"), String::new());
+        let mut gauges = Registry::with_prefix("flashpan");
         for Reading { name, help, values } in readings {
             let family = Family::<Labels, Gauge>::default();
             for (labels, value) in values {
                 family.get_or_create(&labels).inc_by(value.try_into().unwrap_or(i64::MAX));
             }
-            present.register(name, help, family);
+            gauges.register(name, help, family);
         }
+        let mut text = String::new();
         prometheus_client::encoding::text::encode_registry(&mut text, &self.registry)
-            .and_then(|()| prometheus_client::encoding::text::encode(&mut text, &present))
+            .and_then(|()| prometheus_client::encoding::text::encode(&mut text, &gauges))
             .expect("a string takes any text");
         text
     }

@@ -6,37 +6,43 @@ use std::process::{Child, Command, ExitStatus};
 use flashpan_confine::tube::Tube;
 use rustix::process::{Pid, Signal};
 
-/// Dropping it ends the process and waits until it has gone.
+/// A `ChildProcess` is a running child. Dropping it ends the process and waits until the process has gone.
 #[derive(Debug)]
+// RENAME: ChildProcess
 pub struct Process {
     child: Child,
-    /// A helper is ended by closing this: it then kills its namespace and waits for it, which a signal
-    /// would not let it do.
+    /// Only a helper has a tube, and it is ended by closing that. It then kills its namespace and waits for it, which a
+    /// signal would not let it do.
     tube: Option<Tube>,
 }
 
 impl Process {
+    /// Starts `command`. For a helper, `tube` is this process's end of the socket pair that the helper was given.
     pub fn spawn(command: &mut Command, tube: Option<Tube>) -> io::Result<Process> {
         Ok(Process { child: command.spawn()?, tube })
     }
 
+    /// Returns the process id.
     pub fn id(&self) -> u32 {
         self.child.id()
     }
 
-    /// Without root, this works only until the process changes its ids.
+    /// Opens the process's network namespace. Without root, this works only until the process changes its ids.
     pub fn network_namespace(&self) -> io::Result<std::os::fd::OwnedFd> {
         Ok(std::fs::File::open(format!("/proc/{}/ns/net", self.id()))?.into())
     }
 
+    /// Returns the socket to a helper, and fails for any other process.
     pub fn tube(&self) -> io::Result<&Tube> {
         self.tube.as_ref().ok_or_else(|| io::Error::other("the process is no helper"))
     }
 
+    /// Returns the exit status if the process has ended. It does not block.
     pub fn status(&mut self) -> Option<ExitStatus> {
         self.child.try_wait().ok().flatten()
     }
 
+    /// Blocks until the process ends.
     pub fn wait_blocking(&mut self) -> io::Result<ExitStatus> {
         self.child.wait()
     }

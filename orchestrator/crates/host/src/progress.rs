@@ -1,4 +1,4 @@
-//! Showing a slow step on standard error: a live line on a terminal, and a line now and then in a log.
+//! Shows slow steps on standard error: a live line on a terminal, and a line now and then in a log.
 
 use std::io::Write;
 use std::sync::Arc;
@@ -9,51 +9,64 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 const LOG_INTERVAL: Duration = Duration::from_secs(20);
 
+/// A `NoticeListener` receives the notices of one task.
+// RENAME: NoticeListener
 pub type Listener = Arc<dyn Fn(&str) + Send + Sync>;
 
 tokio::task_local! {
     static LISTENER: Listener;
 }
 
-/// For work that a remote caller asked for: its notices go to `listener`, and not into the server's log.
+/// Runs `work` with its notices sent to `listener`, and not to the server's log. It is for a remote caller's work.
+// RENAME: with_listener
 pub async fn diverted<T>(listener: Listener, work: impl Future<Output = T>) -> T {
     LISTENER.scope(listener, work).await
 }
 
-/// Whether a program reads standard error, and so needs every line in the log's format.
+/// This is set when a program reads standard error, and so needs every line in the log's format.
+// RENAME: IS_LOG_STRUCTURED
 pub static IS_STRUCTURED: AtomicBool = AtomicBool::new(false);
 
+/// Tells the user one line: through the task's listener if it has one, and otherwise on standard error.
 pub fn notice(text: &str) {
-    match LISTENER.try_with(|listener| listener(text)) {
-        Ok(()) => {}
-        Err(_) if IS_STRUCTURED.load(Ordering::Relaxed) => tracing::info!("{text}"),
+    if LISTENER.try_with(|listener| listener(text)).is_ok() {
+        return;
+    }
+    if IS_STRUCTURED.load(Ordering::Relaxed) {
+        tracing::info!("{text}");
+    } else {
         // A log on a full disk must not stop the work.
-        Err(_) => drop(writeln!(std::io::stderr(), "flashpan: {text}")),
+        let _ = writeln!(std::io::stderr(), "flashpan: {text}");
     }
 }
 
+/// A `ProgressStep` shows the progress of one slow step until it is dropped.
 #[derive(Debug)]
+// RENAME: ProgressStep
 pub struct Step {
     bar: ProgressBar,
-    logged: Instant,
+    last_logged: Instant,
 }
 
 impl Step {
+    /// Announces the step, and starts a spinner if standard error is a terminal.
     pub fn start(title: &str) -> Step {
         notice(title);
-        if LISTENER.try_with(|_| ()).is_ok() {
-            return Step { bar: ProgressBar::hidden(), logged: Instant::now() };
+        let has_listener = LISTENER.try_with(|_| ()).is_ok();
+        if has_listener {
+            return Step { bar: ProgressBar::hidden(), last_logged: Instant::now() };
         }
         let style =
             ProgressStyle::with_template("{spinner} {elapsed:>3} {wide_msg}").expect("the template is fixed");
         let bar = ProgressBar::new_spinner().with_style(style).with_finish(ProgressFinish::AndClear);
         bar.enable_steady_tick(Duration::from_millis(120));
-        Step { bar, logged: Instant::now() }
+        Step { bar, last_logged: Instant::now() }
     }
 
+    /// Shows what the step is doing now. Without a terminal, it writes at most one line in each `LOG_INTERVAL`.
     pub fn report(&mut self, detail: String) {
-        if self.bar.is_hidden() && self.logged.elapsed() >= LOG_INTERVAL {
-            self.logged = Instant::now();
+        if self.bar.is_hidden() && self.last_logged.elapsed() >= LOG_INTERVAL {
+            self.last_logged = Instant::now();
             notice(&format!("  {:>3} s  {}", self.bar.elapsed().as_secs(), detail.trim()));
         }
         self.bar.set_message(detail);

@@ -83,6 +83,12 @@ impl FlatError {
         FlatError { shortage: found.map(|(_, shortage)| *shortage), message }
     }
 
+    /// Appends `separator` and the `output` of the process that failed, which is classified as it enters.
+    pub fn with_output(self, separator: &str, output: &str) -> FlatError {
+        let shortage = self.shortage.or(FlatError::from_other_process(output).shortage);
+        FlatError { message: format!("{}{separator}{output}", self.message), shortage }
+    }
+
     /// Returns the same error with the message that `rewrite` makes of the present one.
     pub fn map_message(self, rewrite: impl FnOnce(&str) -> String) -> FlatError {
         FlatError { message: rewrite(&self.message), shortage: self.shortage }
@@ -127,6 +133,8 @@ mod tests {
     fn another_processs_text_is_classified() {
         let reported = FlatError::from_other_process("tar: ./usr: Cannot mkdir: No space left on device");
         assert_eq!(shortage_of(reported), Some(Shortage::DiskSpace));
+        let quoted = FlatError::new(&anyhow!("it ended")).with_output(": ", "fork: Cannot allocate memory");
+        assert_eq!(shortage_of(quoted), Some(Shortage::Memory));
         assert_eq!(shortage_of(FlatError::from_other_process("tar: no such file")), None);
     }
 }

@@ -3,45 +3,60 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use super::{HostError, setup_host_cure};
+use crate::error::{HostError, setup_host_cure};
 
-/// A program's name or an absolute path, and its package.
-pub type Need = (&'static str, &'static str);
+/// A `HostDependency` is a program or file that a build needs on the host.
+#[derive(Debug, Clone, Copy)]
+// RENAME: HostDependency
+pub struct Need {
+    /// This is a program's name or an absolute path.
+    file: &'static str,
+    /// This is the Debian package that has the file.
+    package: &'static str,
+}
 
-pub const FOR_IMAGES: &[Need] = &[("mmdebstrap", "mmdebstrap")];
-pub const FOR_DISKS: &[Need] = &[("mke2fs", "e2fsprogs")];
-pub const FOR_SUBORDINATE_IDS: &[Need] = &[("newuidmap", "uidmap")];
+/// Building a shipped image needs these.
+pub const FOR_IMAGES: &[Need] = &[Need { file: "mmdebstrap", package: "mmdebstrap" }];
+/// Making a microVM's disk from an image needs these.
+pub const FOR_DISKS: &[Need] = &[Need { file: "mke2fs", package: "e2fsprogs" }];
+/// Mapping a user's subordinate ids needs these.
+pub const FOR_SUBORDINATE_IDS: &[Need] = &[Need { file: "newuidmap", package: "uidmap" }];
+/// Building the guest kernel needs these.
 pub const FOR_KERNEL: &[Need] = &[
-    ("bc", "bc"),
-    ("bison", "bison"),
-    ("flex", "flex"),
-    ("gcc", "gcc"),
-    ("make", "make"),
-    ("xz", "xz-utils"),
-    ("/usr/include/gelf.h", "libelf-dev"),
+    Need { file: "bc", package: "bc" },
+    Need { file: "bison", package: "bison" },
+    Need { file: "flex", package: "flex" },
+    Need { file: "gcc", package: "gcc" },
+    Need { file: "make", package: "make" },
+    Need { file: "xz", package: "xz-utils" },
+    Need { file: "/usr/include/gelf.h", package: "libelf-dev" },
 ];
 
-/// `PATH` and the `sbin` directories, which an ordinary user's often lacks.
+/// Returns `PATH` followed by the `sbin` directories, which an ordinary user's `PATH` often lacks.
 pub fn search_path() -> OsString {
     let mut path = std::env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
     path.push(":/usr/sbin:/sbin");
     path
 }
 
+/// Returns the path of a program on the search path, or of a file given by its absolute path.
 pub fn find(program: impl AsRef<Path>) -> Option<PathBuf> {
     std::env::split_paths(&search_path()).map(|dir| dir.join(&program)).find(|path| path.is_file())
 }
 
+/// Returns the packages whose files are not on this host.
 pub fn missing_packages(needs: &[Need]) -> Vec<&'static str> {
-    needs.iter().filter(|(file, _)| find(file).is_none()).map(|(_, package)| *package).collect()
+    needs.iter().filter(|need| find(need.file).is_none()).map(|need| need.package).collect()
 }
 
+/// Fails, naming the packages to install, unless the host has all that `purpose` needs.
 pub fn require(purpose: &str, needs: &[Need]) -> Result<(), HostError> {
-    match missing_packages(needs).join(" ").as_str() {
-        "" => Ok(()),
-        packages => Err(HostError::new(
-            format!("{purpose} needs packages that are not installed"),
-            format!("run `sudo apt-get install {packages}`, or {}", setup_host_cure()),
-        )),
+    let packages = missing_packages(needs).join(" ");
+    if packages.is_empty() {
+        return Ok(());
     }
+    Err(HostError::new(
+        format!("{purpose} needs packages that are not installed"),
+        format!("run `sudo apt-get install {packages}`, or {}", setup_host_cure()),
+    ))
 }

@@ -10,22 +10,24 @@ use anyhow::{Context, Result, ensure};
 use flashpan_layer::{pax, plain};
 use tar::EntryType;
 
-use super::compression::{self, Compression};
-use super::name::Hashed;
-use super::oci::MAX_DOCUMENT;
-use super::store::Store;
-use super::tree::Allowance;
+use crate::compression::{self, Compression};
+use crate::oci::MAX_DOCUMENT;
+use crate::store::Store;
+use crate::unpack_limit::Allowance;
 
-/// An image's archive has a few for each layer. A root tarball's are not needed.
+/// At most this many members are listed. An image's archive has a few for each layer, and a root tarball's list is not
+/// needed.
 const MAX_MEMBERS: usize = 100_000;
 const MAX_LINKS: usize = 8;
 
+/// An `ImageArchive` is a directory or an uncompressed tar whose files can be read by name.
 #[derive(Debug)]
-pub enum Archive {
+pub enum ImageArchive {
     Dir(PathBuf),
     Tar { file: File, members: HashMap<PathBuf, Member> },
 }
 
+/// A `Member` is one entry of a tar.
 #[derive(Debug)]
 pub enum Member {
     File {
@@ -37,31 +39,39 @@ pub enum Member {
     Other,
 }
 
-/// Reads headers alone, up to the first that is none. An image's archive has no long names.
-fn survey(file: &File) -> Result<HashMap<PathBuf, Member>> {
-    let (mut members, mut offset, mut block, mut long_size) = (HashMap::new(), 0, [0; pax::BLOCK], None);
+/// Lists a tar's members from its headers, up to the first block that is no header. An image's archive has no long
+/// names.
+fn list_members(file: &File) -> Result<HashMap<PathBuf, Member>> {
+    let mut members = HashMap::new();
+    let mut offset = 0;
+    let mut block = [0; pax::BLOCK];
+    let mut long_size = None;
     for _ in 0..MAX_MEMBERS {
-        let is_read = file.read_exact_at(&mut block, offset).is_ok();
-        let mut header = tar::Header::from_byte_slice(&block).clone();
-        let stated = header.cksum().ok();
-        header.set_cksum();
-        let Some(size) = header.entry_size().ok().filter(|_| is_read && stated == header.cksum().ok()) else {
+        if file.read_exact_at(&mut block, offset).is_err() {
             break;
-        };
-        let (size, name) = (long_size.take().unwrap_or(size), plain(&header.path()?));
+        }
+        let mut header = tar::Header::from_byte_slice(&block).clone();
+        let stated_checksum = header.cksum().ok();
+        header.set_cksum();
+        if stated_checksum != header.cksum().ok() {
+            break;
+        }
+        let Ok(size) = header.entry_size() else { break };
+        let size = long_size.take().unwrap_or(size);
+        let name = plain(&header.path()?);
         let target = header.link_name()?.unwrap_or_default();
         offset += pax::BLOCK as u64;
         let member = match header.entry_type() {
             EntryType::Regular => Member::File { offset, size },
             EntryType::Symlink => Member::Link(plain(&name.with_file_name("").join(target))),
             EntryType::Link => Member::Link(plain(&target)),
-            // A size of 8 GiB or more stands here.
+            // The next member's size stands here if it is 8 GiB or more.
             EntryType::XHeader => {
                 let mut bytes = vec![0; size.min(pax::MAX_BYTES).try_into()?];
-                let is_whole = file.read_exact_at(&mut bytes, offset).is_ok();
+                let is_complete = file.read_exact_at(&mut bytes, offset).is_ok();
                 long_size = pax::Records::parse(&bytes)
                     .ok()
-                    .filter(|_| is_whole)
+                    .filter(|_| is_complete)
                     .and_then(|records| records.number("size"));
                 Member::Other
             }
@@ -73,58 +83,60 @@ fn survey(file: &File) -> Result<HashMap<PathBuf, Member>> {
     Ok(members)
 }
 
-impl Archive {
-    /// `-` is standard input.
-    pub fn open(path: &Path, store: &Store, allowance: Allowance) -> Result<Archive> {
+impl ImageArchive {
+    /// Opens a directory or a tar, which may be compressed. The path `-` is standard input.
+    pub fn open(path: &Path, store: &Store, allowance: Allowance) -> Result<ImageArchive> {
         if path.is_dir() {
-            return Ok(Archive::Dir(path.into()));
+            return Ok(ImageArchive::Dir(path.into()));
         }
         let mut file = File::open(if path == Path::new("-") { Path::new("/dev/stdin") } else { path })?;
         if !file.metadata()?.is_file() || compression::sniff(&file)?.0 != Compression::None {
             // Only a regular file was read from, and only that can be wound back.
             let _ = file.rewind();
-            file = Archive::spool(file, store, allowance)?;
+            file = ImageArchive::spool(file, store, allowance)?;
         }
-        let members = survey(&file)?;
+        let members = list_members(&file)?;
         ensure!(
             !members.is_empty(),
             "it is no tar archive; give an OCI layout, the output of `docker save`, or a root tarball"
         );
-        Ok(Archive::Tar { file, members })
+        Ok(ImageArchive::Tar { file, members })
     }
 
-    fn spool(input: File, store: &Store, allowance: Allowance) -> Result<File> {
-        let (mut packed, mut whole) = (store.stage()?.into_file(), store.stage()?.into_file());
-        let size = if input.metadata()?.is_file() {
-            packed = input;
-            packed.metadata()?.len()
+    /// Decompresses a file or a stream into an unnamed file in the store, within the limit.
+    fn spool(mut input: File, store: &Store, allowance: Allowance) -> Result<File> {
+        let compressed = if input.metadata()?.is_file() {
+            input
         } else {
-            let mut input = Hashed::new(input);
-            ensure!(
-                compression::copy_within(&mut input, &packed, allowance.total())?,
-                Allowance::exceeded(allowance.total())
-            );
-            packed.rewind().map(|()| input.bytes)?
+            let mut copy = store.stage()?.into_file();
+            let fits = compression::copy_within(&mut input, &copy, allowance.total())?;
+            ensure!(fits, Allowance::exceeded(allowance.total()));
+            copy.rewind()?;
+            copy
         };
-        let most = allowance.for_compressed(size);
-        let fits = compression::copy_within(&mut compression::decompress(packed)?, &mut whole, most);
-        ensure!(fits.context("it cannot be decompressed")?, Allowance::exceeded(most));
-        Ok(whole)
+        let size = compressed.metadata()?.len();
+        let mut tar = store.stage()?.into_file();
+        let max_bytes = allowance.for_compressed(size);
+        let fits = compression::copy_within(&mut compression::decompress(compressed)?, &mut tar, max_bytes);
+        ensure!(fits.context("it cannot be decompressed")?, Allowance::exceeded(max_bytes));
+        Ok(tar)
     }
 
+    /// Returns whether the archive has a regular file of this name.
     pub fn has(&self, name: &str) -> bool {
         self.member(name).is_ok()
     }
 
+    /// Opens a regular file in the archive, following links inside the archive.
     pub fn member(&self, name: &str) -> Result<io::Take<File>> {
         let missing = || format!("it lacks the file {name:?}, so it is incomplete; make it again");
         match self {
-            Archive::Dir(dir) => {
-                let place = dir.join(flashpan_layer::resolve(dir, name.as_ref())?);
-                let size = place.metadata().ok().filter(|found| found.is_file()).with_context(missing)?.len();
-                Ok(File::open(place)?.take(size))
+            ImageArchive::Dir(dir) => {
+                let path = dir.join(flashpan_layer::resolve(dir, name.as_ref())?);
+                let size = path.metadata().ok().filter(|found| found.is_file()).with_context(missing)?.len();
+                Ok(File::open(path)?.take(size))
             }
-            Archive::Tar { file, members } => {
+            ImageArchive::Tar { file, members } => {
                 let follow = |member: &&Member| {
                     if let Member::Link(target) = member { members.get(target) } else { None }
                 };
@@ -132,14 +144,18 @@ impl Archive {
                     std::iter::successors(members.get(&plain(name.as_ref())), follow).take(MAX_LINKS).last();
                 let Some(&Member::File { offset, size }) = last else { anyhow::bail!(missing()) };
                 let mut file = file.try_clone()?;
-                Ok(file.seek(SeekFrom::Start(offset)).map(|_| file.take(size))?)
+                file.seek(SeekFrom::Start(offset))?;
+                Ok(file.take(size))
             }
         }
     }
 
+    /// Reads a JSON document of the archive into memory.
     pub fn read(&self, name: &str) -> Result<Vec<u8>> {
-        let (mut member, mut bytes) = (self.member(name)?, Vec::new());
+        let mut member = self.member(name)?;
         ensure!(member.limit() <= MAX_DOCUMENT, "its file {name:?} exceeds 4 MiB");
-        Ok(member.read_to_end(&mut bytes).map(|_| bytes)?)
+        let mut bytes = Vec::new();
+        member.read_to_end(&mut bytes)?;
+        Ok(bytes)
     }
 }

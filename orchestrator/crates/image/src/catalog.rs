@@ -12,56 +12,71 @@ use flashpan_host::store::home::Home;
 use flashpan_types::policy::{InvalidRequest, quote};
 use serde::Serialize;
 
-use super::name::{Digest, Reference};
-use super::oci::{self, Descriptor};
-use super::shipped::{self, RECIPES, Recipe, SHIPPED};
-use super::store::{Contents, Layer, Store};
-use super::tree::{self, Allowance, Tree};
-use super::{About, DISKS, Image, SNAPSHOTS, TREES, stale};
+use crate::cache_kinds::{DISKS, SNAPSHOTS, TREES};
+use crate::image::Image;
+use crate::name::{Digest, Reference};
+use crate::oci::{self, Descriptor};
+use crate::shipped::{self, RECIPES, Recipe, SHIPPED};
+use crate::source::Source;
+use crate::stale;
+use crate::store::{Contents, Layer, Store};
+use crate::tree::{self, Tree, TreeInfo};
+use crate::unpack_limit::Allowance;
 
-const TRUSTED: &str = "flashpan.trusted";
-const ADDED: &str = "flashpan.added";
+const TRUSTED_ANNOTATION: &str = "flashpan.trusted";
+const ADDED_ANNOTATION: &str = "flashpan.added";
 
-/// What a name stands for at one moment.
-#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, serde::Deserialize)]
-pub struct Source {
-    pub name: String,
-    pub digest: Digest,
-    pub is_trusted: bool,
-}
-
+/// An `ImageLookup` is what a name leads to: an image, or the recipe of a shipped image that has yet to be built.
 #[derive(Debug)]
+// RENAME: ImageLookup
 pub enum Found {
     Built(Source),
     Unbuilt(&'static Recipe),
 }
 
+/// An `ImageListing` is one row of `flashpan image list`.
 #[derive(Debug, Serialize)]
+// RENAME: ImageListing
 pub struct Listed {
     pub name: String,
-    /// Absent for a shipped image that is not built.
+    /// This is `None` for a shipped image that is not built.
     pub digest: Option<Digest>,
     pub shipped: bool,
     pub trusted: bool,
-    /// Absent unless it is unpacked in the cache.
+    /// This is `None` unless the image is unpacked in the cache.
     pub unpacked_bytes: Option<u64>,
     pub memory_mib: Option<u32>,
+    /// This is when a stored image got its name, in RFC 3339.
     pub added: Option<String>,
 }
 
+/// An `ImageCatalog` finds images by name, unpacks them on demand, and adds and removes names.
 #[derive(Debug)]
+// RENAME: ImageCatalog
 pub struct Images {
     pub store: Store,
     pub cache: Cache,
-    /// The index as last read, and that file's identity.
-    known: Mutex<(Option<String>, Arc<[Source]>)>,
+    index: Mutex<CachedIndex>,
+    /// This remembers each image's owner label, until the index changes.
     owners: Mutex<HashMap<Digest, Option<String>>>,
+}
+
+/// A `CachedIndex` is the store's index as it was last read.
+#[derive(Debug, Default)]
+struct CachedIndex {
+    /// This changes whenever the file does. It is `None` if there is no file.
+    file_identity: Option<String>,
+    images: Arc<[Source]>,
 }
 
 impl Source {
     fn stored(entry: &Descriptor) -> Source {
         let name = entry.annotations.get(oci::NAME).cloned().unwrap_or_else(|| entry.digest.to_string());
-        Source { name, digest: entry.digest.clone(), is_trusted: entry.annotations.contains_key(TRUSTED) }
+        Source {
+            name,
+            digest: entry.digest.clone(),
+            is_trusted: entry.annotations.contains_key(TRUSTED_ANNOTATION),
+        }
     }
 
     fn shipped(recipe: &Recipe, digest: Digest) -> Source {
@@ -70,44 +85,52 @@ impl Source {
 }
 
 impl Images {
+    /// Returns the catalog of this home and this cache.
     pub fn new(home: &Home, cache: Cache) -> Arc<Images> {
         Arc::new(Images {
             store: Store::at(home.images_dir()),
             cache,
-            known: Mutex::default(),
+            index: Mutex::default(),
             owners: Mutex::default(),
         })
     }
 
+    /// Returns the catalog of the home and the cache that the environment names.
     pub fn open() -> Result<Arc<Images>> {
         Ok(Images::new(&Home::open()?, Cache::open()?))
     }
 
+    /// Returns the store's named images, reading the index only if it has changed.
     fn stored(&self) -> Result<Arc<[Source]>> {
-        let identity = cache::identity(&self.store.index_path()).ok();
-        let mut known = lock(&self.known);
-        if known.0 != identity {
+        let file_identity = cache::identity(&self.store.index_path()).ok();
+        let mut index = lock(&self.index);
+        if index.file_identity != file_identity {
             lock(&self.owners).clear();
-            *known = (identity, self.store.index()?.manifests.iter().map(Source::stored).collect());
+            let images = self.store.index()?.manifests.iter().map(Source::stored).collect();
+            *index = CachedIndex { file_identity, images };
         }
-        Ok(Arc::clone(&known.1))
+        Ok(Arc::clone(&index.images))
     }
 
+    /// Returns the shipped images that are built, and the stored images.
     fn built(&self) -> Result<Vec<Source>> {
         let mut all = Vec::new();
         for recipe in RECIPES.iter() {
-            all.extend(recipe.current(&self.cache)?.map(|digest| Source::shipped(recipe, digest)));
+            if let Some(digest) = recipe.current(&self.cache)? {
+                all.push(Source::shipped(recipe, digest));
+            }
         }
         all.extend_from_slice(&self.stored()?);
         Ok(all)
     }
 
-    /// By name, in any of Docker's spellings, or by digest. Cheap enough for every request.
+    /// Looks an image up by name, in any of Docker's spellings, or by digest. It is cheap enough for every request.
     pub fn look_up(&self, text: &str) -> Result<Option<Found>> {
         if let Some(recipe) = shipped::find(text.strip_suffix(":latest").unwrap_or(text)) {
-            let built =
-                recipe.current(&self.cache)?.map(|digest| Found::Built(Source::shipped(recipe, digest)));
-            return Ok(built.or(Some(Found::Unbuilt(recipe))));
+            return Ok(Some(match recipe.current(&self.cache)? {
+                Some(digest) => Found::Built(Source::shipped(recipe, digest)),
+                None => Found::Unbuilt(recipe),
+            }));
         }
         let name = text.parse::<Reference>().map_or(text.into(), |reference| reference.to_string());
         if let Some(source) = self.stored()?.iter().find(|source| source.name == name) {
@@ -115,15 +138,18 @@ impl Images {
         }
         let digest = text.rsplit_once('@').map_or(text, |(_, digest)| digest);
         let mut matching = self.built()?.into_iter().filter(|source| source.digest.goes_by(digest));
+        // Two images could share the start of a digest.
         let first = matching.next().filter(|first| matching.all(|other| other.digest == first.digest));
         Ok(first.map(Found::Built))
     }
 
+    /// Does what `look_up` does, but fails if there is no such image.
     pub fn find(&self, text: &str) -> Result<Found> {
         self.look_up(text)?.ok_or_else(|| Images::unknown(text).into())
     }
 
-    /// The key that made it, if one did. It needs no unpacking, so asking tells another key nothing.
+    /// Returns the id of the key that made the image, if a key did. It unpacks nothing, so asking tells another key
+    /// nothing.
     pub fn owner(&self, source: &Source) -> Result<Option<String>> {
         if shipped::find(&source.name).is_some() {
             return Ok(None);
@@ -139,6 +165,7 @@ impl Images {
             .clone())
     }
 
+    /// Returns the error for a name that leads to no image.
     pub fn unknown(text: &str) -> InvalidRequest {
         let message = format!(
             "unknown image {}; use base, polyglot or datascience, or add it with `flashpan image pull`, `import` or `build`",
@@ -147,7 +174,8 @@ impl Images {
         InvalidRequest::new("unknown_image", message)
     }
 
-    /// Builds a shipped image that is missing.
+    /// Resolves a name, first building a shipped image that is missing.
+    // RENAME: resolve_or_build
     pub async fn source(&self, name: &str) -> Result<Source> {
         Ok(match self.find(name)? {
             Found::Built(source) => source,
@@ -155,7 +183,7 @@ impl Images {
         })
     }
 
-    /// Unpacks it if the cache lacks it.
+    /// Opens an image, first unpacking it if the cache lacks it.
     pub async fn get(&self, source: &Source) -> Result<Image> {
         let open = async {
             if let Some(recipe) = shipped::find(&source.name) {
@@ -172,11 +200,13 @@ impl Images {
         open.await.with_context(|| format!("the image {} cannot be used", source.name))
     }
 
-    /// An image that may have lost its name and its blobs, which `dir` has by their digests.
+    /// Opens an image that may have lost its name and its blobs. `dir` has copies of its layers, named by their
+    /// digests.
+    // RENAME: open_from_copies
     pub async fn revive(&self, source: &Source, contents: &Contents, dir: &Path) -> Result<Image> {
         let _hold = self.store.hold()?;
         for Layer { blob, .. } in &contents.layers {
-            self.store.take_back(&dir.join(blob.digest.hex()), &blob.digest)?;
+            self.store.restore_blob(&dir.join(blob.digest.hex()), &blob.digest)?;
         }
         Image::open(source, &contents.config, self.unpack(&source.digest, contents, Allowance::ANY).await?)
     }
@@ -185,7 +215,8 @@ impl Images {
         self.cache.get(TREES, &tree::key(&source.digest)).context("it has just been removed; try again")
     }
 
-    /// What a build starts from. A shipped image is stored as a layer, so that the result needs no cache.
+    /// Returns the layers that a build on this image starts from. A shipped image is stored as a layer, so that the
+    /// result does not depend on the cache.
     pub async fn contents(&self, source: &Source) -> Result<Contents> {
         let Some(recipe) = shipped::find(&source.name) else { return self.store.contents(&source.digest) };
         let layer = match self.store.step(source.digest.hex()) {
@@ -210,11 +241,12 @@ impl Images {
         staging.commit().await
     }
 
+    /// Returns whether the cache has the image's tree.
     pub fn is_unpacked(&self, digest: &Digest) -> bool {
         self.cache.get(TREES, &tree::key(digest)).is_some()
     }
 
-    /// Takes a build's finished tree, in `dir`, so that it need not be unpacked again.
+    /// Moves a build's finished tree from `dir` into the cache, so that it need not be unpacked again.
     pub async fn adopt(&self, digest: &Digest, dir: &Path) -> Result<Entry> {
         match self.cache.claim(TREES, &tree::key(digest)).await? {
             Claim::Ready(entry) => Ok(entry),
@@ -222,6 +254,7 @@ impl Images {
         }
     }
 
+    /// Fails if `name` is reserved for a shipped image.
     pub fn check_name(name: &Reference) -> Result<()> {
         ensure!(
             shipped::find(&name.to_string()).is_none(),
@@ -230,7 +263,7 @@ impl Images {
         Ok(())
     }
 
-    /// Gives a stored image its name, once it has proved to unpack. The caller holds the store.
+    /// Gives a stored image its name, once it has been unpacked without fault. The caller holds a `StoreGuard`.
     pub async fn add(
         &self,
         name: &Reference,
@@ -242,16 +275,22 @@ impl Images {
         stale::spare(&self.cache, &manifest.digest);
         let _tree = self.unpack(&manifest.digest, &self.store.contents(&manifest.digest)?, allowance).await?;
         let added = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
-        manifest.annotations = [(oci::NAME.into(), name.to_string()), (ADDED.into(), added)].into();
-        manifest.annotations.extend(is_trusted.then(|| (TRUSTED.into(), "true".into())));
+        manifest.annotations =
+            [(oci::NAME.into(), name.to_string()), (ADDED_ANNOTATION.into(), added)].into();
+        if is_trusted {
+            manifest.annotations.insert(TRUSTED_ANNOTATION.into(), "true".into());
+        }
         let source = Source::stored(&manifest);
         self.replace(|other| other.name == source.name, Some(manifest))?;
         Ok(source)
     }
 
-    /// Takes another node's entry for a name, whose blobs are stored. It is unpacked at its first use.
+    /// Replaces index entries with another node's entry, whose blobs are stored already. The image is unpacked at its
+    /// first use.
     pub fn mirror(&self, is_old: impl Fn(&Descriptor) -> bool, new: Option<Descriptor>) -> Result<()> {
-        new.as_ref().inspect(|new| stale::spare(&self.cache, &new.digest));
+        if let Some(new) = &new {
+            stale::spare(&self.cache, &new.digest);
+        }
         self.replace_entries(is_old, new)
     }
 
@@ -259,7 +298,7 @@ impl Images {
         self.replace_entries(|entry| is_old(&Source::stored(entry)), new)
     }
 
-    /// Retires the digests that are left with no name.
+    /// Replaces the index entries for which `is_old` holds, and retires the digests that are left with no name.
     fn replace_entries(&self, is_old: impl Fn(&Descriptor) -> bool, new: Option<Descriptor>) -> Result<()> {
         let orphans = self.store.edit(|images| {
             let mut old: Vec<_> = images.extract_if(.., |entry| is_old(entry)).collect();
@@ -270,7 +309,7 @@ impl Images {
         orphans.iter().try_for_each(|old| stale::retire(&self.cache, &old.digest))
     }
 
-    /// A digest takes every name that it has.
+    /// Removes a name, or every name of the image if `text` is a digest, and returns the image.
     pub fn remove(&self, text: &str) -> Result<Source> {
         let source = match self.find(text)? {
             Found::Built(source) => source,
@@ -280,37 +319,42 @@ impl Images {
         };
         match shipped::find(&source.name) {
             Some(recipe) => {
-                recipe.forget(&self.cache).and_then(|()| stale::retire(&self.cache, &source.digest))
+                recipe.forget(&self.cache)?;
+                stale::retire(&self.cache, &source.digest)?;
             }
-            None => self.replace(|other| other.name == source.name || other.digest.goes_by(text), None),
-        }?;
+            None => self.replace(|other| other.name == source.name || other.digest.goes_by(text), None)?,
+        }
         Ok(source)
     }
 
-    /// Clears the cache of what no name leads to. Returns how many entries went, and how many are in use.
+    /// Clears the cache of what no name leads to. It returns how many entries went, and how many remain because they
+    /// are in use.
     pub fn prune_cache(&self) -> Result<(usize, usize)> {
         let named = self.built()?;
         let trees: Vec<_> = named.iter().map(|source| tree::key(&source.digest)).collect();
-        let is_unwanted = |shelf, key: &str| match shelf {
+        let is_unwanted = |kind, key: &str| match kind {
             SHIPPED => RECIPES.iter().all(|recipe| recipe.key() != key),
             TREES => trees.iter().all(|tree| tree != key),
             _ => named.iter().all(|source| !key.contains(source.digest.short())),
         };
-        let (mut unwanted, mut busy) = (0, 0);
-        for shelf in [SHIPPED, TREES, DISKS, SNAPSHOTS] {
-            unwanted += self.cache.keys(shelf)?.iter().filter(|key| is_unwanted(shelf, key)).count();
-            busy += self.cache.remove_where(shelf, |key| is_unwanted(shelf, key))?;
+        let mut unwanted = 0;
+        let mut busy = 0;
+        for kind in [SHIPPED, TREES, DISKS, SNAPSHOTS] {
+            unwanted += self.cache.keys(kind)?.iter().filter(|key| is_unwanted(kind, key)).count();
+            busy += self.cache.remove_where(kind, |key| is_unwanted(kind, key))?;
         }
-        stale::sweep(&self.cache).map(|()| (unwanted.saturating_sub(busy), busy))
+        stale::sweep(&self.cache)?;
+        Ok((unwanted.saturating_sub(busy), busy))
     }
 
+    /// Lists the shipped images, built or not, and then the stored images.
     pub fn list(&self) -> Result<Vec<Listed>> {
         let size =
-            |digest: &Digest| Some(About::read(&self.cache.get(TREES, &tree::key(digest))?).ok()?.bytes);
+            |digest: &Digest| Some(TreeInfo::read(&self.cache.get(TREES, &tree::key(digest))?).ok()?.bytes);
         let shipped = RECIPES.iter().map(|recipe| {
             let digest = recipe.current(&self.cache).ok().flatten();
-            let (unpacked_bytes, memory_mib) =
-                (digest.as_ref().and_then(size), recipe.config.memory_mib().ok());
+            let unpacked_bytes = digest.as_ref().and_then(size);
+            let memory_mib = recipe.config.memory_mib().ok();
             Listed {
                 name: recipe.name.into(),
                 digest,
@@ -333,7 +377,7 @@ impl Images {
                     .contents(&digest)
                     .and_then(|contents| contents.config.memory_mib())
                     .ok(),
-                added: entry.annotations.remove(ADDED),
+                added: entry.annotations.remove(ADDED_ANNOTATION),
                 digest: Some(digest),
             }
         });

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -11,32 +11,32 @@ use base64::engine::general_purpose::{STANDARD, STANDARD_PAD_INDIFFERENT};
 use flashpan_host::{last_lines, read_text, setting};
 use serde::Deserialize;
 
-use super::name::DOCKER_HUB;
+use crate::name::DOCKER_HUB;
 
-/// What Docker files the Hub's credentials under.
+/// Docker files the Hub's credentials under this address.
 const HUB_ADDRESS: &str = "https://index.docker.io/v1/";
 
-/// It has no `Debug`, so that it cannot reach a log.
+/// A `Credentials` logs in to one registry. It has no `Debug`, so that it cannot reach a log.
 pub enum Credentials {
     Password {
         user: String,
         password: String,
     },
-    /// To be exchanged for an access token.
+    /// This refresh token is exchanged for an access token.
     Refresh(String),
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct DockerConfig {
-    auths: Option<BTreeMap<String, Auth>>,
+    auths: Option<BTreeMap<String, AuthEntry>>,
     cred_helpers: Option<BTreeMap<String, String>>,
     creds_store: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Auth {
+struct AuthEntry {
     auth: String,
     username: String,
     password: String,
@@ -44,6 +44,7 @@ struct Auth {
 }
 
 impl Credentials {
+    /// Returns the user's Docker credentials for `registry`, if there are any.
     pub fn find(registry: &str) -> Result<Option<Credentials>> {
         let dir = setting("DOCKER_CONFIG")
             .map(PathBuf::from)
@@ -51,32 +52,37 @@ impl Credentials {
         let Some(path) = dir.map(|dir| dir.join("config.json")).filter(|path| path.exists()) else {
             return Ok(None);
         };
-        let find = || {
-            // The parser's own report could quote a password.
-            let config: DockerConfig = serde_json::from_str(&read_text(&path, 4)?).map_err(|error| {
-                anyhow!("line {} is not what Docker writes; run `docker login` again", error.line())
-            })?;
-            let own = config.cred_helpers.into_iter().flatten().find(|(key, _)| host_of(key) == registry);
-            let helper = own.map(|(_, helper)| helper).or(config.creds_store).filter(|name| !name.is_empty());
-            let auth = config.auths.into_iter().flatten().find(|(key, _)| host_of(key) == registry);
-            match (auth.map(|(_, auth)| auth.read()).transpose()?.flatten(), helper) {
-                (None, Some(helper)) => {
-                    ask_helper(&helper, if registry == DOCKER_HUB { HUB_ADDRESS } else { registry })
-                }
-                (found, _) => Ok(found),
-            }
-        };
-        find().with_context(|| format!("reading the credentials in {}", path.display()))
+        Credentials::from_config(&path, registry)
+            .with_context(|| format!("reading the credentials in {}", path.display()))
     }
 
+    fn from_config(path: &Path, registry: &str) -> Result<Option<Credentials>> {
+        // The parser's own report could quote a password.
+        let config: DockerConfig = serde_json::from_str(&read_text(path, 4)?).map_err(|error| {
+            anyhow!("line {} is not what Docker writes; run `docker login` again", error.line())
+        })?;
+        if let Some(auth) = entry_for(config.auths, registry)
+            && let Some(credentials) = auth.into_credentials()?
+        {
+            return Ok(Some(credentials));
+        }
+        match entry_for(config.cred_helpers, registry).or(config.creds_store) {
+            Some(helper) if !helper.is_empty() => {
+                ask_helper(&helper, if registry == DOCKER_HUB { HUB_ADDRESS } else { registry })
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// Returns the `Authorization` value for HTTP Basic, unless this is a refresh token.
     pub fn basic(&self) -> Option<String> {
         let Credentials::Password { user, password } = self else { return None };
         Some(format!("Basic {}", STANDARD.encode(format!("{user}:{password}"))))
     }
 }
 
-impl Auth {
-    fn read(self) -> Result<Option<Credentials>> {
+impl AuthEntry {
+    fn into_credentials(self) -> Result<Option<Credentials>> {
         if !self.identitytoken.is_empty() {
             return Ok(Some(Credentials::Refresh(self.identitytoken)));
         } else if self.auth.is_empty() {
@@ -95,7 +101,12 @@ impl Auth {
     }
 }
 
-/// A key may be a whole URL.
+/// Returns a registry's entry in one of the configuration's tables.
+fn entry_for<T>(table: Option<BTreeMap<String, T>>, registry: &str) -> Option<T> {
+    table?.into_iter().find(|(key, _)| host_of(key) == registry).map(|(_, entry)| entry)
+}
+
+/// Returns the registry that a table's key names. A key may be a whole URL.
 fn host_of(key: &str) -> String {
     let host =
         key.rsplit("://").next().and_then(|rest| rest.split('/').next()).unwrap_or(key).to_ascii_lowercase();
@@ -106,10 +117,11 @@ fn host_of(key: &str) -> String {
     }
 }
 
+/// Runs `docker-credential-NAME get` for the registry at `address`.
 fn ask_helper(name: &str, address: &str) -> Result<Option<Credentials>> {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
-    struct Answer {
+    struct HelperAnswer {
         username: String,
         secret: String,
     }
@@ -122,22 +134,27 @@ fn ask_helper(name: &str, address: &str) -> Result<Option<Credentials>> {
         .stderr(Stdio::piped())
         .spawn();
     let Ok(mut helper) = started else {
-        // A file copied from a desktop names one, and public images need none.
+        // A file copied from a desktop names a helper, and public images need none.
         eprintln!("flashpan: {program:?} cannot be run, so the registry gets no credentials");
         return Ok(None);
     };
-    // One that has ended already says why below.
-    let _ = helper.stdin.take().map(|mut stdin| stdin.write_all(address.as_bytes()));
+    if let Some(mut stdin) = helper.stdin.take() {
+        // A helper that has ended already says why in its output.
+        let _ = stdin.write_all(address.as_bytes());
+    }
     let output = helper.wait_with_output()?;
-    let said = last_lines(&[&output.stdout[..], &output.stderr].concat(), 3);
+    let complaint = last_lines(&[&output.stdout[..], &output.stderr].concat(), 3);
     match serde_json::from_slice(&output.stdout) {
-        Ok(Answer { secret, .. }) if secret.is_empty() => Ok(None),
-        Ok(Answer { username, secret }) if username == "<token>" => Ok(Some(Credentials::Refresh(secret))),
-        Ok(Answer { username, secret }) => {
+        Ok(HelperAnswer { secret, .. }) if secret.is_empty() => Ok(None),
+        Ok(HelperAnswer { username, secret }) if username == "<token>" => {
+            Ok(Some(Credentials::Refresh(secret)))
+        }
+        Ok(HelperAnswer { username, secret }) => {
             Ok(Some(Credentials::Password { user: username, password: secret }))
         }
         Err(_) if output.status.success() => bail!("{program} did not answer with a user and a secret"),
-        Err(_) if said.contains("credentials not found") => Ok(None),
-        Err(_) => bail!("{program} failed: {said}"),
+        // The helpers' protocol has no other way to say this.
+        Err(_) if complaint.contains("credentials not found") => Ok(None),
+        Err(_) => bail!("{program} failed: {complaint}"),
     }
 }

@@ -11,29 +11,34 @@ use regex::Regex;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
+/// This is the registry of a name that gives none.
 pub const DOCKER_HUB: &str = "docker.io";
 const PREFIX: &str = "sha256:";
 const MAX_NAME: usize = 512;
 
-/// Valid, so it is safe in a path or a URL.
+/// A `Digest` is `sha256:` and 64 lower-case hex digits. It is always valid, so it is safe in a path or a URL.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Digest(String);
 
 impl Digest {
+    /// Returns the digest of `bytes`.
     pub fn of(bytes: &[u8]) -> Digest {
         Digest::from(Sha256::new_with_prefix(bytes))
     }
 
+    /// Returns the 64 hex digits.
     pub fn hex(&self) -> &str {
         &self.0[PREFIX.len()..]
     }
 
+    /// Returns the first 12 hex digits, which listings and cache keys use.
     pub fn short(&self) -> &str {
         &self.hex()[..12]
     }
 
-    /// Whether `text` is this digest, or at least as much of its start as a listing shows.
+    /// Returns whether `text` is this digest, or at least as much of its start as a listing shows.
+    // RENAME: is_named_by
     pub fn goes_by(&self, text: &str) -> bool {
         let hex = text.strip_prefix(PREFIX).unwrap_or(text);
         hex.len() >= self.short().len() && self.hex().starts_with(hex)
@@ -67,19 +72,23 @@ impl fmt::Display for Digest {
     }
 }
 
-/// Takes the digest of all that is read through it.
+/// A `HashingReader` takes the digest of all that is read through it.
 #[derive(Debug)]
+// RENAME: HashingReader
 pub struct Hashed<R> {
     inner: R,
     hash: Sha256,
+    /// This counts the bytes that have been read.
     pub bytes: u64,
 }
 
 impl<R> Hashed<R> {
+    /// Wraps a reader.
     pub fn new(inner: R) -> Hashed<R> {
         Hashed { inner, hash: Sha256::new(), bytes: 0 }
     }
 
+    /// Returns the digest of what has been read so far.
     pub fn digest(&self) -> Digest {
         self.hash.clone().into()
     }
@@ -94,18 +103,21 @@ impl<R: Read> Read for Hashed<R> {
     }
 }
 
-/// It is shown in its shortest spelling, which is the name that it is stored under.
+/// A `Reference` is an image's name as Docker writes it: `[REGISTRY/]NAME[:TAG][@DIGEST]`.
+///
+/// It is displayed in its shortest spelling, which is the name that the image is stored under.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Reference {
     pub registry: String,
     pub repository: String,
+    /// This is `None` for `latest`.
     tag: Option<String>,
     pub digest: Option<Digest>,
 }
 
 impl Reference {
-    /// What the registry is asked for.
-    pub fn target(&self) -> &str {
+    /// Returns what the registry is asked for: the digest if there is one, and otherwise the tag.
+    pub(crate) fn tag_or_digest(&self) -> &str {
         self.digest.as_ref().map(|digest| &digest.0).or(self.tag.as_ref()).map_or("latest", String::as_str)
     }
 }
@@ -114,8 +126,9 @@ impl FromStr for Reference {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Reference> {
-        static SHAPE: LazyLock<Regex> = LazyLock::new(|| {
-            let (label, part) = ("[a-zA-Z0-9][a-zA-Z0-9-]*", r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*");
+        static PATTERN: LazyLock<Regex> = LazyLock::new(|| {
+            let label = "[a-zA-Z0-9][a-zA-Z0-9-]*";
+            let part = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*";
             let port = ":[0-9]{1,5}";
             let host =
                 format!(r"(?:localhost|{label}(?:\.{label})+|\[[0-9a-fA-F:]+\])(?:{port})?|{label}{port}");
@@ -123,7 +136,7 @@ impl FromStr for Reference {
             Regex::new(&format!("^(?:({host})/)?({part}(?:/{part})*)(?::({tag}))?(?:@(.+))?$"))
                 .expect("the pattern is fixed")
         });
-        let parts = SHAPE.captures(text).filter(|_| text.len() <= MAX_NAME && !text.starts_with(PREFIX));
+        let parts = PATTERN.captures(text).filter(|_| text.len() <= MAX_NAME && !text.starts_with(PREFIX));
         let parts = parts.ok_or_else(|| {
             anyhow!(
                 "{} is no image name; write [REGISTRY/]NAME[:TAG][@DIGEST], with NAME in lower case",

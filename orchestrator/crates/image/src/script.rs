@@ -1,4 +1,4 @@
-//! Running one of the embedded build scripts in a staging directory.
+//! Runs one of the embedded build scripts in a staging directory.
 
 use std::ffi::OsString;
 use std::fs::{self, File, Permissions};
@@ -6,26 +6,32 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use flashpan_host::helper::{self, Helper};
 use flashpan_host::progress::Step;
+use flashpan_host::shortage::FlatError;
 use flashpan_host::{last_lines, tools};
 
 /// This goes in front of every script, and makes `mmdebstrap` verify Debian's archive with pinned keys.
 const DEBIAN_ARCHIVE: &str = include_str!("../../../../images/debian-archive.sh");
 
+/// A `BuildScript` is a shell script that runs on the host as root over the images' ids.
 #[derive(Debug)]
-pub struct Script<'a> {
+pub struct BuildScript<'a> {
+    /// This completes "building ..." in messages.
     pub what: &'a str,
+    /// This completes "this is done once and takes ...".
     pub takes: &'a str,
+    /// The host must have these programs and files.
     pub needs: &'static [tools::Need],
     pub text: &'static str,
 }
 
-impl Script<'_> {
-    /// Dropping the future kills everything that the script started.
+impl BuildScript<'_> {
+    /// Runs the script in `dir`, with its output in `build.log` there. Dropping the future kills everything that the
+    /// script started.
     pub async fn run(self, dir: &Path, arguments: &[OsString]) -> Result<()> {
-        let Script { what, takes, needs, text } = self;
+        let BuildScript { what, takes, needs, text } = self;
         tools::require(&format!("building {what}"), needs)?;
         helper::check_namespaces()?;
         let mut step = Step::start(&format!("building {what}; this is done once and takes {takes}"));
@@ -44,7 +50,12 @@ impl Script<'_> {
             match process.status() {
                 None => step.report(tail(&log, 1)?),
                 Some(status) if status.success() => return Ok(()),
-                Some(status) => bail!("building {what} failed ({status}):\n{}", tail(&log, 20)?),
+                Some(status) => {
+                    let error = FlatError::from_other_process(tail(&log, 20)?);
+                    return Err(error
+                        .map_message(|log| format!("building {what} failed ({status}):\n{log}"))
+                        .into());
+                }
             }
         }
     }

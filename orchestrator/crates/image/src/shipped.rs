@@ -13,34 +13,51 @@ use flashpan_host::store::cache::{self, Cache, Claim, Staging};
 use flashpan_host::tools;
 use serde::Deserialize;
 
-use super::name::Digest;
-use super::script::Script;
-use super::tree::{self, Tree};
-use super::{BASE, TREES, oci, stale};
+use crate::cache_kinds::TREES;
+use crate::name::Digest;
+use crate::script::BuildScript;
+use crate::tree::{self, Tree};
+use crate::{oci, stale};
 
+/// This is the name of the default image.
+pub const BASE: &str = "base";
+
+/// Cache entries of this kind say which build of a recipe is current.
 pub const SHIPPED: &str = "shipped";
-const DIGEST: &str = "digest";
+const DIGEST_FILE: &str = "digest";
 
 const BOOTSTRAP: &str = include_str!("../../../../images/bootstrap.sh");
 
-macro_rules! files {
+/// A `RecipeFiles` holds the text of one image's `NAME.toml` and `NAME.sh`.
+#[derive(Clone, Copy)]
+struct RecipeFiles {
+    toml: &'static str,
+    script: &'static str,
+}
+
+macro_rules! recipe_files {
     ($name:literal) => {
-        (
-            $name,
-            include_str!(concat!("../../../../images/", $name, ".toml")),
-            include_str!(concat!("../../../../images/", $name, ".sh")),
-        )
+        RecipeFiles {
+            toml: include_str!(concat!("../../../../images/", $name, ".toml")),
+            script: include_str!(concat!("../../../../images/", $name, ".sh")),
+        }
     };
 }
 
+/// These are the shipped images. Each of the others extends the base image.
 pub static RECIPES: LazyLock<[Recipe; 3]> = LazyLock::new(|| {
-    let all = [files!("base"), files!("polyglot"), files!("datascience")];
-    all.map(|own| Recipe::new(own.0, if own.0 == BASE { vec![own] } else { vec![all[0], own] }))
+    let base = recipe_files!("base");
+    [
+        Recipe::new(BASE, &[base]),
+        Recipe::new("polyglot", &[base, recipe_files!("polyglot")]),
+        Recipe::new("datascience", &[base, recipe_files!("datascience")]),
+    ]
 });
 
+/// A `RecipeToml` is the content of an image's `NAME.toml`.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Part {
+struct RecipeToml {
     takes: String,
     packages: Vec<String>,
     memory_mib: u32,
@@ -49,38 +66,45 @@ struct Part {
     env: BTreeMap<String, String>,
 }
 
+/// A `Recipe` says how one shipped image is built.
 #[derive(Debug, Default)]
 pub struct Recipe {
     pub name: &'static str,
+    /// This tells the user how long a build takes.
+    // RENAME: build_time
     pub takes: String,
     pub config: oci::Config,
     packages: Vec<String>,
-    /// Run inside the new image.
-    finish: String,
+    /// This runs inside the new image.
+    finish_script: String,
     key: String,
 }
 
+/// Returns the recipe of the shipped image that has this name.
 pub fn find(name: &str) -> Option<&'static Recipe> {
     RECIPES.iter().find(|recipe| recipe.name == name)
 }
 
 impl Recipe {
-    fn new(name: &'static str, parts: Vec<(&str, &str, &str)>) -> Recipe {
-        let (mut recipe, mut preload) = (Recipe { name, ..Recipe::default() }, Vec::new());
+    fn new(name: &'static str, parts: &[RecipeFiles]) -> Recipe {
+        let mut recipe = Recipe { name, ..Recipe::default() };
+        let mut preload = Vec::new();
         let settings = &mut recipe.config.config;
-        for (_, table, script) in parts {
-            let part: Part = toml::from_str(table).expect("every test run reads the recipes");
-            part.env.iter().for_each(|(name, value)| settings.set_variable(name, value));
+        for files in parts {
+            let part: RecipeToml = toml::from_str(files.toml).expect("every test run reads the recipes");
+            for (name, value) in &part.env {
+                settings.set_variable(name, value);
+            }
             settings.labels.insert(oci::MEMORY_LABEL.into(), part.memory_mib.to_string());
             preload.extend(part.preload);
             recipe.packages.extend(part.packages);
-            recipe.finish.push_str(script);
+            recipe.finish_script.push_str(files.script);
             recipe.takes = part.takes;
         }
         settings.labels.insert(oci::PRELOAD_LABEL.into(), preload.join(","));
         let inputs = [
             BOOTSTRAP,
-            &recipe.finish,
+            &recipe.finish_script,
             &recipe.packages.join(","),
             &format!("{:?}", settings.env()),
             &tree::key(&Digest::of(b"")),
@@ -89,13 +113,15 @@ impl Recipe {
         recipe
     }
 
+    /// Returns the cache key, which changes whenever the recipe does.
     pub fn key(&self) -> &str {
         &self.key
     }
 
-    /// The digest of the current build, if there is one. A want of descriptors must not pass for there being none.
+    /// Returns the digest of the current build, if there is one. A failure to look, as for want of descriptors, is an
+    /// error.
     pub fn current(&self, cache: &Cache) -> Result<Option<Digest>> {
-        let text = match fs::read(cache.dir().join(SHIPPED).join(&self.key).join(DIGEST)) {
+        let text = match fs::read(cache.dir().join(SHIPPED).join(&self.key).join(DIGEST_FILE)) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             read => read.with_context(|| format!("looking for the image {}", self.name))?,
         };
@@ -103,21 +129,23 @@ impl Recipe {
         Ok(digest.filter(|digest| cache.dir().join(TREES).join(tree::key(digest)).exists()))
     }
 
+    /// Returns the digest of the current build, building the image if there is none.
     pub async fn build_if_missing(&self, cache: &Cache) -> Result<Digest> {
         self.build(cache, None).await
     }
 
-    /// The last build serves until the new one is whole.
+    /// Builds the image again. The last build serves until the new one is complete.
     pub async fn rebuild(&self, cache: &Cache) -> Result<Digest> {
         self.build(cache, self.current(cache)?).await
     }
 
+    /// Builds the image, unless a build other than `unwanted` is current or another process makes one meanwhile.
     async fn build(&self, cache: &Cache, unwanted: Option<Digest>) -> Result<Digest> {
         let built = || anyhow::Ok(self.current(cache)?.filter(|digest| Some(digest) != unwanted.as_ref()));
         if let Some(digest) = built()? {
             return Ok(digest);
         }
-        // It is never committed, and so serves as the turn to build.
+        // This entry is never committed. Claiming it only makes other builders wait.
         let Claim::Vacant(work) = cache.claim(SHIPPED, &format!("{}-work", self.key)).await? else {
             anyhow::bail!("the cache is damaged; run `flashpan setup --clean`");
         };
@@ -127,21 +155,27 @@ impl Recipe {
         let digest = self.bootstrap(cache, &work).await?;
         let pointer = cache.shelf(SHIPPED)?.join(&self.key);
         fs::create_dir_all(&pointer)?;
-        fs::write(work.dir.join(DIGEST), digest.to_string())?;
-        fs::rename(work.dir.join(DIGEST), pointer.join(DIGEST))?;
-        unwanted.filter(|old| *old != digest).map(|old| stale::retire(cache, &old)).transpose()?;
+        fs::write(work.dir.join(DIGEST_FILE), digest.to_string())?;
+        fs::rename(work.dir.join(DIGEST_FILE), pointer.join(DIGEST_FILE))?;
+        if let Some(old) = unwanted
+            && old != digest
+        {
+            stale::retire(cache, &old)?;
+        }
         Ok(digest)
     }
 
+    /// Installs the packages into a new tree, and puts that in the cache.
     async fn bootstrap(&self, cache: &Cache, work: &Staging) -> Result<Digest> {
         let dir = work.dir.join("entry");
         fs::create_dir(&dir)?;
-        fs::write(dir.join("finish.sh"), &self.finish)?;
+        fs::write(dir.join("finish.sh"), &self.finish_script)?;
         let what = format!("the {} image", self.name);
-        Script { what: &what, takes: &self.takes, needs: tools::FOR_IMAGES, text: BOOTSTRAP }
+        BuildScript { what: &what, takes: &self.takes, needs: tools::FOR_IMAGES, text: BOOTSTRAP }
             .run(&dir, &[self.packages.join(",").into()])
             .await?;
-        let digest = Digest::try_from(format!("sha256:{}", fs::read_to_string(dir.join(DIGEST))?.trim()))?;
+        let digest =
+            Digest::try_from(format!("sha256:{}", fs::read_to_string(dir.join(DIGEST_FILE))?.trim()))?;
         Tree::within(&dir).finish(&self.config).await?;
         if let Claim::Vacant(staging) = cache.claim(TREES, &tree::key(&digest)).await? {
             staging.adopt(&dir)?.commit().await?;
@@ -149,6 +183,7 @@ impl Recipe {
         Ok(digest)
     }
 
+    /// Forgets which build is current, so that the image counts as not built.
     pub fn forget(&self, cache: &Cache) -> Result<()> {
         ensure!(cache.remove(SHIPPED, &self.key)?, "{} is being removed already", self.name);
         Ok(())

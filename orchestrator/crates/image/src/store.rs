@@ -1,6 +1,6 @@
-//! `FLASHPAN_HOME/images`: an OCI image layout, which other tools can read too.
+//! The image store, `FLASHPAN_HOME/images`. It is an OCI image layout, which other tools can read too.
 //!
-//! A blob is whole and checked before it gets its name. Whoever adds or reads blobs holds `blobs` with a shared
+//! A blob is complete and checked before it gets its name. Whoever adds or reads blobs holds `blobs` with a shared
 //! lock, and unused ones are removed only under an exclusive one.
 
 use std::collections::HashSet;
@@ -10,77 +10,92 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use flashpan_host::detached;
+use flashpan_host::durable::{self, FileSync};
 use flashpan_host::file_lock::FileLock;
 use flashpan_host::store::copy::link_or_copy;
 use flashpan_host::store::{make_private_dir, remove_tree};
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
-use super::name::{Digest, Hashed};
-use super::oci::{self, Config, Descriptor, Document, Index, Manifest};
+use crate::name::{Digest, Hashed};
+use crate::oci::{self, Config, Descriptor, Document, Index, Manifest};
 
 const VERSION_KEY: &str = "flashpan.store.version";
 const VERSION: u32 = 1;
 const MAX_NAMES: usize = 4096;
 
+/// An `ImageStore` holds blobs by digest, the index of named images, and the layers that build steps made.
 #[derive(Debug, Clone)]
+// RENAME: ImageStore
 pub struct Store {
     dir: PathBuf,
 }
 
+/// A `Layer` is one stored layer of an image.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Layer {
     pub blob: Descriptor,
+    /// This is the digest of the decompressed tar.
     pub diff_id: Digest,
 }
 
-/// An image's configuration and its layers. The configuration's own list of them is set as it is stored.
+/// An `ImageContents` is an image's configuration and its layers. The configuration's own list of layers is set when
+/// the image is stored.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
+// RENAME: ImageContents
 pub struct Contents {
     pub config: Config,
     pub layers: Vec<Layer>,
 }
 
-/// While it lives, no blob is removed.
+/// A `StoreGuard` keeps every blob from being removed while it lives.
 #[derive(Debug)]
-pub struct Hold {
+pub struct StoreGuard {
     _lock: FileLock,
 }
 
 impl Store {
+    /// Returns the store in `dir`, which need not exist yet.
     pub fn at(dir: PathBuf) -> Store {
         Store { dir }
     }
 
+    /// Returns the path of the index of named images.
     pub fn index_path(&self) -> PathBuf {
         self.dir.join("index.json")
     }
 
-    fn part(&self, name: &str) -> Result<PathBuf> {
+    fn make_dir(&self, name: &str) -> Result<PathBuf> {
         let dir = self.dir.join(name);
         make_private_dir(&dir).context("FLASHPAN_HOME must be a directory that you can write to")?;
         Ok(dir)
     }
 
+    /// Returns the path that the blob with this digest has, if it is stored.
+    // RENAME: blob_path
     pub fn path(&self, digest: &Digest) -> PathBuf {
         self.dir.join("blobs/sha256").join(digest.hex())
     }
 
-    pub fn hold(&self) -> Result<Hold> {
+    /// Keeps blobs from being removed until the guard is dropped. It fails if the index is damaged or too new.
+    pub fn hold(&self) -> Result<StoreGuard> {
         self.index()?;
-        Ok(Hold { _lock: FileLock::at(&self.part("blobs")?, File::lock_shared)? })
+        Ok(StoreGuard { _lock: FileLock::at(&self.make_dir("blobs")?, File::lock_shared)? })
     }
 
+    /// Returns whether the blob is stored, with the right size.
     pub fn has(&self, blob: &Descriptor) -> bool {
         self.path(&blob.digest).metadata().is_ok_and(|file| file.len() == blob.size)
     }
 
+    /// Opens a blob.
     pub fn open(&self, digest: &Digest) -> Result<File> {
         let path = self.path(digest);
         File::open(&path)
             .with_context(|| format!("{} is lost; pull, import or build the image again", path.display()))
     }
 
+    /// Reads a blob that is a JSON document, and checks its digest.
     pub fn read(&self, blob: &Descriptor) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         self.open(&blob.digest)?.take(oci::MAX_DOCUMENT + 1).read_to_end(&mut bytes)?;
@@ -93,12 +108,13 @@ impl Store {
         Ok(bytes)
     }
 
-    /// A file that is no part of the store until it is kept.
+    /// Creates a file that is no part of the store until it is passed to `commit_blob`.
     pub fn stage(&self) -> Result<NamedTempFile> {
-        Ok(NamedTempFile::new_in(self.part("incoming")?)?)
+        Ok(durable::stage_in(&self.make_dir("incoming")?)?)
     }
 
-    /// Refuses it unless it has the `expected` digest, if there is one.
+    /// Stores a staged file as a blob. It is refused unless it has the `expected` digest, if there is one.
+    // RENAME: commit_blob
     pub fn keep(
         &self,
         mut staged: NamedTempFile,
@@ -112,37 +128,46 @@ impl Store {
         if let Some(expected) = expected.filter(|expected| **expected != blob.digest) {
             bail!("the content of {expected} does not match that digest, so it is damaged or forged");
         }
-        self.part("blobs/sha256")?;
-        settle(staged, &self.path(&blob.digest)).map(|()| blob)
+        self.make_dir("blobs/sha256")?;
+        commit(staged, &self.path(&blob.digest))?;
+        Ok(blob)
     }
 
-    /// Takes back a blob that was kept elsewhere. Unpacking checks it.
-    pub fn take_back(&self, kept: &Path, digest: &Digest) -> Result<()> {
-        self.part("blobs/sha256").and_then(|_| link_or_copy(kept, &self.path(digest)))
+    /// Puts back a blob of which a copy was `kept` elsewhere. Unpacking checks its digest.
+    pub(crate) fn restore_blob(&self, kept: &Path, digest: &Digest) -> Result<()> {
+        self.make_dir("blobs/sha256")?;
+        link_or_copy(kept, &self.path(digest))
     }
 
+    /// Stores `bytes` as a blob, as `commit_blob` does.
     pub fn put(&self, media_type: &str, bytes: &[u8], expected: Option<&Digest>) -> Result<Descriptor> {
         let mut staged = self.stage()?;
         staged.write_all(bytes)?;
         self.keep(staged, media_type, expected)
     }
 
+    /// Compresses a tar and stores it as a layer.
     pub fn put_tar(&self, tar: impl Read) -> Result<Layer> {
-        let (mut tar, mut staged) = (Hashed::new(tar), self.stage()?);
+        let mut tar = Hashed::new(tar);
+        let mut staged = self.stage()?;
         zstd::stream::copy_encode(&mut tar, &mut staged, 1)?;
         Ok(Layer { blob: self.keep(staged, &format!("{}+zstd", oci::LAYER), None)?, diff_id: tar.digest() })
     }
 
-    /// Stores the tar that `write` produces.
+    /// Stores, as a layer, the tar that `write` puts into a pipe.
     pub async fn put_written(&self, write: impl AsyncFnOnce(PipeWriter) -> Result<()>) -> Result<Layer> {
-        let ((reader, writer), store) = (io::pipe()?, self.clone());
+        let (reader, writer) = io::pipe()?;
+        let store = self.clone();
         let storing = detached(move || store.put_tar(reader));
         let written = write(writer).await;
         // If the storing failed, the writer saw only a broken pipe.
-        storing.await.and_then(|layer| written.map(|()| layer))
+        let layer = storing.await?;
+        written?;
+        Ok(layer)
     }
 
-    /// Returns its manifest's descriptor.
+    /// Stores an image's configuration and manifest, and returns the manifest's descriptor. The layers are stored
+    /// already.
     pub fn put_image(&self, Contents { config, layers }: &Contents) -> Result<Descriptor> {
         let mut config = config.clone();
         config.rootfs.diff_ids = layers.iter().map(|layer| layer.diff_id.clone()).collect();
@@ -150,11 +175,13 @@ impl Store {
         self.put_manifest(config, layers.iter().map(|layer| layer.blob.clone()).collect())
     }
 
+    /// Stores a manifest of these blobs, and returns its descriptor.
     pub fn put_manifest(&self, config: Descriptor, layers: Vec<Descriptor>) -> Result<Descriptor> {
         let manifest = Manifest { schema_version: 2, media_type: oci::MANIFEST.into(), config, layers };
         self.put(oci::MANIFEST, &serde_json::to_vec(&manifest)?, None)
     }
 
+    /// Reads the manifest that has this digest.
     pub fn manifest(&self, digest: &Digest) -> Result<Manifest> {
         match Document::parse(&self.read(&Descriptor::new("", digest.clone(), 0))?)? {
             Document::Manifest(manifest) => Ok(*manifest),
@@ -162,7 +189,7 @@ impl Store {
         }
     }
 
-    /// Refuses an image that could not run here.
+    /// Reads the image whose manifest has this digest. It refuses an image that could not run on this host.
     pub fn contents(&self, digest: &Digest) -> Result<Contents> {
         let manifest = self.manifest(digest)?;
         let config: Config = oci::parse("configuration", &self.read(&manifest.config)?)?;
@@ -177,6 +204,7 @@ impl Store {
         Ok(Contents { config, layers })
     }
 
+    /// Reads the index of named images, which is empty in a new store.
     pub fn index(&self) -> Result<Index> {
         let path = self.index_path();
         let index: Index = match fs::read(&path) {
@@ -194,34 +222,37 @@ impl Store {
         Ok(index)
     }
 
-    /// One process at a time changes the list of named images.
+    /// Applies `change` to the list of named images, under a lock that other processes respect.
     pub fn edit<T>(&self, change: impl FnOnce(&mut Vec<Descriptor>) -> T) -> Result<T> {
-        let _turn = FileLock::at(&self.part("")?, File::lock)?;
+        let _lock = FileLock::at(&self.make_dir("")?, File::lock)?;
         let mut index = Index { schema_version: 2, ..self.index()? };
         let outcome = change(&mut index.manifests);
         ensure!(index.manifests.len() <= MAX_NAMES, "there are {MAX_NAMES} images already; remove some");
         index.annotations.insert(VERSION_KEY.into(), VERSION.to_string());
-        self.write(&self.dir.join("oci-layout"), &serde_json::json!({"imageLayoutVersion": "1.0.0"}))?;
-        self.write(&self.index_path(), &index).map(|()| outcome)
+        self.write_json(&self.dir.join("oci-layout"), &serde_json::json!({"imageLayoutVersion": "1.0.0"}))?;
+        self.write_json(&self.index_path(), &index)?;
+        Ok(outcome)
     }
 
-    fn write(&self, path: &Path, value: &impl Serialize) -> Result<()> {
+    fn write_json(&self, path: &Path, value: &impl Serialize) -> Result<()> {
         let mut staged = self.stage()?;
         staged.write_all(&serde_json::to_vec_pretty(value)?)?;
-        settle(staged, path)
+        commit(staged, path)
     }
 
-    /// The layer that a build step with this key made before.
+    /// Returns the layer that a build step with this key made before, if it is still stored.
+    // RENAME: cached_step
     pub fn step(&self, key: &str) -> Option<Layer> {
         let layer: Layer = serde_json::from_slice(&fs::read(self.dir.join("steps").join(key)).ok()?).ok()?;
         self.has(&layer.blob).then_some(layer)
     }
 
+    /// Records the layer that the build step with this key made.
     pub fn remember_step(&self, key: &str, layer: &Layer) -> Result<()> {
-        self.write(&self.part("steps")?.join(key), layer)
+        self.write_json(&self.make_dir("steps")?.join(key), layer)
     }
 
-    /// The keys that have this prefix, the newest first.
+    /// Returns the keys of the remembered steps that have this prefix, the newest first.
     pub fn step_keys(&self, prefix: &str) -> Vec<String> {
         let files = fs::read_dir(self.dir.join("steps")).into_iter().flatten().flatten();
         let mut steps: Vec<_> = files
@@ -234,7 +265,7 @@ impl Store {
         steps.into_iter().rev().map(|(_, key)| key).collect()
     }
 
-    /// Of the steps whose keys have this prefix, keeps the newest that fit both bounds.
+    /// Keeps the newest steps with this prefix that fit both bounds, and forgets the rest.
     pub fn trim_steps(&self, prefix: &str, count: usize, mut bytes: u64) -> Result<()> {
         for (newer, key) in self.step_keys(prefix).iter().enumerate() {
             match self.step(key).and_then(|layer| bytes.checked_sub(layer.blob.size)) {
@@ -245,11 +276,12 @@ impl Store {
         Ok(())
     }
 
-    /// Removes the blobs that no image or remembered step uses, and returns their size. `None` says that
-    /// another process is using the store.
+    /// Removes the blobs that no image or remembered step uses, and returns their size. It returns `None` if the store
+    /// is in use.
+    // RENAME: collect_garbage
     pub fn collect(&self, forget_steps: bool) -> Result<Option<u64>> {
         let Ok(blobs) = File::open(self.dir.join("blobs")) else { return Ok(Some(0)) };
-        let Ok(_alone) = FileLock::on(blobs, File::try_lock) else { return Ok(None) };
+        let Ok(_exclusive) = FileLock::on(blobs, File::try_lock) else { return Ok(None) };
         remove_tree(&self.dir.join("incoming"))?;
         if forget_steps {
             remove_tree(&self.dir.join("steps"))?;
@@ -271,13 +303,13 @@ impl Store {
 }
 
 fn remove_if_present(path: &Path) -> io::Result<()> {
-    fs::remove_file(path)
-        .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        result => result,
+    }
 }
 
-/// Otherwise a power cut could keep the name and lose the content, or keep an index and lose its blobs.
-fn settle(staged: NamedTempFile, path: &Path) -> Result<()> {
-    staged.as_file().sync_all()?;
-    staged.persist(path)?;
-    Ok(path.parent().map_or(Ok(()), |dir| File::open(dir)?.sync_all())?)
+/// Gives a staged file its name. The name is flushed too, or a power cut could keep an index and lose its blobs.
+fn commit(staged: NamedTempFile, path: &Path) -> Result<()> {
+    Ok(durable::commit_file(staged, path, FileSync::ContentAndName)?)
 }

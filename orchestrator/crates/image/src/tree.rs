@@ -1,70 +1,49 @@
-//! An image's files as a directory. They belong to the image's ids, so the agent does all work on them.
+//! An image's files as a directory. They belong to the image's ids, so a helper does all work on them.
 
 use std::fs::File;
-use std::io::{self, BufReader, ErrorKind, Seek, Write};
+use std::io::{self, BufReader, ErrorKind, PipeWriter, Seek, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use flashpan_host::helper::{Helper, IDS};
 use flashpan_host::progress::{Step, notice};
-use flashpan_host::store::cache;
+use flashpan_host::shortage::FlatError;
+use flashpan_host::store::cache::{self, Entry};
 use flashpan_host::{detached, last_lines};
-use flashpan_layer::furnish::{self, Plan};
+use flashpan_layer::furnish::{self, Furnished, Plan};
 use flashpan_layer::{Applied, Bounds, Task};
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
-use super::compression::{copy_within, decompress};
-use super::name::{Digest, Hashed};
-use super::store::{Layer, Store};
-use super::{About, SUPPORT, SUPPORT_FILES, oci};
+use crate::compression::{copy_within, decompress};
+use crate::name::{Digest, Hashed};
+use crate::oci;
+use crate::store::{Layer, Store};
+use crate::support::{SUPPORT, SUPPORT_FILES};
+pub use crate::unpack_limit::Allowance;
 
-const MAX_BYTES: u64 = 32 << 30;
-/// Real layers unpack to a few times their size. Any may take the floor, since small ones vary more.
-const MAX_RATIO: u64 = 200;
-const FLOOR: u64 = 256 << 20;
-
-/// How much an image may still unpack to.
-#[derive(Debug, Clone, Copy)]
-pub struct Allowance {
-    left: u64,
-    /// What its layers may take beyond the ratio, all together.
-    slack: u64,
+/// A `TreeInfo` is what is known of a finished tree. It is stored beside the tree.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct TreeInfo {
+    /// This holds the user, directories and environment that sandboxes start with.
+    #[serde(rename = "furnished")]
+    pub defaults: Furnished,
+    /// This is the size of all the files.
+    pub bytes: u64,
 }
 
-impl Allowance {
-    /// For an image that was let in before.
-    pub const ANY: Allowance = Allowance { left: u64::MAX, slack: u64::MAX };
+impl TreeInfo {
+    const FILE: &str = "about.json";
 
-    /// A size that the user names takes the place of both limits.
-    pub fn new(named_mib: Option<u32>) -> Allowance {
-        let named = named_mib.map(|mib| u64::from(mib) << 20);
-        Allowance { left: named.unwrap_or(MAX_BYTES), slack: named.unwrap_or(FLOOR) }
-    }
-
-    pub fn total(self) -> u64 {
-        self.left
-    }
-
-    pub fn for_compressed(self, bytes: u64) -> u64 {
-        self.left.min(bytes.saturating_mul(MAX_RATIO).saturating_add(self.slack))
-    }
-
-    fn spend(&mut self, compressed: u64, unpacked: u64) {
-        self.left = self.left.saturating_sub(unpacked);
-        self.slack = self.slack.saturating_sub(unpacked.saturating_sub(compressed.saturating_mul(MAX_RATIO)));
-    }
-
-    pub fn exceeded(most: u64) -> anyhow::Error {
-        anyhow!(
-            "it unpacks to more than the {} MiB allowed for it, as a decompression bomb would; if it is none, pass \
-             --max-size-mib",
-            most >> 20
-        )
+    /// Reads the information in a tree's cache entry.
+    pub fn read(entry: &Entry) -> Result<TreeInfo> {
+        Ok(serde_json::from_slice(&std::fs::read(entry.dir.join(TreeInfo::FILE))?)?)
     }
 }
 
-/// A tree's files belong to the ids that it was made with.
+/// Returns the cache key of an image's tree. It covers the id map, since the files belong to the ids that they were
+/// made with.
 pub fn key(digest: &Digest) -> String {
     let support = SUPPORT_FILES.map(|(name, text)| format!("{name} {text}")).concat();
     format!(
@@ -74,48 +53,58 @@ pub fn key(digest: &Digest) -> String {
     )
 }
 
+/// A `Tree` is the directory that holds an image's root file system.
 #[derive(Debug, Clone)]
 pub struct Tree {
     pub(super) path: PathBuf,
 }
 
 impl Tree {
-    /// `dir` is this user's own, and holds the tree and what is known of it.
+    /// Returns the tree in `dir`, which is this user's own and also holds the tree's `TreeInfo`.
     pub fn within(dir: &Path) -> Tree {
         Tree { path: dir.join("tree") }
     }
 
-    /// Dropping the future stops the work.
+    /// Has a helper do `task` on the tree, with `stream` as the tar that the task reads or writes. Dropping the future
+    /// stops the work.
+    // RENAME: run_task
     pub async fn ask<T: DeserializeOwned>(&self, task: Task, stream: Option<OwnedFd>) -> Result<T> {
-        let (mut question, mut answer) = (tempfile::tempfile()?, tempfile::tempfile()?);
-        question.write_all(&serde_json::to_vec(&task)?)?;
-        question.rewind()?;
+        // The task and its result travel in files, since either may be too large for the tube.
+        let mut task_file = tempfile::tempfile()?;
+        let mut result_file = tempfile::tempfile()?;
+        task_file.write_all(&serde_json::to_vec(&task)?)?;
+        task_file.rewind()?;
         let mut helper = Helper::with_images_ids("tree")?;
         helper.command.arg(&self.path);
         let process = helper.start()?;
-        let files: Vec<_> =
-            [question.as_fd(), answer.as_fd()].into_iter().chain(stream.as_ref().map(AsFd::as_fd)).collect();
+        let files: Vec<_> = [task_file.as_fd(), result_file.as_fd()]
+            .into_iter()
+            .chain(stream.as_ref().map(AsFd::as_fd))
+            .collect();
         process.tube()?.send(&(), &files)?;
         drop(files);
+        // The other end of the stream must see it close when the helper ends.
         drop(stream);
 
         let watched = std::os::unix::net::UnixStream::from(process.tube()?.as_fd().try_clone_to_owned()?);
         watched.set_nonblocking(true)?;
         tokio::net::UnixStream::from_std(watched)?.readable().await?;
         process.tube()?.receive::<()>().context("the work on the image's files broke off")?;
-        answer.rewind()?;
-        let outcome: Result<T, String> = serde_json::from_reader(BufReader::new(answer))?;
-        outcome.map_err(|message| anyhow!(last_lines(message.as_bytes(), 5)))
+        result_file.rewind()?;
+        let outcome: Result<T, String> = serde_json::from_reader(BufReader::new(result_file))?;
+        Ok(outcome.map_err(|message| FlatError::from_other_process(last_lines(message.as_bytes(), 5)))?)
     }
 
-    /// Says what was not taken as it came.
+    /// Applies the layers in order, and tells the user about entries that were changed or left out.
     pub async fn unpack(&self, store: &Store, layers: &[Layer], allowance: &mut Allowance) -> Result<()> {
-        let mut step = (layers.iter().map(|layer| layer.blob.size).sum::<u64>() > 16 << 20)
-            .then(|| Step::start("unpacking"));
+        let compressed_bytes: u64 = layers.iter().map(|layer| layer.blob.size).sum();
+        let mut step = if compressed_bytes > 16 << 20 { Some(Step::start("unpacking")) } else { None };
         for (number, layer) in (1..).zip(layers) {
-            step.iter_mut().for_each(|step| step.report(format!("layer {number} of {}", layers.len())));
-            let most = allowance.for_compressed(layer.blob.size);
-            let applied = self.apply(store.open(&layer.blob.digest)?, layer, most).await;
+            if let Some(step) = &mut step {
+                step.report(format!("layer {number} of {}", layers.len()));
+            }
+            let max_bytes = allowance.for_compressed(layer.blob.size);
+            let applied = self.apply(store.open(&layer.blob.digest)?, layer, max_bytes).await;
             let applied =
                 applied.with_context(|| format!("the layer {} is refused", layer.blob.digest.short()))?;
             allowance.spend(layer.blob.size, applied.bytes);
@@ -126,37 +115,21 @@ impl Tree {
         Ok(())
     }
 
-    async fn apply(&self, blob: File, layer: &Layer, most: u64) -> Result<Applied> {
+    async fn apply(&self, blob: File, layer: &Layer, max_bytes: u64) -> Result<Applied> {
         let (reader, writer) = io::pipe()?;
         let expected = layer.diff_id.clone();
-        let feeding = detached(move || {
-            let mut tar = Hashed::new(decompress(blob)?);
-            let fits = match copy_within(&mut tar, writer, most) {
-                // The agent stops reading at the archive's end marker, or at a fault that it reports itself.
-                Err(error) if error.kind() == ErrorKind::BrokenPipe => {
-                    let left = most.saturating_sub(tar.bytes);
-                    copy_within(&mut tar, io::sink(), left)
-                }
-                copied => copied,
-            };
-            ensure!(fits.context("it cannot be decompressed")?, Allowance::exceeded(most));
-            ensure!(
-                tar.digest() == expected,
-                "its content does not match the digest in the image's configuration"
-            );
-            Ok(())
-        });
-        let (applied, fed) = tokio::join!(
-            self.ask::<Applied>(Task::Apply(Bounds { bytes: most }), Some(reader.into())),
-            feeding
-        );
-        match fed.and(applied)? {
-            applied if applied.is_too_large => bail!(Allowance::exceeded(most)),
-            applied => Ok(applied),
-        }
+        let feeding = detached(move || feed_layer(blob, writer, &expected, max_bytes));
+        let applying = self.ask::<Applied>(Task::Apply(Bounds { bytes: max_bytes }), Some(reader.into()));
+        let (applied, fed) = tokio::join!(applying, feeding);
+        // A fault in the layer itself explains any fault that the helper then met.
+        fed?;
+        let applied = applied?;
+        ensure!(!applied.is_too_large, Allowance::exceeded(max_bytes));
+        Ok(applied)
     }
 
-    /// Readies it for sandboxes, once it has all its layers.
+    /// Makes the tree ready for sandboxes once it has all its layers: it gets its user, its working directory and
+    /// Flashpan's own files.
     pub async fn finish(&self, config: &oci::Config) -> Result<()> {
         let settings = &config.config;
         let plan = Plan {
@@ -165,15 +138,31 @@ impl Tree {
             env: settings.env(),
             support: SUPPORT_FILES.map(|(name, text)| (Path::new(SUPPORT).join(name), text.into())).into(),
         };
-        let about = About {
-            furnished: self.ask(Task::Furnish(plan), None).await?,
+        let info = TreeInfo {
+            defaults: self.ask(Task::Furnish(plan), None).await?,
             bytes: self.ask(Task::Measure, None).await?,
         };
-        Ok(std::fs::write(self.path.with_file_name(About::FILE), serde_json::to_vec(&about)?)?)
+        Ok(std::fs::write(self.path.with_file_name(TreeInfo::FILE), serde_json::to_vec(&info)?)?)
     }
 
-    /// All of it, as one layer.
+    /// Stores the whole tree as one layer.
     pub async fn pack(&self, store: &Store) -> Result<Layer> {
         store.put_written(async |tar| self.ask(Task::Pack, Some(tar.into())).await).await
     }
+}
+
+/// Decompresses a layer into the pipe to the helper, and checks the size and the digest of the tar.
+fn feed_layer(blob: File, pipe: PipeWriter, expected: &Digest, max_bytes: u64) -> Result<()> {
+    let mut tar = Hashed::new(decompress(blob)?);
+    let fits = match copy_within(&mut tar, pipe, max_bytes) {
+        // The helper stops reading at the archive's end marker, or at a fault that it reports itself.
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => {
+            let bytes_left = max_bytes.saturating_sub(tar.bytes);
+            copy_within(&mut tar, io::sink(), bytes_left)
+        }
+        copied => copied,
+    };
+    ensure!(fits.context("it cannot be decompressed")?, Allowance::exceeded(max_bytes));
+    ensure!(tar.digest() == *expected, "its content does not match the digest in the image's configuration");
+    Ok(())
 }

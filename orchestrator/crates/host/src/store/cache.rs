@@ -1,7 +1,7 @@
-//! `FLASHPAN_CACHE`: things that can be made again, shared safely between processes.
+//! The cache, `FLASHPAN_CACHE`, holds what can be made again. Processes share it safely.
 //!
-//! An entry is built in `KEY.partial` and renamed to `KEY`, so it is whole or absent. Its builder holds
-//! `KEY.lock`, and its users hold a shared lock on its directory, which keeps it from being removed.
+//! An entry is the directory `KIND/KEY`. It is built in `KEY.partial` and renamed, so it is complete or absent. Its
+//! builder holds `KEY.lock`, and its users hold a shared lock on its directory, which keeps it from being removed.
 
 use std::fs::{self, File, Permissions};
 use std::io::ErrorKind;
@@ -12,38 +12,46 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
-use super::{locate, make_private_dir, remove_tree, seal};
+use super::dirs::{locate, make_private_dir, remove_tree};
+use super::seal;
+use crate::durable::{self, DirSync};
 use crate::file_lock::FileLock;
 use crate::progress::Step;
 
-/// A new layout gets a new directory.
+/// This names the directory for the present layout. A new layout gets a new directory.
 const LAYOUT: &str = "v1";
 
+/// A `Cache` is a handle to the cache directory.
 #[derive(Debug, Clone)]
 pub struct Cache {
     root: PathBuf,
 }
 
+/// A `CacheClaim` is either an existing entry or the sole right to build it.
 #[derive(Debug)]
+// RENAME: CacheClaim
 pub enum Claim {
     Ready(Entry),
     Vacant(Staging),
 }
 
+/// A `CacheEntry` is a complete entry, which is kept from removal while this value lives.
 #[derive(Debug)]
+// RENAME: CacheEntry
 pub struct Entry {
     pub dir: PathBuf,
     lock: FileLock,
 }
 
-/// An entry being built. Dropping it discards the work.
+/// A `StagedEntry` is an entry that is being built. Dropping it discards the work.
 #[derive(Debug)]
+// RENAME: StagedEntry
 pub struct Staging {
     pub dir: PathBuf,
     _lock: FileLock,
 }
 
-/// A name for whatever is made from exactly these inputs.
+/// Returns the key for whatever is made from exactly these inputs.
 pub fn key(inputs: &[&str]) -> String {
     let mut digest = Sha256::new();
     for input in inputs {
@@ -53,18 +61,21 @@ pub fn key(inputs: &[&str]) -> String {
     hex::encode(&digest.finalize()[..10])
 }
 
-/// Changes when the file is replaced or altered, and is far cheaper than a digest.
+/// Returns a string that changes when the file is replaced or altered. It is far cheaper than a digest.
+// RENAME: file_identity
 pub fn identity(path: &Path) -> Result<String> {
     let file = fs::metadata(path).with_context(|| format!("reading {}", path.display()))?;
     Ok(format!("{} {} {} {}.{}", path.display(), file.ino(), file.len(), file.mtime(), file.mtime_nsec()))
 }
 
 impl Cache {
+    /// Opens the cache that the environment names, or the default cache.
     pub fn open() -> Result<Cache> {
         Cache::at(&locate("FLASHPAN_CACHE", "XDG_CACHE_HOME", ".cache")?)
             .context("the cache cannot be used; set FLASHPAN_CACHE to a directory that you can write to")
     }
 
+    /// Opens the cache in `dir`, making it if it is missing.
     pub fn at(dir: &Path) -> Result<Cache> {
         // Private, because images hold setuid programs.
         let root = dir.join(LAYOUT);
@@ -76,31 +87,38 @@ impl Cache {
         Ok(Cache { root })
     }
 
+    /// Returns the directory that holds a subdirectory for each kind of entry.
     pub fn dir(&self) -> &Path {
         &self.root
     }
 
-    /// The directory for one kind of thing.
+    /// Returns the directory for one kind of entry, making it if it is missing.
+    // RENAME: kind_dir
     pub fn shelf(&self, kind: &str) -> Result<PathBuf> {
-        let shelf = self.root.join(kind);
-        make_private_dir(&shelf).map(|()| shelf)
+        let dir = self.root.join(kind);
+        make_private_dir(&dir)?;
+        Ok(dir)
     }
 
+    /// Returns the entry if it exists. It does not look for damage.
     pub fn get(&self, kind: &str, key: &str) -> Option<Entry> {
         Entry::open(self.root.join(kind).join(key))
     }
 
-    /// The entry, or the sole right to build it if it is missing or damaged. Waits while someone else does.
+    /// Returns the entry, or the sole right to build it if it is missing or damaged. It waits while another builds it.
     pub async fn claim(&self, kind: &str, key: &str) -> Result<Claim> {
-        let (started, mut waiting) = (Instant::now(), None);
+        let started = Instant::now();
+        let mut waiting = None;
         loop {
-            if let Some(entry) = self.get(kind, key).filter(|entry| seal::damage(&entry.dir).is_none()) {
+            if let Some(entry) =
+                self.get(kind, key).filter(|entry| seal::find_damaged_file(&entry.dir).is_none())
+            {
                 return Ok(Claim::Ready(entry));
             }
             let dir = self.shelf(kind)?.join(key);
             if let Some(staging) = Staging::reserve(&dir)? {
-                // Even if it is in use, since it is of no use.
-                if let Some(file) = seal::damage(&dir) {
+                // A damaged entry is removed even while it is in use, since its users cannot rely on it.
+                if let Some(file) = seal::find_damaged_file(&dir) {
                     tracing::warn!("{} is damaged, and is being made again", dir.join(file).display());
                     fs::rename(&dir, &staging.dir)?;
                     remove_tree(&staging.dir)?;
@@ -110,10 +128,8 @@ impl Cache {
                     return Ok(Claim::Vacant(staging));
                 }
             }
-            if started.elapsed() > Duration::from_secs(5) {
-                waiting.get_or_insert_with(|| {
-                    Step::start(&format!("waiting for another build of {}", dir.display()))
-                });
+            if waiting.is_none() && started.elapsed() > Duration::from_secs(5) {
+                waiting = Some(Step::start(&format!("waiting for another build of {}", dir.display())));
             }
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
@@ -125,27 +141,31 @@ impl Cache {
         let Some(staging) = Staging::reserve(&dir)? else { return Ok(false) };
         let Ok(entry) = File::open(&dir) else { return Ok(true) };
         let Ok(_unused) = FileLock::on(entry, File::try_lock) else { return Ok(false) };
+        // Dropping `staging` deletes the files.
         fs::rename(&dir, &staging.dir)?;
         Ok(true)
     }
 
-    /// Returns how many of them are in use, and so remain.
+    /// Removes the entries whose keys are unwanted, and returns how many of those remain because they are in use.
     pub fn remove_where(&self, kind: &str, is_unwanted: impl Fn(&str) -> bool) -> Result<usize> {
         let mut busy = 0;
         for key in self.keys(kind)?.iter().filter(|key| is_unwanted(key)) {
-            busy += usize::from(!self.remove(kind, key)?);
+            if !self.remove(kind, key)? {
+                busy += 1;
+            }
         }
         Ok(busy)
     }
 
-    /// The keys on a shelf, of whole entries and of unfinished ones, most recently used first.
+    /// Returns the keys of one kind, of complete entries and of unfinished ones, most recently used first.
     pub fn keys(&self, kind: &str) -> Result<Vec<String>> {
         let mut found = Vec::new();
         for entry in fs::read_dir(self.shelf(kind)?)?.flatten() {
-            if let (Ok(about), Some(key)) = (entry.metadata(), entry.path().file_stem())
-                && about.is_dir()
+            if let Ok(metadata) = entry.metadata()
+                && metadata.is_dir()
+                && let Some(key) = entry.path().file_stem()
             {
-                found.push((about.modified()?, key.to_string_lossy().into_owned()));
+                found.push((metadata.modified()?, key.to_string_lossy().into_owned()));
             }
         }
         found.sort_by(|a, b| b.cmp(a));
@@ -154,17 +174,21 @@ impl Cache {
 
     /// Removes the least recently used entries that are not in use, down to both bounds.
     pub fn trim(&self, kind: &str, max_entries: usize, max_bytes: u64) -> Result<()> {
-        let (mut entries, mut bytes) = (0, 0);
+        let mut entries = 0;
+        let mut bytes = 0;
         for key in self.keys(kind)? {
             let size = fs::read_dir(self.root.join(kind).join(&key)).map(|files| {
                 files.flatten().filter_map(|file| Some(file.metadata().ok()?.blocks() * 512)).sum::<u64>()
             });
             match size {
-                // One that is too large by itself does not push out the rest.
+                // An entry that is too large by itself does not push out the rest.
                 Ok(size) if entries < max_entries && bytes + size <= max_bytes => {
-                    (entries, bytes) = (entries + 1, bytes + size);
+                    entries += 1;
+                    bytes += size;
                 }
-                _ => drop(self.remove(kind, &key)?),
+                _ => {
+                    self.remove(kind, &key)?;
+                }
             }
         }
         Ok(())
@@ -174,11 +198,11 @@ impl Cache {
 impl Entry {
     fn open(dir: PathBuf) -> Option<Entry> {
         let lock = FileLock::at(&dir, File::try_lock_shared).ok()?;
-        // It may have been removed between the opening and the locking.
+        // The entry may have been removed between the opening and the locking.
         (fs::metadata(&dir).ok()?.ino() == lock.metadata().ok()?.ino()).then_some(Entry { dir, lock })
     }
 
-    /// Counts as a use when the shelf is trimmed.
+    /// Marks the entry as just used, so that [`Cache::trim`] removes others first.
     pub fn touch(&self) -> Result<()> {
         Ok(self.lock.set_modified(SystemTime::now())?)
     }
@@ -198,19 +222,19 @@ impl Staging {
         Ok(Some(Staging { dir, _lock: lock }))
     }
 
-    /// Takes a directory that was filled elsewhere in the cache.
+    /// Moves in, as the content of this entry, a directory that was filled elsewhere in the cache.
     pub fn adopt(self, filled: &Path) -> Result<Staging> {
-        Ok(fs::rename(filled, &self.dir).map(|()| self)?)
+        fs::rename(filled, &self.dir)?;
+        Ok(self)
     }
 
+    /// Seals the entry, flushes it to the disk and gives it its final name.
     pub async fn commit(self) -> Result<Entry> {
         tokio::task::spawn_blocking(move || {
             let lock = FileLock::at(&self.dir, File::lock_shared)?;
             seal::write(&self.dir)?;
-            // Otherwise a power cut could keep the name and lose the content.
-            rustix::fs::syncfs(&*lock)?;
             let dir = self.dir.with_extension("");
-            fs::rename(&self.dir, &dir)?;
+            durable::commit_dir(&self.dir, &dir, DirSync::FileSystem)?;
             Ok(Entry { dir, lock })
         })
         .await?

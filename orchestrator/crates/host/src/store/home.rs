@@ -1,10 +1,16 @@
-//! `FLASHPAN_HOME`: what cannot be made again.
+//! The home, `FLASHPAN_HOME`, holds what cannot be made again.
 //!
-//! `state.json` holds the version of the whole layout; `api-key` holds the key that local clients use, and
-//! `keys.json` the hashes of the others;
-//! `operator-ids.json` lists the ids that the server's own key has had; `audit-key` signs the log in `audit`; `traces` holds traces; `images` holds the images that were pulled, imported or built;
-//! `jobs` holds a server's jobs, and `evals` those of `flashpan eval` that are unfinished; `sandboxes` holds paused
-//! sandboxes, and `snapshots` their snapshots.
+//! | Path | Content |
+//! |---|---|
+//! | `state.json` | The version of the whole layout, and the strongest tier so far |
+//! | `api-key` | The operator's key, which local clients use |
+//! | `keys.json` | The hashes of the other keys |
+//! | `operator-ids.json` | The ids that the operator's key has had |
+//! | `audit`, `audit-key` | The audit log, and the key that signs it |
+//! | `traces` | The traces of runs |
+//! | `images` | The images that were pulled, imported or built |
+//! | `jobs`, `evals` | A server's jobs, and the unfinished jobs of `flashpan eval` |
+//! | `sandboxes`, `snapshots` | Paused sandboxes, and their snapshots |
 
 use std::fs;
 use std::io::{ErrorKind, Write};
@@ -15,27 +21,31 @@ use flashpan_types::policy::Tier;
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
-use super::keys::new_secret;
-use super::{locate, make_private_dir};
-use crate::random;
+use super::dirs::{locate, make_private_dir};
+use super::secret::new_secret;
+use crate::durable::{self, FileSync};
+use crate::random::random;
 
 const VERSION: u32 = 1;
 
+/// A `Home` is the home directory, whose layout this version of Flashpan is known to understand.
 #[derive(Debug)]
 pub struct Home {
     dir: PathBuf,
-    state: State,
+    state: HomeState,
 }
 
+/// A `HomeState` is the content of `state.json`.
 #[derive(Debug, Serialize, Deserialize)]
-struct State {
+struct HomeState {
     version: u32,
-    /// The strongest tier that a server has started on.
+    /// This is the strongest tier that a server has started on.
     #[serde(default)]
     tier: Option<Tier>,
 }
 
 impl Home {
+    /// Opens the home that the environment names, or the default home. Nothing is made until something is written.
     pub fn open() -> Result<Home> {
         Home::at(locate("FLASHPAN_HOME", "XDG_DATA_HOME", ".local/share")?)
     }
@@ -48,7 +58,7 @@ impl Home {
         }
         let path = dir.join("state.json");
         let Some(text) = read(&path)? else {
-            return Ok(Home { dir, state: State { version: VERSION, tier: None } });
+            return Ok(Home { dir, state: HomeState { version: VERSION, tier: None } });
         };
         let damaged = || format!("{} is damaged; restore it, or remove it to start afresh", path.display());
         let Versioned { version } = serde_json::from_str(&text).with_context(damaged)?;
@@ -56,22 +66,26 @@ impl Home {
         Ok(Home { state: serde_json::from_str(&text).with_context(damaged)?, dir })
     }
 
+    /// Returns the strongest tier that a server has started on with this home.
     pub fn strongest_tier(&self) -> Option<Tier> {
         self.state.tier
     }
 
+    /// Records that a server has started on `tier`, unless a stronger tier is recorded.
     pub fn record_tier(&mut self, tier: Tier) -> Result<()> {
         if self.state.tier < Some(tier) {
             self.state.tier = Some(tier);
-            self.stage(&serde_json::to_string(&self.state)?)?.persist(self.dir.join("state.json"))?;
+            self.write_line("state.json", &serde_json::to_string(&self.state)?)?;
         }
         Ok(())
     }
 
+    /// Returns the path of the operator's API key.
     pub fn key_path(&self) -> PathBuf {
         self.dir.join("api-key")
     }
 
+    /// Returns the operator's API key, if one has been made.
     pub fn key(&self) -> Result<Option<String>> {
         match read(&self.key_path())?.as_deref().map(str::trim) {
             Some("") => bail!("{} is empty; remove it and a new key is made", self.key_path().display()),
@@ -79,6 +93,7 @@ impl Home {
         }
     }
 
+    /// Returns the operator's API key, making it at the first call.
     pub fn key_or_create(&self) -> Result<String> {
         if self.key()?.is_none() {
             self.write_once(&self.key_path(), &new_secret())?;
@@ -86,25 +101,32 @@ impl Home {
         self.key()?.context("the new key has vanished")
     }
 
+    /// Returns the home's path.
     pub fn dir(&self) -> &Path {
         &self.dir
     }
 
+    /// Returns the audit log's directory.
     pub fn audit_dir(&self) -> PathBuf {
         self.dir.join("audit")
     }
 
+    /// Returns the image store's directory.
     pub fn images_dir(&self) -> PathBuf {
         self.dir.join("images")
     }
 
+    /// Returns the directory of stored traces.
     pub fn traces_dir(&self) -> PathBuf {
         self.dir.join("traces")
     }
 
-    /// It lies outside the log's directory, so that all of that can be handed to an auditor.
+    /// Returns the seed of the key that signs the audit log, making it at the first call.
+    ///
+    /// The seed lies outside the log's directory, so that all of that directory can be handed to an auditor.
     pub fn signing_seed(&self) -> Result<[u8; 32]> {
-        let (path, mut seed) = (self.dir.join("audit-key"), [0; 32]);
+        let path = self.dir.join("audit-key");
+        let mut seed = [0; 32];
         self.write_once(&path, &hex::encode(random::<32>()))?;
         hex::decode_to_slice(read(&path)?.unwrap_or_default().trim(), &mut seed).ok().with_context(|| {
             format!("{} is damaged; restore it, or move it and `audit` away", path.display())
@@ -112,29 +134,42 @@ impl Home {
         Ok(seed)
     }
 
-    /// Does nothing if the file is there. Of two processes starting at once, the first wins.
+    /// Writes `line` to `path` unless that file exists. Of two processes starting at once, the first wins.
     pub fn write_once(&self, path: &Path, line: &str) -> Result<()> {
-        if !path.exists() {
-            let staged = self.stage(line)?;
-            path.parent().map(make_private_dir).transpose()?;
-            if let Err(failure) = staged.persist_noclobber(path) {
-                ensure!(failure.error.kind() == ErrorKind::AlreadyExists, failure.error);
-            }
+        if path.exists() {
+            return Ok(());
         }
-        Ok(())
+        let staged = self.stage_line(line)?;
+        if let Some(parent) = path.parent() {
+            make_private_dir(parent)?;
+        }
+        Ok(durable::commit_file_if_absent(staged, path, FileSync::Content)?)
     }
 
-    /// A file that only this user can read, whole on disk before it gets its name.
+    /// Replaces the file `name` in the home with one that holds `line`, and that only this user can read.
+    pub fn write_line(&self, name: &str, line: &str) -> Result<()> {
+        Ok(durable::commit_file(self.stage_line(line)?, &self.dir.join(name), FileSync::Content)?)
+    }
+
+    /// Returns a staged file in the home that holds `line` and has been flushed, for the caller to rename.
     pub fn stage(&self, line: &str) -> Result<NamedTempFile> {
+        let staged = self.stage_line(line)?;
+        staged.as_file().sync_all()?;
+        Ok(staged)
+    }
+
+    /// Returns a staged file in the home that holds `line`, for [`durable::commit_file`].
+    pub(super) fn stage_line(&self, line: &str) -> Result<NamedTempFile> {
         let advice = "FLASHPAN_HOME must be a directory that you can write to";
         make_private_dir(&self.dir).context(advice)?;
-        let mut file = NamedTempFile::new_in(&self.dir).context(advice)?;
+        let mut file = durable::stage_in(&self.dir).context(advice)?;
         writeln!(file, "{line}")?;
-        file.as_file().sync_all()?;
         Ok(file)
     }
 }
 
+/// Reads a text file, or returns `None` if it does not exist.
+// RENAME: read_if_exists
 pub fn read(path: &Path) -> Result<Option<String>> {
     match fs::read_to_string(path) {
         // An editor may have added a byte-order mark.

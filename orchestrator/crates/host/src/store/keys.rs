@@ -1,10 +1,11 @@
 //! The keys that `flashpan key create` made, in the home's `keys.json`. Only their hashes are kept.
 //!
-//! A revoked key stays listed, so that what it owned is still known to be its own. For the same reason `key-ids`
-//! has the id of every key that was ever made: one that a restored `keys.json` lacks counts as revoked.
+//! A revoked key stays listed, so that the owner of what it stored is still known. For the same reason `key-ids`
+//! has the id of every key that was ever made: a key that a restored `keys.json` lacks counts as revoked.
 
 use std::collections::HashSet;
 use std::fs::File;
+use std::os::unix::fs::{MetadataExt, chown};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
@@ -13,16 +14,19 @@ use flashpan_types::policy::{Constraints, InvalidRequest, RunOptions, within};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use super::dirs::make_private_dir;
 use super::home::{self, Home};
-use super::make_private_dir;
+pub use super::secret::new_secret;
+use crate::durable::{self, FileSync};
+use crate::environment::is_root;
 use crate::file_lock::FileLock;
-use crate::random;
 
 const VERSION: u32 = 1;
+/// A home may have this many keys that are not revoked.
 pub const MAX_ACTIVE: usize = 1000;
 const MAX_LISTED: usize = 20_000;
 
-/// How much of the server one key may have.
+/// A `KeyLimits` says how much of the server one key may have.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::Args)]
 pub struct KeyLimits {
     /// Programs and samples running at once; more wait their turn (default: as many as the server runs)
@@ -39,37 +43,41 @@ pub struct KeyLimits {
     pub share: Option<u32>,
 }
 
+/// An `ApiKey` is the stored record of one key.
 #[derive(Debug, Clone, Serialize, Deserialize)]
+// RENAME: ApiKey
 pub struct Key {
     pub name: String,
-    /// A secret has 160 random bits, so a slow hash would add nothing.
+    /// This is the hash of the secret. A secret has 160 random bits, so a slow hash would add nothing.
     pub sha256: String,
+    /// This is when the key was made.
     pub created: String,
+    /// This is when the key was revoked, if it was.
     pub revoked: Option<String>,
-    /// What it stored is to be removed.
+    /// What the key stored is to be removed.
     pub is_purged: bool,
-    /// It may read `/metrics`, and do nothing else.
+    /// The key may read `/metrics`, and do nothing else.
     pub is_for_metrics: bool,
     pub quota: KeyLimits,
+    /// The key's runs may ask for no more than this.
     pub ceilings: RunOptions,
 }
 
+/// A `KeysJson` is the content of `keys.json`.
 #[derive(Debug, Serialize, Deserialize)]
-struct Listing<T> {
+struct KeysJson<T> {
     version: u32,
     keys: T,
 }
 
-/// Older E2B clients accept no other shape.
-pub fn new_secret() -> String {
-    format!("e2b_{}", hex::encode(random::<20>()))
-}
-
+/// Returns the hash under which a key's secret is stored.
 pub fn hash(secret: &[u8]) -> String {
     hex::encode(Sha256::digest(secret))
 }
 
 impl KeyLimits {
+    /// Returns these limits, with each that is unset taken from `under`.
+    // RENAME: or
     pub fn over(self, under: KeyLimits) -> KeyLimits {
         KeyLimits {
             max_running: self.max_running.or(under.max_running),
@@ -81,17 +89,26 @@ impl KeyLimits {
 }
 
 impl Key {
+    /// Returns the id that receipts and stored things carry for this key.
     pub fn id(&self) -> OwnerId {
         OwnerId::of_key_hash(&self.sha256)
     }
 
+    /// Returns a revoked record for a key that `key-ids` has and `keys.json` lacks.
     fn lost(id: OwnerId) -> Option<Key> {
-        let ((created, quota, ceilings), sha256) = (Default::default(), id.key_hash_prefix()?.into());
-        let (name, revoked) = ("lost".into(), Some("unknown".into()));
-        Some(Key { name, sha256, created, revoked, is_purged: false, is_for_metrics: false, quota, ceilings })
+        Some(Key {
+            name: "lost".into(),
+            sha256: id.key_hash_prefix()?.into(),
+            created: String::new(),
+            revoked: Some("unknown".into()),
+            is_purged: false,
+            is_for_metrics: false,
+            quota: KeyLimits::default(),
+            ceilings: RunOptions::default(),
+        })
     }
 
-    /// Only its id is known.
+    /// Returns whether only the key's id is known.
     pub fn is_lost(&self) -> bool {
         self.sha256.len() < 64
     }
@@ -108,44 +125,49 @@ impl Key {
         within("--max-sandboxes", self.quota.max_sandboxes, 0..=65_535)?;
         within("--requests-per-minute", self.quota.requests_per_minute, 1..=100_000_000)?;
         within("--share", self.quota.share, 1..=100)?;
-        Constraints::new(RunOptions::default(), self.ceilings.clone(), false).map(drop)
+        Constraints::new(RunOptions::default(), self.ceilings.clone(), false)?;
+        Ok(())
     }
 }
 
+/// A `KeyFile` is the location of one home's `keys.json`.
 #[derive(Debug, Clone)]
 pub struct KeyFile(pub PathBuf);
 
 impl KeyFile {
+    /// Returns the location of this home's keys.
     pub fn of(home: &Home) -> KeyFile {
         KeyFile(home.dir().join("keys.json"))
     }
 
-    fn ids(&self) -> PathBuf {
+    fn ids_path(&self) -> PathBuf {
         self.0.with_file_name("key-ids")
     }
 
-    /// Oldest first.
+    /// Returns every key, revoked keys included, oldest first.
     pub fn read(&self) -> Result<Vec<Key>> {
-        // Read first and written last, so that it is never ahead.
-        let ids = home::read(&self.ids())?.unwrap_or_default();
+        // `key-ids` is read first and written last, so that it is never ahead of `keys.json`.
+        let ids = home::read(&self.ids_path())?.unwrap_or_default();
         let Some(text) = home::read(&self.0)? else {
             ensure!(ids.is_empty(), "{} has gone; restore it from a backup", self.0.display());
             return Ok(Vec::new());
         };
         let damaged = || format!("{} is damaged; restore it from a backup", self.0.display());
-        let Listing { version, keys: serde::de::IgnoredAny } =
+        let KeysJson { version, keys: serde::de::IgnoredAny } =
             serde_json::from_str(&text).with_context(damaged)?;
         ensure!(version <= VERSION, "{} is from a newer Flashpan; upgrade this one", self.0.display());
-        let Listing::<Vec<Key>> { mut keys, .. } = serde_json::from_str(&text).with_context(damaged)?;
+        let KeysJson::<Vec<Key>> { mut keys, .. } = serde_json::from_str(&text).with_context(damaged)?;
         let listed: HashSet<_> = keys.iter().map(Key::id).collect();
         keys.extend(ids.lines().map(OwnerId::from).filter(|id| !listed.contains(id)).filter_map(Key::lost));
-        keys.iter().try_for_each(Key::check).with_context(damaged).map(|()| keys)
+        keys.iter().try_for_each(Key::check).with_context(damaged)?;
+        Ok(keys)
     }
 
-    /// Under a lock, and all of it or none.
+    /// Applies `change` to the keys under a lock, and stores all of the result or none of it.
     pub fn edit<T>(home: &Home, change: impl FnOnce(&mut Vec<Key>) -> Result<T>) -> Result<T> {
         make_private_dir(home.dir())?;
-        let (file, dir) = (KeyFile::of(home), FileLock::at(home.dir(), File::lock)?);
+        let home_lock = FileLock::at(home.dir(), File::lock)?;
+        let file = KeyFile::of(home);
         let mut keys = file.read()?;
         let value = change(&mut keys)?;
         keys.iter().try_for_each(Key::check)?;
@@ -153,14 +175,17 @@ impl KeyFile {
         ensure!(active <= MAX_ACTIVE, "a home has at most {MAX_ACTIVE} keys in use; revoke one");
         ensure!(keys.len() <= MAX_LISTED, "a home lists at most {MAX_LISTED} keys, revoked ones included");
         let ids = keys.iter().map(|key| key.id().to_string()).collect::<Vec<_>>().join("\n");
-        let listing = serde_json::to_string_pretty(&Listing { version: VERSION, keys })?;
+        let listing = serde_json::to_string_pretty(&KeysJson { version: VERSION, keys })?;
         // Root may be running this for a server that is not root's.
-        let owner = Some(std::os::unix::fs::MetadataExt::uid(&dir.metadata()?)).filter(|_| crate::is_root());
-        for (path, text) in [(file.0.clone(), listing), (file.ids(), ids)] {
-            let staged = home.stage(&text)?;
-            std::os::unix::fs::chown(staged.path(), owner, None)?;
-            staged.persist(path)?;
-        }
-        Ok(dir.sync_all().map(|()| value)?)
+        let owner = if is_root() { Some(home_lock.metadata()?.uid()) } else { None };
+        let stage = |text: &str| {
+            let staged = home.stage_line(text)?;
+            chown(staged.path(), owner, None)?;
+            anyhow::Ok(staged)
+        };
+        durable::commit_file(stage(&listing)?, &file.0, FileSync::Content)?;
+        // The two files share a directory, so this flushes both names.
+        durable::commit_file(stage(&ids)?, &file.ids_path(), FileSync::ContentAndName)?;
+        Ok(value)
     }
 }

@@ -10,8 +10,9 @@ use anyhow::{Context, Result, ensure};
 use flashpan_types::OwnerId;
 use serde::{Deserialize, Serialize};
 
+use super::dirs::make_private_dir;
 use super::home::{self, Home};
-use super::make_private_dir;
+use crate::durable::{self, FileSync};
 use crate::file_lock::FileLock;
 
 const VERSION: u32 = 1;
@@ -23,7 +24,7 @@ const MAX_IDS: usize = 1000;
 pub struct OperatorIdFile(PathBuf);
 
 #[derive(Debug, Serialize, Deserialize)]
-struct Contents {
+struct OperatorIdsJson {
     version: u32,
     #[serde(default)]
     ids: Vec<OwnerId>,
@@ -34,13 +35,14 @@ impl OperatorIdFile {
     pub fn record(home: &Home, id: &OwnerId) -> Result<OperatorIdFile> {
         let file = OperatorIdFile(home.dir().join("operator-ids.json"));
         make_private_dir(home.dir())?;
-        let home_lock = FileLock::at(home.dir(), File::lock)?;
+        let _home_lock = FileLock::at(home.dir(), File::lock)?;
         let mut ids = file.read()?;
         if !ids.contains(id) {
             ids.push(id.clone());
             ids.drain(..ids.len().saturating_sub(MAX_IDS));
-            home.stage(&serde_json::to_string(&Contents { version: VERSION, ids })?)?.persist(&file.0)?;
-            home_lock.sync_all()?;
+            let staged =
+                home.stage_line(&serde_json::to_string(&OperatorIdsJson { version: VERSION, ids })?)?;
+            durable::commit_file(staged, &file.0, FileSync::ContentAndName)?;
         }
         Ok(file)
     }
@@ -48,7 +50,7 @@ impl OperatorIdFile {
     /// Returns the ids, oldest first.
     pub fn read(&self) -> Result<Vec<OwnerId>> {
         let Some(text) = home::read(&self.0)? else { return Ok(Vec::new()) };
-        let contents: Contents = serde_json::from_str(&text).with_context(|| {
+        let contents: OperatorIdsJson = serde_json::from_str(&text).with_context(|| {
             format!("{} is damaged; restore it from a backup, or delete it", self.0.display())
         })?;
         ensure!(

@@ -10,35 +10,41 @@ use anyhow::Result;
 use flashpan_confine::cgroup::Group;
 
 use super::cache::Cache;
-use super::{make_private_dir, remove_tree};
+use super::dirs::{make_private_dir, remove_tree};
 use crate::cgroups::{Cgroups, Lease};
+use crate::error::HostError;
 use crate::file_lock::FileLock;
-use crate::{HostError, random};
+use crate::random::random;
 
+/// This file says where the owner's cgroup is, so that another process can remove it.
 const CGROUP_RECORD: &str = "cgroup.json";
 
+/// A `ProcessDir` is this process's directory in the cache, with its cgroups. Dropping it removes both.
 #[derive(Debug)]
+// RENAME: ProcessDir
 pub struct RunDir {
     pub dir: PathBuf,
+    /// This holds the reason if the process can make no cgroups.
     pub cgroups: Result<Cgroups, HostError>,
     _lock: FileLock,
 }
 
 impl RunDir {
+    /// Clears up after processes that were killed, and then makes this process's directory and cgroup.
     pub fn create(cache: &Cache) -> Result<RunDir> {
-        let shelf = cache.shelf("running")?;
-        // Held so that nobody takes a new directory, not yet locked, for an abandoned one.
-        let turn = FileLock::at(&shelf, File::lock)?;
-        for other in fs::read_dir(&shelf)?.flatten() {
+        let parent = cache.shelf("running")?;
+        // This is held so that nobody takes a new directory, not yet locked, for an abandoned one.
+        let parent_lock = FileLock::at(&parent, File::lock)?;
+        for other in fs::read_dir(&parent)?.flatten() {
             if let Err(error) = clear_if_abandoned(&other.path()) {
                 tracing::warn!("clearing up after an earlier Flashpan: {error:#}");
             }
         }
         let name = format!("flashpan-{}", hex::encode(random::<6>()));
-        let dir = shelf.join(&name);
+        let dir = parent.join(&name);
         make_private_dir(&dir)?;
         let lock = FileLock::at(&dir, File::lock)?;
-        drop(turn);
+        drop(parent_lock);
 
         let cgroups = Cgroups::claim(&name);
         if let Ok(cgroups) = &cgroups {
@@ -47,10 +53,11 @@ impl RunDir {
         Ok(RunDir { dir, cgroups, _lock: lock })
     }
 
-    /// A group for one sandbox, if this process has cgroups at all.
+    /// Creates a cgroup for one sandbox, or returns `None` if this process has no cgroups.
+    // RENAME: create_cgroup
     pub fn lease_cgroup(&self, kind: &str) -> Result<Option<Lease>> {
-        let lease = |cgroups: &Cgroups| cgroups.lease(&format!("{kind}-{}", hex::encode(random::<6>())));
-        self.cgroups.as_ref().ok().map(lease).transpose()
+        let Ok(cgroups) = &self.cgroups else { return Ok(None) };
+        cgroups.lease(&format!("{kind}-{}", hex::encode(random::<6>()))).map(Some)
     }
 }
 

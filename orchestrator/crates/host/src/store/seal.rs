@@ -1,5 +1,6 @@
-//! Noticing that a cached file has been cut short, removed or written to. Reading each in full would cost more than
-//! the restore that it is for.
+//! Detects that a cached file has been cut short, removed or written to, from the metadata in its entry's `seal.json`.
+//!
+//! Reading each file in full would cost more than the restore that the file is for.
 
 use std::collections::BTreeMap;
 use std::fs::{self, Metadata};
@@ -12,42 +13,51 @@ use serde::{Deserialize, Serialize};
 
 const SEAL: &str = "seal.json";
 
+/// A `FileStamp` is a file's metadata at the time that its entry was committed.
 #[derive(Debug, Serialize, Deserialize)]
-struct Mark {
+struct FileStamp {
     bytes: u64,
     inode: u64,
+    /// These are the seconds and nanoseconds of the modification time.
     modified: (i64, i64),
 }
 
-impl Mark {
-    fn of(file: &Metadata) -> Mark {
-        Mark { bytes: file.len(), inode: file.ino(), modified: (file.mtime(), file.mtime_nsec()) }
+impl FileStamp {
+    fn of(file: &Metadata) -> FileStamp {
+        FileStamp { bytes: file.len(), inode: file.ino(), modified: (file.mtime(), file.mtime_nsec()) }
     }
 
-    /// A copy of the cache has times of its own.
-    fn admits(&self, now: &Mark) -> bool {
+    /// Returns whether the file seems unchanged. A copy of the cache has other inodes and times, so there only the size
+    /// counts.
+    fn matches(&self, now: &FileStamp) -> bool {
         self.bytes == now.bytes && (self.inode != now.inode || self.modified == now.modified)
     }
 }
 
-/// Covers the files in `dir` itself.
+/// Records the metadata of the files that are directly in `dir`.
 pub fn write(dir: &Path) -> Result<()> {
-    let mut marks = BTreeMap::new();
+    let mut stamps = BTreeMap::new();
     for entry in fs::read_dir(dir)? {
-        let (name, file) = entry.and_then(|entry| Ok((entry.file_name(), entry.metadata()?)))?;
-        marks.extend(name.into_string().ok().filter(|_| file.is_file()).map(|name| (name, Mark::of(&file))));
+        let entry = entry?;
+        let metadata = entry.metadata()?;
+        if metadata.is_file()
+            && let Ok(name) = entry.file_name().into_string()
+        {
+            stamps.insert(name, FileStamp::of(&metadata));
+        }
     }
-    Ok(fs::write(dir.join(SEAL), serde_json::to_vec(&marks)?)?)
+    Ok(fs::write(dir.join(SEAL), serde_json::to_vec(&stamps)?)?)
 }
 
-/// What is wrong, if anything is known to be. A seal that cannot be read just now proves nothing.
-pub fn damage(dir: &Path) -> Option<String> {
-    let Ok(marks) = serde_json::from_slice::<BTreeMap<String, Mark>>(&fs::read(dir.join(SEAL)).ok()?) else {
+/// Returns the name of a file that is known to be damaged. A seal that cannot be read just now proves nothing.
+pub fn find_damaged_file(dir: &Path) -> Option<String> {
+    let Ok(stamps) = serde_json::from_slice::<BTreeMap<String, FileStamp>>(&fs::read(dir.join(SEAL)).ok()?)
+    else {
         return Some(SEAL.into());
     };
-    let is_broken = |(name, mark): &(String, Mark)| match fs::metadata(dir.join(name)) {
-        Ok(file) => !mark.admits(&Mark::of(&file)),
+    let is_broken = |(name, stamp): &(String, FileStamp)| match fs::metadata(dir.join(name)) {
+        Ok(file) => !stamp.matches(&FileStamp::of(&file)),
         Err(error) => error.kind() == ErrorKind::NotFound,
     };
-    marks.into_iter().find(is_broken).map(|(name, _)| name)
+    stamps.into_iter().find(is_broken).map(|(name, _)| name)
 }

@@ -7,7 +7,7 @@ use flashpan_audit::Log;
 use flashpan_host::http::{DestinationCheck, DownloadClient, RequestError};
 use flashpan_types::policy::{Denial, Network, plain_name};
 
-use super::judge::{Denied, Judge};
+use crate::filter::{Denied, Judge};
 
 /// A `HostEgress` lets the host make requests for a caller, such as a template's pull, under the caller's network
 /// policy. Its clients make no further request once it has been dropped.
@@ -55,11 +55,12 @@ impl DestinationCheck for PolicyCheck {
         if !is_listed {
             return Err(filter.deny_unlisted("connect", &target).into());
         }
-        filter.count("connect", &target)?;
+        filter.count_request("connect", &target)?;
 
         let resolved = target.to_socket_addrs().map_err(RequestError::Unanswered)?;
         let resolved: Vec<_> = resolved.map(|address| address.ip().to_canonical()).collect();
-        let admitted = filter.admissible("connect", &target, name.as_deref(), &resolved, Some(port))?;
+        let admitted =
+            filter.admissible_addresses("connect", &target, name.as_deref(), &resolved, Some(port))?;
         filter.allow("connect", &target, &admitted)?;
         Ok(admitted)
     }

@@ -1,0 +1,15 @@
+//! The files that Flashpan adds to every image.
+
+/// This directory in an image holds Flashpan's own files.
+// RENAME: SUPPORT_DIR
+pub const SUPPORT: &str = "/usr/local/lib/flashpan";
+
+/// This is the name of the Python harness in that directory.
+pub const HARNESS: &str = "harness.py";
+
+/// These are the name and the content of each file in that directory.
+pub const SUPPORT_FILES: [(&str, &str); 3] = [
+    (HARNESS, include_str!("../../../../images/harness.py")),
+    ("blocking-output.js", include_str!("../../../../images/blocking-output.js")),
+    ("es2023.d.ts", include_str!("../../../../images/es2023.d.ts")),
+];

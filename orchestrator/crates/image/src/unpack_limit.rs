@@ -1,0 +1,55 @@
+//! The limit on how much an image may unpack to, which stops decompression bombs.
+
+use anyhow::anyhow;
+
+const MAX_BYTES: u64 = 32 << 30;
+/// A layer may unpack to this many times its size. Real layers unpack to a few times theirs.
+const MAX_RATIO: u64 = 200;
+/// Small layers vary more, so any image may exceed the ratio by this much.
+const DEFAULT_SLACK: u64 = 256 << 20;
+
+/// An `UnpackLimit` says how many more bytes an image may unpack to.
+#[derive(Debug, Clone, Copy)]
+// RENAME: UnpackLimit
+pub struct Allowance {
+    bytes_left: u64,
+    /// The layers may exceed the ratio by this much, all together.
+    slack: u64,
+}
+
+impl Allowance {
+    /// This allows any size, for an image that was accepted before.
+    // RENAME: UNLIMITED
+    pub const ANY: Allowance = Allowance { bytes_left: u64::MAX, slack: u64::MAX };
+
+    /// Returns the default limit, or the user's `max_mib` in place of both the total and the slack.
+    pub fn new(max_mib: Option<u32>) -> Allowance {
+        let max_bytes = max_mib.map(|mib| u64::from(mib) << 20);
+        Allowance { bytes_left: max_bytes.unwrap_or(MAX_BYTES), slack: max_bytes.unwrap_or(DEFAULT_SLACK) }
+    }
+
+    /// Returns how many bytes are left in all.
+    pub fn total(self) -> u64 {
+        self.bytes_left
+    }
+
+    /// Returns how many bytes a layer or archive of this compressed size may unpack to.
+    pub fn for_compressed(self, bytes: u64) -> u64 {
+        self.bytes_left.min(bytes.saturating_mul(MAX_RATIO).saturating_add(self.slack))
+    }
+
+    /// Counts a layer that has been unpacked.
+    pub(crate) fn spend(&mut self, compressed: u64, unpacked: u64) {
+        self.bytes_left = self.bytes_left.saturating_sub(unpacked);
+        self.slack = self.slack.saturating_sub(unpacked.saturating_sub(compressed.saturating_mul(MAX_RATIO)));
+    }
+
+    /// Returns the error for content that unpacks to more than `limit` bytes.
+    pub fn exceeded(limit: u64) -> anyhow::Error {
+        anyhow!(
+            "it unpacks to more than the {} MiB allowed for it, as a decompression bomb would; if it is none, pass \
+             --max-size-mib",
+            limit >> 20
+        )
+    }
+}
