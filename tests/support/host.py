@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 REPO = Path(__file__).resolve().parents[2]
-BINARY = Path(os.environ.get("FLASHPAN_TEST_BINARY") or REPO / "target/release/flashpan").absolute()
+BINARY = REPO / (os.environ.get("FLASHPAN_TEST_BINARY") or "target/release/flashpan")
 CACHE = Path(
     os.environ.get("FLASHPAN_CACHE")
     or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "flashpan")
