@@ -1,24 +1,26 @@
-//! `flashpan audit`.
+//! `flashpan audit` checks the signed audit log, and exports what an auditor needs.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use flashpan_audit::verify::{self, Fault, Span};
 use flashpan_audit::{Log, PUBLIC_KEY, PublicKey, Settings};
 use flashpan_host::store::home::Home;
 
+/// These are the subcommands of `flashpan audit`.
 #[derive(Debug, clap::Subcommand)]
-pub enum Command {
+pub enum AuditCommand {
     /// Check the log, or one receipt, with the public key alone. Exits with 1 if it has been tampered with
-    Verify(Verify),
+    Verify(VerifyArgs),
     /// Print a signed statement of where the log ends. Keep it elsewhere, and a cut-off tail will show
     Checkpoint,
     /// Print the public key, for an auditor
     Key,
 }
 
+/// These are the arguments of `flashpan audit verify`.
 #[derive(Debug, clap::Args)]
-pub struct Verify {
+pub struct VerifyArgs {
     /// A log's directory, or a file with one receipt (default: this machine's log)
     path: Option<PathBuf>,
     /// The key in hex, or a file that has it (default: this machine's)
@@ -29,28 +31,13 @@ pub struct Verify {
     checkpoint: Option<PathBuf>,
 }
 
-pub fn audit(command: Command) -> Result<u8> {
-    let open = |home: &Home| Log::open(home, Settings { keep_files: 0, ..Settings::default() });
+/// Runs `flashpan audit`, and returns its exit code.
+pub fn main(command: AuditCommand) -> Result<u8> {
     match command {
-        Command::Checkpoint => {
-            let home = Home::open()?;
-            let missing = format!(
-                "there is no audit log in {}; set FLASHPAN_HOME as the server has it",
-                home.dir().display()
-            );
-            ensure!(home.audit_dir().exists(), missing);
-            println!("{}", open(&home)?.checkpoint()?);
-        }
-        Command::Key => {
-            let home = Home::open()?;
-            if !home.audit_dir().exists() {
-                eprintln!("flashpan: there was no audit log in {}, so this key is new", home.dir().display());
-                open(&home)?;
-            }
-            println!("{}", PublicKey::read(&home.audit_dir().join(PUBLIC_KEY))?);
-        }
-        Command::Verify(options) => match check(options) {
-            Ok(verdict) => println!("ok: {verdict}"),
+        AuditCommand::Checkpoint => print_checkpoint(&Home::open()?)?,
+        AuditCommand::Key => print_public_key(&Home::open()?)?,
+        AuditCommand::Verify(args) => match verify_log_or_receipt(args) {
+            Ok(description) => println!("ok: {description}"),
             Err(error) => {
                 println!("FAILED: {}", error.downcast::<Fault>()?);
                 return Ok(1);
@@ -60,23 +47,52 @@ pub fn audit(command: Command) -> Result<u8> {
     Ok(0)
 }
 
-fn check(options: Verify) -> Result<String> {
-    // Never the key that came with a copy: whoever forged the copy could have replaced that too.
-    let key = match &options.public_key {
+/// Opens the log without pruning it, since the server's configuration is not known here.
+fn open_log(home: &Home) -> Result<Log> {
+    Log::open(home, Settings { keep_files: 0, ..Settings::default() })
+}
+
+fn print_checkpoint(home: &Home) -> Result<()> {
+    ensure!(
+        home.audit_dir().exists(),
+        "there is no audit log in {}; set FLASHPAN_HOME as the server has it",
+        home.dir().display()
+    );
+    println!("{}", open_log(home)?.checkpoint()?);
+    Ok(())
+}
+
+fn print_public_key(home: &Home) -> Result<()> {
+    if !home.audit_dir().exists() {
+        eprintln!("flashpan: there was no audit log in {}, so this key is new", home.dir().display());
+        open_log(home)?;
+    }
+    println!("{}", PublicKey::read(&home.audit_dir().join(PUBLIC_KEY))?);
+    Ok(())
+}
+
+/// Returns a description of what was verified. Tampering is an error of the type [`Fault`].
+fn verify_log_or_receipt(args: VerifyArgs) -> Result<String> {
+    // The key that came with a copy is never used: whoever forged the copy could have replaced that too.
+    let key = match &args.public_key {
         Some(given) => PublicKey::parse(given).map_or_else(|| PublicKey::read(given.as_ref()), Ok)?,
         None => PublicKey::read(&Home::open()?.audit_dir().join(PUBLIC_KEY)).context("pass --public-key")?,
     };
-    let path = options.path.map_or_else(|| Home::open().map(|home| home.audit_dir()), Ok)?;
-    if !path.is_dir() {
-        ensure!(options.checkpoint.is_none(), "a checkpoint is about a whole log; name the log's directory");
-        let record = verify::single(&path, &key)?;
-        return Ok(format!(
-            "a record of kind {}, made at {} and signed by {key}",
-            record["kind"], record["time"]
-        ));
+    let path = match args.path {
+        Some(path) => path,
+        None => Home::open()?.audit_dir(),
+    };
+    if path.is_dir() {
+        return verify_log(&path, &key, args.checkpoint.as_deref());
     }
-    let checkpoint = options.checkpoint.map(|file| verify::single(&file, &key)).transpose()?;
-    let Span { first, last } = verify::log(&path, &key, checkpoint.as_ref())?;
+    ensure!(args.checkpoint.is_none(), "a checkpoint is about a whole log; name the log's directory");
+    let record = verify::single(&path, &key)?;
+    Ok(format!("a record of kind {}, made at {} and signed by {key}", record["kind"], record["time"]))
+}
+
+fn verify_log(dir: &Path, key: &PublicKey, checkpoint_file: Option<&Path>) -> Result<String> {
+    let checkpoint = checkpoint_file.map(|file| verify::single(file, key)).transpose()?;
+    let Span { first, last } = verify::log(dir, key, checkpoint.as_ref())?;
     let span = if last == 0 { "no records".into() } else { format!("records {first} to {last}") };
     let tail = if checkpoint.is_some() {
         "it holds the checkpoint"

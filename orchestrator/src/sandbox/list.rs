@@ -1,20 +1,22 @@
-//! `flashpan sandbox list`.
+//! `flashpan sandbox list` shows the running and paused sandboxes.
 
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
+use flashpan_client::{ApiClient, ListFilter};
 use flashpan_server::text::json_line;
 use serde_json::{Value, json};
 
-use crate::client::Client;
-use crate::run::parse_variable;
-use crate::terminal::one_line;
+use crate::console::neutraliser::one_line;
+use crate::console::table::format_table;
+use crate::flags::name_value::parse_name_value;
 
 const HEADING: [&str; 8] = ["ID", "STATE", "IMAGE", "CPUS", "MEMORY", "AGE", "ENDS IN", "METADATA"];
-const MAX_CELL: usize = 100;
+const MAX_COLUMN_CHARACTERS: usize = 100;
 
+/// These are the arguments of `flashpan sandbox list`.
 #[derive(Debug, clap::Args)]
-pub struct Options {
+pub struct ListArgs {
     /// Only those in this state
     #[arg(long, value_parser = ["running", "paused"])]
     state: Option<String>,
@@ -22,7 +24,7 @@ pub struct Options {
     #[arg(long)]
     image: Option<String>,
     /// Only those with this label; repeat it for more
-    #[arg(short, long, value_name = "NAME=VALUE", value_parser = parse_variable)]
+    #[arg(short, long, value_name = "NAME=VALUE", value_parser = parse_name_value)]
     metadata: Vec<(String, String)>,
     /// Print all that the server says of each
     #[arg(long)]
@@ -32,53 +34,50 @@ pub struct Options {
     quiet: bool,
 }
 
-pub async fn list(client: &Client, options: Options) -> Result<String> {
-    let listed = client.list(options.state.as_deref(), options.image.as_deref(), &options.metadata).await?;
-    Ok(if options.json {
-        json_line(&json!({"sandboxes": listed}))
-    } else if options.quiet {
-        listed.iter().map(|sandbox| one_line(&text(&sandbox["sandboxID"])) + "\n").collect()
+/// Returns the text to print.
+pub async fn list(client: &ApiClient, args: ListArgs) -> Result<String> {
+    let filter = ListFilter { state: args.state, image: args.image, metadata: args.metadata };
+    let sandboxes = client.list_sandboxes(&filter).await?;
+    Ok(if args.json {
+        json_line(&json!({"sandboxes": sandboxes}))
+    } else if args.quiet {
+        sandboxes.iter().map(|sandbox| one_line(&plain_text(&sandbox["sandboxID"])) + "\n").collect()
     } else {
-        table(&listed)
+        format_table(&HEADING, sandboxes.iter().map(table_row))
     })
 }
 
-fn table(listed: &[Value]) -> String {
-    let rows: Vec<_> = [HEADING.map(String::from)].into_iter().chain(listed.iter().map(row)).collect();
-    let widths: [usize; HEADING.len()] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
-    let line = |row: &[String; 8]| {
-        let cells: Vec<_> = row.iter().zip(widths).map(|(cell, width)| format!("{cell:<width$}")).collect();
-        cells.join("  ").trim_end().to_owned() + "\n"
-    };
-    rows.iter().map(line).collect()
-}
-
-fn row(sandbox: &Value) -> [String; 8] {
-    let time = |name| humantime::parse_rfc3339(sandbox[name].as_str()?).ok();
+fn table_row(sandbox: &Value) -> Vec<String> {
+    let time = |field| humantime::parse_rfc3339(sandbox[field].as_str()?).ok();
     let end = time(if sandbox["state"] == "paused" { "expiresAt" } else { "endAt" });
     let metadata = sandbox["metadata"].as_object().into_iter().flatten();
-    [
-        text(&sandbox["sandboxID"]),
-        text(&sandbox["state"]),
-        text(&sandbox["templateID"]),
-        text(&sandbox["cpuCount"]),
-        text(&sandbox["memoryMB"]) + " MiB",
-        span(time("startedAt").map(|start| start.elapsed().unwrap_or_default())),
-        span(end.map(|end| end.duration_since(SystemTime::now()).unwrap_or_default())),
-        metadata.map(|(name, value)| format!("{name}={}", text(value))).collect::<Vec<_>>().join(" "),
-    ]
-    .map(|cell| match cell.char_indices().nth(MAX_CELL) {
-        Some((end, _)) => one_line(&cell[..end]) + "…",
-        None => one_line(&cell),
-    })
+    let labels: Vec<_> = metadata.map(|(name, value)| format!("{name}={}", plain_text(value))).collect();
+    let columns = [
+        plain_text(&sandbox["sandboxID"]),
+        plain_text(&sandbox["state"]),
+        plain_text(&sandbox["templateID"]),
+        plain_text(&sandbox["cpuCount"]),
+        plain_text(&sandbox["memoryMB"]) + " MiB",
+        rough_duration(time("startedAt").map(|start| start.elapsed().unwrap_or_default())),
+        rough_duration(end.map(|end| end.duration_since(SystemTime::now()).unwrap_or_default())),
+        labels.join(" "),
+    ];
+    columns.iter().map(|text| shortened(text)).collect()
 }
 
-fn text(value: &Value) -> String {
+fn shortened(text: &str) -> String {
+    match text.char_indices().nth(MAX_COLUMN_CHARACTERS) {
+        Some((end, _)) => one_line(&text[..end]) + "…",
+        None => one_line(text),
+    }
+}
+
+/// Returns a string without its quotes, and any other value as JSON.
+fn plain_text(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), String::from)
 }
 
-fn span(time: Option<Duration>) -> String {
+fn rough_duration(time: Option<Duration>) -> String {
     match time.map(|time| time.as_secs()) {
         None => "-".into(),
         Some(seconds @ ..120) => format!("{seconds} s"),

@@ -1,50 +1,46 @@
-//! `flashpan sandbox`.
+//! `flashpan sandbox` creates and uses long-lived sandboxes on a server.
 
+mod attach;
 mod copy;
-mod download;
 mod exec;
-pub mod flags;
 mod list;
-mod screen;
 mod shell;
-mod upload;
 
-use std::io::{self, Write};
-
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::value_parser;
+use flashpan_client::{ApiClient, DEFAULT_URL, ForkContents, RemoteSandbox, Resumed};
 use flashpan_host::setting;
 use flashpan_image::BASE;
 use flashpan_server::text::json_line;
 
-use self::flags::SandboxFlags;
-use super::client::{Client, Sandbox};
-use super::{FAILED, Interrupts};
+use crate::console::printer::print_text;
+use crate::exit_code::FAILED;
+use crate::flags::sandbox::SandboxFlags;
+use crate::interrupts::Interrupts;
 
-const LOCAL_URL: &str = "http://127.0.0.1:8787";
-
+/// These are the arguments of `flashpan sandbox`.
 #[derive(Debug, clap::Args)]
-pub struct Options {
+pub struct SandboxArgs {
     /// The server (default: FLASHPAN_URL, else http://127.0.0.1:8787)
     #[arg(long, global = true)]
     url: Option<String>,
     #[command(subcommand)]
-    command: Command,
+    command: SandboxCommand,
 }
 
 #[derive(Debug, clap::Subcommand)]
-enum Command {
+enum SandboxCommand {
     /// Run a command, passing its input, output and exit code through
-    Exec(exec::Options),
+    Exec(exec::ExecArgs),
     /// Open a shell, or run a command, on a terminal
-    Shell(shell::Options),
+    Shell(shell::ShellArgs),
     #[command(flatten)]
-    Plain(Plain),
+    Simple(SimpleCommand),
 }
 
-/// Those that an interrupt can simply drop.
+/// A `SimpleCommand` has nothing to clear up, so an interrupt can just drop it.
 #[derive(Debug, clap::Subcommand)]
-enum Plain {
+enum SimpleCommand {
     /// Start a sandbox, and print its id
     Create {
         /// An image or a snapshot
@@ -59,9 +55,9 @@ enum Plain {
         flags: Box<SandboxFlags>,
     },
     /// List the running and paused sandboxes
-    List(list::Options),
+    List(list::ListArgs),
     /// Copy a file or a directory into or out of a sandbox
-    Cp(copy::Options),
+    Cp(copy::CopyArgs),
     /// End sandboxes, and discard their files
     Kill {
         #[arg(required = true, value_name = "ID")]
@@ -99,53 +95,42 @@ struct Lifetime {
     timeout: u32,
 }
 
-pub async fn sandbox(options: Options, interrupts: &mut Interrupts) -> Result<u8> {
-    let url = options.url.or_else(|| setting("FLASHPAN_URL"));
+/// Runs `flashpan sandbox`, and returns its exit code.
+pub async fn main(args: SandboxArgs, interrupts: &mut Interrupts) -> Result<u8> {
+    let url = args.url.or_else(|| setting("FLASHPAN_URL"));
     let client = tokio::select! {
-        client = Client::connect(url.as_deref().unwrap_or(LOCAL_URL), None) => client?,
+        client = ApiClient::direct(url.as_deref().unwrap_or(DEFAULT_URL)) => client?,
         code = interrupts.next() => return Ok(code),
     };
-    match options.command {
-        Command::Exec(options) => exec::exec(&client, options, interrupts).await,
-        Command::Shell(options) => shell::shell(&client, options, interrupts).await,
-        Command::Plain(command) => interrupts.unless(plain(&client, command)).await,
+    match args.command {
+        SandboxCommand::Exec(args) => exec::exec(&client, args, interrupts).await,
+        SandboxCommand::Shell(args) => shell::shell(&client, args, interrupts).await,
+        SandboxCommand::Simple(command) => interrupts.cancel_on_signal(run_simple(&client, command)).await,
     }
 }
 
-async fn plain(client: &Client, command: Plain) -> Result<u8> {
+async fn run_simple(client: &ApiClient, command: SimpleCommand) -> Result<u8> {
     match command {
-        Plain::Create { image, lifetime, json, flags } => {
-            let (sandbox, made) = client.create(&flags.into_request(&image, lifetime.timeout)?).await?;
-            print(&if json { json_line(&made) } else { sandbox.id + "\n" })
+        SimpleCommand::Create { image, lifetime, json, flags } => {
+            let created = client.create_sandbox(&flags.into_request(&image, lifetime.timeout)?).await?;
+            if json { print_text(json_line(&created.description)) } else { print_id(&created.sandbox) }
         }
-        Plain::List(options) => print(&list::list(client, options).await?),
-        Plain::Cp(options) => copy::copy(client, options).await.map(|()| 0),
-        Plain::Kill { ids } => {
-            each(client, &ids, async |sandbox| {
-                ensure!(
-                    sandbox.kill().await?,
-                    "there is no such sandbox; `flashpan sandbox list` shows them"
-                );
-                Ok(())
-            })
-            .await
+        SimpleCommand::List(args) => print_text(list::list(client, args).await?),
+        SimpleCommand::Cp(args) => copy::copy(client, args).await.map(|()| 0),
+        SimpleCommand::Kill { ids } => for_each_sandbox(client, &ids, kill).await,
+        SimpleCommand::Pause { ids } => {
+            for_each_sandbox(client, &ids, async |sandbox| Ok(sandbox.pause().await?)).await
         }
-        Plain::Pause { ids } => each(client, &ids, async |sandbox| sandbox.pause().await).await,
-        Plain::Resume { ids, lifetime } => {
-            each(client, &ids, async |sandbox| {
-                if !sandbox.resume(lifetime.timeout).await? {
-                    eprintln!("flashpan: {}: its files were kept, but not its processes", sandbox.id);
-                }
-                Ok(())
-            })
-            .await
+        SimpleCommand::Resume { ids, lifetime } => {
+            for_each_sandbox(client, &ids, async |sandbox| resume(sandbox, lifetime.timeout).await).await
         }
-        Plain::Fork { id, count, files_only, lifetime } => {
+        SimpleCommand::Fork { id, count, files_only, lifetime } => {
+            let contents = if files_only { ForkContents::FilesOnly } else { ForkContents::FilesAndProcesses };
             let mut code = 0;
-            for fork in client.sandbox(&id)?.fork(count, lifetime.timeout, files_only).await? {
+            for fork in client.sandbox(&id)?.fork(count, lifetime.timeout, contents).await? {
                 code = code.max(match fork {
-                    Ok(fork) => print(&(fork.id + "\n"))?,
-                    Err(error) => complain(&id, &error),
+                    Ok(fork) => print_id(&fork)?,
+                    Err(error) => report_failure(&id, &error.into()),
                 });
             }
             Ok(code)
@@ -153,25 +138,40 @@ async fn plain(client: &Client, command: Plain) -> Result<u8> {
     }
 }
 
-/// One that fails does not spare the others.
-async fn each(client: &Client, ids: &[String], act: impl AsyncFn(&Sandbox) -> Result<()>) -> Result<u8> {
+async fn kill(sandbox: &RemoteSandbox) -> Result<()> {
+    ensure!(sandbox.kill().await?, "there is no such sandbox; `flashpan sandbox list` shows them");
+    Ok(())
+}
+
+async fn resume(sandbox: &RemoteSandbox, seconds: u32) -> Result<()> {
+    if sandbox.resume(seconds).await? == Resumed::FilesOnly {
+        eprintln!("flashpan: {}: its files were kept, but not its processes", sandbox.id());
+    }
+    Ok(())
+}
+
+/// Applies `action` to each sandbox, going on after a failure. A malformed id stops it before it starts.
+async fn for_each_sandbox(
+    client: &ApiClient,
+    ids: &[String],
+    action: impl AsyncFn(&RemoteSandbox) -> Result<()>,
+) -> Result<u8> {
+    let sandboxes = ids.iter().map(|id| client.sandbox(id)).collect::<Result<Vec<_>, _>>()?;
     let mut code = 0;
-    for sandbox in ids.iter().map(|id| client.sandbox(id)).collect::<Result<Vec<_>>>()? {
-        if let Err(error) = act(&sandbox).await {
-            code = complain(&sandbox.id, &error);
+    for sandbox in sandboxes {
+        if let Err(error) = action(&sandbox).await {
+            code = report_failure(sandbox.id(), &error);
         }
     }
     Ok(code)
 }
 
-fn complain(id: &str, error: &anyhow::Error) -> u8 {
-    eprintln!("flashpan: {id}: {error:#}");
-    FAILED
+fn print_id(sandbox: &RemoteSandbox) -> Result<u8> {
+    print_text(format!("{}\n", sandbox.id()))
 }
 
-fn print(text: &str) -> Result<u8> {
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(super::run::BROKEN_PIPE),
-        written => written.map(|()| 0).context("writing the output"),
-    }
+/// Prints one sandbox's failure, and returns the exit code for it.
+fn report_failure(id: &str, error: &anyhow::Error) -> u8 {
+    eprintln!("flashpan: {id}: {error:#}");
+    FAILED
 }

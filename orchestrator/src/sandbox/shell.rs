@@ -1,138 +1,171 @@
-//! `flashpan sandbox shell`.
+//! `flashpan sandbox shell` runs a command on a terminal, as ssh does.
 
 use std::convert::Infallible;
 use std::future::pending;
 use std::io::{self, IsTerminal, Read};
+use std::ops::ControlFlow;
 
 use anyhow::{Context, Result, ensure};
+use flashpan_client::{ApiClient, RemoteExit, RemoteProcessControl, RemoteProcessSpec, WindowSize};
 use flashpan_protocol::Stream;
 use rustix::termios::{self, OptionalActions, QueueSelector, Termios};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{mpsc, oneshot};
 
-use super::exec::{LAST_WORDS, Place, exit_code, follow, pass_input, start};
-use super::screen::Screen;
-use crate::Interrupts;
-use crate::client::Client;
-use crate::client::process::{Control, Ending, Size};
-use crate::printer::{self, Neutralise};
-use crate::run::{BROKEN_PIPE, printing_failed};
+use super::attach::{
+    FLUSH_TIMEOUT, ProcessFlags, forward_input, forward_output, report_exit, spawn_unless_interrupted,
+};
+use crate::console::printer::{BoundedPrinter, Neutralise, exit_code_of_write};
+use crate::console::screen::ScreenFilter;
+use crate::exit_code::HUNG_UP;
+use crate::interrupts::Interrupts;
 
-/// As in ssh. Ctrl-C goes to the guest, which may ignore it.
-const LEAVE: [u8; 3] = *b"\r~.";
-const HUNG_UP: u8 = 128 + 1;
+/// These keys leave the shell, as in ssh. Ctrl-C goes to the guest, which may ignore it.
+const DISCONNECT_KEYS: [u8; 3] = *b"\r~.";
 
-/// A sandbox does not time out under someone who is typing in it.
-const SPARE_SECONDS: u32 = 60;
+/// The sandbox's end is kept this far away, so that it does not time out under someone who is typing in it.
+const KEEP_ALIVE_SECONDS: u32 = 60;
 
+const LOGIN_SHELL: [&str; 3] = ["/bin/bash", "-i", "-l"];
+
+/// These are the arguments of `flashpan sandbox shell`.
 #[derive(Debug, clap::Args)]
-pub struct Options {
+pub struct ShellArgs {
     #[command(flatten)]
-    place: Place,
+    process: ProcessFlags,
     /// The program and its arguments (default: a login shell)
     #[arg(trailing_var_arg = true)]
     command: Vec<String>,
 }
 
-pub async fn shell(client: &Client, options: Options, interrupts: &mut Interrupts) -> Result<u8> {
+impl ShellArgs {
+    fn into_spec(self) -> RemoteProcessSpec {
+        let argv = if self.command.is_empty() { LOGIN_SHELL.map(String::from).into() } else { self.command };
+        let mut spec = self.process.into_spec(argv);
+        // The image may not know this terminal's own name, and `ScreenFilter` passes xterm's sequences.
+        spec.env.entry("TERM".into()).or_insert("xterm-256color".into());
+        spec.terminal = Some(window_size());
+        spec.has_stdin = true;
+        spec
+    }
+}
+
+/// Runs the command, and returns its exit code. However this ends, the terminal is left as it was found.
+pub async fn shell(client: &ApiClient, args: ShellArgs, interrupts: &mut Interrupts) -> Result<u8> {
     ensure!(io::stdin().is_terminal(), "a shell needs a terminal; without one, use `flashpan sandbox exec`");
-    let login = || ["/bin/bash", "-i", "-l"].map(String::from).into();
-    let argv = if options.command.is_empty() { login() } else { options.command };
-    let (sandbox, mut launch) = options.place.into_launch(client, argv)?;
-    // Not this terminal's own name: the image may not know it, and `Screen` passes xterm's sequences.
-    launch.env.entry("TERM".into()).or_insert("xterm-256color".into());
+    let sandbox = args.process.sandbox(client)?;
     let resizes = signal(SignalKind::window_change())?;
-    (launch.terminal, launch.has_stdin) = (Some(size()), true);
-    let mut process = match start(&sandbox, launch, interrupts).await? {
-        Ok(process) => process,
-        Err(code) => return Ok(code),
+    let mut process = match spawn_unless_interrupted(&sandbox, args.into_spec(), interrupts).await? {
+        ControlFlow::Continue(process) => process,
+        ControlFlow::Break(code) => return Ok(code),
     };
 
-    let (control, mut screen) = (process.control.clone(), Screen::default());
-    let raw = RawMode::enter().context("the terminal cannot be put in raw mode")?;
-    let (keys, left) = read_keys();
-    let (printer, mut printed) = printer::start_bounded(Neutralise::Never);
-    let (outcome, is_whole) = tokio::select! {
-        ending = follow(&mut process, &printer, |bytes| screen.push(&bytes).into_bytes()) => (ending, true),
-        Err(error) = pass_input(&control, keys) => (Err(error), false),
-        Err(error) = follow_size(&control, resizes) => (Err(error), false),
-        never = sandbox.keep_alive(SPARE_SECONDS) => match never {},
-        failure = &mut printed => {
-            (printing_failed(failure?).map(|code| Ending::Code(code.unwrap_or(BROKEN_PIPE))), false)
+    let control = process.control();
+    let mut screen = ScreenFilter::default();
+    let raw_mode = RawMode::enter().context("the terminal cannot be put in raw mode")?;
+    let keyboard = Keyboard::start();
+    let (printer, mut printer_done) = BoundedPrinter::start(Neutralise::Never);
+    let mut has_output_ended = false;
+    let exit = tokio::select! {
+        exit = forward_output(&mut process, &printer, |bytes| screen.push(&bytes).into_bytes()) => {
+            has_output_ended = true;
+            exit
         }
-        _ = left => (Ok(Ending::Code(HUNG_UP)), false),
-        code = interrupts.next() => (Ok(Ending::Code(code)), false),
+        Err(error) = forward_input(&control, keyboard.keys) => Err(error),
+        Err(error) = forward_resizes(&control, resizes) => Err(error),
+        never = sandbox.keep_alive(KEEP_ALIVE_SECONDS) => match never {},
+        failed_write = &mut printer_done => exit_code_of_write(failed_write?).map(RemoteExit::Code),
+        _ = keyboard.disconnected => Ok(RemoteExit::Code(HUNG_UP)),
+        code = interrupts.next() => Ok(RemoteExit::Code(code)),
     };
     process.kill().await;
-    let flush = async move {
-        if printer.send((Stream::Main, screen.finish().into_bytes())).await.is_ok()
-            && !printed.is_terminated()
-        {
-            drop(printer);
-            let _ = printed.await;
+
+    let reset_screen = async move {
+        printer.print(Stream::Main, screen.finish().into_bytes()).await;
+        drop(printer);
+        if !printer_done.is_terminated() {
+            let _ = printer_done.await;
         }
     };
     tokio::select! {
-        () = flush => {}
-        () = tokio::time::sleep(LAST_WORDS), if !is_whole => {}
+        () = reset_screen => {}
+        () = tokio::time::sleep(FLUSH_TIMEOUT), if !has_output_ended => {}
         _ = interrupts.next() => {}
     }
-    drop(raw);
-    outcome.map(exit_code)
+    drop(raw_mode);
+    exit.map(report_exit)
 }
 
-/// Holds the settings to go back to.
-struct RawMode(Termios);
+/// A `RawMode` keeps the terminal in raw mode until it is dropped.
+struct RawMode {
+    original: Termios,
+}
 
 impl RawMode {
     fn enter() -> io::Result<RawMode> {
-        let before = termios::tcgetattr(io::stdin())?;
-        let mut raw = before.clone();
+        let original = termios::tcgetattr(io::stdin())?;
+        let mut raw = original.clone();
         raw.make_raw();
         termios::tcsetattr(io::stdin(), OptionalActions::Now, &raw)?;
-        Ok(RawMode(before))
+        Ok(RawMode { original })
     }
 }
 
 impl Drop for RawMode {
-    /// A terminal that has gone needs no restoring.
+    /// Failures are ignored, since a terminal that has gone needs no restoring.
     fn drop(&mut self) {
-        // Its answers to the guest's last queries must not reach the user's own shell.
+        // The terminal's answers to the guest's last queries must not reach the user's own shell.
         let _ = termios::tcflush(io::stdin(), QueueSelector::IFlush);
-        let _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, &self.0);
+        let _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, &self.original);
     }
 }
 
-fn size() -> Size {
+fn window_size() -> WindowSize {
     match termios::tcgetwinsize(io::stdin()) {
-        Ok(size) if size.ws_col > 0 && size.ws_row > 0 => Size { cols: size.ws_col, rows: size.ws_row },
-        _ => Size { cols: 80, rows: 24 },
+        Ok(size) if size.ws_col > 0 && size.ws_row > 0 => WindowSize { cols: size.ws_col, rows: size.ws_row },
+        _ => WindowSize { cols: 80, rows: 24 },
     }
 }
 
-async fn follow_size(control: &Control, mut resizes: Signal) -> Result<Infallible> {
+async fn forward_resizes(control: &RemoteProcessControl, mut resizes: Signal) -> Result<Infallible> {
     while resizes.recv().await.is_some() {
-        control.resize(size()).await.context("passing the window's size on")?;
+        control.resize(window_size()).await.context("passing the window's size on")?;
     }
     pending().await
 }
 
-/// The second ends when the user leaves or the terminal goes. The queue is long so that `LEAVE` is seen
-/// even when the guest reads nothing.
-fn read_keys() -> (mpsc::Receiver<Vec<u8>>, oneshot::Receiver<Infallible>) {
-    let ((sender, keys), (present, left)) = (mpsc::channel(1024), oneshot::channel());
-    std::thread::spawn(move || {
-        let (_present, mut bytes, mut last) = (present, [0; 4096], [0, 0, b'\r']);
-        while let Ok(length @ 1..) = io::stdin().read(&mut bytes) {
-            for &byte in &bytes[..length] {
-                last = [last[1], last[2], byte];
-                if last == LEAVE {
-                    return;
-                }
+/// A `Keyboard` reads what the user types, on a thread of its own.
+struct Keyboard {
+    keys: mpsc::Receiver<Vec<u8>>,
+    /// This completes when the user types [`DISCONNECT_KEYS`], or the terminal goes.
+    disconnected: oneshot::Receiver<Infallible>,
+}
+
+impl Keyboard {
+    fn start() -> Keyboard {
+        // The queue is long, so that `DISCONNECT_KEYS` are seen even when the guest reads nothing.
+        let (sender, keys) = mpsc::channel(1024);
+        let (connected, disconnected) = oneshot::channel();
+        std::thread::spawn(move || {
+            read_keys(&sender);
+            drop(connected);
+        });
+        Keyboard { keys, disconnected }
+    }
+}
+
+fn read_keys(sender: &mpsc::Sender<Vec<u8>>) {
+    let mut buffer = [0; 4096];
+    // The session starts as if at the start of a line.
+    let mut last_keys = [0, 0, b'\r'];
+    while let Ok(length @ 1..) = io::stdin().read(&mut buffer) {
+        for &key in &buffer[..length] {
+            last_keys = [last_keys[1], last_keys[2], key];
+            if last_keys == DISCONNECT_KEYS {
+                return;
             }
-            // The program may have closed its terminal, and still run.
-            let _ = sender.blocking_send(bytes[..length].to_vec());
         }
-    });
-    (keys, left)
+        // The program may have closed its terminal, and still run.
+        let _ = sender.blocking_send(buffer[..length].to_vec());
+    }
 }

@@ -26,7 +26,6 @@ mod threads;
 mod time;
 pub mod tools;
 pub mod uid;
-mod ureq_client;
 
 pub use self::environment::{cpus, is_root, setting};
 pub use self::error::{HostError, setup_host_cure, with_cure};
@@ -35,4 +34,3 @@ pub use self::random::random;
 pub use self::text::{last_lines, read_text};
 pub use self::threads::{detached, lock, sized};
 pub use self::time::{milliseconds, scaled_timeout, since_epoch};
-pub use self::ureq_client::http_client;

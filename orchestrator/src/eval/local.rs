@@ -1,0 +1,39 @@
+//! Setting this machine up to grade a job, with no server.
+
+use anyhow::Result;
+use flashpan_eval::GradingContext;
+use flashpan_image::BASE;
+use flashpan_runtime::{Capacity, HostResources, Principals, Proxy, Runner, Scheduler, Tiers};
+use flashpan_types::RunRules;
+use flashpan_types::policy::{RunSpec, Tier};
+
+use super::args::EvalArgs;
+use crate::tier_notice::announce_tier_unless_requested;
+
+/// Starts the workers. `needed_runs` has one run of each kind in the job, and this fails if any could not start.
+pub async fn start_grading(
+    tiers: Tiers,
+    rules: RunRules,
+    proxy: Proxy,
+    needed_runs: Vec<RunSpec>,
+    args: &EvalArgs,
+) -> Result<GradingContext> {
+    let requested_tier = args.job.tier;
+    if requested_tier.is_none_or(Tier::has_image) {
+        for spec in &needed_runs {
+            tiers.images.find(spec.image_name())?;
+        }
+    }
+    let first_image = needed_runs.first().map_or(BASE, RunSpec::image_name);
+    let choice = tiers.choose(requested_tier, None, first_image).await?;
+    announce_tier_unless_requested(&tiers, &choice, requested_tier);
+
+    let workers = args.workers.map_or(choice.usual_workers(), usize::from);
+    let capacity = Capacity { pool: 0, running: workers, queued: 0, workers, builds_missing: true };
+    let scheduler = Scheduler::start(tiers, choice, &[], capacity, HostResources::default()).await?;
+    let principals = Principals::for_command_line(rules);
+    for spec in needed_runs {
+        scheduler.check(principals.operator(), None, spec).await?;
+    }
+    Ok(GradingContext { runner: Runner::new(scheduler, proxy), principals, disk: Default::default() })
+}

@@ -1,0 +1,85 @@
+//! What `flashpan eval` shows: its progress, the scores, and what the scores leave out.
+
+use std::convert::Infallible;
+use std::io::{self, Write};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use flashpan_eval::{Record, Summary};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use tokio::sync::watch;
+
+const REDRAW_INTERVAL: Duration = Duration::from_millis(200);
+const LOG_INTERVAL: Duration = Duration::from_secs(20);
+
+/// Shows a job's progress for as long as this is polled: as a bar on a terminal, and otherwise as a line now and then.
+pub async fn show_progress(record: watch::Receiver<Record>) -> Infallible {
+    let style = ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len}  {msg}  {eta} left")
+        .expect("the template is fixed");
+    let initial = record.borrow().progress.clone();
+    let bar = ProgressBar::new(initial.samples)
+        .with_style(style)
+        .with_position(initial.done)
+        .with_finish(ProgressFinish::AndClear);
+    bar.reset_eta();
+    let mut last_logged = Instant::now();
+    loop {
+        tokio::time::sleep(REDRAW_INTERVAL).await;
+        let progress = record.borrow().progress.clone();
+        bar.set_position(progress.done);
+        bar.set_message(format!("{} passed", progress.passed));
+        if bar.is_hidden() && last_logged.elapsed() >= LOG_INTERVAL {
+            last_logged = Instant::now();
+            eprintln!(
+                "flashpan: {} of {} graded, {} passed",
+                progress.done, progress.samples, progress.passed
+            );
+        }
+    }
+}
+
+/// Returns the scores and the count of each verdict, as a table.
+pub fn table(summary: &Summary) -> String {
+    let mut text = format!("{:<15}{:>9}   95% interval\n", "", "score");
+    for (name, score, [low, high]) in summary.in_order() {
+        text += &format!("{name:<15}{:>8.2}%   {:.1}% to {:.1}%\n", 100.0 * score, 100.0 * low, 100.0 * high);
+    }
+    text += &format!(
+        "\n{:<15}{:>9}\n{:<15}{:>9}\n",
+        "problems", summary.problems, "samples", summary.progress.samples
+    );
+    for (verdict, count) in &summary.progress.verdicts {
+        text += &format!("  {:<14}{count:>8}\n", verdict.name());
+    }
+    text
+}
+
+/// Prints the scores. A reader that has gone is no failure, since the results are in their file.
+pub fn print_scores(text: &str) -> Result<()> {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => written.context("printing the scores"),
+    }
+}
+
+/// Says what the scores leave out, and where the results are.
+pub fn print_remarks(summary: &Summary, ks: &[u64], graded: u64, time: Duration, written_files: &str) {
+    let missing: Vec<_> =
+        ks.iter().map(|k| format!("pass@{k}")).filter(|name| !summary.scores.contains_key(name)).collect();
+    if !missing.is_empty() {
+        eprintln!("flashpan: no {}, since some problem has too few graded samples", missing.join(" or "));
+    }
+    if summary.problems_without_samples > 0 {
+        eprintln!(
+            "flashpan: {} of the problems have no sample, and count in no score",
+            summary.problems_without_samples
+        );
+    }
+    eprintln!("flashpan: graded {graded} in {:.1} s; wrote {written_files}", time.as_secs_f64());
+    if summary.progress.errors > 0 {
+        eprintln!(
+            "flashpan: {} could not be graded, and count in no score. Their `result` says why; see to that, and run this again",
+            summary.progress.errors
+        );
+    }
+}
