@@ -1,24 +1,34 @@
-//! A caller's own program for judging outputs. It runs in a sandbox that the judged program never enters.
+//! Runs a caller's own program to judge outputs, in a sandbox that the program under test never enters.
 
 use std::collections::BTreeMap;
 
 use flashpan_protocol::Ending;
 use flashpan_runtime::{Cells, Error, Role};
-use flashpan_types::RunRules;
-use flashpan_types::Status;
-use flashpan_types::language;
 use flashpan_types::policy::{InvalidRequest, RequestedCompile, RequestedPolicy, RunOptions, RunSpec};
+use flashpan_types::{RunRules, Status, language};
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 use utoipa::ToSchema;
 
-use super::suite::{Case, close_policy};
-use super::verdict::head;
-use super::{Verdict, with_its_packages};
+use crate::case::TestCase;
+use crate::cell_policy::close_policy;
+use crate::end_check::describe_exit;
+use crate::packages::with_its_packages;
+use crate::verdict::{Verdict, output_head};
 
-const TIMEOUT: f64 = 30.0;
+const DEFAULT_TIMEOUT_SECONDS: f64 = 30.0;
 const MEMORY_MIB: u32 = 1024;
 
+/// Most runtimes exit with 1 when a program crashes, which is also how testlib rejects. This output tells them apart.
+const CRASH_TEXTS: [&str; 5] = [
+    "Traceback (most recent call last)",
+    "SyntaxError: ",
+    "IndentationError: ",
+    "Exception in thread",
+    "\n    at ",
+];
+
+/// A checker is a program that judges each output, for problems that have more than one right answer.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RequestedChecker {
@@ -34,6 +44,7 @@ pub struct RequestedChecker {
     pub timeout: Option<f64>,
 }
 
+/// A convention says how a checker is called, and how it answers.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Convention {
@@ -44,111 +55,122 @@ pub enum Convention {
     Kattis,
 }
 
+/// A `Checker` is compiled the first time that it is needed, and then judges every output for its problem.
 #[derive(Debug)]
 pub struct Checker {
-    asked: RequestedChecker,
-    /// Or what its compiler said.
-    compiled: OnceCell<Result<RunSpec, String>>,
+    requested: RequestedChecker,
+    compiled: OnceCell<CompiledChecker>,
+}
+
+#[derive(Debug)]
+enum CompiledChecker {
+    Ready(Box<RunSpec>),
+    Failed { diagnostics: String },
 }
 
 impl Checker {
-    pub fn new(asked: RequestedChecker) -> Checker {
-        Checker { asked, compiled: OnceCell::new() }
+    /// Returns a checker that has been neither validated nor compiled.
+    pub fn new(requested: RequestedChecker) -> Checker {
+        Checker { requested, compiled: OnceCell::new() }
     }
 
-    pub fn job(
-        &self,
-        RunRules { constraints: terms, languages }: &RunRules,
-    ) -> Result<RunSpec, InvalidRequest> {
-        let RequestedChecker { code, language, convention, files, image, timeout } = self.asked.clone();
-        let build = || {
-            let language =
-                with_its_packages(languages.named(language.as_deref().unwrap_or(language::DEFAULT))?, &code);
-            let (limits, mut policy) = terms.apply(terms.suggest(
-                RunOptions { timeout, ..RunOptions::default() },
-                TIMEOUT,
-                MEMORY_MIB,
-            ))?;
-            close_policy(&mut policy, &RequestedPolicy::default())?;
-            let compile = terms.compile_limits(&RequestedCompile::default(), &limits)?;
-            let mut job = RunSpec::new(&language, code.into_bytes(), limits, policy)?;
-            (job.image, job.compile) = (image, language.compile.is_some().then_some(compile));
-            job.excuse_waiting();
-            let args = match convention.unwrap_or_default() {
-                Convention::Testlib => ["case/input", "case/output", "case/answer"],
-                Convention::Kattis => ["case/input", "case/answer", "case/"],
-            };
-            let files = files.into_iter().flatten().map(|(path, text)| (path, text.into_bytes())).collect();
-            let job = job.with_command(args.map(String::from).into(), BTreeMap::new())?.with_files(files)?;
-            with_case(&job, &Case::default(), Some(b"")).map(|_| job)
-        };
-        build().map_err(|error| InvalidRequest::new(error.code, format!("in `judge.checker`: {error}")))
+    /// Validates the checker against `rules`, and returns its run, which still lacks the files of a case.
+    pub fn run_spec(&self, rules: &RunRules) -> Result<RunSpec, InvalidRequest> {
+        build_run_spec(self.requested.clone(), rules).map_err(|error| error.prefixed("in `judge.checker`"))
     }
 
-    async fn compile(&self, cells: &mut Cells) -> Result<Result<RunSpec, String>, Error> {
-        let mut job = self.job(cells.rules()?)?;
-        cells.prepare(Role::Checker, &mut job).await?;
-        if job.compile.is_none() {
-            return Ok(Ok(job));
-        }
-        let ran = cells.run(Role::Checker, &job, b"").await?;
-        Ok(if ran.status == Status::Ok { Ok(job.compiled(ran.products)) } else { Err(head(&ran.stderr)) })
-    }
-
+    /// Runs the checker on one case's `output`. Returns the verdict, and what the checker printed.
     pub async fn check(
         &self,
         cells: &mut Cells,
-        case: &Case,
+        case: &TestCase,
         output: &[u8],
     ) -> Result<(Verdict, String), Error> {
-        let job = match self.compiled.get_or_try_init(|| self.compile(cells)).await? {
-            Ok(job) => job,
-            Err(text) => return Ok((Verdict::CheckerError, format!("the checker does not compile: {text}"))),
-        };
-        let convention = self.asked.convention.unwrap_or_default();
-        let ran = match convention {
-            Convention::Testlib => {
-                cells.run(Role::Checker, &with_case(job, case, Some(output))?, b"").await?
+        let spec = match self.compiled.get_or_try_init(|| self.compile(cells)).await? {
+            CompiledChecker::Ready(spec) => spec,
+            CompiledChecker::Failed { diagnostics } => {
+                return Ok((Verdict::CheckerError, format!("the checker does not compile: {diagnostics}")));
             }
-            Convention::Kattis => cells.run(Role::Checker, &with_case(job, case, None)?, output).await?,
         };
-        let said = head([&ran.stderr[..], &ran.stdout].concat().trim_ascii());
-        // Most runtimes exit 1 when a program crashes, which is also how testlib rejects.
-        let has_crashed = [
-            "Traceback (most recent call last)",
-            "SyntaxError: ",
-            "IndentationError: ",
-            "Exception in thread",
-            "\n    at ",
-        ]
-        .iter()
-        .any(|sign| said.contains(sign));
-        let is_whole = matches!(ran.status, Status::Ok | Status::Error);
-        Ok(match (convention, ran.exit.ending) {
-            (Convention::Testlib, Ending::Code(0)) | (Convention::Kattis, Ending::Code(42)) if is_whole => {
-                (Verdict::Accepted, said)
+        let convention = self.requested.convention.unwrap_or_default();
+        let run = match convention {
+            Convention::Testlib => {
+                cells.run(Role::Checker, &with_case_files(spec, case, Some(output))?, b"").await?
+            }
+            Convention::Kattis => {
+                cells.run(Role::Checker, &with_case_files(spec, case, None)?, output).await?
+            }
+        };
+        let printed = output_head([&run.stderr[..], &run.stdout].concat().trim_ascii());
+        let has_crashed = CRASH_TEXTS.iter().any(|text| printed.contains(text));
+        let is_within_limits = matches!(run.status, Status::Ok | Status::Error);
+        Ok(match (convention, run.exit.ending) {
+            (Convention::Testlib, Ending::Code(0)) | (Convention::Kattis, Ending::Code(42))
+                if is_within_limits =>
+            {
+                (Verdict::Accepted, printed)
             }
             (Convention::Testlib, Ending::Code(1 | 2 | 4 | 8)) | (Convention::Kattis, Ending::Code(43))
-                if is_whole && !has_crashed =>
+                if is_within_limits && !has_crashed =>
             {
-                (Verdict::WrongAnswer, said)
+                (Verdict::WrongAnswer, printed)
             }
-            _ => (
-                Verdict::CheckerError,
-                format!("the checker failed ({}): {said}", super::evidence::ending(&ran)),
-            ),
+            _ => (Verdict::CheckerError, format!("the checker failed ({}): {printed}", describe_exit(&run))),
         })
+    }
+
+    async fn compile(&self, cells: &mut Cells) -> Result<CompiledChecker, Error> {
+        let mut spec = self.run_spec(cells.rules()?)?;
+        cells.prepare(Role::Checker, &mut spec).await?;
+        if spec.compile.is_some() {
+            let run = cells.run(Role::Checker, &spec, b"").await?;
+            if run.status != Status::Ok {
+                return Ok(CompiledChecker::Failed { diagnostics: output_head(&run.stderr) });
+            }
+            spec = spec.compiled(run.products);
+        }
+        Ok(CompiledChecker::Ready(Box::new(spec)))
     }
 }
 
-fn with_case(job: &RunSpec, case: &Case, output: Option<&[u8]>) -> Result<RunSpec, InvalidRequest> {
+fn build_run_spec(requested: RequestedChecker, rules: &RunRules) -> Result<RunSpec, InvalidRequest> {
+    let RequestedChecker { code, language, convention, files, image, timeout } = requested;
+    let RunRules { constraints, languages } = rules;
+    let language = languages.named(language.as_deref().unwrap_or(language::DEFAULT))?;
+    let language = with_its_packages(language, &code);
+
+    let options = RunOptions { timeout, ..RunOptions::default() };
+    let (limits, mut policy) =
+        constraints.apply(constraints.suggest(options, DEFAULT_TIMEOUT_SECONDS, MEMORY_MIB))?;
+    close_policy(&mut policy, &RequestedPolicy::default())?;
+    let compile_limits = constraints.compile_limits(&RequestedCompile::default(), &limits)?;
+
+    let mut spec = RunSpec::new(&language, code.into_bytes(), limits, policy)?;
+    spec.image = image;
+    spec.compile = language.compile.is_some().then_some(compile_limits);
+    spec.excuse_waiting();
+    let args = match convention.unwrap_or_default() {
+        Convention::Testlib => ["case/input", "case/output", "case/answer"],
+        Convention::Kattis => ["case/input", "case/answer", "case/"],
+    };
+    let files = files.into_iter().flatten().map(|(path, text)| (path, text.into_bytes())).collect();
+    let spec = spec.with_command(args.map(String::from).into(), BTreeMap::new())?.with_files(files)?;
+    // This fails now, and not at the first case, if one of the checker's own files is where a case's would go.
+    with_case_files(&spec, &TestCase::default(), Some(b""))?;
+    Ok(spec)
+}
+
+/// Returns the checker's run with a case's input and answer as files, and the program's `output` too if it is given.
+fn with_case_files(
+    spec: &RunSpec,
+    case: &TestCase,
+    output: Option<&[u8]>,
+) -> Result<RunSpec, InvalidRequest> {
     let answer = case.expected.as_deref().unwrap_or_default();
-    let files = [
-        ("case/input", Some(case.stdin.as_bytes())),
-        ("case/answer", Some(answer.as_bytes())),
-        ("case/output", output),
-    ];
-    job.clone().with_files(
-        files.into_iter().filter_map(|(path, bytes)| Some((path.into(), bytes?.into()))).collect(),
-    )
+    let mut files =
+        vec![("case/input".into(), case.stdin.as_bytes().into()), ("case/answer".into(), answer.into())];
+    if let Some(output) = output {
+        files.push(("case/output".into(), output.into()));
+    }
+    spec.clone().with_files(files)
 }

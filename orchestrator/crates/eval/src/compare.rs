@@ -1,12 +1,15 @@
-//! Whether an output is the expected one.
+//! Compares a program's output with the expected output.
+
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::json;
+use crate::json;
 
+/// JSON values that are nested deeper than this are equal only if their text is.
 const MAX_DEPTH: usize = 200;
 
-/// How standard output is compared with what is expected.
+/// This says how standard output is compared with what is expected.
 #[derive(
     Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema, clap::ValueEnum,
 )]
@@ -23,15 +26,17 @@ pub enum Compare {
     Float,
 }
 
+/// A `Comparison` is a way to compare output: one that a caller can choose, or one that a benchmark's harness uses.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Rule {
-    Plain(Compare, f64),
-    /// Only line ends at the very end are ignored.
+pub enum Comparison {
+    /// The caller chose one of the documented modes. Only [`Compare::Float`] uses the tolerance.
+    Standard { mode: Compare, tolerance: f64 },
+    /// Only newlines at the very end are ignored.
     Verl,
     /// Lines are trimmed, and lines of numbers compare by exact value.
     LiveCodeBench,
-    /// Two JSON values, as Python's `==` sees them.
-    Value,
+    /// Both sides are JSON values, which compare as they would with Python's `==`.
+    JsonValue,
 }
 
 fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
@@ -42,60 +47,68 @@ fn tokens(text: &[u8]) -> impl Iterator<Item = &[u8]> {
     text.split(u8::is_ascii_whitespace).filter(|token| !token.is_empty())
 }
 
-fn without_last_newlines(text: &[u8]) -> &[u8] {
+fn without_final_newlines(text: &[u8]) -> &[u8] {
     &text[..text.iter().rposition(|&byte| byte != b'\n').map_or(0, |last| last + 1)]
 }
 
-impl Rule {
-    /// Says where the two first differ. It shows nothing of what was expected, which may be secret.
-    pub fn difference(self, got: &[u8], expected: &[u8]) -> Option<String> {
+impl Comparison {
+    /// Says where the output first differs, if it does. The message shows nothing of what was expected, which may be
+    /// secret.
+    pub fn first_difference(self, actual: &[u8], expected: &[u8]) -> Option<String> {
         let equal = |one: &[u8], other: &[u8]| one == other;
         match self {
-            Rule::Plain(Compare::Exact, _) => first("line", lines(got), lines(expected), equal),
-            Rule::Plain(Compare::Lines, _) => {
-                let trimmed = |text| lines(<[u8]>::trim_ascii_end(text)).map(<[u8]>::trim_ascii_end);
-                first("line", trimmed(got), trimmed(expected), equal)
+            Comparison::Standard { mode: Compare::Exact, .. } => {
+                first_mismatch("line", lines(actual), lines(expected), equal)
             }
-            Rule::Plain(Compare::Tokens, _) => first("token", tokens(got), tokens(expected), equal),
-            Rule::Plain(Compare::Float, tolerance) => {
-                first("token", tokens(got), tokens(expected), |got, expected| {
-                    is_near(got, expected, tolerance)
+            Comparison::Standard { mode: Compare::Lines, .. } => {
+                let trimmed = |text| lines(<[u8]>::trim_ascii_end(text)).map(<[u8]>::trim_ascii_end);
+                first_mismatch("line", trimmed(actual), trimmed(expected), equal)
+            }
+            Comparison::Standard { mode: Compare::Tokens, .. } => {
+                first_mismatch("token", tokens(actual), tokens(expected), equal)
+            }
+            Comparison::Standard { mode: Compare::Float, tolerance } => {
+                first_mismatch("token", tokens(actual), tokens(expected), |actual, expected| {
+                    is_near(actual, expected, tolerance)
                 })
             }
-            Rule::Verl => first(
+            Comparison::Verl => first_mismatch(
                 "line",
-                lines(without_last_newlines(got)),
-                lines(without_last_newlines(expected)),
+                lines(without_final_newlines(actual)),
+                lines(without_final_newlines(expected)),
                 equal,
             ),
-            Rule::LiveCodeBench => {
+            Comparison::LiveCodeBench => {
                 let trimmed = |text| lines(<[u8]>::trim_ascii(text)).map(<[u8]>::trim_ascii);
-                let numbers = |line: &[u8]| tokens(line).map(decimal).collect::<Option<Vec<_>>>();
-                first("line", trimmed(got), trimmed(expected), |got, expected| {
-                    got == expected
-                        || numbers(expected).is_some_and(|expected| numbers(got) == Some(expected))
+                let numbers = |line: &[u8]| tokens(line).map(parse_decimal).collect::<Option<Vec<_>>>();
+                first_mismatch("line", trimmed(actual), trimmed(expected), |actual, expected| {
+                    actual == expected
+                        || numbers(expected).is_some_and(|expected| numbers(actual) == Some(expected))
                 })
             }
-            Rule::Value => {
-                let (got, expected) = (String::from_utf8_lossy(got), String::from_utf8_lossy(expected));
-                let is_json = |text: &str| json::read::<serde::de::IgnoredAny>(text).is_ok();
-                let is_same =
-                    is_json(&got) && is_json(&expected) && is_same_value(got.trim(), expected.trim(), 0);
+            Comparison::JsonValue => {
+                let actual = String::from_utf8_lossy(actual);
+                let expected = String::from_utf8_lossy(expected);
+                let is_json = |text: &str| json::parse_lenient::<serde::de::IgnoredAny>(text).is_ok();
+                let is_same = is_json(&actual)
+                    && is_json(&expected)
+                    && is_same_value(actual.trim(), expected.trim(), 0);
                 (!is_same).then(|| "the function returned another value".into())
             }
         }
     }
 }
 
-fn first<'a>(
+/// Describes the first position at which two sequences differ. `unit` is the word for one of their items.
+fn first_mismatch<'a>(
     unit: &str,
-    mut got: impl Iterator<Item = &'a [u8]>,
+    mut actual: impl Iterator<Item = &'a [u8]>,
     mut expected: impl Iterator<Item = &'a [u8]>,
     is_same: impl Fn(&[u8], &[u8]) -> bool,
 ) -> Option<String> {
     for number in 1u64.. {
-        return match (got.next(), expected.next()) {
-            (Some(got), Some(expected)) if is_same(got, expected) => continue,
+        return match (actual.next(), expected.next()) {
+            (Some(actual), Some(expected)) if is_same(actual, expected) => continue,
             (None, None) => None,
             (Some(_), Some(_)) => Some(format!("{unit} {number} of the output differs")),
             (None, Some(_)) => Some(format!("the output ends before {unit} {number}")),
@@ -109,63 +122,76 @@ fn is_integer(token: &[u8]) -> bool {
     token.strip_prefix(b"-").or(token.strip_prefix(b"+")).unwrap_or(token).iter().all(u8::is_ascii_digit)
 }
 
-/// Two long integers can be one double, so an integer is held to its exact value.
-fn is_near(got: &[u8], expected: &[u8], tolerance: f64) -> bool {
+/// Says whether two tokens are equal, or are numbers within the tolerance of each other.
+///
+/// Two long integers can round to the same double, so integers must match exactly.
+fn is_near(actual: &[u8], expected: &[u8], tolerance: f64) -> bool {
     let number = |token| str::from_utf8(token).ok()?.parse::<f64>().ok().filter(|number| number.is_finite());
-    match (number(got), number(expected)) {
-        (Some(one), Some(other)) if !(is_integer(got) && is_integer(expected)) => {
+    match (number(actual), number(expected)) {
+        (Some(one), Some(other)) if !(is_integer(actual) && is_integer(expected)) => {
             // Otherwise 1e9 + 100.0 would do for the integer 1e9.
             let scale = if is_integer(expected) { 1.0 } else { other.abs().max(1.0) };
-            let is_blurred = is_integer(expected) && other.abs() >= 2f64.powi(53);
-            if is_blurred {
-                decimal(got) == decimal(expected)
+            let is_too_large_for_f64 = is_integer(expected) && other.abs() >= 2f64.powi(53);
+            if is_too_large_for_f64 {
+                parse_decimal(actual) == parse_decimal(expected)
             } else {
                 (one - other).abs() <= tolerance * scale * (1.0 + 1e-9)
             }
         }
-        _ => got == expected,
+        _ => actual == expected,
     }
 }
 
-/// The sign, the digits without zeros at either end, and the power of ten.
-fn decimal(token: &[u8]) -> Option<(bool, String, i64)> {
+/// A `Decimal` is a number in a canonical form, so that two are equal exactly if their values are. The default is zero.
+#[derive(Default, PartialEq, Eq)]
+struct Decimal {
+    is_negative: bool,
+    /// These have no zero at either end.
+    digits: String,
+    power_of_ten: i64,
+}
+
+fn parse_decimal(token: &[u8]) -> Option<Decimal> {
     let token = str::from_utf8(token).ok()?;
     let (number, power) = token.split_once(['e', 'E']).unwrap_or((token, "0"));
     let unsigned = number.strip_prefix(['-', '+']).unwrap_or(number);
-    let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));
-    let digits = [whole, fraction].concat();
+    let (integer_part, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));
+    let digits = [integer_part, fraction].concat();
     if digits.is_empty() || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
         return None;
     }
-    let kept = digits.trim_end_matches('0');
+    let significant = digits.trim_end_matches('0');
     let power = power
         .parse::<i64>()
         .ok()?
-        .checked_add(i64::try_from(whole.len()).ok()? - i64::try_from(kept.len()).ok()?)?;
-    let kept = kept.trim_start_matches('0');
-    Some(if kept.is_empty() { Default::default() } else { (number.starts_with('-'), kept.into(), power) })
+        .checked_add(i64::try_from(integer_part.len()).ok()? - i64::try_from(significant.len()).ok()?)?;
+    let significant = significant.trim_start_matches('0');
+    if significant.is_empty() {
+        return Some(Decimal::default());
+    }
+    Some(Decimal { is_negative: number.starts_with('-'), digits: significant.into(), power_of_ten: power })
 }
 
+/// Says whether two valid JSON texts hold values that Python's `==` finds equal.
 fn is_same_value(one: &str, other: &str, depth: usize) -> bool {
-    let text = |value| json::read::<String>(value).ok();
+    let text = |value| json::parse_lenient::<String>(value).ok();
     let members = |value| {
-        let pairs = json::parts(value);
-        pairs
-            .chunks_exact(2)
-            .map(|pair| (text(pair[0]), pair[1]))
-            .collect::<std::collections::BTreeMap<_, _>>()
+        let pairs = json::split_items(value);
+        pairs.chunks_exact(2).map(|pair| (text(pair[0]), pair[1])).collect::<BTreeMap<_, _>>()
     };
     match (one.as_bytes().first(), other.as_bytes().first()) {
         _ if one == other => true,
         _ if depth > MAX_DEPTH => false,
         (Some(b'"'), Some(b'"')) => text(one) == text(other),
         (Some(b'['), Some(b'[')) => {
-            let (one, other) = (json::parts(one), json::parts(other));
+            let one = json::split_items(one);
+            let other = json::split_items(other);
             one.len() == other.len()
                 && one.iter().zip(other).all(|(one, other)| is_same_value(one, other, depth + 1))
         }
         (Some(b'{'), Some(b'{')) => {
-            let (one, other) = (members(one), members(other));
+            let one = members(one);
+            let other = members(other);
             one.keys().eq(other.keys())
                 && one.values().zip(other.values()).all(|(one, other)| is_same_value(one, other, depth + 1))
         }
@@ -176,7 +202,7 @@ fn is_same_value(one: &str, other: &str, depth: usize) -> bool {
                 word => word,
             });
             match (is_integer(one.as_bytes()), is_integer(other.as_bytes())) {
-                (true, true) => decimal(one.as_bytes()) == decimal(other.as_bytes()),
+                (true, true) => parse_decimal(one.as_bytes()) == parse_decimal(other.as_bytes()),
                 _ => one.parse::<f64>().is_ok_and(|one| other.parse() == Ok(one)),
             }
         }
@@ -188,10 +214,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_rule_forgives_what_it_says_and_no_more() {
+    fn each_comparison_forgives_what_it_says_and_no_more() {
         let [exact, lines, tokens, float] = [Compare::Exact, Compare::Lines, Compare::Tokens, Compare::Float]
-            .map(|compare| Rule::Plain(compare, 1e-6));
-        for (rule, got, expected, is_accepted) in [
+            .map(|mode| Comparison::Standard { mode, tolerance: 1e-6 });
+        for (comparison, actual, expected, is_accepted) in [
             (exact, "1\n", "1\n", true),
             (exact, "1\n", "1", false),
             (lines, "1 \r\n2\n\n", "1\n2", true),
@@ -210,18 +236,18 @@ mod tests {
             (float, "50000000000000001.0", "50000000000000000", false),
             (float, "nan", "1.0", false),
             (float, "1.0", "inf", false),
-            (Rule::Verl, "1\n\n", "1", true),
-            (Rule::Verl, "1 \n", "1", false),
-            (Rule::LiveCodeBench, " 1.0 20\n a \n", "1  2e1\na", true),
-            (Rule::LiveCodeBench, "0.30000000000000001", "0.3", false),
-            (Rule::LiveCodeBench, "a  b", "a b", false),
-            (Rule::Value, r#"{"b": [1.0, true], "a": "\u00e9"}"#, r#"{"a":"é","b":[1,1]}"#, true),
-            (Rule::Value, "[100000000000000000001]", "[100000000000000000000]", false),
-            (Rule::Value, "\"1\"", "1", false),
-            (Rule::Value, "[1", "[1]", false),
+            (Comparison::Verl, "1\n\n", "1", true),
+            (Comparison::Verl, "1 \n", "1", false),
+            (Comparison::LiveCodeBench, " 1.0 20\n a \n", "1  2e1\na", true),
+            (Comparison::LiveCodeBench, "0.30000000000000001", "0.3", false),
+            (Comparison::LiveCodeBench, "a  b", "a b", false),
+            (Comparison::JsonValue, r#"{"b": [1.0, true], "a": "\u00e9"}"#, r#"{"a":"é","b":[1,1]}"#, true),
+            (Comparison::JsonValue, "[100000000000000000001]", "[100000000000000000000]", false),
+            (Comparison::JsonValue, "\"1\"", "1", false),
+            (Comparison::JsonValue, "[1", "[1]", false),
         ] {
-            let difference = rule.difference(got.as_bytes(), expected.as_bytes());
-            assert_eq!(difference.is_none(), is_accepted, "{rule:?} {got:?} {expected:?}");
+            let difference = comparison.first_difference(actual.as_bytes(), expected.as_bytes());
+            assert_eq!(difference.is_none(), is_accepted, "{comparison:?} {actual:?} {expected:?}");
         }
     }
 }

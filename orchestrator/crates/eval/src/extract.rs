@@ -1,47 +1,57 @@
-//! Taking code out of a chat model's Markdown.
+//! Extracts code from a chat model's Markdown.
 
 use std::sync::LazyLock;
 
 use regex::Regex;
 
-struct Block<'a> {
+/// A `CodeBlock` is the content of one pair of fences.
+struct CodeBlock<'a> {
+    /// This is the word after the opening fence, which usually names a language.
     tag: &'a str,
     code: String,
 }
 
-/// A fence that opens a block, with its tag. Models also put one at the end of a sentence, or after an XML tag.
-static OPENING: LazyLock<Regex> = LazyLock::new(|| {
+/// This matches a line that opens a block, and captures its indent, its fence and its tag. Models also put a fence at
+/// the end of a sentence, or after an XML tag.
+static OPENING_FENCE: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"^([ \t]*)(`{3,}|~{3,})[ \t]*([^`\s]*)[^`]*$|()(`{3,})([\w+#]+)\s*$")
         .expect("the pattern is fixed")
 });
 
-/// What comes before the fence, if this line closes the block.
-fn closing<'a>(line: &'a str, fence: &str) -> Option<&'a str> {
+/// Returns what comes before the fence, if this line closes the block.
+fn text_before_closing_fence<'a>(line: &'a str, fence: &str) -> Option<&'a str> {
     let (before, after) = line.split_once(fence)?;
     let after = after.trim_start_matches(['`', '~']).trim();
     (after.is_empty() || after.starts_with("</")).then_some(before)
 }
 
-fn blocks(text: &str) -> Vec<Block<'_>> {
-    let (mut blocks, mut open) = (Vec::<Block>::new(), None);
+fn code_blocks(text: &str) -> Vec<CodeBlock<'_>> {
+    let mut blocks: Vec<CodeBlock> = Vec::new();
+    let mut open_fence = None;
     for line in text.split_inclusive('\n') {
-        if let (Some((fence, indent)), Some(block)) = (open, blocks.last_mut()) {
+        if let (Some((fence, indent)), Some(block)) = (open_fence, blocks.last_mut()) {
             let line = line.strip_prefix(indent).unwrap_or(line);
-            match closing(line, fence) {
-                Some(last) if last.trim().is_empty() => open = None,
-                Some(last) => (block.code, open) = (format!("{}{last}\n", block.code), None),
-                None => block.code += line,
+            let Some(last_line) = text_before_closing_fence(line, fence) else {
+                block.code += line;
+                continue;
+            };
+            if !last_line.trim().is_empty() {
+                block.code += last_line;
+                block.code.push('\n');
             }
-        } else if let Some((_, [indent, fence, tag])) = OPENING.captures(line).map(|found| found.extract()) {
-            open = Some((fence, indent));
-            blocks.push(Block { tag, code: String::new() });
+            open_fence = None;
+        } else if let Some((_, [indent, fence, tag])) =
+            OPENING_FENCE.captures(line).map(|found| found.extract())
+        {
+            open_fence = Some((fence, indent));
+            blocks.push(CodeBlock { tag, code: String::new() });
         }
     }
     blocks
 }
 
-/// The code before the first fence, if the prompt opened the block and so that fence closes it.
-fn already_open(answer: &str) -> Option<&str> {
+/// Returns the code before the first fence, if the prompt opened the block and that fence therefore closes it.
+fn block_opened_by_prompt(answer: &str) -> Option<&str> {
     let (code, rest) = answer.split_once("```")?;
     let first = code.lines().find(|line| !line.trim().is_empty())?;
     let is_code = ["  ", "\t", "def ", "class ", "import ", "from ", "#include", "@"]
@@ -50,22 +60,24 @@ fn already_open(answer: &str) -> Option<&str> {
     (is_code && rest.lines().next().is_none_or(|tag| tag.trim().is_empty())).then_some(code)
 }
 
-/// Of the blocks in the language, or else the untagged ones: the last that has the first of `signs` that any has,
-/// or else the last.
+/// Returns the code block that is most likely the model's answer, or `None` if `text` has no block.
 ///
-/// A model's last block is often an example of use, which a sign tells from the answer.
-pub fn extract(text: &str, is_language: impl Fn(&str) -> bool, signs: &[String]) -> Option<String> {
+/// The candidates are the blocks that are tagged with the language or, if there are none, the untagged blocks. A
+/// model's last block is often an example of use, so `hints` lists texts that mark the answer, the best first. The last
+/// candidate that has the best hint wins. Without a hint, the last tagged or the first untagged candidate wins.
+pub fn extract_code(text: &str, is_language: impl Fn(&str) -> bool, hints: &[String]) -> Option<String> {
     let answer = text.rsplit_once("</think>").map_or(text, |(_, answer)| answer);
-    if let Some(code) = already_open(answer) {
+    if let Some(code) = block_opened_by_prompt(answer) {
         return Some(code.into());
     }
-    let blocks = blocks(answer);
+    let blocks = code_blocks(answer);
     let tagged: Vec<_> = blocks.iter().filter(|block| is_language(block.tag)).collect();
-    let likely =
+    let candidates =
         if tagged.is_empty() { blocks.iter().filter(|block| block.tag.is_empty()).collect() } else { tagged };
-    let signed = signs.iter().find_map(|sign| likely.iter().rfind(|block| block.code.contains(sign)));
+    let hinted = hints.iter().find_map(|hint| candidates.iter().rfind(|block| block.code.contains(hint)));
     // Untagged blocks after the first are mostly output.
-    let chosen = signed.or(likely.iter().rfind(|block| !block.tag.is_empty())).or(likely.first()).copied();
+    let chosen =
+        hinted.or(candidates.iter().rfind(|block| !block.tag.is_empty())).or(candidates.first()).copied();
     chosen.or(blocks.first()).map(|block| block.code.clone())
 }
 
@@ -91,7 +103,8 @@ mod tests {
             ("    return 1\n```\nDone.", Some("    return 1\n")),
         ] {
             assert_eq!(
-                super::extract(text, |tag| tag == "python", &["def f(".into(), "def ".into()]).as_deref(),
+                super::extract_code(text, |tag| tag == "python", &["def f(".into(), "def ".into()])
+                    .as_deref(),
                 code,
                 "{text:?}"
             );

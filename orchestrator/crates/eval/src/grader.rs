@@ -1,16 +1,22 @@
-//! One worker's grading of one job's samples, in sandboxes that it keeps from one to the next.
+//! Grades one job's samples for one worker, in sandboxes that are kept from one sample to the next.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use flashpan_host::store::room::Room;
-use flashpan_runtime::{Cells, Error, Principals, Runner};
+use flashpan_runtime::{Cells, Error, Principal, Principals, Runner};
 use flashpan_types::OwnerId;
 use flashpan_types::policy::Tier;
 use tokio::time::sleep;
 
-use super::formats::Problem;
-use super::{Isolate, JobOptions, Row, judge};
+use crate::formats::Problem;
+use crate::judge::judge;
+use crate::options::{Isolate, JobOptions};
+use crate::row::Row;
+use crate::verdict::Judgement;
+
+/// A job that is held up, for example by a full disk, tries again this often.
+pub const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A `GradingContext` holds the parts of the runtime that grading a job uses.
 #[derive(Debug, Clone)]
@@ -21,65 +27,83 @@ pub struct GradingContext {
     pub disk: Room,
 }
 
+impl GradingContext {
+    /// Says whether the home's disk has less free space than the server keeps in reserve.
+    pub(crate) fn is_disk_full(&self) -> bool {
+        self.disk.in_home(0).is_err()
+    }
+}
+
+/// A `Grader` grades samples one after another, on behalf of one job's owner.
 #[derive(Debug)]
 pub struct Grader {
     context: GradingContext,
     tier: Tier,
     owner: OwnerId,
-    turn: Option<Cells>,
-}
-
-/// On a server a full disk holds a job up, and fails none of its samples. Returns whether it waited.
-pub(super) async fn wait_for_room(disk: &Room) -> bool {
-    let is_full = disk.in_home(0).is_err();
-    if is_full {
-        sleep(Duration::from_secs(1)).await;
-    }
-    is_full
+    /// These hold the worker's slot and its sandboxes between samples.
+    cells: Option<Cells>,
 }
 
 impl Grader {
+    /// Returns a grader that holds no slot until its first sample.
     pub fn new(context: &GradingContext, tier: Tier, owner: &OwnerId) -> Grader {
-        Grader { context: context.clone(), tier, owner: owner.clone(), turn: None }
+        Grader { context: context.clone(), tier, owner: owner.clone(), cells: None }
     }
 
-    /// Gives up its slot and its sandboxes until the next sample.
+    /// Gives up the slot and destroys the sandboxes. The next sample gets new ones.
+    // RENAME: release_slot
     pub fn rest(&mut self) {
-        self.turn = None;
+        self.cells = None;
     }
 
-    /// What the sample's row gains. It waits out whatever passes by itself.
+    /// Grades one sample, and returns the fields that its result row adds to the sample's own.
+    ///
+    /// This waits as long as it takes for a transient error to clear, for room on the disk, and for the operator to
+    /// repair an owner that is unknown or whose ceilings cannot be applied.
     pub async fn grade(
         &mut self,
         problem: &Problem,
         sample: &Row,
         options: &JobOptions,
     ) -> Result<Row, Error> {
-        let Grader { context, tier, owner, turn } = self;
-        let has_room = || context.disk.in_home(0).is_ok();
         loop {
-            // A job whose owner is unknown, or has ceilings that cannot be applied, waits for the operator to mend that.
-            let caller = context.principals.resolve(owner).ok().filter(|caller| caller.rules().is_ok());
-            if let Some(caller) = caller.filter(|_| has_room()) {
-                turn.take_if(|cells| !Arc::ptr_eq(cells.caller(), &caller));
-                let cells = turn.get_or_insert_with(|| Cells::for_job(&context.runner, &caller, *tier));
-                let judged = match problem.trial(sample, options, cells.rules()?) {
-                    Ok(trial) => judge(cells, &trial).await,
-                    Err(invalid) => Err(invalid.into()),
-                };
-                if options.isolate == Some(Isolate::Sandbox) {
-                    cells.discard_sandboxes();
-                }
-                let may_pass = |error: &Error| {
-                    error.is_transient() || matches!(error, Error::DiskFull(_)) || !has_room()
-                };
-                if !judged.as_ref().is_err_and(may_pass) {
-                    return judged.map(|judged| judged.row(problem.cases()));
+            if let Ok(owner) = self.context.principals.resolve(&self.owner)
+                && owner.rules().is_ok()
+                && !self.context.is_disk_full()
+            {
+                match self.judge_sample(&owner, problem, sample, options).await {
+                    Ok(judgement) => return Ok(judgement.result_fields(problem.case_count())),
+                    Err(error) if !self.is_worth_retrying(&error) => return Err(error),
+                    Err(_) => {}
                 }
             }
-            // Others may use the turn while an image is built, or room is made.
-            *turn = None;
-            sleep(Duration::from_secs(1)).await;
+            // Others may use the slot while an image is built, or room is made.
+            self.rest();
+            sleep(RETRY_INTERVAL).await;
         }
+    }
+
+    async fn judge_sample(
+        &mut self,
+        owner: &Arc<Principal>,
+        problem: &Problem,
+        sample: &Row,
+        options: &JobOptions,
+    ) -> Result<Judgement, Error> {
+        // Cells keep the limits that their caller had when they were opened, so a changed key needs new ones.
+        if self.cells.as_ref().is_some_and(|cells| !Arc::ptr_eq(cells.caller(), owner)) {
+            self.cells = None;
+        }
+        let cells = self.cells.get_or_insert_with(|| Cells::for_job(&self.context.runner, owner, self.tier));
+        let spec = problem.judge_spec(sample, options, cells.rules()?)?;
+        let judged = judge(cells, &spec).await;
+        if options.isolate == Some(Isolate::Sandbox) {
+            cells.discard_sandboxes();
+        }
+        judged
+    }
+
+    fn is_worth_retrying(&self, error: &Error) -> bool {
+        error.is_transient() || matches!(error, Error::DiskFull(_)) || self.context.is_disk_full()
     }
 }

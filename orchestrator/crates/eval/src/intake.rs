@@ -1,87 +1,67 @@
-//! Taking a job in. Every row is checked and stored before any is run.
+//! Checks a new job's rows, and writes them to a staged database. No sample runs until every row has passed.
 
-use std::collections::{BTreeMap, HashMap};
-use std::fs::{self, File};
+use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
+use flashpan_host::durable::{self, DirSync};
 use flashpan_host::file_lock::FileLock;
 use flashpan_host::store::make_private_dir;
 use flashpan_host::store::room::Room;
-use flashpan_types::OwnerId;
-use flashpan_types::RunRules;
 use flashpan_types::policy::{InvalidRequest, RunSpec, quote};
+use flashpan_types::{OwnerId, RunRules};
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
-use super::batch::{Order, PARTIAL, lock, now};
-use super::formats::{Problem, code, each_sample, task};
-use super::{JobOptions, Progress, Record, Row, State, Store, invalid};
+use crate::error::invalid_field;
+use crate::formats::{Problem, for_each_sample, parse_problem, sample_code, task_id};
+use crate::job_dir::{self, PARTIAL_PREFIX};
+use crate::job_record::{JobSubmission, Progress, Record, State, now};
+use crate::options::JobOptions;
+use crate::problem_cache::Problems;
+use crate::row::Row;
+use crate::store::Store;
 
 const MAX_PROBLEMS: u64 = 1_000_000;
 const MAX_SAMPLES: u64 = 10_000_000;
-const MAX_BYTES: u64 = 32 << 30;
-const MAX_CODE: usize = 16 << 20;
-const CACHE_BYTES: usize = 128 << 20;
+const MAX_JOB_BYTES: u64 = 32 << 30;
+const MAX_CODE_BYTES: usize = 16 << 20;
 
-/// Problems that have been read from the store, as many as fit.
-#[derive(Debug, Default)]
-pub struct Problems(HashMap<u64, Arc<Problem>>, usize);
-
-impl Problems {
-    pub fn cached(&self, id: u64) -> Option<Arc<Problem>> {
-        self.0.get(&id).cloned()
-    }
-
-    pub fn get(&mut self, id: u64, store: &Store, options: &JobOptions) -> Result<Arc<Problem>> {
-        self.cached(id).map_or_else(|| self.add(id, &store.problem(id)?, options), Ok)
-    }
-
-    pub fn add(&mut self, id: u64, row: &Row, options: &JobOptions) -> Result<Arc<Problem>> {
-        if self.1 > CACHE_BYTES {
-            *self = Problems::default();
-        }
-        let problem = Arc::new(Problem::parse(row, options)?);
-        self.1 += problem.size();
-        self.0.insert(id, Arc::clone(&problem));
-        Ok(problem)
-    }
-}
-
-/// An error that is the caller's to mend is an [`InvalidRequest`].
+/// An `Intake` builds a [`StagedJob`] from problems and samples, one row at a time.
+///
+/// Where a row is at fault, its methods return an error that downcasts to [`InvalidRequest`].
 #[derive(Debug)]
 pub struct Intake<'a> {
     store: Store,
-    taken: Taken,
+    staged: Taken,
     options: JobOptions,
-    /// Absent where another host will run the job, and so knows its languages and limits.
+    /// There are no rules if another host will run the job, because only that host knows its languages and limits.
     rules: Option<&'a RunRules>,
     disk: Room,
-    cache: Problems,
-    /// For each problem, whether it has a sample.
-    attempted: Vec<bool>,
+    problems: Problems,
+    /// This has an entry for each problem, in the order of their ids, which start at 1.
+    problem_has_sample: Vec<bool>,
     digest: Sha256,
-    samples: u64,
-    bytes: u64,
+    sample_count: u64,
+    total_bytes: u64,
 }
 
-/// A whole job that has yet to be given its place. Dropped, it leaves nothing.
+/// A `StagedJob` is a complete, checked job in a temporary directory. Dropping it removes the directory.
 #[derive(Debug)]
+// RENAME: StagedJob
 pub struct Taken {
     dir: TempDir,
-    held: FileLock,
+    _dir_lock: FileLock,
     pub id: String,
+    /// This is the SHA-256 of the options, the problems and the samples.
     pub digest: String,
-    /// One of the jobs that it will run in each image.
+    /// For each image that the job uses, this holds one of its runs, so that a host can check that it can run them.
+    // RENAME: run_per_image
     pub needs: BTreeMap<String, RunSpec>,
 }
 
-fn too_much(what: &str) -> InvalidRequest {
-    InvalidRequest::new("job_too_large", format!("the job exceeds the limit of {what}; split it"))
-}
-
 impl<'a> Intake<'a> {
+    /// Checks the options, and starts an empty job in a temporary directory below `root`.
     pub fn begin(
         root: &Path,
         options: JobOptions,
@@ -90,125 +70,183 @@ impl<'a> Intake<'a> {
     ) -> Result<Intake<'a>> {
         disk.in_home(0)?;
         make_private_dir(root)?;
-        let dir = tempfile::Builder::new().prefix(PARTIAL).tempdir_in(root)?;
-        let (held, store) = (lock(dir.path())?, Store::create(dir.path())?);
-        let taken =
-            Taken { dir, held, id: flashpan_audit::new_id(), digest: String::new(), needs: BTreeMap::new() };
-        let (cache, attempted, samples, bytes) = Default::default();
-        let digest = Sha256::new_with_prefix(serde_json::to_vec(&options)?);
-        let intake = Intake { store, taken, options, rules, disk, cache, attempted, digest, samples, bytes };
-        // So that a fault in the options is not blamed on the first sample.
-        let (problem, sample) =
-            (Row::parse(r#"{"cases": [{"expected_stdout": ""}]}"#)?, Row::parse(r#"{"code": ""}"#)?);
-        let options = JobOptions { format: None, ..intake.options.clone() };
-        let problem = Problem::parse(&problem, &options)?;
-        rules.map(|rules| problem.trial(&sample, &options, rules)?.jobs(rules)).transpose()?;
+        let dir = tempfile::Builder::new().prefix(PARTIAL_PREFIX).tempdir_in(root)?;
+        let dir_lock = job_dir::lock(dir.path())?;
+        let store = Store::create(dir.path())?;
+        let staged = Taken {
+            dir,
+            _dir_lock: dir_lock,
+            id: flashpan_audit::new_id(),
+            digest: String::new(),
+            needs: BTreeMap::new(),
+        };
+        let intake = Intake {
+            store,
+            staged,
+            digest: Sha256::new_with_prefix(serde_json::to_vec(&options)?),
+            options,
+            rules,
+            disk,
+            problems: Problems::default(),
+            problem_has_sample: Vec::new(),
+            sample_count: 0,
+            total_bytes: 0,
+        };
+        intake.check_options()?;
         Ok(intake)
     }
 
-    fn weigh(&mut self, row: &Row) -> Result<String> {
-        let json = row.to_string();
-        self.digest.update(&json);
-        let before = self.bytes;
-        self.bytes += json.len() as u64;
-        if self.bytes >> 20 > before >> 20 {
-            self.disk.in_home(0)?;
+    /// Tries the options on an empty problem and sample, so that a fault in them is not blamed on the first real
+    /// sample.
+    fn check_options(&self) -> Result<()> {
+        let options = JobOptions { format: None, ..self.options.clone() };
+        let problem = parse_problem(&Row::parse(r#"{"cases": [{"expected_stdout": ""}]}"#)?, &options)?;
+        if let Some(rules) = self.rules {
+            let sample = Row::parse(r#"{"code": ""}"#)?;
+            problem.judge_spec(&sample, &options, rules)?.validated_runs(rules)?;
         }
-        if self.bytes > MAX_BYTES { Err(too_much("32 GiB").into()) } else { Ok(json) }
+        Ok(())
     }
 
+    /// Checks and stores a problem. An exact repeat of an earlier problem is ignored.
+    // RENAME: add_problem
     pub fn problem(&mut self, row: &Row) -> Result<()> {
-        Problem::parse(row, &self.options)?;
-        let (task, json) = (task(row)?, self.weigh(row)?);
-        match self.store.find_problem(&task)? {
-            Some(id) if self.store.problem(id)?.to_string() == json => return Ok(()),
-            Some(_) => Err(invalid(format!(
+        parse_problem(row, &self.options)?;
+        let task = task_id(row)?;
+        let json = row.to_string();
+        self.count_and_hash(&json)?;
+        if let Some(earlier) = self.store.find_problem(&task)? {
+            if self.store.problem_row(earlier)?.to_string() == json {
+                return Ok(());
+            }
+            bail!(invalid_field(format!(
                 "an earlier problem has the same id, {}; give each its own",
                 quote(&task)
-            )))?,
-            None if self.attempted.len() as u64 >= MAX_PROBLEMS => Err(too_much("a million problems"))?,
-            None => self.attempted.push(false),
+            )));
         }
+        if self.problem_has_sample.len() as u64 >= MAX_PROBLEMS {
+            bail!(job_too_large("a million problems"));
+        }
+        self.problem_has_sample.push(false);
         self.store.add_problem(&task, &json)
     }
 
+    /// Checks and stores the sample in `row`, or each of its samples if it has a list of them.
+    // RENAME: add_samples
     pub fn sample(&mut self, row: Row) -> Result<()> {
-        let task = task(&row)?;
-        let Some(id) = self.store.find_problem(&task)? else {
-            let hint = self.store.some_task()?.map_or("no problem came before it".into(), |id| {
-                format!("their ids are like {}", quote(&id))
-            });
-            Err(invalid(format!(
+        let task = task_id(&row)?;
+        let Some(problem_id) = self.store.find_problem(&task)? else {
+            let hint = match self.store.any_task_id()? {
+                Some(example) => format!("their ids are like {}", quote(&example)),
+                None => "no problem came before it".into(),
+            };
+            bail!(invalid_field(format!(
                 "no problem has the id {} ({hint}); add the problem, or remove the sample",
                 quote(&task)
-            )))?
+            )));
         };
-        let problem = self.cache.get(id, &self.store, &self.options)?;
-        each_sample(row, |row| {
-            if code(row)?.0.len() > MAX_CODE {
-                Err(invalid(format!("its code exceeds the limit of {} MiB; shorten it", MAX_CODE >> 20)))?;
-            } else if self.samples >= MAX_SAMPLES {
-                Err(too_much("ten million samples"))?;
-            }
-            if let Some(rules) = self.rules {
-                let jobs = problem.trial(row, &self.options, rules).and_then(|trial| trial.jobs(rules));
-                let jobs = jobs.map_err(|error| {
-                    InvalidRequest::new(error.code, format!("for the problem {}: {error}", quote(&task)))
-                })?;
-                self.taken.needs.extend(jobs.into_iter().map(|job| (job.image_name().into(), job)));
-            }
-            let json = self.weigh(row)?;
-            self.store.add_sample(self.samples, id, &json)?;
-            self.attempted[usize::try_from(id)? - 1] = true;
-            self.samples += 1;
-            Ok(())
+        let problem = self.problems.get_or_load(problem_id, &self.store, &self.options)?;
+        for_each_sample(row, |sample| {
+            self.check_sample(sample, &problem, &task)?;
+            self.store_sample(sample, problem_id)
         })
     }
 
-    pub fn finish(mut self, key: &OwnerId, idempotency_key: Option<String>) -> Result<Taken> {
-        if self.samples == 0 {
-            Err(invalid("there are no samples; give at least one"))?;
+    /// Refuses a sample that is over a limit or could not be run, and notes the images that it needs.
+    fn check_sample(&mut self, sample: &Row, problem: &Problem, task: &str) -> Result<(), InvalidRequest> {
+        if sample_code(sample)?.text.len() > MAX_CODE_BYTES {
+            let limit_mib = MAX_CODE_BYTES >> 20;
+            return Err(invalid_field(format!("its code exceeds the limit of {limit_mib} MiB; shorten it")));
         }
-        self.taken.digest = hex::encode(self.digest.finalize());
+        if self.sample_count >= MAX_SAMPLES {
+            return Err(job_too_large("ten million samples"));
+        }
+        if let Some(rules) = self.rules {
+            let runs = problem
+                .judge_spec(sample, &self.options, rules)
+                .and_then(|spec| spec.validated_runs(rules))
+                .map_err(|error| error.prefixed(format!("for the problem {}", quote(task))))?;
+            self.staged.needs.extend(runs.into_iter().map(|run| (run.image_name().into(), run)));
+        }
+        Ok(())
+    }
+
+    fn store_sample(&mut self, sample: &Row, problem_id: u64) -> Result<()> {
+        let json = sample.to_string();
+        self.count_and_hash(&json)?;
+        self.store.add_sample(self.sample_count, problem_id, &json)?;
+        self.problem_has_sample[usize::try_from(problem_id)? - 1] = true;
+        self.sample_count += 1;
+        Ok(())
+    }
+
+    /// Adds a row to the job's digest and size. The disk's free space is checked again after each MiB.
+    fn count_and_hash(&mut self, json: &str) -> Result<()> {
+        self.digest.update(json);
+        let mib_before = self.total_bytes >> 20;
+        self.total_bytes += json.len() as u64;
+        if self.total_bytes >> 20 > mib_before {
+            self.disk.in_home(0)?;
+        }
+        if self.total_bytes > MAX_JOB_BYTES {
+            bail!(job_too_large("32 GiB"));
+        }
+        Ok(())
+    }
+
+    /// Writes the job's submission and its first record, and closes the database.
+    pub fn finish(mut self, owner: &OwnerId, idempotency_key: Option<String>) -> Result<Taken> {
+        if self.sample_count == 0 {
+            bail!(invalid_field("there are no samples; give at least one"));
+        }
+        self.staged.digest = hex::encode(self.digest.finalize());
         let record = Record {
-            id: self.taken.id.clone(),
+            id: self.staged.id.clone(),
             state: State::Running,
             tier: self.options.tier,
             created: now(),
             ended: None,
             error: None,
-            progress: Progress { samples: self.samples, ..Progress::default() },
+            progress: Progress { samples: self.sample_count, ..Progress::default() },
             is_idle: false,
         };
-        let order = Order {
-            key: key.clone(),
+        self.store.set_submission(&JobSubmission {
+            key: owner.clone(),
             idempotency_key,
-            digest: self.taken.digest.clone(),
+            digest: self.staged.digest.clone(),
             options: self.options,
-        };
-        self.store.set_fact("order", &order)?;
-        self.store.set_fact("record", &record)?;
-        self.store.set_fact(
-            "problems_without_samples",
-            &self.attempted.iter().filter(|has_sample| !**has_sample).count(),
-        )?;
-        self.store.seal().map(|()| self.taken)
+        })?;
+        self.store.set_record(&record)?;
+        let without_samples = self.problem_has_sample.iter().filter(|has_sample| !**has_sample).count();
+        self.store.set_problems_without_samples(without_samples as u64)?;
+        self.store.commit_and_close()?;
+        Ok(self.staged)
     }
 }
 
 impl Taken {
-    /// For one that is to be kept elsewhere. The last is how many of its problems have no sample.
-    pub fn open(&self) -> Result<(Store, Order, Record, u64)> {
+    /// Opens the staged database, for a job that is to be copied to a cluster.
+    ///
+    /// Also returns the job's submission, its record, and the number of its problems that have no sample.
+    pub fn open(&self) -> Result<(Store, JobSubmission, Record, u64)> {
         let store = Store::open(self.dir.path())?;
-        let (order, record) = (store.fact("order")?, store.fact("record")?);
-        store.fact("problems_without_samples").map(|unattempted| (store, order, record, unattempted))
+        let submission = store.submission()?;
+        let record = store.record()?;
+        let problems_without_samples = store.problems_without_samples()?;
+        Ok((store, submission, record, problems_without_samples))
     }
 
-    /// From here on it outlives the process.
-    pub fn keep(mut self, place: &Path) -> Result<()> {
-        self.held.sync_all()?;
-        fs::rename(self.dir.path(), place).with_context(|| format!("making {}", place.display()))?;
+    /// Moves the job to `job_dir`, where it outlives this process and a power cut.
+    // RENAME: commit
+    pub fn keep(mut self, job_dir: &Path) -> Result<()> {
+        // SQLite has flushed the database itself.
+        durable::commit_dir(self.dir.path(), job_dir, DirSync::EntriesAndName)
+            .with_context(|| format!("making {}", job_dir.display()))?;
         self.dir.disable_cleanup(true);
-        Ok(File::open(place.parent().unwrap_or(place))?.sync_all()?)
+        Ok(())
     }
+}
+
+fn job_too_large(limit: &str) -> InvalidRequest {
+    InvalidRequest::new("job_too_large", format!("the job exceeds the limit of {limit}; split it"))
 }

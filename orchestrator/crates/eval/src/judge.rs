@@ -1,27 +1,59 @@
-//! Judging one program: it is compiled once, and each case runs in a fresh cell.
+//! Judges one program: it is compiled once, and each test case runs in a fresh cell.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use flashpan_host::{milliseconds, sized};
 use flashpan_runtime::{CellRun, Cells, Error, Receipt, Role, Scrubber};
-use flashpan_types::Status;
-use flashpan_types::policy::RunSpec;
+use flashpan_types::policy::{InvalidRequest, RunSpec};
+use flashpan_types::{RunRules, Status};
 use serde_json::json;
 
-use super::evidence::{Finding, Mark, ending};
-use super::suite::Case;
-use super::verdict::{head, tail};
-use super::{CaseResult, Judgement, Trial, Verdict};
+use crate::case::TestCase;
+use crate::end_check::{EndCheck, EndMarker, RunVerdict, describe_exit};
+use crate::suite::Suite;
+use crate::verdict::{CaseResult, Judgement, Verdict, output_head, output_tail};
 
-const ATTEMPTS: u32 = 3;
+const MAX_ATTEMPTS: u32 = 3;
 
-/// A sandbox that fails is no fault of the program's, so it gets another.
-pub async fn judge(cells: &mut Cells, trial: &Trial) -> Result<Judgement, Error> {
+/// A `JudgeSpec` is a program with everything that is needed to judge it.
+#[derive(Debug)]
+// RENAME: JudgeSpec
+pub struct Trial {
+    pub(crate) program: RunSpec,
+    pub(crate) end_check: EndCheck,
+    pub(crate) suite: Arc<Suite>,
+}
+
+impl Trial {
+    /// Returns the validated spec for a program that reads each case's input and prints its answer.
+    pub fn new(program: RunSpec, suite: Suite, rules: &RunRules) -> Result<Trial, InvalidRequest> {
+        let spec = Trial { program, end_check: EndCheck::ExitStatus, suite: Arc::new(suite) };
+        spec.validated_runs(rules)?;
+        Ok(spec)
+    }
+
+    /// Returns what judging will run: the program, and the checker if there is one. Fails if either would be refused.
+    pub(crate) fn validated_runs(&self, rules: &RunRules) -> Result<Vec<RunSpec>, InvalidRequest> {
+        for case in &self.suite.cases {
+            self.program.validate(case.stdin.as_bytes())?;
+        }
+        let mut runs = vec![self.program.clone()];
+        if let Some(checker) = &self.suite.checker {
+            runs.push(checker.run_spec(rules)?);
+        }
+        Ok(runs)
+    }
+}
+
+/// Judges a program, and writes one receipt for all of its cases.
+///
+/// A sandbox that breaks is not the program's fault, so judging then starts again in a new one.
+pub async fn judge(cells: &mut Cells, spec: &Trial) -> Result<Judgement, Error> {
     let mut attempt = 1;
     loop {
-        match judge_once(cells, trial).await {
-            Err(Error::Broken(error)) if attempt < ATTEMPTS => {
+        match judge_once(cells, spec).await {
+            Err(Error::Broken(error)) if attempt < MAX_ATTEMPTS => {
                 tracing::warn!("trying again in a new sandbox: {error:#}")
             }
             judged => return judged,
@@ -32,105 +64,123 @@ pub async fn judge(cells: &mut Cells, trial: &Trial) -> Result<Judgement, Error>
     }
 }
 
-async fn judge_once(cells: &mut Cells, trial: &Trial) -> Result<Judgement, Error> {
-    let mut job = trial.job.clone();
-    job.excuse_waiting();
-    cells.prepare(Role::Program, &mut job).await?;
-    let job = Arc::new(job);
-    let mut receipt = cells.open_receipt(&job).await?;
-    let judged = run_cases(cells, trial, &job, &mut receipt).await;
+async fn judge_once(cells: &mut Cells, spec: &Trial) -> Result<Judgement, Error> {
+    let mut program = spec.program.clone();
+    program.excuse_waiting();
+    cells.prepare(Role::Program, &mut program).await?;
+    let program = Arc::new(program);
+    let mut receipt = cells.open_receipt(&program).await?;
+    let judged = compile_and_run_cases(cells, spec, &program, &mut receipt).await;
     let judgement = judged.inspect_err(|error| receipt.abandon(error.code()))?;
     receipt.judgement = Some(json!({
-        "verdict": judgement.verdict, "cases": trial.suite.cases.len(), "passed": judgement.cases_passed(),
+        "verdict": judgement.verdict, "cases": spec.suite.cases.len(), "passed": judgement.cases_passed(),
     }));
     receipt.conclude(&judgement.outcome, 0).map_err(Error::Unrecorded)?;
     Ok(judgement)
 }
 
-async fn run_cases(
+async fn compile_and_run_cases(
     cells: &mut Cells,
-    trial: &Trial,
-    job: &RunSpec,
+    spec: &Trial,
+    program: &RunSpec,
     receipt: &mut Receipt,
 ) -> Result<Judgement, Error> {
-    let (mark, scrubber) = (Mark::new(), Scrubber(&job.policy));
-    let (mut job, mut compilation) = (mark.plant(trial.proof, job), None);
-    if job.compile.is_some() {
-        let ran = cells.run(Role::Program, &job, b"").await?;
-        if ran.status != Status::Ok {
-            let (outcome, stdout, stderr) = cells.outcome(receipt, ran);
-            let text = head(&stderr);
-            let first = text
-                .lines()
-                .find(|line| line.contains("error"))
-                .or(text.lines().find(|line| line.contains(": ")));
-            let message = first.unwrap_or("it does not compile").into();
-            return Ok(Judgement {
-                verdict: Verdict::CompileError,
-                message,
-                cases: Vec::new(),
-                outcome,
-                stdout,
-                stderr,
-            });
+    let marker = EndMarker::new(spec.end_check);
+    let mut program = marker.add_to_program(program);
+    let mut compilation = None;
+    if program.compile.is_some() {
+        let compiler_run = cells.run(Role::Program, &program, b"").await?;
+        if compiler_run.status != Status::Ok {
+            return Ok(compile_error(cells, receipt, compiler_run));
         }
-        (job, compilation) = (job.compiled(ran.products), ran.compilation);
+        program = program.compiled(compiler_run.products);
+        compilation = compiler_run.compilation;
     }
 
-    let (mut cases, mut deciding) = (Vec::<CaseResult>::new(), None::<(usize, CellRun)>);
-    for case in &trial.suite.cases {
-        let own = case.tests.as_ref().map(|tests| job.followed_by(tests));
-        let mut ran = cells
-            .run(Role::Program, own.as_ref().unwrap_or(&job), &mark.stdin(trial.proof, &case.stdin))
-            .await?;
-        let finding = mark.read(trial.proof, &job.language, &mut ran);
-        let (verdict, mut message) = assess(cells, trial, case, finding, &ran).await?;
-        scrubber.clean_text(&mut message);
-        // Scrubbed before it is cut, so that no half of a secret is left.
-        let [stdout, stderr] = [&ran.stdout, &ran.stderr].map(|bytes| scrubber.clean(bytes.clone()));
-        let (exit_code, signal) = ran.exit.ending.parts();
-        cases.push(CaseResult {
-            verdict,
-            message,
-            exit_code,
-            signal,
-            stdout: head(&stdout),
-            stderr: tail(&stderr),
-            wall_ms: milliseconds(ran.exit.wall),
-            cpu_ms: milliseconds(ran.exit.cpu),
-            peak_memory_bytes: ran.exit.peak_memory_bytes,
-        });
-        if deciding.as_ref().is_none_or(|(index, _)| cases[*index].verdict == Verdict::Accepted) {
-            deciding = Some((cases.len() - 1, ran));
+    let mut cases: Vec<CaseResult> = Vec::new();
+    // The first case that fails decides the verdict. If none fails, the last one does.
+    let mut deciding: Option<(usize, CellRun)> = None;
+    for (index, case) in spec.suite.cases.iter().enumerate() {
+        let (result, run) = run_case(cells, &spec.suite, &program, &marker, case).await?;
+        let verdict = result.verdict;
+        cases.push(result);
+        if deciding.as_ref().is_none_or(|(earlier, _)| cases[*earlier].verdict == Verdict::Accepted) {
+            deciding = Some((index, run));
         }
-        if verdict != Verdict::Accepted && (trial.suite.stops_at_failure || verdict == Verdict::CompileError)
-        {
+        if verdict == Verdict::CompileError || (verdict != Verdict::Accepted && spec.suite.stops_at_failure) {
             break;
         }
     }
-    let (index, ran) = deciding.expect("a suite has a case");
-    let CaseResult { verdict, mut message, .. } = cases[index].clone();
-    if verdict != Verdict::Accepted && trial.suite.cases.len() > 1 {
-        message = format!("case {}: {}", index + 1, if message.is_empty() { ending(&ran) } else { message });
+
+    let (index, run) = deciding.expect("a suite has a case");
+    let verdict = cases[index].verdict;
+    let mut message = cases[index].message.clone();
+    if verdict != Verdict::Accepted && spec.suite.cases.len() > 1 {
+        let reason = if message.is_empty() { describe_exit(&run) } else { message };
+        message = format!("case {}: {reason}", index + 1);
     }
-    let (outcome, stdout, stderr) = cells.outcome(receipt, CellRun { compilation, ..ran });
+    let (outcome, stdout, stderr) = cells.outcome(receipt, CellRun { compilation, ..run });
     Ok(Judgement { verdict, message, cases, outcome, stdout, stderr })
 }
 
-async fn assess(
+/// Returns the judgement for a program that did not compile. Its message is the compiler's first error.
+fn compile_error(cells: &Cells, receipt: &mut Receipt, compiler_run: CellRun) -> Judgement {
+    let (outcome, stdout, stderr) = cells.outcome(receipt, compiler_run);
+    let diagnostics = output_head(&stderr);
+    let first_line_with = |text| diagnostics.lines().find(|line| line.contains(text));
+    let message = first_line_with("error").or(first_line_with(": ")).unwrap_or("it does not compile").into();
+    Judgement { verdict: Verdict::CompileError, message, cases: Vec::new(), outcome, stdout, stderr }
+}
+
+/// Runs the compiled program on one case in a fresh cell. Returns the scrubbed result, and the raw run.
+async fn run_case(
     cells: &mut Cells,
-    trial: &Trial,
-    case: &Case,
-    finding: Finding,
-    ran: &CellRun,
+    suite: &Suite,
+    program: &RunSpec,
+    marker: &EndMarker,
+    case: &TestCase,
+) -> Result<(CaseResult, CellRun), Error> {
+    let with_case_tests = case.tests.as_ref().map(|tests| program.with_code_appended(tests));
+    let stdin = marker.add_to_stdin(&case.stdin);
+    let mut run = cells.run(Role::Program, with_case_tests.as_ref().unwrap_or(program), &stdin).await?;
+    let run_verdict = marker.assess(&program.language, &mut run);
+    let (verdict, mut message) = check_output(cells, suite, case, run_verdict, &run).await?;
+
+    let scrubber = Scrubber(&program.policy);
+    scrubber.clean_text(&mut message);
+    let (exit_code, signal) = run.exit.ending.parts();
+    let result = CaseResult {
+        verdict,
+        message,
+        exit_code,
+        signal,
+        // Output is scrubbed before it is cut short, so that no half of a secret is left.
+        stdout: output_head(&scrubber.clean(run.stdout.clone())),
+        stderr: output_tail(&scrubber.clean(run.stderr.clone())),
+        wall_ms: milliseconds(run.exit.wall),
+        cpu_ms: milliseconds(run.exit.cpu),
+        peak_memory_bytes: run.exit.peak_memory_bytes,
+    };
+    Ok((result, run))
+}
+
+/// Checks the output of a run that ended well, if its case expects any. Returns the case's verdict and message.
+async fn check_output(
+    cells: &mut Cells,
+    suite: &Suite,
+    case: &TestCase,
+    run_verdict: RunVerdict,
+    run: &CellRun,
 ) -> Result<(Verdict, String), Error> {
-    let output = finding.value.as_ref().unwrap_or(&ran.stdout);
-    Ok(match (finding.verdict, &trial.suite.checker, &case.expected) {
-        (Verdict::Accepted, Some(checker), Some(_)) => checker.check(cells, case, output).await?,
-        (Verdict::Accepted, None, Some(expected)) => {
-            let difference = sized(output.len(), || trial.suite.rule.difference(output, expected.as_bytes()));
-            difference.map_or((Verdict::Accepted, String::new()), |message| (Verdict::WrongAnswer, message))
-        }
-        _ => (finding.verdict, finding.message),
+    let (Verdict::Accepted, Some(expected)) = (run_verdict.verdict, &case.expected) else {
+        return Ok((run_verdict.verdict, run_verdict.message));
+    };
+    let output = run_verdict.return_value.as_ref().unwrap_or(&run.stdout);
+    if let Some(checker) = &suite.checker {
+        return checker.check(cells, case, output).await;
+    }
+    Ok(match sized(output.len(), || suite.comparison.first_difference(output, expected.as_bytes())) {
+        Some(difference) => (Verdict::WrongAnswer, difference),
+        None => (Verdict::Accepted, String::new()),
     })
 }

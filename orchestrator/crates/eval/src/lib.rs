@@ -1,71 +1,75 @@
-//! Grading: one program against its cases, and batch jobs of many samples.
+//! Grading: one program against its test cases, and jobs of many samples.
 //!
-//! ```text
-//!   rows ──formats──▶ Problem + sample ──▶ Trial ──judge, in cells──▶ Judgement ──▶ a result row
-//!     └──intake──▶ store (SQLite) ◀──runner──┘
-//! ```
+//! A *problem* has a prompt and tests. A *sample* is one attempt at a problem. A *job* is a set of problems and samples
+//! that are graded together. A sample passes through these files, in order:
+//!
+//! | File | What happens to the sample |
+//! |---|---|
+//! | `upload.rs` | Its line is read from the body of `POST /jobs` |
+//! | `intake.rs` | It is checked against its problem, and written to a staged job |
+//! | `store.rs` | It waits in the job's SQLite database, once `jobs.rs` has committed the job |
+//! | `workers.rs` | A worker takes it from the job's queue |
+//! | `grader.rs` | The worker looks up the job's owner, and retries while the host is not ready |
+//! | `formats/program.rs` | It is joined with its problem, as the benchmark's own harness would join them |
+//! | `judge.rs` | It is compiled once, and each test case runs in a fresh cell |
+//! | `verdict.rs` | Its judgement becomes a result row, which `workers.rs` writes to the database |
 
 #![forbid(unsafe_code)]
 
-mod batch;
+mod case;
+mod cell_policy;
 mod checker;
 mod compare;
-mod evidence;
+mod end_check;
+mod error;
 mod extract;
 mod formats;
+#[cfg(feature = "fuzz")]
+mod fuzz;
 mod grader;
 mod intake;
+mod job;
+mod job_dir;
+mod job_limits;
+mod job_record;
+#[cfg(test)]
+mod job_tests;
 mod jobs;
 mod json;
 mod judge;
 mod options;
+mod packages;
+mod problem_cache;
 pub mod report;
-mod rows;
-mod runner;
+mod row;
+mod row_reader;
 mod score;
 mod store;
 mod suite;
+mod upload;
 mod verdict;
+mod workers;
 
-use flashpan_types::policy::InvalidRequest;
-
-pub use self::batch::{Batch, Progress, Record, State, lock, now, sweep};
-pub use self::formats::{Format, with_its_packages};
-pub use self::grader::{Grader, GradingContext};
-pub use self::intake::{Intake, Problems, Taken};
-pub use self::jobs::{Jobs, JobsTable, Rejection, check_counts};
-pub use self::json::{Row, mend};
-pub use self::judge::judge;
-pub use self::options::{Isolate, JobOptions};
-pub use self::rows::Rows;
-pub use self::runner::{MAX_FAILURES_IN_A_ROW, run};
-pub use self::score::{Summary, parse_ks};
-pub use self::store::{Sample, Store, whole_row};
-pub use self::suite::{RequestedCase, RequestedJudge, Suite, Trial, close_policy};
-pub use self::verdict::{CaseResult, Judgement, Verdict};
-
-/// The sample, the problem or the cases cannot be graded as they stand.
-fn invalid(message: impl Into<String>) -> InvalidRequest {
-    InvalidRequest::new("invalid_field", message)
-}
-
-/// Each row is taken as a problem, and as a sample of the last good problem.
+pub use self::cell_policy::close_policy;
+pub use self::error::Rejection;
 #[cfg(feature = "fuzz")]
-pub fn fuzz(bytes: &[u8], rules: &flashpan_types::RunRules) {
-    let (mut rows, options, mut problem) =
-        (Rows::new(bytes), JobOptions::default(), None::<formats::Problem>);
-    while let Ok(Some(row)) = rows.read() {
-        let text = row.to_string();
-        assert_eq!(
-            Row::parse(&text).map(|row| row.to_string()).ok().as_ref(),
-            Some(&text),
-            "a stored row changes"
-        );
-        drop(formats::task(&row));
-        if let Ok(parsed) = formats::Problem::parse(&row, &options) {
-            problem = Some(parsed);
-        } else if let Some(problem) = &problem {
-            drop(formats::each_sample(row, |sample| Ok(problem.trial(sample, &options, rules).map(drop)?)));
-        }
-    }
-}
+pub use self::fuzz::fuzz;
+pub use self::grader::{Grader, GradingContext};
+pub use self::intake::{Intake, Taken};
+pub use self::job::Batch;
+pub use self::job_dir::{lock, sweep};
+pub use self::job_limits::{JobCount, check_counts};
+pub use self::job_record::{JobSubmission, Progress, Record, State, now};
+pub use self::jobs::{Jobs, JobsTable};
+pub use self::json::mend;
+pub use self::judge::{Trial, judge};
+pub use self::options::{Format, Isolate, JobOptions};
+pub use self::packages::with_its_packages;
+pub use self::problem_cache::Problems;
+pub use self::row::Row;
+pub use self::row_reader::Rows;
+pub use self::score::{Summary, parse_ks};
+pub use self::store::{Sample, Store};
+pub use self::suite::{RequestedCase, RequestedJudge, Suite};
+pub use self::verdict::{CaseResult, Judgement, Verdict, whole_row};
+pub use self::workers::{MAX_FAILURES_IN_A_ROW, run};

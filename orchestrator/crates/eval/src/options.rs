@@ -1,11 +1,12 @@
-//! What holds for every sample of a job.
+//! The options that apply to every sample of a job.
 
 use flashpan_types::policy::{RequestedCompile, RequestedLimits, RequestedPolicy, Tier, null_as_default};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Format, RequestedJudge};
+use crate::suite::RequestedJudge;
 
+/// These options apply to every sample of a job.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema, clap::Args)]
 #[serde(default, deny_unknown_fields)]
 pub struct JobOptions {
@@ -45,6 +46,20 @@ pub struct JobOptions {
     pub policy: RequestedPolicy,
 }
 
+/// A format names the benchmark whose fields a problem has, and whose harness is imitated.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Format {
+    HumanEval,
+    Mbpp,
+    HumanevalX,
+    MultiplE,
+    Livecodebench,
+    Verl,
+    Plain,
+}
+
+/// This says what each sample of a job gets to itself.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Isolate {

@@ -1,49 +1,82 @@
-//! One page that shows a job's results, and needs nothing else.
+//! Renders a job's results as one self-contained HTML page.
 
 use std::collections::BTreeMap;
 
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::formats::{code, task};
-use super::{Row, Store, Summary, Verdict};
+use crate::formats::{sample_code, task_id};
+use crate::row::Row;
+use crate::score::Summary;
+use crate::store::Store;
+use crate::verdict::Verdict;
 
-/// For each verdict, so that a rare one is not crowded out.
-const MAX_FAILURES: usize = 500;
-const MAX_CODE: usize = 8000;
+/// The limit is for each verdict, so that a rare verdict is not crowded out.
+const MAX_FAILURES_PER_VERDICT: usize = 500;
+const MAX_CODE_CHARS: usize = 8000;
 
-/// The upper ends of the bars of the time chart, in milliseconds. The last bar has the rest.
-const TIMES: [f64; 13] = [1., 2., 5., 10., 20., 50., 100., 200., 500., 1000., 2000., 5000., 10_000.];
+/// These are the upper ends of the bars of the time chart. One more bar counts the slower samples.
+const BAR_EDGES_MS: [f64; 13] = [1., 2., 5., 10., 20., 50., 100., 200., 500., 1000., 2000., 5000., 10_000.];
 
-fn failure(row: &Row, verdict: Verdict) -> Result<Value> {
-    let (code, output) = (code(row)?.0, row.get::<Value>("failure")?.unwrap_or_default());
-    let shown: String = code.chars().take(MAX_CODE).collect();
-    Ok(json!({
-        "index": row.get::<u64>("sample_index")?, "task": task(row)?, "verdict": verdict, "result": row.text("result")?,
-        "code": if shown.len() < code.len() { shown + "\n…" } else { shown },
-        "stdout": output["stdout"], "stderr": output["stderr"],
-    }))
+/// A `Bar` counts the samples whose wall time falls in one range.
+#[derive(Clone, Copy, Default)]
+struct Bar {
+    passed: u64,
+    failed: u64,
 }
 
+/// Returns the page for a job: its scores, a chart of its samples' times, and its failures.
+// RENAME: render_html
 pub fn page(title: &str, summary: &Summary, store: &Store) -> Result<String> {
-    let (mut times, mut failures, mut listed) =
-        ([[0u64; 2]; TIMES.len() + 1], Vec::new(), BTreeMap::<_, usize>::new());
+    let mut bars = [Bar::default(); BAR_EDGES_MS.len() + 1];
+    let mut failures = Vec::new();
+    let mut listed_by_verdict = BTreeMap::<Verdict, usize>::new();
     store.each_result(|row| {
-        let (verdict, usage): (Verdict, Value) =
-            (row.need("verdict")?, row.get("usage")?.unwrap_or_default());
-        if let Some(time) = usage["wall_ms"].as_f64().filter(|_| verdict != Verdict::CompileError) {
-            times[TIMES.partition_point(|end| *end <= time)][usize::from(verdict != Verdict::Accepted)] += 1;
+        let verdict: Verdict = row.need("verdict")?;
+        let usage: Value = row.get("usage")?.unwrap_or_default();
+        if let Some(wall_ms) = usage["wall_ms"].as_f64()
+            && verdict != Verdict::CompileError
+        {
+            let bar = &mut bars[BAR_EDGES_MS.partition_point(|edge| *edge <= wall_ms)];
+            if verdict == Verdict::Accepted {
+                bar.passed += 1;
+            } else {
+                bar.failed += 1;
+            }
         }
-        let listed = listed.entry(verdict).or_default();
-        if verdict != Verdict::Accepted && *listed < MAX_FAILURES {
+        let listed = listed_by_verdict.entry(verdict).or_default();
+        if verdict != Verdict::Accepted && *listed < MAX_FAILURES_PER_VERDICT {
             *listed += 1;
-            failures.push(failure(row, verdict)?);
+            failures.push(describe_failure(row, verdict)?);
         }
         Ok(())
     })?;
     let data = json!({
-        "title": title, "summary": summary, "scores": summary.in_order(), "edges": TIMES, "times": times, "failures": failures,
+        "title": title,
+        "summary": summary,
+        "scores": summary.in_order(),
+        "edges": BAR_EDGES_MS,
+        "times": bars.map(|bar| [bar.passed, bar.failed]),
+        "failures": failures,
     });
-    // With no `<` in it, no sample can end the element that holds it.
+    // With every `<` escaped, no sample can close the script element that holds the data.
     Ok(include_str!("report.html").replacen("\"DATA\"", &data.to_string().replace('<', "\\u003c"), 1))
+}
+
+fn describe_failure(row: &Row, verdict: Verdict) -> Result<Value> {
+    let code = sample_code(row)?.text;
+    let output: Value = row.get("failure")?.unwrap_or_default();
+    let mut shown_code: String = code.chars().take(MAX_CODE_CHARS).collect();
+    if shown_code.len() < code.len() {
+        shown_code += "\n…";
+    }
+    Ok(json!({
+        "index": row.get::<u64>("sample_index")?,
+        "task": task_id(row)?,
+        "verdict": verdict,
+        "result": row.text("result")?,
+        "code": shown_code,
+        "stdout": output["stdout"],
+        "stderr": output["stderr"],
+    }))
 }

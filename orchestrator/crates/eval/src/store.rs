@@ -1,6 +1,10 @@
-//! One job's SQLite file. A result's key is its sample's number, so none can be recorded twice.
+//! One job's SQLite database.
+//!
+//! A result's primary key is its sample's index, so no sample can get two results. The table `facts` holds what is
+//! known about the job as a whole, as JSON by name.
 
 use std::collections::BTreeMap;
+use std::io::Write;
 use std::path::Path;
 use std::time::Duration;
 
@@ -9,13 +13,19 @@ use rusqlite::{Connection, OpenFlags, OptionalExtension, params};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Row, Verdict};
+use crate::job_record::{JobSubmission, Record};
+use crate::row::Row;
+use crate::verdict::{Verdict, whole_row};
 
-const VERSION: u32 = 1;
-const FILE: &str = "job.db";
+const SCHEMA_VERSION: u32 = 1;
+const FILE_NAME: &str = "job.db";
 
-/// A page ends once it has this much text.
+/// A page of rows ends once it has this much text.
 const PAGE_BYTES: usize = 4 << 20;
+
+const SUBMISSION_FACT: &str = "order";
+const RECORD_FACT: &str = "record";
+const PROBLEMS_WITHOUT_SAMPLES_FACT: &str = "problems_without_samples";
 
 const TABLES: &str = "
     CREATE TABLE facts (name TEXT PRIMARY KEY, json TEXT NOT NULL);
@@ -23,125 +33,164 @@ const TABLES: &str = "
     CREATE TABLE samples (id INTEGER PRIMARY KEY, problem INTEGER NOT NULL, json TEXT NOT NULL);
     CREATE TABLE results (id INTEGER PRIMARY KEY, problem INTEGER NOT NULL, verdict TEXT NOT NULL, json TEXT NOT NULL);
 ";
-const UNSCORED: &str = "verdict IN ('checker_error', 'internal_error')";
 
-#[derive(Debug)]
-pub struct Store(Connection);
+/// This SQL condition matches the results for which [`Verdict::is_scored`] is false.
+const IS_UNSCORED: &str = "verdict IN ('checker_error', 'internal_error')";
 
+/// A `JobStore` is one connection to a job's database. Every method blocks.
 #[derive(Debug)]
+// RENAME: JobStore
+pub struct Store {
+    connection: Connection,
+}
+
+/// A `StoredSample` is a sample as it comes out of the database.
+#[derive(Debug)]
+// RENAME: StoredSample
 pub struct Sample {
+    /// This is the sample's position in the job's input, from 0.
     pub index: u64,
+    // RENAME: problem_id
     pub problem: u64,
     pub row: Row,
 }
 
-/// A sample's row with the `fields` that grading gave it.
-pub fn whole_row(mut sample: Row, fields: Row, index: u64) -> Row {
-    // A results file may be graded again.
-    if sample.has("sample_index") {
-        ["usage", "case_results", "failure", "receipt_id", "set_aside"]
-            .into_iter()
-            .for_each(|name| sample.remove(name));
-    }
-    sample.merge(fields);
-    sample.set("sample_index", index);
-    sample
-}
-
 impl Store {
-    /// Nothing is kept of it before [`Store::seal`].
-    pub(super) fn create(dir: &Path) -> Result<Store> {
-        let connection = Connection::open(dir.join(FILE))?;
+    /// Creates an empty database in `dir`. Nothing that is added to it lasts until [`Self::commit_and_close`].
+    pub(crate) fn create(dir: &Path) -> Result<Store> {
+        let connection = Connection::open(dir.join(FILE_NAME))?;
         connection.execute_batch(&format!(
-            "PRAGMA journal_mode = OFF; PRAGMA user_version = {VERSION}; BEGIN; {TABLES}"
+            "PRAGMA journal_mode = OFF; PRAGMA user_version = {SCHEMA_VERSION}; BEGIN; {TABLES}"
         ))?;
-        Ok(Store(connection))
+        Ok(Store { connection })
     }
 
-    pub(super) fn seal(self) -> Result<()> {
-        self.0.execute_batch("COMMIT; PRAGMA journal_mode = WAL")?;
-        self.0.close().map_err(|(_, error)| error.into())
+    /// Commits a new database, and switches it to the write-ahead log that lets it be read while results are added.
+    pub(crate) fn commit_and_close(self) -> Result<()> {
+        self.connection.execute_batch("COMMIT; PRAGMA journal_mode = WAL")?;
+        self.connection.close().map_err(|(_, error)| error.into())
     }
 
-    pub(super) fn open(dir: &Path) -> Result<Store> {
-        let open = || {
-            let connection = Connection::open_with_flags(
-                dir.join(FILE),
-                OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX,
-            )?;
-            connection.busy_timeout(Duration::from_secs(30))?;
-            let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
-            ensure!(version <= VERSION, "it is from a newer Flashpan; upgrade this one");
-            // A power cut may then lose the last results, whose samples run again.
-            connection.pragma_update(None, "synchronous", "NORMAL")?;
-            Ok(Store(connection))
-        };
-        open().with_context(|| format!("opening the job in {}", dir.display()))
+    /// Opens the database of the job in `dir`.
+    pub(crate) fn open(dir: &Path) -> Result<Store> {
+        Store::connect(&dir.join(FILE_NAME)).with_context(|| format!("opening the job in {}", dir.display()))
     }
 
-    pub(super) fn fact<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
-        let json: String =
-            self.0.query_row("SELECT json FROM facts WHERE name = ?", [name], |row| row.get(0))?;
+    fn connect(path: &Path) -> Result<Store> {
+        let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+        let connection = Connection::open_with_flags(path, flags)?;
+        connection.busy_timeout(Duration::from_secs(30))?;
+        let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+        ensure!(version <= SCHEMA_VERSION, "it is from a newer Flashpan; upgrade this one");
+        // With this setting a power cut may lose the last results, whose samples then run again.
+        connection.pragma_update(None, "synchronous", "NORMAL")?;
+        Ok(Store { connection })
+    }
+
+    /// Returns who submitted the job, and with which options.
+    pub(crate) fn submission(&self) -> Result<JobSubmission> {
+        self.fact(SUBMISSION_FACT)
+    }
+
+    /// Stores who submitted the job, and with which options.
+    pub(crate) fn set_submission(&self, submission: &JobSubmission) -> Result<()> {
+        self.set_fact(SUBMISSION_FACT, submission)
+    }
+
+    /// Returns the job's record, as it was when the job was submitted or when it ended.
+    pub(crate) fn record(&self) -> Result<Record> {
+        self.fact(RECORD_FACT)
+    }
+
+    /// Replaces the job's record.
+    pub(crate) fn set_record(&self, record: &Record) -> Result<()> {
+        self.set_fact(RECORD_FACT, record)
+    }
+
+    /// Returns how many of the job's problems have no sample.
+    pub(crate) fn problems_without_samples(&self) -> Result<u64> {
+        self.fact(PROBLEMS_WITHOUT_SAMPLES_FACT)
+    }
+
+    /// Stores how many of the job's problems have no sample.
+    pub(crate) fn set_problems_without_samples(&self, count: u64) -> Result<()> {
+        self.set_fact(PROBLEMS_WITHOUT_SAMPLES_FACT, &count)
+    }
+
+    fn fact<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
+        let query = "SELECT json FROM facts WHERE name = ?";
+        let json: String = self.connection.query_row(query, [name], |row| row.get(0))?;
         Ok(serde_json::from_str(&json)?)
     }
 
-    pub(super) fn set_fact(&self, name: &str, value: &impl Serialize) -> Result<()> {
-        self.0.execute("REPLACE INTO facts VALUES (?, ?)", [name, &serde_json::to_string(value)?])?;
+    fn set_fact(&self, name: &str, value: &impl Serialize) -> Result<()> {
+        self.connection
+            .execute("REPLACE INTO facts VALUES (?, ?)", [name, &serde_json::to_string(value)?])?;
         Ok(())
     }
 
-    pub(super) fn add_problem(&self, task: &str, json: &str) -> Result<()> {
-        self.0.prepare_cached("INSERT INTO problems (task, json) VALUES (?, ?)")?.execute([task, json])?;
+    /// Adds a problem under its dataset's `task_id`. The database numbers problems in order, from 1.
+    pub(crate) fn add_problem(&self, task_id: &str, json: &str) -> Result<()> {
+        let insert = "INSERT INTO problems (task, json) VALUES (?, ?)";
+        self.connection.prepare_cached(insert)?.execute([task_id, json])?;
         Ok(())
     }
 
-    pub(super) fn find_problem(&self, task: &str) -> Result<Option<u64>> {
-        Ok(self
-            .0
-            .prepare_cached("SELECT id FROM problems WHERE task = ?")?
-            .query_row([task], |row| row.get(0))
-            .optional()?)
+    /// Returns the database's id for the problem that has this `task_id`.
+    pub(crate) fn find_problem(&self, task_id: &str) -> Result<Option<u64>> {
+        let mut statement = self.connection.prepare_cached("SELECT id FROM problems WHERE task = ?")?;
+        Ok(statement.query_row([task_id], |row| row.get(0)).optional()?)
     }
 
-    pub(super) fn problem(&self, id: u64) -> Result<Row> {
-        let json: String =
-            self.0.query_row("SELECT json FROM problems WHERE id = ?", [id], |row| row.get(0))?;
+    /// Returns the row of the problem that has this id in the database.
+    pub(crate) fn problem_row(&self, id: u64) -> Result<Row> {
+        let query = "SELECT json FROM problems WHERE id = ?";
+        let json: String = self.connection.query_row(query, [id], |row| row.get(0))?;
         Ok(Row::parse(&json)?)
     }
 
-    pub(super) fn some_task(&self) -> Result<Option<String>> {
-        Ok(self.0.query_row("SELECT task FROM problems LIMIT 1", [], |row| row.get(0)).optional()?)
+    /// Returns the `task_id` of any one problem, as an example for an error message.
+    pub(crate) fn any_task_id(&self) -> Result<Option<String>> {
+        Ok(self.connection.query_row("SELECT task FROM problems LIMIT 1", [], |row| row.get(0)).optional()?)
     }
 
-    pub(super) fn add_sample(&self, index: u64, problem: u64, json: &str) -> Result<()> {
-        self.0
-            .prepare_cached("INSERT INTO samples VALUES (?, ?, ?)")?
-            .execute(params![index, problem, json])?;
+    /// Adds the sample that is at `index` in the job's input.
+    pub(crate) fn add_sample(&self, index: u64, problem_id: u64, json: &str) -> Result<()> {
+        let insert = "INSERT INTO samples VALUES (?, ?, ?)";
+        self.connection.prepare_cached(insert)?.execute(params![index, problem_id, json])?;
         Ok(())
     }
 
+    /// Returns how many problems have at least one sample.
+    // RENAME: problems_with_samples
     pub fn problems_attempted(&self) -> Result<u64> {
-        Ok(self.0.query_row("SELECT count(DISTINCT problem) FROM samples", [], |row| row.get(0))?)
+        Ok(self.connection.query_row("SELECT count(DISTINCT problem) FROM samples", [], |row| row.get(0))?)
     }
 
-    /// The lines that `POST /jobs` takes after the options.
-    pub fn export(&self, mut to: impl std::io::Write) -> Result<()> {
+    /// Writes the samples and their problems as the lines that `POST /jobs` takes after the options.
+    pub fn export(&self, mut out: impl Write) -> Result<()> {
         let problems = "SELECT json FROM problems WHERE id IN (SELECT problem FROM samples)";
-        for (kind, query) in [("problem", problems), ("sample", "SELECT json FROM samples ORDER BY id")] {
-            let mut statement = self.0.prepare(query)?;
+        let samples = "SELECT json FROM samples ORDER BY id";
+        for (kind, query) in [("problem", problems), ("sample", samples)] {
+            let mut statement = self.connection.prepare(query)?;
             for json in statement.query_map([], |row| row.get::<_, String>(0))? {
-                writeln!(to, "{{\"{kind}\": {}}}", json?)?;
+                writeln!(out, "{{\"{kind}\": {}}}", json?)?;
             }
         }
-        Ok(to.flush()?)
+        Ok(out.flush()?)
     }
 
-    /// The next problems, each with its id.
+    /// Returns a page of problems from the id `from` on, each as its id and its JSON.
+    // RENAME: problem_page
     pub fn problems(&self, from: u64) -> Result<Vec<(u64, String)>> {
         let query = "SELECT id, json FROM problems WHERE id >= ? ORDER BY id LIMIT 256";
-        let (mut statement, mut page, mut bytes) = (self.0.prepare_cached(query)?, Vec::new(), 0);
+        let mut statement = self.connection.prepare_cached(query)?;
         let mut rows = statement.query([from])?;
-        while let Some(row) = rows.next()?.filter(|_| bytes < PAGE_BYTES) {
+        let mut page = Vec::new();
+        let mut bytes = 0;
+        while let Some(row) = rows.next()?
+            && bytes < PAGE_BYTES
+        {
             let json: String = row.get(1)?;
             bytes += json.len();
             page.push((row.get(0)?, json));
@@ -149,84 +198,104 @@ impl Store {
         Ok(page)
     }
 
-    /// The next samples that have no result.
+    /// Returns a page of the samples that have no result, from the index `from` on.
+    // RENAME: pending_sample_page
     pub fn pending(&self, from: u64) -> Result<Vec<Sample>> {
         let query = "SELECT id, problem, json FROM samples s WHERE id >= ?
             AND NOT EXISTS (SELECT 1 FROM results r WHERE r.id = s.id) ORDER BY id LIMIT 256";
-        let (mut statement, mut samples, mut bytes) = (self.0.prepare_cached(query)?, Vec::new(), 0);
+        let mut statement = self.connection.prepare_cached(query)?;
         let mut rows = statement.query([from])?;
-        while let Some(row) = rows.next()?.filter(|_| bytes < PAGE_BYTES) {
+        let mut page = Vec::new();
+        let mut bytes = 0;
+        while let Some(row) = rows.next()?
+            && bytes < PAGE_BYTES
+        {
             let json = row.get_ref(2)?.as_str()?;
             bytes += json.len();
-            samples.push(Sample { index: row.get(0)?, problem: row.get(1)?, row: Row::parse(json)? });
+            page.push(Sample { index: row.get(0)?, problem: row.get(1)?, row: Row::parse(json)? });
         }
-        Ok(samples)
+        Ok(page)
     }
 
-    /// Returns the verdicts of those that were new.
-    pub(super) fn add_results(&mut self, results: &[(u64, Row)]) -> Result<Vec<Verdict>> {
-        let (transaction, mut added) = (self.0.transaction()?, Vec::new());
+    /// Stores results in one transaction, skipping samples that already have one. Returns the verdicts that it stored.
+    pub(crate) fn add_results(&mut self, results: &[(u64, Row)]) -> Result<Vec<Verdict>> {
+        let insert = "INSERT OR IGNORE INTO results SELECT id, problem, ?, ? FROM samples WHERE id = ?";
+        let transaction = self.connection.transaction()?;
+        let mut added = Vec::new();
         for (index, fields) in results {
             let verdict: Verdict = fields.need("verdict")?;
-            let insert = "INSERT OR IGNORE INTO results SELECT id, problem, ?, ? FROM samples WHERE id = ?";
-            let count = transaction.prepare_cached(insert)?.execute(params![
-                verdict.name(),
-                fields.to_string(),
-                index
-            ])?;
-            added.extend((count > 0).then_some(verdict));
+            let values = params![verdict.name(), fields.to_string(), index];
+            if transaction.prepare_cached(insert)?.execute(values)? > 0 {
+                added.push(verdict);
+            }
         }
         transaction.commit()?;
         Ok(added)
     }
 
-    pub(super) fn forget_unscored(&self) -> Result<()> {
-        Ok(self.0.execute(&format!("DELETE FROM results WHERE {UNSCORED}"), []).map(drop)?)
+    /// Deletes the results of samples that could not be graded, so that those samples are pending again.
+    pub(crate) fn delete_unscored_results(&self) -> Result<()> {
+        self.connection.execute(&format!("DELETE FROM results WHERE {IS_UNSCORED}"), [])?;
+        Ok(())
     }
 
-    /// Whole result rows in input order, each with its sample's number. Unless it `may_skip`, it stops at a gap.
-    pub fn results(&self, from: u64, most: usize, may_skip: bool) -> Result<Vec<(u64, Row)>> {
+    /// Returns up to `limit` result rows in input order, from the index `from` on, each with its sample's index.
+    ///
+    /// Unless `skip_gaps` is set, the page ends at the first sample that has no result yet.
+    // RENAME: result_page
+    pub fn results(&self, from: u64, limit: usize, skip_gaps: bool) -> Result<Vec<(u64, Row)>> {
         let query = "SELECT id, s.json, r.json FROM results r JOIN samples s USING (id) WHERE id >= ? ORDER BY id LIMIT ?";
-        let (mut statement, mut page, mut bytes) = (self.0.prepare_cached(query)?, Vec::new(), 0);
-        let mut rows = statement.query(params![from, most])?;
-        while let Some(row) = rows.next()?.filter(|_| bytes < PAGE_BYTES) {
-            let (index, sample, fields) = (row.get(0)?, row.get_ref(1)?.as_str()?, row.get_ref(2)?.as_str()?);
-            if !may_skip && index != from + page.len() as u64 {
+        let mut statement = self.connection.prepare_cached(query)?;
+        let mut rows = statement.query(params![from, limit])?;
+        let mut page = Vec::new();
+        let mut bytes = 0;
+        while let Some(row) = rows.next()?
+            && bytes < PAGE_BYTES
+        {
+            let index = row.get(0)?;
+            if !skip_gaps && index != from + page.len() as u64 {
                 break;
             }
+            let sample = row.get_ref(1)?.as_str()?;
+            let fields = row.get_ref(2)?.as_str()?;
             bytes += sample.len() + fields.len();
             page.push((index, whole_row(Row::parse(sample)?, Row::parse(fields)?, index)));
         }
         Ok(page)
     }
 
-    pub fn each_result(&self, mut take: impl FnMut(&Row) -> Result<()>) -> Result<()> {
+    /// Calls `visit` with every result row, in input order.
+    // RENAME: for_each_result
+    pub fn each_result(&self, mut visit: impl FnMut(&Row) -> Result<()>) -> Result<()> {
+        let skip_gaps = true;
         let mut from = 0;
-        while let page @ [.., (last, _)] = &self.results(from, 1000, true)?[..] {
-            page.iter().try_for_each(|(_, row)| take(row))?;
-            from = last + 1;
+        loop {
+            let page = self.results(from, 1000, skip_gaps)?;
+            let Some((last_index, _)) = page.last() else { return Ok(()) };
+            from = last_index + 1;
+            for (_, row) in &page {
+                visit(row)?;
+            }
         }
-        Ok(())
     }
 
-    pub(super) fn verdicts(&self) -> Result<BTreeMap<Verdict, u64>> {
-        let (mut statement, mut counts) = (self.0.prepare("SELECT verdict FROM results")?, BTreeMap::new());
+    /// Returns how many results have each verdict.
+    pub(crate) fn verdict_counts(&self) -> Result<BTreeMap<Verdict, u64>> {
+        let mut statement = self.connection.prepare("SELECT verdict FROM results")?;
+        let mut counts = BTreeMap::new();
         for name in statement.query_map([], |row| row.get::<_, String>(0))? {
             *counts.entry(serde_json::from_value(name?.into())?).or_default() += 1;
         }
         Ok(counts)
     }
 
-    /// For each problem with graded samples, how many there are and how many passed. Also how many have none.
-    pub(super) fn tallies(&self) -> Result<(Vec<(u64, u64)>, u64)> {
+    /// Returns, for each problem that has graded samples, how many it has and how many of them passed.
+    pub(crate) fn pass_counts(&self) -> Result<Vec<(u64, u64)>> {
         let query = format!(
-            "SELECT count(*), sum(verdict = 'accepted') FROM results WHERE NOT {UNSCORED} GROUP BY problem"
+            "SELECT count(*), sum(verdict = 'accepted') FROM results WHERE NOT {IS_UNSCORED} GROUP BY problem"
         );
-        let tallies = self
-            .0
-            .prepare(&query)?
-            .query_map([], |row| Ok((row.get(0)?, row.get(1)?)))?
-            .collect::<Result<_, _>>()?;
-        Ok((tallies, self.fact("problems_without_samples")?))
+        let mut statement = self.connection.prepare(&query)?;
+        let counts = statement.query_map([], |row| Ok((row.get(0)?, row.get(1)?)))?;
+        Ok(counts.collect::<Result<_, _>>()?)
     }
 }

@@ -1,19 +1,18 @@
-//! What a program is judged by.
+//! A program's test cases, and how its output is judged.
 
-use std::sync::Arc;
-
-use flashpan_types::RunRules;
-use flashpan_types::policy::{InvalidRequest, Policy, RequestedPolicy, RunSpec};
+use flashpan_types::policy::InvalidRequest;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::checker::{Checker, RequestedChecker};
-use super::compare::{Compare, Rule};
-use super::evidence::Proof;
-use super::invalid;
+use crate::case::TestCase;
+use crate::checker::{Checker, RequestedChecker};
+use crate::compare::{Compare, Comparison};
+use crate::error::invalid_field;
 
+const DEFAULT_TOLERANCE: f64 = 1e-6;
 const MAX_CASES: usize = 10_000;
 
+/// A test case gives a program's input, and the output that is expected of it.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RequestedCase {
@@ -22,7 +21,7 @@ pub struct RequestedCase {
     pub expected_stdout: Option<String>,
 }
 
-/// How `cases` are judged.
+/// These settings say how `cases` are judged.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema, clap::Args)]
 #[serde(deny_unknown_fields)]
 pub struct RequestedJudge {
@@ -41,105 +40,76 @@ pub struct RequestedJudge {
     pub checker: Option<RequestedChecker>,
 }
 
-#[derive(Debug, Default)]
-pub struct Case {
-    pub stdin: String,
-    /// Without it, ending well is enough.
-    pub expected: Option<String>,
-    /// Code that follows the program, for this case alone.
-    pub tests: Option<String>,
-}
-
+/// A `TestSuite` is one or more test cases, with the way in which their output is judged.
 #[derive(Debug)]
+// RENAME: TestSuite
 pub struct Suite {
-    pub(super) cases: Vec<Case>,
-    pub(super) rule: Rule,
-    pub(super) checker: Option<Checker>,
-    pub(super) stops_at_failure: bool,
-}
-
-#[derive(Debug)]
-pub struct Trial {
-    pub(super) job: RunSpec,
-    pub(super) proof: Proof,
-    pub(super) suite: Arc<Suite>,
+    pub(crate) cases: Vec<TestCase>,
+    pub(crate) comparison: Comparison,
+    /// If there is a checker, it is used in place of the comparison.
+    pub(crate) checker: Option<Checker>,
+    pub(crate) stops_at_failure: bool,
 }
 
 impl Suite {
-    pub(super) fn new(cases: Vec<Case>, rule: Rule, stops_at_failure: bool) -> Result<Suite, InvalidRequest> {
-        if !(1..=MAX_CASES).contains(&cases.len()) {
-            return Err(invalid(format!("there are {} test cases; give from 1 to {MAX_CASES}", cases.len())));
+    /// Returns a suite that runs every case, and has no checker.
+    pub(crate) fn new(cases: Vec<TestCase>, comparison: Comparison) -> Result<Suite, InvalidRequest> {
+        let count = cases.len();
+        if !(1..=MAX_CASES).contains(&count) {
+            return Err(invalid_field(format!("there are {count} test cases; give from 1 to {MAX_CASES}")));
         }
-        Ok(Suite { cases, rule, checker: None, stops_at_failure })
+        Ok(Suite { cases, comparison, checker: None, stops_at_failure: false })
     }
 
+    /// Returns the suite for a request's `cases` and `judge`.
+    // RENAME: from_request
     pub fn requested(cases: Vec<RequestedCase>, judge: &RequestedJudge) -> Result<Suite, InvalidRequest> {
-        if let Some(index) =
-            cases.iter().position(|case| case.expected_stdout.is_none() && judge.checker.is_none())
+        if judge.checker.is_none()
+            && let Some(index) = cases.iter().position(|case| case.expected_stdout.is_none())
         {
-            return Err(invalid(format!(
+            return Err(invalid_field(format!(
                 "`cases[{index}]` has no `expected_stdout`; add it, or give `judge.checker`"
             )));
         }
-        let case = |case: RequestedCase| Case {
+        let cases = cases.into_iter().map(|case| TestCase {
             stdin: case.stdin.unwrap_or_default(),
-            expected: case.expected_stdout.or(Some(String::new())),
+            // A checker is called only for a case that expects output, so an absent answer becomes an empty one.
+            expected: Some(case.expected_stdout.unwrap_or_default()),
             tests: None,
-        };
-        Suite::new(cases.into_iter().map(case).collect(), Rule::Plain(Compare::default(), 0.0), false)?
-            .with(judge)
+        });
+        let comparison = Comparison::Standard { mode: Compare::default(), tolerance: 0.0 };
+        Suite::new(cases.collect(), comparison)?.overridden_by(judge)
     }
 
-    /// With whatever `judge` names in place of its own.
-    pub(super) fn with(mut self, judge: &RequestedJudge) -> Result<Suite, InvalidRequest> {
-        let compare = judge.compare.or(judge.tolerance.map(|_| Compare::Float));
-        if judge
-            .tolerance
-            .is_some_and(|tolerance| !(0.0..=1.0).contains(&tolerance) || compare != Some(Compare::Float))
+    /// Returns the same suite, set to run no case after the first that fails.
+    pub(crate) fn stopping_at_failure(self) -> Suite {
+        Suite { stops_at_failure: true, ..self }
+    }
+
+    /// Returns the suite with each setting that `judge` gives in place of its own.
+    pub(crate) fn overridden_by(mut self, judge: &RequestedJudge) -> Result<Suite, InvalidRequest> {
+        // A tolerance by itself implies `float`.
+        let mode = judge.compare.or(judge.tolerance.map(|_| Compare::Float));
+        if let Some(tolerance) = judge.tolerance
+            && (!(0.0..=1.0).contains(&tolerance) || mode != Some(Compare::Float))
         {
-            return Err(invalid(
+            return Err(invalid_field(
                 "`judge.tolerance` must be from 0 to 1, and goes only with `compare` of `float`",
             ));
-        } else if compare.is_some() && judge.checker.is_some() {
-            return Err(invalid("`judge` has both a comparison and a checker; keep one"));
         }
-        if let Some(compare) = compare {
-            (self.rule, self.checker) = (Rule::Plain(compare, judge.tolerance.unwrap_or(1e-6)), None);
+        match (mode, &judge.checker) {
+            (Some(_), Some(_)) => {
+                return Err(invalid_field("`judge` has both a comparison and a checker; keep one"));
+            }
+            (Some(mode), None) => {
+                let tolerance = judge.tolerance.unwrap_or(DEFAULT_TOLERANCE);
+                self.comparison = Comparison::Standard { mode, tolerance };
+                self.checker = None;
+            }
+            (None, Some(checker)) => self.checker = Some(Checker::new(checker.clone())),
+            (None, None) => {}
         }
-        self.checker = judge.checker.clone().map(Checker::new).or(self.checker);
         self.stops_at_failure = judge.stop_at_failure.unwrap_or(self.stops_at_failure);
         Ok(self)
     }
-}
-
-impl Trial {
-    /// For a program that reads its input and prints its answer.
-    pub fn new(job: RunSpec, suite: Suite, rules: &RunRules) -> Result<Trial, InvalidRequest> {
-        let trial = Trial { job, proof: Proof::Exit, suite: Arc::new(suite) };
-        trial.jobs(rules).map(|_| trial)
-    }
-
-    /// All that it will run. It fails if any of that would be refused.
-    pub(super) fn jobs(&self, rules: &RunRules) -> Result<Vec<RunSpec>, InvalidRequest> {
-        self.suite.cases.iter().try_for_each(|case| self.job.validate(case.stdin.as_bytes()))?;
-        let checker = self.suite.checker.as_ref().map(|checker| checker.job(rules)).transpose()?;
-        Ok([self.job.clone()].into_iter().chain(checker).collect())
-    }
-}
-
-/// A cell has neither network nor shares. The server's defaults for them lapse, and a caller's wish is refused.
-pub fn close_policy(policy: &mut Policy, asked: &RequestedPolicy) -> Result<(), InvalidRequest> {
-    let asked = asked.clone().expanded();
-    let lists = [asked.network.allow, asked.filesystem.read_only, asked.filesystem.read_write];
-    if lists.iter().flatten().any(|list| !list.is_empty())
-        || asked.network.secrets.is_some_and(|list| !list.is_empty())
-    {
-        return Err(InvalidRequest::policy(
-            "a program that is being judged has no network and no shares; take them out of the policy",
-        ));
-    }
-    policy.network.allow.clear();
-    policy.network.secrets.clear();
-    policy.shares.clear();
-    Ok(())
 }

@@ -1,4 +1,4 @@
-//! What judging finds.
+//! The results of judging, and how they are written in a sample's result row.
 
 use flashpan_host::milliseconds;
 use flashpan_runtime::Outcome;
@@ -6,11 +6,15 @@ use flashpan_types::Status;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::Row;
+use crate::row::Row;
 
-/// How much of each stream a case or a sample shows.
-pub const SHOWN: usize = 2048;
+/// A result shows this much of each output stream.
+const SHOWN_BYTES: usize = 2048;
 
+/// A result row may have these fields from an earlier grading, which a new grading would not always overwrite.
+const STALE_RESULT_FIELDS: [&str; 5] = ["usage", "case_results", "failure", "receipt_id", "set_aside"];
+
+/// A verdict says whether a program passed, and if not, why not.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
@@ -26,7 +30,8 @@ pub enum Verdict {
 }
 
 impl Verdict {
-    pub fn of(status: Status) -> Verdict {
+    /// Returns the verdict that a run's status implies, before any output is compared.
+    pub(crate) fn of_status(status: Status) -> Verdict {
         match status {
             Status::Ok => Verdict::Accepted,
             Status::Error | Status::DiskLimit | Status::ProcessLimit => Verdict::RunError,
@@ -37,17 +42,18 @@ impl Verdict {
         }
     }
 
-    /// Whether it says anything of the program.
+    /// Says whether the verdict is about the program, and not about a failure of the checker or of Flashpan.
     pub fn is_scored(self) -> bool {
         !matches!(self, Verdict::CheckerError | Verdict::InternalError)
     }
 
+    /// Returns the verdict's name, as it is written in JSON.
     pub fn name(self) -> String {
         json!(self).as_str().unwrap_or_default().into()
     }
 
-    /// As human-eval words it.
-    fn result(self, message: &str) -> String {
+    /// Returns the value of a row's `result`, in the words of the human-eval harness.
+    fn result_text(self, message: &str) -> String {
         match self {
             Verdict::Accepted => "passed".into(),
             Verdict::TimeLimit => "timed out".into(),
@@ -56,15 +62,18 @@ impl Verdict {
         }
     }
 
+    /// Returns the fields that every result row has: `result`, `passed` and `verdict`.
+    // RENAME: result_fields
     pub fn row(self, message: &str) -> Row {
         let mut row = Row::default();
-        row.set("result", self.result(message));
+        row.set("result", self.result_text(message));
         row.set("passed", self.is_scored().then_some(self == Verdict::Accepted));
         row.set("verdict", self);
         row
     }
 }
 
+/// This is the result of running a program on one test case.
 #[derive(Debug, Clone, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct CaseResult {
     pub verdict: Verdict,
@@ -83,47 +92,43 @@ pub struct CaseResult {
     pub peak_memory_bytes: u64,
 }
 
+/// A `Judgement` is the result of judging one program on all of its test cases.
+///
+/// The *deciding case* is the first that was not accepted or, if all were, the last.
 #[derive(Debug)]
 pub struct Judgement {
-    /// That of the first case that is not accepted, if there is one.
+    /// This is the deciding case's verdict.
     pub verdict: Verdict,
     pub message: String,
-    /// Those that ran.
+    /// This has a result for each case that ran.
     pub cases: Vec<CaseResult>,
-    /// The run of that same case, or else of the last. The compiler's, if it failed.
+    /// This and the two streams are from the deciding case's run, or from the compiler if that failed.
     pub outcome: Outcome,
     pub stdout: Vec<u8>,
     pub stderr: Vec<u8>,
 }
 
-pub fn head(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(&bytes[..bytes.len().min(SHOWN)]).into_owned()
+/// Returns as much of the start of an output stream as a result shows.
+pub fn output_head(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(&bytes[..bytes.len().min(SHOWN_BYTES)]).into_owned()
 }
 
-pub fn tail(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(&bytes[bytes.len().saturating_sub(SHOWN)..]).into_owned()
+/// Returns as much of the end of an output stream as a result shows.
+pub fn output_tail(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(&bytes[bytes.len().saturating_sub(SHOWN_BYTES)..]).into_owned()
 }
 
 impl Judgement {
+    /// Returns how many cases were accepted.
     pub fn cases_passed(&self) -> usize {
         self.cases.iter().filter(|case| case.verdict == Verdict::Accepted).count()
     }
 
-    /// What a sample's row gains. `cases` is how many its problem has, if it has cases.
-    pub(super) fn row(&self, cases: Option<usize>) -> Row {
+    /// Returns the fields that a result row adds to its sample's. `case_count` is `None` if the tests are code.
+    pub(crate) fn result_fields(&self, case_count: Option<usize>) -> Row {
         let mut row = self.verdict.row(&self.message);
-        let total = |of: fn(&CaseResult) -> f64| {
-            (self.cases.iter().map(of).fold(0.0, |sum, time| sum + time) * 1e3).round() / 1e3
-        };
-        let mut usage = json!({
-            "wall_ms": total(|case| case.wall_ms), "cpu_ms": total(|case| case.cpu_ms),
-            "peak_memory_bytes": self.cases.iter().map(|case| case.peak_memory_bytes).max().unwrap_or(0),
-        });
-        if let Some(compiled) = &self.outcome.compilation {
-            usage["compile_ms"] = milliseconds(compiled.exit.wall).into();
-        }
-        row.set("usage", usage);
-        if let Some(total) = cases {
+        row.set("usage", self.usage());
+        if let Some(total) = case_count {
             let verdicts: Vec<_> = self.cases.iter().map(|case| case.verdict).collect();
             row.set(
                 "case_results",
@@ -131,11 +136,44 @@ impl Judgement {
             );
         }
         if self.verdict != Verdict::Accepted {
-            // A compiler's first error is the one that matters.
-            let stderr = if self.cases.is_empty() { head(&self.stderr) } else { tail(&self.stderr) };
-            row.set("failure", json!({"stdout": head(&self.stdout), "stderr": stderr}));
+            // No case ran if the compiler failed, and a compiler's first error is the one that matters.
+            let stderr =
+                if self.cases.is_empty() { output_head(&self.stderr) } else { output_tail(&self.stderr) };
+            row.set("failure", json!({"stdout": output_head(&self.stdout), "stderr": stderr}));
         }
         row.set("receipt_id", &self.outcome.id);
         row
     }
+
+    /// Returns the time that all cases took together, and the most memory that any of them used.
+    fn usage(&self) -> serde_json::Value {
+        let total_ms = |time_of: fn(&CaseResult) -> f64| {
+            // `sum` would give -0.0 if no case ran.
+            let total = self.cases.iter().map(time_of).fold(0.0, |total, time| total + time);
+            (total * 1e3).round() / 1e3
+        };
+        let mut usage = json!({
+            "wall_ms": total_ms(|case| case.wall_ms),
+            "cpu_ms": total_ms(|case| case.cpu_ms),
+            "peak_memory_bytes": self.cases.iter().map(|case| case.peak_memory_bytes).max().unwrap_or(0),
+        });
+        if let Some(compilation) = &self.outcome.compilation {
+            usage["compile_ms"] = milliseconds(compilation.exit.wall).into();
+        }
+        usage
+    }
+}
+
+/// Returns the row that callers see: the sample's own fields, then the `fields` that grading gave it, then its index.
+// RENAME: result_row
+pub fn whole_row(mut sample: Row, fields: Row, index: u64) -> Row {
+    // A results file may itself be submitted as samples.
+    if sample.has("sample_index") {
+        for name in STALE_RESULT_FIELDS {
+            sample.remove(name);
+        }
+    }
+    sample.merge(fields);
+    sample.set("sample_index", index);
+    sample
 }

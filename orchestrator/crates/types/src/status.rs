@@ -3,7 +3,7 @@
 use flashpan_protocol::{Ending, Exit, Stop};
 use serde::{Deserialize, Serialize};
 
-/// How the program ended.
+/// A status says how the program ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Status {

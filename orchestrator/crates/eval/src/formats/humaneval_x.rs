@@ -6,82 +6,82 @@ use flashpan_types::language::Language;
 use flashpan_types::policy::InvalidRequest;
 use regex::Regex;
 
-use super::{Format, Problem, task};
-use crate::{Row, invalid};
+use super::fields::task_id;
+use super::problem::Problem;
+use crate::error::invalid_field;
+use crate::options::Format;
+use crate::row::Row;
 
+/// The harness includes these in every C++ program.
 const CPP_HEADERS: [&str; 9] =
     ["stdlib.h", "algorithm", "math.h", "stdio.h", "vector", "string", "climits", "cstring", "iostream"];
+/// The harness imports each of these that a Go sample seems to use.
 const GO_PACKAGES: [&str; 10] =
     ["math", "strings", "fmt", "strconv", "time", "bytes", "regexp", "sort", "math/rand", "crypto/md5"];
 
+/// Parses a HumanEval-X problem, whose `task_id` names its language.
 pub fn parse(row: &Row) -> Result<Problem, InvalidRequest> {
-    let Some((language, _)) = task(row)?
-        .to_ascii_lowercase()
-        .split_once('/')
-        .map(|(one, other)| (one.to_owned(), other.to_owned()))
-    else {
-        return Err(invalid(
+    let id = task_id(row)?.to_ascii_lowercase();
+    let Some((language, _number)) = id.split_once('/') else {
+        return Err(invalid_field(
             "a HumanEval-X `task_id` starts with its language, as in \"Java/0\"; correct it",
         ));
     };
-    let mut problem = Problem::with_tests(Format::HumanevalX, 5.0, row.need("test")?)?;
+    let mut problem = Problem::with_test_code(Format::HumanevalX, 5.0, row.need("test")?)?;
     problem.prompt = row.need("prompt")?;
-    match &*language {
+    match language {
         "go" => {
             problem.prompt = problem.prompt.replacen(&row.text("import")?, "", 1);
-            problem.head = row.need::<String>("test_setup")? + "\n";
+            problem.preamble = row.need::<String>("test_setup")? + "\n";
         }
         "rust" if !problem.prompt.contains("\nfn ") => {
             problem.prompt.insert_str(0, &row.text("declaration")?)
         }
         _ => {}
     }
-    Ok(Problem { language: Some(language), ..problem })
+    Ok(Problem { language: Some(language.into()), ..problem })
 }
 
-/// A Python completion ends at its first line that is not indented.
-pub fn body<'a>(language: &str, completion: &'a str) -> &'a str {
+/// Returns the part of a completion that the harness keeps. In Python, that ends at the first line that is not
+/// indented.
+pub fn function_body<'a>(language: &str, completion: &'a str) -> &'a str {
     let is_inside =
         |line: &&str| language != "python" || line.starts_with([' ', '\t']) || line.trim().is_empty();
     &completion[..completion.split_inclusive('\n').take_while(is_inside).map(str::len).sum()]
 }
 
-/// Adds what the harness would to a whole program, of which `own` is the sample's part.
-pub fn complete(language: &mut Language, head: &str, own: &str, program: String) -> String {
+/// Makes the harness's changes to a whole program and to its language's commands. `sample_code` is the sample's part.
+pub fn adapt_program(language: &mut Language, preamble: &str, sample_code: &str, program: String) -> String {
     match &*language.name {
         "cpp" => {
             if let Some(words) = &mut language.compile {
-                words
-                    .iter_mut()
-                    .filter(|word| word.starts_with("-std="))
-                    .for_each(|word| *word = "-std=c++11".into());
-                words.extend(
-                    ["-lcrypto", "-lssl"]
-                        .map(String::from)
-                        .into_iter()
-                        .filter(|_| program.contains("openssl/")),
-                );
+                for word in words.iter_mut().filter(|word| word.starts_with("-std=")) {
+                    *word = "-std=c++11".into();
+                }
+                if program.contains("openssl/") {
+                    words.extend(["-lcrypto".into(), "-lssl".into()]);
+                }
             }
             CPP_HEADERS.map(|header| format!("#include<{header}>\n")).concat() + &program
         }
         "go" => {
             let is_needed = |package: &&str| {
                 let name = package.rsplit('/').next().unwrap_or(package);
-                !program.contains(&format!("\"{package}\"")) && own.contains(&format!("{name}."))
+                !program.contains(&format!("\"{package}\"")) && sample_code.contains(&format!("{name}."))
             };
             let imports: String = GO_PACKAGES
                 .into_iter()
                 .filter(is_needed)
                 .map(|package| format!("import \"{package}\"\n"))
                 .collect();
-            [head, &imports, program.strip_prefix(head).unwrap_or(&program)].concat()
+            [preamble, &imports, program.strip_prefix(preamble).unwrap_or(&program)].concat()
         }
         "java" => {
             language.run.retain(|word| word != "-ea");
             program
         }
         "rust" => {
-            // Its tests were written for rand 0.4, which took two bounds and not a range.
+            // The benchmark's tests were written for rand 0.4, which took two bounds and not a range.
             static BOUNDS: LazyLock<Regex> = LazyLock::new(|| {
                 Regex::new(r"gen_range\(([^,()]+),\s*([^,()]+)\)").expect("the pattern is fixed")
             });

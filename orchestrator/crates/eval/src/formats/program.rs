@@ -1,144 +1,207 @@
-//! Putting a problem and a sample together.
+//! Builds the program for one sample, as the benchmark's own harness would: preamble, prompt, sample, tests.
 
-use std::sync::{Arc, LazyLock};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use flashpan_image::BASE;
 use flashpan_types::RunRules;
 use flashpan_types::language::{self, Language, Languages};
-use flashpan_types::policy::{InvalidRequest, RunOptions, RunSpec};
-use regex::Regex;
+use flashpan_types::policy::{Constraints, InvalidRequest, RunOptions, RunSpec};
 
-use super::{Format, Problem, code, humaneval_x, reply, unit};
-use crate::evidence::Proof;
-use crate::extract::extract;
-use crate::{JobOptions, Row, Trial, close_policy, invalid};
+use super::fields::{SampleCode, sample_code};
+use super::problem::Problem;
+use super::{chat_reply, humaneval_x, plain};
+use crate::cell_policy::close_policy;
+use crate::end_check::EndCheck;
+use crate::error::invalid_field;
+use crate::extract::extract_code;
+use crate::judge::Trial;
+use crate::options::{Format, JobOptions};
+use crate::packages::with_its_packages;
+use crate::row::Row;
 
-/// Other harnesses have these packages, so a sample that uses one must not fail for want of it.
-pub fn with_its_packages(language: &Arc<Language>, code: &str) -> Arc<Language> {
-    static IMPORT: LazyLock<Regex> = LazyLock::new(|| {
-        let names = "pandas|scipy|sympy|mpmath|sklearn|matplotlib|PIL";
-        Regex::new(&format!(
-            r"(?m)(?:^|[;:])[ \t]*(?:import|from)[ \t]+(?:[\w. ]+,[ \t]*)*(?:{names})(?-u:\b)"
-        ))
-        .expect("the pattern is fixed")
-    });
-    if matches!(&*language.name, "python" | "pytest") && language.image == BASE && IMPORT.is_match(code) {
-        return Arc::new(Language { image: "datascience".into(), ..Language::clone(language) });
-    }
-    Arc::clone(language)
+/// A `Solution` is the part of a program that comes before its tests.
+struct Solution {
+    /// This has the problem's preamble and prompt as well as the sample's code.
+    source: String,
+    /// This is the part of the source that the sample supplied.
+    sample_code: String,
+}
+
+/// A `Harness` says how a program is started and how it shows that it ran to its end.
+struct Harness {
+    end_check: EndCheck,
+    args: Vec<String>,
 }
 
 impl Problem {
-    pub fn trial(
+    /// Joins `sample` to this problem, and returns the program with what is needed to judge it.
+    pub(crate) fn judge_spec(
         &self,
         sample: &Row,
         options: &JobOptions,
         rules: &RunRules,
     ) -> Result<Trial, InvalidRequest> {
-        let RunRules { constraints: terms, languages } = rules;
-        let chosen =
-            if matches!(self.format, Format::Plain | Format::Verl) { sample.get("language")? } else { None };
-        let name = chosen.as_ref().or(self.language.as_ref()).or(options.language.as_ref());
-        let mut language = Language::clone(languages.named(name.map_or(language::DEFAULT, |name| name))?);
-        let (mut program, own) = self.answer(sample, &language, options, languages)?;
-        // Python also ends a line at a lone carriage return.
-        let lines = program.replace("\r\n", "\n").matches(['\n', '\r']).count();
-        let (proof, args) = self.harness(&mut language, lines + 2)?;
-        if let Some(tests) = &self.tests {
-            let joint = if self.format == Format::Plain { unit::joint(&language.name, tests)? } else { "\n" };
-            program = [&program, joint, tests].concat();
-        }
-        let mut imports = program.clone();
-        if self.format == Format::HumanevalX {
-            program = humaneval_x::complete(&mut language, &self.head, &own, program);
-        }
-        imports.extend(self.suite.cases.iter().filter_map(|case| case.tests.as_deref()));
-        let language = with_its_packages(&Arc::new(language), &imports);
+        let mut language = self.language_of(sample, options, &rules.languages)?;
+        let Solution { mut source, sample_code } =
+            self.solution(sample, &language, options, &rules.languages)?;
+        let harness = self.set_up_harness(&mut language, &source)?;
+        self.append_test_code(&mut source, &language)?;
 
-        let (limits, policy) = (options.limits.clone(), options.policy.clone());
-        let wishes = RunOptions { timeout: options.timeout, limits, policy, ..RunOptions::default() };
-        let (limits, mut policy) = terms.apply(terms.suggest(wishes, self.timeout, self.memory_mib))?;
-        close_policy(&mut policy, &options.policy)?;
-        let compile = terms.compile_limits(&options.compile, &limits)?;
-        let mut job = RunSpec::new(&language, program.into_bytes(), limits, policy)?;
-        (job.image, job.compile) = (options.image.clone(), language.compile.is_some().then_some(compile));
-        let job = job.with_command(args, Default::default())?.with_files(self.files.clone())?;
-        Ok(Trial { job, proof, suite: Arc::clone(&self.suite) })
+        let mut all_code = source.clone();
+        all_code.extend(self.suite.cases.iter().filter_map(|case| case.tests.as_deref()));
+        if self.format == Format::HumanevalX {
+            source = humaneval_x::adapt_program(&mut language, &self.preamble, &sample_code, source);
+        }
+        let language = with_its_packages(&Arc::new(language), &all_code);
+
+        let program = self
+            .run_spec(&language, source, options, &rules.constraints)?
+            .with_command(harness.args, BTreeMap::new())?
+            .with_files(self.files.clone())?;
+        Ok(Trial { program, end_check: harness.end_check, suite: Arc::clone(&self.suite) })
     }
 
-    /// All that comes before the tests, and the sample's own part of it.
-    fn answer(
+    /// Returns the language that the sample names if its format allows that, else the problem's, else the job's.
+    fn language_of(
+        &self,
+        sample: &Row,
+        options: &JobOptions,
+        languages: &Languages,
+    ) -> Result<Language, InvalidRequest> {
+        let named_by_sample: Option<String> = match self.format {
+            Format::Plain | Format::Verl => sample.get("language")?,
+            _ => None,
+        };
+        let name = named_by_sample.as_deref().or(self.language.as_deref()).or(options.language.as_deref());
+        Ok(Language::clone(languages.named(name.unwrap_or(language::DEFAULT))?))
+    }
+
+    /// Puts the preamble, the prompt and the sample's code together.
+    fn solution(
         &self,
         sample: &Row,
         language: &Language,
         options: &JobOptions,
         languages: &Languages,
-    ) -> Result<(String, String), InvalidRequest> {
-        let (mut own, is_whole) = code(sample)?;
-        let (prompt, tests) =
-            (if is_whole { "" } else { &self.prompt }, self.tests.as_deref().unwrap_or_default());
-        let is_its = |tag: &str| languages.find(tag).is_some_and(|found| found.name == language.name);
-        let mut signs: Vec<_> = self.function.iter().map(|name| format!("def {name}(")).collect();
-        signs.extend(self.tests.as_ref().map(|_| "def ".into()));
-        let is_fenced = options.extract || self.format == Format::Verl;
-        let mut whole = if let Some(block) = is_fenced.then(|| extract(&own, is_its, &signs)).flatten() {
-            own = block;
+    ) -> Result<Solution, InvalidRequest> {
+        let SampleCode { text: mut code, is_whole_program } = sample_code(sample)?;
+        let prompt = if is_whole_program { "" } else { &self.prompt };
+        let tests = self.test_code.as_deref().unwrap_or_default();
+
+        let is_markdown = options.extract || self.format == Format::Verl;
+        let mut source = if is_markdown && let Some(block) = self.code_in_markdown(&code, language, languages)
+        {
+            code = block;
             if language.name == "python" {
-                reply::python(prompt, &own)
+                chat_reply::join_python(prompt, &code)
             } else {
-                reply::braced(prompt, &own, tests)
+                chat_reply::join_braced(prompt, &code, tests)
             }
         } else {
-            if self.format == Format::HumanevalX && !is_whole {
-                own.truncate(humaneval_x::body(&language.name, &own).len());
+            if self.format == Format::HumanevalX && !is_whole_program {
+                code.truncate(humaneval_x::function_body(&language.name, &code).len());
             }
-            [prompt, &own].concat()
+            [prompt, &code].concat()
         };
-        match (self.format, &self.function) {
-            (Format::HumanEval, Some(name)) if is_whole => {
-                whole += &reply::helpers(&self.prompt, name, tests, &own)
+
+        match (self.format, &self.entry_point) {
+            (Format::HumanEval, Some(entry_point)) if is_whole_program => {
+                source += &chat_reply::missing_helpers(&self.prompt, entry_point, tests, &code);
             }
-            (Format::HumanevalX, _) if language.name == "go" => whole = reply::without_package(&whole),
+            (Format::HumanevalX, _) if language.name == "go" => source = chat_reply::without_package(&source),
             _ => {}
         }
-        Ok(([&*self.head, &whole].concat(), own))
+        Ok(Solution { source: [&*self.preamble, &source].concat(), sample_code: code })
     }
 
-    /// Sets the language up to show that the tests ended. Also returns the program's arguments.
-    fn harness(
-        &self,
-        language: &mut Language,
-        first_line_of_tests: usize,
-    ) -> Result<(Proof, Vec<String>), InvalidRequest> {
-        let has_tests = self.tests.is_some() || self.suite.cases.iter().any(|case| case.tests.is_some());
-        let (style, detail) = match (self.format, &self.function) {
-            (Format::Livecodebench, function) => ("livecodebench", function.clone()),
-            (Format::Verl, Some(function)) => ("verl", Some(function.clone())),
+    /// Returns the code block of a chat model's reply that most likely solves this problem.
+    fn code_in_markdown(&self, reply: &str, language: &Language, languages: &Languages) -> Option<String> {
+        let is_language = |tag: &str| languages.find(tag).is_some_and(|found| found.name == language.name);
+        let mut hints = Vec::new();
+        if let Some(entry_point) = &self.entry_point {
+            hints.push(format!("def {entry_point}("));
+        }
+        if self.test_code.is_some() {
+            hints.push("def ".into());
+        }
+        extract_code(reply, is_language, &hints)
+    }
+
+    /// Changes the language's commands so that the program shows whether its tests ran to their end.
+    fn set_up_harness(&self, language: &mut Language, solution: &str) -> Result<Harness, InvalidRequest> {
+        let has_test_code =
+            self.test_code.is_some() || self.suite.cases.iter().any(|case| case.tests.is_some());
+        // These are the first and the last argument of `images/harness.py`.
+        let (style, style_arg) = match (self.format, &self.entry_point) {
+            (Format::Livecodebench, entry_point) => ("livecodebench", entry_point.clone()),
+            (Format::Verl, Some(entry_point)) => ("verl", Some(entry_point.clone())),
             (Format::HumanEval | Format::Mbpp, _) => ("human-eval", None),
             (Format::HumanevalX, _) => ("humaneval-x", None),
-            _ if has_tests => ("script", Some(first_line_of_tests.to_string())),
-            _ => return Ok((Proof::Exit, Vec::new())),
+            _ if has_test_code => ("script", Some(first_line_of_tests(solution).to_string())),
+            _ => return Ok(Harness { end_check: EndCheck::ExitStatus, args: Vec::new() }),
         };
         if language.name == "python" {
             let python = language.run[0].clone();
             language.run = vec![python, "{support}/harness.py".into(), style.into(), language.file.clone()];
-            return Ok((Proof::Harness, detail.into_iter().collect()));
-        } else if self.tests.is_none() {
-            return Err(invalid(format!(
+            return Ok(Harness { end_check: EndCheck::HarnessReport, args: style_arg.into_iter().collect() });
+        }
+        if self.test_code.is_none() {
+            return Err(invalid_field(format!(
                 "`fn_name` and `assert_case` are for Python, and this sample is in {}",
                 language.name
             )));
-        } else if language.tests.is_none() {
-            let cure = "use `cases` or another language, or give it `tests.end` in the configuration";
-            return Err(invalid(format!(
-                "{} cannot show that its tests reached their end; {cure}",
+        }
+        if language.tests.is_none() {
+            let advice = "use `cases` or another language, or give it `tests.end` in the configuration";
+            return Err(invalid_field(format!(
+                "{} cannot show that its tests reached their end; {advice}",
                 language.name
             )));
         }
         *language = language.for_tests();
-        Ok((
-            Proof::Mark { is_silent: self.format == Format::HumanevalX && language.name == "javascript" },
-            Vec::new(),
-        ))
+        let must_be_silent = self.format == Format::HumanevalX && language.name == "javascript";
+        Ok(Harness { end_check: EndCheck::AppendedCode { must_be_silent }, args: Vec::new() })
     }
+
+    fn append_test_code(&self, source: &mut String, language: &Language) -> Result<(), InvalidRequest> {
+        let Some(tests) = &self.test_code else { return Ok(()) };
+        if self.format == Format::Plain {
+            plain::check_tests_would_run(&language.name, tests)?;
+            source.push_str(plain::separator_before_tests(&language.name));
+        } else {
+            source.push('\n');
+        }
+        source.push_str(tests);
+        Ok(())
+    }
+
+    /// Returns the run of `source`, with the job's limits and policy, and the benchmark's where the job names none.
+    fn run_spec(
+        &self,
+        language: &Arc<Language>,
+        source: String,
+        options: &JobOptions,
+        constraints: &Constraints,
+    ) -> Result<RunSpec, InvalidRequest> {
+        let requested = RunOptions {
+            timeout: options.timeout,
+            limits: options.limits.clone(),
+            policy: options.policy.clone(),
+            ..RunOptions::default()
+        };
+        let requested = constraints.suggest(requested, self.timeout_seconds, self.memory_mib);
+        let (limits, mut policy) = constraints.apply(requested)?;
+        close_policy(&mut policy, &options.policy)?;
+        let compile_limits = constraints.compile_limits(&options.compile, &limits)?;
+        let mut spec = RunSpec::new(language, source.into_bytes(), limits, policy)?;
+        spec.image.clone_from(&options.image);
+        spec.compile = language.compile.is_some().then_some(compile_limits);
+        Ok(spec)
+    }
+}
+
+/// Returns the number of the line after the last line of `solution`, counting from 1.
+fn first_line_of_tests(solution: &str) -> usize {
+    // Python also ends a line at a lone carriage return.
+    solution.replace("\r\n", "\n").matches(['\n', '\r']).count() + 2
 }

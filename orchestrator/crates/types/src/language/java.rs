@@ -1,62 +1,93 @@
-//! The names in a Java source that its file and its command must have.
+//! Finds the class names in a Java source that decide its file's name and the command that runs it.
 
 use std::sync::LazyLock;
 
 use regex::Regex;
 
-const USUAL: &str = "Main";
-const MAX_NAME: usize = 200;
+const DEFAULT_CLASS: &str = "Main";
+const MAX_NAME_BYTES: usize = 200;
 
-/// Comments and literals come first, so that nothing in them counts.
+/// This matches one token. Comments and literals are matched first, so that nothing inside them counts.
 static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
     let skipped = r#"//[^\n]*|(?s:/\*.*?\*/|"""(?:\\.|[^\\])*?""")|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'"#;
     Regex::new(&format!(r"{skipped}|[\w$][\w$.]*|[{{}}();=]")).expect("the pattern is fixed")
 });
 
-/// The public top-level class, and in full the class that has `main`.
-pub fn classes(code: &str) -> [String; 2] {
-    let (mut package, mut public, mut main, mut first) = (None, None, None, None);
-    // Each open brace, with the class that it opened, if any.
-    let (mut open, mut declared, mut is_public) = (Vec::<Option<&str>>::new(), None, false);
-    let mut before = ["", ""];
+/// `JavaClasses` names the two classes of a program that its commands need.
+#[derive(Debug, Clone)]
+pub struct JavaClasses {
+    /// This is the public top-level class, after which the file must be named.
+    pub public: String,
+    /// This is the fully qualified name of the class that has `main`.
+    pub main: String,
+}
+
+/// Scans `code` for its classes. A class that cannot be found is taken to be `Main`.
+pub fn find_classes(code: &str) -> JavaClasses {
+    let mut package = None;
+    let mut first_class = None;
+    let mut public = None;
+    // This is the class that has `main`, preceded by the classes that enclose it.
+    let mut main = None;
+    // This has an entry for each open brace, with the class that the brace opened, if any.
+    let mut open_braces: Vec<Option<&str>> = Vec::new();
+    // This class has been named, and its brace has yet to come.
+    let mut declared = None;
+    let mut is_public = false;
+    let mut previous_tokens = ["", ""];
     for token in TOKEN.find_iter(code).map(|found| found.as_str()).filter(|token| !token.starts_with('/')) {
-        let is_name =
-            token.len() <= MAX_NAME && token.starts_with(|c: char| c.is_alphabetic() || "_$".contains(c));
-        match (before, token) {
+        let is_name = token.len() <= MAX_NAME_BYTES
+            && token.starts_with(|c: char| c.is_alphabetic() || "_$".contains(c));
+        match (previous_tokens, token) {
             // These braces are an annotation's.
-            ([_, "(" | "="], "{") => open.push(None),
+            ([_, "(" | "="], "{") => open_braces.push(None),
             (_, "{") => {
-                open.push(declared.take());
+                open_braces.push(declared.take());
                 is_public = false;
             }
-            (_, "}") => drop(open.pop()),
+            (_, "}") => {
+                open_braces.pop();
+            }
             (_, "public") => is_public = true,
-            (_, ";") => (declared, is_public) = (None, false),
-            ([_, "package"], _) if is_name && open.is_empty() => package = Some(token),
+            (_, ";") => {
+                declared = None;
+                is_public = false;
+            }
+            ([_, "package"], _) if is_name && open_braces.is_empty() => package = Some(token),
             ([_, "class" | "interface" | "enum" | "record"], _) if is_name && !token.contains('.') => {
                 declared = Some(token);
-                first = first.or(declared);
-                public = public.or(declared.filter(|_| is_public && open.is_empty()));
+                first_class = first_class.or(declared);
+                if is_public && open_braces.is_empty() {
+                    public = public.or(declared);
+                }
             }
-            (["void", "main"], "(") if open.len() < 8 => {
-                let name = open.iter().copied().collect::<Option<Vec<_>>>().filter(|names| !names.is_empty());
+            (["void", "main"], "(") if open_braces.len() < 8 => {
+                let name =
+                    open_braces.iter().copied().collect::<Option<Vec<_>>>().filter(|names| !names.is_empty());
                 if name.as_deref() == public.as_ref().map(std::slice::from_ref) || main.is_none() {
                     main = name.or(main);
                 }
             }
             _ => {}
         }
-        before = [before[1], token];
+        previous_tokens = [previous_tokens[1], token];
     }
-    let main = main.map_or_else(|| public.or(first).unwrap_or(USUAL).to_owned(), |names| names.join("$"));
-    [public.unwrap_or(USUAL).into(), package.map_or(main.clone(), |package| format!("{package}.{main}"))]
+    let main = main
+        .map_or_else(|| public.or(first_class).unwrap_or(DEFAULT_CLASS).to_owned(), |names| names.join("$"));
+    JavaClasses {
+        public: public.unwrap_or(DEFAULT_CLASS).into(),
+        main: package.map_or(main.clone(), |package| format!("{package}.{main}")),
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::classes;
-
     const MAIN: &str = "public static void main(String[] a) {}";
+
+    fn classes(code: &str) -> [String; 2] {
+        let found = super::find_classes(code);
+        [found.public, found.main]
+    }
 
     #[test]
     fn the_file_follows_the_public_class_and_the_command_follows_main() {

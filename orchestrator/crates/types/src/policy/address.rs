@@ -1,4 +1,4 @@
-//! Which addresses are not the public internet's. All of it is pure, so that it can be tested without a network.
+//! Classifies the IP addresses that are not on the public internet. Nothing here uses the network.
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::LazyLock;
@@ -11,8 +11,8 @@ const LINK_LOCAL: &str = "a link-local address";
 const HOST: &str = "an address of the host itself";
 const RESERVED: &str = "a reserved address";
 
-/// Where ranges overlap, the narrowest counts.
-const RANGES: [(&str, &str); 29] = [
+/// Each closed range is listed with its description. Where ranges overlap, the narrowest counts.
+const CLOSED_RANGES: [(&str, &str); 29] = [
     ("0.0.0.0/8", RESERVED),
     ("10.0.0.0/8", PRIVATE),
     ("100.64.0.0/10", PRIVATE),
@@ -45,50 +45,56 @@ const RANGES: [(&str, &str); 29] = [
     ("fec0::/10", PRIVATE),
 ];
 
-static PARSED: LazyLock<[(IpNet, &str); RANGES.len()]> =
-    LazyLock::new(|| RANGES.map(|(range, what)| (range.parse().expect("the table is tested"), what)));
+static PARSED_RANGES: LazyLock<[(IpNet, &str); CLOSED_RANGES.len()]> = LazyLock::new(|| {
+    CLOSED_RANGES.map(|(range, description)| (range.parse().expect("the table is tested"), description))
+});
 
-/// A range that stays closed unless the operator lists it or a part of it.
+/// A `ClosedRange` is a range of addresses that no sandbox may reach, unless the operator lists it or a part of it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+// RENAME: ClosedRange
 pub struct Closed {
     pub range: IpNet,
+    /// This describes an address in the range, for a message.
+    // RENAME: description
     pub what: &'static str,
 }
 
-/// The IPv4 address that an IPv6 one stands for, by mapping or by NAT64, or else the address itself.
-pub fn unwrapped(address: IpAddr) -> IpAddr {
+/// Returns the IPv4 address that an IPv6 address stands for, by mapping or by NAT64, or else the address itself.
+pub(super) fn unwrap_ipv4(address: IpAddr) -> IpAddr {
     match address.to_canonical() {
-        IpAddr::V6(wide) if wide.segments()[..6] == [0x64, 0xff9b, 0, 0, 0, 0] => {
-            let [.., a, b, c, d] = wide.octets();
+        IpAddr::V6(ipv6) if ipv6.segments()[..6] == [0x64, 0xff9b, 0, 0, 0, 0] => {
+            let [.., a, b, c, d] = ipv6.octets();
             Ipv4Addr::new(a, b, c, d).into()
         }
         plain => plain,
     }
 }
 
-/// The closed range that holds all of `net`, if there is one.
-pub fn closed_around(net: IpNet) -> Option<Closed> {
-    let around = PARSED.iter().filter(|(range, _)| range.contains(&net));
-    around.max_by_key(|(range, _)| range.prefix_len()).map(|&(range, what)| Closed { range, what })
+/// Returns the narrowest closed range that contains all of `net`, if there is one.
+pub(super) fn closed_range_containing(net: IpNet) -> Option<Closed> {
+    let containing = PARSED_RANGES.iter().filter(|(range, _)| range.contains(&net));
+    containing.max_by_key(|(range, _)| range.prefix_len()).map(|&(range, what)| Closed { range, what })
 }
 
-/// `is_own` says that the host has this address, which closes it even in a range that is open.
-pub fn closed(address: IpAddr, is_own: bool) -> Option<Closed> {
-    let single = IpNet::from(unwrapped(address));
-    match closed_around(single) {
-        found if is_own && !address.is_loopback() => Some(Closed {
-            range: single,
-            what: found.filter(|f| f.what == METADATA).map_or(HOST, |f| f.what),
-        }),
-        found => found,
+/// Returns the closed range that `address` is in, or `None` if the address is public.
+///
+/// `is_hosts_own` says that this host has the address, which closes it even if it would otherwise be public.
+// RENAME: closed_range_of
+pub fn closed(address: IpAddr, is_hosts_own: bool) -> Option<Closed> {
+    let single = IpNet::from(unwrap_ipv4(address));
+    let found = closed_range_containing(single);
+    if is_hosts_own && !address.is_loopback() {
+        let is_metadata = found.is_some_and(|closed| closed.what == METADATA);
+        return Some(Closed { range: single, what: if is_metadata { METADATA } else { HOST } });
     }
+    found
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn what(address: &str) -> Option<&'static str> {
+    fn description(address: &str) -> Option<&'static str> {
         closed(address.parse().unwrap(), false).map(|closed| closed.what)
     }
 
@@ -111,7 +117,7 @@ mod tests {
             ),
         ] {
             for address in addresses.split(' ') {
-                assert_eq!(what(address), Some(kind), "{address}");
+                assert_eq!(description(address), Some(kind), "{address}");
             }
         }
     }
@@ -121,7 +127,7 @@ mod tests {
         for address in
             ["9.255.255.255", "11.0.0.0", "172.15.255.255", "172.32.0.0", "2606:4700::1", "64:ff9b::808:808"]
         {
-            assert_eq!(what(address), None, "{address}");
+            assert_eq!(description(address), None, "{address}");
         }
     }
 

@@ -1,4 +1,5 @@
-//! Whatever the defaults, the ceilings, a key's ceilings and the request, what is granted is within both ceilings.
+//! Checks that, for any defaults, ceilings, key and request, what is granted is within the server's and the key's
+//! ceilings.
 
 use flashpan_protocol::Access;
 use proptest::prelude::*;
@@ -26,8 +27,8 @@ const NUMBERS: &[&str] = &[
 ];
 const SWITCHES: &[&str] = &["spawn", "trace", "scrub", "validate", "filesystem.read_only_root"];
 
-/// A few fields, as TOML.
-fn wishes() -> impl Strategy<Value = RunOptions> {
+/// Generates options in which a few fields are set.
+fn any_options() -> impl Strategy<Value = RunOptions> {
     let list = |field: &'static str, entries: &'static [&'static str]| {
         prop::sample::subsequence(entries, 0..=2)
             .prop_map(move |chosen| (format!("policy.{field}"), format!("[{}]", chosen.join(","))))
@@ -53,48 +54,57 @@ fn wishes() -> impl Strategy<Value = RunOptions> {
     })
 }
 
-/// Written apart from the code that grants. Only what `ceilings` name is looked at.
-fn check(ceilings: &RunOptions, terms: &Constraints, limits: &Limits, policy: &Policy) {
-    let within =
-        |value: f64, most: Option<f64>| assert!(most.is_none_or(|most| value <= most), "{value} > {most:?}");
-    let (most, named) = (&ceilings.limits, ceilings.policy.clone().expanded());
-    within(limits.timeout.as_secs_f64(), ceilings.timeout);
-    within(limits.cpu_time.as_secs_f64(), most.cpu_time);
-    within(limits.cpus, most.cpus);
-    within(limits.output_bytes as f64, most.output_bytes.map(|bytes| bytes as f64));
-    within(policy.network.max_bytes as f64, named.network.max_bytes.map(|bytes| bytes as f64));
-    let compile = terms.compile_limits(&RequestedCompile::default(), limits).unwrap();
-    within(compile.timeout.as_secs_f64(), ceilings.compile.timeout.or(ceilings.timeout));
-    for (value, most) in [
-        (limits.memory_mib.unwrap_or(DEFAULT_MEMORY_MIB), most.memory_mib),
-        (compile.memory_mib.unwrap_or(compile::MEMORY_MIB), ceilings.compile.memory_mib.or(most.memory_mib)),
-        (limits.disk_mib, most.disk_mib),
-        (limits.processes, most.processes),
-        (limits.stack_mib, most.stack_mib),
+/// Asserts that a grant is within every field that `ceilings` name. It shares no logic with the code that grants.
+fn assert_within_ceilings(
+    ceilings: &RunOptions,
+    constraints: &Constraints,
+    limits: &Limits,
+    policy: &Policy,
+) {
+    let assert_at_most =
+        |value: f64, max: Option<f64>| assert!(max.is_none_or(|max| value <= max), "{value} > {max:?}");
+    let max = &ceilings.limits;
+    let named = ceilings.policy.clone().expanded();
+    assert_at_most(limits.timeout.as_secs_f64(), ceilings.timeout);
+    assert_at_most(limits.cpu_time.as_secs_f64(), max.cpu_time);
+    assert_at_most(limits.cpus, max.cpus);
+    assert_at_most(limits.output_bytes as f64, max.output_bytes.map(|bytes| bytes as f64));
+    assert_at_most(policy.network.max_bytes as f64, named.network.max_bytes.map(|bytes| bytes as f64));
+    let compile = constraints.compile_limits(&RequestedCompile::default(), limits).unwrap();
+    assert_at_most(compile.timeout.as_secs_f64(), ceilings.compile.timeout.or(ceilings.timeout));
+    for (value, max) in [
+        (limits.memory_mib.unwrap_or(DEFAULT_MEMORY_MIB), max.memory_mib),
+        (
+            compile.memory_mib.unwrap_or(compile::MIN_DEFAULT_MEMORY_MIB),
+            ceilings.compile.memory_mib.or(max.memory_mib),
+        ),
+        (limits.disk_mib, max.disk_mib),
+        (limits.processes, max.processes),
+        (limits.stack_mib, max.stack_mib),
         (policy.network.max_connections, named.network.max_connections),
         (policy.network.requests_per_minute, named.network.requests_per_minute),
     ] {
-        within(value.into(), most.map(f64::from));
+        assert_at_most(value.into(), max.map(f64::from));
     }
 
-    let widest = Policy::new(named.clone()).unwrap();
+    let ceiling_policy = Policy::new(named.clone()).unwrap();
     let restrictions = |of: &Policy| {
         [!of.spawn, of.syscalls == Syscalls::Strict, of.read_only_root, of.trace, of.scrub, of.validate]
     };
     assert!(
         restrictions(policy)
             .into_iter()
-            .zip(restrictions(&widest))
+            .zip(restrictions(&ceiling_policy))
             .all(|(is_kept, is_imposed)| is_kept || !is_imposed)
     );
-    assert!(widest.blocked.iter().all(|path| policy.blocks(path)));
-    if let Some(listed) = &widest.commands {
+    assert!(ceiling_policy.blocked.iter().all(|path| policy.blocks(path)));
+    if let Some(listed) = &ceiling_policy.commands {
         assert!(policy.commands.as_ref().is_some_and(|names| names.iter().all(|name| listed.contains(name))));
     }
     for rule in
         policy.network.allow.iter().chain(&policy.network.opened).filter(|_| named.network.allow.is_some())
     {
-        assert!(widest.network.allow.iter().any(|listed| listed.covers(rule)), "{rule}");
+        assert!(ceiling_policy.network.allow.iter().any(|listed| listed.covers(rule)), "{rule}");
     }
     for share in &policy.shares {
         let is_writable = share.access == Access::ReadWrite;
@@ -103,7 +113,7 @@ fn check(ceilings: &RunOptions, terms: &Constraints, limits: &Limits, policy: &P
         let holds = |root: &Share| {
             share.host.starts_with(&root.host) && (!is_writable || root.access == Access::ReadWrite)
         };
-        assert!(!is_named || widest.shares.iter().any(holds), "{share:?}");
+        assert!(!is_named || ceiling_policy.shares.iter().any(holds), "{share:?}");
     }
 }
 
@@ -111,24 +121,27 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn nothing_is_granted_above_a_ceiling(defaults in wishes(), mut server in wishes(), key in wishes(), asked in wishes()) {
-        let Ok(terms) = Constraints::new(defaults, server.clone(), false).or_else(|_| Constraints::new(RunOptions::default(), server.clone(), false)) else {
+    fn nothing_is_granted_above_a_ceiling(defaults in any_options(), mut server in any_options(), key in any_options(), requested in any_options()) {
+        let Ok(constraints) = Constraints::new(defaults, server.clone(), false).or_else(|_| Constraints::new(RunOptions::default(), server.clone(), false)) else {
             return Ok(());
         };
-        let Ok(narrowed) = Constraints::new(RunOptions::default(), key.clone(), false).map(|_| terms.narrowed(&key).unwrap()) else {
+        let Ok(for_key) = Constraints::new(RunOptions::default(), key.clone(), false).map(|_| constraints.narrowed(&key).unwrap()) else {
             return Ok(());
         };
         // A server that names no hosts or roots allows none.
         server.policy = server.policy.expanded();
         server.policy.network.allow.get_or_insert_default();
         server.policy.filesystem.read_only.get_or_insert_default();
-        let silent = narrowed.apply(RunOptions::default()).unwrap();
-        for (limits, policy) in narrowed.apply(asked.clone()).into_iter().chain([silent]) {
-            [&server, &key].into_iter().for_each(|ceilings| check(ceilings, &narrowed, &limits, &policy));
+        let granted_by_default = for_key.apply(RunOptions::default()).unwrap();
+        for (limits, policy) in for_key.apply(requested.clone()).into_iter().chain([granted_by_default]) {
+            assert_within_ceilings(&server, &for_key, &limits, &policy);
+            assert_within_ceilings(&key, &for_key, &limits, &policy);
         }
-        terms.apply(asked.clone()).iter().for_each(|(limits, policy)| check(&server, &terms, limits, policy));
+        if let Ok((limits, policy)) = constraints.apply(requested.clone()) {
+            assert_within_ceilings(&server, &constraints, &limits, &policy);
+        }
         // A key with no ceilings loses nothing.
-        let same = |terms: &Constraints| terms.apply(asked.clone()).map(|(limits, policy)| (limits, serde_json::json!(policy))).ok();
-        prop_assert_eq!(same(&terms.narrowed(&RunOptions::default()).unwrap()), same(&terms));
+        let granted = |constraints: &Constraints| constraints.apply(requested.clone()).map(|(limits, policy)| (limits, serde_json::json!(policy))).ok();
+        prop_assert_eq!(granted(&constraints.narrowed(&RunOptions::default()).unwrap()), granted(&constraints));
     }
 }

@@ -1,23 +1,30 @@
-//! The controls that a policy can ask of a wall.
+//! The controls that a policy can ask a backend to enforce.
 
 use flashpan_protocol::Access;
 
-use super::{Policy, Syscalls};
+use super::request::Syscalls;
+use super::resolved::Policy;
 
+/// A `Control` is one feature of a policy that a backend must either enforce or refuse.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Control {
+    /// Network traffic goes through the egress proxy.
+    // RENAME: EgressProxy
     Proxy,
     ReadOnlyShares,
+    // RENAME: BlockedPaths
     Blocked,
     ReadOnlyRoot,
+    // RENAME: CommandAllowlist
     Commands,
     NoSpawn,
+    // RENAME: StrictSyscalls
     StrictFilter,
     Trace,
 }
 
 impl Control {
-    /// Its name in `enforced`, and the field that asks for it.
+    /// Returns the control's name in a result's `enforced` list, and then the policy field that asks for it.
     pub fn names(self) -> (&'static str, &'static str) {
         match self {
             Control::Proxy => ("egress_proxy", "network.allow"),
@@ -33,6 +40,7 @@ impl Control {
 }
 
 impl Policy {
+    /// Returns the controls that this policy needs.
     pub fn controls(&self) -> impl Iterator<Item = Control> + use<> {
         [
             (Control::Proxy, self.has_network()),
@@ -45,6 +53,6 @@ impl Policy {
             (Control::Trace, self.trace),
         ]
         .into_iter()
-        .filter_map(|(control, is_asked)| is_asked.then_some(control))
+        .filter_map(|(control, is_requested)| is_requested.then_some(control))
     }
 }

@@ -1,5 +1,6 @@
-//! Telling a file that is a program, or hides one, from one that is data. It is a hint: a determined
-//! program can always find an encoding that nobody looks for.
+//! Flags files that are programs, or that hide one in an encoding.
+//!
+//! A flag is only a hint: a determined program can always find an encoding that nobody looks for.
 
 use std::io::Read;
 
@@ -7,24 +8,32 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
 use serde::{Deserialize, Serialize};
 
-/// How much is decoded to see what something is, and how many encodings deep.
-const HEAD: usize = 1024;
-const DEPTH: u8 = 2;
+/// Only this much of an encoded text is decoded to see what it is.
+const HEAD_BYTES: usize = 1024;
 
-/// How many are opened in one file. Each costs far more than the few bytes that can start one.
-const GZIP_STREAMS: u8 = 16;
+/// This many further encodings are looked for inside the first.
+const MAX_NESTED_ENCODINGS: u8 = 2;
+
+/// Only this many gzip streams are opened in one file, because each costs far more than the few bytes that start one.
+const MAX_GZIP_STREAMS: u8 = 16;
 
 /// A shorter run of base64 or hex cannot hold `#!/bin/sh`.
-const SHORTEST: usize = 12;
+const MIN_ENCODED_LENGTH: usize = 12;
 
-const MAGIC: [&[u8]; 6] =
+/// A line of base64 or hex that is at least this long may have been wrapped by its encoder.
+const MIN_WRAPPED_LINE: usize = 60;
+
+/// These are the first bytes of ELF, Mach-O, Java, WebAssembly and Dalvik programs.
+const EXECUTABLE_MAGIC: [&[u8]; 6] =
     [b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xce\xfa\xed\xfe", b"\xca\xfe\xba\xbe", b"\0asm", b"dex\n0"];
-const SCRIPT_ENDINGS: [&str; 14] =
+const SCRIPT_EXTENSIONS: [&str; 14] =
     ["sh", "bash", "py", "js", "mjs", "cjs", "pl", "rb", "php", "ps1", "bat", "cmd", "vbs", "command"];
 
-/// Why a file deserves care.
+/// A flag says why a file deserves care.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "snake_case")]
+#[schema(as = Flag)]
+// RENAME: FileFlag
 pub enum Flag {
     Executable,
     Script,
@@ -32,11 +41,11 @@ pub enum Flag {
     EncodedScript,
 }
 
-/// By its name as well as its content.
+/// Returns the flags that a file earns by its content or by its extension.
 pub fn of_file(path: &str, content: &[u8]) -> Vec<Flag> {
-    let mut flags = of(content);
-    let ending = path.rsplit_once('.').map(|(_, ending)| ending.to_ascii_lowercase());
-    if ending.is_some_and(|ending| SCRIPT_ENDINGS.contains(&ending.as_str()))
+    let mut flags = of_content(content);
+    let extension = path.rsplit_once('.').map(|(_, extension)| extension.to_ascii_lowercase());
+    if extension.is_some_and(|extension| SCRIPT_EXTENSIONS.contains(&extension.as_str()))
         && !flags.contains(&Flag::Script)
     {
         flags.insert(0, Flag::Script);
@@ -44,17 +53,20 @@ pub fn of_file(path: &str, content: &[u8]) -> Vec<Flag> {
     flags
 }
 
-pub fn of(content: &[u8]) -> Vec<Flag> {
-    let mut flags: Vec<_> = kind(content).into_iter().collect();
-    find_encoded(content, DEPTH, &mut { GZIP_STREAMS }, &mut flags);
-    flags.sort_unstable();
-    flags
+/// Returns the flags that a file's content earns, whatever its name.
+pub(super) fn of_content(content: &[u8]) -> Vec<Flag> {
+    let flags = program_kind(content).into_iter().collect();
+    let mut search = EncodedSearch { flags, gzip_streams_left: MAX_GZIP_STREAMS };
+    search.search(content, MAX_NESTED_ENCODINGS);
+    search.flags.sort_unstable();
+    search.flags
 }
 
-fn kind(head: &[u8]) -> Option<Flag> {
+/// Says whether bytes that start with `head` are an executable, a script, or neither.
+fn program_kind(head: &[u8]) -> Option<Flag> {
     let is_windows =
         head.starts_with(b"MZ") && head.get(2..4).is_some_and(|size| size[1] <= 2) && head.len() >= 64;
-    if is_windows || MAGIC.iter().any(|magic| head.starts_with(magic) && head.len() >= 8) {
+    if is_windows || EXECUTABLE_MAGIC.iter().any(|magic| head.starts_with(magic) && head.len() >= 8) {
         return Some(Flag::Executable);
     }
     let interpreter = head
@@ -66,48 +78,70 @@ fn kind(head: &[u8]) -> Option<Flag> {
     interpreter.get(..3)?.iter().all(u8::is_ascii_alphanumeric).then_some(Flag::Script)
 }
 
-fn find_encoded(content: &[u8], depth: u8, streams: &mut u8, flags: &mut Vec<Flag>) {
-    let is_gzip = content.starts_with(b"\x1f\x8b") && *streams > 0;
-    *streams -= u8::from(is_gzip);
-    let mut look = |decoded: &[u8]| {
-        let flag = kind(decoded)
-            .map(|flag| if flag == Flag::Script { Flag::EncodedScript } else { Flag::EncodedExecutable });
-        flags.extend(flag.filter(|flag| !flags.contains(flag)));
-        if depth > 0 {
-            find_encoded(decoded, depth - 1, streams, flags);
+/// An `EncodedSearch` looks through one file for programs in gzip, base64 or hex.
+struct EncodedSearch {
+    flags: Vec<Flag>,
+    gzip_streams_left: u8,
+}
+
+impl EncodedSearch {
+    /// Decodes the start of everything in `content` that looks encoded, and inspects it.
+    fn search(&mut self, content: &[u8], depth_left: u8) {
+        if content.starts_with(b"\x1f\x8b") && self.gzip_streams_left > 0 {
+            self.gzip_streams_left -= 1;
+            let mut head = Vec::new();
+            // A stream that is cut short still shows how it starts.
+            let _ = flate2::read::GzDecoder::new(content).take(HEAD_BYTES as u64).read_to_end(&mut head);
+            self.inspect(&head, depth_left);
         }
-    };
-    if is_gzip {
-        let mut head = Vec::new();
-        // A stream that is cut short still shows how it starts.
-        let _ = flate2::read::GzDecoder::new(content).take(HEAD as u64).read_to_end(&mut head);
-        look(&head);
-    }
-    let is_digit = |byte: &u8| byte.is_ascii_alphanumeric() || b"+/".contains(byte);
-    let mut rest = content;
-    while let Some(start) = rest.iter().position(is_digit) {
-        rest = &rest[start..];
-        let length = rest.iter().position(|byte| !is_digit(byte)).unwrap_or(rest.len());
-        if length >= SHORTEST {
-            // Encoders wrap their lines.
-            let digits = rest
-                .iter()
-                .take(HEAD)
-                .filter(|byte| !b"\r\n".contains(byte))
-                .take_while(|byte| is_digit(byte));
-            let digits: Vec<u8> = digits.copied().collect();
-            hex::decode(&digits[..digits.len() & !1]).iter().for_each(|decoded| look(decoded));
-            STANDARD_NO_PAD.decode(&digits[..digits.len() & !3]).iter().for_each(|decoded| look(decoded));
+        let mut rest = content;
+        while let Some(start) = rest.iter().position(is_base64_digit) {
+            rest = &rest[start..];
+            let mut length = rest.iter().position(|byte| !is_base64_digit(byte)).unwrap_or(rest.len());
+            if length >= MIN_ENCODED_LENGTH {
+                self.decode_and_inspect(rest, depth_left);
+            }
+            if length >= MIN_WRAPPED_LINE {
+                // The lines that follow a long line only continue it.
+                let is_end = |byte: &u8| !is_base64_digit(byte) && !is_line_break(byte);
+                length = rest.iter().position(is_end).unwrap_or(rest.len());
+            }
+            rest = &rest[length..];
         }
-        // The lines that follow a long one only continue it.
-        let is_wrapped = |byte: &u8| is_digit(byte) || b"\r\n".contains(byte);
-        let block = if length >= 60 {
-            rest.iter().position(|byte| !is_wrapped(byte)).unwrap_or(rest.len())
-        } else {
-            length
-        };
-        rest = &rest[block..];
     }
+
+    /// Decodes the digits at the start of `text`, across line breaks, both as hex and as base64.
+    fn decode_and_inspect(&mut self, text: &[u8], depth_left: u8) {
+        let head = text.iter().copied().take(HEAD_BYTES);
+        let digits: Vec<u8> = head.filter(|byte| !is_line_break(byte)).take_while(is_base64_digit).collect();
+        if let Ok(decoded) = hex::decode(&digits[..digits.len() / 2 * 2]) {
+            self.inspect(&decoded, depth_left);
+        }
+        if let Ok(decoded) = STANDARD_NO_PAD.decode(&digits[..digits.len() / 4 * 4]) {
+            self.inspect(&decoded, depth_left);
+        }
+    }
+
+    /// Flags `decoded` if it is a program, and searches it for further encodings.
+    fn inspect(&mut self, decoded: &[u8], depth_left: u8) {
+        if let Some(kind) = program_kind(decoded) {
+            let flag = if kind == Flag::Script { Flag::EncodedScript } else { Flag::EncodedExecutable };
+            if !self.flags.contains(&flag) {
+                self.flags.push(flag);
+            }
+        }
+        if depth_left > 0 {
+            self.search(decoded, depth_left - 1);
+        }
+    }
+}
+
+fn is_base64_digit(byte: &u8) -> bool {
+    byte.is_ascii_alphanumeric() || b"+/".contains(byte)
+}
+
+fn is_line_break(byte: &u8) -> bool {
+    b"\r\n".contains(byte)
 }
 
 #[cfg(test)]
@@ -132,16 +166,16 @@ mod tests {
         for (content, plain, encoded) in
             [(ELF, Flag::Executable, Flag::EncodedExecutable), (SCRIPT, Flag::Script, Flag::EncodedScript)]
         {
-            assert_eq!(of(content), [plain]);
+            assert_eq!(of_content(content), [plain]);
             for text in [
                 STANDARD.encode(content),
                 hex::encode(content),
                 STANDARD.encode(gzip(content)),
                 STANDARD.encode(hex::encode(content)),
             ] {
-                assert_eq!(of(format!("{{\"data\": \"{text}\"}}").as_bytes()), [encoded], "{text}");
+                assert_eq!(of_content(format!("{{\"data\": \"{text}\"}}").as_bytes()), [encoded], "{text}");
             }
-            assert_eq!(of(&gzip(content)), [encoded]);
+            assert_eq!(of_content(&gzip(content)), [encoded]);
         }
     }
 

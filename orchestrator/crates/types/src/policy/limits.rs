@@ -7,17 +7,22 @@ use std::time::Duration;
 use flashpan_protocol::GuestLimits;
 use serde::{Deserialize, Serialize};
 
-use super::InvalidRequest;
+use super::error::InvalidRequest;
 
+/// A program gets this much memory if neither its request nor its image says otherwise.
 pub const DEFAULT_MEMORY_MIB: u32 = 256;
+/// A program gets a stack of this size by default.
 pub const DEFAULT_STACK_MIB: u32 = 64;
 
 const MAX_CPUS: f64 = 32.0;
-const MAX_TIMEOUT: f64 = 3600.0;
-pub(super) const TIMEOUT_RANGE: RangeInclusive<f64> = 0.001..=MAX_TIMEOUT;
+const MAX_TIMEOUT_SECONDS: f64 = 3600.0;
+/// These are the timeouts, in seconds, that any server accepts.
+pub(super) const TIMEOUT_RANGE: RangeInclusive<f64> = 0.001..=MAX_TIMEOUT_SECONDS;
+/// These are the memory limits, in MiB, that any server accepts.
+// RENAME: MEMORY_RANGE_MIB
 pub const MEMORY_RANGE: RangeInclusive<u32> = 16..=16384;
 
-/// Limits as a caller gives them.
+/// These are the limits that a caller asks for. Each may be left out.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, clap::Args, utoipa::ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RequestedLimits {
@@ -51,18 +56,22 @@ pub struct RequestedLimits {
     pub output_bytes: Option<usize>,
 }
 
+/// `Limits` holds the resource limits of one program or compiler, each within its range.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Limits {
+    /// This is the limit on wall-clock time.
     pub timeout: Duration,
     pub cpu_time: Duration,
-    /// How much waiting for a CPU does not count towards the timeout.
+    /// Up to this much time spent waiting for a CPU does not count towards the timeout.
+    // RENAME: cpu_wait_allowance
     pub excused: Duration,
     pub cpus: f64,
-    /// The caller named `cpus`, so a wall that cannot hold to it must refuse.
+    /// The caller named `cpus`, so a backend that cannot enforce it must refuse the run.
     pub cpus_requested: bool,
-    /// `None` leaves it to the image.
+    /// If this is `None`, the image's default applies.
     pub memory_mib: Option<u32>,
-    /// The most that an image's default may give.
+    /// If `memory_mib` is left to the image, the image's default is lowered to this many MiB.
+    // RENAME: memory_ceiling_mib
     pub memory_ceiling: Option<u32>,
     pub disk_mib: u32,
     pub processes: u32,
@@ -71,41 +80,49 @@ pub struct Limits {
 }
 
 impl Limits {
-    pub fn new(timeout: Option<f64>, asked: &RequestedLimits) -> Result<Limits, InvalidRequest> {
+    /// Checks each value against its range, and fills in the built-in defaults. The operator's ceilings are not
+    /// applied.
+    pub fn new(timeout: Option<f64>, requested: &RequestedLimits) -> Result<Limits, InvalidRequest> {
         let timeout = within("timeout", timeout, TIMEOUT_RANGE)?.unwrap_or(30.0);
-        let cpus = within("limits.cpus", asked.cpus, 0.05..=MAX_CPUS)?.unwrap_or(1.0);
-        let cpu_time = within("limits.cpu_time", asked.cpu_time, 0.001..=MAX_TIMEOUT * MAX_CPUS)?;
+        let cpus = within("limits.cpus", requested.cpus, 0.05..=MAX_CPUS)?.unwrap_or(1.0);
+        let cpu_time = within("limits.cpu_time", requested.cpu_time, 0.001..=MAX_TIMEOUT_SECONDS * MAX_CPUS)?;
         Ok(Limits {
             timeout: Duration::from_secs_f64(timeout),
             cpu_time: Duration::from_secs_f64(cpu_time.unwrap_or(timeout * cpus)),
             excused: Duration::ZERO,
             cpus,
-            cpus_requested: asked.cpus.is_some(),
-            memory_mib: within("limits.memory_mib", asked.memory_mib, MEMORY_RANGE)?,
+            cpus_requested: requested.cpus.is_some(),
+            memory_mib: within("limits.memory_mib", requested.memory_mib, MEMORY_RANGE)?,
             memory_ceiling: None,
-            disk_mib: within("limits.disk_mib", asked.disk_mib, 1..=16384)?.unwrap_or(1024),
-            processes: within("limits.processes", asked.processes, 1..=4096)?.unwrap_or(128),
-            stack_mib: within("limits.stack_mib", asked.stack_mib, 1..=4096)?.unwrap_or(DEFAULT_STACK_MIB),
-            output_bytes: within("limits.output_bytes", asked.output_bytes, 0..=64 << 20)?
+            disk_mib: within("limits.disk_mib", requested.disk_mib, 1..=16384)?.unwrap_or(1024),
+            processes: within("limits.processes", requested.processes, 1..=4096)?.unwrap_or(128),
+            stack_mib: within("limits.stack_mib", requested.stack_mib, 1..=4096)?
+                .unwrap_or(DEFAULT_STACK_MIB),
+            output_bytes: within("limits.output_bytes", requested.output_bytes, 0..=64 << 20)?
                 .unwrap_or(16 << 20),
         })
     }
 
     /// Lowers the default memory limit, which is the image's, to the ceiling if it exceeds that.
+    // RENAME: cap_default_memory
     pub fn hold_default(&mut self, image_mib: u32) {
-        self.memory_mib = self.memory_mib.or(self.memory_ceiling.filter(|most| *most < image_mib));
+        self.memory_mib = self.memory_mib.or(self.memory_ceiling.filter(|ceiling| *ceiling < image_mib));
     }
 
-    /// So that a verdict does not depend on what else the host is doing.
+    /// Stops time spent waiting for a CPU from counting towards the timeout, up to a bound, so that a verdict does not
+    /// depend on what else the host is doing.
+    // RENAME: allow_cpu_wait
     pub fn excuse_waiting(&mut self) {
         self.excused = (self.timeout * 8).min(Duration::from_secs(300));
     }
 
+    /// Returns the disk limit in bytes.
     pub fn disk_bytes(&self) -> u64 {
         u64::from(self.disk_mib) << 20
     }
 
-    /// `default_memory_mib` applies where the caller named no memory.
+    /// Returns the limits in the form that the agent takes. `default_memory_mib` applies if there is no memory limit
+    /// yet.
     pub fn for_guest(&self, default_memory_mib: Option<u32>) -> GuestLimits {
         GuestLimits {
             cpus: self.cpus,
@@ -123,6 +140,8 @@ impl Default for Limits {
     }
 }
 
+/// Returns `value` unchanged if it is absent or in `range`, and otherwise an error that names the field and the range.
+// RENAME: check_range
 pub fn within<T>(name: &str, value: Option<T>, range: RangeInclusive<T>) -> Result<Option<T>, InvalidRequest>
 where
     T: PartialOrd + Debug + Display,

@@ -1,4 +1,15 @@
-//! What may be asked of a sandbox, as types that hold only valid values.
+//! What may be asked of a sandbox, and how a request becomes a validated [`RunSpec`].
+//!
+//! A type whose name starts with `Requested` holds what a caller wrote, and every field may be absent. The other types
+//! hold only valid values. A run is validated in these steps:
+//!
+//! | File | Step |
+//! |---|---|
+//! | `constraints.rs` | [`Constraints::apply`] takes the request's [`RunOptions`], and calls the next two |
+//! | `limit_ceilings.rs` | The [`Limits`] are filled in from the operator's defaults, and held to the ceilings |
+//! | `policy_ceiling.rs` | The same is done for the [`Policy`], which `resolved.rs` parses |
+//! | `run_spec.rs` | The code, arguments and files are checked, and joined with those two into a [`RunSpec`] |
+//! | `validate.rs` | If the policy asks for it, the input is searched for hidden text and programs |
 
 pub mod address;
 #[cfg(test)]
@@ -7,69 +18,41 @@ mod compile;
 mod constraints;
 mod control;
 mod denial;
-mod expanded;
+mod egress_rule;
+mod error;
 pub mod flags;
-mod hosts;
+mod key_constraints;
+mod limit_ceilings;
 mod limits;
-mod narrow;
-mod rate;
+mod policy_ceiling;
 mod request;
+mod resolved;
+mod run_options;
 mod run_spec;
 pub mod secret;
 mod share;
 mod tier;
+mod token_bucket;
 pub mod validate;
 
-pub use compile::RequestedCompile;
-pub use constraints::{Constraints, RunOptions};
-pub use control::Control;
-pub use denial::Denial;
-pub use expanded::{Network, Policy};
-pub use flags::Flag;
-pub use hosts::{Host, Rule, plain_name};
-pub use limits::{DEFAULT_MEMORY_MIB, DEFAULT_STACK_MIB, Limits, MEMORY_RANGE, RequestedLimits, within};
-pub use rate::Rate;
-pub use request::{
+pub use self::compile::RequestedCompile;
+pub use self::constraints::Constraints;
+pub use self::control::Control;
+pub use self::denial::Denial;
+pub use self::egress_rule::{Host, Rule, plain_name};
+pub use self::error::{InvalidRequest, quote};
+pub use self::flags::Flag;
+pub use self::limits::{
+    DEFAULT_MEMORY_MIB, DEFAULT_STACK_MIB, Limits, MEMORY_RANGE, RequestedLimits, within,
+};
+pub use self::request::{
     Level, RequestedCommands, RequestedFilesystem, RequestedNetwork, RequestedPolicy, RequestedSecret,
     Syscalls, null_as_default,
 };
-pub use run_spec::{Command, MAX_COLLECTED_BYTES, MAX_COLLECTED_FILES, RunSpec, check_command};
-pub use secret::Secret;
-pub use share::Share;
-pub use tier::Tier;
-
-/// A request that can never be served as it stands. The message names the cause and the cure.
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{message}")]
-pub struct InvalidRequest {
-    pub code: &'static str,
-    pub message: String,
-}
-
-impl InvalidRequest {
-    /// The code of a request that is valid, but asks for more than the operator allows.
-    pub const CEILING: &str = "ceiling_exceeded";
-
-    pub fn policy(message: impl Into<String>) -> InvalidRequest {
-        InvalidRequest::new("invalid_policy", message)
-    }
-
-    pub fn new(code: &'static str, message: impl Into<String>) -> InvalidRequest {
-        InvalidRequest { code, message: message.into() }
-    }
-}
-
-impl From<crate::language::Unknown> for InvalidRequest {
-    fn from(unknown: crate::language::Unknown) -> InvalidRequest {
-        InvalidRequest::new(
-            "unknown_language",
-            format!("unknown language {}; use one of {}", quote(&unknown.name), unknown.known),
-        )
-    }
-}
-
-/// A caller's text for use in a message: quoted, escaped and short.
-pub fn quote(text: &str) -> String {
-    let short: String = text.chars().take(80).collect();
-    format!("{short:?}{}", if short.len() < text.len() { "…" } else { "" })
-}
+pub use self::resolved::{Network, Policy};
+pub use self::run_options::RunOptions;
+pub use self::run_spec::{Command, MAX_COLLECTED_BYTES, MAX_COLLECTED_FILES, RunSpec, check_command};
+pub use self::secret::Secret;
+pub use self::share::Share;
+pub use self::tier::Tier;
+pub use self::token_bucket::Rate;

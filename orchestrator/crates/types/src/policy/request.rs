@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::ToSchema;
 
-/// What a program may touch. A level is a preset, which the other fields override.
+/// A policy says what a program may touch. A level is a preset, which the other fields override.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct RequestedPolicy {
@@ -30,6 +30,7 @@ pub struct RequestedPolicy {
     pub validate: Option<bool>,
 }
 
+/// A level is a preset for the other fields of a policy.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Level {
@@ -44,7 +45,7 @@ pub enum Level {
     Minimal,
 }
 
-/// The allowlist of system calls.
+/// This chooses the allowlist of system calls.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Syscalls {
@@ -53,6 +54,7 @@ pub enum Syscalls {
     Strict,
 }
 
+/// These settings say which hosts a program may reach, and how much traffic it may cause.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct RequestedNetwork {
@@ -68,6 +70,7 @@ pub struct RequestedNetwork {
     pub secrets: Option<Vec<RequestedSecret>>,
 }
 
+/// A secret is a header that the proxy adds to requests for one host.
 #[derive(Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RequestedSecret {
@@ -79,6 +82,7 @@ pub struct RequestedSecret {
     pub plain_http: Option<bool>,
 }
 
+/// These settings say which programs may be started.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct RequestedCommands {
@@ -86,6 +90,7 @@ pub struct RequestedCommands {
     pub allow: Option<Vec<String>>,
 }
 
+/// These settings say which host paths are shared with a program, and which of its own paths it may use.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct RequestedFilesystem {
@@ -99,10 +104,11 @@ pub struct RequestedFilesystem {
     pub read_only_root: Option<bool>,
 }
 
+/// Deserialises `null` as the type's default, for use with `#[serde(deserialize_with)]`.
 pub fn null_as_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
-    from: D,
+    deserializer: D,
 ) -> Result<T, D::Error> {
-    Option::deserialize(from).map(Option::unwrap_or_default)
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }
 
 impl fmt::Debug for RequestedSecret {
@@ -112,7 +118,7 @@ impl fmt::Debug for RequestedSecret {
 }
 
 impl Level {
-    /// The fields that the level sets.
+    /// Returns a policy that has only the fields that this level sets.
     pub fn preset(self) -> RequestedPolicy {
         let mut preset = RequestedPolicy { level: Some(self), ..RequestedPolicy::default() };
         match self {
@@ -121,12 +127,17 @@ impl Level {
                 preset.network.allow = Some(Vec::new());
                 preset.filesystem.read_only_root = Some(true);
                 preset.filesystem.read_write = Some(Vec::new());
-                (preset.spawn, preset.syscalls) = (Some(false), Some(Syscalls::Strict));
+                preset.spawn = Some(false);
+                preset.syscalls = Some(Syscalls::Strict);
             }
-            Level::Light => (preset.network.allow, preset.scrub) = (Some(vec!["*".into()]), Some(true)),
+            Level::Light => {
+                preset.network.allow = Some(vec!["*".into()]);
+                preset.scrub = Some(true);
+            }
             Level::Minimal => {
                 preset.filesystem.read_write = Some(Vec::new());
-                (preset.scrub, preset.validate) = (Some(true), Some(true));
+                preset.scrub = Some(true);
+                preset.validate = Some(true);
             }
         }
         preset
@@ -134,36 +145,39 @@ impl Level {
 }
 
 impl RequestedPolicy {
-    /// With its level's preset filled in where it is silent.
+    /// Returns the policy with its level's preset in the fields that it leaves out.
+    // RENAME: with_level_expanded
     pub fn expanded(self) -> RequestedPolicy {
         let preset = self.level.map(Level::preset).unwrap_or_default();
         self.over(preset)
     }
 
-    /// With `under` filled in where it is silent.
-    pub fn over(self, under: RequestedPolicy) -> RequestedPolicy {
-        let (network, files) = (self.network, self.filesystem);
+    /// Returns the policy with the values of `fallback` in the fields that it leaves out.
+    // RENAME: with_fallback
+    pub fn over(self, fallback: RequestedPolicy) -> RequestedPolicy {
+        let network = self.network;
+        let filesystem = self.filesystem;
         RequestedPolicy {
-            level: self.level.or(under.level),
+            level: self.level.or(fallback.level),
             network: RequestedNetwork {
-                allow: network.allow.or(under.network.allow),
-                max_connections: network.max_connections.or(under.network.max_connections),
-                max_bytes: network.max_bytes.or(under.network.max_bytes),
-                requests_per_minute: network.requests_per_minute.or(under.network.requests_per_minute),
-                secrets: network.secrets.or(under.network.secrets),
+                allow: network.allow.or(fallback.network.allow),
+                max_connections: network.max_connections.or(fallback.network.max_connections),
+                max_bytes: network.max_bytes.or(fallback.network.max_bytes),
+                requests_per_minute: network.requests_per_minute.or(fallback.network.requests_per_minute),
+                secrets: network.secrets.or(fallback.network.secrets),
             },
-            commands: RequestedCommands { allow: self.commands.allow.or(under.commands.allow) },
-            spawn: self.spawn.or(under.spawn),
-            syscalls: self.syscalls.or(under.syscalls),
+            commands: RequestedCommands { allow: self.commands.allow.or(fallback.commands.allow) },
+            spawn: self.spawn.or(fallback.spawn),
+            syscalls: self.syscalls.or(fallback.syscalls),
             filesystem: RequestedFilesystem {
-                read_only: files.read_only.or(under.filesystem.read_only),
-                read_write: files.read_write.or(under.filesystem.read_write),
-                blocked: files.blocked.or(under.filesystem.blocked),
-                read_only_root: files.read_only_root.or(under.filesystem.read_only_root),
+                read_only: filesystem.read_only.or(fallback.filesystem.read_only),
+                read_write: filesystem.read_write.or(fallback.filesystem.read_write),
+                blocked: filesystem.blocked.or(fallback.filesystem.blocked),
+                read_only_root: filesystem.read_only_root.or(fallback.filesystem.read_only_root),
             },
-            trace: self.trace.or(under.trace),
-            scrub: self.scrub.or(under.scrub),
-            validate: self.validate.or(under.validate),
+            trace: self.trace.or(fallback.trace),
+            scrub: self.scrub.or(fallback.scrub),
+            validate: self.validate.or(fallback.validate),
         }
     }
 }

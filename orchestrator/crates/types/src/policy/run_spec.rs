@@ -1,88 +1,116 @@
-//! One program to run, with its files.
+//! One validated run: a program with its files, its limits and its policy.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use flashpan_protocol::{CPU_COUNTS, WorkspacePath};
 
-use super::{InvalidRequest, Limits, Policy, compile, quote, validate};
-use crate::language::{Language, Names, Sizes};
+use super::compile::MIN_DEFAULT_MEMORY_MIB;
+use super::error::{InvalidRequest, quote};
+use super::limits::Limits;
+use super::resolved::Policy;
+use super::validate;
+use crate::language::{ClassPlaceholders, Language, Sizes};
 
+/// A run returns at most this many of its workspace's files.
 pub const MAX_COLLECTED_FILES: usize = 1000;
+/// The files that a run returns have at most this many bytes in all.
 pub const MAX_COLLECTED_BYTES: u64 = 64 << 20;
 
 const MAX_FILES: usize = 1000;
 const MAX_PATTERNS: usize = 64;
 /// Linux allows 128 KiB for one string, and for all of them a quarter of the stack limit.
-const MAX_STRING: usize = (128 << 10) - 1;
-const MAX_STRINGS: usize = 192 << 10;
+const MAX_ARG_BYTES: usize = (128 << 10) - 1;
+const MAX_TOTAL_ARG_BYTES: usize = 192 << 10;
 
+/// A `RunSpec` is everything that is needed to run one program in a fresh sandbox.
 #[derive(Debug, Clone)]
 pub struct RunSpec {
     pub limits: Limits,
     pub policy: Policy,
     pub language: Arc<Language>,
-    /// As the caller named it.
+    /// This is the image that the caller named, if any.
     pub image: Option<String>,
-    /// The compiler's, if the language has one.
+    /// These are the compiler's limits, if the program has yet to be compiled.
     pub compile: Option<Limits>,
-    /// Where the code is written.
+    /// This is the path that the code is written to.
+    // RENAME: code_path
     pub file: WorkspacePath,
-    names: Names,
+    classes: ClassPlaceholders,
     args: Vec<String>,
     env: BTreeMap<String, String>,
-    /// The code is one of them.
+    /// These are the files that are written to the workspace, the code among them.
     files: BTreeMap<WorkspacePath, Vec<u8>>,
-    patterns: Vec<String>,
+    collect_patterns: Vec<String>,
 }
 
-/// What to start in a sandbox.
+/// A `ProgramCommand` is the command line that starts a program or its compiler, with every placeholder filled in.
 #[derive(Debug, Default)]
+// RENAME: ProgramCommand
 pub struct Command {
     pub argv: Vec<String>,
     pub env: BTreeMap<String, String>,
+    /// This program is started if `argv[0]` is not found.
     pub fallback: Option<String>,
+    /// This text, in lower case, on the standard error of a failed program shows that it ran out of memory.
     pub memory_error: Option<String>,
 }
 
 impl RunSpec {
+    /// Returns a run of `code` with no arguments, no other files and no compile step.
     pub fn new(
         language: &Arc<Language>,
         code: Vec<u8>,
         limits: Limits,
         policy: Policy,
     ) -> Result<RunSpec, InvalidRequest> {
-        let names = language.names(&code);
-        let file = parse_path("code", &names.fill(&language.file))?;
-        let (files, language) = (BTreeMap::from([(file.clone(), code)]), Arc::clone(language));
-        let (image, compile, args, env, patterns) = Default::default();
-        Ok(RunSpec { limits, policy, language, image, compile, file, names, args, env, files, patterns })
+        let classes = language.names(&code);
+        let file = parse_path("code", &classes.fill(&language.file))?;
+        Ok(RunSpec {
+            limits,
+            policy,
+            language: Arc::clone(language),
+            image: None,
+            compile: None,
+            files: BTreeMap::from([(file.clone(), code)]),
+            file,
+            classes,
+            args: Vec::new(),
+            env: BTreeMap::new(),
+            collect_patterns: Vec::new(),
+        })
     }
 
+    /// Returns the image that the caller named, or else the language's.
     pub fn image_name(&self) -> &str {
         self.image.as_deref().unwrap_or(&self.language.image)
     }
 
-    /// Settles the limits that depend on the image's default memory.
+    /// Sets the memory limits that depend on the image's default, which is `image_mib`.
+    // RENAME: apply_image_memory
     pub fn fit(&mut self, image_mib: u32) {
         if let Some(limits) = &mut self.compile {
-            limits.memory_mib =
-                limits.memory_mib.or((image_mib < compile::MEMORY_MIB).then_some(compile::MEMORY_MIB));
+            if image_mib < MIN_DEFAULT_MEMORY_MIB {
+                limits.memory_mib.get_or_insert(MIN_DEFAULT_MEMORY_MIB);
+            }
             limits.hold_default(image_mib);
         }
         self.limits.hold_default(image_mib);
     }
 
+    /// Sets the program's arguments and environment variables, after checking them.
     pub fn with_command(
         mut self,
         args: Vec<String>,
         env: BTreeMap<String, String>,
     ) -> Result<RunSpec, InvalidRequest> {
         check_command(&args, &env)?;
-        (self.args, self.env) = (args, env);
+        self.args = args;
+        self.env = env;
         Ok(self)
     }
 
+    /// Adds files to the workspace, each given as its path and its content, after checking the paths.
     pub fn with_files(mut self, files: Vec<(String, Vec<u8>)>) -> Result<RunSpec, InvalidRequest> {
         if files.len() > MAX_FILES {
             let message =
@@ -93,7 +121,8 @@ impl RunSpec {
             let path = parse_path("files", &text)?;
             if path == self.file {
                 return Err(path_error("files", &text, "is where `code` is written; choose another name"));
-            } else if self.files.insert(path, content).is_some() {
+            }
+            if self.files.insert(path, content).is_some() {
                 return Err(path_error("files", &text, "is given twice; keep one"));
             }
         }
@@ -104,6 +133,8 @@ impl RunSpec {
         Ok(self)
     }
 
+    /// Adds glob patterns for the files to return after the run, after checking them.
+    // RENAME: with_collect_patterns
     pub fn with_patterns(mut self, patterns: &[String]) -> Result<RunSpec, InvalidRequest> {
         if patterns.len() > MAX_PATTERNS {
             let message = format!("`collect` has more than {MAX_PATTERNS} patterns; use wildcards");
@@ -114,80 +145,100 @@ impl RunSpec {
             if let Err(error) = glob::Pattern::new(&pattern) {
                 return Err(path_error("collect", text, &format!("is no valid glob: {}", error.msg)));
             }
-            self.patterns.push(pattern);
+            self.collect_patterns.push(pattern);
         }
         Ok(self)
     }
 
-    /// Does nothing unless the policy asks for validation.
+    /// Refuses input that hides text or brings in a program. Does nothing unless the policy has `validate` set.
+    // RENAME: validate_input
     pub fn validate(&self, stdin: &[u8]) -> Result<(), InvalidRequest> {
         if !self.policy.validate {
             return Ok(());
         }
-        validate::text("`code`", self.code())?;
-        validate::text("`stdin`", stdin)?;
-        self.args.iter().try_for_each(|word| validate::text("`args`", word.as_bytes()))?;
-        self.env.iter().try_for_each(|(name, value)| validate::variable(name, value))?;
-        self.files.iter().try_for_each(|(path, content)| validate::file(path.as_str(), content))
+        validate::check_text("`code`", self.code())?;
+        validate::check_text("`stdin`", stdin)?;
+        for arg in &self.args {
+            validate::check_text("`args`", arg.as_bytes())?;
+        }
+        for (name, value) in &self.env {
+            validate::check_variable(name, value)?;
+        }
+        for (path, content) in &self.files {
+            validate::check_file(path.as_str(), content)?;
+        }
+        Ok(())
     }
 
-    /// The same job with `text`, and the names in it filled in, after its code.
-    pub fn followed_by(&self, text: &str) -> RunSpec {
-        let mut job = self.clone();
-        job.files.entry(self.file.clone()).or_default().extend(self.names.fill(text).into_bytes());
-        job
+    /// Returns a copy of the run with `text` after its code. Class placeholders in `text` are filled in.
+    pub fn with_code_appended(&self, text: &str) -> RunSpec {
+        let mut spec = self.clone();
+        spec.files.entry(self.file.clone()).or_default().extend(self.classes.fill(text).into_bytes());
+        spec
     }
 
-    /// The same job once its compiler has left these files.
-    pub fn compiled(mut self, products: Vec<(WorkspacePath, Vec<u8>)>) -> RunSpec {
-        self.files.extend(products);
+    /// Returns the run as it is after its compile step, with the files that the compiler wrote.
+    pub fn compiled(mut self, compiler_outputs: Vec<(WorkspacePath, Vec<u8>)>) -> RunSpec {
+        self.files.extend(compiler_outputs);
         RunSpec { compile: None, ..self }
     }
 
+    /// Stops time spent waiting for a CPU from counting towards the program's and the compiler's timeouts.
+    // RENAME: allow_cpu_wait
     pub fn excuse_waiting(&mut self) {
-        self.compile.iter_mut().chain([&mut self.limits]).for_each(Limits::excuse_waiting);
+        self.limits.excuse_waiting();
+        if let Some(limits) = &mut self.compile {
+            limits.excuse_waiting();
+        }
     }
 
+    /// Returns the program's source code.
     pub fn code(&self) -> &[u8] {
         &self.files[&self.file]
     }
 
-    /// The caller's variables lie over the language's.
-    pub fn run_command(&self, sizes: &Sizes) -> Command {
-        let mut command = self.command(&self.language.run, sizes);
+    /// Returns the command that runs the program. The caller's variables override the language's.
+    pub fn run_command(&self, placeholders: &Sizes) -> Command {
+        let mut command = self.command(&self.language.run, placeholders);
         command.argv.extend_from_slice(&self.args);
         command.env.extend(self.env.clone());
         command.fallback.clone_from(&self.language.fallback);
         command
     }
 
-    /// The compiler is free of some restrictions, so it gets no variable of the caller's that could steer it.
-    pub fn compile_command(&self, sizes: &Sizes) -> Command {
-        self.command(self.language.compile.as_deref().unwrap_or_default(), sizes)
+    /// Returns the command that compiles the program.
+    ///
+    /// The compiler is free of some restrictions, so it gets none of the caller's variables, which could steer it.
+    pub fn compile_command(&self, placeholders: &Sizes) -> Command {
+        self.command(self.language.compile.as_deref().unwrap_or_default(), placeholders)
     }
 
-    fn command(&self, words: &[String], sizes: &Sizes) -> Command {
-        let fill = |word: &String| sizes.fill(self.names.fill(word));
-        let counts = CPU_COUNTS.map(|name| (name.to_owned(), sizes.cpus.ceil().to_string()));
-        let own = self.language.env.iter().map(|(name, value)| (name.clone(), fill(value)));
+    fn command(&self, words: &[String], placeholders: &Sizes) -> Command {
+        let fill = |word: &String| placeholders.fill(self.classes.fill(word));
+        let cpu_count_variables =
+            CPU_COUNTS.map(|name| (name.to_owned(), placeholders.cpus.ceil().to_string()));
+        let language_variables = self.language.env.iter().map(|(name, value)| (name.clone(), fill(value)));
         Command {
             argv: words.iter().map(fill).collect(),
-            env: counts.into_iter().chain(own).collect(),
+            env: cpu_count_variables.into_iter().chain(language_variables).collect(),
             fallback: None,
             memory_error: self.language.memory_error.as_deref().map(str::to_ascii_lowercase),
         }
     }
 
+    /// Returns the files to write to the workspace, the code among them.
     pub fn files(&self) -> &BTreeMap<WorkspacePath, Vec<u8>> {
         &self.files
     }
 
+    /// Returns the glob patterns for the files to return after the run.
+    // RENAME: collect_patterns
     pub fn patterns(&self) -> &[String] {
-        &self.patterns
+        &self.collect_patterns
     }
 }
 
-/// Refuses what no program could be started with.
+/// Refuses arguments and environment variables that Linux could not start a program with.
 pub fn check_command(args: &[String], env: &BTreeMap<String, String>) -> Result<(), InvalidRequest> {
     if let Some(name) = env.keys().find(|name| name.is_empty() || name.contains('=')) {
         let message =
@@ -200,8 +251,9 @@ pub fn check_command(args: &[String], env: &BTreeMap<String, String>) -> Result<
         return Err(InvalidRequest::new("invalid_field", message));
     }
     // Each string also costs a terminator and a pointer.
-    let sizes = args.iter().chain(&pairs).map(String::len);
-    if sizes.clone().any(|size| size > MAX_STRING) || sizes.map(|size| size + 9).sum::<usize>() > MAX_STRINGS
+    let lengths = args.iter().chain(&pairs).map(String::len);
+    if lengths.clone().any(|size| size > MAX_ARG_BYTES)
+        || lengths.map(|size| size + 9).sum::<usize>() > MAX_TOTAL_ARG_BYTES
     {
         let message =
             "`args` and `env` must be under 128 KiB each and 192 KiB in all; use `stdin` or `files`";

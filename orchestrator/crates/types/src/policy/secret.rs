@@ -1,72 +1,81 @@
-//! A header that the proxy adds to requests for one host.
+//! Secrets: headers that the egress proxy adds to requests, and that the sandbox never sees.
 
 use hyper::header::{HeaderName, HeaderValue};
 use serde::Serialize;
 
-use super::hosts::{Host, Rule};
-use super::{InvalidRequest, RequestedSecret, quote};
+use super::egress_rule::{Host, Rule};
+use super::error::{InvalidRequest, quote};
+use super::request::RequestedSecret;
 
-/// A shorter one would be found, and masked, in innocent output.
-const LENGTHS: std::ops::RangeInclusive<usize> = 8..=8192;
+/// A shorter token would also be found, and masked, in innocent output.
+const TOKEN_LENGTHS: std::ops::RangeInclusive<usize> = 8..=8192;
 
-/// These say where a request goes and where it ends.
-const FRAMING: [&str; 5] = ["host", "content-length", "transfer-encoding", "connection", "upgrade"];
+/// No secret may set one of these, because they decide where a request goes and where it ends.
+const FRAMING_HEADERS: [&str; 5] = ["host", "content-length", "transfer-encoding", "connection", "upgrade"];
 
-/// Neither `Debug` nor `Serialize` shows the value.
+/// A `Secret` is a header that is added to requests for one host. Neither `Debug` nor `Serialize` shows its value.
 #[derive(Debug, Clone, Serialize)]
 pub struct Secret {
     pub host: Rule,
-    #[serde(serialize_with = "as_text")]
+    #[serde(serialize_with = "serialize_header_name")]
     pub header: HeaderName,
     #[serde(skip)]
     pub value: HeaderValue,
+    /// The header is also added to requests that are not sent over TLS.
     pub plain_http: bool,
-    /// Where in the value the part that must never be shown starts.
+    /// This is the offset in `value` of the token, which is the part that must never be shown.
     #[serde(skip)]
     token_start: usize,
 }
 
-fn as_text<S: serde::Serializer>(name: &HeaderName, serializer: S) -> Result<S::Ok, S::Error> {
+fn serialize_header_name<S: serde::Serializer>(name: &HeaderName, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.serialize_str(name.as_str())
 }
 
 impl Secret {
-    /// The header is `prefix`, which is no secret, and then the value.
-    pub fn new(asked: &RequestedSecret, prefix: &str) -> Result<Secret, InvalidRequest> {
+    /// Validates a secret. The header's value will be `prefix`, which is not secret, followed by the requested value.
+    pub fn new(requested: &RequestedSecret, prefix: &str) -> Result<Secret, InvalidRequest> {
         let invalid = |problem: &str| {
-            InvalidRequest::policy(format!("the secret for {} {problem}", quote(&asked.host)))
+            InvalidRequest::policy(format!("the secret for {} {problem}", quote(&requested.host)))
         };
-        let host: Rule = asked.host.parse()?;
-        if !matches!(&host.host, Host::Name(_))
-            && !matches!(&host.host, Host::Net(net) if net.prefix_len() == net.max_prefix_len())
-        {
+        let host: Rule = requested.host.parse()?;
+        let is_one_host = match &host.host {
+            Host::Name(_) => true,
+            Host::Net(net) => net.prefix_len() == net.max_prefix_len(),
+            Host::Public | Host::Suffix(_) => false,
+        };
+        if !is_one_host {
             return Err(invalid("would go to many hosts; name one"));
         }
-        let header = asked.header.parse::<HeaderName>().ok().filter(|name| !FRAMING.contains(&name.as_str()));
+        let header = requested
+            .header
+            .parse::<HeaderName>()
+            .ok()
+            .filter(|name| !FRAMING_HEADERS.contains(&name.as_str()));
         let header =
             header.ok_or_else(|| invalid("has no usable `header`; name one such as Authorization"))?;
-        let text = asked.value.trim();
+        let text = requested.value.trim();
         let value = HeaderValue::from_str(&format!("{prefix}{text}"))
             .ok()
-            .filter(|_| text.is_ascii() && LENGTHS.contains(&text.len()));
+            .filter(|_| text.is_ascii() && TOKEN_LENGTHS.contains(&text.len()));
         let mut value =
             value.ok_or_else(|| invalid("needs a value of 8 to 8192 printable ASCII characters"))?;
         value.set_sensitive(true);
         // A server may echo a value without its scheme, such as `Bearer ` or `token=`.
         let scheme = text
             .split_once([' ', '='])
-            .filter(|(scheme, token)| scheme.len() <= 16 && LENGTHS.contains(&token.len()));
+            .filter(|(scheme, token)| scheme.len() <= 16 && TOKEN_LENGTHS.contains(&token.len()));
         let token_start = prefix.len() + scheme.map_or(0, |(scheme, _)| scheme.len() + 1);
-        Ok(Secret { host, header, value, token_start, plain_http: asked.plain_http.unwrap_or(false) })
+        Ok(Secret { host, header, value, token_start, plain_http: requested.plain_http.unwrap_or(false) })
     }
 
-    /// `host` is a name in its plain spelling, or an address.
+    /// Says whether the secret goes to this host and port. `host` is a normalised name, or an address.
     pub fn is_for(&self, host: &str, port: u16) -> bool {
         self.host.has_port(Some(port))
             && host.parse().map_or(self.host.has_name(host), |address| self.host.has_address(address))
     }
 
-    /// Whether a program that may reach these hosts could have it sent.
+    /// Says whether a program that may reach the hosts in `allow` could reach this secret's host.
     pub fn is_reachable(&self, allow: &[Rule]) -> bool {
         allow.iter().any(|rule| match &self.host.host {
             Host::Name(name) => rule.has_name(name),
@@ -75,28 +84,29 @@ impl Secret {
         })
     }
 
+    /// Returns the part of the header's value that must never be shown, which leaves out a scheme such as `Bearer`.
     pub fn token(&self) -> &[u8] {
         &self.value.as_bytes()[self.token_start..]
     }
 }
 
-/// Overwrites every token with as many asterisks, so that lengths still hold.
+/// Overwrites every secret's token in `bytes` with as many asterisks, so that lengths stay the same.
 pub fn mask(secrets: &[Secret], bytes: &mut [u8]) {
-    let places = |secret: &Secret| {
-        let token = secret.token();
-        memchr::memmem::find_iter(bytes, token).map(|start| start..start + token.len()).collect::<Vec<_>>()
-    };
-    // All are found first, since one token may lie within another.
-    for place in secrets.iter().flat_map(places).collect::<Vec<_>>() {
-        bytes[place].fill(b'*');
+    // All are found before any is overwritten, because one token may lie within another.
+    let mut found = Vec::new();
+    for token in secrets.iter().map(Secret::token) {
+        found.extend(memchr::memmem::find_iter(bytes, token).map(|start| start..start + token.len()));
+    }
+    for range in found {
+        bytes[range].fill(b'*');
     }
 }
 
 #[cfg(test)]
-pub mod tests {
+mod tests {
     use super::*;
 
-    pub fn secret(value: &str) -> Result<Secret, InvalidRequest> {
+    fn secret(value: &str) -> Result<Secret, InvalidRequest> {
         prefixed("", value)
     }
 
@@ -131,7 +141,7 @@ pub mod tests {
     fn no_description_shows_the_value() {
         let shown =
             secret("0123456789").map(|secret| format!("{secret:?} {}", serde_json::json!(secret))).unwrap();
-        let refusal = secret("0123456789\r\nX: y").unwrap_err().message;
-        assert!(shown.contains("a.test") && !(shown + &refusal).contains("0123"));
+        let error = secret("0123456789\r\nX: y").unwrap_err().message;
+        assert!(shown.contains("a.test") && !(shown + &error).contains("0123"));
     }
 }

@@ -1,27 +1,28 @@
-//! A host path that a sandbox is given.
+//! A host path that is shared with a sandbox.
 
 use std::path::{Path, PathBuf};
 
 use flashpan_protocol::{Access, GuestPath, WorkspacePath};
 use serde::Serialize;
 
-use super::{InvalidRequest, quote};
+use super::error::{InvalidRequest, quote};
 
-/// The kernel's, in every sandbox.
-const RESERVED: [&str; 3] = ["/proc", "/sys", "/dev"];
+/// These belong to the kernel in every sandbox, so no share may be put in them.
+const KERNEL_DIRS: [&str; 3] = ["/proc", "/sys", "/dev"];
 
+/// A `Share` makes a file or directory of the host visible at a path in the sandbox.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Share {
     pub host: PathBuf,
     pub guest: GuestPath,
     pub access: Access,
-    /// The server's root and then the key's, which `host` must stay below once its links are followed.
+    /// These are the server's root and then the key's, which `host` must stay below once its links are followed.
     #[serde(skip)]
     pub roots: Vec<PathBuf>,
 }
 
-/// An absolute path, or one relative to the workspace.
-pub fn guest_path(field: &str, text: &str) -> Result<GuestPath, InvalidRequest> {
+/// Parses a path in the policy's `field`, which is either absolute or relative to the workspace.
+pub(super) fn guest_path(field: &str, text: &str) -> Result<GuestPath, InvalidRequest> {
     let path = match text.trim_end_matches('/') {
         _ if text.starts_with('/') => GuestPath::new(text),
         "." => Ok(GuestPath::workspace()),
@@ -31,11 +32,13 @@ pub fn guest_path(field: &str, text: &str) -> Result<GuestPath, InvalidRequest> 
 }
 
 impl Share {
+    /// Returns the name of the policy field that lists shares with this access.
+    // RENAME: policy_field
     pub fn field(access: Access) -> &'static str {
         if access == Access::ReadOnly { "filesystem.read_only" } else { "filesystem.read_write" }
     }
 
-    /// Reads `PATH` or `HOST:GUEST`.
+    /// Parses a share that is written as `PATH` or as `HOST:GUEST`.
     pub fn new(text: &str, access: Access) -> Result<Share, InvalidRequest> {
         let field = Share::field(access);
         let (host, guest) = text.rsplit_once(':').unwrap_or((text, text));
@@ -46,16 +49,24 @@ impl Share {
         }
         let host = GuestPath::new(host).map_err(|error| invalid(&format!("has a host path that {error}")))?;
         let guest = guest_path(field, guest)?;
-        if RESERVED.iter().any(|reserved| Path::new(guest.as_str()).starts_with(reserved)) {
+        if KERNEL_DIRS.iter().any(|dir| Path::new(guest.as_str()).starts_with(dir)) {
             return Err(invalid("would lie in /proc, /sys or /dev; give it another place, as HOST:GUEST"));
         }
         Ok(Share { host: host.as_str().into(), guest, access, roots: Vec::new() })
     }
 
+    /// Says whether this share, as a root in a ceiling, permits shares with `access`. What may be written may be read.
+    pub(super) fn permits(&self, access: Access) -> bool {
+        self.access == Access::ReadWrite || access == Access::ReadOnly
+    }
+
+    /// Says whether the share has the same path in the sandbox as on the host.
+    // RENAME: keeps_host_path
     pub fn is_in_place(&self) -> bool {
         self.host == Path::new(self.guest.as_str())
     }
 
+    /// Says whether the share lies in the sandbox's workspace.
     pub fn is_in_workspace(&self) -> bool {
         self.guest.below(&GuestPath::workspace()).is_some()
     }

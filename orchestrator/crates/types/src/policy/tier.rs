@@ -1,9 +1,11 @@
+//! The tiers of isolation.
+
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// The kind of wall around a program.
-// Weakest first, which is the order that they compare in.
+/// A tier is the kind of isolation that a program runs in.
+// The variants are ordered from the weakest to the strongest, and compare in that order.
 #[derive(
     Debug,
     Clone,
@@ -20,7 +22,7 @@ use serde::{Deserialize, Serialize};
 )]
 #[serde(rename_all = "lowercase")]
 pub enum Tier {
-    /// No wall, for debugging
+    /// No isolation, for debugging
     None,
     /// The host's own interpreters, under Landlock and seccomp
     Process,
@@ -31,7 +33,7 @@ pub enum Tier {
 }
 
 impl Tier {
-    /// The others use the host's own files.
+    /// Says whether programs on this tier run in an image. On the other tiers they use the host's own files.
     pub fn has_image(self) -> bool {
         self >= Tier::Container
     }

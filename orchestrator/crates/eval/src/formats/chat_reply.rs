@@ -1,29 +1,31 @@
-//! Fitting whole functions, as chat models write them, to a prompt that has already opened one.
+//! Joins a whole function, as a chat model writes it, to a prompt that has already opened that function.
 
 use std::sync::LazyLock;
 
 use regex::Regex;
 
-fn pattern(text: &str) -> Regex {
+fn compile_regex(text: &str) -> Regex {
     Regex::new(text).expect("the pattern is fixed")
 }
 
-/// The prompt's imports and helpers stay, and the reply's function replaces the prompt's.
-pub fn python(prompt: &str, code: &str) -> String {
-    let (futures, rest): (Vec<_>, Vec<_>) =
+/// Joins Python code to its prompt. The prompt's imports and helpers stay, and the reply's function replaces the
+/// prompt's.
+pub fn join_python(prompt: &str, code: &str) -> String {
+    let (future_imports, rest): (Vec<_>, Vec<_>) =
         code.split_inclusive('\n').partition(|line| line.starts_with("from __future__ import "));
     let is_body =
         rest.iter().find(|line| !line.trim().is_empty()).is_some_and(|line| line.starts_with([' ', '\t']));
-    let joint = match prompt.trim_end() {
+    let separator = match prompt.trim_end() {
         "" => "",
         open if open.ends_with(':') && !is_body => "\n        pass\n",
         _ => "\n",
     };
-    [&futures.concat(), prompt.trim_end(), joint, &rest.concat()].concat()
+    [&future_imports.concat(), prompt.trim_end(), separator, &rest.concat()].concat()
 }
 
-/// The prompt's other functions that `tests` call and a whole `solution` lacks, after the prompt's imports.
-pub fn helpers(prompt: &str, entry_point: &str, tests: &str, solution: &str) -> String {
+/// Returns the prompt's other functions that `tests` call and that a whole `solution` lacks, preceded by the prompt's
+/// imports.
+pub fn missing_helpers(prompt: &str, entry_point: &str, tests: &str, solution: &str) -> String {
     let prompt = format!("\n{prompt}");
     let mut parts = prompt.split("\ndef ");
     let imports = parts.next().unwrap_or_default();
@@ -37,10 +39,10 @@ pub fn helpers(prompt: &str, entry_point: &str, tests: &str, solution: &str) -> 
     if missing.is_empty() { missing } else { format!("\n{imports}{missing}") }
 }
 
-/// The name of the function that this line starts to define.
-fn defined(line: &str) -> Option<&str> {
+/// Returns the name of the function that this line starts to define, if it starts one.
+fn function_defined_by(line: &str) -> Option<&str> {
     static DEFINITION: LazyLock<Regex> = LazyLock::new(|| {
-        pattern(
+        compile_regex(
             r"^\s*(?:(?:const|let|var)\s+(\w+)\s*=\s*(?:async\s*)?(?:\(|function|\w+\s*=>)|\w[\w\s<>\[\],:&*?]*?[\s>&*](\w+)\s*(?:<[^()]*>)?\()",
         )
     });
@@ -49,32 +51,39 @@ fn defined(line: &str) -> Option<&str> {
     DEFINITION.captures(line).filter(|_| !is_statement).map(|found| found.extract::<1>().1[0])
 }
 
-/// For languages with braces. Some benchmarks' tests start by closing the function, and then close any class.
-pub fn braced(prompt: &str, code: &str, tests: &str) -> String {
+/// Joins code to its prompt in a language with braces.
+///
+/// Some benchmarks' `tests` start by closing the function and then close any class, so those braces are taken off the
+/// code.
+pub fn join_braced(prompt: &str, code: &str, tests: &str) -> String {
     static CLASS: LazyLock<Regex> =
-        LazyLock::new(|| pattern(r"(?m)^(?:public )?(?:final )?(class (?:Solution|Problem)(?-u:\b))"));
-    let opener = prompt.trim_end().rfind('\n').map_or(0, |end| end + 1);
-    let name = defined(&prompt[opener..]).filter(|_| prompt.trim_end().ends_with('{'));
-    if name.is_none() || !code.lines().any(|line| defined(line) == name) {
+        LazyLock::new(|| compile_regex(r"(?m)^(?:public )?(?:final )?(class (?:Solution|Problem)(?-u:\b))"));
+    let last_line_start = prompt.trim_end().rfind('\n').map_or(0, |end| end + 1);
+    let name = function_defined_by(&prompt[last_line_start..]).filter(|_| prompt.trim_end().ends_with('{'));
+    if name.is_none() || !code.lines().any(|line| function_defined_by(line) == name) {
         return [prompt, code].concat();
     }
-    let (class, mut code) = (CLASS.find(prompt), without_package(code));
-    let has_own_class = class.is_some() && CLASS.is_match(&code);
-    let mut kept = &prompt[..opener];
-    if let Some(class) = class.filter(|_| has_own_class) {
-        (kept, code) = (&prompt[..class.start()], CLASS.replace(&code, class.as_str()).into_owned());
+    let class = CLASS.find(prompt);
+    let mut code = without_package(code);
+    let reply_has_class = class.is_some() && CLASS.is_match(&code);
+    let mut prompt_start = &prompt[..last_line_start];
+    if reply_has_class && let Some(class) = class {
+        // The reply's class replaces the prompt's, under the name that the tests use.
+        prompt_start = &prompt[..class.start()];
+        code = CLASS.replace(&code, class.as_str()).into_owned();
     }
     if tests.trim_start().starts_with('}') {
-        for _ in 0..=u8::from(has_own_class) {
+        let braces_closed_by_tests = if reply_has_class { 2 } else { 1 };
+        for _ in 0..braces_closed_by_tests {
             code.truncate(code.rfind('}').unwrap_or(code.len()));
         }
-    } else if class.is_some() && !has_own_class {
+    } else if class.is_some() && !reply_has_class {
         code += "\n}";
     }
-    [kept, &code].concat()
+    [prompt_start, &code].concat()
 }
 
-/// The problem has the `package` line.
+/// Returns the code without its `package` line, because the problem supplies that line.
 pub fn without_package(code: &str) -> String {
     code.split_inclusive('\n').filter(|line| !line.starts_with("package ")).collect()
 }
@@ -101,7 +110,7 @@ mod tests {
             (java, "public class Solution {\nint f() {}}", "", "import a;\nclass Solution {\nint f() {}}"),
             (java, "class Problem {\nint f() {}}", "}", "import a;\nclass Solution {\nint f() {"),
         ] {
-            assert_eq!(braced(prompt, code, tests), program);
+            assert_eq!(join_braced(prompt, code, tests), program);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The entries of `network.allow`.
+//! The entries of `network.allow`, each of which names some hosts and a range of ports.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -9,27 +9,35 @@ use ipnet::IpNet;
 use serde::{Serialize, Serializer};
 
 use super::address::{self, Closed};
-use super::{InvalidRequest, quote};
+use super::error::{InvalidRequest, quote};
 
 const EVERY_PORT: RangeInclusive<u16> = 1..=u16::MAX;
 
+/// An `EgressRule` matches some hosts on a range of ports. It is written like `*.example.com:443` or `10.0.0.0/8`.
 #[derive(Debug, Clone, PartialEq, Eq)]
+// RENAME: EgressRule
 pub struct Rule {
     pub host: Host,
     ports: RangeInclusive<u16>,
 }
 
+/// A `HostPattern` is the part of an [`EgressRule`] that matches names or addresses.
 #[derive(Debug, Clone, PartialEq, Eq)]
+// RENAME: HostPattern
 pub enum Host {
-    /// `*`: any name or address that is on the public internet.
+    /// `*` matches any name or address that is on the public internet.
     Public,
+    /// This matches one normalised name.
     Name(String),
-    /// With its leading dot.
+    /// `*.suffix` matches every name below the suffix, which is stored with its leading dot.
     Suffix(String),
+    /// This matches one address, or a range of them.
     Net(IpNet),
 }
 
-/// A name in the one spelling that rules are compared in, if it is a name at all.
+/// Returns a host name in the spelling that rules compare: lower case, with no final dot. Returns `None` if it is no
+/// name.
+// RENAME: normalize_host_name
 pub fn plain_name(text: &str) -> Option<String> {
     let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
     let is_label = |label: &str| {
@@ -43,13 +51,17 @@ pub fn plain_name(text: &str) -> Option<String> {
 }
 
 impl Rule {
+    /// This is the rule `*`, which matches every public host on every port.
     pub const PUBLIC: Rule = Rule { host: Host::Public, ports: EVERY_PORT };
 
-    /// `None` asks about any port.
+    /// Says whether the rule matches `port`. Every rule matches `None`, which stands for any port.
+    // RENAME: matches_port
     pub fn has_port(&self, port: Option<u16>) -> bool {
         port.is_none_or(|port| self.ports.contains(&port))
     }
 
+    /// Says whether the rule matches a normalised host name.
+    // RENAME: matches_name
     pub fn has_name(&self, name: &str) -> bool {
         match &self.host {
             Host::Public => true,
@@ -59,45 +71,51 @@ impl Rule {
         }
     }
 
+    /// Says whether the rule matches `address`, without regard to closed ranges.
+    // RENAME: matches_address
     pub fn has_address(&self, address: IpAddr) -> bool {
         match &self.host {
-            Host::Net(net) => net.contains(&address::unwrapped(address)),
+            Host::Net(net) => net.contains(&address::unwrap_ipv4(address)),
             host => *host == Host::Public,
         }
     }
 
-    /// Whether, as the operator's, it opens this address. A range wider than the closed one does not: whoever
-    /// lists `0.0.0.0/0` does not mean the metadata service.
+    /// Says whether this rule, in the operator's list, opens an address that lies in the range `closed`.
+    ///
+    /// A rule that is wider than the closed range does not: whoever lists `0.0.0.0/0` does not mean the metadata
+    /// service.
     pub fn opens(&self, address: IpAddr, closed: Closed) -> bool {
         matches!(&self.host, Host::Net(net) if closed.range.contains(net)) && self.has_address(address)
     }
 
-    /// What both allow, where one's hosts are among the other's.
-    pub fn shared_with(&self, other: &Rule) -> Option<Rule> {
+    /// Returns the rule for what both rules allow, if the hosts of one are among the other's and their ports overlap.
+    pub(super) fn intersection(&self, other: &Rule) -> Option<Rule> {
         let ports = *self.ports.start().max(other.ports.start())..=*self.ports.end().min(other.ports.end());
-        let mut cut =
-            [self, other].map(|rule| Rule { host: rule.host.clone(), ports: ports.clone() }).into_iter();
-        cut.find(|rule| !ports.is_empty() && self.covers(rule) && other.covers(rule))
+        if ports.is_empty() {
+            return None;
+        }
+        let candidates = [self, other].map(|rule| Rule { host: rule.host.clone(), ports: ports.clone() });
+        candidates.into_iter().find(|rule| self.covers(rule) && other.covers(rule))
     }
 
-    /// Whether all that `other` allows, this does too.
+    /// Says whether this rule allows everything that `other` allows.
     pub fn covers(&self, other: &Rule) -> bool {
-        let hosts = match (&self.host, &other.host) {
+        let covers_hosts = match (&self.host, &other.host) {
             (Host::Net(own), Host::Net(net)) => {
                 own.contains(net)
-                    && address::closed_around(*net).is_none_or(|closed| closed.range.contains(own))
+                    && address::closed_range_containing(*net).is_none_or(|closed| closed.range.contains(own))
             }
-            (own, Host::Net(net)) => *own == Host::Public && address::closed_around(*net).is_none(),
+            (own, Host::Net(net)) => *own == Host::Public && address::closed_range_containing(*net).is_none(),
             (own, Host::Public) => *own == Host::Public,
             (_, Host::Name(name) | Host::Suffix(name)) => self.has_name(name),
         };
-        hosts && self.ports.contains(other.ports.start()) && self.ports.contains(other.ports.end())
+        covers_hosts && self.ports.contains(other.ports.start()) && self.ports.contains(other.ports.end())
     }
 }
 
 fn parse_host(text: &str) -> Option<Host> {
     let net = text.parse::<IpNet>().ok().map(|net| net.trunc());
-    let net = net.or_else(|| text.parse().ok().map(address::unwrapped).map(IpNet::from));
+    let net = net.or_else(|| text.parse().ok().map(address::unwrap_ipv4).map(IpNet::from));
     Some(match (net, text.strip_prefix("*.")) {
         _ if text == "*" => Host::Public,
         (Some(net), _) => Host::Net(net),
@@ -106,25 +124,25 @@ fn parse_host(text: &str) -> Option<Host> {
     })
 }
 
-fn parse(text: &str) -> Option<Rule> {
-    let unbracketed = |host: &str| {
+fn parse_rule(text: &str) -> Option<Rule> {
+    let parse_bracketed_host = |host: &str| {
         parse_host(host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host))
     };
-    if let Some(host) = unbracketed(text) {
+    if let Some(host) = parse_bracketed_host(text) {
         return Some(Rule { host, ports: EVERY_PORT });
     }
     let (host, ports) =
         text.rsplit_once(':').filter(|(host, _)| !host.contains(':') || host.starts_with('['))?;
     let (first, last) = ports.split_once('-').unwrap_or((ports, ports));
     let ports = first.parse().ok()?..=last.parse().ok()?;
-    (*ports.start() > 0 && !ports.is_empty()).then_some(Rule { host: unbracketed(host)?, ports })
+    (*ports.start() > 0 && !ports.is_empty()).then_some(Rule { host: parse_bracketed_host(host)?, ports })
 }
 
 impl FromStr for Rule {
     type Err = InvalidRequest;
 
     fn from_str(text: &str) -> Result<Rule, InvalidRequest> {
-        parse(text).ok_or_else(|| {
+        parse_rule(text).ok_or_else(|| {
             InvalidRequest::policy(format!(
                 "{} is no host; write an ASCII name, `*.suffix`, an address or a CIDR, with no scheme or path, and \
                  optionally `:PORT` or `:FIRST-LAST` (put IPv6 in brackets before a port)",
@@ -146,7 +164,8 @@ impl fmt::Display for Rule {
         if self.ports == EVERY_PORT {
             return out.write_str(&host);
         }
-        let (first, last) = (self.ports.start(), self.ports.end());
+        let first = self.ports.start();
+        let last = self.ports.end();
         let ports = if first == last { first.to_string() } else { format!("{first}-{last}") };
         if host.contains(':') { write!(out, "[{host}]:{ports}") } else { write!(out, "{host}:{ports}") }
     }

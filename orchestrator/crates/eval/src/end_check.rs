@@ -1,0 +1,190 @@
+//! Decides whether a program ran to the end of its tests.
+//!
+//! Where the tests follow the sample's code in one program, an exit code of 0 does not show that they ran: the sample
+//! may have exited first. So the program must also write a random marker to standard error once its tests are over.
+
+use flashpan_host::{last_lines, random};
+use flashpan_protocol::Ending;
+use flashpan_runtime::CellRun;
+use flashpan_types::Status;
+use flashpan_types::language::{END_MARK_PLACEHOLDER, Language};
+use flashpan_types::policy::RunSpec;
+use memchr::memmem;
+
+use crate::json;
+use crate::verdict::Verdict;
+
+const MAX_MESSAGE_CHARS: usize = 2000;
+
+/// An `EndCheck` says how a program shows that it ran to its end.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum EndCheck {
+    /// Exiting with 0 is enough, because the program holds no tests. Its output is compared outside the sandbox.
+    ExitStatus,
+    /// `images/harness.py` reads the marker from standard input, runs the Python program, and writes the marker back
+    /// with a report.
+    HarnessReport,
+    /// The language's `tests.end` code is appended to the program, and writes the marker. If the program
+    /// `must_be_silent`, any other output fails it.
+    AppendedCode { must_be_silent: bool },
+}
+
+/// An `EndMarker` is the text that one program must write after its tests. It is random, so no sample can contain it.
+#[derive(Debug)]
+pub struct EndMarker {
+    check: EndCheck,
+    text: String,
+}
+
+/// A `RunVerdict` is what a run shows by itself, before its output is compared with the expected output.
+#[derive(Debug)]
+pub struct RunVerdict {
+    pub verdict: Verdict,
+    pub message: String,
+    /// If the harness called a function, this is what the function returned, in JSON.
+    pub return_value: Option<Vec<u8>>,
+}
+
+impl RunVerdict {
+    fn new(verdict: Verdict, message: impl Into<String>) -> RunVerdict {
+        RunVerdict { verdict, message: message.into(), return_value: None }
+    }
+
+    fn accepted() -> RunVerdict {
+        RunVerdict::new(Verdict::Accepted, "")
+    }
+}
+
+impl EndMarker {
+    /// Returns a new random marker, for a program that is checked by `check`.
+    pub fn new(check: EndCheck) -> EndMarker {
+        EndMarker { check, text: hex::encode(random::<16>()) }
+    }
+
+    /// Returns the program with the code that writes the marker appended, if the check works that way.
+    pub fn add_to_program(&self, program: &RunSpec) -> RunSpec {
+        match (self.check, &program.language.tests) {
+            (EndCheck::AppendedCode { .. }, Some(tests)) => {
+                let end_code = tests.end.replace(END_MARK_PLACEHOLDER, &self.text);
+                program.with_code_appended(&format!("\n{end_code}\n"))
+            }
+            _ => program.clone(),
+        }
+    }
+
+    /// Returns a case's standard input, with the marker before it if the harness is to read the marker.
+    pub fn add_to_stdin(&self, stdin: &str) -> Vec<u8> {
+        let prefix = if self.check == EndCheck::HarnessReport { &self.text } else { "" };
+        [prefix, stdin].concat().into_bytes()
+    }
+
+    /// Says what a finished run shows, and removes the marker's line from the run's standard error.
+    pub fn assess(&self, language: &Language, run: &mut CellRun) -> RunVerdict {
+        let marker_line = match self.check {
+            EndCheck::ExitStatus => None,
+            _ => self.remove_line(&mut run.stderr),
+        };
+        if !matches!(run.status, Status::Ok | Status::Error) {
+            return RunVerdict::new(Verdict::of_status(run.status), describe_exit(run));
+        }
+        let exited_ok = run.status == Status::Ok;
+        let error_line = last_error_line(&run.stderr);
+        match (self.check, marker_line) {
+            (EndCheck::ExitStatus, _) if exited_ok => RunVerdict::accepted(),
+            (EndCheck::ExitStatus, _)
+                if language.name == "python" && is_python_syntax_error(&run.stderr, &error_line) =>
+            {
+                RunVerdict::new(Verdict::CompileError, error_line)
+            }
+            (EndCheck::HarnessReport, Some(report)) => {
+                parse_harness_report(&report, exited_ok).unwrap_or_else(|| run_error(run, &error_line))
+            }
+            (EndCheck::AppendedCode { .. }, _) if has_failed_assertion(language, run) => {
+                RunVerdict::new(Verdict::WrongAnswer, "an assertion failed")
+            }
+            (EndCheck::AppendedCode { must_be_silent }, Some(_)) if exited_ok => {
+                if must_be_silent && !(run.stdout.is_empty() && run.stderr.is_empty()) {
+                    let message = "it printed something, which this benchmark counts as a failure";
+                    return RunVerdict::new(Verdict::WrongAnswer, message);
+                }
+                RunVerdict::accepted()
+            }
+            _ if exited_ok => RunVerdict::new(Verdict::RunError, "it exited before its tests had ended"),
+            _ => run_error(run, &error_line),
+        }
+    }
+
+    /// Removes the last line that starts with the marker from `stderr`, and returns what followed the marker on it.
+    fn remove_line(&self, stderr: &mut Vec<u8>) -> Option<Vec<u8>> {
+        let newline_before = memmem::rfind(stderr, format!("\n{}", self.text).as_bytes())?;
+        let rest_start = newline_before + 1 + self.text.len();
+        let newline_after = rest_start + memchr::memchr(b'\n', &stderr[rest_start..])?;
+        let rest = stderr[rest_start..newline_after].to_vec();
+        stderr.drain(newline_before..=newline_after);
+        Some(rest)
+    }
+}
+
+/// Says in a few words how a run ended: with which exit code or signal, or at which limit.
+pub fn describe_exit(run: &CellRun) -> String {
+    match (run.status, run.exit.ending) {
+        (Status::Timeout, _) => "time limit".into(),
+        (Status::MemoryLimit, _) => "memory limit".into(),
+        (Status::OutputLimit, _) => "output limit".into(),
+        (Status::DiskLimit, _) => "disk limit".into(),
+        (Status::ProcessLimit, _) => "process limit".into(),
+        (_, Ending::Code(code)) => format!("exit code {code}"),
+        (_, Ending::Signal(signal)) => format!("signal {signal}"),
+    }
+}
+
+fn run_error(run: &CellRun, error_line: &str) -> RunVerdict {
+    let exit = describe_exit(run);
+    let message = if error_line.is_empty() { exit } else { format!("{exit}: {error_line}") };
+    RunVerdict::new(Verdict::RunError, message)
+}
+
+/// Returns the last line that names an error, or else the very last line. Most runtimes print a stack after the error.
+fn last_error_line(stderr: &[u8]) -> String {
+    let tail = last_lines(&stderr[stderr.len().saturating_sub(2048)..], 20);
+    let names_error = |line: &&str| {
+        !line.starts_with([' ', '\t'])
+            && ["Error", "Exception", "panic"].iter().any(|word| line.contains(word))
+    };
+    tail.lines().rfind(names_error).or(tail.lines().last()).unwrap_or_default().to_owned()
+}
+
+/// Says whether the output has the text by which the language reports a failed assertion.
+fn has_failed_assertion(language: &Language, run: &CellRun) -> bool {
+    let Some(tests) = &language.tests else { return false };
+    let contains = |output: &[u8], text: &Option<String>| {
+        text.as_ref().is_some_and(|text| memmem::find(output, text.as_bytes()).is_some())
+    };
+    contains(&run.stderr, &tests.quiet_failure)
+        || (run.status != Status::Ok
+            && (contains(&run.stderr, &tests.failure) || contains(&run.stdout, &tests.failure)))
+}
+
+/// Says whether Python could not parse the program, in which case it prints no traceback.
+fn is_python_syntax_error(stderr: &[u8], error_line: &str) -> bool {
+    stderr.starts_with(b"  File \"")
+        && ["SyntaxError", "IndentationError", "TabError"].iter().any(|name| error_line.starts_with(name))
+}
+
+/// Parses the harness's report, which is a word, a space and a JSON value.
+fn parse_harness_report(report: &[u8], exited_ok: bool) -> Option<RunVerdict> {
+    let (word, value) = str::from_utf8(report).ok()?.split_once(' ')?;
+    let verdict = match word {
+        "passed" if exited_ok => return Some(RunVerdict::accepted()),
+        "value" if exited_ok => {
+            return Some(RunVerdict { return_value: Some(value.into()), ..RunVerdict::accepted() });
+        }
+        "assertion" => Verdict::WrongAnswer,
+        "syntax" => Verdict::CompileError,
+        "memory" => Verdict::MemoryLimit,
+        "error" => Verdict::RunError,
+        _ => return None,
+    };
+    let message: String = json::parse_lenient(value).ok()?;
+    Some(RunVerdict::new(verdict, message.chars().take(MAX_MESSAGE_CHARS).collect::<String>()))
+}

@@ -1,0 +1,51 @@
+//! The errors of jobs and of grading.
+
+use flashpan_host::store::room::DiskFull;
+use flashpan_host::with_cure;
+use flashpan_runtime::Error;
+use flashpan_types::policy::InvalidRequest;
+
+/// A `JobError` says why a job could not be submitted, read or changed.
+#[derive(Debug, thiserror::Error)]
+// RENAME: JobError
+pub enum Rejection {
+    /// The request is refused for a reason that would also refuse a run, such as an invalid field.
+    #[error(transparent)]
+    Refused(#[from] Error),
+    /// The server or the key has reached a limit on its jobs or uploads.
+    #[error("{0}")]
+    // RENAME: Overloaded
+    Full(String),
+    /// The job with this id was submitted with the same `Idempotency-Key` and another body.
+    #[error("the job {0} has this Idempotency-Key and another body; use a new key for a new job")]
+    // RENAME: IdempotencyConflict
+    Conflict(String),
+    /// The job's files on this host could not be read or written.
+    #[error("the job could not be stored: {}", with_cure(.0))]
+    // RENAME: Storage
+    Unstored(anyhow::Error),
+    /// The job is kept in the cluster, and NATS did not answer.
+    #[error(
+        "the cluster's jobs are out of reach: {0:#}; retry, and if this lasts, the operator should see to NATS"
+    )]
+    // RENAME: ClusterUnavailable
+    Unreached(anyhow::Error),
+}
+
+impl From<anyhow::Error> for Rejection {
+    fn from(error: anyhow::Error) -> Rejection {
+        let error = match error.downcast::<InvalidRequest>() {
+            Ok(invalid) => return Rejection::Refused(invalid.into()),
+            Err(other) => other,
+        };
+        match error.downcast::<DiskFull>() {
+            Ok(disk_full) => Rejection::Refused(disk_full.into()),
+            Err(other) => Rejection::Unstored(other),
+        }
+    }
+}
+
+/// Returns the error for a sample, a problem or a test case that cannot be graded as it is written.
+pub fn invalid_field(message: impl Into<String>) -> InvalidRequest {
+    InvalidRequest::new("invalid_field", message)
+}

@@ -1,0 +1,54 @@
+//! Formats whose tests are code that follows the sample: HumanEval, MBPP and MultiPL-E.
+
+use flashpan_types::policy::InvalidRequest;
+
+use super::problem::Problem;
+use crate::options::Format;
+use crate::row::Row;
+
+/// Parses a HumanEval problem, whose `test` defines a function `check` that takes the sample's function.
+pub fn parse_human_eval(row: &Row) -> Result<Problem, InvalidRequest> {
+    let test: String = row.need("test")?;
+    let entry_point: String = row.need("entry_point")?;
+    let problem = Problem::with_test_code(Format::HumanEval, 3.0, format!("{test}\ncheck({entry_point})"))?;
+    Ok(Problem {
+        language: Some("python".into()),
+        prompt: row.need("prompt")?,
+        entry_point: Some(entry_point),
+        ..problem
+    })
+}
+
+/// Parses an MBPP or MBPP+ problem, whose tests are `assert` statements.
+pub fn parse_mbpp(row: &Row) -> Result<Problem, InvalidRequest> {
+    let asserts: Vec<String> = match row.get("assertion")? {
+        Some(text) if !row.has("test_list") => vec![text],
+        _ => row.need("test_list")?,
+    };
+    let setup = row.text("test_setup_code")?;
+    let mbpp_plus_tests = row.text("test")?;
+    // MBPP has no harness to take a timeout from. Its slowest reference solution needs several seconds.
+    let timeout = if mbpp_plus_tests.is_empty() { 20.0 } else { 60.0 };
+    let tests = [asserts.join("\n"), mbpp_plus_tests].join("\n");
+    let problem = Problem::with_test_code(Format::Mbpp, timeout, tests)?;
+    let imports: Vec<String> = row.get("test_imports")?.unwrap_or_default();
+    Ok(Problem {
+        language: Some("python".into()),
+        preamble: imports.iter().map(|line| format!("{line}\n")).collect(),
+        // The setup follows the sample, because it may use the sample's classes.
+        test_code: problem.test_code.map(|tests| format!("{setup}\n{tests}")),
+        ..problem
+    })
+}
+
+/// Parses a MultiPL-E problem, with the timeout that MultiPL-E's harness has for its language.
+pub fn parse_multipl_e(row: &Row) -> Result<Problem, InvalidRequest> {
+    let language: String = row.need("language")?;
+    let (language, timeout) = match &*language {
+        "go" | "go_test.go" => ("go", 30.0),
+        quick @ ("js" | "rs" | "rb" | "r") => (quick, 5.0),
+        other => (other, 15.0),
+    };
+    let problem = Problem::with_test_code(Format::MultiplE, timeout, row.need("tests")?)?;
+    Ok(Problem { language: Some(language.into()), prompt: row.need("prompt")?, ..problem })
+}

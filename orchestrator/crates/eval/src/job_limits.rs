@@ -1,0 +1,43 @@
+//! The limits on how many jobs a server keeps and runs.
+
+use flashpan_runtime::Principal;
+
+use crate::error::Rejection;
+
+const MAX_RUNNING: usize = 256;
+const MAX_KEPT: usize = 10_000;
+
+/// A `JobCount` says how many jobs of some kind there are, and how many of them belong to one caller.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct JobCount {
+    pub total: usize,
+    pub owned_by_caller: usize,
+}
+
+impl From<[usize; 2]> for JobCount {
+    fn from([total, owned_by_caller]: [usize; 2]) -> JobCount {
+        JobCount { total, owned_by_caller }
+    }
+}
+
+/// Refuses one more job if the server, or the caller's share of it, has no room for the job.
+// RENAME: check_job_limits
+pub fn check_counts(
+    caller: &Principal,
+    kept: impl Into<JobCount>,
+    running: impl Into<JobCount>,
+) -> Result<(), Rejection> {
+    check_limit(caller, kept.into(), MAX_KEPT, "kept; delete some")?;
+    check_limit(caller, running.into(), MAX_RUNNING, "running; retry when one has ended")
+}
+
+fn check_limit(caller: &Principal, count: JobCount, limit: usize, advice: &str) -> Result<(), Rejection> {
+    if count.total >= limit {
+        return Err(Rejection::Full(format!("the server has {limit} jobs {advice}")));
+    }
+    let caller_limit = caller.share_of(limit);
+    if count.owned_by_caller >= caller_limit {
+        return Err(Rejection::Full(format!("this key has {caller_limit} jobs {advice}")));
+    }
+    Ok(())
+}

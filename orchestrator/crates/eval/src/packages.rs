@@ -1,0 +1,25 @@
+//! Chooses an image that has the Python packages that a program imports.
+
+use std::sync::{Arc, LazyLock};
+
+use flashpan_image::BASE;
+use flashpan_types::language::Language;
+use regex::Regex;
+
+/// Returns `language`, with the `datascience` image in place of the base image if `code` imports one of its packages.
+///
+/// Other harnesses have these packages, so a sample that uses one must not fail for want of it.
+// RENAME: with_image_for_imports
+pub fn with_its_packages(language: &Arc<Language>, code: &str) -> Arc<Language> {
+    static IMPORT: LazyLock<Regex> = LazyLock::new(|| {
+        let names = "pandas|scipy|sympy|mpmath|sklearn|matplotlib|PIL";
+        Regex::new(&format!(
+            r"(?m)(?:^|[;:])[ \t]*(?:import|from)[ \t]+(?:[\w. ]+,[ \t]*)*(?:{names})(?-u:\b)"
+        ))
+        .expect("the pattern is fixed")
+    });
+    if matches!(&*language.name, "python" | "pytest") && language.image == BASE && IMPORT.is_match(code) {
+        return Arc::new(Language { image: "datascience".into(), ..Language::clone(language) });
+    }
+    Arc::clone(language)
+}

@@ -1,0 +1,78 @@
+//! Reads the body of `POST /jobs` into a staged job.
+//!
+//! The body is JSON Lines, and may be compressed:
+//!
+//! ```text
+//!   {"options": {…}}    optional, and only as the first line
+//!   {"problem": {…}}
+//!   {"sample": {…}}     anywhere after its problem
+//! ```
+
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::Result;
+use flashpan_image::compression::decompress;
+use flashpan_runtime::{Error, Principal};
+use flashpan_types::policy::{InvalidRequest, Tier};
+
+use crate::error::{Rejection, invalid_field};
+use crate::grader::GradingContext;
+use crate::intake::{Intake, Taken};
+use crate::options::JobOptions;
+use crate::row::Row;
+use crate::row_reader::Rows;
+
+/// Reads and checks a whole upload, staging it below `root`. Returns the staged job and the tier that it will run on.
+///
+/// This blocks until the caller has sent the last line.
+pub fn read_upload(
+    body: impl Read,
+    root: &Path,
+    context: &GradingContext,
+    caller: &Principal,
+    idempotency_key: Option<String>,
+) -> Result<(Taken, Tier), Rejection> {
+    let body = decompress(body)
+        .map_err(|error| Error::from(invalid_field(format!("the body cannot be read: {error:#}"))))?;
+    let mut reader = Rows::new(body);
+    let mut next = read_line(&mut reader)?;
+
+    let mut options = JobOptions::default();
+    if let Some(first) = next.take_if(|line| line.has("options") && line.names().count() == 1) {
+        options = first.need("options").map_err(|error| at_line(reader.line, error.into()))?;
+        next = read_line(&mut reader)?;
+    }
+    let tier = context.runner.scheduler.resolve_tier(options.tier)?;
+    options.tier = Some(tier);
+
+    let mut intake = Intake::begin(root, options, Some(caller.rules()?), context.disk.clone())?;
+    while let Some(line) = next {
+        add_line(&mut intake, &line).map_err(|error| at_line(reader.line, error))?;
+        next = read_line(&mut reader)?;
+    }
+    Ok((intake.finish(caller.id(), idempotency_key)?, tier))
+}
+
+fn read_line(reader: &mut Rows<impl Read>) -> Result<Option<Row>, Rejection> {
+    reader.read().map_err(|error| at_line(reader.line, error.into()))
+}
+
+fn add_line(intake: &mut Intake, line: &Row) -> Result<()> {
+    match (line.names().count(), line.object("problem")?, line.object("sample")?) {
+        (1, Some(problem), _) => intake.problem(&problem),
+        (1, _, Some(sample)) => intake.sample(sample),
+        _ => Err(invalid_field(
+            r#"a line must be {"problem": {…}} or {"sample": {…}}; only the first may be {"options": {…}}"#,
+        )
+        .into()),
+    }
+}
+
+/// Adds the line's number to an error that is the caller's to correct.
+fn at_line(line: u64, error: anyhow::Error) -> Rejection {
+    match error.downcast::<InvalidRequest>() {
+        Ok(invalid) => Rejection::Refused(invalid.prefixed(format!("line {line}")).into()),
+        Err(other) => other.into(),
+    }
+}
