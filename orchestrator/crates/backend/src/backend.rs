@@ -38,9 +38,9 @@ pub(crate) enum BackendKind {
     Fake(FakeBackend),
 }
 
-/// A `Platform` names what a backend's programs run on, in the form that receipts record.
+/// A `RunPlatform` names what a backend's programs run on, in the form that receipts record.
 #[derive(Debug)]
-pub struct Platform {
+pub struct RunPlatform {
     pub image: Value,
     pub kernel: Value,
 }
@@ -130,7 +130,7 @@ impl Backend {
     }
 
     /// Returns the image and the kernel that programs run on.
-    pub fn platform(&self) -> Platform {
+    pub fn platform(&self) -> RunPlatform {
         let host_release = rustix::system::uname().release().to_string_lossy().into_owned();
         let kernel = match &self.kind {
             BackendKind::Oci(backend) => json!({"host_release": host_release, "runtime": backend.version}),
@@ -138,7 +138,7 @@ impl Backend {
             _ => json!({"host_release": host_release}),
         };
         let image = json!(self.image().map(|image| json!({"name": image.name, "digest": image.digest})));
-        Platform { image, kernel }
+        RunPlatform { image, kernel }
     }
 
     /// Starts a sandbox, and returns once its agent is connected.

@@ -88,7 +88,7 @@ impl Sandbox {
         stdin: Stdin,
         output: OutputSink<'_>,
     ) -> Result<CommandResult> {
-        let CommandRequest { command, limits, restrictions, pending_writes } = request;
+        let CommandRequest { command, limits, restrictions, mut pending_writes } = request;
         let guest_limits = self.apply_limits(limits)?;
         let host_cpu_before = self.host_cpu_time();
         // Where the agent's count of CPU time is inflated, it would end the program early. The CPU quota and the
@@ -118,7 +118,7 @@ impl Sandbox {
             }
             stdin => Some(stdin),
         };
-        timeout(scaled_timeout(30), wait_for_start(&mut program, pending_writes))
+        timeout(scaled_timeout(30), wait_for_start(&mut program, &mut pending_writes))
             .await
             .context("starting the program")??;
         let started = Instant::now();
@@ -206,8 +206,8 @@ impl Sandbox {
 }
 
 /// Waits until the agent has written the files and started the program.
-async fn wait_for_start(program: &mut Channel, mut pending_writes: Vec<Channel>) -> Result<()> {
-    for write in &mut pending_writes {
+async fn wait_for_start(program: &mut Channel, pending_writes: &mut [Channel]) -> Result<()> {
+    for write in pending_writes {
         write.expect(&Reply::Done).await?;
     }
     program.expect(&Reply::Started).await

@@ -42,13 +42,13 @@ pub struct BackendFactory {
 
 #[derive(Debug)]
 enum Provider {
-    Host(HostResources),
+    Host(HostProvider),
     #[cfg(feature = "fake")]
     Fake(FakeBackend, tempfile::TempDir),
 }
 
 #[derive(Debug)]
-struct HostResources {
+struct HostProvider {
     run_dir: Arc<RunDir>,
     spare_vmm: Arc<SpareVmm>,
     settings: Settings,
@@ -80,7 +80,7 @@ impl BackendFactory {
     /// Claims a directory in the cache and a cgroup for this process's sandboxes.
     pub fn new(images: Arc<Images>, settings: Settings) -> Result<BackendFactory> {
         let run_dir = Arc::new(RunDir::create(&images.cache)?);
-        let provider = Provider::Host(HostResources { run_dir, spare_vmm: Arc::default(), settings });
+        let provider = Provider::Host(HostProvider { run_dir, spare_vmm: Arc::default(), settings });
         Ok(BackendFactory { images, provider, packing: Default::default() })
     }
 
@@ -301,7 +301,7 @@ struct RootDisk<'a> {
     guest: &'a GuestConfig,
 }
 
-impl HostResources {
+impl HostProvider {
     fn capabilities(&self, tier: Tier) -> Capabilities {
         match tier {
             Tier::None => Capabilities::NO_ISOLATION,

@@ -16,6 +16,7 @@ mod checkpoint;
 mod command;
 mod container;
 mod factory;
+mod failure;
 #[cfg(feature = "fake")]
 pub mod fake;
 mod file_archive;
@@ -27,12 +28,13 @@ mod sandbox_image;
 mod settings;
 mod spec;
 
-pub use self::backend::{Backend, Platform};
+pub use self::backend::{Backend, RunPlatform};
 pub use self::blocking::run_blocking;
 pub use self::capabilities::{Capabilities, CheckpointSupport};
 pub use self::checkpoint::{CheckpointInfo, Keep};
 pub use self::command::{CommandRequest, CommandResult, OutputSink, Stdin};
 pub use self::factory::{BackendFactory, Restore, Restored};
+pub use self::failure::flatten_error;
 pub use self::sandbox::{Sandbox, TeardownGuard};
 pub use self::sandbox_image::{PinnedImage, SandboxImage};
 pub use self::settings::{Runtime, Settings};

@@ -7,11 +7,12 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use flashpan_confine::idmap::IdMap;
 use flashpan_host::cgroups::Lease;
 use flashpan_host::helper::{Helper, IDS};
 use flashpan_host::process::Process;
+use flashpan_host::shortage::FlatError;
 use flashpan_host::store::run_dir::RunDir;
 use flashpan_host::{HostError, label, last_lines, scaled_timeout, setup_host_cure, tools};
 use flashpan_image::Image;
@@ -121,7 +122,9 @@ impl OciBackend {
             let mut text = Vec::new();
             container.stderr_reader.take(64 << 10).read_to_end(&mut text).map(|_| last_lines(&text, 10))
         });
-        Err(anyhow!("{} did not start a container: {}", self.runtime.program, last_error_lines.await??))
+        let message =
+            format!("{} did not start a container: {}", self.runtime.program, last_error_lines.await??);
+        Err(FlatError::from_other_process(message).into())
     }
 
     fn launch(self: Arc<Self>, spec: &SandboxSpec) -> Result<(UnixStream, OciContainer)> {

@@ -15,7 +15,7 @@ use flashpan_types::policy::{RunSpec, Tier};
 use flashpan_types::{RunRules, Status};
 use tokio::time::timeout;
 
-use crate::admission::{Place, Slot, Wait};
+use crate::admission::{QueuePlace, Slot, Wait};
 use crate::compiler;
 use crate::error::Error;
 use crate::outcome::{Compilation, Execution, Outcome};
@@ -53,9 +53,11 @@ pub struct Cells {
     slot: Option<Arc<Slot>>,
     queue_time: Option<Duration>,
     admitted: Instant,
+    /// After this time, a job gives its slot up to anyone who waits.
+    time_slice_ends: tokio::time::Instant,
     first_start: Option<Instant>,
     /// A request holds a place in the bounded queue. A job has none, and waits as long as it takes.
-    place: Option<Place>,
+    place: Option<QueuePlace>,
 }
 
 /// A `CellSandbox` is a sandbox that serves one cell after another.
@@ -109,6 +111,7 @@ impl Cells {
             slot: None,
             queue_time: None,
             admitted: Instant::now(),
+            time_slice_ends: tokio::time::Instant::now(),
             first_start: None,
             place: None,
         }
@@ -207,9 +210,8 @@ impl Cells {
     async fn hold_slot(&mut self) -> Result<Arc<Slot>, Error> {
         let needed_mib = self.reservations_mib.iter().sum();
         let is_job = self.place.is_none();
-        let must_yield = is_job
-            && self.admitted.elapsed() > scaled_timeout(TIME_SLICE_SECONDS)
-            && self.scheduler.load().waiting > 0;
+        let must_yield =
+            is_job && tokio::time::Instant::now() > self.time_slice_ends && self.scheduler.load().waiting > 0;
         if let Some(slot) = &self.slot
             && !must_yield
             && slot.memory_mib() >= needed_mib
@@ -222,6 +224,7 @@ impl Cells {
         let wait = if is_job { Wait::Job } else { Wait::Bounded };
         let slot = self.scheduler.admission.admit(&self.caller, needed_mib, wait).await?;
         self.admitted = Instant::now();
+        self.time_slice_ends = tokio::time::Instant::now() + scaled_timeout(TIME_SLICE_SECONDS);
         self.queue_time.get_or_insert(self.admitted - queued);
         Ok(Arc::clone(self.slot.insert(Arc::new(slot))))
     }

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use flashpan_backend::Sandbox;
 use flashpan_backend::agent::Refused;
+use flashpan_backend::{Sandbox, flatten_error};
 use flashpan_host::store::room::DiskFull;
 use flashpan_host::{HostError, with_cure};
 use flashpan_protocol::Blame;
@@ -55,7 +55,7 @@ pub enum Error {
     #[error("nothing is run or answered without a receipt, and {}", with_cure(.0))]
     Unrecorded(anyhow::Error),
     /// The sandbox or the host failed.
-    #[error("the sandbox failed, through no fault of the program: {}", with_cure(.0))]
+    #[error("the sandbox failed, through no fault of the program: {}", with_cure(&flatten_error(.0).into()))]
     // RENAME: SandboxFailed
     Broken(anyhow::Error),
 }

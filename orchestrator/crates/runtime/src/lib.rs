@@ -32,6 +32,8 @@ mod proxy;
 mod quota;
 mod receipt;
 mod run;
+#[cfg(test)]
+mod run_tests;
 mod scheduler;
 mod scrub;
 mod shared_task;

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use flashpan_backend::agent::AgentHandle;
-use flashpan_backend::{Backend, Platform, Sandbox, SandboxSpec, TeardownGuard};
+use flashpan_backend::{Backend, RunPlatform, Sandbox, SandboxSpec, TeardownGuard, flatten_error};
 use flashpan_host::metrics::{METRICS, labels};
 use flashpan_host::{lock, memory, scaled_timeout, with_cure};
 use futures_util::future::{join, join_all};
@@ -35,7 +35,7 @@ const IDLE_TIME: Duration = Duration::from_secs(120);
 /// A `Pool` holds the ready sandboxes of one tier and image.
 #[derive(Debug)]
 pub struct Pool {
-    pub platform: Arc<Platform>,
+    pub platform: Arc<RunPlatform>,
     backend: Arc<Backend>,
     /// How many sandboxes of each spec are kept ready.
     size: usize,
@@ -197,7 +197,7 @@ async fn refill(ready: ReadySandboxes, backend: Arc<Backend>, spec: SandboxSpec,
                 backoff = FIRST_BACKOFF;
             }
             Err(error) => {
-                tracing::warn!("refilling the pool: {}", with_cure(&error));
+                tracing::warn!("refilling the pool: {}", with_cure(&flatten_error(&error).into()));
                 sleep(backoff).await;
                 backoff = MAX_BACKOFF.min(backoff * 2);
             }

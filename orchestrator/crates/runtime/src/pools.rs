@@ -189,9 +189,9 @@ impl Pools {
                 Err(match image {
                     Some(Source { name, .. }) => Error::ImageUnavailable(format!(
                         "no sandbox of the image {name} would start: {}\nIf it is damaged, the operator can `flashpan image remove` it and add it again",
-                        with_cure(&anyhow::anyhow!(cause))
+                        with_cure(&cause.into())
                     )),
-                    None => Error::TierUnavailable(key.tier, cause),
+                    None => Error::TierUnavailable(key.tier, cause.to_string()),
                 })
             }
             (None, Some(image)) => Err(Error::ImagePreparing {

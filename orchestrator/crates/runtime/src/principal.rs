@@ -16,13 +16,13 @@ const DEFAULT_SHARE_PERCENT: u32 = 50;
 #[derive(Debug)]
 pub struct Principal {
     id: OwnerId,
-    kind: Kind,
+    kind: PrincipalKind,
     /// The error says why a key's ceilings cannot be merged with the server's. Until they can, it runs nothing.
     rules: Result<Arc<RunRules>, String>,
 }
 
 #[derive(Debug)]
-enum Kind {
+enum PrincipalKind {
     /// The operator calls with the server's own key, or from the command line.
     Operator,
     /// This key was made by `flashpan key create`.
@@ -32,7 +32,7 @@ enum Kind {
 impl Principal {
     /// Returns the operator, under the given id.
     pub fn operator(id: OwnerId, rules: Arc<RunRules>) -> Principal {
-        Principal { id, kind: Kind::Operator, rules: Ok(rules) }
+        Principal { id, kind: PrincipalKind::Operator, rules: Ok(rules) }
     }
 
     /// Returns the holder of `key`, who is bound by the key's own ceilings as well as by `server_rules`.
@@ -43,7 +43,7 @@ impl Principal {
                 key.name
             )
         });
-        Principal { id: key.id(), kind: Kind::Key(Box::new(key)), rules }
+        Principal { id: key.id(), kind: PrincipalKind::Key(Box::new(key)), rules }
     }
 
     /// Returns the id that receipts and stored things carry.
@@ -53,14 +53,14 @@ impl Principal {
 
     /// Says whether this is the operator, and not a created key.
     pub fn is_operator(&self) -> bool {
-        matches!(self.kind, Kind::Operator)
+        matches!(self.kind, PrincipalKind::Operator)
     }
 
     /// Returns the stored key, which the operator does not have.
     pub fn key(&self) -> Option<&Key> {
         match &self.kind {
-            Kind::Operator => None,
-            Kind::Key(key) => Some(key),
+            PrincipalKind::Operator => None,
+            PrincipalKind::Key(key) => Some(key),
         }
     }
 

@@ -16,12 +16,12 @@ pub struct Quota(Arc<Shared>);
 #[derive(Debug)]
 struct Shared {
     limit: usize,
-    usage: Mutex<Usage>,
+    usage: Mutex<QuotaUsage>,
     released: Notify,
 }
 
 #[derive(Debug, Default)]
-struct Usage {
+struct QuotaUsage {
     total: usize,
     /// An owner that holds nothing has no entry.
     by_owner: HashMap<OwnerId, usize>,
@@ -66,7 +66,7 @@ impl Quota {
     }
 }
 
-impl Usage {
+impl QuotaUsage {
     fn add(&mut self, owner: &OwnerId, amount: usize) {
         if amount > 0 {
             self.total += amount;

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use flashpan_audit::Log;
-use flashpan_backend::{Platform, Sandbox};
+use flashpan_backend::{RunPlatform, Sandbox};
 use flashpan_host::metrics::{METRICS, labels};
 use flashpan_protocol::Stream;
 use flashpan_types::OwnerId;
@@ -38,7 +38,7 @@ pub(crate) struct RunDescription {
     pub spec: Arc<RunSpec>,
     owner: OwnerId,
     tier: Tier,
-    platform: Arc<Platform>,
+    platform: Arc<RunPlatform>,
     /// The description as the receipt's fields, once it has been prepared.
     fields: Option<Value>,
 }
@@ -82,7 +82,7 @@ impl RunDescription {
     fn describe(&self) -> Value {
         let spec = &self.spec;
         let limits = &spec.limits;
-        let Platform { image, kernel } = &*self.platform;
+        let RunPlatform { image, kernel } = &*self.platform;
         let request_files = spec.files().iter().filter(|(path, _)| **path != spec.file);
         json!({
             "id": self.id, "key": self.owner, "tier": self.tier, "image": image, "kernel": kernel,
@@ -106,7 +106,7 @@ impl Receipt {
         log: &Log,
         owner: &OwnerId,
         sandbox: &Sandbox,
-        platform: Arc<Platform>,
+        platform: Arc<RunPlatform>,
         spec: Arc<RunSpec>,
     ) -> Receipt {
         let subject = RunDescription {

@@ -18,7 +18,7 @@ use flashpan_types::Status;
 use flashpan_types::policy::{RunSpec, Tier};
 use tokio::time::timeout;
 
-use crate::admission::{Place, Wait};
+use crate::admission::{QueuePlace, Wait};
 use crate::compiler;
 use crate::error::Error;
 use crate::outcome::{Execution, HostReport, Outcome};
@@ -57,7 +57,7 @@ pub struct AdmittedRun {
     queue_time: Duration,
     admitted: Instant,
     /// The caller keeps its place in the queue's count until it has its answer.
-    place: Option<Place>,
+    place: Option<QueuePlace>,
     has_run: bool,
 }
 

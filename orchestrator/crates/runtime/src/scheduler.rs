@@ -7,7 +7,7 @@ use flashpan_host::store::room::Room;
 use flashpan_image::{BASE, Images};
 use flashpan_types::policy::{InvalidRequest, RunSpec, Tier};
 
-use crate::admission::{Admission, Bounds, Load};
+use crate::admission::{Admission, AdmissionLimits, Load};
 use crate::error::Error;
 use crate::memory_monitor::MemoryMonitor;
 use crate::pool::Pool;
@@ -50,7 +50,7 @@ impl Scheduler {
             pools.add(tiers.prove(tier, BASE).await?).await?;
         }
         let Capacity { running, queued, workers, .. } = capacity;
-        let admission = Admission::new(Bounds { running, queued, workers });
+        let admission = Admission::new(AdmissionLimits { running, queued, workers });
         resources.memory.start(admission.clone());
         let allowed_tiers = allowed_tiers.to_vec();
         Ok(Arc::new(Scheduler { default_tier, allowed_tiers, capacity, admission, pools, resources }))

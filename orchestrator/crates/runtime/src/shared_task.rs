@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use flashpan_backend::flatten_error;
+use flashpan_host::shortage::FlatError;
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
 use tokio::time::Instant;
@@ -18,7 +20,7 @@ pub struct SharedTask<T> {
 /// A `TaskFailure` says why and when a [`SharedTask`] failed.
 #[derive(Debug, Clone)]
 pub struct TaskFailure {
-    pub cause: String,
+    pub cause: FlatError,
     pub at: Instant,
 }
 
@@ -36,7 +38,7 @@ impl<T: Clone + Send + Sync + 'static> SharedTask<T> {
     pub fn start(work: impl Future<Output = anyhow::Result<T>> + Send + 'static) -> SharedTask<T> {
         let (sender, result) = watch::channel(None);
         let task = tokio::spawn(async move {
-            let failure = |error| TaskFailure { cause: format!("{error:#}"), at: Instant::now() };
+            let failure = |error| TaskFailure { cause: flatten_error(&error), at: Instant::now() };
             sender.send_replace(Some(work.await.map_err(failure)));
         });
         SharedTask { result, _task: Some(Arc::new(AbortOnDrop(task.abort_handle()))) }

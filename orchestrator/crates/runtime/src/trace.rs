@@ -15,6 +15,7 @@ pub struct Trace {
     pub dropped: u64,
 }
 
+// A `TraceEvent` is one thing that the program did. A doc comment here would change the OpenAPI document.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct TraceEvent {
     /// Microseconds from the program's start

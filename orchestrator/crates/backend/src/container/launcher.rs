@@ -11,6 +11,7 @@ use flashpan_confine::idmap::IdMap;
 use flashpan_confine::tube::Tube;
 use flashpan_host::helper::{Helper, IDS};
 use flashpan_host::process::Process;
+use flashpan_host::shortage::FlatError;
 use flashpan_host::{last_lines, scaled_timeout};
 use flashpan_image::Image;
 use flashpan_protocol::{Launch, LaunchResult, LauncherConfig};
@@ -74,7 +75,9 @@ impl Launcher {
             drop(process);
             let mut text = Vec::new();
             stderr_reader.take(8192).read_to_end(&mut text)?;
-            bail!("the container launcher did not start ({error}): {}", last_lines(&text, 10));
+            let message =
+                format!("the container launcher did not start ({error}): {}", last_lines(&text, 10));
+            bail!(FlatError::from_other_process(message));
         }
         Ok(Launcher { process, started: Instant::now(), failed: false.into() })
     }
@@ -101,8 +104,8 @@ impl Launcher {
 
         match sent.and_then(|()| reply.receive::<LaunchResult>()) {
             Ok((Ok(()), handles)) => Launched::from_descriptors(handles),
-            Ok((Err(message), _)) => Err(anyhow!(message)),
-            Err(error) => Err(error.into()),
+            Ok((Err(message), _)) => Err(FlatError::from_other_process(message).into()),
+            Err(error) => Err(anyhow!(error)),
         }
         .inspect_err(|_| self.failed.store(true, Ordering::Relaxed))
         .context("a container did not start")

@@ -15,7 +15,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::task::JoinSet;
 
-use super::guest::{FakeExit, FakeGuest, FakeProgram, FakeRun, Health};
+use super::guest::{AgentHealth, FakeExit, FakeGuest, FakeProgram, FakeRun};
 
 /// Answers the host on `stream` until the host hangs up or the guest dies.
 pub async fn serve(stream: DuplexStream, guest: Arc<FakeGuest>, program: FakeProgram) {
@@ -37,12 +37,12 @@ pub async fn serve(stream: DuplexStream, guest: Arc<FakeGuest>, program: FakePro
     };
     tokio::select! {
         biased;
-        _ = health.wait_for(|health| *health != Health::Answering) => {}
+        _ = health.wait_for(|health| *health != AgentHealth::Answering) => {}
         _ = agent.read_frames(reader) => return,
         () = write_frames => return,
     }
     // A hung agent keeps the stream open.
-    let _ = health.wait_for(|health| *health == Health::Dead).await;
+    let _ = health.wait_for(|health| *health == AgentHealth::Dead).await;
 }
 
 struct FakeAgent {

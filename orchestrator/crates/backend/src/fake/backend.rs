@@ -46,9 +46,9 @@ pub enum Behavior {
 ///
 /// By default every operation succeeds at once, checkpoints keep memory, and every program echoes its input.
 #[derive(Clone)]
-pub struct FakeBackend(Arc<Mutex<Script>>);
+pub struct FakeBackend(Arc<Mutex<FakeScript>>);
 
-struct Script {
+struct FakeScript {
     checkpoints: CheckpointSupport,
     program: FakeProgram,
     behaviors: HashMap<Operation, Behavior>,
@@ -70,7 +70,7 @@ pub(crate) fn image_source() -> Source {
 
 impl Default for FakeBackend {
     fn default() -> FakeBackend {
-        FakeBackend(Arc::new(Mutex::new(Script {
+        FakeBackend(Arc::new(Mutex::new(FakeScript {
             checkpoints: CheckpointSupport::FilesAndMemory,
             program: Arc::new(|run| FakeExit { stdout: run.stdin, ..FakeExit::default() }),
             behaviors: HashMap::new(),

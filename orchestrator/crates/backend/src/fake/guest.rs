@@ -28,9 +28,9 @@ pub struct FakeExit {
 /// A `FakeProgram` stands in for every program that fake sandboxes run.
 pub(super) type FakeProgram = Arc<dyn Fn(FakeRun) -> FakeExit + Send + Sync>;
 
-/// `Health` says whether a fake agent still works.
+/// `AgentHealth` says whether a fake agent still works.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum Health {
+pub(super) enum AgentHealth {
     #[default]
     Answering,
     Hung,
@@ -41,19 +41,19 @@ pub(super) enum Health {
 #[derive(Debug, Default)]
 pub struct FakeGuest {
     pub(super) files: Mutex<BTreeMap<String, Vec<u8>>>,
-    pub(super) health: watch::Sender<Health>,
+    pub(super) health: watch::Sender<AgentHealth>,
     pub(super) is_suspended: watch::Sender<bool>,
 }
 
 impl FakeGuest {
     /// Makes the agent hang up, as if the sandbox had crashed.
     pub fn die(&self) {
-        self.health.send_replace(Health::Dead);
+        self.health.send_replace(AgentHealth::Dead);
     }
 
     /// Makes the agent stop answering, though it stays connected.
     pub fn hang(&self) {
-        self.health.send_replace(Health::Hung);
+        self.health.send_replace(AgentHealth::Hung);
     }
 
     /// Returns whether the sandbox has been suspended for a checkpoint, and not resumed since.

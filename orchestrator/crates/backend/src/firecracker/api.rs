@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail};
 use flashpan_host::last_lines;
+use flashpan_host::shortage::FlatError;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Bytes;
 use hyper::{Method, Request, header};
@@ -188,6 +189,7 @@ impl FirecrackerApi {
         }
         let fault = serde_json::from_slice(&body.to_bytes())
             .map_or(status.to_string(), |fault: ErrorResponse| fault.fault_message);
-        bail!("Firecracker refused {method} {path}: {}", last_lines(fault.as_bytes(), 5))
+        let message = format!("Firecracker refused {method} {path}: {}", last_lines(fault.as_bytes(), 5));
+        bail!(FlatError::from_other_process(message))
     }
 }

@@ -16,7 +16,7 @@ use flashpan_protocol::{Reply, Request};
 use tokio::time::timeout;
 
 use super::api::SnapshotType;
-use super::boot::{self, Cells, INITRAMFS};
+use super::boot::{self, CellMode, INITRAMFS};
 use super::jail::{self, JailFile, JailSpec, MEMORY, ROOT_DISK, SCRATCH_DISK, STATE};
 use super::machine::MachineConfig;
 use super::release::Release;
@@ -130,7 +130,7 @@ impl FirecrackerBackend {
         let vmm = if spec.is_awaited { self.spare_vmm.take(jail).await? } else { Vmm::start(jail).await? };
         let files = self.with_root_disk(jail::snapshot_files(&snapshot.dir));
         let mut vmm = vmm.provide_files(files, ScratchDisk::Saved(snapshot.dir.join(SCRATCH_DISK))).await?;
-        let cells = if spec.cells { Cells::Enabled } else { Cells::Disabled };
+        let cells = if spec.cells { CellMode::Enabled } else { CellMode::Disabled };
         let restoring = async { boot::wake(vmm.load_snapshot(&snapshot.dir).await?, cells).await };
         let outcome = timeout(start_timeout(machine), restoring).await;
         Ok((vmm.check_start("restore", outcome).await?, vmm))
@@ -140,7 +140,7 @@ impl FirecrackerBackend {
     async fn boot_without_snapshot(&self, machine: MachineConfig) -> Result<(AgentClient, Vmm)> {
         let dir = tempfile::tempdir_in(&self.run_dir.dir)?;
         let mut vmm = self.prepare_cold_boot(machine, dir.path(), machine.memory_bytes()).await?;
-        let booting = async { boot::wake(boot::boot(&mut vmm, machine).await?, Cells::Disabled).await };
+        let booting = async { boot::wake(boot::boot(&mut vmm, machine).await?, CellMode::Disabled).await };
         let outcome = timeout(start_timeout(machine), booting).await;
         Ok((vmm.check_start("boot", outcome).await?, vmm))
     }
@@ -204,7 +204,7 @@ impl FirecrackerBackend {
         let boot_and_save = async {
             let agent = boot::boot(&mut vmm, machine).await?;
             let boot_time = started.elapsed();
-            let agent = boot::wake(agent, Cells::Disabled).await?;
+            let agent = boot::wake(agent, CellMode::Disabled).await?;
             warm_up::run(&agent, &self.image.guest, machine).await?;
             agent.open(Request::Flush).expect(&Reply::Done).await?;
             vmm.api().await?.create_snapshot(SnapshotType::Full, STATE, MEMORY).await?;

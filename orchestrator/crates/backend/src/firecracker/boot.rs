@@ -23,9 +23,9 @@ pub const INITRAMFS: &str = "initramfs";
 pub const BOOT_ARGS: &str = "console=ttyS0 quiet reboot=k panic=-1 nomodule swiotlb=noforce \
     i8042.noaux i8042.nomux i8042.dumbkbd rdinit=/init -- vm";
 
-/// `Cells` says whether an agent runs each program in a cell of its own.
+/// `CellMode` says whether an agent runs each program in a cell of its own.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Cells {
+pub enum CellMode {
     Enabled,
     Disabled,
 }
@@ -61,9 +61,9 @@ pub async fn boot(vmm: &mut Vmm, machine: MachineConfig) -> Result<AgentClient> 
 }
 
 /// Gives a new guest fresh entropy and the time, and has it mount its scratch disk.
-pub async fn wake(agent: AgentClient, cells: Cells) -> Result<AgentClient> {
+pub async fn wake(agent: AgentClient, cells: CellMode) -> Result<AgentClient> {
     let request =
-        Request::Wake { entropy: random(), since_epoch: since_epoch(), cells: cells == Cells::Enabled };
+        Request::Wake { entropy: random(), since_epoch: since_epoch(), cells: cells == CellMode::Enabled };
     agent.open(request).expect(&Reply::Done).await?;
     Ok(agent)
 }

@@ -17,7 +17,7 @@ use flashpan_protocol::{GuestConfig, REJOIN_PORT, Reply, Request};
 use tokio::time::timeout;
 
 use super::api::SnapshotType;
-use super::boot::{self, Cells};
+use super::boot::{self, CellMode};
 use super::jail::{self, JailFile, JailSpec, MEMORY, ROOT_DISK, SCRATCH_DISK, STATE};
 use super::machine::MachineConfig;
 use super::release::Release;
@@ -153,7 +153,7 @@ impl SavedMicroVm<'_> {
 
         let starting = async {
             if !has_memory {
-                return boot::wake(boot::boot(&mut vmm, machine).await?, Cells::Disabled).await;
+                return boot::wake(boot::boot(&mut vmm, machine).await?, CellMode::Disabled).await;
             }
             let agent = vmm.load_snapshot(self.dir).await?;
             renew_clock_and_entropy(&agent).await?;

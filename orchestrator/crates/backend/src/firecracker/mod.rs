@@ -19,6 +19,7 @@ mod vmm;
 mod warm_up;
 
 pub(crate) use self::backend::FirecrackerBackend;
+pub(crate) use self::console::ConsoleError;
 pub(crate) use self::machine::MachineConfig;
 pub(crate) use self::spare::SpareVmm;
 pub(crate) use self::vmm::Vmm;

@@ -35,7 +35,8 @@ pub fn check_host() -> Result<(), HostError> {
             format!("/dev/kvm cannot be opened ({error})"),
             "enable virtualisation in the firmware, or nested virtualisation in a cloud VM, \
              and run `sudo modprobe kvm_intel` or `kvm_amd`",
-        ),
+        )
+        .caused_by(&error),
     })
 }
 

@@ -65,6 +65,7 @@ impl Release {
         let firecracker = path.canonicalize().map_err(|error| {
             let cure = "set FLASHPAN_FIRECRACKER to the program or its directory, or unset it";
             HostError::new(format!("there is no Firecracker at {} ({error})", path.display()), cure)
+                .caused_by(&error)
         })?;
         Ok(Release { firecracker, is_official: false })
     }
@@ -130,6 +131,7 @@ impl Release {
                         "put {TAG}'s firecracker and jailer on PATH, or set FLASHPAN_FIRECRACKER_URL"
                     );
                     HostError::new(format!("Firecracker could not be fetched ({error:#})"), cure)
+                        .caused_by(error.as_ref())
                 })?;
                 unpack(&archive, &staging.dir)?;
                 staging.commit().await?

@@ -9,6 +9,7 @@ use std::process::Command;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use flashpan_host::shortage::FlatError;
 use flashpan_host::store::copy::copy_sparse;
 use flashpan_host::{last_lines, tools};
 use rustix::fs::SeekFrom;
@@ -75,7 +76,10 @@ impl EmptyDisk {
             .arg(file.path())
             .output()
             .context("running mke2fs")?;
-        ensure!(output.status.success(), "mke2fs failed: {}", last_lines(&output.stderr, 5));
+        ensure!(
+            output.status.success(),
+            FlatError::from_other_process(format!("mke2fs failed: {}", last_lines(&output.stderr, 5)))
+        );
 
         let mut blocks = BTreeMap::new();
         let mut offset = 0;

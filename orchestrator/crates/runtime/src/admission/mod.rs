@@ -12,7 +12,7 @@ use flashpan_host::lock;
 use flashpan_types::OwnerId;
 use tokio::sync::oneshot;
 
-pub use self::queue::{Bounds, Load, Wait};
+pub use self::queue::{AdmissionLimits, Load, Wait};
 use self::queue::{FairQueue, PlaceTaken, SlotRequest};
 use crate::error::Error;
 use crate::principal::Principal;
@@ -23,10 +23,10 @@ const MAX_WAIT: Duration = Duration::from_secs(300);
 #[derive(Debug, Clone)]
 pub struct Admission(Arc<Mutex<FairQueue<oneshot::Sender<Slot>>>>);
 
-/// A `Place` in the bounded queue is held by a caller from its arrival to its answer. A slot, by contrast, is held
+/// A `QueuePlace` in the bounded queue is held by a caller from its arrival to its answer. A slot, by contrast, is held
 /// until the sandbox has gone, so a caller who comes straight back waits for that teardown instead of being refused.
 #[derive(Debug)]
-pub struct Place {
+pub struct QueuePlace {
     admission: Admission,
     owner: OwnerId,
 }
@@ -46,8 +46,8 @@ struct WaitGuard<'a> {
 
 impl Admission {
     /// Returns an admission with nobody running or waiting.
-    pub fn new(bounds: Bounds) -> Admission {
-        Admission(Arc::new(Mutex::new(FairQueue::new(bounds))))
+    pub fn new(limits: AdmissionLimits) -> Admission {
+        Admission(Arc::new(Mutex::new(FairQueue::new(limits))))
     }
 
     /// Returns how many programs are running and waiting.
@@ -72,11 +72,11 @@ impl Admission {
     }
 
     /// Takes a place in the bounded queue.
-    pub fn enqueue(&self, caller: &Principal) -> Result<Place, Error> {
+    pub fn enqueue(&self, caller: &Principal) -> Result<QueuePlace, Error> {
         if let PlaceTaken::Refused = lock(&self.0).take_place(caller.id()) {
             return Err(Error::QueueFull);
         }
-        Ok(Place { admission: self.clone(), owner: caller.id().clone() })
+        Ok(QueuePlace { admission: self.clone(), owner: caller.id().clone() })
     }
 
     /// Waits for a slot with `memory_mib` reserved.
@@ -125,7 +125,7 @@ impl Drop for WaitGuard<'_> {
     }
 }
 
-impl Drop for Place {
+impl Drop for QueuePlace {
     fn drop(&mut self) {
         lock(&self.admission.0).free_place(&self.owner);
     }

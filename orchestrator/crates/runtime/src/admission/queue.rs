@@ -7,9 +7,9 @@ use std::collections::{BTreeMap, HashMap};
 
 use flashpan_types::OwnerId;
 
-/// `Bounds` limits how many programs may run, and how many more requests may wait.
+/// `AdmissionLimits` limits how many programs may run, and how many more requests may wait.
 #[derive(Debug, Clone, Copy)]
-pub struct Bounds {
+pub struct AdmissionLimits {
     pub running: usize,
     pub queued: usize,
     /// How many of those running may be jobs' samples.
@@ -41,7 +41,7 @@ pub struct SlotRequest {
 /// A `FairQueue` grants slots fairly between owners. `W` is the means to notify a waiter.
 #[derive(Debug)]
 pub struct FairQueue<W> {
-    bounds: Bounds,
+    limits: AdmissionLimits,
     /// The memory that the host could give now, beyond what it keeps spare.
     pub free_mib: u64,
     pub load: Load,
@@ -91,8 +91,8 @@ pub enum PlaceTaken<W> {
 
 impl<W> FairQueue<W> {
     /// Returns an empty queue, which has no limit on memory until `free_mib` is set.
-    pub fn new(bounds: Bounds) -> FairQueue<W> {
-        FairQueue { bounds, free_mib: u64::MAX, load: Load::default(), clock: 0, owners: HashMap::new() }
+    pub fn new(limits: AdmissionLimits) -> FairQueue<W> {
+        FairQueue { limits, free_mib: u64::MAX, load: Load::default(), clock: 0, owners: HashMap::new() }
     }
 
     fn owner_queue(&mut self, owner: &OwnerId) -> &mut OwnerQueue<W> {
@@ -136,7 +136,7 @@ impl<W> FairQueue<W> {
     }
 
     fn is_full(&self) -> bool {
-        self.load.places >= self.bounds.running + self.bounds.queued
+        self.load.places >= self.limits.running + self.limits.queued
     }
 
     /// Returns whether [`FairQueue::take_place`] would succeed.
@@ -197,7 +197,7 @@ impl<W> FairQueue<W> {
     /// Returns the ticket and the request of the owner's next waiter, unless a limit on running holds it up.
     fn next_waiter<'a>(&self, owner_queue: &'a OwnerQueue<W>) -> Option<(u64, &'a SlotRequest)> {
         let sample =
-            owner_queue.samples.first_key_value().filter(|_| self.load.workers < self.bounds.workers);
+            owner_queue.samples.first_key_value().filter(|_| self.load.workers < self.limits.workers);
         let candidates = owner_queue.requests.first_key_value().into_iter().chain(sample);
         let (ticket, Waiter { request, .. }) = candidates.min_by_key(|(ticket, _)| **ticket)?;
         (owner_queue.running < request.max_running).then_some((*ticket, request))
@@ -205,7 +205,7 @@ impl<W> FairQueue<W> {
 
     /// Removes and returns the next waiter, if any may run. Its request must be given back to [`FairQueue::release`].
     pub fn grant(&mut self) -> Option<(SlotRequest, W)> {
-        if self.load.waiting == 0 || self.load.running >= self.bounds.running {
+        if self.load.waiting == 0 || self.load.running >= self.limits.running {
             return None;
         }
         let ready = self

@@ -6,36 +6,36 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 
-const BOUNDS: Bounds = Bounds { running: 4, queued: 5, workers: 2 };
+const LIMITS: AdmissionLimits = AdmissionLimits { running: 4, queued: 5, workers: 2 };
 /// The owners, each with its own limit on running.
 const OWNERS: [(&str, usize); 3] = [("a", usize::MAX), ("b", usize::MAX), ("c", 1)];
 
 #[derive(Debug, Clone)]
-enum Event {
+enum QueueEvent {
     Arrive(usize, Wait, u64),
     Finish(prop::sample::Index),
     HangUp(prop::sample::Index),
     Measure(u64),
 }
 
-fn event() -> impl Strategy<Value = Event> {
+fn event() -> impl Strategy<Value = QueueEvent> {
     let wait = prop::sample::select(&[Wait::Bounded, Wait::Bounded, Wait::Unbounded, Wait::Job][..]);
     prop_oneof![
-        6 => (0..OWNERS.len(), wait, 1..600u64).prop_map(|(owner, wait, mib)| Event::Arrive(owner, wait, mib)),
-        3 => any::<prop::sample::Index>().prop_map(Event::Finish),
-        1 => any::<prop::sample::Index>().prop_map(Event::HangUp),
-        1 => (0..2000u64).prop_map(Event::Measure),
+        6 => (0..OWNERS.len(), wait, 1..600u64).prop_map(|(owner, wait, mib)| QueueEvent::Arrive(owner, wait, mib)),
+        3 => any::<prop::sample::Index>().prop_map(QueueEvent::Finish),
+        1 => any::<prop::sample::Index>().prop_map(QueueEvent::HangUp),
+        1 => (0..2000u64).prop_map(QueueEvent::Measure),
     ]
 }
 
-/// A `Model` tracks who runs and waits, independently of the queue. Waiters are known by their numbers.
-struct Model {
+/// A `QueueModel` tracks who runs and waits, independently of the queue. Waiters are known by their numbers.
+struct QueueModel {
     queue: FairQueue<usize>,
     waiting: Vec<(usize, u64, SlotRequest)>,
     running: Vec<SlotRequest>,
 }
 
-impl Model {
+impl QueueModel {
     fn count(&self, owner: &OwnerId) -> usize {
         self.running.iter().filter(|request| request.owner == *owner).count()
     }
@@ -54,10 +54,10 @@ impl Model {
         let first = |(owner, max_running): (&str, usize)| {
             let owner = OwnerId::from(owner);
             let is_next = |request: &SlotRequest| {
-                request.owner == owner && (request.wait != Wait::Job || workers < BOUNDS.workers)
+                request.owner == owner && (request.wait != Wait::Job || workers < LIMITS.workers)
             };
             let (number, _, request) = self.waiting.iter().find(|(_, _, request)| is_next(request))?;
-            (self.count(&owner) < max_running && self.running.len() < BOUNDS.running)
+            (self.count(&owner) < max_running && self.running.len() < LIMITS.running)
                 .then_some((*number, request))
         };
         OWNERS.into_iter().filter_map(first).collect()
@@ -85,7 +85,7 @@ impl Model {
 
     fn arrive(&mut self, number: usize, request: SlotRequest) {
         if request.wait == Wait::Bounded {
-            let is_full = self.places(None) == BOUNDS.running + BOUNDS.queued;
+            let is_full = self.places(None) == LIMITS.running + LIMITS.queued;
             let own = self.places(Some(&request.owner));
             let is_greedier = |other: &SlotRequest| {
                 other.wait == Wait::Bounded && self.places(Some(&other.owner)) > own + 1
@@ -106,23 +106,23 @@ impl Model {
         self.waiting.push((number, self.queue.join(request.clone(), number), request));
     }
 
-    fn apply(&mut self, number: usize, event: Event) {
+    fn apply(&mut self, number: usize, event: QueueEvent) {
         match event {
-            Event::Arrive(owner, wait, memory_mib) => self.arrive(
+            QueueEvent::Arrive(owner, wait, memory_mib) => self.arrive(
                 number,
                 SlotRequest { owner: OWNERS[owner].0.into(), wait, memory_mib, max_running: OWNERS[owner].1 },
             ),
-            Event::Finish(which) if !self.running.is_empty() => {
+            QueueEvent::Finish(which) if !self.running.is_empty() => {
                 let request = self.running.remove(which.index(self.running.len()));
                 self.queue.release(&request);
                 self.forget(&request);
             }
-            Event::HangUp(which) if !self.waiting.is_empty() => {
+            QueueEvent::HangUp(which) if !self.waiting.is_empty() => {
                 let (number, ticket, request) = self.waiting.remove(which.index(self.waiting.len()));
                 assert_eq!(self.queue.leave(&request.owner, ticket), Some(number));
                 self.forget(&request);
             }
-            Event::Measure(free_mib) => self.queue.free_mib = free_mib,
+            QueueEvent::Measure(free_mib) => self.queue.free_mib = free_mib,
             _ => {}
         }
         while let Some((request, number)) = self.queue.grant() {
@@ -143,14 +143,14 @@ proptest! {
 
     #[test]
     fn in_any_order_of_events_the_limits_hold_and_nobody_is_passed_over(events in prop::collection::vec(event(), 1..150)) {
-        let mut model = Model { queue: FairQueue::new(BOUNDS), waiting: Vec::new(), running: Vec::new() };
-        for (number, event) in events.into_iter().chain([Event::Measure(1)]).enumerate() {
+        let mut model = QueueModel { queue: FairQueue::new(LIMITS), waiting: Vec::new(), running: Vec::new() };
+        for (number, event) in events.into_iter().chain([QueueEvent::Measure(1)]).enumerate() {
             model.apply(number, event);
         }
         while let Some(request) = model.running.pop() {
             model.queue.release(&request);
             model.forget(&request);
-            model.apply(0, Event::Measure(1));
+            model.apply(0, QueueEvent::Measure(1));
         }
         prop_assert_eq!((model.queue.load, model.waiting.len()), (Load::default(), 0));
     }
@@ -158,7 +158,7 @@ proptest! {
 
 #[test]
 fn keys_take_turns_however_long_their_queues() {
-    let mut queue = FairQueue::new(Bounds { running: 1, queued: 0, workers: 1 });
+    let mut queue = FairQueue::new(AdmissionLimits { running: 1, queued: 0, workers: 1 });
     for owner in ["a", "a", "a", "a", "b", "b", "c"] {
         queue.join(
             SlotRequest { owner: owner.into(), wait: Wait::Unbounded, memory_mib: 1, max_running: 1 },
@@ -175,7 +175,7 @@ fn keys_take_turns_however_long_their_queues() {
 
 #[test]
 fn a_stream_of_small_runs_does_not_shut_a_large_one_out() {
-    let mut queue = FairQueue::new(Bounds { running: 8, queued: 0, workers: 1 });
+    let mut queue = FairQueue::new(AdmissionLimits { running: 8, queued: 0, workers: 1 });
     queue.free_mib = 2;
     let request = |owner: &str, memory_mib| SlotRequest {
         owner: owner.into(),
@@ -197,7 +197,7 @@ fn a_stream_of_small_runs_does_not_shut_a_large_one_out() {
 
 #[tokio::test(start_paused = true)]
 async fn nobody_waits_for_ever_and_one_who_leaves_holds_nothing() {
-    let admission = Admission::new(Bounds { running: 1, queued: 1, workers: 1 });
+    let admission = Admission::new(AdmissionLimits { running: 1, queued: 1, workers: 1 });
     let caller = Principal::operator("a".into(), Arc::default());
     let places = [(); 2].map(|()| admission.enqueue(&caller).unwrap());
     assert!(matches!(admission.enqueue(&caller), Err(Error::QueueFull)));

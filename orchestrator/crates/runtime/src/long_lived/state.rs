@@ -346,16 +346,16 @@ mod tests {
         assert!(matches!(after(Running, Event::StoredCopyGone), (Running, None)));
     }
 
-    /// A `Model` plays the driver, with no sandbox. It tracks what exists, and each action goes as a number says.
+    /// A `DriverModel` plays the driver, with no sandbox. It tracks what exists, and each action goes as a number says.
     #[derive(Debug)]
-    struct Model {
+    struct DriverModel {
         state: LifecycleState,
         has_instance: bool,
         is_stored: bool,
         ends_recorded: u32,
     }
 
-    impl Model {
+    impl DriverModel {
         fn drive(&mut self, event: Event, luck: u8) {
             let mut next = Some(event);
             while let Some(event) = next.take()
@@ -442,7 +442,7 @@ mod tests {
         fn any_history_rests_in_a_state_that_matches_what_exists(
             history in prop::collection::vec((outside_event(), any::<u8>()), 0..30),
         ) {
-            let mut model = Model { state: Running, has_instance: true, is_stored: false, ends_recorded: 0 };
+            let mut model = DriverModel { state: Running, has_instance: true, is_stored: false, ends_recorded: 0 };
             for (event, luck) in history {
                 let is_stop = matches!(event, Event::Stop { .. });
                 let may_delete = matches!(event, Event::Kill | Event::RetentionEnded | Event::Connect { .. });

@@ -22,37 +22,37 @@ const MINUTE: Duration = Duration::from_secs(60);
 const AUTO_PAUSE: Lifecycle = Lifecycle { pause: Some(true), auto_resume: false, retention: None };
 const MAX_LIFETIME: Duration = Duration::from_secs(600);
 
-/// A `Server` is what a server has of long-lived sandboxes.
-struct Server {
+/// A `TestServer` is what a server has of long-lived sandboxes.
+struct TestServer {
     backend: FakeBackend,
     sandboxes: Arc<LongLivedSandboxes>,
     principals: Arc<Principals>,
     home: Arc<TempDir>,
 }
 
-impl Server {
+impl TestServer {
     /// Starts a server whose checkpoints keep memory, as a microVM's do.
-    async fn new() -> Server {
-        Server::start(FakeBackend::default(), Arc::new(tempfile::tempdir().unwrap())).await
+    async fn new() -> TestServer {
+        TestServer::start(FakeBackend::default(), Arc::new(tempfile::tempdir().unwrap())).await
     }
 
     /// Starts a server whose checkpoints keep only files, as a container's do.
-    async fn keeping_files() -> Server {
+    async fn keeping_files() -> TestServer {
         let backend = FakeBackend::default().with_checkpoints(CheckpointSupport::Files);
-        Server::start(backend, Arc::new(tempfile::tempdir().unwrap())).await
+        TestServer::start(backend, Arc::new(tempfile::tempdir().unwrap())).await
     }
 
     /// Starts another server on this one's home.
-    async fn sibling(&self) -> Server {
-        Server::start(FakeBackend::default(), Arc::clone(&self.home)).await
+    async fn sibling(&self) -> TestServer {
+        TestServer::start(FakeBackend::default(), Arc::clone(&self.home)).await
     }
 
-    async fn start(backend: FakeBackend, home: Arc<TempDir>) -> Server {
+    async fn start(backend: FakeBackend, home: Arc<TempDir>) -> TestServer {
         let runner = Runner::fake(&backend, Capacity::ONE).await;
         let principals = Principals::for_command_line(Default::default());
         let settings = Settings { max_lifetime: 600, max_running: 4, ..Settings::default() };
         let sandboxes = LongLivedSandboxes::start(runner, Arc::clone(&principals), home.path(), settings);
-        Server { backend, sandboxes, principals, home }
+        TestServer { backend, sandboxes, principals, home }
     }
 
     fn record(&self, template: &str) -> Record {
@@ -98,7 +98,7 @@ async fn read_note(sandbox: &LongLivedSandbox) -> String {
 
 #[tokio::test(start_paused = true)]
 async fn a_sandbox_is_destroyed_at_its_timeout() {
-    let server = Server::new().await;
+    let server = TestServer::new().await;
     let sandbox = server.create(Lifecycle::default()).await;
     sleep(MINUTE - SECOND).await;
     assert_eq!(sandbox.state(), State::Running);
@@ -110,7 +110,7 @@ async fn a_sandbox_is_destroyed_at_its_timeout() {
 
 #[tokio::test(start_paused = true)]
 async fn connecting_never_shortens_the_timeout_and_nothing_extends_it_past_the_lifetime() {
-    let server = Server::new().await;
+    let server = TestServer::new().await;
     let sandbox = server.create(Lifecycle::default()).await;
     let end_at = sandbox.record().end_at;
     assert!(!sandbox.connect(SECOND, true).await.unwrap());
@@ -122,7 +122,7 @@ async fn connecting_never_shortens_the_timeout_and_nothing_extends_it_past_the_l
 
 #[tokio::test(start_paused = true)]
 async fn auto_pause_stores_a_sandbox_at_its_timeout_and_traffic_resumes_it() {
-    let server = Server::new().await;
+    let server = TestServer::new().await;
     let sandbox = server.create(Lifecycle { auto_resume: true, ..AUTO_PAUSE }).await;
     write_note(&sandbox, "kept").await;
     sleep(MINUTE + SECOND).await;
@@ -138,7 +138,7 @@ async fn auto_pause_stores_a_sandbox_at_its_timeout_and_traffic_resumes_it() {
 
 #[tokio::test(start_paused = true)]
 async fn a_pause_is_finished_though_its_caller_hangs_up() {
-    let server = Server::new().await;
+    let server = TestServer::new().await;
     let sandbox = server.create(Lifecycle::default()).await;
     server.backend.script(Operation::Checkpoint, Behavior::SucceedAfter(10 * SECOND));
     timeout(SECOND, sandbox.pause(true)).await.unwrap_err();
@@ -149,7 +149,7 @@ async fn a_pause_is_finished_though_its_caller_hangs_up() {
 
 #[tokio::test(start_paused = true)]
 async fn a_kill_during_a_pause_waits_for_it_and_leaves_nothing() {
-    let server = Server::new().await;
+    let server = TestServer::new().await;
     let sandbox = server.create(Lifecycle::default()).await;
     server.backend.script(Operation::Checkpoint, Behavior::SucceedAfter(10 * SECOND));
     let (paused, killed) = tokio::join!(sandbox.pause(true), sleep(SECOND).then(|()| sandbox.kill()));
@@ -160,7 +160,7 @@ async fn a_kill_during_a_pause_waits_for_it_and_leaves_nothing() {
 
 #[tokio::test(start_paused = true)]
 async fn a_failed_checkpoint_leaves_the_sandbox_running_and_nothing_stored() {
-    let server = Server::new().await;
+    let server = TestServer::new().await;
     let sandbox = server.create(Lifecycle::default()).await;
     server.backend.script(Operation::Checkpoint, Behavior::Fail);
     assert_eq!(sandbox.pause(true).await.unwrap_err().code(), "sandbox_failed");
@@ -170,7 +170,7 @@ async fn a_failed_checkpoint_leaves_the_sandbox_running_and_nothing_stored() {
 
 #[tokio::test(start_paused = true)]
 async fn a_sandbox_that_cannot_run_on_after_a_failed_checkpoint_is_lost() {
-    let server = Server::new().await;
+    let server = TestServer::new().await;
     let sandbox = server.create(Lifecycle::default()).await;
     server.backend.script(Operation::Checkpoint, Behavior::Fail);
     server.backend.script(Operation::Resume, Behavior::Fail);
@@ -180,7 +180,7 @@ async fn a_sandbox_that_cannot_run_on_after_a_failed_checkpoint_is_lost() {
 
 #[tokio::test(start_paused = true)]
 async fn a_failed_auto_pause_is_tried_again_each_minute() {
-    let server = Server::new().await;
+    let server = TestServer::new().await;
     let sandbox = server.create(AUTO_PAUSE).await;
     server.backend.script(Operation::Checkpoint, Behavior::Fail);
     sleep(3 * MINUTE + SECOND).await;
@@ -192,7 +192,7 @@ async fn a_failed_auto_pause_is_tried_again_each_minute() {
 
 #[tokio::test(start_paused = true)]
 async fn a_sandbox_that_can_never_be_paused_ends_with_its_lifetime() {
-    let server = Server::new().await;
+    let server = TestServer::new().await;
     let sandbox = server.create(AUTO_PAUSE).await;
     server.backend.script(Operation::Checkpoint, Behavior::Fail);
     sleep(MAX_LIFETIME + SECOND).await;
@@ -201,7 +201,7 @@ async fn a_sandbox_that_can_never_be_paused_ends_with_its_lifetime() {
 
 #[tokio::test(start_paused = true)]
 async fn a_failed_resume_keeps_the_stored_copy() {
-    let server = Server::new().await;
+    let server = TestServer::new().await;
     let sandbox = server.create(Lifecycle::default()).await;
     write_note(&sandbox, "kept").await;
     sandbox.pause(true).await.unwrap();
@@ -215,7 +215,7 @@ async fn a_failed_resume_keeps_the_stored_copy() {
 
 #[tokio::test(start_paused = true)]
 async fn a_backend_that_keeps_only_files_freezes_the_instance_and_thaws_it() {
-    let server = Server::keeping_files().await;
+    let server = TestServer::keeping_files().await;
     let sandbox = server.create(Lifecycle::default()).await;
     sandbox.pause(true).await.unwrap();
     assert!(server.backend.guests()[0].is_suspended());
@@ -226,7 +226,7 @@ async fn a_backend_that_keeps_only_files_freezes_the_instance_and_thaws_it() {
 
 #[tokio::test(start_paused = true)]
 async fn a_frozen_instance_is_dropped_after_the_maximum_lifetime_and_its_files_stay() {
-    let server = Server::keeping_files().await;
+    let server = TestServer::keeping_files().await;
     let sandbox = server.create(Lifecycle::default()).await;
     write_note(&sandbox, "kept").await;
     sandbox.pause(true).await.unwrap();
@@ -238,7 +238,7 @@ async fn a_frozen_instance_is_dropped_after_the_maximum_lifetime_and_its_files_s
 
 #[tokio::test(start_paused = true)]
 async fn a_record_without_restrictions_resumes_on_its_files_alone() {
-    for server in [Server::new().await, Server::keeping_files().await] {
+    for server in [TestServer::new().await, TestServer::keeping_files().await] {
         let sandbox = server.create(Lifecycle::default()).await;
         write_note(&sandbox, "kept").await;
         sandbox.pause(true).await.unwrap();
@@ -253,7 +253,7 @@ async fn a_record_without_restrictions_resumes_on_its_files_alone() {
 
 #[tokio::test(start_paused = true)]
 async fn a_paused_sandbox_is_deleted_when_its_retention_ends() {
-    let server = Server::new().await;
+    let server = TestServer::new().await;
     let sandbox = server.create(Lifecycle::default()).await;
     sandbox.pause(true).await.unwrap();
     sandbox.set_retention(Some(30)).await.unwrap();
@@ -265,7 +265,7 @@ async fn a_paused_sandbox_is_deleted_when_its_retention_ends() {
 
 #[tokio::test(start_paused = true)]
 async fn forks_have_the_files_and_their_own_identity_and_the_original_runs_on() {
-    let server = Server::new().await;
+    let server = TestServer::new().await;
     let original = server.create(Lifecycle::default()).await;
     write_note(&original, "before").await;
     let forks = server.sandboxes.fork(Arc::clone(&original), 2, MINUTE, None).await.unwrap();
@@ -280,7 +280,7 @@ async fn forks_have_the_files_and_their_own_identity_and_the_original_runs_on() 
 
 #[tokio::test(start_paused = true)]
 async fn forks_beyond_the_running_limit_fail_by_themselves() {
-    let server = Server::new().await;
+    let server = TestServer::new().await;
     let original = server.create(Lifecycle::default()).await;
     let forks = server.sandboxes.fork(original, 4, MINUTE, None).await.unwrap();
     let refusals: Vec<_> = forks.iter().filter_map(|fork| Some(fork.as_ref().err()?.code())).collect();
@@ -289,7 +289,7 @@ async fn forks_beyond_the_running_limit_fail_by_themselves() {
 
 #[tokio::test(start_paused = true)]
 async fn a_backend_that_keeps_only_files_refuses_a_snapshot_of_memory() {
-    let server = Server::keeping_files().await;
+    let server = TestServer::keeping_files().await;
     let sandbox = server.create(Lifecycle::default()).await;
     let error = server.sandboxes.snapshot(Arc::clone(&sandbox), None, Some(true)).await.unwrap_err();
     assert_eq!((error.code(), sandbox.state()), ("cannot_keep", State::Running));
@@ -297,7 +297,7 @@ async fn a_backend_that_keeps_only_files_refuses_a_snapshot_of_memory() {
 
 #[tokio::test(start_paused = true)]
 async fn a_snapshot_is_a_template() {
-    let server = Server::new().await;
+    let server = TestServer::new().await;
     let sandbox = server.create(Lifecycle::default()).await;
     write_note(&sandbox, "saved").await;
     server.sandboxes.snapshot(sandbox, Some("mine".into()), None).await.unwrap();
@@ -307,7 +307,7 @@ async fn a_snapshot_is_a_template() {
 
 #[tokio::test(start_paused = true)]
 async fn calls_to_the_agent_do_not_wait_for_a_busy_driver() {
-    let server = Server::new().await;
+    let server = TestServer::new().await;
     let sandbox = server.create(Lifecycle::default()).await;
     server.backend.script(Operation::Checkpoint, Behavior::Hang);
     timeout(SECOND, server.sandboxes.snapshot(Arc::clone(&sandbox), None, None)).await.unwrap_err();
@@ -318,7 +318,7 @@ async fn calls_to_the_agent_do_not_wait_for_a_busy_driver() {
 
 #[tokio::test(start_paused = true)]
 async fn a_timeout_that_is_extended_during_a_slow_snapshot_does_not_strike() {
-    let server = Server::new().await;
+    let server = TestServer::new().await;
     let sandbox = server.create(Lifecycle::default()).await;
     server.backend.script(Operation::Checkpoint, Behavior::SucceedAfter(2 * MINUTE));
     let snapshot = server.sandboxes.snapshot(Arc::clone(&sandbox), None, None);
@@ -331,7 +331,7 @@ async fn a_timeout_that_is_extended_during_a_slow_snapshot_does_not_strike() {
 
 #[tokio::test(start_paused = true)]
 async fn a_sandbox_whose_agent_dies_is_gone_at_once() {
-    let server = Server::new().await;
+    let server = TestServer::new().await;
     let sandbox = server.create(AUTO_PAUSE).await;
     server.backend.guests()[0].die();
     sleep(SECOND).await;
@@ -340,7 +340,7 @@ async fn a_sandbox_whose_agent_dies_is_gone_at_once() {
 
 #[tokio::test(start_paused = true)]
 async fn a_sandbox_whose_agent_hangs_is_given_up_after_more_than_a_minute() {
-    let server = Server::new().await;
+    let server = TestServer::new().await;
     let sandbox = server.create(Lifecycle::default()).await;
     sandbox.set_timeout(MAX_LIFETIME).await.unwrap();
     server.backend.guests()[0].hang();
@@ -352,7 +352,7 @@ async fn a_sandbox_whose_agent_hangs_is_given_up_after_more_than_a_minute() {
 
 #[tokio::test(start_paused = true)]
 async fn requests_with_one_idempotency_key_create_one_sandbox() {
-    let server = Server::new().await;
+    let server = TestServer::new().await;
     let create = || {
         server.sandboxes.create(Record { request_key: Some("key".into()), ..server.record("base") }, MINUTE)
     };
@@ -362,7 +362,7 @@ async fn requests_with_one_idempotency_key_create_one_sandbox() {
 
 #[tokio::test(start_paused = true)]
 async fn a_shutdown_stores_sandboxes_with_auto_pause_for_the_next_server() {
-    let server = Server::keeping_files().await;
+    let server = TestServer::keeping_files().await;
     let kept = server.create(AUTO_PAUSE).await;
     let lost = server.create(Lifecycle::default()).await;
     write_note(&kept, "kept").await;
@@ -382,7 +382,7 @@ async fn a_shutdown_stores_sandboxes_with_auto_pause_for_the_next_server() {
 
 #[tokio::test(start_paused = true)]
 async fn a_frozen_sandbox_cannot_be_resumed_by_another_server() {
-    let server = Server::keeping_files().await;
+    let server = TestServer::keeping_files().await;
     let sandbox = server.create(Lifecycle::default()).await;
     sandbox.pause(true).await.unwrap();
     let other = server.sibling().await;
@@ -392,7 +392,7 @@ async fn a_frozen_sandbox_cannot_be_resumed_by_another_server() {
 
 #[tokio::test(start_paused = true)]
 async fn a_stored_sandbox_that_another_server_resumes_is_gone_from_this_one() {
-    let server = Server::new().await;
+    let server = TestServer::new().await;
     let sandbox = server.create(Lifecycle::default()).await;
     sandbox.pause(true).await.unwrap();
     let other = server.sibling().await;
