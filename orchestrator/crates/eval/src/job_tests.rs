@@ -19,7 +19,7 @@ use crate::{
     Batch, GradingContext, Intake, JobOptions, Jobs, MAX_FAILURES_IN_A_ROW, Record, Row, State, Verdict, run,
 };
 
-const TEST_TIMEOUT: Duration = Duration::from_secs(60);
+const TEST_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// `Programs` is the script for the fake backend's programs. A sample's code is its own index.
 #[derive(Default)]
@@ -202,8 +202,10 @@ async fn a_suspended_job_resumes_without_losing_or_repeating_a_result() {
 async fn a_cancelled_job_frees_its_sandbox_keeps_its_results_and_is_not_resumed() {
     let host = Host::new(1).await;
     let job = host.submit_and_get_stuck(&host.start_jobs()).await;
+    // The job's sandbox is the newest. The pool still holds the one that the backend started with.
+    let sandbox = host.backend.guests().pop().unwrap();
     job.end(State::Cancelled, None).unwrap();
-    wait_until(|| host.backend.guests().is_empty()).await;
+    wait_until(|| !host.backend.guests().iter().any(|guest| Arc::ptr_eq(guest, &sandbox))).await;
 
     let reloaded = host.start_jobs().all().remove(0);
     let record = reloaded.record();
