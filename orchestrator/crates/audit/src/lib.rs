@@ -3,6 +3,8 @@
 #![forbid(unsafe_code)]
 
 mod chain;
+#[cfg(test)]
+mod golden_tests;
 mod id;
 mod log;
 mod record;

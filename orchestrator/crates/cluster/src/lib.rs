@@ -13,6 +13,8 @@
 
 mod board;
 pub mod calls;
+#[cfg(test)]
+mod golden_tests;
 mod host;
 mod images;
 pub mod jobs;

@@ -17,7 +17,7 @@ use super::{BEAT, Cluster, Complaint};
 
 /// A node that has ever joined.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-struct Member {
+pub(super) struct Member {
     name: String,
 }
 

@@ -35,7 +35,7 @@ pub struct Tunnels(Mutex<HashMap<String, mpsc::Sender<Vec<u8>>>>);
 
 /// An end, by its node and its name.
 #[derive(Debug, Serialize, Deserialize)]
-struct Address(String, String);
+pub(super) struct Address(String, String);
 
 struct End {
     node: Arc<Node>,

@@ -26,6 +26,8 @@ mod extract;
 mod formats;
 #[cfg(feature = "fuzz")]
 mod fuzz;
+#[cfg(test)]
+mod golden_tests;
 mod grader;
 mod intake;
 mod job;

@@ -12,6 +12,8 @@ mod catalog;
 pub mod compression;
 mod credentials;
 mod disk;
+#[cfg(test)]
+mod golden_tests;
 mod image;
 pub mod import;
 pub mod kernel;

@@ -20,6 +20,8 @@ mod error;
 #[cfg(any(test, feature = "fake"))]
 mod fake;
 #[cfg(test)]
+mod golden_tests;
+#[cfg(test)]
 mod hostile_agent_tests;
 pub mod long_lived;
 mod memory_monitor;

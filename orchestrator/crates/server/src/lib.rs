@@ -8,6 +8,8 @@ mod caller;
 mod e2b;
 mod error;
 mod execute;
+#[cfg(test)]
+mod golden_tests;
 mod hop;
 mod job;
 mod jobs;

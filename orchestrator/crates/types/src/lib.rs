@@ -2,6 +2,8 @@
 
 #![forbid(unsafe_code)]
 
+#[cfg(test)]
+mod golden_tests;
 pub mod language;
 mod owner;
 pub mod policy;

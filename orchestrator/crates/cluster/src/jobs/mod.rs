@@ -8,6 +8,8 @@
 
 mod attempts;
 mod clerk;
+#[cfg(test)]
+mod golden_tests;
 mod held;
 mod inbox;
 mod janitor;

@@ -37,7 +37,7 @@ pub struct Home {
 
 /// A `HomeState` is the content of `state.json`.
 #[derive(Debug, Serialize, Deserialize)]
-struct HomeState {
+pub(super) struct HomeState {
     version: u32,
     /// This is the strongest tier that a server has started on.
     #[serde(default)]

@@ -65,7 +65,7 @@ pub struct Key {
 
 /// A `KeysJson` is the content of `keys.json`.
 #[derive(Debug, Serialize, Deserialize)]
-struct KeysJson<T> {
+pub(super) struct KeysJson<T> {
     version: u32,
     keys: T,
 }

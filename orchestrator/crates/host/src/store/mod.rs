@@ -3,6 +3,8 @@
 pub mod cache;
 pub mod copy;
 mod dirs;
+#[cfg(test)]
+mod golden_tests;
 pub mod home;
 pub mod keys;
 pub mod operator_ids;

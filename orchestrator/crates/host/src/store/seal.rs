@@ -15,7 +15,7 @@ const SEAL: &str = "seal.json";
 
 /// A `FileStamp` is a file's metadata at the time that its entry was committed.
 #[derive(Debug, Serialize, Deserialize)]
-struct FileStamp {
+pub(super) struct FileStamp {
     bytes: u64,
     inode: u64,
     /// These are the seconds and nanoseconds of the modification time.

@@ -22,6 +22,8 @@ mod commands;
 mod connection;
 mod context;
 mod driver;
+#[cfg(test)]
+mod golden_tests;
 mod handle;
 mod idempotency;
 mod instance;

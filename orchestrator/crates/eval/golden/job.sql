@@ -1,0 +1,15 @@
+BEGIN TRANSACTION;
+CREATE TABLE facts (name TEXT PRIMARY KEY, json TEXT NOT NULL);
+INSERT INTO "facts" VALUES('order','{"key":"sha256:6d2531256abb","idempotency_key":null,"digest":"21b1272178b3dbbee6d7e0bd9cdc563334ea30bda8b3eb00036529e6db3a94f4","options":{"format":null,"language":null,"extract":false,"timeout":60.0,"tier":"container","image":null,"isolate":null,"judge":{"compare":null,"tolerance":null,"stop_at_failure":null,"checker":null},"limits":{"cpus":null,"cpu_time":null,"memory_mib":null,"disk_mib":null,"processes":null,"stack_mib":null,"output_bytes":null},"compile":{"timeout":null,"memory_mib":null},"policy":{"level":null,"network":{"allow":null,"max_connections":null,"max_bytes":null,"requests_per_minute":null,"secrets":null},"commands":{"allow":null},"spawn":null,"syscalls":null,"filesystem":{"read_only":null,"read_write":null,"blocked":null,"read_only_root":null},"trace":null,"scrub":null,"validate":null}}}');
+INSERT INTO "facts" VALUES('problems_without_samples','0');
+INSERT INTO "facts" VALUES('record','{"id":"01a2b70b8afd96d5083774a55a1715bf","state":"done","tier":"container","created":"2026-12-27T10:28:36.970Z","ended":"2026-12-27T10:28:39.208Z","error":null,"progress":{"samples":2,"done":2,"passed":1,"errors":0,"verdicts":{"accepted":1,"wrong_answer":1}}}');
+CREATE TABLE problems (id INTEGER PRIMARY KEY, task TEXT NOT NULL UNIQUE, json TEXT NOT NULL);
+INSERT INTO "problems" VALUES(1,'add','{"task_id": "add", "prompt": "def add(a, b):\n", "entry_point": "add", "test": "def check(candidate):\n    assert candidate(2, 3) == 5\n"}');
+CREATE TABLE results (id INTEGER PRIMARY KEY, problem INTEGER NOT NULL, verdict TEXT NOT NULL, json TEXT NOT NULL);
+INSERT INTO "results" VALUES(0,1,'accepted','{"result": "passed", "passed": true, "verdict": "accepted", "usage": {"cpu_ms":394.607,"peak_memory_bytes":11587584,"wall_ms":552.197}, "receipt_id": "01a2b70b8ebe8be36f64eb7d9a3ed787"}');
+INSERT INTO "results" VALUES(1,1,'wrong_answer','{"result": "failed: ", "passed": false, "verdict": "wrong_answer", "usage": {"cpu_ms":172.911,"peak_memory_bytes":11587584,"wall_ms":320.054}, "failure": {"stderr":"line 7: check(add)\nline 5: assert candidate(2, 3) == 5\nAssertionError: \n","stdout":""}, "receipt_id": "01a2b70b92b760079346c198af188ce0"}');
+CREATE TABLE samples (id INTEGER PRIMARY KEY, problem INTEGER NOT NULL, json TEXT NOT NULL);
+INSERT INTO "samples" VALUES(0,1,'{"task_id": "add", "completion": "    return a + b\n"}');
+INSERT INTO "samples" VALUES(1,1,'{"task_id": "add", "completion": "    return a - b\n"}');
+COMMIT;
+PRAGMA user_version = 1;
