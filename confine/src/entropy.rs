@@ -1,10 +1,10 @@
-//! The kernel's random number generator, whose `ioctl`s have no safe binding.
+//! This module reseeds the kernel's random number generator, whose `ioctl`s have no safe binding.
 
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 
-use crate::check;
+use crate::errno::check;
 
 /// Mixes `entropy` into the kernel's pool and makes every generator start afresh from it.
 pub fn reseed(entropy: &[u8; 32]) -> io::Result<()> {
@@ -22,5 +22,6 @@ pub fn reseed(entropy: &[u8; 32]) -> io::Result<()> {
     // SAFETY: `info` has the layout of `rand_pool_info` and holds as many bytes as it declares.
     check(unsafe { libc::ioctl(random.as_raw_fd(), RNDADDENTROPY, &raw const info) })?;
     // SAFETY: this request takes no argument.
-    check(unsafe { libc::ioctl(random.as_raw_fd(), RNDRESEEDCRNG) }).map(drop)
+    check(unsafe { libc::ioctl(random.as_raw_fd(), RNDRESEEDCRNG) })?;
+    Ok(())
 }

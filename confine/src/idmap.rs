@@ -1,4 +1,4 @@
-//! Which of the host's ids stand for a sandbox's.
+//! This module maps a sandbox's uids and gids to the host's.
 
 use std::fs;
 use std::process::Command;
@@ -6,25 +6,30 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use rustix::process::{getegid, geteuid};
 
-/// How many ids an image may use.
+/// An image may use this many ids.
+// RENAME: RANGE_SIZE
 pub const RANGE: u32 = 65536;
 
-/// Where root's containers get their ids: above the ranges that `useradd` and systemd hand out.
+/// The containers that root starts get host ids from here upwards, above the ranges that `useradd` and systemd
+/// hand out.
 const ROOT_BASE: u32 = 1_900_000_000;
 
-/// Where jailed microVMs and confined processes get theirs, one each.
+/// Each jailed microVM and each confined process leases one host id, from here upwards.
 pub const LEASED_BASE: u32 = ROOT_BASE + 2 * RANGE;
 
+/// An `IdMap` says which of the host's ids stand for the ids in a user namespace.
+///
+/// Its `Debug` text is part of the cache key of an unpacked image, so changing that unpacks every image again.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum IdMap {
-    /// Ids 0 to 65535 are those from `uid` and `gid` upwards.
+    /// Ids 0 to 65535 are the host's ids from `uid` and `gid` upwards.
     Range { uid: u32, gid: u32 },
-    /// Id 0 is the caller's own, and there is no other.
+    /// Id 0 is the caller's own, and no other id is mapped.
     Single,
 }
 
 impl IdMap {
-    /// The best that this user can have.
+    /// Returns a range if this user can map one, and otherwise the single id.
     pub fn detect() -> IdMap {
         if geteuid().is_root() {
             return IdMap::Range { uid: ROOT_BASE, gid: ROOT_BASE };
@@ -40,38 +45,46 @@ impl IdMap {
         }
     }
 
-    /// Gives the map to `pid`, which has just made a user namespace.
+    /// Writes this map for `pid`, which has just made a user namespace.
     ///
-    /// `with_own` adds the caller's ids just past the range, so that a build can reach the caller's
-    /// files. A sandbox never gets it.
-    pub fn apply(self, pid: u32, with_own: bool) -> Result<()> {
-        let (own_uid, own_gid) = (geteuid().as_raw(), getegid().as_raw());
+    /// `with_own_ids` also maps the caller's ids, just past the range, so that a build can reach the caller's files.
+    /// A sandbox never gets them.
+    pub fn apply(self, pid: u32, with_own_ids: bool) -> Result<()> {
+        let own_uid = geteuid().as_raw();
+        let own_gid = getegid().as_raw();
         let IdMap::Range { uid, gid } = self else {
             fs::write(format!("/proc/{pid}/setgroups"), "deny").context("denying setgroups")?;
             return write_maps(pid, &format!("0 {own_uid} 1"), &format!("0 {own_gid} 1"));
         };
-        let map = |base, own| match with_own {
-            true => format!("0 {base} {RANGE}\n{RANGE} {own} 1"),
-            false => format!("0 {base} {RANGE}"),
-        };
+        let mut uid_map = format!("0 {uid} {RANGE}");
+        let mut gid_map = format!("0 {gid} {RANGE}");
+        if with_own_ids {
+            uid_map += &format!("\n{RANGE} {own_uid} 1");
+            gid_map += &format!("\n{RANGE} {own_gid} 1");
+        }
         if own_uid == 0 {
-            return write_maps(pid, &map(uid, own_uid), &map(gid, own_gid));
+            return write_maps(pid, &uid_map, &gid_map);
         }
-        for (helper, map) in [("newuidmap", map(uid, own_uid)), ("newgidmap", map(gid, own_gid))] {
-            let output = Command::new(helper).arg(pid.to_string()).args(map.split_whitespace()).output();
-            let output = output.with_context(|| format!("running {helper}"))?;
-            ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
-        }
-        Ok(())
+        run_map_helper("newuidmap", pid, &uid_map)?;
+        run_map_helper("newgidmap", pid, &gid_map)
     }
 }
 
-pub fn write_maps(pid: u32, uids: &str, gids: &str) -> Result<()> {
-    fs::write(format!("/proc/{pid}/uid_map"), uids).context("mapping uids")?;
-    fs::write(format!("/proc/{pid}/gid_map"), gids).context("mapping gids")
+/// Runs the setuid program through which a user other than root maps a range of ids.
+fn run_map_helper(helper: &str, pid: u32, map: &str) -> Result<()> {
+    let output = Command::new(helper).arg(pid.to_string()).args(map.split_whitespace()).output();
+    let output = output.with_context(|| format!("running {helper}"))?;
+    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
+    Ok(())
 }
 
-/// The entries of `/etc/subuid` or `/etc/subgid`: owner, first id and count.
+/// Writes the `uid_map` and `gid_map` files of `pid` directly.
+pub fn write_maps(pid: u32, uid_map: &str, gid_map: &str) -> Result<()> {
+    fs::write(format!("/proc/{pid}/uid_map"), uid_map).context("mapping uids")?;
+    fs::write(format!("/proc/{pid}/gid_map"), gid_map).context("mapping gids")
+}
+
+/// Parses `/etc/subuid` or `/etc/subgid`, and returns the owner, first id and count of each entry.
 pub fn subordinate_entries(text: &str) -> impl Iterator<Item = (&str, u32, u32)> {
     text.lines().filter_map(|line| {
         let mut fields = line.trim().split(':');
@@ -79,7 +92,7 @@ pub fn subordinate_entries(text: &str) -> impl Iterator<Item = (&str, u32, u32)>
     })
 }
 
-/// The start of the first range large enough for an image that is granted to one of `owners`.
+/// Returns the start of the first range that is granted to one of `owners` and is large enough for an image.
 pub fn subordinate_range(text: &str, owners: &[&str]) -> Option<u32> {
     subordinate_entries(text)
         .find(|(owner, _, count)| owners.contains(owner) && *count >= RANGE)

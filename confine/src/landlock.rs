@@ -1,4 +1,4 @@
-//! Landlock rulesets. They are made by the agent, and entered by the program as nearly its last step.
+//! This module builds Landlock rulesets. The agent makes a ruleset, and the program enters it just before `exec`.
 
 use std::fs::{self, File};
 use std::io;
@@ -13,21 +13,23 @@ use landlock::{
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
-use crate::check;
+use crate::errno::check;
 
-/// An older kernel enforces what it knows of these rights.
+/// Rulesets ask for the rights of this ABI. An older kernel enforces those that it knows.
 const NEWEST: ABI = ABI::V6;
 
-/// The kernel's version of Landlock; 0 if it has none.
+/// Returns the kernel's Landlock ABI version, or 0 if it has no Landlock.
 pub fn version() -> i64 {
     // SAFETY: with this flag the call takes no pointer.
     unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, 1usize) }.max(0)
 }
 
+/// A `Grant` is the access that a ruleset allows below one path.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Grant {
+    /// Allows reading and running files, and listing directories.
     Read,
-    /// Everything but devices and sockets.
+    /// Also allows every change, except creating devices and sockets.
     Write,
 }
 
@@ -54,7 +56,7 @@ impl Grant {
     }
 }
 
-/// Allows running these files and no others, and restricts nothing else.
+/// Returns a ruleset that allows running these files and no others, and restricts nothing else.
 pub fn only_execute(files: &[PathBuf]) -> Result<OwnedFd> {
     let mut ruleset = Ruleset::default().handle_access(AccessFs::Execute | AccessFs::Refer)?.create()?;
     // Any ruleset forbids moving a file to another directory unless it says otherwise.
@@ -65,8 +67,10 @@ pub fn only_execute(files: &[PathBuf]) -> Result<OwnedFd> {
     descriptor(ruleset)
 }
 
-/// Allows these paths less the `hidden` ones, and no others. No path may lead through a link. Where the
-/// kernel can, it also forbids TCP, and signals and abstract sockets that lead out.
+/// Returns a ruleset that allows the granted paths, except the `hidden` ones, and no others.
+///
+/// No path may lead through a symbolic link. Where the kernel supports it, the ruleset also forbids TCP, and signals
+/// and abstract sockets that lead out of the sandbox.
 pub fn only_paths(grants: &[(PathBuf, Grant)], hidden: &[PathBuf]) -> Result<OwnedFd> {
     let mut ruleset = Ruleset::default()
         .handle_access(AccessFs::from_all(NEWEST))?
@@ -74,31 +78,36 @@ pub fn only_paths(grants: &[(PathBuf, Grant)], hidden: &[PathBuf]) -> Result<Own
         .scope(Scope::from_all(NEWEST))?
         .create()?;
     for (path, grant) in grants {
-        allow_around(&mut ruleset, path, grant.rights(), hidden)?;
+        allow_except(&mut ruleset, path, grant.rights(), hidden)?;
     }
     descriptor(ruleset)
 }
 
-/// Rights only add up towards the leaves, so a hole is made by granting everything beside it.
-fn allow_around(
+/// Allows `path` except for the `hidden` paths below it. Landlock cannot take rights away below a directory, so a
+/// path is hidden by granting everything beside it.
+fn allow_except(
     ruleset: &mut RulesetCreated,
     path: &Path,
     rights: BitFlags<AccessFs>,
     hidden: &[PathBuf],
 ) -> Result<()> {
-    if hidden.iter().any(|hole| path.starts_with(hole)) {
+    if hidden.iter().any(|hidden| path.starts_with(hidden)) {
         return Ok(());
     }
-    let holes: Vec<_> = hidden.iter().filter(|hole| hole.starts_with(path)).collect();
-    if holes.is_empty() {
+    let hidden_below: Vec<_> = hidden.iter().filter(|hidden| hidden.starts_with(path)).collect();
+    if hidden_below.is_empty() {
         return allow(ruleset, path, rights);
     }
-    if !holes.iter().any(|hole| hole.is_dir()) {
+    if !hidden_below.iter().any(|hidden| hidden.is_dir()) {
         allow(ruleset, path, AccessFs::ReadDir.into())?;
     }
-    let mut entries =
-        fs::read_dir(path).into_iter().flatten().flatten().filter(|entry| !entry.path().is_symlink());
-    entries.try_for_each(|entry| allow_around(ruleset, &entry.path(), rights, hidden))
+    let Ok(entries) = fs::read_dir(path) else { return Ok(()) };
+    for child in entries.flatten().map(|entry| entry.path()) {
+        if !child.is_symlink() {
+            allow_except(ruleset, &child, rights, hidden)?;
+        }
+    }
+    Ok(())
 }
 
 fn allow(ruleset: &mut RulesetCreated, path: &Path, mut rights: BitFlags<AccessFs>) -> Result<()> {
@@ -118,8 +127,10 @@ fn descriptor(ruleset: RulesetCreated) -> Result<OwnedFd> {
     Option::from(ruleset).context("this kernel has no Landlock")
 }
 
-/// Needs `no_new_privs`. Allocates nothing.
+/// Restricts the calling thread with `ruleset`, which requires `no_new_privs`. It allocates nothing, so it is safe
+/// between `fork` and `exec`.
 pub fn enter(ruleset: &OwnedFd) -> io::Result<()> {
     // SAFETY: the call takes a descriptor and flags.
-    check(unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) }).map(drop)
+    check(unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) })?;
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! Mount calls whose errors say what was being mounted.
+//! This module wraps the mount calls, with errors that say what was being mounted.
 
 use std::ffi::CString;
 use std::fs::{self, File};
@@ -12,14 +12,17 @@ pub use rustix::mount::MountFlags;
 use rustix::mount::{MountPropagationFlags, UnmountFlags};
 use rustix::thread::LinkNameSpaceType;
 
+use crate::errno::check;
 use crate::namespace::{Namespaces, unshare};
 
-/// No setuid programs and no devices.
+/// These flags make a mount ignore setuid bits and device nodes.
+// RENAME: NOSUID_NODEV
 pub const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 
 /// Mounts a new file system, making the directory if it is missing.
 pub fn new(kind: &str, source: &str, target: &str, flags: MountFlags, options: &str) -> Result<()> {
-    let (context, options) = (|| format!("mounting {kind} on {target}"), CString::new(options)?);
+    let context = || format!("mounting {kind} on {target}");
+    let options = CString::new(options)?;
     let mount = || rustix::mount::mount(source, target, kind, flags, options.as_c_str());
     match mount() {
         Err(Errno::NOENT) => fs::create_dir_all(target).and_then(|()| Ok(mount()?)).with_context(context),
@@ -27,9 +30,10 @@ pub fn new(kind: &str, source: &str, target: &str, flags: MountFlags, options: &
     }
 }
 
-/// Shows `source`, without the mounts below it, at `target`, which is made if it is missing.
+/// Bind-mounts `source`, without the mounts below it, at `target`, which is made if it is missing.
 pub fn bind(source: impl AsRef<Path>, target: impl AsRef<Path>) -> Result<()> {
-    let (source, target) = (source.as_ref(), target.as_ref());
+    let source = source.as_ref();
+    let target = target.as_ref();
     let context = || format!("binding {} to {}", source.display(), target.display());
     if source.is_dir() {
         fs::create_dir_all(target).with_context(context)?;
@@ -39,60 +43,72 @@ pub fn bind(source: impl AsRef<Path>, target: impl AsRef<Path>) -> Result<()> {
     rustix::mount::mount_bind(source, target).with_context(context)
 }
 
-/// Shows `source` and the mounts below it at `target`.
+/// Bind-mounts `source` and the mounts below it at `target`.
+// RENAME: bind_recursive
 pub fn bind_tree(source: &str, target: &str) -> Result<()> {
     rustix::mount::mount_bind_recursive(source, target)
         .with_context(|| format!("binding {source} to {target}"))
 }
 
-/// Makes `path` a mount of its own, with the mounts below it, so that it can be given other flags.
+/// Bind-mounts `path` and the mounts below it onto itself, so that it can be given flags of its own.
+// RENAME: bind_to_itself
 pub fn set_apart(path: &Path) -> Result<()> {
     rustix::mount::mount_bind_recursive(path, path).with_context(|| format!("binding {}", path.display()))
 }
 
+/// Unmounts `target` lazily.
 pub fn detach(target: &Path) -> Result<()> {
     rustix::mount::unmount(target, UnmountFlags::DETACH)
         .with_context(|| format!("unmounting {}", target.display()))
 }
 
+/// Makes the mount at `target` read-only.
 pub fn make_read_only(target: impl AsRef<Path>) -> Result<()> {
     restrict(target.as_ref(), MountFlags::RDONLY)
 }
 
-/// Adds `RDONLY` or `NOEXEC` to the mount at `target`.
-pub fn restrict(target: &Path, more: MountFlags) -> Result<()> {
+/// Adds `RDONLY` or `NOEXEC` to the mount at `target`, along with `NOSUID` and `NODEV`.
+pub fn restrict(target: &Path, added: MountFlags) -> Result<()> {
     let context = || format!("restricting the mount at {}", target.display());
     // A user namespace may not clear the flags that a mount came with.
     let current = rustix::fs::statvfs(target).with_context(context)?.f_flag;
     let mut flags = MountFlags::BIND | INERT;
     flags.set(MountFlags::NOEXEC, current.contains(StatVfsMountFlags::NOEXEC));
     flags.set(MountFlags::RDONLY, current.contains(StatVfsMountFlags::RDONLY));
-    rustix::mount::mount_remount(target, flags | more, "").with_context(context)
+    rustix::mount::mount_remount(target, flags | added, "").with_context(context)
 }
 
+/// Remounts `target` so that its setuid programs work.
 pub fn allow_setuid(target: &str) -> Result<()> {
     rustix::mount::mount_remount(target, MountFlags::BIND | MountFlags::NODEV, "")
         .with_context(|| format!("allowing setuid programs in {target}"))
 }
 
-/// While it is frozen a file system is whole on its disk, and writers wait.
+/// Freezes or thaws the file system that the open file `inside` is on. While a file system is frozen it is
+/// consistent on its disk, and writers wait.
 pub fn set_frozen(inside: BorrowedFd<'_>, is_frozen: bool) -> std::io::Result<()> {
     const FIFREEZE: libc::Ioctl = 0xc004_5877;
     const FITHAW: libc::Ioctl = 0xc004_5878;
+    let request = if is_frozen { FIFREEZE } else { FITHAW };
     // SAFETY: neither request reads its argument. They have no safe binding.
-    crate::check(unsafe { libc::ioctl(inside.as_raw_fd(), if is_frozen { FIFREEZE } else { FITHAW }, 0) })
-        .map(drop)
+    check(unsafe { libc::ioctl(inside.as_raw_fd(), request, 0) })?;
+    Ok(())
 }
 
-/// A copy of the mount namespace as it is now, which later changes leave alone.
+/// Returns a copy of the mount namespace as it is now. The caller stays in the original, so its later mounts leave
+/// the copy alone.
+// RENAME: copy_namespace
 pub fn keep_copy() -> Result<OwnedFd> {
     let open = || File::open("/proc/self/ns/mnt").map(OwnedFd::from);
     let own = open()?;
     unshare(Namespaces::NEWNS)?;
     let copy = open()?;
-    enter(&own).map(|()| copy)
+    enter(&own)?;
+    Ok(copy)
 }
 
+/// Moves the caller into a mount namespace.
+// RENAME: enter_namespace
 pub fn enter(namespace: &OwnedFd) -> Result<()> {
     rustix::thread::move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Mount))
         .context("entering a mount namespace")

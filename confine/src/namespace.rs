@@ -1,4 +1,4 @@
-//! Making namespaces, and the processes that live in them.
+//! This module creates and enters namespaces, and forks processes into them.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
@@ -9,10 +9,10 @@ use rustix::process::{Gid, Pid, PidfdFlags, Signal, Uid, WaitOptions};
 pub use rustix::thread::UnshareFlags as Namespaces;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
-use crate::check;
+use crate::errno::check;
 use crate::tube::Tube;
 
-/// Every namespace that a container has.
+/// A container has all of these namespaces to itself.
 pub const CONTAINER: Namespaces = Namespaces::NEWUSER
     .union(Namespaces::NEWNS)
     .union(Namespaces::NEWPID)
@@ -21,15 +21,17 @@ pub const CONTAINER: Namespaces = Namespaces::NEWUSER
     .union(Namespaces::NEWUTS)
     .union(Namespaces::NEWCGROUP);
 
-/// Those that a cell has apart from its sandbox.
+/// A cell has these namespaces to itself, and shares the rest with its sandbox.
 pub const CELL: Namespaces = Namespaces::NEWNS.union(Namespaces::NEWPID).union(Namespaces::NEWIPC);
 
+/// Moves the caller into new namespaces of these kinds.
 pub fn unshare(namespaces: Namespaces) -> io::Result<()> {
     // SAFETY: only `FILES`, masked off here, could invalidate descriptors that another thread owns.
     Ok(unsafe { rustix::thread::unshare_unsafe(namespaces & CONTAINER) }?)
 }
 
-/// Forks into new namespaces, returning the child's pid to the parent. Fails if the caller has threads.
+/// Forks into new namespaces. Returns the child's pid in the parent and `None` in the child, and fails if the caller
+/// has other threads.
 pub fn fork_into(namespaces: Namespaces) -> io::Result<Option<Pid>> {
     // SAFETY: this changes nothing; the kernel refuses it exactly when the process has other threads.
     check(unsafe { libc::unshare(libc::CLONE_THREAD) })?;
@@ -40,7 +42,7 @@ pub fn fork_into(namespaces: Namespaces) -> io::Result<Option<Pid>> {
     Ok(Pid::from_raw(i32::try_from(pid).map_err(io::Error::other)?))
 }
 
-/// Enters a user namespace and `others`, then waits until the parent has written the id maps.
+/// Enters a new user namespace and new `others`, then waits until the parent has written the id maps.
 pub fn enter_mapped(parent: &Tube, others: Namespaces) -> Result<()> {
     let entered = unshare(Namespaces::NEWUSER | others);
     parent.send(&entered.as_ref().map_err(io::Error::to_string), &[])?;
@@ -63,27 +65,30 @@ pub fn enter_network(namespace: &OwnedFd) -> Result<()> {
         .context("entering the network namespace")
 }
 
-/// Takes the ids that the user namespace calls `id`.
+/// Sets every uid and gid of the caller to `id`, and drops its supplementary groups where that is allowed.
+// RENAME: set_ids
 pub fn take_ids(id: u32) -> Result<()> {
     // A namespace with a single id forbids this, and then the groups are not ours to drop.
     if std::fs::read("/proc/self/setgroups").is_ok_and(|rule| rule.starts_with(b"allow")) {
         rustix::thread::set_thread_groups(&[]).context("dropping groups")?;
     }
-    let (uid, gid) = (Uid::from_raw(id), Gid::from_raw(id));
+    let uid = Uid::from_raw(id);
+    let gid = Gid::from_raw(id);
     rustix::thread::set_thread_res_gid(gid, gid, gid).context("changing gid")?;
     rustix::thread::set_thread_res_uid(uid, uid, uid).context("changing uid")
 }
 
-/// Which side of [`fork_init`] this is.
+/// A `ForkSide` tells the two processes that return from [`fork_init`] apart.
 #[derive(Debug)]
+// RENAME: ForkSide
 pub enum Side {
-    /// PID 1 of the new namespace.
+    /// This process is PID 1 of the new namespace.
     Init,
-    /// The original process, after the whole namespace has ended with this exit code.
+    /// This is the original process, and the whole namespace has ended with this exit code.
     Outside(u8),
 }
 
-/// Forks the init of a new PID namespace, which is killed, with all below it, when `parent` hangs up.
+/// Forks the init of a new PID namespace, which is killed with all its descendants when `parent` hangs up.
 pub fn fork_init(parent: &Tube) -> Result<Side> {
     let Some(pid) = fork_into(Namespaces::NEWPID).context("making a PID namespace")? else {
         rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
@@ -93,7 +98,7 @@ pub fn fork_init(parent: &Tube) -> Result<Side> {
     let mut watched = [PollFd::new(&init, PollFlags::IN), PollFd::new(parent, PollFlags::RDHUP)];
     rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, None))?;
     rustix::process::kill_process(pid, Signal::KILL)?;
-    let status = rustix::process::waitpid(Some(pid), WaitOptions::empty())?.context("no status")?.1;
+    let (_, status) = rustix::process::waitpid(Some(pid), WaitOptions::empty())?.context("no status")?;
     let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
     Ok(Side::Outside(code.and_then(|code| u8::try_from(code).ok()).unwrap_or(u8::MAX)))
 }

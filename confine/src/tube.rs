@@ -1,4 +1,4 @@
-//! Typed messages with descriptors over a packet socket, between Flashpan's own processes.
+//! Flashpan's own processes exchange typed messages and file descriptors through this module.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -13,30 +13,37 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 const MAX_DESCRIPTORS: usize = 16;
-const MAX_MESSAGE: usize = 128 << 10;
+const MAX_MESSAGE_BYTES: usize = 128 << 10;
 
+/// An `IpcSocket` is one end of a Unix `SOCK_SEQPACKET` socket. Each message is one JSON value, and may carry
+/// descriptors.
 #[derive(Debug)]
+// RENAME: IpcSocket
 pub struct Tube(OwnedFd);
 
 impl Tube {
+    /// Creates two connected sockets.
     pub fn pair() -> io::Result<(Tube, Tube)> {
         let (a, b) =
             rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
         Ok((Tube(a), Tube(b)))
     }
 
-    /// Takes the tube that the parent passed as standard input, leaving `/dev/null` in its place.
+    /// Takes the socket that the parent passed as standard input, leaving `/dev/null` in its place.
     pub fn from_stdin() -> io::Result<Tube> {
-        let tube = Tube(rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdin(), 3)?);
+        let socket = Tube(rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdin(), 3)?);
         rustix::stdio::dup2_stdin(std::fs::File::open("/dev/null")?)?;
-        Ok(tube)
+        Ok(socket)
     }
 
+    /// Sends one message, with copies of these descriptors.
     pub fn send<T: Serialize>(&self, message: &T, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
-        send_with_descriptors(self.as_fd(), &serde_json::to_vec(message)?, descriptors).map(drop)
+        send_with_descriptors(self.as_fd(), &serde_json::to_vec(message)?, descriptors)?;
+        Ok(())
     }
 
-    /// The next message. A closed peer is `UnexpectedEof`.
+    /// Waits for the next message, and returns it with its descriptors. The error is `UnexpectedEof` if the peer has
+    /// closed its end.
     pub fn receive<T: DeserializeOwned>(&self) -> io::Result<(T, Vec<OwnedFd>)> {
         // Sizing the buffer first spares each new process the page faults of a large one.
         let peek = RecvFlags::PEEK | RecvFlags::TRUNC;
@@ -44,7 +51,7 @@ impl Tube {
         if length == 0 {
             return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the other process has gone"));
         }
-        let mut bytes = vec![0; length.min(MAX_MESSAGE)];
+        let mut bytes = vec![0; length.min(MAX_MESSAGE_BYTES)];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let received = rustix::net::recvmsg(
@@ -66,7 +73,7 @@ impl Tube {
     }
 }
 
-/// One `sendmsg` on any Unix socket. Returns how many bytes went.
+/// Sends bytes and descriptors with one `sendmsg` on any Unix socket, and returns how many bytes were sent.
 pub fn send_with_descriptors(
     socket: BorrowedFd<'_>,
     bytes: &[u8],
@@ -100,8 +107,8 @@ impl From<OwnedFd> for Tube {
 }
 
 impl From<Tube> for OwnedFd {
-    fn from(tube: Tube) -> OwnedFd {
-        tube.0
+    fn from(socket: Tube) -> OwnedFd {
+        socket.0
     }
 }
 

@@ -1,4 +1,4 @@
-//! An image's users and groups.
+//! This module looks up an image's users and groups.
 
 use std::fs::File;
 use std::io::Read;
@@ -8,52 +8,70 @@ use anyhow::{Context, Result, ensure};
 use flashpan_protocol::User;
 use serde::{Deserialize, Serialize};
 
-use crate::resolve;
+use crate::resolve::resolve;
 
 const NOBODY: u32 = 65534;
-const MAX_TABLE: u64 = 4 << 20;
+const MAX_FILE_BYTES: u64 = 4 << 20;
 
+/// An `Account` is a user of an image, with what the image's `/etc/passwd` says about that user.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Account {
     pub user: User,
-    /// Both are absent for a number that `/etc/passwd` lacks.
+    /// The name and the home are both `None` for a uid that `/etc/passwd` lacks.
     pub name: Option<String>,
     pub home: Option<String>,
 }
 
-/// An image has the ids up to 65535. The next stands for the host's own user while a tree is made.
+/// Returns `id` if an image may use it, and otherwise the id of `nobody`. An image has the ids up to 65535; the next
+/// id stands for the host's own user while a tree is made.
 pub(crate) fn id_or_nobody(id: u64) -> u32 {
     u16::try_from(id).map_or(NOBODY, u32::from)
 }
 
-/// The text of a regular file, or none.
+/// Returns the text of a regular file in the tree, or an empty string if there is no such file to read.
+// RENAME: read_text_file
 pub fn read(root: &Path, path: &str) -> String {
     let mut bytes = Vec::new();
-    let place = resolve(root, path.as_ref()).map(|real| root.join(real)).ok().filter(|place| place.is_file());
-    let _ = place.map(|place| File::open(place)?.take(MAX_TABLE).read_to_end(&mut bytes));
+    if let Ok(full_path) = resolve(root, path.as_ref()).map(|resolved| root.join(resolved))
+        && full_path.is_file()
+        && let Ok(file) = File::open(full_path)
+    {
+        let _ = file.take(MAX_FILE_BYTES).read_to_end(&mut bytes);
+    }
     String::from_utf8_lossy(&bytes).into_owned()
 }
 
-/// The row whose name or id is `wanted`, and that id. An id needs no row.
+/// Finds the row of `/etc/passwd` or `/etc/group` whose name or id is `wanted`, and returns its id and its fields.
+/// A number or `root` that has no row is returned with no fields.
+// RENAME: find_row
 pub fn row<'a>(table: &'a str, wanted: &str) -> Option<(u64, Vec<&'a str>)> {
     let number = wanted.parse::<u64>().ok();
-    let mut rows = table.lines().map(|line| line.split(':').collect::<Vec<_>>());
-    let found = rows.find_map(|row| {
-        let id = row.get(2)?.parse().ok()?;
-        number.map_or(row[0] == wanted, |number| number == id).then_some((id, row))
-    });
-    found.or(number.or((wanted == "root").then_some(0)).map(|id| (id, Vec::new())))
+    for line in table.lines() {
+        let fields: Vec<_> = line.split(':').collect();
+        let Some(Ok(id)) = fields.get(2).map(|id| id.parse()) else { continue };
+        if number.map_or(fields[0] == wanted, |number| number == id) {
+            return Some((id, fields));
+        }
+    }
+    let id = if wanted == "root" { 0 } else { number? };
+    Some((id, Vec::new()))
 }
 
-/// `USER[:GROUP]`, each a name or a number. As in Docker, root is the user and the group that nothing names.
+/// Looks up `USER[:GROUP]`, where each part is a name or a number. As in Docker, an empty user is root, and the
+/// group defaults to the user's own or else to root's.
 pub fn find(root: &Path, text: &str) -> Result<Account> {
     let (user, group) = text.split_once(':').unwrap_or((text, ""));
-    let (passwd, groups) = (read(root, "/etc/passwd"), read(root, "/etc/group"));
+    let passwd = read(root, "/etc/passwd");
+    let groups = read(root, "/etc/group");
     let (uid, fields) = row(&passwd, if user.is_empty() { "0" } else { user })
         .with_context(|| format!("the image's /etc/passwd has no user {user:?}; add it, or give a number"))?;
     let gid = match group {
         "" => fields.get(3).and_then(|gid| gid.parse().ok()).unwrap_or(0),
-        _ => row(&groups, group).with_context(|| format!("the image's /etc/group has no group {group:?}"))?.0,
+        _ => {
+            let (gid, _) = row(&groups, group)
+                .with_context(|| format!("the image's /etc/group has no group {group:?}"))?;
+            gid
+        }
     };
     ensure!(uid.max(gid) <= u16::MAX.into(), "the user {text:?} has an id above 65535; give it a lower one");
     let field =

@@ -1,4 +1,4 @@
-//! Adding to a tree what sandboxes count on, so that any image will do.
+//! This module prepares an unpacked image for sandboxes, so that any image can be used.
 
 use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
@@ -10,44 +10,54 @@ use flashpan_protocol::{CPU_COUNTS, USER_ID, User, WORKSPACE};
 use serde::{Deserialize, Serialize};
 
 use crate::account::{self, Account};
-use crate::resolve::{remove, resolve};
+use crate::resolve::{is_dir, remove, resolve};
 use crate::select;
 
-/// Raised when furnishing changes, so that trees are made again.
+/// Raise this version when the preparation changes, so that cached trees are made again.
 pub const VERSION: &str = "1";
 
 const MOUNT_POINTS: [&str; 4] = ["dev", "proc", "run", "sys"];
 const HOME: &str = "/home/user";
+
+/// Programs get this `PATH` if their image sets none.
+// RENAME: DEFAULT_PATH
 pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// What root's home has before anything is installed there.
+/// Root's home has these entries before anything is installed there.
 const SKELETON: [&str; 3] = [".bashrc", ".profile", ".ssh"];
-/// A directory that holds one of these is the system's, and no application's.
-const SYSTEM: [&str; 7] = ["bin", "etc", "lib", "sbin", "usr/bin", "usr/lib", "usr/local/bin"];
+/// A directory that holds one of these belongs to the system, and is never given to the user.
+const SYSTEM_DIRS: [&str; 7] = ["bin", "etc", "lib", "sbin", "usr/bin", "usr/lib", "usr/local/bin"];
 
-/// The names that every sandbox has for itself.
+/// These lines of `/etc/hosts` give every sandbox its names for itself.
 pub const HOSTS: &str = "127.0.0.1\tlocalhost sandbox\n::1\tlocalhost\n";
 
-/// What the image's configuration says.
+/// A `PrepareConfig` holds what an image's configuration says about its programs, and the files to add.
 #[derive(Debug, Serialize, Deserialize)]
+// RENAME: PrepareConfig
 pub struct Plan {
+    /// This is the image's `USER[:GROUP]`.
     pub user: String,
     pub working_dir: String,
     pub env: BTreeMap<String, String>,
-    /// Flashpan's own files, by path.
+    /// These files of Flashpan's own are added to the tree. Each has its path, then its content.
+    #[serde(rename = "support")]
+    // RENAME: support_files
     pub support: Vec<(PathBuf, String)>,
 }
 
+/// A `PreparedTree` says how programs run in a prepared tree. It is stored in the cache beside the tree.
 #[derive(Debug, Clone, Serialize, Deserialize)]
+// RENAME: PreparedTree
 pub struct Furnished {
     pub user: User,
-    /// Both without links.
+    /// Neither this path nor `home` has a symbolic link.
     pub workspace: PathBuf,
     pub home: PathBuf,
     pub env: BTreeMap<String, String>,
 }
 
-/// The variables that a program gets where the image sets none.
+/// Returns the variables that a program gets unless its image sets them.
+// RENAME: default_env
 pub fn usual_env(account: &Account) -> BTreeMap<String, String> {
     let name = account.name.clone().unwrap_or_else(|| account.user.uid.to_string());
     let home = account.home.clone().unwrap_or("/".into());
@@ -55,150 +65,197 @@ pub fn usual_env(account: &Account) -> BTreeMap<String, String> {
     pairs.map(|(name, value)| (name.to_owned(), value)).into()
 }
 
-/// Each is a real directory afterwards, since a mount would follow a link.
+/// Makes the directories that a sandbox mounts on, along with `/etc` and the temporary directories. No mount point is
+/// left a symbolic link, since a mount would follow it.
+// RENAME: make_mount_points
 pub fn mount_points(root: &Path) -> Result<()> {
-    for place in MOUNT_POINTS.map(|name| root.join(name)) {
-        if !place.symlink_metadata().is_ok_and(|found| found.is_dir()) {
-            remove(&place).and_then(|()| fs::create_dir(&place))?;
+    for full_path in MOUNT_POINTS.map(|name| root.join(name)) {
+        if !full_path.symlink_metadata().is_ok_and(|metadata| metadata.is_dir()) {
+            remove(&full_path)?;
+            fs::create_dir(&full_path)?;
         }
     }
-    // The agent writes below it.
-    remove(&root.join("sys")).and_then(|()| fs::create_dir(root.join("sys")))?;
+    // The agent writes below `/sys`, so that directory must start empty.
+    remove(&root.join("sys"))?;
+    fs::create_dir(root.join("sys"))?;
     make_dir(root, "/etc".as_ref())?;
     open_to_all(root, "/".as_ref())?;
     for name in ["/tmp", "/var/tmp"] {
-        let place = root.join(make_dir(root, name.as_ref())?);
-        fs::set_permissions(place, Permissions::from_mode(0o1777))?;
+        let full_path = root.join(make_dir(root, name.as_ref())?);
+        fs::set_permissions(full_path, Permissions::from_mode(0o1777))?;
     }
     Ok(())
 }
 
-pub fn furnish(root: &Path, plan: Plan) -> Result<Furnished> {
+/// Adds what sandboxes rely on to an unpacked image: mount points, an unprivileged user, a home, a workspace, and
+/// the files for name resolution.
+// RENAME: prepare_tree
+pub fn furnish(root: &Path, config: Plan) -> Result<Furnished> {
     mount_points(root)?;
-    let mut account = account::find(root, &plan.user)?;
-    let stands_for_root = account.user.uid == 0;
-    if stands_for_root {
-        let roots_home = account.home.take().unwrap_or("/root".into());
-        account = account::find(root, &USER_ID.to_string())?;
-        if account.name.is_none() {
-            account.user = User::both(USER_ID);
-        }
-        let names = select::names_in(&root.join(resolve(root, roots_home.as_ref())?)).unwrap_or_default();
-        if names.iter().any(|name| !SKELETON.iter().any(|known| name == known)) {
-            account.home = Some(roots_home);
-        }
-    }
+    let image_account = account::find(root, &config.user)?;
+    let replaces_root = image_account.user.uid == 0;
+    let mut account = if replaces_root { replacement_for_root(root, image_account)? } else { image_account };
+    complete_account(root, &mut account)?;
+    let env = program_env(root, &account, config.env)?;
 
-    let is_usable = |home: &String| {
-        resolve(root, home.as_ref()).is_ok_and(|real| can_be_own(&real) && root.join(real).is_dir())
-    };
-    account.home = account.home.filter(is_usable).or(Some(HOME.into()));
-    if account.name.is_none() {
-        account.name = Some(add_account(root, &account)?);
-    }
-    let mut env = usual_env(&account);
-    env.insert("LANG".into(), "C.UTF-8".into());
-    env.extend(plan.env);
-    // As most runs set them, so that a preloaded interpreter can serve those.
-    env.extend(CPU_COUNTS.map(|name| (name.into(), "1".into())));
-    if !env["HOME"].starts_with('/') || !can_be_own(&resolve(root, env["HOME"].as_ref())?) {
-        env.insert("HOME".into(), HOME.into());
-    }
-
-    let workspace = make_workspace(root, &plan.working_dir)?;
+    let workspace = make_workspace(root, &config.working_dir)?;
     let home = make_dir(root, env["HOME"].as_ref())?;
     for dir in [&workspace, &home] {
         open_to_all(root, dir)?;
         lchown(root.join(dir), Some(account.user.uid), Some(account.user.gid))?;
-        if stands_for_root && !SYSTEM.iter().any(|part| Path::new(part).starts_with(dir)) {
-            hand_over(&root.join(dir), account.user)?;
+        if replaces_root && !SYSTEM_DIRS.iter().any(|system_dir| Path::new(system_dir).starts_with(dir)) {
+            chown_roots_files(&root.join(dir), account.user)?;
         }
     }
     // An image that was made for root may keep its programs below /root.
-    for dir in env["PATH"].split(':').filter(|dir| crate::is_dir(root, dir.as_ref())) {
+    for dir in env["PATH"].split(':').filter(|dir| is_dir(root, dir.as_ref())) {
         open_to_all(root, dir.as_ref())?;
     }
+    write_resolver_files(root)?;
+    for (path, text) in &config.support {
+        write(root, path, text)?;
+    }
+    let absolute = |resolved| Path::new("/").join(resolved);
+    Ok(Furnished { user: account.user, workspace: absolute(workspace), home: absolute(home), env })
+}
+
+/// Returns the unprivileged account that programs get when their image would run them as root. It takes over root's
+/// home if the image has installed something there.
+fn replacement_for_root(root: &Path, roots_account: Account) -> Result<Account> {
+    let roots_home = roots_account.home.unwrap_or("/root".into());
+    let mut account = account::find(root, &USER_ID.to_string())?;
+    if account.name.is_none() {
+        account.user = User::both(USER_ID);
+    }
+    let names = select::names_in(&root.join(resolve(root, roots_home.as_ref())?)).unwrap_or_default();
+    if names.iter().any(|name| !SKELETON.iter().any(|known| name == known)) {
+        account.home = Some(roots_home);
+    }
+    Ok(account)
+}
+
+/// Gives the account a usable home, and a row in `/etc/passwd` if it has none.
+fn complete_account(root: &Path, account: &mut Account) -> Result<()> {
+    let is_usable = |home: &String| {
+        resolve(root, home.as_ref())
+            .is_ok_and(|resolved| can_belong_to_user(&resolved) && root.join(resolved).is_dir())
+    };
+    if !account.home.as_ref().is_some_and(is_usable) {
+        account.home = Some(HOME.into());
+    }
+    if account.name.is_none() {
+        account.name = Some(add_account(root, account)?);
+    }
+    Ok(())
+}
+
+/// Returns the environment that programs start with: the defaults, overridden by the image's variables.
+fn program_env(
+    root: &Path,
+    account: &Account,
+    image_env: BTreeMap<String, String>,
+) -> Result<BTreeMap<String, String>> {
+    let mut env = usual_env(account);
+    env.insert("LANG".into(), "C.UTF-8".into());
+    env.extend(image_env);
+    // Most runs have one CPU, and a preloaded interpreter can serve a run only if these variables match.
+    env.extend(CPU_COUNTS.map(|name| (name.into(), "1".into())));
+    if !env["HOME"].starts_with('/') || !can_belong_to_user(&resolve(root, env["HOME"].as_ref())?) {
+        env.insert("HOME".into(), HOME.into());
+    }
+    Ok(env)
+}
+
+/// Adds the sandbox's own names to `/etc/hosts`, and empties `/etc/resolv.conf`.
+fn write_resolver_files(root: &Path) -> Result<()> {
     let hosts = account::read(root, "/etc/hosts");
     if !hosts.contains(HOSTS) {
         write(root, "/etc/hosts".as_ref(), &format!("{HOSTS}{hosts}"))?;
     }
-    write(root, "/etc/resolv.conf".as_ref(), "")?;
-    for (path, text) in &plan.support {
-        write(root, path, text)?;
-    }
-    let absolute = |real| Path::new("/").join(real);
-    Ok(Furnished { user: account.user, workspace: absolute(workspace), home: absolute(home), env })
+    write(root, "/etc/resolv.conf".as_ref(), "")
 }
 
-/// Whether a program could be given this directory.
-fn can_be_own(real: &Path) -> bool {
-    let is_mounted = ["dev", "proc", "sys"].iter().any(|name| real.starts_with(name));
-    !real.as_os_str().is_empty() && !is_mounted
+/// Returns whether a program could be given this directory: it is not the root, and nothing is mounted over it.
+fn can_belong_to_user(resolved: &Path) -> bool {
+    let is_mounted = ["dev", "proc", "sys"].iter().any(|name| resolved.starts_with(name));
+    !resolved.as_os_str().is_empty() && !is_mounted
 }
 
-/// The image's working directory serves as the workspace, and `/workspace` leads to it unless it is in use.
+/// Makes the workspace and returns its resolved path. The image's working directory serves as the workspace, and
+/// `/workspace` becomes a link to it unless the image uses that path for something else.
 fn make_workspace(root: &Path, working_dir: &str) -> Result<PathBuf> {
-    let (mut named, usual) = (resolve(root, working_dir.as_ref())?, root.join(&WORKSPACE[1..]));
+    let mut named = resolve(root, working_dir.as_ref())?;
+    let default_dir = root.join(&WORKSPACE[1..]);
     if named.as_os_str().is_empty() {
         named = resolve(root, WORKSPACE.as_ref())?;
     }
-    ensure!(can_be_own(&named), "the working directory {working_dir:?} lies in a mount; choose another");
-    let real = make_dir(root, &named)?;
-    if !real.starts_with(&WORKSPACE[1..])
-        && (usual.symlink_metadata().is_err() || fs::remove_dir(&usual).is_ok())
+    ensure!(
+        can_belong_to_user(&named),
+        "the working directory {working_dir:?} lies in a mount; choose another"
+    );
+    let resolved = make_dir(root, &named)?;
+    if !resolved.starts_with(&WORKSPACE[1..])
+        && (default_dir.symlink_metadata().is_err() || fs::remove_dir(&default_dir).is_ok())
     {
-        symlink(Path::new("/").join(&real), usual)?;
+        symlink(Path::new("/").join(&resolved), default_dir)?;
     }
-    Ok(real)
+    Ok(resolved)
 }
 
-/// Gives the user what root owned there.
-fn hand_over(dir: &Path, user: User) -> Result<()> {
-    for place in select::whole(dir)?.into_iter().filter_map(|item| item.source) {
-        if place.symlink_metadata()?.uid() == 0 {
-            lchown(place, Some(user.uid), Some(user.gid))?;
+/// Gives `user` every file below `dir` that root owns.
+fn chown_roots_files(dir: &Path, user: User) -> Result<()> {
+    for full_path in select::whole(dir)?.into_iter().filter_map(|item| item.source) {
+        if full_path.symlink_metadata()?.uid() == 0 {
+            lchown(full_path, Some(user.uid), Some(user.gid))?;
         }
     }
     Ok(())
 }
 
+/// Adds the account to `/etc/passwd`, and its group to `/etc/group` if that is missing. Returns the name it was given.
 fn add_account(root: &Path, account: &Account) -> Result<String> {
-    let (User { uid, gid }, home) = (account.user, account.home.as_deref().unwrap_or(HOME));
-    let (passwd, groups) = (account::read(root, "/etc/passwd"), account::read(root, "/etc/group"));
+    let User { uid, gid } = account.user;
+    let home = account.home.as_deref().unwrap_or(HOME);
+    let passwd = account::read(root, "/etc/passwd");
+    let groups = account::read(root, "/etc/group");
     let is_free = [&passwd, &groups].iter().all(|table| account::row(table, "user").is_none());
     let name = if is_free { "user".into() } else { format!("user{uid}") };
-    let with =
+    let append_row =
         |table: &str, row: String| table.lines().chain([row.as_str(), ""]).collect::<Vec<_>>().join("\n");
-    write(root, "/etc/passwd".as_ref(), &with(&passwd, format!("{name}:x:{uid}:{gid}::{home}:/bin/sh")))?;
+    write(
+        root,
+        "/etc/passwd".as_ref(),
+        &append_row(&passwd, format!("{name}:x:{uid}:{gid}::{home}:/bin/sh")),
+    )?;
     if account::row(&groups, &gid.to_string()).is_none_or(|(_, fields)| fields.is_empty()) {
-        write(root, "/etc/group".as_ref(), &with(&groups, format!("{name}:x:{gid}:")))?;
+        write(root, "/etc/group".as_ref(), &append_row(&groups, format!("{name}:x:{gid}:")))?;
     }
     Ok(name)
 }
 
-/// Returns its path without links.
+/// Makes a directory in the tree, and returns its resolved path.
 fn make_dir(root: &Path, path: &Path) -> Result<PathBuf> {
-    let real = resolve(root, path)?;
-    fs::create_dir_all(root.join(&real)).with_context(|| {
+    let resolved = resolve(root, path)?;
+    fs::create_dir_all(root.join(&resolved)).with_context(|| {
         format!("sandboxes need a directory at {path:?}, and the image has a file in the way")
     })?;
-    Ok(real)
+    Ok(resolved)
 }
 
 /// Lets anyone reach and list a directory.
 fn open_to_all(root: &Path, dir: &Path) -> Result<()> {
-    for place in resolve(root, dir)?.ancestors().map(|part| root.join(part)) {
-        let mode = place.metadata()?.mode();
+    for full_path in resolve(root, dir)?.ancestors().map(|part| root.join(part)) {
+        let mode = full_path.metadata()?.mode();
         if mode & 0o111 != 0o111 {
-            fs::set_permissions(place, Permissions::from_mode(mode | 0o755))?;
+            fs::set_permissions(full_path, Permissions::from_mode(mode | 0o755))?;
         }
     }
     Ok(())
 }
 
-/// Replaces what is there, a link too.
+/// Writes a file in the tree, replacing whatever is at `path`, even a symbolic link.
 fn write(root: &Path, path: &Path, text: &str) -> Result<()> {
     let dir = make_dir(root, path.parent().unwrap_or(path))?;
-    let place = root.join(dir).join(path.file_name().unwrap_or_default());
-    remove(&place).and_then(|()| fs::write(&place, text)).with_context(|| format!("writing {path:?}"))
+    let full_path = root.join(dir).join(path.file_name().unwrap_or_default());
+    remove(&full_path).and_then(|()| fs::write(&full_path, text)).with_context(|| format!("writing {path:?}"))
 }

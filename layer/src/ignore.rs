@@ -1,50 +1,73 @@
-//! `.dockerignore`.
+//! This module parses and matches `.dockerignore` files.
 
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use glob::{MatchOptions, Pattern};
 
-/// Patterns, each with whether it leaves a path out or takes it back in. The last that matches decides.
+/// A `DockerIgnore` holds the patterns of a `.dockerignore` file. The last pattern that matches a path decides.
 #[derive(Debug, Default)]
-pub struct Ignore(Vec<(Pattern, bool)>);
+// RENAME: DockerIgnore
+pub struct Ignore {
+    rules: Vec<IgnoreRule>,
+}
+
+/// An `IgnoreRule` is one line of the file.
+#[derive(Debug)]
+struct IgnoreRule {
+    pattern: Pattern,
+    /// The line starts with `!`, so it includes what earlier lines ignore.
+    is_exception: bool,
+}
 
 impl Ignore {
+    /// Parses the text of a `.dockerignore` file.
     pub fn parse(text: &str) -> Result<Ignore> {
-        let read = |line: &str| {
-            let (line, leaves_out) = line.strip_prefix('!').map_or((line, true), |rest| (rest.trim(), false));
-            // The matcher takes `**` only as a whole part.
-            let tidy = |part: &str| match part.strip_prefix("**") {
-                Some("") => part.to_owned(),
-                Some(rest) => format!("**/*{}", rest.trim_start_matches('*').replace("**", "*")),
-                None => part.replace("**", "*"),
-            };
-            let parts: Vec<_> = line.split('/').filter(|part| !matches!(*part, "" | ".")).map(tidy).collect();
-            let pattern = Pattern::new(&parts.join("/").replace("[^", "[!"));
-            Ok((pattern.with_context(|| format!("{line:?} is no valid pattern"))?, leaves_out))
-        };
         let lines = text.lines().filter(|line| !line.starts_with('#')).map(str::trim);
-        lines.filter(|line| !line.is_empty()).map(read).collect::<Result<_>>().map(Ignore)
+        let rules = lines.filter(|line| !line.is_empty()).map(IgnoreRule::parse).collect::<Result<_>>()?;
+        Ok(Ignore { rules })
     }
 
+    /// Returns whether `path` is ignored, by its own name or by that of a directory above it.
+    // RENAME: is_ignored
     pub fn has(&self, path: &Path) -> bool {
-        let options = MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
-        let covers = |pattern: &Pattern| {
-            path.ancestors()
-                .any(|part| !part.as_os_str().is_empty() && pattern.matches_path_with(part, options))
-        };
-        self.0.iter().rfind(|(pattern, _)| covers(pattern)).is_some_and(|(_, leaves_out)| *leaves_out)
+        self.rules.iter().rfind(|rule| rule.covers(path)).is_some_and(|rule| !rule.is_exception)
     }
 
-    /// Whether something below a directory that is left out could be taken back in.
-    pub fn may_spare_below(&self, dir: &Path) -> bool {
-        let leads_there = |pattern: &Pattern| {
-            let pairs = pattern.as_str().split('/').take_while(|part| *part != "**").zip(dir);
-            pairs
-                .into_iter()
-                .all(|(part, name)| Pattern::new(part).map_or(true, |part| part.matches_path(name.as_ref())))
+    /// Returns whether an exception could include something below the ignored directory `dir`.
+    pub(crate) fn may_include_below(&self, dir: &Path) -> bool {
+        self.rules.iter().any(|rule| rule.is_exception && rule.may_match_below(dir))
+    }
+}
+
+impl IgnoreRule {
+    fn parse(line: &str) -> Result<IgnoreRule> {
+        let is_exception = line.starts_with('!');
+        let line = line.strip_prefix('!').map_or(line, str::trim);
+        // The matcher takes `**` only as a whole component.
+        let to_glob = |part: &str| match part.strip_prefix("**") {
+            Some("") => part.to_owned(),
+            Some(rest) => format!("**/*{}", rest.trim_start_matches('*').replace("**", "*")),
+            None => part.replace("**", "*"),
         };
-        self.0.iter().any(|(pattern, leaves_out)| !leaves_out && leads_there(pattern))
+        let parts: Vec<_> = line.split('/').filter(|part| !matches!(*part, "" | ".")).map(to_glob).collect();
+        let pattern = Pattern::new(&parts.join("/").replace("[^", "[!"))
+            .with_context(|| format!("{line:?} is no valid pattern"))?;
+        Ok(IgnoreRule { pattern, is_exception })
+    }
+
+    /// Returns whether the pattern matches `path` or a directory above it.
+    fn covers(&self, path: &Path) -> bool {
+        let options = MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
+        path.ancestors()
+            .any(|part| !part.as_os_str().is_empty() && self.pattern.matches_path_with(part, options))
+    }
+
+    fn may_match_below(&self, dir: &Path) -> bool {
+        let leading_parts = self.pattern.as_str().split('/').take_while(|part| *part != "**");
+        leading_parts
+            .zip(dir)
+            .all(|(part, name)| Pattern::new(part).map_or(true, |part| part.matches_path(name.as_ref())))
     }
 }
 
@@ -60,6 +83,6 @@ mod tests {
             paths.map(|path| ignore.has(path.as_ref())),
             [true, true, true, false, false, false, false]
         );
-        assert_eq!(["build", "build/a"].map(|dir| ignore.may_spare_below(dir.as_ref())), [true, false]);
+        assert_eq!(["build", "build/a"].map(|dir| ignore.may_include_below(dir.as_ref())), [true, false]);
     }
 }

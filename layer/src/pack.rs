@@ -1,110 +1,143 @@
-//! Files as a tar stream that is made as it is read.
+//! This module packs files into a tar stream that is produced as it is read.
 
 use std::collections::HashMap;
-use std::fs::{self, File};
+use std::fs::{self, File, Metadata};
 use std::io::{self, Cursor, Read};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use tar::{Builder, EntryType, Header};
 
-use crate::{XATTR_KEY, is_carried};
+use crate::format::{XATTR_KEY, is_preserved_xattr};
 
-const BLOCK: u64 = crate::pax::BLOCK as u64;
-/// The most that Linux allows for one attribute, and for the list of their names.
-const MAX_XATTR: usize = 64 << 10;
+const BLOCK_BYTES: u64 = crate::pax::BLOCK as u64;
 
+/// Linux allows this many bytes for one extended attribute, and for the list of their names.
+const MAX_XATTR_BYTES: usize = 64 << 10;
+
+/// A `PackEntry` is one file, directory or link to put in a tar.
 #[derive(Debug)]
+// RENAME: PackEntry
 pub struct Item {
-    /// `None` is an empty file, as whiteouts are.
+    /// The entry is read from this path. With `None` it is an empty file, as a whiteout is.
     pub source: Option<PathBuf>,
+    /// The entry has this path in the tar.
     pub name: PathBuf,
 }
 
+/// A `TarPacker` is a reader that yields a tar of its entries. It opens one file at a time, and skips sockets and
+/// devices.
 #[derive(Debug)]
+// RENAME: TarPacker
 pub struct Packer {
-    waiting: std::vec::IntoIter<Item>,
-    /// The files that have several names, by the first of them.
-    linked: HashMap<(u64, u64), PathBuf>,
-    head: Cursor<Vec<u8>>,
+    remaining_entries: std::vec::IntoIter<Item>,
+    /// For each file with several hard links, this has the name under which its content was packed.
+    first_names: HashMap<FileId, PathBuf>,
+    /// The current entry is read as its headers, then its content, then `padding` zeroes.
+    headers: Cursor<Vec<u8>>,
     content: Option<io::Take<File>>,
     padding: u64,
-    is_closed: bool,
-    buffer: Vec<u8>,
+    /// The two empty blocks that end a tar have been queued as `padding`.
+    has_queued_end: bool,
+    xattr_buffer: Vec<u8>,
+}
+
+/// A `FileId` is the same for every hard link to one file.
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct FileId {
+    device: u64,
+    inode: u64,
 }
 
 impl Packer {
-    pub fn new(items: Vec<Item>) -> Packer {
-        let (linked, head, content, padding, is_closed) = Default::default();
+    /// Creates a reader that packs `entries` in their order.
+    pub fn new(entries: Vec<Item>) -> Packer {
         Packer {
-            waiting: items.into_iter(),
-            linked,
-            head,
-            content,
-            padding,
-            is_closed,
-            buffer: vec![0; MAX_XATTR],
+            remaining_entries: entries.into_iter(),
+            first_names: HashMap::new(),
+            headers: Cursor::default(),
+            content: None,
+            padding: 0,
+            has_queued_end: false,
+            xattr_buffer: vec![0; MAX_XATTR_BYTES],
         }
     }
 
-    fn begin(&mut self, Item { source, name }: &Item) -> io::Result<()> {
-        let (mut builder, mut header, mut target) = (Builder::new(Vec::new()), Header::new_gnu(), None);
-        header.set_size(0);
-        header.set_entry_type(EntryType::Regular);
-        let found = source.as_ref().map(fs::symlink_metadata).transpose()?;
-        let about = |read: fn(&fs::Metadata) -> u32| found.as_ref().map_or(0, read);
-        header.set_mode(about(MetadataExt::mode) & 0o7777);
-        header.set_uid(about(MetadataExt::uid).into());
-        header.set_gid(about(MetadataExt::gid).into());
-        header.set_mtime(found.as_ref().and_then(|found| found.mtime().try_into().ok()).unwrap_or(0));
-
-        if let Some((source, found)) = source.as_ref().zip(found) {
-            let (kind, identity) = (found.file_type(), (found.dev(), found.ino()));
-            if kind.is_dir() {
+    /// Makes this entry the current one: encodes its headers, and opens its content.
+    fn begin_entry(&mut self, Item { source, name }: &Item) -> io::Result<()> {
+        let mut builder = Builder::new(Vec::new());
+        let mut header = empty_file_header();
+        let mut link_target = None;
+        if let Some(source) = source {
+            let metadata = fs::symlink_metadata(source)?;
+            copy_metadata(&metadata, &mut header);
+            let file_type = metadata.file_type();
+            let id = FileId { device: metadata.dev(), inode: metadata.ino() };
+            if file_type.is_dir() {
                 header.set_entry_type(EntryType::Directory);
-            } else if kind.is_symlink() {
+            } else if file_type.is_symlink() {
                 header.set_entry_type(EntryType::Symlink);
-                target = Some(fs::read_link(source)?);
-            } else if kind.is_fifo() {
+                link_target = Some(fs::read_link(source)?);
+            } else if file_type.is_fifo() {
                 header.set_entry_type(EntryType::Fifo);
-            } else if !kind.is_file() {
+            } else if !file_type.is_file() {
                 return Ok(());
-            } else if let Some(first) = self.linked.get(&identity) {
+            } else if let Some(first_name) = self.first_names.get(&id) {
                 header.set_entry_type(EntryType::Link);
-                target = Some(first.clone());
+                link_target = Some(first_name.clone());
             } else {
-                self.linked.extend((found.nlink() > 1).then(|| (identity, name.clone())));
-                header.set_size(found.len());
-                self.content = Some(File::open(source)?.take(found.len()));
-                self.padding = found.len().next_multiple_of(BLOCK) - found.len();
+                if metadata.nlink() > 1 {
+                    self.first_names.insert(id, name.clone());
+                }
+                header.set_size(metadata.len());
+                self.content = Some(File::open(source)?.take(metadata.len()));
+                self.padding = metadata.len().next_multiple_of(BLOCK_BYTES) - metadata.len();
             }
-            let attributes = self.attributes(source);
-            builder
-                .append_pax_extensions(attributes.iter().map(|(key, value)| (key.as_str(), &value[..])))?;
+            let records = self.xattr_records(source);
+            builder.append_pax_extensions(records.iter().map(|(key, value)| (key.as_str(), &value[..])))?;
         }
-        match target {
+        match link_target {
             Some(target) => builder.append_link(&mut header, name, target)?,
             None => builder.append_data(&mut header, name, io::empty())?,
         }
-        self.head = Cursor::new(std::mem::take(builder.get_mut()));
+        self.headers = Cursor::new(std::mem::take(builder.get_mut()));
         Ok(())
     }
 
-    fn attributes(&mut self, source: &Path) -> Vec<(String, Vec<u8>)> {
-        let length = rustix::fs::llistxattr(source, &mut self.buffer[..]).unwrap_or(0);
-        let names = String::from_utf8_lossy(&self.buffer[..length]).into_owned();
+    /// Returns the key and value of a PAX record for each extended attribute of `source` that layers keep.
+    fn xattr_records(&mut self, source: &Path) -> Vec<(String, Vec<u8>)> {
+        let length = rustix::fs::llistxattr(source, &mut self.xattr_buffer[..]).unwrap_or(0);
+        let names = String::from_utf8_lossy(&self.xattr_buffer[..length]).into_owned();
         let read = |name| {
-            let length = rustix::fs::lgetxattr(source, name, &mut self.buffer[..]).ok()?;
-            Some((format!("{XATTR_KEY}{name}"), self.buffer[..length].to_vec()))
+            let length = rustix::fs::lgetxattr(source, name, &mut self.xattr_buffer[..]).ok()?;
+            Some((format!("{XATTR_KEY}{name}"), self.xattr_buffer[..length].to_vec()))
         };
-        names.split('\0').filter(|name| is_carried(name.as_bytes())).filter_map(read).collect()
+        names.split('\0').filter(|name| is_preserved_xattr(name.as_bytes())).filter_map(read).collect()
     }
+}
+
+fn empty_file_header() -> Header {
+    let mut header = Header::new_gnu();
+    header.set_entry_type(EntryType::Regular);
+    header.set_size(0);
+    header.set_mode(0);
+    header.set_uid(0);
+    header.set_gid(0);
+    header.set_mtime(0);
+    header
+}
+
+fn copy_metadata(metadata: &Metadata, header: &mut Header) {
+    header.set_mode(metadata.mode() & 0o7777);
+    header.set_uid(metadata.uid().into());
+    header.set_gid(metadata.gid().into());
+    header.set_mtime(metadata.mtime().try_into().unwrap_or(0));
 }
 
 impl Read for Packer {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         loop {
-            let length = self.head.read(buffer)?;
+            let length = self.headers.read(buffer)?;
             if length > 0 || buffer.is_empty() {
                 return Ok(length);
             } else if let Some(content) = &mut self.content {
@@ -119,14 +152,15 @@ impl Read for Packer {
                 let length = io::repeat(0).take(self.padding).read(buffer)?;
                 self.padding -= length as u64;
                 return Ok(length);
-            } else if let Some(item) = self.waiting.next() {
-                let named =
-                    |error: io::Error| io::Error::new(error.kind(), format!("{:?}: {error}", item.name));
-                self.begin(&item).map_err(named)?;
-            } else if std::mem::replace(&mut self.is_closed, true) {
+            } else if let Some(entry) = self.remaining_entries.next() {
+                let with_name =
+                    |error: io::Error| io::Error::new(error.kind(), format!("{:?}: {error}", entry.name));
+                self.begin_entry(&entry).map_err(with_name)?;
+            } else if self.has_queued_end {
                 return Ok(0);
             } else {
-                self.padding = 2 * BLOCK;
+                self.has_queued_end = true;
+                self.padding = 2 * BLOCK_BYTES;
             }
         }
     }

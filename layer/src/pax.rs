@@ -1,21 +1,28 @@
-//! A tar's extended headers. The tar reader splits them at newlines, which loses the records after a binary value.
+//! This module parses a tar's PAX extended headers.
+//!
+//! The `tar` crate splits them at newlines, which loses the records that follow a binary value.
 
 use anyhow::{Context, Result};
 use tar::{EntryType, Header};
 
+/// A tar is made of blocks of this size.
+// RENAME: BLOCK_BYTES
 pub const BLOCK: usize = 512;
-/// For an entry's long names and extended header, which are held in memory.
+
+/// An entry's long names and extended header are held in memory, and may take this many bytes.
+// RENAME: MAX_HEADER_BYTES
 pub const MAX_BYTES: u64 = 1 << 20;
 
-/// Keys and values, in their order.
+/// `PaxRecords` holds the keys and values of one extended header, in their order.
 #[derive(Debug, Default)]
-pub struct Records<'a>(pub(crate) Vec<(&'a [u8], &'a [u8])>);
+// RENAME: PaxRecords
+pub struct Records<'a>(Vec<(&'a [u8], &'a [u8])>);
 
 impl<'a> Records<'a> {
-    /// Each is `LENGTH KEY=VALUE` and a newline, where the length counts all of it.
+    /// Parses an extended header. Each record is `LENGTH KEY=VALUE` and a newline, where the length counts all of that.
     pub fn parse(mut bytes: &'a [u8]) -> Result<Records<'a>> {
         let mut records = Vec::new();
-        let mut take = |bytes: &'a [u8]| {
+        let mut take_record = |bytes: &'a [u8]| {
             let space = bytes.iter().position(|&byte| byte == b' ')?;
             let (record, rest) =
                 bytes.split_at_checked(str::from_utf8(&bytes[..space]).ok()?.parse().ok()?)?;
@@ -25,14 +32,14 @@ impl<'a> Records<'a> {
             Some(rest)
         };
         while bytes.first().is_some_and(|&byte| byte != 0) {
-            bytes = take(bytes).context("an extended header is malformed")?;
+            bytes = take_record(bytes).context("an extended header is malformed")?;
         }
         Ok(Records(records))
     }
 
-    /// From all that lies between one entry's content and the next's.
-    pub(crate) fn among(between: &'a [u8]) -> Result<Records<'a>> {
-        let mut rest = &between[between.len() % BLOCK..];
+    /// Finds and parses the extended header in the bytes between one entry's content and the next entry's.
+    pub(crate) fn find_in_headers(headers: &'a [u8]) -> Result<Records<'a>> {
+        let mut rest = &headers[headers.len() % BLOCK..];
         while let Some((block, after)) = rest.split_at_checked(BLOCK) {
             let header = Header::from_byte_slice(block);
             let size = usize::try_from(header.entry_size()?)?.min(after.len());
@@ -47,10 +54,17 @@ impl<'a> Records<'a> {
         Ok(Records::default())
     }
 
+    /// Returns each record's key and value.
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (&'a [u8], &'a [u8])> {
+        self.0.iter().copied()
+    }
+
+    /// Returns the value of the last record with this key.
     pub(crate) fn get(&self, wanted: &str) -> Option<&'a [u8]> {
         self.0.iter().rfind(|(key, _)| *key == wanted.as_bytes()).map(|(_, value)| *value)
     }
 
+    /// Returns the value for `key`, if it is a decimal number.
     pub fn number(&self, key: &str) -> Option<u64> {
         str::from_utf8(self.get(key)?).ok()?.parse().ok()
     }

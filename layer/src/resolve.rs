@@ -1,4 +1,4 @@
-//! Paths within a root.
+//! This module resolves paths inside a tree, without ever leaving the tree's root.
 
 use std::ffi::OsString;
 use std::fs;
@@ -9,73 +9,85 @@ use rustix::io::Errno;
 
 const MAX_LINKS: usize = 40;
 
-/// `path` without links and relative to `root`, which nothing leads out of. Its end need not exist.
+/// Resolves the symbolic links in `path` as if `root` were `/`, and returns the result relative to `root`. The last
+/// components need not exist.
 pub fn resolve(root: &Path, path: &Path) -> io::Result<PathBuf> {
-    let parts = |path: &Path| -> Vec<OsString> {
+    let reversed_parts = |path: &Path| -> Vec<OsString> {
         path.components().rev().map(|part| part.as_os_str().to_owned()).collect()
     };
-    let (mut waiting, mut real, mut links) = (parts(path), PathBuf::new(), 0);
-    while let Some(part) = waiting.pop() {
+    let mut remaining = reversed_parts(path);
+    let mut resolved = PathBuf::new();
+    let mut links = 0;
+    while let Some(part) = remaining.pop() {
         match Path::new(&part).components().next() {
-            Some(Component::RootDir) => real.clear(),
-            Some(Component::ParentDir) => drop(real.pop()),
-            Some(Component::Normal(name)) => match fs::read_link(root.join(&real).join(name)) {
+            Some(Component::RootDir) => resolved.clear(),
+            Some(Component::ParentDir) => {
+                resolved.pop();
+            }
+            Some(Component::Normal(name)) => match fs::read_link(root.join(&resolved).join(name)) {
                 Ok(_) if links == MAX_LINKS => return Err(Errno::LOOP.into()),
                 Ok(target) => {
                     links += 1;
-                    waiting.extend(parts(&target));
+                    remaining.extend(reversed_parts(&target));
                 }
-                Err(error) if is_absent(&error) || error.kind() == ErrorKind::InvalidInput => real.push(name),
+                Err(error) if is_absent(&error) || error.kind() == ErrorKind::InvalidInput => {
+                    resolved.push(name)
+                }
                 Err(error) => return Err(error),
             },
             _ => {}
         }
     }
-    Ok(real)
+    Ok(resolved)
 }
 
-/// From the root and without `.` or `..`, by its text alone.
+/// Returns `path` relative to the root and without `.` or `..`. It goes by the text alone, and follows no link.
+// RENAME: normalize
 pub fn plain(path: &Path) -> PathBuf {
-    path.components().fold(PathBuf::new(), |mut plain, part| {
+    let mut normalized = PathBuf::new();
+    for part in path.components() {
         match part {
-            Component::Normal(name) => plain.push(name),
-            Component::ParentDir => drop(plain.pop()),
+            Component::Normal(name) => normalized.push(name),
+            Component::ParentDir => {
+                normalized.pop();
+            }
             _ => {}
         }
-        plain
-    })
+    }
+    normalized
 }
 
+/// Returns whether `path` resolves to a directory in the tree.
 pub fn is_dir(root: &Path, path: &Path) -> bool {
-    resolve(root, path).is_ok_and(|real| root.join(real).is_dir())
+    resolve(root, path).is_ok_and(|resolved| root.join(resolved).is_dir())
 }
 
-pub(crate) fn is_absent(error: &io::Error) -> bool {
+fn is_absent(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory)
 }
 
-/// Removes whatever is at `place`, following no link.
-pub(crate) fn remove(place: &Path) -> io::Result<()> {
-    match fs::symlink_metadata(place) {
-        Ok(found) if found.is_dir() => fs::remove_dir_all(place),
-        Ok(_) => fs::remove_file(place),
+/// Removes whatever is at `full_path`, and follows no link.
+pub(crate) fn remove(full_path: &Path) -> io::Result<()> {
+    match fs::symlink_metadata(full_path) {
+        Ok(metadata) if metadata.is_dir() => fs::remove_dir_all(full_path),
+        Ok(_) => fs::remove_file(full_path),
         Err(error) if is_absent(&error) => Ok(()),
         Err(error) => Err(error),
     }
 }
 
-/// Whether `path`, read from a directory `depth` below the root, would climb above the root.
+/// Returns whether `path`, read from a directory `depth` below the root, would climb above the root.
 pub(crate) fn climbs_out(mut depth: usize, path: &Path) -> bool {
-    path.components().any(|part| {
-        let next = match part {
-            Component::RootDir => Some(0),
-            Component::ParentDir => depth.checked_sub(1),
-            Component::Normal(_) => Some(depth + 1),
-            _ => Some(depth),
-        };
-        depth = next.unwrap_or(0);
-        next.is_none()
-    })
+    for part in path.components() {
+        match part {
+            Component::RootDir => depth = 0,
+            Component::ParentDir if depth == 0 => return true,
+            Component::ParentDir => depth -= 1,
+            Component::Normal(_) => depth += 1,
+            _ => {}
+        }
+    }
+    false
 }
 
 #[cfg(test)]
@@ -90,9 +102,9 @@ mod tests {
         for (name, target) in [("absolute", "/etc"), ("up", "../../.."), ("loop", "loop")] {
             symlink(target, root.path().join(name)).unwrap();
         }
-        let real = |path: &str| resolve(root.path(), path.as_ref()).ok();
-        assert_eq!(real("absolute/passwd"), Some("etc/passwd".into()));
-        assert_eq!(real("/up/absolute/../x"), Some("x".into()));
-        assert_eq!(real("loop"), None);
+        let resolved = |path: &str| resolve(root.path(), path.as_ref()).ok();
+        assert_eq!(resolved("absolute/passwd"), Some("etc/passwd".into()));
+        assert_eq!(resolved("/up/absolute/../x"), Some("x".into()));
+        assert_eq!(resolved("loop"), None);
     }
 }

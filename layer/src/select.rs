@@ -1,4 +1,4 @@
-//! Which files go into a layer.
+//! This module selects the files that go into a layer.
 
 use std::ffi::OsString;
 use std::fs::{self, Metadata};
@@ -8,22 +8,26 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use glob::Pattern;
 
+use crate::format::{OPAQUE_WHITEOUT, WHITEOUT_PREFIX};
+use crate::ignore::Ignore;
+use crate::pack::Item;
 use crate::resolve::{climbs_out, resolve};
-use crate::{Ignore, Item, OPAQUE, WHITEOUT};
 
-/// Visits what is below `top` in a fixed order, by its path from there. `visit` says whether to enter it.
+/// Visits everything below `top` in a fixed order, by its path from `top`. `visit` returns whether to enter a
+/// directory.
 fn walk(top: &Path, mut visit: impl FnMut(&Path, &Metadata) -> bool) -> Result<()> {
-    let mut waiting = vec![PathBuf::new()];
-    while let Some(name) = waiting.pop() {
-        let place = top.join(&name);
-        let found = place.symlink_metadata().with_context(|| format!("reading {place:?}"))?;
-        if (name.as_os_str().is_empty() || visit(&name, &found)) && found.is_dir() {
-            waiting.extend(names_in(&place)?.iter().rev().map(|child| name.join(child)));
+    let mut remaining = vec![PathBuf::new()];
+    while let Some(name) = remaining.pop() {
+        let full_path = top.join(&name);
+        let metadata = full_path.symlink_metadata().with_context(|| format!("reading {full_path:?}"))?;
+        if (name.as_os_str().is_empty() || visit(&name, &metadata)) && metadata.is_dir() {
+            remaining.extend(names_in(&full_path)?.iter().rev().map(|child| name.join(child)));
         }
     }
     Ok(())
 }
 
+/// Returns the names in a directory, sorted.
 pub(crate) fn names_in(dir: &Path) -> Result<Vec<OsString>> {
     let names = fs::read_dir(dir).and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
     let mut names: Vec<_> = names.with_context(|| format!("reading {dir:?}"))?;
@@ -31,6 +35,8 @@ pub(crate) fn names_in(dir: &Path) -> Result<Vec<OsString>> {
     Ok(names)
 }
 
+/// Returns an entry for everything below `root`.
+// RENAME: all_files
 pub fn whole(root: &Path) -> Result<Vec<Item>> {
     let mut items = Vec::new();
     walk(root, |name, _| {
@@ -40,110 +46,138 @@ pub fn whole(root: &Path) -> Result<Vec<Item>> {
     Ok(items)
 }
 
-/// What the files take on disk.
+/// Returns the bytes that the files below `root` take on disk. A file with several hard links counts once.
+// RENAME: disk_usage
 pub fn measure(root: &Path) -> Result<u64> {
     let mut bytes = 0;
-    walk(root, |_, found| {
-        bytes += found.blocks() * 512 / if found.is_dir() { 1 } else { found.nlink().max(1) };
+    walk(root, |_, metadata| {
+        let links = if metadata.is_dir() { 1 } else { metadata.nlink().max(1) };
+        bytes += metadata.blocks() * 512 / links;
         true
     })?;
     Ok(bytes)
 }
 
-/// The upper directory of an overlay, with its marks of removal turned into whiteouts.
-pub fn changes(upper: &Path, left_out: &[&str]) -> Result<Vec<Item>> {
-    let mut items = Vec::new();
-    walk(upper, |name, found| {
-        let source = upper.join(name);
-        let is_opaque = |attribute: &str| {
-            let mut value = [0];
-            rustix::fs::lgetxattr(&source, attribute, &mut value).is_ok() && value == *b"y"
-        };
-        if left_out.iter().any(|path| name == Path::new(path)) {
-            return false;
-        } else if found.file_type().is_char_device() && found.rdev() == 0 {
-            let mut whiteout = OsString::from(WHITEOUT);
-            whiteout.push(name.file_name().unwrap_or_default());
-            items.push(Item { source: None, name: name.with_file_name(whiteout) });
+/// Returns the entries of a layer for the upper directory of an overlay, except for the `excluded` paths. The
+/// overlay's own marks of removal become whiteouts.
+// RENAME: overlay_changes
+pub fn changes(upper: &Path, excluded: &[&str]) -> Result<Vec<Item>> {
+    let mut entries = Vec::new();
+    walk(upper, |name, metadata| {
+        if excluded.iter().any(|path| name == Path::new(path)) {
             return false;
         }
-        let hides =
-            found.is_dir() && ["user.overlay.opaque", "trusted.overlay.opaque"].into_iter().any(is_opaque);
-        items.push(Item { source: Some(source), name: name.into() });
-        items.extend(hides.then(|| Item { source: None, name: name.join(OPAQUE) }));
+        // An overlay marks a removed file with the character device 0:0.
+        if metadata.file_type().is_char_device() && metadata.rdev() == 0 {
+            let mut whiteout = OsString::from(WHITEOUT_PREFIX);
+            whiteout.push(name.file_name().unwrap_or_default());
+            entries.push(Item { source: None, name: name.with_file_name(whiteout) });
+            return false;
+        }
+        let source = upper.join(name);
+        let hides_lower_layers = metadata.is_dir() && is_opaque(&source);
+        entries.push(Item { source: Some(source), name: name.into() });
+        if hides_lower_layers {
+            entries.push(Item { source: None, name: name.join(OPAQUE_WHITEOUT) });
+        }
         true
     })?;
-    Ok(items)
+    Ok(entries)
 }
 
+/// Returns whether an overlay has marked `dir` as hiding what the lower layers have there.
+fn is_opaque(dir: &Path) -> bool {
+    ["user.overlay.opaque", "trusted.overlay.opaque"].into_iter().any(|attribute| {
+        let mut value = [0];
+        rustix::fs::lgetxattr(dir, attribute, &mut value).is_ok() && value == *b"y"
+    })
+}
+
+/// `CopySources` holds the files that the patterns of a `COPY` select.
 #[derive(Debug)]
+// RENAME: CopySources
 pub struct Selection {
     pub items: Vec<Item>,
-    matches: usize,
+    /// The patterns matched exactly one path, and it is not a directory.
     pub is_one_file: bool,
 }
 
-/// The sources of a `COPY`: a file goes by its last name, and a directory gives its content.
+/// Selects the sources of a `COPY`. A file is packed under its last component, and a directory gives its content.
+// RENAME: copy_sources
 pub fn sources(root: &Path, patterns: &[String], ignore: &Ignore) -> Result<Selection> {
-    let mut selection = Selection { items: Vec::new(), matches: 0, is_one_file: false };
+    let mut items = Vec::new();
+    let mut matches = 0;
+    let mut is_one_file = false;
     for pattern in patterns {
         ensure!(!climbs_out(0, pattern.as_ref()), "the source {pattern:?} lies outside the context");
-        let before = selection.matches;
+        let matches_before = matches;
         for path in expand(root, pattern)? {
-            let real = resolve(root, &path)?;
-            let place = root.join(&real);
-            let Ok(found) = place.symlink_metadata() else { continue };
-            let items = &mut selection.items;
-            let (count, is_ignored) = (items.len(), ignore.has(&real) || ignore.has(&path));
-            if found.is_dir() {
-                // Ignored directories that are entered all the same come too, once something in them is wanted.
-                let mut above: Vec<PathBuf> = Vec::new();
-                walk(&place, |name, found| {
-                    above.retain(|dir| name.starts_with(dir));
-                    above.push(name.into());
-                    if ignore.has(&real.join(name)) {
-                        return found.is_dir() && ignore.may_spare_below(&real.join(name));
-                    }
-                    items.extend(above.drain(..).map(|name| Item { source: Some(place.join(&name)), name }));
-                    true
-                })?;
+            let resolved = resolve(root, &path)?;
+            let full_path = root.join(&resolved);
+            let Ok(metadata) = full_path.symlink_metadata() else { continue };
+            let items_before = items.len();
+            let is_ignored = ignore.has(&resolved) || ignore.has(&path);
+            if metadata.is_dir() {
+                add_dir_content(root, &resolved, ignore, &mut items)?;
             } else if !is_ignored {
-                items.push(Item { source: Some(place), name: path.file_name().unwrap_or_default().into() });
+                items.push(Item {
+                    source: Some(full_path),
+                    name: path.file_name().unwrap_or_default().into(),
+                });
             }
-            if !is_ignored || items.len() > count {
-                selection.matches += 1;
-                selection.is_one_file = selection.matches == 1 && !found.is_dir();
+            if !is_ignored || items.len() > items_before {
+                matches += 1;
+                is_one_file = matches == 1 && !metadata.is_dir();
             }
         }
         // As in Docker, a wildcard may match nothing.
         ensure!(
-            selection.matches > before || has_wildcard(pattern),
+            matches > matches_before || has_wildcard(pattern),
             "the source {pattern:?} does not exist, or .dockerignore leaves it out"
         );
     }
-    Ok(selection)
+    Ok(Selection { items, is_one_file })
+}
+
+/// Adds what is below `dir` and is not ignored. An ignored directory is added too, once something in it is included.
+fn add_dir_content(root: &Path, dir: &Path, ignore: &Ignore, items: &mut Vec<Item>) -> Result<()> {
+    let full_dir = root.join(dir);
+    // These are the current entry and those of its ancestors that have not been added.
+    let mut pending: Vec<PathBuf> = Vec::new();
+    walk(&full_dir, |name, metadata| {
+        pending.retain(|ancestor| name.starts_with(ancestor));
+        pending.push(name.into());
+        if ignore.has(&dir.join(name)) {
+            return metadata.is_dir() && ignore.may_include_below(&dir.join(name));
+        }
+        items.extend(pending.drain(..).map(|name| Item { source: Some(full_dir.join(&name)), name }));
+        true
+    })
 }
 
 fn has_wildcard(text: &str) -> bool {
     text.contains(['*', '?', '['])
 }
 
+/// Returns the paths that `pattern` stands for, by expanding one component at a time. They need not exist.
 fn expand(root: &Path, pattern: &str) -> Result<Vec<PathBuf>> {
     let mut paths = vec![PathBuf::new()];
     for part in pattern.split('/').filter(|part| !matches!(*part, "" | ".")) {
-        let wildcard = has_wildcard(part).then(|| Pattern::new(&part.replace("**", "*"))).transpose();
-        let wildcard = wildcard.with_context(|| format!("the source {pattern:?} is no valid pattern"))?;
-        let mut longer = Vec::new();
+        if !has_wildcard(part) {
+            for path in &mut paths {
+                path.push(part);
+            }
+            continue;
+        }
+        let wildcard = Pattern::new(&part.replace("**", "*"))
+            .with_context(|| format!("the source {pattern:?} is no valid pattern"))?;
+        let mut expanded = Vec::new();
         for path in &paths {
-            let Some(wildcard) = &wildcard else {
-                longer.push(path.join(part));
-                continue;
-            };
             let names = names_in(&root.join(resolve(root, path)?)).unwrap_or_default();
             let matching = names.iter().filter(|name| wildcard.matches(&name.to_string_lossy()));
-            longer.extend(matching.map(|name| path.join(name)));
+            expanded.extend(matching.map(|name| path.join(name)));
         }
-        paths = longer;
+        paths = expanded;
     }
     Ok(paths)
 }

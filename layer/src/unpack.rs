@@ -1,4 +1,4 @@
-//! Applying one layer to a tree.
+//! This module applies one layer to a tree.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashSet};
@@ -15,36 +15,46 @@ use serde::{Deserialize, Serialize};
 use tar::{Archive, Entry, EntryType, Header};
 
 use crate::account::id_or_nobody;
+use crate::format::{OPAQUE_WHITEOUT, WHITEOUT_PREFIX, XATTR_KEY, is_preserved_xattr};
 use crate::pax::{self, Records};
 use crate::resolve::{climbs_out, remove, resolve};
-use crate::{OPAQUE, WHITEOUT, XATTR_KEY, is_carried};
 
-/// Deeper trees outrun the stack of whatever walks them.
+/// A tree is at most this many directories deep, since a deeper one would overflow the stack of whatever walks it.
 pub const MAX_DEPTH: usize = 256;
-/// What an entry takes on disk besides its content, so that a flood of empty ones is bounded too.
+
+/// Each entry counts as this many bytes besides its content, so that a flood of empty entries is bounded too.
 const ENTRY_BYTES: u64 = 4096;
 
+/// `UnpackLimits` bounds the disk space that one layer may take.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+// RENAME: UnpackLimits
 pub struct Bounds {
     pub bytes: u64,
 }
 
+/// An `UnpackReport` says what applying a layer did.
 #[derive(Debug, Default, Serialize, Deserialize)]
+// RENAME: UnpackReport
 pub struct Applied {
+    /// This many bytes were counted against the limit.
     pub bytes: u64,
-    /// It stopped at its bound.
+    /// Unpacking stopped early, because the layer exceeds the limit.
     pub is_too_large: bool,
-    /// How many of each kind of thing were not taken as they came.
+    /// This counts the entries that were dropped or altered, by a description of what was done to them.
     pub notes: BTreeMap<String, u64>,
 }
 
-/// Keeps a copy of what it reads while it has somewhere to put it, and that is only ever headers.
-struct Recorded<'a, R>(R, &'a RefCell<Option<Vec<u8>>>);
+/// A `HeaderRecorder` is a reader that keeps a copy of a tar's raw headers, so that [`PaxRecords`] can parse them.
+struct HeaderRecorder<'a, R> {
+    inner: R,
+    /// This is `None` while an entry's content is being read, so that only headers are copied.
+    headers: &'a RefCell<Option<Vec<u8>>>,
+}
 
-impl<R: Read> Read for Recorded<'_, R> {
+impl<R: Read> Read for HeaderRecorder<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let length = self.0.read(buffer)?;
-        if let Some(headers) = &mut *self.1.borrow_mut() {
+        let length = self.inner.read(buffer)?;
+        if let Some(headers) = &mut *self.headers.borrow_mut() {
             headers.extend(&buffer[..length]);
             if headers.len() as u64 > pax::MAX_BYTES {
                 return Err(io::Error::other("an entry's headers exceed 1 MiB"));
@@ -54,84 +64,107 @@ impl<R: Read> Read for Recorded<'_, R> {
     }
 }
 
+/// An `Unpacker` holds the state of applying one layer.
 struct Unpacker<'a> {
     root: &'a Path,
-    bounds: Bounds,
-    applied: Applied,
-    /// What this layer has put in, and the directories above that. Its whiteouts spare these.
-    fresh: HashSet<PathBuf>,
+    limits: Bounds,
+    report: Applied,
+    /// These are the paths that this layer has added, and the directories above them. Its whiteouts spare these.
+    added: HashSet<PathBuf>,
     /// Filling a directory changes its time, so these are set last.
-    times: Vec<(PathBuf, u64)>,
+    dir_times: Vec<DirTime>,
 }
 
-/// After an error the tree is half changed, and must be discarded.
-pub fn apply(root: &Path, layer: impl Read, bounds: Bounds) -> Result<Applied> {
+/// A `DirTime` is a directory's modification time, in seconds from the Unix epoch.
+struct DirTime {
+    dir: PathBuf,
+    mtime: u64,
+}
+
+/// Applies the tar in `layer` to the tree at `root`. After an error the tree is half changed, and must be discarded.
+pub fn apply(root: &Path, layer: impl Read, limits: Bounds) -> Result<Applied> {
     let headers = RefCell::new(Some(Vec::new()));
-    let mut archive = Archive::new(Recorded(layer, &headers));
+    let mut archive = Archive::new(HeaderRecorder { inner: layer, headers: &headers });
     let mut unpacker =
-        Unpacker { root, bounds, applied: Applied::default(), fresh: HashSet::new(), times: Vec::new() };
+        Unpacker { root, limits, report: Applied::default(), added: HashSet::new(), dir_times: Vec::new() };
     for entry in archive.entries()? {
         let mut entry = entry.context("it is no whole tar archive")?;
         if !unpacker.charge(entry.size().saturating_add(ENTRY_BYTES)) {
             break;
         }
-        let between = headers.take().unwrap_or_default();
-        let records = Records::among(&between)?;
-        let name = path_from(&records, "path").map_or_else(|| entry.path().map(Into::into), Ok)?;
-        unpacker.take(&name, &mut entry, &records).with_context(|| format!("at {name:?}"))?;
+        let raw_headers = headers.take().unwrap_or_default();
+        let records = Records::find_in_headers(&raw_headers)?;
+        let name = match path_from(&records, "path") {
+            Some(name) => name,
+            None => entry.path()?.into(),
+        };
+        unpacker.unpack_entry(&name, &mut entry, &records).with_context(|| format!("at {name:?}"))?;
         io::copy(&mut entry, &mut io::sink())?;
         headers.replace(Some(Vec::new()));
     }
-    for (dir, time) in &unpacker.times {
-        // A later entry may have put a link above it.
-        if resolve(root, dir).is_ok_and(|real| real == *dir) && root.join(dir).is_dir() {
-            set_time(&root.join(dir), *time)?;
+    for DirTime { dir, mtime } in &unpacker.dir_times {
+        // A later entry may have put a link above the directory.
+        if resolve(root, dir).is_ok_and(|resolved| resolved == *dir) && root.join(dir).is_dir() {
+            set_time(&root.join(dir), *mtime)?;
         }
     }
-    Ok(unpacker.applied)
+    Ok(unpacker.report)
 }
 
-/// Leaves a hole for each page of zeroes, so that a sparse file takes no more room than it did. Returns the size.
+/// Writes `content` to `file` and returns its size. Each page of zeroes becomes a hole, so that a sparse file takes no
+/// more room than it did.
 fn write_sparse(mut content: impl Read, file: &File) -> io::Result<u64> {
     const PAGE: usize = 4096;
-    let (mut bytes, mut size) = (Vec::new(), 0);
+    let mut bytes = Vec::new();
+    let mut size = 0;
     while content.by_ref().take(128 << 10).read_to_end(&mut bytes)? > 0 {
         let holes: Vec<_> = bytes.chunks(PAGE).map(|page| page == [0; PAGE]).collect();
         let mut start = 0;
         for run in holes.chunk_by(bool::eq) {
             let end = bytes.len().min(start + run.len() * PAGE);
-            (!run[0]).then(|| file.write_all_at(&bytes[start..end], size + start as u64)).transpose()?;
+            let is_hole = run[0];
+            if !is_hole {
+                file.write_all_at(&bytes[start..end], size + start as u64)?;
+            }
             start = end;
         }
         size += bytes.len() as u64;
         bytes.clear();
     }
-    file.set_len(size).map(|()| size)
+    file.set_len(size)?;
+    Ok(size)
 }
 
 impl Unpacker<'_> {
+    /// Counts `bytes` against the limit, and returns whether the layer is still within it.
     fn charge(&mut self, bytes: u64) -> bool {
-        self.applied.bytes = self.applied.bytes.saturating_add(bytes);
-        self.applied.is_too_large = self.applied.bytes > self.bounds.bytes;
-        !self.applied.is_too_large
+        self.report.bytes = self.report.bytes.saturating_add(bytes);
+        self.report.is_too_large = self.report.bytes > self.limits.bytes;
+        !self.report.is_too_large
     }
 
     fn note(&mut self, what: &str) {
-        *self.applied.notes.entry(what.into()).or_default() += 1;
+        *self.report.notes.entry(what.into()).or_default() += 1;
     }
 
-    /// Where a name in the layer is in the tree. A link at its very end is not followed.
+    /// Resolves a name in the layer to a path in the tree. A link in its last component is not followed.
     fn locate(&self, name: &Path) -> Result<PathBuf> {
         ensure!(!climbs_out(0, name), "the path {name:?} leaves the root");
-        let real = match (name.parent(), name.components().next_back()) {
+        let resolved = match (name.parent(), name.components().next_back()) {
             (Some(parent), Some(Component::Normal(last))) => resolve(self.root, parent)?.join(last),
             _ => resolve(self.root, name)?,
         };
-        ensure!(real.components().count() <= MAX_DEPTH, "it lies more than {MAX_DEPTH} directories deep");
-        Ok(real)
+        ensure!(resolved.components().count() <= MAX_DEPTH, "it lies more than {MAX_DEPTH} directories deep");
+        Ok(resolved)
     }
 
-    fn take(&mut self, name: &Path, entry: &mut Entry<'_, impl Read>, records: &Records) -> Result<()> {
+    /// Applies one entry: a whiteout, or a file that replaces whatever has its name.
+    fn unpack_entry(
+        &mut self,
+        name: &Path,
+        entry: &mut Entry<'_, impl Read>,
+        records: &Records,
+    ) -> Result<()> {
         let kind = entry.header().entry_type();
         if kind == EntryType::XGlobalHeader {
             return Ok(());
@@ -140,97 +173,104 @@ impl Unpacker<'_> {
             records.number("size").is_none_or(|size| size == entry.size()),
             "its headers disagree on its size"
         );
-        let real = self.locate(name)?;
-        let (place, parent) = (self.root.join(&real), real.parent().unwrap_or(&real));
-        let last = real.file_name().unwrap_or_default().as_bytes();
-        if last == OPAQUE.as_bytes() {
+        let resolved = self.locate(name)?;
+        let full_path = self.root.join(&resolved);
+        let parent = resolved.parent().unwrap_or(&resolved);
+        let last = resolved.file_name().unwrap_or_default().as_bytes();
+        if last == OPAQUE_WHITEOUT.as_bytes() {
             self.make_parents(parent)?;
-            return Ok(self.clear_older_below(parent)?);
-        } else if let Some(hidden) = last.strip_prefix(WHITEOUT.as_bytes()) {
+            return Ok(self.remove_older_below(parent)?);
+        }
+        if let Some(hidden) = last.strip_prefix(WHITEOUT_PREFIX.as_bytes()) {
             ensure!(!matches!(hidden, b"" | b"." | b".."), "the whiteout names no file");
-            return Ok(self.clear_older(&parent.join(OsStr::from_bytes(hidden)))?);
+            return Ok(self.remove_older(&parent.join(OsStr::from_bytes(hidden)))?);
         }
         // Old archives mark a directory only by the slash.
         let is_dir = kind.is_dir() || (kind.is_file() && name.as_os_str().as_bytes().ends_with(b"/"));
         ensure!(is_dir || !last.is_empty(), "the root must be a directory");
         self.make_parents(parent)?;
         let target = path_from(records, "linkpath").unwrap_or(entry.link_name()?.unwrap_or_default().into());
-        if kind.is_hard_link() && self.locate(&target)? == real {
+        if kind.is_hard_link() && self.locate(&target)? == resolved {
             return Ok(());
-        } else if !(is_dir && place.symlink_metadata().is_ok_and(|found| found.is_dir())) {
-            remove(&place)?;
         }
-        self.fresh.insert(real.clone());
+        let merges_dirs = is_dir && full_path.symlink_metadata().is_ok_and(|metadata| metadata.is_dir());
+        if !merges_dirs {
+            remove(&full_path)?;
+        }
+        self.added.insert(resolved.clone());
 
         match kind {
-            _ if is_dir => fs::create_dir_all(&place)?,
+            _ if is_dir => fs::create_dir_all(&full_path)?,
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-                let size = write_sparse(&mut *entry, &File::create_new(&place)?)?;
+                let size = write_sparse(&mut *entry, &File::create_new(&full_path)?)?;
                 ensure!(size == entry.size(), "the archive ends inside it");
             }
             EntryType::Symlink if climbs_out(parent.components().count(), &target) => {
                 self.note("links that leave the root were dropped");
                 return Ok(());
             }
-            EntryType::Symlink => symlink(&target, &place)?,
-            EntryType::Link => return self.link(&target, &place),
-            EntryType::Fifo => rustix::fs::mknodat(CWD, &place, FileType::Fifo, Mode::empty(), 0)?,
+            EntryType::Symlink => symlink(&target, &full_path)?,
+            EntryType::Link => return self.make_hard_link(&target, &full_path),
+            EntryType::Fifo => rustix::fs::mknodat(CWD, &full_path, FileType::Fifo, Mode::empty(), 0)?,
             EntryType::Char | EntryType::Block => {
                 self.note("device nodes were dropped");
                 return Ok(());
             }
             _ => bail!("it has the unknown type {:?}", char::from(kind.as_byte())),
         }
-        self.set_attributes(entry.header(), records, &place)?;
-        let time = entry.header().mtime().unwrap_or(0);
+        self.set_attributes(entry.header(), records, &full_path)?;
+        let mtime = entry.header().mtime().unwrap_or(0);
         if is_dir {
-            self.times.push((real, time));
+            self.dir_times.push(DirTime { dir: resolved, mtime });
             return Ok(());
         }
-        Ok(set_time(&place, time)?)
+        Ok(set_time(&full_path, mtime)?)
     }
 
+    /// Makes the directories above an entry, and counts those that are new to this layer against the limit.
     fn make_parents(&mut self, parent: &Path) -> Result<()> {
         fs::create_dir_all(self.root.join(parent)).context("making the directory that it lies in")?;
-        let unseen: Vec<_> = parent.ancestors().take_while(|dir| !self.fresh.contains(*dir)).collect();
-        self.applied.bytes = self.applied.bytes.saturating_add(unseen.len() as u64 * ENTRY_BYTES);
-        self.fresh.extend(unseen.into_iter().map(Path::to_owned));
+        let unseen: Vec<_> = parent.ancestors().take_while(|dir| !self.added.contains(*dir)).collect();
+        self.report.bytes = self.report.bytes.saturating_add(unseen.len() as u64 * ENTRY_BYTES);
+        self.added.extend(unseen.into_iter().map(Path::to_owned));
         Ok(())
     }
 
-    fn link(&mut self, target: &Path, place: &Path) -> Result<()> {
-        let real = self.locate(target)?;
-        let source = self.root.join(&real);
+    fn make_hard_link(&mut self, target: &Path, full_path: &Path) -> Result<()> {
+        let resolved = self.locate(target)?;
+        let source = self.root.join(&resolved);
         match source.symlink_metadata() {
-            Err(_) if self.fresh.contains(&real) => self.note("hard links to dropped files were dropped"),
-            // From its new place it could climb out.
-            Ok(found) if found.is_symlink() && !fs::read_link(&source)?.is_absolute() => {
+            Err(_) if self.added.contains(&resolved) => self.note("hard links to dropped files were dropped"),
+            // A relative symbolic link could climb out of the root from its new directory, so it is made absolute.
+            Ok(metadata) if metadata.is_symlink() && !fs::read_link(&source)?.is_absolute() => {
                 let from_root =
-                    Path::new("/").join(real.parent().unwrap_or(&real)).join(fs::read_link(&source)?);
-                symlink(from_root, place)?;
+                    Path::new("/").join(resolved.parent().unwrap_or(&resolved)).join(fs::read_link(&source)?);
+                symlink(from_root, full_path)?;
             }
-            _ => fs::hard_link(source, place).with_context(|| format!("linking it to {target:?}"))?,
+            _ => fs::hard_link(source, full_path).with_context(|| format!("linking it to {target:?}"))?,
         }
         Ok(())
     }
 
-    /// In this order, because a change of owner clears setuid bits and capabilities.
-    fn set_attributes(&mut self, header: &Header, records: &Records, place: &Path) -> Result<()> {
-        let [uid, gid] = [("uid", header.uid()), ("gid", header.gid())]
-            .map(|(key, id)| records.number(key).or(id.ok()).unwrap_or(0));
-        let owner = [uid, gid].map(id_or_nobody);
-        if owner.map(u64::from) != [uid, gid] {
+    /// Sets the owner, then the mode, then the extended attributes, because a change of owner clears setuid bits and
+    /// capabilities.
+    fn set_attributes(&mut self, header: &Header, records: &Records, full_path: &Path) -> Result<()> {
+        let stated_uid = records.number("uid").or(header.uid().ok()).unwrap_or(0);
+        let stated_gid = records.number("gid").or(header.gid().ok()).unwrap_or(0);
+        let uid = id_or_nobody(stated_uid);
+        let gid = id_or_nobody(stated_gid);
+        if u64::from(uid) != stated_uid || u64::from(gid) != stated_gid {
             self.note("files with an owner above 65535 were given to nobody");
         }
-        lchown(place, Some(owner[0]), Some(owner[1])).context("setting its owner")?;
+        lchown(full_path, Some(uid), Some(gid)).context("setting its owner")?;
         if !header.entry_type().is_symlink() {
-            fs::set_permissions(place, Permissions::from_mode(header.mode()? & 0o7777))?;
+            fs::set_permissions(full_path, Permissions::from_mode(header.mode()? & 0o7777))?;
         }
-        for (key, value) in &records.0 {
+        for (key, value) in records.iter() {
             ensure!(!key.starts_with(b"GNU.sparse."), "it is a sparse file; pack it without `--sparse`");
-            let set = |name| rustix::fs::lsetxattr(place, name, value, XattrFlags::empty());
+            let set = |name| rustix::fs::lsetxattr(full_path, name, value, XattrFlags::empty());
             if let Some(name) = key.strip_prefix(XATTR_KEY.as_bytes())
-                && !(is_carried(name) && set(name).is_ok())
+                && !(is_preserved_xattr(name) && set(name).is_ok())
             {
                 self.note("extended attributes were dropped");
             }
@@ -238,21 +278,23 @@ impl Unpacker<'_> {
         Ok(())
     }
 
-    /// Removes what earlier layers left at and below `real`.
-    fn clear_older(&self, real: &Path) -> io::Result<()> {
-        let place = self.root.join(real);
-        if !self.fresh.contains(real) {
-            remove(&place)
-        } else if place.symlink_metadata().is_ok_and(|found| found.is_dir()) {
-            self.clear_older_below(real)
+    /// Removes what earlier layers left at and below `resolved`.
+    fn remove_older(&self, resolved: &Path) -> io::Result<()> {
+        let full_path = self.root.join(resolved);
+        if !self.added.contains(resolved) {
+            remove(&full_path)
+        } else if full_path.symlink_metadata().is_ok_and(|metadata| metadata.is_dir()) {
+            self.remove_older_below(resolved)
         } else {
             Ok(())
         }
     }
 
-    fn clear_older_below(&self, dir: &Path) -> io::Result<()> {
-        fs::read_dir(self.root.join(dir))?
-            .try_for_each(|entry| self.clear_older(&dir.join(entry?.file_name())))
+    fn remove_older_below(&self, dir: &Path) -> io::Result<()> {
+        for entry in fs::read_dir(self.root.join(dir))? {
+            self.remove_older(&dir.join(entry?.file_name()))?;
+        }
+        Ok(())
     }
 }
 
@@ -260,8 +302,8 @@ fn path_from(records: &Records, key: &str) -> Option<PathBuf> {
     records.get(key).map(|bytes| OsStr::from_bytes(bytes).into())
 }
 
-fn set_time(place: &Path, seconds: u64) -> io::Result<()> {
+fn set_time(full_path: &Path, seconds: u64) -> io::Result<()> {
     let time = Timespec { tv_sec: seconds.try_into().unwrap_or(0), tv_nsec: 0 };
     let times = Timestamps { last_access: time, last_modification: time };
-    Ok(rustix::fs::utimensat(CWD, place, &times, AtFlags::SYMLINK_NOFOLLOW)?)
+    Ok(rustix::fs::utimensat(CWD, full_path, &times, AtFlags::SYMLINK_NOFOLLOW)?)
 }

@@ -1,4 +1,4 @@
-//! Whatever a layer holds, it changes nothing outside its tree.
+//! These tests show that whatever a layer holds, it changes nothing outside its tree.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -9,7 +9,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use tar::{EntryType, Header};
 
-/// Written without the builder's checks, as an attacker would.
+/// Encodes one tar entry without the builder's checks, as an attacker would.
 fn entry(kind: EntryType, name: &str, target: &str) -> Vec<u8> {
     let mut header = Header::new_old();
     header.set_entry_type(kind);
@@ -24,10 +24,11 @@ fn entry(kind: EntryType, name: &str, target: &str) -> Vec<u8> {
     header.as_bytes().to_vec()
 }
 
+/// Describes `dir` and everything below it, in enough detail to show any change.
 fn state(dir: &Path) -> Vec<String> {
     let describe = |path: &Path| {
-        let found = path.symlink_metadata().expect("it was just listed");
-        format!("{path:?} {} {} {}", found.mode(), found.nlink(), found.mtime())
+        let metadata = path.symlink_metadata().expect("it was just listed");
+        format!("{path:?} {} {} {}", metadata.mode(), metadata.nlink(), metadata.mtime())
     };
     let below = select::whole(dir).expect("it is ours").into_iter().filter_map(|item| item.source);
     below.chain([dir.into()]).map(|path| describe(&path)).collect()
@@ -47,18 +48,20 @@ proptest! {
     #[test]
     fn no_layers_reach_outside_the_root(entries in prop::collection::vec((0..4usize, path(), path()), 1..24)) {
         let top = tempfile::tempdir()?;
-        let (root, outside) = (top.path().join("root"), top.path().join("outside"));
+        let root = top.path().join("root");
+        let outside = top.path().join("outside");
         fs::create_dir(&root)?;
         fs::create_dir(&outside)?;
         fs::write(outside.join("canary"), "x")?;
-        let (before, here) = (state(&outside), outside.to_string_lossy());
+        let before = state(&outside);
+        let here = outside.to_string_lossy();
         // A refused layer does not end the case, so that later ones meet whatever it left.
         for layer in entries.chunks(3) {
             let tar = layer.iter().flat_map(|(kind, name, target)| {
                 let kinds = [EntryType::Regular, EntryType::Directory, EntryType::Symlink, EntryType::Link];
                 entry(kinds[*kind], &name.replace("HERE", &here), &target.replace("HERE", &here))
             });
-            drop(apply(&root, &tar.collect::<Vec<_>>()[..], Bounds { bytes: 1 << 20 }));
+            let _ = apply(&root, &tar.collect::<Vec<_>>()[..], Bounds { bytes: 1 << 20 });
         }
         prop_assert_eq!(state(&outside), before);
         prop_assert_eq!(fs::read_dir(top.path())?.count(), 2);

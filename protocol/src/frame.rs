@@ -1,10 +1,14 @@
-//! Framing: payload length (u32), channel (u32), kind (u8), payload. Integers are little-endian.
+//! This module encodes and decodes frames.
+//!
+//! A frame is its payload's length (u32), its channel (u32), its kind (u8), then the payload. Integers are
+//! little-endian.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-const HEADER: usize = 9;
+const HEADER_BYTES: usize = 9;
 
+// These are the kinds of frame.
 const MESSAGE: u8 = 0;
 const DATA: u8 = 1;
 const STDERR: u8 = 2;
@@ -12,26 +16,30 @@ const CREDIT: u8 = 3;
 const END: u8 = 4;
 const CLOSE: u8 = 5;
 
-/// Which of a channel's byte streams some data belongs to.
+/// A `Stream` says which of a channel's byte streams some data belongs to.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Stream {
-    /// Standard input or output, or a file's content.
+    /// The data is standard input or output, or a file's content.
     Main,
     Stderr,
 }
 
+/// A `Frame` is one unit on a channel. `M` is [`crate::Request`] from the host, and [`crate::Reply`] from the agent.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Frame<M> {
+    /// Carries a message as JSON.
     Message(M),
+    /// Carries a piece of one of the channel's byte streams.
     Data(Stream, Vec<u8>),
-    /// The receiver has consumed this much of the window.
+    /// The receiver has consumed this much of the window, so the sender may use it again.
     Credit(u32),
     /// The sender has no more data.
     End,
-    /// The host has lost interest in the channel.
+    /// The host wants nothing more from the channel.
     Close,
 }
 
+/// A `FrameError` says why a byte stream could not be decoded.
 #[derive(Debug, thiserror::Error)]
 pub enum FrameError {
     #[error("a frame of {size} bytes exceeds the limit of {limit}")]
@@ -42,15 +50,17 @@ pub enum FrameError {
     Message(#[from] serde_json::Error),
 }
 
-/// What a frame with this payload takes from the window. The constant bounds a flood of empty frames.
-pub const fn cost(payload: usize) -> usize {
-    payload + 64
+/// Returns how much credit a frame takes from the window. The fixed part bounds a flood of empty frames.
+// RENAME: window_cost
+pub const fn cost(payload_bytes: usize) -> usize {
+    payload_bytes + 64
 }
 
 impl<M: Serialize> Frame<M> {
     /// Appends the frame to `out` and returns the length of its payload.
     pub fn encode(&self, channel: u32, out: &mut Vec<u8>) -> usize {
-        let (message, credit);
+        let message;
+        let credit;
         let (kind, payload): (u8, &[u8]) = match self {
             Frame::Message(value) => {
                 message = serde_json::to_vec(value).expect("messages hold only plain data");
@@ -74,28 +84,32 @@ impl<M: Serialize> Frame<M> {
     }
 }
 
-/// Cuts a byte stream into frames, refusing an oversized one by its header alone.
+/// A `FrameDecoder` cuts a byte stream into frames. It refuses an oversized frame by its header alone.
 #[derive(Debug)]
+// RENAME: FrameDecoder
 pub struct Decoder {
     buffer: Vec<u8>,
+    /// The bytes before this offset in `buffer` have been decoded.
     start: usize,
     limit: usize,
 }
 
 impl Decoder {
+    /// Creates a decoder that accepts payloads of up to `limit` bytes.
     pub fn new(limit: usize) -> Self {
         Decoder { buffer: Vec::new(), start: 0, limit }
     }
 
+    /// Adds bytes that were read from the stream.
     pub fn push(&mut self, bytes: &[u8]) {
         self.buffer.drain(..self.start);
         self.start = 0;
         self.buffer.extend_from_slice(bytes);
     }
 
-    /// The next whole frame, with its channel and the length of its payload.
+    /// Returns the next frame's channel, the frame and the length of its payload, or `None` until more bytes arrive.
     pub fn pop<M: DeserializeOwned>(&mut self) -> Result<Option<(u32, Frame<M>, usize)>, FrameError> {
-        let Some((header, rest)) = self.buffer[self.start..].split_first_chunk::<HEADER>() else {
+        let Some((header, rest)) = self.buffer[self.start..].split_first_chunk::<HEADER_BYTES>() else {
             return Ok(None);
         };
         let [l0, l1, l2, l3, c0, c1, c2, c3, kind] = *header;
@@ -113,7 +127,7 @@ impl Decoder {
             (CLOSE, []) => Frame::Close,
             _ => return Err(FrameError::Malformed(kind)),
         };
-        self.start += HEADER + size;
+        self.start += HEADER_BYTES + size;
         Ok(Some((u32::from_le_bytes([c0, c1, c2, c3]), frame, size)))
     }
 }

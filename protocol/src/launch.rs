@@ -1,26 +1,29 @@
-//! What an agent is told before it serves: by a file in a microVM, by the launcher in a container.
+//! These types configure an agent before it serves. A microVM's agent reads a file, and the others get a message.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-/// The same for every sandbox of an image. It never holds a caller's data.
+/// A `GuestConfig` describes an image to the agent. It is the same for every sandbox of the image, and never holds
+/// a caller's data.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct GuestConfig {
     pub env: BTreeMap<String, String>,
     pub python: Option<Interpreter>,
     #[serde(default)]
     pub label: Option<Label>,
+    /// Programs run as this user.
     pub user: User,
-    /// What [`crate::WORKSPACE`] stands for, without links.
+    /// [`crate::WORKSPACE`] stands for this directory. The path has no symbolic links.
     pub workspace: PathBuf,
-    /// Made the user's, as the workspace is.
+    /// The agent makes the user the owner of this directory, as it does for the workspace.
     pub home: PathBuf,
-    /// It runs a step of an image's build: its user may be root, and its changes can be exported.
+    /// The sandbox runs a step of an image's build: its user may be root, and its changes can be exported.
     pub is_build: bool,
 }
 
+/// A `User` is a uid and a gid inside a sandbox.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct User {
     pub uid: u32,
@@ -28,96 +31,113 @@ pub struct User {
 }
 
 impl User {
+    /// Returns the user whose uid and gid are both `id`.
+    // RENAME: with_uid_and_gid
     pub const fn both(id: u32) -> User {
         User { uid: id, gid: id }
     }
 }
 
-/// What the host's security module is to confine programs with.
+/// A `SecurityLabel` names the profile or context with which the host's security module confines programs.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+// RENAME: SecurityLabel
 pub enum Label {
     AppArmor(String),
     SeLinux(String),
 }
 
-/// A Python to keep loaded. A run whose command begins `program script` is served by a fork of it.
+/// A `PreloadConfig` describes a Python interpreter that the agent keeps loaded. A fork of that interpreter serves
+/// any run whose command begins with `program` and `script`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+// RENAME: PreloadConfig
 pub struct Interpreter {
     pub program: String,
     pub script: String,
-    /// A script of Flashpan's own that is loaded too, and may stand in for `script`.
+    /// This script of Flashpan's own is loaded too, and a command may name it in place of `script`.
     pub harness: String,
+    /// The interpreter imports these modules ahead of time.
     pub modules: Vec<String>,
     pub stack_bytes: u64,
 }
 
-/// The first message to a container launcher.
+/// A `LauncherConfig` is the first message to a launcher, the process that forks an image's containers.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct LauncherConfig {
+    /// The image is unpacked in this directory.
     pub tree: PathBuf,
-    /// The host lends one uid rather than a range, so the agent and the program share it.
+    /// The host maps one uid rather than a range, so the agent and the program share that uid.
     pub single_id: bool,
-    /// Containers inherit the default filter. One that does could not hear of the calls that it refuses.
+    /// Containers inherit the default seccomp filter from the launcher. An agent under that filter cannot be
+    /// notified of the calls that the filter refuses.
+    #[serde(rename = "filtered")]
+    // RENAME: inherits_filter
     pub filtered: bool,
     pub guest: GuestConfig,
 }
 
-/// Asks the launcher for a container. Its descriptors are the socket for the [`LaunchResult`], the
-/// agent's socket, then the cgroup's files if it has one.
+/// A `LaunchRequest` asks the launcher for a container. It comes with these descriptors: the socket for the
+/// [`LaunchResult`], the agent's socket, then the cgroup's files if the container has a cgroup.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+// RENAME: LaunchRequest
 pub struct Launch {
+    /// The container has a cgroup.
     pub cgroup: bool,
-    /// The cgroup's entrances work only once the container has opened them anew.
+    /// The files for joining the cgroup work only once the container has opened them again.
     pub reopen: bool,
-    /// Its agent serves in one cell after another.
+    /// The container's agent serves from one cell after another.
     pub cells: bool,
 }
 
-/// On success it comes with a pidfd of the agent, and descriptors of the scratch file system and of the
-/// network namespace.
+/// A `LaunchResult` answers a [`LaunchRequest`]. On success it comes with a pidfd of the agent, and with
+/// descriptors of the scratch file system and of the network namespace.
 pub type LaunchResult = Result<(), String>;
 
-/// The first message to an agent that supervises a process on the host. Its descriptors are the agent's
-/// socket, then the cgroup's files if it has one.
+/// A `ProcessConfig` is the first message to an agent that supervises a process on the host. It comes with these
+/// descriptors: the agent's socket, then the cgroup's files if the sandbox has a cgroup.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct ProcessConfig {
-    /// It stands for `/`, and the agent removes it as it ends.
+    /// This directory stands for `/`. The agent removes it when the agent ends.
     pub dir: PathBuf,
-    /// False on the `none` tier.
+    /// This is false on the `none` tier.
     pub confined: bool,
-    /// Out of the program's reach even if they lie among the system's files.
+    /// The program cannot reach these paths, even if they lie among the system's files.
     pub hidden: Vec<PathBuf>,
-    /// `None` keeps the agent's own.
+    /// The program runs as this uid. With `None` it keeps the agent's.
     pub user: Option<u32>,
+    /// The sandbox has a cgroup.
     pub cgroup: bool,
     pub guest: GuestConfig,
 }
 
-/// The first message to the helper that runs an OCI runtime. Its descriptor is the agent's socket.
+/// An `OciConfig` is the first message to the helper process that runs an OCI runtime. It comes with one
+/// descriptor, the agent's socket.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct OciConfig {
+    /// The image is unpacked in this directory.
     pub tree: PathBuf,
-    /// The runtime and its own flags.
+    /// These words are the runtime's program and its own flags.
     pub command: Vec<String>,
-    /// The bundle's `config.json`.
+    /// This is the text of the bundle's `config.json`.
     pub spec: String,
     pub disk_bytes: u64,
 }
 
-/// Where an OCI bundle has the agent, whose arguments are `oci` and an [`OciGuest`] as JSON.
+/// An OCI bundle has the agent at this path. Its arguments are `oci` and an [`OciGuestConfig`] as JSON.
 pub const OCI_AGENT: &str = "/.flashpan-agent";
 
+/// An `OciGuestConfig` configures an agent that an OCI runtime starts.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+// RENAME: OciGuestConfig
 pub struct OciGuest {
-    /// Its kernel cannot hand a filtered call to the agent, and has a `/sys` of its own.
+    /// The runtime is gVisor, whose kernel cannot pass a filtered call to the agent, and has a `/sys` of its own.
     pub is_gvisor: bool,
     pub guest: GuestConfig,
 }
 
-/// Asks a helper to lead a network namespace's traffic to sockets, which it answers with. Its descriptor
-/// is that namespace.
+/// A `GatewayConfig` asks a helper process to redirect a network namespace's traffic to sockets, which the helper
+/// sends back. It comes with one descriptor, that namespace.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct GatewayConfig {
-    /// The sandbox is a microVM, whose Firecracker has this uid there.
+    /// If the sandbox is a microVM, its Firecracker has this uid in the namespace, and must own the tap device.
     pub tap_owner: Option<u32>,
 }

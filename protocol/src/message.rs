@@ -1,209 +1,179 @@
-//! The messages, as JSON. Unknown fields are ignored, so adding an optional one needs no new version.
+//! These are the messages that open and answer a channel.
+//!
+//! They are JSON. Unknown fields are ignored, so adding an optional field needs no new version.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::exit::Exit;
+use crate::path::{GuestPath, WorkspacePath};
+use crate::policy::{GuestLimits, Node, Observation, Restrictions};
 use crate::resident::{Ask, Tell};
-use crate::{GuestPath, Node, Observation, Restrictions, WorkspacePath};
 
-/// Opens a channel. Any request may be answered by [`Reply::Failed`].
+/// A `Request` is the host's first message on a channel. The agent may answer any request with [`Reply::Failed`].
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
-    /// Answered by [`Reply::Hello`].
+    /// Asks for the agent's protocol version. The reply is [`Reply::Hello`].
     Hello,
-    /// Makes a restored microVM unlike its siblings, and mounts its scratch disk if it has not. Answered by `Done`.
-    /// With `cells` it serves in a cell from then on, as after `Leave`.
+    /// Reseeds a microVM that was restored from a shared snapshot and sets its clock, so that it differs from the
+    /// snapshot's other clones. It also mounts the scratch disk, unless that is mounted. The reply is `Done`.
+    #[serde(rename = "wake")]
+    // RENAME: InitClone
     Wake {
         entropy: [u8; 32],
         since_epoch: Duration,
+        /// The agent serves from a cell from now on, as it does after `NextCell`.
         cells: bool,
     },
-    /// Ends this cell, and a fresh one takes over the connection. Answered by `Done`, and until then the host
-    /// must send nothing, since what the old cell has read is lost.
+    /// Ends this cell, and lets a fresh cell take over the connection. The reply is `Done`. Until then the host must
+    /// send nothing, because whatever the old cell has read is lost.
+    #[serde(rename = "leave")]
+    // RENAME: NextCell
     Leave,
-    /// Has a microVM fork a Python worker for the next run, if it has none. Answered by `Done`.
+    /// Makes a microVM fork a Python worker for the next run, if it has none. The reply is `Done`.
     Preload,
-    /// Writes out the scratch disk, so that no clone of a snapshot has to. Answered by `Done`.
+    /// Writes the scratch disk's dirty pages out, so that no clone of a snapshot has to. The reply is `Done`.
     Flush,
-    /// Answered by `File` if the workspace has an entry of any kind there, and else by `Done`.
-    Find {
-        path: WorkspacePath,
-    },
-    /// Followed by data and an end frame. Answered by `Done`.
-    Write {
-        path: WorkspacePath,
-        executable: bool,
-    },
-    /// Like `Write`, for an entry of a share.
+    /// Asks whether the workspace has an entry of any kind at `path`. The reply is `File` if so, and else `Done`.
+    Find { path: WorkspacePath },
+    /// Writes a file in the workspace. Its content and an end frame follow. The reply is `Done`.
+    Write { path: WorkspacePath, executable: bool },
+    /// Creates one entry of a share, in the same way as `Write`.
+    #[serde(rename = "place")]
+    // RENAME: WriteShareEntry
     Place {
         path: GuestPath,
+        #[serde(rename = "node")]
+        // RENAME: entry
         node: Node,
     },
-    /// Points the resolver at the proxy, and trusts its `authority`, in PEM. Answered by `Done`.
+    /// Points the DNS resolver at the egress proxy. The reply is `Done`.
     UseProxy {
+        /// Programs are to trust this CA certificate, which is in PEM.
         authority: Option<String>,
     },
-    /// Answered by `Started`, output and `Observed`, then `Exited`. Data from the host is standard input.
-    /// Refused if a `Write` has failed, so the host need not wait for its writes before it asks.
+    /// Runs a program. The replies are `Started`, then output and `Observed`, then `Exited`. Data from the host is
+    /// standard input. The agent refuses this if a `Write` has failed, so the host need not wait for its writes
+    /// before it sends this.
     Run(Box<Run>),
-    /// Kills the program and all that it started. Answered by `Done`.
+    /// Kills the program and every process that it started. The reply is `Done`.
     Kill,
-    /// Answered by `File` and its data for each match, then `Collected`.
+    /// Fetches files from the workspace. The replies are `File` and its content for each match, then `Collected`.
     Collect(Collect),
-    /// Answered by `Changed` for each entry of this writable share that the program changed, then `Collected`.
-    /// Removals come first and deepest first; otherwise a directory comes before its content.
-    Changes {
-        share: GuestPath,
-    },
-    /// Answered by all that a build step changed, as a layer's tar, then `Collected`.
+    /// Fetches what the program changed in a writable share. The replies are `Changed` for each entry, then
+    /// `Collected`. Removals come first, deepest first; after them a directory comes before its content.
+    #[serde(rename = "changes")]
+    // RENAME: CollectShareChanges
+    Changes { share: GuestPath },
+    /// Fetches all that a build step changed. The replies are a layer's tar as data, then `Collected`.
+    #[serde(rename = "export")]
+    // RENAME: ExportLayer
     Export,
+    /// Carries a request to a long-lived sandbox.
+    #[serde(rename = "resident")]
+    // RENAME: LongLived
     Resident(Ask),
 }
 
+/// A `RunRequest` tells the agent which program to run, and under which limits and restrictions.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+// RENAME: RunRequest
 pub struct Run {
     pub argv: Vec<String>,
-    /// Takes the place of the first word if the image lacks that.
+    /// This program replaces `argv[0]` if the image lacks that one.
     #[serde(default)]
     pub fallback: Option<String>,
-    /// What a runtime says on standard error, in lower case, as it gives up short of the memory limit.
+    /// The language's runtime prints this text on standard error when it runs out of memory before the limit kills
+    /// it. The text is in lower case.
     #[serde(default)]
     pub memory_error: Option<String>,
-    /// Laid over the image's environment.
+    /// These variables are added to the image's environment, and override it.
     pub env: BTreeMap<String, String>,
     pub timeout: Duration,
     pub cpu_time: Duration,
-    /// How much of the time that it spends waiting for a CPU is added to `timeout`.
-    #[serde(default)]
+    /// Time that the program spends waiting for a CPU is added to `timeout`, up to this much.
+    #[serde(default, rename = "excused")]
+    // RENAME: max_cpu_wait
     pub excused: Duration,
     pub limits: GuestLimits,
     #[serde(default)]
     pub restrictions: Restrictions,
 }
 
-/// The agent enforces those of these that the host has not set on a cgroup of its own.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct GuestLimits {
-    pub cpus: f64,
-    /// `None` is all that the guest can spare.
-    pub memory_bytes: Option<u64>,
-    pub disk_bytes: u64,
-    pub processes: u32,
-    pub stack_bytes: u64,
-}
-
+/// A `CollectRequest` selects the workspace's files by glob patterns, and bounds how much is sent back.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+// RENAME: CollectRequest
 pub struct Collect {
     pub patterns: Vec<String>,
     pub max_files: usize,
     pub max_bytes: u64,
 }
 
+/// A `Reply` is a message from the agent. Each [`Request`] says which replies it gets.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Reply {
-    Hello {
-        version: u32,
-    },
+    /// Gives the agent's [`crate::VERSION`].
+    Hello { version: u32 },
+    /// The request has succeeded.
     Done,
+    /// The program, connection or watch has started.
     Started,
+    /// The program tried something that the policy traces or refuses.
     Observed(Observation),
+    /// The program has ended.
     Exited(Exit),
-    File {
-        path: WorkspacePath,
-    },
-    Collected {
-        truncated: bool,
-    },
-    /// `None` says that it is gone.
+    /// Names a file that was found. In answer to `Collect`, its content follows.
+    File { path: WorkspacePath },
+    /// Ends a series of files.
+    Collected { truncated: bool },
+    /// Describes an entry of a share that the program changed.
     Changed {
         path: GuestPath,
+        /// This is `None` if the entry was removed.
+        #[serde(rename = "node")]
+        // RENAME: entry
         node: Option<Node>,
     },
+    /// The request has failed.
     Failed {
         message: String,
+        #[serde(rename = "blame")]
+        // RENAME: kind
         blame: Blame,
     },
+    /// Carries a reply from a long-lived sandbox.
+    #[serde(rename = "resident")]
+    // RENAME: LongLived
     Resident(Tell),
 }
 
+/// A `FailureKind` says why the agent could not carry out a request.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+// RENAME: FailureKind
 pub enum Blame {
+    /// The sandbox itself is at fault.
     Sandbox,
+    /// The sandbox's disk is full.
     DiskFull,
     /// The policy does not fit what is in the sandbox.
     Policy,
-    /// The image lacks the program, or it cannot be started.
+    /// The image lacks the program, or the program cannot be started.
     Image,
-    /// The rest are about the file, command or user that a request names.
+    /// The file or command that the request names does not exist.
     NotFound,
+    /// The file that the request would create already exists.
     Exists,
+    /// The user has no permission for the file or command.
     Denied,
+    /// The request makes no sense for the file or command that it names.
     Invalid,
+    /// The user that the request names does not exist.
     NoUser,
-    /// Too many are open or running.
+    /// Too many files are open, or too many commands are running.
     Busy,
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Exit {
-    pub ending: Ending,
-    /// The limit that the program was killed for, or overran before it could be.
-    pub stop: Option<Stop>,
-    pub met_disk_limit: bool,
-    pub met_process_limit: bool,
-    pub wall: Duration,
-    pub cpu: Duration,
-    pub peak_memory_bytes: u64,
-    /// Observations beyond the limit.
-    #[serde(default)]
-    pub unreported: u64,
-}
-
-impl Exit {
-    /// For a program that was killed along with its agent, so that nothing was measured.
-    pub fn killed(wall: Duration) -> Exit {
-        let (cpu, peak_memory_bytes, unreported) = Default::default();
-        Exit {
-            ending: Ending::Signal(9),
-            stop: None,
-            met_disk_limit: false,
-            met_process_limit: false,
-            wall,
-            cpu,
-            peak_memory_bytes,
-            unreported,
-        }
-    }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Ending {
-    Code(u8),
-    Signal(u8),
-}
-
-impl Ending {
-    /// The exit code and the signal, of which one is present.
-    pub fn parts(self) -> (Option<u8>, Option<u8>) {
-        match self {
-            Ending::Code(code) => (Some(code), None),
-            Ending::Signal(signal) => (None, Some(signal)),
-        }
-    }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Stop {
-    Time,
-    Memory,
-    /// These two only where the kernel does not hold the limit.
-    Disk,
-    Processes,
 }

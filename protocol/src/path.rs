@@ -1,22 +1,26 @@
-//! Paths in a sandbox that mean what they seem to, whichever side wrote them.
+//! These path types are validated and normalised when they are parsed, so neither side need trust the other's paths.
 
 use serde::{Deserialize, Serialize};
 
-use crate::WORKSPACE;
+use crate::constants::WORKSPACE;
 
+/// A path takes at most this many bytes.
 pub const MAX_PATH: usize = 1024;
+/// One component of a path takes at most this many bytes.
 const MAX_NAME: usize = 255;
 
-/// A normalised path below the workspace: relative, with no `.`, `..` or empty part.
+/// A `WorkspacePath` is a normalised path below the workspace: relative, with no `.`, `..` or empty component.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct WorkspacePath(String);
 
+/// A `PathError` says why a text is not a valid path. Its message is written to follow the path.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum PathError {
     #[error("leaves {WORKSPACE}; use a relative path without `..`")]
     Escapes,
     #[error("is not absolute, or has `..`; write it out from `/`")]
+    // RENAME: NotAbsolute
     NotPlain,
     #[error("names no file; give a path such as `data/input.csv`")]
     NoName,
@@ -27,7 +31,7 @@ pub enum PathError {
 }
 
 impl WorkspacePath {
-    /// Accepts a relative path, or an absolute one that starts with the workspace.
+    /// Parses a relative path, or an absolute one that starts with the workspace.
     pub fn new(text: &str) -> Result<Self, PathError> {
         let relative = match text.strip_prefix(WORKSPACE) {
             Some(rest) if rest.is_empty() || rest.starts_with('/') => rest,
@@ -48,11 +52,12 @@ impl WorkspacePath {
         }
     }
 
+    /// Returns the path as text.
     pub fn as_str(&self) -> &str {
         &self.0
     }
 
-    /// The directories above the file, outermost first.
+    /// Returns the directories above the file, outermost first.
     pub fn parents(&self) -> impl Iterator<Item = &str> {
         self.0.match_indices('/').map(|(end, _)| &self.0[..end])
     }
@@ -66,12 +71,13 @@ impl TryFrom<String> for WorkspacePath {
     }
 }
 
-/// A normalised absolute path other than `/`.
+/// A `GuestPath` is a normalised absolute path in a sandbox, other than `/`.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct GuestPath(String);
 
 impl GuestPath {
+    /// Parses an absolute path that has no `..`.
     pub fn new(text: &str) -> Result<Self, PathError> {
         let relative = text.strip_prefix('/').ok_or(PathError::NotPlain)?.trim_matches('/');
         match WorkspacePath::new(relative) {
@@ -81,22 +87,26 @@ impl GuestPath {
         }
     }
 
+    /// Returns the path of the workspace.
     pub fn workspace() -> GuestPath {
         GuestPath(WORKSPACE.into())
     }
 
+    /// Returns the path as text.
     pub fn as_str(&self) -> &str {
         &self.0
     }
 
+    /// Returns the path of `name` in this directory.
     pub fn join(&self, name: &str) -> Result<Self, PathError> {
         GuestPath::new(&format!("{}/{name}", self.0))
     }
 
-    /// The rest of the path if it lies in `dir`, which is empty for `dir` itself.
+    /// Returns this path relative to `dir`, or `None` if it lies outside `dir`. For `dir` itself the result is empty.
+    // RENAME: relative_to
     pub fn below(&self, dir: &GuestPath) -> Option<&str> {
         let rest = self.0.strip_prefix(&dir.0)?;
-        rest.strip_prefix('/').or(rest.is_empty().then_some(rest))
+        if rest.is_empty() { Some(rest) } else { rest.strip_prefix('/') }
     }
 }
 

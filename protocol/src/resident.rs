@@ -1,208 +1,252 @@
-//! What is asked of a long-lived sandbox, and what it tells.
+//! These are the requests that only a long-lived sandbox takes, and its replies to them.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Ending, GuestLimits, Restrictions};
+use crate::exit::Ending;
+use crate::policy::{GuestLimits, Restrictions};
 
-/// The most commands that run at once, and the most files, watches and connections that are open.
+/// A sandbox runs at most this many commands at once.
 pub const MAX_COMMANDS: usize = 256;
+
+/// A sandbox has at most this many files, watches and connections open for the host.
+// RENAME: MAX_OPEN_STREAMS
 pub const MAX_CONDUITS: usize = 512;
+
+/// A directory listing has at most this many entries.
+// RENAME: MAX_LISTED_ENTRIES
 pub const MAX_LISTED: usize = 100_000;
-/// The most bytes in a command's label, and in one file's metadata.
+
+/// A command's label, and one file's metadata, each take at most this many bytes.
+// RENAME: MAX_LABEL_BYTES
 pub const MAX_LABEL: usize = 8 << 10;
 
+/// A `LongLivedRequest` opens a channel to a long-lived sandbox.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+// RENAME: LongLivedRequest
 pub enum Ask {
-    /// Followed by what `Save` gave, and an end frame. It comes before `Settle`. Answered by `Done`.
-    Restore {
-        disk_bytes: u64,
-    },
-    /// Makes the sandbox a long-lived one. Answered by `Done`.
+    /// Restores a checkpoint's files, and must come before `Configure`. The tar that `Save` produced and an end
+    /// frame follow. The reply is `Done`.
+    Restore { disk_bytes: u64 },
+    /// Turns a fresh sandbox into a long-lived one. The reply is `Done`.
+    #[serde(rename = "settle")]
+    // RENAME: Configure
     Settle(Box<Settings>),
-    /// Answered by `Spawned`, output and `Said`, then `Ended`. Output that no channel follows is discarded.
+    /// Starts a command. The replies are `Spawned`, then output and `InterpreterMessage`, then `Ended`. Output is
+    /// discarded while no channel follows the command.
     Spawn(Box<Spawn>),
-    /// Answered as `Spawn` is.
-    Follow {
-        pid: u32,
-    },
-    /// Answered by `Running` for each command, then `Done`.
+    /// Follows the output of a running command. The replies are the same as for `Spawn`.
+    Follow { pid: u32 },
+    /// Lists the running commands. The replies are `Running` for each command, then `Done`.
+    #[serde(rename = "commands")]
+    // RENAME: ListCommands
     Commands,
-    /// Followed by a command's input, and an end frame that leaves the input open. Answered by `Done`.
-    Feed {
-        pid: u32,
-    },
-    /// These three are answered by `Done`.
-    CloseInput {
-        pid: u32,
-    },
-    Signal {
-        pid: u32,
-        signal: Signal,
-    },
-    Resize {
-        pid: u32,
-        size: Size,
-    },
+    /// Writes to a command's standard input. The data and an end frame follow, and the input stays open. The reply
+    /// is `Done`.
+    #[serde(rename = "feed")]
+    // RENAME: WriteInput
+    Feed { pid: u32 },
+    /// Closes a command's standard input. The reply is `Done`.
+    CloseInput { pid: u32 },
+    /// Sends a signal to a command. The reply is `Done`.
+    Signal { pid: u32, signal: Signal },
+    /// Resizes a command's terminal. The reply is `Done`.
+    Resize { pid: u32, size: Size },
+    /// Carries out an operation on `path`, as `user`. [`FileOperation`] lists the replies.
     File {
         user: Option<String>,
         path: String,
+        #[serde(rename = "task")]
+        // RENAME: operation
         task: FileTask,
     },
-    /// Answered by `Started` once a port on loopback has accepted, then by its data, then `Done`.
-    Dial {
-        port: u16,
-    },
+    /// Connects to a TCP port on the sandbox's loopback interface. The replies are `Started` once the port has
+    /// accepted, then the connection's data, then `Done`.
+    #[serde(rename = "dial")]
+    // RENAME: Connect
+    Dial { port: u16 },
+    /// Asks what the sandbox is using. The reply is `Usage`.
     Usage,
-    /// The names that were looked up in that time, with no network to find them on.
-    Lookups {
-        within: Duration,
-    },
-    /// Holds the commands' clocks, and with `stop` their processes too. Answered by `Done`, as `Thaw` is.
+    /// Asks which names the sandbox looked up in the past `within`, while it had no network to find them on. The
+    /// reply is `Lookups`.
+    Lookups { within: Duration },
+    /// Stops the clocks of the commands' lifetimes. The reply is `Done`.
     Freeze {
+        /// The commands' processes are stopped as well.
         stop: bool,
     },
+    /// Undoes `Freeze`. The reply is `Done`.
     Thaw,
-    /// Answered by all that differs from the image, as a layer's tar, then `Done`.
+    /// Fetches every file that differs from the image. The replies are a layer's tar as data, then `Done`.
     Save,
-    /// Readies a microVM for a snapshot. `Done` is the last frame on this connection, and the host sends none after
-    /// the request. A connection to [`crate::REJOIN_PORT`] carries on with every channel.
+    /// Prepares a microVM for a snapshot. The host sends no frame after this request, and the reply `Done` is the
+    /// last frame on this connection. A new connection to [`crate::RECONNECT_PORT`] continues every channel.
+    #[serde(rename = "park")]
+    // RENAME: PrepareSnapshot
     Park,
-    /// Sets the clock and reseeds the kernel after a snapshot, then lets the processes go on. Answered by `Done`.
-    Renew {
-        entropy: [u8; 32],
-        since_epoch: Duration,
-    },
+    /// Sets the clock and reseeds the kernel after a snapshot, then lets the processes continue. The reply is `Done`.
+    #[serde(rename = "renew")]
+    // RENAME: ResumeAfterSnapshot
+    Renew { entropy: [u8; 32], since_epoch: Duration },
 }
 
+/// A `LongLivedConfig` holds what applies to every command in a long-lived sandbox.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+// RENAME: LongLivedConfig
 pub struct Settings {
     pub limits: GuestLimits,
     pub restrictions: Restrictions,
-    /// Commands may run as any user, and gain privileges through `sudo`.
+    /// Commands may run as any user, and may gain privileges through `sudo`.
     pub root: bool,
-    /// Its files were saved by an earlier sandbox, under the same limits.
+    /// The sandbox's files were saved by an earlier instance, under the same limits.
     pub is_restored: bool,
     pub boot_id: String,
-    /// Flashpan's own executable files, by path.
+    /// The agent installs these executable files of Flashpan's own. Each has its path, then its content.
+    #[serde(rename = "support")]
+    // RENAME: support_files
     pub support: Vec<(String, String)>,
 }
 
+/// A `SpawnRequest` describes a command to start in a long-lived sandbox.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+// RENAME: SpawnRequest
 pub struct Spawn {
     pub argv: Vec<String>,
-    /// Laid over the image's environment.
+    /// These variables are added to the image's environment, and override it.
     pub env: BTreeMap<String, String>,
     pub user: Option<String>,
     pub cwd: Option<String>,
+    #[serde(rename = "wiring")]
+    // RENAME: stdio
     pub wiring: Wiring,
+    /// The command is killed after this long.
     pub lifetime: Option<Duration>,
-    /// Handed back in `Running`.
+    /// The agent keeps this text for the host, and returns it in `Running`.
     pub label: String,
 }
 
+/// A `StdioMode` says what a command's standard streams are connected to.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+// RENAME: StdioMode
 pub enum Wiring {
-    Pipes {
-        input: bool,
-    },
+    /// Output goes to pipes. With `input`, standard input is a pipe too.
+    Pipes { input: bool },
+    /// All three streams are a pseudo-terminal.
     Terminal(Size),
-    /// Standard input is a socket, and what the process writes to it comes back as `Said`.
+    /// Standard input is a socket, and what the process writes to it comes back as `InterpreterMessage`.
     Interpreter,
 }
 
+/// A `TerminalSize` is a terminal's width and height in characters.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+// RENAME: TerminalSize
 pub struct Size {
     pub cols: u16,
     pub rows: u16,
 }
 
+/// A `CommandSignal` is a signal that the host can send to a command.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+// RENAME: CommandSignal
 pub enum Signal {
-    /// To the process group, as Ctrl-C is. The others go to all that the command has started.
+    /// Sends `SIGINT` to the command's process group, as Ctrl-C does.
     Interrupt,
+    /// Sends `SIGTERM` to every process that the command has started.
     Terminate,
+    /// Sends `SIGKILL` to every process that the command has started.
     Kill,
 }
 
-/// Each ends with `Done`.
+/// A `FileOperation` is what a `File` request does to its path. The last reply to every operation is `Done`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+// RENAME: FileOperation
 pub enum FileTask {
-    /// These three are answered by an `Entry`.
+    /// Describes the path. The reply is an `Entry`.
     Stat,
+    /// Creates a directory. The reply is an `Entry`.
     MakeDir,
-    Move {
-        to: String,
-    },
-    /// Answered by an `Entry` for each, depth first.
-    List {
-        depth: u32,
-    },
+    /// Renames the path. The reply is an `Entry`.
+    Move { to: String },
+    /// Lists a directory, depth first. The replies are an `Entry` for each file.
+    List { depth: u32 },
+    /// Removes the path.
     Remove,
-    /// Answered by an `Entry`, then the content.
+    /// Reads a file. The replies are an `Entry`, then the content.
     Read,
-    /// Followed by the content and an end frame. Answered by an `Entry`.
-    Write {
-        metadata: BTreeMap<String, String>,
-    },
-    /// Answered by `Started`, then by each `Change`. A byte from the host comes back in `CaughtUp`.
+    /// Writes a file. The content and an end frame follow. The reply is an `Entry`.
+    Write { metadata: BTreeMap<String, String> },
+    /// Watches a directory. The replies are `Started`, then a `Change` for each event. A byte that the host sends
+    /// comes back in `CaughtUp`.
     Watch {
         recursive: bool,
+        /// Each `Change` describes the file that changed.
         entries: bool,
     },
 }
 
+/// A `LongLivedReply` is a message that only a long-lived sandbox sends.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+// RENAME: LongLivedReply
 pub enum Tell {
-    Spawned {
-        pid: u32,
-        is_terminal: bool,
-    },
-    /// It follows all output that was written before it.
+    /// The command has started.
+    Spawned { pid: u32, is_terminal: bool },
+    /// An interpreter wrote this to its socket. The message follows all output that was written before it.
+    #[serde(rename = "said")]
+    // RENAME: InterpreterMessage
     Said(String),
+    /// The command has ended.
     Ended {
+        #[serde(rename = "ending")]
+        // RENAME: reason
         ending: Ending,
         timed_out: bool,
     },
-    Running {
-        pid: u32,
-        label: String,
-    },
+    /// Describes one running command.
+    Running { pid: u32, label: String },
+    /// Describes one file.
     Entry(Box<Entry>),
-    Change {
-        name: String,
-        kind: Change,
-        entry: Option<Box<Entry>>,
-    },
+    /// Reports an event in a watched directory.
+    Change { name: String, kind: Change, entry: Option<Box<Entry>> },
+    /// Returns a byte that the host sent on a watch, after the events that came before it.
     CaughtUp(u8),
+    /// Reports what the sandbox is using.
     Usage(Usage),
+    /// Lists the names that the sandbox looked up.
     Lookups(Vec<String>),
 }
 
+/// A `FileInfo` describes a file, directory or symbolic link in the sandbox.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+// RENAME: FileInfo
 pub struct Entry {
     pub path: String,
-    /// For a link, its target's. Absent if the link leads nowhere.
+    /// For a link, this describes its target, and is `None` if the target does not exist.
     pub is_dir: Option<bool>,
     pub size: u64,
-    /// With the bits for its type.
+    /// The mode includes the bits for the file's type.
     pub mode: u32,
     pub owner: String,
     pub group: String,
+    /// The file was last modified this long after the Unix epoch.
     pub modified: Duration,
+    /// A link points to this path.
     pub target: Option<String>,
     pub metadata: BTreeMap<String, String>,
 }
 
+/// A `FileChangeKind` says what happened to a file in a watched directory.
+///
+/// The server derives the event types of its API from the names of these variants.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+// RENAME: FileChangeKind
 pub enum Change {
     Create,
     Write,
@@ -211,10 +255,14 @@ pub enum Change {
     Chmod,
 }
 
+/// A `GuestUsage` is the agent's own measurement of what the sandbox is using.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+// RENAME: GuestUsage
 pub struct Usage {
+    /// The sandbox has used this much CPU time in all.
     pub cpu: Duration,
     pub memory_bytes: u64,
+    /// The page cache takes this many bytes.
     pub cache_bytes: u64,
     pub disk_bytes: u64,
 }

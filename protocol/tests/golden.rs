@@ -176,3 +176,12 @@ fn a_paused_guest_keeps_its_addresses() {
     assert_eq!(network::FIRST_ALIAS.to_string(), "240.1.0.1");
     assert_eq!(network::TAP, "tap0");
 }
+
+/// The server spells its `EVENT_TYPE_…` values from this text.
+#[test]
+fn file_changes_keep_their_debug_names() {
+    for line in fixtures("file_change") {
+        let change: resident::Change = serde_json::from_str(&line).unwrap();
+        assert_eq!(format!("\"{change:?}\"").to_lowercase(), line);
+    }
+}

@@ -1,14 +1,15 @@
-//! Finding the group that this process was started in.
+//! This module finds the control group that this process was started in.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::Group;
+use super::group::Group;
 
 impl Group {
-    /// The caller's own group. The error names the controller that is missing.
+    /// Returns the caller's own group. The error names the controller that is missing.
+    // RENAME: current
     pub fn own() -> Result<Group> {
         let membership = fs::read_to_string("/proc/self/cgroup").context("this kernel has no cgroups")?;
         let mounts = fs::read_to_string("/proc/self/mountinfo")?;
@@ -29,24 +30,33 @@ impl Group {
     }
 }
 
-/// The caller's directory for a v1 `controller`, or for v2.
+/// Returns the directory of the caller's group for a v1 `controller`, or with `None` for v2.
+///
+/// `membership` is the text of `/proc/self/cgroup`, and `mounts` is the text of `/proc/self/mountinfo`.
 fn locate(membership: &str, mounts: &str, controller: Option<&str>) -> Option<PathBuf> {
-    let names = |list: &str| list.split(',').any(|name| name == controller.unwrap_or(""));
+    let has_controller = |list: &str| list.split(',').any(|name| name == controller.unwrap_or(""));
     let group = membership.lines().find_map(|line| {
-        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-        names(controllers).then_some(Path::new(path))
+        let (_hierarchy_id, rest) = line.split_once(':')?;
+        let (controllers, path) = rest.split_once(':')?;
+        has_controller(controllers).then_some(Path::new(path))
     })?;
     // A later mount hides an earlier one at the same place.
     mounts.lines().rev().find_map(|line| {
-        let (mount, system) = line.split_once(" - ")?;
-        let (mut mount, mut system) = (mount.split(' '), system.split(' '));
-        let (root, point) = (mount.nth(3)?, mount.next()?);
-        let fits = match (system.next()?, controller) {
-            ("cgroup", Some(_)) => names(system.nth(1)?),
-            (kind, controller) => kind == "cgroup2" && controller.is_none(),
+        let (mount, file_system) = line.split_once(" - ")?;
+        let mut mount_fields = mount.split(' ');
+        let root = mount_fields.nth(3)?;
+        let mount_point = mount_fields.next()?;
+        let mut file_system_fields = file_system.split(' ');
+        let file_system_type = file_system_fields.next()?;
+        let is_wanted = match controller {
+            Some(_) => file_system_type == "cgroup" && has_controller(file_system_fields.nth(1)?),
+            None => file_system_type == "cgroup2",
         };
-        let below = group.strip_prefix(root).ok().filter(|_| fits)?;
-        Some(Path::new(point).components().chain(below.components()).collect())
+        if !is_wanted {
+            return None;
+        }
+        let below_root = group.strip_prefix(root).ok()?;
+        Some(Path::new(mount_point).components().chain(below_root.components()).collect())
     })
 }
 

@@ -1,120 +1,70 @@
-//! What a call that reached a listener means, whichever architecture made it.
+//! This module decodes a call that reached a listener into a form that is the same on every architecture.
 
-use super::Profile;
+use super::profile::Profile;
+use super::syscall_groups::{FILE_CHANGING_CALLS, PROCESS_TARGETING_CALLS};
 
-/// The flags that make an `open` more than a read.
-pub(super) const WRITING: libc::c_int = libc::O_WRONLY | libc::O_RDWR | libc::O_CREAT | libc::O_TRUNC;
-
-/// Calls that change files, each with the places of its paths and of its mode. In a call named `…at`, a
-/// path follows the descriptor of its directory.
-pub(super) const CHANGES: [(&str, &[usize], Option<usize>); 16] = [
-    ("creat", &[0], Some(1)),
-    ("truncate", &[0], None),
-    ("mkdir", &[0], None),
-    ("mkdirat", &[1], None),
-    ("mknod", &[0], Some(1)),
-    ("mknodat", &[1], Some(2)),
-    ("rmdir", &[0], None),
-    ("unlink", &[0], None),
-    ("unlinkat", &[1], None),
-    ("rename", &[0, 1], None),
-    ("renameat", &[1, 3], None),
-    ("renameat2", &[1, 3], None),
-    ("link", &[0, 1], None),
-    ("linkat", &[1, 3], None),
-    ("symlink", &[1], None),
-    ("symlinkat", &[2], None),
-];
-
-/// Calls that change a file's attributes, which Landlock does not guard.
-pub(super) const ATTRIBUTES: [&str; 8] =
-    ["chmod", "fchmod", "fchmodat", "utimensat", "chown", "fchown", "fchownat", "lchown"];
-
-/// Calls whose first argument is the process that they act on.
-pub(super) const AIMED: [&str; 10] = [
-    "kill",
-    "tkill",
-    "tgkill",
-    "rt_sigqueueinfo",
-    "rt_tgsigqueueinfo",
-    "prlimit64",
-    "sched_setaffinity",
-    "sched_setparam",
-    "sched_setscheduler",
-    "sched_setattr",
-];
-
-/// A path in the caller's memory. A null address stands for the descriptor itself.
+/// A `PathArgument` locates a path in the calling process's memory.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct PathArgument {
-    /// `None` is the working directory.
+    /// The path is relative to this descriptor, or with `None` to the working directory.
     pub dir: Option<i32>,
+    /// A null address stands for the descriptor `dir` itself.
     pub address: u64,
 }
 
+/// A `Syscall` says what a held-back call would do. Its `u64` fields are addresses in the calling process's memory.
 #[derive(Debug, Clone, PartialEq, Eq)]
+// RENAME: Syscall
 pub enum Call {
-    /// A new process, under a profile that forbids one.
+    /// Creates a process, under a profile that forbids that.
     Spawn,
-    Exec {
-        path: PathArgument,
-        argv: u64,
-    },
-    Open {
-        path: PathArgument,
-        flags: u32,
-        mode: u32,
-    },
-    /// Any other change to the file system.
-    Change {
-        paths: Vec<PathArgument>,
-        mode: u32,
-    },
-    Chmod {
-        path: PathArgument,
-        mode: u32,
-    },
+    /// Runs a program.
+    Exec { path: PathArgument, argv: u64 },
+    /// Opens a file.
+    Open { path: PathArgument, flags: u32, mode: u32 },
+    /// Changes the file system in a way that has no variant of its own.
+    Change { paths: Vec<PathArgument>, mode: u32 },
+    /// Changes a file's mode.
+    Chmod { path: PathArgument, mode: u32 },
+    /// Changes a file's owner.
     Chown,
-    Touch {
-        path: PathArgument,
-        times: u64,
-        follow: bool,
-    },
-    Connect {
-        address: u64,
-        length: u32,
-    },
-    /// It acts on this process, or if the number is negative on that group.
+    /// Changes a file's times. `follow` says whether a symbolic link is followed.
+    Touch { path: PathArgument, times: u64, follow: bool },
+    /// Connects a socket.
+    Connect { address: u64, length: u32 },
+    /// Acts on the process with this pid, or on a process group if the number is negative.
+    // RENAME: TargetsProcess
     Aimed(i32),
-    /// Under a profile that forbids one.
+    /// Creates an internet socket, under a profile that forbids that.
     InternetSocket,
-    /// It is on the allowlist, but not with these arguments.
+    /// The call is on the allowlist, but not with these arguments.
     Forbidden,
+    /// The call is not on the allowlist.
     Unlisted,
 }
 
 impl Call {
+    /// Decodes the call `name`, which a filter for `profile` has held back.
     pub(super) fn decode(profile: &Profile, name: &str, arguments: [u64; 6]) -> Call {
         // The kernel ignores the upper half of an `int`, so a check must too.
-        let word = |place: usize| u32::try_from(arguments[place] & u64::from(u32::MAX)).unwrap_or(u32::MAX);
-        let int = |place: usize| word(place).cast_signed();
-        let path = |place: usize| PathArgument {
-            dir: (name.trim_end_matches('2').ends_with("at") && name != "creat")
-                .then(|| int(place - 1))
-                .filter(|&dir| dir != libc::AT_FDCWD),
-            address: arguments[place],
+        let word = |index: usize| u32::try_from(arguments[index] & u64::from(u32::MAX)).unwrap_or(u32::MAX);
+        let int = |index: usize| word(index).cast_signed();
+        let path = |index: usize| {
+            let takes_dir = name.trim_end_matches('2').ends_with("at") && name != "creat";
+            let dir = if takes_dir { int(index - 1) } else { libc::AT_FDCWD };
+            PathArgument { dir: (dir != libc::AT_FDCWD).then_some(dir), address: arguments[index] }
         };
         match name {
             "socket" if [libc::AF_INET, libc::AF_INET6].contains(&int(0)) => return Call::InternetSocket,
             "socket" | "socketpair" => return Call::Forbidden,
             "prlimit64" => return if profile.on_host { Call::Aimed(int(0)) } else { Call::Forbidden },
-            _ if !profile.listed().any(|listed| listed == name) => return Call::Unlisted,
+            _ if !profile.allowlist().any(|allowed| allowed == name) => return Call::Unlisted,
             _ => {}
         }
-        if let Some((_, paths, mode)) = CHANGES.iter().find(|(known, ..)| *known == name) {
+        if let Some(call) = FILE_CHANGING_CALLS.iter().find(|call| call.name == name) {
             return Call::Change {
-                paths: paths.iter().copied().map(path).collect(),
-                mode: mode.map_or(0, word),
+                paths: call.paths.iter().copied().map(path).collect(),
+                mode: call.mode.map_or(0, word),
             };
         }
         match name {
@@ -136,7 +86,7 @@ impl Call {
             // Other values of the first argument name a whole group or user.
             "setpriority" if int(0) == 0 => Call::Aimed(int(1)),
             "ioprio_set" if int(0) == 1 => Call::Aimed(int(1)),
-            _ if AIMED.contains(&name) => Call::Aimed(int(0)),
+            _ if PROCESS_TARGETING_CALLS.contains(&name) => Call::Aimed(int(0)),
             _ => Call::Forbidden,
         }
     }

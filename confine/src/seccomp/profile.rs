@@ -1,142 +1,139 @@
-//! Which calls a program may make unwatched.
+//! This module decides which calls a program may make without a listener's approval.
 
 use seccompiler::SeccompCmpOp::{Eq, MaskedEq, Ne};
-use seccompiler::{SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompRule};
 
-use super::call::{AIMED, ATTRIBUTES, CHANGES, WRITING};
-use super::{Rules, names, number, unconditional};
+use super::rules::{Condition, Rules, masked, names, number, rule, unconditional};
+use super::syscall_groups::{
+    ATTRIBUTE_CALLS, DEFAULT_LIST, FILE_CHANGING_CALLS, NOT_PROCESS_LIST, PROCESS_TARGETING_CALLS,
+    STRICT_LIST, WRITE_FLAGS,
+};
 
-const STRICT: &str = include_str!("../../seccomp/strict.txt");
-const DEFAULT: &str = include_str!("../../seccomp/default.txt");
-const NOT_PROCESS: &str = include_str!("../../seccomp/not-process.txt");
-
-/// Like `F_SETOWN`, it would have the kernel signal a process of the caller's choosing.
+/// Like `F_SETOWN`, this command would make the kernel signal a process of the caller's choosing.
 const F_SETOWN_EX: libc::c_int = 15;
 
-/// All the `ioctl`s that a program on the host has. Others can change a file that it may only read.
-const IOCTLS: [libc::Ioctl; 4] = [libc::FIONREAD, libc::FIONBIO, libc::FIOCLEX, libc::FIONCLEX];
+/// A program on the host has only these `ioctl`s. Others can change a file that it may only read.
+const HOST_IOCTLS: [libc::Ioctl; 4] = [libc::FIONREAD, libc::FIONBIO, libc::FIOCLEX, libc::FIONCLEX];
 
-/// The changes to files that matter on the host even when Landlock allows them, or that it cannot guard.
-const GUARDED: [&str; 8] = ["creat", "mknod", "mknodat", "truncate", "link", "linkat", "unlink", "unlinkat"];
+/// On the host the listener checks these changes to files, because they matter even where Landlock allows them, or
+/// because Landlock cannot guard them.
+const CHECKED_ON_HOST: [&str; 8] =
+    ["creat", "mknod", "mknodat", "truncate", "link", "linkat", "unlink", "unlinkat"];
 
-/// How a filter differs from the default one.
+/// A `SeccompProfile` says how a program's filter differs from the default one.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+// RENAME: SeccompProfile
 pub struct Profile {
+    /// Only the calls in `strict.txt` are allowed.
     pub strict: bool,
     /// The program shares the host's namespaces.
     pub on_host: bool,
+    /// The program may not create processes.
     pub no_spawn: bool,
     /// Only listed commands may run.
+    // RENAME: limits_commands
     pub commands: bool,
+    /// The listener sees every call that runs a program, changes a file or connects.
     pub trace: bool,
-    /// It is for a long-lived sandbox or a build, where nothing listens, and where `sudo` may run.
+    /// The filter is for a long-lived sandbox or a build, where nothing listens, and where `sudo` may run.
+    // RENAME: long_lived_or_build
     pub resident: bool,
 }
 
 impl Profile {
-    /// The allowlist, before any call on it is made to depend on its arguments or on a listener.
-    pub(super) fn listed(&self) -> impl Iterator<Item = &'static str> + use<> {
-        let mut removed: Vec<_> = names(if self.on_host { NOT_PROCESS } else { "" }).collect();
-        // A filter cannot see its flags. For the same reason no profile has `clone3`.
-        removed.extend((self.on_host || self.trace).then_some("openat2"));
-        // Memory is on no mount, so nothing could keep it from being run.
-        removed.extend(self.commands.then_some("memfd_create"));
-        let more = if self.strict { "" } else { DEFAULT };
-        names(STRICT).chain(names(more)).filter(move |name| !removed.contains(name))
+    /// Returns the allowlist, before any call on it is made to depend on its arguments or on a listener.
+    pub(super) fn allowlist(&self) -> impl Iterator<Item = &'static str> + use<> {
+        let mut removed = Vec::new();
+        if self.on_host {
+            removed.extend(names(NOT_PROCESS_LIST));
+        }
+        if self.on_host || self.trace {
+            // A filter cannot see this call's flags. For the same reason no profile has `clone3`.
+            removed.push("openat2");
+        }
+        if self.commands {
+            // A file in memory is on no mount, so nothing could keep it from being run.
+            removed.push("memfd_create");
+        }
+        let beyond_strict = if self.strict { "" } else { DEFAULT_LIST };
+        names(STRICT_LIST).chain(names(beyond_strict)).filter(move |name| !removed.contains(name))
     }
 
+    /// Returns the rules for the calls that the filter allows outright.
     pub(super) fn rules(&self) -> Rules {
-        let mut rules = Narrowed(unconditional(self.listed()));
+        let mut allowed = AllowedCalls(unconditional(self.allowlist()));
+        self.allow_sockets(&mut allowed);
+        // Where the agent and the program share a uid, the program could otherwise lower the agent's limits.
+        allowed.0.insert(libc::SYS_prlimit64, vec![rule(&[(0, Ne, 1)])]);
+        // In a user namespace of its own the program would reach far more of the kernel.
+        allowed.narrow("clone", &[(0, masked(libc::CLONE_NEWUSER), 0)]);
+
+        if *self != Profile::default() {
+            // A listener of the program's own could let through the calls that the agent's is meant to receive.
+            allowed.narrow("seccomp", &[(1, MaskedEq(libc::SECCOMP_FILTER_FLAG_NEW_LISTENER), 0)]);
+        }
+        if self.no_spawn {
+            allowed.remove(["fork", "vfork"]);
+            allowed.narrow("clone", &[(0, masked(libc::CLONE_THREAD), libc::CLONE_THREAD)]);
+        }
+        if self.trace || (self.commands && !self.resident) {
+            allowed.remove(["execve", "execveat"]);
+        }
+        if self.trace || self.on_host {
+            let changes = FILE_CHANGING_CALLS.iter().map(|call| call.name);
+            allowed.remove(changes.filter(|name| self.trace || CHECKED_ON_HOST.contains(name)));
+            allowed.remove(["connect"]);
+            allowed.narrow("open", &[(1, masked(WRITE_FLAGS), 0)]);
+            allowed.narrow("openat", &[(2, masked(WRITE_FLAGS), 0)]);
+        }
+        if self.on_host {
+            allowed.protect_the_host();
+        }
+        allowed.0
+    }
+
+    fn allow_sockets(&self, allowed: &mut AllowedCalls) {
         let families = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6];
         let mut sockets = families.map(|family| rule(&[(0, Eq, family)])).to_vec();
         sockets.push(rule(&[(0, Eq, libc::AF_NETLINK), (2, Eq, libc::NETLINK_ROUTE)]));
-        // PAM gives up on any refusal but the kernel's own.
-        sockets.extend(
-            (self.resident && !self.strict)
-                .then(|| rule(&[(0, Eq, libc::AF_NETLINK), (2, Eq, libc::NETLINK_AUDIT)])),
-        );
-        rules.0.insert(libc::SYS_socket, sockets);
-        rules.0.insert(libc::SYS_socketpair, vec![rule(&[(0, Eq, libc::AF_UNIX)])]);
-        // Where the agent and the program share a uid, the program could otherwise lower the agent's limits.
-        rules.0.insert(libc::SYS_prlimit64, vec![rule(&[(0, Ne, 1)])]);
-
-        // In a user namespace of its own the program would reach far more of the kernel.
-        rules.only("clone", &[(0, masked(libc::CLONE_NEWUSER), 0)]);
-
-        if *self != Profile::default() {
-            // A listener of the program's own could let through what ours is meant to hear.
-            rules.only("seccomp", &[(1, MaskedEq(libc::SECCOMP_FILTER_FLAG_NEW_LISTENER), 0)]);
+        if self.resident && !self.strict {
+            // `sudo` uses PAM, which gives up if its audit socket gets any refusal but the kernel's own.
+            sockets.push(rule(&[(0, Eq, libc::AF_NETLINK), (2, Eq, libc::NETLINK_AUDIT)]));
         }
-        if self.no_spawn {
-            rules.remove(["fork", "vfork"]);
-            rules.only("clone", &[(0, masked(libc::CLONE_THREAD), libc::CLONE_THREAD)]);
-        }
-        if self.trace || (self.commands && !self.resident) {
-            rules.remove(["execve", "execveat"]);
-        }
-        if self.trace || self.on_host {
-            let changes =
-                CHANGES.iter().map(|(name, ..)| *name).filter(|name| self.trace || GUARDED.contains(name));
-            rules.remove(changes.chain(["connect"]));
-            rules.only("open", &[(1, masked(WRITING), 0)]);
-            rules.only("openat", &[(2, masked(WRITING), 0)]);
-        }
-        if self.on_host {
-            rules.keep_off_the_host();
-        }
-        rules.0
+        allowed.0.insert(libc::SYS_socket, sockets);
+        allowed.0.insert(libc::SYS_socketpair, vec![rule(&[(0, Eq, libc::AF_UNIX)])]);
     }
 }
 
-struct Narrowed(Rules);
+/// `AllowedCalls` holds a filter's rules while a profile narrows them.
+struct AllowedCalls(Rules);
 
-impl Narrowed {
+impl AllowedCalls {
     fn remove<'a>(&mut self, names: impl IntoIterator<Item = &'a str>) {
         for call in names.into_iter().filter_map(number) {
             self.0.remove(&call);
         }
     }
 
-    /// Never allows a call that was not allowed before.
-    fn only(&mut self, name: &str, conditions: &[(u8, SeccompCmpOp, libc::c_int)]) {
+    /// Allows the call `name` only under these conditions. A call that was not allowed before stays forbidden.
+    fn narrow(&mut self, name: &str, conditions: &[Condition]) {
         if let Some(rules) = number(name).and_then(|call| self.0.get_mut(&call)) {
             *rules = vec![rule(conditions)];
         }
     }
 
-    fn keep_off_the_host(&mut self) {
-        self.remove(ATTRIBUTES.into_iter().chain(["socket", "setpriority", "ioprio_set"]));
+    /// Takes away what would reach the host's files, sockets and processes from a program that has no namespaces.
+    fn protect_the_host(&mut self) {
+        self.remove(ATTRIBUTE_CALLS.into_iter().chain(["socket", "setpriority", "ioprio_set"]));
         // A datagram socket can send to any address, paired or not.
-        self.only("socketpair", &[(0, Eq, libc::AF_UNIX), (1, masked(0xf), libc::SOCK_STREAM)]);
-        for name in AIMED {
-            self.only(name, &[(0, Eq, 0)]);
+        self.narrow("socketpair", &[(0, Eq, libc::AF_UNIX), (1, masked(0xf), libc::SOCK_STREAM)]);
+        for name in PROCESS_TARGETING_CALLS {
+            self.narrow(name, &[(0, Eq, 0)]);
         }
         let commands = [libc::F_SETOWN, F_SETOWN_EX, libc::F_SETLEASE, libc::F_NOTIFY];
-        self.only("fcntl", &commands.map(|command| (1, Ne, command)));
-        let requests = IOCTLS.into_iter().filter_map(|request| request.try_into().ok());
+        self.narrow("fcntl", &commands.map(|command| (1, Ne, command)));
+        let requests = HOST_IOCTLS.into_iter().filter_map(|request| request.try_into().ok());
         self.0.insert(libc::SYS_ioctl, requests.map(|request| rule(&[(1, Eq, request)])).collect());
     }
-}
-
-pub(super) fn makes_process() -> SeccompRule {
-    rule(&[(0, masked(libc::CLONE_THREAD), 0)])
-}
-
-fn masked(bits: libc::c_int) -> SeccompCmpOp {
-    MaskedEq(bits.unsigned_abs().into())
-}
-
-fn rule(conditions: &[(u8, SeccompCmpOp, libc::c_int)]) -> SeccompRule {
-    let conditions = conditions.iter().map(|(argument, operator, value)| {
-        SeccompCondition::new(
-            *argument,
-            SeccompCmpArgLen::Dword,
-            operator.clone(),
-            value.unsigned_abs().into(),
-        )
-        .expect("the argument numbers are below six")
-    });
-    SeccompRule::new(conditions.collect()).expect("every rule has a condition")
 }
 
 #[cfg(test)]
@@ -146,7 +143,7 @@ mod tests {
     #[cfg(target_arch = "x86_64")]
     #[test]
     fn the_lists_have_no_misspelt_name() {
-        let lists = [STRICT, DEFAULT, NOT_PROCESS, include_str!("../../seccomp/wall.txt")];
+        let lists = [STRICT_LIST, DEFAULT_LIST, NOT_PROCESS_LIST, crate::seccomp::syscall_groups::SETUP_LIST];
         let unknown: Vec<_> = lists
             .into_iter()
             .flat_map(names)

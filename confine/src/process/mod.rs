@@ -1,0 +1,14 @@
+//! This module starts children with fewer rights, and waits for them to end.
+
+mod confinement;
+mod fork;
+mod kill_on_close;
+mod privileges;
+mod reaper;
+mod signal_mask;
+
+pub use self::confinement::Confinement;
+pub use self::fork::{exit_forked, fork_apart};
+pub use self::kill_on_close::kill_on_close;
+pub use self::privileges::{assume, drop_privileges};
+pub use self::reaper::{Reaped, Reaper};

@@ -1,0 +1,35 @@
+//! This module defines the request with which the host has the agent work on a tree.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::furnish::Plan;
+use crate::unpack::Bounds;
+
+/// A `TreeOperation` is something that the agent does to a tree, as root of the tree's user namespace and with the
+/// tree as its `/`. An operation that reads or writes a tar comes with a stream for it.
+#[derive(Debug, Serialize, Deserialize)]
+// RENAME: TreeOperation
+pub enum Task {
+    /// Applies the layer in the stream. The answer is a [`crate::UnpackReport`].
+    Apply(Bounds),
+    /// Writes the whole tree to the stream.
+    Pack,
+    /// Writes the sources of a `COPY` to the stream. The answer is [`crate::select::CopySources::is_one_file`].
+    Copy(Vec<String>),
+    /// Asks which of these paths are directories. The answer is [`crate::is_dir`] of each.
+    AreDirs(Vec<PathBuf>),
+    /// Looks up `USER[:GROUP]`. The answer is an [`crate::account::Account`].
+    Account(String),
+    /// Makes the directories that a sandbox mounts on.
+    #[serde(rename = "MountPoints")]
+    // RENAME: MakeMountPoints
+    MountPoints,
+    /// Adds what sandboxes rely on. The answer describes the prepared tree.
+    #[serde(rename = "Furnish")]
+    // RENAME: Prepare
+    Furnish(Plan),
+    /// Asks for the tree's size. The answer is the bytes that its files take on disk.
+    Measure,
+}
