@@ -1,9 +1,9 @@
 //! `flashpan mcp` is a Model Context Protocol server on standard input and output, with one sandbox behind it.
 //!
-//! A call goes from [`transport`], through [`admission`] and `rmcp`, to [`handler`] and then [`tools`].
+//! A call goes from [`transport`], through [`open_requests`] and `rmcp`, to [`handler`] and then [`tools`].
 
-mod admission;
 mod handler;
+mod open_requests;
 mod private_server;
 mod session_sandbox;
 mod tool_output;

@@ -15,7 +15,7 @@ use rmcp::{ErrorData, RoleServer, ServerHandler};
 use serde_json::Value;
 use tokio::sync::mpsc;
 
-use super::admission::{Admission, OpenRequests};
+use super::open_requests::{InputAction, OpenRequests};
 use crate::console::printer::{BoundedPrinter, Neutralise, exit_code_of_write};
 
 const MAX_LINE_BYTES: usize = 16 << 20;
@@ -38,12 +38,12 @@ pub async fn serve_stdio(handler: impl ServerHandler) -> Result<()> {
             line = lines.recv(), if requests.accepts_input() => {
                 let Some(line) = line else { break };
                 match admit(&mut requests, line.context("reading the input")?) {
-                    Admission::Forward(message) => {
+                    InputAction::Forward(message) => {
                         to_service.send(*message).await.ok().context("the MCP service has stopped")?;
                         continue;
                     }
-                    Admission::Refuse(response) => json_line(&response),
-                    Admission::Ignore => continue,
+                    InputAction::Refuse(response) => json_line(&response),
+                    InputAction::Ignore => continue,
                 }
             }
             message = from_service.recv() => {
@@ -63,12 +63,12 @@ pub async fn serve_stdio(handler: impl ServerHandler) -> Result<()> {
     Ok(())
 }
 
-fn admit(requests: &mut OpenRequests, line: InputLine) -> Admission {
+fn admit(requests: &mut OpenRequests, line: InputLine) -> InputAction {
     match line {
         InputLine::Read(line) => requests.admit(&line),
         InputLine::TooLong => {
             let error = ErrorData::invalid_request("the message exceeds 16 MiB; send less at once", None);
-            Admission::refuse(&Value::Null, error)
+            InputAction::refuse(&Value::Null, error)
         }
     }
 }

@@ -15,7 +15,7 @@ use reqwest::header::CONTENT_TYPE;
 use reqwest::{Body, Method, RequestBuilder, Url, redirect, retry};
 use serde_json::{Value, json};
 
-use crate::error::{ApiFamily, ClientError, ErrorResponse, Result, TransportError};
+use crate::error::{ApiFamily, ClientError, RemoteError, Result, TransportError};
 use crate::response::{MAX_MESSAGE_BYTES, ResponseBody};
 
 /// A server listens here unless it is told otherwise.
@@ -168,7 +168,7 @@ impl PendingRequest<'_> {
     }
 }
 
-async fn read_error(family: ApiFamily, response: reqwest::Response) -> ErrorResponse {
+async fn read_error(family: ApiFamily, response: reqwest::Response) -> RemoteError {
     let status = response.status();
     let body = ResponseBody(response);
     let retry_after = body.header("retry-after").and_then(|seconds| seconds.parse().ok());
@@ -184,7 +184,7 @@ async fn read_error(family: ApiFamily, response: reqwest::Response) -> ErrorResp
                 .unwrap_or_else(|_| json!({"message": String::from_utf8_lossy(&bytes)}))
         }
     };
-    let mut error = ErrorResponse::new(family, status, &body);
+    let mut error = RemoteError::new(family, status, &body);
     error.retry_after = retry_after.map(Duration::from_secs);
     error
 }

@@ -49,7 +49,7 @@ pub enum ClientError {
 
     /// The server answered with an error.
     #[error(transparent)]
-    Refused(#[from] ErrorResponse),
+    Refused(#[from] RemoteError),
     /// The server could not make one of a sandbox's forks, for this reason.
     #[error("{0}")]
     ForkFailed(String),
@@ -127,9 +127,9 @@ pub(crate) enum ApiFamily {
     E2b,
 }
 
-/// An `ErrorResponse` is an error that the server sent, as a response or as the last frame of a stream.
+/// A `RemoteError` is an error that the server sent, as a response or as the last frame of a stream.
 #[derive(Debug)]
-pub struct ErrorResponse {
+pub struct RemoteError {
     family: ApiFamily,
     pub(crate) status: StatusCode,
     /// Flashpan's `error_code`, or the Connect protocol's `code`. It is empty if the body had neither.
@@ -139,10 +139,10 @@ pub struct ErrorResponse {
     pub(crate) retry_after: Option<Duration>,
 }
 
-impl ErrorResponse {
+impl RemoteError {
     /// Reads an error from its JSON body.
-    pub(crate) fn new(family: ApiFamily, status: StatusCode, body: &Value) -> ErrorResponse {
-        ErrorResponse {
+    pub(crate) fn new(family: ApiFamily, status: StatusCode, body: &Value) -> RemoteError {
+        RemoteError {
             family,
             status,
             code: body["error_code"].as_str().or(body["code"].as_str()).unwrap_or_default().into(),
@@ -176,11 +176,11 @@ impl ErrorResponse {
     }
 }
 
-impl Error for ErrorResponse {}
+impl Error for RemoteError {}
 
-impl fmt::Display for ErrorResponse {
+impl fmt::Display for RemoteError {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ErrorResponse { status, message, .. } = self;
+        let RemoteError { status, message, .. } = self;
         match self.family {
             ApiFamily::Native if self.is_wrong_key() => {
                 write!(out, "the server answered {status}; set FLASHPAN_API_KEY to its key")

@@ -20,7 +20,7 @@ mod runs;
 mod sandbox;
 
 pub use self::client::{ApiClient, DEFAULT_URL};
-pub use self::error::{ClientError, ErrorResponse, TransportError};
+pub use self::error::{ClientError, RemoteError, TransportError};
 pub use self::files::RemoteEntry;
 pub use self::interpreter::{CodeExecution, CodeOutput};
 pub use self::jobs::{JobResults, RemoteJob};

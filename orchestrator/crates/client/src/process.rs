@@ -9,7 +9,7 @@ use flashpan_protocol::Stream;
 use reqwest::{Method, StatusCode};
 use serde_json::{Value, json};
 
-use crate::error::{ApiFamily, ClientError, ErrorResponse, Result};
+use crate::error::{ApiFamily, ClientError, RemoteError, Result};
 use crate::response::{MAX_MESSAGE_BYTES, ResponseBody, parse_json};
 use crate::sandbox::{ENVD_PORT, RemoteSandbox};
 
@@ -240,7 +240,7 @@ impl ConnectFrames {
             return Ok(Some(message.remove("event").unwrap_or_default()));
         }
         match message.get("error") {
-            Some(error) => Err(ErrorResponse::new(ApiFamily::E2b, StatusCode::OK, error).into()),
+            Some(error) => Err(RemoteError::new(ApiFamily::E2b, StatusCode::OK, error).into()),
             None => Err(ClientError::CutShort),
         }
     }

@@ -11,9 +11,9 @@ use super::tools::is_tool;
 
 const MAX_CALLS: usize = 16;
 
-/// An `Admission` says what to do with one line of input.
+/// An `InputAction` says what to do with one line of input.
 #[derive(Debug)]
-pub enum Admission {
+pub enum InputAction {
     /// Pass this message to `rmcp`.
     Forward(Box<ClientJsonRpcMessage>),
     /// Send this error to the client.
@@ -21,10 +21,10 @@ pub enum Admission {
     Ignore,
 }
 
-impl Admission {
+impl InputAction {
     /// Refuses a message. `id` is null if the message has none that can be read.
-    pub fn refuse(id: &Value, error: ErrorData) -> Admission {
-        Admission::Refuse(json!({"jsonrpc": "2.0", "id": id, "error": error}))
+    pub fn refuse(id: &Value, error: ErrorData) -> InputAction {
+        InputAction::Refuse(json!({"jsonrpc": "2.0", "id": id, "error": error}))
     }
 }
 
@@ -51,14 +51,14 @@ impl OpenRequests {
     }
 
     /// Decides about one line of input, and counts it as open if it is a request that is forwarded.
-    pub fn admit(&mut self, line: &[u8]) -> Admission {
+    pub fn admit(&mut self, line: &[u8]) -> InputAction {
         let mut json = match serde_json::from_slice(line) {
             Ok(object @ Value::Object(_)) => object,
             Ok(_) => return invalid_request(&Value::Null, "send one JSON object a line"),
-            Err(_) if line.trim_ascii().is_empty() => return Admission::Ignore,
+            Err(_) if line.trim_ascii().is_empty() => return InputAction::Ignore,
             Err(error) => {
                 let error = ErrorData::parse_error(format!("this is not JSON: {error}"), None);
-                return Admission::refuse(&Value::Null, error);
+                return InputAction::refuse(&Value::Null, error);
             }
         };
         // Some clients send null for "no arguments", which `rmcp` would refuse.
@@ -69,18 +69,18 @@ impl OpenRequests {
         let has_method = json["method"].is_string();
         // This server sends no requests, so it has no use for a response.
         if !has_method && (json.get("result").is_some() || json.get("error").is_some()) {
-            return Admission::Ignore;
+            return InputAction::Ignore;
         }
         match ClientJsonRpcMessage::deserialize(json) {
             Ok(JsonRpcMessage::Request(request)) => match self.open(&request.id, &request.request) {
-                Ok(()) => Admission::Forward(Box::new(JsonRpcMessage::Request(request))),
-                Err(error) => Admission::refuse(&id, error),
+                Ok(()) => InputAction::Forward(Box::new(JsonRpcMessage::Request(request))),
+                Err(error) => InputAction::refuse(&id, error),
             },
             Ok(JsonRpcMessage::Notification(notification)) if self.cancel(&notification.notification) => {
-                Admission::Forward(Box::new(JsonRpcMessage::Notification(notification)))
+                InputAction::Forward(Box::new(JsonRpcMessage::Notification(notification)))
             }
             // A notification gets no answer, even if it is malformed.
-            _ if has_method && id.is_null() => Admission::Ignore,
+            _ if has_method && id.is_null() => InputAction::Ignore,
             _ => invalid_request(&id, "a request needs a method, and a string or a number as its id"),
         }
     }
@@ -109,8 +109,8 @@ impl OpenRequests {
     }
 }
 
-fn invalid_request(id: &Value, message: &'static str) -> Admission {
-    Admission::refuse(id, ErrorData::invalid_request(message, None))
+fn invalid_request(id: &Value, message: &'static str) -> InputAction {
+    InputAction::refuse(id, ErrorData::invalid_request(message, None))
 }
 
 #[cfg(test)]
@@ -121,9 +121,9 @@ mod tests {
     fn refusal(requests: &mut OpenRequests, mut message: Value) -> Option<i64> {
         message["jsonrpc"] = "2.0".into();
         match requests.admit(message.to_string().as_bytes()) {
-            Admission::Forward(_) => None,
-            Admission::Refuse(response) => response["error"]["code"].as_i64(),
-            Admission::Ignore => panic!("{message} was ignored"),
+            InputAction::Forward(_) => None,
+            InputAction::Refuse(response) => response["error"]["code"].as_i64(),
+            InputAction::Ignore => panic!("{message} was ignored"),
         }
     }
 
