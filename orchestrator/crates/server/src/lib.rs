@@ -1,29 +1,37 @@
-//! The HTTP door.
+//! Flashpan's HTTP server: it parses a request, authenticates it, calls down and renders the answer.
+//!
+//! Each group of routes has a `routes` function, which takes what the group uses and returns its paths. A route declares
+//! who may call it and which node of a cluster answers it (`route.rs`), and `layers.rs` wraps every route in the
+//! middleware that acts on those declarations. `execute/route.rs` is the place to start reading.
 
 #![forbid(unsafe_code)]
 
 mod auth;
 mod body;
-mod caller;
-mod e2b;
+mod connections;
 mod error;
 mod execute;
+mod extract;
+mod forward;
+mod gateway;
 #[cfg(test)]
 mod golden_tests;
-mod hop;
-mod job;
+mod headers;
+mod health;
 mod jobs;
-mod lanes;
 mod languages;
-mod link;
+mod layers;
 mod listener;
 mod metrics;
 mod observe;
 mod openapi;
 mod receipts;
+mod refusal_log;
 mod relay;
-mod revoked;
+mod revoked_keys;
+mod route;
 mod run_code;
+mod sandboxes;
 mod templates;
 pub mod text;
 pub mod tls;
@@ -31,164 +39,122 @@ pub mod wire;
 
 use std::sync::Arc;
 
-use axum::extract::State;
-use axum::http::{Method, StatusCode, Uri};
-use axum::routing::{get, post};
-use axum::{Json, Router, middleware};
-use flashpan_audit::Log;
+use axum::Router;
 use flashpan_builder::templates::Templates;
 use flashpan_eval::Jobs;
 use flashpan_runtime::long_lived::LongLivedSandboxes;
-use flashpan_runtime::{HostResources, Principals, Quota, Runner, Scheduler, Toolchains};
-use flashpan_types::policy::quote;
+use flashpan_runtime::{HostResources, Principals, Runner, Toolchains};
 
+use self::auth::Authenticator;
 pub use self::auth::Key;
-use self::caller::Caller;
-use self::error::ApiError;
+use self::body::BodyBudget;
+pub use self::connections::Links;
 pub use self::error::ErrorBody;
+use self::gateway::SandboxGateway;
 pub use self::jobs::JobLine;
-pub use self::link::Links;
+use self::jobs::JobsApi;
+use self::layers::Layers;
 pub use self::listener::{Listener, Tunnels};
+use self::metrics::MetricSources;
+use self::refusal_log::RefusalRecorder;
 pub use self::relay::Relay;
-use self::wire::Health;
+use self::relay::{ClusterRouter, LocalNode};
+use self::revoked_keys::RevokedKeyCleaner;
+use self::sandboxes::SandboxesApi;
+use self::templates::TemplatesApi;
 #[cfg(feature = "fuzz")]
-pub use self::{body::parse as parse_body, e2b::fuzz_connect};
+pub use self::{body::parse as parse_body, gateway::fuzz_connect};
 
+/// `ServerParts` holds the running components that the routes call.
 #[derive(Debug)]
-pub struct App {
-    scheduler: Arc<Scheduler>,
-    runner: Runner,
-    principals: Arc<Principals>,
-    toolchains: Toolchains,
-    resources: HostResources,
-    log: Log,
-    jobs: Arc<Jobs>,
-    residents: Arc<LongLivedSandboxes>,
-    watchers: e2b::Watchers,
-    /// Absent if the operator has turned them off.
-    templates: Option<Arc<Templates>>,
-    /// Absent unless it is a node of a cluster.
-    relay: Option<Arc<Relay>>,
-    own_key: Key,
-    desks: caller::Desks,
-    links: Arc<Links>,
-    /// Callers of `/run_code`.
-    waiting: Quota,
-    /// Refusals of callers without a key.
-    strangers: receipts::Sampler,
-    searches: Quota,
-    /// The bytes of request bodies and of answers that are held.
-    bodies: Quota,
-    logs_requests: bool,
-}
-
-/// What a server is made of.
-#[derive(Debug)]
+// RENAME: ServerParts
 pub struct Parts {
     pub runner: Runner,
     pub principals: Arc<Principals>,
     pub resources: HostResources,
     pub jobs: Arc<Jobs>,
+    // RENAME: sandboxes
     pub residents: Arc<LongLivedSandboxes>,
+    /// This is `None` if the operator has turned templates off.
     pub templates: Option<Arc<Templates>>,
+    /// This is `None` unless the server is a node of a cluster.
     pub relay: Option<Arc<Relay>>,
+    // RENAME: operator_key
     pub own_key: Key,
+    // RENAME: connections
     pub links: Arc<Links>,
+    /// Whether each answered request gets a line in the log.
     pub logs_requests: bool,
 }
 
+/// Returns the router with every route, and starts the background tasks that live as long as it does.
 pub async fn router(parts: Parts) -> anyhow::Result<Router> {
-    let Parts {
-        runner,
-        principals,
-        resources,
-        jobs,
-        residents,
-        templates,
-        relay,
-        own_key,
-        links,
-        logs_requests,
-    } = parts;
-    let (watchers, desks, strangers) = Default::default();
-    let (waiting, bodies) = (Quota::new(run_code::MAX_WAITING), Quota::new(body::BUDGET));
-    let app = Arc::new(App {
-        scheduler: Arc::clone(&runner.scheduler),
-        toolchains: Toolchains::new(Arc::clone(&runner.scheduler), Arc::clone(&principals)),
-        log: runner.log.clone(),
-        runner,
-        principals,
-        resources,
-        jobs,
-        residents,
-        watchers,
-        templates,
-        relay,
-        own_key,
-        desks,
-        links,
-        waiting,
-        strangers,
-        searches: Quota::new(receipts::MAX_SEARCHES),
-        bodies,
-        logs_requests,
-    });
-    tokio::spawn(revoked::make_rounds(Arc::downgrade(&app)));
-    relay::attend(&app).await?;
-    Ok(Router::new()
-        .route("/execute", post(execute::execute))
-        .route("/health", get(health))
-        .route("/jobs", post(jobs::submit).get(jobs::list))
-        .route("/jobs/{id}", get(jobs::status).delete(jobs::delete))
-        .route("/jobs/{id}/cancel", post(jobs::cancel))
-        .route("/jobs/{id}/results", get(jobs::results))
-        .route("/k/{key}/run_code", post(run_code::run_code))
-        .route("/k/{key}/v1/ping", get(run_code::ping))
-        .route("/languages", get(languages::languages))
-        .route("/metrics", get(metrics::metrics))
-        .route("/openapi.json", get(openapi::document))
-        .route("/receipts/{id}", get(receipts::receipt))
-        .route("/receipts/{id}/trace", get(receipts::trace))
-        .route("/run_code", post(run_code::run_code))
-        .route("/v1/ping", get(run_code::ping))
-        .merge(e2b::routes())
-        .merge(templates::routes())
-        .fallback(not_found)
-        .method_not_allowed_fallback(wrong_method)
-        .layer(middleware::from_fn_with_state(Arc::clone(&app), relay::route))
-        .layer(middleware::from_fn_with_state(Arc::clone(&app), auth::require_key))
-        .layer(middleware::from_fn_with_state(Arc::clone(&app), e2b::divert))
-        .layer(middleware::from_fn_with_state(Arc::clone(&app), relay::visit))
-        .layer(middleware::from_fn_with_state(Arc::clone(&app), receipts::record_refusals))
-        .layer(middleware::from_fn_with_state(Arc::clone(&app), observe::observe))
-        .with_state(app))
-}
+    let Parts { runner, principals, resources, jobs, templates, relay, .. } = parts;
+    let sandboxes = parts.residents;
+    let scheduler = Arc::clone(&runner.scheduler);
+    let cluster_jobs = relay.as_ref().map(|relay| Arc::clone(&relay.jobs));
+    let mirror = relay.as_ref().map(|relay| Arc::clone(relay.mirror()));
+    let authenticator = Arc::new(Authenticator::new(parts.own_key, Arc::clone(&principals), mirror));
+    let bodies = BodyBudget::default();
+    let gateway =
+        Arc::new(SandboxGateway::new(Arc::clone(&sandboxes), Arc::clone(&authenticator), bodies.clone()));
 
-/// Says that the server is up
-#[utoipa::path(get, path = "/health", tag = "server", security(()), responses(
-    (status = 200, description = "It is up", body = Health),
-    (status = 503, description = "It is a node that is `draining`, or `cut_off` from NATS", body = Health),
-))]
-async fn health(State(app): State<Arc<App>>) -> (StatusCode, Json<Health>) {
-    let (code, status) = match &app.relay {
-        Some(relay) if relay.is_cut_off() => (StatusCode::SERVICE_UNAVAILABLE, "cut_off"),
-        Some(relay) if relay.node.is_draining() => (StatusCode::SERVICE_UNAVAILABLE, "draining"),
-        _ => (StatusCode::OK, "ok"),
+    let revoked_key_cleaner = RevokedKeyCleaner {
+        principals: Arc::clone(&principals),
+        jobs: Arc::clone(&jobs),
+        cluster_jobs: cluster_jobs.clone(),
+        sandboxes: Arc::clone(&sandboxes),
+        templates: templates.clone(),
+    }
+    .start();
+
+    let mut cluster = None;
+    if let Some(relay) = &relay {
+        let local = LocalNode {
+            scheduler: Arc::clone(&scheduler),
+            memory: Arc::clone(&resources.memory),
+            principals: Arc::clone(&principals),
+            sandboxes: Arc::clone(&sandboxes),
+            templates: templates.clone(),
+            gateway: Arc::clone(&gateway),
+        };
+        let router = Arc::new(ClusterRouter { relay: Arc::clone(relay), local, bodies: bodies.clone() });
+        router.answer_peers().await?;
+        cluster = Some(router);
+    }
+
+    let routes = [
+        execute::routes(runner.clone(), bodies.clone()),
+        run_code::routes(runner.clone(), bodies.clone()),
+        jobs::routes(JobsApi { local: Arc::clone(&jobs), cluster: cluster_jobs }),
+        sandboxes::routes(SandboxesApi { sandboxes: Arc::clone(&sandboxes), bodies: bodies.clone() }),
+        templates::routes(TemplatesApi {
+            templates,
+            sandboxes: Arc::clone(&sandboxes),
+            authenticator: Arc::clone(&authenticator),
+            disk: resources.disk.clone(),
+            bodies,
+        }),
+        receipts::routes(runner.log.clone(), Arc::clone(&principals)),
+        languages::routes(Toolchains::new(Arc::clone(&scheduler), principals)),
+        health::routes(Arc::clone(&scheduler), relay.clone()),
+        metrics::routes(MetricSources {
+            scheduler,
+            resources,
+            jobs,
+            sandboxes,
+            connections: parts.links,
+            relay,
+        }),
+        openapi::routes(),
+    ];
+    let layers = Layers {
+        logs_requests: parts.logs_requests,
+        refusal_log: Arc::new(RefusalRecorder::new(runner.log)),
+        gateway,
+        authenticator,
+        cluster,
+        revoked_key_cleaner,
     };
-    (code, Json(Health { status, version: env!("CARGO_PKG_VERSION"), tier: app.scheduler.default_tier() }))
-}
-
-async fn not_found(State(app): State<Arc<App>>, uri: Uri) -> ApiError {
-    let message =
-        format!("there is no route {}; GET /openapi.json lists them", quote(&app.hide_keys(uri.path())));
-    ApiError::new(StatusCode::NOT_FOUND, "not_found", message)
-}
-
-async fn wrong_method(State(app): State<Arc<App>>, method: Method, uri: Uri) -> ApiError {
-    let message = format!(
-        "{} does not take {}; GET /openapi.json has its method",
-        app.hide_keys(uri.path()),
-        quote(method.as_str())
-    );
-    ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message)
+    Ok(layers.into_router(routes.into_iter().flatten()))
 }

@@ -18,23 +18,27 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use tokio_rustls::TlsAcceptor;
 
-use super::link::{Link, Links};
-use super::relay::FromPeer;
+use crate::connections::{ClientConnection, FromPeer, Links};
+use crate::headers::FORWARDED_PROTO;
 
-/// A request's line and headers must fit.
+/// A request's line and headers must fit in this many bytes.
 const MAX_BUFFER: usize = 128 << 10;
-/// A connection that has shown no credential by then is closed.
-const STRANGER_SECONDS: u32 = 30;
+/// A connection that has shown no credential after this long is closed.
+const ANONYMOUS_SECONDS: u32 = 30;
 
-/// Those that other nodes open.
+/// `Tunnels` yields the connections that other nodes open to this one.
 pub type Tunnels = tokio::sync::mpsc::Receiver<tokio::io::DuplexStream>;
 
+/// The `HttpListener` serves a router on a TCP socket, and on the tunnels from other nodes.
 #[derive(Clone)]
+// RENAME: HttpListener
 pub struct Listener {
     pub router: Router,
+    // RENAME: connections
     pub links: Arc<Links>,
     pub tls: Option<TlsAcceptor>,
-    /// How long a connection may wait between requests, or leave an answer unread.
+    /// A connection may wait this long between requests, or leave an answer unread.
+    // RENAME: idle_timeout
     pub idle: Duration,
 }
 
@@ -45,7 +49,7 @@ impl std::fmt::Debug for Listener {
 }
 
 impl Listener {
-    /// After `stop` it takes no new request, and returns once those in progress have been answered.
+    /// Serves until `stop`. It then takes no new request, and returns once those in progress have been answered.
     pub async fn serve(self, socket: TcpListener, tunnels: Option<Tunnels>, stop: impl Future<Output = ()>) {
         let (stopping, _) = watch::channel(());
         let accepting =
@@ -56,17 +60,17 @@ impl Listener {
     }
 
     async fn accept(&self, socket: TcpListener, stopping: &watch::Sender<()>) {
-        let mut reported = None::<Instant>;
+        let mut last_logged = None::<Instant>;
         loop {
             match socket.accept().await {
                 Ok((stream, peer)) => {
-                    let link = self.links.open(peer).await;
-                    tokio::spawn(self.clone().attend(stream, link, stopping.subscribe()));
+                    let connection = self.links.register(peer).await;
+                    tokio::spawn(self.clone().serve_tcp(stream, connection, stopping.subscribe()));
                 }
                 Err(error) if error.kind() == std::io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
-                    if reported.is_none_or(|at| at.elapsed() > Duration::from_secs(10)) {
-                        reported = Some(Instant::now());
+                    if last_logged.is_none_or(|at| at.elapsed() > Duration::from_secs(10)) {
+                        last_logged = Some(Instant::now());
                         tracing::error!("accepting a connection: {}", with_cure(&error.into()));
                     }
                     sleep(Duration::from_millis(if self.links.evict_oldest() { 1 } else { 50 })).await;
@@ -75,83 +79,94 @@ impl Listener {
         }
     }
 
-    /// The node at the other end has counted and timed its caller's connection, and a tunnel times itself.
+    /// Serves the tunnels with no limit or timeout: the other node has applied both to its caller, and a tunnel has its own.
     async fn accept_peers(&self, tunnels: Option<Tunnels>, stopping: &watch::Sender<()>) {
         let Some(mut tunnels) = tunnels else { return };
         while let Some(tunnel) = tunnels.recv().await {
-            let (router, stopping) = (TowerToHyperService::new(self.router.clone()), stopping.subscribe());
+            let router = TowerToHyperService::new(self.router.clone());
+            let stopping = stopping.subscribe();
             let service = service_fn(move |mut request: Request<Incoming>| {
                 request.extensions_mut().insert(FromPeer);
                 router.call(request)
             });
             let connection =
                 http1::Builder::new().serve_connection(TokioIo::new(tunnel), service).with_upgrades();
-            // It carries one request, which a stop waits for.
-            tokio::spawn(async move { drop((connection.await, stopping)) });
+            // A tunnel carries one request. Holding `stopping` makes a stop wait for it.
+            tokio::spawn(async move {
+                let _ = connection.await;
+                drop(stopping);
+            });
         }
     }
 
-    /// The kernel then drops a peer that has vanished or has stopped reading, in a stream or a WebSocket too.
-    fn tune(&self, stream: &TcpStream) -> std::io::Result<()> {
+    /// Tells the kernel to drop a peer that has vanished or has stopped reading, in a stream or a WebSocket too.
+    fn set_socket_options(&self, stream: &TcpStream) -> std::io::Result<()> {
         stream.set_nodelay(true)?;
         sockopt::set_tcp_user_timeout(stream, self.idle.as_millis().try_into().unwrap_or(u32::MAX))?;
         sockopt::set_tcp_keepidle(stream, Duration::from_secs(60))?;
         Ok(sockopt::set_socket_keepalive(stream, true)?)
     }
 
-    async fn attend(self, stream: TcpStream, link: Arc<Link>, stopping: watch::Receiver<()>) {
-        // It fails only for a connection that has gone.
-        let _ = self.tune(&stream);
-        let deadline = Instant::now() + scaled_timeout(STRANGER_SECONDS).min(self.idle);
-        let talk = async {
+    async fn serve_tcp(
+        self,
+        stream: TcpStream,
+        client: Arc<ClientConnection>,
+        stopping: watch::Receiver<()>,
+    ) {
+        // This fails only for a connection that has gone.
+        let _ = self.set_socket_options(&stream);
+        let deadline = Instant::now() + scaled_timeout(ANONYMOUS_SECONDS).min(self.idle);
+        let serving = async {
             match &self.tls {
-                None => self.converse(stream, &link, deadline, stopping).await,
+                None => self.serve_http(stream, &client, deadline, stopping).await,
                 Some(tls) => match timeout_at(deadline, tls.accept(stream)).await {
-                    Ok(Ok(stream)) => self.converse(stream, &link, deadline, stopping).await,
-                    Ok(Err(error)) => tracing::debug!("the TLS handshake of {}: {error}", link.peer),
+                    Ok(Ok(stream)) => self.serve_http(stream, &client, deadline, stopping).await,
+                    Ok(Err(error)) => tracing::debug!("the TLS handshake of {}: {error}", client.peer),
                     Err(_) => {}
                 },
             }
         };
-        tokio::select! { () = talk => {}, () = link.evicted.notified() => {} }
+        tokio::select! { () = serving => {}, () = client.evicted.notified() => {} }
     }
 
-    async fn converse(
+    /// Serves requests until the client closes, the server stops, or `deadline` finds the client still anonymous.
+    async fn serve_http(
         &self,
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-        link: &Arc<Link>,
+        client: &Arc<ClientConnection>,
         deadline: Instant,
         mut stopping: watch::Receiver<()>,
     ) {
-        let (router, own, is_secure) =
-            (TowerToHyperService::new(self.router.clone()), Arc::clone(link), self.tls.is_some());
+        let router = TowerToHyperService::new(self.router.clone());
+        let extension = Arc::clone(client);
+        let is_tls = self.tls.is_some();
         let service = service_fn(move |mut request: Request<Incoming>| {
-            request.extensions_mut().insert(Arc::clone(&own));
-            is_secure.then(|| {
-                request.headers_mut().insert("x-forwarded-proto", HeaderValue::from_static("https"))
-            });
+            request.extensions_mut().insert(Arc::clone(&extension));
+            if is_tls {
+                request.headers_mut().insert(FORWARDED_PROTO, HeaderValue::from_static("https"));
+            }
             router.call(request)
         });
         let mut builder = http1::Builder::new();
         builder.timer(TokioTimer::new()).header_read_timeout(self.idle).max_buf_size(MAX_BUFFER);
         let mut connection =
             std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service).with_upgrades());
-        let is_known_in_time = async {
+        let is_authenticated_in_time = async {
             sleep_until(deadline).await;
-            link.is_known()
+            client.is_authenticated()
         };
         tokio::select! {
             _ = &mut connection => return,
             _ = stopping.changed() => {}
-            false = is_known_in_time => {}
+            false = is_authenticated_in_time => {}
         }
         connection.as_mut().graceful_shutdown();
         tokio::select! {
             _ = &mut connection => return,
             () = sleep(scaled_timeout(1)) => {}
         }
-        if link.is_known() {
-            drop(connection.await);
+        if client.is_authenticated() {
+            let _ = connection.await;
         }
     }
 }

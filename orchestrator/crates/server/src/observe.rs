@@ -1,32 +1,41 @@
-//! Giving each request an id, and counting and logging its answer. Nothing of its path, query or body is logged.
+//! The layer that gives each request an id, and counts and logs its answer. No path, query or body is logged.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
+use axum::Extension;
 use axum::extract::{MatchedPath, Request, State};
-use axum::http::{HeaderName, HeaderValue};
+use axum::http::HeaderValue;
 use axum::middleware::Next;
 use axum::response::Response;
 use flashpan_host::metrics::{METRICS, labels};
 use flashpan_host::{milliseconds, random};
 use tracing::Instrument;
 
-use super::link::Link;
-use super::receipts::RECEIPT;
-use super::{App, Caller, ErrorBody};
+use crate::auth::Caller;
+use crate::connections::ClientConnection;
+use crate::error::ApiError;
+use crate::headers::{RECEIPT, REQUEST_ID};
+use crate::route::RoutePolicy;
 
-pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
-
-/// On the answer to a request that went to a sandbox, whose path is not one of the server's routes.
+/// `Diverted` marks the response to a request that went to a sandbox, whose path is not one of the server's routes.
 #[derive(Debug, Clone, Copy)]
 pub struct Diverted;
 
+/// A `RequestId` is the extension by which a node passes a request's id on to another node.
 #[derive(Debug, Clone)]
 pub struct RequestId(pub String);
 
-/// A proxy's or the caller's own is kept, so that one id serves in both logs.
-fn id_of(request: &Request) -> String {
+/// `ObserveOptions` is the state of the [`observe`] layer.
+#[derive(Debug, Clone, Copy)]
+pub struct ObserveOptions {
+    pub logs_requests: bool,
+    pub is_in_cluster: bool,
+}
+
+/// Returns the id that a proxy or the caller gave, so that one id serves in both logs, or else a new one.
+fn request_id(request: &Request) -> String {
     static NEXT: LazyLock<AtomicU64> = LazyLock::new(|| u64::from_le_bytes(random()).into());
     let is_plain = |id: &&str| {
         (1..=128).contains(&id.len())
@@ -36,31 +45,44 @@ fn id_of(request: &Request) -> String {
     given.map_or_else(|| format!("{:016x}", NEXT.fetch_add(1, Ordering::Relaxed)), String::from)
 }
 
-pub(super) async fn observe(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
-    let (started, id, method) = (Instant::now(), id_of(&request), request.method().clone());
+/// Gives the request its id, and counts and logs the answer.
+pub async fn observe(
+    State(options): State<ObserveOptions>,
+    Extension(policy): Extension<RoutePolicy>,
+    mut request: Request,
+    next: Next,
+) -> Response {
+    let started = Instant::now();
+    let id = request_id(&request);
+    let method = request.method().clone();
     let route = request.extensions().get::<MatchedPath>().cloned();
-    let peer = request.extensions().get::<Arc<Link>>().map(|link| link.peer);
-    app.relay.is_some().then(|| request.extensions_mut().insert(RequestId(id.clone())));
-    // At this level it is there whatever is being logged.
+    let peer = request.extensions().get::<Arc<ClientConnection>>().map(|connection| connection.peer);
+    if options.is_in_cluster {
+        request.extensions_mut().insert(RequestId(id.clone()));
+    }
+    // A span at the error level is present whichever level is being logged.
     let span = tracing::error_span!("request", request_id = id.as_str());
     let mut response = next.run(request).instrument(span).await;
 
     let is_diverted = response.extensions().get::<Diverted>().is_some();
     let route = if is_diverted { "sandbox" } else { route.as_ref().map_or("unknown", MatchedPath::as_str) };
-    let (status, refusal) = (response.status().as_u16(), response.extensions().get::<ErrorBody>());
-    // A guest's server could answer with hundreds of codes.
-    let class = if is_diverted { status / 100 * 100 } else { status };
-    METRICS.requests.get_or_create(&labels([("route", &route), ("status", &class)])).inc();
-    refusal.map(|refusal| METRICS.refusals.get_or_create(&labels([("code", &refusal.error_code)])).inc());
-    if app.logs_requests && route != "/health" {
+    let status = response.status().as_u16();
+    // A guest's server could answer with hundreds of statuses, and each would be a series.
+    let status_label = if is_diverted { status / 100 * 100 } else { status };
+    METRICS.requests.get_or_create(&labels([("route", &route), ("status", &status_label)])).inc();
+    let error_code = response.extensions().get::<ApiError>().map(|error| error.body.error_code.as_str());
+    if let Some(code) = error_code {
+        METRICS.refusals.get_or_create(&labels([("code", &code)])).inc();
+    }
+    if options.logs_requests && (is_diverted || !policy.is_unlogged) {
         tracing::info!(
             request_id = id.as_str(),
             peer = peer.map(tracing::field::display),
-            key = response.extensions().get::<Caller>().map(|caller| caller.key.id().as_str()),
+            key = response.extensions().get::<Caller>().map(|caller| caller.id().as_str()),
             method = method.as_str().get(..16).unwrap_or(method.as_str()),
             route,
             status,
-            error_code = refusal.map(|refusal| refusal.error_code.as_str()),
+            error_code,
             receipt =
                 response.headers().get(RECEIPT).filter(|_| !is_diverted).and_then(|id| id.to_str().ok()),
             ms = milliseconds(started.elapsed()),

@@ -1,31 +1,45 @@
 //! `GET /openapi.json`, derived from the handlers and the wire types.
+//!
+//! The doc comment of a handler, or of a type or field that derives `ToSchema` or `IntoParams`, is text in this document.
+//! A handler's name is its operation's id, unless it gives another.
 
 use axum::Json;
+use axum::routing::get;
 use utoipa::OpenApi;
 use utoipa::openapi::security::{ApiKey, ApiKeyValue, Http, HttpAuthScheme, SecurityScheme};
 use utoipa::openapi::{Content, Ref, Response};
 
-use super::ErrorBody;
+use crate::error::ErrorBody;
+use crate::route::Route;
+use crate::{execute, health, jobs, languages, metrics, receipts, run_code, sandboxes, templates};
 
 #[derive(OpenApi)]
 #[openapi(
-    info(title = "Flashpan"),
-    paths(super::execute::execute, super::run_code::run_code, super::jobs::submit, super::jobs::list,
-        super::jobs::status, super::jobs::results, super::jobs::cancel, super::jobs::delete,
-        super::languages::languages, super::run_code::ping, super::receipts::receipt, super::receipts::trace, super::metrics::metrics, super::health, document),
+    info(title = "Flashpan", description = "Runs untrusted code in Firecracker microVMs and containers"),
+    paths(
+        execute::route::execute, run_code::route::run_code, jobs::routes::submit, jobs::routes::list,
+        jobs::routes::status, jobs::routes::results, jobs::routes::cancel, jobs::routes::delete,
+        languages::languages, run_code::route::ping, receipts::receipt, receipts::trace, metrics::metrics,
+        health::health, document
+    ),
     security(("bearer" = []), ("api_key" = [])),
 )]
-struct Description;
+struct NativePaths;
+
+/// Returns the route that serves the document.
+pub fn routes() -> Vec<Route> {
+    vec![Route::new("/openapi.json", get(document))]
+}
 
 /// Describes this API
 #[utoipa::path(get, path = "/openapi.json", tag = "server", responses(
     (status = 200, description = "An OpenAPI 3.1 document", body = Object),
     (status = 401, description = "The key is missing or wrong", body = ErrorBody),
 ))]
-pub(super) async fn document() -> Json<utoipa::openapi::OpenApi> {
-    let mut document = Description::openapi().merge_from(super::e2b::Documented::openapi());
-    document.merge(super::templates::Description::openapi());
-    // Any route can be refused for its key's limits, say.
+async fn document() -> Json<utoipa::openapi::OpenApi> {
+    let mut document = NativePaths::openapi().merge_from(sandboxes::SandboxPaths::openapi());
+    document.merge(templates::TemplatePaths::openapi());
+    // Every route can refuse a request, for example for its key's limits.
     let refusal = Content::new(Some(Ref::from_schema_name("ErrorBody")));
     let refusal = Response::builder().description("A refusal").content("application/json", refusal).build();
     for item in document.paths.paths.values_mut() {

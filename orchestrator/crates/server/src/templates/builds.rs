@@ -1,22 +1,28 @@
 //! Opening a build, giving it its steps, and following it.
 
+use std::sync::Arc;
+
 use axum::Json;
-use axum::extract::Request;
+use axum::extract::{Request, State};
 use axum::http::StatusCode;
 use axum::response::Response;
-use flashpan_builder::templates::{Error, Job, Name, RequestedPlan, Size, Status, timestamp};
+use flashpan_builder::templates::{Error, Job, Name, RequestedPlan, Size, Status, Tagged, timestamp};
 use flashpan_types::policy::{DEFAULT_MEMORY_MIB, null_as_default};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::task::block_in_place;
 use utoipa::{IntoParams, ToSchema};
 
-use super::catalog::finished_build;
-use super::page::Page;
-use super::{ApiError, Asked, Caller, Parts, named, parts, query, tagged, templates};
+use super::api::{TemplatesApi, name_in_path, names_with_tags};
+use super::catalog::describe_stored_build;
+use super::page::PageQuery;
+use crate::auth::Caller;
+use crate::error::ApiError;
+use crate::extract::{PathParams, QueryResult, valid_query};
 
-const MAX_ENTRIES: usize = 100;
+const MAX_LOG_ENTRIES: usize = 100;
 
+// `NewTemplate` is the body of the request that opens a build.
 #[derive(Debug, Default, Deserialize, ToSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct NewTemplate {
@@ -31,19 +37,21 @@ pub struct NewTemplate {
     memory_mb: Option<u32>,
 }
 
+/// A `LogQuery` says which part of a build's log is wanted.
 #[derive(Debug, Deserialize, IntoParams)]
 #[serde(rename_all = "camelCase")]
 #[into_params(parameter_in = Query)]
-pub struct Following {
+pub struct LogQuery {
     /// How many entries of the log to skip
     logs_offset: Option<usize>,
     /// At most 100
     limit: Option<usize>,
 }
 
+/// A `BuildFilter` says which builds to list.
 #[derive(Debug, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-pub struct Filter {
+pub struct BuildFilter {
     /// Joined by commas
     statuses: Option<String>,
     /// Joined by commas
@@ -53,57 +61,71 @@ pub struct Filter {
 /// Opens a build of a template
 #[utoipa::path(post, path = "/v3/templates", operation_id = "open_build", tag = "templates", request_body = NewTemplate,
     responses((status = 202, description = "Its `templateID` and `buildID`", body = Object)))]
-pub(super) async fn open(caller: Caller, request: Request) -> Result<(StatusCode, Json<Value>), ApiError> {
-    let NewTemplate { name, alias, mut tags, cpu_count, memory_mb } = super::json(&caller, request).await?;
-    let (templates, text) = (templates(&caller)?, name.or(alias).unwrap_or_default());
-    let name = Name::parse(&text)?;
-    if text.contains(':') || tags.is_empty() {
+pub async fn open(
+    State(api): State<Arc<TemplatesApi>>,
+    caller: Caller,
+    request: Request,
+) -> Result<(StatusCode, Json<Value>), ApiError> {
+    let NewTemplate { name, alias, mut tags, cpu_count, memory_mb } =
+        api.read_json(&caller.principal, request).await?;
+    let templates = api.templates()?;
+    let name_text = name.or(alias).unwrap_or_default();
+    let name = Name::parse(&name_text)?;
+    if name_text.contains(':') || tags.is_empty() {
         tags.insert(0, name.tag().into());
     }
-    let (names, size) = (tagged(&name, &tags)?, Size { cpus: cpu_count, memory_mib: memory_mb });
-    let job = block_in_place(|| templates.open(&caller.key, names, size))?;
+    let names = names_with_tags(&name, &tags)?;
+    let size = Size { cpus: cpu_count, memory_mib: memory_mb };
+    let build = block_in_place(|| templates.open(&caller.principal, names, size))?;
     let reply = json!({
-        "templateID": id_of(&job), "buildID": job.id, "public": false, "names": [name.template],
-        "aliases": [name.template], "tags": job.names.iter().map(Name::tag).collect::<Vec<_>>(),
+        "templateID": template_id(&build), "buildID": build.id, "public": false, "names": [name.template],
+        "aliases": [name.template], "tags": build.names.iter().map(Name::tag).collect::<Vec<_>>(),
     });
     Ok((StatusCode::ACCEPTED, Json(reply)))
 }
 
-/// A name that will lead to this build, without a tag if that does.
-fn id_of(job: &Job) -> String {
-    job.names.iter().find(|name| name.tag.is_none()).unwrap_or(&job.names[0]).to_string()
+/// Returns a name that will lead to this build, and prefers one without a tag.
+fn template_id(build: &Job) -> String {
+    build.names.iter().find(|name| name.tag.is_none()).unwrap_or(&build.names[0]).to_string()
 }
 
 /// Gives a build its steps, and starts it
 #[utoipa::path(post, path = "/v2/templates/{id}/builds/{build}", operation_id = "start_build", tag = "templates", request_body = RequestedPlan,
     params(("id" = String, Path), ("build" = String, Path)), responses((status = 202, description = "It is queued")))]
-pub(super) async fn launch(
+pub async fn start(
+    State(api): State<Arc<TemplatesApi>>,
     caller: Caller,
-    path: Parts<(String, String)>,
+    PathParams((id, build_id)): PathParams<(String, String)>,
     request: Request,
 ) -> Result<StatusCode, ApiError> {
-    let (plan, templates, (id, build)) =
-        (super::json(&caller, request).await?, templates(&caller)?, parts(path));
-    templates.launch(templates.build(caller.key.id(), &named(&id)?, &build)?, plan)?;
+    let plan = api.read_json(&caller.principal, request).await?;
+    let templates = api.templates()?;
+    let build = templates.build(caller.id(), &name_in_path(&id)?, &build_id)?;
+    templates.launch(build, plan)?;
     Ok(StatusCode::ACCEPTED)
 }
 
 /// Returns a build's status and a part of its log
 #[utoipa::path(get, path = "/templates/{id}/builds/{build}/status", operation_id = "build_status", tag = "templates",
-    params(("id" = String, Path), ("build" = String, Path), Following),
+    params(("id" = String, Path), ("build" = String, Path), LogQuery),
     responses((status = 200, description = "`status`, `logEntries`, and after a failure `reason`", body = Object)))]
-pub(super) async fn status(
+pub async fn status(
+    State(api): State<Arc<TemplatesApi>>,
     caller: Caller,
-    path: Parts<(String, String)>,
-    asked: Asked<Following>,
+    PathParams((id, build_id)): PathParams<(String, String)>,
+    query: QueryResult<LogQuery>,
 ) -> Result<Json<Value>, ApiError> {
-    let ((id, build), Following { logs_offset, limit }) = (parts(path), query(asked)?);
-    let job = templates(&caller)?.build(caller.key.id(), &named(&id)?, &build)?;
-    let (state, limit) = (job.state(), limit.unwrap_or(MAX_ENTRIES).min(MAX_ENTRIES));
+    let LogQuery { logs_offset, limit } = valid_query(query)?;
+    let build = api.templates()?.build(caller.id(), &name_in_path(&id)?, &build_id)?;
+    let state = build.state();
+    let limit = limit.unwrap_or(MAX_LOG_ENTRIES).min(MAX_LOG_ENTRIES);
     let entries: Vec<_> = state.journal.entries.iter().skip(logs_offset.unwrap_or(0)).take(limit).collect();
     let logs: Vec<_> =
         entries.iter().map(|entry| format!("[{}] {}", entry.timestamp, entry.message)).collect();
-    let mut reply = json!({"templateID": id_of(&job), "buildID": job.id, "status": state.status, "logs": logs, "logEntries": entries});
+    let mut reply = json!({
+        "templateID": template_id(&build), "buildID": build.id, "status": state.status, "logs": logs,
+        "logEntries": entries,
+    });
     if let Some(reason) = &state.reason {
         reply["reason"] = json!(reason);
     }
@@ -111,51 +133,66 @@ pub(super) async fn status(
 }
 
 /// Lists a template's recent builds, and those that have a tag
-#[utoipa::path(get, path = "/templates/{id}/builds", operation_id = "list_builds", tag = "templates", params(("id" = String, Path), Filter, Page),
+#[utoipa::path(get, path = "/templates/{id}/builds", operation_id = "list_builds", tag = "templates", params(("id" = String, Path), BuildFilter, PageQuery),
     responses((status = 200, description = "The newest first", body = [Object])))]
-pub(super) async fn list(
+pub async fn list(
+    State(api): State<Arc<TemplatesApi>>,
     caller: Caller,
-    id: Parts<String>,
-    filter: Asked<Filter>,
-    page: Asked<Page>,
+    PathParams(id): PathParams<String>,
+    filter: QueryResult<BuildFilter>,
+    page: QueryResult<PageQuery>,
 ) -> Result<Response, ApiError> {
-    let (templates, name, filter) = (templates(&caller)?, named(&parts(id))?, query(filter)?);
-    let jobs = templates.builds(caller.key.id(), &name);
-    let tags = match block_in_place(|| templates.shelf(caller.key.id()).tags(&name)) {
-        Err(Error::NotFound(_)) if !jobs.is_empty() => Vec::new(),
+    let templates = api.templates()?;
+    let name = name_in_path(&id)?;
+    let filter = valid_query(filter)?;
+    let recent = templates.builds(caller.id(), &name);
+    let tags = match block_in_place(|| templates.shelf(caller.id()).tags(&name)) {
+        Err(Error::NotFound(_)) if !recent.is_empty() => Vec::new(),
         tags => tags?,
     };
-    let mut builds: Vec<_> = jobs.iter().map(|job| describe(job)).collect();
-    for tagged in &tags {
-        let known =
-            builds.iter().position(|build| build["buildID"] == tagged.build_id).unwrap_or(builds.len());
-        builds.extend((known == builds.len()).then(|| finished_build(tagged)));
-        let held = tags.iter().filter(|other| other.build_id == tagged.build_id);
-        builds[known]["tags"] = held.map(|tagged| tagged.name.tag()).collect();
-        (builds[known]["cpuCount"], builds[known]["memoryMB"]) =
-            (json!(tagged.cpus), json!(tagged.memory_mib));
-    }
-    let admits = |list: &Option<String>, values: &[Value]| {
-        list.as_ref().is_none_or(|list| list.split(',').any(|word| values.contains(&json!(word))))
-    };
-    builds.retain(|build| {
-        admits(&filter.statuses, std::slice::from_ref(&build["status"]))
-            && admits(&filter.tags, build["tags"].as_array().map_or(&[], Vec::as_slice))
-    });
-    Ok(query(page)?.of(builds))
+    let mut builds: Vec<_> = recent.iter().map(|build| describe_recent_build(build)).collect();
+    merge_stored_builds(&mut builds, &tags);
+    builds.retain(|build| filter.matches(build));
+    Ok(valid_query(page)?.respond_with(builds))
 }
 
-fn describe(job: &Job) -> Value {
-    let state = job.state();
-    // A build that is ready has the tags that the store says it has.
-    let tags: Vec<_> = job.names.iter().filter(|_| state.status != Status::Ready).map(Name::tag).collect();
-    let mut build = json!({
-        "buildID": job.id, "status": state.status, "tags": tags, "createdAt": timestamp(job.created),
-        "updatedAt": timestamp(state.finished.unwrap_or(job.created)),
-        "cpuCount": job.size.cpus.unwrap_or(1), "memoryMB": job.size.memory_mib.unwrap_or(DEFAULT_MEMORY_MIB),
+/// Adds the builds that only the store remembers, and gives every stored build its tags and its size.
+fn merge_stored_builds(builds: &mut Vec<Value>, tags: &[Tagged]) {
+    for tagged in tags {
+        let index =
+            builds.iter().position(|build| build["buildID"] == tagged.build_id).unwrap_or(builds.len());
+        if index == builds.len() {
+            builds.push(describe_stored_build(tagged));
+        }
+        let build = &mut builds[index];
+        let same_build = tags.iter().filter(|other| other.build_id == tagged.build_id);
+        build["tags"] = same_build.map(|other| other.name.tag()).collect();
+        build["cpuCount"] = json!(tagged.cpus);
+        build["memoryMB"] = json!(tagged.memory_mib);
+    }
+}
+
+impl BuildFilter {
+    fn matches(&self, build: &Value) -> bool {
+        let has_any = |wanted: &Option<String>, values: &[Value]| {
+            wanted.as_ref().is_none_or(|wanted| wanted.split(',').any(|word| values.contains(&json!(word))))
+        };
+        has_any(&self.statuses, std::slice::from_ref(&build["status"]))
+            && has_any(&self.tags, build["tags"].as_array().map_or(&[], Vec::as_slice))
+    }
+}
+
+fn describe_recent_build(build: &Job) -> Value {
+    let state = build.state();
+    // Once a build is ready, the store says which tags it has.
+    let tags: Vec<_> = build.names.iter().filter(|_| state.status != Status::Ready).map(Name::tag).collect();
+    let mut described = json!({
+        "buildID": build.id, "status": state.status, "tags": tags, "createdAt": timestamp(build.created),
+        "updatedAt": timestamp(state.finished.unwrap_or(build.created)),
+        "cpuCount": build.size.cpus.unwrap_or(1), "memoryMB": build.size.memory_mib.unwrap_or(DEFAULT_MEMORY_MIB),
     });
     if let Some(finished) = state.finished {
-        build["finishedAt"] = json!(timestamp(finished));
+        described["finishedAt"] = json!(timestamp(finished));
     }
-    build
+    described
 }

@@ -5,24 +5,29 @@ use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::headers::NEXT_TOKEN;
+
 const MAX_PAGE: usize = 100;
 
+/// A `PageQuery` says which page of a list is wanted.
 #[derive(Debug, Deserialize, utoipa::IntoParams)]
 #[serde(rename_all = "camelCase")]
 #[into_params(parameter_in = Query)]
-pub struct Page {
+pub struct PageQuery {
     /// At most 100
     limit: Option<usize>,
     /// The last page's `X-Next-Token`
     next_token: Option<usize>,
 }
 
-impl Page {
-    pub fn of(&self, items: Vec<Value>) -> Response {
-        let (first, limit) =
-            (self.next_token.unwrap_or(0), self.limit.unwrap_or(MAX_PAGE).clamp(1, MAX_PAGE));
-        let next = Some(first.saturating_add(limit)).filter(|next| *next < items.len());
+impl PageQuery {
+    /// Returns the response that holds this page of `items`.
+    pub fn respond_with(&self, items: Vec<Value>) -> Response {
+        let first = self.next_token.unwrap_or(0);
+        let limit = self.limit.unwrap_or(MAX_PAGE).clamp(1, MAX_PAGE);
+        let next = first.saturating_add(limit);
+        let next_token = (next < items.len()).then(|| [(NEXT_TOKEN, next.to_string())]);
         let page: Vec<_> = items.into_iter().skip(first).take(limit).collect();
-        (next.map(|next| [("x-next-token", next.to_string())]), Json(page)).into_response()
+        (next_token, Json(page)).into_response()
     }
 }

@@ -1,0 +1,113 @@
+//! The handler of `POST /execute`.
+//!
+//! When the caller hangs up, the server drops the future or the body that owns the run, and that cancels the run.
+
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::response::{IntoResponse, Response};
+use axum::routing::post;
+use flashpan_backend::Stdin;
+use flashpan_eval::{Judgement, judge};
+use flashpan_host::sized;
+use flashpan_runtime::{AdmittedRun, Cells, Error, Permit, Queueing, Runner};
+
+use super::request::ExecuteRequest;
+use super::response::{CapturedOutput, ExecuteResult, StreamEvent};
+use super::stream;
+use crate::auth::Caller;
+use crate::body::{self, BodyBudget, BufferedBody};
+use crate::error::{ApiError, ErrorBody};
+use crate::headers::{RECEIPT, accepts_ndjson};
+use crate::route::{NodePlacement, Route, RunFormat};
+
+/// `ExecuteApi` is the state of the route.
+#[derive(Debug)]
+pub struct ExecuteApi {
+    runner: Runner,
+    bodies: BodyBudget,
+}
+
+/// Returns the route that runs a program.
+pub fn routes(runner: Runner, bodies: BodyBudget) -> Vec<Route> {
+    let handlers = post(execute).with_state(Arc::new(ExecuteApi { runner, bodies }));
+    vec![Route::new("/execute", handlers).placement(NodePlacement::NewRun(RunFormat::Execute))]
+}
+
+/// Runs one program in a fresh sandbox
+///
+/// Whatever the program does, the answer is 200. With `Accept: application/x-ndjson` its output streams.
+#[utoipa::path(post, path = "/execute", tag = "run", request_body = ExecuteRequest, responses(
+    (status = 200, description = "The program ran",
+        content((ExecuteResult = "application/json"), (StreamEvent = "application/x-ndjson"))),
+    (status = 400, description = "The request is not valid, or cannot be served on this host", body = ErrorBody),
+    (status = 401, description = "The key is missing or wrong", body = ErrorBody),
+    (status = 403, description = "The request exceeds a ceiling, or its tier is weaker than the server allows", body = ErrorBody),
+    (status = 413, description = "The body or its files are too large", body = ErrorBody),
+    (status = 429, description = "The queue is full", body = ErrorBody,
+        headers(("Retry-After" = u16, description = "Seconds"))),
+    (status = 500, description = "The sandbox or the audit log failed", body = ErrorBody),
+    (status = 503, description = "The tier or the image is being set up, or the image is missing", body = ErrorBody,
+        headers(("Retry-After" = u16, description = "Seconds"))),
+))]
+pub async fn execute(
+    State(api): State<Arc<ExecuteApi>>,
+    caller: Caller,
+    request: Request,
+) -> Result<Response, ApiError> {
+    let principal = &caller.principal;
+
+    // 1. Shed load. Under overload most requests end here, so nothing is spent on them first.
+    if !api.runner.scheduler.has_place_for(principal) {
+        body::discard(request);
+        return Err(Error::QueueFull.into());
+    }
+
+    // 2. Read and parse the body.
+    let is_streaming = accepts_ndjson(request.headers());
+    let BufferedBody { bytes, permit } = api.bodies.read(principal, request).await?;
+    let body_size = bytes.len();
+    let rules = principal.rules()?;
+    let mut request: ExecuteRequest = sized(body_size, move || body::parse(&bytes))?;
+    let tier = request.tier.take();
+
+    // A request with test cases is graded, which runs each case in a cell of its own.
+    if request.cases.is_some() || request.judge.is_some() {
+        let trial = sized(body_size, || request.into_trial(rules))?;
+        let judgement = judge(&mut Cells::for_request(&api.runner, principal, tier)?, &trial).await?;
+        return Ok(answer_with_verdict(judgement, is_streaming, permit));
+    }
+
+    // 3. Validate the request against the caller's defaults and ceilings.
+    let (spec, stdin) = sized(body_size, || request.into_job(rules))?;
+
+    // 4. Wait for a slot, and take a sandbox.
+    let run = api.runner.admit(principal, tier, spec, Queueing::Bounded).await?;
+    let receipt = [(RECEIPT, run.id().to_owned())];
+
+    // 5. Run the program, and answer as its output comes or once it has ended.
+    let response = if is_streaming {
+        stream::run_and_stream(run, stdin, permit)
+    } else {
+        run_to_end(run, stdin, permit).await.into_response()
+    };
+    Ok((receipt, response).into_response())
+}
+
+/// Runs the program, and answers with one JSON object.
+async fn run_to_end(mut run: AdmittedRun, stdin: Vec<u8>, permit: Permit) -> Result<Response, ApiError> {
+    let mut output = CapturedOutput::default();
+    let outcome = run.execute(Stdin::Bytes(stdin), &mut |stream, bytes| output.push(stream, bytes)).await?;
+    Ok(sized(output.size_with_files(&outcome), || body::json_response(&output.into_result(outcome), permit)))
+}
+
+/// Answers a graded request. If the caller asked for a stream, its only line is the result.
+fn answer_with_verdict(judgement: Judgement, is_streaming: bool, permit: Permit) -> Response {
+    let receipt = [(RECEIPT, judgement.outcome.id.clone())];
+    let size = judgement.stdout.len() + judgement.stderr.len() + 1024 * judgement.cases.len();
+    let response = sized(size, || {
+        let result = ExecuteResult::from(judgement);
+        if is_streaming { stream::result_only(result, permit) } else { body::json_response(&result, permit) }
+    });
+    (receipt, response).into_response()
+}

@@ -1,0 +1,166 @@
+//! Answering `POST /execute` with a stream of JSON lines: the output as it comes, and then the result.
+//!
+//! The run has a task of its own, which appends to a shared [`Transcript`]. The response's body reads the transcript at
+//! the caller's pace, so a slow reader never costs the program its time limit.
+
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex};
+
+use axum::body::Body;
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use flashpan_backend::Stdin;
+use flashpan_host::{lock, sized};
+use flashpan_protocol::{CHUNK, Stream};
+use flashpan_runtime::{AdmittedRun, Error, Outcome, Permit};
+use tokio::sync::mpsc;
+
+use super::response::{CapturedOutput, Chunk, ExecuteResult, StreamEvent};
+use crate::body::charged_bytes;
+use crate::error::ApiError;
+use crate::headers::NDJSON;
+use crate::text::{json_line, whole_characters};
+
+/// A `Transcript` is a run's output so far, and how much of it has been sent.
+struct Transcript {
+    output: CapturedOutput,
+    stdout_sent: usize,
+    stderr_sent: usize,
+    /// This stream is looked at first. The two take turns, so that neither starves the other.
+    next_stream: Stream,
+    ending: Option<Result<Outcome, Error>>,
+    /// The permit counts the transcript against the server's memory.
+    permit: Permit,
+}
+
+/// Starts the run, and returns a response that streams it. Dropping the response's body cancels the run.
+pub fn run_and_stream(run: AdmittedRun, stdin: Vec<u8>, permit: Permit) -> Response {
+    let transcript = Arc::new(Mutex::new(Transcript {
+        output: CapturedOutput::default(),
+        stdout_sent: 0,
+        stderr_sent: 0,
+        next_stream: Stream::Main,
+        ending: None,
+        permit,
+    }));
+    let (wake_reader, wakeups) = mpsc::channel(1);
+    tokio::spawn(record_run(run, stdin, Arc::clone(&transcript), wake_reader));
+    let lines = futures_util::stream::unfold((transcript, wakeups), async |(transcript, mut wakeups)| {
+        let line = next_line(&transcript, &mut wakeups).await?;
+        Some((Ok::<_, Infallible>(line), (transcript, wakeups)))
+    });
+    ([(header::CONTENT_TYPE, NDJSON)], Body::from_stream(lines)).into_response()
+}
+
+/// Returns a stream whose only line is `result`.
+pub fn result_only(result: ExecuteResult, permit: Permit) -> Response {
+    let line = json_line(&StreamEvent::Result(Box::new(result)));
+    ([(header::CONTENT_TYPE, NDJSON)], charged_bytes(line.into(), permit)).into_response()
+}
+
+/// Runs the program into the transcript, until it ends or the reader has gone.
+async fn record_run(
+    mut run: AdmittedRun,
+    stdin: Vec<u8>,
+    transcript: Arc<Mutex<Transcript>>,
+    wake_reader: mpsc::Sender<()>,
+) {
+    let mut record_output = |stream, bytes| {
+        lock(&transcript).push(stream, bytes);
+        // If the channel is full, the wakeup that is waiting there covers this output too.
+        let _ = wake_reader.try_send(());
+    };
+    tokio::select! {
+        ending = run.execute(Stdin::Bytes(stdin), &mut record_output) => lock(&transcript).finish(ending),
+        () = wake_reader.closed() => {}
+    }
+    // Closing the channel wakes the reader for the result, which must not wait for the sandbox's teardown.
+    drop(wake_reader);
+}
+
+/// Waits for the next line of the answer. Returns `None` after the last.
+async fn next_line(transcript: &Mutex<Transcript>, wakeups: &mut mpsc::Receiver<()>) -> Option<String> {
+    let mut is_running = true;
+    loop {
+        let event = lock(transcript).next_event();
+        match event {
+            Some(event) => {
+                let size = if let StreamEvent::Result(result) = &event { result.text_bytes() } else { 0 };
+                return Some(sized(size, || json_line(&event)));
+            }
+            None if is_running => is_running = wakeups.recv().await.is_some(),
+            None => return None,
+        }
+    }
+}
+
+fn other_stream(stream: Stream) -> Stream {
+    if stream == Stream::Stderr { Stream::Main } else { Stream::Stderr }
+}
+
+impl Transcript {
+    fn push(&mut self, stream: Stream, bytes: Vec<u8>) {
+        self.permit.force_grow(bytes.len());
+        if self.unsent(other_stream(stream)).is_empty() {
+            self.next_stream = stream;
+        }
+        self.output.push(stream, bytes);
+    }
+
+    fn finish(&mut self, ending: Result<Outcome, Error>) {
+        if let Ok(outcome) = &ending {
+            for (_, content) in &outcome.files {
+                self.permit.force_grow(content.len());
+            }
+        }
+        self.ending = Some(ending);
+    }
+
+    fn unsent(&self, stream: Stream) -> &[u8] {
+        if stream == Stream::Stderr {
+            &self.output.stderr[self.stderr_sent..]
+        } else {
+            &self.output.stdout[self.stdout_sent..]
+        }
+    }
+
+    /// Returns the next piece of output, or the ending once all output has been sent.
+    fn next_event(&mut self) -> Option<StreamEvent> {
+        for stream in [self.next_stream, other_stream(self.next_stream)] {
+            if let Some(event) = self.next_chunk(stream) {
+                self.next_stream = other_stream(stream);
+                return Some(event);
+            }
+        }
+        Some(match self.ending.take()? {
+            Ok(outcome) => {
+                let output = std::mem::take(&mut self.output);
+                self.stdout_sent = 0;
+                self.stderr_sent = 0;
+                sized(output.size_with_files(&outcome), || {
+                    StreamEvent::Result(Box::new(output.into_result(outcome)))
+                })
+            }
+            Err(error) => StreamEvent::Error(ApiError::from(error).body),
+        })
+    }
+
+    /// Returns a piece of one stream. Only the last piece may end in the middle of a character.
+    fn next_chunk(&mut self, stream: Stream) -> Option<StreamEvent> {
+        let unsent = self.unsent(stream);
+        let is_last = self.ending.is_some() && unsent.len() <= CHUNK;
+        let length =
+            if is_last { unsent.len() } else { whole_characters(&unsent[..unsent.len().min(CHUNK)]) };
+        if length == 0 {
+            return None;
+        }
+        let chunk = Chunk::new(unsent[..length].to_vec());
+        if stream == Stream::Stderr {
+            self.stderr_sent += length;
+            Some(StreamEvent::Stderr(chunk))
+        } else {
+            self.stdout_sent += length;
+            Some(StreamEvent::Stdout(chunk))
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! One request's access to a running sandbox.
+
+use std::sync::Arc;
+
+use axum::extract::Request;
+use flashpan_runtime::Principal;
+use flashpan_runtime::long_lived::{Line, LongLivedSandbox};
+
+use crate::body::{BodyBudget, BufferedBody};
+use crate::error::ApiError;
+
+/// A `SandboxSession` is what an authorized request uses to talk to its sandbox.
+#[derive(Debug, Clone)]
+pub struct SandboxSession {
+    /// The sandbox's owner pays for the request, whoever holds the token.
+    pub owner: Arc<Principal>,
+    pub sandbox: Arc<LongLivedSandbox>,
+    /// This is the connection to the sandbox's agent. It ends when the sandbox is paused or killed.
+    pub agent: Line,
+    pub bodies: BodyBudget,
+}
+
+impl SandboxSession {
+    /// Reads the request's body into memory, at the owner's expense.
+    pub async fn read_body(&self, request: Request) -> Result<BufferedBody, ApiError> {
+        self.bodies.read(&self.owner, request).await
+    }
+}

@@ -1,0 +1,73 @@
+//! Streaming a job's results as JSON lines.
+//!
+//! If the job is deleted or the server stops, the stream ends with an error, so that no client takes it for complete.
+
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::body::Body;
+use flashpan_cluster::jobs as cluster;
+use flashpan_eval::{Batch, Record, Row, State};
+use flashpan_host::scaled_timeout;
+use tokio::task::block_in_place;
+
+use crate::text::escape_line;
+
+/// At most this many results, or jobs, are read at once.
+pub const MAX_PAGE: usize = 1000;
+/// A stream gives up once the cluster's results have been unreadable for this long.
+const MAX_OUTAGE_SECONDS: u32 = 120;
+
+fn json_lines(page: &[(u64, Row)]) -> String {
+    page.iter().map(|(_, row)| escape_line(&row.to_string())).collect()
+}
+
+/// Streams the results of a job in this server's home.
+pub fn stream_local_results(store: flashpan_eval::Store, job: &Batch, from: u64) -> Body {
+    Body::from_stream(futures_util::stream::try_unfold(
+        (store, job.watch(), from),
+        async |(store, mut record, from)| {
+            loop {
+                let Record { state, is_idle, .. } = record.borrow_and_update().clone();
+                let has_ended = state != State::Running;
+                let page =
+                    block_in_place(|| store.results(from, MAX_PAGE, has_ended)).map_err(io::Error::other)?;
+                if let Some((last, _)) = page.last() {
+                    return Ok(Some((json_lines(&page), (store, record, last + 1))));
+                } else if has_ended {
+                    return Ok(None);
+                } else if is_idle || record.changed().await.is_err() {
+                    return Err(io::Error::other("the job is no longer running here"));
+                }
+            }
+        },
+    ))
+}
+
+/// Streams the results of a job in the cluster, by polling.
+pub fn stream_cluster_results(jobs: Arc<cluster::Jobs>, job: cluster::Job, from: u64) -> Body {
+    Body::from_stream(futures_util::stream::try_unfold(
+        (jobs, job, from),
+        |(jobs, mut job, from)| async move {
+            let mut last_read = Instant::now();
+            while !jobs.is_stopping() && last_read.elapsed() < scaled_timeout(MAX_OUTAGE_SECONDS) {
+                if let Ok(page) = jobs.results(&job, from, MAX_PAGE).await {
+                    last_read = Instant::now();
+                    if let Some((last, _)) = page.last() {
+                        return Ok(Some((json_lines(&page), (jobs, job, last + 1))));
+                    } else if job.value.record.state != State::Running {
+                        return Ok(None);
+                    }
+                }
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                match jobs.again(&job).await {
+                    Ok(Some(current)) => job = current,
+                    Ok(None) => break,
+                    Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
+                }
+            }
+            Err(io::Error::other("the job can no longer be followed here"))
+        },
+    ))
+}

@@ -1,0 +1,124 @@
+//! This server as a node of its cluster, and sending a request to another node.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use axum::extract::Request;
+use axum::http::{StatusCode, Version};
+use axum::response::Response;
+use flashpan_cluster::jobs::Jobs;
+use flashpan_cluster::nodes::Node;
+use flashpan_cluster::{Cluster, Host, Mirror};
+use flashpan_eval::GradingContext;
+use flashpan_host::store::home::Home;
+use flashpan_image::Images;
+use flashpan_types::policy::Rate;
+use tokio::io::DuplexStream;
+
+use crate::body;
+use crate::error::ApiError;
+use crate::forward::forward_request;
+use crate::headers::REQUEST_ID;
+use crate::observe::RequestId;
+
+/// This limits the requests that must be shown to every node before their credential is known to be good.
+const CREDENTIAL_SEARCHES_PER_MINUTE: u32 = 6000;
+
+/// The `Relay` connects this server to the other nodes of its cluster.
+#[derive(Debug)]
+pub struct Relay {
+    pub node: Arc<Node>,
+    pub jobs: Arc<Jobs>,
+    pub(super) host: Host,
+    /// This counts the runs that this node has accepted and has not begun to answer.
+    pub(super) accepted_runs: AtomicUsize,
+    /// This is when a search for a less busy node last found none.
+    pub(super) last_failed_search: Mutex<Option<Instant>>,
+    pub(super) credential_searches: Mutex<Rate>,
+}
+
+impl Relay {
+    /// Starts mirroring the cluster's keys and images, and working on its jobs, which are kept for `job_retention`.
+    pub async fn start(
+        node: Arc<Node>,
+        grading: GradingContext,
+        home: Home,
+        images: Arc<Images>,
+        job_retention: Duration,
+    ) -> Result<Arc<Relay>> {
+        let mirror = Mirror::start(Arc::clone(&node.cluster), home, images, grading.disk.clone()).await?;
+        let host = Host { grading, mirror };
+        let jobs = Jobs::start(Arc::clone(&node), host.clone(), job_retention);
+        Ok(Arc::new(Relay {
+            node,
+            jobs,
+            host,
+            accepted_runs: AtomicUsize::new(0),
+            last_failed_search: Mutex::new(None),
+            credential_searches: Mutex::new(Rate::new(CREDENTIAL_SEARCHES_PER_MINUTE)),
+        }))
+    }
+
+    /// Returns the mirror that keeps this node's keys and images in step with the cluster's.
+    pub(crate) fn mirror(&self) -> &Arc<Mirror> {
+        &self.host.mirror
+    }
+
+    /// Returns the connection to NATS.
+    pub(super) fn cluster(&self) -> &Cluster {
+        &self.node.cluster
+    }
+
+    /// Returns how busy this node is. At 1 every slot is taken, and at 2 as many runs again are waiting.
+    pub(super) fn load_factor(&self) -> f64 {
+        let scheduler = self.host.scheduler();
+        let accepted_runs = self.accepted_runs.load(Ordering::Relaxed);
+        let load = scheduler.load();
+        // When many runs come at once, none has reached the scheduler yet.
+        let runs = (load.waiting + load.running).max(accepted_runs + load.workers);
+        runs as f64 / scheduler.capacity().running as f64
+    }
+
+    /// Returns the other node that made the sandbox or receipt with this id, if the id says which.
+    pub(super) fn peer_that_made(&self, id: &str) -> Option<String> {
+        let node = flashpan_audit::mark_of(id).filter(|node| *node != self.node.id)?;
+        self.cluster().name_of(node).map(|_| node.into())
+    }
+
+    /// Sends the request through a tunnel that is open to `node`.
+    pub(super) async fn send(
+        &self,
+        node: &str,
+        tunnel: DuplexStream,
+        mut request: Request,
+    ) -> Result<Response, ApiError> {
+        *request.version_mut() = Version::HTTP_11;
+        if let Some(id) = request.extensions().get::<RequestId>().and_then(|id| id.0.parse().ok()) {
+            request.headers_mut().insert(REQUEST_ID, id);
+        }
+        let response = forward_request(tunnel, request).await;
+        response.map_err(|_| self.unreachable(node, "it had the request, and may have carried it out"))
+    }
+
+    /// Sends the request to `node`, which is the only one that can answer it.
+    pub(super) async fn forward(&self, node: &str, request: Request) -> Result<Response, ApiError> {
+        let Ok(tunnel) = self.node.dial(node).await else {
+            body::discard(request);
+            let consequence = "what it holds is out of reach. If it returns, it has its paused sandboxes, snapshots and receipts";
+            return Err(self.unreachable(node, consequence));
+        };
+        self.send(node, tunnel, request).await
+    }
+
+    fn unreachable(&self, node: &str, consequence: &str) -> ApiError {
+        if !self.cluster().is_connected() {
+            let message = format!(
+                "this node has lost NATS, and with it the node {node}; {consequence}. Retry at another node"
+            );
+            return ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "cluster_unavailable", message);
+        }
+        ApiError::new(StatusCode::BAD_GATEWAY, "node_gone", format!("the node {node} is gone; {consequence}"))
+    }
+}

@@ -1,0 +1,88 @@
+//! The answer to `POST /run_code`, in SandboxFusion's shape.
+
+use std::collections::BTreeMap;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use flashpan_protocol::{Ending, Exit, WorkspacePath};
+use flashpan_runtime::{Error, Outcome};
+use flashpan_types::Status;
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use super::request::workspace_relative;
+use crate::execute::response::CapturedOutput;
+
+// A `RunCodeResult` reports the compiler, the program and the fetched files.
+#[derive(Debug, Default, Serialize, ToSchema)]
+pub struct RunCodeResult {
+    /// `Success`, `Failed` or `SandboxError`
+    status: &'static str,
+    message: String,
+    #[schema(required)]
+    compile_result: Option<RunCodeStage>,
+    #[schema(required)]
+    run_result: Option<RunCodeStage>,
+    #[schema(required)]
+    executor_pod_name: Option<String>,
+    files: BTreeMap<String, String>,
+}
+
+// A `RunCodeStage` reports either the compiler or the program.
+#[derive(Debug, Serialize, ToSchema)]
+pub struct RunCodeStage {
+    /// `Finished` or `TimeLimitExceeded`
+    status: &'static str,
+    execution_time: f64,
+    cpu_time: f64,
+    /// Minus the signal's number, if one ended it; null after a timeout
+    #[schema(required)]
+    return_code: Option<i16>,
+    stdout: String,
+    stderr: String,
+}
+
+impl RunCodeStage {
+    fn new(status: Status, exit: &Exit, stdout: &[u8], stderr: &[u8]) -> RunCodeStage {
+        let code = match exit.ending {
+            Ending::Code(0) if status != Status::Ok => -9,
+            Ending::Code(code) => code.into(),
+            Ending::Signal(signal) => -i16::from(signal),
+        };
+        RunCodeStage {
+            status: if status == Status::Timeout { "TimeLimitExceeded" } else { "Finished" },
+            execution_time: exit.wall.as_secs_f64(),
+            cpu_time: exit.cpu.as_secs_f64(),
+            return_code: (status != Status::Timeout).then_some(code),
+            stdout: String::from_utf8_lossy(stdout).into(),
+            stderr: String::from_utf8_lossy(stderr).into(),
+        }
+    }
+}
+
+impl RunCodeResult {
+    /// Returns the result of a finished run, with those of `fetch_files` that it left.
+    pub fn new(outcome: &Outcome, output: &CapturedOutput, fetch_files: Vec<String>) -> RunCodeResult {
+        let fetch = |requested: String| {
+            let path = WorkspacePath::new(workspace_relative(&requested)).ok()?;
+            let (_, content) = outcome.files.iter().find(|(collected, _)| collected == path.as_str())?;
+            Some((requested, STANDARD.encode(content)))
+        };
+        RunCodeResult {
+            status: if outcome.status == Status::Ok { "Success" } else { "Failed" },
+            compile_result: outcome
+                .compilation
+                .as_ref()
+                .map(|step| RunCodeStage::new(step.status, &step.exit, b"", step.output.as_bytes())),
+            run_result: (outcome.status != Status::CompileError)
+                .then(|| RunCodeStage::new(outcome.status, &outcome.exit, &output.stdout, &output.stderr)),
+            files: fetch_files.into_iter().filter_map(fetch).collect(),
+            ..RunCodeResult::default()
+        }
+    }
+
+    /// Returns the result for a sandbox that failed through no fault of the program.
+    pub fn sandbox_error(error: &Error) -> RunCodeResult {
+        RunCodeResult { status: "SandboxError", message: error.to_string(), ..RunCodeResult::default() }
+    }
+}
