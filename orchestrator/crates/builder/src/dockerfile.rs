@@ -1,25 +1,28 @@
-//! Reading a Dockerfile. All of it is checked before any of it is done.
+//! Parses a Dockerfile. Every instruction is checked before the first is executed.
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use parse_dockerfile::{Command, Flag, Instruction as Parsed, RunInstruction, Source, UnescapedString};
 
 const MAX_INSTRUCTIONS: usize = 1000;
 
+/// A `Dockerfile` is a list of instructions that are all supported.
 #[derive(Debug)]
 pub struct Dockerfile {
+    /// This is the character that the `escape` directive sets, or else a backslash.
     pub escape: char,
     pub lines: Vec<Line>,
 }
 
+/// A `Line` is one instruction with its place in the Dockerfile.
 #[derive(Debug)]
 pub struct Line {
     pub number: usize,
-    /// Its first line, as written.
+    /// This is the instruction's first line, as written.
     pub text: String,
     pub instruction: Instruction,
 }
 
-/// Its words still have their quotes and variables.
+/// An `Instruction` is one Dockerfile instruction. Its words still have their quotes and variables.
 #[derive(Debug)]
 pub enum Instruction {
     From {
@@ -27,27 +30,33 @@ pub enum Instruction {
         alias: Option<String>,
         platform: Option<String>,
     },
-    /// With the directories that it asks a cache for.
-    Run(Run, Vec<String>),
-    Copy(Copy),
+    Run {
+        command: RunCommand,
+        /// These are the targets of `--mount=type=cache`.
+        cache_dirs: Vec<String>,
+    },
+    Copy(CopyInstruction),
     Arg(String),
     Env(String),
     Label(String),
     Workdir(String),
     User(String),
     Shell(Vec<String>),
-    /// It says how Docker is to start the image, and a request says that here.
+    /// This stands for `CMD`, `EXPOSE` and the others that tell Docker how to start the image. Here each request says
+    /// what to run.
     Ignored,
 }
 
+/// A `RunCommand` is the command of a `RUN`, in shell form or exec form.
 #[derive(Debug)]
-pub enum Run {
+pub enum RunCommand {
     Shell(String),
     Exec(Vec<String>),
 }
 
+/// A `CopyInstruction` holds the arguments and flags of a `COPY`.
 #[derive(Debug)]
-pub struct Copy {
+pub struct CopyInstruction {
     pub sources: Vec<String>,
     pub destination: String,
     pub from: Option<String>,
@@ -56,6 +65,7 @@ pub struct Copy {
 }
 
 impl Dockerfile {
+    /// Parses `text`. An unsupported instruction or flag is refused with its line number.
     pub fn parse(text: &str) -> Result<Dockerfile> {
         let text = text.replace("\r\n", "\n");
         let parsed = parse_dockerfile::parse(&text).map_err(|error| {
@@ -70,9 +80,9 @@ impl Dockerfile {
         );
         let escape = parsed.parser_directives.escape.as_ref().map_or('\\', |directive| directive.value.value);
         let read = |parsed: &Parsed| {
-            let (start, instruction) = convert(parsed, escape);
-            let (number, first) =
-                (text[..start].matches('\n').count() + 1, text[start..].lines().next().unwrap_or_default());
+            let Converted { start, instruction } = convert(parsed, escape);
+            let number = text[..start].matches('\n').count() + 1;
+            let first = text[start..].lines().next().unwrap_or_default();
             Ok(Line {
                 number,
                 text: first.into(),
@@ -87,8 +97,12 @@ fn text(word: &UnescapedString) -> String {
     word.value.to_string()
 }
 
-/// The values of the `known` flags.
-fn flags<const N: usize>(keyword: &str, given: &[Flag], known: [&str; N]) -> Result<[Option<String>; N]> {
+/// Returns the values of the `known` flags, in order, and refuses any other flag.
+fn flag_values<const N: usize>(
+    keyword: &str,
+    given: &[Flag],
+    known: [&str; N],
+) -> Result<[Option<String>; N]> {
     if let Some(flag) = given.iter().find(|flag| !known.contains(&&*flag.name.value)) {
         bail!("{keyword} --{} is not supported; leave it out", flag.name.value.escape_debug());
     }
@@ -101,62 +115,79 @@ fn flags<const N: usize>(keyword: &str, given: &[Flag], known: [&str; N]) -> Res
     Ok(known.map(value))
 }
 
-/// Also returns where it starts.
-fn convert(parsed: &Parsed, escape: char) -> (usize, Result<Instruction>) {
+/// A `Converted` is one of the parser's instructions in this crate's form, or the reason that it is refused.
+struct Converted {
+    /// This is the byte offset of the instruction's keyword.
+    start: usize,
+    instruction: Result<Instruction>,
+}
+
+fn convert(parsed: &Parsed, escape: char) -> Converted {
     let (keyword, instruction) = match parsed {
         Parsed::From(from) => {
-            let (image, alias) =
-                (text(&from.image), from.as_.as_ref().map(|(_, name)| name.value.to_lowercase()));
+            let image = text(&from.image);
+            let alias = from.as_.as_ref().map(|(_, name)| name.value.to_lowercase());
             (
                 &from.from,
-                flags("FROM", &from.options, ["platform"]).map(|[platform]| Instruction::From {
+                flag_values("FROM", &from.options, ["platform"]).map(|[platform]| Instruction::From {
                     image,
                     alias,
                     platform,
                 }),
             )
         }
-        Parsed::Run(run) => {
-            (&run.run, command(run, escape).map(|command| Instruction::Run(command, caches(run))))
-        }
+        Parsed::Run(run) => (
+            &run.run,
+            run_command(run, escape)
+                .map(|command| Instruction::Run { command, cache_dirs: cache_mount_dirs(run) }),
+        ),
         Parsed::Copy(copy) => {
             let source = |source: &Source| match source {
                 Source::Path(path) => Ok(text(path)),
                 _ => bail!("COPY from a here-document is not supported; put the text in a file"),
             };
-            let read = flags("COPY", &copy.options, ["from", "chown", "chmod", "link"]).and_then(
+            let read = flag_values("COPY", &copy.options, ["from", "chown", "chmod", "link"]).and_then(
                 |[from, chown, chmod, _]| {
                     let sources = copy.src.iter().map(source).collect::<Result<_>>()?;
-                    Ok(Instruction::Copy(Copy { sources, destination: text(&copy.dest), from, chown, chmod }))
+                    Ok(Instruction::Copy(CopyInstruction {
+                        sources,
+                        destination: text(&copy.dest),
+                        from,
+                        chown,
+                        chmod,
+                    }))
                 },
             );
             (&copy.copy, read)
         }
-        Parsed::Arg(it) => (&it.arg, Ok(Instruction::Arg(text(&it.arguments)))),
-        Parsed::Env(it) => (&it.env, Ok(Instruction::Env(text(&it.arguments)))),
-        Parsed::Label(it) => (&it.label, Ok(Instruction::Label(text(&it.arguments)))),
-        Parsed::Workdir(it) => (&it.workdir, Ok(Instruction::Workdir(text(&it.arguments)))),
-        Parsed::User(it) => (&it.user, Ok(Instruction::User(text(&it.arguments)))),
-        Parsed::Shell(it) => (&it.shell, Ok(Instruction::Shell(it.arguments.iter().map(text).collect()))),
-        Parsed::Cmd(it) => (&it.cmd, Ok(Instruction::Ignored)),
-        Parsed::Entrypoint(it) => (&it.entrypoint, Ok(Instruction::Ignored)),
-        Parsed::Expose(it) => (&it.expose, Ok(Instruction::Ignored)),
-        Parsed::Healthcheck(it) => (&it.healthcheck, Ok(Instruction::Ignored)),
-        Parsed::Maintainer(it) => (&it.maintainer, Ok(Instruction::Ignored)),
-        Parsed::Stopsignal(it) => (&it.stopsignal, Ok(Instruction::Ignored)),
-        Parsed::Volume(it) => (&it.volume, Ok(Instruction::Ignored)),
-        Parsed::Add(it) => {
-            (&it.add, Err(anyhow!("ADD is not supported; use COPY, and RUN to download or unpack")))
+        Parsed::Arg(parsed) => (&parsed.arg, Ok(Instruction::Arg(text(&parsed.arguments)))),
+        Parsed::Env(parsed) => (&parsed.env, Ok(Instruction::Env(text(&parsed.arguments)))),
+        Parsed::Label(parsed) => (&parsed.label, Ok(Instruction::Label(text(&parsed.arguments)))),
+        Parsed::Workdir(parsed) => (&parsed.workdir, Ok(Instruction::Workdir(text(&parsed.arguments)))),
+        Parsed::User(parsed) => (&parsed.user, Ok(Instruction::User(text(&parsed.arguments)))),
+        Parsed::Shell(parsed) => {
+            (&parsed.shell, Ok(Instruction::Shell(parsed.arguments.iter().map(text).collect())))
         }
-        Parsed::Onbuild(it) => {
-            (&it.onbuild, Err(anyhow!("ONBUILD is not supported; put the step in the later Dockerfile")))
+        Parsed::Cmd(parsed) => (&parsed.cmd, Ok(Instruction::Ignored)),
+        Parsed::Entrypoint(parsed) => (&parsed.entrypoint, Ok(Instruction::Ignored)),
+        Parsed::Expose(parsed) => (&parsed.expose, Ok(Instruction::Ignored)),
+        Parsed::Healthcheck(parsed) => (&parsed.healthcheck, Ok(Instruction::Ignored)),
+        Parsed::Maintainer(parsed) => (&parsed.maintainer, Ok(Instruction::Ignored)),
+        Parsed::Stopsignal(parsed) => (&parsed.stopsignal, Ok(Instruction::Ignored)),
+        Parsed::Volume(parsed) => (&parsed.volume, Ok(Instruction::Ignored)),
+        Parsed::Add(parsed) => {
+            (&parsed.add, Err(anyhow!("ADD is not supported; use COPY, and RUN to download or unpack")))
         }
-        _ => return (0, Err(anyhow!("an instruction is not supported"))),
+        Parsed::Onbuild(parsed) => {
+            (&parsed.onbuild, Err(anyhow!("ONBUILD is not supported; put the step in the later Dockerfile")))
+        }
+        _ => return Converted { start: 0, instruction: Err(anyhow!("an instruction is not supported")) },
     };
-    (keyword.span.start, instruction)
+    Converted { start: keyword.span.start, instruction }
 }
 
-fn caches(run: &RunInstruction) -> Vec<String> {
+/// Returns the directories for which a `RUN` asks for a cache mount.
+fn cache_mount_dirs(run: &RunInstruction) -> Vec<String> {
     let parts =
         run.options.iter().filter_map(|flag| flag.value.as_ref()).flat_map(|value| value.value.split(','));
     let pairs = parts.filter_map(|part| part.split_once('='));
@@ -166,9 +197,10 @@ fn caches(run: &RunInstruction) -> Vec<String> {
         .collect()
 }
 
-fn command(run: &RunInstruction, escape: char) -> Result<Run> {
-    flags("RUN", &run.options, ["mount"])?;
-    // Without a cache the step is only slower.
+/// Returns the command of a `RUN`. A here-document becomes part of the shell's command line.
+fn run_command(run: &RunInstruction, escape: char) -> Result<RunCommand> {
+    flag_values("RUN", &run.options, ["mount"])?;
+    // A cache mount is accepted and not provided, since without it the step is only slower.
     let is_cache = |flag: &Flag| {
         flag.value.as_ref().is_some_and(|value| value.value.split(',').any(|part| part == "type=cache"))
     };
@@ -177,14 +209,15 @@ fn command(run: &RunInstruction, escape: char) -> Result<Run> {
         "RUN --mount is not supported, other than `type=cache`; COPY the files instead"
     );
     let line = match &run.arguments {
-        Command::Exec(words) => return Ok(Run::Exec(words.value.iter().map(text).collect())),
-        Command::Shell(line) => unfold(line.value, escape),
+        Command::Exec(words) => return Ok(RunCommand::Exec(words.value.iter().map(text).collect())),
+        Command::Shell(line) => join_continued_lines(line.value, escape),
         _ => bail!("this form of RUN is not supported"),
     };
     const END: &str = "FLASHPAN_END_OF_DOCUMENT";
-    let Some(document) = run.here_docs.first() else { return Ok(Run::Shell(line)) };
-    let (body, quote) = (&document.value, if document.expand { "" } else { "'" });
-    Ok(Run::Shell(match body.strip_prefix("#!").and_then(|rest| rest.lines().next()) {
+    let Some(document) = run.here_docs.first() else { return Ok(RunCommand::Shell(line)) };
+    let body = &document.value;
+    let quote = if document.expand { "" } else { "'" };
+    Ok(RunCommand::Shell(match body.strip_prefix("#!").and_then(|rest| rest.lines().next()) {
         _ if !line.trim().is_empty() => format!("<<{quote}{END}{quote} {line}\n{body}{END}\n"),
         Some(interpreter) => format!("{interpreter} /dev/fd/3 3<<'{END}'\n{body}{END}\n"),
         None => body.to_string(),
@@ -192,7 +225,7 @@ fn command(run: &RunInstruction, escape: char) -> Result<Run> {
 }
 
 /// Joins continued lines, and leaves out the comments and empty lines among them.
-fn unfold(text: &str, escape: char) -> String {
+fn join_continued_lines(text: &str, escape: char) -> String {
     let kept = text
         .lines()
         .enumerate()
@@ -207,7 +240,9 @@ mod tests {
     #[test]
     fn a_continued_command_is_one_line_without_its_comments() {
         let file = Dockerfile::parse("FROM a\r\n\r\nrun one \\ \r\n# note\r\n\r\n  && two\r\n").unwrap();
-        let Line { number: 3, instruction: Instruction::Run(Run::Shell(line), _), .. } = &file.lines[1]
+        let Line {
+            number: 3, instruction: Instruction::Run { command: RunCommand::Shell(line), .. }, ..
+        } = &file.lines[1]
         else {
             panic!("{file:?}")
         };

@@ -1,4 +1,4 @@
-//! One `FROM` and what follows it: layers, and a tree that is brought up to date only when a step needs it.
+//! A build stage: one `FROM` and the instructions that follow it.
 
 use std::collections::BTreeSet;
 use std::io::{BufWriter, Write};
@@ -15,28 +15,33 @@ use flashpan_layer::furnish::{PATH, usual_env};
 use flashpan_layer::{Task, plain};
 use flashpan_protocol::{GuestConfig, User};
 
-use super::parcel::{Parcel, Placement, add_dir};
-use super::words::Variables;
+use crate::copy_sources::{CopySources, Placement, add_dir};
+use crate::lexer::Variables;
 
-/// Raised when a step would make another layer than it did.
+/// This is part of every cache key. Raise it when a step would make a different layer from the same inputs.
 const CACHE_VERSION: &str = "1";
 
+/// A `Stage` is an image under construction. Its layers are unpacked into a tree only when a step needs the tree.
 #[derive(Debug)]
 pub struct Stage {
+    /// This is the name after `AS`, in lower case.
     pub alias: Option<String>,
     pub contents: Contents,
+    /// These are the `ARG`s that the stage has declared.
     pub args: Variables,
+    /// This directory holds the unpacked tree.
     pub dir: PathBuf,
-    /// With no working directory a `RUN` starts in its user's home, and not in the root.
+    /// If this is set and there is no working directory, a `RUN` starts in its user's home instead of the root.
     pub starts_at_home: bool,
-    /// What all its layers may unpack to, the base's and the cached ones included.
-    pub room: Option<Allowance>,
+    /// This bounds what all layers may unpack to, including the base image's and the cached ones.
+    pub total_unpack_limit: Option<Allowance>,
     store: Store,
-    /// How many of the layers the tree has.
-    applied: usize,
+    /// This counts the layers that the tree already has.
+    unpacked_layers: usize,
 }
 
 impl Stage {
+    /// Creates `dir`, and returns a stage that starts from `contents`.
     pub fn new(store: &Store, dir: PathBuf, mut contents: Contents) -> Result<Stage> {
         // As in Docker, so that `ENV PATH=/more:$PATH` keeps the usual places.
         if !contents.config.config.env().contains_key("PATH") {
@@ -49,41 +54,45 @@ impl Stage {
             args: Variables::new(),
             dir,
             starts_at_home: false,
-            room: None,
+            total_unpack_limit: None,
             store: store.clone(),
-            applied: 0,
+            unpacked_layers: 0,
         })
     }
 
-    /// `ENV` lies over `ARG`.
+    /// Returns the variables that instructions see. An `ENV` overrides an `ARG` of the same name.
     pub fn variables(&self) -> Variables {
         self.args.clone().into_iter().chain(self.contents.config.config.env()).collect()
     }
 
-    /// From the root, and without `.` or `..`.
-    pub fn locate(&self, path: &str) -> PathBuf {
+    /// Resolves `path` against the working directory. The result is relative to the root, and has no `.` or `..`.
+    pub fn resolve_path(&self, path: &str) -> PathBuf {
         plain(&Path::new(&self.contents.config.config.working_dir).join(path))
     }
 
+    /// Returns the tree, with every layer so far unpacked.
     pub async fn tree(&mut self) -> Result<Tree> {
-        self.catch_up(&mut Allowance::ANY.clone()).await
+        self.unpack_pending(&mut Allowance::ANY.clone()).await
     }
 
-    async fn catch_up(&mut self, allowance: &mut Allowance) -> Result<Tree> {
+    /// Unpacks the layers that the tree lacks, within the stage's own limit or else within `unpack_limit`.
+    async fn unpack_pending(&mut self, unpack_limit: &mut Allowance) -> Result<Tree> {
         let tree = Tree::within(&self.dir);
-        let allowance = self.room.as_mut().unwrap_or(allowance);
-        tree.unpack(&self.store, &self.contents.layers[self.applied..], allowance).await?;
-        self.applied = self.contents.layers.len();
+        let unpack_limit = self.total_unpack_limit.as_mut().unwrap_or(unpack_limit);
+        tree.unpack(&self.store, &self.contents.layers[self.unpacked_layers..], unpack_limit).await?;
+        self.unpacked_layers = self.contents.layers.len();
         Ok(tree)
     }
 
-    /// Names the layer that a step with these inputs makes of the layers so far.
-    pub fn key(&self, inputs: &impl std::fmt::Debug) -> String {
-        let below: Vec<_> = self.contents.layers.iter().map(|layer| layer.diff_id.hex()).collect();
-        Digest::of(format!("{CACHE_VERSION} {below:?} {inputs:?}").as_bytes()).hex().into()
+    /// Returns the cache key of the layer that a step with these inputs makes on top of the layers so far. The
+    /// `Debug` text of `inputs` is hashed, so a change to that text invalidates the cache.
+    pub fn cache_key(&self, inputs: &impl std::fmt::Debug) -> String {
+        let parent_layers: Vec<_> = self.contents.layers.iter().map(|layer| layer.diff_id.hex()).collect();
+        Digest::of(format!("{CACHE_VERSION} {parent_layers:?} {inputs:?}").as_bytes()).hex().into()
     }
 
-    pub fn push(&mut self, layer: Layer) -> Result<()> {
+    /// Adds a layer, unless the layer is empty.
+    pub fn push_layer(&mut self, layer: Layer) -> Result<()> {
         // Two blocks of zeroes are an archive with nothing in it.
         if layer.diff_id != Digest::of(&[0; 1024]) {
             ensure!(
@@ -95,30 +104,36 @@ impl Stage {
         Ok(())
     }
 
-    /// A new layer is remembered only once it has proved to unpack.
-    pub async fn admit(&mut self, key: &str, layer: Layer, allowance: &mut Allowance) -> Result<()> {
-        self.push(layer.clone())?;
-        self.catch_up(allowance).await?;
-        self.store.remember_step(key, &layer)
+    /// Adds a new layer, and caches it under `cache_key` once it has proved to unpack.
+    pub async fn commit_layer(
+        &mut self,
+        cache_key: &str,
+        layer: Layer,
+        unpack_limit: &mut Allowance,
+    ) -> Result<()> {
+        self.push_layer(layer.clone())?;
+        self.unpack_pending(unpack_limit).await?;
+        self.store.remember_step(cache_key, &layer)
     }
 
+    /// Looks up `USER` or `USER:GROUP` in the tree.
     pub async fn account(&mut self, text: &str) -> Result<Account> {
         self.tree().await?.ask(Task::Account(text.into()), None).await
     }
 
-    /// Where a step of this account's starts, from the root.
+    /// Returns the directory in which this account's steps start, relative to the root.
     pub async fn start_dir(&mut self, account: &Account) -> Result<PathBuf> {
         let is_unset = self.starts_at_home && self.contents.config.config.working_dir.is_empty();
         match account.home.as_ref().filter(|_| is_unset) {
             Some(home) => {
                 Ok(self.dirs_among(vec![plain(home.as_ref())]).await?.pop_first().unwrap_or_default())
             }
-            None => Ok(self.locate(".")),
+            None => Ok(self.resolve_path(".")),
         }
     }
 
-    /// How a `RUN` is to be started now.
-    pub async fn guest(&mut self, user: &str) -> Result<GuestConfig> {
+    /// Returns the configuration with which the guest agent starts a `RUN` as `user`.
+    pub async fn guest_config(&mut self, user: &str) -> Result<GuestConfig> {
         let account = self.account(user).await?;
         let workspace = Path::new("/").join(self.start_dir(&account).await?);
         self.tree().await?.ask::<()>(Task::MountPoints, None).await?;
@@ -133,26 +148,30 @@ impl Stage {
         })
     }
 
-    /// Those of the paths that are directories.
+    /// Returns those of `paths` that are directories in the tree.
     pub async fn dirs_among(&mut self, paths: Vec<PathBuf>) -> Result<BTreeSet<PathBuf>> {
         let are_dirs: Vec<bool> = self.tree().await?.ask(Task::AreDirs(paths.clone()), None).await?;
         Ok(paths.into_iter().zip(are_dirs).filter_map(|(path, is_dir)| is_dir.then_some(path)).collect())
     }
 
-    /// A layer that has what is missing of `dir` and the directories above it, and then any files.
-    pub async fn layer_with(
+    /// Stores a layer that has whatever the tree lacks of `dir` and its ancestors, followed by any `files`.
+    pub async fn write_layer(
         &mut self,
         dir: &Path,
         owner: User,
-        files: Option<(Parcel, Placement)>,
+        files: Option<(CopySources, Placement)>,
     ) -> Result<Layer> {
         let mut missing: Vec<_> = dir.ancestors().map(Path::to_owned).collect();
         let present = self.dirs_among(missing.clone()).await?;
         missing.retain(|dir| !present.contains(dir));
         let write = move |tar| {
             let mut layer = tar::Builder::new(BufWriter::with_capacity(256 << 10, tar));
-            missing.iter().rev().try_for_each(|dir| add_dir(&mut layer, dir, owner))?;
-            files.map(|(parcel, placement)| parcel.place(&placement, &mut layer)).transpose()?;
+            for dir in missing.iter().rev() {
+                add_dir(&mut layer, dir, owner)?;
+            }
+            if let Some((sources, placement)) = files {
+                sources.append_to(&placement, &mut layer)?;
+            }
             Ok(layer.into_inner()?.flush()?)
         };
         self.store.put_written(async |tar| detached(move || write(tar)).await).await

@@ -21,7 +21,7 @@ use crate::name::{Digest, Hashed};
 use crate::oci;
 use crate::store::{Layer, Store};
 use crate::support::{SUPPORT, SUPPORT_FILES};
-pub use crate::unpack_limit::Allowance;
+pub use crate::unpack_limit::{Allowance, UnpackLimitExceeded};
 
 /// A `TreeInfo` is what is known of a finished tree. It is stored beside the tree.
 #[derive(Debug, Serialize, Deserialize)]

@@ -1,7 +1,5 @@
 //! The limit on how much an image may unpack to, which stops decompression bombs.
 
-use anyhow::anyhow;
-
 const MAX_BYTES: u64 = 32 << 30;
 /// A layer may unpack to this many times its size. Real layers unpack to a few times theirs.
 const MAX_RATIO: u64 = 200;
@@ -46,10 +44,20 @@ impl Allowance {
 
     /// Returns the error for content that unpacks to more than `limit` bytes.
     pub fn exceeded(limit: u64) -> anyhow::Error {
-        anyhow!(
-            "it unpacks to more than the {} MiB allowed for it, as a decompression bomb would; if it is none, pass \
-             --max-size-mib",
-            limit >> 20
-        )
+        UnpackLimitExceeded { limit }.into()
+    }
+}
+
+/// An `UnpackLimitExceeded` is the error for content that unpacks to more than its limit.
+#[derive(Debug, thiserror::Error)]
+#[error("{}, as a decompression bomb would; if it is none, pass --max-size-mib", self.problem())]
+pub struct UnpackLimitExceeded {
+    limit: u64,
+}
+
+impl UnpackLimitExceeded {
+    /// Returns the message without its advice, for a caller who has no command line.
+    pub fn problem(&self) -> String {
+        format!("it unpacks to more than the {} MiB allowed for it", self.limit >> 20)
     }
 }

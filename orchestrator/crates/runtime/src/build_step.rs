@@ -38,6 +38,16 @@ pub struct BuildStep {
     sandbox: Sandbox,
 }
 
+/// `LayerTooLarge` is the error for a step whose changes exceed the limit on its layer.
+#[derive(Debug, thiserror::Error)]
+#[error("{}; --max-size-mib raises the limit", Self::PROBLEM)]
+pub struct LayerTooLarge;
+
+impl LayerTooLarge {
+    /// This is the message without its advice, for a caller who has no command line.
+    pub const PROBLEM: &str = "the step's files are too large";
+}
+
 impl BuildSandboxes<'_> {
     /// Runs `argv` in a new sandbox of `image`.
     pub async fn run(
@@ -78,10 +88,7 @@ impl BuildStep {
             match timeout(scaled_timeout(120), channel.next()).await.context("the sandbox has stalled")?? {
                 Event::Data(_, bytes) => {
                     written += bytes.len() as u64;
-                    ensure!(
-                        written <= max_bytes,
-                        "the step's files are too large; --max-size-mib raises the limit"
-                    );
+                    ensure!(written <= max_bytes, LayerTooLarge);
                     layer.write_all(&bytes)?;
                 }
                 Event::Reply(Reply::Collected { .. }) => return Ok(()),

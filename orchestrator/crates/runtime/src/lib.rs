@@ -46,7 +46,7 @@ mod trace;
 mod workspace;
 
 pub use self::admission::Load;
-pub use self::build_step::{BuildSandboxes, BuildStep};
+pub use self::build_step::{BuildSandboxes, BuildStep, LayerTooLarge};
 pub use self::cells::{CellRun, Cells, Role};
 pub use self::error::Error;
 pub use self::memory_monitor::MemoryMonitor;

@@ -1,7 +1,7 @@
-//! Turning an uploaded archive into the sources of a `COPY`.
+//! Turns an uploaded archive into the sources of a `COPY`.
 //!
-//! It goes from one tar into another, so no name or link in it ever meets the host's file system. What comes out is
-//! unpacked as any stranger's layer is.
+//! Entries go from one tar into another, so no name or link in the upload ever meets the host's file system. The
+//! result is unpacked like any untrusted layer.
 
 use std::cell::Cell;
 use std::collections::HashSet;
@@ -16,34 +16,39 @@ use flashpan_protocol::User;
 use flashpan_types::policy::quote;
 use tar::{Archive, Builder, EntryType, Header};
 
-use crate::parcel::{Parcel, add_dir};
+use crate::copy_sources::{CopySources, SourceOwners, add_dir};
 
 const MAX_BYTES: u64 = 4 << 30;
 const MAX_ENTRIES: usize = 500_000;
 const MAX_PATH: usize = 4096;
-/// The names of directories are held in memory.
+/// This bounds the names of all directories together, which are held in memory.
 const MAX_DIR_BYTES: usize = 16 << 20;
-/// So are an entry's long name and extended headers.
+/// This bounds an entry's long name and extended headers, which are held in memory.
 const MAX_HEADERS: u64 = 64 << 10;
 
-/// Fails once it has read what the cell allows.
-struct Metered<'a, R>(R, &'a Cell<u64>);
+/// A `BudgetedReader` fails once it has read more bytes than `budget` allows.
+struct BudgetedReader<'a, R> {
+    inner: R,
+    budget: &'a Cell<u64>,
+}
 
-impl<R: Read> Read for Metered<'_, R> {
+impl<R: Read> Read for BudgetedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let length = self.0.read(buffer)?;
-        let left = self.1.get().checked_sub(length as u64);
-        self.1.set(left.ok_or_else(|| io::Error::other("an entry's headers exceed 64 KiB"))?);
+        let length = self.inner.read(buffer)?;
+        let left = self.budget.get().checked_sub(length as u64);
+        self.budget.set(left.ok_or_else(|| io::Error::other("an entry's headers exceed 64 KiB"))?);
         Ok(length)
     }
 }
 
-/// The client has matched the wildcards, and names each file from its context. What counts is the path before them.
-fn fixed_part(source: &str) -> PathBuf {
+/// Returns the part of `source` before its first wildcard. The client has matched the wildcards already, and names
+/// each file from the root of its build context.
+fn path_before_wildcards(source: &str) -> PathBuf {
     plain(&source.split('/').take_while(|part| !part.contains(['*', '?', '[', '{'])).collect::<PathBuf>())
 }
 
-fn inside(path: &Path) -> Result<PathBuf> {
+/// Normalizes a path from the archive, and refuses a path that is too long or leaves the build context.
+fn checked_path(path: &Path) -> Result<PathBuf> {
     let is_plain = path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
     let shown = || quote(&path.to_string_lossy());
     ensure!(is_plain, "the path {} in its archive leaves the context", shown());
@@ -51,13 +56,18 @@ fn inside(path: &Path) -> Result<PathBuf> {
     Ok(plain(path))
 }
 
-/// As in Docker, a directory gives its content and a file goes by its last name. `out` is an empty file.
-pub fn select(upload: impl Read, source: &str, out: File) -> Result<Parcel> {
-    let (top, budget) = (fixed_part(source), Cell::new(MAX_HEADERS));
-    let mut archive = Archive::new(Metered(decompress(upload)?, &budget));
-    let mut parcel = Builder::new(BufWriter::with_capacity(256 << 10, &out));
-    let (mut dirs, mut dir_bytes, mut bytes) = (HashSet::new(), 0, 0u64);
-    let (mut is_found, mut is_one_file) = (false, false);
+/// Copies the entries of `upload` that are under `source` into the empty file `out`. As in Docker, a directory gives
+/// its content, and a file goes by its base name.
+pub fn extract_sources(upload: impl Read, source: &str, out: File) -> Result<CopySources> {
+    let source_root = path_before_wildcards(source);
+    let budget = Cell::new(MAX_HEADERS);
+    let mut archive = Archive::new(BudgetedReader { inner: decompress(upload)?, budget: &budget });
+    let mut sources = Builder::new(BufWriter::with_capacity(256 << 10, &out));
+    let mut dirs = HashSet::new();
+    let mut dir_bytes = 0;
+    let mut bytes = 0u64;
+    let mut is_found = false;
+    let mut is_one_file = false;
 
     for (count, entry) in archive.entries()?.enumerate() {
         let mut entry = entry.context("its upload is no whole tar archive")?;
@@ -68,45 +78,52 @@ pub fn select(upload: impl Read, source: &str, out: File) -> Result<Parcel> {
             MAX_BYTES >> 30
         );
         budget.set(entry.size());
-        let (path, kind) = (inside(&entry.path()?)?, entry.header().entry_type());
-        let name = path.strip_prefix(&top).ok().filter(|_| kind != EntryType::XGlobalHeader);
+        let path = checked_path(&entry.path()?)?;
+        let kind = entry.header().entry_type();
+        let name = path.strip_prefix(&source_root).ok().filter(|_| kind != EntryType::XGlobalHeader);
         is_found |= name.is_some();
         let name = match name {
             Some(name) if !name.as_os_str().is_empty() => Some(name),
             Some(_) if !kind.is_dir() => {
                 is_one_file = true;
-                Some(top.file_name().context("the root of its archive is no directory")?.as_ref())
+                Some(source_root.file_name().context("the root of its archive is no directory")?.as_ref())
             }
             _ => None,
         };
         if let Some(name) = name {
             // A wildcard may have matched files without their directories, which need an owner too.
-            let above: Vec<_> = name.ancestors().skip(1).take_while(|dir| !dirs.contains(*dir)).collect();
-            for dir in above.iter().rev().filter(|dir| !dir.as_os_str().is_empty()) {
-                add_dir(&mut parcel, dir, User::both(0))?;
+            let new_ancestors: Vec<_> =
+                name.ancestors().skip(1).take_while(|dir| !dirs.contains(*dir)).collect();
+            for dir in new_ancestors.iter().rev().filter(|dir| !dir.as_os_str().is_empty()) {
+                add_dir(&mut sources, dir, User::both(0))?;
             }
-            for dir in above.into_iter().chain(kind.is_dir().then_some(name)) {
+            for dir in new_ancestors.into_iter().chain(kind.is_dir().then_some(name)) {
                 dir_bytes += dir.as_os_str().len();
                 dirs.insert(dir.to_owned());
             }
-            append(&mut parcel, &mut entry, name, &top)?;
+            append_entry(&mut sources, &mut entry, name, &source_root)?;
         }
         io::copy(&mut entry, &mut io::sink())?;
         budget.set(MAX_HEADERS);
     }
-    ensure!(is_found, "its archive has nothing at {}; check the source", quote(&top.to_string_lossy()));
-    parcel.into_inner()?.flush()?;
-    Parcel::survey(out, is_one_file, false)
+    ensure!(
+        is_found,
+        "its archive has nothing at {}; check the source",
+        quote(&source_root.to_string_lossy())
+    );
+    sources.into_inner()?.flush()?;
+    CopySources::from_tar(out, is_one_file, SourceOwners::Ignored)
 }
 
-/// With a new header, which keeps only the type, the mode and the time.
-fn append(
-    parcel: &mut Builder<impl Write>,
+/// Appends an entry under a new header, which keeps only the type, the mode and the time.
+fn append_entry(
+    sources: &mut Builder<impl Write>,
     entry: &mut tar::Entry<'_, impl Read>,
     name: &Path,
-    top: &Path,
+    source_root: &Path,
 ) -> Result<()> {
-    let (kind, mut header) = (entry.header().entry_type(), Header::new_gnu());
+    let kind = entry.header().entry_type();
+    let mut header = Header::new_gnu();
     header.set_entry_type(kind);
     header.set_mode(entry.header().mode()? & 0o7777);
     header.set_mtime(entry.header().mtime().unwrap_or(0));
@@ -121,16 +138,18 @@ fn append(
             let size = entry.size();
             header.set_size(size);
             let mut content = entry.take(size);
-            parcel.append_data(&mut header, name, &mut content)?;
+            sources.append_data(&mut header, name, &mut content)?;
             ensure!(content.limit() == 0, "its archive ends inside {shown}");
         }
-        EntryType::Directory | EntryType::Fifo => parcel.append_data(&mut header, name, io::empty())?,
-        EntryType::Symlink => parcel.append_link(&mut header, name, target)?,
+        EntryType::Directory | EntryType::Fifo => sources.append_data(&mut header, name, io::empty())?,
+        EntryType::Symlink => sources.append_link(&mut header, name, target)?,
         EntryType::Link => {
-            let target = inside(&target)?;
-            let target =
-                target.strip_prefix(top).ok().with_context(|| format!("{shown} links outside its source"))?;
-            parcel.append_link(&mut header, name, target)?;
+            let target = checked_path(&target)?;
+            let target = target
+                .strip_prefix(source_root)
+                .ok()
+                .with_context(|| format!("{shown} links outside its source"))?;
+            sources.append_link(&mut header, name, target)?;
         }
         _ => bail!("{shown} is no file, directory or link; leave it out"),
     }
@@ -146,7 +165,7 @@ mod tests {
         for (source, part) in
             [("./a/b.txt", "a/b.txt"), ("a/**/b", "a"), ("*.py", ""), (".", ""), ("a/../b/", "b")]
         {
-            assert_eq!(fixed_part(source), Path::new(part));
+            assert_eq!(path_before_wildcards(source), Path::new(part));
         }
     }
 
@@ -157,7 +176,7 @@ mod tests {
         header.set_size(1 << 40);
         header.set_cksum();
         let endless = header.as_bytes().chain(io::repeat(b'a'));
-        let error = select(endless, ".", tempfile::tempfile().unwrap()).unwrap_err();
+        let error = extract_sources(endless, ".", tempfile::tempfile().unwrap()).unwrap_err();
         assert!(format!("{error:#}").contains("headers exceed"), "{error:#}");
     }
 }

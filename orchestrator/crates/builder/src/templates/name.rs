@@ -6,10 +6,11 @@ use flashpan_image::name::{DOCKER_HUB, Reference};
 use flashpan_image::{BASE, shipped};
 use flashpan_types::policy::{InvalidRequest, quote};
 
+/// This is E2B's name for the tag of a name that has none.
 pub const DEFAULT_TAG: &str = "default";
 const MAX_NAME: usize = 128;
 
-/// E2B's names for what Flashpan ships.
+/// These pairs map E2B's template names to the images that Flashpan ships.
 const ALIASES: [(&str, &str); 3] = [
     ("e2bdev/base", BASE),
     ("e2bdev/code-interpreter", "datascience"),
@@ -19,10 +20,12 @@ const ALIASES: [(&str, &str); 3] = [
 /// The API's paths have these words where a name could be.
 const ROUTES: [&str; 2] = ["aliases", "tags"];
 
+/// A `TemplateName` is the name of a template with one of its tags.
 #[derive(Debug, Clone, PartialEq, Eq)]
+// RENAME: TemplateName
 pub struct Name {
     pub template: String,
-    /// Absent for the default one, which E2B calls `default` and Docker `latest`.
+    /// This is `None` for the default tag, which E2B calls `default` and Docker calls `latest`.
     pub tag: Option<String>,
 }
 
@@ -31,9 +34,9 @@ fn invalid(message: String) -> InvalidRequest {
 }
 
 impl Name {
-    /// As in E2B, a template's name is taken in lower case.
+    /// Parses `NAME` or `NAME:TAG`. As in E2B, the template's name is taken in lower case.
     pub fn parse(text: &str) -> Result<Name, InvalidRequest> {
-        let Name { template, tag } = Name::stored(text);
+        let Name { template, tag } = Name::from_stored(text);
         let reference = template.to_lowercase().parse::<Reference>().ok().filter(|reference| {
             reference.registry == DOCKER_HUB && !template.contains([':', '@']) && template.len() <= MAX_NAME
         });
@@ -46,14 +49,15 @@ impl Name {
         Name { template: reference.to_string(), tag: None }.with_tag(tag.as_deref().unwrap_or(DEFAULT_TAG))
     }
 
-    /// Splits a name that the store has.
-    pub fn stored(text: &str) -> Name {
+    /// Splits a name from the image store's index, without validating it.
+    pub fn from_stored(text: &str) -> Name {
         match text.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')) {
             Some((template, tag)) => Name { template: template.into(), tag: Some(tag.into()) },
             None => Name { template: text.into(), tag: None },
         }
     }
 
+    /// Returns the same template's name with another tag.
     pub fn with_tag(&self, tag: &str) -> Result<Name, InvalidRequest> {
         if tag.contains(['/', '@']) || format!("a:{tag}").parse::<Reference>().is_err() {
             return Err(invalid(format!("{} is no tag; use letters, digits, `_`, `.` and `-`", quote(tag))));
@@ -62,16 +66,18 @@ impl Name {
         Ok(Name { template: self.template.clone(), tag })
     }
 
+    /// Returns the tag as E2B writes it.
     pub fn tag(&self) -> &str {
         self.tag.as_deref().unwrap_or(DEFAULT_TAG)
     }
 
-    /// The shipped image that it means, whatever its tag.
+    /// Returns the shipped image that this name stands for, whatever its tag.
     pub fn alias(&self) -> Option<&'static str> {
         ALIASES.iter().find(|(alias, _)| *alias == self.template).map(|(_, image)| *image)
     }
 
-    /// A name is looked up before a digest, so one that looks like a digest could stand in for that image.
+    /// Returns whether no owner may take this name. A name is looked up before a digest, so a name that looks like a
+    /// digest could stand in for that image.
     pub fn is_reserved(&self) -> bool {
         let text = self.template.as_str();
         let is_like_digest = text.len() >= 12 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
@@ -86,7 +92,10 @@ impl Name {
 impl fmt::Display for Name {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(&self.template)?;
-        self.tag.iter().try_for_each(|tag| write!(out, ":{tag}"))
+        if let Some(tag) = &self.tag {
+            write!(out, ":{tag}")?;
+        }
+        Ok(())
     }
 }
 

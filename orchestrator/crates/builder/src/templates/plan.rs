@@ -1,4 +1,4 @@
-//! What a build is asked to do. All of it is checked before any of it is done.
+//! The steps that a template's build is asked to execute. Every step is checked before the first is executed.
 
 use std::sync::Arc;
 
@@ -7,12 +7,12 @@ use serde::Deserialize;
 use utoipa::ToSchema;
 
 use super::uploads::Upload;
-use crate::steps::parse_mode;
+use crate::step_executor::parse_mode;
 
 const MAX_STEPS: usize = 1000;
-/// With the shell's own words it must fit a frame and one argument.
+/// A step, together with the shell's own words, must fit one frame of the agent's protocol and one argument.
 const MAX_STEP_BYTES: usize = 100 << 10;
-/// Of all steps together, since a plan waits in memory.
+/// This bounds all steps together, since a plan waits in memory.
 const MAX_BYTES: usize = 4 << 20;
 const MAX_START_BYTES: usize = 16 << 10;
 
@@ -59,29 +59,47 @@ impl std::fmt::Debug for RequestedPlan {
     }
 }
 
-/// It has no `Debug`, so that a password cannot reach a log.
-pub(super) struct Plan {
-    pub base: Base,
+/// A `BuildPlan` is a validated request for a build. It has no `Debug`, so that a password cannot reach a log.
+pub(super) struct BuildPlan {
+    pub base: BaseImage,
+    /// If this is set, the build uses no cached step.
     pub force: bool,
-    pub steps: Vec<Step>,
-    pub start: Option<String>,
-    pub ready: Option<String>,
+    pub steps: Vec<PlanStep>,
+    pub start_command: Option<String>,
+    pub ready_command: Option<String>,
 }
 
-pub(super) enum Base {
-    /// With a user and a password for its registry.
-    Image(String, Option<(String, String)>),
+/// A `BaseImage` is the image or template that a build starts from.
+pub(super) enum BaseImage {
+    Image { name: String, login: Option<RegistryLogin> },
     Template(String),
 }
 
-pub(super) struct Step {
-    /// For the build's log.
-    pub text: String,
-    pub force: bool,
-    pub action: Action,
+impl BaseImage {
+    /// Returns the name as the caller wrote it.
+    pub fn name(&self) -> &str {
+        let (BaseImage::Image { name, .. } | BaseImage::Template(name)) = self;
+        name
+    }
 }
 
-pub(super) enum Action {
+/// A `RegistryLogin` holds the caller's credentials for the base image's registry.
+pub(super) struct RegistryLogin {
+    pub username: String,
+    pub password: String,
+}
+
+/// A `PlanStep` is one validated step of a plan.
+pub(super) struct PlanStep {
+    /// This is the step's heading in the build's log.
+    pub text: String,
+    /// If this is set, no cached step is used from this step on.
+    pub force: bool,
+    pub action: StepAction,
+}
+
+/// A `StepAction` is what a step does. Each variant is the Dockerfile instruction of the same name.
+pub(super) enum StepAction {
     Run {
         command: String,
         user: Option<String>,
@@ -102,64 +120,71 @@ fn invalid(message: impl Into<String>) -> InvalidRequest {
     InvalidRequest::new("invalid_template", message)
 }
 
-fn given(text: Option<&String>) -> Option<String> {
+fn non_empty(text: Option<&String>) -> Option<String> {
     text.filter(|text| !text.is_empty()).cloned()
 }
 
-impl Plan {
-    /// `upload` finds an archive by its hash.
+impl BuildPlan {
+    /// Validates a request. `upload` finds an archive by its hash.
     pub fn new(
-        asked: RequestedPlan,
+        requested: RequestedPlan,
         upload: impl Fn(&str) -> Option<Arc<Upload>>,
-    ) -> Result<Plan, InvalidRequest> {
-        let login = asked.from_image_registry.map(RequestedLogin::read).transpose()?;
+    ) -> Result<BuildPlan, InvalidRequest> {
+        let login = requested.from_image_registry.map(RequestedLogin::validate).transpose()?;
         // A client that was given a Dockerfile after a template sends both.
-        let base = match (given(asked.from_image.as_ref()), given(asked.from_template.as_ref())) {
-            (Some(image), _) => Base::Image(image, login),
-            (None, Some(template)) => Base::Template(template),
-            (None, None) => return Err(invalid("the build has no base; give `fromImage` or `fromTemplate`")),
-        };
-        let (Base::Image(name, _) | Base::Template(name)) = &base;
+        let base =
+            match (non_empty(requested.from_image.as_ref()), non_empty(requested.from_template.as_ref())) {
+                (Some(name), _) => BaseImage::Image { name, login },
+                (None, Some(template)) => BaseImage::Template(template),
+                (None, None) => {
+                    return Err(invalid("the build has no base; give `fromImage` or `fromTemplate`"));
+                }
+            };
+        let name = base.name();
         if name.len() > 512 {
             return Err(invalid(format!("the base {} is too long to be a name", quote(name))));
         }
-        let bytes: usize = asked.steps.iter().map(RequestedStep::bytes).sum();
-        if asked.steps.len() > MAX_STEPS || bytes > MAX_BYTES {
+        let bytes: usize = requested.steps.iter().map(RequestedStep::bytes).sum();
+        if requested.steps.len() > MAX_STEPS || bytes > MAX_BYTES {
             return Err(invalid(format!(
                 "a build may have {MAX_STEPS} steps, of {} MiB in all; put some in a script",
                 MAX_BYTES >> 20
             )));
         }
-        let (start, ready) = (given(asked.start_cmd.as_ref()), given(asked.ready_cmd.as_ref()));
-        if start.iter().chain(&ready).any(|command| command.len() > MAX_START_BYTES || command.contains('\0'))
+        let start_command = non_empty(requested.start_cmd.as_ref());
+        let ready_command = non_empty(requested.ready_cmd.as_ref());
+        if start_command
+            .iter()
+            .chain(&ready_command)
+            .any(|command| command.len() > MAX_START_BYTES || command.contains('\0'))
         {
             return Err(invalid(
                 "`startCmd` and `readyCmd` may have 16 KiB and no NUL byte; copy in a script",
             ));
         }
-        let read = |(number, step): (usize, &RequestedStep)| {
+        let plan_step = |(number, step): (usize, &RequestedStep)| {
             let action =
-                step.read(&upload).map_err(|problem| invalid(format!("step {number}: {problem}")))?;
+                step.validate(&upload).map_err(|problem| invalid(format!("step {number}: {problem}")))?;
             let words = match &action {
-                Action::Run { command, .. } => command.clone(),
+                StepAction::Run { command, .. } => command.clone(),
                 _ => step.args.join(" "),
             };
             let text = format!("{} {}", step.r#type.to_uppercase(), words.trim_end());
-            Ok(Step { text: text.chars().take(200).collect(), force: step.force == Some(true), action })
+            Ok(PlanStep { text: text.chars().take(200).collect(), force: step.force == Some(true), action })
         };
-        let steps = (1..).zip(&asked.steps).map(read).collect::<Result<_, InvalidRequest>>()?;
-        Ok(Plan { base, force: asked.force == Some(true), steps, start, ready })
+        let steps = (1..).zip(&requested.steps).map(plan_step).collect::<Result<_, InvalidRequest>>()?;
+        Ok(BuildPlan { base, force: requested.force == Some(true), steps, start_command, ready_command })
     }
 }
 
 impl RequestedLogin {
-    fn read(self) -> Result<(String, String), InvalidRequest> {
+    fn validate(self) -> Result<RegistryLogin, InvalidRequest> {
         match self.r#type.as_str() {
             _ if self.username.len() + self.password.len() + self.service_account_json.len() > 16 << 10 => {
                 Err(invalid("`fromImageRegistry` exceeds 16 KiB"))
             }
-            "registry" => Ok((self.username, self.password)),
-            "gcp" => Ok(("_json_key".into(), self.service_account_json)),
+            "registry" => Ok(RegistryLogin { username: self.username, password: self.password }),
+            "gcp" => Ok(RegistryLogin { username: "_json_key".into(), password: self.service_account_json }),
             other => Err(invalid(format!(
                 "a `fromImageRegistry` of type {} is not supported; give a user and a password, which for AWS are \
                  `AWS` and what `aws ecr get-login-password` prints",
@@ -174,18 +199,18 @@ impl RequestedStep {
         self.args.iter().map(|arg| arg.len() + size_of::<String>()).sum()
     }
 
-    fn read(&self, upload: impl Fn(&str) -> Option<Arc<Upload>>) -> Result<Action, String> {
+    fn validate(&self, upload: impl Fn(&str) -> Option<Arc<Upload>>) -> Result<StepAction, String> {
         if self.bytes() > MAX_STEP_BYTES || self.args.iter().any(|arg| arg.contains('\0')) {
             return Err(format!(
                 "it has a NUL byte or exceeds {} KiB; copy in a file instead",
                 MAX_STEP_BYTES >> 10
             ));
         }
-        let optional = |index| given(self.args.get(index));
+        let optional = |index| non_empty(self.args.get(index));
         let required = |index, what| optional(index).ok_or_else(|| format!("`args[{index}]` must be {what}"));
         Ok(match self.r#type.to_uppercase().as_str() {
-            "RUN" => Action::Run { command: required(0, "a command")?, user: optional(1) },
-            "COPY" => Action::Copy {
+            "RUN" => StepAction::Run { command: required(0, "a command")?, user: optional(1) },
+            "COPY" => StepAction::Copy {
                 source: required(0, "a source")?,
                 destination: required(1, "a destination")?,
                 owner: optional(2),
@@ -199,10 +224,10 @@ impl RequestedStep {
                     [name, value] if !name.is_empty() && !name.contains('=') => Ok((name.clone(), value.clone())),
                     _ => Err("`args` must be names without `=`, each followed by its value"),
                 };
-                Action::Env(self.args.chunks(2).map(pair).collect::<Result<_, _>>()?)
+                StepAction::Env(self.args.chunks(2).map(pair).collect::<Result<_, _>>()?)
             }
-            "WORKDIR" => Action::Workdir(required(0, "a directory")?),
-            "USER" => Action::User(required(0, "a user")?),
+            "WORKDIR" => StepAction::Workdir(required(0, "a directory")?),
+            "USER" => StepAction::User(required(0, "a user")?),
             _ => return Err(format!("{} is no type of step; use COPY, RUN, ENV, WORKDIR or USER", quote(&self.r#type))),
         })
     }

@@ -1,4 +1,4 @@
-//! The archives that `COPY` steps read. They are kept as they came, and only a build opens one.
+//! Stores the archives that `COPY` steps read. They are kept as they came, and only a build opens them.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -15,62 +15,86 @@ use flashpan_types::OwnerId;
 use flashpan_types::policy::InvalidRequest;
 use tempfile::{NamedTempFile, TempPath};
 
-use super::Error;
+use super::error::{Error, MAX_UPLOAD};
 
-pub const MAX_UPLOAD: u64 = 1 << 30;
-/// For each key.
+/// These bound each owner's uploads.
 const MAX_BYTES: u64 = 4 << 30;
 const MAX_COUNT: usize = 1024;
-/// Since it was last asked for.
+/// An upload expires this long after it was last asked for.
 const MAX_AGE: Duration = Duration::from_secs(3600);
-const AT_ONCE: usize = 4;
+const MAX_CONCURRENT_UPLOADS: usize = 4;
 
-/// Its file lasts as long as any build that needs it.
+/// An `Upload` is one stored archive. Its file lasts as long as any build that needs it.
 #[derive(Debug)]
 pub struct Upload {
     path: TempPath,
     bytes: u64,
 }
 
-/// By owner and hash, with the time of the last use. The hash is the caller's word, so no key is given another's.
-type Kept = HashMap<(OwnerId, String), (Arc<Upload>, Instant)>;
+/// An `UploadKey` identifies an upload. The hash is not verified, so the owner is part of the key: no owner is given
+/// another's archive.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+struct UploadKey {
+    owner: OwnerId,
+    hash: String,
+}
 
 #[derive(Debug)]
-pub struct Uploads {
+struct StoredUpload {
+    upload: Arc<Upload>,
+    last_used: Instant,
+}
+
+impl StoredUpload {
+    fn is_held_by_a_build(&self) -> bool {
+        Arc::strong_count(&self.upload) > 1
+    }
+}
+
+type UploadMap = HashMap<UploadKey, StoredUpload>;
+
+/// An `UploadStore` holds the uploaded archives of all owners, until they expire or the server stops.
+#[derive(Debug)]
+pub struct UploadStore {
     dir: PathBuf,
-    kept: Mutex<Kept>,
-    arriving: Quota,
+    archives: Mutex<UploadMap>,
+    receiving: Quota,
 }
 
 impl Upload {
+    /// Opens the archive for reading.
     pub fn open(&self) -> std::io::Result<File> {
         File::open(&self.path)
     }
 }
 
-impl Uploads {
-    pub(super) fn new(dir: PathBuf) -> Uploads {
-        Uploads { dir, kept: Mutex::default(), arriving: Quota::new(AT_ONCE) }
+impl UploadStore {
+    /// Returns an empty store that keeps its files in `dir`.
+    pub(super) fn new(dir: PathBuf) -> UploadStore {
+        UploadStore { dir, archives: Mutex::default(), receiving: Quota::new(MAX_CONCURRENT_UPLOADS) }
     }
 
-    fn kept(&self) -> MutexGuard<'_, Kept> {
-        self.kept.lock().unwrap_or_else(PoisonError::into_inner)
+    fn archives(&self) -> MutexGuard<'_, UploadMap> {
+        self.archives.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Returns the owner's archive that has this hash, and marks the archive as used.
     pub fn get(&self, owner: &OwnerId, hash: &str) -> Option<Arc<Upload>> {
-        let mut kept = self.kept();
-        let (upload, used) = kept.get_mut(&(owner.clone(), hash.into()))?;
-        *used = Instant::now();
-        Some(Arc::clone(upload))
+        let mut archives = self.archives();
+        let stored = archives.get_mut(&UploadKey { owner: owner.clone(), hash: hash.into() })?;
+        stored.last_used = Instant::now();
+        Some(Arc::clone(&stored.upload))
     }
 
+    /// Stores `body` as the caller's archive with this hash, in place of any earlier archive.
     pub async fn put(
         &self,
-        key: &Principal,
+        caller: &Principal,
         hash: &str,
         mut body: impl Read + Send + 'static,
     ) -> Result<(), Error> {
-        let (owner, _turn) = (key.id(), self.arriving.acquire(key).await);
+        let owner = caller.id();
+        let _permit = self.receiving.acquire(caller).await;
         make_private_dir(&self.dir)?;
         let staged = NamedTempFile::new_in(&self.dir).map_err(anyhow::Error::from)?;
         let received = detached(move || {
@@ -87,33 +111,39 @@ impl Uploads {
             )
         };
         let upload = received.await.map_err(failed)?.ok_or(Error::TooLarge)?;
-        let (mut kept, key) = (self.kept(), (owner.clone(), hash.to_owned()));
-        // One that a build still holds stays on the disk, so it stays in the count.
-        if let Some(old) = kept.remove(&key).filter(|(old, _)| Arc::strong_count(old) > 1) {
-            kept.insert((owner.clone(), old.0.path.display().to_string()), old);
+        let key = UploadKey { owner: owner.clone(), hash: hash.into() };
+        let mut archives = self.archives();
+        // A replaced archive that a build still holds stays on the disk, so it is still counted, under its path.
+        if let Some(old) = archives.remove(&key)
+            && old.is_held_by_a_build()
+        {
+            archives
+                .insert(UploadKey { owner: owner.clone(), hash: old.upload.path.display().to_string() }, old);
         }
-        make_room(&mut kept, owner, upload.bytes)?;
-        kept.insert(key, (Arc::new(upload), Instant::now()));
+        make_room(&mut archives, owner, upload.bytes)?;
+        archives.insert(key, StoredUpload { upload: Arc::new(upload), last_used: Instant::now() });
         Ok(())
     }
 
+    /// Removes the archives that no build holds and that have not been used lately.
     pub(super) fn expire(&self) {
-        self.kept().retain(|_, (upload, used)| Arc::strong_count(upload) > 1 || used.elapsed() < MAX_AGE);
+        self.archives()
+            .retain(|_, stored| stored.is_held_by_a_build() || stored.last_used.elapsed() < MAX_AGE);
     }
 }
 
 /// Drops the owner's least recently used archives that no build holds.
-fn make_room(kept: &mut Kept, owner: &OwnerId, bytes: u64) -> Result<(), Error> {
+fn make_room(archives: &mut UploadMap, owner: &OwnerId, bytes: u64) -> Result<(), Error> {
     loop {
-        let own = || kept.iter().filter(|((whose, _), _)| whose == owner);
+        let own = || archives.iter().filter(|(key, _)| key.owner == *owner);
         if own().count() < MAX_COUNT
-            && own().map(|(_, (upload, _))| upload.bytes).sum::<u64>() + bytes <= MAX_BYTES
+            && own().map(|(_, stored)| stored.upload.bytes).sum::<u64>() + bytes <= MAX_BYTES
         {
             return Ok(());
         }
-        let idle = own().filter(|(_, (upload, _))| Arc::strong_count(upload) == 1);
-        let oldest = idle.min_by_key(|(_, (_, used))| *used).map(|(key, _)| key.clone());
-        kept.remove(&oldest.ok_or_else(|| {
+        let idle = own().filter(|(_, stored)| !stored.is_held_by_a_build());
+        let oldest = idle.min_by_key(|(_, stored)| stored.last_used).map(|(key, _)| key.clone());
+        archives.remove(&oldest.ok_or_else(|| {
             Error::Busy("this key's builds hold all its room for uploads; retry when one has ended".into())
         })?);
     }
@@ -126,7 +156,7 @@ mod tests {
     #[tokio::test]
     async fn the_oldest_archive_that_no_build_holds_makes_room() {
         let dir = tempfile::tempdir().unwrap();
-        let uploads = Uploads::new(dir.path().into());
+        let uploads = UploadStore::new(dir.path().into());
         let key = Principal::operator("key".into(), Arc::default());
         let put = async |hash: usize| uploads.put(&key, &hash.to_string(), &b"x"[..]).await.unwrap();
         put(0).await;

@@ -1,4 +1,4 @@
-//! The store's names as one key sees them.
+//! Lists, tags and removes the templates of one owner, in the image store's index.
 //!
 //! The owner's label decides who sees an image. Only an annotation in the index, which no image can bring with it,
 //! lets a key change a name.
@@ -12,36 +12,42 @@ use flashpan_image::{Images, shipped, stale};
 use flashpan_types::OwnerId;
 use flashpan_types::policy::{DEFAULT_MEMORY_MIB, quote};
 
+use super::error::Error;
+use super::format::{timestamp, uuid};
 use super::name::Name;
-use super::{Error, timestamp, uuid};
 
+/// These bound each owner's templates.
 const MAX_NAMES: usize = 256;
 const MAX_STORED_BYTES: u64 = 32 << 30;
 
-const OWNER: &str = "flashpan.template.owner";
-const BUILD: &str = "flashpan.template.build";
-const ADDED: &str = "flashpan.added";
+const OWNER_ANNOTATION: &str = "flashpan.template.owner";
+const BUILD_ANNOTATION: &str = "flashpan.template.build";
+const ADDED_ANNOTATION: &str = "flashpan.added";
 
+/// A `TemplateCatalog` is the image store as one owner sees it. Its methods read and write files, so they block.
 #[derive(Debug, Clone, Copy)]
-pub struct Shelf<'a> {
+pub struct TemplateCatalog<'a> {
     pub(super) images: &'a Images,
     pub(super) owner: &'a OwnerId,
 }
 
-/// One tag of a template.
+/// A `TemplateTag` is one tag of a template, with the build that the tag names.
 #[derive(Debug, Clone)]
+// RENAME: TemplateTag
 pub struct Tagged {
     pub name: Name,
     pub build_id: String,
+    /// This is when the tag was given, in RFC 3339.
     pub added: String,
     pub cpus: u32,
     pub memory_mib: u32,
+    /// This is set for the owner's own template, and clear for the operator's image.
     pub is_own: bool,
 }
 
 impl Tagged {
-    /// For an image that no build of a template made.
-    fn foreign(name: Name, digest: &Digest, config: &Config) -> Tagged {
+    /// Describes an image as if no template build had made it: its build id comes from its digest.
+    fn from_image(name: Name, digest: &Digest, config: &Config) -> Tagged {
         Tagged {
             name,
             build_id: uuid(digest.hex()),
@@ -54,42 +60,46 @@ impl Tagged {
 }
 
 fn name_of(entry: &Descriptor) -> Name {
-    Name::stored(entry.annotations.get(oci::NAME).map_or("", String::as_str))
+    Name::from_stored(entry.annotations.get(oci::NAME).map_or("", String::as_str))
 }
 
-fn missing(name: &impl ToString) -> Error {
+fn not_found(name: &impl ToString) -> Error {
     Error::NotFound(format!(
         "there is no template {}; GET /v2/templates lists them",
         quote(&name.to_string())
     ))
 }
 
-impl Shelf<'_> {
+impl TemplateCatalog<'_> {
     fn owns(&self, entry: &Descriptor) -> bool {
-        entry.annotations.get(OWNER).is_some_and(|owner| owner == self.owner.as_str())
+        entry.annotations.get(OWNER_ANNOTATION).is_some_and(|owner| owner == self.owner.as_str())
     }
 
-    pub(super) fn sees(&self, config: &Config) -> bool {
+    /// Returns whether the image is the operator's or this owner's.
+    pub(super) fn can_see(&self, config: &Config) -> bool {
         config.config.labels.get(OWNER_LABEL).is_none_or(|owner| owner == self.owner.as_str())
     }
 
-    /// The default tag comes first, and then the newest.
+    /// Returns the visible tags among the wanted entries: the default tag first, and then the newest.
     fn select(&self, is_wanted: impl Fn(&Descriptor) -> bool) -> Result<Vec<Tagged>, Error> {
         let _hold = self.images.store.hold()?;
         let mut found = Vec::new();
         for entry in self.images.store.index()?.manifests.iter().rev().filter(|entry| is_wanted(entry)) {
             let config = self.images.store.contents(&entry.digest)?.config;
-            let mut tagged = Tagged::foreign(name_of(entry), &entry.digest, &config);
+            let mut tagged = Tagged::from_image(name_of(entry), &entry.digest, &config);
             tagged.is_own = self.owns(entry);
-            tagged.build_id = entry.annotations.get(BUILD).cloned().unwrap_or(tagged.build_id);
-            tagged.added = entry.annotations.get(ADDED).cloned().unwrap_or(tagged.added);
-            found.extend(self.sees(&config).then_some(tagged));
+            tagged.build_id = entry.annotations.get(BUILD_ANNOTATION).cloned().unwrap_or(tagged.build_id);
+            tagged.added = entry.annotations.get(ADDED_ANNOTATION).cloned().unwrap_or(tagged.added);
+            if self.can_see(&config) {
+                found.push(tagged);
+            }
         }
         found.sort_by_key(|tagged| tagged.name.tag.is_some());
         Ok(found)
     }
 
-    /// The key's own templates, by name.
+    /// Returns the tags of each of the owner's templates, by the template's name.
+    // RENAME: list_own
     pub fn all(&self) -> Result<BTreeMap<String, Vec<Tagged>>, Error> {
         let mut templates = BTreeMap::<_, Vec<_>>::new();
         for tagged in self.select(|entry| self.owns(entry))? {
@@ -98,26 +108,28 @@ impl Shelf<'_> {
         Ok(templates)
     }
 
-    /// Every tag of the template, whichever one the name has. There is at least one.
+    /// Returns every tag of the template, whichever tag `name` has. The list is never empty.
     pub fn tags(&self, name: &Name) -> Result<Vec<Tagged>, Error> {
         if let Some(recipe) = shipped::find(name.alias().unwrap_or(&name.template)) {
             let digest = recipe.current(&self.images.cache)?.unwrap_or(Digest::of(recipe.name.as_bytes()));
-            return Ok(vec![Tagged::foreign(Name::stored(recipe.name), &digest, &recipe.config)]);
+            return Ok(vec![Tagged::from_image(Name::from_stored(recipe.name), &digest, &recipe.config)]);
         }
         let found = self.select(|entry| name_of(entry).template == name.template)?;
-        if found.is_empty() { Err(missing(&name.template)) } else { Ok(found) }
+        if found.is_empty() { Err(not_found(&name.template)) } else { Ok(found) }
     }
 
-    /// The tag that the name has, or with none, the default or else the newest.
+    /// Returns the tag that `name` has. For a name without a tag, returns the default tag or else the newest.
     pub fn find(&self, name: &Name) -> Result<Tagged, Error> {
-        let is_meant = |tagged: &Tagged| name.tag.is_none() || tagged.name.tag == name.tag;
-        self.tags(name)?.into_iter().find(is_meant).ok_or_else(|| missing(name))
+        let is_selected = |tagged: &Tagged| name.tag.is_none() || tagged.name.tag == name.tag;
+        self.tags(name)?.into_iter().find(is_selected).ok_or_else(|| not_found(name))
     }
 
-    /// Refuses names that are not the key's to take, or that it has no room for. They are tags of one template.
-    pub(super) fn check(&self, names: &[Name]) -> Result<(), Error> {
-        let (store, mut blobs) = (&self.images.store, BTreeMap::new());
-        let (_hold, entries) = (store.hold()?, store.index()?.manifests);
+    /// Refuses names that the owner may not take, or has no room for. The names are tags of one template.
+    pub(super) fn check_available(&self, names: &[Name]) -> Result<(), Error> {
+        let store = &self.images.store;
+        let _hold = store.hold()?;
+        let entries = store.index()?.manifests;
+        let mut blobs = BTreeMap::new();
         for entry in entries.iter().filter(|entry| self.owns(entry) && !names.contains(&name_of(entry))) {
             blobs.extend(
                 store
@@ -133,10 +145,10 @@ impl Shelf<'_> {
                 MAX_STORED_BYTES >> 30
             )));
         }
-        self.check_among(&entries, names)
+        self.check_names(&entries, names)
     }
 
-    fn check_among(&self, entries: &[Descriptor], names: &[Name]) -> Result<(), Error> {
+    fn check_names(&self, entries: &[Descriptor], names: &[Name]) -> Result<(), Error> {
         let Some(first) = names.first() else { return Ok(()) };
         let (own, others): (Vec<_>, Vec<_>) = entries.iter().partition(|entry| self.owns(entry));
         if first.is_reserved() || others.iter().any(|entry| name_of(entry).template == first.template) {
@@ -153,34 +165,40 @@ impl Shelf<'_> {
         Ok(())
     }
 
-    /// Checks and changes under the index's lock, and then retires the digests that are left with no name.
-    fn change<T>(&self, change: impl FnOnce(&mut Vec<Descriptor>) -> Result<T, Error>) -> Result<T, Error> {
+    /// Applies `change` under the index's lock, and then retires the digests that are left with no name.
+    fn edit_index<T>(
+        &self,
+        change: impl FnOnce(&mut Vec<Descriptor>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
         let _hold = self.images.store.hold()?;
         let (outcome, orphans) = self.images.store.edit(|entries| {
-            let (mut before, outcome) = (entries.clone(), change(entries));
+            let mut before = entries.clone();
+            let outcome = change(entries);
             before.retain(|old| self.owns(old) && entries.iter().all(|kept| kept.digest != old.digest));
             (outcome, before)
         })?;
-        orphans.iter().try_for_each(|old| stale::retire(&self.images.cache, &old.digest))?;
+        for orphan in &orphans {
+            stale::retire(&self.images.cache, &orphan.digest)?;
+        }
         outcome
     }
 
-    fn put(
+    fn insert_tags(
         &self,
         entries: &mut Vec<Descriptor>,
         names: &[Name],
         image: &Descriptor,
         build_id: &str,
     ) -> Result<(), Error> {
-        self.check_among(entries, names)?;
+        self.check_names(entries, names)?;
         entries.retain(|entry| !names.contains(&name_of(entry)));
         let added = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
         entries.extend(names.iter().map(|name| {
             let pairs = [
                 (oci::NAME, &*name.to_string()),
-                (ADDED, &added),
-                (OWNER, self.owner.as_str()),
-                (BUILD, build_id),
+                (ADDED_ANNOTATION, &added),
+                (OWNER_ANNOTATION, self.owner.as_str()),
+                (BUILD_ANNOTATION, build_id),
             ]
             .map(|(key, value)| (key.to_owned(), value.to_owned()));
             Descriptor { annotations: pairs.into(), ..image.clone() }
@@ -188,35 +206,36 @@ impl Shelf<'_> {
         Ok(())
     }
 
-    /// Names a finished build. It is never trusted.
-    pub(super) fn add(&self, names: &[Name], image: &Descriptor, build_id: &str) -> Result<(), Error> {
+    /// Gives a finished build its names. The image is never marked as trusted.
+    pub(super) fn add_build(&self, names: &[Name], image: &Descriptor, build_id: &str) -> Result<(), Error> {
         stale::spare(&self.images.cache, &image.digest);
-        self.change(|entries| self.put(entries, names, image, build_id))
+        self.edit_index(|entries| self.insert_tags(entries, names, image, build_id))
     }
 
-    /// Clears the cache of a finished build that could not be named, unless an earlier one was the same.
-    pub(super) fn abandon(&self, digest: &Digest) -> anyhow::Result<()> {
+    /// Removes from the cache a finished build that could not be named, unless an earlier build has the same digest.
+    pub(super) fn discard_unnamed(&self, digest: &Digest) -> anyhow::Result<()> {
         let is_named = self.images.store.index()?.manifests.iter().any(|entry| entry.digest == *digest);
         if is_named { Ok(()) } else { stale::retire(&self.images.cache, digest) }
     }
 
-    /// Gives more tags to the build that `target` names, and returns its id.
+    /// Gives more tags to the build that `target` names, and returns the build's id.
+    // RENAME: add_tags
     pub fn tag(&self, target: &Name, names: &[Name]) -> Result<String, Error> {
         self.require_own(target)?;
-        self.change(|entries| {
+        self.edit_index(|entries| {
             let found = entries.iter().find(|entry| self.owns(entry) && name_of(entry) == *target);
-            let image = found.cloned().ok_or_else(|| missing(target))?;
-            let build_id = image.annotations.get(BUILD).cloned().unwrap_or_default();
-            self.put(entries, names, &image, &build_id).map(|()| build_id)
+            let image = found.cloned().ok_or_else(|| not_found(target))?;
+            let build_id = image.annotations.get(BUILD_ANNOTATION).cloned().unwrap_or_default();
+            self.insert_tags(entries, names, &image, &build_id).map(|()| build_id)
         })
     }
 
-    /// Returns whether the key's template had any such tag.
-    pub(super) fn remove(&self, template: &Name, is_meant: impl Fn(&Name) -> bool) -> Result<bool, Error> {
+    /// Removes the selected tags of the owner's template, and returns whether there were any.
+    pub(super) fn remove(&self, template: &Name, is_selected: impl Fn(&Name) -> bool) -> Result<bool, Error> {
         self.require_own(template)?;
-        let goes = |name: Name| name.template == template.template && is_meant(&name);
-        self.change(|entries| {
-            Ok(entries.extract_if(.., |entry| self.owns(entry) && goes(name_of(entry))).count() > 0)
+        let is_removed = |name: Name| name.template == template.template && is_selected(&name);
+        self.edit_index(|entries| {
+            Ok(entries.extract_if(.., |entry| self.owns(entry) && is_removed(name_of(entry))).count() > 0)
         })
     }
 

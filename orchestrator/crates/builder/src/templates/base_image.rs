@@ -1,4 +1,4 @@
-//! What a template starts from: an image that is here, or one that is pulled within the operator's ceiling.
+//! Finds the image that a template starts from, or pulls it within the operator's ceiling.
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use flashpan_egress::Errand;
@@ -10,52 +10,61 @@ use flashpan_image::tree::Allowance;
 use flashpan_image::{Found, shipped};
 use flashpan_types::policy::quote;
 
-use super::Templates;
-use super::job::Job;
+use super::build::Job;
+use super::environment::BuildEnvironment;
 use super::name::Name;
-use super::plan::Base;
-use crate::steps::scope;
+use super::plan::{BaseImage, RegistryLogin};
+use crate::step_executor::cache_key_prefix;
 
-pub struct Start {
+/// A `ResolvedBase` is the configuration and layers that a template's first step builds on.
+pub struct ResolvedBase {
     pub contents: Contents,
-    /// It has the account `user` and its sudo rule already.
-    pub has_user: bool,
+    /// This is set if the image has the account `user` and its sudo rule already.
+    pub has_default_user: bool,
 }
 
-impl Templates {
-    /// As in E2B, an image gives its files and environment, and a template its directory and commands too.
-    pub(super) async fn open_base(&self, job: &Job, base: &Base, room: Allowance) -> Result<Start> {
-        let (Base::Image(text, _) | Base::Template(text)) = base;
+impl BuildEnvironment {
+    /// Finds or pulls the base. As in E2B, an image gives its files and environment, and a template gives its working
+    /// directory and commands too.
+    pub(super) async fn resolve_base(
+        &self,
+        build: &Job,
+        base: &BaseImage,
+        unpack_limit: Allowance,
+    ) -> Result<ResolvedBase> {
+        let text = base.name();
         let name = match (Name::parse(text), base) {
-            (Ok(name), Base::Template(_)) => name.alias().map_or(name.to_string(), String::from),
+            (Ok(name), BaseImage::Template(_)) => name.alias().map_or(name.to_string(), String::from),
             (Ok(name), _) => name.alias().unwrap_or(text).into(),
-            (Err(_), _) => text.clone(),
+            (Err(_), _) => text.into(),
         };
         // A template that is named after its image would otherwise be built on its own last build.
-        let is_itself =
-            matches!(base, Base::Image(..)) && Name::parse(&name).is_ok_and(|name| job.names.contains(&name));
-        let local = if is_itself { None } else { self.local(job, &name).await? };
+        let is_itself = matches!(base, BaseImage::Image { .. })
+            && Name::parse(&name).is_ok_and(|name| build.names.contains(&name));
+        let local = if is_itself { None } else { self.find_local(build, &name).await? };
         let mut contents = match (local, base) {
             (Some(contents), _) => contents,
-            (None, Base::Image(_, login)) => self.pull(job, &name.parse()?, login.clone(), room).await?,
-            (None, Base::Template(_)) => bail!("there is no template {}; build it first", quote(text)),
+            (None, BaseImage::Image { login, .. }) => {
+                self.pull(build, &name.parse()?, login.as_ref(), unpack_limit).await?
+            }
+            (None, BaseImage::Template(_)) => bail!("there is no template {}; build it first", quote(text)),
         };
 
         let settings = &mut contents.config.config;
-        let is_template = matches!(base, Base::Template(_)) && settings.labels.contains_key(OWNER_LABEL);
+        let is_template = matches!(base, BaseImage::Template(_)) && settings.labels.contains_key(OWNER_LABEL);
         let carried: &[_] =
             if is_template { &[MEMORY_LABEL, CPUS_LABEL, START_LABEL, READY_LABEL] } else { &[MEMORY_LABEL] };
         settings
             .labels
             .retain(|label, _| !label.starts_with("flashpan.") || carried.contains(&label.as_str()));
-        if matches!(base, Base::Image(..)) {
+        if matches!(base, BaseImage::Image { .. }) {
             settings.working_dir.clear();
         }
-        Ok(Start { contents, has_user: shipped::find(&name).is_some() })
+        Ok(ResolvedBase { contents, has_default_user: shipped::find(&name).is_some() })
     }
 
-    /// Another key's image is as good as absent.
-    async fn local(&self, job: &Job, name: &str) -> Result<Option<Contents>> {
+    /// Returns the image `name` if it is on this server. Another owner's image counts as absent.
+    async fn find_local(&self, build: &Job, name: &str) -> Result<Option<Contents>> {
         let images = &self.tiers.images;
         let source = match images.look_up(name)? {
             None => return Ok(None),
@@ -70,28 +79,31 @@ impl Templates {
             }
         };
         let contents = images.contents(&source).await?;
-        Ok(self.shelf(&job.owner).sees(&contents.config).then_some(contents))
+        Ok(self.catalog(&build.owner).can_see(&contents.config).then_some(contents))
     }
 
-    /// The image gets no name, since that would be the operator's. Its layers are kept among the key's cached steps.
+    /// Pulls an image without naming it, since the name would be the operator's. The layers are kept in the owner's
+    /// build cache.
     async fn pull(
         &self,
-        job: &Job,
+        build: &Job,
         reference: &Reference,
-        login: Option<(String, String)>,
-        room: Allowance,
+        login: Option<&RegistryLogin>,
+        unpack_limit: Allowance,
     ) -> Result<Contents> {
-        let (store, prefix) = (&self.tiers.images.store, scope(&job.owner) + "pulled-");
+        let store = &self.tiers.images.store;
+        let prefix = cache_key_prefix(&build.owner) + "pulled-";
         let proven = store
             .step_keys(&prefix)
             .into_iter()
             .filter_map(|key| Some(store.step(&key)?.blob.digest))
             .collect();
-        let errand = Errand::new(&job.record, &job.network, &self.log);
-        let stranger = Stranger { client: errand.client(), login, proven };
-        let pulled = pull::pull_as(Some(stranger), store, reference, false, room).await;
+        let egress = Errand::new(&build.audit_id, &build.constraints.network, &self.audit_log);
+        let login = login.map(|login| (login.username.clone(), login.password.clone()));
+        let access = Stranger { client: egress.client(), login, proven };
+        let pulled = pull::pull_as(Some(access), store, reference, false, unpack_limit).await;
         let manifest = pulled.map_err(|error| {
-            let Some(denial) = errand.denials().pop() else { return error };
+            let Some(denial) = egress.denials().pop() else { return error };
             let (cause, flag) = match denial.reason.as_str() {
                 "not_allowed" => ("is not allowed", ", start the server with `--allow-internet` if it is public"),
                 "private_address" => ("has an address that is not public", ""),

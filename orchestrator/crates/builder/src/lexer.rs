@@ -1,4 +1,4 @@
-//! A Dockerfile's words: quotes, escapes and variables.
+//! Splits and expands a Dockerfile's words by Docker's rules for quotes, escapes and variables.
 
 use std::collections::BTreeMap;
 use std::iter::Peekable;
@@ -6,13 +6,16 @@ use std::str::Chars;
 
 use anyhow::{Context, Result, bail, ensure};
 
-const MAX_WORD: usize = 128 << 10;
+const MAX_WORD_BYTES: usize = 128 << 10;
 const MAX_NESTING: usize = 16;
 
+/// `Variables` maps the names of `ARG`s and `ENV`s to their values.
 pub type Variables = BTreeMap<String, String>;
 
+/// A `Lexer` reads an instruction's arguments with the variables that are in scope.
 #[derive(Debug, Clone, Copy)]
 pub struct Lexer<'a> {
+    /// This is the Dockerfile's escape character, which is a backslash by default.
     pub escape: char,
     pub variables: &'a Variables,
 }
@@ -20,30 +23,35 @@ pub struct Lexer<'a> {
 impl Lexer<'_> {
     /// Splits at spaces that are neither quoted nor escaped, and changes nothing else.
     pub fn split(self, text: &str) -> Vec<String> {
-        let (mut words, mut quote, mut is_escaped) = (vec![String::new()], None, false);
+        let mut words = Vec::new();
+        let mut word = String::new();
+        let mut quote = None;
+        let mut is_escaped = false;
         for c in text.chars() {
             match c {
-                _ if std::mem::take(&mut is_escaped) => {}
+                _ if is_escaped => is_escaped = false,
                 _ if c == self.escape && quote != Some('\'') => is_escaped = true,
                 _ if quote == Some(c) => quote = None,
                 '"' | '\'' if quote.is_none() => quote = Some(c),
                 _ if c.is_whitespace() && quote.is_none() => {
-                    words.push(String::new());
+                    words.push(std::mem::take(&mut word));
                     continue;
                 }
                 _ => {}
             }
-            words.last_mut().into_iter().for_each(|word| word.push(c));
+            word.push(c);
         }
+        words.push(word);
         words.retain(|word| !word.is_empty());
         words
     }
 
+    /// Removes the quotes and escapes from `word`, and substitutes its variables.
     pub fn expand(self, word: &str) -> Result<String> {
-        self.until(&mut word.chars().peekable(), None, 0)
+        self.expand_until(&mut word.chars().peekable(), None, 0)
     }
 
-    /// `NAME=VALUE …`, or the older `NAME VALUE`.
+    /// Parses and expands `NAME=VALUE …`, or the older `NAME VALUE`.
     pub fn pairs(self, text: &str) -> Result<Vec<(String, String)>> {
         let words = self.split(text);
         let pair = |(name, value): (&str, &str)| {
@@ -67,9 +75,11 @@ impl Lexer<'_> {
             .collect()
     }
 
-    fn until(self, rest: &mut Peekable<Chars>, end: Option<char>, depth: usize) -> Result<String> {
+    /// Expands `rest` up to the closing character `end`, or to the end of the text if there is none.
+    fn expand_until(self, rest: &mut Peekable<Chars>, end: Option<char>, depth: usize) -> Result<String> {
         ensure!(depth <= MAX_NESTING, "its variables are nested more than {MAX_NESTING} deep");
-        let (mut out, is_quoted) = (String::new(), end == Some('"'));
+        let mut out = String::new();
+        let is_quoted = end == Some('"');
         loop {
             match rest.next() {
                 next if next == end => return Ok(out),
@@ -82,15 +92,16 @@ impl Lexer<'_> {
                     out.extend(std::iter::from_fn(|| rest.next_if(|c| *c != '\'')));
                     rest.next().context("a closing ' is missing")?;
                 }
-                Some('"') => out += &self.until(rest, Some('"'), depth + 1)?,
-                Some('$') => out += &self.variable(rest, depth)?,
+                Some('"') => out += &self.expand_until(rest, Some('"'), depth + 1)?,
+                Some('$') => out += &self.expand_variable(rest, depth)?,
                 Some(c) => out.push(c),
             }
-            ensure!(out.len() <= MAX_WORD, "a value exceeds {} KiB", MAX_WORD >> 10);
+            ensure!(out.len() <= MAX_WORD_BYTES, "a value exceeds {} KiB", MAX_WORD_BYTES >> 10);
         }
     }
 
-    fn variable(self, rest: &mut Peekable<Chars>, depth: usize) -> Result<String> {
+    /// Expands the variable that follows a `$`.
+    fn expand_variable(self, rest: &mut Peekable<Chars>, depth: usize) -> Result<String> {
         let is_braced = rest.next_if_eq(&'{').is_some();
         let name: String =
             std::iter::from_fn(|| rest.next_if(|c| c.is_alphanumeric() || *c == '_')).collect();
@@ -102,7 +113,8 @@ impl Lexer<'_> {
         } else if rest.next_if_eq(&':').is_some() {
             value = value.filter(|value| !value.is_empty());
         }
-        let (operator, word) = (rest.next(), self.until(rest, Some('}'), depth + 1)?);
+        let operator = rest.next();
+        let word = self.expand_until(rest, Some('}'), depth + 1)?;
         match operator {
             Some('-') => Ok(value.unwrap_or(word)),
             Some('+') => Ok(value.map(|_| word).unwrap_or_default()),

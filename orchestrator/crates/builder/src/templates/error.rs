@@ -1,0 +1,35 @@
+//! The error of a request about templates.
+
+use flashpan_types::policy::InvalidRequest;
+
+/// An uploaded archive may have this many bytes.
+// RENAME: MAX_UPLOAD_BYTES
+pub const MAX_UPLOAD: u64 = 1 << 30;
+
+/// A `TemplateError` says why a request about templates was refused or failed.
+#[derive(Debug, thiserror::Error)]
+// RENAME: TemplateError
+pub enum Error {
+    #[error(transparent)]
+    Invalid(#[from] InvalidRequest),
+    #[error("{0}")]
+    NotFound(String),
+    /// The template is the operator's, or the owner has no room for more.
+    #[error("{0}")]
+    Forbidden(String),
+    /// The name is reserved, or belongs to someone else.
+    #[error("{0}")]
+    // RENAME: NameTaken
+    Taken(String),
+    /// The owner's builds under way use up a limit, so a retry may succeed.
+    #[error("{0}")]
+    Busy(String),
+    /// An uploaded archive exceeds its limit.
+    #[error("the archive exceeds {} MiB; copy less in one step", MAX_UPLOAD >> 20)]
+    // RENAME: UploadTooLarge
+    TooLarge,
+    /// The server failed.
+    #[error("{0:#}")]
+    // RENAME: Internal
+    Broken(#[from] anyhow::Error),
+}
