@@ -5,6 +5,7 @@ use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use flashpan_host::durable::{self, FileSync};
 use anyhow::{Context, Result, ensure};
 use flashpan_eval::{Batch, Summary, report};
 use flashpan_server::text::escape_line;
@@ -123,9 +124,7 @@ impl OutputFile {
         }
         let replacement = self.create_replacement()?;
         write_buffered(replacement.as_file(), fill)?;
-        replacement.as_file().sync_all()?;
-        replacement.persist(&self.resolved_path)?;
-        Ok(())
+        durable::commit_file(replacement, &self.resolved_path, FileSync::Content)
     }
 }
 

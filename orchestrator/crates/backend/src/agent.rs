@@ -8,7 +8,8 @@ use std::convert::Infallible;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use flashpan_host::{last_lines, lock};
+use flashpan_host::shortage::FlatError;
+use flashpan_host::{last_lines, lock, with_cure};
 use flashpan_protocol::resident::Ask;
 use flashpan_protocol::{Blame, CHUNK, Decoder, Frame, Reply, Request, Stream, VERSION, WINDOW, cost};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -91,7 +92,7 @@ struct ConnectionState {
     channels: HashMap<u32, ChannelState>,
     unsent: Vec<u8>,
     /// Why the connection ended.
-    broken: Option<String>,
+    broken: Option<FlatError>,
     /// How much of `unsent` may still go out on this socket, once the agent has been asked to park.
     bytes_until_park: Option<usize>,
     /// Whether a channel's close is sent at once.
@@ -270,7 +271,9 @@ impl Connection {
 
     fn end(&self, why: &anyhow::Error) {
         let mut state = self.state();
-        state.broken.get_or_insert_with(|| last_lines(format!("{why:#}").as_bytes(), 1));
+        state
+            .broken
+            .get_or_insert_with(|| FlatError::new(why).map_message(|text| last_lines(text.as_bytes(), 1)));
         for (_, channel) in state.channels.drain() {
             channel.credit.close();
         }
@@ -278,10 +281,10 @@ impl Connection {
     }
 
     fn broken(&self) -> anyhow::Error {
-        anyhow!(
-            "lost the sandbox's agent: {}",
-            self.state().broken.as_deref().unwrap_or("the channel is closed")
-        )
+        match self.state().broken.clone() {
+            Some(cause) => cause.map_message(|cause| format!("lost the sandbox's agent: {cause}")).into(),
+            None => anyhow!("lost the sandbox's agent: the channel is closed"),
+        }
     }
 
     async fn write(&self, mut writer: impl AsyncWrite + Unpin) -> Result<Infallible> {
@@ -364,7 +367,12 @@ impl Channel {
         }
         match event {
             Event::Reply(Reply::Failed { message, blame }) => {
-                Err(Refused { message: last_lines(message.as_bytes(), 3), blame }.into())
+                let mut message = last_lines(message.as_bytes(), 3);
+                // Every other blame says what went wrong, and its cure is not the operator's.
+                if blame == Blame::Sandbox {
+                    message = with_cure(&FlatError::from_other_process(message).into());
+                }
+                Err(Refused { message, blame }.into())
             }
             event => Ok(event),
         }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail};
 use flashpan_backend::{Backend, BackendFactory, Sandbox, Settings};
+use flashpan_host::with_cure;
 use flashpan_host::{HostError, cpus};
 use flashpan_image::{BASE, Images, Source};
 use flashpan_types::policy::Tier;
@@ -110,7 +111,11 @@ impl Tiers {
         }
         match self.prove(Tier::Container, image).await {
             Ok(proven) => Ok(Choice { tier: Tier::Container, passed_over: Some(vm_error), proven }),
-            Err(error) => Err(anyhow!("no tier works here.\nvm: {vm_error:#}\ncontainer: {error:#}")),
+            Err(error) => Err(anyhow!(
+                "no tier works here.\nvm: {}\ncontainer: {}",
+                with_cure(&vm_error),
+                with_cure(&error)
+            )),
         }
     }
 

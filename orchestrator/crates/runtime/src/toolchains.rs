@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use flashpan_backend::agent::Refused;
 use flashpan_backend::{CommandRequest, SandboxSpec, Stdin};
 use flashpan_host::{last_lines, lock, scaled_timeout};
-use flashpan_types::Status;
+use flashpan_types::{RunRules, Status};
 use flashpan_types::language::Language;
 use flashpan_types::policy::Limits;
 use regex::Regex;
@@ -17,7 +17,6 @@ use tokio::time::Instant;
 use crate::admission::Wait;
 use crate::error::Error;
 use crate::principal::Principal;
-use crate::principals::Principals;
 use crate::scheduler::Scheduler;
 use crate::shared_task::SharedTask;
 use crate::tiers::BackendKey;
@@ -29,7 +28,7 @@ type VersionsByLanguage = Arc<BTreeMap<String, Option<String>>>;
 #[derive(Debug)]
 pub struct Toolchains {
     scheduler: Arc<Scheduler>,
-    principals: Arc<Principals>,
+    rules: Arc<RunRules>,
     probes_by_image: Mutex<HashMap<String, Probe>>,
 }
 
@@ -60,9 +59,9 @@ pub enum Readiness {
 }
 
 impl Toolchains {
-    /// Returns a `Toolchains` that has asked nothing yet. Its sandboxes queue as the operator's.
-    pub fn new(scheduler: Arc<Scheduler>, principals: Arc<Principals>) -> Toolchains {
-        Toolchains { scheduler, principals, probes_by_image: Mutex::default() }
+    /// Returns a `Toolchains` that has asked nothing yet. It lists the languages in `rules`.
+    pub fn new(scheduler: Arc<Scheduler>, rules: Arc<RunRules>) -> Toolchains {
+        Toolchains { scheduler, rules, probes_by_image: Mutex::default() }
     }
 
     /// Lists every language, waiting up to ten seconds for images that have not answered yet.
@@ -91,7 +90,7 @@ impl Toolchains {
     }
 
     fn languages(&self) -> impl Iterator<Item = &Arc<Language>> {
-        self.principals.server_rules().languages.all()
+        self.rules.languages.all()
     }
 
     /// Returns the image's answers, and starts asking for them if they are missing, failed or out of date.
@@ -105,7 +104,8 @@ impl Toolchains {
             return Ok(known.versions.clone());
         }
         let languages = self.languages().filter(|language| language.image == image).cloned().collect();
-        let operator = Arc::clone(self.principals.operator());
+        // Probes queue under an id of their own, so that they do not wait behind the operator's other work.
+        let operator = Arc::new(Principal::operator("toolchains".into(), Arc::clone(&self.rules)));
         let versions = SharedTask::start(ask_versions(
             Arc::clone(&self.scheduler),
             operator,

@@ -63,7 +63,7 @@ impl EmptyDisks {
 impl EmptyDisk {
     fn format(disk_mib: u32, dir: &Path) -> Result<EmptyDisk> {
         tools::require("making a scratch disk", tools::FOR_DISKS)?;
-        let file = tempfile::NamedTempFile::new_in(dir)?;
+        let file = flashpan_host::durable::stage_in(dir)?;
         // The file system's own tables come on top.
         let inodes = flashpan_protocol::inodes(u64::from(disk_mib) << 20);
         let bytes = (u64::from(disk_mib + 96) << 20) + inodes * 256;

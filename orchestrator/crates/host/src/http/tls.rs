@@ -8,15 +8,14 @@ use rustls::crypto::{CryptoProvider, verify_tls12_signature, verify_tls13_signat
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
 
-#[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds far faster than aws-lc")]
 static PROVIDER: LazyLock<Arc<CryptoProvider>> =
-    LazyLock::new(|| Arc::new(rustls::crypto::ring::default_provider()));
+    LazyLock::new(|| Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
 
 /// Returns a configuration that verifies servers against the system's root certificates.
 pub(super) fn client_config() -> ClientConfig {
     ClientConfig::builder_with_provider(Arc::clone(&PROVIDER))
         .with_safe_default_protocol_versions()
-        .expect("ring supports the default versions")
+        .expect("the provider supports the default versions")
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(SystemRootsVerifier))
         .with_no_client_auth()
