@@ -29,7 +29,6 @@ pub mod uid;
 
 pub use self::environment::{cpus, is_root, setting};
 pub use self::error::{HostError, setup_host_cure, with_cure};
-pub use self::http::builder::is_loopback;
 pub use self::random::random;
 pub use self::text::{last_lines, read_text};
 pub use self::threads::{detached, lock, sized};

@@ -26,11 +26,6 @@ pub fn client_builder() -> reqwest::ClientBuilder {
         .no_zstd()
 }
 
-/// Returns whether the host of `url` is `localhost` or a loopback address.
-pub fn is_loopback(url: &hyper::Uri) -> bool {
-    url.host().is_some_and(is_loopback_host)
-}
-
 /// Returns whether `host`, as a URL spells it, is `localhost` or a loopback address.
 pub fn is_loopback_host(host: &str) -> bool {
     let host = host.trim_matches(['[', ']']);

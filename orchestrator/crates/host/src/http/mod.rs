@@ -1,6 +1,6 @@
 //! The HTTP client for the requests that Flashpan itself makes: to registries, for downloads, and to its own server.
 
-pub(crate) mod builder;
+mod builder;
 mod download;
 mod tls;
 
