@@ -88,7 +88,11 @@ impl ApiClient {
             .redirect(redirect::Policy::none())
             .retry(retry::never())
             // A program may leave its input unread for as long as it likes, which stalls the connection.
-            .tcp_user_timeout(None);
+            .tcp_user_timeout(None)
+            // A quiet command's stream should outlast a short outage of the network.
+            .tcp_keepalive(None)
+            .tcp_keepalive_interval(None)
+            .tcp_keepalive_retries(None);
         if proxy_use == ProxyUse::Never || is_loopback(url) {
             builder = builder.no_proxy();
         }
