@@ -5,9 +5,9 @@ use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use flashpan_host::durable::{self, FileSync};
 use anyhow::{Context, Result, ensure};
 use flashpan_eval::{Batch, Summary, report};
+use flashpan_host::durable::{self, FileSync};
 use flashpan_server::text::escape_line;
 use tempfile::NamedTempFile;
 

@@ -22,7 +22,8 @@ use super::launcher::Origin;
 use super::record::Record;
 use super::resources::SandboxResources;
 use super::state::{
-    Action, CheckpointRequest, EndReason, Event, LifecycleState, PauseCause, State, Transition, transition,
+    Action, Amendment, CheckpointRequest, EndReason, Event, LifecycleState, PauseCause, State, Transition,
+    transition,
 };
 use super::template;
 use super::usage::{SAMPLE_INTERVAL, UsageHistory};
@@ -62,6 +63,7 @@ struct StateDriver {
     resources: SandboxResources,
     sandbox: Arc<LongLivedSandbox>,
     requests: mpsc::UnboundedReceiver<DriverRequest>,
+    timeout_requests: mpsc::UnboundedReceiver<DriverRequest>,
     publisher: watch::Sender<Published>,
     /// The task that samples the sandbox's usage while it runs. Dropping the set stops the task.
     sampler: Option<JoinSet<()>>,
@@ -84,10 +86,12 @@ struct Timer {
 impl StateDriver {
     fn new(context: &Arc<DriverContext>, resources: SandboxResources, state: LifecycleState) -> StateDriver {
         let (request_sender, requests) = mpsc::unbounded_channel();
+        let (timeout_sender, timeout_requests) = mpsc::unbounded_channel();
         let (publisher, published) = watch::channel(view(state, &resources));
         let sandbox = Arc::new(LongLivedSandbox {
             id: resources.record().id.clone(),
             requests: request_sender,
+            timeout_requests: timeout_sender,
             published,
             audit: resources.audit().clone(),
             principals: Arc::clone(&context.principals),
@@ -101,6 +105,7 @@ impl StateDriver {
             resources,
             sandbox,
             requests,
+            timeout_requests,
             publisher,
             sampler: None,
             retry_delete_at: 0,
@@ -134,6 +139,8 @@ impl StateDriver {
         let sleep = Duration::from_millis(millis_left).min(scaled_timeout(60));
         let agent = self.resources.instance().map(|instance| instance.sandbox.agent.handle());
         tokio::select! {
+            biased;
+            request = self.timeout_requests.recv() => request,
             request = self.requests.recv() => request,
             () = tokio::time::sleep(sleep) => None,
             Some(()) = OptionFuture::from(agent.as_ref().map(AgentHandle::disconnected)) => None,
@@ -167,10 +174,12 @@ impl StateDriver {
     /// Later requests wait, so that no stream of requests can put a timer off for ever.
     async fn handle_due_event(&mut self) {
         for _ in 0..self.requests.len() {
+            self.serve_new_timeouts().await;
             if let Ok(request) = self.requests.try_recv() {
                 self.serve(request).await;
             }
         }
+        self.serve_new_timeouts().await;
         if self.state != LifecycleState::Gone
             && let Some(event) = self.due_event()
             && let Err(error) = self.drive(event).await
@@ -179,7 +188,26 @@ impl StateDriver {
         }
     }
 
+    async fn serve_new_timeouts(&mut self) {
+        for _ in 0..self.timeout_requests.len() {
+            if let Ok(request) = self.timeout_requests.try_recv() {
+                self.serve(request).await;
+            }
+        }
+    }
+
     async fn serve(&mut self, request: DriverRequest) {
+        let is_obsolete = match request.event {
+            // A caller who has hung up will retry, and would otherwise add a context twice.
+            Event::Amend(
+                Amendment::AddContext(_) | Amendment::RemoveContext(_) | Amendment::Retention(_),
+            ) => request.reply.is_closed(),
+            Event::StoredCopyGone => self.context.storage.paused.contains(&self.sandbox.id),
+            _ => false,
+        };
+        if is_obsolete {
+            return;
+        }
         let reply = self.drive(request.event).await;
         // The caller may have hung up.
         let _ = request.reply.send(reply);

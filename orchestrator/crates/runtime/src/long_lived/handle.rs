@@ -29,6 +29,8 @@ const AUTO_RESUME_TIMEOUT: Duration = Duration::from_secs(300);
 pub struct LongLivedSandbox {
     pub id: String,
     pub(super) requests: mpsc::UnboundedSender<DriverRequest>,
+    /// New timeouts have a queue of their own, so that they never wait behind slow requests.
+    pub(super) timeout_requests: mpsc::UnboundedSender<DriverRequest>,
     pub(super) published: watch::Receiver<Published>,
     pub(super) audit: SandboxAudit,
     pub(super) principals: Arc<Principals>,
@@ -131,7 +133,12 @@ impl LongLivedSandbox {
 
     /// Makes a running sandbox time out `timeout` from now, or at the end of its maximum lifetime if that is sooner.
     pub async fn set_timeout(&self, timeout: Duration) -> Result<(), Error> {
-        self.request(Event::SetTimeout(timeout)).await?;
+        let is_checkpointing = self.lifecycle_state() == LifecycleState::Checkpointing;
+        let answer = self.send(Event::SetTimeout(timeout));
+        // A checkpoint can take long, and the driver applies the timeout before anything else that follows it.
+        if !is_checkpointing {
+            answer.await.unwrap_or_else(|_| Err(self.refusal(WrongState::Gone)))?;
+        }
         Ok(())
     }
 
@@ -172,7 +179,9 @@ impl LongLivedSandbox {
     pub(super) fn send(&self, event: Event) -> oneshot::Receiver<Result<DriverReply, Error>> {
         let (reply, answer) = oneshot::channel();
         // A driver that has ended drops the request, and so closes the answer's channel.
-        let _ = self.requests.send(DriverRequest { event, reply });
+        let queue =
+            if matches!(event, Event::SetTimeout(_)) { &self.timeout_requests } else { &self.requests };
+        let _ = queue.send(DriverRequest { event, reply });
         answer
     }
 

@@ -149,7 +149,10 @@ impl SandboxResources {
             let owned = registry.owned_by(&self.record.owner);
             owned.iter().filter(|sandbox| sandbox.state() == State::Paused).count()
         };
-        storage.check_quota(&*principals.resolve(&self.record.owner)?, count_paused)?;
+        // A sandbox whose owner has become unknown is still stored, so that its work is there when the keys are restored.
+        if let Ok(owner) = principals.resolve(&self.record.owner) {
+            storage.check_quota(&owner, count_paused)?;
+        }
         let lock = storage.paused.begin(&self.record.id)?;
         let dir = storage.make_checkpoint_dir(instance.sandbox.checkpoint_size_mib())?;
         Ok(PreparedPause { lock, dir })

@@ -74,8 +74,9 @@ impl LongLivedSandboxes {
             if sandbox.is_loaded() || storage.paused.contains(id) || sandbox.is_loaded() {
                 return Some(sandbox);
             }
-            registry.remove(&sandbox);
+            // Only the driver unregisters the sandbox, because a request that is queued already may yet resume it.
             drop(sandbox.send(Event::StoredCopyGone));
+            return None;
         }
         let stored = storage.paused.read(id).inspect_err(|error| tracing::warn!("{error:#}")).ok()??;
         Some(driver::start_stored(&self.context, stored.record))

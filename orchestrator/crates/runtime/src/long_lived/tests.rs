@@ -330,6 +330,35 @@ async fn a_timeout_that_is_extended_during_a_slow_snapshot_does_not_strike() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_new_timeout_does_not_wait_behind_queued_snapshots() {
+    let server = TestServer::new().await;
+    let sandbox = server.create(Lifecycle::default()).await;
+    server.backend.script(Operation::Checkpoint, Behavior::SucceedAfter(2 * MINUTE));
+    let snapshot = || server.sandboxes.snapshot(Arc::clone(&sandbox), None, None);
+    let extend = sleep(3 * MINUTE).then(|()| timeout(SECOND, sandbox.set_timeout(5 * MINUTE)));
+    let (first, second, extended) = tokio::join!(snapshot(), snapshot(), extend);
+    first.unwrap();
+    second.unwrap();
+    extended.unwrap().unwrap();
+    sleep(SECOND).await;
+    assert_eq!(sandbox.state(), State::Running);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_queued_change_is_dropped_if_its_caller_hangs_up() {
+    let server = TestServer::new().await;
+    let sandbox = server.create(Lifecycle::default()).await;
+    server.backend.script(Operation::Checkpoint, Behavior::SucceedAfter(10 * SECOND));
+    let change = sleep(SECOND).then(|()| timeout(SECOND, sandbox.set_retention(Some(5))));
+    let (snapshot, changed) =
+        tokio::join!(server.sandboxes.snapshot(Arc::clone(&sandbox), None, None), change);
+    snapshot.unwrap();
+    changed.unwrap_err();
+    sleep(SECOND).await;
+    assert_eq!(sandbox.record().lifecycle.retention, None);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_sandbox_whose_agent_dies_is_gone_at_once() {
     let server = TestServer::new().await;
     let sandbox = server.create(AUTO_PAUSE).await;
