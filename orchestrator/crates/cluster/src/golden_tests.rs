@@ -3,12 +3,14 @@
 use flashpan_host::store::keys::Key;
 use serde_json::{Value, json};
 
-use crate::Charter;
 use crate::calls::{Needs, Question};
-use crate::mirror::{Agreed, digest};
-use crate::nodes::{Member, Report};
-use crate::seal::Seal;
-use crate::tunnel::Address;
+use crate::cipher::MessageCipher;
+use crate::cluster::FormatVersion;
+use crate::nodes::Report;
+use crate::nodes::membership::NodeRegistration;
+use crate::nodes::tunnel::TunnelAddress;
+use crate::replication::plan::digest;
+use crate::replication::sync_state::SyncState;
 
 #[allow(dead_code)]
 mod golden {
@@ -18,20 +20,20 @@ mod golden {
 #[test]
 fn messages_between_nodes_keep_their_json() {
     golden::assert_every_variant::<Question>("question");
-    golden::assert_round_trip::<Address>("tunnel_address");
+    golden::assert_round_trip::<TunnelAddress>("tunnel_address");
 }
 
 #[test]
 fn shared_state_keeps_its_json() {
-    golden::assert_round_trip::<Charter>("cluster_version");
-    golden::assert_round_trip::<Member>("node");
+    golden::assert_round_trip::<FormatVersion>("cluster_version");
+    golden::assert_round_trip::<NodeRegistration>("node");
     golden::assert_round_trip::<Report>("node_load");
     golden::assert_round_trip::<Needs>("job_notice");
 }
 
 #[test]
 fn cluster_json_keeps_its_format() {
-    golden::assert_round_trip::<Agreed>("cluster_json");
+    golden::assert_round_trip::<SyncState>("cluster_json");
 }
 
 /// `cluster.json` stores this digest. It changes if a dependency turns on `serde_json`'s `preserve_order`.
@@ -47,7 +49,8 @@ fn messages_that_the_first_release_encrypted_still_decrypt() {
         let fixture: Value = golden::decode(&fixture);
         let field = |name: &str| fixture[name].as_str().unwrap();
         let ciphertext = hex::decode(field("ciphertext")).unwrap();
-        let plaintext = Seal::new(field("secret").as_bytes()).open(field("subject"), &ciphertext).unwrap();
+        let plaintext =
+            MessageCipher::new(field("secret").as_bytes()).decrypt(field("subject"), &ciphertext).unwrap();
         assert_eq!(plaintext, field("plaintext").as_bytes());
     }
 }

@@ -1,20 +1,24 @@
-//! `[cluster]` in the configuration, and the flags that outrank it.
+//! Reads `[cluster]` in the configuration and the flags that override it, and connects to NATS as they say.
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use async_nats::{Client, ConnectOptions, Event, ServerAddr};
 use flashpan_host::{scaled_timeout, setting};
 use flashpan_types::policy::within;
 use serde::Deserialize;
 
-/// The first connection is no news.
+/// This is set by the first connection, so that only reconnections are logged.
 static HAS_CONNECTED: AtomicBool = AtomicBool::new(false);
 
+const CREDENTIALS_SETTING: &str = "nats_creds";
+
+/// `ClusterSettings` say how to reach NATS and how this node behaves in its cluster.
 #[derive(Clone, Default, Deserialize, clap::Args)]
 #[serde(default, deny_unknown_fields)]
+// RENAME: ClusterSettings
 pub struct Settings {
     /// The cluster's NATS servers, joined by commas. A user and a password, or a token, may stand before an `@`
     #[arg(long, value_name = "URL", env = "FLASHPAN_NATS", hide_env_values = true, global = true)]
@@ -31,23 +35,37 @@ pub struct Settings {
     /// That certificate's private key
     #[arg(long, value_name = "FILE", global = true)]
     nats_key: Option<PathBuf>,
+    /// This file holds the cluster's secret.
     #[arg(skip)]
     secret_file: Option<PathBuf>,
+    /// The node is listed under this name. The default is the host name.
     #[arg(skip)]
     name: Option<String>,
+    /// JetStream keeps this many copies of each stream.
     #[arg(skip)]
-    pub(super) replicas: Option<usize>,
+    pub(crate) replicas: Option<usize>,
+    /// A node that is silent for this many seconds counts as lost.
     #[arg(skip)]
     lost_seconds: Option<u32>,
 }
 
+/// Shows no field, because a URL may hold a password.
 impl std::fmt::Debug for Settings {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        out.debug_struct("Settings").finish_non_exhaustive()
+        out.debug_struct("ClusterSettings").finish_non_exhaustive()
     }
 }
 
+/// `ConnectionInputs` are what validation has parsed and read, so that connecting need not do so again.
+struct ConnectionInputs {
+    addresses: Vec<ServerAddr>,
+    /// This is the content of the `nats_creds` file.
+    credentials: Option<String>,
+}
+
 impl Settings {
+    /// Returns these flags, with the configuration `file`'s value for each setting that they leave out.
+    // RENAME: with_fallback
     pub fn over(self, file: Settings) -> Settings {
         Settings {
             nats: self.nats.or(file.nats).filter(|urls| !urls.is_empty()),
@@ -59,10 +77,10 @@ impl Settings {
         }
     }
 
-    /// Each with the name of its setting.
+    /// Returns every file that the settings name, each with the name of its setting.
     pub fn files(&mut self) -> impl Iterator<Item = (&'static str, &mut PathBuf)> {
         let all = [
-            ("nats_creds", &mut self.nats_creds),
+            (CREDENTIALS_SETTING, &mut self.nats_creds),
             ("nats_ca", &mut self.nats_ca),
             ("nats_cert", &mut self.nats_cert),
             ("nats_key", &mut self.nats_key),
@@ -71,38 +89,53 @@ impl Settings {
         all.into_iter().filter_map(|(key, path)| Some((key, path.as_mut()?)))
     }
 
+    /// Checks that every setting is valid and that every file can be read.
     pub fn check(&self) -> Result<()> {
+        self.validate_connection()?;
+        self.secret()?;
+        Ok(())
+    }
+
+    fn validate_connection(&self) -> Result<ConnectionInputs> {
         within("cluster.replicas", self.replicas, 1..=5)?;
         within("cluster.lost_seconds", self.lost_seconds, 3..=600)?;
-        let is_plain = |name: &String| {
-            (1..=64).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_graphic())
-        };
-        ensure!(
-            self.name.iter().all(is_plain),
-            "`cluster.name` must be 1 to 64 ASCII characters, and no spaces"
-        );
+        if let Some(name) = &self.name {
+            ensure!(
+                (1..=64).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_graphic()),
+                "`cluster.name` must be 1 to 64 ASCII characters, and no spaces"
+            );
+        }
         ensure!(
             self.nats_cert.is_some() == self.nats_key.is_some(),
             "a client certificate needs both `--nats-cert` and `--nats-key`; give the other, or neither"
         );
-        self.clone().files().try_for_each(|(key, path)| read(key, path).map(drop))?;
-        self.addresses().and(self.own_secret()).map(drop)
+        let mut credentials = None;
+        for (key, path) in self.clone().files() {
+            let text = read_setting_file(key, path)?;
+            if key == CREDENTIALS_SETTING {
+                credentials = Some(text);
+            }
+        }
+        Ok(ConnectionInputs { addresses: self.addresses()?, credentials })
     }
 
-    /// How long a node may be silent before its work goes to others.
-    pub(super) fn lost(&self) -> Duration {
+    /// Returns how long a node may be silent before its work goes to others.
+    pub(crate) fn node_timeout(&self) -> Duration {
         scaled_timeout(self.lost_seconds.unwrap_or(15))
     }
 
-    pub(super) fn name(&self) -> String {
+    /// Returns the name under which this node is listed.
+    pub(crate) fn node_name(&self) -> String {
         self.name.clone().unwrap_or_else(|| rustix::system::uname().nodename().to_string_lossy().into_owned())
     }
 
-    /// If there is none, the server's own key stands in.
-    pub fn own_secret(&self) -> Result<Option<String>> {
-        let stored = self.secret_file.as_deref().map(|path| read("secret_file", path));
-        let secret =
-            setting("FLASHPAN_CLUSTER_SECRET").or(stored.transpose()?).map(|text| text.trim().to_owned());
+    /// Returns the cluster's secret, from the environment or else from its file, or `None` if neither gives one.
+    pub(crate) fn secret(&self) -> Result<Option<String>> {
+        let from_file = match &self.secret_file {
+            Some(path) => Some(read_setting_file("secret_file", path)?),
+            None => None,
+        };
+        let secret = setting("FLASHPAN_CLUSTER_SECRET").or(from_file).map(|text| text.trim().to_owned());
         ensure!(
             secret.as_ref().is_none_or(|secret| secret.len() >= 16),
             "the cluster's secret is shorter than 16 characters; make one with `openssl rand -hex 32`"
@@ -110,7 +143,7 @@ impl Settings {
         Ok(secret)
     }
 
-    /// No message repeats a URL, which may hold a password.
+    /// Parses the NATS servers' URLs. No error repeats a URL, which may hold a password.
     fn addresses(&self) -> Result<Vec<ServerAddr>> {
         let parse = |url: &str| {
             url.trim().parse().ok().context("`--nats` must be like nats://HOST:4222 or tls://HOST:4222")
@@ -118,62 +151,67 @@ impl Settings {
         self.nats.iter().flat_map(|urls| urls.split(',')).map(parse).collect()
     }
 
-    pub(super) async fn connect(&self) -> Result<Client> {
-        self.check()?;
-        let addresses = self.addresses()?;
+    /// Connects to NATS. The client reconnects by itself from then on.
+    pub(crate) async fn connect(&self) -> Result<Client> {
+        let ConnectionInputs { addresses, credentials } = self.validate_connection()?;
         let first =
             addresses.first().context("no NATS server is named; give `--nats URL`, or `--config FILE`")?;
-        let decode = |text| percent_encoding::percent_decode_str(text).decode_utf8_lossy().into_owned();
-        let mut options = match (first.username(), first.password()) {
-            (Some(user), Some(password)) => {
-                ConnectOptions::with_user_and_password(decode(user), decode(password))
-            }
-            (Some(token), None) => ConnectOptions::with_token(decode(token)),
-            _ => ConnectOptions::new(),
-        };
-        if let Some(path) = &self.nats_creds {
-            let text = read("nats_creds", path)?;
-            options = match text.trim() {
-                seed if seed.starts_with("SU") => options.nkey(seed.into()),
-                _ => options
-                    .credentials(&text)
-                    .context("`--nats-creds` is neither a .creds file nor a seed")?,
-            };
-        }
+        let mut options = authentication(first, credentials.as_deref())?;
         if let Some(path) = self.nats_ca.clone() {
             options = options.add_root_certificates(path).require_tls(true);
         }
         if let Some((chain, key)) = self.nats_cert.clone().zip(self.nats_key.clone()) {
             options = options.add_client_certificate(chain, key).require_tls(true);
         }
-        // It fails only if there is one already.
+        // This fails only if a provider is installed already.
         let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
         let options = options
-            .name(format!("flashpan {}", self.name()))
-            .ping_interval(self.lost() / 2)
-            .request_timeout(Some(self.lost()))
-            .reconnect_delay_callback(|tries| {
-                Duration::from_millis(100 * tries.saturating_sub(1).min(10) as u64)
+            .name(format!("flashpan {}", self.node_name()))
+            .ping_interval(self.node_timeout() / 2)
+            .request_timeout(Some(self.node_timeout()))
+            .reconnect_delay_callback(|attempts| {
+                Duration::from_millis(100 * attempts.saturating_sub(1).min(10) as u64)
             })
-            .event_callback(async |event| match event {
-                Event::Connected if HAS_CONNECTED.swap(true, Ordering::Relaxed) => {
-                    tracing::info!("NATS: connected again")
-                }
-                Event::Disconnected | Event::SlowConsumer(_) | Event::ServerError(_) => {
-                    tracing::warn!("NATS: {event}")
-                }
-                _ => {}
-            });
-        let place = format!("{}:{}", first.host(), first.port());
-        let cure = "start it, or correct `--nats`, its credentials or `--nats-ca`";
+            .event_callback(log_event);
+        let server = format!("{}:{}", first.host(), first.port());
+        let advice = "start it, or correct `--nats`, its credentials or `--nats-ca`";
         options
             .connect(addresses)
             .await
-            .map_err(|error| anyhow::anyhow!("cannot use NATS at {place}: {error}; {cure}"))
+            .map_err(|error| anyhow!("cannot use NATS at {server}: {error}; {advice}"))
     }
 }
 
-fn read(key: &str, path: &Path) -> Result<String> {
+/// Returns options that authenticate with the user or token in `address`, and with a `.creds` file or an NKey's seed.
+fn authentication(address: &ServerAddr, credentials: Option<&str>) -> Result<ConnectOptions> {
+    let decode = |text| percent_encoding::percent_decode_str(text).decode_utf8_lossy().into_owned();
+    let options = match (address.username(), address.password()) {
+        (Some(user), Some(password)) => {
+            ConnectOptions::with_user_and_password(decode(user), decode(password))
+        }
+        (Some(token), None) => ConnectOptions::with_token(decode(token)),
+        _ => ConnectOptions::new(),
+    };
+    match credentials {
+        None => Ok(options),
+        Some(seed) if seed.trim().starts_with("SU") => Ok(options.nkey(seed.trim().into())),
+        Some(text) => options.credentials(text).context("`--nats-creds` is neither a .creds file nor a seed"),
+    }
+}
+
+async fn log_event(event: Event) {
+    match event {
+        Event::Connected if HAS_CONNECTED.swap(true, Ordering::Relaxed) => {
+            tracing::info!("NATS: connected again")
+        }
+        Event::Disconnected | Event::SlowConsumer(_) | Event::ServerError(_) => {
+            tracing::warn!("NATS: {event}")
+        }
+        _ => {}
+    }
+}
+
+fn read_setting_file(key: &str, path: &Path) -> Result<String> {
     flashpan_host::read_text(path, 1)
         .with_context(|| format!("reading {}, which is `cluster.{key}`", path.display()))
 }

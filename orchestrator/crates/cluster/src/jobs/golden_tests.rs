@@ -1,8 +1,8 @@
 //! Pins the JSON of a cluster's jobs in NATS.
 
-use super::Stored;
-use super::attempts::Attempts;
-use super::vault::{Cargo, Graded, Work};
+use super::attempts::SampleAttempts;
+use super::messages::{QueuedSample, SampleResult, TextPayload};
+use super::record::StoredJob;
 
 #[allow(dead_code)]
 mod golden {
@@ -11,13 +11,13 @@ mod golden {
 
 #[test]
 fn a_job_keeps_its_json() {
-    golden::assert_round_trip::<Stored>("job");
+    golden::assert_round_trip::<StoredJob>("job");
 }
 
 #[test]
 fn samples_and_results_keep_their_json() {
-    golden::assert_round_trip::<Work>("queued_sample");
-    golden::assert_round_trip::<Graded>("sample_result");
-    golden::assert_round_trip::<Attempts>("attempts");
-    golden::assert_every_variant::<Cargo>("payload");
+    golden::assert_round_trip::<QueuedSample>("queued_sample");
+    golden::assert_round_trip::<SampleResult>("sample_result");
+    golden::assert_round_trip::<SampleAttempts>("attempts");
+    golden::assert_every_variant::<TextPayload>("payload");
 }

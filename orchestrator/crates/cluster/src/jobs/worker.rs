@@ -1,7 +1,7 @@
-//! Pulling samples from the jobs' queues, one at a time, and grading them.
+//! Pulls samples from the jobs' queues, one at a time, and grades them.
 //!
-//! A sample stays in its queue until its result is stored. JetStream hands it to another node if this one stops saying
-//! that it is at work. One that comes round again runs alone, so that if the node dies it is known whose doing that was.
+//! A sample stays in its queue until its result is stored. JetStream hands it to another node if this one stops renewing
+//! its lease. A redelivered sample runs alone, so that if the node dies it is known which sample killed it.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -14,199 +14,269 @@ use flashpan_runtime::Error;
 use tokio::sync::RwLockReadGuard;
 use tokio::time::{sleep, timeout};
 
-use super::Jobs;
-use super::attempts::{Attempts, MAX_DEATHS};
-use super::held::Held;
-use super::inbox::Inbox;
-use super::roster::Active;
-use super::vault::{Graded, Lost, Work};
-use crate::{BEAT, Complaint};
+use super::active::{ActiveJob, WorkerAssignment, WorkerInputs};
+use super::attempts::{MAX_NODE_LOSSES, SampleAttempts};
+use super::lease::SampleLease;
+use super::messages::{QueuedSample, SampleResult, TextPayload};
+use super::puller::SamplePuller;
+use super::service::Jobs;
+use super::streams::MissingJobData;
+use crate::heartbeat::HEARTBEAT_INTERVAL;
+use crate::throttled_log::ThrottledLog;
 
-/// After a job's queue was found empty.
-const IDLE: Duration = Duration::from_millis(500);
-/// After it has handed a sample back, so that another node gets it.
-const RESPITE: Duration = Duration::from_secs(10);
-/// For each worker. So many samples are held only if NATS is refusing their results.
-const MAX_HELD: usize = 128;
-/// Less, so that one job whose results are refused does not hold up the rest.
-const MAX_HELD_OF_A_JOB: usize = 32;
+/// A worker waits this long when it finds nothing to do.
+const IDLE_BACKOFF: Duration = Duration::from_millis(500);
+/// A node leaves a job alone this long after it has returned a sample, so that another node gets that sample.
+const REQUEUE_BACKOFF: Duration = Duration::from_secs(10);
+/// A node holds this many leases for each worker only if NATS is refusing their results.
+const MAX_LEASES_PER_WORKER: usize = 128;
+/// One job's limit is lower, so that a job whose results are refused does not hold up the rest.
+const MAX_JOB_LEASES_PER_WORKER: usize = 32;
 
-enum Handled {
-    /// For another node.
-    Left,
+/// A `SampleOutcome` says what must be done with a sample's lease.
+enum SampleOutcome {
+    /// The sample goes back to the queue, for another node.
+    Requeue,
+    /// The sample's result is in NATS.
     Stored,
-    Unstored(Graded),
+    /// The sample has this result, which is still to be stored.
+    Graded(SampleResult),
+}
+
+/// A `CachedGrader` is kept while a worker stays on the same job.
+struct CachedGrader {
+    job_id: String,
+    grader: Grader,
+}
+
+/// A `Grade` is what grading adds to a sample's row.
+struct Grade {
+    fields: Row,
+    /// This says why the sample was not graded, if the host is at fault.
+    host_error: Option<String>,
+}
+
+impl Grade {
+    fn host_error(reason: String) -> Grade {
+        Grade { fields: Verdict::InternalError.row(&reason), host_error: Some(reason) }
+    }
+
+    /// Logs that a poison sample is set aside, and returns its grade.
+    fn set_aside(job_id: &str, index: u64) -> Grade {
+        let reason =
+            format!("it was set aside, since {MAX_NODE_LOSSES} nodes were lost while they ran nothing else");
+        tracing::error!("job {job_id}, sample {index}: {reason}");
+        let mut fields = Verdict::InternalError.row(&reason);
+        fields.set("set_aside", true);
+        Grade { fields, host_error: None }
+    }
 }
 
 impl Jobs {
+    /// Runs one worker for as long as the process runs.
+    pub(super) async fn run_worker(self: Arc<Self>) {
+        let mut log = ThrottledLog::default();
+        let mut cached: Option<CachedGrader> = None;
+        loop {
+            let woken = self.wake_workers.notified();
+            let Some(assignment) = self.next_assignment() else {
+                cached = None;
+                let _ = timeout(IDLE_BACKOFF, woken).await;
+                continue;
+            };
+            let job = &assignment.job;
+            cached.take_if(|cached| cached.job_id != job.id);
+            let CachedGrader { grader, .. } = cached.get_or_insert_with(|| CachedGrader {
+                job_id: job.id.clone(),
+                grader: Grader::new(&self.services.grading, job.requirements.tier, &job.requirements.owner),
+            });
+            self.run_time_slice(job, grader, &mut log).await;
+        }
+    }
+
     fn may_work(&self) -> bool {
         self.node.cluster.is_connected()
-            && self.samples() < MAX_HELD * self.host.scheduler().capacity().workers
+            && self.samples() < MAX_LEASES_PER_WORKER * self.worker_count()
             && self.is_open()
     }
 
-    pub(super) async fn work(self: Arc<Self>) {
-        let (grading, mut complaint, mut held) =
-            (&self.host.grading, Complaint::default(), None::<(String, Grader)>);
-        loop {
-            let woken = self.wake.notified();
-            let shift = self.may_work().then(|| {
-                self.roster.pick(|key| grading.principals.resolve(key).map_or(0, |owner| owner.max_running()))
-            });
-            let Some(shift) = shift.flatten() else {
-                held = None;
-                drop(timeout(IDLE, woken).await);
-                continue;
+    fn next_assignment(&self) -> Option<WorkerAssignment<'_>> {
+        if !self.may_work() {
+            return None;
+        }
+        let principals = &self.services.grading.principals;
+        self.active.assign_worker(|owner| principals.resolve(owner).map_or(0, |owner| owner.max_running()))
+    }
+
+    /// Grades one job's samples for about a second, after which the worker is assigned again.
+    async fn run_time_slice(
+        self: &Arc<Self>,
+        job: &Arc<ActiveJob>,
+        grader: &mut Grader,
+        log: &mut ThrottledLog,
+    ) {
+        let slice_end = Instant::now() + scaled_timeout(1);
+        let mut ended = job.has_ended.subscribe();
+        let mut puller = SamplePuller::default();
+        while Instant::now() < slice_end {
+            let mut backoff = tokio::select! {
+                backoff = self.process_next_sample(job, grader, &mut puller) => backoff,
+                _ = ended.wait_for(|has_ended| *has_ended) => break,
             };
-            let (job, until) = (&shift.1, Instant::now() + scaled_timeout(1));
-            held.take_if(|(id, _)| *id != job.id);
-            let (_, grader) = held.get_or_insert_with(|| {
-                (job.id.clone(), Grader::new(grading, job.needs.tier, &job.needs.owner))
-            });
-            let (mut ending, mut inbox) = (job.has_ended.subscribe(), Inbox::default());
-            while Instant::now() < until {
-                let rest = tokio::select! {
-                    rest = self.take_one(job, grader, &mut inbox) => rest,
-                    _ = ending.wait_for(|has_ended| *has_ended) => break,
-                };
-                // A queue goes a moment before its job is known to have ended.
-                let rest = if rest.is_err() && timeout(BEAT, ending.changed()).await.is_ok() {
-                    Ok(Some(IDLE))
-                } else {
-                    rest
-                };
-                if let Some(rest) = complaint.about(&format!("job {}", job.id), rest).unwrap_or(Some(BEAT)) {
-                    self.roster.rest(&job.id, rest);
-                    break;
-                }
+            // A queue is deleted a moment before its job is known to have ended, and that is no error.
+            if backoff.is_err() && timeout(HEARTBEAT_INTERVAL, ended.changed()).await.is_ok() {
+                backoff = Ok(Some(IDLE_BACKOFF));
+            }
+            let backoff =
+                log.ok_or_warn(&format!("job {}", job.id), backoff).unwrap_or(Some(HEARTBEAT_INTERVAL));
+            if let Some(delay) = backoff {
+                self.active.back_off(&job.id, delay);
+                break;
             }
         }
     }
 
-    /// Returns how long to leave the job alone, if it should be.
-    async fn take_one(
+    /// Pulls and grades one sample. Returns how long to leave the job alone, or `None` to go on at once.
+    async fn process_next_sample(
         self: &Arc<Self>,
-        job: &Arc<Active>,
+        job: &Arc<ActiveJob>,
         grader: &mut Grader,
-        inbox: &mut Inbox,
+        puller: &mut SamplePuller,
     ) -> Result<Option<Duration>> {
-        let (options, consumer) = job.tools.get().context("it is not ready")?;
-        let company = match self.alone.try_read() {
-            Ok(company) => company,
+        let cluster = &self.node.cluster;
+        let WorkerInputs { options, consumer } = job.worker_inputs.get().context("it is not ready")?;
+        let shared_guard = match self.run_lock.try_read() {
+            Ok(guard) => guard,
             Err(_) => {
                 grader.rest();
-                self.alone.read().await
+                self.run_lock.read().await
             }
         };
         // That wait may have been long.
         if !self.may_work()
-            || job.held.load(Ordering::Relaxed)
-                >= MAX_HELD_OF_A_JOB * self.host.scheduler().capacity().workers
+            || job.lease_count.load(Ordering::Relaxed) >= MAX_JOB_LEASES_PER_WORKER * self.worker_count()
         {
-            return Ok(Some(IDLE));
+            return Ok(Some(IDLE_BACKOFF));
         }
-        let pulled = timeout(self.node.cluster.lost, inbox.pull(&self.node.cluster, consumer)).await??;
-        let Some(message) = pulled else { return Ok(Some(IDLE)) };
-        let work = match self.node.cluster.seal.read::<Work>(&message.subject, &message.payload) {
-            Ok(work) => work,
-            Err(error) => return message.ack().await.map_err(anyhow::Error::from_boxed).and(Err(error)),
+        let pulled = timeout(cluster.node_timeout, puller.pull(cluster, consumer)).await??;
+        let Some(message) = pulled else { return Ok(Some(IDLE_BACKOFF)) };
+        let sample = match cluster.cipher.decrypt_json::<QueuedSample>(&message.subject, &message.payload) {
+            Ok(sample) => sample,
+            Err(error) => {
+                // No node could read this message, so it leaves the queue.
+                message.ack().await.map_err(anyhow::Error::from_boxed)?;
+                return Err(error);
+            }
         };
-        let (index, held, mut stopping) =
-            (work.index, Held::new(self, message, job), self.is_stopping.subscribe());
-        let handled = tokio::select! {
-            handled = self.handle(job, grader, options, (&held, work), company) => handled,
-            _ = stopping.wait_for(|is_stopping| *is_stopping) => Ok(Handled::Left),
-            // On a full disk it would wait for room, which another node has now.
-            () = held.keep(|| self.host.grading.disk.in_home(0).is_ok()) => Ok(Handled::Left),
+        let index = sample.index;
+        let lease = SampleLease::new(self, job, message);
+        let mut stopping = self.stopping.subscribe();
+        let outcome = tokio::select! {
+            outcome = self.run_sample(job, grader, options, &lease, sample, shared_guard) => outcome,
+            _ = stopping.wait_for(|is_stopping| *is_stopping) => Ok(SampleOutcome::Requeue),
+            // On a full disk the sample would wait for room, which another node has now.
+            () = lease.renew_while(|| self.has_disk_space()) => Ok(SampleOutcome::Requeue),
         };
-        match handled {
-            Ok(Handled::Unstored(graded)) => held.finish(graded),
-            Ok(Handled::Stored) => held.release(true).await?,
-            Ok(Handled::Left) | Err(_) => {
-                if held.has_come_round() {
-                    Attempts::read(job, index).await?.write(job, index, None).await?;
+        match outcome {
+            Ok(SampleOutcome::Graded(result)) => lease.complete_in_background(result),
+            Ok(SampleOutcome::Stored) => lease.ack().await?,
+            Ok(SampleOutcome::Requeue) | Err(_) => {
+                if lease.is_redelivered() {
+                    SampleAttempts::read(job, index).await?.write(job, index, None).await?;
                 }
-                return held.release(false).await.and(handled).map(|_| Some(RESPITE));
+                lease.nak().await?;
+                outcome?;
+                return Ok(Some(REQUEUE_BACKOFF));
             }
         }
         Ok(None)
     }
 
-    async fn handle(
+    /// Grades a leased sample: beside others under `shared_guard` on its first delivery, and alone on any later one.
+    async fn run_sample(
         &self,
-        job: &Active,
+        job: &ActiveJob,
         grader: &mut Grader,
         options: &JobOptions,
-        (held, Work { index, problem: number, sample }): (&Held, Work),
-        company: RwLockReadGuard<'_, ()>,
-    ) -> Result<Handled> {
-        let (vault, mut is_deadly) = (&job.vault, false);
-        let _turn = if held.has_come_round() {
-            drop(company);
-            if vault.has_result(index).await? {
-                return Ok(Handled::Stored);
-            }
-            grader.rest();
-            let mut attempts = Attempts::read(job, index).await?;
-            is_deadly = attempts.is_deadly(&self.node).await?;
-            let alone = self.alone.write().await;
-            attempts.write(job, index, Some(&self.node)).await?;
-            (None, Some(alone))
-        } else {
-            (Some(company), None)
+        lease: &SampleLease,
+        sample: QueuedSample,
+        shared_guard: RwLockReadGuard<'_, ()>,
+    ) -> Result<SampleOutcome> {
+        if !lease.is_redelivered() {
+            let result = self.grade_sample(job, grader, options, sample, &SampleAttempts::default()).await?;
+            return Ok(result.map_or(SampleOutcome::Requeue, SampleOutcome::Graded));
+        }
+        drop(shared_guard);
+        if job.streams.has_result(sample.index).await? {
+            return Ok(SampleOutcome::Stored);
+        }
+        grader.rest();
+        let mut attempts = SampleAttempts::read(job, sample.index).await?;
+        attempts.count_lost_runner(&self.node).await?;
+        let _exclusive_guard = self.run_lock.write().await;
+        attempts.write(job, sample.index, Some(&self.node)).await?;
+        let Some(result) = self.grade_sample(job, grader, options, sample, &attempts).await? else {
+            return Ok(SampleOutcome::Requeue);
         };
-        let not_graded = |why: String| (Verdict::InternalError.row(&why), Some(why));
+        // The result is stored under the lock. Otherwise, if the next sample killed this node, this one would be blamed.
+        grader.rest();
+        job.streams.store_result(&result).await;
+        Ok(SampleOutcome::Stored)
+    }
+
+    /// Returns the sample's result, or `None` if this node has failed on the sample and another should try.
+    async fn grade_sample(
+        &self,
+        job: &ActiveJob,
+        grader: &mut Grader,
+        options: &JobOptions,
+        QueuedSample { index, problem: problem_number, sample }: QueuedSample,
+        attempts: &SampleAttempts,
+    ) -> Result<Option<SampleResult>> {
+        // The row stays empty if NATS has lost the sample's text.
         let mut row = Row::default();
-        let inputs = async {
-            row = Row::parse(&vault.unpack(sample).await?)?;
-            let cached = lock(&job.problems).cached(number);
-            let Some(problem) = cached else {
-                let text = vault.text(&format!("problem.{number}")).await?;
-                return sized(text.len(), || lock(&job.problems).add(number, &Row::parse(&text)?, options));
-            };
-            Ok(problem)
-        };
-        let (fields, fault) = match inputs.await {
-            Err(error) => not_graded(error.downcast::<Lost>()?.to_string()),
-            Ok(_) if is_deadly => {
-                let why = format!(
-                    "it was set aside, since {MAX_DEATHS} nodes were lost while they ran nothing else"
-                );
-                tracing::error!("job {}, sample {index}: {why}", job.id);
-                let mut fields = Verdict::InternalError.row(&why);
-                fields.set("set_aside", true);
-                (fields, None)
+        let load_inputs = async {
+            row = Row::parse(&job.streams.read_payload(sample).await?)?;
+            let cached = lock(&job.problems).cached(problem_number);
+            if let Some(problem) = cached {
+                return Ok(problem);
             }
+            let text = job.streams.problem_text(problem_number).await?;
+            sized(text.len(), || lock(&job.problems).add(problem_number, &Row::parse(&text)?, options))
+        };
+        let Grade { fields, host_error } = match load_inputs.await {
+            Err(error) => Grade::host_error(error.downcast::<MissingJobData>()?.to_string()),
+            Ok(_) if attempts.is_poison() => Grade::set_aside(&job.id, index),
             Ok(problem) => match grader.grade(&problem, &row, options).await {
-                Ok(fields) => (fields, None),
+                Ok(fields) => Grade { fields, host_error: None },
                 Err(error) => {
                     if !matches!(error, Error::Invalid(_))
-                        && Attempts::may_pass_on(job, index, &self.node).await?
+                        && SampleAttempts::try_hand_over(job, index, &self.node).await?
                     {
                         tracing::warn!("job {}, sample {index} is left to another node: {error}", job.id);
-                        return Ok(Handled::Left);
+                        return Ok(None);
                     }
-                    not_graded(error.to_string())
+                    Grade::host_error(error.to_string())
                 }
             },
         };
-        let (verdict, row) = (fields.need("verdict")?, whole_row(row, fields, index).to_string());
-        // A large one waits here for NATS, so that a worker has only one such.
-        let mut complaint = Complaint::default();
-        let row = loop {
-            if let Some(row) = complaint.about("storing a result", vault.pack(row.clone()).await) {
-                break row;
-            }
-            grader.rest();
-            sleep(BEAT).await;
-        };
-        let graded = Graded { index, problem: number, verdict, fault, row };
-        if !held.has_come_round() {
-            return Ok(Handled::Unstored(graded));
+        let verdict = fields.need("verdict")?;
+        let text = whole_row(row, fields, index).to_string();
+        let row = make_result_payload(job, grader, text).await;
+        Ok(Some(SampleResult { index, problem: problem_number, verdict, host_error, row }))
+    }
+}
+
+/// Returns the payload for a result's row. A large row waits here for NATS, so that a worker holds only one such row.
+async fn make_result_payload(job: &ActiveJob, grader: &mut Grader, text: String) -> TextPayload {
+    let mut log = ThrottledLog::default();
+    loop {
+        if let Some(payload) =
+            log.ok_or_warn("storing a result", job.streams.make_payload(text.clone()).await)
+        {
+            return payload;
         }
-        // Before its turn ends, or the next sample's killing of this node would count against this one.
         grader.rest();
-        vault.record(&graded).await;
-        Ok(Handled::Stored)
+        sleep(HEARTBEAT_INTERVAL).await;
     }
 }

@@ -1,0 +1,66 @@
+//! Cancels and deletes jobs.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use flashpan_eval::State;
+use flashpan_host::scaled_timeout;
+use flashpan_runtime::Principal;
+use tokio::time::Instant;
+
+use super::aggregator::{Announcement, ResultAggregator};
+use super::record::Job;
+use super::service::Jobs;
+
+impl Jobs {
+    /// Cancels `job`, and returns it once it has ended. Its aggregator ends it, or if that takes long, this node does.
+    pub async fn cancel(&self, mut job: Job) -> Result<Job> {
+        self.withdraw(&job.value.record.id).await?;
+        let mut aggregator = ResultAggregator::default();
+        let take_over_at = Instant::now() + scaled_timeout(1);
+        while job.value.record.state == State::Running {
+            if Instant::now() > take_over_at {
+                aggregator.update_record(self, job.clone(), Announcement::Withdrawn).await?;
+            }
+            tokio::time::sleep(Duration::from_millis(20)).await;
+            job = self.again(&job).await?.context("the job has been deleted")?;
+        }
+        Ok(job)
+    }
+
+    /// Deletes `job`, and frees its `Idempotency-Key`.
+    pub async fn delete(&self, job: &Job) -> Result<()> {
+        if let Some(entry_key) = &job.value.idempotency_entry {
+            self.node.cluster.job_records.purge(entry_key).await?;
+        }
+        self.discard(job).await
+    }
+
+    /// Removes the job's announcement, record and streams. Its idempotency entry stays, as it may be another job's.
+    pub(super) async fn discard(&self, job: &Job) -> Result<()> {
+        let is_withdrawn = self.withdraw(&job.value.record.id).await.is_ok();
+        self.node.cluster.job_records.purge(&job.key).await?;
+        self.streams_of(job).delete().await?;
+        // A NATS that is full takes the withdrawal only after there is room.
+        if !is_withdrawn {
+            self.withdraw(&job.value.record.id).await?;
+        }
+        Ok(())
+    }
+
+    /// Cancels the jobs of an API key that has been revoked, or with `purge` deletes them.
+    // RENAME: cancel_all_of
+    pub async fn dismiss(&self, owner: &Principal, purge: bool) -> Result<()> {
+        if !purge && !self.owners().contains(owner.id()) {
+            return Ok(());
+        }
+        for job in self.list(owner, None, usize::MAX).await? {
+            if purge {
+                self.delete(&job).await?;
+            } else {
+                self.cancel(job).await?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,119 @@
+//! Removes from NATS what has been kept long enough, and what a lost node left half made. One node does this.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::Result;
+use flashpan_audit::time_of;
+use futures_util::TryStreamExt;
+
+use super::aggregator::{Announcement, ResultAggregator};
+use super::record::{ALL_RECORDS, StoredJob};
+use super::service::{ANNOUNCEMENT_PREFIX, Jobs};
+use super::streams::JobStreams;
+use crate::nodes::choose;
+use crate::throttled_log::ThrottledLog;
+
+/// Every node hashes this name to find the collector, so it must be the same in every version.
+const COLLECTOR_DUTY: &str = "janitor";
+/// This is longer than any pause in storing a job, and than any lag in a node's shared state that it would not notice.
+const GRACE_PERIOD: Duration = Duration::from_secs(3600);
+
+fn is_older_than(time: impl Into<SystemTime>, age: Duration) -> bool {
+    time.into().elapsed().is_ok_and(|elapsed| elapsed > age)
+}
+
+impl Jobs {
+    /// Collects garbage periodically, for as long as the process runs. A job is kept for `retention` after it ends.
+    pub(super) async fn run_garbage_collector(self: Arc<Self>, retention: Duration) {
+        let mut log = ThrottledLog::default();
+        let mut unreferenced_blobs = HashMap::new();
+        loop {
+            tokio::time::sleep(retention.clamp(Duration::from_secs(1), Duration::from_secs(60))).await;
+            log.ok_or_warn(
+                "clearing up in NATS",
+                self.collect_garbage(retention, &mut unreferenced_blobs).await,
+            );
+        }
+    }
+
+    async fn collect_garbage(
+        &self,
+        retention: Duration,
+        unreferenced_blobs: &mut HashMap<String, Instant>,
+    ) -> Result<()> {
+        let cluster = &self.node.cluster;
+        let is_collector = choose(&*self.node.up().await, COLLECTOR_DUTY) == Some(&self.node.id);
+        // Every node drops old withdrawals from its own cache, because a purge sends no message.
+        for entry in cluster.shared.with_prefix(ANNOUNCEMENT_PREFIX).into_values() {
+            if entry.value.is_null() && is_older_than(entry.stored_at, GRACE_PERIOD) {
+                if is_collector {
+                    cluster.shared.kv.purge(&entry.key).await?;
+                }
+                cluster.shared.evict(&entry.key);
+            }
+        }
+        if !is_collector {
+            unreferenced_blobs.clear();
+            return Ok(());
+        }
+        let stream_names: HashSet<_> = cluster.jetstream.stream_names().try_collect().await?;
+        // A stream's name has its job's id in upper case.
+        let mut recorded_ids = HashSet::new();
+        for key in cluster.job_records.keys(ALL_RECORDS).await? {
+            let id = key.rsplit('.').next().unwrap_or_default();
+            recorded_ids.insert(id.to_uppercase());
+            if stream_names.contains(&format!("FLASHPAN_WORK_{}", id.to_uppercase())) {
+                self.end_if_withdrawn(&key, id).await?;
+            }
+            self.delete_if_expired(&key, id, retention).await?;
+        }
+        for name in stream_names {
+            if let Some(id) = name.strip_prefix("FLASHPAN_JOB_")
+                && !recorded_ids.contains(id)
+            {
+                self.delete_streams_if_abandoned(&id.to_lowercase()).await?;
+            }
+        }
+        self.services.mirror.collect_blobs(unreferenced_blobs).await
+    }
+
+    /// Ends a job whose aggregator was lost between the withdrawal and the end.
+    async fn end_if_withdrawn(&self, record_key: &str, id: &str) -> Result<()> {
+        if let Some(job) = self.node.cluster.job_records.get::<StoredJob>(record_key).await?
+            && !self.is_announced(id).await?
+        {
+            ResultAggregator::default().update_record(self, job, Announcement::Withdrawn).await?;
+        }
+        Ok(())
+    }
+
+    async fn delete_if_expired(&self, record_key: &str, id: &str, retention: Duration) -> Result<()> {
+        let has_expired = |ended: &String| {
+            humantime::parse_rfc3339(ended).is_ok_and(|ended| is_older_than(ended, retention))
+        };
+        // The id tells when the job was created, which saves reading the record of a recent job.
+        if time_of(id).is_some_and(|created| is_older_than(created, retention))
+            && let Some(job) = self.node.cluster.job_records.get::<StoredJob>(record_key).await?
+            && job.value.record.ended.as_ref().is_some_and(has_expired)
+        {
+            self.delete(&job).await?;
+        }
+        Ok(())
+    }
+
+    /// Deletes the streams of a job that has no record, unless its submission may still be writing to them.
+    async fn delete_streams_if_abandoned(&self, id: &str) -> Result<()> {
+        let streams = JobStreams::new(&self.node.cluster, id);
+        let infos = [streams.data.info().await?, streams.queue.info().await?];
+        let is_abandoned = infos
+            .iter()
+            .flatten()
+            .all(|info| is_older_than(info.created.max(info.state.last_timestamp), GRACE_PERIOD));
+        if is_abandoned {
+            streams.delete().await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,38 @@
+//! Defines the messages in a job's streams.
+
+use flashpan_eval::Verdict;
+use serde::{Deserialize, Serialize};
+
+/// A `TextPayload` carries text of any length, although a NATS message is limited in size.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum TextPayload {
+    /// The text is in the message.
+    #[serde(rename = "text")]
+    Inline(String),
+    /// The text is in the job's object store, under this name.
+    #[serde(rename = "object")]
+    Object(String),
+}
+
+/// A `QueuedSample` is a message in a job's work queue.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct QueuedSample {
+    /// This is the sample's position in the job's input.
+    pub index: u64,
+    /// This is the number of the sample's problem.
+    pub problem: u64,
+    pub sample: TextPayload,
+}
+
+/// A `SampleResult` is the stored outcome of grading one [`QueuedSample`].
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SampleResult {
+    pub index: u64,
+    pub problem: u64,
+    pub verdict: Verdict,
+    /// This says why the sample was not graded, if the host is at fault.
+    #[serde(rename = "fault", skip_serializing_if = "Option::is_none")]
+    pub host_error: Option<String>,
+    /// This is the row that the job's owner reads.
+    pub row: TextPayload,
+}

@@ -1,0 +1,45 @@
+//! Defines a job's record in the stream `FLASHPAN_JOBS`, and the key under which it is stored.
+
+use flashpan_eval::Record;
+use flashpan_runtime::Principal;
+use flashpan_types::OwnerId;
+use serde::{Deserialize, Serialize};
+
+use crate::kv::KvEntry;
+
+/// This pattern matches the key of every job's record.
+pub(super) const ALL_RECORDS: &str = "record.*.*";
+
+/// A `StoredJob` is a job's public record, with what the cluster needs to serve its results.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct StoredJob {
+    pub record: Record,
+    /// This digest covers the options, the problems and the samples.
+    pub(super) digest: String,
+    /// The entry with this key leads from the job's `Idempotency-Key` to its record.
+    #[serde(rename = "token")]
+    pub(super) idempotency_entry: Option<String>,
+    pub(super) problems_without_samples: u64,
+    /// The record counts the job's results up to this revision of their stream.
+    #[serde(rename = "counted")]
+    pub(super) counted_revision: u64,
+    /// The results of the samples before this index can be handed out.
+    #[serde(rename = "readable")]
+    // RENAME: readable_end
+    pub readable: u64,
+}
+
+/// A `ClusterJob` is a job as it was when its record was read.
+// RENAME: ClusterJob
+pub type Job = KvEntry<StoredJob>;
+
+/// Returns the key of a job's record. Each API key has subjects of its own, and so cannot name another's job.
+pub(super) fn record_key(api_key: Option<&OwnerId>, job_id: &str) -> String {
+    let owner = api_key.map_or("operator", |key| key.as_str().trim_start_matches("sha256:"));
+    format!("record.{owner}.{job_id}")
+}
+
+/// Returns the key of the record of a job that belongs to `owner`.
+pub(super) fn record_key_for(owner: &Principal, job_id: &str) -> String {
+    record_key(owner.key().map(|_| owner.id()), job_id)
+}

@@ -1,0 +1,113 @@
+//! Holds one node's state for the cluster's jobs, and announces and withdraws jobs.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use anyhow::Result;
+use flashpan_host::scaled_timeout;
+use flashpan_types::OwnerId;
+use tokio::sync::{Notify, RwLock, watch};
+
+use super::active::ActiveJobs;
+use super::record::Job;
+use super::streams::JobStreams;
+use crate::calls::Needs;
+use crate::node_services::Host;
+use crate::nodes::Node;
+
+/// The shared state holds each running job's announcement under this prefix.
+pub(super) const ANNOUNCEMENT_PREFIX: &str = "job.";
+
+/// `ClusterJobs` accepts, grades and serves the cluster's jobs on one node.
+#[derive(Debug)]
+// RENAME: ClusterJobs
+pub struct Jobs {
+    pub(super) node: Arc<Node>,
+    pub(super) services: Host,
+    pub(super) active: ActiveJobs,
+    /// This wakes the idle workers when a job may have become available.
+    pub(super) wake_workers: Notify,
+    /// This lock is shared while a sample runs, and is taken exclusively for a sample that must run alone.
+    pub(super) run_lock: RwLock<()>,
+    pub(super) lease_count: AtomicUsize,
+    pub(super) stopping: watch::Sender<bool>,
+}
+
+impl Jobs {
+    /// Returns how many samples this node is grading, or has results of to store.
+    // RENAME: leased_samples
+    pub fn samples(&self) -> usize {
+        self.lease_count.load(Ordering::Relaxed)
+    }
+
+    /// Returns the owner of each job that is running in the cluster, once for each job.
+    // RENAME: running_job_owners
+    pub fn owners(&self) -> Vec<OwnerId> {
+        self.active.owners()
+    }
+
+    /// Returns whether this node is shutting down.
+    pub fn is_stopping(&self) -> bool {
+        *self.stopping.borrow()
+    }
+
+    /// Returns whether this node takes new work.
+    // RENAME: accepts_work
+    pub fn is_open(&self) -> bool {
+        // A full disk would otherwise show only after a run, when its receipt cannot be written.
+        !self.node.is_draining() && !self.is_stopping() && self.has_disk_space()
+    }
+
+    /// Returns whether the disk of this node's home has room.
+    pub(super) fn has_disk_space(&self) -> bool {
+        self.services.grading.disk.in_home(0).is_ok()
+    }
+
+    /// Returns how many workers this node runs.
+    pub(super) fn worker_count(&self) -> usize {
+        self.services.scheduler().capacity().workers
+    }
+
+    /// Stops the workers, and waits briefly for them to return their samples to the queues.
+    pub async fn stop(&self) {
+        self.stopping.send_replace(true);
+        let released = async {
+            while self.samples() > 0 {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+            self.node.cluster.client.flush().await
+        };
+        let _ = tokio::time::timeout(scaled_timeout(2), released).await;
+    }
+
+    /// Returns a handle to the streams of `job`.
+    pub(super) fn streams_of(&self, job: &Job) -> JobStreams {
+        JobStreams::new(&self.node.cluster, &job.value.record.id)
+    }
+
+    /// Tells every node that the job is running, and what it requires.
+    pub(super) async fn announce(&self, job_id: &str, requirements: &Needs) -> Result<()> {
+        self.node.cluster.put_shared(&announcement_key(job_id), requirements, None).await?;
+        Ok(())
+    }
+
+    /// Returns whether the job is announced, by the latest shared state.
+    pub(super) async fn is_announced(&self, job_id: &str) -> Result<bool> {
+        let shared = &self.node.cluster.shared;
+        shared.catch_up().await?;
+        Ok(shared.get::<Needs>(&announcement_key(job_id)).is_some())
+    }
+
+    /// Withdraws the job's announcement, if it has one, which stops its workers on every node.
+    pub(super) async fn withdraw(&self, job_id: &str) -> Result<()> {
+        if self.is_announced(job_id).await? {
+            self.node.cluster.put_shared(&announcement_key(job_id), &(), None).await?;
+        }
+        Ok(())
+    }
+}
+
+fn announcement_key(job_id: &str) -> String {
+    format!("{ANNOUNCEMENT_PREFIX}{job_id}")
+}

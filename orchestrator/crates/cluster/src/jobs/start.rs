@@ -1,0 +1,33 @@
+//! Starts the tasks that run the cluster's jobs on this node.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::time::Duration;
+
+use tokio::sync::{Notify, RwLock, watch};
+
+use super::active::ActiveJobs;
+use super::service::Jobs;
+use crate::node_services::Host;
+use crate::nodes::Node;
+
+impl Jobs {
+    /// Starts the supervisor, the garbage collector and the workers. A job is kept for `retention` after it ends.
+    pub fn start(node: Arc<Node>, services: Host, retention: Duration) -> Arc<Jobs> {
+        let jobs = Arc::new(Jobs {
+            node,
+            services,
+            active: ActiveJobs::default(),
+            wake_workers: Notify::new(),
+            run_lock: RwLock::new(()),
+            lease_count: AtomicUsize::new(0),
+            stopping: watch::Sender::new(false),
+        });
+        tokio::spawn(Arc::clone(&jobs).follow_announcements());
+        tokio::spawn(Arc::clone(&jobs).run_garbage_collector(retention));
+        for _ in 0..jobs.worker_count() {
+            tokio::spawn(Arc::clone(&jobs).run_worker());
+        }
+        jobs
+    }
+}

@@ -1,0 +1,145 @@
+//! Accepts a job: checks it, copies it into JetStream, and announces it.
+
+use std::time::SystemTime;
+
+use anyhow::Result;
+use flashpan_eval::{JobCount, JobOptions, Rejection, Store, Taken};
+use flashpan_host::scaled_timeout;
+use flashpan_runtime::{Error, Principal};
+use flashpan_types::policy::Tier;
+use tokio::task::block_in_place;
+
+use super::record::{ALL_RECORDS, Job, StoredJob, record_key_for};
+use super::service::Jobs;
+use crate::calls::Needs;
+use crate::kv::NEW_KEY;
+
+/// An `IdempotencyLookup` is what an `Idempotency-Key` leads to.
+struct IdempotencyLookup {
+    /// This job was submitted with the same key, and has not been deleted.
+    existing_job: Option<Job>,
+    /// A new job must replace this revision of the key's entry.
+    revision: u64,
+}
+
+impl Jobs {
+    /// Submits an uploaded job. Returns the job and true, or the job that has the same `Idempotency-Key` and false.
+    pub async fn submit(
+        &self,
+        mut upload: Taken,
+        tier: Tier,
+        owner: &Principal,
+    ) -> Result<(Job, bool), Rejection> {
+        let requirements = Needs {
+            owner: owner.id().clone(),
+            is_created: !owner.is_operator(),
+            tier,
+            images: upload.needs.keys().cloned().collect(),
+        };
+        self.check_runnable(&requirements, &mut upload).await?;
+        let (mut store, submission, record, problems_without_samples) = block_in_place(|| upload.open())?;
+        let idempotency_entry = submission
+            .idempotency_key
+            .as_ref()
+            .map(|key| format!("token.{}", flashpan_audit::digest(format!("{} {key}", owner.id()))));
+        let lookup = self.find_duplicate(idempotency_entry.as_deref(), &submission.digest).await?;
+        if let Some(existing) = lookup.existing_job {
+            return Ok((existing, false));
+        }
+        self.check_job_counts(owner).await?;
+
+        let job = Job {
+            key: record_key_for(owner, &record.id),
+            revision: NEW_KEY,
+            stored_at: SystemTime::now(),
+            value: StoredJob {
+                record,
+                digest: submission.digest.clone(),
+                idempotency_entry: idempotency_entry.clone(),
+                problems_without_samples,
+                counted_revision: 0,
+                readable: 0,
+            },
+        };
+        let published =
+            self.publish(&job, &mut store, &submission.options, &requirements, lookup.revision).await;
+        if matches!(published, Ok(true)) {
+            return Ok((job, true));
+        }
+        // The garbage collector removes what cannot be removed now.
+        let _ = self.discard(&job).await;
+        published.map_err(Rejection::Unreached)?;
+        match self.find_duplicate(idempotency_entry.as_deref(), &submission.digest).await?.existing_job {
+            Some(existing) => Ok((existing, false)),
+            None => Err(Rejection::Full("the same job was being sent at the same time; retry".into())),
+        }
+    }
+
+    /// Refuses the job unless this node or another could run it.
+    async fn check_runnable(&self, requirements: &Needs, upload: &mut Taken) -> Result<(), Error> {
+        let owner = self.services.grading.principals.resolve(&requirements.owner)?;
+        for (image, spec) in std::mem::take(&mut upload.needs) {
+            self.services.mirror.has_image(&image, scaled_timeout(10)).await;
+            if let Err(error) = self.services.scheduler().check(&owner, Some(requirements.tier), spec).await
+                && (matches!(error, Error::Unenforceable(_))
+                    || self.node.offers(requirements, usize::MAX, scaled_timeout(2)).await.is_empty())
+            {
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
+    /// Refuses the job if the cluster, or its owner, has as many stored or running jobs as it may.
+    async fn check_job_counts(&self, owner: &Principal) -> Result<(), Rejection> {
+        let stored = self.node.cluster.job_records.keys(ALL_RECORDS).await.map_err(Rejection::Unreached)?;
+        let owner_prefix = record_key_for(owner, "");
+        let stored_by_owner = stored.iter().filter(|key| key.starts_with(&owner_prefix)).count();
+        let running = self.owners();
+        let running_by_owner = running.iter().filter(|other| **other == *owner.id()).count();
+        flashpan_eval::check_counts(
+            owner,
+            JobCount { total: stored.len(), owned_by_caller: stored_by_owner },
+            JobCount { total: running.len(), owned_by_caller: running_by_owner },
+        )
+    }
+
+    /// Follows an idempotency entry to its job. It is a conflict if that job's content does not have this `digest`.
+    async fn find_duplicate(
+        &self,
+        entry_key: Option<&str>,
+        digest: &str,
+    ) -> Result<IdempotencyLookup, Rejection> {
+        let records = &self.node.cluster.job_records;
+        let entry = match entry_key {
+            Some(key) => records.get::<String>(key).await.map_err(Rejection::Unreached)?,
+            None => None,
+        };
+        let Some(entry) = entry else {
+            return Ok(IdempotencyLookup { existing_job: None, revision: NEW_KEY });
+        };
+        match records.get::<StoredJob>(&entry.value).await.map_err(Rejection::Unreached)? {
+            Some(job) if job.value.digest != digest => Err(Rejection::Conflict(job.value.record.id)),
+            existing_job => Ok(IdempotencyLookup { existing_job, revision: entry.revision }),
+        }
+    }
+
+    /// Stores and announces the job. Returns false if a concurrent submission has claimed its `Idempotency-Key`.
+    async fn publish(
+        &self,
+        job: &Job,
+        store: &mut Store,
+        options: &JobOptions,
+        requirements: &Needs,
+        idempotency_revision: u64,
+    ) -> Result<bool> {
+        let records = &self.node.cluster.job_records;
+        self.streams_of(job).create(store, options).await?;
+        self.announce(&job.value.record.id, requirements).await?;
+        records.put(&job.key, &job.value, Some(NEW_KEY)).await?;
+        match &job.value.idempotency_entry {
+            Some(entry_key) => records.put(entry_key, &job.key, Some(idempotency_revision)).await,
+            None => Ok(true),
+        }
+    }
+}

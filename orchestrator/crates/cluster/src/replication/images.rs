@@ -1,0 +1,241 @@
+//! Replicates named images. The shared state maps each name to a manifest, and an object store holds the blobs by digest.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, Result};
+use async_nats::jetstream::object_store::{ObjectInfo, ObjectStore};
+use flashpan_host::lock;
+use flashpan_image::name::Reference;
+use flashpan_image::oci::{self, Descriptor};
+use flashpan_image::shipped;
+use futures_util::TryStreamExt;
+use serde_json::{Value, json};
+use tokio::io::AsyncWriteExt;
+use tokio::task::block_in_place;
+
+use super::plan::{SyncAction, digest, plan_sync};
+use super::replicator::Mirror;
+use crate::shared_state::SharedEntries;
+
+/// The shared state holds each named image under this prefix.
+pub(super) const IMAGE_PREFIX: &str = "image.";
+const BUCKET: &str = "flashpan-images";
+/// A blob is stored before the name that refers to it, so an unreferenced blob is kept this long.
+const UNREFERENCED_GRACE: Duration = Duration::from_secs(3600);
+/// An upload that has stored no chunk for this long has failed.
+const STALLED_UPLOAD_AGE: Duration = Duration::from_secs(120);
+
+fn shared_name(image: &Descriptor) -> String {
+    let name = image.annotations.get(oci::NAME).cloned().unwrap_or_else(|| image.digest.to_string());
+    // A name may have dots, and a token of a subject may not.
+    flashpan_audit::digest(name)
+}
+
+/// Parses an image's entry, in which null stands for an image that has been removed.
+fn parse_image(value: &Value) -> serde_json::Result<Option<Descriptor>> {
+    serde_json::from_value(value.clone())
+}
+
+impl Mirror {
+    /// Makes one pass that brings the home's images and the cluster's `shared` images into agreement.
+    ///
+    /// An image that fails does not keep the others back.
+    pub(super) async fn sync_images(&self, shared: &SharedEntries) -> Result<()> {
+        let index = block_in_place(|| self.images.store.index())?.manifests;
+        let local: BTreeMap<_, _> = index.iter().map(|image| (shared_name(image), json!(image))).collect();
+        // An index that has been lost must not pass for the removal of every image.
+        if !self.images.store.index_path().exists() {
+            lock(&self.synced).images.clear();
+            self.save_sync_state()?;
+        }
+        let synced = lock(&self.synced).images.clone();
+        let mut result = Ok(());
+        let mut has_pulled = false;
+        for (name, action) in plan_sync(&local, shared, &synced) {
+            let local_value = local.get(&name).unwrap_or(&Value::Null);
+            let shared_value = shared.get(&name).map_or(&Value::Null, |entry| &entry.value);
+            let display_name = [local_value, shared_value]
+                .into_iter()
+                .find_map(|value| value["annotations"][oci::NAME].as_str())
+                .unwrap_or_default();
+            has_pulled |= action == SyncAction::Pull;
+            let applied = self.apply_image_action(&name, action, local_value, shared_value).await;
+            match applied.with_context(|| format!("the image {display_name}")) {
+                Ok(synced_digest) => {
+                    if let Some(digest) = synced_digest {
+                        lock(&self.synced).images.insert(name, digest);
+                    }
+                    self.save_sync_state()?;
+                }
+                Err(error) => result = Err(error),
+            }
+        }
+        if has_pulled {
+            block_in_place(|| self.images.store.collect(false))?;
+        }
+        result
+    }
+
+    /// Returns the digest on which both sides now agree, or `None` if another node changed the entry first.
+    async fn apply_image_action(
+        &self,
+        name: &str,
+        action: SyncAction,
+        local: &Value,
+        shared: &Value,
+    ) -> Result<Option<String>> {
+        let _collection_guard = block_in_place(|| self.images.store.hold())?;
+        match action {
+            SyncAction::MarkSynced => Ok(Some(digest(local))),
+            SyncAction::Push(revision) => {
+                if let Some(image) = parse_image(local)? {
+                    self.upload_image(&image).await?;
+                    // A blob that the first pass found in the bucket may have been collected while that pass ran.
+                    self.upload_image(&image).await?;
+                }
+                let key = format!("{IMAGE_PREFIX}{name}");
+                let is_stored = self.cluster.put_shared(&key, local, Some(revision)).await?;
+                Ok(is_stored.then(|| digest(local)))
+            }
+            SyncAction::Pull => {
+                let image = parse_image(shared)?;
+                if let Some(image) = &image {
+                    self.download_image(image).await?;
+                }
+                block_in_place(|| self.images.mirror(|entry| shared_name(entry) == name, image))?;
+                Ok(Some(digest(shared)))
+            }
+        }
+    }
+
+    /// Returns the blobs of `image`, with its manifest first. The manifest must be in the local store.
+    fn blobs_of(&self, image: &Descriptor) -> Result<Vec<Descriptor>> {
+        let manifest = block_in_place(|| self.images.store.manifest(&image.digest))?;
+        Ok([image.clone(), manifest.config].into_iter().chain(manifest.layers).collect())
+    }
+
+    /// Uploads each blob of `image` that the bucket lacks.
+    async fn upload_image(&self, image: &Descriptor) -> Result<()> {
+        let bucket = self.cluster.open_or_create_bucket(BUCKET).await?;
+        for blob in self.blobs_of(image)? {
+            if !bucket.info(blob.digest.hex()).await.is_ok_and(|stored| !stored.deleted) {
+                let mut file = tokio::fs::File::from_std(self.images.store.open(&blob.digest)?);
+                bucket.put(blob.digest.hex(), &mut file).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn download_image(&self, image: &Descriptor) -> Result<()> {
+        let bucket = self.cluster.open_or_create_bucket(BUCKET).await?;
+        self.download_blob(&bucket, image).await?;
+        for blob in self.blobs_of(image)? {
+            self.download_blob(&bucket, &blob).await?;
+        }
+        Ok(())
+    }
+
+    /// Downloads a blob that the local store lacks. Nothing is kept that does not match its digest.
+    async fn download_blob(&self, bucket: &ObjectStore, blob: &Descriptor) -> Result<()> {
+        let store = &self.images.store;
+        if store.has(blob) {
+            return Ok(());
+        }
+        let size_mib = blob.size >> 20;
+        self.disk.in_home(size_mib)?;
+        let object = bucket.get(blob.digest.hex()).await?;
+        let staged = store.stage()?;
+        let mut file = tokio::fs::File::from_std(staged.reopen()?);
+        // Even a slow link does a mebibyte a second.
+        let time_limit = self.cluster.node_timeout * 4 + Duration::from_secs(size_mib);
+        let mut content = tokio::io::AsyncReadExt::take(object, blob.size + 1);
+        tokio::time::timeout(time_limit, tokio::io::copy(&mut content, &mut file)).await??;
+        file.flush().await?;
+        block_in_place(|| store.keep(staged, &blob.media_type, Some(&blob.digest)))?;
+        Ok(())
+    }
+
+    /// Waits until this node has the cluster's image of this name, and returns whether it did so within `time_limit`.
+    ///
+    /// A name that the cluster does not know needs no wait. While NATS is unreachable, the cached state decides.
+    // RENAME: wait_for_image
+    pub async fn has_image(&self, name: &str, time_limit: Duration) -> bool {
+        if shipped::find(name).is_some() {
+            return true;
+        }
+        if self.cluster.is_connected() && !time_limit.is_zero() {
+            let _ = tokio::time::timeout(time_limit, self.cluster.shared.catch_up()).await;
+        }
+        let canonical_name = name.parse::<Reference>().map_or(name.into(), |name| name.to_string());
+        let name = flashpan_audit::digest(canonical_name);
+        let deadline = Instant::now() + time_limit;
+        loop {
+            let shared = self.cluster.shared.get::<Value>(&format!("{IMAGE_PREFIX}{name}"));
+            let synced =
+                lock(&self.synced).images.get(&name).cloned().unwrap_or_else(|| digest(&Value::Null));
+            let is_current = shared.is_none_or(|shared| digest(&shared) == synced);
+            if is_current || Instant::now() >= deadline {
+                return is_current;
+            }
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    }
+
+    /// Removes from the bucket what failed uploads left, and the blobs that no name has referred to for long.
+    ///
+    /// `unreferenced_since` carries, from one call to the next, when each blob was first seen without a name.
+    pub(crate) async fn collect_blobs(
+        &self,
+        unreferenced_since: &mut HashMap<String, Instant>,
+    ) -> Result<()> {
+        let Ok(bucket) = self.cluster.jetstream.get_object_store(BUCKET).await else { return Ok(()) };
+        let objects: Vec<_> = bucket.list().await?.try_collect().await?;
+        self.purge_stalled_uploads(&objects).await?;
+
+        let referenced = self.referenced_blobs()?;
+        *unreferenced_since = objects
+            .into_iter()
+            .filter(|object| !referenced.contains(&object.name))
+            .map(|object| {
+                let since = unreferenced_since.get(&object.name).copied().unwrap_or_else(Instant::now);
+                (object.name, since)
+            })
+            .collect();
+        for (name, since) in unreferenced_since.iter() {
+            if since.elapsed() > UNREFERENCED_GRACE {
+                bucket.delete(name).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Purges the old chunks that belong to none of the bucket's complete `objects`.
+    async fn purge_stalled_uploads(&self, objects: &[ObjectInfo]) -> Result<()> {
+        let stream = self.cluster.jetstream.get_stream_no_info(format!("OBJ_{BUCKET}")).await?;
+        let chunk_subjects: Vec<_> =
+            stream.info_with_subjects(format!("$O.{BUCKET}.C.*")).await?.try_collect().await?;
+        let complete: HashSet<_> =
+            objects.iter().map(|object| format!("$O.{BUCKET}.C.{}", object.nuid)).collect();
+        let max_age = STALLED_UPLOAD_AGE.max(4 * self.cluster.node_timeout);
+        for (subject, _) in chunk_subjects.iter().filter(|(subject, _)| !complete.contains(subject)) {
+            let last_chunk_at = SystemTime::from(stream.get_last_raw_message_by_subject(subject).await?.time);
+            if last_chunk_at.elapsed().is_ok_and(|age| age > max_age) {
+                stream.purge().filter(subject).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the object names of the blobs of all the cluster's images.
+    fn referenced_blobs(&self) -> Result<HashSet<String>> {
+        let mut referenced = HashSet::new();
+        for entry in self.cluster.shared.with_prefix(IMAGE_PREFIX).into_values() {
+            if let Some(image) = parse_image(&entry.value)? {
+                referenced
+                    .extend(self.blobs_of(&image)?.into_iter().map(|blob| blob.digest.hex().to_owned()));
+            }
+        }
+        Ok(referenced)
+    }
+}

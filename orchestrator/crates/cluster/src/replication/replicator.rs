@@ -1,0 +1,62 @@
+//! Holds the state that the replication of keys and of images share.
+
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use anyhow::Result;
+use flashpan_host::lock;
+use flashpan_host::store::home::Home;
+use flashpan_host::store::room::Room;
+use flashpan_image::Images;
+
+use super::sync_state::SyncState;
+use crate::cluster::Cluster;
+use crate::shared_state::PrefixVersion;
+
+/// A `Replicator` copies API keys and named images between this node's home and the cluster.
+#[derive(Debug)]
+// RENAME: Replicator
+pub struct Mirror {
+    pub(super) cluster: Arc<Cluster>,
+    pub(super) home: Home,
+    pub(super) images: Arc<Images>,
+    pub(super) disk: Room,
+    pub(super) synced: Mutex<SyncState>,
+    /// At this time the home last had every key of the cached shared state.
+    pub(super) keys_pulled_at: Mutex<Instant>,
+    /// Keys have a lock of their own, so that a large image holds up no revocation.
+    pub(super) key_sync: SyncLock,
+    pub(super) image_sync: SyncLock,
+}
+
+/// A `SyncLock` is held during a sync, and keeps the versions that both sides had before the last one that succeeded.
+pub(super) type SyncLock = tokio::sync::Mutex<Option<SideVersions>>;
+
+/// `SideVersions` change whenever the home's file or the cluster's entries do.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct SideVersions {
+    /// This is the identity of the home's file, or `None` if the file cannot be examined.
+    pub local: Option<String>,
+    pub shared: PrefixVersion,
+}
+
+impl Mirror {
+    /// Returns whether this node has gone so long without the cluster's keys that it could have missed a revocation.
+    // RENAME: has_stale_keys
+    pub fn is_cut_off(&self) -> bool {
+        let staleness = self.cluster.shared.staleness().max(lock(&self.keys_pulled_at).elapsed());
+        staleness > 4 * self.cluster.node_timeout
+    }
+
+    /// Removes the record of past syncs from a home whose server runs alone again.
+    // RENAME: remove_sync_state
+    pub fn forget(home: &Home) {
+        SyncState::remove(home);
+    }
+
+    /// Writes the record of past syncs to the home.
+    pub(super) fn save_sync_state(&self) -> Result<()> {
+        let synced = lock(&self.synced);
+        tokio::task::block_in_place(|| synced.write(&self.home))
+    }
+}
