@@ -10,7 +10,7 @@ pub use rustix::thread::UnshareFlags as Namespaces;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use crate::errno::check;
-use crate::tube::Tube;
+use crate::ipc::Tube;
 
 /// A container has all of these namespaces to itself.
 pub const CONTAINER: Namespaces = Namespaces::NEWUSER

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::os::fd::OwnedFd;
 
 use anyhow::{Result, bail};
-use flashpan_protocol::resident::Tell;
+use flashpan_protocol::long_lived::Tell;
 use flashpan_protocol::{CHUNK, Decoder, Frame, MAX_REQUEST, Reply, Request, WINDOW, cost};
 use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags};

@@ -7,11 +7,11 @@
 
 pub mod account;
 mod format;
-pub mod furnish;
 mod ignore;
 mod operation;
 mod pack;
 pub mod pax;
+pub mod prepare;
 mod resolve;
 pub mod select;
 mod unpack;

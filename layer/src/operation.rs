@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::furnish::Plan;
+use crate::prepare::Plan;
 use crate::unpack::Bounds;
 
 /// A `TreeOperation` is something that the agent does to a tree, as root of the tree's user namespace and with the

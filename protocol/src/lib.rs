@@ -13,11 +13,11 @@ mod constants;
 mod exit;
 mod frame;
 mod launch;
+pub mod long_lived;
 mod message;
 pub mod network;
 mod path;
 mod policy;
-pub mod resident;
 
 pub use constants::{
     CHUNK, CPU_COUNTS, MAX_REQUEST, REJOIN_PORT, USER_ID, VERSION, VSOCK_PORT, WINDOW, WORKSPACE,

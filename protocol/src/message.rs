@@ -8,9 +8,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::exit::Exit;
+use crate::long_lived::{Ask, Tell};
 use crate::path::{GuestPath, WorkspacePath};
 use crate::policy::{GuestLimits, Node, Observation, Restrictions};
-use crate::resident::{Ask, Tell};
 
 /// A `Request` is the host's first message on a channel. The agent may answer any request with [`Reply::Failed`].
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

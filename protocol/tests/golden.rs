@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Duration;
 
-use flashpan_protocol::{self as protocol, Decoder, Frame, Reply, Request, Stream, network, resident};
+use flashpan_protocol::{self as protocol, Decoder, Frame, Reply, Request, Stream, long_lived, network};
 use serde::Serialize;
 use serde::de::value::StrDeserializer;
 use serde::de::{self, DeserializeOwned};
@@ -121,16 +121,16 @@ fn replies_keep_their_bytes() {
 
 #[test]
 fn requests_to_a_long_lived_sandbox_keep_their_bytes() {
-    assert_every_variant::<resident::Ask>("long_lived_request");
-    assert_every_variant::<resident::Wiring>("stdio");
-    assert_every_variant::<resident::Signal>("signal");
-    assert_every_variant::<resident::FileTask>("file_operation");
+    assert_every_variant::<long_lived::Ask>("long_lived_request");
+    assert_every_variant::<long_lived::Wiring>("stdio");
+    assert_every_variant::<long_lived::Signal>("signal");
+    assert_every_variant::<long_lived::FileTask>("file_operation");
 }
 
 #[test]
 fn replies_from_a_long_lived_sandbox_keep_their_bytes() {
-    assert_every_variant::<resident::Tell>("long_lived_reply");
-    assert_every_variant::<resident::Change>("file_change");
+    assert_every_variant::<long_lived::Tell>("long_lived_reply");
+    assert_every_variant::<long_lived::Change>("file_change");
 }
 
 #[test]
@@ -181,7 +181,7 @@ fn a_paused_guest_keeps_its_addresses() {
 #[test]
 fn file_changes_keep_their_debug_names() {
     for line in fixtures("file_change") {
-        let change: resident::Change = serde_json::from_str(&line).unwrap();
+        let change: long_lived::Change = serde_json::from_str(&line).unwrap();
         assert_eq!(format!("\"{change:?}\"").to_lowercase(), line);
     }
 }

@@ -13,10 +13,10 @@ use super::fork::exit_forked;
 use super::privileges::{INSTALL_CAPABILITIES, change_user, change_user_for_good, kept_capabilities};
 use super::signal_mask::set_signal_mask;
 use crate::errno::check;
+use crate::ipc::Tube;
 use crate::landlock;
 use crate::namespace::{Namespaces, fork_into, unshare};
 use crate::seccomp::Filter;
-use crate::tube::Tube;
 
 /// A `Confinement` lists what a child does to itself between `fork` and `exec`.
 #[derive(Debug, Default)]

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use flashpan_layer::{account, furnish};
-use flashpan_protocol::resident::Settings;
+use flashpan_layer::{account, prepare};
+use flashpan_protocol::long_lived::Settings;
 use flashpan_protocol::{Blame, GuestConfig, User, WORKSPACE};
 
 use crate::error::GuestError;
@@ -40,7 +40,7 @@ impl ActingUser {
                 }
                 Ok(account) => {
                     env.extend(
-                        furnish::usual_env(&account).into_iter().filter(|(variable, _)| variable != "PATH"),
+                        prepare::usual_env(&account).into_iter().filter(|(variable, _)| variable != "PATH"),
                     );
                     ids = account.user;
                     home = env["HOME"].clone().into();

@@ -5,8 +5,8 @@ use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use flashpan_confine::tube::Tube;
-use flashpan_protocol::resident::{Signal, Size, Spawn, Tell, Wiring};
+use flashpan_confine::ipc::Tube;
+use flashpan_protocol::long_lived::{Signal, Size, Spawn, Tell, Wiring};
 use flashpan_protocol::{Blame, CHUNK, Ending, Frame, Reply};
 use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags};

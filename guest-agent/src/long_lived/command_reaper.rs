@@ -8,10 +8,10 @@ use std::os::unix::ffi::OsStringExt;
 use std::process::Command;
 
 use anyhow::{Context, Result, bail};
+use flashpan_confine::ipc::Tube;
 use flashpan_confine::namespace::Namespaces;
 use flashpan_confine::process::{Reaper, fork_apart};
-use flashpan_confine::tube::Tube;
-use flashpan_protocol::resident::{Spawn, Wiring};
+use flashpan_protocol::long_lived::{Spawn, Wiring};
 use flashpan_protocol::{Blame, Ending};
 use rustix::io::Errno;
 use rustix::process::DumpableBehavior;

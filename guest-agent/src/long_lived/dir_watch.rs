@@ -10,7 +10,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use flashpan_protocol::resident::{Change, MAX_LISTED, Tell};
+use flashpan_protocol::long_lived::{Change, MAX_LISTED, Tell};
 use flashpan_protocol::{Blame, Reply};
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};

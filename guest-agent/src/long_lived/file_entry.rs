@@ -8,7 +8,7 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use flashpan_layer::account;
-use flashpan_protocol::resident::{Entry, MAX_LABEL};
+use flashpan_protocol::long_lived::{Entry, MAX_LABEL};
 use rustix::fs::XattrFlags;
 
 /// Metadata is kept in extended attributes with this prefix, where E2B keeps it and its programs look for it.

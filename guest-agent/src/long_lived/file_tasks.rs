@@ -9,7 +9,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 use flashpan_protocol::Blame;
-use flashpan_protocol::resident::{FileTask, MAX_LISTED, Tell};
+use flashpan_protocol::long_lived::{FileTask, MAX_LISTED, Tell};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 

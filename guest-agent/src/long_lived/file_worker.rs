@@ -7,10 +7,10 @@ use std::io::{self, BufReader, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Result, ensure};
+use flashpan_confine::ipc::Tube;
 use flashpan_confine::namespace::Namespaces;
 use flashpan_confine::process::{assume, fork_apart};
-use flashpan_confine::tube::Tube;
-use flashpan_protocol::resident::Tell;
+use flashpan_protocol::long_lived::Tell;
 use flashpan_protocol::{CHUNK, Frame, Reply, Stream, User};
 use rustix::process::{getegid, geteuid};
 

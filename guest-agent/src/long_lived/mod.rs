@@ -23,7 +23,7 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use flashpan_protocol::resident::{Ask, MAX_COMMANDS, MAX_CONDUITS, Settings, Tell};
+use flashpan_protocol::long_lived::{Ask, MAX_COMMANDS, MAX_CONDUITS, Settings, Tell};
 use flashpan_protocol::{Blame, Frame, Reply, Request};
 use rustix::event::PollFd;
 

@@ -9,8 +9,8 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use flashpan_confine::ipc::Tube;
 use flashpan_confine::process::{Confinement, Reaper, assume, fork_apart};
-use flashpan_confine::tube::Tube;
 use flashpan_protocol::{GuestConfig, Restrictions, User};
 use rustix::event::{PollFd, PollFlags};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};

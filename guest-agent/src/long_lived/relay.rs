@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use flashpan_protocol::resident::Tell;
+use flashpan_protocol::long_lived::Tell;
 use flashpan_protocol::{Blame, CHUNK, Frame, Reply, Stream};
 use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags};

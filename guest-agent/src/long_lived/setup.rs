@@ -10,7 +10,7 @@ use flashpan_confine::mount;
 use flashpan_confine::namespace::Namespaces;
 use flashpan_confine::process::Confinement;
 use flashpan_confine::seccomp::{Filter, Profile};
-use flashpan_protocol::resident::Settings;
+use flashpan_protocol::long_lived::Settings;
 use flashpan_protocol::{User, network};
 use rustix::io::Errno;
 use rustix::process::Signal;

@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::Result;
-use flashpan_protocol::resident::Usage;
+use flashpan_protocol::long_lived::Usage;
 use rustix::process::Signal;
 
 use crate::cell::KILL_FIRST_OOM_SCORE;

@@ -5,8 +5,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result};
+use flashpan_confine::ipc::{Tube, send_with_descriptors};
 use flashpan_confine::seccomp::{self, Filter};
-use flashpan_confine::tube::{Tube, send_with_descriptors};
 use flashpan_protocol::{GuestConfig, Label, Run};
 use rustix::process::{Signal, WaitId, WaitIdOptions, waitid};
 

@@ -9,10 +9,10 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use flashpan_confine::ipc::Tube;
 use flashpan_confine::namespace::{self, Namespaces};
 use flashpan_confine::process::{Confinement, Reaped};
 use flashpan_confine::seccomp::Filter;
-use flashpan_confine::tube::Tube;
 use flashpan_protocol::{GuestConfig, User};
 
 use super::worker::PythonWorker;

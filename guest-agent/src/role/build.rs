@@ -6,8 +6,8 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use flashpan_confine::ipc::Tube;
 use flashpan_confine::namespace::Side;
-use flashpan_confine::tube::Tube;
 
 use super::namespaces;
 

@@ -7,10 +7,10 @@ use std::net::{IpAddr, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Context, Result};
+use flashpan_confine::ipc::Tube;
 use flashpan_confine::namespace;
 use flashpan_confine::net::route::Interface;
 use flashpan_confine::net::{self, divert};
-use flashpan_confine::tube::Tube;
 use flashpan_protocol::{GatewayConfig, network};
 use rustix::net::{AddressFamily, SocketType, ipproto};
 

@@ -5,10 +5,10 @@ use std::io::{self, BufReader, BufWriter, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use flashpan_confine::ipc::Tube;
 use flashpan_confine::mount;
 use flashpan_confine::namespace::Side;
-use flashpan_confine::tube::Tube;
-use flashpan_layer::{Ignore, Item, Packer, Task, account, furnish, select};
+use flashpan_layer::{Ignore, Item, Packer, Task, account, prepare, select};
 use serde_json::{Value, json};
 
 use super::namespaces;
@@ -59,8 +59,8 @@ fn perform(task: Task, stream: Option<File>) -> Result<Value> {
         }
         Task::AreDirs(paths) => paths.iter().map(|path| flashpan_layer::is_dir(root, path)).collect(),
         Task::Account(text) => json!(account::find(root, &text)?),
-        Task::MountPoints => json!(furnish::mount_points(root)?),
-        Task::Furnish(plan) => serde_json::to_value(furnish::furnish(root, plan)?)?,
+        Task::MountPoints => json!(prepare::mount_points(root)?),
+        Task::Furnish(plan) => serde_json::to_value(prepare::furnish(root, plan)?)?,
         Task::Measure => json!(select::measure(root)?),
     })
 }

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use flashpan_confine::ipc::Tube;
 use flashpan_confine::namespace::{self, Side};
-use flashpan_confine::tube::Tube;
 use flashpan_confine::{mount, process};
 use serde::Deserialize;
 

@@ -9,11 +9,11 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use anyhow::{Context, Result};
 use flashpan_confine::cgroup::Gauges;
+use flashpan_confine::ipc::Tube;
 use flashpan_confine::namespace::{self, Side};
 use flashpan_confine::net::route::Interface;
 use flashpan_confine::process::{Reaper, exit_forked};
 use flashpan_confine::seccomp::{self, Filter};
-use flashpan_confine::tube::Tube;
 use flashpan_confine::{idmap, mount};
 use flashpan_protocol::{Launch, LaunchResult, LauncherConfig};
 use rustix::event::{PollFd, PollFlags};

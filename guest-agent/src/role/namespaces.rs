@@ -3,8 +3,8 @@
 use std::fs;
 
 use anyhow::{Context, Result};
+use flashpan_confine::ipc::Tube;
 use flashpan_confine::namespace::{self, Namespaces, Side};
-use flashpan_confine::tube::Tube;
 use flashpan_confine::{mount, seccomp};
 
 /// Enters a user namespace with its own mounts, network, IPC objects and host name.

@@ -9,11 +9,11 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use flashpan_confine::ipc::Tube;
 use flashpan_confine::mount::{self, INERT, MountFlags};
 use flashpan_confine::namespace::{self, Side};
 use flashpan_confine::net::route::Interface;
 use flashpan_confine::process::Reaper;
-use flashpan_confine::tube::Tube;
 use flashpan_protocol::{OCI_AGENT, OciConfig, OciGuest, inodes};
 
 use super::namespaces;

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use flashpan_confine::cgroup::Gauges;
-use flashpan_confine::tube::Tube;
+use flashpan_confine::ipc::Tube;
 use flashpan_protocol::{GuestPath, Node, ProcessConfig};
 use rustix::process::DumpableBehavior;
 

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use flashpan_confine::mount::{self, INERT, MountFlags};
-use flashpan_layer::furnish::HOSTS;
+use flashpan_layer::prepare::HOSTS;
 use flashpan_protocol::GuestConfig;
 use rustix::io::Errno;
 

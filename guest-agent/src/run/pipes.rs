@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 
 use anyhow::Result;
-use flashpan_protocol::resident::Wiring;
+use flashpan_protocol::long_lived::Wiring;
 use flashpan_protocol::{CHUNK, Frame, Stream, User};
 use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags};

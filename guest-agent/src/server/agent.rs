@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use flashpan_confine::process::Reaper;
-use flashpan_protocol::resident::Ask;
+use flashpan_protocol::long_lived::Ask;
 use flashpan_protocol::{Frame, GuestPath, Node, Reply, Request, VERSION};
 
 use super::session::{HostSession, OpenExport};

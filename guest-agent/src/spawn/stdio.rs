@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result};
-use flashpan_protocol::resident::{Size, Wiring};
+use flashpan_protocol::long_lived::{Size, Wiring};
 use flashpan_protocol::{Blame, Stream, User};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;

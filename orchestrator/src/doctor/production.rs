@@ -7,8 +7,8 @@ use std::os::unix::fs::MetadataExt;
 
 use flashpan_host::HostError;
 use flashpan_host::store::cache::Cache;
+use flashpan_host::store::disk_reserve::free_bytes;
 use flashpan_host::store::home::Home;
-use flashpan_host::store::room::free_bytes;
 use flashpan_image::{BASE, shipped};
 use rustix::process::Resource;
 use serde::Serialize;

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::Result;
-use flashpan_host::landing::Landing;
+use flashpan_host::output_dir::Landing;
 use flashpan_protocol::WorkspacePath;
 use flashpan_server::wire::{self, ExecuteResult};
 use flashpan_types::Status;

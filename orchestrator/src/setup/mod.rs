@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use flashpan_backend::firecracker::probe;
 use flashpan_backend::firecracker::release::{RELEASES, Release};
 use flashpan_host::store::cache::Cache;
-use flashpan_host::store::run_dir::RunDir;
+use flashpan_host::store::process_dir::RunDir;
 use flashpan_image::kernel::{self, KERNELS};
 use flashpan_image::shipped::SHIPPED;
 use flashpan_image::{BASE, DISKS, Images, SNAPSHOTS, TREES};

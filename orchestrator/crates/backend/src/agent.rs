@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use flashpan_host::shortage::FlatError;
 use flashpan_host::{last_lines, lock, with_cure};
-use flashpan_protocol::resident::Ask;
+use flashpan_protocol::long_lived::Ask;
 use flashpan_protocol::{Blame, CHUNK, Decoder, Frame, Reply, Request, Stream, VERSION, WINDOW, cost};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::UnixStream;

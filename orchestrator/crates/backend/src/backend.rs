@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use flashpan_host::HostError;
-use flashpan_host::store::run_dir::RunDir;
+use flashpan_host::store::process_dir::RunDir;
 use flashpan_image::Image;
 use flashpan_types::policy::{DEFAULT_MEMORY_MIB, Limits, Policy, RunSpec, Tier};
 use serde_json::{Value, json};

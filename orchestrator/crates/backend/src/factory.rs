@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use flashpan_confine::idmap::IdMap;
 use flashpan_host::helper::IDS;
 use flashpan_host::store::copy::link_or_copy;
-use flashpan_host::store::run_dir::RunDir;
+use flashpan_host::store::process_dir::RunDir;
 use flashpan_host::store::{cache, make_private_dir};
 use flashpan_host::{HostError, label};
 use flashpan_image::{BASE, Image, Images};

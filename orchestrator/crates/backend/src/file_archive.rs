@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use flashpan_host::scaled_timeout;
-use flashpan_protocol::resident::Ask;
+use flashpan_protocol::long_lived::Ask;
 use flashpan_protocol::{CHUNK, Reply, Request};
 use tokio::time::timeout;
 

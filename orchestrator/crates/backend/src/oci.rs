@@ -13,7 +13,7 @@ use flashpan_host::cgroups::Lease;
 use flashpan_host::helper::{Helper, IDS};
 use flashpan_host::process::Process;
 use flashpan_host::shortage::FlatError;
-use flashpan_host::store::run_dir::RunDir;
+use flashpan_host::store::process_dir::RunDir;
 use flashpan_host::{HostError, label, last_lines, scaled_timeout, setup_host_cure, tools};
 use flashpan_image::Image;
 use flashpan_protocol::{GuestLimits, OCI_AGENT, OciConfig, OciGuest};

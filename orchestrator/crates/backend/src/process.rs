@@ -14,7 +14,7 @@ use flashpan_confine::landlock;
 use flashpan_host::cgroups::Lease;
 use flashpan_host::helper::Helper;
 use flashpan_host::process::Process;
-use flashpan_host::store::run_dir::RunDir;
+use flashpan_host::store::process_dir::RunDir;
 use flashpan_host::uid::LeasedUid;
 use flashpan_host::{HostError, is_root, label, setting};
 use flashpan_image::{BASE, SUPPORT_FILES};

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail};
 use flashpan_confine::cgroup::Group;
 use flashpan_host::HostError;
 use flashpan_host::gateway::Gateway;
-use flashpan_host::store::room::free_bytes;
+use flashpan_host::store::disk_reserve::free_bytes;
 use flashpan_protocol::GuestLimits;
 use flashpan_types::policy::{Limits, Network, Tier};
 

@@ -11,7 +11,7 @@ use flashpan_image::oci::MAX_LAYERS;
 use flashpan_image::store::{Contents, Layer, Store};
 use flashpan_image::tree::{Allowance, Tree};
 use flashpan_layer::account::Account;
-use flashpan_layer::furnish::{PATH, usual_env};
+use flashpan_layer::prepare::{PATH, usual_env};
 use flashpan_layer::{Task, plain};
 use flashpan_protocol::{GuestConfig, User};
 

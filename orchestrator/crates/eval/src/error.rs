@@ -1,6 +1,6 @@
 //! The errors of jobs and of grading.
 
-use flashpan_host::store::room::DiskFull;
+use flashpan_host::store::disk_reserve::DiskFull;
 use flashpan_host::with_cure;
 use flashpan_runtime::Error;
 use flashpan_types::policy::InvalidRequest;

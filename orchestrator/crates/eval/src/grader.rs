@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use flashpan_host::store::room::Room;
+use flashpan_host::store::disk_reserve::Room;
 use flashpan_runtime::{Cells, Error, Principal, Principals, Runner};
 use flashpan_types::OwnerId;
 use flashpan_types::policy::Tier;

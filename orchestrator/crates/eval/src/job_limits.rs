@@ -14,21 +14,11 @@ pub struct JobCount {
     pub owned_by_caller: usize,
 }
 
-impl From<[usize; 2]> for JobCount {
-    fn from([total, owned_by_caller]: [usize; 2]) -> JobCount {
-        JobCount { total, owned_by_caller }
-    }
-}
-
 /// Refuses one more job if the server, or the caller's share of it, has no room for the job.
 // RENAME: check_job_limits
-pub fn check_counts(
-    caller: &Principal,
-    kept: impl Into<JobCount>,
-    running: impl Into<JobCount>,
-) -> Result<(), Rejection> {
-    check_limit(caller, kept.into(), MAX_KEPT, "kept; delete some")?;
-    check_limit(caller, running.into(), MAX_RUNNING, "running; retry when one has ended")
+pub fn check_counts(caller: &Principal, kept: JobCount, running: JobCount) -> Result<(), Rejection> {
+    check_limit(caller, kept, MAX_KEPT, "kept; delete some")?;
+    check_limit(caller, running, MAX_RUNNING, "running; retry when one has ended")
 }
 
 fn check_limit(caller: &Principal, count: JobCount, limit: usize, advice: &str) -> Result<(), Rejection> {

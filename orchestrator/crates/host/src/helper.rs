@@ -10,8 +10,8 @@ use std::sync::LazyLock;
 
 use anyhow::{Context, Result};
 use flashpan_confine::idmap::IdMap;
+use flashpan_confine::ipc::Tube;
 use flashpan_confine::process::Confinement;
-use flashpan_confine::tube::Tube;
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 

@@ -3,7 +3,7 @@
 use std::io;
 use std::process::{Child, Command, ExitStatus};
 
-use flashpan_confine::tube::Tube;
+use flashpan_confine::ipc::Tube;
 use rustix::process::{Pid, Signal};
 
 /// A `ChildProcess` is a running child. Dropping it ends the process and waits until the process has gone.

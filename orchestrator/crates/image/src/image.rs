@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use flashpan_host::store::cache::Entry;
-use flashpan_layer::furnish::Furnished;
+use flashpan_layer::prepare::Furnished;
 use flashpan_protocol::{GuestConfig, Interpreter};
 use flashpan_types::language;
 use flashpan_types::policy::{DEFAULT_MEMORY_MIB, DEFAULT_STACK_MIB};

@@ -11,7 +11,7 @@ use flashpan_host::progress::{Step, notice};
 use flashpan_host::shortage::FlatError;
 use flashpan_host::store::cache::{self, Entry};
 use flashpan_host::{detached, last_lines};
-use flashpan_layer::furnish::{self, Furnished, Plan};
+use flashpan_layer::prepare::{self, Furnished, Plan};
 use flashpan_layer::{Applied, Bounds, Task};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -49,7 +49,7 @@ pub fn key(digest: &Digest) -> String {
     format!(
         "{}-{}",
         digest.short(),
-        cache::key(&[digest.hex(), furnish::VERSION, &support, &format!("{:?}", *IDS)])
+        cache::key(&[digest.hex(), prepare::VERSION, &support, &format!("{:?}", *IDS)])
     )
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use flashpan_backend::agent::Refused;
 use flashpan_backend::{Sandbox, flatten_error};
-use flashpan_host::store::room::DiskFull;
+use flashpan_host::store::disk_reserve::DiskFull;
 use flashpan_host::{HostError, with_cure};
 use flashpan_protocol::Blame;
 use flashpan_types::policy::{InvalidRequest, RunSpec, Tier, quote};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use flashpan_backend::{BackendFactory, Capabilities, Sandbox, SandboxSpec, TeardownGuard};
-use flashpan_host::store::room::Room;
+use flashpan_host::store::disk_reserve::Room;
 use flashpan_image::{BASE, Images};
 use flashpan_types::policy::{InvalidRequest, RunSpec, Tier};
 

@@ -136,7 +136,7 @@ pub async fn router(parts: Parts) -> anyhow::Result<Router> {
             bodies,
         }),
         receipts::routes(runner.log.clone(), Arc::clone(&principals)),
-        languages::routes(Toolchains::new(Arc::clone(&scheduler), principals)),
+        languages::routes(Toolchains::new(Arc::clone(&scheduler), Arc::clone(principals.server_rules()))),
         health::routes(Arc::clone(&scheduler), relay.clone()),
         metrics::routes(MetricSources {
             scheduler,

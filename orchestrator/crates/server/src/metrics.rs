@@ -11,7 +11,7 @@ use axum::response::IntoResponse;
 use axum::routing::get;
 use flashpan_eval::Jobs;
 use flashpan_host::metrics::{METRICS, Reading, labels};
-use flashpan_host::store::room::free_bytes;
+use flashpan_host::store::disk_reserve::free_bytes;
 use flashpan_runtime::long_lived::{self, LongLivedSandboxes};
 use flashpan_runtime::{HostResources, Scheduler};
 

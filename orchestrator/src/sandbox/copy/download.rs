@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use flashpan_client::{RemoteEntry, RemoteSandbox};
-use flashpan_host::landing::{Landing, link_stays_inside};
+use flashpan_host::output_dir::{Landing, link_stays_inside};
 use flashpan_protocol::{MAX_PATH, MAX_SHARED_ENTRIES};
 use rustix::fs::{Mode, OFlags};
 
@@ -110,7 +110,7 @@ impl CopyOut<'_> {
                     "the sandbox listed {name:?}, which is no file's name; do not trust what it holds"
                 );
                 let copied = match &entry.symlink_target {
-                    _ if name.starts_with(flashpan_host::landing::STAGING) => {
+                    _ if name.starts_with(flashpan_host::output_dir::STAGING) => {
                         report_skipped(&path, "Flashpan keeps that name for itself");
                         Ok(())
                     }

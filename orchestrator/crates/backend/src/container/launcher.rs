@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use flashpan_confine::cgroup::Group;
 use flashpan_confine::idmap::IdMap;
-use flashpan_confine::tube::Tube;
+use flashpan_confine::ipc::Tube;
 use flashpan_host::helper::{Helper, IDS};
 use flashpan_host::process::Process;
 use flashpan_host::shortage::FlatError;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use flashpan_host::lock;
-use flashpan_protocol::resident::{Ask, FileTask, Tell, Usage};
+use flashpan_protocol::long_lived::{Ask, FileTask, Tell, Usage};
 use flashpan_protocol::{
     Blame, CHUNK, Decoder, Ending, Exit, Frame, MAX_REQUEST, Reply, Request, Run, Stop, Stream, VERSION,
     WINDOW, cost,

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use flashpan_host::store::cache::{Cache, Claim, Entry};
 use flashpan_host::store::copy::copy_sparse;
-use flashpan_host::store::run_dir::RunDir;
+use flashpan_host::store::process_dir::RunDir;
 use flashpan_image::{CachedFile, Image, SNAPSHOTS, kernel};
 use flashpan_protocol::{Reply, Request};
 use tokio::time::timeout;

@@ -9,10 +9,10 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use flashpan_host::store::cache::Cache;
 use flashpan_host::store::copy::copy_sparse;
-use flashpan_host::store::run_dir::RunDir;
+use flashpan_host::store::process_dir::RunDir;
 use flashpan_host::{detached, random, scaled_timeout, since_epoch};
 use flashpan_image::kernel;
-use flashpan_protocol::resident::Ask;
+use flashpan_protocol::long_lived::Ask;
 use flashpan_protocol::{GuestConfig, REJOIN_PORT, Reply, Request};
 use tokio::time::timeout;
 

@@ -16,7 +16,7 @@ use flashpan_host::cgroups::Lease;
 use flashpan_host::gateway::Gateway;
 use flashpan_host::helper::Helper;
 use flashpan_host::process::Process;
-use flashpan_host::store::run_dir::RunDir;
+use flashpan_host::store::process_dir::RunDir;
 use flashpan_host::uid::LeasedUid;
 use flashpan_host::{is_root, random};
 use rustix::process::{Resource, getegid, geteuid};

@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 use flashpan_confine::cgroup::Group;
 use flashpan_host::gateway::Gateway;
 use flashpan_host::scaled_timeout;
-use flashpan_host::store::room;
+use flashpan_host::store::disk_reserve;
 use flashpan_protocol::VSOCK_PORT;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
@@ -149,7 +149,7 @@ impl Vmm {
 
     /// Returns the free space on the host's disk that the scratch disk grows on.
     pub fn free_disk_bytes(&self) -> Option<u64> {
-        room::free_bytes(&self.jail.path("."))
+        disk_reserve::free_bytes(&self.jail.path("."))
     }
 
     /// Returns the microVM's virtual hardware.

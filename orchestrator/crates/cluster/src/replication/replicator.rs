@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use anyhow::Result;
 use flashpan_host::lock;
+use flashpan_host::store::disk_reserve::Room;
 use flashpan_host::store::home::Home;
-use flashpan_host::store::room::Room;
 use flashpan_image::Images;
 
 use super::sync_state::SyncState;

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use flashpan_host::lock;
 use flashpan_host::store::cache;
+use flashpan_host::store::disk_reserve::Room;
 use flashpan_host::store::home::Home;
 use flashpan_host::store::keys::KeyFile;
-use flashpan_host::store::room::Room;
 use flashpan_image::Images;
 use tokio::time::{sleep, timeout};
 

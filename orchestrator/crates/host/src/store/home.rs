@@ -151,13 +151,6 @@ impl Home {
         Ok(durable::commit_file(self.stage_line(line)?, &self.dir.join(name), FileSync::Content)?)
     }
 
-    /// Returns a staged file in the home that holds `line` and has been flushed, for the caller to rename.
-    pub fn stage(&self, line: &str) -> Result<NamedTempFile> {
-        let staged = self.stage_line(line)?;
-        staged.as_file().sync_all()?;
-        Ok(staged)
-    }
-
     /// Returns a staged file in the home that holds `line`, for [`durable::commit_file`].
     pub(super) fn stage_line(&self, line: &str) -> Result<NamedTempFile> {
         let advice = "FLASHPAN_HOME must be a directory that you can write to";

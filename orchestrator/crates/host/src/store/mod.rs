@@ -3,13 +3,13 @@
 pub mod cache;
 pub mod copy;
 mod dirs;
+pub mod disk_reserve;
 #[cfg(test)]
 mod golden_tests;
 pub mod home;
 pub mod keys;
 pub mod operator_ids;
-pub mod room;
-pub mod run_dir;
+pub mod process_dir;
 mod seal;
 mod secret;
 

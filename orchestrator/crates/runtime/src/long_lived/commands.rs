@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use flashpan_backend::agent::Channel;
 use flashpan_host::{last_lines, scaled_timeout};
 use flashpan_protocol::CPU_COUNTS;
-use flashpan_protocol::resident::{Ask, Spawn, Tell};
+use flashpan_protocol::long_lived::{Ask, Spawn, Tell};
 use flashpan_types::policy::{Denial, Rule, check_command};
 use serde_json::json;
 use tokio::time::timeout;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use flashpan_backend::agent::{AgentHandle, Channel, Event};
 use flashpan_egress::Judge;
 use flashpan_host::scaled_timeout;
-use flashpan_protocol::resident::{Ask, MAX_COMMANDS, MAX_LABEL, Tell};
+use flashpan_protocol::long_lived::{Ask, MAX_COMMANDS, MAX_LABEL, Tell};
 use flashpan_protocol::{Reply, Request};
 use tokio::time::timeout;
 

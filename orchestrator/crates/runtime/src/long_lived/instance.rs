@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use flashpan_backend::{CheckpointSupport, Keep, Sandbox, SandboxImage};
 use flashpan_host::{random, scaled_timeout};
-use flashpan_protocol::resident::{Ask, Settings};
+use flashpan_protocol::long_lived::{Ask, Settings};
 use flashpan_protocol::{Reply, Request};
 use flashpan_types::policy::{Denial, Network};
 use serde_json::{Value, json};

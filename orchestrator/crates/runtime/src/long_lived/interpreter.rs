@@ -12,7 +12,7 @@ use std::time::Instant;
 use anyhow::{Result, bail, ensure};
 use flashpan_backend::agent::{Channel, Event, Refused};
 use flashpan_host::{lock, random, scaled_timeout};
-use flashpan_protocol::resident::{Ask, Signal, Spawn, Tell, Wiring};
+use flashpan_protocol::long_lived::{Ask, Signal, Spawn, Tell, Wiring};
 use flashpan_protocol::{Blame, Ending, Reply, Stream};
 use flashpan_types::policy::{InvalidRequest, check_command, quote};
 use serde::Deserialize;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use flashpan_backend::SandboxImage;
 use flashpan_backend::agent::{Channel, Event};
 use flashpan_host::scaled_timeout;
-use flashpan_protocol::resident::{Ask, Spawn, Tell, Wiring};
+use flashpan_protocol::long_lived::{Ask, Spawn, Tell, Wiring};
 use flashpan_protocol::{Ending, Reply};
 use flashpan_types::policy::InvalidRequest;
 use tokio::time::timeout;

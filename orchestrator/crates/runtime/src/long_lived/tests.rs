@@ -8,7 +8,7 @@ use flashpan_backend::CheckpointSupport;
 use flashpan_backend::agent::Event;
 use flashpan_backend::fake::{Behavior, FakeBackend, Operation};
 use flashpan_protocol::Reply;
-use flashpan_protocol::resident::{Ask, FileTask};
+use flashpan_protocol::long_lived::{Ask, FileTask};
 use futures_util::FutureExt;
 use serde_json::Value;
 use tempfile::TempDir;

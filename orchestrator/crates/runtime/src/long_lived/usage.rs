@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use flashpan_host::{lock, scaled_timeout};
-use flashpan_protocol::resident::{Ask, Tell, Usage};
+use flashpan_protocol::long_lived::{Ask, Tell, Usage};
 
 use super::clock::now;
 use super::connection::Line;

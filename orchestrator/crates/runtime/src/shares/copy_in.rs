@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use anyhow::{Result, bail};
 use flashpan_backend::agent::{AgentHandle, Channel};
-use flashpan_host::landing::STAGING;
+use flashpan_host::output_dir::STAGING;
 use flashpan_protocol::{Access, CHUNK, GuestPath, MAX_SHARED_ENTRIES, Node, Reply, Request};
 use flashpan_types::policy::{Policy, quote};
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags};

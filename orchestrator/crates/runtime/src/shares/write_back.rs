@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use flashpan_backend::agent::{AgentHandle, Event};
-use flashpan_host::landing::{Landing, Staged, link_stays_inside};
+use flashpan_host::output_dir::{Landing, Staged, link_stays_inside};
 use flashpan_protocol::{GuestPath, MAX_SHARED_ENTRIES, Node, Reply, Request};
 use flashpan_types::policy::{Denial, Policy};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};

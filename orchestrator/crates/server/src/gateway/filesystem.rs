@@ -9,7 +9,7 @@ use axum::response::{IntoResponse, Response};
 use flashpan_backend::agent::{Channel, Event};
 use flashpan_host::{random, scaled_timeout};
 use flashpan_protocol::Reply;
-use flashpan_protocol::resident::{Ask, Entry, FileTask, MAX_LISTED, Tell};
+use flashpan_protocol::long_lived::{Ask, Entry, FileTask, MAX_LISTED, Tell};
 use flashpan_runtime::long_lived::next_tell;
 use futures_util::{StreamExt, stream};
 use rustix::fs::FileType;

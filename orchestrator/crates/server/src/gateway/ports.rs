@@ -4,7 +4,7 @@ use axum::extract::Request;
 use axum::http::{StatusCode, header};
 use axum::response::Response;
 use flashpan_backend::agent::{Channel, Event, Refused};
-use flashpan_protocol::resident::Ask;
+use flashpan_protocol::long_lived::Ask;
 use flashpan_protocol::{Blame, CHUNK};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 

@@ -9,7 +9,7 @@ use axum::response::{IntoResponse, Response};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use flashpan_backend::agent::{Channel, Event};
-use flashpan_protocol::resident::{Ask, MAX_LABEL, Signal, Size, Spawn, Tell, Wiring};
+use flashpan_protocol::long_lived::{Ask, MAX_LABEL, Signal, Size, Spawn, Tell, Wiring};
 use flashpan_protocol::{Ending, Reply, Stream};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};

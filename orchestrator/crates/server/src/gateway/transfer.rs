@@ -13,7 +13,7 @@ use axum::http::{HeaderMap, Method, header};
 use axum::response::{IntoResponse, Response};
 use flashpan_backend::agent::{Channel, Event};
 use flashpan_host::scaled_timeout;
-use flashpan_protocol::resident::{FileTask, Tell};
+use flashpan_protocol::long_lived::{FileTask, Tell};
 use flashpan_protocol::{CHUNK, Reply};
 use flashpan_runtime::long_lived::next_tell;
 use flashpan_types::policy::InvalidRequest;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::extract::Request;
 use axum::http::StatusCode;
 use flashpan_builder::templates::{Error, Name, Templates};
-use flashpan_host::store::room::Room;
+use flashpan_host::store::disk_reserve::Room;
 use flashpan_runtime::Principal;
 use flashpan_runtime::long_lived::LongLivedSandboxes;
 use flashpan_types::policy::InvalidRequest;

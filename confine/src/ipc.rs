@@ -60,8 +60,12 @@ impl Tube {
             &mut control,
             RecvFlags::CMSG_CLOEXEC,
         )?;
-        if received.flags.intersects(ReturnFlags::TRUNC | ReturnFlags::CTRUNC) {
-            return Err(io::Error::other("a message was cut short: too large, or out of descriptors"));
+        // No sender passes more descriptors than there is space for, so any are lost only for want of free numbers.
+        if received.flags.contains(ReturnFlags::CTRUNC) {
+            return Err(rustix::io::Errno::MFILE.into());
+        }
+        if received.flags.contains(ReturnFlags::TRUNC) {
+            return Err(io::Error::other("a message was cut short: too large"));
         }
         let mut descriptors = Vec::new();
         for message in control.drain() {
