@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use flashpan_eval::{Batch, Summary, report};
+use flashpan_eval::{Batch, JobSummary, report};
 use flashpan_host::durable::{self, FileSync};
 use flashpan_server::text::escape_line;
 use tempfile::NamedTempFile;
@@ -41,7 +41,7 @@ impl OutputFiles {
     }
 
     /// Writes each file. The report is titled with the name of `samples`.
-    pub fn write(&self, job: &Batch, summary: &Summary, samples: &Path) -> Result<()> {
+    pub fn write(&self, job: &Batch, summary: &JobSummary, samples: &Path) -> Result<()> {
         let store = job.store()?;
         self.results.write(|file| {
             store.each_result(|row| Ok(file.write_all(escape_line(&row.to_string()).as_bytes())?))

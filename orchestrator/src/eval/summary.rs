@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use flashpan_eval::{Record, Summary};
+use flashpan_eval::{Record, JobSummary};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tokio::sync::watch;
 
@@ -39,7 +39,7 @@ pub async fn show_progress(record: watch::Receiver<Record>) -> Infallible {
 }
 
 /// Returns the scores and the count of each verdict, as a table.
-pub fn table(summary: &Summary) -> String {
+pub fn table(summary: &JobSummary) -> String {
     let mut text = format!("{:<15}{:>9}   95% interval\n", "", "score");
     for (name, score, [low, high]) in summary.in_order() {
         text += &format!("{name:<15}{:>8.2}%   {:.1}% to {:.1}%\n", 100.0 * score, 100.0 * low, 100.0 * high);
@@ -63,7 +63,7 @@ pub fn print_scores(text: &str) -> Result<()> {
 }
 
 /// Says what the scores leave out, and where the results are.
-pub fn print_remarks(summary: &Summary, ks: &[u64], graded: u64, time: Duration, written_files: &str) {
+pub fn print_remarks(summary: &JobSummary, ks: &[u64], graded: u64, time: Duration, written_files: &str) {
     let missing: Vec<_> =
         ks.iter().map(|k| format!("pass@{k}")).filter(|name| !summary.scores.contains_key(name)).collect();
     if !missing.is_empty() {

@@ -20,7 +20,7 @@ use tokio::sync::watch;
 use crate::job_dir::{self, PARTIAL_PREFIX};
 use crate::job_record::{JobSubmission, Progress, Record, State, now};
 use crate::row::Row;
-use crate::score::Summary;
+use crate::score::JobSummary;
 use crate::store::Store;
 
 /// A `LocalJob` is a job whose problems, samples and results are in a directory on this host.
@@ -113,10 +113,10 @@ impl Batch {
     }
 
     /// Returns the job's progress, and its pass@k for each of `ks`.
-    pub fn summary(&self, ks: &[u64]) -> Result<Summary> {
+    pub fn summary(&self, ks: &[u64]) -> Result<JobSummary> {
         let store = self.store()?;
         let pass_counts = store.pass_counts()?;
-        Ok(Summary::new(self.record().progress, &pass_counts, store.problems_without_samples()?, ks))
+        Ok(JobSummary::new(self.record().progress, &pass_counts, store.problems_without_samples()?, ks))
     }
 
     /// Stores results, each a sample's index and the fields that grading gave it. Does nothing once the job is idle.

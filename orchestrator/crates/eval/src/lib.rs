@@ -70,7 +70,7 @@ pub use self::packages::with_its_packages;
 pub use self::problem_cache::Problems;
 pub use self::row::Row;
 pub use self::row_reader::Rows;
-pub use self::score::{Summary, parse_ks};
+pub use self::score::{JobSummary, parse_ks};
 pub use self::store::{Sample, Store};
 pub use self::suite::{RequestedCase, RequestedJudge, Suite};
 pub use self::verdict::{CaseResult, Judgement, Verdict, whole_row};

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::formats::{sample_code, task_id};
 use crate::row::Row;
-use crate::score::Summary;
+use crate::score::JobSummary;
 use crate::store::Store;
 use crate::verdict::Verdict;
 
@@ -27,7 +27,7 @@ struct Bar {
 
 /// Returns the page for a job: its scores, a chart of its samples' times, and its failures.
 // RENAME: render_html
-pub fn page(title: &str, summary: &Summary, store: &Store) -> Result<String> {
+pub fn page(title: &str, summary: &JobSummary, store: &Store) -> Result<String> {
     let mut bars = [Bar::default(); BAR_EDGES_MS.len() + 1];
     let mut failures = Vec::new();
     let mut listed_by_verdict = BTreeMap::<Verdict, usize>::new();

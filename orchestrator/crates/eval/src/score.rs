@@ -15,8 +15,7 @@ const Z: f64 = 1.959_964;
 /// A summary gives a job's scores. Samples that could not be graded count in no score.
 #[derive(Debug, Serialize, utoipa::ToSchema)]
 #[schema(as = Summary)]
-// RENAME: JobSummary
-pub struct Summary {
+pub struct JobSummary {
     #[serde(flatten)]
     pub progress: Progress,
     /// The problems that have a graded sample
@@ -61,7 +60,7 @@ fn wilson_interval(mean: f64, count: f64) -> [f64; 2] {
         .map(|side| ((mean + Z * Z / (2.0 * count) + side) / (1.0 + Z * Z / count)).clamp(0.0, 1.0))
 }
 
-impl Summary {
+impl JobSummary {
     /// Computes pass@k for each of `ks` that every problem has enough samples for.
     ///
     /// `pass_counts` has, for each problem, the number of its graded samples and the number of those that passed.
@@ -70,7 +69,7 @@ impl Summary {
         pass_counts: &[(u64, u64)],
         problems_without_samples: u64,
         ks: &[u64],
-    ) -> Summary {
+    ) -> JobSummary {
         let fewest_samples = pass_counts.iter().map(|(samples, _)| *samples).min().unwrap_or(0);
         let count = pass_counts.len() as f64;
         let mean =
@@ -79,7 +78,7 @@ impl Summary {
             ks.iter().filter(|k| **k <= fewest_samples).map(|&k| (format!("pass@{k}"), mean(k))).collect();
         let intervals =
             scores.iter().map(|(name, mean)| (name.clone(), wilson_interval(*mean, count))).collect();
-        Summary { progress, problems: pass_counts.len() as u64, problems_without_samples, scores, intervals }
+        JobSummary { progress, problems: pass_counts.len() as u64, problems_without_samples, scores, intervals }
     }
 
     /// Returns each score's name, value and interval, from the smallest k to the largest.

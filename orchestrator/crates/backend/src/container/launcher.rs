@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use flashpan_confine::cgroup::Group;
 use flashpan_confine::idmap::IdMap;
 use flashpan_confine::ipc::Tube;
@@ -105,8 +105,7 @@ impl Launcher {
         match sent.and_then(|()| reply.receive::<LaunchResult>()) {
             Ok((Ok(()), handles)) => Launched::from_descriptors(handles),
             Ok((Err(message), _)) => Err(FlatError::from_other_process(message).into()),
-            // The tube reports descriptors that did not arrive as text, with no error number.
-            Err(error) => Err(FlatError::from_other_process(error.to_string()).into()),
+            Err(error) => Err(anyhow!(error)),
         }
         .inspect_err(|_| self.failed.store(true, Ordering::Relaxed))
         .context("a container did not start")

@@ -1,7 +1,7 @@
 //! Reads jobs' records, summaries and results, on any node.
 
 use anyhow::{Result, ensure};
-use flashpan_eval::{Row, State, Summary};
+use flashpan_eval::{Row, State, JobSummary};
 use flashpan_runtime::Principal;
 use futures_util::{StreamExt, TryStreamExt};
 
@@ -44,7 +44,7 @@ impl Jobs {
     }
 
     /// Returns the summary of a job that has ended, with pass@k for each of `ks`.
-    pub async fn summary(&self, job: &Job, ks: &[u64]) -> Result<Summary> {
+    pub async fn summary(&self, job: &Job, ks: &[u64]) -> Result<JobSummary> {
         let StoredJob { record, counted_revision, problems_without_samples, .. } = &job.value;
         let streams = self.streams_of(job);
         let scores: Vec<(u64, u64)> = match streams.get_json(&scores_key(*counted_revision)).await {
@@ -52,7 +52,7 @@ impl Jobs {
             Err(_) if record.state != State::Done && streams.data.info().await?.is_none() => Vec::new(),
             scores => scores?,
         };
-        Ok(Summary::new(record.progress.clone(), &scores, *problems_without_samples, ks))
+        Ok(JobSummary::new(record.progress.clone(), &scores, *problems_without_samples, ks))
     }
 
     /// Returns up to `limit` results from the sample `from` on, in input order, each with its sample's index.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use flashpan_cluster::jobs as cluster;
-use flashpan_eval::{Batch, Jobs, Record, Rejection, Row, State, Summary};
+use flashpan_eval::{Batch, Jobs, Record, Rejection, Row, State, JobSummary};
 use flashpan_runtime::Principal;
 use tokio::task::block_in_place;
 
@@ -124,7 +124,7 @@ impl JobHandle {
     }
 
     /// Returns the job's scores, with pass@k for each of `ks`.
-    pub async fn summary(&self, ks: &[u64]) -> Result<Summary, Rejection> {
+    pub async fn summary(&self, ks: &[u64]) -> Result<JobSummary, Rejection> {
         match self {
             JobHandle::Local(job) => in_local_store(|| job.summary(ks)),
             JobHandle::Cluster { jobs, job } => jobs.summary(job, ks).await.map_err(Rejection::Unreached),

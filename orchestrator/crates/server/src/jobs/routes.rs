@@ -7,7 +7,7 @@ use axum::extract::{Request, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
-use flashpan_eval::{JobOptions, Record, Rejection, Summary, parse_ks};
+use flashpan_eval::{JobOptions, Record, Rejection, JobSummary, parse_ks};
 use flashpan_runtime::Principal;
 use flashpan_types::policy::{InvalidRequest, quote};
 use serde::{Deserialize, Serialize};
@@ -54,7 +54,7 @@ pub struct JobStatus {
     record: Record,
     /// Once it has ended
     #[schema(required)]
-    summary: Option<Summary>,
+    summary: Option<JobSummary>,
 }
 
 // A `JobList` is one page of jobs.
