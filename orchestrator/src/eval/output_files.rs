@@ -124,7 +124,7 @@ impl OutputFile {
         }
         let replacement = self.create_replacement()?;
         write_buffered(replacement.as_file(), fill)?;
-        durable::commit_file(replacement, &self.resolved_path, FileSync::Content)
+        Ok(durable::commit_file(replacement, &self.resolved_path, FileSync::Content)?)
     }
 }
 
