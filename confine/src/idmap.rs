@@ -7,15 +7,14 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::{getegid, geteuid};
 
 /// An image may use this many ids.
-// RENAME: RANGE_SIZE
-pub const RANGE: u32 = 65536;
+pub const RANGE_SIZE: u32 = 65536;
 
 /// The containers that root starts get host ids from here upwards, above the ranges that `useradd` and systemd
 /// hand out.
 const ROOT_BASE: u32 = 1_900_000_000;
 
 /// Each jailed microVM and each confined process leases one host id, from here upwards.
-pub const LEASED_BASE: u32 = ROOT_BASE + 2 * RANGE;
+pub const LEASED_BASE: u32 = ROOT_BASE + 2 * RANGE_SIZE;
 
 /// An `IdMap` says which of the host's ids stand for the ids in a user namespace.
 ///
@@ -56,11 +55,11 @@ impl IdMap {
             fs::write(format!("/proc/{pid}/setgroups"), "deny").context("denying setgroups")?;
             return write_maps(pid, &format!("0 {own_uid} 1"), &format!("0 {own_gid} 1"));
         };
-        let mut uid_map = format!("0 {uid} {RANGE}");
-        let mut gid_map = format!("0 {gid} {RANGE}");
+        let mut uid_map = format!("0 {uid} {RANGE_SIZE}");
+        let mut gid_map = format!("0 {gid} {RANGE_SIZE}");
         if with_own_ids {
-            uid_map += &format!("\n{RANGE} {own_uid} 1");
-            gid_map += &format!("\n{RANGE} {own_gid} 1");
+            uid_map += &format!("\n{RANGE_SIZE} {own_uid} 1");
+            gid_map += &format!("\n{RANGE_SIZE} {own_gid} 1");
         }
         if own_uid == 0 {
             return write_maps(pid, &uid_map, &gid_map);
@@ -95,7 +94,7 @@ pub fn subordinate_entries(text: &str) -> impl Iterator<Item = (&str, u32, u32)>
 /// Returns the start of the first range that is granted to one of `owners` and is large enough for an image.
 pub fn subordinate_range(text: &str, owners: &[&str]) -> Option<u32> {
     subordinate_entries(text)
-        .find(|(owner, _, count)| owners.contains(owner) && *count >= RANGE)
+        .find(|(owner, _, count)| owners.contains(owner) && *count >= RANGE_SIZE)
         .map(|(_, start, _)| start)
 }
 

@@ -18,20 +18,19 @@ const MAX_MESSAGE_BYTES: usize = 128 << 10;
 /// An `IpcSocket` is one end of a Unix `SOCK_SEQPACKET` socket. Each message is one JSON value, and may carry
 /// descriptors.
 #[derive(Debug)]
-// RENAME: IpcSocket
-pub struct Tube(OwnedFd);
+pub struct IpcSocket(OwnedFd);
 
-impl Tube {
+impl IpcSocket {
     /// Creates two connected sockets.
-    pub fn pair() -> io::Result<(Tube, Tube)> {
+    pub fn pair() -> io::Result<(IpcSocket, IpcSocket)> {
         let (a, b) =
             rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
-        Ok((Tube(a), Tube(b)))
+        Ok((IpcSocket(a), IpcSocket(b)))
     }
 
     /// Takes the socket that the parent passed as standard input, leaving `/dev/null` in its place.
-    pub fn from_stdin() -> io::Result<Tube> {
-        let socket = Tube(rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdin(), 3)?);
+    pub fn from_stdin() -> io::Result<IpcSocket> {
+        let socket = IpcSocket(rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdin(), 3)?);
         rustix::stdio::dup2_stdin(std::fs::File::open("/dev/null")?)?;
         Ok(socket)
     }
@@ -92,26 +91,26 @@ pub fn send_with_descriptors(
     Ok(retry_on_intr(|| rustix::net::sendmsg(socket, &bytes, &mut control, SendFlags::NOSIGNAL))?)
 }
 
-impl AsFd for Tube {
+impl AsFd for IpcSocket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
 }
 
-impl AsRawFd for Tube {
+impl AsRawFd for IpcSocket {
     fn as_raw_fd(&self) -> RawFd {
         self.0.as_raw_fd()
     }
 }
 
-impl From<OwnedFd> for Tube {
-    fn from(socket: OwnedFd) -> Tube {
-        Tube(socket)
+impl From<OwnedFd> for IpcSocket {
+    fn from(socket: OwnedFd) -> IpcSocket {
+        IpcSocket(socket)
     }
 }
 
-impl From<Tube> for OwnedFd {
-    fn from(socket: Tube) -> OwnedFd {
+impl From<IpcSocket> for OwnedFd {
+    fn from(socket: IpcSocket) -> OwnedFd {
         socket.0
     }
 }
@@ -124,7 +123,7 @@ mod tests {
 
     #[test]
     fn a_descriptor_arrives_with_its_message() {
-        let (near, far) = Tube::pair().unwrap();
+        let (near, far) = IpcSocket::pair().unwrap();
         let (mut reader, writer) = io::pipe().unwrap();
         near.send(&"pipe", &[writer.as_fd()]).unwrap();
 
@@ -138,7 +137,7 @@ mod tests {
 
     #[test]
     fn a_closed_peer_is_an_end_of_file() {
-        let (near, _) = Tube::pair().unwrap();
+        let (near, _) = IpcSocket::pair().unwrap();
         assert_eq!(near.receive::<()>().unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
     }
 }

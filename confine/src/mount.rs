@@ -16,8 +16,7 @@ use crate::errno::check;
 use crate::namespace::{Namespaces, unshare};
 
 /// These flags make a mount ignore setuid bits and device nodes.
-// RENAME: NOSUID_NODEV
-pub const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
+pub const NOSUID_NODEV: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 
 /// Mounts a new file system, making the directory if it is missing.
 pub fn new(kind: &str, source: &str, target: &str, flags: MountFlags, options: &str) -> Result<()> {
@@ -44,15 +43,13 @@ pub fn bind(source: impl AsRef<Path>, target: impl AsRef<Path>) -> Result<()> {
 }
 
 /// Bind-mounts `source` and the mounts below it at `target`.
-// RENAME: bind_recursive
-pub fn bind_tree(source: &str, target: &str) -> Result<()> {
+pub fn bind_recursive(source: &str, target: &str) -> Result<()> {
     rustix::mount::mount_bind_recursive(source, target)
         .with_context(|| format!("binding {source} to {target}"))
 }
 
 /// Bind-mounts `path` and the mounts below it onto itself, so that it can be given flags of its own.
-// RENAME: bind_to_itself
-pub fn set_apart(path: &Path) -> Result<()> {
+pub fn bind_to_itself(path: &Path) -> Result<()> {
     rustix::mount::mount_bind_recursive(path, path).with_context(|| format!("binding {}", path.display()))
 }
 
@@ -72,7 +69,7 @@ pub fn restrict(target: &Path, added: MountFlags) -> Result<()> {
     let context = || format!("restricting the mount at {}", target.display());
     // A user namespace may not clear the flags that a mount came with.
     let current = rustix::fs::statvfs(target).with_context(context)?.f_flag;
-    let mut flags = MountFlags::BIND | INERT;
+    let mut flags = MountFlags::BIND | NOSUID_NODEV;
     flags.set(MountFlags::NOEXEC, current.contains(StatVfsMountFlags::NOEXEC));
     flags.set(MountFlags::RDONLY, current.contains(StatVfsMountFlags::RDONLY));
     rustix::mount::mount_remount(target, flags | added, "").with_context(context)
@@ -97,19 +94,17 @@ pub fn set_frozen(inside: BorrowedFd<'_>, is_frozen: bool) -> std::io::Result<()
 
 /// Returns a copy of the mount namespace as it is now. The caller stays in the original, so its later mounts leave
 /// the copy alone.
-// RENAME: copy_namespace
-pub fn keep_copy() -> Result<OwnedFd> {
+pub fn copy_namespace() -> Result<OwnedFd> {
     let open = || File::open("/proc/self/ns/mnt").map(OwnedFd::from);
     let own = open()?;
     unshare(Namespaces::NEWNS)?;
     let copy = open()?;
-    enter(&own)?;
+    enter_namespace(&own)?;
     Ok(copy)
 }
 
 /// Moves the caller into a mount namespace.
-// RENAME: enter_namespace
-pub fn enter(namespace: &OwnedFd) -> Result<()> {
+pub fn enter_namespace(namespace: &OwnedFd) -> Result<()> {
     rustix::thread::move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Mount))
         .context("entering a mount namespace")
 }

@@ -10,7 +10,7 @@ pub use rustix::thread::UnshareFlags as Namespaces;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use crate::errno::check;
-use crate::ipc::Tube;
+use crate::ipc::IpcSocket;
 
 /// A container has all of these namespaces to itself.
 pub const CONTAINER: Namespaces = Namespaces::NEWUSER
@@ -43,7 +43,7 @@ pub fn fork_into(namespaces: Namespaces) -> io::Result<Option<Pid>> {
 }
 
 /// Enters a new user namespace and new `others`, then waits until the parent has written the id maps.
-pub fn enter_mapped(parent: &Tube, others: Namespaces) -> Result<()> {
+pub fn enter_mapped(parent: &IpcSocket, others: Namespaces) -> Result<()> {
     let entered = unshare(Namespaces::NEWUSER | others);
     parent.send(&entered.as_ref().map_err(io::Error::to_string), &[])?;
     entered.context("making a user namespace")?;
@@ -66,8 +66,7 @@ pub fn enter_network(namespace: &OwnedFd) -> Result<()> {
 }
 
 /// Sets every uid and gid of the caller to `id`, and drops its supplementary groups where that is allowed.
-// RENAME: set_ids
-pub fn take_ids(id: u32) -> Result<()> {
+pub fn set_ids(id: u32) -> Result<()> {
     // A namespace with a single id forbids this, and then the groups are not ours to drop.
     if std::fs::read("/proc/self/setgroups").is_ok_and(|rule| rule.starts_with(b"allow")) {
         rustix::thread::set_thread_groups(&[]).context("dropping groups")?;
@@ -80,8 +79,7 @@ pub fn take_ids(id: u32) -> Result<()> {
 
 /// A `ForkSide` tells the two processes that return from [`fork_init`] apart.
 #[derive(Debug)]
-// RENAME: ForkSide
-pub enum Side {
+pub enum ForkSide {
     /// This process is PID 1 of the new namespace.
     Init,
     /// This is the original process, and the whole namespace has ended with this exit code.
@@ -89,10 +87,10 @@ pub enum Side {
 }
 
 /// Forks the init of a new PID namespace, which is killed with all its descendants when `parent` hangs up.
-pub fn fork_init(parent: &Tube) -> Result<Side> {
+pub fn fork_init(parent: &IpcSocket) -> Result<ForkSide> {
     let Some(pid) = fork_into(Namespaces::NEWPID).context("making a PID namespace")? else {
         rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
-        return Ok(Side::Init);
+        return Ok(ForkSide::Init);
     };
     let init: OwnedFd = rustix::process::pidfd_open(pid, PidfdFlags::empty())?;
     let mut watched = [PollFd::new(&init, PollFlags::IN), PollFd::new(parent, PollFlags::RDHUP)];
@@ -100,5 +98,5 @@ pub fn fork_init(parent: &Tube) -> Result<Side> {
     rustix::process::kill_process(pid, Signal::KILL)?;
     let (_, status) = rustix::process::waitpid(Some(pid), WaitOptions::empty())?.context("no status")?;
     let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
-    Ok(Side::Outside(code.and_then(|code| u8::try_from(code).ok()).unwrap_or(u8::MAX)))
+    Ok(ForkSide::Outside(code.and_then(|code| u8::try_from(code).ok()).unwrap_or(u8::MAX)))
 }

@@ -57,7 +57,7 @@ impl CellSpec<'_> {
             rustix::io::write(procs_file, b"0")?;
         }
         if let Some(shared_root) = self.shared_root_mounts {
-            mount::enter(shared_root)?;
+            mount::enter_namespace(shared_root)?;
             namespace::unshare(Namespaces::NEWNS | Namespaces::NEWCGROUP)?;
         }
         let scratch = ScratchSpace::in_memory()?;

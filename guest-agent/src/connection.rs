@@ -4,8 +4,10 @@ use std::collections::HashMap;
 use std::os::fd::OwnedFd;
 
 use anyhow::{Result, bail};
-use flashpan_protocol::long_lived::Tell;
-use flashpan_protocol::{CHUNK, Decoder, Frame, MAX_REQUEST, Reply, Request, WINDOW, cost};
+use flashpan_protocol::long_lived::LongLivedReply;
+use flashpan_protocol::{
+    CHUNK_BYTES, Frame, FrameDecoder, MAX_REQUEST_BYTES, Reply, Request, WINDOW_BYTES, window_cost,
+};
 use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
@@ -17,7 +19,7 @@ use crate::error::failure_reply;
 #[derive(Debug)]
 pub struct HostConnection {
     socket: OwnedFd,
-    decoder: Decoder,
+    decoder: FrameDecoder,
     incoming: Vec<u8>,
     outgoing: Vec<u8>,
     /// For each open channel, the bytes sent that the host has not yet consumed.
@@ -30,8 +32,8 @@ impl HostConnection {
         rustix::io::ioctl_fionbio(&socket, true)?;
         Ok(HostConnection {
             socket,
-            decoder: Decoder::new(MAX_REQUEST),
-            incoming: Vec::with_capacity(CHUNK),
+            decoder: FrameDecoder::new(MAX_REQUEST_BYTES),
+            incoming: Vec::with_capacity(CHUNK_BYTES),
             outgoing: Vec::new(),
             unacknowledged: HashMap::new(),
         })
@@ -76,13 +78,13 @@ impl HostConnection {
 
     /// Returns whether the channel is open and its window has room for another frame.
     pub fn has_room(&self, channel: u32) -> bool {
-        self.unacknowledged.get(&channel).is_some_and(|&sent| sent < WINDOW)
+        self.unacknowledged.get(&channel).is_some_and(|&sent| sent < WINDOW_BYTES)
     }
 
     /// Queues a frame, unless the channel is closed. Send data only while [`HostConnection::has_room`].
     pub fn send(&mut self, channel: u32, frame: &Frame<Reply>) {
         if let Some(sent) = self.unacknowledged.get_mut(&channel) {
-            *sent += cost(frame.encode(channel, &mut self.outgoing));
+            *sent += window_cost(frame.encode(channel, &mut self.outgoing));
         }
     }
 
@@ -92,8 +94,8 @@ impl HostConnection {
     }
 
     /// Queues one of the replies that only a long-lived sandbox gives.
-    pub fn reply_long_lived(&mut self, channel: u32, reply: Tell) {
-        self.reply(channel, Reply::Resident(reply));
+    pub fn reply_long_lived(&mut self, channel: u32, reply: LongLivedReply) {
+        self.reply(channel, Reply::LongLived(reply));
     }
 
     /// Queues the reply that reports `error`.
@@ -112,7 +114,7 @@ impl HostConnection {
 
     /// Tells the host that a data frame of this length has been consumed.
     pub fn acknowledge(&mut self, channel: u32, length: usize) {
-        let amount = u32::try_from(cost(length)).unwrap_or(u32::MAX);
+        let amount = u32::try_from(window_cost(length)).unwrap_or(u32::MAX);
         Frame::<Reply>::Credit(amount).encode(channel, &mut self.outgoing);
     }
 

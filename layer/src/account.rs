@@ -29,8 +29,7 @@ pub(crate) fn id_or_nobody(id: u64) -> u32 {
 }
 
 /// Returns the text of a regular file in the tree, or an empty string if there is no such file to read.
-// RENAME: read_text_file
-pub fn read(root: &Path, path: &str) -> String {
+pub fn read_text_file(root: &Path, path: &str) -> String {
     let mut bytes = Vec::new();
     if let Ok(full_path) = resolve(root, path.as_ref()).map(|resolved| root.join(resolved))
         && full_path.is_file()
@@ -43,8 +42,7 @@ pub fn read(root: &Path, path: &str) -> String {
 
 /// Finds the row of `/etc/passwd` or `/etc/group` whose name or id is `wanted`, and returns its id and its fields.
 /// A number or `root` that has no row is returned with no fields.
-// RENAME: find_row
-pub fn row<'a>(table: &'a str, wanted: &str) -> Option<(u64, Vec<&'a str>)> {
+pub fn find_row<'a>(table: &'a str, wanted: &str) -> Option<(u64, Vec<&'a str>)> {
     let number = wanted.parse::<u64>().ok();
     for line in table.lines() {
         let fields: Vec<_> = line.split(':').collect();
@@ -61,14 +59,14 @@ pub fn row<'a>(table: &'a str, wanted: &str) -> Option<(u64, Vec<&'a str>)> {
 /// group defaults to the user's own or else to root's.
 pub fn find(root: &Path, text: &str) -> Result<Account> {
     let (user, group) = text.split_once(':').unwrap_or((text, ""));
-    let passwd = read(root, "/etc/passwd");
-    let groups = read(root, "/etc/group");
-    let (uid, fields) = row(&passwd, if user.is_empty() { "0" } else { user })
+    let passwd = read_text_file(root, "/etc/passwd");
+    let groups = read_text_file(root, "/etc/group");
+    let (uid, fields) = find_row(&passwd, if user.is_empty() { "0" } else { user })
         .with_context(|| format!("the image's /etc/passwd has no user {user:?}; add it, or give a number"))?;
     let gid = match group {
         "" => fields.get(3).and_then(|gid| gid.parse().ok()).unwrap_or(0),
         _ => {
-            let (gid, _) = row(&groups, group)
+            let (gid, _) = find_row(&groups, group)
                 .with_context(|| format!("the image's /etc/group has no group {group:?}"))?;
             gid
         }

@@ -7,8 +7,7 @@ pub(crate) const WHITEOUT_PREFIX: &str = ".wh.";
 pub(crate) const OPAQUE_WHITEOUT: &str = ".wh..wh..opq";
 
 /// A PAX record for an extended attribute has this prefix before the attribute's name.
-// RENAME: XATTR_KEY_PREFIX
-pub const XATTR_KEY: &str = "SCHILY.xattr.";
+pub const XATTR_KEY_PREFIX: &str = "SCHILY.xattr.";
 
 /// Returns whether layers keep the extended attribute `name`. The others belong to the host's security modules, or
 /// would change the behaviour of the overlay that sandboxes see.

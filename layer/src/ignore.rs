@@ -7,8 +7,7 @@ use glob::{MatchOptions, Pattern};
 
 /// A `DockerIgnore` holds the patterns of a `.dockerignore` file. The last pattern that matches a path decides.
 #[derive(Debug, Default)]
-// RENAME: DockerIgnore
-pub struct Ignore {
+pub struct DockerIgnore {
     rules: Vec<IgnoreRule>,
 }
 
@@ -20,17 +19,16 @@ struct IgnoreRule {
     is_exception: bool,
 }
 
-impl Ignore {
+impl DockerIgnore {
     /// Parses the text of a `.dockerignore` file.
-    pub fn parse(text: &str) -> Result<Ignore> {
+    pub fn parse(text: &str) -> Result<DockerIgnore> {
         let lines = text.lines().filter(|line| !line.starts_with('#')).map(str::trim);
         let rules = lines.filter(|line| !line.is_empty()).map(IgnoreRule::parse).collect::<Result<_>>()?;
-        Ok(Ignore { rules })
+        Ok(DockerIgnore { rules })
     }
 
     /// Returns whether `path` is ignored, by its own name or by that of a directory above it.
-    // RENAME: is_ignored
-    pub fn has(&self, path: &Path) -> bool {
+    pub fn is_ignored(&self, path: &Path) -> bool {
         self.rules.iter().rfind(|rule| rule.covers(path)).is_some_and(|rule| !rule.is_exception)
     }
 
@@ -77,10 +75,11 @@ mod tests {
 
     #[test]
     fn the_last_matching_line_decides() {
-        let ignore = Ignore::parse("# note\r\n/build/\n*.md\n**.log\n! README.md\n!build/keep\n").unwrap();
+        let ignore =
+            DockerIgnore::parse("# note\r\n/build/\n*.md\n**.log\n! README.md\n!build/keep\n").unwrap();
         let paths = ["build/a/b", "a.md", "a/b/c.log", "README.md", "build/keep", "docs/a.md", "src/build"];
         assert_eq!(
-            paths.map(|path| ignore.has(path.as_ref())),
+            paths.map(|path| ignore.is_ignored(path.as_ref())),
             [true, true, true, false, false, false, false]
         );
         assert_eq!(["build", "build/a"].map(|dir| ignore.may_include_below(dir.as_ref())), [true, false]);

@@ -16,9 +16,9 @@ mod resolve;
 pub mod select;
 mod unpack;
 
-pub use self::format::XATTR_KEY;
-pub use self::ignore::Ignore;
-pub use self::operation::Task;
-pub use self::pack::{Item, Packer};
-pub use self::resolve::{is_dir, plain, resolve};
-pub use self::unpack::{Applied, Bounds, MAX_DEPTH, apply};
+pub use self::format::XATTR_KEY_PREFIX;
+pub use self::ignore::DockerIgnore;
+pub use self::operation::TreeOperation;
+pub use self::pack::{PackEntry, TarPacker};
+pub use self::resolve::{is_dir, normalize, resolve};
+pub use self::unpack::{MAX_DEPTH, UnpackLimits, UnpackReport, apply};

@@ -4,16 +4,15 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::prepare::Plan;
-use crate::unpack::Bounds;
+use crate::prepare::PrepareConfig;
+use crate::unpack::UnpackLimits;
 
 /// A `TreeOperation` is something that the agent does to a tree, as root of the tree's user namespace and with the
 /// tree as its `/`. An operation that reads or writes a tar comes with a stream for it.
 #[derive(Debug, Serialize, Deserialize)]
-// RENAME: TreeOperation
-pub enum Task {
+pub enum TreeOperation {
     /// Applies the layer in the stream. The answer is a [`crate::UnpackReport`].
-    Apply(Bounds),
+    Apply(UnpackLimits),
     /// Writes the whole tree to the stream.
     Pack,
     /// Writes the sources of a `COPY` to the stream. The answer is [`crate::select::CopySources::is_one_file`].
@@ -24,12 +23,10 @@ pub enum Task {
     Account(String),
     /// Makes the directories that a sandbox mounts on.
     #[serde(rename = "MountPoints")]
-    // RENAME: MakeMountPoints
-    MountPoints,
+    MakeMountPoints,
     /// Adds what sandboxes rely on. The answer describes the prepared tree.
     #[serde(rename = "Furnish")]
-    // RENAME: Prepare
-    Furnish(Plan),
+    Prepare(PrepareConfig),
     /// Asks for the tree's size. The answer is the bytes that its files take on disk.
     Measure,
 }

@@ -8,17 +8,16 @@ use std::path::{Path, PathBuf};
 
 use tar::{Builder, EntryType, Header};
 
-use crate::format::{XATTR_KEY, is_preserved_xattr};
+use crate::format::{XATTR_KEY_PREFIX, is_preserved_xattr};
 
-const BLOCK_BYTES: u64 = crate::pax::BLOCK as u64;
+const BLOCK_BYTES: u64 = crate::pax::BLOCK_BYTES as u64;
 
 /// Linux allows this many bytes for one extended attribute, and for the list of their names.
 const MAX_XATTR_BYTES: usize = 64 << 10;
 
 /// A `PackEntry` is one file, directory or link to put in a tar.
 #[derive(Debug)]
-// RENAME: PackEntry
-pub struct Item {
+pub struct PackEntry {
     /// The entry is read from this path. With `None` it is an empty file, as a whiteout is.
     pub source: Option<PathBuf>,
     /// The entry has this path in the tar.
@@ -28,9 +27,8 @@ pub struct Item {
 /// A `TarPacker` is a reader that yields a tar of its entries. It opens one file at a time, and skips sockets and
 /// devices.
 #[derive(Debug)]
-// RENAME: TarPacker
-pub struct Packer {
-    remaining_entries: std::vec::IntoIter<Item>,
+pub struct TarPacker {
+    remaining_entries: std::vec::IntoIter<PackEntry>,
     /// For each file with several hard links, this has the name under which its content was packed.
     first_names: HashMap<FileId, PathBuf>,
     /// The current entry is read as its headers, then its content, then `padding` zeroes.
@@ -49,10 +47,10 @@ struct FileId {
     inode: u64,
 }
 
-impl Packer {
+impl TarPacker {
     /// Creates a reader that packs `entries` in their order.
-    pub fn new(entries: Vec<Item>) -> Packer {
-        Packer {
+    pub fn new(entries: Vec<PackEntry>) -> TarPacker {
+        TarPacker {
             remaining_entries: entries.into_iter(),
             first_names: HashMap::new(),
             headers: Cursor::default(),
@@ -64,7 +62,7 @@ impl Packer {
     }
 
     /// Makes this entry the current one: encodes its headers, and opens its content.
-    fn begin_entry(&mut self, Item { source, name }: &Item) -> io::Result<()> {
+    fn begin_entry(&mut self, PackEntry { source, name }: &PackEntry) -> io::Result<()> {
         let mut builder = Builder::new(Vec::new());
         let mut header = empty_file_header();
         let mut link_target = None;
@@ -110,7 +108,7 @@ impl Packer {
         let names = String::from_utf8_lossy(&self.xattr_buffer[..length]).into_owned();
         let read = |name| {
             let length = rustix::fs::lgetxattr(source, name, &mut self.xattr_buffer[..]).ok()?;
-            Some((format!("{XATTR_KEY}{name}"), self.xattr_buffer[..length].to_vec()))
+            Some((format!("{XATTR_KEY_PREFIX}{name}"), self.xattr_buffer[..length].to_vec()))
         };
         names.split('\0').filter(|name| is_preserved_xattr(name.as_bytes())).filter_map(read).collect()
     }
@@ -134,7 +132,7 @@ fn copy_metadata(metadata: &Metadata, header: &mut Header) {
     header.set_mtime(metadata.mtime().try_into().unwrap_or(0));
 }
 
-impl Read for Packer {
+impl Read for TarPacker {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         loop {
             let length = self.headers.read(buffer)?;

@@ -6,21 +6,18 @@ use anyhow::{Context, Result};
 use tar::{EntryType, Header};
 
 /// A tar is made of blocks of this size.
-// RENAME: BLOCK_BYTES
-pub const BLOCK: usize = 512;
+pub const BLOCK_BYTES: usize = 512;
 
 /// An entry's long names and extended header are held in memory, and may take this many bytes.
-// RENAME: MAX_HEADER_BYTES
-pub const MAX_BYTES: u64 = 1 << 20;
+pub const MAX_HEADER_BYTES: u64 = 1 << 20;
 
 /// `PaxRecords` holds the keys and values of one extended header, in their order.
 #[derive(Debug, Default)]
-// RENAME: PaxRecords
-pub struct Records<'a>(Vec<(&'a [u8], &'a [u8])>);
+pub struct PaxRecords<'a>(Vec<(&'a [u8], &'a [u8])>);
 
-impl<'a> Records<'a> {
+impl<'a> PaxRecords<'a> {
     /// Parses an extended header. Each record is `LENGTH KEY=VALUE` and a newline, where the length counts all of that.
-    pub fn parse(mut bytes: &'a [u8]) -> Result<Records<'a>> {
+    pub fn parse(mut bytes: &'a [u8]) -> Result<PaxRecords<'a>> {
         let mut records = Vec::new();
         let mut take_record = |bytes: &'a [u8]| {
             let space = bytes.iter().position(|&byte| byte == b' ')?;
@@ -34,24 +31,24 @@ impl<'a> Records<'a> {
         while bytes.first().is_some_and(|&byte| byte != 0) {
             bytes = take_record(bytes).context("an extended header is malformed")?;
         }
-        Ok(Records(records))
+        Ok(PaxRecords(records))
     }
 
     /// Finds and parses the extended header in the bytes between one entry's content and the next entry's.
-    pub(crate) fn find_in_headers(headers: &'a [u8]) -> Result<Records<'a>> {
-        let mut rest = &headers[headers.len() % BLOCK..];
-        while let Some((block, after)) = rest.split_at_checked(BLOCK) {
+    pub(crate) fn find_in_headers(headers: &'a [u8]) -> Result<PaxRecords<'a>> {
+        let mut rest = &headers[headers.len() % BLOCK_BYTES..];
+        while let Some((block, after)) = rest.split_at_checked(BLOCK_BYTES) {
             let header = Header::from_byte_slice(block);
             let size = usize::try_from(header.entry_size()?)?.min(after.len());
             match header.entry_type() {
-                EntryType::XHeader => return Records::parse(&after[..size]),
+                EntryType::XHeader => return PaxRecords::parse(&after[..size]),
                 EntryType::GNULongName | EntryType::GNULongLink => {
-                    rest = &after[size.next_multiple_of(BLOCK)..]
+                    rest = &after[size.next_multiple_of(BLOCK_BYTES)..]
                 }
                 _ => break,
             }
         }
-        Ok(Records::default())
+        Ok(PaxRecords::default())
     }
 
     /// Returns each record's key and value.

@@ -6,7 +6,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use flashpan_protocol::{CPU_COUNTS, USER_ID, User, WORKSPACE};
+use flashpan_protocol::{CPU_COUNT_VARIABLES, USER_ID, User, WORKSPACE};
 use serde::{Deserialize, Serialize};
 
 use crate::account::{self, Account};
@@ -20,8 +20,7 @@ const MOUNT_POINTS: [&str; 4] = ["dev", "proc", "run", "sys"];
 const HOME: &str = "/home/user";
 
 /// Programs get this `PATH` if their image sets none.
-// RENAME: DEFAULT_PATH
-pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// Root's home has these entries before anything is installed there.
 const SKELETON: [&str; 3] = [".bashrc", ".profile", ".ssh"];
@@ -33,22 +32,19 @@ pub const HOSTS: &str = "127.0.0.1\tlocalhost sandbox\n::1\tlocalhost\n";
 
 /// A `PrepareConfig` holds what an image's configuration says about its programs, and the files to add.
 #[derive(Debug, Serialize, Deserialize)]
-// RENAME: PrepareConfig
-pub struct Plan {
+pub struct PrepareConfig {
     /// This is the image's `USER[:GROUP]`.
     pub user: String,
     pub working_dir: String,
     pub env: BTreeMap<String, String>,
     /// These files of Flashpan's own are added to the tree. Each has its path, then its content.
     #[serde(rename = "support")]
-    // RENAME: support_files
-    pub support: Vec<(PathBuf, String)>,
+    pub support_files: Vec<(PathBuf, String)>,
 }
 
 /// A `PreparedTree` says how programs run in a prepared tree. It is stored in the cache beside the tree.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-// RENAME: PreparedTree
-pub struct Furnished {
+pub struct PreparedTree {
     pub user: User,
     /// Neither this path nor `home` has a symbolic link.
     pub workspace: PathBuf,
@@ -57,18 +53,16 @@ pub struct Furnished {
 }
 
 /// Returns the variables that a program gets unless its image sets them.
-// RENAME: default_env
-pub fn usual_env(account: &Account) -> BTreeMap<String, String> {
+pub fn default_env(account: &Account) -> BTreeMap<String, String> {
     let name = account.name.clone().unwrap_or_else(|| account.user.uid.to_string());
     let home = account.home.clone().unwrap_or("/".into());
-    let pairs = [("PATH", PATH.into()), ("HOME", home), ("USER", name.clone()), ("LOGNAME", name)];
+    let pairs = [("PATH", DEFAULT_PATH.into()), ("HOME", home), ("USER", name.clone()), ("LOGNAME", name)];
     pairs.map(|(name, value)| (name.to_owned(), value)).into()
 }
 
 /// Makes the directories that a sandbox mounts on, along with `/etc` and the temporary directories. No mount point is
 /// left a symbolic link, since a mount would follow it.
-// RENAME: make_mount_points
-pub fn mount_points(root: &Path) -> Result<()> {
+pub fn make_mount_points(root: &Path) -> Result<()> {
     for full_path in MOUNT_POINTS.map(|name| root.join(name)) {
         if !full_path.symlink_metadata().is_ok_and(|metadata| metadata.is_dir()) {
             remove(&full_path)?;
@@ -89,9 +83,8 @@ pub fn mount_points(root: &Path) -> Result<()> {
 
 /// Adds what sandboxes rely on to an unpacked image: mount points, an unprivileged user, a home, a workspace, and
 /// the files for name resolution.
-// RENAME: prepare_tree
-pub fn furnish(root: &Path, config: Plan) -> Result<Furnished> {
-    mount_points(root)?;
+pub fn prepare_tree(root: &Path, config: PrepareConfig) -> Result<PreparedTree> {
+    make_mount_points(root)?;
     let image_account = account::find(root, &config.user)?;
     let replaces_root = image_account.user.uid == 0;
     let mut account = if replaces_root { replacement_for_root(root, image_account)? } else { image_account };
@@ -112,11 +105,11 @@ pub fn furnish(root: &Path, config: Plan) -> Result<Furnished> {
         open_to_all(root, dir.as_ref())?;
     }
     write_resolver_files(root)?;
-    for (path, text) in &config.support {
+    for (path, text) in &config.support_files {
         write(root, path, text)?;
     }
     let absolute = |resolved| Path::new("/").join(resolved);
-    Ok(Furnished { user: account.user, workspace: absolute(workspace), home: absolute(home), env })
+    Ok(PreparedTree { user: account.user, workspace: absolute(workspace), home: absolute(home), env })
 }
 
 /// Returns the unprivileged account that programs get when their image would run them as root. It takes over root's
@@ -125,7 +118,7 @@ fn replacement_for_root(root: &Path, roots_account: Account) -> Result<Account> 
     let roots_home = roots_account.home.unwrap_or("/root".into());
     let mut account = account::find(root, &USER_ID.to_string())?;
     if account.name.is_none() {
-        account.user = User::both(USER_ID);
+        account.user = User::with_uid_and_gid(USER_ID);
     }
     let names = select::names_in(&root.join(resolve(root, roots_home.as_ref())?)).unwrap_or_default();
     if names.iter().any(|name| !SKELETON.iter().any(|known| name == known)) {
@@ -155,11 +148,11 @@ fn program_env(
     account: &Account,
     image_env: BTreeMap<String, String>,
 ) -> Result<BTreeMap<String, String>> {
-    let mut env = usual_env(account);
+    let mut env = default_env(account);
     env.insert("LANG".into(), "C.UTF-8".into());
     env.extend(image_env);
     // Most runs have one CPU, and a preloaded interpreter can serve a run only if these variables match.
-    env.extend(CPU_COUNTS.map(|name| (name.into(), "1".into())));
+    env.extend(CPU_COUNT_VARIABLES.map(|name| (name.into(), "1".into())));
     if !env["HOME"].starts_with('/') || !can_belong_to_user(&resolve(root, env["HOME"].as_ref())?) {
         env.insert("HOME".into(), HOME.into());
     }
@@ -168,7 +161,7 @@ fn program_env(
 
 /// Adds the sandbox's own names to `/etc/hosts`, and empties `/etc/resolv.conf`.
 fn write_resolver_files(root: &Path) -> Result<()> {
-    let hosts = account::read(root, "/etc/hosts");
+    let hosts = account::read_text_file(root, "/etc/hosts");
     if !hosts.contains(HOSTS) {
         write(root, "/etc/hosts".as_ref(), &format!("{HOSTS}{hosts}"))?;
     }
@@ -204,7 +197,7 @@ fn make_workspace(root: &Path, working_dir: &str) -> Result<PathBuf> {
 
 /// Gives `user` every file below `dir` that root owns.
 fn chown_roots_files(dir: &Path, user: User) -> Result<()> {
-    for full_path in select::whole(dir)?.into_iter().filter_map(|item| item.source) {
+    for full_path in select::all_files(dir)?.into_iter().filter_map(|item| item.source) {
         if full_path.symlink_metadata()?.uid() == 0 {
             lchown(full_path, Some(user.uid), Some(user.gid))?;
         }
@@ -216,9 +209,9 @@ fn chown_roots_files(dir: &Path, user: User) -> Result<()> {
 fn add_account(root: &Path, account: &Account) -> Result<String> {
     let User { uid, gid } = account.user;
     let home = account.home.as_deref().unwrap_or(HOME);
-    let passwd = account::read(root, "/etc/passwd");
-    let groups = account::read(root, "/etc/group");
-    let is_free = [&passwd, &groups].iter().all(|table| account::row(table, "user").is_none());
+    let passwd = account::read_text_file(root, "/etc/passwd");
+    let groups = account::read_text_file(root, "/etc/group");
+    let is_free = [&passwd, &groups].iter().all(|table| account::find_row(table, "user").is_none());
     let name = if is_free { "user".into() } else { format!("user{uid}") };
     let append_row =
         |table: &str, row: String| table.lines().chain([row.as_str(), ""]).collect::<Vec<_>>().join("\n");
@@ -227,7 +220,7 @@ fn add_account(root: &Path, account: &Account) -> Result<String> {
         "/etc/passwd".as_ref(),
         &append_row(&passwd, format!("{name}:x:{uid}:{gid}::{home}:/bin/sh")),
     )?;
-    if account::row(&groups, &gid.to_string()).is_none_or(|(_, fields)| fields.is_empty()) {
+    if account::find_row(&groups, &gid.to_string()).is_none_or(|(_, fields)| fields.is_empty()) {
         write(root, "/etc/group".as_ref(), &append_row(&groups, format!("{name}:x:{gid}:")))?;
     }
     Ok(name)

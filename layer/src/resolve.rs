@@ -42,8 +42,7 @@ pub fn resolve(root: &Path, path: &Path) -> io::Result<PathBuf> {
 }
 
 /// Returns `path` relative to the root and without `.` or `..`. It goes by the text alone, and follows no link.
-// RENAME: normalize
-pub fn plain(path: &Path) -> PathBuf {
+pub fn normalize(path: &Path) -> PathBuf {
     let mut normalized = PathBuf::new();
     for part in path.components() {
         match part {

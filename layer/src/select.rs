@@ -9,8 +9,8 @@ use anyhow::{Context, Result, ensure};
 use glob::Pattern;
 
 use crate::format::{OPAQUE_WHITEOUT, WHITEOUT_PREFIX};
-use crate::ignore::Ignore;
-use crate::pack::Item;
+use crate::ignore::DockerIgnore;
+use crate::pack::PackEntry;
 use crate::resolve::{climbs_out, resolve};
 
 /// Visits everything below `top` in a fixed order, by its path from `top`. `visit` returns whether to enter a
@@ -36,19 +36,17 @@ pub(crate) fn names_in(dir: &Path) -> Result<Vec<OsString>> {
 }
 
 /// Returns an entry for everything below `root`.
-// RENAME: all_files
-pub fn whole(root: &Path) -> Result<Vec<Item>> {
+pub fn all_files(root: &Path) -> Result<Vec<PackEntry>> {
     let mut items = Vec::new();
     walk(root, |name, _| {
-        items.push(Item { source: Some(root.join(name)), name: name.into() });
+        items.push(PackEntry { source: Some(root.join(name)), name: name.into() });
         true
     })?;
     Ok(items)
 }
 
 /// Returns the bytes that the files below `root` take on disk. A file with several hard links counts once.
-// RENAME: disk_usage
-pub fn measure(root: &Path) -> Result<u64> {
+pub fn disk_usage(root: &Path) -> Result<u64> {
     let mut bytes = 0;
     walk(root, |_, metadata| {
         let links = if metadata.is_dir() { 1 } else { metadata.nlink().max(1) };
@@ -60,8 +58,7 @@ pub fn measure(root: &Path) -> Result<u64> {
 
 /// Returns the entries of a layer for the upper directory of an overlay, except for the `excluded` paths. The
 /// overlay's own marks of removal become whiteouts.
-// RENAME: overlay_changes
-pub fn changes(upper: &Path, excluded: &[&str]) -> Result<Vec<Item>> {
+pub fn overlay_changes(upper: &Path, excluded: &[&str]) -> Result<Vec<PackEntry>> {
     let mut entries = Vec::new();
     walk(upper, |name, metadata| {
         if excluded.iter().any(|path| name == Path::new(path)) {
@@ -71,14 +68,14 @@ pub fn changes(upper: &Path, excluded: &[&str]) -> Result<Vec<Item>> {
         if metadata.file_type().is_char_device() && metadata.rdev() == 0 {
             let mut whiteout = OsString::from(WHITEOUT_PREFIX);
             whiteout.push(name.file_name().unwrap_or_default());
-            entries.push(Item { source: None, name: name.with_file_name(whiteout) });
+            entries.push(PackEntry { source: None, name: name.with_file_name(whiteout) });
             return false;
         }
         let source = upper.join(name);
         let hides_lower_layers = metadata.is_dir() && is_opaque(&source);
-        entries.push(Item { source: Some(source), name: name.into() });
+        entries.push(PackEntry { source: Some(source), name: name.into() });
         if hides_lower_layers {
-            entries.push(Item { source: None, name: name.join(OPAQUE_WHITEOUT) });
+            entries.push(PackEntry { source: None, name: name.join(OPAQUE_WHITEOUT) });
         }
         true
     })?;
@@ -95,16 +92,14 @@ fn is_opaque(dir: &Path) -> bool {
 
 /// `CopySources` holds the files that the patterns of a `COPY` select.
 #[derive(Debug)]
-// RENAME: CopySources
-pub struct Selection {
-    pub items: Vec<Item>,
+pub struct CopySources {
+    pub items: Vec<PackEntry>,
     /// The patterns matched exactly one path, and it is not a directory.
     pub is_one_file: bool,
 }
 
 /// Selects the sources of a `COPY`. A file is packed under its last component, and a directory gives its content.
-// RENAME: copy_sources
-pub fn sources(root: &Path, patterns: &[String], ignore: &Ignore) -> Result<Selection> {
+pub fn copy_sources(root: &Path, patterns: &[String], ignore: &DockerIgnore) -> Result<CopySources> {
     let mut items = Vec::new();
     let mut matches = 0;
     let mut is_one_file = false;
@@ -116,11 +111,11 @@ pub fn sources(root: &Path, patterns: &[String], ignore: &Ignore) -> Result<Sele
             let full_path = root.join(&resolved);
             let Ok(metadata) = full_path.symlink_metadata() else { continue };
             let items_before = items.len();
-            let is_ignored = ignore.has(&resolved) || ignore.has(&path);
+            let is_ignored = ignore.is_ignored(&resolved) || ignore.is_ignored(&path);
             if metadata.is_dir() {
                 add_dir_content(root, &resolved, ignore, &mut items)?;
             } else if !is_ignored {
-                items.push(Item {
+                items.push(PackEntry {
                     source: Some(full_path),
                     name: path.file_name().unwrap_or_default().into(),
                 });
@@ -136,21 +131,21 @@ pub fn sources(root: &Path, patterns: &[String], ignore: &Ignore) -> Result<Sele
             "the source {pattern:?} does not exist, or .dockerignore leaves it out"
         );
     }
-    Ok(Selection { items, is_one_file })
+    Ok(CopySources { items, is_one_file })
 }
 
 /// Adds what is below `dir` and is not ignored. An ignored directory is added too, once something in it is included.
-fn add_dir_content(root: &Path, dir: &Path, ignore: &Ignore, items: &mut Vec<Item>) -> Result<()> {
+fn add_dir_content(root: &Path, dir: &Path, ignore: &DockerIgnore, items: &mut Vec<PackEntry>) -> Result<()> {
     let full_dir = root.join(dir);
     // These are the current entry and those of its ancestors that have not been added.
     let mut pending: Vec<PathBuf> = Vec::new();
     walk(&full_dir, |name, metadata| {
         pending.retain(|ancestor| name.starts_with(ancestor));
         pending.push(name.into());
-        if ignore.has(&dir.join(name)) {
+        if ignore.is_ignored(&dir.join(name)) {
             return metadata.is_dir() && ignore.may_include_below(&dir.join(name));
         }
-        items.extend(pending.drain(..).map(|name| Item { source: Some(full_dir.join(&name)), name }));
+        items.extend(pending.drain(..).map(|name| PackEntry { source: Some(full_dir.join(&name)), name }));
         true
     })
 }

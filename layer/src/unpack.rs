@@ -15,8 +15,8 @@ use serde::{Deserialize, Serialize};
 use tar::{Archive, Entry, EntryType, Header};
 
 use crate::account::id_or_nobody;
-use crate::format::{OPAQUE_WHITEOUT, WHITEOUT_PREFIX, XATTR_KEY, is_preserved_xattr};
-use crate::pax::{self, Records};
+use crate::format::{OPAQUE_WHITEOUT, WHITEOUT_PREFIX, XATTR_KEY_PREFIX, is_preserved_xattr};
+use crate::pax::{self, PaxRecords};
 use crate::resolve::{climbs_out, remove, resolve};
 
 /// A tree is at most this many directories deep, since a deeper one would overflow the stack of whatever walks it.
@@ -27,15 +27,13 @@ const ENTRY_BYTES: u64 = 4096;
 
 /// `UnpackLimits` bounds the disk space that one layer may take.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-// RENAME: UnpackLimits
-pub struct Bounds {
+pub struct UnpackLimits {
     pub bytes: u64,
 }
 
 /// An `UnpackReport` says what applying a layer did.
 #[derive(Debug, Default, Serialize, Deserialize)]
-// RENAME: UnpackReport
-pub struct Applied {
+pub struct UnpackReport {
     /// This many bytes were counted against the limit.
     pub bytes: u64,
     /// Unpacking stopped early, because the layer exceeds the limit.
@@ -56,7 +54,7 @@ impl<R: Read> Read for HeaderRecorder<'_, R> {
         let length = self.inner.read(buffer)?;
         if let Some(headers) = &mut *self.headers.borrow_mut() {
             headers.extend(&buffer[..length]);
-            if headers.len() as u64 > pax::MAX_BYTES {
+            if headers.len() as u64 > pax::MAX_HEADER_BYTES {
                 return Err(io::Error::other("an entry's headers exceed 1 MiB"));
             }
         }
@@ -67,8 +65,8 @@ impl<R: Read> Read for HeaderRecorder<'_, R> {
 /// An `Unpacker` holds the state of applying one layer.
 struct Unpacker<'a> {
     root: &'a Path,
-    limits: Bounds,
-    report: Applied,
+    limits: UnpackLimits,
+    report: UnpackReport,
     /// These are the paths that this layer has added, and the directories above them. Its whiteouts spare these.
     added: HashSet<PathBuf>,
     /// Filling a directory changes its time, so these are set last.
@@ -82,18 +80,23 @@ struct DirTime {
 }
 
 /// Applies the tar in `layer` to the tree at `root`. After an error the tree is half changed, and must be discarded.
-pub fn apply(root: &Path, layer: impl Read, limits: Bounds) -> Result<Applied> {
+pub fn apply(root: &Path, layer: impl Read, limits: UnpackLimits) -> Result<UnpackReport> {
     let headers = RefCell::new(Some(Vec::new()));
     let mut archive = Archive::new(HeaderRecorder { inner: layer, headers: &headers });
-    let mut unpacker =
-        Unpacker { root, limits, report: Applied::default(), added: HashSet::new(), dir_times: Vec::new() };
+    let mut unpacker = Unpacker {
+        root,
+        limits,
+        report: UnpackReport::default(),
+        added: HashSet::new(),
+        dir_times: Vec::new(),
+    };
     for entry in archive.entries()? {
         let mut entry = entry.context("it is no whole tar archive")?;
         if !unpacker.charge(entry.size().saturating_add(ENTRY_BYTES)) {
             break;
         }
         let raw_headers = headers.take().unwrap_or_default();
-        let records = Records::find_in_headers(&raw_headers)?;
+        let records = PaxRecords::find_in_headers(&raw_headers)?;
         let name = match path_from(&records, "path") {
             Some(name) => name,
             None => entry.path()?.into(),
@@ -163,7 +166,7 @@ impl Unpacker<'_> {
         &mut self,
         name: &Path,
         entry: &mut Entry<'_, impl Read>,
-        records: &Records,
+        records: &PaxRecords,
     ) -> Result<()> {
         let kind = entry.header().entry_type();
         if kind == EntryType::XGlobalHeader {
@@ -254,7 +257,7 @@ impl Unpacker<'_> {
 
     /// Sets the owner, then the mode, then the extended attributes, because a change of owner clears setuid bits and
     /// capabilities.
-    fn set_attributes(&mut self, header: &Header, records: &Records, full_path: &Path) -> Result<()> {
+    fn set_attributes(&mut self, header: &Header, records: &PaxRecords, full_path: &Path) -> Result<()> {
         let stated_uid = records.number("uid").or(header.uid().ok()).unwrap_or(0);
         let stated_gid = records.number("gid").or(header.gid().ok()).unwrap_or(0);
         let uid = id_or_nobody(stated_uid);
@@ -269,7 +272,7 @@ impl Unpacker<'_> {
         for (key, value) in records.iter() {
             ensure!(!key.starts_with(b"GNU.sparse."), "it is a sparse file; pack it without `--sparse`");
             let set = |name| rustix::fs::lsetxattr(full_path, name, value, XattrFlags::empty());
-            if let Some(name) = key.strip_prefix(XATTR_KEY.as_bytes())
+            if let Some(name) = key.strip_prefix(XATTR_KEY_PREFIX.as_bytes())
                 && !(is_preserved_xattr(name) && set(name).is_ok())
             {
                 self.note("extended attributes were dropped");
@@ -298,7 +301,7 @@ impl Unpacker<'_> {
     }
 }
 
-fn path_from(records: &Records, key: &str) -> Option<PathBuf> {
+fn path_from(records: &PaxRecords, key: &str) -> Option<PathBuf> {
     records.get(key).map(|bytes| OsStr::from_bytes(bytes).into())
 }
 

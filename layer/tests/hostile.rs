@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use flashpan_layer::{Bounds, apply, select};
+use flashpan_layer::{UnpackLimits, apply, select};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use tar::{EntryType, Header};
@@ -30,7 +30,7 @@ fn state(dir: &Path) -> Vec<String> {
         let metadata = path.symlink_metadata().expect("it was just listed");
         format!("{path:?} {} {} {}", metadata.mode(), metadata.nlink(), metadata.mtime())
     };
-    let below = select::whole(dir).expect("it is ours").into_iter().filter_map(|item| item.source);
+    let below = select::all_files(dir).expect("it is ours").into_iter().filter_map(|item| item.source);
     below.chain([dir.into()]).map(|path| describe(&path)).collect()
 }
 
@@ -61,7 +61,7 @@ proptest! {
                 let kinds = [EntryType::Regular, EntryType::Directory, EntryType::Symlink, EntryType::Link];
                 entry(kinds[*kind], &name.replace("HERE", &here), &target.replace("HERE", &here))
             });
-            let _ = apply(&root, &tar.collect::<Vec<_>>()[..], Bounds { bytes: 1 << 20 });
+            let _ = apply(&root, &tar.collect::<Vec<_>>()[..], UnpackLimits { bytes: 1 << 20 });
         }
         prop_assert_eq!(state(&outside), before);
         prop_assert_eq!(fs::read_dir(top.path())?.count(), 2);
@@ -74,8 +74,9 @@ fn a_name_that_would_fill_the_memory_is_refused() -> anyhow::Result<()> {
     let mut header = Header::new_gnu();
     header.set_size(0);
     builder.append_data(&mut header, "a".repeat(2 << 20), std::io::empty())?;
-    let error = apply(tempfile::tempdir()?.path(), &builder.into_inner()?[..], Bounds { bytes: u64::MAX })
-        .unwrap_err();
+    let error =
+        apply(tempfile::tempdir()?.path(), &builder.into_inner()?[..], UnpackLimits { bytes: u64::MAX })
+            .unwrap_err();
     assert!(format!("{error:#}").contains("headers exceed"), "{error:#}");
     Ok(())
 }

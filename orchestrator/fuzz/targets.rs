@@ -8,8 +8,8 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::LazyLock;
 
 use flashpan_image::compression::decompress;
-use flashpan_layer::{Bounds, Ignore};
-use flashpan_protocol::{Decoder, Frame, Reply, Request};
+use flashpan_layer::{DockerIgnore, UnpackLimits};
+use flashpan_protocol::{Frame, FrameDecoder, Reply, Request};
 use flashpan_server::wire::ExecuteRequest;
 use flashpan_types::RunRules;
 use serde::Serialize;
@@ -31,7 +31,7 @@ static RULES: LazyLock<RunRules> = LazyLock::new(RunRules::default);
 
 /// With whether the stream was refused.
 fn decode<M: DeserializeOwned>(bytes: &[u8], step: usize) -> (Vec<(u32, Frame<M>)>, bool) {
-    let (mut decoder, mut frames) = (Decoder::new(4096), Vec::new());
+    let (mut decoder, mut frames) = (FrameDecoder::new(4096), Vec::new());
     for piece in bytes.chunks(step) {
         decoder.push(piece);
         loop {
@@ -83,10 +83,9 @@ fn layers(bytes: &[u8]) {
     };
     let before = state();
     for _ in 0..2 {
-        drop(
-            decompress(&tar[..])
-                .and_then(|tar| flashpan_layer::apply(&root, tar.take(1 << 20), Bounds { bytes: 1 << 20 })),
-        );
+        drop(decompress(&tar[..]).and_then(|tar| {
+            flashpan_layer::apply(&root, tar.take(1 << 20), UnpackLimits { bytes: 1 << 20 })
+        }));
     }
     let beside = fs::read_dir(top.path()).expect("the directory").count();
     assert_eq!((state(), beside), (before, 2), "the layer reached outside its root");
@@ -99,14 +98,14 @@ fn eval(bytes: &[u8]) {
 fn dockerfile(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     flashpan_builder::fuzz(&text);
-    drop(Ignore::parse(&text).map(|ignore| ignore.has("a/b.c".as_ref())));
+    drop(DockerIgnore::parse(&text).map(|ignore| ignore.is_ignored("a/b.c".as_ref())));
     drop(text.parse::<flashpan_image::name::Reference>());
 }
 
 fn request(bytes: &[u8]) {
     match flashpan_server::parse_body::<ExecuteRequest>(bytes) {
         Ok(request) if request.cases.is_some() => drop(request.into_trial(&RULES)),
-        Ok(request) => drop(request.into_job(&RULES)),
+        Ok(request) => drop(request.into_run_spec(&RULES)),
         Err(invalid) => assert!(invalid.message.len() < 4096, "the error repeats too much of the request"),
     }
 }

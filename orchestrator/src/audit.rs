@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use flashpan_audit::verify::{self, Fault, Span};
-use flashpan_audit::{Log, PUBLIC_KEY, PublicKey, Settings};
+use flashpan_audit::verify::{self, IntegrityError, VerifiedRange};
+use flashpan_audit::{AuditLog, AuditSettings, PUBLIC_KEY_FILE, PublicKey};
 use flashpan_host::store::home::Home;
 
 /// These are the subcommands of `flashpan audit`.
@@ -39,7 +39,7 @@ pub fn main(command: AuditCommand) -> Result<u8> {
         AuditCommand::Verify(args) => match verify_log_or_receipt(args) {
             Ok(description) => println!("ok: {description}"),
             Err(error) => {
-                println!("FAILED: {}", error.downcast::<Fault>()?);
+                println!("FAILED: {}", error.downcast::<IntegrityError>()?);
                 return Ok(1);
             }
         },
@@ -48,8 +48,8 @@ pub fn main(command: AuditCommand) -> Result<u8> {
 }
 
 /// Opens the log without pruning it, since the server's configuration is not known here.
-fn open_log(home: &Home) -> Result<Log> {
-    Log::open(home, Settings { keep_files: 0, ..Settings::default() })
+fn open_log(home: &Home) -> Result<AuditLog> {
+    AuditLog::open(home, AuditSettings { keep_files: 0, ..AuditSettings::default() })
 }
 
 fn print_checkpoint(home: &Home) -> Result<()> {
@@ -67,7 +67,7 @@ fn print_public_key(home: &Home) -> Result<()> {
         eprintln!("flashpan: there was no audit log in {}, so this key is new", home.dir().display());
         open_log(home)?;
     }
-    println!("{}", PublicKey::read(&home.audit_dir().join(PUBLIC_KEY))?);
+    println!("{}", PublicKey::read(&home.audit_dir().join(PUBLIC_KEY_FILE))?);
     Ok(())
 }
 
@@ -76,7 +76,9 @@ fn verify_log_or_receipt(args: VerifyArgs) -> Result<String> {
     // The key that came with a copy is never used: whoever forged the copy could have replaced that too.
     let key = match &args.public_key {
         Some(given) => PublicKey::parse(given).map_or_else(|| PublicKey::read(given.as_ref()), Ok)?,
-        None => PublicKey::read(&Home::open()?.audit_dir().join(PUBLIC_KEY)).context("pass --public-key")?,
+        None => {
+            PublicKey::read(&Home::open()?.audit_dir().join(PUBLIC_KEY_FILE)).context("pass --public-key")?
+        }
     };
     let path = match args.path {
         Some(path) => path,
@@ -86,13 +88,13 @@ fn verify_log_or_receipt(args: VerifyArgs) -> Result<String> {
         return verify_log(&path, &key, args.checkpoint.as_deref());
     }
     ensure!(args.checkpoint.is_none(), "a checkpoint is about a whole log; name the log's directory");
-    let record = verify::single(&path, &key)?;
+    let record = verify::verify_record(&path, &key)?;
     Ok(format!("a record of kind {}, made at {} and signed by {key}", record["kind"], record["time"]))
 }
 
 fn verify_log(dir: &Path, key: &PublicKey, checkpoint_file: Option<&Path>) -> Result<String> {
-    let checkpoint = checkpoint_file.map(|file| verify::single(file, key)).transpose()?;
-    let Span { first, last } = verify::log(dir, key, checkpoint.as_ref())?;
+    let checkpoint = checkpoint_file.map(|file| verify::verify_record(file, key)).transpose()?;
+    let VerifiedRange { first, last } = verify::verify_log(dir, key, checkpoint.as_ref())?;
     let span = if last == 0 { "no records".into() } else { format!("records {first} to {last}") };
     let tail = if checkpoint.is_some() {
         "it holds the checkpoint"

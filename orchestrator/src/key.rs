@@ -4,9 +4,9 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
-use flashpan_audit::Log;
+use flashpan_audit::AuditLog;
 use flashpan_host::store::home::Home;
-use flashpan_host::store::keys::{self, Key, KeyFile, KeyLimits};
+use flashpan_host::store::keys::{self, ApiKey, KeyFile, KeyLimits};
 use flashpan_types::policy::{RunOptions, quote};
 use serde_json::{Value, json};
 
@@ -78,7 +78,7 @@ pub fn main(command: KeyCommand) -> Result<u8> {
     match command {
         KeyCommand::Create { name, metrics, limits } => {
             let secret = keys::new_secret();
-            let key = Key {
+            let key = ApiKey {
                 name,
                 sha256: keys::hash(secret.as_bytes()),
                 created: now(),
@@ -100,7 +100,7 @@ pub fn main(command: KeyCommand) -> Result<u8> {
     Ok(0)
 }
 
-fn create(home: &Home, key: &Key, secret: &str) -> Result<()> {
+fn create(home: &Home, key: &ApiKey, secret: &str) -> Result<()> {
     KeyFile::edit(home, |keys| {
         let is_name_taken = keys.iter().any(|other| other.name == key.name && other.revoked.is_none());
         ensure!(
@@ -135,7 +135,7 @@ fn set_limits(home: &Home, name_or_id: &str, limits: &KeyLimitFlags, reset: bool
             key.quota = KeyLimits::default();
             key.ceilings = RunOptions::default();
         }
-        key.quota = limits.quota.over(key.quota);
+        key.quota = limits.quota.or(key.quota);
         if let Some(ceilings) = ceilings {
             key.ceilings = ceilings;
         }
@@ -164,7 +164,7 @@ fn now() -> String {
 }
 
 /// Finds a key. Of several with one name, it takes the one in use, or else the newest.
-fn find_key<'a>(keys: &'a mut [Key], name_or_id: &str) -> Result<&'a mut Key> {
+fn find_key<'a>(keys: &'a mut [ApiKey], name_or_id: &str) -> Result<&'a mut ApiKey> {
     // Two servers that joined one cluster may each have had a key of this name.
     let ids_in_use: Vec<_> = keys
         .iter()
@@ -193,22 +193,25 @@ fn find_key<'a>(keys: &'a mut [Key], name_or_id: &str) -> Result<&'a mut Key> {
 
 /// Records a change in the audit log, and waits for it to reach the rest of a cluster. A failure of either is only
 /// a warning, because revoking must work even if the log cannot be written.
-fn publish_change(home: &Home, event: &str, key: &Key) {
+fn publish_change(home: &Home, event: &str, key: &ApiKey) {
     // A home with no log may be that of a server which keeps none.
-    let settings =
-        flashpan_audit::Settings { enabled: home.audit_dir().exists(), keep_files: 0, ..Default::default() };
+    let settings = flashpan_audit::AuditSettings {
+        enabled: home.audit_dir().exists(),
+        keep_files: 0,
+        ..Default::default()
+    };
     let fields = json!({
         "event": event,
         "key": local_user_id(),
         "subject": key.id(),
         "name": key.name,
         "limits": key.quota,
-        "ceilings_sha256": flashpan_audit::digest(json!(key.ceilings).to_string()),
+        "ceilings_sha256": flashpan_audit::sha256_hex(json!(key.ceilings).to_string()),
     });
-    if let Err(error) = Log::open(home, settings).and_then(|log| log.append("key", fields)) {
+    if let Err(error) = AuditLog::open(home, settings).and_then(|log| log.append("key", fields)) {
         eprintln!("flashpan: the change holds, but is not in the audit log: {error:#}");
     }
-    if !flashpan_cluster::await_spread(home, key).unwrap_or(false) {
+    if !flashpan_cluster::wait_for_key_replication(home, key).unwrap_or(false) {
         eprintln!(
             "flashpan: the change holds here, and reaches the other nodes only when this one is up and has NATS"
         );
@@ -216,7 +219,7 @@ fn publish_change(home: &Home, event: &str, key: &Key) {
 }
 
 /// Returns a key as `key list --json` shows it.
-fn describe(key: &Key) -> Value {
+fn describe(key: &ApiKey) -> Value {
     json!({
         "id": key.id(),
         "name": key.name,
@@ -238,7 +241,7 @@ fn without_unset_fields(mut value: Value) -> Value {
     value
 }
 
-fn print_table(keys: &[Key]) {
+fn print_table(keys: &[ApiKey]) {
     let width = keys.iter().map(|key| key.name.len()).fold("NAME".len(), usize::max);
     println!("{:width$}  {:19}  {:10}  {:7}  LIMITS", "NAME", "ID", "CREATED", "STATE");
     for key in keys {
@@ -249,7 +252,7 @@ fn print_table(keys: &[Key]) {
     }
 }
 
-fn summarise_limits(key: &Key) -> String {
+fn summarise_limits(key: &ApiKey) -> String {
     let description = describe(key);
     let limits = description["limits"].as_object().into_iter().flatten();
     let mut words: Vec<_> =

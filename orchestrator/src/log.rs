@@ -3,8 +3,8 @@
 use std::sync::atomic::Ordering;
 
 use anyhow::{Result, anyhow};
-use flashpan_host::progress::{IS_STRUCTURED, notice};
-use flashpan_host::{setting, with_cure};
+use flashpan_host::progress::{IS_LOG_STRUCTURED, notice};
+use flashpan_host::{env_var, with_cure};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -20,7 +20,7 @@ pub enum LogFormat {
 
 /// Starts the log, at the level that `FLASHPAN_LOG` names.
 pub fn start(format: LogFormat) -> Result<()> {
-    let level = setting("FLASHPAN_LOG").map_or(Ok(Level::INFO), |text| text.parse());
+    let level = env_var("FLASHPAN_LOG").map_or(Ok(Level::INFO), |text| text.parse());
     let level = level.map_err(|_| anyhow!("FLASHPAN_LOG must be error, warn, info or debug"))?;
     // The libraries' own detail is of no use to an operator.
     let targets = Targets::new()
@@ -35,13 +35,13 @@ pub fn start(format: LogFormat) -> Result<()> {
         LogFormat::Text => log.finish().with(targets).init(),
         LogFormat::Json => log.json().flatten_event(true).with_span_list(false).finish().with(targets).init(),
     }
-    IS_STRUCTURED.store(format == LogFormat::Json, Ordering::Relaxed);
+    IS_LOG_STRUCTURED.store(format == LogFormat::Json, Ordering::Relaxed);
     Ok(())
 }
 
 /// Reports the error that ended a command, in the log's format.
 pub fn report_fatal(error: &anyhow::Error) {
-    if IS_STRUCTURED.load(Ordering::Relaxed) {
+    if IS_LOG_STRUCTURED.load(Ordering::Relaxed) {
         tracing::error!("{}", with_cure(error));
     } else {
         notice(&with_cure(error));

@@ -32,7 +32,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
-use flashpan_host::detached;
+use flashpan_host::spawn_detached;
 use rustix::process::{Resource, Rlimit};
 
 use self::exit_code::FAILED;
@@ -121,8 +121,8 @@ async fn dispatch(command: Command) -> Result<u8> {
         Command::Doctor(args) => interrupts.cancel_on_signal(doctor::main(args)).await,
         Command::Setup(args) => interrupts.cancel_on_signal(setup::main(args)).await,
         Command::Image(command) => interrupts.cancel_on_signal(image::main(command)).await,
-        Command::Audit(command) => interrupts.cancel_on_signal(detached(|| audit::main(command))).await,
-        Command::Key(command) => interrupts.cancel_on_signal(detached(|| key::main(command))).await,
+        Command::Audit(command) => interrupts.cancel_on_signal(spawn_detached(|| audit::main(command))).await,
+        Command::Key(command) => interrupts.cancel_on_signal(spawn_detached(|| key::main(command))).await,
         Command::Nodes(args) => interrupts.cancel_on_signal(nodes::main(*args)).await,
         Command::Completions { shell } => print_completions(shell),
     }

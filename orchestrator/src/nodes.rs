@@ -4,11 +4,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use flashpan_cluster::nodes::Listed;
-use flashpan_cluster::{Cluster, Settings};
+use flashpan_cluster::nodes::NodeStatus;
+use flashpan_cluster::{Cluster, ClusterSettings};
 use flashpan_host::progress::notice;
 use flashpan_host::store::home::Home;
-use flashpan_host::{last_lines, setting};
+use flashpan_host::{env_var, last_lines};
 use flashpan_types::policy::quote;
 
 use crate::config::Config;
@@ -27,7 +27,7 @@ pub struct NodesArgs {
     #[arg(long, value_name = "FILE", global = true)]
     config: Option<PathBuf>,
     #[command(flatten)]
-    cluster: Settings,
+    cluster: ClusterSettings,
     /// Print the list as JSON
     #[arg(long, global = true)]
     json: bool,
@@ -53,38 +53,42 @@ enum NodesCommand {
 
 /// Runs `flashpan nodes`, and returns its exit code.
 pub async fn main(args: NodesArgs) -> Result<u8> {
-    let settings = args.cluster.over(Config::load(args.config.as_deref())?.cluster);
-    let key = match setting("FLASHPAN_API_KEY") {
+    let settings = args.cluster.with_fallback(Config::load(args.config.as_deref())?.cluster);
+    let key = match env_var("FLASHPAN_API_KEY") {
         Some(key) => Some(key),
         None => Home::open()?.key()?,
     };
     let cluster = Cluster::connect(&settings, key).await?;
-    cluster.check_charter().await?;
+    cluster.check_compatible().await?;
     match args.command.unwrap_or(NodesCommand::List) {
-        NodesCommand::List if args.json => println!("{}", serde_json::to_string(&cluster.list().await?)?),
+        NodesCommand::List if args.json => {
+            println!("{}", serde_json::to_string(&cluster.list_nodes().await?)?)
+        }
         NodesCommand::List => {
-            print!("{}", format_table(&HEADING, cluster.list().await?.iter().map(table_row)))
+            print!("{}", format_table(&HEADING, cluster.list_nodes().await?.iter().map(table_row)))
         }
         NodesCommand::Drain { node, wait } => {
-            let Listed { id, name, .. } = find_node(&cluster, &node).await?;
-            cluster.drain(&id, true).await?;
+            let NodeStatus { id, name, .. } = find_node(&cluster, &node).await?;
+            cluster.set_draining(&id, true).await?;
             notice(&format!("{name} takes no new work until `flashpan nodes resume`"));
             if wait {
                 wait_until_drained(&cluster, &id).await?;
             }
         }
-        NodesCommand::Resume { node } => cluster.drain(&find_node(&cluster, &node).await?.id, false).await?,
+        NodesCommand::Resume { node } => {
+            cluster.set_draining(&find_node(&cluster, &node).await?.id, false).await?
+        }
         NodesCommand::Forget { node } => {
-            let Listed { id, name, load, .. } = find_node(&cluster, &node).await?;
+            let NodeStatus { id, name, load, .. } = find_node(&cluster, &node).await?;
             ensure!(load.is_none(), "{name} is up; drain it and stop it first");
-            cluster.forget(&id).await?;
+            cluster.unregister_node(&id).await?;
         }
     }
     Ok(0)
 }
 
-async fn find_node(cluster: &Cluster, name_or_id: &str) -> Result<Listed> {
-    let mut nodes = cluster.list().await?;
+async fn find_node(cluster: &Cluster, name_or_id: &str) -> Result<NodeStatus> {
+    let mut nodes = cluster.list_nodes().await?;
     nodes.retain(|node| node.id == name_or_id || node.name == name_or_id);
     ensure!(
         nodes.len() < 2,
@@ -98,7 +102,7 @@ async fn find_node(cluster: &Cluster, name_or_id: &str) -> Result<Listed> {
 
 async fn wait_until_drained(cluster: &Cluster, id: &str) -> Result<()> {
     loop {
-        let Listed { name, state, .. } = find_node(cluster, id).await?;
+        let NodeStatus { name, state, .. } = find_node(cluster, id).await?;
         match state {
             "drained" => return Ok(()),
             "draining" => tokio::time::sleep(DRAIN_POLL_INTERVAL).await,
@@ -108,7 +112,7 @@ async fn wait_until_drained(cluster: &Cluster, id: &str) -> Result<()> {
     }
 }
 
-fn table_row(node: &Listed) -> Vec<String> {
+fn table_row(node: &NodeStatus) -> Vec<String> {
     let mut row = vec![last_lines(node.name.as_bytes(), 1), node.id.clone(), node.state.into()];
     if let Some(load) = &node.load {
         row.extend([load.tier.to_string(), format!("{}/{}", load.running, load.max_running)]);

@@ -6,16 +6,16 @@ mod embedded_agent;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use flashpan_backend::agent::{Channel, Event};
+use flashpan_backend::agent::{Channel, ChannelEvent};
 use flashpan_backend::{Backend, BackendFactory, Sandbox};
-use flashpan_image::{BASE, Images};
-use flashpan_protocol::{Ending, Reply, Request, Run};
+use flashpan_image::{BASE, ImageCatalog};
+use flashpan_protocol::{ExitReason, Reply, Request, RunRequest};
 use flashpan_types::policy::{Limits, Tier};
 
 async fn start(backend: &Backend, script: &str) -> Result<(Sandbox, Channel)> {
     let sandbox = backend.create(&Default::default()).await?;
-    let mut channel = sandbox.agent.open(Request::Run(Box::new(Run {
-        excused: Default::default(),
+    let mut channel = sandbox.agent.open(Request::Run(Box::new(RunRequest {
+        max_cpu_wait: Default::default(),
         fallback: None,
         memory_error: None,
         argv: ["bash", "-c", script].map(String::from).into(),
@@ -29,13 +29,13 @@ async fn start(backend: &Backend, script: &str) -> Result<(Sandbox, Channel)> {
     Ok((sandbox, channel))
 }
 
-async fn finish(mut channel: Channel) -> Result<(Vec<u8>, Ending)> {
+async fn finish(mut channel: Channel) -> Result<(Vec<u8>, ExitReason)> {
     let mut output = Vec::new();
     loop {
         match channel.next().await? {
-            Event::Data(_, bytes) => output.extend(bytes),
-            Event::Reply(Reply::Exited(exit)) => return Ok((output, exit.ending)),
-            Event::Reply(other) => bail!("unexpected {other:?}"),
+            ChannelEvent::Data(_, bytes) => output.extend(bytes),
+            ChannelEvent::Reply(Reply::Exited(exit)) => return Ok((output, exit.reason)),
+            ChannelEvent::Reply(other) => bail!("unexpected {other:?}"),
         }
     }
 }
@@ -44,8 +44,8 @@ async fn finish(mut channel: Channel) -> Result<(Vec<u8>, Ending)> {
 #[tokio::test]
 async fn an_unread_channel_stalls_no_other() -> Result<()> {
     embedded_agent::AGENT.register();
-    let images = Images::open()?;
-    let image = images.get(&images.source(BASE).await?).await?;
+    let images = ImageCatalog::open()?;
+    let image = images.get(&images.resolve_or_build(BASE).await?).await?;
     let backends = BackendFactory::new(images, Default::default())?;
     let backend = backends.open(Tier::Container, Some(image)).await?;
 
@@ -54,6 +54,6 @@ async fn an_unread_channel_stalls_no_other() -> Result<()> {
         tokio::time::sleep(Duration::from_millis(10)).await;
         sandbox.agent.ping().await?;
     }
-    assert_eq!(finish(unread).await?, (vec![0; 5_000_000], Ending::Code(0)));
+    assert_eq!(finish(unread).await?, (vec![0; 5_000_000], ExitReason::Code(0)));
     Ok(())
 }

@@ -7,8 +7,7 @@ pub const VERSION: u32 = 1;
 pub const VSOCK_PORT: u32 = 52;
 
 /// After a snapshot has cut its connection, the agent waits on this vsock port for the host to reconnect.
-// RENAME: RECONNECT_PORT
-pub const REJOIN_PORT: u32 = 53;
+pub const RECONNECT_PORT: u32 = 53;
 
 /// Programs start in this directory. If an image has a working directory, this path stands for that directory.
 pub const WORKSPACE: &str = "/workspace";
@@ -17,19 +16,15 @@ pub const WORKSPACE: &str = "/workspace";
 pub const USER_ID: u32 = 1000;
 
 /// These environment variables size pools of threads and processes, which would otherwise follow the host's CPUs.
-// RENAME: CPU_COUNT_VARIABLES
-pub const CPU_COUNTS: [&str; 4] =
+pub const CPU_COUNT_VARIABLES: [&str; 4] =
     ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "PYTHON_CPU_COUNT"];
 
 /// A data frame holds at most this many bytes, and the host accepts no larger frame of any kind.
-// RENAME: CHUNK_BYTES
-pub const CHUNK: usize = 64 << 10;
+pub const CHUNK_BYTES: usize = 64 << 10;
 
 /// The agent accepts frames up to this size, which fits a request's arguments and environment escaped as JSON.
-// RENAME: MAX_REQUEST_BYTES
-pub const MAX_REQUEST: usize = 4 << 20;
+pub const MAX_REQUEST_BYTES: usize = 4 << 20;
 
 /// Each direction of a channel starts with this much credit. A sender stops once it has no credit left, so it
 /// overshoots by less than one frame.
-// RENAME: WINDOW_BYTES
-pub const WINDOW: usize = 256 << 10;
+pub const WINDOW_BYTES: usize = 256 << 10;

@@ -51,8 +51,7 @@ pub enum FrameError {
 }
 
 /// Returns how much credit a frame takes from the window. The fixed part bounds a flood of empty frames.
-// RENAME: window_cost
-pub const fn cost(payload_bytes: usize) -> usize {
+pub const fn window_cost(payload_bytes: usize) -> usize {
     payload_bytes + 64
 }
 
@@ -86,18 +85,17 @@ impl<M: Serialize> Frame<M> {
 
 /// A `FrameDecoder` cuts a byte stream into frames. It refuses an oversized frame by its header alone.
 #[derive(Debug)]
-// RENAME: FrameDecoder
-pub struct Decoder {
+pub struct FrameDecoder {
     buffer: Vec<u8>,
     /// The bytes before this offset in `buffer` have been decoded.
     start: usize,
     limit: usize,
 }
 
-impl Decoder {
+impl FrameDecoder {
     /// Creates a decoder that accepts payloads of up to `limit` bytes.
     pub fn new(limit: usize) -> Self {
-        Decoder { buffer: Vec::new(), start: 0, limit }
+        FrameDecoder { buffer: Vec::new(), start: 0, limit }
     }
 
     /// Adds bytes that were read from the stream.
@@ -160,7 +158,7 @@ mod tests {
             for (channel, frame) in &sent {
                 frame.encode(*channel, &mut wire);
             }
-            let mut decoder = Decoder::new(1024);
+            let mut decoder = FrameDecoder::new(1024);
             let mut received = Vec::new();
             for piece in wire.chunks(step) {
                 decoder.push(piece);
@@ -173,7 +171,7 @@ mod tests {
     }
 
     fn decode(bytes: &[u8]) -> FrameError {
-        let mut decoder = Decoder::new(16);
+        let mut decoder = FrameDecoder::new(16);
         decoder.push(bytes);
         decoder.pop::<String>().unwrap_err()
     }

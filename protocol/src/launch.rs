@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct GuestConfig {
     pub env: BTreeMap<String, String>,
-    pub python: Option<Interpreter>,
+    pub python: Option<PreloadConfig>,
     #[serde(default)]
-    pub label: Option<Label>,
+    pub label: Option<SecurityLabel>,
     /// Programs run as this user.
     pub user: User,
     /// [`crate::WORKSPACE`] stands for this directory. The path has no symbolic links.
@@ -32,16 +32,14 @@ pub struct User {
 
 impl User {
     /// Returns the user whose uid and gid are both `id`.
-    // RENAME: with_uid_and_gid
-    pub const fn both(id: u32) -> User {
+    pub const fn with_uid_and_gid(id: u32) -> User {
         User { uid: id, gid: id }
     }
 }
 
 /// A `SecurityLabel` names the profile or context with which the host's security module confines programs.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-// RENAME: SecurityLabel
-pub enum Label {
+pub enum SecurityLabel {
     AppArmor(String),
     SeLinux(String),
 }
@@ -49,8 +47,7 @@ pub enum Label {
 /// A `PreloadConfig` describes a Python interpreter that the agent keeps loaded. A fork of that interpreter serves
 /// any run whose command begins with `program` and `script`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-// RENAME: PreloadConfig
-pub struct Interpreter {
+pub struct PreloadConfig {
     pub program: String,
     pub script: String,
     /// This script of Flashpan's own is loaded too, and a command may name it in place of `script`.
@@ -70,16 +67,14 @@ pub struct LauncherConfig {
     /// Containers inherit the default seccomp filter from the launcher. An agent under that filter cannot be
     /// notified of the calls that the filter refuses.
     #[serde(rename = "filtered")]
-    // RENAME: inherits_filter
-    pub filtered: bool,
+    pub inherits_filter: bool,
     pub guest: GuestConfig,
 }
 
 /// A `LaunchRequest` asks the launcher for a container. It comes with these descriptors: the socket for the
 /// [`LaunchResult`], the agent's socket, then the cgroup's files if the container has a cgroup.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-// RENAME: LaunchRequest
-pub struct Launch {
+pub struct LaunchRequest {
     /// The container has a cgroup.
     pub cgroup: bool,
     /// The files for joining the cgroup work only once the container has opened them again.
@@ -127,8 +122,7 @@ pub const OCI_AGENT: &str = "/.flashpan-agent";
 
 /// An `OciGuestConfig` configures an agent that an OCI runtime starts.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-// RENAME: OciGuestConfig
-pub struct OciGuest {
+pub struct OciGuestConfig {
     /// The runtime is gVisor, whose kernel cannot pass a filtered call to the agent, and has a `/sys` of its own.
     pub is_gvisor: bool,
     pub guest: GuestConfig,

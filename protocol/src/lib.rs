@@ -20,17 +20,18 @@ mod path;
 mod policy;
 
 pub use constants::{
-    CHUNK, CPU_COUNTS, MAX_REQUEST, REJOIN_PORT, USER_ID, VERSION, VSOCK_PORT, WINDOW, WORKSPACE,
+    CHUNK_BYTES, CPU_COUNT_VARIABLES, MAX_REQUEST_BYTES, RECONNECT_PORT, USER_ID, VERSION, VSOCK_PORT,
+    WINDOW_BYTES, WORKSPACE,
 };
-pub use exit::{Ending, Exit, Stop};
-pub use frame::{Decoder, Frame, FrameError, Stream, cost};
+pub use exit::{ExceededLimit, ExitReason, ExitReport};
+pub use frame::{Frame, FrameDecoder, FrameError, Stream, window_cost};
 pub use launch::{
-    GatewayConfig, GuestConfig, Interpreter, Label, Launch, LaunchResult, LauncherConfig, OCI_AGENT,
-    OciConfig, OciGuest, ProcessConfig, User,
+    GatewayConfig, GuestConfig, LaunchRequest, LaunchResult, LauncherConfig, OCI_AGENT, OciConfig,
+    OciGuestConfig, PreloadConfig, ProcessConfig, SecurityLabel, User,
 };
-pub use message::{Blame, Collect, Reply, Request, Run};
+pub use message::{CollectRequest, FailureKind, Reply, Request, RunRequest};
 pub use path::{GuestPath, MAX_PATH, PathError, WorkspacePath};
 pub use policy::{
-    Access, Act, GuestLimits, MAX_OBSERVATIONS, MAX_OBSERVED, MAX_SHARED_ENTRIES, Node, Observation,
-    Restrictions, inodes,
+    GuestLimits, MAX_OBSERVATION_BYTES, MAX_OBSERVATIONS, MAX_SHARED_ENTRIES, Observation, ObservationKind,
+    Restrictions, ShareAccess, ShareEntry, inode_limit,
 };

@@ -5,69 +5,60 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::exit::Ending;
+use crate::exit::ExitReason;
 use crate::policy::{GuestLimits, Restrictions};
 
 /// A sandbox runs at most this many commands at once.
 pub const MAX_COMMANDS: usize = 256;
 
 /// A sandbox has at most this many files, watches and connections open for the host.
-// RENAME: MAX_OPEN_STREAMS
-pub const MAX_CONDUITS: usize = 512;
+pub const MAX_OPEN_STREAMS: usize = 512;
 
 /// A directory listing has at most this many entries.
-// RENAME: MAX_LISTED_ENTRIES
-pub const MAX_LISTED: usize = 100_000;
+pub const MAX_LISTED_ENTRIES: usize = 100_000;
 
 /// A command's label, and one file's metadata, each take at most this many bytes.
-// RENAME: MAX_LABEL_BYTES
-pub const MAX_LABEL: usize = 8 << 10;
+pub const MAX_LABEL_BYTES: usize = 8 << 10;
 
 /// A `LongLivedRequest` opens a channel to a long-lived sandbox.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-// RENAME: LongLivedRequest
-pub enum Ask {
+pub enum LongLivedRequest {
     /// Restores a checkpoint's files, and must come before `Configure`. The tar that `Save` produced and an end
     /// frame follow. The reply is `Done`.
     Restore { disk_bytes: u64 },
     /// Turns a fresh sandbox into a long-lived one. The reply is `Done`.
     #[serde(rename = "settle")]
-    // RENAME: Configure
-    Settle(Box<Settings>),
+    Configure(Box<LongLivedConfig>),
     /// Starts a command. The replies are `Spawned`, then output and `InterpreterMessage`, then `Ended`. Output is
     /// discarded while no channel follows the command.
-    Spawn(Box<Spawn>),
+    Spawn(Box<SpawnRequest>),
     /// Follows the output of a running command. The replies are the same as for `Spawn`.
     Follow { pid: u32 },
     /// Lists the running commands. The replies are `Running` for each command, then `Done`.
     #[serde(rename = "commands")]
-    // RENAME: ListCommands
-    Commands,
+    ListCommands,
     /// Writes to a command's standard input. The data and an end frame follow, and the input stays open. The reply
     /// is `Done`.
     #[serde(rename = "feed")]
-    // RENAME: WriteInput
-    Feed { pid: u32 },
+    WriteInput { pid: u32 },
     /// Closes a command's standard input. The reply is `Done`.
     CloseInput { pid: u32 },
     /// Sends a signal to a command. The reply is `Done`.
-    Signal { pid: u32, signal: Signal },
+    Signal { pid: u32, signal: CommandSignal },
     /// Resizes a command's terminal. The reply is `Done`.
-    Resize { pid: u32, size: Size },
+    Resize { pid: u32, size: TerminalSize },
     /// Carries out an operation on `path`, as `user`. [`FileOperation`] lists the replies.
     File {
         user: Option<String>,
         path: String,
         #[serde(rename = "task")]
-        // RENAME: operation
-        task: FileTask,
+        operation: FileOperation,
     },
     /// Connects to a TCP port on the sandbox's loopback interface. The replies are `Started` once the port has
     /// accepted, then the connection's data, then `Done`.
     #[serde(rename = "dial")]
-    // RENAME: Connect
-    Dial { port: u16 },
+    Connect { port: u16 },
     /// Asks what the sandbox is using. The reply is `Usage`.
     Usage,
     /// Asks which names the sandbox looked up in the past `within`, while it had no network to find them on. The
@@ -85,18 +76,15 @@ pub enum Ask {
     /// Prepares a microVM for a snapshot. The host sends no frame after this request, and the reply `Done` is the
     /// last frame on this connection. A new connection to [`crate::RECONNECT_PORT`] continues every channel.
     #[serde(rename = "park")]
-    // RENAME: PrepareSnapshot
-    Park,
+    PrepareSnapshot,
     /// Sets the clock and reseeds the kernel after a snapshot, then lets the processes continue. The reply is `Done`.
     #[serde(rename = "renew")]
-    // RENAME: ResumeAfterSnapshot
-    Renew { entropy: [u8; 32], since_epoch: Duration },
+    ResumeAfterSnapshot { entropy: [u8; 32], since_epoch: Duration },
 }
 
 /// A `LongLivedConfig` holds what applies to every command in a long-lived sandbox.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-// RENAME: LongLivedConfig
-pub struct Settings {
+pub struct LongLivedConfig {
     pub limits: GuestLimits,
     pub restrictions: Restrictions,
     /// Commands may run as any user, and may gain privileges through `sudo`.
@@ -106,22 +94,19 @@ pub struct Settings {
     pub boot_id: String,
     /// The agent installs these executable files of Flashpan's own. Each has its path, then its content.
     #[serde(rename = "support")]
-    // RENAME: support_files
-    pub support: Vec<(String, String)>,
+    pub support_files: Vec<(String, String)>,
 }
 
 /// A `SpawnRequest` describes a command to start in a long-lived sandbox.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-// RENAME: SpawnRequest
-pub struct Spawn {
+pub struct SpawnRequest {
     pub argv: Vec<String>,
     /// These variables are added to the image's environment, and override it.
     pub env: BTreeMap<String, String>,
     pub user: Option<String>,
     pub cwd: Option<String>,
     #[serde(rename = "wiring")]
-    // RENAME: stdio
-    pub wiring: Wiring,
+    pub stdio: StdioMode,
     /// The command is killed after this long.
     pub lifetime: Option<Duration>,
     /// The agent keeps this text for the host, and returns it in `Running`.
@@ -131,20 +116,18 @@ pub struct Spawn {
 /// A `StdioMode` says what a command's standard streams are connected to.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-// RENAME: StdioMode
-pub enum Wiring {
+pub enum StdioMode {
     /// Output goes to pipes. With `input`, standard input is a pipe too.
     Pipes { input: bool },
     /// All three streams are a pseudo-terminal.
-    Terminal(Size),
+    Terminal(TerminalSize),
     /// Standard input is a socket, and what the process writes to it comes back as `InterpreterMessage`.
     Interpreter,
 }
 
 /// A `TerminalSize` is a terminal's width and height in characters.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-// RENAME: TerminalSize
-pub struct Size {
+pub struct TerminalSize {
     pub cols: u16,
     pub rows: u16,
 }
@@ -152,8 +135,7 @@ pub struct Size {
 /// A `CommandSignal` is a signal that the host can send to a command.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-// RENAME: CommandSignal
-pub enum Signal {
+pub enum CommandSignal {
     /// Sends `SIGINT` to the command's process group, as Ctrl-C does.
     Interrupt,
     /// Sends `SIGTERM` to every process that the command has started.
@@ -165,8 +147,7 @@ pub enum Signal {
 /// A `FileOperation` is what a `File` request does to its path. The last reply to every operation is `Done`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-// RENAME: FileOperation
-pub enum FileTask {
+pub enum FileOperation {
     /// Describes the path. The reply is an `Entry`.
     Stat,
     /// Creates a directory. The reply is an `Entry`.
@@ -193,39 +174,35 @@ pub enum FileTask {
 /// A `LongLivedReply` is a message that only a long-lived sandbox sends.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-// RENAME: LongLivedReply
-pub enum Tell {
+pub enum LongLivedReply {
     /// The command has started.
     Spawned { pid: u32, is_terminal: bool },
     /// An interpreter wrote this to its socket. The message follows all output that was written before it.
     #[serde(rename = "said")]
-    // RENAME: InterpreterMessage
-    Said(String),
+    InterpreterMessage(String),
     /// The command has ended.
     Ended {
         #[serde(rename = "ending")]
-        // RENAME: reason
-        ending: Ending,
+        reason: ExitReason,
         timed_out: bool,
     },
     /// Describes one running command.
     Running { pid: u32, label: String },
     /// Describes one file.
-    Entry(Box<Entry>),
+    Entry(Box<FileInfo>),
     /// Reports an event in a watched directory.
-    Change { name: String, kind: Change, entry: Option<Box<Entry>> },
+    Change { name: String, kind: FileChangeKind, entry: Option<Box<FileInfo>> },
     /// Returns a byte that the host sent on a watch, after the events that came before it.
     CaughtUp(u8),
     /// Reports what the sandbox is using.
-    Usage(Usage),
+    Usage(GuestUsage),
     /// Lists the names that the sandbox looked up.
     Lookups(Vec<String>),
 }
 
 /// A `FileInfo` describes a file, directory or symbolic link in the sandbox.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-// RENAME: FileInfo
-pub struct Entry {
+pub struct FileInfo {
     pub path: String,
     /// For a link, this describes its target, and is `None` if the target does not exist.
     pub is_dir: Option<bool>,
@@ -246,8 +223,7 @@ pub struct Entry {
 /// The server derives the event types of its API from the names of these variants.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-// RENAME: FileChangeKind
-pub enum Change {
+pub enum FileChangeKind {
     Create,
     Write,
     Remove,
@@ -257,8 +233,7 @@ pub enum Change {
 
 /// A `GuestUsage` is the agent's own measurement of what the sandbox is using.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-// RENAME: GuestUsage
-pub struct Usage {
+pub struct GuestUsage {
     /// The sandbox has used this much CPU time in all.
     pub cpu: Duration,
     pub memory_bytes: u64,

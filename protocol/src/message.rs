@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::exit::Exit;
-use crate::long_lived::{Ask, Tell};
+use crate::exit::ExitReport;
+use crate::long_lived::{LongLivedReply, LongLivedRequest};
 use crate::path::{GuestPath, WorkspacePath};
-use crate::policy::{GuestLimits, Node, Observation, Restrictions};
+use crate::policy::{GuestLimits, Observation, Restrictions, ShareEntry};
 
 /// A `Request` is the host's first message on a channel. The agent may answer any request with [`Reply::Failed`].
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -21,8 +21,7 @@ pub enum Request {
     /// Reseeds a microVM that was restored from a shared snapshot and sets its clock, so that it differs from the
     /// snapshot's other clones. It also mounts the scratch disk, unless that is mounted. The reply is `Done`.
     #[serde(rename = "wake")]
-    // RENAME: InitClone
-    Wake {
+    InitClone {
         entropy: [u8; 32],
         since_epoch: Duration,
         /// The agent serves from a cell from now on, as it does after `NextCell`.
@@ -31,8 +30,7 @@ pub enum Request {
     /// Ends this cell, and lets a fresh cell take over the connection. The reply is `Done`. Until then the host must
     /// send nothing, because whatever the old cell has read is lost.
     #[serde(rename = "leave")]
-    // RENAME: NextCell
-    Leave,
+    NextCell,
     /// Makes a microVM fork a Python worker for the next run, if it has none. The reply is `Done`.
     Preload,
     /// Writes the scratch disk's dirty pages out, so that no clone of a snapshot has to. The reply is `Done`.
@@ -43,12 +41,10 @@ pub enum Request {
     Write { path: WorkspacePath, executable: bool },
     /// Creates one entry of a share, in the same way as `Write`.
     #[serde(rename = "place")]
-    // RENAME: WriteShareEntry
-    Place {
+    WriteShareEntry {
         path: GuestPath,
         #[serde(rename = "node")]
-        // RENAME: entry
-        node: Node,
+        entry: ShareEntry,
     },
     /// Points the DNS resolver at the egress proxy. The reply is `Done`.
     UseProxy {
@@ -58,30 +54,26 @@ pub enum Request {
     /// Runs a program. The replies are `Started`, then output and `Observed`, then `Exited`. Data from the host is
     /// standard input. The agent refuses this if a `Write` has failed, so the host need not wait for its writes
     /// before it sends this.
-    Run(Box<Run>),
+    Run(Box<RunRequest>),
     /// Kills the program and every process that it started. The reply is `Done`.
     Kill,
     /// Fetches files from the workspace. The replies are `File` and its content for each match, then `Collected`.
-    Collect(Collect),
+    Collect(CollectRequest),
     /// Fetches what the program changed in a writable share. The replies are `Changed` for each entry, then
     /// `Collected`. Removals come first, deepest first; after them a directory comes before its content.
     #[serde(rename = "changes")]
-    // RENAME: CollectShareChanges
-    Changes { share: GuestPath },
+    CollectShareChanges { share: GuestPath },
     /// Fetches all that a build step changed. The replies are a layer's tar as data, then `Collected`.
     #[serde(rename = "export")]
-    // RENAME: ExportLayer
-    Export,
+    ExportLayer,
     /// Carries a request to a long-lived sandbox.
     #[serde(rename = "resident")]
-    // RENAME: LongLived
-    Resident(Ask),
+    LongLived(LongLivedRequest),
 }
 
 /// A `RunRequest` tells the agent which program to run, and under which limits and restrictions.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-// RENAME: RunRequest
-pub struct Run {
+pub struct RunRequest {
     pub argv: Vec<String>,
     /// This program replaces `argv[0]` if the image lacks that one.
     #[serde(default)]
@@ -96,8 +88,7 @@ pub struct Run {
     pub cpu_time: Duration,
     /// Time that the program spends waiting for a CPU is added to `timeout`, up to this much.
     #[serde(default, rename = "excused")]
-    // RENAME: max_cpu_wait
-    pub excused: Duration,
+    pub max_cpu_wait: Duration,
     pub limits: GuestLimits,
     #[serde(default)]
     pub restrictions: Restrictions,
@@ -105,8 +96,7 @@ pub struct Run {
 
 /// A `CollectRequest` selects the workspace's files by glob patterns, and bounds how much is sent back.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-// RENAME: CollectRequest
-pub struct Collect {
+pub struct CollectRequest {
     pub patterns: Vec<String>,
     pub max_files: usize,
     pub max_bytes: u64,
@@ -125,7 +115,7 @@ pub enum Reply {
     /// The program tried something that the policy traces or refuses.
     Observed(Observation),
     /// The program has ended.
-    Exited(Exit),
+    Exited(ExitReport),
     /// Names a file that was found. In answer to `Collect`, its content follows.
     File { path: WorkspacePath },
     /// Ends a series of files.
@@ -135,27 +125,23 @@ pub enum Reply {
         path: GuestPath,
         /// This is `None` if the entry was removed.
         #[serde(rename = "node")]
-        // RENAME: entry
-        node: Option<Node>,
+        entry: Option<ShareEntry>,
     },
     /// The request has failed.
     Failed {
         message: String,
         #[serde(rename = "blame")]
-        // RENAME: kind
-        blame: Blame,
+        kind: FailureKind,
     },
     /// Carries a reply from a long-lived sandbox.
     #[serde(rename = "resident")]
-    // RENAME: LongLived
-    Resident(Tell),
+    LongLived(LongLivedReply),
 }
 
 /// A `FailureKind` says why the agent could not carry out a request.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-// RENAME: FailureKind
-pub enum Blame {
+pub enum FailureKind {
     /// The sandbox itself is at fault.
     Sandbox,
     /// The sandbox's disk is full.

@@ -34,9 +34,7 @@ pub const FIRST_ALIAS: Ipv4Addr = Ipv4Addr::new(240, 1, 0, 1);
 pub const TAP: &str = "tap0";
 
 /// This file holds the CA certificates that programs trust, the proxy's among them.
-// RENAME: CA_BUNDLE_PATH
-pub const TRUSTED: &str = "/etc/ssl/certs/ca-certificates.crt";
+pub const CA_BUNDLE_PATH: &str = "/etc/ssl/certs/ca-certificates.crt";
 
 /// This file holds the proxy's CA certificate alone.
-// RENAME: PROXY_CA_PATH
-pub const AUTHORITY: &str = "/etc/ssl/certs/flashpan-proxy.pem";
+pub const PROXY_CA_PATH: &str = "/etc/ssl/certs/flashpan-proxy.pem";

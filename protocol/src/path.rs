@@ -20,8 +20,7 @@ pub enum PathError {
     #[error("leaves {WORKSPACE}; use a relative path without `..`")]
     Escapes,
     #[error("is not absolute, or has `..`; write it out from `/`")]
-    // RENAME: NotAbsolute
-    NotPlain,
+    NotAbsolute,
     #[error("names no file; give a path such as `data/input.csv`")]
     NoName,
     #[error("contains a NUL byte; remove it")]
@@ -79,10 +78,10 @@ pub struct GuestPath(String);
 impl GuestPath {
     /// Parses an absolute path that has no `..`.
     pub fn new(text: &str) -> Result<Self, PathError> {
-        let relative = text.strip_prefix('/').ok_or(PathError::NotPlain)?.trim_matches('/');
+        let relative = text.strip_prefix('/').ok_or(PathError::NotAbsolute)?.trim_matches('/');
         match WorkspacePath::new(relative) {
             Ok(path) => Ok(GuestPath(format!("/{}", path.0))),
-            Err(PathError::Escapes) => Err(PathError::NotPlain),
+            Err(PathError::Escapes) => Err(PathError::NotAbsolute),
             Err(error) => Err(error),
         }
     }
@@ -103,8 +102,7 @@ impl GuestPath {
     }
 
     /// Returns this path relative to `dir`, or `None` if it lies outside `dir`. For `dir` itself the result is empty.
-    // RENAME: relative_to
-    pub fn below(&self, dir: &GuestPath) -> Option<&str> {
+    pub fn relative_to(&self, dir: &GuestPath) -> Option<&str> {
         let rest = self.0.strip_prefix(&dir.0)?;
         if rest.is_empty() { Some(rest) } else { rest.strip_prefix('/') }
     }
@@ -138,15 +136,16 @@ mod tests {
     fn a_guest_path_is_absolute_and_plain() {
         assert_eq!(GuestPath::new("//a/./b/").unwrap().as_str(), "/a/b");
         for text in ["a", "/a/../b", ""] {
-            assert_eq!(GuestPath::new(text), Err(PathError::NotPlain), "{text}");
+            assert_eq!(GuestPath::new(text), Err(PathError::NotAbsolute), "{text}");
         }
         assert_eq!(GuestPath::new("/"), Err(PathError::NoName));
     }
 
     #[test]
     fn a_longer_name_is_not_below_a_shorter_one() {
-        let below =
-            |path| GuestPath::new(path).unwrap().below(&GuestPath::new("/a").unwrap()).map(String::from);
+        let below = |path| {
+            GuestPath::new(path).unwrap().relative_to(&GuestPath::new("/a").unwrap()).map(String::from)
+        };
         assert_eq!(["/a", "/a/b", "/ab"].map(below), [Some("".into()), Some("b".into()), None]);
     }
 

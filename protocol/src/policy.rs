@@ -11,15 +11,13 @@ use crate::path::GuestPath;
 pub const MAX_OBSERVATIONS: usize = 10_000;
 
 /// An observation holds at most this many bytes of text.
-// RENAME: MAX_OBSERVATION_BYTES
-pub const MAX_OBSERVED: usize = 1024;
+pub const MAX_OBSERVATION_BYTES: usize = 1024;
 
 /// A share holds at most this many files, directories and links.
 pub const MAX_SHARED_ENTRIES: usize = 100_000;
 
 /// Returns how many files a scratch file system of this size may hold.
-// RENAME: inode_limit
-pub fn inodes(disk_bytes: u64) -> u64 {
+pub fn inode_limit(disk_bytes: u64) -> u64 {
     (disk_bytes / (16 << 10)).max(131_072)
 }
 
@@ -41,13 +39,11 @@ pub struct GuestLimits {
 pub struct Restrictions {
     /// These shares have been copied into the sandbox. The host can ask for a writable share's changes afterwards.
     #[serde(rename = "copied")]
-    // RENAME: copied_shares
-    pub copied: Vec<(GuestPath, Access)>,
+    pub copied_shares: Vec<(GuestPath, ShareAccess)>,
     /// The program uses these shares in place, on tiers where it has the host's file system. Each has its path on
     /// the host, then its path in the sandbox.
     #[serde(rename = "lent")]
-    // RENAME: in_place_shares
-    pub lent: Vec<(PathBuf, GuestPath, Access)>,
+    pub in_place_shares: Vec<(PathBuf, GuestPath, ShareAccess)>,
     /// The program can neither read nor write these paths.
     pub blocked: Vec<GuestPath>,
     pub read_only_root: bool,
@@ -62,15 +58,13 @@ pub struct Restrictions {
     /// For a compiler, which runs without the restrictions that will bind the program, these are the caller's files
     /// and shares. None of them may replace a part of the compiler.
     #[serde(rename = "suspects")]
-    // RENAME: untrusted_paths
-    pub suspects: Vec<GuestPath>,
+    pub untrusted_paths: Vec<GuestPath>,
 }
 
 /// A `ShareAccess` says whether a program may write to a share.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-// RENAME: ShareAccess
-pub enum Access {
+pub enum ShareAccess {
     ReadOnly,
     ReadWrite,
 }
@@ -78,8 +72,7 @@ pub enum Access {
 /// A `ShareEntry` describes one directory, file or symbolic link in a share. A file's content follows as data.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-// RENAME: ShareEntry
-pub enum Node {
+pub enum ShareEntry {
     Dir { mode: u32 },
     File { mode: u32, modified: Duration },
     Link { target: String },
@@ -91,8 +84,7 @@ pub struct Observation {
     /// The call came this long after the program's start.
     pub at: Duration,
     #[serde(rename = "act")]
-    // RENAME: kind
-    pub act: Act,
+    pub kind: ObservationKind,
     /// This is the name of the system call.
     pub call: String,
     /// This is the command line, path or address that the call was for.
@@ -103,8 +95,7 @@ pub struct Observation {
 /// An `ObservationKind` says what an observed system call was meant to do.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-// RENAME: ObservationKind
-pub enum Act {
+pub enum ObservationKind {
     /// The call runs another program.
     Exec,
     /// The call creates a process.

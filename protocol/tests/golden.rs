@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Duration;
 
-use flashpan_protocol::{self as protocol, Decoder, Frame, Reply, Request, Stream, long_lived, network};
+use flashpan_protocol::{self as protocol, Frame, FrameDecoder, Reply, Request, Stream, long_lived, network};
 use serde::Serialize;
 use serde::de::value::StrDeserializer;
 use serde::de::{self, DeserializeOwned};
@@ -71,7 +71,7 @@ fn assert_frame(frame: Frame<Request>, bytes: &[u8]) {
     frame.encode(0x0403_0201, &mut encoded);
     assert_eq!(encoded, bytes);
 
-    let mut decoder = Decoder::new(protocol::CHUNK);
+    let mut decoder = FrameDecoder::new(protocol::CHUNK_BYTES);
     decoder.push(bytes);
     assert_eq!(decoder.pop().expect("the frame is valid"), Some((0x0403_0201, frame, bytes.len() - 9)));
 }
@@ -106,43 +106,43 @@ fn every_kind_of_frame_keeps_its_bytes() {
 #[test]
 fn requests_keep_their_bytes() {
     assert_every_variant::<Request>("request");
-    assert_every_variant::<protocol::Access>("share_access");
-    assert_every_variant::<protocol::Node>("share_entry");
+    assert_every_variant::<protocol::ShareAccess>("share_access");
+    assert_every_variant::<protocol::ShareEntry>("share_entry");
 }
 
 #[test]
 fn replies_keep_their_bytes() {
     assert_every_variant::<Reply>("reply");
-    assert_every_variant::<protocol::Blame>("failure_kind");
-    assert_every_variant::<protocol::Ending>("exit_status");
-    assert_every_variant::<protocol::Stop>("exceeded_limit");
-    assert_every_variant::<protocol::Act>("observation_kind");
+    assert_every_variant::<protocol::FailureKind>("failure_kind");
+    assert_every_variant::<protocol::ExitReason>("exit_status");
+    assert_every_variant::<protocol::ExceededLimit>("exceeded_limit");
+    assert_every_variant::<protocol::ObservationKind>("observation_kind");
 }
 
 #[test]
 fn requests_to_a_long_lived_sandbox_keep_their_bytes() {
-    assert_every_variant::<long_lived::Ask>("long_lived_request");
-    assert_every_variant::<long_lived::Wiring>("stdio");
-    assert_every_variant::<long_lived::Signal>("signal");
-    assert_every_variant::<long_lived::FileTask>("file_operation");
+    assert_every_variant::<long_lived::LongLivedRequest>("long_lived_request");
+    assert_every_variant::<long_lived::StdioMode>("stdio");
+    assert_every_variant::<long_lived::CommandSignal>("signal");
+    assert_every_variant::<long_lived::FileOperation>("file_operation");
 }
 
 #[test]
 fn replies_from_a_long_lived_sandbox_keep_their_bytes() {
-    assert_every_variant::<long_lived::Tell>("long_lived_reply");
-    assert_every_variant::<long_lived::Change>("file_change");
+    assert_every_variant::<long_lived::LongLivedReply>("long_lived_reply");
+    assert_every_variant::<long_lived::FileChangeKind>("file_change");
 }
 
 #[test]
 fn launch_messages_keep_their_bytes() {
     assert_round_trip::<protocol::GuestConfig>("guest_config");
-    assert_every_variant::<protocol::Label>("security_label");
+    assert_every_variant::<protocol::SecurityLabel>("security_label");
     assert_round_trip::<protocol::LauncherConfig>("launcher_config");
-    assert_round_trip::<protocol::Launch>("launch_request");
+    assert_round_trip::<protocol::LaunchRequest>("launch_request");
     assert_round_trip::<protocol::LaunchResult>("launch_result");
     assert_round_trip::<protocol::ProcessConfig>("process_config");
     assert_round_trip::<protocol::OciConfig>("oci_config");
-    assert_round_trip::<protocol::OciGuest>("oci_guest_config");
+    assert_round_trip::<protocol::OciGuestConfig>("oci_guest_config");
     assert_round_trip::<protocol::GatewayConfig>("gateway_config");
 }
 
@@ -150,7 +150,7 @@ fn launch_messages_keep_their_bytes() {
 fn optional_fields_may_be_missing_and_unknown_fields_are_ignored() {
     let run = r#"{"argv":[],"env":{},"timeout":{"secs":1,"nanos":0},"cpu_time":{"secs":1,"nanos":0},
         "limits":{"cpus":1.0,"disk_bytes":1,"processes":1,"stack_bytes":1},"from_a_later_release":true}"#;
-    let run: protocol::Run = serde_json::from_str(run).unwrap();
+    let run: protocol::RunRequest = serde_json::from_str(run).unwrap();
     assert_eq!(run.timeout, Duration::from_secs(1));
     assert_eq!(run.restrictions, serde_json::from_str("{}").unwrap());
 }
@@ -159,13 +159,13 @@ fn optional_fields_may_be_missing_and_unknown_fields_are_ignored() {
 fn constants_that_both_sides_rely_on_keep_their_values() {
     assert_eq!(protocol::VERSION, 1);
     assert_eq!(protocol::VSOCK_PORT, 52);
-    assert_eq!(protocol::REJOIN_PORT, 53);
+    assert_eq!(protocol::RECONNECT_PORT, 53);
     assert_eq!(protocol::WORKSPACE, "/workspace");
     assert_eq!(protocol::USER_ID, 1000);
-    assert_eq!(protocol::CHUNK, 65_536);
-    assert_eq!(protocol::MAX_REQUEST, 4_194_304);
-    assert_eq!(protocol::WINDOW, 262_144);
-    assert_eq!(protocol::cost(1), 65);
+    assert_eq!(protocol::CHUNK_BYTES, 65_536);
+    assert_eq!(protocol::MAX_REQUEST_BYTES, 4_194_304);
+    assert_eq!(protocol::WINDOW_BYTES, 262_144);
+    assert_eq!(protocol::window_cost(1), 65);
 }
 
 #[test]
@@ -181,7 +181,7 @@ fn a_paused_guest_keeps_its_addresses() {
 #[test]
 fn file_changes_keep_their_debug_names() {
     for line in fixtures("file_change") {
-        let change: long_lived::Change = serde_json::from_str(&line).unwrap();
+        let change: long_lived::FileChangeKind = serde_json::from_str(&line).unwrap();
         assert_eq!(format!("\"{change:?}\"").to_lowercase(), line);
     }
 }

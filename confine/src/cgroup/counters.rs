@@ -9,20 +9,18 @@ use anyhow::{Context, Result};
 
 /// `CgroupCounters` holds the open files of a group's counters, which stay readable from inside a sandbox.
 #[derive(Debug)]
-// RENAME: CgroupCounters
-pub struct Gauges {
+pub struct CgroupCounters {
     cpu: File,
     memory: File,
     memory_events: File,
     pids_events: File,
 }
 
-impl Gauges {
+impl CgroupCounters {
     /// Takes the next four descriptors, in the order of [`CgroupCounters::descriptors`].
-    // RENAME: from_descriptors
-    pub fn take(descriptors: &mut impl Iterator<Item = OwnedFd>) -> Result<Gauges> {
+    pub fn from_descriptors(descriptors: &mut impl Iterator<Item = OwnedFd>) -> Result<CgroupCounters> {
         let mut next = || descriptors.next().map(File::from).context("a cgroup file is missing");
-        Ok(Gauges { cpu: next()?, memory: next()?, memory_events: next()?, pids_events: next()? })
+        Ok(CgroupCounters { cpu: next()?, memory: next()?, memory_events: next()?, pids_events: next()? })
     }
 
     /// Returns the descriptors, to send them to another process.

@@ -5,12 +5,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::group::Group;
+use super::group::ControlGroup;
 
-impl Group {
+impl ControlGroup {
     /// Returns the caller's own group. The error names the controller that is missing.
-    // RENAME: current
-    pub fn own() -> Result<Group> {
+    pub fn current() -> Result<ControlGroup> {
         let membership = fs::read_to_string("/proc/self/cgroup").context("this kernel has no cgroups")?;
         let mounts = fs::read_to_string("/proc/self/mountinfo")?;
         let find = |controller| locate(&membership, &mounts, controller);
@@ -18,7 +17,7 @@ impl Group {
             let need =
                 |name| find(Some(name)).with_context(|| format!("the {name} controller is not mounted"));
             let cpu = find(Some("cpu")).filter(|dir| dir.join("cpu.cfs_quota_us").exists());
-            return Ok(Group::V1 { memory, pids: need("pids")?, cpuacct: need("cpuacct")?, cpu });
+            return Ok(ControlGroup::V1 { memory, pids: need("pids")?, cpuacct: need("cpuacct")?, cpu });
         }
         let dir = find(None).context("the memory controller is not mounted")?;
         let available = fs::read_to_string(dir.join("cgroup.controllers"))?;
@@ -26,7 +25,7 @@ impl Group {
         for name in ["memory", "pids"] {
             ensure!(has(name), "the {name} controller is not available in {}", dir.display());
         }
-        Ok(Group::V2 { cpu: has("cpu"), dir })
+        Ok(ControlGroup::V2 { cpu: has("cpu"), dir })
     }
 }
 

@@ -11,46 +11,45 @@ use anyhow::{Context, Result, bail};
 use rustix::process::{Pid, PidfdFlags, Signal};
 use serde::{Deserialize, Serialize};
 
-use super::counters::Gauges;
+use super::counters::CgroupCounters;
 
 const CPU_PERIOD: Duration = Duration::from_millis(100);
 const REMOVAL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A `ControlGroup` is the location of one cgroup, which need not exist yet.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-// RENAME: ControlGroup
-pub enum Group {
+pub enum ControlGroup {
     /// On v1 each controller has a directory. `cpu` is `None` where the kernel has no CPU quotas.
     V1 { memory: PathBuf, pids: PathBuf, cpuacct: PathBuf, cpu: Option<PathBuf> },
     /// On v2 the group is one directory. `cpu` says whether the CPU controller is available.
     V2 { dir: PathBuf, cpu: bool },
 }
 
-impl Group {
+impl ControlGroup {
     /// Returns the location of a group below this one, without creating it.
-    pub fn child(&self, name: &str) -> Group {
+    pub fn child(&self, name: &str) -> ControlGroup {
         match self {
-            Group::V1 { memory, pids, cpuacct, cpu } => Group::V1 {
+            ControlGroup::V1 { memory, pids, cpuacct, cpu } => ControlGroup::V1 {
                 memory: memory.join(name),
                 pids: pids.join(name),
                 cpuacct: cpuacct.join(name),
                 cpu: cpu.as_ref().map(|cpu| cpu.join(name)),
             },
-            Group::V2 { dir, cpu } => Group::V2 { dir: dir.join(name), cpu: *cpu },
+            ControlGroup::V2 { dir, cpu } => ControlGroup::V2 { dir: dir.join(name), cpu: *cpu },
         }
     }
 
     /// Returns whether the group can have a CPU quota.
     pub fn limits_cpu(&self) -> bool {
-        matches!(self, Group::V1 { cpu: Some(_), .. } | Group::V2 { cpu: true, .. })
+        matches!(self, ControlGroup::V1 { cpu: Some(_), .. } | ControlGroup::V2 { cpu: true, .. })
     }
 
     fn dirs(&self) -> Vec<&Path> {
         let mut dirs: Vec<&Path> = match self {
-            Group::V1 { memory, pids, cpuacct, cpu } => {
+            ControlGroup::V1 { memory, pids, cpuacct, cpu } => {
                 [memory, pids, cpuacct].into_iter().chain(cpu).map(PathBuf::as_path).collect()
             }
-            Group::V2 { dir, .. } => vec![dir],
+            ControlGroup::V2 { dir, .. } => vec![dir],
         };
         // Controllers may share a mount, as `cpu,cpuacct` usually do.
         dirs.sort_unstable();
@@ -64,12 +63,12 @@ impl Group {
             fs::create_dir(dir).with_context(|| format!("making the cgroup {}", dir.display()))?;
         }
         match self {
-            Group::V1 { memory, .. } => write(memory, "memory.swappiness", "0"),
+            ControlGroup::V1 { memory, .. } => write(memory, "memory.swappiness", "0"),
             // The file is absent where the kernel cannot swap.
-            Group::V2 { dir, .. } if dir.join("memory.swap.max").exists() => {
+            ControlGroup::V2 { dir, .. } if dir.join("memory.swap.max").exists() => {
                 write(dir, "memory.swap.max", "0")
             }
-            Group::V2 { .. } => Ok(()),
+            ControlGroup::V2 { .. } => Ok(()),
         }
     }
 
@@ -84,7 +83,7 @@ impl Group {
     }
 
     fn switch_controllers(&self, sign: char) -> Result<()> {
-        let Group::V2 { dir, cpu } = self else { return Ok(()) };
+        let ControlGroup::V2 { dir, cpu } = self else { return Ok(()) };
         let cpu = if *cpu { format!("{sign}cpu") } else { String::new() };
         write(dir, "cgroup.subtree_control", &format!("{sign}memory {sign}pids {cpu}"))
     }
@@ -100,14 +99,14 @@ impl Group {
     /// Sets the memory limit. On v1, lowering the limit below what cannot be reclaimed fails with `EBUSY`.
     pub fn set_memory(&self, bytes: u64) -> Result<()> {
         match self {
-            Group::V1 { memory, .. } => write(memory, "memory.limit_in_bytes", &bytes.to_string()),
-            Group::V2 { dir, .. } => write(dir, "memory.max", &bytes.to_string()),
+            ControlGroup::V1 { memory, .. } => write(memory, "memory.limit_in_bytes", &bytes.to_string()),
+            ControlGroup::V2 { dir, .. } => write(dir, "memory.max", &bytes.to_string()),
         }
     }
 
     /// Limits the number of processes and threads.
     pub fn set_processes(&self, count: u32) -> Result<()> {
-        let (Group::V1 { pids: dir, .. } | Group::V2 { dir, .. }) = self;
+        let (ControlGroup::V1 { pids: dir, .. } | ControlGroup::V2 { dir, .. }) = self;
         write(dir, "pids.max", &count.to_string())
     }
 
@@ -115,8 +114,8 @@ impl Group {
     pub fn set_cpus(&self, cpus: f64) -> Result<()> {
         let quota = CPU_PERIOD.mul_f64(cpus).as_micros().to_string();
         match self {
-            Group::V1 { cpu: Some(dir), .. } => write(dir, "cpu.cfs_quota_us", &quota),
-            Group::V2 { dir, cpu: true } => write(dir, "cpu.max", &quota),
+            ControlGroup::V1 { cpu: Some(dir), .. } => write(dir, "cpu.cfs_quota_us", &quota),
+            ControlGroup::V2 { dir, cpu: true } => write(dir, "cpu.max", &quota),
             _ => Ok(()),
         }
     }
@@ -124,19 +123,17 @@ impl Group {
     /// Opens the files through which a single-threaded process joins the group, by writing `0` to each.
     ///
     /// Unlike a descriptor of the directory, these give their holder no path to the host's files.
-    // RENAME: open_join_files
-    pub fn entrances(&self) -> Result<Vec<OwnedFd>> {
+    pub fn open_join_files(&self) -> Result<Vec<OwnedFd>> {
         // `tasks` spares v1 the system-wide lock that moving a whole process takes.
-        let name = if matches!(self, Group::V1 { .. }) { "tasks" } else { "cgroup.procs" };
+        let name = if matches!(self, ControlGroup::V1 { .. }) { "tasks" } else { "cgroup.procs" };
         self.dirs().into_iter().map(|dir| Ok(open_for_writing(dir, name)?.into())).collect()
     }
 
     /// Lets whoever is handed the join files open them again, and returns whether they have to.
     ///
     /// On v1 a join file works only for the uid that opened it, unless that was root.
-    // RENAME: allow_reopening_join_files
-    pub fn lend_entrances(&self) -> Result<bool> {
-        if matches!(self, Group::V2 { .. }) || rustix::process::geteuid().is_root() {
+    pub fn allow_reopening_join_files(&self) -> Result<bool> {
+        if matches!(self, ControlGroup::V2 { .. }) || rustix::process::geteuid().is_root() {
             return Ok(false);
         }
         for dir in self.dirs() {
@@ -148,43 +145,42 @@ impl Group {
     }
 
     /// Opens the files that hold the group's counters.
-    // RENAME: open_counters
-    pub fn gauges(&self) -> Result<Gauges> {
+    pub fn open_counters(&self) -> Result<CgroupCounters> {
         let files: [(&Path, _); 4] = match self {
-            Group::V1 { memory, pids, cpuacct, .. } => [
+            ControlGroup::V1 { memory, pids, cpuacct, .. } => [
                 (cpuacct, "cpuacct.usage"),
                 (memory, "memory.stat"),
                 (memory, "memory.oom_control"),
                 (pids, "pids.events"),
             ],
-            Group::V2 { dir, .. } => {
+            ControlGroup::V2 { dir, .. } => {
                 [(dir, "cpu.stat"), (dir, "memory.stat"), (dir, "memory.events"), (dir, "pids.events")]
             }
         };
         let files = files.iter().map(|(dir, name)| Ok(open_for_reading(dir, name)?.into()));
-        Gauges::take(&mut files.collect::<Result<Vec<OwnedFd>>>()?.into_iter())
+        CgroupCounters::from_descriptors(&mut files.collect::<Result<Vec<OwnedFd>>>()?.into_iter())
     }
 
     /// Returns the number of processes and threads, including those that have ended but are not yet reaped.
     pub fn processes(&self) -> Result<u32> {
-        let (Group::V1 { pids: dir, .. } | Group::V2 { dir, .. }) = self;
+        let (ControlGroup::V1 { pids: dir, .. } | ControlGroup::V2 { dir, .. }) = self;
         Ok(io::read_to_string(open_for_reading(dir, "pids.current")?)?.trim().parse()?)
     }
 
     /// Kills every member at once, which only v2 can do.
     pub fn kill(&self) -> Result<()> {
-        let Group::V2 { dir, .. } = self else { bail!("cgroup v1 cannot kill a group at once") };
+        let ControlGroup::V2 { dir, .. } = self else { bail!("cgroup v1 cannot kill a group at once") };
         write(dir, "cgroup.kill", "1")
     }
 
     /// Returns whether [`ControlGroup::set_frozen`] works, which it does only on v2.
     pub fn can_freeze(&self) -> bool {
-        matches!(self, Group::V2 { .. })
+        matches!(self, ControlGroup::V2 { .. })
     }
 
     /// Freezes or thaws every member.
     pub fn set_frozen(&self, is_frozen: bool) -> Result<()> {
-        let Group::V2 { dir, .. } = self else { bail!("this cgroup has no freezer") };
+        let ControlGroup::V2 { dir, .. } = self else { bail!("this cgroup has no freezer") };
         write(dir, "cgroup.freeze", if is_frozen { "1" } else { "0" })
     }
 

@@ -4,5 +4,5 @@ mod counters;
 mod discover;
 mod group;
 
-pub use self::counters::Gauges;
-pub use self::group::Group;
+pub use self::counters::CgroupCounters;
+pub use self::group::ControlGroup;

@@ -51,8 +51,7 @@ impl Interface {
 
     /// Makes every address that has no other route local to this namespace. Packets to those addresses are sent from
     /// `source`.
-    // RENAME: make_every_address_local
-    pub fn take_every_address(source: IpAddr) -> io::Result<()> {
+    pub fn make_every_address_local(source: IpAddr) -> io::Result<()> {
         Interface::LOOPBACK.add_route(libc::RTN_LOCAL, libc::RT_SCOPE_HOST, libc::RTA_PREFSRC, source)
     }
 
@@ -68,8 +67,7 @@ impl Interface {
 }
 
 /// Returns whether a packet to `address` would be delivered to this host itself.
-// RENAME: is_local
-pub fn is_own(address: IpAddr) -> io::Result<bool> {
+pub fn is_local(address: IpAddr) -> io::Result<bool> {
     let family = family_of(address);
     let bytes = octets_of(address);
     let header = vec![family, if address.is_ipv4() { 32 } else { 128 }, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];

@@ -13,10 +13,10 @@ use super::fork::exit_forked;
 use super::privileges::{INSTALL_CAPABILITIES, change_user, change_user_for_good, kept_capabilities};
 use super::signal_mask::set_signal_mask;
 use crate::errno::check;
-use crate::ipc::Tube;
+use crate::ipc::IpcSocket;
 use crate::landlock;
 use crate::namespace::{Namespaces, fork_into, unshare};
-use crate::seccomp::Filter;
+use crate::seccomp::SyscallFilter;
 
 /// A `Confinement` lists what a child does to itself between `fork` and `exec`.
 #[derive(Debug, Default)]
@@ -32,12 +32,10 @@ pub struct Confinement {
     /// The child becomes this uid and gid, and can gain no capability unless `allows_setuid` is set.
     pub user: Option<(u32, u32)>,
     /// The child keeps the capabilities that installing software takes, rather than none.
-    // RENAME: keeps_install_capabilities
-    pub installs: bool,
+    pub keeps_install_capabilities: bool,
     /// Setuid programs may gain the capabilities that installing software takes. `no_new_privs` then stays off, so
     /// `filter` is installed before the change of user, while the child is still privileged enough.
-    // RENAME: allows_setuid
-    pub may_gain: bool,
+    pub allows_setuid: bool,
     /// The child enters this directory after it has become the user, because the user may have made it a link.
     pub dir: Option<CString>,
     /// Standard input becomes the controlling terminal.
@@ -45,9 +43,8 @@ pub struct Confinement {
     /// The child enters this Landlock ruleset.
     pub landlock: Option<OwnedFd>,
     /// This filter is installed before `filter`, to refuse some calls with a plainer error.
-    // RENAME: deny_filter
-    pub refusals: Option<Filter>,
-    pub filter: Option<Filter>,
+    pub deny_filter: Option<SyscallFilter>,
+    pub filter: Option<SyscallFilter>,
 }
 
 impl Confinement {
@@ -61,9 +58,8 @@ impl Confinement {
     ///
     /// `Command::spawn` cannot do this, because it waits for the `exec`, which the filter may hold back until the
     /// listener answers. This fails if the caller has other threads.
-    // RENAME: spawn_with_listener
-    pub fn spawn_watched(self, mut command: Command) -> io::Result<(u32, OwnedFd)> {
-        let (parent_end, child_end) = Tube::pair()?;
+    pub fn spawn_with_listener(self, mut command: Command) -> io::Result<(u32, OwnedFd)> {
+        let (parent_end, child_end) = IpcSocket::pair()?;
         let Some(child) = fork_into(Namespaces::empty())? else {
             let confine_and_send_listener = move || {
                 let listener = self.enter()?.ok_or(io::ErrorKind::InvalidInput)?;
@@ -95,7 +91,7 @@ impl Confinement {
         if self.has_terminal {
             rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
         }
-        if self.may_gain
+        if self.allows_setuid
             && let Some(filter) = &self.filter
         {
             filter.install_privileged()?;
@@ -108,11 +104,11 @@ impl Confinement {
             rustix::thread::set_no_new_privs(true)?;
             landlock::enter(ruleset)?;
         }
-        if let Some(filter) = &self.refusals {
+        if let Some(filter) = &self.deny_filter {
             filter.install()?;
         }
         match &self.filter {
-            Some(filter) if !self.may_gain => filter.install(),
+            Some(filter) if !self.allows_setuid => filter.install(),
             _ => Ok(None),
         }
     }
@@ -129,8 +125,8 @@ impl Confinement {
 
     fn become_user(&self) -> io::Result<()> {
         let Some((uid, gid)) = self.user else { return Ok(()) };
-        let kept = kept_capabilities(self.installs);
-        if self.may_gain {
+        let kept = kept_capabilities(self.keeps_install_capabilities);
+        if self.allows_setuid {
             change_user(uid, gid, kept, INSTALL_CAPABILITIES)
         } else {
             change_user_for_good(uid, gid, kept)

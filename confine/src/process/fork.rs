@@ -9,8 +9,7 @@ use crate::namespace::{Namespaces, fork_into};
 ///
 /// The child has only the `kept` descriptors and the standard ones, so that no path through `/proc/self` leads to
 /// the rest. `work` must use no other descriptor of the parent's.
-// RENAME: fork_with_descriptors
-pub fn fork_apart(namespaces: Namespaces, kept: &[RawFd], work: impl FnOnce()) -> io::Result<u32> {
+pub fn fork_with_descriptors(namespaces: Namespaces, kept: &[RawFd], work: impl FnOnce()) -> io::Result<u32> {
     if let Some(child) = fork_into(namespaces)? {
         return Ok(child.as_raw_pid().unsigned_abs());
     }

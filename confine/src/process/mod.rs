@@ -8,7 +8,7 @@ mod reaper;
 mod signal_mask;
 
 pub use self::confinement::Confinement;
-pub use self::fork::{exit_forked, fork_apart};
+pub use self::fork::{exit_forked, fork_with_descriptors};
 pub use self::kill_on_close::kill_on_close;
-pub use self::privileges::{assume, drop_privileges};
-pub use self::reaper::{Reaped, Reaper};
+pub use self::privileges::{become_user, drop_privileges};
+pub use self::reaper::{ReapedChild, Reaper};

@@ -25,8 +25,7 @@ pub fn drop_privileges(id: u32) -> io::Result<()> {
 }
 
 /// Becomes this uid and gid for good, and makes the process undumpable, so that the user cannot trace it.
-// RENAME: become_user
-pub fn assume((uid, gid): (u32, u32), keeps_install_capabilities: bool) -> io::Result<()> {
+pub fn become_user((uid, gid): (u32, u32), keeps_install_capabilities: bool) -> io::Result<()> {
     change_user_for_good(uid, gid, kept_capabilities(keeps_install_capabilities))?;
     Ok(rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
 }

@@ -11,8 +11,7 @@ use crate::errno::check;
 
 /// A `ReapedChild` is a child that has ended. Its figures include the children that it waited for.
 #[derive(Debug, Clone, Copy)]
-// RENAME: ReapedChild
-pub struct Reaped {
+pub struct ReapedChild {
     pub pid: u32,
     pub status: ExitStatus,
     pub cpu: Duration,
@@ -35,14 +34,14 @@ impl Reaper {
     }
 
     /// Reaps the children that have ended so far, without waiting.
-    pub fn ended(&self) -> impl Iterator<Item = Reaped> + use<> {
+    pub fn ended(&self) -> impl Iterator<Item = ReapedChild> + use<> {
         // Signals coalesce, so one read clears them; it does not matter if none is pending.
         let _ = rustix::io::read(&self.0, &mut [0u8; size_of::<libc::signalfd_siginfo>()]);
         std::iter::from_fn(|| wait(libc::WNOHANG))
     }
 
     /// Waits for a child to end and reaps it. Returns `None` if there is no child.
-    pub fn next_to_end(&self) -> Option<Reaped> {
+    pub fn next_to_end(&self) -> Option<ReapedChild> {
         wait(0)
     }
 }
@@ -53,7 +52,7 @@ impl AsFd for Reaper {
     }
 }
 
-fn wait(options: libc::c_int) -> Option<Reaped> {
+fn wait(options: libc::c_int) -> Option<ReapedChild> {
     let mut status = 0;
     // SAFETY: `rusage` is plain integers, so zeroes are valid, and both pointers outlive the call. Only
     // `wait4` reports a child's usage.
@@ -62,7 +61,7 @@ fn wait(options: libc::c_int) -> Option<Reaped> {
         (libc::wait4(-1, &mut status, options | libc::__WALL, &mut usage), usage)
     };
     let time = |t: libc::timeval| Duration::from_micros((t.tv_sec * 1_000_000 + t.tv_usec).unsigned_abs());
-    Some(Reaped {
+    Some(ReapedChild {
         pid: u32::try_from(pid).ok().filter(|&pid| pid > 0)?,
         status: ExitStatus::from_raw(status),
         cpu: time(usage.ru_utime) + time(usage.ru_stime),

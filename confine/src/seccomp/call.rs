@@ -1,6 +1,6 @@
 //! This module decodes a call that reached a listener into a form that is the same on every architecture.
 
-use super::profile::Profile;
+use super::profile::SeccompProfile;
 use super::syscall_groups::{FILE_CHANGING_CALLS, PROCESS_TARGETING_CALLS};
 
 /// A `PathArgument` locates a path in the calling process's memory.
@@ -14,8 +14,7 @@ pub struct PathArgument {
 
 /// A `Syscall` says what a held-back call would do. Its `u64` fields are addresses in the calling process's memory.
 #[derive(Debug, Clone, PartialEq, Eq)]
-// RENAME: Syscall
-pub enum Call {
+pub enum Syscall {
     /// Creates a process, under a profile that forbids that.
     Spawn,
     /// Runs a program.
@@ -33,8 +32,7 @@ pub enum Call {
     /// Connects a socket.
     Connect { address: u64, length: u32 },
     /// Acts on the process with this pid, or on a process group if the number is negative.
-    // RENAME: TargetsProcess
-    Aimed(i32),
+    TargetsProcess(i32),
     /// Creates an internet socket, under a profile that forbids that.
     InternetSocket,
     /// The call is on the allowlist, but not with these arguments.
@@ -43,9 +41,9 @@ pub enum Call {
     Unlisted,
 }
 
-impl Call {
+impl Syscall {
     /// Decodes the call `name`, which a filter for `profile` has held back.
-    pub(super) fn decode(profile: &Profile, name: &str, arguments: [u64; 6]) -> Call {
+    pub(super) fn decode(profile: &SeccompProfile, name: &str, arguments: [u64; 6]) -> Syscall {
         // The kernel ignores the upper half of an `int`, so a check must too.
         let word = |index: usize| u32::try_from(arguments[index] & u64::from(u32::MAX)).unwrap_or(u32::MAX);
         let int = |index: usize| word(index).cast_signed();
@@ -55,39 +53,43 @@ impl Call {
             PathArgument { dir: (dir != libc::AT_FDCWD).then_some(dir), address: arguments[index] }
         };
         match name {
-            "socket" if [libc::AF_INET, libc::AF_INET6].contains(&int(0)) => return Call::InternetSocket,
-            "socket" | "socketpair" => return Call::Forbidden,
-            "prlimit64" => return if profile.on_host { Call::Aimed(int(0)) } else { Call::Forbidden },
-            _ if !profile.allowlist().any(|allowed| allowed == name) => return Call::Unlisted,
+            "socket" if [libc::AF_INET, libc::AF_INET6].contains(&int(0)) => return Syscall::InternetSocket,
+            "socket" | "socketpair" => return Syscall::Forbidden,
+            "prlimit64" => {
+                return if profile.on_host { Syscall::TargetsProcess(int(0)) } else { Syscall::Forbidden };
+            }
+            _ if !profile.allowlist().any(|allowed| allowed == name) => return Syscall::Unlisted,
             _ => {}
         }
         if let Some(call) = FILE_CHANGING_CALLS.iter().find(|call| call.name == name) {
-            return Call::Change {
+            return Syscall::Change {
                 paths: call.paths.iter().copied().map(path).collect(),
                 mode: call.mode.map_or(0, word),
             };
         }
         match name {
-            "fork" | "vfork" | "clone" if profile.no_spawn => Call::Spawn,
-            "execve" => Call::Exec { path: path(0), argv: arguments[1] },
-            "execveat" => Call::Exec { path: path(1), argv: arguments[2] },
-            "open" => Call::Open { path: path(0), flags: word(1), mode: word(2) },
-            "openat" => Call::Open { path: path(1), flags: word(2), mode: word(3) },
-            "chmod" => Call::Chmod { path: path(0), mode: word(1) },
-            "fchmod" => Call::Chmod { path: PathArgument { dir: Some(int(0)), address: 0 }, mode: word(1) },
-            "fchmodat" => Call::Chmod { path: path(1), mode: word(2) },
-            "chown" | "fchown" | "fchownat" | "lchown" => Call::Chown,
-            "utimensat" => Call::Touch {
+            "fork" | "vfork" | "clone" if profile.no_spawn => Syscall::Spawn,
+            "execve" => Syscall::Exec { path: path(0), argv: arguments[1] },
+            "execveat" => Syscall::Exec { path: path(1), argv: arguments[2] },
+            "open" => Syscall::Open { path: path(0), flags: word(1), mode: word(2) },
+            "openat" => Syscall::Open { path: path(1), flags: word(2), mode: word(3) },
+            "chmod" => Syscall::Chmod { path: path(0), mode: word(1) },
+            "fchmod" => {
+                Syscall::Chmod { path: PathArgument { dir: Some(int(0)), address: 0 }, mode: word(1) }
+            }
+            "fchmodat" => Syscall::Chmod { path: path(1), mode: word(2) },
+            "chown" | "fchown" | "fchownat" | "lchown" => Syscall::Chown,
+            "utimensat" => Syscall::Touch {
                 path: path(1),
                 times: arguments[2],
                 follow: int(3) & libc::AT_SYMLINK_NOFOLLOW == 0,
             },
-            "connect" => Call::Connect { address: arguments[1], length: word(2) },
+            "connect" => Syscall::Connect { address: arguments[1], length: word(2) },
             // Other values of the first argument name a whole group or user.
-            "setpriority" if int(0) == 0 => Call::Aimed(int(1)),
-            "ioprio_set" if int(0) == 1 => Call::Aimed(int(1)),
-            _ if PROCESS_TARGETING_CALLS.contains(&name) => Call::Aimed(int(0)),
-            _ => Call::Forbidden,
+            "setpriority" if int(0) == 0 => Syscall::TargetsProcess(int(1)),
+            "ioprio_set" if int(0) == 1 => Syscall::TargetsProcess(int(1)),
+            _ if PROCESS_TARGETING_CALLS.contains(&name) => Syscall::TargetsProcess(int(0)),
+            _ => Syscall::Forbidden,
         }
     }
 }
@@ -96,24 +98,30 @@ impl Call {
 mod tests {
     use super::*;
 
-    const ON_HOST: Profile = Profile {
+    const ON_HOST: SeccompProfile = SeccompProfile {
         on_host: true,
         strict: false,
         no_spawn: false,
-        commands: false,
+        limits_commands: false,
         trace: false,
-        resident: false,
+        long_lived_or_build: false,
     };
 
     #[test]
     fn the_upper_half_of_a_pid_hides_nothing() {
-        assert_eq!(Call::decode(&ON_HOST, "kill", [7 << 32 | 0xffff_ffff, 9, 0, 0, 0, 0]), Call::Aimed(-1));
+        assert_eq!(
+            Syscall::decode(&ON_HOST, "kill", [7 << 32 | 0xffff_ffff, 9, 0, 0, 0, 0]),
+            Syscall::TargetsProcess(-1)
+        );
     }
 
     #[test]
     fn a_call_that_the_profile_lacks_is_never_taken_for_a_watched_one() {
-        assert_eq!(Call::decode(&ON_HOST, "connect", [0; 6]), Call::Unlisted);
-        assert_eq!(Call::decode(&Profile { strict: true, ..ON_HOST }, "mknodat", [0; 6]), Call::Unlisted);
+        assert_eq!(Syscall::decode(&ON_HOST, "connect", [0; 6]), Syscall::Unlisted);
+        assert_eq!(
+            Syscall::decode(&SeccompProfile { strict: true, ..ON_HOST }, "mknodat", [0; 6]),
+            Syscall::Unlisted
+        );
     }
 
     #[test]
@@ -121,8 +129,8 @@ mod tests {
         let here = u64::from(libc::AT_FDCWD.cast_unsigned());
         let paths = vec![PathArgument { dir: None, address: 10 }, PathArgument { dir: Some(4), address: 20 }];
         assert_eq!(
-            Call::decode(&ON_HOST, "renameat2", [here, 10, 4, 20, 0, 0]),
-            Call::Change { paths, mode: 0 }
+            Syscall::decode(&ON_HOST, "renameat2", [here, 10, 4, 20, 0, 0]),
+            Syscall::Change { paths, mode: 0 }
         );
     }
 }

@@ -6,7 +6,7 @@ use std::os::fd::{FromRawFd, OwnedFd};
 use anyhow::{Context, Result};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
-use super::profile::Profile;
+use super::profile::SeccompProfile;
 use super::rules::{Rules, masked, names, rule, unconditional};
 use super::syscall_groups::SETUP_LIST;
 use crate::errno::check;
@@ -16,49 +16,47 @@ const FAIL_WITH_ENOSYS: SeccompAction = SeccompAction::Errno(libc::ENOSYS.unsign
 
 /// A `SyscallFilter` is a compiled seccomp filter.
 #[derive(Debug, Clone)]
-// RENAME: SyscallFilter
-pub struct Filter {
+pub struct SyscallFilter {
     program: BpfProgram,
     listens: bool,
 }
 
-impl Filter {
+impl SyscallFilter {
     /// Returns the default filter, widened by the calls that set a sandbox up. A launcher installs it once, and its
     /// containers inherit it.
-    pub fn inherited() -> Result<Filter> {
-        let mut rules = Profile::default().rules();
+    pub fn inherited() -> Result<SyscallFilter> {
+        let mut rules = SeccompProfile::default().rules();
         rules.extend(unconditional(names(SETUP_LIST)));
-        Filter::new(rules, SeccompAction::Allow, FAIL_WITH_ENOSYS)
+        SyscallFilter::new(rules, SeccompAction::Allow, FAIL_WITH_ENOSYS)
     }
 
     /// Returns the filter for `profile`. With `listens`, a call that the profile does not allow outright waits for a
     /// [`super::SeccompListener`] to answer it, instead of failing.
-    // RENAME: for_profile
-    pub fn of(profile: &Profile, listens: bool) -> Result<Filter> {
+    pub fn for_profile(profile: &SeccompProfile, listens: bool) -> Result<SyscallFilter> {
         if !listens {
-            return Filter::new(profile.rules(), SeccompAction::Allow, FAIL_WITH_ENOSYS);
+            return SyscallFilter::new(profile.rules(), SeccompAction::Allow, FAIL_WITH_ENOSYS);
         }
         // seccompiler has no action that notifies, so another stands in for it.
-        let mut filter = Filter::new(profile.rules(), SeccompAction::Allow, SeccompAction::Trace(0))?;
+        let mut filter = SyscallFilter::new(profile.rules(), SeccompAction::Allow, SeccompAction::Trace(0))?;
         for instruction in &mut filter.program {
             if u32::from(instruction.code) == libc::BPF_RET && instruction.k == libc::SECCOMP_RET_TRACE {
                 instruction.k = libc::SECCOMP_RET_USER_NOTIF;
             }
         }
-        Ok(Filter { listens: true, ..filter })
+        Ok(SyscallFilter { listens: true, ..filter })
     }
 
     /// Returns a filter that refuses new processes with `EPERM`, for sandboxes that have no listener to do so. It
     /// leaves `clone3` to another filter.
-    pub fn no_spawn() -> Result<Filter> {
+    pub fn no_spawn() -> Result<SyscallFilter> {
         let mut rules = unconditional(names("fork vfork"));
         rules.insert(libc::SYS_clone, vec![rule(&[(0, masked(libc::CLONE_THREAD), 0)])]);
-        Filter::new(rules, SeccompAction::Errno(libc::EPERM.unsigned_abs()), SeccompAction::Allow)
+        SyscallFilter::new(rules, SeccompAction::Errno(libc::EPERM.unsigned_abs()), SeccompAction::Allow)
     }
 
-    fn new(rules: Rules, matched: SeccompAction, otherwise: SeccompAction) -> Result<Filter> {
+    fn new(rules: Rules, matched: SeccompAction, otherwise: SeccompAction) -> Result<SyscallFilter> {
         let filter = SeccompFilter::new(rules, otherwise, matched, std::env::consts::ARCH.try_into()?)?;
-        Ok(Filter { program: filter.try_into()?, listens: false })
+        Ok(SyscallFilter { program: filter.try_into()?, listens: false })
     }
 
     /// Returns whether the filter passes calls to a listener.
@@ -121,7 +119,8 @@ pub const SYSCALL: i64 = libc::SYS_seccomp;
 /// package managers would give up. This filter confines nothing.
 pub fn pretend_to_change_ids() -> Result<()> {
     let calls = "chown fchown fchownat lchown setgroups setuid setgid setreuid setregid setresuid setresgid";
-    let filter = Filter::new(unconditional(names(calls)), SeccompAction::Errno(0), SeccompAction::Allow)?;
+    let filter =
+        SyscallFilter::new(unconditional(names(calls)), SeccompAction::Errno(0), SeccompAction::Allow)?;
     filter.install().context("installing the seccomp filter")?;
     Ok(())
 }

@@ -7,35 +7,32 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use rustix::io::Errno;
 use syscalls::Sysno;
 
-use super::call::Call;
-use super::profile::Profile;
+use super::call::Syscall;
+use super::profile::SeccompProfile;
 use crate::errno::check;
 
 const SECCOMP_USER_NOTIF_FLAG_CONTINUE: u32 = 1;
 
 /// A `SeccompListener` is the supervisor's end of a filter that listens.
 #[derive(Debug)]
-// RENAME: SeccompListener
-pub struct Listener {
+pub struct SeccompListener {
     descriptor: OwnedFd,
-    profile: Profile,
+    profile: SeccompProfile,
 }
 
 /// A `SeccompNotification` is a held-back call, whose thread is waiting for an answer.
 #[derive(Debug)]
-// RENAME: SeccompNotification
-pub struct Notice {
+pub struct SeccompNotification {
     id: u64,
     /// This is the id of the waiting thread.
     pub thread: u32,
     pub name: Cow<'static, str>,
-    pub call: Call,
+    pub call: Syscall,
 }
 
 /// A `SeccompResponse` decides the result of a held-back call.
 #[derive(Debug)]
-// RENAME: SeccompResponse
-pub enum Answer {
+pub enum SeccompResponse {
     /// The kernel carries the call out. The caller's memory may have changed by then, so this answer must never
     /// rest on what was read there.
     Proceed,
@@ -47,15 +44,15 @@ pub enum Answer {
     Fail(Errno),
 }
 
-impl Listener {
+impl SeccompListener {
     /// Wraps the descriptor that installing a filter for `profile` returned.
-    pub fn new(descriptor: OwnedFd, profile: Profile) -> Listener {
-        Listener { descriptor, profile }
+    pub fn new(descriptor: OwnedFd, profile: SeccompProfile) -> SeccompListener {
+        SeccompListener { descriptor, profile }
     }
 
     /// Returns the next held-back call, and blocks unless the listener is readable. It fails if the calling thread has
     /// been interrupted meanwhile.
-    pub fn receive(&self) -> io::Result<Notice> {
+    pub fn receive(&self) -> io::Result<SeccompNotification> {
         // SAFETY: the struct is plain integers, and the kernel insists on zeroes.
         let mut notification: libc::seccomp_notif = unsafe { std::mem::zeroed() };
         // SAFETY: this request writes one `seccomp_notif`.
@@ -67,18 +64,18 @@ impl Listener {
             || format!("syscall {}", notification.data.nr).into(),
             |call| Cow::from(call.name()),
         );
-        let call = Call::decode(&self.profile, &name, notification.data.args);
-        Ok(Notice { id: notification.id, thread: notification.pid, name, call })
+        let call = Syscall::decode(&self.profile, &name, notification.data.args);
+        Ok(SeccompNotification { id: notification.id, thread: notification.pid, name, call })
     }
 
     /// Answers a held-back call. It fails if the calling thread has been interrupted meanwhile.
-    pub fn answer(&self, notification: &Notice, answer: Answer) -> io::Result<()> {
+    pub fn answer(&self, notification: &SeccompNotification, answer: SeccompResponse) -> io::Result<()> {
         let mut response = libc::seccomp_notif_resp { id: notification.id, val: 0, error: 0, flags: 0 };
         match answer {
-            Answer::Proceed => response.flags = SECCOMP_USER_NOTIF_FLAG_CONTINUE,
-            Answer::Done => {}
-            Answer::Fail(errno) => response.error = -errno.raw_os_error(),
-            Answer::Opened(file) => match self.add_descriptor(notification, &file) {
+            SeccompResponse::Proceed => response.flags = SECCOMP_USER_NOTIF_FLAG_CONTINUE,
+            SeccompResponse::Done => {}
+            SeccompResponse::Fail(errno) => response.error = -errno.raw_os_error(),
+            SeccompResponse::Opened(file) => match self.add_descriptor(notification, &file) {
                 Ok(number) => response.val = number.into(),
                 Err(error) => response.error = -error.raw_os_error().unwrap_or(libc::EIO),
             },
@@ -91,7 +88,7 @@ impl Listener {
     }
 
     /// Copies `file` into the calling process, and returns its number there.
-    fn add_descriptor(&self, notification: &Notice, file: &OwnedFd) -> io::Result<i32> {
+    fn add_descriptor(&self, notification: &SeccompNotification, file: &OwnedFd) -> io::Result<i32> {
         let request = libc::seccomp_notif_addfd {
             id: notification.id,
             flags: 0,
@@ -106,7 +103,7 @@ impl Listener {
     }
 }
 
-impl AsFd for Listener {
+impl AsFd for SeccompListener {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.descriptor.as_fd()
     }

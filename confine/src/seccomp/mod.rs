@@ -7,7 +7,7 @@ mod profile;
 mod rules;
 mod syscall_groups;
 
-pub use self::call::{Call, PathArgument};
-pub use self::filter::{Filter, SYSCALL, listening_flags, pretend_to_change_ids};
-pub use self::listener::{Answer, Listener, Notice};
-pub use self::profile::Profile;
+pub use self::call::{PathArgument, Syscall};
+pub use self::filter::{SYSCALL, SyscallFilter, listening_flags, pretend_to_change_ids};
+pub use self::listener::{SeccompListener, SeccompNotification, SeccompResponse};
+pub use self::profile::SeccompProfile;

@@ -21,8 +21,7 @@ const CHECKED_ON_HOST: [&str; 8] =
 
 /// A `SeccompProfile` says how a program's filter differs from the default one.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-// RENAME: SeccompProfile
-pub struct Profile {
+pub struct SeccompProfile {
     /// Only the calls in `strict.txt` are allowed.
     pub strict: bool,
     /// The program shares the host's namespaces.
@@ -30,16 +29,14 @@ pub struct Profile {
     /// The program may not create processes.
     pub no_spawn: bool,
     /// Only listed commands may run.
-    // RENAME: limits_commands
-    pub commands: bool,
+    pub limits_commands: bool,
     /// The listener sees every call that runs a program, changes a file or connects.
     pub trace: bool,
     /// The filter is for a long-lived sandbox or a build, where nothing listens, and where `sudo` may run.
-    // RENAME: long_lived_or_build
-    pub resident: bool,
+    pub long_lived_or_build: bool,
 }
 
-impl Profile {
+impl SeccompProfile {
     /// Returns the allowlist, before any call on it is made to depend on its arguments or on a listener.
     pub(super) fn allowlist(&self) -> impl Iterator<Item = &'static str> + use<> {
         let mut removed = Vec::new();
@@ -50,7 +47,7 @@ impl Profile {
             // A filter cannot see this call's flags. For the same reason no profile has `clone3`.
             removed.push("openat2");
         }
-        if self.commands {
+        if self.limits_commands {
             // A file in memory is on no mount, so nothing could keep it from being run.
             removed.push("memfd_create");
         }
@@ -67,7 +64,7 @@ impl Profile {
         // In a user namespace of its own the program would reach far more of the kernel.
         allowed.narrow("clone", &[(0, masked(libc::CLONE_NEWUSER), 0)]);
 
-        if *self != Profile::default() {
+        if *self != SeccompProfile::default() {
             // A listener of the program's own could let through the calls that the agent's is meant to receive.
             allowed.narrow("seccomp", &[(1, MaskedEq(libc::SECCOMP_FILTER_FLAG_NEW_LISTENER), 0)]);
         }
@@ -75,7 +72,7 @@ impl Profile {
             allowed.remove(["fork", "vfork"]);
             allowed.narrow("clone", &[(0, masked(libc::CLONE_THREAD), libc::CLONE_THREAD)]);
         }
-        if self.trace || (self.commands && !self.resident) {
+        if self.trace || (self.limits_commands && !self.long_lived_or_build) {
             allowed.remove(["execve", "execveat"]);
         }
         if self.trace || self.on_host {
@@ -95,7 +92,7 @@ impl Profile {
         let families = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6];
         let mut sockets = families.map(|family| rule(&[(0, Eq, family)])).to_vec();
         sockets.push(rule(&[(0, Eq, libc::AF_NETLINK), (2, Eq, libc::NETLINK_ROUTE)]));
-        if self.resident && !self.strict {
+        if self.long_lived_or_build && !self.strict {
             // `sudo` uses PAM, which gives up if its audit socket gets any refusal but the kernel's own.
             sockets.push(rule(&[(0, Eq, libc::AF_NETLINK), (2, Eq, libc::NETLINK_AUDIT)]));
         }
@@ -154,10 +151,18 @@ mod tests {
 
     #[test]
     fn no_profile_allows_a_call_that_the_default_does_not() {
-        let default = Profile::default().rules();
+        let default = SeccompProfile::default().rules();
         for bits in 1..32 {
             let [strict, on_host, no_spawn, commands, trace] = [1, 2, 4, 8, 16].map(|bit| bits & bit != 0);
-            let rules = Profile { strict, on_host, no_spawn, commands, trace, resident: false }.rules();
+            let rules = SeccompProfile {
+                strict,
+                on_host,
+                no_spawn,
+                limits_commands: commands,
+                trace,
+                long_lived_or_build: false,
+            }
+            .rules();
             assert!(rules.len() < default.len() && rules.keys().all(|call| default.contains_key(call)));
         }
     }

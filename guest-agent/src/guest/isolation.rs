@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use flashpan_confine::cgroup::{Gauges, Group};
+use flashpan_confine::cgroup::{CgroupCounters, ControlGroup};
 use flashpan_confine::entropy;
 use flashpan_protocol::GuestLimits;
 use rustix::time::ClockId;
@@ -34,7 +34,7 @@ pub enum GuestIsolation {
 #[derive(Debug)]
 pub struct VmGuest {
     /// The cgroup that programs run in.
-    pub cgroup: Group,
+    pub cgroup: ControlGroup,
     pub zygote: Option<PythonZygote>,
     /// How much of the VM's memory programs can have.
     pub spare_memory_bytes: u64,
@@ -86,7 +86,7 @@ impl HostGuest {
 #[derive(Debug)]
 pub struct ProgramCgroup {
     /// The files that report usage.
-    pub gauges: Gauges,
+    pub gauges: CgroupCounters,
     /// A process joins the cgroup by writing `0` to each of these.
     pub procs_files: Vec<OwnedFd>,
 }

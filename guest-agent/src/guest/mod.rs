@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use flashpan_confine::process::{Reaped, Reaper};
+use flashpan_confine::process::{ReapedChild, Reaper};
 use flashpan_protocol::{GuestConfig, GuestLimits, GuestPath, User};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
@@ -99,7 +99,7 @@ impl Guest {
     /// Returns a guest path relative to [`Guest::root`], with the image's working directory in place of
     /// `/workspace`.
     pub fn relative_path(&self, path: &GuestPath) -> PathBuf {
-        let absolute = match path.below(&GuestPath::workspace()) {
+        let absolute = match path.relative_to(&GuestPath::workspace()) {
             Some(rest) => self.config.workspace.join(rest),
             None => path.as_str().into(),
         };
@@ -119,7 +119,7 @@ impl Guest {
     /// Returns the user that programs run as, or `None` if they keep the agent's own.
     pub fn program_user(&self) -> Option<User> {
         match &self.isolation {
-            GuestIsolation::Host(host) => host.uid.map(User::both),
+            GuestIsolation::Host(host) => host.uid.map(User::with_uid_and_gid),
             _ => Some(self.config.user),
         }
     }
@@ -184,7 +184,7 @@ impl Guest {
     }
 
     /// Kills every process of the program and waits until all have gone, passing each child to `on_reaped`.
-    pub fn kill_and_reap_all(&self, reaper: &Reaper, mut on_reaped: impl FnMut(Reaped)) -> Result<()> {
+    pub fn kill_and_reap_all(&self, reaper: &Reaper, mut on_reaped: impl FnMut(ReapedChild)) -> Result<()> {
         self.kill_all()?;
         if matches!(self.isolation, GuestIsolation::Container { .. } | GuestIsolation::Oci { .. }) {
             while let Some(child) = reaper.next_to_end() {

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use flashpan_layer::{account, prepare};
-use flashpan_protocol::long_lived::Settings;
-use flashpan_protocol::{Blame, GuestConfig, User, WORKSPACE};
+use flashpan_protocol::long_lived::LongLivedConfig;
+use flashpan_protocol::{FailureKind, GuestConfig, User, WORKSPACE};
 
 use crate::error::GuestError;
 
@@ -24,7 +24,7 @@ impl ActingUser {
     /// Looks up an account by name. With no name it returns the sandbox's own user.
     pub fn find(
         config: &GuestConfig,
-        settings: &Settings,
+        settings: &LongLivedConfig,
         name: Option<&str>,
     ) -> Result<ActingUser, GuestError> {
         let mut ids = config.user;
@@ -36,11 +36,11 @@ impl ActingUser {
                 Ok(_) if !settings.root => {
                     let message =
                         "this sandbox has no root, and so no other user than its own; leave `user` out";
-                    return Err(GuestError::new(Blame::Denied, message));
+                    return Err(GuestError::new(FailureKind::Denied, message));
                 }
                 Ok(account) => {
                     env.extend(
-                        prepare::usual_env(&account).into_iter().filter(|(variable, _)| variable != "PATH"),
+                        prepare::default_env(&account).into_iter().filter(|(variable, _)| variable != "PATH"),
                     );
                     ids = account.user;
                     home = env["HOME"].clone().into();
@@ -49,7 +49,7 @@ impl ActingUser {
                 Err(_) if name == "user" => {}
                 Err(_) => {
                     let message = format!("invalid username: '{name:.80}' is not in /etc/passwd");
-                    return Err(GuestError::new(Blame::NoUser, message));
+                    return Err(GuestError::new(FailureKind::NoUser, message));
                 }
             }
         }

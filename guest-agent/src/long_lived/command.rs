@@ -5,9 +5,9 @@ use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use flashpan_confine::ipc::Tube;
-use flashpan_protocol::long_lived::{Signal, Size, Spawn, Tell, Wiring};
-use flashpan_protocol::{Blame, CHUNK, Ending, Frame, Reply};
+use flashpan_confine::ipc::IpcSocket;
+use flashpan_protocol::long_lived::{CommandSignal, LongLivedReply, SpawnRequest, StdioMode, TerminalSize};
+use flashpan_protocol::{CHUNK_BYTES, ExitReason, FailureKind, Frame, Reply};
 use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
@@ -26,7 +26,7 @@ const MAX_FOLLOWER_LAG: Duration = Duration::from_secs(1);
 /// If killing a command at its deadline fails, that is tried again after this long.
 const KILL_RETRY_DELAY: Duration = Duration::from_secs(1);
 /// This much of what an interpreter writes to its control socket still fits a frame when escaped as JSON.
-const MAX_CONTROL_BYTES: usize = CHUNK / 8;
+const MAX_CONTROL_BYTES: usize = CHUNK_BYTES / 8;
 
 /// A `RunningCommand` is a command of a long-lived sandbox, from its start until its end has been reported.
 #[derive(Debug)]
@@ -35,10 +35,10 @@ pub struct RunningCommand {
     pid: Option<u32>,
     reaper_pid: u32,
     /// This is `None` once the reaper has gone.
-    reaper_reports: Option<Tube>,
+    reaper_reports: Option<IpcSocket>,
     /// How the first process ended, once it has.
-    ending: Option<Ending>,
-    wiring: Wiring,
+    ending: Option<ExitReason>,
+    wiring: StdioMode,
     /// The host's description of the command, which it gets back in a listing.
     label: String,
     deadline: Option<Instant>,
@@ -64,13 +64,18 @@ struct CommandOutput {
 
 impl RunningCommand {
     /// Tracks a command that `reaper` is starting. The `channel` that asked for it is its first follower.
-    pub fn new(reaper: CommandReaper, stdio: AgentStdio, request: Spawn, channel: u32) -> RunningCommand {
+    pub fn new(
+        reaper: CommandReaper,
+        stdio: AgentStdio,
+        request: SpawnRequest,
+        channel: u32,
+    ) -> RunningCommand {
         RunningCommand {
             pid: None,
             reaper_pid: reaper.pid,
             reaper_reports: Some(reaper.reports),
             ending: None,
-            wiring: request.wiring,
+            wiring: request.stdio,
             label: request.label,
             deadline: request.lifetime.and_then(|lifetime| Instant::now().checked_add(lifetime)),
             timed_out: false,
@@ -93,18 +98,19 @@ impl RunningCommand {
     }
 
     fn is_terminal(&self) -> bool {
-        matches!(self.wiring, Wiring::Terminal(_))
+        matches!(self.wiring, StdioMode::Terminal(_))
     }
 
     /// Returns the command's entry in a listing, once it has started.
-    pub fn describe(&self) -> Option<Tell> {
-        self.pid.map(|pid| Tell::Running { pid, label: self.label.clone() })
+    pub fn describe(&self) -> Option<LongLivedReply> {
+        self.pid.map(|pid| LongLivedReply::Running { pid, label: self.label.clone() })
     }
 
     /// Sends the command's output to `channel` too, from now on.
     pub fn add_follower(&mut self, connection: &mut HostConnection, channel: u32) {
         if let Some(pid) = self.pid {
-            connection.reply_long_lived(channel, Tell::Spawned { pid, is_terminal: self.is_terminal() });
+            connection
+                .reply_long_lived(channel, LongLivedReply::Spawned { pid, is_terminal: self.is_terminal() });
         }
         self.followers.push(channel);
     }
@@ -121,8 +127,9 @@ impl RunningCommand {
 
     /// Returns the agent's end of the command's standard input, or fails if that is closed.
     pub fn input(&self) -> Result<&OwnedFd, GuestError> {
-        let closed =
-            || GuestError::new(Blame::Invalid, "its input is closed; start the command with `stdin` on");
+        let closed = || {
+            GuestError::new(FailureKind::Invalid, "its input is closed; start the command with `stdin` on")
+        };
         self.input.as_ref().ok_or_else(closed)
     }
 
@@ -130,34 +137,34 @@ impl RunningCommand {
     pub fn close_input(&mut self) -> Result<()> {
         ensure!(
             !self.is_terminal(),
-            GuestError::new(Blame::Invalid, "a terminal's input stays open; send it Ctrl-D")
+            GuestError::new(FailureKind::Invalid, "a terminal's input stays open; send it Ctrl-D")
         );
         self.input = None;
         Ok(())
     }
 
     /// Sets the window size of the command's terminal.
-    pub fn resize(&self, size: Size) -> Result<()> {
-        ensure!(self.is_terminal(), GuestError::new(Blame::Invalid, "that command has no terminal"));
+    pub fn resize(&self, size: TerminalSize) -> Result<()> {
+        ensure!(self.is_terminal(), GuestError::new(FailureKind::Invalid, "that command has no terminal"));
         Ok(stdio::resize_terminal(self.input()?, size)?)
     }
 
     /// Interrupts the command's process group, or terminates or kills all that the command has started.
-    pub fn signal(&mut self, guest: &Guest, signal: Signal) -> Result<()> {
+    pub fn signal(&mut self, guest: &Guest, signal: CommandSignal) -> Result<()> {
         let tree = ProcessTree {
             reaper_pid: self.reaper_reports.is_some().then_some(self.reaper_pid),
             session: self.pid.unwrap_or(self.reaper_pid),
         };
         match signal {
-            Signal::Interrupt => {
+            CommandSignal::Interrupt => {
                 if let Some(group) = signal::to_pid(tree.session) {
                     signal::send_to_group(group, process::Signal::INT);
                 }
             }
-            Signal::Terminate => {
+            CommandSignal::Terminate => {
                 tree.signal(guest, process::Signal::TERM)?;
             }
-            Signal::Kill => {
+            CommandSignal::Kill => {
                 self.was_killed = true;
                 tree.kill(guest)?;
             }
@@ -185,7 +192,7 @@ impl RunningCommand {
         }
         // A command whose processes have all ended, and which only waits for its reader, was in time.
         self.timed_out = self.reaper_reports.is_some();
-        self.deadline = match self.signal(guest, Signal::Kill) {
+        self.deadline = match self.signal(guest, CommandSignal::Kill) {
             Ok(()) => None,
             Err(_) => Some(Instant::now() + KILL_RETRY_DELAY),
         };
@@ -199,7 +206,7 @@ impl RunningCommand {
 
     /// Returns an interpreter's control socket, unless text from it is waiting already.
     fn readable_control_socket(&self) -> Option<&OwnedFd> {
-        if self.wiring == Wiring::Interpreter && self.control_text.is_none() {
+        if self.wiring == StdioMode::Interpreter && self.control_text.is_none() {
             self.input.as_ref()
         } else {
             None
@@ -228,7 +235,7 @@ impl RunningCommand {
             self.drop_lagging_followers(connection);
         }
         // An ordinary command lasts while any process holds its pipes, since that process may still write.
-        let waits_for_pipes = matches!(self.wiring, Wiring::Pipes { .. }) && !self.was_killed;
+        let waits_for_pipes = matches!(self.wiring, StdioMode::Pipes { .. }) && !self.was_killed;
         let ends_when_drained = self.ending.is_some() && !waits_for_pipes;
         while self.can_send_output(connection.as_deref()) {
             let read_control = self.read_control_socket();
@@ -237,12 +244,15 @@ impl RunningCommand {
             if self.outputs.iter().all(|output| output.bytes_before_control == 0)
                 && let Some(text) = self.control_text.take()
             {
-                self.broadcast_reply(connection.as_deref_mut(), Tell::Said(text));
+                self.broadcast_reply(connection.as_deref_mut(), LongLivedReply::InterpreterMessage(text));
             }
             if let Some(ending) = self.ending
                 && (self.outputs.is_empty() || (ends_when_drained && !made_progress))
             {
-                self.broadcast_reply(connection, Tell::Ended { ending, timed_out: self.timed_out });
+                self.broadcast_reply(
+                    connection,
+                    LongLivedReply::Ended { reason: ending, timed_out: self.timed_out },
+                );
                 return true;
             }
             // With no follower there is no window to fill, so nothing else would end the loop for a flood.
@@ -260,8 +270,8 @@ impl RunningCommand {
         }
     }
 
-    fn broadcast_reply(&self, connection: Option<&mut HostConnection>, reply: Tell) {
-        self.broadcast(connection, &Frame::Message(Reply::Resident(reply)));
+    fn broadcast_reply(&self, connection: Option<&mut HostConnection>, reply: LongLivedReply) {
+        self.broadcast(connection, &Frame::Message(Reply::LongLived(reply)));
     }
 
     /// Reads the reports that have arrived. An error means that the command never started.
@@ -270,19 +280,19 @@ impl RunningCommand {
             match reports.receive().map(|(report, _)| report) {
                 Ok(ReaperReport::Started { pid }) => {
                     self.pid = Some(pid);
-                    let spawned = Tell::Spawned { pid, is_terminal: self.is_terminal() };
+                    let spawned = LongLivedReply::Spawned { pid, is_terminal: self.is_terminal() };
                     self.broadcast_reply(connection.as_deref_mut(), spawned);
                 }
                 Ok(ReaperReport::Ended(ending)) => self.ending = Some(ending),
                 Ok(ReaperReport::FailedToStart { kind, message }) => bail!(GuestError::new(kind, message)),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 Err(_) if self.pid.is_none() => {
-                    bail!(GuestError::new(Blame::Sandbox, "the command did not start"))
+                    bail!(GuestError::new(FailureKind::Sandbox, "the command did not start"))
                 }
                 Err(_) => {
                     self.reaper_reports = None;
                     // A reaper that goes without reporting an end has been killed.
-                    self.ending.get_or_insert(Ending::Signal(9));
+                    self.ending.get_or_insert(ExitReason::Signal(9));
                 }
             }
         }
@@ -301,7 +311,7 @@ impl RunningCommand {
         }
         self.lagging_since = None;
         let message = "this reader fell behind another of the same command; connect again";
-        let error = GuestError::new(Blame::Busy, message).into();
+        let error = GuestError::new(FailureKind::Busy, message).into();
         let lagging: Vec<_> =
             self.followers.extract_if(.., |channel| !connection.has_room(*channel)).collect();
         for channel in lagging {
@@ -336,7 +346,7 @@ impl RunningCommand {
                 break;
             }
             let mut output = self.outputs.remove(0);
-            let mut bytes = Vec::with_capacity(CHUNK);
+            let mut bytes = Vec::with_capacity(CHUNK_BYTES);
             match rustix::io::read(&output.pipe.reader, spare_capacity(&mut bytes)) {
                 Err(Errno::AGAIN) => output.bytes_before_control = 0,
                 // The output has ended, which a terminal reports as an error.

@@ -8,11 +8,11 @@ use std::os::unix::ffi::OsStringExt;
 use std::process::Command;
 
 use anyhow::{Context, Result, bail};
-use flashpan_confine::ipc::Tube;
+use flashpan_confine::ipc::IpcSocket;
 use flashpan_confine::namespace::Namespaces;
-use flashpan_confine::process::{Reaper, fork_apart};
-use flashpan_protocol::long_lived::{Spawn, Wiring};
-use flashpan_protocol::{Blame, Ending};
+use flashpan_confine::process::{Reaper, fork_with_descriptors};
+use flashpan_protocol::long_lived::{SpawnRequest, StdioMode};
+use flashpan_protocol::{ExitReason, FailureKind};
 use rustix::io::Errno;
 use rustix::process::DumpableBehavior;
 use serde::{Deserialize, Serialize};
@@ -30,7 +30,7 @@ pub struct CommandReaper {
     pub pid: u32,
     /// A [`ReaperReport`] arrives here for each event. It does not block, and it closes when the reaper
     /// exits, which is when no process of the command is left.
-    pub reports: Tube,
+    pub reports: IpcSocket,
 }
 
 /// A `ReaperReport` is a message from a [`CommandReaper`] to the agent.
@@ -40,32 +40,36 @@ pub enum ReaperReport {
         pid: u32,
     },
     FailedToStart {
-        kind: Blame,
+        kind: FailureKind,
         message: String,
     },
     /// The command's first process has ended.
-    Ended(Ending),
+    Ended(ExitReason),
 }
 
 /// Forks a reaper, which starts the command. Also returns the agent's ends of the command's streams.
-pub fn start(guest: &Guest, setup: &LongLivedSetup, request: &Spawn) -> Result<(CommandReaper, AgentStdio)> {
+pub fn start(
+    guest: &Guest,
+    setup: &LongLivedSetup,
+    request: &SpawnRequest,
+) -> Result<(CommandReaper, AgentStdio)> {
     let user = ActingUser::find(&guest.config, &setup.settings, request.user.as_deref())?;
     let command = build_command(setup, &user, request)?;
     let dir = user.resolve(request.cwd.as_deref().unwrap_or_default());
     if !dir.is_dir() {
         let message = format!("the working directory {:.200} does not exist", dir.to_string_lossy());
-        bail!(GuestError::new(Blame::Invalid, message));
+        bail!(GuestError::new(FailureKind::Invalid, message));
     }
     let mut confinement = setup.confinement(guest, user.ids)?;
     confinement.dir = Some(CString::new(dir.into_os_string().into_vec())?);
-    confinement.has_terminal = matches!(request.wiring, Wiring::Terminal(_));
-    let (agent_stdio, stdio) = stdio::open(request.wiring, Some(user.ids))?;
+    confinement.has_terminal = matches!(request.stdio, StdioMode::Terminal(_));
+    let (agent_stdio, stdio) = stdio::open(request.stdio, Some(user.ids))?;
     let process = ProcessSpec { command, stdio, confinement };
 
-    let (reports, reaper_end) = Tube::pair()?;
+    let (reports, reaper_end) = IpcSocket::pair()?;
     let mut kept = process.descriptors();
     kept.push(reaper_end.as_raw_fd());
-    let pid = fork_apart(Namespaces::empty(), &kept, || {
+    let pid = fork_with_descriptors(Namespaces::empty(), &kept, || {
         // The agent sees the socket close if the reaper fails.
         let _ = start_and_reap(process, &reaper_end);
     })?;
@@ -73,7 +77,7 @@ pub fn start(guest: &Guest, setup: &LongLivedSetup, request: &Spawn) -> Result<(
     Ok((CommandReaper { pid, reports }, agent_stdio))
 }
 
-fn build_command(setup: &LongLivedSetup, user: &ActingUser, request: &Spawn) -> Result<Command> {
+fn build_command(setup: &LongLivedSetup, user: &ActingUser, request: &SpawnRequest) -> Result<Command> {
     let (program, arguments) = request.argv.split_first().context("the command is empty")?;
     let mut command = Command::new(if program == "/bin/bash" { &setup.shell } else { program });
     command.args(arguments).env_clear().envs(&user.env).envs(&request.env);
@@ -85,7 +89,7 @@ fn build_command(setup: &LongLivedSetup, user: &ActingUser, request: &Spawn) -> 
 }
 
 /// Runs in the reaper, and returns when no process of the command is left.
-fn start_and_reap(process: ProcessSpec, reports: &Tube) -> io::Result<()> {
+fn start_and_reap(process: ProcessSpec, reports: &IpcSocket) -> io::Result<()> {
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     // An older gVisor has no subreapers. There only its session marks an orphan as the command's.
     let _ = rustix::process::set_child_subreaper(Some(rustix::process::getpid()));
@@ -95,7 +99,7 @@ fn start_and_reap(process: ProcessSpec, reports: &Tube) -> io::Result<()> {
         Ok(spawned) => spawned.pid,
         Err(error) => {
             let is_missing = Errno::from_io_error(&error) == Some(Errno::NOENT);
-            let kind = if is_missing { Blame::Image } else { Blame::Invalid };
+            let kind = if is_missing { FailureKind::Image } else { FailureKind::Invalid };
             let message = format!("{program:.200} cannot be started there: {error}");
             return reports.send(&ReaperReport::FailedToStart { kind, message }, &[]);
         }

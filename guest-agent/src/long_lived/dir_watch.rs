@@ -10,8 +10,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use flashpan_protocol::long_lived::{Change, MAX_LISTED, Tell};
-use flashpan_protocol::{Blame, Reply};
+use flashpan_protocol::long_lived::{FileChangeKind, LongLivedReply, MAX_LISTED_ENTRIES};
+use flashpan_protocol::{FailureKind, Reply};
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
@@ -22,13 +22,13 @@ use crate::error::GuestError;
 use crate::sys::files;
 
 /// These are the inotify events that are watched for, each with the change that it is reported as.
-const EVENT_KINDS: [(ReadFlags, Change); 6] = [
-    (ReadFlags::CREATE, Change::Create),
-    (ReadFlags::MOVED_TO, Change::Create),
-    (ReadFlags::MODIFY, Change::Write),
-    (ReadFlags::DELETE, Change::Remove),
-    (ReadFlags::MOVED_FROM, Change::Rename),
-    (ReadFlags::ATTRIB, Change::Chmod),
+const EVENT_KINDS: [(ReadFlags, FileChangeKind); 6] = [
+    (ReadFlags::CREATE, FileChangeKind::Create),
+    (ReadFlags::MOVED_TO, FileChangeKind::Create),
+    (ReadFlags::MODIFY, FileChangeKind::Write),
+    (ReadFlags::DELETE, FileChangeKind::Remove),
+    (ReadFlags::MOVED_FROM, FileChangeKind::Rename),
+    (ReadFlags::ATTRIB, FileChangeKind::Chmod),
 ];
 
 /// By default the kernel queues this many events.
@@ -66,13 +66,13 @@ pub fn watch(mut channel: &WorkerChannel, top: &Path, options: WatchOptions<'_>)
             if channel.read(&mut marker)? == 0 {
                 return Ok(());
             }
-            channel.reply_long_lived(Tell::CaughtUp(marker[0]))?;
+            channel.reply_long_lived(LongLivedReply::CaughtUp(marker[0]))?;
         }
     }
 }
 
 fn too_many_watches() -> GuestError {
-    GuestError::new(Blame::Busy, "too many directories are watched; watch fewer")
+    GuestError::new(FailureKind::Busy, "too many directories are watched; watch fewer")
 }
 
 struct DirWatcher<'a> {
@@ -109,7 +109,7 @@ impl DirWatcher<'_> {
     fn add_tree(&mut self, root: &Path, age: TreeAge) -> Result<()> {
         let mut outcome = Ok(());
         // What cannot be read is left unwatched.
-        let _ = files::walk(root, 10 * MAX_LISTED, |path, metadata| {
+        let _ = files::walk(root, 10 * MAX_LISTED_ENTRIES, |path, metadata| {
             if outcome.is_ok() {
                 outcome = self.add_tree_entry(root, age, path, metadata);
             }
@@ -123,22 +123,22 @@ impl DirWatcher<'_> {
         }
         if age == TreeAge::New {
             if path != root {
-                self.report(path, Change::Create)?;
+                self.report(path, FileChangeKind::Create)?;
             }
             if metadata.is_file() && metadata.len() > 0 {
-                self.report(path, Change::Write)?;
+                self.report(path, FileChangeKind::Write)?;
             }
         }
         Ok(())
     }
 
-    fn report(&self, path: &Path, kind: Change) -> Result<()> {
+    fn report(&self, path: &Path, kind: FileChangeKind) -> Result<()> {
         let name = path.strip_prefix(self.top)?.to_string_lossy().into_owned();
         let entry = match kind {
-            Change::Remove | Change::Rename => None,
+            FileChangeKind::Remove | FileChangeKind::Rename => None,
             _ => self.options.entry_names.and_then(|names| names.describe(path).ok()),
         };
-        self.channel.reply_long_lived(Tell::Change { name, kind, entry })
+        self.channel.reply_long_lived(LongLivedReply::Change { name, kind, entry })
     }
 
     /// Reports no more events than the kernel queues, so that a flood cannot keep the host's byte unanswered.
@@ -159,7 +159,7 @@ impl DirWatcher<'_> {
         let flags = event.events();
         if flags.contains(ReadFlags::QUEUE_OVERFLOW) {
             let message = "changes came faster than they were read, and some are lost; list the directory, and watch again";
-            bail!(GuestError::new(Blame::Busy, message));
+            bail!(GuestError::new(FailureKind::Busy, message));
         }
         if flags.contains(ReadFlags::IGNORED) {
             self.dirs.remove(&event.wd());
@@ -171,7 +171,7 @@ impl DirWatcher<'_> {
         };
         let path = dir.join(OsStr::from_bytes(name.to_bytes()));
         self.report(&path, kind)?;
-        if self.options.recursive && kind == Change::Create && flags.contains(ReadFlags::ISDIR) {
+        if self.options.recursive && kind == FileChangeKind::Create && flags.contains(ReadFlags::ISDIR) {
             self.add_tree(&path, TreeAge::New)?;
         }
         Ok(())

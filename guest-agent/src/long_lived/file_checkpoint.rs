@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use anyhow::{Result, ensure};
-use flashpan_layer::{Bounds, Item, MAX_DEPTH, Packer, select};
+use flashpan_layer::{MAX_DEPTH, PackEntry, TarPacker, UnpackLimits, select};
 
 use super::file_worker::{self, FileAccess};
 use crate::guest::Guest;
@@ -28,9 +28,9 @@ const RESTORE_SLACK_BYTES: u64 = 1 << 20;
 /// Starts a file worker that sends all that differs from the image, and returns its socket.
 pub fn save(guest: &Guest) -> Result<OwnedFd> {
     file_worker::start(FileAccess::AllFiles, Some(guest.scratch()?.as_fd()), |channel| {
-        let changes = select::changes("upper".as_ref(), &WRITTEN_BY_AGENT)?;
+        let changes = select::overlay_changes("upper".as_ref(), &WRITTEN_BY_AGENT)?;
         let escaped = changes.into_iter().map(escape_names).collect::<Result<_>>()?;
-        Ok(channel.send_all(Packer::new(escaped))?)
+        Ok(channel.send_all(TarPacker::new(escaped))?)
     })
 }
 
@@ -39,7 +39,7 @@ pub fn restore(guest: &Guest, disk_bytes: u64) -> Result<OwnedFd> {
     guest.scratch()?.set_limit(disk_bytes + RESTORE_SLACK_BYTES)?;
     file_worker::start(FileAccess::AllFiles, Some(guest.scratch()?.as_fd()), |channel| {
         let mut layer = channel.input();
-        flashpan_layer::apply("/".as_ref(), &mut layer, Bounds { bytes: u64::MAX })?;
+        flashpan_layer::apply("/".as_ref(), &mut layer, UnpackLimits { bytes: u64::MAX })?;
         io::copy(&mut layer, &mut io::sink())?;
         unescape_names()
     })
@@ -47,7 +47,7 @@ pub fn restore(guest: &Guest, disk_bytes: u64) -> Result<OwnedFd> {
 
 /// Escapes the real names in an item's path that look like whiteouts. It refuses a path that could not be
 /// restored, while the sandbox is still there for the caller to correct that.
-fn escape_names(Item { source, name }: Item) -> Result<Item> {
+fn escape_names(PackEntry { source, name }: PackEntry) -> Result<PackEntry> {
     let mut parts = name.iter();
     // An item with no source is a removal, and the last part of its name is a true whiteout.
     let whiteout = if source.is_none() { parts.next_back() } else { None };
@@ -58,7 +58,7 @@ fn escape_names(Item { source, name }: Item) -> Result<Item> {
         escaped.push(replace_prefix(part, WHITEOUT_PREFIX, ESCAPED_PREFIX).as_deref().unwrap_or(part));
     }
     escaped.extend(whiteout);
-    Ok(Item { source, name: escaped })
+    Ok(PackEntry { source, name: escaped })
 }
 
 /// Gives the restored files their real names back. They are found in the overlay's upper directory, which is

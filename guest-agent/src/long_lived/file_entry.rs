@@ -8,7 +8,7 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use flashpan_layer::account;
-use flashpan_protocol::long_lived::{Entry, MAX_LABEL};
+use flashpan_protocol::long_lived::{FileInfo, MAX_LABEL_BYTES};
 use rustix::fs::XattrFlags;
 
 /// Metadata is kept in extended attributes with this prefix, where E2B keeps it and its programs look for it.
@@ -25,18 +25,21 @@ impl AccountNames {
     /// Reads `/etc/passwd` and `/etc/group`.
     pub fn read() -> AccountNames {
         let root = Path::new("/");
-        AccountNames { passwd: account::read(root, "/etc/passwd"), group: account::read(root, "/etc/group") }
+        AccountNames {
+            passwd: account::read_text_file(root, "/etc/passwd"),
+            group: account::read_text_file(root, "/etc/group"),
+        }
     }
 
     /// Returns the entry for `path`. A link is described itself, with its target.
-    pub fn describe(&self, path: &Path) -> io::Result<Box<Entry>> {
+    pub fn describe(&self, path: &Path) -> io::Result<Box<FileInfo>> {
         let stat = fs::symlink_metadata(path)?;
         let mut target = None;
         if stat.is_symlink() {
             let resolved = path.canonicalize().or_else(|_| fs::read_link(path))?;
             target = Some(resolved.to_string_lossy().into_owned());
         }
-        Ok(Box::new(Entry {
+        Ok(Box::new(FileInfo {
             path: path.to_string_lossy().into_owned(),
             is_dir: fs::metadata(path).ok().map(|followed| followed.is_dir()),
             size: stat.len(),
@@ -52,15 +55,15 @@ impl AccountNames {
 
 /// Returns the name that `table` gives to `id`, or else the number.
 fn name_or_id(table: &str, id: u32) -> String {
-    let name = account::row(table, &id.to_string()).and_then(|(_, row)| row.first().copied());
+    let name = account::find_row(table, &id.to_string()).and_then(|(_, row)| row.first().copied());
     name.map_or(id.to_string(), |name| format!("{name:.256}"))
 }
 
 /// Reads as much of a file's metadata as fits the protocol's limit.
 fn read_metadata(path: &Path) -> BTreeMap<String, String> {
-    let mut names = [0; MAX_LABEL];
-    let mut value = [0; MAX_LABEL];
-    let mut bytes_left = MAX_LABEL;
+    let mut names = [0; MAX_LABEL_BYTES];
+    let mut value = [0; MAX_LABEL_BYTES];
+    let mut bytes_left = MAX_LABEL_BYTES;
     let names_length = rustix::fs::listxattr(path, &mut names[..]).unwrap_or(0);
     let read_pair = |name: &[u8]| {
         let key = str::from_utf8(name).ok()?.strip_prefix(XATTR_PREFIX)?;

@@ -8,8 +8,8 @@ use std::os::unix::fs::{OpenOptionsExt, lchown};
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use flashpan_protocol::Blame;
-use flashpan_protocol::long_lived::{FileTask, MAX_LISTED, Tell};
+use flashpan_protocol::FailureKind;
+use flashpan_protocol::long_lived::{FileOperation, LongLivedReply, MAX_LISTED_ENTRIES};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
@@ -31,7 +31,7 @@ pub fn start(
     setup: &LongLivedSetup,
     user: Option<&str>,
     path: &str,
-    task: FileTask,
+    task: FileOperation,
 ) -> Result<OwnedFd> {
     let user = ActingUser::find(&guest.config, &setup.settings, user)?;
     let access = if setup.settings.root { FileAccess::AllFiles } else { FileAccess::AsUser(user.ids) };
@@ -49,19 +49,19 @@ struct FileTaskRunner<'a> {
 }
 
 impl FileTaskRunner<'_> {
-    fn run(&self, path: &Path, task: FileTask) -> Result<()> {
+    fn run(&self, path: &Path, task: FileOperation) -> Result<()> {
         match task {
-            FileTask::Stat => self.send_entry(path),
-            FileTask::List { depth } => {
+            FileOperation::Stat => self.send_entry(path),
+            FileOperation::List { depth } => {
                 require_dir(path)?;
                 self.list(path, depth, &mut 0)
             }
-            FileTask::MakeDir => self.make_dir(path),
-            FileTask::Move { to } => self.rename(path, &self.user.resolve(&to)),
-            FileTask::Remove => remove(path),
-            FileTask::Read => self.read(path),
-            FileTask::Write { metadata } => self.write(path, &metadata),
-            FileTask::Watch { recursive, entries } => {
+            FileOperation::MakeDir => self.make_dir(path),
+            FileOperation::Move { to } => self.rename(path, &self.user.resolve(&to)),
+            FileOperation::Remove => remove(path),
+            FileOperation::Read => self.read(path),
+            FileOperation::Write { metadata } => self.write(path, &metadata),
+            FileOperation::Watch { recursive, entries } => {
                 require_dir(path)?;
                 let options = WatchOptions { recursive, entry_names: entries.then_some(&self.names) };
                 dir_watch::watch(self.channel, path, options)
@@ -71,27 +71,28 @@ impl FileTaskRunner<'_> {
 
     fn send_entry(&self, path: &Path) -> Result<()> {
         let entry = self.names.describe(path).map_err(|error| GuestError::at_path(path, error))?;
-        self.channel.reply_long_lived(Tell::Entry(entry))
+        self.channel.reply_long_lived(LongLivedReply::Entry(entry))
     }
 
     /// Sends the entries of `dir`, depth first. `count` is how many the whole listing has found so far.
     fn list(&self, dir: &Path, depth: u32, count: &mut usize) -> Result<()> {
         let mut paths: Vec<_> = match fs::read_dir(dir) {
-            Ok(entries) => entries.flatten().take(MAX_LISTED + 1).map(|entry| entry.path()).collect(),
+            Ok(entries) => entries.flatten().take(MAX_LISTED_ENTRIES + 1).map(|entry| entry.path()).collect(),
             Err(error) if *count == 0 => bail!(GuestError::at_path(dir, error)),
             // A subdirectory that is closed or gone does not spoil the rest.
             Err(_) => return Ok(()),
         };
         *count += paths.len();
-        if *count > MAX_LISTED {
-            let message = format!("there are over {MAX_LISTED} entries; list less deeply, or use a command");
-            bail!(GuestError::new(Blame::Invalid, message));
+        if *count > MAX_LISTED_ENTRIES {
+            let message =
+                format!("there are over {MAX_LISTED_ENTRIES} entries; list less deeply, or use a command");
+            bail!(GuestError::new(FailureKind::Invalid, message));
         }
         paths.sort_unstable();
         for path in paths {
             let Ok(entry) = self.names.describe(&path) else { continue };
             let is_real_dir = entry.is_dir == Some(true) && entry.target.is_none();
-            self.channel.reply_long_lived(Tell::Entry(entry))?;
+            self.channel.reply_long_lived(LongLivedReply::Entry(entry))?;
             if is_real_dir && depth > 1 {
                 self.list(&path, depth - 1, count)?;
             }
@@ -172,7 +173,7 @@ fn open_regular(options: &mut fs::OpenOptions, path: &Path) -> Result<File> {
     let kind = file.metadata()?.file_type();
     if !kind.is_file() {
         let what = if kind.is_dir() { "a directory" } else { "no regular file" };
-        bail!(GuestError::new(Blame::Invalid, format!("{} is {what}; name a file", path.display())));
+        bail!(GuestError::new(FailureKind::Invalid, format!("{} is {what}; name a file", path.display())));
     }
     Ok(file)
 }

@@ -7,11 +7,11 @@ use std::io::{self, BufReader, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Result, ensure};
-use flashpan_confine::ipc::Tube;
+use flashpan_confine::ipc::IpcSocket;
 use flashpan_confine::namespace::Namespaces;
-use flashpan_confine::process::{assume, fork_apart};
-use flashpan_protocol::long_lived::Tell;
-use flashpan_protocol::{CHUNK, Frame, Reply, Stream, User};
+use flashpan_confine::process::{become_user, fork_with_descriptors};
+use flashpan_protocol::long_lived::LongLivedReply;
+use flashpan_protocol::{CHUNK_BYTES, Frame, Reply, Stream, User};
 use rustix::process::{getegid, geteuid};
 
 use crate::error::failure_reply;
@@ -39,10 +39,10 @@ pub fn start(
     working_dir: Option<BorrowedFd<'_>>,
     task: impl FnOnce(&WorkerChannel) -> Result<()>,
 ) -> Result<OwnedFd> {
-    let (agent_end, worker_end) = Tube::pair()?;
+    let (agent_end, worker_end) = IpcSocket::pair()?;
     let channel = WorkerChannel(worker_end.into());
     let kept: Vec<_> = working_dir.into_iter().chain([channel.as_fd()]).map(|fd| fd.as_raw_fd()).collect();
-    fork_apart(Namespaces::empty(), &kept, || {
+    fork_with_descriptors(Namespaces::empty(), &kept, || {
         let reply = match confine_self(access, working_dir).and_then(|()| task(&channel)) {
             Ok(()) => Reply::Done,
             Err(error) => failure_reply(&error),
@@ -58,8 +58,8 @@ fn confine_self(access: FileAccess, working_dir: Option<BorrowedFd<'_>>) -> Resu
         rustix::process::fchdir(dir)?;
     }
     match access {
-        FileAccess::AsUser(user) => assume((user.uid, user.gid), false)?,
-        FileAccess::AllFiles => assume((geteuid().as_raw(), getegid().as_raw()), true)?,
+        FileAccess::AsUser(user) => become_user((user.uid, user.gid), false)?,
+        FileAccess::AllFiles => become_user((geteuid().as_raw(), getegid().as_raw()), true)?,
     }
     Ok(())
 }
@@ -82,20 +82,20 @@ impl WorkerChannel {
     /// Sends a reply to the host.
     pub fn reply(&self, reply: &Reply) -> Result<()> {
         let packet = serde_json::to_vec(reply)?;
-        ensure!(packet.len() < CHUNK, "an answer is too large for a frame");
+        ensure!(packet.len() < CHUNK_BYTES, "an answer is too large for a frame");
         Ok(self.send_packet(packet, MESSAGE_PACKET)?)
     }
 
     /// Sends one of the replies that only a long-lived sandbox gives.
-    pub fn reply_long_lived(&self, reply: Tell) -> Result<()> {
-        self.reply(&Reply::Resident(reply))
+    pub fn reply_long_lived(&self, reply: LongLivedReply) -> Result<()> {
+        self.reply(&Reply::LongLived(reply))
     }
 
     /// Sends all of `content` to the host as data frames.
     pub fn send_all(&self, mut content: impl Read) -> io::Result<()> {
         loop {
-            let mut packet = Vec::with_capacity(CHUNK);
-            if content.by_ref().take(CHUNK as u64 - 1).read_to_end(&mut packet)? == 0 {
+            let mut packet = Vec::with_capacity(CHUNK_BYTES);
+            if content.by_ref().take(CHUNK_BYTES as u64 - 1).read_to_end(&mut packet)? == 0 {
                 return Ok(());
             }
             self.send_packet(packet, DATA_PACKET)?;
@@ -104,7 +104,7 @@ impl WorkerChannel {
 
     /// Returns a reader of the host's data. Its buffer holds any packet, since a packet must be read whole.
     pub fn input(&self) -> BufReader<&WorkerChannel> {
-        BufReader::with_capacity(CHUNK, self)
+        BufReader::with_capacity(CHUNK_BYTES, self)
     }
 
     /// Writes all of the host's data to `destination`.

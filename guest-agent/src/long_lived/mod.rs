@@ -23,8 +23,10 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use flashpan_protocol::long_lived::{Ask, MAX_COMMANDS, MAX_CONDUITS, Settings, Tell};
-use flashpan_protocol::{Blame, Frame, Reply, Request};
+use flashpan_protocol::long_lived::{
+    LongLivedConfig, LongLivedReply, LongLivedRequest, MAX_COMMANDS, MAX_OPEN_STREAMS,
+};
+use flashpan_protocol::{FailureKind, Frame, Reply, Request};
 use rustix::event::PollFd;
 
 use self::background::BackgroundTasks;
@@ -72,7 +74,7 @@ pub enum FreezeScope {
 
 impl LongLivedHandler {
     /// Makes the sandbox a long-lived one.
-    pub fn set_up(&mut self, guest: &mut Guest, settings: &Settings) -> Result<()> {
+    pub fn set_up(&mut self, guest: &mut Guest, settings: &LongLivedConfig) -> Result<()> {
         ensure!(self.active.is_none(), "it is settled already");
         let setup = LongLivedSetup::apply(guest, settings)?;
         let background = BackgroundTasks::start(guest, &setup)?;
@@ -95,78 +97,92 @@ impl LongLivedHandler {
         guest: &Guest,
         connection: &mut HostConnection,
         channel: u32,
-        request: Ask,
+        request: LongLivedRequest,
     ) -> Result<()> {
         match request {
-            Ask::Spawn(spawn) => {
+            LongLivedRequest::Spawn(spawn) => {
                 ensure_below_limit(self.commands.len(), MAX_COMMANDS, "commands")?;
                 let (reaper, stdio) = command_reaper::start(guest, &self.active()?.setup, &spawn)?;
                 self.commands.push(RunningCommand::new(reaper, stdio, *spawn, channel));
             }
-            Ask::Follow { pid } => self.find_command(pid)?.add_follower(connection, channel),
-            Ask::CloseInput { pid } => {
+            LongLivedRequest::Follow { pid } => self.find_command(pid)?.add_follower(connection, channel),
+            LongLivedRequest::CloseInput { pid } => {
                 self.find_command(pid)?.close_input()?;
                 connection.reply(channel, Reply::Done);
             }
-            Ask::Signal { pid, signal } => {
+            LongLivedRequest::Signal { pid, signal } => {
                 self.find_command(pid)?.signal(guest, signal)?;
                 connection.reply(channel, Reply::Done);
             }
-            Ask::Resize { pid, size } => {
+            LongLivedRequest::Resize { pid, size } => {
                 self.find_command(pid)?.resize(size)?;
                 connection.reply(channel, Reply::Done);
             }
-            Ask::Feed { pid } => self.open_relay(channel, |handler| {
+            LongLivedRequest::WriteInput { pid } => self.open_relay(channel, |handler| {
                 Ok(ChannelRelay::to_command_input(handler.find_command(pid)?.input()?.try_clone()?))
             })?,
-            Ask::Commands => self.open_relay(channel, |handler| {
+            LongLivedRequest::ListCommands => self.open_relay(channel, |handler| {
                 Ok(ChannelRelay::of_replies(
                     handler.commands.iter().filter_map(RunningCommand::describe).collect(),
                 ))
             })?,
-            Ask::File { user, path, task } => self.open_relay(channel, |handler| {
-                let setup = &handler.active()?.setup;
-                ChannelRelay::to_file_worker(file_tasks::start(guest, setup, user.as_deref(), &path, task)?)
-            })?,
-            Ask::Dial { port } => {
+            LongLivedRequest::File { user, path, operation: task } => {
+                self.open_relay(channel, |handler| {
+                    let setup = &handler.active()?.setup;
+                    ChannelRelay::to_file_worker(file_tasks::start(
+                        guest,
+                        setup,
+                        user.as_deref(),
+                        &path,
+                        task,
+                    )?)
+                })?
+            }
+            LongLivedRequest::Connect { port } => {
                 self.open_relay(channel, |_| ChannelRelay::to_port(port))?;
                 connection.reply(channel, Reply::Started);
             }
-            Ask::Save => {
+            LongLivedRequest::Save => {
                 self.open_relay(channel, |_| ChannelRelay::to_file_worker(file_checkpoint::save(guest)?))?;
             }
-            Ask::Restore { disk_bytes } => self.open_relay(channel, |_| {
+            LongLivedRequest::Restore { disk_bytes } => self.open_relay(channel, |_| {
                 ChannelRelay::to_file_worker(file_checkpoint::restore(guest, disk_bytes)?)
             })?,
-            Ask::Usage => connection.reply_long_lived(channel, Tell::Usage(usage::measure(guest)?)),
-            Ask::Lookups { within } => {
-                let names = self.active()?.background.resolver.names_asked_within(within);
-                connection.reply_long_lived(channel, Tell::Lookups(names));
+            LongLivedRequest::Usage => {
+                connection.reply_long_lived(channel, LongLivedReply::Usage(usage::measure(guest)?))
             }
-            Ask::Freeze { stop } => {
+            LongLivedRequest::Lookups { within } => {
+                let names = self.active()?.background.resolver.names_asked_within(within);
+                connection.reply_long_lived(channel, LongLivedReply::Lookups(names));
+            }
+            LongLivedRequest::Freeze { stop } => {
                 let scope = if stop { FreezeScope::DeadlinesAndProcesses } else { FreezeScope::Deadlines };
                 self.freeze(guest, scope)?;
                 connection.reply(channel, Reply::Done);
             }
-            Ask::Thaw => {
+            LongLivedRequest::Thaw => {
                 self.thaw(guest)?;
                 connection.reply(channel, Reply::Done);
             }
-            Ask::Renew { entropy, since_epoch } => {
+            LongLivedRequest::ResumeAfterSnapshot { entropy, since_epoch } => {
                 let GuestIsolation::Vm(vm) = &guest.isolation else { bail!("this is no microVM") };
                 vm.refresh_after_restore(&entropy, since_epoch)?;
                 self.thaw(guest)?;
                 connection.reply(channel, Reply::Done);
             }
             // The server handles these two itself.
-            Ask::Settle(_) | Ask::Park => bail!("that request is out of place"),
+            LongLivedRequest::Configure(_) | LongLivedRequest::PrepareSnapshot => {
+                bail!("that request is out of place")
+            }
         }
         Ok(())
     }
 
     fn find_command(&mut self, pid: u32) -> Result<&mut RunningCommand, GuestError> {
         let found = self.commands.iter_mut().find(|command| command.pid() == Some(pid));
-        found.ok_or_else(|| GuestError::new(Blame::NotFound, format!("no running command has the pid {pid}")))
+        found.ok_or_else(|| {
+            GuestError::new(FailureKind::NotFound, format!("no running command has the pid {pid}"))
+        })
     }
 
     /// Binds `channel` to the relay that `open` makes, if there is room for another.
@@ -175,7 +191,7 @@ impl LongLivedHandler {
         channel: u32,
         open: impl FnOnce(&mut Self) -> Result<ChannelRelay>,
     ) -> Result<()> {
-        ensure_below_limit(self.relays.len(), MAX_CONDUITS, "open files, watches and connections")?;
+        ensure_below_limit(self.relays.len(), MAX_OPEN_STREAMS, "open files, watches and connections")?;
         let relay = open(self)?;
         self.relays.insert(channel, relay);
         Ok(())
@@ -280,7 +296,7 @@ impl LongLivedHandler {
 fn ensure_below_limit(count: usize, limit: usize, what: &str) -> Result<(), GuestError> {
     if count >= limit {
         return Err(GuestError::new(
-            Blame::Busy,
+            FailureKind::Busy,
             format!("the sandbox has {limit} {what} already; end some"),
         ));
     }

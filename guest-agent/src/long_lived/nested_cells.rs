@@ -9,8 +9,8 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use flashpan_confine::ipc::Tube;
-use flashpan_confine::process::{Confinement, Reaper, assume, fork_apart};
+use flashpan_confine::ipc::IpcSocket;
+use flashpan_confine::process::{Confinement, Reaper, become_user, fork_with_descriptors};
 use flashpan_protocol::{GuestConfig, Restrictions, User};
 use rustix::event::{PollFd, PollFlags};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
@@ -82,7 +82,7 @@ impl NestedCellListener {
     /// Starts a cell for one client, if one is waiting.
     pub fn accept_one(&mut self, guest: &Guest, setup: &LongLivedSetup) {
         let Ok(client) = rustix::net::accept_with(&self.listener, SocketFlags::CLOEXEC) else { return };
-        let client = Tube::from(client);
+        let client = IpcSocket::from(client);
         self.running.retain(|cell| signal::is_alive(cell.pid));
         match self.fork_cell(guest, setup, &client) {
             Ok(cell) => self.running.push(cell),
@@ -90,7 +90,7 @@ impl NestedCellListener {
         }
     }
 
-    fn fork_cell(&self, guest: &Guest, setup: &LongLivedSetup, client: &Tube) -> Result<NestedCell> {
+    fn fork_cell(&self, guest: &Guest, setup: &LongLivedSetup, client: &IpcSocket) -> Result<NestedCell> {
         let uid = (0..MAX_CELLS)
             .map(|index| FIRST_CELL_UID - index)
             .find(|&uid| self.running.iter().all(|cell| cell.uid != uid))
@@ -111,14 +111,14 @@ impl NestedCellListener {
         };
         let mut kept: Vec<_> = spec.cgroup_procs.iter().map(AsRawFd::as_raw_fd).collect();
         kept.extend([shared_root.as_raw_fd(), client.as_raw_fd()]);
-        let pid = fork_apart(spec.namespaces(), &kept, || {
+        let pid = fork_with_descriptors(spec.namespaces(), &kept, || {
             answer(client, serve_as_cell(guest, setup, &spec, uid, client));
         })?;
         Ok(NestedCell { pid, uid })
     }
 }
 
-fn answer(client: &Tube, outcome: Result<NestedCellExit>) {
+fn answer(client: &IpcSocket, outcome: Result<NestedCellExit>) {
     // The client may have gone.
     let _ = client.send(&outcome.map_err(|error| format!("{error:#}")), &[]);
 }
@@ -129,10 +129,10 @@ fn serve_as_cell(
     setup: &LongLivedSetup,
     spec: &CellSpec<'_>,
     uid: u32,
-    client: &Tube,
+    client: &IpcSocket,
 ) -> Result<NestedCellExit> {
     let shares_uid = matches!(guest.isolation, GuestIsolation::Container { shares_uid: true, .. });
-    let user = if shares_uid { guest.config.user } else { User::both(uid) };
+    let user = if shares_uid { guest.config.user } else { User::with_uid_and_gid(uid) };
     let config = GuestConfig { user, ..guest.config.clone() };
 
     // This process joins the cgroup and becomes the user itself, so the command inherits both.
@@ -140,18 +140,18 @@ fn serve_as_cell(
     confinement.cgroup.clear();
     confinement.namespaces = None;
     confinement.user = None;
-    confinement.may_gain = false;
+    confinement.allows_setuid = false;
     if !shares_uid {
         confinement.rlimits.push((Resource::Nproc, CELL_PROCESSES, CELL_PROCESSES));
     }
 
     // The scratch space's descriptors lead past the cell's root, so they are closed at once.
     drop(spec.build(guest, &config)?);
-    assume((user.uid, user.gid), false)?;
+    become_user((user.uid, user.gid), false)?;
     run_request(client, &config, confinement)
 }
 
-fn run_request(client: &Tube, config: &GuestConfig, confinement: Confinement) -> Result<NestedCellExit> {
+fn run_request(client: &IpcSocket, config: &GuestConfig, confinement: Confinement) -> Result<NestedCellExit> {
     let (request, descriptors) = client.receive::<NestedCellRequest>().context("reading the request")?;
     let [stdin, stdout, stderr, files] =
         descriptors.try_into().map_err(|_| anyhow!("send three streams and an archive with the request"))?;
@@ -174,10 +174,10 @@ fn run_request(client: &Tube, config: &GuestConfig, confinement: Confinement) ->
 
 /// Waits until the command ends, its time is up or the client hangs up. Nothing needs to be killed: this
 /// process is the cell's PID 1, so its exit ends all that is in the cell.
-fn wait_for_exit(client: &Tube, reaper: &Reaper, pid: u32, deadline: Instant) -> Result<NestedCellExit> {
+fn wait_for_exit(client: &IpcSocket, reaper: &Reaper, pid: u32, deadline: Instant) -> Result<NestedCellExit> {
     loop {
         if let Some(child) = reaper.ended().find(|child| child.pid == pid) {
-            let (exit_code, signal) = spawn::ending_of(child.status).parts();
+            let (exit_code, signal) = spawn::ending_of(child.status).code_and_signal();
             return Ok(NestedCellExit { exit_code, signal, timed_out: false });
         }
         let mut polled = [PollFd::new(client, PollFlags::RDHUP), PollFd::new(reaper, PollFlags::IN)];

@@ -6,8 +6,8 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use flashpan_protocol::long_lived::Tell;
-use flashpan_protocol::{Blame, CHUNK, Frame, Reply, Stream};
+use flashpan_protocol::long_lived::LongLivedReply;
+use flashpan_protocol::{CHUNK_BYTES, FailureKind, Frame, Reply, Stream};
 use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
@@ -42,7 +42,7 @@ enum RelayPeer {
     /// A command's standard input, which has no output.
     CommandInput,
     /// Replies that are known already, and only wait for room in the window.
-    Replies(VecDeque<Tell>),
+    Replies(VecDeque<LongLivedReply>),
 }
 
 impl ChannelRelay {
@@ -74,14 +74,16 @@ impl ChannelRelay {
         let stream = addresses
             .iter()
             .find_map(|address| TcpStream::connect_timeout(address, CONNECT_TIMEOUT).ok())
-            .with_context(|| GuestError::new(Blame::NotFound, format!("nothing listens on port {port}")))?;
+            .with_context(|| {
+                GuestError::new(FailureKind::NotFound, format!("nothing listens on port {port}"))
+            })?;
         stream.set_nonblocking(true)?;
         stream.set_nodelay(true)?;
         Ok(ChannelRelay::new(RelayPeer::TcpConnection, Some(stream.into())))
     }
 
     /// Makes a relay that sends these replies and then ends.
-    pub fn of_replies(replies: VecDeque<Tell>) -> ChannelRelay {
+    pub fn of_replies(replies: VecDeque<LongLivedReply>) -> ChannelRelay {
         ChannelRelay::new(RelayPeer::Replies(replies), None)
     }
 
@@ -136,7 +138,7 @@ impl ChannelRelay {
                 Ok(length) => self.written += length,
                 Err(Errno::AGAIN) => break,
                 Err(_) if self.peer == RelayPeer::CommandInput => {
-                    bail!(GuestError::new(Blame::Invalid, "the command has closed its input"))
+                    bail!(GuestError::new(FailureKind::Invalid, "the command has closed its input"))
                 }
                 // The input is discarded, since what the peer sent before it stopped reading must still
                 // be passed on.
@@ -154,9 +156,9 @@ impl ChannelRelay {
     /// Returns the next frame for the host, or `None` if the peer has nothing yet.
     fn read_output(&mut self) -> Result<Option<Frame<Reply>>> {
         if let RelayPeer::Replies(replies) = &mut self.peer {
-            return Ok(Some(Frame::Message(replies.pop_front().map_or(Reply::Done, Reply::Resident))));
+            return Ok(Some(Frame::Message(replies.pop_front().map_or(Reply::Done, Reply::LongLived))));
         }
-        let mut bytes = Vec::with_capacity(CHUNK);
+        let mut bytes = Vec::with_capacity(CHUNK_BYTES);
         let descriptor = self.descriptor.as_ref().context("it has nothing to read")?;
         Ok(Some(match (rustix::io::read(descriptor, spare_capacity(&mut bytes)), &self.peer) {
             (Err(Errno::AGAIN), _) => return Ok(None),

@@ -9,8 +9,8 @@ use anyhow::{Result, bail};
 use flashpan_confine::mount;
 use flashpan_confine::namespace::Namespaces;
 use flashpan_confine::process::Confinement;
-use flashpan_confine::seccomp::{Filter, Profile};
-use flashpan_protocol::long_lived::Settings;
+use flashpan_confine::seccomp::{SeccompProfile, SyscallFilter};
+use flashpan_protocol::long_lived::LongLivedConfig;
 use flashpan_protocol::{User, network};
 use rustix::io::Errno;
 use rustix::process::Signal;
@@ -30,18 +30,18 @@ const LOGIN_PROFILE: &str = "PATH=${FLASHPAN_PATH:-$PATH}\nunset FLASHPAN_PATH\n
 /// A `LongLivedSetup` holds what every command of a long-lived sandbox is started with.
 #[derive(Debug)]
 pub struct LongLivedSetup {
-    pub settings: Settings,
+    pub settings: LongLivedConfig,
     /// This is `/bin/bash`, or `/bin/sh` if the image has no bash.
     pub shell: String,
-    filter: Filter,
+    filter: SyscallFilter,
     /// A second filter, which refuses new processes, if the policy forbids them.
-    no_spawn_filter: Option<Filter>,
+    no_spawn_filter: Option<SyscallFilter>,
     landlock_ruleset: Option<OwnedFd>,
 }
 
 impl LongLivedSetup {
     /// Writes the sandbox's own files, applies its limits, makes its mounts and compiles its filters.
-    pub fn apply(guest: &mut Guest, settings: &Settings) -> Result<LongLivedSetup> {
+    pub fn apply(guest: &mut Guest, settings: &LongLivedConfig) -> Result<LongLivedSetup> {
         // The preloaded Python serves nothing in a long-lived sandbox.
         if let Some(worker) = guest.idle_worker.take() {
             signal::send(worker.pid, Signal::KILL);
@@ -70,19 +70,23 @@ impl LongLivedSetup {
         if settings.root {
             mount::allow_setuid("/")?;
             // Otherwise root and the sandbox's user would not find each other's processes.
-            rustix::mount::mount_remount("/proc", mount::INERT | mount::MountFlags::NOEXEC, "hidepid=off")?;
+            rustix::mount::mount_remount(
+                "/proc",
+                mount::NOSUID_NODEV | mount::MountFlags::NOEXEC,
+                "hidepid=off",
+            )?;
         }
-        let profile = Profile {
+        let profile = SeccompProfile {
             strict: restrictions.strict_filter,
-            commands: commands.is_some(),
-            resident: true,
-            ..Profile::default()
+            limits_commands: commands.is_some(),
+            long_lived_or_build: true,
+            ..SeccompProfile::default()
         };
         Ok(LongLivedSetup {
             settings: settings.clone(),
             shell,
-            filter: Filter::of(&profile, false)?,
-            no_spawn_filter: if restrictions.no_spawn { Some(Filter::no_spawn()?) } else { None },
+            filter: SyscallFilter::for_profile(&profile, false)?,
+            no_spawn_filter: if restrictions.no_spawn { Some(SyscallFilter::no_spawn()?) } else { None },
             landlock_ruleset: commands.as_ref().map(AllowedCommands::landlock_ruleset).transpose()?,
         })
     }
@@ -92,10 +96,10 @@ impl LongLivedSetup {
         let base = confinement::base(guest, &self.settings.limits, Some(user))?;
         Ok(Confinement {
             namespaces: guest.cgroup.is_some().then_some(Namespaces::NEWCGROUP),
-            installs: user.uid == 0,
-            may_gain: self.settings.root,
+            keeps_install_capabilities: user.uid == 0,
+            allows_setuid: self.settings.root,
             landlock: self.landlock_ruleset.as_ref().map(OwnedFd::try_clone).transpose()?,
-            refusals: self.no_spawn_filter.clone(),
+            deny_filter: self.no_spawn_filter.clone(),
             filter: Some(self.filter.clone()),
             ..base
         })
@@ -104,12 +108,12 @@ impl LongLivedSetup {
 
 /// Writes the resolver's settings, the login profile and Flashpan's own executables. Failures are ignored,
 /// because a disk that was saved full must still open.
-fn write_support_files(settings: &Settings) {
+fn write_support_files(settings: &LongLivedConfig) {
     let resolvers =
         format!("nameserver {}\nnameserver {}\n", network::IPV4.gateway, offline_resolver::ADDRESS);
     let _ = replace("/etc/resolv.conf", &resolvers);
     let _ = replace("/etc/profile.d/00-flashpan.sh", LOGIN_PROFILE);
-    for (path, text) in &settings.support {
+    for (path, text) in &settings.support_files {
         if replace(path, text).is_ok() {
             let _ = fs::set_permissions(path, Permissions::from_mode(0o755));
         }

@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::Result;
-use flashpan_protocol::long_lived::Usage;
+use flashpan_protocol::long_lived::GuestUsage;
 use rustix::process::Signal;
 
 use crate::cell::KILL_FIRST_OOM_SCORE;
@@ -12,10 +12,10 @@ use crate::sys::procfs::ProcessStat;
 use crate::sys::signal;
 
 /// Returns the sandbox's usage: from its cgroup, or without a cgroup from `/proc`.
-pub fn measure(guest: &Guest) -> Result<Usage> {
+pub fn measure(guest: &Guest) -> Result<GuestUsage> {
     let disk_bytes = guest.scratch()?.used_bytes()?;
     if let Some(cgroup) = &guest.cgroup {
-        return Ok(Usage {
+        return Ok(GuestUsage {
             cpu: cgroup.gauges.cpu()?,
             cache_bytes: cgroup.gauges.cache_bytes()?,
             memory_bytes: cgroup.gauges.anonymous_bytes()?,
@@ -23,7 +23,7 @@ pub fn measure(guest: &Guest) -> Result<Usage> {
         });
     }
     let processes = guest.processes()?;
-    Ok(Usage {
+    Ok(GuestUsage {
         cpu: processes.iter().map(|process| process.cpu).sum(),
         memory_bytes: processes.iter().map(ProcessStat::pss_bytes).sum(),
         cache_bytes: 0,

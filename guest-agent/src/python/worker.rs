@@ -5,9 +5,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result};
-use flashpan_confine::ipc::{Tube, send_with_descriptors};
-use flashpan_confine::seccomp::{self, Filter};
-use flashpan_protocol::{GuestConfig, Label, Run};
+use flashpan_confine::ipc::{IpcSocket, send_with_descriptors};
+use flashpan_confine::seccomp::{self, SyscallFilter};
+use flashpan_protocol::{GuestConfig, RunRequest, SecurityLabel};
 use rustix::process::{Signal, WaitId, WaitIdOptions, waitid};
 
 use crate::rootfs::system_paths::affects_system;
@@ -35,9 +35,9 @@ pub struct PythonWorker {
 pub struct WorkerConfinement<'a> {
     /// The value for `RLIMIT_NPROC`, where no cgroup limits the processes.
     pub process_limit: Option<u64>,
-    pub label: Option<&'a Label>,
+    pub label: Option<&'a SecurityLabel>,
     /// A filter to install on top of the default one, which the worker has inherited.
-    pub filter: Option<Filter>,
+    pub filter: Option<SyscallFilter>,
     pub landlock_ruleset: Option<&'a OwnedFd>,
 }
 
@@ -61,18 +61,18 @@ impl PythonWorker {
 
     /// Returns whether a worker would behave in this run as a fresh interpreter does. The worker itself
     /// checks for files that shadow a loaded module.
-    pub fn can_serve(config: &GuestConfig, run: &Run) -> bool {
+    pub fn can_serve(config: &GuestConfig, run: &RunRequest) -> bool {
         let Some(interpreter) = &config.python else { return false };
         let restrictions = &run.restrictions;
         let mut altered_paths =
-            restrictions.copied.iter().map(|(share, _)| share).chain(&restrictions.blocked);
+            restrictions.copied_shares.iter().map(|(share, _)| share).chain(&restrictions.blocked);
         let runs_file = |file: &String| run.argv.iter().take(2).eq([&interpreter.program, file]);
         let changes_startup = |(name, value): (&String, &String)| {
             is_read_at_startup(name) && config.env.get(name) != Some(value)
         };
         // The worker's inherited filter would refuse calls before a trace could record them.
         !restrictions.trace
-            && !matches!(config.label, Some(Label::SeLinux(_)))
+            && !matches!(config.label, Some(SecurityLabel::SeLinux(_)))
             && !altered_paths.any(|path| affects_system(config, path))
             && (runs_file(&interpreter.script) || runs_file(&interpreter.harness))
             && run.limits.stack_bytes == interpreter.stack_bytes
@@ -85,12 +85,12 @@ impl PythonWorker {
     /// and then any Landlock ruleset.
     pub fn start_program(
         mut self,
-        run: &Run,
+        run: &RunRequest,
         stdio: ChildStdio,
         confinement: &WorkerConfinement<'_>,
     ) -> Result<SpawnedProcess> {
         let message = encode_program(run, confinement)?;
-        let answer_tubes = if confinement.filter.is_some() { Some(Tube::pair()?) } else { None };
+        let answer_tubes = if confinement.filter.is_some() { Some(IpcSocket::pair()?) } else { None };
         let (agent_end, worker_end) = answer_tubes.unzip();
         let mut descriptors = stdio.in_order().map(AsFd::as_fd).to_vec();
         descriptors.extend(worker_end.as_ref().map(AsFd::as_fd));
@@ -125,9 +125,9 @@ fn is_read_at_startup(variable: &str) -> bool {
 ///
 /// The fields are the process limit, the AppArmor profile, the number and flags of the `seccomp` call, the
 /// filter in hex, how many words the command has, those words from the script on, and `NAME=value` pairs.
-fn encode_program(run: &Run, confinement: &WorkerConfinement<'_>) -> Result<Vec<u8>> {
+fn encode_program(run: &RunRequest, confinement: &WorkerConfinement<'_>) -> Result<Vec<u8>> {
     let apparmor_profile = match confinement.label {
-        Some(Label::AppArmor(profile)) => profile.clone(),
+        Some(SecurityLabel::AppArmor(profile)) => profile.clone(),
         _ => String::new(),
     };
     let mut seccomp_call = String::new();

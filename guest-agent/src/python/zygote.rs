@@ -9,10 +9,10 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use flashpan_confine::ipc::Tube;
+use flashpan_confine::ipc::IpcSocket;
 use flashpan_confine::namespace::{self, Namespaces};
-use flashpan_confine::process::{Confinement, Reaped};
-use flashpan_confine::seccomp::Filter;
+use flashpan_confine::process::{Confinement, ReapedChild};
+use flashpan_confine::seccomp::SyscallFilter;
 use flashpan_protocol::{GuestConfig, User};
 
 use super::worker::PythonWorker;
@@ -29,7 +29,7 @@ const CELL_WORKER_PID: u32 = 2;
 /// A `PythonZygote` is an interpreter that has started and loaded its modules, and now only forks.
 #[derive(Debug)]
 pub struct PythonZygote {
-    control: Tube,
+    control: IpcSocket,
 }
 
 /// A `WorkerPlacement` says which kind of sandbox a worker is forked into.
@@ -57,11 +57,11 @@ impl PythonZygote {
     ///
     /// Workers must end up under the default seccomp filter, so pass it as `filter` unless this process is
     /// under it already.
-    pub fn start(config: &GuestConfig, filter: Option<Filter>) -> Result<Option<PythonZygote>> {
+    pub fn start(config: &GuestConfig, filter: Option<SyscallFilter>) -> Result<Option<PythonZygote>> {
         let Some(interpreter) = &config.python else { return Ok(None) };
         fs::create_dir(HOOK_DIR)?;
         fs::write(format!("{HOOK_DIR}/sitecustomize.py"), include_str!("preload.py"))?;
-        let (control, zygote_end) = Tube::pair()?;
+        let (control, zygote_end) = IpcSocket::pair()?;
         // Python sets up its streams for what it finds now, so these must be like a program's: no files.
         let (output_reader, output) = std::io::pipe()?;
 
@@ -113,17 +113,23 @@ impl PythonZygote {
     /// Exchanges this zygote for a fork of it that lives in this process's container, and has power over
     /// nothing else.
     pub fn fork_into_container(self) -> Result<PythonZygote> {
-        let (control, zygote_end) = Tube::pair()?;
-        self.request_fork(ForkKind::Zygote, namespace::CONTAINER, User::both(0), zygote_end.into(), &[])?;
+        let (control, zygote_end) = IpcSocket::pair()?;
+        self.request_fork(
+            ForkKind::Zygote,
+            namespace::CONTAINER,
+            User::with_uid_and_gid(0),
+            zygote_end.into(),
+            &[],
+        )?;
         control.receive::<()>().context("no Python arrived")?;
         Ok(PythonZygote { control })
     }
 
     /// Reads how a cell's worker ended. Call it when the zygote's descriptor is readable.
-    pub fn receive_worker_exit(&self) -> Result<Reaped> {
+    pub fn receive_worker_exit(&self) -> Result<ReapedChild> {
         let ((status, cpu_micros, peak_kib), _) =
             self.control.receive::<(i32, u64, u64)>().context("the loaded Python has gone")?;
-        Ok(Reaped {
+        Ok(ReapedChild {
             pid: CELL_WORKER_PID,
             status: ExitStatus::from_raw(status),
             cpu: Duration::from_micros(cpu_micros),

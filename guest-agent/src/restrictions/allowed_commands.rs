@@ -45,8 +45,9 @@ impl AllowedCommands {
         restrictions: &Restrictions,
     ) -> Result<Option<AllowedCommands>> {
         let Some(names) = &restrictions.commands else { return Ok(None) };
-        let is_shared =
-            |file: &Path| restrictions.copied.iter().any(|(share, _)| file.starts_with(guest.resolve(share)));
+        let is_shared = |file: &Path| {
+            restrictions.copied_shares.iter().any(|(share, _)| file.starts_with(guest.resolve(share)))
+        };
         let mut commands = AllowedCommands { files: Vec::new(), loaders: Vec::new() };
         for name in always_allowed.into_iter().chain(names) {
             let found = if name.contains('/') {

@@ -9,7 +9,7 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use flashpan_confine::seccomp::PathArgument;
-use flashpan_protocol::MAX_OBSERVED;
+use flashpan_protocol::MAX_OBSERVATION_BYTES;
 
 const MAX_STRING_BYTES: usize = 4096;
 const MAX_ARGV_WORDS: usize = 64;
@@ -82,7 +82,7 @@ impl CallingThread {
         let mut line = String::new();
         for word in words {
             line = format!("{line} {}", word.display());
-            if line.len() > MAX_OBSERVED {
+            if line.len() > MAX_OBSERVATION_BYTES {
                 break;
             }
         }

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 
 use anyhow::Result;
 use flashpan_confine::process::Confinement;
-use flashpan_protocol::{GuestLimits, Label, User};
+use flashpan_protocol::{GuestLimits, SecurityLabel, User};
 use rustix::process::Resource;
 
 use crate::guest::{Guest, GuestIsolation, HostGuest};
@@ -48,9 +48,11 @@ pub fn process_rlimit(guest: &Guest, limits: &GuestLimits) -> Option<u64> {
 }
 
 /// Returns the file that a process writes to, and the text, to have its next `exec` confined by `label`.
-fn label_on_exec(label: &Label) -> (CString, String) {
+fn label_on_exec(label: &SecurityLabel) -> (CString, String) {
     match label {
-        Label::AppArmor(profile) => (c"/proc/self/attr/apparmor/exec".into(), format!("exec {profile}")),
-        Label::SeLinux(context) => (c"/proc/self/attr/exec".into(), context.clone()),
+        SecurityLabel::AppArmor(profile) => {
+            (c"/proc/self/attr/apparmor/exec".into(), format!("exec {profile}"))
+        }
+        SecurityLabel::SeLinux(context) => (c"/proc/self/attr/exec".into(), context.clone()),
     }
 }

@@ -9,7 +9,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use flashpan_confine::landlock::{self, Grant};
-use flashpan_confine::seccomp::{Answer, Call, Notice, PathArgument};
+use flashpan_confine::seccomp::{PathArgument, SeccompNotification, SeccompResponse, Syscall};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, Timespec, Timestamps, UTIME_NOW};
 use rustix::io::{Errno, Result};
 
@@ -53,41 +53,41 @@ impl HostSyscallGuard {
 
     /// Returns the answer to a call, after making the call for the program if a path decides it. An error is
     /// the errno that the call fails with.
-    pub fn decide(&self, notice: &Notice, caller: &CallingThread) -> Result<Answer> {
+    pub fn decide(&self, notice: &SeccompNotification, caller: &CallingThread) -> Result<SeccompResponse> {
         match notice.call {
-            Call::Aimed(target) => check_target_process(target),
-            Call::Chown => Err(Errno::PERM),
-            Call::Chmod { path, mode } => {
+            Syscall::TargetsProcess(target) => check_target_process(target),
+            Syscall::Chown => Err(Errno::PERM),
+            Syscall::Chmod { path, mode } => {
                 let file = self.open_changeable(caller, path, OFlags::empty())?;
                 rustix::fs::chmod(descriptor_path(&file), Mode::from_raw_mode(mode & 0o1777))?;
-                Ok(Answer::Done)
+                Ok(SeccompResponse::Done)
             }
-            Call::Touch { path, times, follow } => {
+            Syscall::Touch { path, times, follow } => {
                 let link_flags = if follow { OFlags::empty() } else { OFlags::NOFOLLOW };
                 let file = self.open_changeable(caller, path, link_flags)?;
                 let times = read_timestamps(caller, times)?;
                 rustix::fs::utimensat(CWD, descriptor_path(&file), &times, AtFlags::empty())?;
-                Ok(Answer::Done)
+                Ok(SeccompResponse::Done)
             }
-            Call::Open { path, flags, mode } => {
+            Syscall::Open { path, flags, mode } => {
                 self.decide_open(caller, path, OFlags::from_bits_retain(flags), mode)
             }
-            Call::Change { mode, .. } if mode & SETUID_OR_SETGID != 0 => Err(Errno::PERM),
-            Call::Change { .. }
+            Syscall::Change { mode, .. } if mode & SETUID_OR_SETGID != 0 => Err(Errno::PERM),
+            Syscall::Change { .. }
                 if notice.name == "truncate" && landlock::version() < LANDLOCK_WITH_TRUNCATE =>
             {
                 Err(Errno::PERM)
             }
-            Call::Change { ref paths, .. } => {
+            Syscall::Change { ref paths, .. } => {
                 let redirected: Option<Vec<_>> =
                     paths.iter().map(|path| self.redirect_shared_memory(caller, *path)).collect();
                 match (notice.name.trim_end_matches("at"), redirected.as_deref()) {
-                    ("unlink", Some([file])) => rustix::fs::unlink(file).map(|()| Answer::Done),
-                    ("link", Some([from, to])) => rustix::fs::link(from, to).map(|()| Answer::Done),
-                    _ => Ok(Answer::Proceed),
+                    ("unlink", Some([file])) => rustix::fs::unlink(file).map(|()| SeccompResponse::Done),
+                    ("link", Some([from, to])) => rustix::fs::link(from, to).map(|()| SeccompResponse::Done),
+                    _ => Ok(SeccompResponse::Proceed),
                 }
             }
-            Call::Exec { .. } => Ok(Answer::Proceed),
+            Syscall::Exec { .. } => Ok(SeccompResponse::Proceed),
             _ => Err(Errno::PERM),
         }
     }
@@ -98,17 +98,19 @@ impl HostSyscallGuard {
         path: PathArgument,
         flags: OFlags,
         mode: u32,
-    ) -> Result<Answer> {
+    ) -> Result<SeccompResponse> {
         let creates = flags.contains(OFlags::CREATE) || flags.contains(OFlags::TMPFILE);
         // Older versions of Landlock take such a call for a mere read.
         let truncates_read_only = flags & (OFlags::ACCMODE | OFlags::TRUNC) == OFlags::TRUNC;
         if (creates && mode & SETUID_OR_SETGID != 0) || truncates_read_only {
             return Err(Errno::PERM);
         }
-        let Some(file) = self.redirect_shared_memory(caller, path) else { return Ok(Answer::Proceed) };
+        let Some(file) = self.redirect_shared_memory(caller, path) else {
+            return Ok(SeccompResponse::Proceed);
+        };
         let flags = flags & (OFlags::ACCMODE | OFlags::CREATE | OFlags::EXCL | OFlags::TRUNC);
         rustix::fs::open(file, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::from_raw_mode(0o600))
-            .map(Answer::Opened)
+            .map(SeccompResponse::Opened)
     }
 
     /// Returns the private file that stands in for `path`, if `path` is directly in `/dev/shm`.
@@ -142,7 +144,7 @@ fn descriptor_path(file: &OwnedFd) -> String {
 
 /// Lets a call that acts on another process proceed only if that process is the program's. `target` has the
 /// meaning that the first argument of `kill` has.
-fn check_target_process(target: i32) -> Result<Answer> {
+fn check_target_process(target: i32) -> Result<SeccompResponse> {
     let is_in_target_group = |pid: u32| {
         signal::group_of(pid).is_some_and(|group| Some(group.as_raw_pid()) == target.checked_neg())
     };
@@ -153,7 +155,7 @@ fn check_target_process(target: i32) -> Result<Answer> {
         _ => procfs::is_descendant(target.unsigned_abs()),
     };
     // As in a container, a process that is not the program's does not exist.
-    if is_own { Ok(Answer::Proceed) } else { Err(Errno::SRCH) }
+    if is_own { Ok(SeccompResponse::Proceed) } else { Err(Errno::SRCH) }
 }
 
 /// Reads the two `timespec`s that `utimensat` takes. A null pointer means the present time for both.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use flashpan_confine::landlock::Grant;
-use flashpan_protocol::{Access, GuestPath, Node, Restrictions};
+use flashpan_protocol::{GuestPath, Restrictions, ShareAccess, ShareEntry};
 
 use crate::guest::{Guest, HostGuest};
 use crate::transfer::upload::FileUpload;
@@ -28,10 +28,10 @@ pub struct HostPathAccess {
 
 /// Links to each share that the program expects in its workspace, since on the host shares are not copied.
 pub fn link_shares(guest: &Guest, restrictions: &Restrictions) -> Result<()> {
-    for (host_path, guest_path, _) in &restrictions.lent {
-        if guest_path.below(&GuestPath::workspace()).is_some() {
+    for (host_path, guest_path, _) in &restrictions.in_place_shares {
+        if guest_path.relative_to(&GuestPath::workspace()).is_some() {
             let target = host_path.to_str().context("a share's path is not text")?.into();
-            FileUpload::create(guest, guest_path, &Node::Link { target })?;
+            FileUpload::create(guest, guest_path, &ShareEntry::Link { target })?;
         }
     }
     Ok(())
@@ -54,17 +54,17 @@ pub fn access(guest: &Guest, host: &HostGuest, restrictions: &Restrictions) -> H
     // A share was named on purpose, so only `blocked` can hide a part of it.
     hidden.retain(|path| {
         let is_granted = grants.iter().any(|(granted, _)| path.starts_with(granted));
-        let holds_share = restrictions.lent.iter().any(|(share, ..)| share.starts_with(path));
+        let holds_share = restrictions.in_place_shares.iter().any(|(share, ..)| share.starts_with(path));
         is_granted && !holds_share
     });
     for path in &restrictions.blocked {
-        hidden.push(match path.below(&GuestPath::workspace()) {
+        hidden.push(match path.relative_to(&GuestPath::workspace()) {
             Some(_) => without_links(&guest.resolve(path)),
             None => without_links(path.as_ref()),
         });
     }
-    for (share, _, access) in &restrictions.lent {
-        let grant = if *access == Access::ReadWrite { Grant::Write } else { Grant::Read };
+    for (share, _, access) in &restrictions.in_place_shares {
+        let grant = if *access == ShareAccess::ReadWrite { Grant::Write } else { Grant::Read };
         grants.push((share.clone(), grant));
     }
     HostPathAccess { grants, hidden }

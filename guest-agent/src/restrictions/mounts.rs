@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use flashpan_confine::mount::{self, MountFlags};
-use flashpan_protocol::{Access, GuestPath, Node, Restrictions};
+use flashpan_protocol::{GuestPath, Restrictions, ShareAccess, ShareEntry};
 
 use super::allowed_commands::{AllowedCommands, patch_loader};
 use crate::error::GuestError;
@@ -25,7 +25,7 @@ pub fn apply(
     restrictions: &Restrictions,
     commands: Option<&AllowedCommands>,
 ) -> Result<Vec<PathBuf>> {
-    if let Some(path) = restrictions.suspects.iter().find(|path| could_change_compiler(guest, path)) {
+    if let Some(path) = restrictions.untrusted_paths.iter().find(|path| could_change_compiler(guest, path)) {
         let problem = "could change the compiler, which the policy does not bind; choose another path";
         bail!(GuestError::policy(format!("the file or share at {:?} {problem}", path.as_str())));
     }
@@ -36,7 +36,7 @@ pub fn apply(
     // All become mounts before any is restricted, since a new mount takes on the flags of the one it is in.
     let submounts = plan_submounts(guest, restrictions, commands, writable_flags, root_flags);
     for path in submounts.keys() {
-        mount::set_apart(path)?;
+        mount::bind_to_itself(path)?;
     }
     let mut mounted: Vec<_> = submounts.keys().cloned().collect();
 
@@ -100,12 +100,13 @@ fn plan_submounts(
             }
         }
     }
-    let has_read_only_share = restrictions.copied.iter().any(|(_, access)| *access == Access::ReadOnly);
+    let has_read_only_share =
+        restrictions.copied_shares.iter().any(|(_, access)| *access == ShareAccess::ReadOnly);
     if !root_flags.is_empty() || has_read_only_share {
-        for (share, access) in &restrictions.copied {
+        for (share, access) in &restrictions.copied_shares {
             let flags = match access {
-                Access::ReadOnly => writable_flags | MountFlags::RDONLY,
-                Access::ReadWrite => writable_flags,
+                ShareAccess::ReadOnly => writable_flags | MountFlags::RDONLY,
+                ShareAccess::ReadWrite => writable_flags,
             };
             submounts.insert(guest.resolve(share), flags);
         }
@@ -123,7 +124,7 @@ fn find_or_create(guest: &Guest, path: &Path) -> Option<PathBuf> {
     let real = existing.canonicalize().ok()?.join(path.strip_prefix(existing).ok()?);
     let relative = real.strip_prefix("/").ok().filter(|rest| !rest.as_os_str().is_empty())?;
     if existing != path {
-        FileUpload::create_relative(guest, relative, &Node::Dir { mode: 0 }).ok()?;
+        FileUpload::create_relative(guest, relative, &ShareEntry::Dir { mode: 0 }).ok()?;
     }
     Some(real.components().collect())
 }

@@ -5,9 +5,9 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use flashpan_confine::seccomp::{Filter, Profile};
+use flashpan_confine::seccomp::{SeccompProfile, SyscallFilter};
 use flashpan_confine::{landlock, mount};
-use flashpan_protocol::Run;
+use flashpan_protocol::RunRequest;
 
 use super::allowed_commands::AllowedCommands;
 use super::host_guard::HostSyscallGuard;
@@ -19,7 +19,7 @@ use crate::guest::{Guest, GuestIsolation};
 pub struct PreparedRestrictions {
     pub landlock_ruleset: Option<OwnedFd>,
     /// With `None` the program has no seccomp filter at all.
-    pub seccomp_profile: Option<Profile>,
+    pub seccomp_profile: Option<SeccompProfile>,
     /// With `None` the program may execute any file.
     pub allowed_commands: Option<AllowedCommands>,
     /// This is set for a confined program on the host.
@@ -35,19 +35,19 @@ impl PreparedRestrictions {
     /// undone, and the list then holds this run's.
     pub fn prepare(
         guest: &Guest,
-        run: &Run,
+        run: &RunRequest,
         policy_mounts: &mut Vec<PathBuf>,
     ) -> Result<PreparedRestrictions> {
         let restrictions = &run.restrictions;
         let allows_setuid = guest.build_allows_setuid();
         let mut prepared = PreparedRestrictions {
-            seccomp_profile: Some(Profile {
+            seccomp_profile: Some(SeccompProfile {
                 strict: restrictions.strict_filter,
                 on_host: matches!(guest.isolation, GuestIsolation::Host(_)),
                 no_spawn: restrictions.no_spawn,
-                commands: restrictions.commands.is_some(),
+                limits_commands: restrictions.commands.is_some(),
                 trace: restrictions.trace,
-                resident: allows_setuid,
+                long_lived_or_build: allows_setuid,
             }),
             can_notify: !matches!(guest.isolation, GuestIsolation::Oci { is_gvisor: true }) && !allows_setuid,
             ..PreparedRestrictions::default()
@@ -79,14 +79,14 @@ impl PreparedRestrictions {
     }
 
     /// Compiles the filter for a process that has inherited none.
-    pub fn filter(&self) -> Result<Option<Filter>> {
+    pub fn filter(&self) -> Result<Option<SyscallFilter>> {
         let Some(profile) = &self.seccomp_profile else { return Ok(None) };
-        let notifies = self.can_notify && *profile != Profile::default();
-        Ok(Some(Filter::of(profile, notifies)?))
+        let notifies = self.can_notify && *profile != SeccompProfile::default();
+        Ok(Some(SyscallFilter::for_profile(profile, notifies)?))
     }
 
     /// Compiles the filter for a process that has inherited the default one, unless the run needs no other.
-    pub fn filter_beyond_default(&self) -> Result<Option<Filter>> {
-        if self.seccomp_profile == Some(Profile::default()) { Ok(None) } else { self.filter() }
+    pub fn filter_beyond_default(&self) -> Result<Option<SyscallFilter>> {
+        if self.seccomp_profile == Some(SeccompProfile::default()) { Ok(None) } else { self.filter() }
     }
 }

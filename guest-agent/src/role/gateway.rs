@@ -7,7 +7,7 @@ use std::net::{IpAddr, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Context, Result};
-use flashpan_confine::ipc::Tube;
+use flashpan_confine::ipc::IpcSocket;
 use flashpan_confine::namespace;
 use flashpan_confine::net::route::Interface;
 use flashpan_confine::net::{self, divert};
@@ -17,7 +17,7 @@ use rustix::net::{AddressFamily, SocketType, ipproto};
 /// Sets up the network namespace that the host sends. It answers with the resolver's socket, a raw socket
 /// that sees all UDP, and a TCP listener for each address family.
 pub fn open() -> Result<u8> {
-    let host = Tube::from_stdin()?;
+    let host = IpcSocket::from_stdin()?;
     let (config, descriptors) = host.receive::<GatewayConfig>()?;
     let network_namespace = descriptors.first().context("no namespace was sent");
     match network_namespace.and_then(|namespace| open_sockets(&config, namespace)) {
@@ -54,7 +54,7 @@ fn open_sockets(config: &GatewayConfig, network_namespace: &OwnedFd) -> Result<V
 /// Returns a listener that receives the sandbox's TCP connections to every address of one family.
 fn listen_for_tcp(tap: Option<Interface>, subnet: network::Subnet) -> Result<OwnedFd> {
     add_addresses(tap, &subnet)
-        .and_then(Interface::take_every_address)
+        .and_then(Interface::make_every_address_local)
         .context("setting addresses and routes")?;
     divert::divert_tcp(subnet.guest)
 }

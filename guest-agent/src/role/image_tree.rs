@@ -5,10 +5,10 @@ use std::io::{self, BufReader, BufWriter, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use flashpan_confine::ipc::Tube;
+use flashpan_confine::ipc::IpcSocket;
 use flashpan_confine::mount;
-use flashpan_confine::namespace::Side;
-use flashpan_layer::{Ignore, Item, Packer, Task, account, prepare, select};
+use flashpan_confine::namespace::ForkSide;
+use flashpan_layer::{DockerIgnore, PackEntry, TarPacker, TreeOperation, account, prepare, select};
 use serde_json::{Value, json};
 
 use super::namespaces;
@@ -18,8 +18,8 @@ const BUFFER_BYTES: usize = 256 << 10;
 /// Does the task that the host sends. The message comes with a file that holds the [`Task`], a file for the
 /// answer, and, if the task reads or writes a layer, the stream for that.
 pub fn run_task(tree: &Path) -> Result<u8> {
-    let host = Tube::from_stdin()?;
-    if let Side::Outside(code) = namespaces::become_image_root(&host)? {
+    let host = IpcSocket::from_stdin()?;
+    if let ForkSide::Outside(code) = namespaces::become_image_root(&host)? {
         return Ok(code);
     }
     let ((), descriptors) = host.receive()?;
@@ -41,32 +41,34 @@ fn pivot_into(tree: &Path) -> Result<()> {
     mount::pivot(tree)
 }
 
-fn perform(task: Task, stream: Option<File>) -> Result<Value> {
+fn perform(task: TreeOperation, stream: Option<File>) -> Result<Value> {
     let root = Path::new("/");
     let stream = stream.context("the task's stream is missing");
     Ok(match task {
-        Task::Apply(bounds) => {
+        TreeOperation::Apply(bounds) => {
             json!(flashpan_layer::apply(root, BufReader::with_capacity(BUFFER_BYTES, stream?), bounds)?)
         }
-        Task::Pack => {
-            pack(select::whole(root)?, stream?)?;
+        TreeOperation::Pack => {
+            pack(select::all_files(root)?, stream?)?;
             Value::Null
         }
-        Task::Copy(patterns) => {
-            let selection = select::sources(root, &patterns, &Ignore::default())?;
+        TreeOperation::Copy(patterns) => {
+            let selection = select::copy_sources(root, &patterns, &DockerIgnore::default())?;
             pack(selection.items, stream?)?;
             json!(selection.is_one_file)
         }
-        Task::AreDirs(paths) => paths.iter().map(|path| flashpan_layer::is_dir(root, path)).collect(),
-        Task::Account(text) => json!(account::find(root, &text)?),
-        Task::MountPoints => json!(prepare::mount_points(root)?),
-        Task::Furnish(plan) => serde_json::to_value(prepare::furnish(root, plan)?)?,
-        Task::Measure => json!(select::measure(root)?),
+        TreeOperation::AreDirs(paths) => {
+            paths.iter().map(|path| flashpan_layer::is_dir(root, path)).collect()
+        }
+        TreeOperation::Account(text) => json!(account::find(root, &text)?),
+        TreeOperation::MakeMountPoints => json!(prepare::make_mount_points(root)?),
+        TreeOperation::Prepare(plan) => serde_json::to_value(prepare::prepare_tree(root, plan)?)?,
+        TreeOperation::Measure => json!(select::disk_usage(root)?),
     })
 }
 
-fn pack(items: Vec<Item>, stream: File) -> io::Result<()> {
+fn pack(items: Vec<PackEntry>, stream: File) -> io::Result<()> {
     let mut stream = BufWriter::with_capacity(BUFFER_BYTES, stream);
-    io::copy(&mut Packer::new(items), &mut stream)?;
+    io::copy(&mut TarPacker::new(items), &mut stream)?;
     stream.flush()
 }

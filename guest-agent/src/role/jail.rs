@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use flashpan_confine::ipc::Tube;
-use flashpan_confine::namespace::{self, Side};
+use flashpan_confine::ipc::IpcSocket;
+use flashpan_confine::namespace::{self, ForkSide};
 use flashpan_confine::{mount, process};
 use serde::Deserialize;
 
@@ -33,10 +33,10 @@ struct ReadOnlyFile {
 /// Executes `command` in a jail, and returns its exit code.
 pub fn exec(command: &[OsString]) -> Result<u8> {
     let (program, arguments) = command.split_first().context("no command to run")?;
-    let host = Tube::from_stdin()?;
+    let host = IpcSocket::from_stdin()?;
     namespaces::enter_private(&host)?;
     let (JailLayout { root, devices, read_only_files }, _) = host.receive()?;
-    if let Side::Outside(code) = namespace::fork_init(&host)? {
+    if let ForkSide::Outside(code) = namespace::fork_init(&host)? {
         return Ok(code);
     }
     mount::make_private()?;

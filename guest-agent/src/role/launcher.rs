@@ -8,14 +8,14 @@ use std::io::{Read, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use anyhow::{Context, Result};
-use flashpan_confine::cgroup::Gauges;
-use flashpan_confine::ipc::Tube;
-use flashpan_confine::namespace::{self, Side};
+use flashpan_confine::cgroup::CgroupCounters;
+use flashpan_confine::ipc::IpcSocket;
+use flashpan_confine::namespace::{self, ForkSide};
 use flashpan_confine::net::route::Interface;
 use flashpan_confine::process::{Reaper, exit_forked};
-use flashpan_confine::seccomp::{self, Filter};
+use flashpan_confine::seccomp::{self, SyscallFilter};
 use flashpan_confine::{idmap, mount};
-use flashpan_protocol::{Launch, LaunchResult, LauncherConfig};
+use flashpan_protocol::{LaunchRequest, LaunchResult, LauncherConfig};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
@@ -31,20 +31,20 @@ use crate::sys::signal::own_pidfd;
 
 /// Enters the image, then forks a container for each of the host's messages.
 pub fn serve() -> Result<u8> {
-    let host = Tube::from_stdin()?;
+    let host = IpcSocket::from_stdin()?;
     namespaces::enter_private(&host)?;
     let (config, _) = host.receive::<LauncherConfig>()?;
 
     shared::enter_image(&config.tree)?;
-    if let Side::Outside(code) = namespace::fork_init(&host)? {
+    if let ForkSide::Outside(code) = namespace::fork_init(&host)? {
         return Ok(code);
     }
 
     shared::mount_system_dirs()?;
     mount::pivot(".")?;
     let mut zygote = None;
-    if config.filtered {
-        Filter::inherited()?.install().context("installing the seccomp filter")?;
+    if config.inherits_filter {
+        SyscallFilter::inherited()?.install().context("installing the seccomp filter")?;
         zygote = PythonZygote::start(&config.guest, None)?;
     }
     let reaper = Reaper::new()?;
@@ -61,9 +61,9 @@ pub fn serve() -> Result<u8> {
         if polled[0].revents().is_empty() {
             continue;
         }
-        let (launch, descriptors) = host.receive::<Launch>()?;
+        let (launch, descriptors) = host.receive::<LaunchRequest>()?;
         let mut descriptors = descriptors.into_iter();
-        let reply = Tube::from(descriptors.next().context("a launch came without its socket")?);
+        let reply = IpcSocket::from(descriptors.next().context("a launch came without its socket")?);
         match fork_container(&config) {
             Ok(LaunchSide::Launcher) => {}
             Ok(LaunchSide::Container) => {
@@ -77,7 +77,7 @@ pub fn serve() -> Result<u8> {
     }
 }
 
-fn report_failure(reply: &Tube, error: &anyhow::Error) {
+fn report_failure(reply: &IpcSocket, error: &anyhow::Error) {
     // A host that has stopped waiting needs no answer.
     let _ = reply.send(&LaunchResult::Err(format!("{error:#}")), &[]);
 }
@@ -100,7 +100,7 @@ fn fork_container(config: &LauncherConfig) -> Result<LaunchSide> {
     };
     // Where there is only one id, the container sees it as its user's.
     let id_map = |own_id: u32| {
-        if config.single_id { format!("{own_id} 0 1") } else { format!("0 0 {}", idmap::RANGE) }
+        if config.single_id { format!("{own_id} 0 1") } else { format!("0 0 {}", idmap::RANGE_SIZE) }
     };
     let user = config.guest.user;
     idmap::write_maps(pid.as_raw_pid().unsigned_abs(), &id_map(user.uid), &id_map(user.gid))?;
@@ -111,9 +111,9 @@ fn fork_container(config: &LauncherConfig) -> Result<LaunchSide> {
 /// Runs as a container's PID 1: builds the container, reports that on `reply`, and serves the host.
 fn serve_container(
     config: &LauncherConfig,
-    launch: &Launch,
+    launch: &LaunchRequest,
     zygote: Option<PythonZygote>,
-    reply: Tube,
+    reply: IpcSocket,
     mut descriptors: impl Iterator<Item = OwnedFd>,
 ) -> Result<()> {
     let host_socket = descriptors.next().context("a launch came without the agent's socket")?;
@@ -139,7 +139,7 @@ struct BuiltContainer {
 
 fn build_container(
     config: &LauncherConfig,
-    launch: &Launch,
+    launch: &LaunchRequest,
     launcher_zygote: Option<PythonZygote>,
     cgroup_files: impl Iterator<Item = OwnedFd>,
 ) -> Result<BuiltContainer> {
@@ -148,7 +148,7 @@ fn build_container(
     rustix::system::sethostname(etc::HOSTNAME.as_bytes())?;
     Interface::LOOPBACK.up().context("starting the loopback interface")?;
     // A container without the default filter may become a long-lived sandbox, which has nested cells.
-    let shared_root_mounts = if config.filtered { None } else { Some(mount::keep_copy()?) };
+    let shared_root_mounts = if config.inherits_filter { None } else { Some(mount::copy_namespace()?) };
     let scratch = ScratchSpace::in_memory()?;
     if !launch.cells {
         private::enter(RootKind::Container, &config.guest)?;
@@ -157,8 +157,10 @@ fn build_container(
         seccomp::pretend_to_change_ids()?;
     }
 
-    let isolation =
-        GuestIsolation::Container { shares_uid: config.single_id, has_default_filter: config.filtered };
+    let isolation = GuestIsolation::Container {
+        shares_uid: config.single_id,
+        has_default_filter: config.inherits_filter,
+    };
     let mut guest = Guest::new(config.guest.clone(), isolation, cgroup);
     guest.scratch = Some(scratch);
     guest.shared_root_mounts = shared_root_mounts;
@@ -174,8 +176,8 @@ fn build_container(
     Ok(BuiltContainer { guest, cell_zygote: None })
 }
 
-fn take_cgroup(launch: &Launch, mut files: impl Iterator<Item = OwnedFd>) -> Result<ProgramCgroup> {
-    let gauges = Gauges::take(&mut files)?;
+fn take_cgroup(launch: &LaunchRequest, mut files: impl Iterator<Item = OwnedFd>) -> Result<ProgramCgroup> {
+    let gauges = CgroupCounters::from_descriptors(&mut files)?;
     let procs_files = files.map(|file| if launch.reopen { reopen(&file) } else { Ok(file) });
     Ok(ProgramCgroup { gauges, procs_files: procs_files.collect::<Result<_>>()? })
 }

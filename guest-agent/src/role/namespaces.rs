@@ -3,12 +3,12 @@
 use std::fs;
 
 use anyhow::{Context, Result};
-use flashpan_confine::ipc::Tube;
-use flashpan_confine::namespace::{self, Namespaces, Side};
+use flashpan_confine::ipc::IpcSocket;
+use flashpan_confine::namespace::{self, ForkSide, Namespaces};
 use flashpan_confine::{mount, seccomp};
 
 /// Enters a user namespace with its own mounts, network, IPC objects and host name.
-pub fn enter_private(host: &Tube) -> Result<()> {
+pub fn enter_private(host: &IpcSocket) -> Result<()> {
     let private = Namespaces::NEWNS | Namespaces::NEWNET | Namespaces::NEWIPC | Namespaces::NEWUTS;
     namespace::enter_mapped(host, private)
 }
@@ -21,14 +21,14 @@ pub fn forbid_user_namespaces() -> Result<()> {
 
 /// Becomes root of an image's ids, and forks the init of a new PID namespace, which is killed when the host
 /// hangs up. It returns in both processes.
-pub fn become_image_root(host: &Tube) -> Result<Side> {
+pub fn become_image_root(host: &IpcSocket) -> Result<ForkSide> {
     namespace::enter_mapped(host, Namespaces::NEWNS)?;
-    namespace::take_ids(0)?;
-    if let outside @ Side::Outside(_) = namespace::fork_init(host)? {
+    namespace::set_ids(0)?;
+    if let outside @ ForkSide::Outside(_) = namespace::fork_init(host)? {
         return Ok(outside);
     }
     mount::make_private()?;
-    mount::new("proc", "proc", "/proc", mount::INERT | mount::MountFlags::NOEXEC, "")?;
+    mount::new("proc", "proc", "/proc", mount::NOSUID_NODEV | mount::MountFlags::NOEXEC, "")?;
     // The host's setuid programs, `mount` among them, would otherwise stop being this namespace's root.
     rustix::thread::set_no_new_privs(true)?;
     let has_single_id = fs::read_to_string("/proc/self/uid_map")?.lines().count() == 1;
@@ -36,5 +36,5 @@ pub fn become_image_root(host: &Tube) -> Result<Side> {
         seccomp::pretend_to_change_ids()?;
     }
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
-    Ok(Side::Init)
+    Ok(ForkSide::Init)
 }

@@ -9,12 +9,12 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use flashpan_confine::ipc::Tube;
-use flashpan_confine::mount::{self, INERT, MountFlags};
-use flashpan_confine::namespace::{self, Side};
+use flashpan_confine::ipc::IpcSocket;
+use flashpan_confine::mount::{self, MountFlags, NOSUID_NODEV};
+use flashpan_confine::namespace::{self, ForkSide};
 use flashpan_confine::net::route::Interface;
 use flashpan_confine::process::Reaper;
-use flashpan_protocol::{OCI_AGENT, OciConfig, OciGuest, inodes};
+use flashpan_protocol::{OCI_AGENT, OciConfig, OciGuestConfig, inode_limit};
 
 use super::namespaces;
 use crate::guest::{Guest, GuestIsolation};
@@ -26,12 +26,12 @@ const BUNDLE: &str = "/run/bundle";
 
 /// Makes a bundle of the image, has the runtime start a container from it, and waits until that has ended.
 pub fn run_runtime() -> Result<u8> {
-    let host = Tube::from_stdin()?;
+    let host = IpcSocket::from_stdin()?;
     namespaces::enter_private(&host)?;
     let (config, mut descriptors) = host.receive::<OciConfig>()?;
     let agent_socket = descriptors.pop().context("the agent's socket is missing")?;
     shared::enter_image(&config.tree)?;
-    if let Side::Outside(code) = namespace::fork_init(&host)? {
+    if let ForkSide::Outside(code) = namespace::fork_init(&host)? {
         return Ok(code);
     }
     Interface::LOOPBACK.up()?;
@@ -57,8 +57,8 @@ pub fn run_runtime() -> Result<u8> {
 /// Mounts the bundle's root: scratch space, over a layer that holds the agent, over the image.
 fn make_bundle(config: &OciConfig) -> Result<()> {
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
-    mount::new("proc", "proc", "/proc", INERT | MountFlags::NOEXEC, "")?;
-    mount::new("tmpfs", "tmpfs", "/run", INERT, "mode=755,size=64m")?;
+    mount::new("proc", "proc", "/proc", NOSUID_NODEV | MountFlags::NOEXEC, "")?;
+    mount::new("tmpfs", "tmpfs", "/run", NOSUID_NODEV, "mode=755,size=64m")?;
     mount::bind(".", "/run/image")?;
 
     private::create_online_cpus_file("/run/agent")?;
@@ -67,21 +67,21 @@ fn make_bundle(config: &OciConfig) -> Result<()> {
     fs::set_permissions(&agent, Permissions::from_mode(0o500))?;
 
     let scratch_options =
-        format!("mode=755,nr_inodes={},size={}", inodes(config.disk_bytes), config.disk_bytes);
-    mount::new("tmpfs", "tmpfs", "/run/scratch", INERT, &scratch_options)?;
+        format!("mode=755,nr_inodes={},size={}", inode_limit(config.disk_bytes), config.disk_bytes);
+    mount::new("tmpfs", "tmpfs", "/run/scratch", NOSUID_NODEV, &scratch_options)?;
     fs::create_dir("/run/scratch/upper")?;
     fs::create_dir("/run/scratch/work")?;
 
     let layers =
         "lowerdir=/run/agent:/run/image,upperdir=/run/scratch/upper,workdir=/run/scratch/work,userxattr";
-    mount::new("overlay", "overlay", &format!("{BUNDLE}/rootfs"), INERT, layers)?;
+    mount::new("overlay", "overlay", &format!("{BUNDLE}/rootfs"), NOSUID_NODEV, layers)?;
     Ok(fs::write(format!("{BUNDLE}/config.json"), &config.spec)?)
 }
 
 /// Runs as the container's PID 1, and serves the host on standard input. `config` is an [`OciGuest`] as JSON.
 pub fn init(config: &OsStr) -> Result<u8> {
-    let config: OciGuest = serde_json::from_slice(config.as_encoded_bytes())?;
-    let host_socket = Tube::from_stdin()?.into();
+    let config: OciGuestConfig = serde_json::from_slice(config.as_encoded_bytes())?;
+    let host_socket = IpcSocket::from_stdin()?.into();
     let mut guest = Guest::new(config.guest, GuestIsolation::Oci { is_gvisor: config.is_gvisor }, None);
     guest.scratch = Some(ScratchSpace::presized(Path::new("/"))?);
     server::serve_socket(guest, host_socket)?;

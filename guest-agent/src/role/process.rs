@@ -5,9 +5,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use flashpan_confine::cgroup::Gauges;
-use flashpan_confine::ipc::Tube;
-use flashpan_protocol::{GuestPath, Node, ProcessConfig};
+use flashpan_confine::cgroup::CgroupCounters;
+use flashpan_confine::ipc::IpcSocket;
+use flashpan_protocol::{GuestPath, ProcessConfig, ShareEntry};
 use rustix::process::DumpableBehavior;
 
 use crate::guest::{Guest, GuestIsolation, HostGuest, ProgramCgroup};
@@ -18,12 +18,12 @@ use crate::transfer::upload::FileUpload;
 
 /// Sets up the sandbox's directory, serves the host until it hangs up, and removes the directory.
 pub fn supervise() -> Result<u8> {
-    let (config, descriptors) = Tube::from_stdin()?.receive::<ProcessConfig>()?;
+    let (config, descriptors) = IpcSocket::from_stdin()?.receive::<ProcessConfig>()?;
     let mut descriptors = descriptors.into_iter();
     let host_socket = descriptors.next().context("the agent's socket is missing")?;
     let mut cgroup = None;
     if config.cgroup {
-        let gauges = Gauges::take(&mut descriptors)?;
+        let gauges = CgroupCounters::from_descriptors(&mut descriptors)?;
         cgroup = Some(ProgramCgroup { gauges, procs_files: descriptors.collect() });
     }
 
@@ -60,7 +60,7 @@ fn create_sandbox_dirs(config: ProcessConfig, cgroup: Option<ProgramCgroup>) -> 
 
     let mut guest = Guest::new(guest_config, GuestIsolation::Host(host), cgroup);
     for name in HostGuest::PRIVATE_DIRS.map(|(_, name)| name).into_iter().chain(["workspace"]) {
-        FileUpload::create(&guest, &GuestPath::new(&format!("/{name}"))?, &Node::Dir { mode: 0o700 })?;
+        FileUpload::create(&guest, &GuestPath::new(&format!("/{name}"))?, &ShareEntry::Dir { mode: 0o700 })?;
     }
     guest.scratch = Some(ScratchSpace::presized(&config.dir)?);
     Ok(guest)

@@ -3,10 +3,10 @@
 use std::fs;
 
 use anyhow::{Context, Result};
-use flashpan_confine::cgroup::Group;
+use flashpan_confine::cgroup::ControlGroup;
 use flashpan_confine::mount::{self, MountFlags};
 use flashpan_confine::net::route::Interface;
-use flashpan_confine::seccomp::Filter;
+use flashpan_confine::seccomp::SyscallFilter;
 use flashpan_protocol::{GuestConfig, VSOCK_PORT, network};
 use rustix::system::RebootCommand;
 use vsock::{VMADDR_CID_ANY, VsockListener};
@@ -67,8 +67,8 @@ fn mount_shared_root() -> Result<()> {
     // An initramfs cannot be pivoted away from, only covered.
     rustix::mount::mount_move(".", "/").context("moving the image to the root")?;
     rustix::process::chroot(".")?;
-    mount::new("sysfs", "sysfs", "/sys", mount::INERT, "")?;
-    mount::new("cgroup2", "cgroup2", "/sys/fs/cgroup", mount::INERT, "favordynmods")
+    mount::new("sysfs", "sysfs", "/sys", mount::NOSUID_NODEV, "")?;
+    mount::new("cgroup2", "cgroup2", "/sys/fs/cgroup", mount::NOSUID_NODEV, "favordynmods")
 }
 
 fn configure_interface(interface: Interface) -> std::io::Result<()> {
@@ -82,19 +82,20 @@ fn configure_interface(interface: Interface) -> std::io::Result<()> {
 
 /// Creates the programs' cgroup, and starts the preloaded Python with one idle worker.
 fn prepare_guest(config: GuestConfig) -> Result<Guest> {
-    let root_cgroup = Group::own()?;
+    let root_cgroup = ControlGroup::current()?;
     root_cgroup.delegate()?;
     let cgroup = root_cgroup.child("program");
     cgroup.create()?;
-    let cgroup_files = ProgramCgroup { gauges: cgroup.gauges()?, procs_files: cgroup.entrances()? };
+    let cgroup_files =
+        ProgramCgroup { gauges: cgroup.open_counters()?, procs_files: cgroup.open_join_files()? };
     let system = rustix::system::sysinfo();
     let spare_memory_bytes =
         (system.totalram * u64::from(system.mem_unit)).saturating_sub(RESERVED_MEMORY_BYTES);
-    let zygote = PythonZygote::start(&config, Some(Filter::inherited()?))?;
+    let zygote = PythonZygote::start(&config, Some(SyscallFilter::inherited()?))?;
 
     let isolation = GuestIsolation::Vm(VmGuest { cgroup, zygote, spare_memory_bytes });
     let mut guest = Guest::new(config, isolation, Some(cgroup_files));
-    guest.shared_root_mounts = Some(mount::keep_copy()?);
+    guest.shared_root_mounts = Some(mount::copy_namespace()?);
     // The worker is forked before the snapshot. The later pivot carries it into the private root.
     guest.ensure_idle_worker()?;
     Ok(guest)
@@ -107,6 +108,6 @@ fn serve_from_cells(handover: CellHandover) -> Result<()> {
         GuestIsolation::Vm(vm) => vm.zygote.take(),
         _ => None,
     };
-    mount::enter(&guest.shared_root_mounts.take().context("this microVM has no cells")?)?;
+    mount::enter_namespace(&guest.shared_root_mounts.take().context("this microVM has no cells")?)?;
     CellSpawner { sandbox: guest, zygote, host_socket }.run()
 }

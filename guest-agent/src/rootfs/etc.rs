@@ -17,10 +17,13 @@ pub fn use_proxy(authority: Option<&str>) -> Result<()> {
     replace("/etc/resolv.conf", &format!("nameserver {}\n", network::IPV4.gateway))
         .context("setting the resolver")?;
     let Some(authority) = authority else { return Ok(()) };
-    let image_bundle =
-        if Path::new(network::TRUSTED).is_file() { fs::read(network::TRUSTED)? } else { Vec::new() };
+    let image_bundle = if Path::new(network::CA_BUNDLE_PATH).is_file() {
+        fs::read(network::CA_BUNDLE_PATH)?
+    } else {
+        Vec::new()
+    };
     let bundle = format!("{}\n{authority}", String::from_utf8_lossy(&image_bundle));
-    replace(network::AUTHORITY, authority)
-        .and_then(|()| replace(network::TRUSTED, &bundle))
+    replace(network::PROXY_CA_PATH, authority)
+        .and_then(|()| replace(network::CA_BUNDLE_PATH, &bundle))
         .context("trusting the proxy's certificate")
 }

@@ -5,7 +5,7 @@ use std::os::unix::fs::{MetadataExt, chown};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use flashpan_confine::mount::{self, INERT, MountFlags};
+use flashpan_confine::mount::{self, MountFlags, NOSUID_NODEV};
 use flashpan_layer::prepare::HOSTS;
 use flashpan_protocol::GuestConfig;
 use rustix::io::Errno;
@@ -48,17 +48,17 @@ fn mount_overlay(kind: RootKind) -> Result<()> {
         options.push_str(",userxattr");
         create_online_cpus_file(&upper)?;
     }
-    mount::new("overlay", "overlay", "/run/root", INERT, &options)
+    mount::new("overlay", "overlay", "/run/root", NOSUID_NODEV, &options)
 }
 
 fn mount_system_dirs(kind: RootKind) -> Result<()> {
-    mount::bind_tree("/dev", "/run/root/dev")?;
-    mount::new("tmpfs", "shm", "/run/root/dev/shm", INERT, "mode=1777,size=64m,nr_inodes=4096")?;
+    mount::bind_recursive("/dev", "/run/root/dev")?;
+    mount::new("tmpfs", "shm", "/run/root/dev/shm", NOSUID_NODEV, "mode=1777,size=64m,nr_inodes=4096")?;
     let terminals = "newinstance,ptmxmode=666,mode=620,max=64";
     mount::new("devpts", "devpts", "/run/root/dev/pts", MountFlags::NOSUID | MountFlags::NOEXEC, terminals)?;
-    mount::new("proc", "proc", "/run/root/proc", INERT | MountFlags::NOEXEC, "hidepid=invisible")?;
+    mount::new("proc", "proc", "/run/root/proc", NOSUID_NODEV | MountFlags::NOEXEC, "hidepid=invisible")?;
     if kind == RootKind::Vm {
-        return mount::bind_tree("/sys", "/run/root/sys");
+        return mount::bind_recursive("/sys", "/run/root/sys");
     }
     for name in MASKED_PROC_FILES {
         match rustix::mount::mount_bind("/dev/null", format!("/run/root/proc/{name}")) {

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use flashpan_confine::mount;
-use flashpan_protocol::inodes;
+use flashpan_protocol::inode_limit;
 use rustix::fs::{CWD, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags};
@@ -43,7 +43,8 @@ impl ScratchSpace {
     pub fn in_memory() -> Result<ScratchSpace> {
         let mount = || -> rustix::io::Result<ScratchSpace> {
             let fs_context = rustix::mount::fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
-            for (key, value) in [("size", "1g"), ("nr_inodes", &inodes(0).to_string()), ("mode", "755")] {
+            for (key, value) in [("size", "1g"), ("nr_inodes", &inode_limit(0).to_string()), ("mode", "755")]
+            {
                 rustix::mount::fsconfig_set_string(&fs_context, key, value)?;
             }
             rustix::mount::fsconfig_create(&fs_context)?;
@@ -59,7 +60,7 @@ impl ScratchSpace {
     pub fn on_disk(device: &str) -> Result<ScratchSpace> {
         // The disk dies with the VM, so nothing is done in the background to keep it tidy.
         let options = "noinit_itable,nobarrier,no_prefetch_block_bitmaps";
-        mount::new("ext4", device, SCRATCH_DIR, mount::INERT | mount::MountFlags::NOATIME, options)?;
+        mount::new("ext4", device, SCRATCH_DIR, mount::NOSUID_NODEV | mount::MountFlags::NOATIME, options)?;
         let root = OwnedFd::from(File::open(SCRATCH_DIR)?);
         let space = rustix::fs::fstatvfs(&root)?;
         // A disk that has been used before must still be cut to the same size.
@@ -88,7 +89,7 @@ impl ScratchSpace {
             Backing::Presized => Ok(()),
             Backing::Memory { fs_context } => {
                 rustix::mount::fsconfig_set_string(fs_context, "size", bytes.to_string())?;
-                rustix::mount::fsconfig_set_string(fs_context, "nr_inodes", inodes(bytes).to_string())?;
+                rustix::mount::fsconfig_set_string(fs_context, "nr_inodes", inode_limit(bytes).to_string())?;
                 match rustix::mount::fsconfig_reconfigure(fs_context) {
                     Err(Errno::INVAL) => Err(Errno::NOSPC.into()),
                     resized => Ok(resized?),

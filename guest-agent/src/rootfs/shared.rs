@@ -5,7 +5,7 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use anyhow::Result;
-use flashpan_confine::mount::{self, INERT, MountFlags};
+use flashpan_confine::mount::{self, MountFlags, NOSUID_NODEV};
 use flashpan_confine::namespace;
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
@@ -27,7 +27,7 @@ pub fn enter_image(tree: &Path) -> Result<()> {
     mount::bind(tree, tree)?;
     mount::make_read_only(tree)?;
     std::env::set_current_dir(tree)?;
-    namespace::take_ids(0)?;
+    namespace::set_ids(0)?;
     // Changing ids cleared this, and writing a child's id maps needs it.
     Ok(set_dumpable_behavior(DumpableBehavior::Dumpable)?)
 }
@@ -35,14 +35,14 @@ pub fn enter_image(tree: &Path) -> Result<()> {
 /// Adds `/dev`, `/proc` and `/run` to the image that is mounted at the working directory.
 pub fn mount_system_dirs() -> Result<()> {
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
-    mount::new("tmpfs", "tmpfs", "run", INERT, "mode=755,size=1m")?;
+    mount::new("tmpfs", "tmpfs", "run", NOSUID_NODEV, "mode=755,size=1m")?;
     for dir in ["run/image", "run/scratch", "run/root"] {
         fs::create_dir(dir)?;
     }
     // An overlay's lower layer may have no mounts below it.
     mount::bind(".", "run/image")?;
 
-    mount::new("tmpfs", "tmpfs", "dev", INERT, "mode=755,size=64k")?;
+    mount::new("tmpfs", "tmpfs", "dev", NOSUID_NODEV, "mode=755,size=64k")?;
     for name in DEVICES {
         mount::bind(format!("/dev/{name}"), format!("dev/{name}"))?;
     }
@@ -52,5 +52,5 @@ pub fn mount_system_dirs() -> Result<()> {
     fs::create_dir("dev/pts")?;
     fs::create_dir("dev/shm")?;
     mount::make_read_only("dev")?;
-    mount::new("proc", "proc", "proc", INERT | MountFlags::NOEXEC, "")
+    mount::new("proc", "proc", "proc", NOSUID_NODEV | MountFlags::NOEXEC, "")
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use flashpan_protocol::{Access, Run};
+use flashpan_protocol::{RunRequest, ShareAccess};
 use rustix::io::Errno;
 
 use crate::error::GuestError;
@@ -27,9 +27,9 @@ pub struct DiskMonitor {
 impl DiskMonitor {
     /// Starts monitoring the sandbox's directory and the run's writable shares. It fails with `ENOSPC` if
     /// the caller's files exceed the limit already.
-    pub fn start(host: &HostGuest, run: &Run) -> Result<DiskMonitor> {
+    pub fn start(host: &HostGuest, run: &RunRequest) -> Result<DiskMonitor> {
         let writable_shares =
-            run.restrictions.lent.iter().filter(|(.., access)| *access == Access::ReadWrite);
+            run.restrictions.in_place_shares.iter().filter(|(.., access)| *access == ShareAccess::ReadWrite);
         let mut dirs: Vec<_> = writable_shares.map(|(path, ..)| path.clone()).collect();
         let shared_bytes = used_bytes(&dirs).with_context(|| {
             GuestError::policy(format!(

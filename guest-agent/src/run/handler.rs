@@ -13,8 +13,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use flashpan_confine::namespace::Namespaces;
-use flashpan_confine::process::{Confinement, Reaped, Reaper};
-use flashpan_protocol::{Ending, Exit, Reply, Run, Stop};
+use flashpan_confine::process::{Confinement, ReapedChild, Reaper};
+use flashpan_protocol::{ExceededLimit, ExitReason, ExitReport, Reply, RunRequest};
 use rustix::event::PollFd;
 use rustix::io::Errno;
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
@@ -39,13 +39,13 @@ use crate::transfer::share_changes::ShareBaselines;
 const OUTPUT_GRACE: Duration = Duration::from_millis(100);
 const OUTPUT_GRACE_STEP: Duration = Duration::from_millis(2);
 
-const KILLED_BY_SIGABRT: Ending = Ending::Signal(6);
-const KILLED_BY_SIGXFSZ: Ending = Ending::Signal(25);
+const KILLED_BY_SIGABRT: ExitReason = ExitReason::Signal(6);
+const KILLED_BY_SIGXFSZ: ExitReason = ExitReason::Signal(25);
 
 /// A `RunningProgram` is a run's program, from its start until its exit has been reported.
 #[derive(Debug)]
 pub struct RunningProgram {
-    run: Run,
+    run: RunRequest,
     /// The pid of the first process.
     pid: u32,
     /// Whether a Python worker runs the program, rather than a fresh process.
@@ -56,7 +56,7 @@ pub struct RunningProgram {
     /// How much waiting for a CPU has been added to the run's timeout so far.
     timeout_extension: Duration,
     /// The limit that the program is being stopped for.
-    exceeded_limit: Option<Stop>,
+    exceeded_limit: Option<ExceededLimit>,
     pipes: ProgramPipes,
     meter: UsageMeter,
     /// This is set if the program's seccomp filter passes calls to the agent.
@@ -76,11 +76,11 @@ enum ProgramState {
     Killed,
     /// The first process has ended, though others may not have.
     FirstProcessEnded {
-        ending: Ending,
+        ending: ExitReason,
         ended_at: Instant,
     },
     /// No process is left, and only output remains to be sent.
-    Finished(Exit),
+    Finished(ExitReport),
 }
 
 // Step 1: starting the program.
@@ -93,7 +93,7 @@ impl RunningProgram {
     pub fn start(
         guest: &mut Guest,
         reaper: &Reaper,
-        mut run: Run,
+        mut run: RunRequest,
         policy_mounts: &mut Vec<PathBuf>,
         shares: &mut ShareBaselines,
     ) -> Result<RunningProgram> {
@@ -138,7 +138,7 @@ impl RunningProgram {
 }
 
 /// Puts the run's fallback in the place of a program that the image lacks, or fails if it lacks both.
-fn choose_program(guest: &Guest, run: &mut Run) -> Result<()> {
+fn choose_program(guest: &Guest, run: &mut RunRequest) -> Result<()> {
     let program = run.argv.first_mut().context("the command is empty")?;
     let is_preloaded = (guest.idle_worker.is_some() || guest.cell_zygote().is_some())
         && guest.config.python.as_ref().is_some_and(|python| python.program == *program);
@@ -160,7 +160,7 @@ fn find_program(guest: &Guest, program: &str) -> Option<PathBuf> {
 }
 
 /// Returns a worker of the preloaded Python, if the sandbox has one that can serve this run.
-fn take_python_worker(guest: &mut Guest, reaper: &Reaper, run: &Run) -> Result<Option<PythonWorker>> {
+fn take_python_worker(guest: &mut Guest, reaper: &Reaper, run: &RunRequest) -> Result<Option<PythonWorker>> {
     let can_serve = PythonWorker::can_serve(&guest.config, run);
     if guest.idle_worker.as_ref().is_some_and(|worker| !can_serve || worker.is_stopped()) {
         // Left alive, the worker would take up one of the program's processes.
@@ -176,7 +176,7 @@ fn take_python_worker(guest: &mut Guest, reaper: &Reaper, run: &Run) -> Result<O
 /// Has a worker, which is in the cgroup and has no privileges already, restrict itself and run the script.
 fn start_in_worker(
     guest: &Guest,
-    run: &Run,
+    run: &RunRequest,
     restrictions: &PreparedRestrictions,
     stdio: ChildStdio,
     worker: PythonWorker,
@@ -193,7 +193,7 @@ fn start_in_worker(
 /// Starts the program as a fresh process.
 fn start_by_exec(
     guest: &Guest,
-    run: &Run,
+    run: &RunRequest,
     restrictions: &mut PreparedRestrictions,
     stdio: ChildStdio,
 ) -> Result<SpawnedProcess> {
@@ -209,8 +209,8 @@ fn start_by_exec(
             GuestIsolation::Container { .. } | GuestIsolation::Vm(_) => Some(Namespaces::NEWCGROUP),
             GuestIsolation::Oci { .. } | GuestIsolation::Host(_) => None,
         },
-        installs: guest.config.is_build && guest.config.user.uid == 0,
-        may_gain: guest.build_allows_setuid(),
+        keeps_install_capabilities: guest.config.is_build && guest.config.user.uid == 0,
+        allows_setuid: guest.build_allows_setuid(),
         landlock: restrictions.landlock_ruleset.take(),
         filter: match guest.isolation {
             GuestIsolation::Container { has_default_filter: true, .. } => {
@@ -224,8 +224,8 @@ fn start_by_exec(
 }
 
 /// Attributes a failure to start to the policy, the image or the sandbox.
-fn explain_start_failure(run: &Run, program: &str, error: io::Error) -> anyhow::Error {
-    if !run.restrictions.blocked.is_empty() || !run.restrictions.copied.is_empty() {
+fn explain_start_failure(run: &RunRequest, program: &str, error: io::Error) -> anyhow::Error {
+    if !run.restrictions.blocked.is_empty() || !run.restrictions.copied_shares.is_empty() {
         let message =
             format!("starting {program}: {error}; a share or `blocked` may be hiding what it needs");
         return GuestError::policy(message).into();
@@ -262,7 +262,7 @@ impl RunningProgram {
     }
 
     /// Counts the usage of a process that has ended, and notes whether it was the first process.
-    pub fn record_reaped(&mut self, child: Reaped) {
+    pub fn record_reaped(&mut self, child: ReapedChild) {
         self.meter.add_reaped(&child);
         let has_ended =
             matches!(self.state, ProgramState::FirstProcessEnded { .. } | ProgramState::Finished(_));
@@ -300,7 +300,7 @@ impl RunningProgram {
         self.exceeded_limit = self.meter.exceeded_limit(&self.run, self.sampled_at - self.started_at);
         if let Some(limit) = self.exceeded_limit {
             let is_flushing =
-                limit == Stop::Time && self.is_preloaded && worker::ask_to_flush_and_die(self.pid);
+                limit == ExceededLimit::Time && self.is_preloaded && worker::ask_to_flush_and_die(self.pid);
             let grace = if is_flushing { OUTPUT_GRACE } else { Duration::ZERO };
             self.state = ProgramState::Stopping { kill_at: self.sampled_at + grace };
         }
@@ -311,16 +311,22 @@ impl RunningProgram {
     /// sample. This cannot wait for the deadline: the program may end just after it, and the kernel's count
     /// is gone once the program is reaped.
     fn extend_timeout_by_cpu_wait(&mut self) {
-        if self.run.excused.is_zero() {
+        if self.run.max_cpu_wait.is_zero() {
             return;
         }
-        let waited = procfs::run_queue_wait(self.pid).min(self.run.excused);
+        let waited = procfs::run_queue_wait(self.pid).min(self.run.max_cpu_wait);
         self.run.timeout += waited.saturating_sub(self.timeout_extension);
         self.timeout_extension = self.timeout_extension.max(waited);
     }
 
     /// Kills the remaining processes, unless they may still have output to write, and totals the usage.
-    fn finish(&mut self, guest: &Guest, reaper: &Reaper, ending: Ending, ended_at: Instant) -> Result<()> {
+    fn finish(
+        &mut self,
+        guest: &Guest,
+        reaper: &Reaper,
+        ending: ExitReason,
+        ended_at: Instant,
+    ) -> Result<()> {
         self.meter.sample(guest, &self.run.limits, meter::FirstProcess::Ended)?;
         if self.exceeded_limit.is_none() && ended_at.elapsed() < OUTPUT_GRACE && self.pipes.have_writers()? {
             return Ok(());
@@ -360,10 +366,10 @@ impl RunningProgram {
             return Ok(false);
         }
         let mut exit = exit.clone();
-        exit.unreported = self.syscalls.as_ref().map_or(0, SyscallSupervisor::unreported_count);
+        exit.dropped_observations = self.syscalls.as_ref().map_or(0, SyscallSupervisor::unreported_count);
         exit.met_disk_limit |= self.ran_out_of_disk_unseen(guest, &exit);
         if self.ran_out_of_heap_unseen(guest, &exit) {
-            exit.stop.get_or_insert(Stop::Memory);
+            exit.exceeded_limit.get_or_insert(ExceededLimit::Memory);
         }
         connection.reply(channel, Reply::Exited(exit));
         Ok(true)
@@ -371,8 +377,8 @@ impl RunningProgram {
 
     /// A temporary file can fill the disk and vanish between two samples. The program's own complaint counts
     /// only if the kernel's count of written bytes bears it out.
-    fn ran_out_of_disk_unseen(&self, guest: &Guest, exit: &Exit) -> bool {
-        let complained = exit.ending == KILLED_BY_SIGXFSZ
+    fn ran_out_of_disk_unseen(&self, guest: &Guest, exit: &ExitReport) -> bool {
+        let complained = exit.reason == KILLED_BY_SIGXFSZ
             || self.pipes.stderr_mentions("file too large")
             || self.pipes.stderr_mentions("no space left on device");
         complained && guest.bytes_written().is_some_and(|written| written >= self.run.limits.disk_bytes / 2)
@@ -380,12 +386,12 @@ impl RunningProgram {
 
     /// Some runtimes give up short of the memory limit. V8's complaint counts only if the peak memory bears
     /// it out.
-    fn ran_out_of_heap_unseen(&self, guest: &Guest, exit: &Exit) -> bool {
-        let v8_gave_up = exit.ending == KILLED_BY_SIGABRT
+    fn ran_out_of_heap_unseen(&self, guest: &Guest, exit: &ExitReport) -> bool {
+        let v8_gave_up = exit.reason == KILLED_BY_SIGABRT
             && self.pipes.stderr_mentions("javascript heap out of memory")
             && exit.peak_memory_bytes >= guest.memory_limit(&self.run.limits) / 2;
         // One array that is too large is refused before any memory is touched, so nothing can bear this out.
-        let heap_is_full = exit.ending != Ending::Code(0)
+        let heap_is_full = exit.reason != ExitReason::Code(0)
             && self.run.memory_error.as_ref().is_some_and(|text| self.pipes.stderr_mentions(text));
         v8_gave_up || heap_is_full
     }

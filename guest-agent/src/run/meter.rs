@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use flashpan_confine::cgroup::Gauges;
-use flashpan_confine::process::Reaped;
-use flashpan_protocol::{Ending, Exit, GuestLimits, Run, Stop};
+use flashpan_confine::cgroup::CgroupCounters;
+use flashpan_confine::process::ReapedChild;
+use flashpan_protocol::{ExceededLimit, ExitReason, ExitReport, GuestLimits, RunRequest};
 
 use super::disk_monitor::DiskMonitor;
 use crate::guest::{Guest, GuestIsolation};
@@ -35,7 +35,7 @@ pub struct UsageMeter {
     /// This is set where nothing but the agent holds the program to its disk limit.
     disk_monitor: Option<DiskMonitor>,
     /// A disk or process limit that the program exceeded, because the kernel does not enforce it here.
-    unenforced_limit: Option<Stop>,
+    unenforced_limit: Option<ExceededLimit>,
 }
 
 /// A `CgroupBaseline` holds the cgroup's counters as they were before the program started.
@@ -48,7 +48,7 @@ struct CgroupBaseline {
 
 impl UsageMeter {
     /// Starts metering, just before the program starts.
-    pub fn start(guest: &Guest, run: &Run) -> Result<UsageMeter> {
+    pub fn start(guest: &Guest, run: &RunRequest) -> Result<UsageMeter> {
         let mut meter = UsageMeter::default();
         if let Some(cgroup) = &guest.cgroup {
             meter.baseline = CgroupBaseline {
@@ -64,7 +64,7 @@ impl UsageMeter {
     }
 
     /// Counts the usage of a process that has ended.
-    pub fn add_reaped(&mut self, child: &Reaped) {
+    pub fn add_reaped(&mut self, child: &ReapedChild) {
         self.reaped_cpu += child.cpu;
         self.peak_memory_bytes = self.peak_memory_bytes.max(child.peak_resident_bytes);
     }
@@ -75,7 +75,7 @@ impl UsageMeter {
             Some(monitor) => {
                 let is_due = first == FirstProcess::Ended || monitor.is_due();
                 if is_due && monitor.is_over_limit() {
-                    self.unenforced_limit.get_or_insert(Stop::Disk);
+                    self.unenforced_limit.get_or_insert(ExceededLimit::Disk);
                 }
             }
             None => self.out_of_disk |= guest.scratch()?.is_full()?,
@@ -88,7 +88,12 @@ impl UsageMeter {
         Ok(())
     }
 
-    fn sample_cgroup(&mut self, gauges: &Gauges, memory_limit: u64, first: FirstProcess) -> Result<()> {
+    fn sample_cgroup(
+        &mut self,
+        gauges: &CgroupCounters,
+        memory_limit: u64,
+        first: FirstProcess,
+    ) -> Result<()> {
         self.cpu = gauges.cpu()?.saturating_sub(self.baseline.cpu);
         self.out_of_memory |= gauges.memory_kills()? > self.baseline.memory_kills;
         self.out_of_processes = gauges.refused_forks()? > self.baseline.refused_forks;
@@ -116,7 +121,7 @@ impl UsageMeter {
         let recent_tasks = live_tasks + u64::from(first == FirstProcess::Ended);
         self.out_of_processes |= recent_tasks >= limits.processes.max(2).into();
         if live_tasks > limits.processes.into() {
-            self.unenforced_limit.get_or_insert(Stop::Processes);
+            self.unenforced_limit.get_or_insert(ExceededLimit::Processes);
         }
 
         let mut memory = processes.iter().map(|process| process.rss_bytes).sum();
@@ -129,13 +134,13 @@ impl UsageMeter {
     }
 
     /// Returns the limit, if any, that the program must be stopped for after running for `elapsed`.
-    pub fn exceeded_limit(&self, run: &Run, elapsed: Duration) -> Option<Stop> {
+    pub fn exceeded_limit(&self, run: &RunRequest, elapsed: Duration) -> Option<ExceededLimit> {
         if self.out_of_memory {
-            Some(Stop::Memory)
+            Some(ExceededLimit::Memory)
         } else if self.unenforced_limit.is_some() {
             self.unenforced_limit
         } else if elapsed >= run.timeout || self.cpu > run.cpu_time {
-            Some(Stop::Time)
+            Some(ExceededLimit::Time)
         } else {
             None
         }
@@ -143,16 +148,22 @@ impl UsageMeter {
 
     /// Returns the report of a program that has ended. A limit that it exceeded between two samples counts
     /// as much as one that it was `stopped_for`.
-    pub fn to_exit(&self, run: &Run, ending: Ending, elapsed: Duration, stopped_for: Option<Stop>) -> Exit {
-        Exit {
-            ending,
-            stop: stopped_for.or_else(|| self.exceeded_limit(run, elapsed)),
+    pub fn to_exit(
+        &self,
+        run: &RunRequest,
+        ending: ExitReason,
+        elapsed: Duration,
+        stopped_for: Option<ExceededLimit>,
+    ) -> ExitReport {
+        ExitReport {
+            reason: ending,
+            exceeded_limit: stopped_for.or_else(|| self.exceeded_limit(run, elapsed)),
             met_disk_limit: self.out_of_disk,
             met_process_limit: self.out_of_processes,
-            wall: elapsed,
-            cpu: self.cpu,
+            wall_time: elapsed,
+            cpu_time: self.cpu,
             peak_memory_bytes: self.peak_memory_bytes,
-            unreported: 0,
+            dropped_observations: 0,
         }
     }
 }

@@ -5,8 +5,8 @@ use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 
 use anyhow::Result;
-use flashpan_protocol::long_lived::Wiring;
-use flashpan_protocol::{CHUNK, Frame, Stream, User};
+use flashpan_protocol::long_lived::StdioMode;
+use flashpan_protocol::{CHUNK_BYTES, Frame, Stream, User};
 use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
@@ -46,7 +46,7 @@ enum EmptyPipe {
 impl ProgramPipes {
     /// Makes the pipes for a program that runs as `owner`, and also returns the program's ends.
     pub fn open(owner: Option<User>) -> Result<(ProgramPipes, ChildStdio)> {
-        let (agent, child) = stdio::open(Wiring::Pipes { input: true }, owner)?;
+        let (agent, child) = stdio::open(StdioMode::Pipes { input: true }, owner)?;
         let pipes = ProgramPipes {
             input: agent.input,
             queued_input: VecDeque::new(),
@@ -131,7 +131,7 @@ impl ProgramPipes {
         let mut index = 0;
         while index < self.outputs.len() && connection.has_room(channel) {
             let output = &self.outputs[index];
-            let mut bytes = Vec::with_capacity(CHUNK);
+            let mut bytes = Vec::with_capacity(CHUNK_BYTES);
             match rustix::io::read(&output.reader, spare_capacity(&mut bytes)) {
                 Err(Errno::AGAIN) if when_empty == EmptyPipe::Keep => index += 1,
                 Ok(0) | Err(Errno::AGAIN) => {

@@ -8,8 +8,10 @@ use std::path::Path;
 use std::time::Instant;
 
 use anyhow::Result;
-use flashpan_confine::seccomp::{Answer, Call, Listener, Notice, PathArgument};
-use flashpan_protocol::{Act, MAX_OBSERVATIONS, MAX_OBSERVED, Observation, Reply};
+use flashpan_confine::seccomp::{
+    PathArgument, SeccompListener, SeccompNotification, SeccompResponse, Syscall,
+};
+use flashpan_protocol::{MAX_OBSERVATION_BYTES, MAX_OBSERVATIONS, Observation, ObservationKind, Reply};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 
@@ -24,7 +26,7 @@ const FEATURE_PROBES: [&str; 4] = ["clone3", "openat2", "fchmodat2", "ioctl"];
 #[derive(Debug)]
 pub struct SyscallSupervisor {
     /// This is dropped once every process under the filter has gone.
-    listener: Option<Listener>,
+    listener: Option<SeccompListener>,
     restrictions: PreparedRestrictions,
     started_at: Instant,
     /// The command line of the program's first `exec`, until that call is answered. The agent's own fork
@@ -37,7 +39,7 @@ pub struct SyscallSupervisor {
 
 /// An `ObservedCall` is what there is to report about one call.
 struct ObservedCall {
-    act: Act,
+    act: ObservationKind,
     /// The command line, path or address that the call is about.
     target: String,
     refused: bool,
@@ -52,7 +54,7 @@ impl SyscallSupervisor {
         first_exec: Option<String>,
     ) -> SyscallSupervisor {
         SyscallSupervisor {
-            listener: Some(Listener::new(listener, restrictions.seccomp_profile.unwrap_or_default())),
+            listener: Some(SeccompListener::new(listener, restrictions.seccomp_profile.unwrap_or_default())),
             restrictions,
             started_at,
             first_exec,
@@ -112,16 +114,18 @@ impl SyscallSupervisor {
         self.observed_count.saturating_sub(MAX_OBSERVATIONS) as u64
     }
 
-    fn decide(&self, notice: &Notice, caller: &CallingThread) -> Answer {
+    fn decide(&self, notice: &SeccompNotification, caller: &CallingThread) -> SeccompResponse {
         match (&notice.call, &self.restrictions.host_guard) {
             // Tools take this for a file system without attributes, and carry on quietly.
-            (Call::Unlisted, _) if notice.name.ends_with("xattr") => Answer::Fail(Errno::NOTSUP),
-            (Call::Unlisted, _) | (Call::Forbidden, None) => Answer::Fail(Errno::NOSYS),
+            (Syscall::Unlisted, _) if notice.name.ends_with("xattr") => SeccompResponse::Fail(Errno::NOTSUP),
+            (Syscall::Unlisted, _) | (Syscall::Forbidden, None) => SeccompResponse::Fail(Errno::NOSYS),
             // A program on the host has no terminal or device, so this is what nearly all would get anyway.
-            (Call::Forbidden, _) if notice.name == "ioctl" => Answer::Fail(Errno::NOTTY),
-            (Call::Spawn | Call::InternetSocket | Call::Forbidden, _) => Answer::Fail(Errno::PERM),
-            (_, Some(guard)) => guard.decide(notice, caller).unwrap_or_else(Answer::Fail),
-            (_, None) => Answer::Proceed,
+            (Syscall::Forbidden, _) if notice.name == "ioctl" => SeccompResponse::Fail(Errno::NOTTY),
+            (Syscall::Spawn | Syscall::InternetSocket | Syscall::Forbidden, _) => {
+                SeccompResponse::Fail(Errno::PERM)
+            }
+            (_, Some(guard)) => guard.decide(notice, caller).unwrap_or_else(SeccompResponse::Fail),
+            (_, None) => SeccompResponse::Proceed,
         }
     }
 
@@ -130,12 +134,19 @@ impl SyscallSupervisor {
     }
 
     /// Returns what to tell the host about a call, if anything.
-    fn observe(&self, notice: &Notice, caller: &CallingThread, answer: &Answer) -> Option<Observation> {
+    fn observe(
+        &self,
+        notice: &SeccompNotification,
+        caller: &CallingThread,
+        answer: &SeccompResponse,
+    ) -> Option<Observation> {
         let ObservedCall { act, mut target, refused } = self.describe(notice, caller, answer)?;
-        target.truncate((0..=MAX_OBSERVED).rev().find(|&end| target.is_char_boundary(end)).unwrap_or(0));
+        target.truncate(
+            (0..=MAX_OBSERVATION_BYTES).rev().find(|&end| target.is_char_boundary(end)).unwrap_or(0),
+        );
         Some(Observation {
             at: self.started_at.elapsed(),
-            act,
+            kind: act,
             call: notice.name.to_string(),
             target,
             refused,
@@ -143,30 +154,35 @@ impl SyscallSupervisor {
     }
 
     /// Without a trace, only what the policy itself refused is worth describing.
-    fn describe(&self, notice: &Notice, caller: &CallingThread, answer: &Answer) -> Option<ObservedCall> {
-        let refused = matches!(answer, Answer::Fail(_));
-        let observed = |act: Act, target: String| Some(ObservedCall { act, target, refused });
+    fn describe(
+        &self,
+        notice: &SeccompNotification,
+        caller: &CallingThread,
+        answer: &SeccompResponse,
+    ) -> Option<ObservedCall> {
+        let refused = matches!(answer, SeccompResponse::Fail(_));
+        let observed = |act: ObservationKind, target: String| Some(ObservedCall { act, target, refused });
         let read_path = |path: &PathArgument| display_path(caller.read_path(*path).as_deref());
         match &notice.call {
-            Call::Spawn => observed(Act::Spawn, String::new()),
-            Call::Exec { path, argv } => match &self.first_exec {
-                Some(command) if self.is_tracing() => observed(Act::Exec, command.clone()),
+            Syscall::Spawn => observed(ObservationKind::Spawn, String::new()),
+            Syscall::Exec { path, argv } => match &self.first_exec {
+                Some(command) if self.is_tracing() => observed(ObservationKind::Exec, command.clone()),
                 Some(_) => None,
                 None => self.describe_exec(caller, *path, *argv),
             },
-            Call::InternetSocket => observed(Act::Connect, String::new()),
+            Syscall::InternetSocket => observed(ObservationKind::Connect, String::new()),
             _ if !self.is_tracing() || FEATURE_PROBES.contains(&&*notice.name) => None,
-            Call::Open { path, .. } => {
+            Syscall::Open { path, .. } => {
                 let path = read_path(path);
-                if path == "/dev/null" { None } else { observed(Act::Write, path) }
+                if path == "/dev/null" { None } else { observed(ObservationKind::Write, path) }
             }
-            Call::Change { paths, .. } => {
-                observed(Act::Write, paths.iter().map(read_path).collect::<Vec<_>>().join(" -> "))
+            Syscall::Change { paths, .. } => {
+                observed(ObservationKind::Write, paths.iter().map(read_path).collect::<Vec<_>>().join(" -> "))
             }
-            Call::Connect { address, length } => {
-                observed(Act::Connect, caller.read_socket_address(*address, *length)?)
+            Syscall::Connect { address, length } => {
+                observed(ObservationKind::Connect, caller.read_socket_address(*address, *length)?)
             }
-            _ if refused => observed(Act::Syscall, String::new()),
+            _ if refused => observed(ObservationKind::Syscall, String::new()),
             _ => None,
         }
     }
@@ -187,7 +203,7 @@ impl SyscallSupervisor {
         } else if !refused {
             return None;
         }
-        Some(ObservedCall { act: Act::Exec, target, refused })
+        Some(ObservedCall { act: ObservationKind::Exec, target, refused })
     }
 }
 

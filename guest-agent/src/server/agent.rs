@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use flashpan_confine::process::Reaper;
-use flashpan_protocol::long_lived::Ask;
-use flashpan_protocol::{Frame, GuestPath, Node, Reply, Request, VERSION};
+use flashpan_protocol::long_lived::LongLivedRequest;
+use flashpan_protocol::{Frame, GuestPath, Reply, Request, ShareEntry, VERSION};
 
 use super::session::{HostSession, OpenExport};
 use crate::guest::{Guest, GuestIsolation};
@@ -136,12 +136,12 @@ impl GuestAgent {
                 }
                 session.connection.reply(channel, Reply::Done);
             }
-            Request::Wake { entropy, since_epoch, cells } => {
+            Request::InitClone { entropy, since_epoch, cells } => {
                 self.wake_vm(&entropy, since_epoch)?;
                 session.wants_next_cell = cells;
                 session.connection.reply(channel, Reply::Done);
             }
-            Request::Leave => {
+            Request::NextCell => {
                 ensure!(self.guest.cell.is_some() && self.program.is_none(), "this is no idle cell");
                 session.wants_next_cell = true;
                 session.connection.reply(channel, Reply::Done);
@@ -169,30 +169,32 @@ impl GuestAgent {
             }
             Request::Write { path, executable } => {
                 let mode = if executable { 0o755 } else { 0o644 };
-                let node = Node::File { mode, modified: Duration::ZERO };
+                let node = ShareEntry::File { mode, modified: Duration::ZERO };
                 self.start_upload(session, channel, &(&path).into(), &node)?;
             }
-            Request::Place { path, node } => self.start_upload(session, channel, &path, &node)?,
+            Request::WriteShareEntry { path, entry: node } => {
+                self.start_upload(session, channel, &path, &node)?
+            }
             Request::Collect(request) => {
                 session
                     .downloads
                     .insert(channel, FileDownload::of_matches(&self.guest.workspace(), &request)?);
             }
-            Request::Changes { share } => {
+            Request::CollectShareChanges { share } => {
                 session.downloads.insert(channel, self.shares.changes(&self.guest, &share)?);
             }
-            Request::Export => {
+            Request::ExportLayer => {
                 ensure!(self.program.is_none(), "the step is still running");
                 session.export = Some(OpenExport { channel, layer: LayerExport::start(&self.guest)? });
             }
-            Request::Resident(Ask::Settle(settings)) => {
+            Request::LongLived(LongLivedRequest::Configure(settings)) => {
                 self.ensure_files_written(session)?;
                 self.long_lived.set_up(&mut self.guest, &settings)?;
                 self.shares = ShareBaselines::record(&self.guest, &settings.restrictions)?;
                 session.connection.reply(channel, Reply::Done);
             }
-            Request::Resident(Ask::Park) => session.snapshot_channel = Some(channel),
-            Request::Resident(request) => {
+            Request::LongLived(LongLivedRequest::PrepareSnapshot) => session.snapshot_channel = Some(channel),
+            Request::LongLived(request) => {
                 self.long_lived.handle_request(&self.guest, &mut session.connection, channel, request)?;
             }
         }
@@ -218,7 +220,7 @@ impl GuestAgent {
         session: &mut HostSession,
         channel: u32,
         path: &GuestPath,
-        node: &Node,
+        node: &ShareEntry,
     ) -> Result<()> {
         let upload = FileUpload::create(&self.guest, path, node);
         self.upload_failed |= upload.is_err();

@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::Result;
 use flashpan_confine::mount;
-use flashpan_protocol::{REJOIN_PORT, Reply};
+use flashpan_protocol::{RECONNECT_PORT, Reply};
 use rustix::event::{PollFd, PollFlags};
 use vsock::{VMADDR_CID_ANY, VMADDR_CID_HOST, VsockListener};
 
@@ -163,7 +163,7 @@ fn wait_for_snapshot(
     mut session: HostSession,
     listener: &VsockListener,
 ) -> Result<Option<HostSession>> {
-    let rejoin_listener = VsockListener::bind_with_cid_port(VMADDR_CID_ANY, REJOIN_PORT)?;
+    let rejoin_listener = VsockListener::bind_with_cid_port(VMADDR_CID_ANY, RECONNECT_PORT)?;
     agent.long_lived.freeze(&agent.guest, FreezeScope::DeadlinesAndProcesses)?;
     // A disk that cannot be frozen is still consistent with the memory that is saved beside it.
     let is_disk_frozen = mount::set_frozen(agent.guest.scratch()?.as_fd(), true).is_ok();

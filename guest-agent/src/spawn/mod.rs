@@ -12,8 +12,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 
 use flashpan_confine::process::Confinement;
-use flashpan_confine::seccomp::Filter;
-use flashpan_protocol::{Ending, GuestConfig};
+use flashpan_confine::seccomp::SyscallFilter;
+use flashpan_protocol::{ExitReason, GuestConfig};
 
 use self::stdio::ChildStdio;
 
@@ -41,8 +41,8 @@ impl ProcessSpec {
     pub fn spawn(self) -> io::Result<SpawnedProcess> {
         let ProcessSpec { mut command, stdio, confinement } = self;
         command.stdin(stdio.stdin).stdout(stdio.stdout).stderr(stdio.stderr);
-        if confinement.filter.as_ref().is_some_and(Filter::listens) {
-            let (pid, listener) = confinement.spawn_watched(command)?;
+        if confinement.filter.as_ref().is_some_and(SyscallFilter::listens) {
+            let (pid, listener) = confinement.spawn_with_listener(command)?;
             return Ok(SpawnedProcess { pid, seccomp_listener: Some(listener) });
         }
         confinement.apply_to(&mut command);
@@ -73,10 +73,10 @@ pub fn find_on_image_path(config: &GuestConfig, program: &str) -> Option<PathBuf
 }
 
 /// Converts a wait status to the protocol's form: an exit code or a signal.
-pub fn ending_of(status: ExitStatus) -> Ending {
+pub fn ending_of(status: ExitStatus) -> ExitReason {
     let to_byte = |number: Option<i32>| number.and_then(|number| u8::try_from(number).ok());
     match to_byte(status.code()) {
-        Some(code) => Ending::Code(code),
-        None => Ending::Signal(to_byte(status.signal()).unwrap_or_default()),
+        Some(code) => ExitReason::Code(code),
+        None => ExitReason::Signal(to_byte(status.signal()).unwrap_or_default()),
     }
 }

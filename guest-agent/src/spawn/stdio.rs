@@ -5,8 +5,8 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result};
-use flashpan_protocol::long_lived::{Size, Wiring};
-use flashpan_protocol::{Blame, Stream, User};
+use flashpan_protocol::long_lived::{StdioMode, TerminalSize};
+use flashpan_protocol::{FailureKind, Stream, User};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::pipe::PipeFlags;
@@ -49,15 +49,15 @@ pub struct OutputPipe {
 }
 
 /// Makes the standard streams for a process that runs as `owner`, or with `None` as the agent's own user.
-pub fn open(wiring: Wiring, owner: Option<User>) -> Result<(AgentStdio, ChildStdio)> {
+pub fn open(wiring: StdioMode, owner: Option<User>) -> Result<(AgentStdio, ChildStdio)> {
     let (agent, child) = match wiring {
-        Wiring::Terminal(size) => terminal(size, owner)?,
-        Wiring::Pipes { input: false } => with_output_pipes(File::open("/dev/null")?.into(), None, owner)?,
-        Wiring::Pipes { input: true } => {
+        StdioMode::Terminal(size) => terminal(size, owner)?,
+        StdioMode::Pipes { input: false } => with_output_pipes(File::open("/dev/null")?.into(), None, owner)?,
+        StdioMode::Pipes { input: true } => {
             let (stdin, input) = owned_pipe(owner)?;
             with_output_pipes(stdin, Some(input), owner)?
         }
-        Wiring::Interpreter => {
+        StdioMode::Interpreter => {
             let (stdin, input) = UnixStream::pair()?;
             with_output_pipes(stdin.into(), Some(input.into()), owner)?
         }
@@ -69,7 +69,7 @@ pub fn open(wiring: Wiring, owner: Option<User>) -> Result<(AgentStdio, ChildStd
 }
 
 /// Sets the window size of a terminal.
-pub fn resize_terminal(terminal: &OwnedFd, size: Size) -> rustix::io::Result<()> {
+pub fn resize_terminal(terminal: &OwnedFd, size: TerminalSize) -> rustix::io::Result<()> {
     let size = Winsize { ws_col: size.cols, ws_row: size.rows, ws_xpixel: 0, ws_ypixel: 0 };
     rustix::termios::tcsetwinsize(terminal, size)
 }
@@ -89,9 +89,9 @@ fn with_output_pipes(
     Ok((AgentStdio { input, outputs }, ChildStdio { stdin, stdout, stderr }))
 }
 
-fn terminal(size: Size, owner: Option<User>) -> Result<(AgentStdio, ChildStdio)> {
+fn terminal(size: TerminalSize, owner: Option<User>) -> Result<(AgentStdio, ChildStdio)> {
     let master = rustix::pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)
-        .context(GuestError::new(Blame::Busy, "the sandbox has no terminal left; close one"))?;
+        .context(GuestError::new(FailureKind::Busy, "the sandbox has no terminal left; close one"))?;
     rustix::pty::unlockpt(&master)?;
     resize_terminal(&master, size)?;
     let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;

@@ -7,7 +7,7 @@ use std::os::fd::AsRawFd;
 use std::path::Path;
 
 use anyhow::Result;
-use flashpan_protocol::{CHUNK, Collect, Frame, MAX_PATH, Reply, Stream, WorkspacePath};
+use flashpan_protocol::{CHUNK_BYTES, CollectRequest, Frame, MAX_PATH, Reply, Stream, WorkspacePath};
 use glob::{MatchOptions, Pattern};
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
@@ -51,7 +51,7 @@ impl FileDownload {
     }
 
     /// Makes a download of the regular files below `dir` that match the request and fit its limits.
-    pub fn of_matches(dir: &Path, request: &Collect) -> Result<FileDownload> {
+    pub fn of_matches(dir: &Path, request: &CollectRequest) -> Result<FileDownload> {
         let patterns = request.patterns.iter().map(|text| Pattern::new(text)).collect::<Result<_, _>>()?;
         // Some of the matches may turn out to be too large, or not to be regular files.
         let mut search = PatternSearch { patterns, max_matches: 4 * request.max_files, ..Default::default() };
@@ -80,7 +80,7 @@ impl FileDownload {
         while connection.has_room(channel) {
             if let Some(file) = &mut self.current {
                 let mut bytes = Vec::new();
-                match file.take(CHUNK as u64).read_to_end(&mut bytes)? {
+                match file.take(CHUNK_BYTES as u64).read_to_end(&mut bytes)? {
                     0 => self.current = None,
                     _ => connection.send(channel, &Frame::Data(Stream::Main, bytes)),
                 }
@@ -184,7 +184,7 @@ mod tests {
 
     /// Returns the paths that would be sent, and whether any was left out.
     fn find(dir: &Path, pattern: &str, max_bytes: u64) -> (Vec<String>, bool) {
-        let request = Collect { patterns: vec![pattern.into()], max_files: 10, max_bytes };
+        let request = CollectRequest { patterns: vec![pattern.into()], max_files: 10, max_bytes };
         let download = FileDownload::of_matches(dir, &request).unwrap();
         (download.pending.map(|entry| entry.content.unwrap().path).collect(), download.truncated)
     }

@@ -3,8 +3,8 @@
 use std::io::Read;
 
 use anyhow::{Result, ensure};
-use flashpan_layer::{Packer, select};
-use flashpan_protocol::{CHUNK, Frame, Reply, Stream};
+use flashpan_layer::{TarPacker, select};
+use flashpan_protocol::{CHUNK_BYTES, Frame, Reply, Stream};
 
 use crate::connection::HostConnection;
 use crate::guest::Guest;
@@ -15,7 +15,7 @@ const WRITTEN_BY_AGENT: [&str; 3] = ["etc/hosts", "etc/resolv.conf", "sys"];
 /// A `LayerExport` is a layer's tar that is being sent.
 #[derive(Debug)]
 pub struct LayerExport {
-    tar: Packer,
+    tar: TarPacker,
 }
 
 impl LayerExport {
@@ -24,14 +24,14 @@ impl LayerExport {
         ensure!(guest.config.is_build, "only a build's changes can be exported");
         // No path leads to the scratch space any longer.
         rustix::process::fchdir(guest.scratch()?)?;
-        Ok(LayerExport { tar: Packer::new(select::changes("upper".as_ref(), &WRITTEN_BY_AGENT)?) })
+        Ok(LayerExport { tar: TarPacker::new(select::overlay_changes("upper".as_ref(), &WRITTEN_BY_AGENT)?) })
     }
 
     /// Sends as much as the channel has room for, and returns whether everything has been sent.
     pub fn pump(&mut self, connection: &mut HostConnection, channel: u32) -> Result<bool> {
         while connection.has_room(channel) {
-            let mut bytes = Vec::with_capacity(CHUNK);
-            if self.tar.by_ref().take(CHUNK as u64).read_to_end(&mut bytes)? == 0 {
+            let mut bytes = Vec::with_capacity(CHUNK_BYTES);
+            if self.tar.by_ref().take(CHUNK_BYTES as u64).read_to_end(&mut bytes)? == 0 {
                 connection.reply(channel, Reply::Collected { truncated: false });
                 return Ok(true);
             }

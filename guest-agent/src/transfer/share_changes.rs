@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
-use flashpan_protocol::{Access, GuestPath, MAX_SHARED_ENTRIES, Node, Reply, Restrictions};
+use flashpan_protocol::{GuestPath, MAX_SHARED_ENTRIES, Reply, Restrictions, ShareAccess, ShareEntry};
 
 use super::download::{DownloadContent, DownloadEntry, FileDownload};
 use crate::guest::Guest;
@@ -32,8 +32,8 @@ impl ShareBaselines {
     /// Lists the writable shares that `restrictions` name.
     pub fn record(guest: &Guest, restrictions: &Restrictions) -> Result<ShareBaselines> {
         let mut baselines = Vec::new();
-        for (share, access) in &restrictions.copied {
-            if *access == Access::ReadWrite {
+        for (share, access) in &restrictions.copied_shares {
+            if *access == ShareAccess::ReadWrite {
                 baselines.push(ShareBaseline { share: share.clone(), listing: list_share(guest, share)? });
             }
         }
@@ -104,7 +104,7 @@ fn describe_change(
         _ => None,
     };
     let path = share.join(path.strip_prefix(share_dir).ok()?.to_str()?).ok()?;
-    Some(DownloadEntry { header: Reply::Changed { path, node }, content })
+    Some(DownloadEntry { header: Reply::Changed { path, entry: node }, content })
 }
 
 /// An `EntryState` holds enough about a directory entry to tell whether it has changed.
@@ -149,11 +149,11 @@ impl EntryState {
         matches!(self, EntryState::Dir { .. })
     }
 
-    fn to_node(&self) -> Option<Node> {
+    fn to_node(&self) -> Option<ShareEntry> {
         Some(match *self {
-            EntryState::Dir { mode } => Node::Dir { mode },
-            EntryState::File { mode, modified, .. } => Node::File { mode, modified },
-            EntryState::Link { ref target } => Node::Link { target: target.to_str()?.into() },
+            EntryState::Dir { mode } => ShareEntry::Dir { mode },
+            EntryState::File { mode, modified, .. } => ShareEntry::File { mode, modified },
+            EntryState::Link { ref target } => ShareEntry::Link { target: target.to_str()?.into() },
         })
     }
 }

@@ -10,7 +10,7 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
-use flashpan_protocol::{GuestPath, Node};
+use flashpan_protocol::{GuestPath, ShareEntry};
 use rustix::fs::{AtFlags, Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
 
@@ -31,7 +31,7 @@ pub struct FileUpload {
 impl FileUpload {
     /// Creates an entry and its missing parents, owned by the program's user. It replaces what is at `path`,
     /// unless that is a directory. A file's modification time of zero stands for now.
-    pub fn create(guest: &Guest, path: &GuestPath, node: &Node) -> Result<FileUpload> {
+    pub fn create(guest: &Guest, path: &GuestPath, node: &ShareEntry) -> Result<FileUpload> {
         FileUpload::create_relative(guest, &guest.relative_path(path), node).map_err(|error| match error {
             Errno::NOTDIR | Errno::LOOP | Errno::EXIST | Errno::ROFS => GuestError::policy(format!(
                 "{:?} cannot be made in the sandbox, since something else is at or above it; choose another path",
@@ -43,31 +43,31 @@ impl FileUpload {
     }
 
     /// Does what [`FileUpload::create`] does, for a path that is relative to [`Guest::root`].
-    pub fn create_relative(guest: &Guest, path: &Path, node: &Node) -> rustix::io::Result<FileUpload> {
+    pub fn create_relative(guest: &Guest, path: &Path, node: &ShareEntry) -> rustix::io::Result<FileUpload> {
         let owner = guest.program_user();
         let mut components = path.iter();
         let name = components.next_back().unwrap_or_default();
         let dir = open_or_create_dirs(guest, components)?;
-        if !matches!(node, Node::Dir { .. }) {
+        if !matches!(node, ShareEntry::Dir { .. }) {
             // If something stays in the way, the next call reports it.
             let _ = rustix::fs::unlinkat(&dir, name, AtFlags::empty());
         }
         match *node {
-            Node::Link { ref target } => {
+            ShareEntry::Link { ref target } => {
                 rustix::fs::symlinkat(target, &dir, name)?;
                 let uid = owner.map(|user| Uid::from_raw(user.uid));
                 let gid = owner.map(|user| Gid::from_raw(user.gid));
                 rustix::fs::chownat(&dir, name, uid, gid, AtFlags::SYMLINK_NOFOLLOW)?;
                 Ok(FileUpload { file: None, modified: None })
             }
-            Node::Dir { mode } => {
+            ShareEntry::Dir { mode } => {
                 create_dir_if_missing(&dir, name)?;
                 let created = rustix::fs::openat(dir, name, OPEN_DIRECTORY, Mode::empty())?;
                 rustix::fs::fchmod(&created, Mode::from_raw_mode((mode & 0o777) | 0o700))?;
                 set_owner(created, owner)?;
                 Ok(FileUpload { file: None, modified: None })
             }
-            Node::File { mode, modified } => {
+            ShareEntry::File { mode, modified } => {
                 let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
                 let file = rustix::fs::openat(dir, name, flags, Mode::empty())?;
                 rustix::fs::fchmod(&file, Mode::from_raw_mode(mode & 0o777))?;

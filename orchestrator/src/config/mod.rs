@@ -8,15 +8,15 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use flashpan_audit::Log;
-use flashpan_backend::Runtime;
-use flashpan_egress::Tls;
+use flashpan_audit::AuditLog;
+use flashpan_backend::OciRuntime;
+use flashpan_egress::TlsInterceptor;
 use flashpan_eval::JobsTable;
 use flashpan_host::store::cache::Cache;
 use flashpan_host::store::home::Home;
 use flashpan_host::store::keys::KeyFile;
-use flashpan_host::{read_text, setting};
-use flashpan_protocol::Label;
+use flashpan_host::{env_var, read_text};
+use flashpan_protocol::SecurityLabel;
 use flashpan_runtime::{MemoryMonitor, Proxy, long_lived};
 use flashpan_types::RunRules;
 use flashpan_types::language::{Language, Languages};
@@ -34,19 +34,19 @@ use self::toml_file::{MAX_FILE_MIB, read_toml};
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub server: ServerTable,
-    pub cluster: flashpan_cluster::Settings,
+    pub cluster: flashpan_cluster::ClusterSettings,
     defaults: RunOptions,
     pub ceilings: RunOptions,
     secrets: Vec<SecretSource>,
     languages: BTreeMap<String, Language>,
     pub images: ImagesTable,
     pub jobs: JobsTable,
-    pub sandboxes: long_lived::Settings,
+    pub sandboxes: long_lived::LongLivedSettings,
     output: OutputTable,
     proxy: ProxyTable,
     container: ContainerTable,
     confinement: ConfinementTable,
-    pub audit: Option<flashpan_audit::Settings>,
+    pub audit: Option<flashpan_audit::AuditSettings>,
     /// This is the file's own path. Relative paths in it start from its directory.
     #[serde(skip)]
     path: Option<PathBuf>,
@@ -141,12 +141,12 @@ impl Config {
         self.cluster.check()?;
         let name_file = |error| self.name_file_in(error);
         self.proxy_tls().map_err(name_file)?;
-        self.jobs.keep().map_err(name_file)?;
+        self.jobs.retention().map_err(name_file)?;
         self.memory_monitor().map_err(name_file)?;
         let constraints = self.constraints(self.remote_callers()).map_err(name_file)?;
         for key in KeyFile::of(home).read()?.iter().filter(|key| key.revoked.is_none()) {
             constraints
-                .narrowed(&key.ceilings)
+                .for_key(&key.ceilings)
                 .with_context(|| format!("the ceilings of the key {}", key.name))?;
         }
         self.audit_settings(Callers::Local)?;
@@ -188,31 +188,31 @@ impl Config {
     }
 
     /// Returns how sandboxes are isolated: the OCI runtime, the security label and the paths to hide.
-    pub fn backend_settings(&self, home: &Home) -> Result<flashpan_backend::Settings> {
+    pub fn backend_settings(&self, home: &Home) -> Result<flashpan_backend::BackendSettings> {
         let label = match (&self.confinement.apparmor_profile, &self.confinement.selinux_label) {
             (Some(_), Some(_)) => {
                 bail!(
                     self.name_file_in(anyhow!("name either `apparmor_profile` or `selinux_label`, not both"))
                 )
             }
-            (Some(profile), None) => Some(Label::AppArmor(profile.clone())),
-            (None, Some(label)) => Some(Label::SeLinux(label.clone())),
+            (Some(profile), None) => Some(SecurityLabel::AppArmor(profile.clone())),
+            (None, Some(label)) => Some(SecurityLabel::SeLinux(label.clone())),
             (None, None) => None,
         };
         let ContainerTable { runtime, runtime_flags } = &self.container;
         if runtime.is_none() && !runtime_flags.is_empty() {
             bail!(self.name_file_in(anyhow!("`runtime_flags` needs `runtime`")));
         }
-        let runtime = runtime.clone().map(|program| Runtime { program, flags: runtime_flags.clone() });
-        Ok(flashpan_backend::Settings { runtime, label, private: self.secret_paths(home) })
+        let runtime = runtime.clone().map(|program| OciRuntime { program, flags: runtime_flags.clone() });
+        Ok(flashpan_backend::BackendSettings { runtime, label, private: self.secret_paths(home) })
     }
 
     /// Returns the languages, defaults and ceilings that requests are validated against.
     pub fn rules(&self, home: &Home, cache: &Cache, callers: Callers) -> Result<RunRules> {
         let mut constraints = self.constraints(callers).map_err(|error| self.name_file_in(error))?;
         if callers != Callers::Local {
-            constraints.guarded = self.secret_paths(home);
-            constraints.guarded.push(cache.dir().canonicalize()?);
+            constraints.unshareable_paths = self.secret_paths(home);
+            constraints.unshareable_paths.push(cache.dir().canonicalize()?);
         }
         Ok(RunRules { constraints, languages: self.languages()? })
     }
@@ -220,14 +220,15 @@ impl Config {
     /// Opens the audit log, and returns the proxy that records its connections there.
     pub fn proxy(&self, home: &Home, callers: Callers) -> Result<Proxy> {
         let tls = Arc::new(self.proxy_tls().map_err(|error| self.name_file_in(error))?);
-        Ok(Proxy { log: Log::open(home, self.audit_settings(callers)?)?, tls })
+        Ok(Proxy { log: AuditLog::open(home, self.audit_settings(callers)?)?, tls })
     }
 
-    fn audit_settings(&self, callers: Callers) -> Result<flashpan_audit::Settings> {
+    fn audit_settings(&self, callers: Callers) -> Result<flashpan_audit::AuditSettings> {
         // A command without the server's configuration must not prune what that would keep.
         let keep_files =
-            if callers == Callers::Local { 0 } else { flashpan_audit::Settings::default().keep_files };
-        let settings = self.audit.unwrap_or(flashpan_audit::Settings { keep_files, ..Default::default() });
+            if callers == Callers::Local { 0 } else { flashpan_audit::AuditSettings::default().keep_files };
+        let settings =
+            self.audit.unwrap_or(flashpan_audit::AuditSettings { keep_files, ..Default::default() });
         ensure!(
             (1..=1 << 30).contains(&settings.rotate_kib),
             self.name_file_in(anyhow!("`audit.rotate_kib` must be from 1 to 1073741824"))
@@ -237,7 +238,7 @@ impl Config {
 
     /// Returns the built-in languages, with the file's changes and additions.
     pub fn languages(&self) -> Result<Languages> {
-        Languages::default().with(self.languages.clone()).map_err(|error| self.name_file_in(error))
+        Languages::default().extended_with(self.languages.clone()).map_err(|error| self.name_file_in(error))
     }
 
     fn constraints(&self, callers: Callers) -> Result<Constraints> {
@@ -247,8 +248,8 @@ impl Config {
             ceilings.policy.network.allow.get_or_insert_default().push("*".into());
         }
         let mut constraints = Constraints::new(self.defaults.clone(), ceilings, callers == Callers::Local)?;
-        constraints.is_online = allows_internet;
-        if let Some(root) = constraints.roots().find(|root| !root.exists()) {
+        constraints.internet_by_default = allows_internet;
+        if let Some(root) = constraints.share_roots().find(|root| !root.exists()) {
             bail!(
                 "the root {} in `ceilings.policy.filesystem` does not exist; make it, or correct it",
                 root.display()
@@ -262,7 +263,7 @@ impl Config {
                 !pattern.is_match(b""),
                 "{text:?} in `output.redact` matches an empty line, and so everywhere; use `+` for `*`"
             );
-            constraints.patterns.push(pattern);
+            constraints.scrub_patterns.push(pattern);
         }
         Ok(constraints)
     }
@@ -271,7 +272,7 @@ impl Config {
         let SecretSource { host, header, prefix, plain_http, .. } = source;
         let value = match (&source.value, &source.env, &source.file) {
             (Some(value), None, None) => value.clone(),
-            (None, Some(name), None) => setting(name)
+            (None, Some(name), None) => env_var(name)
                 .with_context(|| format!("the secret for {host} is to come from ${name}; set it"))?,
             (None, None, Some(file)) => read_text(&self.resolve_path(file), MAX_FILE_MIB)
                 .with_context(|| format!("reading the secret in {}", file.display()))?,
@@ -283,13 +284,13 @@ impl Config {
     }
 
     /// Returns the certificates that the proxy trusts for the servers that get a secret.
-    fn proxy_tls(&self) -> Result<Tls> {
-        let Some(file) = &self.proxy.ca_file else { return Ok(Tls::default()) };
+    fn proxy_tls(&self) -> Result<TlsInterceptor> {
+        let Some(file) = &self.proxy.ca_file else { return Ok(TlsInterceptor::default()) };
         let text = read_text(&self.resolve_path(file), MAX_FILE_MIB)
             .with_context(|| format!("reading `proxy.ca_file`, {}", file.display()))?;
         let roots: Vec<_> =
             CertificateDer::pem_slice_iter(text.as_bytes()).collect::<Result<_, _>>().unwrap_or_default();
         ensure!(!roots.is_empty(), "`proxy.ca_file` must hold certificates in PEM");
-        Ok(Tls::new(roots))
+        Ok(TlsInterceptor::new(roots))
     }
 }

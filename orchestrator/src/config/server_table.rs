@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::value_parser;
-use flashpan_types::policy::{InvalidRequest, Tier, within};
+use flashpan_types::policy::{InvalidRequest, Tier, check_range};
 use rustix::process::Resource;
 use serde::Deserialize;
 
@@ -95,13 +95,13 @@ impl ServerTable {
 
     /// Checks that the file's numbers are in range, as clap does for the flags.
     pub fn check(&self) -> Result<(), InvalidRequest> {
-        within("server.pool", self.pool, 0..=4096)?;
-        within("server.max_running", self.max_running, 1..=4096)?;
-        within("server.job_workers", self.job_workers, 1..=4096)?;
-        within("server.max_connections", self.max_connections, 8..=1_000_000)?;
-        within("server.idle_seconds", self.idle_seconds, 1..=86_400)?;
-        within("server.drain_seconds", self.drain_seconds, 0..=86_400)?;
-        within("server.memory_overcommit", self.memory_overcommit, 1..=64)?;
+        check_range("server.pool", self.pool, 0..=4096)?;
+        check_range("server.max_running", self.max_running, 1..=4096)?;
+        check_range("server.job_workers", self.job_workers, 1..=4096)?;
+        check_range("server.max_connections", self.max_connections, 8..=1_000_000)?;
+        check_range("server.idle_seconds", self.idle_seconds, 1..=86_400)?;
+        check_range("server.drain_seconds", self.drain_seconds, 0..=86_400)?;
+        check_range("server.memory_overcommit", self.memory_overcommit, 1..=64)?;
         Ok(())
     }
 

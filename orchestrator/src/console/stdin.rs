@@ -7,8 +7,8 @@ use std::io::{self, IsTerminal, Read};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use flashpan_host::detached;
-use flashpan_protocol::CHUNK;
+use flashpan_host::spawn_detached;
+use flashpan_protocol::CHUNK_BYTES;
 use rustix::event::{PollFd, PollFlags};
 use tokio::sync::mpsc;
 
@@ -20,7 +20,7 @@ const SILENCE_BEFORE_HINT: Duration = Duration::from_secs(2);
 /// Reads all of standard input as text. A terminal counts as empty.
 pub async fn read_to_string() -> Result<String> {
     const LIMITS: &str = "input for a server, or for validation, must be UTF-8 and at most 64 MiB";
-    detached(|| {
+    spawn_detached(|| {
         let stdin = io::stdin();
         let mut text = String::new();
         if stdin.is_terminal() {
@@ -44,7 +44,7 @@ pub fn stream_chunks() -> Option<mpsc::Receiver<Vec<u8>>> {
     }
     let (sender, chunks) = mpsc::channel(4);
     std::thread::spawn(move || {
-        let mut buffer = vec![0; CHUNK];
+        let mut buffer = vec![0; CHUNK_BYTES];
         while let Ok(length @ 1..) = io::stdin().read(&mut buffer) {
             if sender.blocking_send(buffer[..length].to_vec()).is_err() {
                 break;

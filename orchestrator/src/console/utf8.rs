@@ -1,6 +1,6 @@
 //! Decoding UTF-8 that arrives in pieces.
 
-use flashpan_server::text::whole_characters;
+use flashpan_server::text::complete_utf8_len;
 
 /// A `Utf8Decoder` turns pieces of bytes into text, wherever the pieces were cut. Invalid bytes become U+FFFD.
 #[derive(Debug, Default)]
@@ -13,7 +13,7 @@ impl Utf8Decoder {
     /// Returns the characters that `bytes` completes.
     pub fn push(&mut self, bytes: &[u8]) -> String {
         self.incomplete.extend_from_slice(bytes);
-        let length = whole_characters(&self.incomplete);
+        let length = complete_utf8_len(&self.incomplete);
         let text = String::from_utf8_lossy(&self.incomplete[..length]).into_owned();
         self.incomplete.drain(..length);
         text

@@ -9,7 +9,7 @@ use anyhow::Result;
 use flashpan_host::HostError;
 use flashpan_host::store::cache::Cache;
 use flashpan_host::store::home::Home;
-use flashpan_image::Images;
+use flashpan_image::ImageCatalog;
 use flashpan_runtime::Tiers;
 use flashpan_types::policy::Tier;
 use serde_json::json;
@@ -38,7 +38,7 @@ pub async fn main(args: DoctorArgs) -> Result<u8> {
     let cache = Cache::open()?;
     let home = Home::open()?;
     let config = Config::load(args.config.as_deref())?;
-    let tiers = Tiers::new(Images::new(&home, cache.clone()), config.backend_settings(&home)?)?;
+    let tiers = Tiers::new(ImageCatalog::new(&home, cache.clone()), config.backend_settings(&home)?)?;
     let mut findings = Vec::new();
     for tier in [Tier::Vm, Tier::Container, Tier::Process] {
         findings.push(examine_tier(tier, &cache, &tiers).await);

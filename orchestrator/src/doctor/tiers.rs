@@ -5,9 +5,9 @@
 use anyhow::{Result, ensure};
 use flashpan_backend::Stdin;
 use flashpan_backend::firecracker::probe;
-use flashpan_backend::firecracker::release::Release;
+use flashpan_backend::firecracker::release::FirecrackerRelease;
 use flashpan_confine::idmap::IdMap;
-use flashpan_host::helper::{self, IDS};
+use flashpan_host::helper::{self, IMAGE_ID_MAP};
 use flashpan_host::store::cache::Cache;
 use flashpan_host::{HostError, setup_host_cure, tools};
 use flashpan_image::{BASE, kernel, shipped};
@@ -62,7 +62,7 @@ fn check_prerequisites(tier: Tier, cache: &Cache) -> Vec<Result<()>> {
     }
     if tier == Tier::Vm {
         checks.push(probe::check_host().map_err(Into::into));
-        checks.push(Release::find(cache).map(drop));
+        checks.push(FirecrackerRelease::find(cache).map(drop));
         if !kernel::is_ready(cache) {
             checks.push(tools::require("building the guest kernel", tools::FOR_KERNEL).map_err(Into::into));
         }
@@ -75,7 +75,7 @@ fn missing_setup(tier: Tier, cache: &Cache) -> Option<HostError> {
     let parts = [
         ("the base image", has_base_image(cache)),
         ("the guest kernel", tier != Tier::Vm || kernel::is_ready(cache)),
-        ("Firecracker", tier != Tier::Vm || matches!(Release::find(cache), Ok(Some(_)))),
+        ("Firecracker", tier != Tier::Vm || matches!(FirecrackerRelease::find(cache), Ok(Some(_)))),
     ];
     let missing: Vec<_> = parts.iter().filter(|(_, present)| !present).map(|(name, _)| *name).collect();
     let cause = format!("the host looks fit, but this is not set up yet: {}", missing.join(", "));
@@ -84,8 +84,8 @@ fn missing_setup(tier: Tier, cache: &Cache) -> Option<HostError> {
 
 /// Returns what this host lacks that would make a working tier stronger.
 fn weaknesses(tier: Tier, tiers: &Tiers) -> Vec<HostError> {
-    let mut weaknesses: Vec<_> = tiers.shortfall(tier).into_iter().collect();
-    if tier == Tier::Container && *IDS == IdMap::Single {
+    let mut weaknesses: Vec<_> = tiers.missing_enforcement(tier).into_iter().collect();
+    if tier == Tier::Container && *IMAGE_ID_MAP == IdMap::Single {
         let cause = "you have no subordinate uids, so programs run under your own";
         weaknesses.push(HostError::new(cause, setup_host_cure()));
     }
@@ -99,7 +99,7 @@ async fn run_test_program(tier: Tier, tiers: Tiers) -> Result<Vec<&'static str>>
     let runner = Runner::new(scheduler, Proxy::default());
     let caller = Principal::operator(local_user_id(), Default::default());
     let (spec, _) = ExecuteRequest { code: "print(6*7)".into(), ..ExecuteRequest::default() }
-        .into_job(caller.rules()?)?;
+        .into_run_spec(caller.rules()?)?;
     let mut output = Vec::new();
     let mut lease = runner.admit(&caller, None, spec, Queueing::Bounded).await?;
     let outcome = lease.execute(Stdin::EMPTY, &mut |_, bytes| output.extend(bytes)).await?;

@@ -28,7 +28,7 @@ pub async fn start_grading(
     let choice = tiers.choose(requested_tier, None, first_image).await?;
     announce_tier_unless_requested(&tiers, &choice, requested_tier);
 
-    let workers = args.workers.map_or(choice.usual_workers(), usize::from);
+    let workers = args.workers.map_or(choice.default_workers(), usize::from);
     let capacity = Capacity { pool: 0, running: workers, queued: 0, workers, builds_missing: true };
     let scheduler = Scheduler::start(tiers, choice, &[], capacity, HostResources::default()).await?;
     let principals = Principals::for_command_line(rules);

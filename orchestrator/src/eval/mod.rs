@@ -15,13 +15,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use flashpan_audit::digest;
+use flashpan_audit::sha256_hex;
 use flashpan_client::ApiClient;
-use flashpan_eval::{Batch, GradingContext, Taken, parse_ks};
+use flashpan_eval::{GradingContext, LocalJob, StagedJob, parse_ks};
 use flashpan_host::store::cache::Cache;
 use flashpan_host::store::home::Home;
-use flashpan_host::{detached, setting};
-use flashpan_image::Images;
+use flashpan_host::{env_var, spawn_detached};
+use flashpan_image::ImageCatalog;
 use flashpan_runtime::Tiers;
 use flashpan_server::text::json_line;
 use flashpan_types::RunRules;
@@ -43,7 +43,7 @@ enum GradingPlace {
 
 /// `CheckedFiles` are the command's files, known to be readable and writable.
 struct CheckedFiles {
-    staged_job: Taken,
+    staged_job: StagedJob,
     outputs: OutputFiles,
 }
 
@@ -51,7 +51,7 @@ struct CheckedFiles {
 pub async fn main(mut args: EvalArgs) -> Result<u8> {
     let started = Instant::now();
     let ks = parse_ks(&args.k)?;
-    let url = args.url.clone().or_else(|| setting("FLASHPAN_URL"));
+    let url = args.url.clone().or_else(|| env_var("FLASHPAN_URL"));
     ensure!(
         url.is_none() || (args.config.is_none() && args.workers.is_none()),
         "a server has its own configuration and workers; leave out --config and --workers, or --url and FLASHPAN_URL"
@@ -69,7 +69,7 @@ pub async fn main(mut args: EvalArgs) -> Result<u8> {
     };
     // Earlier results are kept only for a set-up that would give the same ones.
     let setup = format!("{} {url:?} {:?} {config:?}", env!("CARGO_PKG_VERSION"), place.local_tier());
-    let job_dir = jobs_dir.join(&digest(format!("{} {setup}", files.staged_job.digest))[..32]);
+    let job_dir = jobs_dir.join(&sha256_hex(format!("{} {setup}", files.staged_job.digest))[..32]);
     let job = Arc::new(input::resume_or_begin(files.staged_job, &job_dir, &args)?);
 
     let graded_before = job.record().progress.done;
@@ -78,7 +78,7 @@ pub async fn main(mut args: EvalArgs) -> Result<u8> {
         never = summary::show_progress(job.watch()) => match never {},
     }
 
-    detached(move || {
+    spawn_detached(move || {
         let summary = job.summary(&ks)?;
         files.outputs.write(&job, &summary, &args.samples)?;
         // A job that is kept lets the same command try its ungraded samples again, and no others.
@@ -100,7 +100,7 @@ async fn prepare_for_server(
     client: ApiClient,
 ) -> Result<(CheckedFiles, GradingPlace)> {
     let args = Arc::clone(args);
-    let files = detached(move || check_files(&jobs_dir, &args, None)).await?;
+    let files = spawn_detached(move || check_files(&jobs_dir, &args, None)).await?;
     Ok((files, GradingPlace::Server(client)))
 }
 
@@ -116,16 +116,16 @@ async fn prepare_here(
     let proxy = config.proxy(home, Callers::Local)?;
     let thread_args = Arc::clone(args);
     let (mut files, rules) =
-        detached(move || Ok((check_files(&jobs_dir, &thread_args, Some(&rules))?, rules))).await?;
-    let needed_runs = std::mem::take(&mut files.staged_job.needs).into_values().collect();
-    let tiers = Tiers::new(Images::new(home, cache), config.backend_settings(home)?)?;
+        spawn_detached(move || Ok((check_files(&jobs_dir, &thread_args, Some(&rules))?, rules))).await?;
+    let needed_runs = std::mem::take(&mut files.staged_job.run_per_image).into_values().collect();
+    let tiers = Tiers::new(ImageCatalog::new(home, cache), config.backend_settings(home)?)?;
     let grading = local::start_grading(tiers, rules, proxy, needed_runs, args).await?;
     Ok((files, GradingPlace::Here(grading)))
 }
 
 /// Removes the jobs that have expired, checks the outputs and reads the inputs. It blocks for as long as that takes.
 fn check_files(jobs_dir: &Path, args: &EvalArgs, rules: Option<&RunRules>) -> Result<CheckedFiles> {
-    flashpan_eval::sweep(jobs_dir, KEEP_UNFINISHED);
+    flashpan_eval::remove_stale_job_dirs(jobs_dir, KEEP_UNFINISHED);
     let outputs = OutputFiles::check(args)?;
     Ok(CheckedFiles { staged_job: input::stage_job(jobs_dir, args, rules)?, outputs })
 }
@@ -138,9 +138,9 @@ impl GradingPlace {
         }
     }
 
-    async fn grade(self, job: &Arc<Batch>) -> Result<()> {
+    async fn grade(self, job: &Arc<LocalJob>) -> Result<()> {
         match self {
-            GradingPlace::Here(grading) => flashpan_eval::run(job, &grading).await,
+            GradingPlace::Here(grading) => flashpan_eval::run_job(job, &grading).await,
             GradingPlace::Server(client) => remote::grade(&client, job).await,
         }
     }

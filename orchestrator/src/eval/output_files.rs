@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use flashpan_eval::{Batch, JobSummary, report};
+use flashpan_eval::{JobSummary, LocalJob, report};
 use flashpan_host::durable::{self, FileSync};
 use flashpan_server::text::escape_line;
 use tempfile::NamedTempFile;
@@ -41,15 +41,16 @@ impl OutputFiles {
     }
 
     /// Writes each file. The report is titled with the name of `samples`.
-    pub fn write(&self, job: &Batch, summary: &JobSummary, samples: &Path) -> Result<()> {
-        let store = job.store()?;
+    pub fn write(&self, job: &LocalJob, summary: &JobSummary, samples: &Path) -> Result<()> {
+        let store = job.open_store()?;
         self.results.write(|file| {
-            store.each_result(|row| Ok(file.write_all(escape_line(&row.to_string()).as_bytes())?))
+            store.for_each_result(|row| Ok(file.write_all(escape_line(&row.to_string()).as_bytes())?))
         })?;
         if let Some(report_file) = &self.report {
             let title = samples.file_name().unwrap_or_default().to_string_lossy();
-            report_file
-                .write(|file| Ok(file.write_all(report::page(&title, summary, &store)?.as_bytes())?))?;
+            report_file.write(|file| {
+                Ok(file.write_all(report::render_html(&title, summary, &store)?.as_bytes())?)
+            })?;
         }
         Ok(())
     }

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail, ensure};
 use flashpan_client::{ApiClient, ClientError, RemoteJob};
-use flashpan_eval::{Batch, Record, Row, State};
-use flashpan_host::{detached, last_lines, scaled_timeout};
-use flashpan_protocol::CHUNK;
+use flashpan_eval::{JobRecord, JobState, LocalJob, Row};
+use flashpan_host::{last_lines, scaled_timeout, spawn_detached};
+use flashpan_protocol::CHUNK_BYTES;
 use flashpan_server::JobLine;
 use flashpan_server::text::json_line;
 use tokio::sync::mpsc;
@@ -21,7 +21,7 @@ const RETRY_DELAY: Duration = Duration::from_millis(500);
 const RESULTS_PER_WRITE: usize = 64;
 
 /// Grades `job` on the server, and stores the results as if it had been graded here.
-pub async fn grade(client: &ApiClient, job: &Arc<Batch>) -> Result<()> {
+pub async fn grade(client: &ApiClient, job: &Arc<LocalJob>) -> Result<()> {
     let submitted = submit(client, job).await?;
     eprintln!(
         "flashpan: job {} on {}; if this command stops, the job goes on",
@@ -30,7 +30,7 @@ pub async fn grade(client: &ApiClient, job: &Arc<Batch>) -> Result<()> {
     );
     let remote_job = client.job(&submitted.id);
     let ended = follow_to_end(&remote_job, job).await?;
-    if ended.state != State::Done {
+    if ended.state != JobState::Done {
         job.delete()?;
         let fate = match ended.error {
             Some(error) => format!("failed: {}", last_lines(error.as_bytes(), 20)),
@@ -46,16 +46,16 @@ pub async fn grade(client: &ApiClient, job: &Arc<Batch>) -> Result<()> {
     );
     // If this fails, the server removes the job in time.
     let _ = remote_job.delete().await;
-    job.end(State::Done, None)
+    job.end(JobState::Done, None)
 }
 
 /// Sends the job. The local job's id is the idempotency key, so sending it again finds the same job.
-async fn submit(client: &ApiClient, job: &Batch) -> Result<Record> {
-    let store = job.store()?;
-    let options_line = json_line(&JobLine::Options(&job.order.options));
+async fn submit(client: &ApiClient, job: &LocalJob) -> Result<JobRecord> {
+    let store = job.open_store()?;
+    let options_line = json_line(&JobLine::Options(&job.submission.options));
     let (sender, mut chunks) = mpsc::channel(4);
-    let exported = detached(move || {
-        let mut writer = BufWriter::with_capacity(CHUNK, ChannelWriter(sender));
+    let exported = spawn_detached(move || {
+        let mut writer = BufWriter::with_capacity(CHUNK_BYTES, ChannelWriter(sender));
         writer.write_all(options_line.as_bytes())?;
         store.export(writer)
     });
@@ -82,11 +82,11 @@ impl Write for ChannelWriter {
 
 /// Rewords the refusal of a sample. The server counts the lines that it was sent, which are not those of the
 /// user's file: the options and the problems come first.
-fn name_refused_sample(error: ClientError, job: &Batch) -> anyhow::Error {
+fn name_refused_sample(error: ClientError, job: &LocalJob) -> anyhow::Error {
     if let ClientError::Refused(response) = &error
         && let Some((line, fault)) = response.refused_line()
-        && let Ok(store) = job.store()
-        && let Ok(problems) = store.problems_attempted()
+        && let Ok(store) = job.open_store()
+        && let Ok(problems) = store.problems_with_samples()
         && let Some(number) = line.checked_sub(1 + problems)
     {
         return anyhow!("the server refuses sample {number} of the samples' file, counting from 1: {fault}");
@@ -95,11 +95,11 @@ fn name_refused_sample(error: ClientError, job: &Batch) -> anyhow::Error {
 }
 
 /// Copies results until the remote job has ended, and returns its last record. It outlasts a server's restart.
-async fn follow_to_end(remote_job: &RemoteJob, job: &Arc<Batch>) -> Result<Record> {
+async fn follow_to_end(remote_job: &RemoteJob, job: &Arc<LocalJob>) -> Result<JobRecord> {
     let mut last_contact = Instant::now();
     loop {
         match copy_new_results(remote_job, job, &mut last_contact).await {
-            Ok(record) if record.state != State::Running => return Ok(record),
+            Ok(record) if record.state != JobState::Running => return Ok(record),
             Err(error) if is_permanent(&error) => return Err(error),
             Err(error) if last_contact.elapsed() > scaled_timeout(MAX_OUTAGE_SECONDS) => {
                 return Err(error.context("the server has gone; the same command resumes when it is back"));
@@ -116,15 +116,15 @@ fn is_permanent(error: &anyhow::Error) -> bool {
 /// Stores results until the server ends their stream, and then returns the remote job's record.
 async fn copy_new_results(
     remote_job: &RemoteJob,
-    job: &Arc<Batch>,
+    job: &Arc<LocalJob>,
     last_contact: &mut Instant,
-) -> Result<Record> {
-    let first_ungraded = job.store()?.pending(0)?.first().map(|sample| sample.index);
+) -> Result<JobRecord> {
+    let first_ungraded = job.open_store()?.pending_sample_page(0)?.first().map(|sample| sample.index);
     let mut results = remote_job.results(first_ungraded.unwrap_or(job.record().progress.samples)).await?;
 
     let (sender, lines) = mpsc::channel(RESULTS_PER_WRITE);
     let job = Arc::clone(job);
-    let stored = detached(move || store_results(&job, lines));
+    let stored = spawn_detached(move || store_results(&job, lines));
     let received = loop {
         let next = results.next().await;
         *last_contact = Instant::now();
@@ -145,15 +145,15 @@ async fn copy_new_results(
     Ok(remote_job.record().await?)
 }
 
-fn store_results(job: &Batch, mut lines: mpsc::Receiver<String>) -> Result<()> {
+fn store_results(job: &LocalJob, mut lines: mpsc::Receiver<String>) -> Result<()> {
     let mut waiting = Vec::new();
     while lines.blocking_recv_many(&mut waiting, RESULTS_PER_WRITE) > 0 {
         let mut results = Vec::new();
         for line in waiting.drain(..) {
             let row = Row::parse(&line)?;
-            results.push((row.need("sample_index")?, row));
+            results.push((row.require("sample_index")?, row));
         }
-        job.add(&results)?;
+        job.add_results(&results)?;
     }
     Ok(())
 }

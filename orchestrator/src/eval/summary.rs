@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use flashpan_eval::{Record, JobSummary};
+use flashpan_eval::{JobRecord, JobSummary};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tokio::sync::watch;
 
@@ -13,7 +13,7 @@ const REDRAW_INTERVAL: Duration = Duration::from_millis(200);
 const LOG_INTERVAL: Duration = Duration::from_secs(20);
 
 /// Shows a job's progress for as long as this is polled: as a bar on a terminal, and otherwise as a line now and then.
-pub async fn show_progress(record: watch::Receiver<Record>) -> Infallible {
+pub async fn show_progress(record: watch::Receiver<JobRecord>) -> Infallible {
     let style = ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len}  {msg}  {eta} left")
         .expect("the template is fixed");
     let initial = record.borrow().progress.clone();
@@ -41,7 +41,7 @@ pub async fn show_progress(record: watch::Receiver<Record>) -> Infallible {
 /// Returns the scores and the count of each verdict, as a table.
 pub fn table(summary: &JobSummary) -> String {
     let mut text = format!("{:<15}{:>9}   95% interval\n", "", "score");
-    for (name, score, [low, high]) in summary.in_order() {
+    for (name, score, [low, high]) in summary.scores_in_order() {
         text += &format!("{name:<15}{:>8.2}%   {:.1}% to {:.1}%\n", 100.0 * score, 100.0 * low, 100.0 * high);
     }
     text += &format!(

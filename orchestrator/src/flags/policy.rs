@@ -3,7 +3,7 @@
 use std::path::{Component, Path};
 
 use anyhow::{Context, Result, bail};
-use flashpan_host::setting;
+use flashpan_host::env_var;
 use flashpan_protocol::WORKSPACE;
 use flashpan_types::policy::{
     Level, RequestedCommands, RequestedFilesystem, RequestedNetwork, RequestedPolicy, RequestedSecret,
@@ -110,7 +110,7 @@ fn parse_secret(text: &str) -> Result<RequestedSecret> {
     let [host, header, variable] = text.split(',').collect::<Vec<_>>()[..] else {
         bail!("write --secret as HOST,HEADER,VARIABLE");
     };
-    let value = setting(variable).context("the last part of --secret must name a variable that is set")?;
+    let value = env_var(variable).context("the last part of --secret must name a variable that is set")?;
     Ok(RequestedSecret { host: host.into(), header: header.into(), value, plain_http: None })
 }
 

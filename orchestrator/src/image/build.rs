@@ -4,14 +4,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use flashpan_builder::{Build, Dockerfile, package_indexes};
+use flashpan_builder::{Dockerfile, DockerfileBuild, package_indexes};
 use flashpan_host::read_text;
 use flashpan_image::name::Reference;
-use flashpan_image::{Images, Source, shipped};
+use flashpan_image::{ImageCatalog, ResolvedImage, shipped};
 use flashpan_protocol::Stream;
 use flashpan_runtime::{BuildSandboxes, Proxy, Tiers};
 use flashpan_types::policy::{
-    Constraints, Limits, Network, RequestedLimits, RequestedNetwork, RequestedPolicy, RunOptions, Tier,
+    Constraints, Limits, NetworkPolicy, RequestedLimits, RequestedNetwork, RequestedPolicy, RunOptions, Tier,
 };
 
 use super::flags::NewImageFlags;
@@ -63,7 +63,7 @@ pub struct BuildArgs {
 
 impl BuildArgs {
     /// Returns the limits and the network of each RUN.
-    fn step_limits_and_network(&self) -> Result<(Limits, Network)> {
+    fn step_limits_and_network(&self) -> Result<(Limits, NetworkPolicy)> {
         let cpus = u8::try_from(flashpan_host::cpus()).unwrap_or(u8::MAX);
         let limits = RequestedLimits {
             cpus: Some(cpus.min(32).into()),
@@ -91,7 +91,7 @@ impl BuildArgs {
 }
 
 /// Builds the image, and returns its name and digest.
-pub async fn build(args: BuildArgs, images: &Arc<Images>) -> Result<Source> {
+pub async fn build(args: BuildArgs, images: &Arc<ImageCatalog>) -> Result<ResolvedImage> {
     if args.file.is_none()
         && let Some(recipe) = args.context.to_str().and_then(shipped::find)
     {
@@ -101,12 +101,12 @@ pub async fn build(args: BuildArgs, images: &Arc<Images>) -> Result<Source> {
             recipe.name
         );
         recipe.rebuild(&images.cache).await?;
-        return images.source(recipe.name).await;
+        return images.resolve_or_build(recipe.name).await;
     }
     build_dockerfile(args, images).await
 }
 
-async fn build_dockerfile(args: BuildArgs, images: &Arc<Images>) -> Result<Source> {
+async fn build_dockerfile(args: BuildArgs, images: &Arc<ImageCatalog>) -> Result<ResolvedImage> {
     let context = resolve_context(&args.context)?;
     let dockerfile_path = args.file.clone().unwrap_or_else(|| args.context.join("Dockerfile"));
     let dockerfile = read_text(&dockerfile_path, MAX_FILE_MIB)
@@ -116,7 +116,7 @@ async fn build_dockerfile(args: BuildArgs, images: &Arc<Images>) -> Result<Sourc
         Some(name) => name,
         None => name_after_directory(&context)?,
     };
-    Images::check_name(&name)?;
+    ImageCatalog::check_name(&name)?;
 
     let tiers = Tiers::new(Arc::clone(images), Default::default())?;
     let (limits, network) = args.step_limits_and_network()?;
@@ -125,15 +125,15 @@ async fn build_dockerfile(args: BuildArgs, images: &Arc<Images>) -> Result<Sourc
     if let Some(reason) = passed_over {
         eprintln!("flashpan: tier {tier}, because vm does not work here: {reason:#}");
     }
-    let build = Build {
+    let build = DockerfileBuild {
         dockerfile,
-        ignore: read_dockerignore(&dockerfile_path, &context)?,
+        dockerignore: read_dockerignore(&dockerfile_path, &context)?,
         context,
-        args: args.build_arg.into_iter().collect(),
+        build_args: args.build_arg.into_iter().collect(),
         target: args.target,
         use_cache: !args.no_cache,
         plain_http: args.plain_http,
-        allowance: args.new_image.size_limit(),
+        unpack_limit: args.new_image.size_limit(),
         tiers: &tiers,
         sandboxes: BuildSandboxes {
             id: &flashpan_audit::new_id(),

@@ -1,7 +1,7 @@
 //! The flags that `image pull`, `image import` and `image build` share.
 
 use flashpan_image::name::Reference;
-use flashpan_image::tree::Allowance;
+use flashpan_image::tree::UnpackLimit;
 
 /// `NewImageFlags` describe an image that is being added.
 #[derive(Debug, clap::Args)]
@@ -19,7 +19,7 @@ pub struct NewImageFlags {
 
 impl NewImageFlags {
     /// Returns the limit on what the image unpacks to.
-    pub fn size_limit(&self) -> Allowance {
-        Allowance::new(self.max_size_mib)
+    pub fn size_limit(&self) -> UnpackLimit {
+        UnpackLimit::new(self.max_size_mib)
     }
 }

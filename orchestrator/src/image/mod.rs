@@ -6,10 +6,10 @@ mod flags;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use flashpan_host::setting;
+use flashpan_host::env_var;
 use flashpan_image::name::Reference;
 use flashpan_image::oci::Descriptor;
-use flashpan_image::{Images, Listed, Source, import, pull, stale};
+use flashpan_image::{ImageCatalog, ImageListing, ResolvedImage, import, pull, stale};
 use flashpan_server::text::json_line;
 use indicatif::HumanBytes;
 
@@ -58,14 +58,14 @@ pub enum ImageCommand {
 
 /// Runs `flashpan image`, and returns its exit code.
 pub async fn main(command: ImageCommand) -> Result<u8> {
-    if setting("FLASHPAN_URL").is_some() {
+    if env_var("FLASHPAN_URL").is_some() {
         eprintln!("flashpan: this acts on the images in FLASHPAN_HOME here, whatever FLASHPAN_URL says");
     }
-    let images = Images::open()?;
+    let images = ImageCatalog::open()?;
     match command {
         ImageCommand::Pull { reference, plain_http, new_image } => {
             let name = new_image.name.clone().unwrap_or_else(|| reference.clone());
-            Images::check_name(&name)?;
+            ImageCatalog::check_name(&name)?;
             let store_hold = images.store.hold()?;
             // What arrived before a failure stays, so that the next attempt need not fetch it.
             let manifest = pull::pull(&images.store, &reference, plain_http, new_image.size_limit()).await?;
@@ -96,11 +96,11 @@ pub async fn main(command: ImageCommand) -> Result<u8> {
     Ok(0)
 }
 
-async fn import_all(images: &Images, path: &Path, flags: &NewImageFlags) -> Result<()> {
+async fn import_all(images: &ImageCatalog, path: &Path, flags: &NewImageFlags) -> Result<()> {
     let _store_hold = images.store.hold()?;
     let imported = import::import(&images.store, path, flags.name.clone(), flags.size_limit()).await?;
     for (name, _) in &imported {
-        Images::check_name(name)?;
+        ImageCatalog::check_name(name)?;
     }
     for (name, manifest) in imported {
         add(images, &name, manifest, flags).await?;
@@ -109,21 +109,26 @@ async fn import_all(images: &Images, path: &Path, flags: &NewImageFlags) -> Resu
 }
 
 /// Gives `name` to a manifest that is in the store.
-async fn add(images: &Images, name: &Reference, manifest: Descriptor, flags: &NewImageFlags) -> Result<()> {
+async fn add(
+    images: &ImageCatalog,
+    name: &Reference,
+    manifest: Descriptor,
+    flags: &NewImageFlags,
+) -> Result<()> {
     let added = images.add(name, manifest, flags.trust, flags.size_limit()).await;
     print_name_and_digest(&added.with_context(|| format!("{name} was not added"))?);
     Ok(())
 }
 
-fn remove_all(images: &Images, names: &[String]) -> Result<()> {
+fn remove_all(images: &ImageCatalog, names: &[String]) -> Result<()> {
     for name in names {
         print_name_and_digest(&images.remove(name)?);
     }
     Ok(())
 }
 
-fn prune(images: &Images) -> Result<()> {
-    let freed_bytes = images.store.collect(true)?;
+fn prune(images: &ImageCatalog) -> Result<()> {
+    let freed_bytes = images.store.collect_garbage(true)?;
     let (removed, in_use) = images.prune_cache()?;
     println!(
         "removed {} of layers, and {removed} trees, disks and snapshots",
@@ -141,16 +146,16 @@ fn prune(images: &Images) -> Result<()> {
 
 /// Removes what no name leads to, whether or not `change` succeeded, and returns the first error. If another
 /// command is using the store, that command does the removing.
-fn collect_garbage_after(change: Result<()>, images: &Images) -> Result<()> {
-    let collected = images.store.collect(false).and_then(|_| stale::sweep(&images.cache));
+fn collect_garbage_after(change: Result<()>, images: &ImageCatalog) -> Result<()> {
+    let collected = images.store.collect_garbage(false).and_then(|_| stale::sweep(&images.cache));
     change.and(collected)
 }
 
-fn print_name_and_digest(source: &Source) {
+fn print_name_and_digest(source: &ResolvedImage) {
     println!("{} {}", source.name, source.digest);
 }
 
-fn print_table(images: &[Listed]) {
+fn print_table(images: &[ImageListing]) {
     let heading = ["NAME", "DIGEST", "UNPACKED", "MEMORY", "ADDED"].map(String::from);
     let rows: Vec<_> = [heading].into_iter().chain(images.iter().map(table_row)).collect();
     let name_width = rows.iter().map(|row| row[0].len()).max().unwrap_or(0);
@@ -159,7 +164,7 @@ fn print_table(images: &[Listed]) {
     }
 }
 
-fn table_row(image: &Listed) -> [String; 5] {
+fn table_row(image: &ImageListing) -> [String; 5] {
     let origin = if !image.shipped {
         let trust = if image.trusted { ", trusted" } else { "" };
         format!("{}{trust}", image.added.as_deref().unwrap_or_default())

@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use clap::value_parser;
-use flashpan_host::setting;
+use flashpan_host::env_var;
 
 use self::handler::McpHandler;
 use self::session_sandbox::{ServerChoice, SessionSandbox};
@@ -50,7 +50,7 @@ pub struct McpArgs {
 
 /// Runs `flashpan mcp`, and returns its exit code.
 pub async fn main(args: McpArgs, interrupts: &mut Interrupts) -> Result<u8> {
-    let server = match args.url.or_else(|| setting("FLASHPAN_URL")) {
+    let server = match args.url.or_else(|| env_var("FLASHPAN_URL")) {
         Some(url) => {
             ensure!(args.config.is_none(), "a named server has its own configuration; leave --config out");
             ServerChoice::Url(url)

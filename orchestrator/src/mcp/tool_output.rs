@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::LazyLock;
 
 use base64::prelude::*;
-use flashpan_server::text::whole_characters;
+use flashpan_server::text::complete_utf8_len;
 use regex::Regex;
 use rmcp::model::{CallToolResult, ContentBlock};
 
@@ -106,7 +106,7 @@ impl ToolOutput {
     /// Widens the gap in the text so that it splits no character, and says in it how much is missing.
     fn mark_omitted_text(&mut self) {
         let is_continuation = |byte: &&u8| **byte & 0xc0 == 0x80;
-        let cut_from_head = self.head.len() - whole_characters(&self.head);
+        let cut_from_head = self.head.len() - complete_utf8_len(&self.head);
         let cut_from_tail = self.tail.iter().take(3).take_while(is_continuation).count();
         self.head.truncate(self.head.len() - cut_from_head);
         self.tail.drain(..cut_from_tail);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::*;
 use flashpan_client::{CodeOutput, RemoteExit, RemoteProcessEvent, RemoteProcessSpec, RemoteSandbox};
-use flashpan_server::text::whole_characters;
+use flashpan_server::text::complete_utf8_len;
 use rmcp::model::{CallToolResult, JsonObject, Tool};
 use serde::Deserialize;
 use serde_json::json;
@@ -217,7 +217,7 @@ async fn read_file(
     }
     let has_more = bytes.len() > max_text_bytes;
     if has_more {
-        bytes.truncate(whole_characters(&bytes[..max_text_bytes]));
+        bytes.truncate(complete_utf8_len(&bytes[..max_text_bytes]));
     }
     ensure!(
         !bytes.contains(&0),

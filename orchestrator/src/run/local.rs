@@ -3,13 +3,15 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use flashpan_audit::Log;
+use flashpan_audit::AuditLog;
 use flashpan_backend::Stdin;
 use flashpan_host::store::cache::Cache;
 use flashpan_host::store::home::Home;
-use flashpan_image::Images;
+use flashpan_image::ImageCatalog;
 use flashpan_protocol::Stream;
-use flashpan_runtime::{Capacity, Error, HostResources, Principal, Queueing, Runner, Scheduler, Tiers};
+use flashpan_runtime::{
+    Capacity, HostResources, Principal, Queueing, Runner, RuntimeError, Scheduler, Tiers,
+};
 use flashpan_server::wire::{ExecuteRequest, ExecuteResult};
 use flashpan_types::policy::Tier;
 
@@ -33,16 +35,16 @@ pub async fn run(
     let refusals = RefusalLog { log: proxy.log.clone(), caller: &caller };
 
     let requested_tier = request.tier;
-    let (spec, _) = request.into_job(&rules).map_err(|error| refusals.record(error))?;
+    let (spec, _) = request.into_run_spec(&rules).map_err(|error| refusals.record(error))?;
     // Input can be validated only if it is all there before the program starts.
     let mut validated_input = None;
     if spec.policy.validate {
         let input = stdin::read_to_string().await?.into_bytes();
-        spec.validate(&input).map_err(|error| refusals.record(error))?;
+        spec.validate_input(&input).map_err(|error| refusals.record(error))?;
         validated_input = Some(input);
     }
 
-    let tiers = Tiers::new(Images::new(&home, cache), config.backend_settings(&home)?)?;
+    let tiers = Tiers::new(ImageCatalog::new(&home, cache), config.backend_settings(&home)?)?;
     let scheduler = start_scheduler(tiers, requested_tier, spec.image_name(), &refusals).await?;
     let runner = Runner::new(scheduler, proxy);
     let mut lease =
@@ -72,12 +74,15 @@ async fn start_scheduler(
 ) -> Result<Arc<Scheduler>> {
     if requested_tier.is_none_or(Tier::has_image) {
         tiers.images.find(image).map_err(|error| match error.downcast() {
-            Ok(invalid) => refusals.record(Error::Invalid(invalid)).into(),
+            Ok(invalid) => refusals.record(RuntimeError::Invalid(invalid)).into(),
             Err(error) => error,
         })?;
     }
     let choice = tiers.choose(requested_tier, None, image).await.inspect_err(|error| {
-        refusals.record(Error::TierUnavailable(requested_tier.unwrap_or(Tier::Container), error.to_string()));
+        refusals.record(RuntimeError::TierUnavailable(
+            requested_tier.unwrap_or(Tier::Container),
+            error.to_string(),
+        ));
     })?;
     announce_tier_unless_requested(&tiers, &choice, requested_tier);
     Scheduler::start(tiers, choice, &[], Capacity::ONE, HostResources::default()).await
@@ -85,15 +90,15 @@ async fn start_scheduler(
 
 /// A `RefusalLog` records a refused run in the audit log, as a server would.
 struct RefusalLog<'a> {
-    log: Log,
+    log: AuditLog,
     caller: &'a Principal,
 }
 
 impl RefusalLog<'_> {
     /// Records `error`, and returns it.
-    fn record(&self, error: impl Into<Error>) -> Error {
+    fn record(&self, error: impl Into<RuntimeError>) -> RuntimeError {
         let error = error.into();
-        self.log.refuse(&flashpan_audit::Refusal {
+        self.log.record_refusal(&flashpan_audit::RefusalRecord {
             key: Some(self.caller.id().as_str()),
             error_code: error.code(),
             message: &error.to_string(),

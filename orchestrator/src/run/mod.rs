@@ -7,7 +7,7 @@ mod report;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use flashpan_host::{read_text, setting};
+use flashpan_host::{env_var, read_text};
 use flashpan_protocol::Stream;
 use flashpan_server::text::json_line;
 use flashpan_server::wire::ExecuteRequest;
@@ -79,7 +79,7 @@ pub struct RunArgs {
 pub async fn main(args: RunArgs) -> Result<u8> {
     let wants_json = args.json;
     let out_dir = args.out_dir.clone();
-    let server_url = setting("FLASHPAN_URL");
+    let server_url = env_var("FLASHPAN_URL");
     ensure!(args.collect.is_none() || wants_json || out_dir.is_some(), "--collect needs --out-dir or --json");
     ensure!(
         args.config.is_none() || server_url.is_none(),

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::Result;
-use flashpan_host::output_dir::Landing;
+use flashpan_host::output_dir::OutputDir;
 use flashpan_protocol::WorkspacePath;
 use flashpan_server::wire::{self, ExecuteResult};
 use flashpan_types::Status;
@@ -63,14 +63,14 @@ pub fn print_diagnostics(result: &ExecuteResult) {
 /// Saves the collected files below `dir`. None of them is made executable.
 pub fn save_files(files: Vec<wire::File>, dir: &Path) -> Result<()> {
     fs::create_dir_all(dir)?;
-    let mut destination = Landing::new(File::open(dir)?.into())?;
+    let mut destination = OutputDir::new(File::open(dir)?.into())?;
     for file in files {
         let (path, content) = file.decode()?;
         // The path may have come from a server, so it is checked again.
         let path = WorkspacePath::new(&path)?;
         let (staged_name, mut staged_file) = destination.stage_file(0o644)?;
         staged_file.write_all(&content)?;
-        destination.put(path.as_str(), &staged_name, None)?;
+        destination.commit(path.as_str(), &staged_name, None)?;
     }
     Ok(())
 }

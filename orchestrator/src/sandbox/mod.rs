@@ -9,7 +9,7 @@ mod shell;
 use anyhow::{Result, ensure};
 use clap::value_parser;
 use flashpan_client::{ApiClient, DEFAULT_URL, ForkContents, RemoteSandbox, Resumed};
-use flashpan_host::setting;
+use flashpan_host::env_var;
 use flashpan_image::BASE;
 use flashpan_server::text::json_line;
 
@@ -97,7 +97,7 @@ struct Lifetime {
 
 /// Runs `flashpan sandbox`, and returns its exit code.
 pub async fn main(args: SandboxArgs, interrupts: &mut Interrupts) -> Result<u8> {
-    let url = args.url.or_else(|| setting("FLASHPAN_URL"));
+    let url = args.url.or_else(|| env_var("FLASHPAN_URL"));
     let client = tokio::select! {
         client = ApiClient::direct(url.as_deref().unwrap_or(DEFAULT_URL)) => client?,
         code = interrupts.next() => return Ok(code),

@@ -8,8 +8,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
-use flashpan_host::detached;
 use flashpan_host::progress::notice;
+use flashpan_host::spawn_detached;
 use flashpan_host::store::home::Home;
 use tokio::sync::oneshot;
 
@@ -34,7 +34,7 @@ pub struct ServeArgs {
     #[command(flatten)]
     server: ServerTable,
     #[command(flatten)]
-    cluster: flashpan_cluster::Settings,
+    cluster: flashpan_cluster::ClusterSettings,
     /// The format of the log on standard error
     #[arg(long, value_enum, default_value_t, value_name = "FORMAT")]
     pub log_format: LogFormat,
@@ -47,7 +47,7 @@ pub struct ServeArgs {
 pub async fn main(args: ServeArgs, interrupts: &mut Interrupts) -> Result<u8> {
     let mut config = Config::load(args.config.as_deref())?;
     config.server = args.server.over(config.server);
-    config.cluster = args.cluster.over(config.cluster);
+    config.cluster = args.cluster.with_fallback(config.cluster);
     if args.check {
         config.check(&Home::open()?)?;
         notice("the configuration is valid");
@@ -96,7 +96,7 @@ pub async fn main(args: ServeArgs, interrupts: &mut Interrupts) -> Result<u8> {
 async fn wait_until_parent_is_gone(audience: Audience) {
     match audience {
         Audience::Parent => {
-            let _ = detached(|| Ok(io::copy(&mut io::stdin(), &mut io::sink())?)).await;
+            let _ = spawn_detached(|| Ok(io::copy(&mut io::stdin(), &mut io::sink())?)).await;
         }
         Audience::KeyHolders => std::future::pending().await,
     }

@@ -4,19 +4,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use flashpan_builder::templates::Templates;
+use flashpan_builder::templates::TemplateService;
 use flashpan_cluster::Cluster;
 use flashpan_cluster::nodes::Node;
-use flashpan_eval::{GradingContext, Jobs};
+use flashpan_eval::{GradingContext, LocalJobs};
 use flashpan_host::progress::notice;
 use flashpan_host::store::cache::Cache;
-use flashpan_host::store::disk_reserve::Room;
+use flashpan_host::store::disk_reserve::DiskReserve;
 use flashpan_host::store::home::Home;
 use flashpan_host::store::keys;
-use flashpan_image::{BASE, Images};
+use flashpan_image::{BASE, ImageCatalog};
 use flashpan_runtime::long_lived::LongLivedSandboxes;
 use flashpan_runtime::{Capacity, HostResources, Principals, Runner, Scheduler, Tiers};
-use flashpan_server::{Key, Links, Listener, Relay, Tunnels};
+use flashpan_server::{ConnectionTable, HttpListener, OperatorKey, Relay, Tunnels};
 use flashpan_types::policy::Tier;
 use tokio::net::{TcpListener, TcpSocket};
 
@@ -40,8 +40,8 @@ pub enum Audience {
 /// A `StartedServer` is listening, and has all that serving and stopping need.
 pub struct StartedServer {
     pub socket: TcpListener,
-    pub listener: Listener,
-    pub jobs: Arc<Jobs>,
+    pub listener: HttpListener,
+    pub jobs: Arc<LocalJobs>,
     pub sandboxes: Arc<LongLivedSandboxes>,
     /// This and `tunnels` exist only on a node of a cluster.
     pub relay: Option<Arc<Relay>>,
@@ -59,13 +59,17 @@ pub async fn start(config: Config, audience: Audience) -> Result<StartedServer> 
         Audience::Parent => (config.server.clone().into_private(), Callers::Local),
     };
     let resources = HostResources {
-        disk: Room { home: home.dir().into(), cache: cache.dir().into(), spare_mib: server.spare_disk_mib() },
+        disk: DiskReserve {
+            home: home.dir().into(),
+            cache: cache.dir().into(),
+            spare_mib: server.spare_disk_mib(),
+        },
         memory: Arc::new(config.memory_monitor()?),
     };
     let rules = config.rules(&home, &cache, callers)?;
     let proxy = config.proxy(&home, callers)?;
     let tls = server.tls_acceptor()?;
-    let job_retention = config.jobs.keep()?;
+    let job_retention = config.jobs.retention()?;
     let key = OperatorKey::find(&mut home)?;
     // The socket is bound first, so that a port in use is found before any build. Listening comes last.
     let socket = bind(server.address())
@@ -76,12 +80,12 @@ pub async fn start(config: Config, audience: Audience) -> Result<StartedServer> 
         Audience::Parent => None,
     };
 
-    let images = Images::new(&home, cache);
+    let images = ImageCatalog::new(&home, cache);
     let tiers = Tiers::new(Arc::clone(&images), config.backend_settings(&home)?)?;
     let key_copy_path = tiers.scratch_dir().join("api-key");
     let scheduler = start_scheduler(&config, &server, audience, &tiers, &mut home, &resources).await?;
     let runner = Runner::new(scheduler, proxy);
-    let mut own_key = Key::new(key.secret.as_bytes());
+    let mut own_key = OperatorKey::new(key.secret.as_bytes());
     let principals = Principals::for_server(&home, own_key.id().clone(), rules)?;
     let grading = GradingContext {
         runner: runner.clone(),
@@ -90,12 +94,16 @@ pub async fn start(config: Config, audience: Audience) -> Result<StartedServer> 
     };
     // A step of a template's build may run as root, so templates follow that setting by default.
     let templates = if config.images.templates.unwrap_or(config.sandboxes.root) {
-        Some(Templates::start(tiers, &runner, Arc::clone(&principals), resources.clone()))
+        Some(TemplateService::start(tiers, &runner, Arc::clone(&principals), resources.clone()))
     } else {
         None
     };
-    let jobs =
-        Jobs::start(home.dir().join("jobs"), grading.clone(), job_retention, audience == Audience::Parent);
+    let jobs = LocalJobs::start(
+        home.dir().join("jobs"),
+        grading.clone(),
+        job_retention,
+        audience == Audience::Parent,
+    );
     let sandboxes =
         LongLivedSandboxes::start(runner.clone(), Arc::clone(&principals), home.dir(), config.sandboxes);
 
@@ -111,17 +119,17 @@ pub async fn start(config: Config, audience: Audience) -> Result<StartedServer> 
         tunnels = Some(node.listen().await?);
         relay = Some(Relay::start(node, grading.clone(), Home::open()?, images, job_retention).await?);
     }
-    let links = Links::new(server.max_connections());
-    let router = flashpan_server::router(flashpan_server::Parts {
+    let links = ConnectionTable::new(server.max_connections());
+    let router = flashpan_server::router(flashpan_server::ServerParts {
         runner,
         principals,
         resources,
         jobs: Arc::clone(&jobs),
-        residents: Arc::clone(&sandboxes),
+        sandboxes: Arc::clone(&sandboxes),
         templates,
         relay: relay.clone(),
-        own_key,
-        links: Arc::clone(&links),
+        operator_key: own_key,
+        connections: Arc::clone(&links),
         logs_requests: server.log_requests,
     })
     .await?;
@@ -139,7 +147,7 @@ pub async fn start(config: Config, audience: Audience) -> Result<StartedServer> 
         };
         greet(if tls.is_some() { "https" } else { "http" }, address, &key.secret, location)?;
     }
-    let listener = Listener { router, links, tls, idle: server.idle_timeout() };
+    let listener = HttpListener { router, connections: links, tls, idle_timeout: server.idle_timeout() };
     Ok(StartedServer {
         socket,
         listener,
@@ -184,7 +192,7 @@ async fn bind(address: &str) -> Result<TcpSocket> {
 /// Joins the cluster that `config` names. With none, the home forgets any cluster that it was in.
 async fn join_cluster(config: &Config, key: &str, home: &Home) -> Result<Option<Arc<Node>>> {
     if config.cluster.nats.is_none() {
-        flashpan_cluster::Mirror::forget(home);
+        flashpan_cluster::Replicator::remove_sync_state(home);
         return Ok(None);
     }
     let cluster = Cluster::connect(&config.cluster, Some(key.into())).await?;
@@ -207,7 +215,7 @@ async fn start_scheduler(
     }
     let weakest = other_tiers.iter().copied().fold(choice.tier, Tier::min);
     if server.require_cgroup
-        && let Some(problem) = tiers.shortfall(weakest)
+        && let Some(problem) = tiers.missing_enforcement(weakest)
     {
         return Err(problem).context("--require-cgroup is set");
     }
@@ -215,7 +223,7 @@ async fn start_scheduler(
     home.record_tier(choice.tier)?;
 
     let running = server.max_running.map_or((2 * flashpan_host::cpus()).max(4), usize::from);
-    let default_workers = choice.usual_workers().min(running - running / 4);
+    let default_workers = choice.default_workers().min(running - running / 4);
     let capacity = Capacity {
         pool: server.pool.map_or(running, usize::from),
         running,

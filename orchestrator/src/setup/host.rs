@@ -8,8 +8,8 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use flashpan_confine::idmap::{self, RANGE};
-use flashpan_host::{detached, helper, is_root, setting, setup_host_cure, tools};
+use flashpan_confine::idmap::{self, RANGE_SIZE};
+use flashpan_host::{env_var, helper, is_root, setup_host_cure, spawn_detached, tools};
 
 const APPARMOR_PROFILE_PATH: &str = "/etc/apparmor.d/flashpan";
 
@@ -59,7 +59,7 @@ enum HostChange {
 /// Shows the changes that this host needs, asks if there is a terminal, and makes them.
 pub async fn set_up_host(args: HostSetupArgs) -> Result<()> {
     ensure!(is_root() || args.dry_run, "changing the host needs root; {}", setup_host_cure());
-    let user = match args.user.or_else(|| setting("SUDO_USER")) {
+    let user = match args.user.or_else(|| env_var("SUDO_USER")) {
         Some(user) => user,
         None => run_id(&["-un"])?,
     };
@@ -88,7 +88,7 @@ pub async fn set_up_host(args: HostSetupArgs) -> Result<()> {
 
 async fn confirm() -> Result<bool> {
     eprint!("Make them? [y/N] ");
-    let answer = detached(|| Ok(std::io::stdin().lines().next().transpose()?)).await?;
+    let answer = spawn_detached(|| Ok(std::io::stdin().lines().next().transpose()?)).await?;
     Ok(answer.is_some_and(|line| line.trim().starts_with(['y', 'Y'])))
 }
 
@@ -151,7 +151,7 @@ impl HostNeeds {
             changes.push(run(&["chmod", "g+rw", "/dev/kvm"]));
         }
         for SubordinateIds { usermod_flag, first } in &self.id_ranges {
-            let range = format!("{first}-{}", first + RANGE - 1);
+            let range = format!("{first}-{}", first + RANGE_SIZE - 1);
             changes.push(run(&["usermod", usermod_flag, &range, "--", &self.user]));
         }
         changes
@@ -174,7 +174,7 @@ fn free_range(granted: &str) -> u32 {
         idmap::subordinate_entries(granted).map(|(_, first, count)| (first, count)).collect();
     taken.sort_unstable();
     taken.into_iter().fold(FIRST_SUBORDINATE_ID, |free, (first, count)| {
-        if free.saturating_add(RANGE) <= first { free } else { free.max(first.saturating_add(count)) }
+        if free.saturating_add(RANGE_SIZE) <= first { free } else { free.max(first.saturating_add(count)) }
     })
 }
 

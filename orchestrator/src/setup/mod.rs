@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use flashpan_backend::firecracker::probe;
-use flashpan_backend::firecracker::release::{RELEASES, Release};
+use flashpan_backend::firecracker::release::{FirecrackerRelease, RELEASES};
 use flashpan_host::store::cache::Cache;
-use flashpan_host::store::process_dir::RunDir;
+use flashpan_host::store::process_dir::ProcessDir;
 use flashpan_image::kernel::{self, KERNELS};
 use flashpan_image::shipped::SHIPPED;
-use flashpan_image::{BASE, DISKS, Images, SNAPSHOTS, TREES};
+use flashpan_image::{BASE, DISKS, ImageCatalog, SNAPSHOTS, TREES};
 use flashpan_runtime::Tiers;
 use flashpan_types::policy::Tier;
 
@@ -48,12 +48,12 @@ pub async fn main(args: SetupArgs) -> Result<u8> {
         host::set_up_host(args.host_args).await?;
         return Ok(0);
     }
-    let images = Images::open()?;
+    let images = ImageCatalog::open()?;
     images.find(&args.image)?;
     if args.clean {
         clean(&images.cache)?;
     } else if args.firecracker_only {
-        println!("{}", Release::get(&images.cache).await?.firecracker.display());
+        println!("{}", FirecrackerRelease::get(&images.cache).await?.firecracker.display());
     } else if args.build_only {
         build_only(&images, args.tier, &args.image).await?;
     } else {
@@ -63,9 +63,9 @@ pub async fn main(args: SetupArgs) -> Result<u8> {
 }
 
 /// Builds what the tier needs, and starts a sandbox on it.
-async fn set_up_tier(images: &Arc<Images>, requested_tier: Option<Tier>, image: &str) -> Result<()> {
+async fn set_up_tier(images: &Arc<ImageCatalog>, requested_tier: Option<Tier>, image: &str) -> Result<()> {
     // Any remembered failure of the vm tier is forgotten, so that the tier is tried again.
-    if let Ok(Some(verdict)) = probe::Verdict::open(&images.cache) {
+    if let Ok(Some(verdict)) = probe::BootFailureRecord::open(&images.cache) {
         verdict.record(None)?;
     }
     let tiers = Tiers::new(Arc::clone(images), Default::default())?;
@@ -74,13 +74,13 @@ async fn set_up_tier(images: &Arc<Images>, requested_tier: Option<Tier>, image: 
 }
 
 /// Builds what the tier needs, and starts no sandbox.
-async fn build_only(images: &Arc<Images>, requested_tier: Option<Tier>, image: &str) -> Result<()> {
+async fn build_only(images: &Arc<ImageCatalog>, requested_tier: Option<Tier>, image: &str) -> Result<()> {
     let cache = &images.cache;
-    let get_image = async || images.get(&images.source(image).await?).await;
+    let get_image = async || images.get(&images.resolve_or_build(image).await?).await;
     let tier = requested_tier
         .unwrap_or_else(|| if probe::check_host().is_ok() { Tier::Vm } else { Tier::Container });
     if tier == Tier::Vm {
-        Release::get(cache).await?;
+        FirecrackerRelease::get(cache).await?;
         get_image().await?.disk(cache).await?;
         kernel::get(cache).await?;
     } else if tier == Tier::Container {
@@ -92,7 +92,7 @@ async fn build_only(images: &Arc<Images>, requested_tier: Option<Tier>, image: &
 /// Empties the cache, and fails if any of it is in use.
 fn clean(cache: &Cache) -> Result<()> {
     // Making a run directory clears up after any Flashpan that was killed.
-    drop(RunDir::create(cache)?);
+    drop(ProcessDir::create(cache)?);
     let mut in_use = 0;
     for kind in [SNAPSHOTS, DISKS, TREES, KERNELS, RELEASES] {
         in_use += cache.remove_where(kind, |_| true)?;

@@ -12,9 +12,9 @@ use anyhow::{Context, Result};
 use flashpan_host::file_lock::FileLock;
 use serde_json::{Value, json};
 
-use crate::record::{Signer, digest};
+use crate::record::{Signer, sha256_hex};
 use crate::segments::{self, LastLine};
-use crate::settings::Settings;
+use crate::settings::AuditSettings;
 
 /// The first record has this in place of the hash of a record before it.
 pub const GENESIS_HASH: &str = "0000000000000000000000000000000000000000000000000000000000000000";
@@ -26,7 +26,7 @@ pub struct Chain {
     /// This is the open directory, which is locked for each change.
     dir_file: File,
     signer: Signer,
-    settings: Settings,
+    settings: AuditSettings,
     /// This is `None` after a failure, until the files have been read again.
     head: Option<Head>,
     is_synced: bool,
@@ -55,7 +55,7 @@ fn open_segment(path: &Path) -> Result<Arc<File>> {
 
 impl Chain {
     /// Opens the log in `dir`, and finds its end.
-    pub fn open(dir: &Path, signer: Signer, settings: Settings) -> Result<Chain> {
+    pub fn open(dir: &Path, signer: Signer, settings: AuditSettings) -> Result<Chain> {
         let mut chain = Chain {
             dir: dir.into(),
             dir_file: File::open(dir)?,
@@ -127,7 +127,7 @@ impl Chain {
             let seq = serde_json::from_slice::<Value>(&line).ok().and_then(|record| record["seq"].as_u64());
             let cure = "`flashpan audit verify` says where; move the directory away to start a new log";
             head.seq = seq.with_context(|| format!("its last record is damaged: {cure}"))?;
-            head.hash = digest(&line);
+            head.hash = sha256_hex(&line);
         }
         // A crash or a full disk can leave half a record.
         let torn = head.file.metadata()?.len() - size;
@@ -142,7 +142,7 @@ impl Chain {
         fields["seq"] = json!(head.seq + 1);
         fields["prev"] = json!(head.hash);
         let mut line = self.signer.sign(kind, fields);
-        let hash = digest(&line);
+        let hash = sha256_hex(&line);
         line.push('\n');
         anyhow::ensure!(line.len() as u64 <= segments::MAX_RECORD_BYTES, "a record is too large");
         (&*head.file).write_all(line.as_bytes())?;

@@ -11,6 +11,6 @@ fn a_released_log_verifies() {
     std::fs::copy(released.join("0000000000000001.jsonl"), dir.path().join("0000000000000001.jsonl"))
         .unwrap();
     let key = PublicKey::read(&released.join("public-key")).unwrap();
-    let span = verify::log(dir.path(), &key, None).unwrap();
+    let span = verify::verify_log(dir.path(), &key, None).unwrap();
     assert_eq!((span.first, span.last), (1, 15));
 }

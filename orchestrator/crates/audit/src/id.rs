@@ -20,14 +20,12 @@ pub fn new_id() -> String {
 }
 
 /// Makes every later id name `node` as its maker. Only the first call has an effect.
-// RENAME: set_node_id
-pub fn mark_ids(node: [u8; 4]) {
+pub fn set_node_id(node: [u8; 4]) {
     NODE_ID.get_or_init(|| node);
 }
 
 /// Returns the digits of `id` that name the node that made it. They are random if no node of a cluster did.
-// RENAME: node_id_of
-pub fn mark_of(id: &str) -> Option<&str> {
+pub fn node_id_of(id: &str) -> Option<&str> {
     is_id(id).then(|| &id[12..20])
 }
 

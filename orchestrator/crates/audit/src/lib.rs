@@ -13,7 +13,7 @@ mod settings;
 mod traces;
 pub mod verify;
 
-pub use self::id::{is_id, mark_ids, mark_of, new_id, time_of};
-pub use self::log::{Log, PUBLIC_KEY, Refusal};
-pub use self::record::{PublicKey, digest};
-pub use self::settings::Settings;
+pub use self::id::{is_id, new_id, node_id_of, set_node_id, time_of};
+pub use self::log::{AuditLog, PUBLIC_KEY_FILE, RefusalRecord};
+pub use self::record::{PublicKey, sha256_hex};
+pub use self::settings::AuditSettings;

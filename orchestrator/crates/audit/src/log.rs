@@ -13,12 +13,11 @@ use crate::chain::Chain;
 use crate::id::{is_id, new_id, time_of};
 use crate::record::{PublicKey, Signer};
 use crate::segments;
-use crate::settings::Settings;
+use crate::settings::AuditSettings;
 use crate::traces::TraceStore;
 
 /// This file, in the log's directory, holds the key that verifies the records.
-// RENAME: PUBLIC_KEY_FILE
-pub const PUBLIC_KEY: &str = "public-key";
+pub const PUBLIC_KEY_FILE: &str = "public-key";
 
 /// A record survives the death of the process at once, and a power cut after this long.
 const SYNC_INTERVAL: Duration = Duration::from_secs(1);
@@ -30,8 +29,7 @@ const CODES_WITH_SAFE_MESSAGES: [&str; 3] = ["ceiling_exceeded", "tier_forbidden
 ///
 /// The default is a log that is turned off, and records nothing.
 #[derive(Debug, Clone, Default)]
-// RENAME: AuditLog
-pub struct Log(Option<Arc<OpenLog>>);
+pub struct AuditLog(Option<Arc<OpenLog>>);
 
 #[derive(Debug)]
 struct OpenLog {
@@ -42,8 +40,7 @@ struct OpenLog {
 
 /// A `RefusalRecord` is what the log keeps of a request that was refused.
 #[derive(Debug, Default)]
-// RENAME: RefusalRecord
-pub struct Refusal<'a> {
+pub struct RefusalRecord<'a> {
     /// This is the caller's `OwnerId`, if the caller is known.
     pub key: Option<&'a str>,
     pub route: Option<&'a str>,
@@ -55,17 +52,17 @@ pub struct Refusal<'a> {
     pub omitted: u64,
 }
 
-impl Log {
+impl AuditLog {
     /// Opens the home's log, making it and its signing key at the first call. It starts a thread that flushes the log.
-    pub fn open(home: &Home, settings: Settings) -> Result<Log> {
+    pub fn open(home: &Home, settings: AuditSettings) -> Result<AuditLog> {
         if !settings.enabled {
-            return Ok(Log::default());
+            return Ok(AuditLog::default());
         }
         let dir = home.audit_dir();
         let signer = Signer::new(&home.signing_seed()?)?;
-        home.write_once(&dir.join(PUBLIC_KEY), &signer.public_key().to_string())?;
+        home.write_once(&dir.join(PUBLIC_KEY_FILE), &signer.public_key().to_string())?;
         ensure!(
-            PublicKey::read(&dir.join(PUBLIC_KEY))? == signer.public_key(),
+            PublicKey::read(&dir.join(PUBLIC_KEY_FILE))? == signer.public_key(),
             "the audit log in {} was signed with another key; restore `audit-key`, or move that directory away to start a new log",
             dir.display()
         );
@@ -73,7 +70,7 @@ impl Log {
         let log = Arc::new(OpenLog { dir, chain, traces: TraceStore::new(home.traces_dir()) });
         let weak = Arc::downgrade(&log);
         std::thread::spawn(move || sync_periodically(&weak));
-        Ok(Log(Some(log)))
+        Ok(AuditLog(Some(log)))
     }
 
     /// Returns whether this log records anything.
@@ -88,12 +85,11 @@ impl Log {
     }
 
     /// Records a refusal and returns the record's id. A failure is only logged, since the refusal stands in any case.
-    // RENAME: record_refusal
-    pub fn refuse(&self, refusal: &Refusal<'_>) -> Option<String> {
+    pub fn record_refusal(&self, refusal: &RefusalRecord<'_>) -> Option<String> {
         if !self.is_enabled() {
             return None;
         }
-        let Refusal { key, route, status, error_code, message, omitted } = *refusal;
+        let RefusalRecord { key, route, status, error_code, message, omitted } = *refusal;
         let id = new_id();
         let fields = json!({
             "id": id,
@@ -112,8 +108,7 @@ impl Log {
     }
 
     /// Fails if the log cannot be written now, so that no program runs unrecorded.
-    // RENAME: check_writable
-    pub fn check(&self) -> Result<()> {
+    pub fn check_writable(&self) -> Result<()> {
         let Some(log) = &self.0 else { return Ok(()) };
         lock(&log.chain).check_writable().with_context(|| write_context(&log.dir))
     }

@@ -12,8 +12,7 @@ use sha2::{Digest, Sha256};
 const VERSION: u64 = 1;
 
 /// Returns the SHA-256 of `bytes`, in hex.
-// RENAME: sha256_hex
-pub fn digest(bytes: impl AsRef<[u8]>) -> String {
+pub fn sha256_hex(bytes: impl AsRef<[u8]>) -> String {
     hex::encode(Sha256::digest(bytes))
 }
 

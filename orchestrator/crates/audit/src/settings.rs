@@ -5,8 +5,7 @@ use serde::Deserialize;
 /// An `AuditSettings` says whether a log is kept, and how its files rotate.
 #[derive(Debug, Clone, Copy, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "struct Settings")]
-// RENAME: AuditSettings
-pub struct Settings {
+pub struct AuditSettings {
     pub enabled: bool,
     /// A new file is started once the present one has this size.
     pub rotate_kib: u64,
@@ -14,8 +13,8 @@ pub struct Settings {
     pub keep_files: usize,
 }
 
-impl Default for Settings {
-    fn default() -> Settings {
-        Settings { enabled: true, rotate_kib: 64 << 10, keep_files: 64 }
+impl Default for AuditSettings {
+    fn default() -> AuditSettings {
+        AuditSettings { enabled: true, rotate_kib: 64 << 10, keep_files: 64 }
     }
 }

@@ -11,26 +11,23 @@ use regex::bytes::Regex;
 use serde_json::Value;
 
 use crate::chain::GENESIS_HASH;
-use crate::record::{PublicKey, canonical, digest};
+use crate::record::{PublicKey, canonical, sha256_hex};
 use crate::segments::{self, Segment};
 
 /// An `IntegrityError` says that the log or a receipt was altered, as opposed to being unreadable.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-// RENAME: IntegrityError
-pub struct Fault(String);
+pub struct IntegrityError(String);
 
 /// A `VerifiedRange` holds the numbers of the first and last records that were found intact.
 #[derive(Debug, PartialEq, Eq)]
-// RENAME: VerifiedRange
-pub struct Span {
+pub struct VerifiedRange {
     pub first: u64,
     pub last: u64,
 }
 
 /// Verifies and returns one signed record that is in a file of its own, laid out in any way.
-// RENAME: verify_record
-pub fn single(path: &Path, key: &PublicKey) -> Result<Value> {
+pub fn verify_record(path: &Path, key: &PublicKey) -> Result<Value> {
     let mut bytes = Vec::new();
     let read =
         File::open(path).and_then(|file| file.take(4 * segments::MAX_RECORD_BYTES).read_to_end(&mut bytes));
@@ -40,8 +37,8 @@ pub fn single(path: &Path, key: &PublicKey) -> Result<Value> {
             format!("{} is not one JSON record in UTF-8; for a log, name its directory", path.display())
         })?;
     let repeats = format!("{} was changed: it has a field twice", path.display());
-    ensure!(count_fields(&bytes) == count_fields(canonical(&mut record).as_bytes()), Fault(repeats));
-    key.verify(&record).map_err(|why| Fault(format!("{} was changed: {why}", path.display())))?;
+    ensure!(count_fields(&bytes) == count_fields(canonical(&mut record).as_bytes()), IntegrityError(repeats));
+    key.verify(&record).map_err(|why| IntegrityError(format!("{} was changed: {why}", path.display())))?;
     Ok(record)
 }
 
@@ -54,10 +51,9 @@ fn count_fields(json: &[u8]) -> usize {
 }
 
 /// Verifies the whole log. With a `checkpoint`, it also finds out whether the end was cut off.
-// RENAME: verify_log
-pub fn log(dir: &Path, key: &PublicKey, checkpoint: Option<&Value>) -> Result<Span> {
+pub fn verify_log(dir: &Path, key: &PublicKey, checkpoint: Option<&Value>) -> Result<VerifiedRange> {
     let checkpoint = checkpoint.map(SignedEnd::parse).transpose()?;
-    let mut span = Span { first: 1, last: 0 };
+    let mut span = VerifiedRange { first: 1, last: 0 };
     let mut last_hash = GENESIS_HASH.to_owned();
     // The log may start as late as the records of pruning say.
     let mut first_kept = 1;
@@ -65,7 +61,7 @@ pub fn log(dir: &Path, key: &PublicKey, checkpoint: Option<&Value>) -> Result<Sp
         let LogLine { place, bytes } = line?;
         let expected = span.last + 1;
         let record = verify_line(&bytes, key)
-            .map_err(|why| Fault(format!("record {expected} ({place}) was changed: {why}")))?;
+            .map_err(|why| IntegrityError(format!("record {expected} ({place}) was changed: {why}")))?;
         let seq = record["seq"].as_u64().unwrap_or(0);
         if seq > expected {
             check_gap(dir, span.last, seq, &place)?;
@@ -73,31 +69,33 @@ pub fn log(dir: &Path, key: &PublicKey, checkpoint: Option<&Value>) -> Result<Sp
         } else {
             ensure!(
                 seq == expected,
-                Fault(format!(
+                IntegrityError(format!(
                     "record {seq} was reordered or repeated: it follows record {} ({place})",
                     span.last
                 ))
             );
             ensure!(
                 record["prev"] == *last_hash,
-                Fault(format!(
+                IntegrityError(format!(
                     "record {seq} ({place}) does not follow the one before: one is from another log"
                 ))
             );
         }
         span.last = seq;
-        last_hash = digest(bytes.trim_ascii_end());
+        last_hash = sha256_hex(bytes.trim_ascii_end());
         if record["kind"] == "prune" {
             first_kept = first_kept.max(record["first_kept"].as_u64().unwrap_or(0));
         }
         ensure!(
             checkpoint.is_none_or(|end| end.seq != seq || end.hash == last_hash),
-            Fault(format!("record {seq} ({place}) is not the one in the checkpoint: the log was rewritten"))
+            IntegrityError(format!(
+                "record {seq} ({place}) is not the one in the checkpoint: the log was rewritten"
+            ))
         );
     }
     ensure!(
         span.first <= first_kept,
-        Fault(format!("record {first_kept} was removed: the log starts at record {}", span.first))
+        IntegrityError(format!("record {first_kept} was removed: the log starts at record {}", span.first))
     );
     if let Some(end) = checkpoint {
         end.check_within(&span)?;
@@ -121,11 +119,11 @@ impl SignedEnd<'_> {
     }
 
     /// Fails unless the log still has this record.
-    fn check_within(self, span: &Span) -> Result<()> {
+    fn check_within(self, span: &VerifiedRange) -> Result<()> {
         let seq = self.seq;
         ensure!(
             seq <= span.last,
-            Fault(format!(
+            IntegrityError(format!(
                 "record {} was removed: the log ends before the checkpoint's record {seq}",
                 span.last + 1
             ))
@@ -144,11 +142,13 @@ fn check_gap(dir: &Path, last: u64, seq: u64, place: &str) -> Result<()> {
     let is_elsewhere = read_lines(dir)?.flatten().any(|line| parse(&line.bytes)["seq"] == expected);
     ensure!(
         !is_elsewhere,
-        Fault(format!("record {expected} was reordered: record {seq} is in its place ({place})"))
+        IntegrityError(format!("record {expected} was reordered: record {seq} is in its place ({place})"))
     );
     ensure!(
         last == 0,
-        Fault(format!("record {expected} was removed: record {seq} follows record {last} ({place})"))
+        IntegrityError(format!(
+            "record {expected} was removed: record {seq} follows record {last} ({place})"
+        ))
     );
     Ok(())
 }
@@ -201,13 +201,13 @@ mod tests {
     use super::*;
     use crate::chain::Chain;
     use crate::record::Signer;
-    use crate::settings::Settings;
+    use crate::settings::AuditSettings;
 
     fn signer() -> Signer {
         Signer::new(&[7; 32]).unwrap()
     }
 
-    fn fill(dir: &Path, settings: Settings, count: u64) -> Chain {
+    fn fill(dir: &Path, settings: AuditSettings, count: u64) -> Chain {
         let mut chain = Chain::open(dir, signer(), settings).unwrap();
         for number in 0..count {
             chain.append("run", json!({"number": number})).unwrap();
@@ -215,19 +215,19 @@ mod tests {
         chain
     }
 
-    fn check(dir: &Path) -> Result<Span> {
-        log(dir, &signer().public_key(), None)
+    fn check(dir: &Path) -> Result<VerifiedRange> {
+        verify_log(dir, &signer().public_key(), None)
     }
 
-    const SMALL: Settings = Settings { enabled: true, rotate_kib: 1, keep_files: 0 };
+    const SMALL: AuditSettings = AuditSettings { enabled: true, rotate_kib: 1, keep_files: 0 };
 
     #[test]
     fn a_change_to_any_byte_is_found() {
         let dir = tempfile::tempdir().unwrap();
-        fill(dir.path(), Settings::default(), 2);
+        fill(dir.path(), AuditSettings::default(), 2);
         let path = segments::path(dir.path(), 1);
         let original = fs::read(&path).unwrap();
-        assert_eq!(check(dir.path()).unwrap(), Span { first: 1, last: 2 });
+        assert_eq!(check(dir.path()).unwrap(), VerifiedRange { first: 1, last: 2 });
         for (place, bit) in (0..original.len()).flat_map(|place| [(place, 1), (place, 0x20)]) {
             let mut bytes = original.clone();
             bytes[place] ^= bit;
@@ -243,19 +243,19 @@ mod tests {
     #[test]
     fn writers_with_different_settings_keep_one_chain() {
         let dir = tempfile::tempdir().unwrap();
-        let mut chains = [fill(dir.path(), SMALL, 0), fill(dir.path(), Settings::default(), 0)];
+        let mut chains = [fill(dir.path(), SMALL, 0), fill(dir.path(), AuditSettings::default(), 0)];
         for turn in 0..60 {
             chains[turn / 3 % 2].append("run", json!({})).unwrap();
         }
         let files = segments::list(dir.path()).unwrap().len() as u64;
         assert!(files > 5);
-        assert_eq!(check(dir.path()).unwrap(), Span { first: 1, last: 60 + files - 1 });
+        assert_eq!(check(dir.path()).unwrap(), VerifiedRange { first: 1, last: 60 + files - 1 });
     }
 
     #[test]
     fn pruning_is_told_from_removal() {
         let dir = tempfile::tempdir().unwrap();
-        fill(dir.path(), Settings { keep_files: 3, ..SMALL }, 40);
+        fill(dir.path(), AuditSettings { keep_files: 3, ..SMALL }, 40);
         let files = segments::list(dir.path()).unwrap();
         assert_eq!((files.len(), check(dir.path()).unwrap().first), (3, files[0].first_seq));
         fs::remove_file(&files[0].path).unwrap();
@@ -270,11 +270,11 @@ mod tests {
     #[test]
     fn half_a_record_is_dropped_with_a_note() {
         let dir = tempfile::tempdir().unwrap();
-        fill(dir.path(), Settings::default(), 2);
+        fill(dir.path(), AuditSettings::default(), 2);
         let path = segments::path(dir.path(), 1);
         fs::write(&path, fs::read_to_string(&path).unwrap() + "{\"ki").unwrap();
         assert!(check(dir.path()).unwrap_err().to_string().ends_with("cut short"));
-        fill(dir.path(), Settings::default(), 1);
+        fill(dir.path(), AuditSettings::default(), 1);
         assert_eq!(check(dir.path()).unwrap().last, 4);
         assert!(fs::read_to_string(&path).unwrap().contains("\"dropped_bytes\":4"));
     }
@@ -282,13 +282,14 @@ mod tests {
     #[test]
     fn a_tail_that_was_cut_off_and_written_again_fails_its_checkpoint() {
         let dir = tempfile::tempdir().unwrap();
-        let checkpoint = parse(fill(dir.path(), Settings::default(), 2).checkpoint().unwrap().as_bytes());
+        let checkpoint =
+            parse(fill(dir.path(), AuditSettings::default(), 2).checkpoint().unwrap().as_bytes());
         fs::write(segments::path(dir.path(), 1), "").unwrap();
-        fill(dir.path(), Settings::default(), 0).append("other", json!({})).unwrap();
-        fill(dir.path(), Settings::default(), 2);
+        fill(dir.path(), AuditSettings::default(), 0).append("other", json!({})).unwrap();
+        fill(dir.path(), AuditSettings::default(), 2);
         check(dir.path()).unwrap();
         assert!(
-            log(dir.path(), &signer().public_key(), Some(&checkpoint))
+            verify_log(dir.path(), &signer().public_key(), Some(&checkpoint))
                 .unwrap_err()
                 .to_string()
                 .ends_with("rewritten")

@@ -10,15 +10,17 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use flashpan_host::shortage::FlatError;
 use flashpan_host::{last_lines, lock, with_cure};
-use flashpan_protocol::long_lived::Ask;
-use flashpan_protocol::{Blame, CHUNK, Decoder, Frame, Reply, Request, Stream, VERSION, WINDOW, cost};
+use flashpan_protocol::long_lived::LongLivedRequest;
+use flashpan_protocol::{
+    CHUNK_BYTES, FailureKind, Frame, FrameDecoder, Reply, Request, Stream, VERSION, WINDOW_BYTES, window_cost,
+};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::sync::{Notify, Semaphore, mpsc};
 use tokio::task::AbortHandle;
 
 /// The most that a channel holds unread: the window, one frame of overshoot, and a closing message.
-const MAX_UNREAD: usize = WINDOW + 2 * cost(CHUNK);
+const MAX_UNREAD: usize = WINDOW_BYTES + 2 * window_cost(CHUNK_BYTES);
 
 /// The most that waits to be sent. No request holds this much, so only an agent that grants credit without reading
 /// reaches it.
@@ -57,8 +59,7 @@ pub struct ChannelInput {
 
 /// A `ChannelEvent` is one thing that the agent has sent on a channel.
 #[derive(Debug)]
-// RENAME: ChannelEvent
-pub enum Event {
+pub enum ChannelEvent {
     Reply(Reply),
     Data(Stream, Vec<u8>),
 }
@@ -66,16 +67,15 @@ pub enum Event {
 /// An `AgentError` is the agent's report that it could not carry out a request.
 #[derive(Debug, thiserror::Error)]
 #[error("the agent failed: {message}")]
-// RENAME: AgentError
-pub struct Refused {
+pub struct AgentError {
     pub message: String,
-    pub blame: Blame,
+    pub blame: FailureKind,
 }
 
 /// `Received` is an event that has not been read yet, and what it takes from its channel's window.
 #[derive(Debug)]
 struct Received {
-    event: Event,
+    event: ChannelEvent,
     cost: usize,
 }
 
@@ -147,7 +147,7 @@ impl AgentClient {
 
     /// Gives up the socket with nothing in flight, so that every channel can go on after [`AgentClient::rejoin`].
     pub(crate) async fn park(&mut self) -> Result<()> {
-        self.open(Request::Resident(Ask::Park)).expect(&Reply::Done).await?;
+        self.open(Request::LongLived(LongLivedRequest::PrepareSnapshot)).expect(&Reply::Done).await?;
         self.task.abort();
         Ok(())
     }
@@ -221,7 +221,7 @@ impl AgentHandle {
     /// Sends `request` on a new channel. Requests reach the agent in the order that they are opened in.
     pub fn open(&self, request: Request) -> Channel {
         let (sender, events) = mpsc::unbounded_channel();
-        let credit = Arc::new(Semaphore::new(WINDOW));
+        let credit = Arc::new(Semaphore::new(WINDOW_BYTES));
         let mut state = self.connection.state();
         state.last_id += 1;
         let id = state.last_id;
@@ -262,7 +262,7 @@ impl Connection {
         let mut state = self.state();
         if state.broken.is_none() {
             frame.encode(id, &mut state.unsent);
-            if matches!(frame, Frame::Message(Request::Resident(Ask::Park))) {
+            if matches!(frame, Frame::Message(Request::LongLived(LongLivedRequest::PrepareSnapshot))) {
                 state.bytes_until_park = Some(state.unsent.len());
             }
             self.wake_writer.notify_one();
@@ -296,14 +296,14 @@ impl Connection {
     }
 
     async fn read(&self, mut reader: impl AsyncRead + Unpin) -> Result<Infallible> {
-        let mut decoder = Decoder::new(CHUNK);
-        let mut bytes = Vec::with_capacity(CHUNK);
+        let mut decoder = FrameDecoder::new(CHUNK_BYTES);
+        let mut bytes = Vec::with_capacity(CHUNK_BYTES);
         loop {
             bytes.clear();
             ensure!(reader.read_buf(&mut bytes).await? > 0, "it hung up");
             decoder.push(&bytes);
             while let Some((id, frame, length)) = decoder.pop()? {
-                self.state().deliver(id, frame, cost(length))?;
+                self.state().deliver(id, frame, window_cost(length))?;
             }
         }
     }
@@ -327,12 +327,12 @@ impl ConnectionState {
             return Ok(());
         };
         let event = match frame {
-            Frame::Message(reply) => Event::Reply(reply),
-            Frame::Data(stream, bytes) => Event::Data(stream, bytes),
+            Frame::Message(reply) => ChannelEvent::Reply(reply),
+            Frame::Data(stream, bytes) => ChannelEvent::Data(stream, bytes),
             Frame::Credit(0) => bail!("it granted nothing"),
             Frame::Credit(amount) => {
                 ensure!(
-                    channel.credit.available_permits() + amount as usize <= WINDOW,
+                    channel.credit.available_permits() + amount as usize <= WINDOW_BYTES,
                     "it granted too much"
                 );
                 channel.credit.add_permits(amount as usize);
@@ -356,23 +356,23 @@ impl Channel {
 
     /// Returns the agent's next event. A failure that the agent reports is an `AgentError`. Cancelling this loses
     /// nothing.
-    pub async fn next(&mut self) -> Result<Event> {
+    pub async fn next(&mut self) -> Result<ChannelEvent> {
         let ChannelInput { id, connection, .. } = &self.input;
         let Received { event, cost } = self.events.recv().await.ok_or_else(|| connection.broken())?;
         self.consumed += cost;
-        if self.consumed >= WINDOW / 4 {
+        if self.consumed >= WINDOW_BYTES / 4 {
             let amount = std::mem::take(&mut self.consumed);
             connection.state().channels.entry(*id).and_modify(|channel| channel.unread -= amount);
             connection.send(*id, &Frame::Credit(u32::try_from(amount)?));
         }
         match event {
-            Event::Reply(Reply::Failed { message, blame }) => {
+            ChannelEvent::Reply(Reply::Failed { message, kind: blame }) => {
                 let mut message = last_lines(message.as_bytes(), 3);
                 // Every other blame says what went wrong, and its cure is not the operator's.
-                if blame == Blame::Sandbox {
+                if blame == FailureKind::Sandbox {
                     message = with_cure(&FlatError::from_other_process(message).into());
                 }
-                Err(Refused { message, blame }.into())
+                Err(AgentError { message, blame }.into())
             }
             event => Ok(event),
         }
@@ -391,7 +391,7 @@ impl Channel {
     /// Fails unless the agent's next event is the reply `wanted`.
     pub async fn expect(&mut self, wanted: &Reply) -> Result<()> {
         match self.next().await? {
-            Event::Reply(reply) if reply == *wanted => Ok(()),
+            ChannelEvent::Reply(reply) if reply == *wanted => Ok(()),
             _ => bail!("the agent did not answer with {wanted:?}"),
         }
     }
@@ -416,8 +416,8 @@ impl Drop for Channel {
 impl ChannelInput {
     /// Sends data, waiting while the agent's window is full.
     pub async fn send(&self, bytes: &[u8]) -> Result<()> {
-        for chunk in bytes.chunks(CHUNK) {
-            let permits = self.credit.acquire_many(u32::try_from(cost(chunk.len()))?).await;
+        for chunk in bytes.chunks(CHUNK_BYTES) {
+            let permits = self.credit.acquire_many(u32::try_from(window_cost(chunk.len()))?).await;
             permits.map_err(|_| self.connection.broken())?.forget();
             self.connection.send(self.id, &Frame::Data(Stream::Main, chunk.to_vec()));
         }
@@ -462,12 +462,12 @@ mod tests {
 
     #[tokio::test]
     async fn an_agent_within_its_window_is_heard_out() {
-        assert!(last_error(&vec![data(CHUNK); 4]).await.ends_with("it hung up"));
+        assert!(last_error(&vec![data(CHUNK_BYTES); 4]).await.ends_with("it hung up"));
     }
 
     #[tokio::test]
     async fn an_agent_that_ignores_its_window_is_dropped() {
-        assert!(last_error(&vec![data(CHUNK); 8]).await.ends_with("it overran a window"));
+        assert!(last_error(&vec![data(CHUNK_BYTES); 8]).await.ends_with("it overran a window"));
     }
 
     #[tokio::test]
@@ -477,7 +477,7 @@ mod tests {
 
     #[tokio::test]
     async fn an_oversized_frame_ends_the_connection() {
-        assert!(last_error(&[data(CHUNK + 1)]).await.contains("exceeds the limit"));
+        assert!(last_error(&[data(CHUNK_BYTES + 1)]).await.contains("exceeds the limit"));
     }
 
     #[tokio::test]

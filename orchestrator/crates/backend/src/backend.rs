@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use flashpan_host::HostError;
-use flashpan_host::store::process_dir::RunDir;
+use flashpan_host::store::process_dir::ProcessDir;
 use flashpan_image::Image;
 use flashpan_types::policy::{DEFAULT_MEMORY_MIB, Limits, Policy, RunSpec, Tier};
 use serde_json::{Value, json};
@@ -179,7 +179,7 @@ impl Backend {
 }
 
 /// Refuses a CPU limit that the caller named, unless this process has the cgroup controller to enforce it.
-fn check_cpu_limit(run_dir: &RunDir, limits: &Limits) -> Result<(), HostError> {
+fn check_cpu_limit(run_dir: &ProcessDir, limits: &Limits) -> Result<(), HostError> {
     if !limits.cpus_requested {
         return Ok(());
     }

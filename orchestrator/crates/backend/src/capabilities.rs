@@ -1,7 +1,7 @@
 //! What each backend can do.
 
 use flashpan_host::HostError;
-use flashpan_protocol::Access;
+use flashpan_protocol::ShareAccess;
 use flashpan_types::policy::Share;
 
 /// `Capabilities` describes a backend to the code above it, which never asks for the backend's tier.
@@ -91,7 +91,7 @@ impl Capabilities {
     /// Returns whether a program uses `share` where it lies on the host, rather than a copy. A writable share in the
     /// workspace is copied on every backend.
     pub fn uses_in_place(self, share: &Share) -> bool {
-        self.uses_host_files && (share.access == Access::ReadOnly || !share.is_in_workspace())
+        self.uses_host_files && (share.access == ShareAccess::ReadOnly || !share.is_in_workspace())
     }
 }
 

@@ -10,14 +10,15 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use flashpan_host::scaled_timeout;
 use flashpan_protocol::{
-    Exit, GuestLimits, MAX_OBSERVATIONS, MAX_OBSERVED, Observation, Reply, Request, Restrictions, Run, Stream,
+    ExitReport, GuestLimits, MAX_OBSERVATION_BYTES, MAX_OBSERVATIONS, Observation, Reply, Request,
+    Restrictions, RunRequest, Stream,
 };
 use flashpan_types::Status;
-use flashpan_types::policy::{Command, Limits};
+use flashpan_types::policy::{Limits, ProgramCommand};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use crate::agent::{Channel, ChannelInput, Event};
+use crate::agent::{Channel, ChannelEvent, ChannelInput};
 use crate::sandbox::Sandbox;
 
 /// No system call has a longer name.
@@ -42,7 +43,7 @@ pub type OutputSink<'a> = &'a mut (dyn FnMut(Stream, Vec<u8>) + Send);
 /// A `CommandRequest` is a command together with the rules that it runs under.
 #[derive(Debug)]
 pub struct CommandRequest<'a> {
-    pub command: Command,
+    pub command: ProgramCommand,
     pub limits: &'a Limits,
     pub restrictions: Restrictions,
     /// These file writes have been sent and not yet acknowledged. The command is sent without waiting for them,
@@ -54,7 +55,7 @@ impl CommandRequest<'_> {
     /// Returns a request to run `argv` under `limits`, with no files and no policy.
     pub fn unrestricted(argv: Vec<String>, limits: &Limits) -> CommandRequest<'_> {
         CommandRequest {
-            command: Command { argv, ..Command::default() },
+            command: ProgramCommand { argv, ..ProgramCommand::default() },
             limits,
             restrictions: Restrictions::default(),
             pending_writes: Vec::new(),
@@ -66,7 +67,7 @@ impl CommandRequest<'_> {
 #[derive(Debug)]
 pub struct CommandResult {
     pub status: Status,
-    pub exit: Exit,
+    pub exit: ExitReport,
     pub started: Instant,
     /// These are the system calls that the agent traced or refused.
     pub observations: Vec<Observation>,
@@ -76,7 +77,7 @@ pub struct CommandResult {
 
 /// A `Termination` is the agent's report of an exit, and the limit for which the host asked for it, if any.
 struct Termination {
-    exit: Exit,
+    exit: ExitReport,
     host_limit: Option<Status>,
 }
 
@@ -98,8 +99,8 @@ impl Sandbox {
         let cpu_time =
             if host_cpu_before.is_some() && is_cpu_time_implied { Duration::MAX } else { limits.cpu_time };
 
-        let Command { argv, env, fallback, memory_error } = command;
-        let run = Run {
+        let ProgramCommand { argv, env, fallback, memory_error } = command;
+        let run = RunRequest {
             argv,
             fallback,
             memory_error,
@@ -107,7 +108,7 @@ impl Sandbox {
             restrictions,
             timeout: limits.timeout,
             cpu_time,
-            excused: limits.excused,
+            max_cpu_wait: limits.cpu_wait_allowance,
             limits: guest_limits,
         };
         let mut program = self.agent.open(Request::Run(run.into()));
@@ -124,7 +125,7 @@ impl Sandbox {
         let started = Instant::now();
 
         // The agent stops the program on time. This deadline is for an agent that does not.
-        let deadline = limits.timeout + limits.excused + scaled_timeout(5);
+        let deadline = limits.timeout + limits.cpu_wait_allowance + scaled_timeout(5);
         let mut observations = Vec::new();
         let streaming = self.stream_until_exit(
             &mut program,
@@ -140,16 +141,16 @@ impl Sandbox {
         let kernel_limit = self.was_oom_killed().then_some(Status::MemoryLimit);
         let Termination { mut exit, host_limit } = match termination {
             Err(_) if kernel_limit.is_some() => {
-                Termination { exit: Exit::killed(started.elapsed()), host_limit: None }
+                Termination { exit: ExitReport::killed(started.elapsed()), host_limit: None }
             }
             termination => termination?,
         };
 
         // The host's count of CPU time replaces an inflated one, unless that count is what ended the program.
         if let (Some(before), Some(after)) = (host_cpu_before, self.host_cpu_time())
-            && exit.cpu <= cpu_time
+            && exit.cpu_time <= cpu_time
         {
-            exit.cpu = exit.cpu.min(after.saturating_sub(before));
+            exit.cpu_time = exit.cpu_time.min(after.saturating_sub(before));
         }
         let status = Status::of(&exit, host_limit.or(kernel_limit));
         if status != Status::Ok && self.is_host_disk_full() {
@@ -178,15 +179,15 @@ impl Sandbox {
                 never = &mut sending_stdin => match never {},
                 result = &mut out_of_memory, if host_limit.is_none() => result.map(|()| Status::MemoryLimit)?,
                 event = program.next() => match event? {
-                    Event::Reply(Reply::Exited(exit)) => return Ok(Termination { exit, host_limit }),
-                    Event::Reply(Reply::Observed(seen)) => {
-                        let fits = seen.target.len() <= MAX_OBSERVED && seen.call.len() <= MAX_CALL_NAME;
+                    ChannelEvent::Reply(Reply::Exited(exit)) => return Ok(Termination { exit, host_limit }),
+                    ChannelEvent::Reply(Reply::Observed(seen)) => {
+                        let fits = seen.target.len() <= MAX_OBSERVATION_BYTES && seen.call.len() <= MAX_CALL_NAME;
                         ensure!(fits && observations.len() < MAX_OBSERVATIONS, "the agent sent more than it may");
                         observations.push(seen);
                         continue;
                     }
-                    Event::Reply(_) => bail!("the agent answered out of turn"),
-                    Event::Data(stream, mut bytes) => {
+                    ChannelEvent::Reply(_) => bail!("the agent answered out of turn"),
+                    ChannelEvent::Data(stream, mut bytes) => {
                         let fits = bytes.len() <= output_left;
                         bytes.truncate(output_left);
                         output_left -= bytes.len();

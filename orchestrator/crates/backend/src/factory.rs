@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use flashpan_confine::idmap::IdMap;
-use flashpan_host::helper::IDS;
+use flashpan_host::helper::IMAGE_ID_MAP;
 use flashpan_host::store::copy::link_or_copy;
-use flashpan_host::store::process_dir::RunDir;
+use flashpan_host::store::process_dir::ProcessDir;
 use flashpan_host::store::{cache, make_private_dir};
 use flashpan_host::{HostError, label};
-use flashpan_image::{BASE, Image, Images};
+use flashpan_image::{BASE, Image, ImageCatalog};
 use flashpan_protocol::GuestConfig;
 use flashpan_types::policy::{Limits, Policy, Tier};
 
@@ -22,19 +22,19 @@ use crate::container::ContainerBackend;
 #[cfg(feature = "fake")]
 use crate::fake::FakeBackend;
 use crate::firecracker::checkpoint::SavedMicroVm;
-use crate::firecracker::probe::{self, Verdict};
+use crate::firecracker::probe::{self, BootFailureRecord};
 use crate::firecracker::{FirecrackerBackend, SpareVmm};
 use crate::oci::OciBackend;
 use crate::process::ProcessBackend;
 use crate::sandbox::{Isolation, Sandbox};
 use crate::sandbox_image::{ImageLocation, PinnedForm, PinnedImage, SandboxImage};
-use crate::settings::Settings;
+use crate::settings::BackendSettings;
 use crate::spec::SandboxSpec;
 
 /// A `BackendFactory` holds what all of a process's backends share.
 #[derive(Debug)]
 pub struct BackendFactory {
-    images: Arc<Images>,
+    images: Arc<ImageCatalog>,
     provider: Provider,
     /// A shipped image is packed into a layer once, while any others who need that layer wait.
     packing: tokio::sync::Mutex<()>,
@@ -49,9 +49,9 @@ enum Provider {
 
 #[derive(Debug)]
 struct HostProvider {
-    run_dir: Arc<RunDir>,
+    run_dir: Arc<ProcessDir>,
     spare_vmm: Arc<SpareVmm>,
-    settings: Settings,
+    settings: BackendSettings,
 }
 
 /// `Restore` holds the arguments of [`BackendFactory::restore`].
@@ -78,8 +78,8 @@ pub struct Restored {
 
 impl BackendFactory {
     /// Claims a directory in the cache and a cgroup for this process's sandboxes.
-    pub fn new(images: Arc<Images>, settings: Settings) -> Result<BackendFactory> {
-        let run_dir = Arc::new(RunDir::create(&images.cache)?);
+    pub fn new(images: Arc<ImageCatalog>, settings: BackendSettings) -> Result<BackendFactory> {
+        let run_dir = Arc::new(ProcessDir::create(&images.cache)?);
         let provider = Provider::Host(HostProvider { run_dir, spare_vmm: Arc::default(), settings });
         Ok(BackendFactory { images, provider, packing: Default::default() })
     }
@@ -89,12 +89,12 @@ impl BackendFactory {
     pub fn fake(backend: FakeBackend) -> Result<BackendFactory> {
         let dir = tempfile::tempdir()?;
         let home = flashpan_host::store::home::Home::at(dir.path().join("home"))?;
-        let images = Images::new(&home, cache::Cache::at(dir.path())?);
+        let images = ImageCatalog::new(&home, cache::Cache::at(dir.path())?);
         Ok(BackendFactory { images, provider: Provider::Fake(backend, dir), packing: Default::default() })
     }
 
     /// Returns the images that backends are opened on.
-    pub fn images(&self) -> &Arc<Images> {
+    pub fn images(&self) -> &Arc<ImageCatalog> {
         &self.images
     }
 
@@ -139,7 +139,8 @@ impl BackendFactory {
     pub fn check_recent_failure(&self, tier: Tier) -> Result<()> {
         self.check_host(tier)?;
         if self.boots_microvms(tier)
-            && let Some(failure) = Verdict::open(&self.images.cache)?.and_then(|record| record.failure())
+            && let Some(failure) =
+                BootFailureRecord::open(&self.images.cache)?.and_then(|record| record.failure())
         {
             return Err(failure.into());
         }
@@ -162,7 +163,7 @@ impl BackendFactory {
         // Any other image may fail for reasons of its own.
         if self.boots_microvms(backend.tier)
             && backend.image().is_some_and(|image| image.name == BASE)
-            && let Some(record) = Verdict::open(&self.images.cache)?
+            && let Some(record) = BootFailureRecord::open(&self.images.cache)?
         {
             record.record(sandbox.as_ref().err())?;
         }
@@ -204,7 +205,8 @@ impl BackendFactory {
             ImageLocation::Open { backend, .. } => Arc::clone(backend),
             ImageLocation::Pinned(pinned) => {
                 let PinnedForm::Layers(contents) = &pinned.form else { bail!("it is a microVM's") };
-                let image = self.images.revive(&pinned.source, contents, &self.pinned_files_dir()).await?;
+                let image =
+                    self.images.open_from_copies(&pinned.source, contents, &self.pinned_files_dir()).await?;
                 Arc::new(self.open(Tier::Container, Some(image)).await?)
             }
         };
@@ -275,12 +277,13 @@ impl BackendFactory {
             return Ok((pinned.form.clone(), paths));
         }
         if let Some(RootDisk { path, guest }) = self.root_disk(image) {
-            let file = format!("root-{}.ext4", cache::key(&[&cache::identity(&path)?]));
+            let file = format!("root-{}.ext4", cache::key(&[&cache::file_identity(&path)?]));
             return Ok((PinnedForm::Disk { file, guest: guest.clone() }, vec![path]));
         }
         let _packing = self.packing.lock().await;
         let contents = self.images.contents(image.source()).await.context("keeping the sandbox's image")?;
-        let paths = contents.layers.iter().map(|layer| self.images.store.path(&layer.blob.digest)).collect();
+        let paths =
+            contents.layers.iter().map(|layer| self.images.store.blob_path(&layer.blob.digest)).collect();
         Ok((PinnedForm::Layers(contents), paths))
     }
 
@@ -307,7 +310,9 @@ impl HostProvider {
             Tier::None => Capabilities::NO_ISOLATION,
             Tier::Process => Capabilities::PROCESS,
             Tier::Container if self.settings.runtime.is_some() => Capabilities::OCI,
-            Tier::Container => Capabilities { has_root: *IDS != IdMap::Single, ..Capabilities::CONTAINER },
+            Tier::Container => {
+                Capabilities { has_root: *IMAGE_ID_MAP != IdMap::Single, ..Capabilities::CONTAINER }
+            }
             Tier::Vm => Capabilities::MICROVM,
         }
     }

@@ -2,13 +2,13 @@
 
 use flashpan_host::shortage::FlatError;
 
-use crate::agent::Refused;
+use crate::agent::AgentError;
 use crate::firecracker::ConsoleError;
 
 /// Flattens a sandbox's failure. An agent or a microVM's console can report a shortage only as text, so an error that
 /// quotes one of them is classified as another process's.
 pub fn flatten_error(error: &anyhow::Error) -> FlatError {
-    if error.is::<Refused>() || error.is::<ConsoleError>() {
+    if error.is::<AgentError>() || error.is::<ConsoleError>() {
         FlatError::from_other_process(format!("{error:#}"))
     } else {
         FlatError::new(error)
@@ -18,13 +18,14 @@ pub fn flatten_error(error: &anyhow::Error) -> FlatError {
 #[cfg(test)]
 mod tests {
     use flashpan_host::shortage::Shortage;
-    use flashpan_protocol::Blame;
+    use flashpan_protocol::FailureKind;
 
     use super::*;
 
     #[test]
     fn a_shortage_that_the_agent_reports_is_recognised() {
-        let reported = Refused { message: "Too many open files (os error 24)".into(), blame: Blame::Sandbox };
+        let reported =
+            AgentError { message: "Too many open files (os error 24)".into(), blame: FailureKind::Sandbox };
         let error = anyhow::Error::new(reported).context("starting the program");
         assert_eq!(Shortage::of(&flatten_error(&error)), Some(Shortage::FileDescriptors));
     }

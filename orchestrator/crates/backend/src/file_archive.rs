@@ -6,11 +6,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use flashpan_host::scaled_timeout;
-use flashpan_protocol::long_lived::Ask;
-use flashpan_protocol::{CHUNK, Reply, Request};
+use flashpan_protocol::long_lived::LongLivedRequest;
+use flashpan_protocol::{CHUNK_BYTES, Reply, Request};
 use tokio::time::timeout;
 
-use crate::agent::{AgentClient, Event};
+use crate::agent::{AgentClient, ChannelEvent};
 use crate::blocking::run_blocking;
 
 const ARCHIVE: &str = "files.tar";
@@ -22,27 +22,27 @@ const HEADER_BYTES: u64 = 256 << 20;
 pub async fn save(agent: &AgentClient, dir: &Path, disk_bytes: u64) -> Result<()> {
     // Sparse files and headers take more room in an archive than on the sandbox's disk.
     let mut bytes_left = 2 * disk_bytes + HEADER_BYTES;
-    let mut channel = agent.open(Request::Resident(Ask::Save));
+    let mut channel = agent.open(Request::LongLived(LongLivedRequest::Save));
     let mut archive = File::create(dir.join(ARCHIVE))?;
     loop {
         match timeout(scaled_timeout(60), channel.next()).await.context("saving the files")?? {
-            Event::Data(_, bytes) => {
+            ChannelEvent::Data(_, bytes) => {
                 bytes_left = bytes_left
                     .checked_sub(bytes.len() as u64)
                     .context("its sparse files are too large to save; remove them")?;
                 archive.write_all(&bytes)?;
             }
-            Event::Reply(Reply::Done) => return Ok(()),
-            Event::Reply(_) => bail!("the agent answered out of turn"),
+            ChannelEvent::Reply(Reply::Done) => return Ok(()),
+            ChannelEvent::Reply(_) => bail!("the agent answered out of turn"),
         }
     }
 }
 
 /// Unpacks the archive in `dir` in a new sandbox whose disk holds `disk_bytes`.
 pub async fn restore(agent: &AgentClient, dir: &Path, disk_bytes: u64) -> Result<()> {
-    let mut channel = agent.open(Request::Resident(Ask::Restore { disk_bytes }));
+    let mut channel = agent.open(Request::LongLived(LongLivedRequest::Restore { disk_bytes }));
     let mut archive = File::open(dir.join(ARCHIVE))?;
-    let mut buffer = vec![0; 16 * CHUNK];
+    let mut buffer = vec![0; 16 * CHUNK_BYTES];
     while let length @ 1.. = run_blocking(|| archive.read(&mut buffer))? {
         let sending = channel.send(&buffer[..length]);
         timeout(scaled_timeout(60), sending).await.context("restoring the files")??;

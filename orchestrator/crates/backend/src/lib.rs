@@ -37,5 +37,5 @@ pub use self::factory::{BackendFactory, Restore, Restored};
 pub use self::failure::flatten_error;
 pub use self::sandbox::{Sandbox, TeardownGuard};
 pub use self::sandbox_image::{PinnedImage, SandboxImage};
-pub use self::settings::{Runtime, Settings};
+pub use self::settings::{BackendSettings, OciRuntime};
 pub use self::spec::SandboxSpec;

@@ -9,20 +9,20 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use flashpan_confine::idmap::IdMap;
-use flashpan_host::cgroups::Lease;
-use flashpan_host::helper::{Helper, IDS};
-use flashpan_host::process::Process;
+use flashpan_host::cgroups::SandboxCgroup;
+use flashpan_host::helper::{Helper, IMAGE_ID_MAP};
+use flashpan_host::process::ChildProcess;
 use flashpan_host::shortage::FlatError;
-use flashpan_host::store::process_dir::RunDir;
+use flashpan_host::store::process_dir::ProcessDir;
 use flashpan_host::{HostError, label, last_lines, scaled_timeout, setup_host_cure, tools};
 use flashpan_image::Image;
-use flashpan_protocol::{GuestLimits, OCI_AGENT, OciConfig, OciGuest};
+use flashpan_protocol::{GuestLimits, OCI_AGENT, OciConfig, OciGuestConfig};
 use flashpan_types::policy::{Control, Policy};
 use serde_json::json;
 
 use crate::agent::AgentClient;
 use crate::capabilities::cannot_enforce;
-use crate::settings::Runtime;
+use crate::settings::OciRuntime;
 use crate::spec::SandboxSpec;
 
 /// The runtime and the agent share the program's cgroup, so it has room for them and is only a backstop.
@@ -46,27 +46,27 @@ const CAPABILITIES: [&str; 9] = [
 #[derive(Debug)]
 pub struct OciBackend {
     pub image: Image,
-    runtime: Runtime,
+    runtime: OciRuntime,
     /// The first line of the runtime's `--version`.
     pub version: String,
     is_gvisor: bool,
-    pub run_dir: Arc<RunDir>,
+    pub run_dir: Arc<ProcessDir>,
 }
 
 /// An `OciContainer` owns the helper that runs the OCI runtime. Dropping it blocks until all of it has gone; the fields
 /// are in the order that they must be dropped in.
 #[derive(Debug)]
 pub struct OciContainer {
-    helper: Process,
+    helper: ChildProcess,
     stderr_reader: PipeReader,
     pub network_namespace: OwnedFd,
-    pub cgroup: Option<Lease>,
+    pub cgroup: Option<SandboxCgroup>,
     pub backend: Arc<OciBackend>,
 }
 
 impl OciBackend {
     /// Finds the runtime, and checks that it can be used on this host.
-    pub fn open(image: Image, runtime: &Runtime, run_dir: Arc<RunDir>) -> Result<OciBackend> {
+    pub fn open(image: Image, runtime: &OciRuntime, run_dir: Arc<ProcessDir>) -> Result<OciBackend> {
         let missing = || {
             HostError::new(
                 format!("the OCI runtime {:?} cannot be run", runtime.program),
@@ -77,7 +77,7 @@ impl OciBackend {
         let version = Command::new(&program).arg("--version").output().map_err(|_| missing())?.stdout;
         let version = last_lines(version.split(|&byte| byte == b'\n').next().unwrap_or_default(), 1);
         let is_gvisor = version.starts_with("runsc");
-        if *IDS == IdMap::Single {
+        if *IMAGE_ID_MAP == IdMap::Single {
             return Err(HostError::new("an OCI runtime needs subordinate uids", setup_host_cure()).into());
         } else if is_gvisor && image.guest.label.is_some() {
             return Err(HostError::new(
@@ -86,7 +86,7 @@ impl OciBackend {
             )
             .into());
         }
-        let runtime = Runtime { program: program.display().to_string(), flags: runtime.flags.clone() };
+        let runtime = OciRuntime { program: program.display().to_string(), flags: runtime.flags.clone() };
         Ok(OciBackend { image, runtime, version, is_gvisor, run_dir })
     }
 
@@ -100,7 +100,8 @@ impl OciBackend {
     /// agent, and cannot restrict a mount once it is made.
     pub fn check(&self, policy: &Policy) -> Result<(), HostError> {
         let is_unenforceable = |control: &Control| {
-            self.is_gvisor && !matches!(control, Control::Proxy | Control::NoSpawn | Control::StrictFilter)
+            self.is_gvisor
+                && !matches!(control, Control::EgressProxy | Control::NoSpawn | Control::StrictSyscalls)
         };
         let alternative = "tier vm, or tier container without that runtime";
         match policy.controls().find(is_unenforceable) {
@@ -128,13 +129,13 @@ impl OciBackend {
     }
 
     fn launch(self: Arc<Self>, spec: &SandboxSpec) -> Result<(UnixStream, OciContainer)> {
-        let cgroup = self.run_dir.lease_cgroup("container")?;
+        let cgroup = self.run_dir.create_cgroup("container")?;
         let (stderr_reader, stderr) = std::io::pipe()?;
         let mut helper = Helper::new("runtime")?;
-        helper.ids = Some(*IDS);
+        helper.ids = Some(*IMAGE_ID_MAP);
         helper.command.stderr(stderr);
         helper.confinement.cgroup =
-            cgroup.as_ref().map(|lease| lease.0.entrances()).transpose()?.unwrap_or_default();
+            cgroup.as_ref().map(|lease| lease.0.open_join_files()).transpose()?.unwrap_or_default();
         let helper = helper.start()?;
         let network_namespace = helper.network_namespace().context("opening the container's network")?;
 
@@ -160,8 +161,10 @@ impl OciBackend {
 
     /// Returns the bundle's `config.json`.
     fn runtime_spec(&self) -> Result<String> {
-        let guest =
-            serde_json::to_string(&OciGuest { is_gvisor: self.is_gvisor, guest: self.image.guest.clone() })?;
+        let guest = serde_json::to_string(&OciGuestConfig {
+            is_gvisor: self.is_gvisor,
+            guest: self.image.guest.clone(),
+        })?;
         let mount = |place: &str, kind: &str, options: &[&str]| json!({"destination": place, "type": kind, "source": kind, "options": options});
         let namespaces = ["pid", "mount", "ipc", "uts"].map(|kind| json!({"type": kind}));
         let spec = json!({
@@ -190,8 +193,8 @@ impl OciContainer {
         let mut controls = vec!["oci_runtime"];
         controls.extend(self.backend.is_gvisor.then_some("gvisor"));
         controls.extend(["namespaces", "seccomp", "no_new_privs", "uid_range"]);
-        controls.extend(Lease::controls(None));
-        controls.extend(self.cgroup.iter().flat_map(|lease| Lease::controls(Some(lease))));
+        controls.extend(SandboxCgroup::enforced_controls(None));
+        controls.extend(self.cgroup.iter().flat_map(|lease| SandboxCgroup::enforced_controls(Some(lease))));
         controls.extend(self.backend.image.guest.label.as_ref().map(label::name));
         controls
     }
@@ -203,22 +206,22 @@ impl OciContainer {
         let backstop =
             GuestLimits { memory_bytes, processes: 2 * limits.processes + RUNTIME_TASKS, ..*limits };
         match &self.cgroup {
-            Some(lease) => lease.limit(&backstop),
+            Some(lease) => lease.set_limits(&backstop),
             None => Ok(()),
         }
     }
 
     /// Returns the cgroup's count of CPU time under gVisor, which itself counts waiting for the host's CPUs as use.
     pub fn host_cpu_time(&self) -> Option<Duration> {
-        let Lease(group) =
+        let SandboxCgroup(group) =
             self.cgroup.as_ref().filter(|lease| self.backend.is_gvisor && lease.0.limits_cpu())?;
-        group.gauges().and_then(|gauges| gauges.cpu()).ok()
+        group.open_counters().and_then(|gauges| gauges.cpu()).ok()
     }
 
     /// Returns whether the kernel has killed a process in the container for its memory.
     pub fn was_oom_killed(&self) -> bool {
         self.cgroup.as_ref().is_some_and(|lease| {
-            lease.0.gauges().and_then(|gauges| gauges.memory_kills()).is_ok_and(|kills| kills > 0)
+            lease.0.open_counters().and_then(|gauges| gauges.memory_kills()).is_ok_and(|kills| kills > 0)
         })
     }
 }

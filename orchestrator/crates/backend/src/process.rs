@@ -11,22 +11,22 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use flashpan_confine::landlock;
-use flashpan_host::cgroups::Lease;
+use flashpan_host::cgroups::SandboxCgroup;
 use flashpan_host::helper::Helper;
-use flashpan_host::process::Process;
-use flashpan_host::store::process_dir::RunDir;
+use flashpan_host::process::ChildProcess;
+use flashpan_host::store::process_dir::ProcessDir;
 use flashpan_host::uid::LeasedUid;
-use flashpan_host::{HostError, is_root, label, setting};
+use flashpan_host::{HostError, env_var, is_root, label};
 use flashpan_image::{BASE, SUPPORT_FILES};
 use flashpan_protocol::{
-    Access, GuestConfig, GuestLimits, GuestPath, ProcessConfig, USER_ID, User, WORKSPACE,
+    GuestConfig, GuestLimits, GuestPath, ProcessConfig, ShareAccess, USER_ID, User, WORKSPACE,
 };
 use flashpan_types::policy::{Control, Limits, Policy, RunSpec, Share, Tier};
 use tempfile::TempDir;
 
 use crate::agent::AgentClient;
 use crate::capabilities::{Capabilities, cannot_enforce};
-use crate::settings::Settings;
+use crate::settings::BackendSettings;
 
 const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 const STRONGER_TIERS: &str = "tier container or vm";
@@ -37,7 +37,7 @@ pub struct ProcessBackend {
     tier: Tier,
     guest: GuestConfig,
     private: Vec<PathBuf>,
-    pub run_dir: Arc<RunDir>,
+    pub run_dir: Arc<ProcessDir>,
 }
 
 /// A `ProcessSandbox` owns an agent on the host and its directory. Dropping it blocks until all of it has gone; the
@@ -45,8 +45,8 @@ pub struct ProcessBackend {
 #[derive(Debug)]
 pub struct ProcessSandbox {
     socket: UnixStream,
-    _agent: Process,
-    pub cgroup: Option<Lease>,
+    _agent: ChildProcess,
+    pub cgroup: Option<SandboxCgroup>,
     dir: TempDir,
     uid: Option<LeasedUid>,
     backend: Arc<ProcessBackend>,
@@ -54,7 +54,11 @@ pub struct ProcessSandbox {
 
 impl ProcessBackend {
     /// Opens the backend, if the kernel has what `tier` needs.
-    pub fn open(tier: Tier, run_dir: Arc<RunDir>, settings: &Settings) -> Result<ProcessBackend, HostError> {
+    pub fn open(
+        tier: Tier,
+        run_dir: Arc<ProcessDir>,
+        settings: &BackendSettings,
+    ) -> Result<ProcessBackend, HostError> {
         let is_confined = tier == Tier::Process;
         if is_confined && landlock::version() == 0 {
             return Err(HostError::new(
@@ -62,13 +66,13 @@ impl ProcessBackend {
                 "add `landlock` to its `lsm=` boot parameter",
             ));
         }
-        let path = setting("PATH").filter(|_| !is_confined).unwrap_or(SYSTEM_PATH.into());
+        let path = env_var("PATH").filter(|_| !is_confined).unwrap_or(SYSTEM_PATH.into());
         let env = BTreeMap::from([("PATH".into(), path), ("LANG".into(), "C.UTF-8".into())]);
         let guest = GuestConfig {
             env,
             python: None,
             label: settings.label.clone().filter(|_| is_confined),
-            user: User::both(USER_ID),
+            user: User::with_uid_and_gid(USER_ID),
             workspace: WORKSPACE.into(),
             home: "/home".into(),
             is_build: false,
@@ -81,11 +85,11 @@ impl ProcessBackend {
     pub fn check(&self, limits: &Limits, policy: &Policy) -> Result<(), HostError> {
         let isolation = format!("tier {}", self.tier);
         let is_unenforceable = |control: &Control| {
-            self.tier == Tier::None || matches!(control, Control::Proxy | Control::Commands)
+            self.tier == Tier::None || matches!(control, Control::EgressProxy | Control::CommandAllowlist)
         };
         if let Some(control) = policy.controls().find(is_unenforceable) {
             return Err(cannot_enforce(&isolation, control.names().1, STRONGER_TIERS));
-        } else if self.tier == Tier::None && policy.counts_on_wall {
+        } else if self.tier == Tier::None && policy.requires_isolation {
             return Err(cannot_enforce(&isolation, "level` or `network.allow", "any other tier"));
         } else if self.tier == Tier::None && limits.cpus_requested {
             return Err(cannot_enforce(&isolation, "limits.cpus", "any other tier"));
@@ -107,9 +111,10 @@ impl ProcessBackend {
             let is_nested = |outer: &Share| {
                 outer != share
                     && is_used_in_place(outer)
-                    && (share.guest.below(&outer.guest).is_some() || share.host.starts_with(&outer.host))
+                    && (share.guest.relative_to(&outer.guest).is_some()
+                        || share.host.starts_with(&outer.host))
             };
-            if !share.is_in_workspace() && !share.is_in_place() {
+            if !share.is_in_workspace() && !share.keeps_host_path() {
                 return needs_mount("a share must keep its own path or lie below /workspace".into());
             } else if is_used_in_place(share) && share.guest == GuestPath::workspace() {
                 return needs_mount("/workspace itself cannot be read-only".into());
@@ -131,8 +136,11 @@ impl ProcessBackend {
             }
         }
         let is_shared =
-            |path: &GuestPath| policy.shares.iter().any(|share| path.below(&share.guest).is_some());
-        if policy.blocked.iter().any(|path| path.below(&GuestPath::workspace()).is_some() && !is_shared(path))
+            |path: &GuestPath| policy.shares.iter().any(|share| path.relative_to(&share.guest).is_some());
+        if policy
+            .blocked
+            .iter()
+            .any(|path| path.relative_to(&GuestPath::workspace()).is_some() && !is_shared(path))
         {
             return needs_mount("it cannot block a path in /workspace that is in no share".into());
         }
@@ -184,9 +192,10 @@ impl ProcessBackend {
             fs::set_permissions(path, Permissions::from_mode(0o711))?;
         }
 
-        let cgroup = self.run_dir.lease_cgroup("process")?;
-        let gauges = cgroup.as_ref().map(|lease| lease.0.gauges()).transpose()?;
-        let entrances = cgroup.as_ref().map(|lease| lease.0.entrances()).transpose()?.unwrap_or_default();
+        let cgroup = self.run_dir.create_cgroup("process")?;
+        let gauges = cgroup.as_ref().map(|lease| lease.0.open_counters()).transpose()?;
+        let entrances =
+            cgroup.as_ref().map(|lease| lease.0.open_join_files()).transpose()?.unwrap_or_default();
         let (ours, theirs) = UnixStream::pair()?;
         let mut descriptors = vec![theirs.as_fd()];
         descriptors.extend(
@@ -214,7 +223,7 @@ fn is_open_to_all(share: &Share) -> bool {
         path.metadata().ok().is_none_or(|file| file.permissions().mode() & bits == bits)
     };
     let real = share.host.canonicalize().unwrap_or_else(|_| share.host.clone());
-    allows(&real, if share.access == Access::ReadOnly { 0o4 } else { 0o6 })
+    allows(&real, if share.access == ShareAccess::ReadOnly { 0o4 } else { 0o6 })
         && real.ancestors().skip(1).all(|dir| allows(dir, 0o1))
 }
 
@@ -222,7 +231,7 @@ impl ProcessSandbox {
     /// Sets the limits of the sandbox's cgroup, if it has one.
     pub fn apply_limits(&self, limits: &GuestLimits) -> Result<()> {
         match &self.cgroup {
-            Some(lease) => lease.limit(limits),
+            Some(lease) => lease.set_limits(limits),
             None => Ok(()),
         }
     }
@@ -244,7 +253,7 @@ impl ProcessSandbox {
             "no_new_privs",
             if self.uid.is_some() { "own_uid" } else { "single_uid" },
         ];
-        controls.extend(Lease::controls(self.cgroup.as_ref()));
+        controls.extend(SandboxCgroup::enforced_controls(self.cgroup.as_ref()));
         controls.push("disk_watchdog");
         controls.extend(self.backend.guest.label.as_ref().map(label::name));
         controls

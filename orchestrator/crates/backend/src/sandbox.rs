@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use flashpan_confine::cgroup::Group;
+use flashpan_confine::cgroup::ControlGroup;
 use flashpan_host::HostError;
 use flashpan_host::gateway::Gateway;
 use flashpan_host::store::disk_reserve::free_bytes;
 use flashpan_protocol::GuestLimits;
-use flashpan_types::policy::{Limits, Network, Tier};
+use flashpan_types::policy::{Limits, NetworkPolicy, Tier};
 
 use crate::agent::AgentClient;
 use crate::capabilities::Capabilities;
@@ -146,7 +146,7 @@ impl Sandbox {
     pub fn support_dir(&self) -> String {
         match self.isolation() {
             Isolation::Process(process) => process.support_dir().display().to_string(),
-            _ => flashpan_image::SUPPORT.into(),
+            _ => flashpan_image::SUPPORT_DIR.into(),
         }
     }
 
@@ -154,7 +154,7 @@ impl Sandbox {
     ///
     /// A microVM that has a network interface always needs one, and any other can never get one. A container can be
     /// given a gateway at any time.
-    pub fn needs_gateway(&self, network: &Network) -> Result<bool, HostError> {
+    pub fn needs_gateway(&self, network: &NetworkPolicy) -> Result<bool, HostError> {
         let allows_hosts = !network.allow.is_empty();
         let Isolation::MicroVm(vmm) = self.isolation() else { return Ok(allows_hosts) };
         let has_interface = vmm.machine().has_network;
@@ -200,7 +200,7 @@ impl Sandbox {
     }
 
     /// Returns the cgroup that is charged for the sandbox's memory, if the host has cgroups.
-    pub fn cgroup(&self) -> Option<&Group> {
+    pub fn cgroup(&self) -> Option<&ControlGroup> {
         let lease = match self.isolation() {
             Isolation::Process(process) => &process.cgroup,
             Isolation::Container(container) => &container.cgroup,

@@ -5,8 +5,8 @@
 
 use std::sync::Arc;
 
-use flashpan_image::Source;
-use flashpan_image::store::Contents;
+use flashpan_image::ResolvedImage;
+use flashpan_image::store::ImageContents;
 use flashpan_protocol::GuestConfig;
 use serde::{Deserialize, Serialize};
 
@@ -20,7 +20,7 @@ pub struct SandboxImage(pub(crate) ImageLocation);
 #[derive(Debug, Clone)]
 pub(crate) enum ImageLocation {
     /// An open backend has them.
-    Open { backend: Arc<Backend>, source: Source },
+    Open { backend: Arc<Backend>, source: ResolvedImage },
     /// They came from a stored checkpoint, and are linked in the factory's directory of pinned files.
     Pinned(Arc<PinnedImage>),
 }
@@ -28,7 +28,7 @@ pub(crate) enum ImageLocation {
 /// A `PinnedImage` describes the copy of an image that lies beside a stored checkpoint. The caller stores it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct PinnedImage {
-    pub source: Source,
+    pub source: ResolvedImage,
     pub(crate) memory_mib: u32,
     pub(crate) form: PinnedForm,
 }
@@ -40,14 +40,14 @@ pub(crate) enum PinnedForm {
     /// A microVM's root disk. Saved memory has read this very file, and a disk that was made again would differ.
     Disk { file: String, guest: GuestConfig },
     /// A container's layers. Each file is named by its digest.
-    Layers(Contents),
+    Layers(ImageContents),
     #[cfg(feature = "fake")]
     Fake,
 }
 
 impl SandboxImage {
     /// Returns the image that `backend` was opened on, which `source` names. It is `None` if there is no such image.
-    pub fn of(backend: &Arc<Backend>, source: Option<Source>) -> Option<SandboxImage> {
+    pub fn of(backend: &Arc<Backend>, source: Option<ResolvedImage>) -> Option<SandboxImage> {
         #[cfg(feature = "fake")]
         let source = match backend.kind {
             crate::backend::BackendKind::Fake(_) => Some(crate::fake::image_source()),
@@ -57,7 +57,7 @@ impl SandboxImage {
     }
 
     /// Returns the image's name and digest.
-    pub fn source(&self) -> &Source {
+    pub fn source(&self) -> &ResolvedImage {
         match &self.0 {
             ImageLocation::Open { source, .. } => source,
             ImageLocation::Pinned(pinned) => &pinned.source,

@@ -2,24 +2,22 @@
 
 use std::path::PathBuf;
 
-use flashpan_protocol::Label;
+use flashpan_protocol::SecurityLabel;
 
 /// `BackendSettings` holds what the operator has configured about isolation.
 #[derive(Debug, Clone, Default)]
-// RENAME: BackendSettings
-pub struct Settings {
+pub struct BackendSettings {
     /// The OCI runtime that starts containers in place of Flashpan's own launcher.
-    pub runtime: Option<Runtime>,
+    pub runtime: Option<OciRuntime>,
     /// The AppArmor or SELinux label, for the tiers that run programs on the host's kernel.
-    pub label: Option<Label>,
+    pub label: Option<SecurityLabel>,
     /// Flashpan's own files, which a program on the host must not read.
     pub private: Vec<PathBuf>,
 }
 
 /// An `OciRuntime` is the command line of a runtime such as runc or gVisor.
 #[derive(Debug, Clone)]
-// RENAME: OciRuntime
-pub struct Runtime {
+pub struct OciRuntime {
     pub program: String,
     pub flags: Vec<String>,
 }

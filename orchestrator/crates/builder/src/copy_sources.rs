@@ -6,11 +6,11 @@ use std::io::{self, BufReader, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use flashpan_host::detached;
-use flashpan_image::name::{Digest, Hashed};
-use flashpan_image::store::Store;
+use flashpan_host::spawn_detached;
+use flashpan_image::name::{Digest, HashingReader};
+use flashpan_image::store::ImageStore;
 use flashpan_image::tree::Tree;
-use flashpan_layer::{Ignore, Packer, Task, XATTR_KEY, select};
+use flashpan_layer::{DockerIgnore, TarPacker, TreeOperation, XATTR_KEY_PREFIX, select};
 use flashpan_protocol::User;
 use sha2::{Digest as _, Sha256};
 use tar::{Archive, Builder, Entry, EntryType, Header};
@@ -50,18 +50,18 @@ pub enum SourceOwners {
 impl CopySources {
     /// Packs the files of the build context that match `patterns`, in less than `max_bytes`.
     pub async fn from_context(
-        store: &Store,
+        store: &ImageStore,
         context: &Path,
         patterns: Vec<String>,
-        ignore: Ignore,
+        ignore: DockerIgnore,
         max_bytes: u64,
     ) -> Result<CopySources> {
         let mut tar = store.stage()?.into_file();
         let context = context.to_owned();
-        detached(move || {
-            let selection = select::sources(&context, &patterns, &ignore)?;
+        spawn_detached(move || {
+            let selection = select::copy_sources(&context, &patterns, &ignore)?;
             let mut packer =
-                BufReader::with_capacity(256 << 10, Packer::new(selection.items)).take(max_bytes);
+                BufReader::with_capacity(256 << 10, TarPacker::new(selection.items)).take(max_bytes);
             ensure!(
                 io::copy(&mut packer, &mut tar)? < max_bytes,
                 "its sources exceed {} MiB; --max-size-mib raises the limit",
@@ -73,10 +73,10 @@ impl CopySources {
     }
 
     /// Packs the files of another stage or image that match `patterns`.
-    pub async fn from_tree(store: &Store, tree: &Tree, patterns: Vec<String>) -> Result<CopySources> {
+    pub async fn from_tree(store: &ImageStore, tree: &Tree, patterns: Vec<String>) -> Result<CopySources> {
         let tar = store.stage()?.into_file();
-        let is_one_file = tree.ask(Task::Copy(patterns), Some(tar.try_clone()?.into())).await?;
-        detached(move || CopySources::from_tar(tar, is_one_file, SourceOwners::Kept)).await
+        let is_one_file = tree.run_task(TreeOperation::Copy(patterns), Some(tar.try_clone()?.into())).await?;
+        spawn_detached(move || CopySources::from_tar(tar, is_one_file, SourceOwners::Kept)).await
     }
 
     /// Reads through a finished tar to count and fingerprint its entries.
@@ -98,7 +98,7 @@ impl CopySources {
                 (name, header.entry_type(), header.mode()?, owner, entry.link_name()?)
             ));
             hash.update(format!("{:?}", extended_attributes(&mut entry)?));
-            let mut content = Hashed::new(entry);
+            let mut content = HashingReader::new(entry);
             io::copy(&mut content, &mut io::sink())?;
             hash.update(content.digest().hex());
             entry_count += 1;
@@ -143,7 +143,7 @@ fn extended_attributes(entry: &mut Entry<'_, impl Read>) -> io::Result<Vec<(Stri
     let records = entry.pax_extensions()?.into_iter().flatten().flatten();
     let pairs =
         records.filter_map(|record| Some((record.key().ok()?.to_owned(), record.value_bytes().to_vec())));
-    Ok(pairs.filter(|(key, _)| key.starts_with(XATTR_KEY)).collect())
+    Ok(pairs.filter(|(key, _)| key.starts_with(XATTR_KEY_PREFIX)).collect())
 }
 
 fn set_owner(header: &mut Header, owner: User) {

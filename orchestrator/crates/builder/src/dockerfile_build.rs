@@ -8,10 +8,10 @@ use flashpan_backend::OutputSink;
 use flashpan_host::last_lines;
 use flashpan_image::name::Reference;
 use flashpan_image::oci::{OWNER_LABEL, Platform};
-use flashpan_image::store::Contents;
-use flashpan_image::tree::Allowance;
-use flashpan_image::{Images, Source, pull};
-use flashpan_layer::Ignore;
+use flashpan_image::store::ImageContents;
+use flashpan_image::tree::UnpackLimit;
+use flashpan_image::{ImageCatalog, ResolvedImage, pull};
+use flashpan_layer::DockerIgnore;
 use flashpan_runtime::{BuildSandboxes, Tiers};
 
 use crate::copy_sources::CopySources;
@@ -31,33 +31,29 @@ pub fn package_indexes() -> impl Iterator<Item = &'static str> {
 
 /// A `DockerfileBuild` is a Dockerfile with everything that is needed to build it.
 #[derive(Debug)]
-// RENAME: DockerfileBuild
-pub struct Build<'a> {
+pub struct DockerfileBuild<'a> {
     pub dockerfile: Dockerfile,
     /// This is the build context: the directory that `COPY` reads from.
     pub context: PathBuf,
     /// This is the text of `.dockerignore`.
-    // RENAME: dockerignore
-    pub ignore: String,
+    pub dockerignore: String,
     /// These are the values of `--build-arg`.
-    // RENAME: build_args
-    pub args: Variables,
+    pub build_args: Variables,
     /// This names the stage to build. The default is the last stage.
     pub target: Option<String>,
     pub use_cache: bool,
     /// If this is set, base images are pulled without TLS.
     pub plain_http: bool,
     /// This bounds what a pulled image, and what the new layers, may unpack to.
-    // RENAME: unpack_limit
-    pub allowance: Allowance,
+    pub unpack_limit: UnpackLimit,
     pub tiers: &'a Tiers,
     pub sandboxes: BuildSandboxes<'a>,
 }
 
 /// A `BuildRun` is the state of a Dockerfile's build while it is under way.
 struct BuildRun<'a> {
-    build: &'a Build<'a>,
-    images: &'a Images,
+    build: &'a DockerfileBuild<'a>,
+    images: &'a ImageCatalog,
     executor: StepExecutor<'a>,
     /// These are the `ARG`s before the first `FROM`.
     global_args: Variables,
@@ -68,17 +64,22 @@ struct BuildRun<'a> {
     stages_opened: usize,
 }
 
-impl Build<'_> {
+impl DockerfileBuild<'_> {
     /// Builds the image and stores it under `name`. `output` takes what the steps print. The caller holds the image
     /// store, so that no blob is collected meanwhile.
-    pub async fn run(&self, name: &Reference, is_trusted: bool, output: OutputSink<'_>) -> Result<Source> {
+    pub async fn run(
+        &self,
+        name: &Reference,
+        is_trusted: bool,
+        output: OutputSink<'_>,
+    ) -> Result<ResolvedImage> {
         let images = &*self.tiers.images;
         let executor = StepExecutor {
             tiers: self.tiers,
             sandboxes: &self.sandboxes,
             owner: None,
             use_cache: self.use_cache,
-            unpack_limit: self.allowance,
+            unpack_limit: self.unpack_limit,
             output,
         };
         let mut builder = BuildRun {
@@ -91,14 +92,14 @@ impl Build<'_> {
             stages_opened: 0,
         };
         let stage = builder.execute_all().await?;
-        for unused in self.args.keys().filter(|name| !builder.declared_args.contains(*name)) {
+        for unused in self.build_args.keys().filter(|name| !builder.declared_args.contains(*name)) {
             eprintln!("flashpan: no ARG takes the --build-arg {unused:?}");
         }
 
         let mut stage = stage.context("the Dockerfile has no FROM")?;
         stage.contents.config.config.labels.remove(OWNER_LABEL);
         let image = builder.executor.finish(&mut stage).await?;
-        images.add(name, image.manifest.clone(), is_trusted, Allowance::ANY).await
+        images.add(name, image.manifest.clone(), is_trusted, UnpackLimit::UNLIMITED).await
     }
 }
 
@@ -233,7 +234,7 @@ impl BuildRun<'_> {
         let store = &self.images.store;
         let build = self.build;
         let Some(name) = from else {
-            let ignore = Ignore::parse(&build.ignore).context("in .dockerignore")?;
+            let ignore = DockerIgnore::parse(&build.dockerignore).context("in .dockerignore")?;
             let max_bytes = self.executor.unpack_limit.total();
             return CopySources::from_context(store, &build.context, patterns, ignore, max_bytes).await;
         };
@@ -255,7 +256,7 @@ impl BuildRun<'_> {
                 None => (word.as_str(), None),
             };
             ensure!(!name.is_empty(), "write it as NAME or NAME=DEFAULT");
-            let value = match (self.build.args.get(name), default) {
+            let value = match (self.build.build_args.get(name), default) {
                 (None, Some(default)) => Some(Lexer { escape, variables: &variables }.expand(default)?),
                 (given, _) => given.or(self.global_args.get(name)).cloned(),
             };
@@ -282,7 +283,7 @@ impl BuildRun<'_> {
     async fn open_stage(&mut self, name: &str) -> Result<Stage> {
         let (contents, args) = match self.earlier_stage(name) {
             Some(stage) => (stage.contents.clone(), stage.args.clone()),
-            None if name == "scratch" => (Contents::default(), Variables::new()),
+            None if name == "scratch" => (ImageContents::default(), Variables::new()),
             None => (self.find_or_pull(name).await?, Variables::new()),
         };
         self.stages_opened += 1;
@@ -293,19 +294,19 @@ impl BuildRun<'_> {
     }
 
     /// Returns the configuration and layers of the image `name`, which is pulled if it is not here.
-    async fn find_or_pull(&mut self, name: &str) -> Result<Contents> {
+    async fn find_or_pull(&mut self, name: &str) -> Result<ImageContents> {
         let images = self.images;
         if images.look_up(name)?.is_none() {
             let reference = name.parse()?;
             let manifest =
-                pull::pull(&images.store, &reference, self.build.plain_http, self.build.allowance).await?;
-            images.add(&reference, manifest, false, self.build.allowance).await?;
+                pull::pull(&images.store, &reference, self.build.plain_http, self.build.unpack_limit).await?;
+            images.add(&reference, manifest, false, self.build.unpack_limit).await?;
         }
-        let source = images.source(name).await?;
+        let source = images.resolve_or_build(name).await?;
         let contents = images.contents(&source).await?;
         // Otherwise an API key could choose what the operator builds on, by taking a well-known name first.
         ensure!(
-            !contents.config.config.labels.contains_key(OWNER_LABEL) || source.digest.goes_by(name),
+            !contents.config.config.labels.contains_key(OWNER_LABEL) || source.digest.is_named_by(name),
             "{name} was made with an API key; to build on it, write its digest, {}",
             source.digest.short()
         );

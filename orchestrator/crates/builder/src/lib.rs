@@ -17,6 +17,6 @@ mod step_executor;
 pub mod templates;
 
 pub use self::dockerfile::Dockerfile;
-pub use self::dockerfile_build::{Build, package_indexes};
+pub use self::dockerfile_build::{DockerfileBuild, package_indexes};
 #[cfg(feature = "fuzz")]
 pub use self::fuzz::fuzz;

@@ -5,14 +5,14 @@ use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use flashpan_host::detached;
+use flashpan_host::spawn_detached;
 use flashpan_image::name::Digest;
 use flashpan_image::oci::MAX_LAYERS;
-use flashpan_image::store::{Contents, Layer, Store};
-use flashpan_image::tree::{Allowance, Tree};
+use flashpan_image::store::{ImageContents, ImageStore, Layer};
+use flashpan_image::tree::{Tree, UnpackLimit};
 use flashpan_layer::account::Account;
-use flashpan_layer::prepare::{PATH, usual_env};
-use flashpan_layer::{Task, plain};
+use flashpan_layer::prepare::{DEFAULT_PATH, default_env};
+use flashpan_layer::{TreeOperation, normalize};
 use flashpan_protocol::{GuestConfig, User};
 
 use crate::copy_sources::{CopySources, Placement, add_dir};
@@ -26,7 +26,7 @@ const CACHE_VERSION: &str = "1";
 pub struct Stage {
     /// This is the name after `AS`, in lower case.
     pub alias: Option<String>,
-    pub contents: Contents,
+    pub contents: ImageContents,
     /// These are the `ARG`s that the stage has declared.
     pub args: Variables,
     /// This directory holds the unpacked tree.
@@ -34,18 +34,18 @@ pub struct Stage {
     /// If this is set and there is no working directory, a `RUN` starts in its user's home instead of the root.
     pub starts_at_home: bool,
     /// This bounds what all layers may unpack to, including the base image's and the cached ones.
-    pub total_unpack_limit: Option<Allowance>,
-    store: Store,
+    pub total_unpack_limit: Option<UnpackLimit>,
+    store: ImageStore,
     /// This counts the layers that the tree already has.
     unpacked_layers: usize,
 }
 
 impl Stage {
     /// Creates `dir`, and returns a stage that starts from `contents`.
-    pub fn new(store: &Store, dir: PathBuf, mut contents: Contents) -> Result<Stage> {
+    pub fn new(store: &ImageStore, dir: PathBuf, mut contents: ImageContents) -> Result<Stage> {
         // As in Docker, so that `ENV PATH=/more:$PATH` keeps the usual places.
         if !contents.config.config.env().contains_key("PATH") {
-            contents.config.config.set_variable("PATH", PATH);
+            contents.config.config.set_variable("PATH", DEFAULT_PATH);
         }
         std::fs::create_dir(&dir)?;
         Ok(Stage {
@@ -67,16 +67,16 @@ impl Stage {
 
     /// Resolves `path` against the working directory. The result is relative to the root, and has no `.` or `..`.
     pub fn resolve_path(&self, path: &str) -> PathBuf {
-        plain(&Path::new(&self.contents.config.config.working_dir).join(path))
+        normalize(&Path::new(&self.contents.config.config.working_dir).join(path))
     }
 
     /// Returns the tree, with every layer so far unpacked.
     pub async fn tree(&mut self) -> Result<Tree> {
-        self.unpack_pending(&mut Allowance::ANY.clone()).await
+        self.unpack_pending(&mut UnpackLimit::UNLIMITED.clone()).await
     }
 
     /// Unpacks the layers that the tree lacks, within the stage's own limit or else within `unpack_limit`.
-    async fn unpack_pending(&mut self, unpack_limit: &mut Allowance) -> Result<Tree> {
+    async fn unpack_pending(&mut self, unpack_limit: &mut UnpackLimit) -> Result<Tree> {
         let tree = Tree::within(&self.dir);
         let unpack_limit = self.total_unpack_limit.as_mut().unwrap_or(unpack_limit);
         tree.unpack(&self.store, &self.contents.layers[self.unpacked_layers..], unpack_limit).await?;
@@ -109,7 +109,7 @@ impl Stage {
         &mut self,
         cache_key: &str,
         layer: Layer,
-        unpack_limit: &mut Allowance,
+        unpack_limit: &mut UnpackLimit,
     ) -> Result<()> {
         self.push_layer(layer.clone())?;
         self.unpack_pending(unpack_limit).await?;
@@ -118,7 +118,7 @@ impl Stage {
 
     /// Looks up `USER` or `USER:GROUP` in the tree.
     pub async fn account(&mut self, text: &str) -> Result<Account> {
-        self.tree().await?.ask(Task::Account(text.into()), None).await
+        self.tree().await?.run_task(TreeOperation::Account(text.into()), None).await
     }
 
     /// Returns the directory in which this account's steps start, relative to the root.
@@ -126,7 +126,7 @@ impl Stage {
         let is_unset = self.starts_at_home && self.contents.config.config.working_dir.is_empty();
         match account.home.as_ref().filter(|_| is_unset) {
             Some(home) => {
-                Ok(self.dirs_among(vec![plain(home.as_ref())]).await?.pop_first().unwrap_or_default())
+                Ok(self.dirs_among(vec![normalize(home.as_ref())]).await?.pop_first().unwrap_or_default())
             }
             None => Ok(self.resolve_path(".")),
         }
@@ -136,9 +136,9 @@ impl Stage {
     pub async fn guest_config(&mut self, user: &str) -> Result<GuestConfig> {
         let account = self.account(user).await?;
         let workspace = Path::new("/").join(self.start_dir(&account).await?);
-        self.tree().await?.ask::<()>(Task::MountPoints, None).await?;
+        self.tree().await?.run_task::<()>(TreeOperation::MakeMountPoints, None).await?;
         Ok(GuestConfig {
-            env: usual_env(&account).into_iter().chain(self.variables()).collect(),
+            env: default_env(&account).into_iter().chain(self.variables()).collect(),
             python: None,
             label: None,
             user: account.user,
@@ -150,7 +150,8 @@ impl Stage {
 
     /// Returns those of `paths` that are directories in the tree.
     pub async fn dirs_among(&mut self, paths: Vec<PathBuf>) -> Result<BTreeSet<PathBuf>> {
-        let are_dirs: Vec<bool> = self.tree().await?.ask(Task::AreDirs(paths.clone()), None).await?;
+        let are_dirs: Vec<bool> =
+            self.tree().await?.run_task(TreeOperation::AreDirs(paths.clone()), None).await?;
         Ok(paths.into_iter().zip(are_dirs).filter_map(|(path, is_dir)| is_dir.then_some(path)).collect())
     }
 
@@ -174,6 +175,6 @@ impl Stage {
             }
             Ok(layer.into_inner()?.flush()?)
         };
-        self.store.put_written(async |tar| detached(move || write(tar)).await).await
+        self.store.put_written(async |tar| spawn_detached(move || write(tar)).await).await
     }
 }

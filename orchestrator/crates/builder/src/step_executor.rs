@@ -5,16 +5,16 @@ use std::path::Path;
 use anyhow::{Result, anyhow, ensure};
 use flashpan_backend::OutputSink;
 use flashpan_confine::idmap::IdMap;
-use flashpan_host::helper::IDS;
+use flashpan_host::helper::IMAGE_ID_MAP;
 use flashpan_host::last_lines;
 use flashpan_host::progress::notice;
-use flashpan_host::store::cache::Entry;
+use flashpan_host::store::cache::CacheEntry;
 use flashpan_image::Image;
 use flashpan_image::name::Digest;
 use flashpan_image::oci::Descriptor;
-use flashpan_image::tree::Allowance;
-use flashpan_layer::plain;
-use flashpan_protocol::{Ending, User};
+use flashpan_image::tree::UnpackLimit;
+use flashpan_layer::normalize;
+use flashpan_protocol::{ExitReason, User};
 use flashpan_runtime::{BuildSandboxes, Tiers};
 use flashpan_types::OwnerId;
 use flashpan_types::Status;
@@ -23,7 +23,7 @@ use flashpan_types::policy::{Denial, Tier};
 use crate::copy_sources::{CopySources, Placement};
 use crate::stage::Stage;
 
-const ROOT: User = User::both(0);
+const ROOT: User = User::with_uid_and_gid(0);
 const OFFLINE_ADVICE: &str =
     "if it needs the network, the operator can start the server with `--allow-internet`";
 
@@ -35,7 +35,7 @@ pub struct StepExecutor<'a> {
     pub owner: Option<&'a OwnerId>,
     pub use_cache: bool,
     /// This bounds what the new layers may still unpack to.
-    pub unpack_limit: Allowance,
+    pub unpack_limit: UnpackLimit,
     /// This takes what the steps print.
     pub output: OutputSink<'a>,
 }
@@ -57,7 +57,7 @@ pub struct CopyOptions {
 pub struct BuiltImage {
     pub manifest: Descriptor,
     /// This keeps the image's tree in the cache. It is `None` if the cache had the tree before the build.
-    _cached_tree: Option<Entry>,
+    _cached_tree: Option<CacheEntry>,
 }
 
 /// Parses an octal file mode.
@@ -77,7 +77,7 @@ impl StepExecutor<'_> {
 
     /// Adds the cached layer to the stage if there is one, and returns whether there was.
     fn apply_cached(&self, stage: &mut Stage, cache_key: &str) -> Result<bool> {
-        match self.tiers.images.store.step(cache_key) {
+        match self.tiers.images.store.cached_step(cache_key) {
             Some(layer) if self.use_cache => {
                 stage.push_layer(layer)?;
                 Ok(true)
@@ -96,7 +96,7 @@ impl StepExecutor<'_> {
         }
         let needs_root = !user.is_empty()
             && self.sandboxes.tier != Tier::Vm
-            && *IDS == IdMap::Single
+            && *IMAGE_ID_MAP == IdMap::Single
             && argv.iter().any(|word| word.split_whitespace().any(|word| word == "sudo"));
         let image = Image::unfinished(&stage.tree().await?, stage.guest_config(user).await?);
         let step = self.sandboxes.run(self.tiers, image, argv, self.output).await?;
@@ -142,7 +142,7 @@ impl StepExecutor<'_> {
         last_lines(line.as_bytes(), 1)
     }
 
-    fn describe_failure(&self, status: Status, ending: Ending, needs_root: bool) -> anyhow::Error {
+    fn describe_failure(&self, status: Status, ending: ExitReason, needs_root: bool) -> anyhow::Error {
         let limits = self.sandboxes.limits;
         match (status, ending) {
             (Status::Timeout, _) => {
@@ -164,12 +164,12 @@ impl StepExecutor<'_> {
             (Status::OutputLimit, _) => {
                 anyhow!("it printed more than {} KiB; make it quieter", limits.output_bytes >> 10)
             }
-            (_, Ending::Code(code)) if needs_root => anyhow!(
+            (_, ExitReason::Code(code)) if needs_root => anyhow!(
                 "it failed with exit code {code}; sudo does not work on a host that lends a single uid, so {}",
                 self.advice("put `USER root` before it", "give the step the user `root`")
             ),
-            (_, Ending::Code(code)) => anyhow!("it failed with exit code {code}"),
-            (_, Ending::Signal(signal)) => anyhow!("it was ended by signal {signal}"),
+            (_, ExitReason::Code(code)) => anyhow!("it failed with exit code {code}"),
+            (_, ExitReason::Signal(signal)) => anyhow!("it was ended by signal {signal}"),
         }
     }
 
@@ -216,7 +216,7 @@ impl StepExecutor<'_> {
         }
         if let Some((user, written)) = below_home_of {
             let account = stage.account(&user).await?;
-            destination = plain(&stage.start_dir(&account).await?.join(written));
+            destination = normalize(&stage.start_dir(&account).await?.join(written));
         }
         let mut owner = (!keeps_owners).then_some(ROOT);
         if let Some(text) = &chown {

@@ -6,7 +6,7 @@ use std::{fmt, io};
 
 use flashpan_host::http::{client_builder, is_loopback_host};
 use flashpan_host::store::home::Home;
-use flashpan_host::{scaled_timeout, setting};
+use flashpan_host::{env_var, scaled_timeout};
 use futures_util::{Stream, TryStreamExt};
 use http_body_util::StreamBody;
 use hyper::body::{Bytes, Frame};
@@ -209,7 +209,7 @@ fn is_loopback(url: &Url) -> bool {
 
 /// Returns the key for the server at `url`. The local server's key is offered to no other host.
 fn find_key(url: &Url) -> Result<String> {
-    if let Some(key) = setting("FLASHPAN_API_KEY") {
+    if let Some(key) = env_var("FLASHPAN_API_KEY") {
         return Ok(key);
     }
     if !is_loopback(url) {

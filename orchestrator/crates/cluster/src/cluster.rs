@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::cipher::{DecryptError, MessageCipher};
 use crate::heartbeat::HEARTBEAT_INTERVAL;
 use crate::kv::{KvStream, NEW_KEY};
-use crate::settings::Settings;
+use crate::settings::ClusterSettings;
 use crate::shared_state::SharedState;
 use crate::throttled_log::ThrottledLog;
 
@@ -51,7 +51,7 @@ pub struct Cluster {
 
 impl Cluster {
     /// Connects to NATS. The server's own `api_key` is the cluster's secret unless the settings give another.
-    pub async fn connect(settings: &Settings, api_key: Option<String>) -> Result<Arc<Cluster>> {
+    pub async fn connect(settings: &ClusterSettings, api_key: Option<String>) -> Result<Arc<Cluster>> {
         let secret = settings.secret()?.or(api_key);
         let secret = secret.context("the cluster's secret is not known; set FLASHPAN_CLUSTER_SECRET or FLASHPAN_API_KEY as its nodes have it")?;
         let client = settings.connect().await?;
@@ -83,7 +83,7 @@ impl Cluster {
         }
         let version = FormatVersion { version: FORMAT_VERSION };
         self.shared.kv.put(FORMAT_VERSION_KEY, &version, Some(NEW_KEY)).await?;
-        self.check_charter().await?;
+        self.check_compatible().await?;
         let heartbeats = stream::Config {
             max_age: self.node_timeout,
             duplicate_window: HEARTBEAT_INTERVAL,
@@ -94,8 +94,7 @@ impl Cluster {
     }
 
     /// Checks that the NATS account holds a cluster with this secret, in a format that this version can read.
-    // RENAME: check_compatible
-    pub async fn check_charter(&self) -> Result<()> {
+    pub async fn check_compatible(&self) -> Result<()> {
         ensure!(
             self.shared.kv.info().await?.is_some(),
             "no node has used this NATS account; start one with `flashpan serve --nats URL`"

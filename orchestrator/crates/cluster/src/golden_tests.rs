@@ -1,14 +1,14 @@
 //! Pins what nodes send to each other and store in NATS. `tests/test_golden.py` pins the streams and subjects.
 
-use flashpan_host::store::keys::Key;
+use flashpan_host::store::keys::ApiKey;
 use serde_json::{Value, json};
 
-use crate::calls::{Needs, Question};
 use crate::cipher::MessageCipher;
 use crate::cluster::FormatVersion;
-use crate::nodes::Report;
+use crate::nodes::LoadReport;
 use crate::nodes::membership::NodeRegistration;
 use crate::nodes::tunnel::TunnelAddress;
+use crate::queries::{NodeQuery, NodeRequirements};
 use crate::replication::plan::digest;
 use crate::replication::sync_state::SyncState;
 
@@ -19,7 +19,7 @@ mod golden {
 
 #[test]
 fn messages_between_nodes_keep_their_json() {
-    golden::assert_every_variant::<Question>("question");
+    golden::assert_every_variant::<NodeQuery>("question");
     golden::assert_round_trip::<TunnelAddress>("tunnel_address");
 }
 
@@ -27,8 +27,8 @@ fn messages_between_nodes_keep_their_json() {
 fn shared_state_keeps_its_json() {
     golden::assert_round_trip::<FormatVersion>("cluster_version");
     golden::assert_round_trip::<NodeRegistration>("node");
-    golden::assert_round_trip::<Report>("node_load");
-    golden::assert_round_trip::<Needs>("job_notice");
+    golden::assert_round_trip::<LoadReport>("node_load");
+    golden::assert_round_trip::<NodeRequirements>("job_notice");
 }
 
 #[test]
@@ -39,7 +39,7 @@ fn cluster_json_keeps_its_format() {
 /// `cluster.json` stores this digest. It changes if a dependency turns on `serde_json`'s `preserve_order`.
 #[test]
 fn the_same_key_keeps_its_digest() {
-    let key: Key = golden::decode(&golden::fixtures("key")[0]);
+    let key: ApiKey = golden::decode(&golden::fixtures("key")[0]);
     assert_eq!(digest(&json!(key)), "4c37e413b2bf8d38b4ea2cfbc2f16bf709c2de9bc638d595947a77faaff3b045");
 }
 

@@ -12,7 +12,6 @@
 
 #![forbid(unsafe_code)]
 
-pub mod calls;
 mod cipher;
 mod cluster;
 #[cfg(test)]
@@ -22,12 +21,13 @@ pub mod jobs;
 mod kv;
 mod node_services;
 pub mod nodes;
+pub mod queries;
 mod replication;
 mod settings;
 mod shared_state;
 mod throttled_log;
 
 pub use self::cluster::Cluster;
-pub use self::node_services::Host;
-pub use self::replication::{Mirror, await_spread};
-pub use self::settings::Settings;
+pub use self::node_services::NodeServices;
+pub use self::replication::{Replicator, wait_for_key_replication};
+pub use self::settings::ClusterSettings;

@@ -4,40 +4,37 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use flashpan_eval::GradingContext;
-use flashpan_runtime::{Error, Scheduler};
+use flashpan_runtime::{RuntimeError, Scheduler};
 
-use crate::calls::Needs;
-use crate::replication::Mirror;
+use crate::queries::NodeRequirements;
+use crate::replication::Replicator;
 
 /// `NodeServices` are the parts of this server that run work for the cluster.
 #[derive(Debug, Clone)]
-// RENAME: NodeServices
-pub struct Host {
+pub struct NodeServices {
     pub grading: GradingContext,
-    // RENAME: replicator
-    pub mirror: Arc<Mirror>,
+    pub replicator: Arc<Replicator>,
 }
 
-impl Host {
+impl NodeServices {
     /// Returns this node's scheduler.
     pub fn scheduler(&self) -> &Scheduler {
         &self.grading.runner.scheduler
     }
 
     /// Checks that this node meets `requirements`. The check starts to prepare the images, so a later one may succeed.
-    // RENAME: check_requirements
-    pub async fn can_serve(&self, requirements: &Needs) -> Result<(), Error> {
-        self.grading.principals.refresh().map_err(Error::Broken)?;
+    pub async fn check_requirements(&self, requirements: &NodeRequirements) -> Result<(), RuntimeError> {
+        self.grading.principals.refresh().map_err(RuntimeError::SandboxFailed)?;
         let principal = self.grading.principals.resolve(&requirements.owner)?;
-        if principal.is_operator() == requirements.is_created
+        if principal.is_operator() == requirements.is_api_key
             || principal.is_revoked()
             || principal.rules().is_err()
         {
-            return Err(Error::Full("this node does not serve that key".into()));
+            return Err(RuntimeError::Full("this node does not serve that key".into()));
         }
         for image in &requirements.images {
-            if !self.mirror.has_image(image, Duration::ZERO).await {
-                return Err(Error::ImagePreparing {
+            if !self.replicator.wait_for_image(image, Duration::ZERO).await {
+                return Err(RuntimeError::ImagePreparing {
                     name: image.clone(),
                     work: "copied from another node".into(),
                 });

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use async_nats::{Client, ConnectOptions, Event, ServerAddr};
-use flashpan_host::{scaled_timeout, setting};
-use flashpan_types::policy::within;
+use flashpan_host::{env_var, scaled_timeout};
+use flashpan_types::policy::check_range;
 use serde::Deserialize;
 
 /// This is set by the first connection, so that only reconnections are logged.
@@ -18,8 +18,7 @@ const CREDENTIALS_SETTING: &str = "nats_creds";
 /// `ClusterSettings` say how to reach NATS and how this node behaves in its cluster.
 #[derive(Clone, Default, Deserialize, clap::Args)]
 #[serde(default, deny_unknown_fields)]
-// RENAME: ClusterSettings
-pub struct Settings {
+pub struct ClusterSettings {
     /// The cluster's NATS servers, joined by commas. A user and a password, or a token, may stand before an `@`
     #[arg(long, value_name = "URL", env = "FLASHPAN_NATS", hide_env_values = true, global = true)]
     pub nats: Option<String>,
@@ -50,7 +49,7 @@ pub struct Settings {
 }
 
 /// Shows no field, because a URL may hold a password.
-impl std::fmt::Debug for Settings {
+impl std::fmt::Debug for ClusterSettings {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         out.debug_struct("ClusterSettings").finish_non_exhaustive()
     }
@@ -63,11 +62,10 @@ struct ConnectionInputs {
     credentials: Option<String>,
 }
 
-impl Settings {
+impl ClusterSettings {
     /// Returns these flags, with the configuration `file`'s value for each setting that they leave out.
-    // RENAME: with_fallback
-    pub fn over(self, file: Settings) -> Settings {
-        Settings {
+    pub fn with_fallback(self, file: ClusterSettings) -> ClusterSettings {
+        ClusterSettings {
             nats: self.nats.or(file.nats).filter(|urls| !urls.is_empty()),
             nats_creds: self.nats_creds.or(file.nats_creds),
             nats_ca: self.nats_ca.or(file.nats_ca),
@@ -97,8 +95,8 @@ impl Settings {
     }
 
     fn validate_connection(&self) -> Result<ConnectionInputs> {
-        within("cluster.replicas", self.replicas, 1..=5)?;
-        within("cluster.lost_seconds", self.lost_seconds, 3..=600)?;
+        check_range("cluster.replicas", self.replicas, 1..=5)?;
+        check_range("cluster.lost_seconds", self.lost_seconds, 3..=600)?;
         if let Some(name) = &self.name {
             ensure!(
                 (1..=64).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_graphic()),
@@ -135,7 +133,7 @@ impl Settings {
             Some(path) => Some(read_setting_file("secret_file", path)?),
             None => None,
         };
-        let secret = setting("FLASHPAN_CLUSTER_SECRET").or(from_file).map(|text| text.trim().to_owned());
+        let secret = env_var("FLASHPAN_CLUSTER_SECRET").or(from_file).map(|text| text.trim().to_owned());
         ensure!(
             secret.as_ref().is_none_or(|secret| secret.len() >= 16),
             "the cluster's secret is shorter than 16 characters; make one with `openssl rand -hex 32`"

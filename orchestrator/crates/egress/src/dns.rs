@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use flashpan_types::policy::plain_name;
+use flashpan_types::policy::normalize_host_name;
 use simple_dns::rdata::RData;
 use simple_dns::{CLASS, Packet, PacketFlag, QTYPE, RCODE, ResourceRecord, TYPE};
 use tokio::net::UdpSocket;
 use tokio::task::JoinSet;
 
-use crate::filter::Judge;
+use crate::filter::EgressFilter;
 
 /// This many lookups run at once. Each may hold one of the host's threads.
 const MAX_LOOKUPS: usize = 8;
@@ -16,7 +16,7 @@ const MAX_PACKET: usize = 1500;
 const TTL_SECONDS: u32 = 3600;
 
 /// Answers the sandbox's DNS queries until the task is dropped.
-pub async fn serve(socket: UdpSocket, filter: Arc<Judge>) {
+pub async fn serve(socket: UdpSocket, filter: Arc<EgressFilter>) {
     let socket = Arc::new(socket);
     let mut lookups = JoinSet::new();
     let mut buffer = [0; MAX_PACKET];
@@ -39,7 +39,7 @@ pub async fn serve(socket: UdpSocket, filter: Arc<Judge>) {
 /// Returns the reply to a query, or `None` if the query is malformed.
 ///
 /// Only addresses are answered, and with IPv4 aliases alone, so no query is ever passed on as it came.
-pub async fn answer(query: &[u8], filter: &Judge) -> Option<Vec<u8>> {
+pub async fn answer(query: &[u8], filter: &EgressFilter) -> Option<Vec<u8>> {
     let query = Packet::parse(query).ok().filter(|query| !query.has_flags(PacketFlag::RESPONSE))?;
     let [question] = &query.questions[..] else { return None };
     let mut reply = Packet::new_reply(query.id());
@@ -47,7 +47,7 @@ pub async fn answer(query: &[u8], filter: &Judge) -> Option<Vec<u8>> {
     reply.questions.push(question.clone());
 
     let asked = question.qname.to_string();
-    let exists = match plain_name(&asked) {
+    let exists = match normalize_host_name(&asked) {
         None => {
             filter.deny("dns", &asked.escape_default().to_string(), "not_allowed", "it is no host name");
             false

@@ -6,11 +6,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use flashpan_audit::Log;
+use flashpan_audit::AuditLog;
 use flashpan_confine::net::route;
 use flashpan_host::metrics::{METRICS, labels};
 use flashpan_protocol::network::FIRST_ALIAS;
-use flashpan_types::policy::{Denial, Host, Network, Rate, Rule, address, plain_name, secret};
+use flashpan_types::policy::{
+    Denial, EgressRule, HostPattern, NetworkPolicy, TokenBucket, address, normalize_host_name, secret,
+};
 use serde_json::json;
 use tokio::sync::{OwnedSemaphorePermit, RwLock, Semaphore};
 use tokio::time::Instant;
@@ -34,8 +36,7 @@ const COUNTING_PERIOD: Duration = Duration::from_secs(3600);
 ///
 /// An alias is the made-up IPv4 address that the sandbox gets for a name. Programs remember aliases, so a later session
 /// takes them over.
-// RENAME: ResolvedNames
-pub type Names = Vec<(String, Vec<IpAddr>)>;
+pub type ResolvedNames = Vec<(String, Vec<IpAddr>)>;
 
 /// A `Denied` shows that a denial has been recorded, so the caller has only to refuse.
 #[derive(Debug)]
@@ -59,11 +60,10 @@ pub struct Destination {
 /// In its methods, `kind` is the action as the audit log names it (`dns`, `connect`, `request`, ...), and `target` is
 /// the name, or the host and port, that the action is for.
 #[derive(Debug)]
-// RENAME: EgressFilter
-pub struct Judge {
+pub struct EgressFilter {
     run_id: String,
-    pub network: Network,
-    log: Log,
+    pub network: NetworkPolicy,
+    log: AuditLog,
     connection_slots: Arc<Semaphore>,
     bytes: AtomicU64,
     /// Each connection holds this for reading until the sandbox has no more to send on it.
@@ -73,12 +73,12 @@ pub struct Judge {
 
 #[derive(Debug)]
 struct FilterState {
-    names: Names,
+    names: ResolvedNames,
     /// This says when each of `names` was resolved, by index, unless an earlier session resolved it.
     resolved_at: HashMap<usize, Instant>,
     /// These are the latest denials, newest first, each with its time.
     recent: VecDeque<(Denial, Instant)>,
-    rate: Rate,
+    rate: TokenBucket,
     denials: Vec<Denial>,
     denial_count: u32,
     /// This is when a long-lived sandbox's bytes and denials were last counted afresh.
@@ -117,20 +117,20 @@ fn label(host: &str, port: u16) -> String {
     if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
 }
 
-impl Judge {
+impl EgressFilter {
     /// Creates a filter whose records in `log` carry `run_id`.
-    pub fn new(run_id: &str, network: Network, log: Log) -> Judge {
+    pub fn new(run_id: &str, network: NetworkPolicy, log: AuditLog) -> EgressFilter {
         let state = FilterState {
             names: Vec::new(),
             resolved_at: HashMap::new(),
             recent: VecDeque::new(),
-            rate: Rate::new(network.requests_per_minute),
+            rate: TokenBucket::new(network.requests_per_minute),
             denials: Vec::new(),
             denial_count: 0,
             period_start: None,
         };
         let connection_slots = Arc::new(Semaphore::new(network.max_connections as usize));
-        Judge {
+        EgressFilter {
             run_id: run_id.into(),
             network,
             log,
@@ -162,13 +162,12 @@ impl Judge {
     }
 
     /// Returns the names that have been looked up, for a later session to take over.
-    pub fn names(&self) -> Names {
+    pub fn names(&self) -> ResolvedNames {
         self.state().names.clone()
     }
 
     /// Adapts the filter to a long-lived sandbox, which keeps its aliases and whose limits apply to each hour.
-    // RENAME: for_long_lived
-    pub fn resident(self, names: Names) -> Judge {
+    pub fn for_long_lived(self, names: ResolvedNames) -> EgressFilter {
         self.state().names = names;
         self.state().period_start = Some(Instant::now());
         self
@@ -244,7 +243,7 @@ impl Judge {
             self.bytes.store(0, Ordering::Relaxed);
         }
         let is_cut_off = state.denial_count >= MAX_DENIED;
-        let is_within_rate = state.rate.take();
+        let is_within_rate = state.rate.try_take();
         drop(state);
         if is_cut_off || !is_within_rate {
             let message = format!(
@@ -267,7 +266,7 @@ impl Judge {
 
     /// Fails unless the policy lists `name` with this port, or with any port if `port` is `None`.
     pub fn check_name(&self, kind: &str, name: &str, port: Option<u16>) -> Result<(), Denied> {
-        if self.network.allow.iter().any(|rule| rule.has_name(name) && rule.has_port(port)) {
+        if self.network.allow.iter().any(|rule| rule.matches_name(name) && rule.matches_port(port)) {
             return Ok(());
         }
         Err(self.deny_unlisted(kind, &port.map_or(name.into(), |port| label(name, port))))
@@ -280,7 +279,8 @@ impl Judge {
         if !target.is_named {
             return Ok(());
         }
-        let name = plain_name(claimed).unwrap_or_else(|| claimed.escape_default().take(253).collect());
+        let name =
+            normalize_host_name(claimed).unwrap_or_else(|| claimed.escape_default().take(253).collect());
         self.check_name(kind, &name, Some(target.port))
     }
 
@@ -345,7 +345,11 @@ impl Judge {
             self.check_name("connect", &host, Some(port))?;
         // The sandbox's loopback is its own, so such an address here is the proxy's own port, dialled directly.
         } else if address.is_loopback()
-            || !self.network.allow.iter().any(|rule| rule.has_address(address) && rule.has_port(Some(port)))
+            || !self
+                .network
+                .allow
+                .iter()
+                .any(|rule| rule.matches_address(address) && rule.matches_port(Some(port)))
         {
             return Err(self.deny_unlisted("connect", &target));
         }
@@ -374,7 +378,7 @@ impl Judge {
     ) -> Result<Vec<IpAddr>, Denied> {
         // If the kernel will not say, the address counts as the host's.
         let verdict = |&address: &IpAddr| {
-            may_dial(&self.network, name, address, port, route::is_own(address).unwrap_or(true))
+            may_dial(&self.network, name, address, port, route::is_local(address).unwrap_or(true))
         };
         let verdicts: Vec<_> = addresses.iter().map(verdict).collect();
         let admitted: Vec<_> = verdicts.iter().flatten().copied().take(MAX_ADDRESSES).collect();
@@ -399,22 +403,25 @@ impl Judge {
 ///
 /// An address that is not public needs the operator's listing, and a rule of the sandbox's other than `*`.
 fn may_dial(
-    network: &Network,
+    network: &NetworkPolicy,
     name: Option<&str>,
     address: IpAddr,
     port: Option<u16>,
     is_own: bool,
 ) -> Result<IpAddr, Forbidden> {
-    let mut specific = network.allow.iter().filter(|rule| rule.host != Host::Public && rule.has_port(port));
-    let is_listed = |rule: &Rule| rule.has_address(address) || name.is_some_and(|name| rule.has_name(name));
-    if network.deny.iter().any(|rule| rule.has_address(address)) && !specific.clone().any(is_listed) {
+    let mut specific =
+        network.allow.iter().filter(|rule| rule.host != HostPattern::Public && rule.matches_port(port));
+    let is_listed =
+        |rule: &EgressRule| rule.matches_address(address) || name.is_some_and(|name| rule.matches_name(name));
+    if network.deny.iter().any(|rule| rule.matches_address(address)) && !specific.clone().any(is_listed) {
         return Err(Forbidden::ByDenyList);
     }
-    let Some(closed) = address::closed(address, is_own) else { return Ok(address) };
-    let is_opened = network.opened.iter().any(|rule| rule.has_port(port) && rule.opens(address, closed));
+    let Some(closed) = address::closed_range_of(address, is_own) else { return Ok(address) };
+    let is_opened =
+        network.operator_allow.iter().any(|rule| rule.matches_port(port) && rule.opens(address, closed));
     let is_requested =
-        specific.any(|rule| rule.opens(address, closed) || name.is_some_and(|name| rule.has_name(name)));
-    if is_opened && is_requested { Ok(address) } else { Err(Forbidden::NotPublic(closed.what)) }
+        specific.any(|rule| rule.opens(address, closed) || name.is_some_and(|name| rule.matches_name(name)));
+    if is_opened && is_requested { Ok(address) } else { Err(Forbidden::NotPublic(closed.description)) }
 }
 
 #[cfg(test)]
@@ -424,7 +431,8 @@ mod tests {
 
     fn dials(allow: &str, opened: &str, name: Option<&str>, address: &str) -> bool {
         let rules = |list: &str| list.split_whitespace().map(|rule| rule.parse().unwrap()).collect();
-        let network = Network { allow: rules(allow), opened: rules(opened), ..Policy::default().network };
+        let network =
+            NetworkPolicy { allow: rules(allow), operator_allow: rules(opened), ..Policy::default().network };
         may_dial(&network, name, address.parse().unwrap(), Some(443), false).is_ok()
     }
 
@@ -448,7 +456,7 @@ mod tests {
 
     #[test]
     fn a_flood_of_denials_cuts_the_sandbox_off() {
-        let filter = Judge::new("run", Policy::default().network, Log::default());
+        let filter = EgressFilter::new("run", Policy::default().network, AuditLog::default());
         filter.count_request("dns", "a.test").unwrap();
         for number in 0..2 * MAX_DENIED {
             let _ = filter.check_name("dns", &format!("n{number}.test"), None);

@@ -3,22 +3,21 @@
 use std::net::{IpAddr, ToSocketAddrs};
 use std::sync::{Arc, Weak};
 
-use flashpan_audit::Log;
+use flashpan_audit::AuditLog;
 use flashpan_host::http::{DestinationCheck, DownloadClient, RequestError};
-use flashpan_types::policy::{Denial, Network, plain_name};
+use flashpan_types::policy::{Denial, NetworkPolicy, normalize_host_name};
 
-use crate::filter::{Denied, Judge};
+use crate::filter::{Denied, EgressFilter};
 
 /// A `HostEgress` lets the host make requests for a caller, such as a template's pull, under the caller's network
 /// policy. Its clients make no further request once it has been dropped.
 #[derive(Debug)]
-// RENAME: HostEgress
-pub struct Errand(Arc<Judge>);
+pub struct HostEgress(Arc<EgressFilter>);
 
-impl Errand {
+impl HostEgress {
     /// Applies `network` to the requests, and logs each decision under the run or build `id`.
-    pub fn new(id: &str, network: &Network, log: &Log) -> Errand {
-        Errand(Arc::new(Judge::new(id, network.clone(), log.clone())))
+    pub fn new(id: &str, network: &NetworkPolicy, log: &AuditLog) -> HostEgress {
+        HostEgress(Arc::new(EgressFilter::new(id, network.clone(), log.clone())))
     }
 
     /// Returns a client that dials only the addresses that the policy admits.
@@ -34,7 +33,7 @@ impl Errand {
 
 /// A `PolicyCheck` is asked before every request, whether to a registry, a redirect's target or a token service.
 #[derive(Debug)]
-struct PolicyCheck(Weak<Judge>);
+struct PolicyCheck(Weak<EgressFilter>);
 
 impl From<Denied> for RequestError {
     fn from(_: Denied) -> RequestError {
@@ -46,12 +45,13 @@ impl DestinationCheck for PolicyCheck {
     fn admit(&self, host: &str, port: u16) -> Result<Vec<IpAddr>, RequestError> {
         let filter = self.0.upgrade().ok_or(Denied)?;
         let target = format!("{host}:{port}");
-        let name = plain_name(host);
+        let name = normalize_host_name(host);
         let literal: Option<IpAddr> = host.trim_matches(['[', ']']).parse().ok();
-        let is_listed = filter.network.allow.iter().filter(|rule| rule.has_port(Some(port))).any(|rule| {
-            name.as_ref().is_some_and(|name| rule.has_name(name))
-                || literal.is_some_and(|address| rule.has_address(address))
-        });
+        let is_listed =
+            filter.network.allow.iter().filter(|rule| rule.matches_port(Some(port))).any(|rule| {
+                name.as_ref().is_some_and(|name| rule.matches_name(name))
+                    || literal.is_some_and(|address| rule.matches_address(address))
+            });
         if !is_listed {
             return Err(filter.deny_unlisted("connect", &target).into());
         }
@@ -72,14 +72,15 @@ mod tests {
 
     use super::*;
 
-    fn egress(allow: &str, opened: &str) -> Errand {
+    fn egress(allow: &str, opened: &str) -> HostEgress {
         let rules = |list: &str| list.split_whitespace().map(|rule| rule.parse().unwrap()).collect();
-        let network = Network { allow: rules(allow), opened: rules(opened), ..Policy::default().network };
-        Errand::new("build", &network, &Log::default())
+        let network =
+            NetworkPolicy { allow: rules(allow), operator_allow: rules(opened), ..Policy::default().network };
+        HostEgress::new("build", &network, &AuditLog::default())
     }
 
     /// Returns the admitted addresses, or the reason for the denial. Nothing is dialled.
-    fn decide(egress: &Errand, host: &str, port: u16) -> Result<Vec<IpAddr>, String> {
+    fn decide(egress: &HostEgress, host: &str, port: u16) -> Result<Vec<IpAddr>, String> {
         let check = PolicyCheck(Arc::downgrade(&egress.0));
         check.admit(host, port).map_err(|_| egress.denials().pop().unwrap().reason)
     }

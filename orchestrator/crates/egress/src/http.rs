@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use flashpan_types::policy::{Secret, plain_name};
+use flashpan_types::policy::{Secret, normalize_host_name};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Bytes, Incoming};
@@ -19,8 +19,8 @@ use tokio::net::TcpStream;
 use tokio::sync::Mutex;
 use tokio::task::JoinSet;
 
-use crate::filter::{Denied, Destination, Judge};
-use crate::tls::Tls;
+use crate::filter::{Denied, Destination, EgressFilter};
+use crate::tls::TlsInterceptor;
 use crate::{mask, upstream};
 
 type Body = UnsyncBoxBody<Bytes, hyper::Error>;
@@ -29,9 +29,9 @@ type Body = UnsyncBoxBody<Bytes, hyper::Error>;
 #[derive(Debug)]
 pub struct HttpRelay {
     target: Destination,
-    filter: Arc<Judge>,
+    filter: Arc<EgressFilter>,
     /// This is set if the proxy has ended the sandbox's TLS, and so must speak TLS to the server.
-    tls: Option<Arc<Tls>>,
+    tls: Option<Arc<TlsInterceptor>>,
     /// These are the secrets that each request gets.
     secrets: Arc<[Secret]>,
     state: Mutex<RelayState>,
@@ -59,8 +59,8 @@ impl HttpRelay {
     /// Prepares to forward requests to `target`, starting on the connection `server`.
     pub fn new(
         target: Destination,
-        filter: Arc<Judge>,
-        tls: Option<Arc<Tls>>,
+        filter: Arc<EgressFilter>,
+        tls: Option<Arc<TlsInterceptor>>,
         server: TcpStream,
     ) -> HttpRelay {
         let applies = |secret: &&Secret| {
@@ -128,7 +128,9 @@ impl HttpRelay {
         for claim in headers.chain(request.uri().authority().cloned().map(Ok)) {
             let Ok(claim) = claim else { return refuse("its Host header is not valid") };
             let host = claim.host().trim_matches(['[', ']']);
-            if !self.secrets.is_empty() && plain_name(host).as_deref().unwrap_or(host) != self.target.host {
+            if !self.secrets.is_empty()
+                && normalize_host_name(host).as_deref().unwrap_or(host) != self.target.host
+            {
                 return refuse("a secret goes only to its own host, and the request names another");
             }
             filter.check_claimed_host(&self.target, "request", host)?;

@@ -24,9 +24,9 @@ mod tls;
 mod udp;
 mod upstream;
 
-pub use self::filter::{Judge, Names};
+pub use self::filter::{EgressFilter, ResolvedNames};
 #[cfg(feature = "fuzz")]
 pub use self::fuzz::fuzz;
-pub use self::host_egress::Errand;
+pub use self::host_egress::HostEgress;
 pub use self::session::ProxySession;
-pub use self::tls::Tls;
+pub use self::tls::TlsInterceptor;

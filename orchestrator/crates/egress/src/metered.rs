@@ -10,7 +10,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::sync::OwnedRwLockReadGuard;
 
-use crate::filter::Judge;
+use crate::filter::EgressFilter;
 
 /// A `MeteredStream` is a TCP stream that fails once the sandbox has moved its `max_bytes`.
 #[derive(Debug)]
@@ -18,7 +18,7 @@ pub struct MeteredStream {
     stream: TcpStream,
     /// These bytes have been read and counted already, and are to be read again.
     unread: Vec<u8>,
-    filter: Arc<Judge>,
+    filter: Arc<EgressFilter>,
     /// This names the destination in a denial.
     target: String,
     /// This is held until the sandbox has no more to send.
@@ -33,7 +33,7 @@ pub fn reset_on_close(stream: &TcpStream) {
 
 impl MeteredStream {
     /// Wraps the sandbox's end of a connection to `target`.
-    pub fn new(stream: TcpStream, filter: Arc<Judge>, target: String) -> MeteredStream {
+    pub fn new(stream: TcpStream, filter: Arc<EgressFilter>, target: String) -> MeteredStream {
         let sending = Arc::clone(&filter.sending).try_read_owned().ok();
         MeteredStream { stream, unread: Vec::new(), filter, target, sending }
     }

@@ -10,15 +10,15 @@ use std::time::Duration;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 
-use crate::filter::{Denied, Destination, Judge};
+use crate::filter::{Denied, Destination, EgressFilter};
 use crate::http::HttpRelay;
 use crate::metered::{self, MeteredStream};
 use crate::sniff::{Protocol, sniff};
-use crate::tls::Tls;
+use crate::tls::TlsInterceptor;
 use crate::upstream::{dial, without_delay};
 
 /// Accepts connections, and relays those that the filter admits, until the task is dropped.
-pub async fn serve(listener: TcpListener, filter: Arc<Judge>, tls: Arc<Tls>) {
+pub async fn serve(listener: TcpListener, filter: Arc<EgressFilter>, tls: Arc<TlsInterceptor>) {
     let mut connections = JoinSet::new();
     loop {
         let Ok((stream, _)) = listener.accept().await else {
@@ -37,7 +37,7 @@ pub async fn serve(listener: TcpListener, filter: Arc<Judge>, tls: Arc<Tls>) {
     }
 }
 
-async fn relay(stream: TcpStream, target: Destination, filter: Arc<Judge>, tls: Arc<Tls>) {
+async fn relay(stream: TcpStream, target: Destination, filter: Arc<EgressFilter>, tls: Arc<TlsInterceptor>) {
     let mut client = MeteredStream::new(without_delay(stream), Arc::clone(&filter), target.label());
     let Ok(mut server) = dial(&target, &filter).await else { return client.reset_on_close() };
     let protocol = match sniff(&mut client, &server).await {

@@ -25,8 +25,7 @@ const DAY: Duration = Duration::from_secs(24 * 3600);
 /// A `TlsInterceptor` is the proxy's certificate authority and its TLS client. Its keys are made at first use, since
 /// most servers never need them.
 #[derive(Debug, Default)]
-// RENAME: TlsInterceptor
-pub struct Tls {
+pub struct TlsInterceptor {
     /// Servers are verified against these roots as well as the system's.
     extra_roots: Vec<CertificateDer<'static>>,
     keys: OnceLock<Result<TlsKeys, FlatError>>,
@@ -44,15 +43,14 @@ fn provider() -> Arc<CryptoProvider> {
     Arc::new(aws_lc_rs::default_provider())
 }
 
-impl Tls {
+impl TlsInterceptor {
     /// Creates an interceptor that trusts `extra_roots` as well as the system's roots.
-    pub fn new(extra_roots: Vec<CertificateDer<'static>>) -> Tls {
-        Tls { extra_roots, keys: OnceLock::new() }
+    pub fn new(extra_roots: Vec<CertificateDer<'static>>) -> TlsInterceptor {
+        TlsInterceptor { extra_roots, keys: OnceLock::new() }
     }
 
     /// Returns the certificate that a sandbox must trust, in PEM.
-    // RENAME: authority_pem
-    pub fn authority(&self) -> Result<String> {
+    pub fn authority_pem(&self) -> Result<String> {
         Ok(self.keys()?.authority.pem())
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use flashpan_protocol::network::IPV4;
 use tokio::net::UdpSocket;
 
-use crate::filter::Judge;
+use crate::filter::EgressFilter;
 
 /// At most this many datagrams are looked at, since a program's own loopback traffic is among them.
 const MAX_DATAGRAMS: usize = 100_000;
@@ -14,7 +14,7 @@ const MAX_DATAGRAMS: usize = 100_000;
 const HEADER_BYTES: usize = 64;
 
 /// Reports the datagrams of which the raw `socket` gets a copy, as they arrive.
-pub async fn report_datagrams(socket: Arc<UdpSocket>, filter: Arc<Judge>) {
+pub async fn report_datagrams(socket: Arc<UdpSocket>, filter: Arc<EgressFilter>) {
     let mut header = [0; HEADER_BYTES];
     for _ in 0..MAX_DATAGRAMS {
         let Ok(length) = socket.recv(&mut header).await else { return };
@@ -23,7 +23,7 @@ pub async fn report_datagrams(socket: Arc<UdpSocket>, filter: Arc<Judge>) {
 }
 
 /// Reports the datagrams that a program sent as it ended. It asks the kernel, since the runtime may not know of them yet.
-pub fn report_queued_datagrams(socket: &UdpSocket, filter: &Judge) {
+pub fn report_queued_datagrams(socket: &UdpSocket, filter: &EgressFilter) {
     let mut header = [0; HEADER_BYTES];
     for _ in 0..MAX_DATAGRAMS {
         let Ok(length) = rustix::io::read(socket, &mut header) else { return };
@@ -31,7 +31,7 @@ pub fn report_queued_datagrams(socket: &UdpSocket, filter: &Judge) {
     }
 }
 
-fn report(packet: &[u8], filter: &Judge) {
+fn report(packet: &[u8], filter: &EgressFilter) {
     let is_local = |to: &SocketAddr| to.ip().is_loopback() || [IPV4.guest, IPV4.gateway].contains(&to.ip());
     if let Some(to) = destination(packet).filter(|to| !is_local(to)) {
         let cure = "only TCP leaves a sandbox; for DNS, use its own resolver";

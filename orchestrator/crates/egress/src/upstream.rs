@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use tokio::net::TcpStream;
 
-use crate::filter::{Denied, Destination, Judge};
+use crate::filter::{Denied, Destination, EgressFilter};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Dials the addresses that were checked, in turn, and never the name. A failure is recorded as a denial.
-pub async fn dial(target: &Destination, filter: &Judge) -> Result<TcpStream, Denied> {
+pub async fn dial(target: &Destination, filter: &EgressFilter) -> Result<TcpStream, Denied> {
     let mut failure = io::Error::from(io::ErrorKind::TimedOut);
     for &address in &target.addresses {
         match tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect((address, target.port))).await {

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use flashpan_protocol::Ending;
-use flashpan_runtime::{Cells, Error, Role};
+use flashpan_protocol::ExitReason;
+use flashpan_runtime::{Cells, Role, RuntimeError};
 use flashpan_types::policy::{InvalidRequest, RequestedCompile, RequestedPolicy, RunOptions, RunSpec};
 use flashpan_types::{RunRules, Status, language};
 use serde::{Deserialize, Serialize};
@@ -11,9 +11,9 @@ use tokio::sync::OnceCell;
 use utoipa::ToSchema;
 
 use crate::case::TestCase;
-use crate::cell_policy::close_policy;
+use crate::cell_policy::remove_network_and_shares;
 use crate::end_check::describe_exit;
-use crate::packages::with_its_packages;
+use crate::packages::with_image_for_imports;
 use crate::verdict::{Verdict, output_head};
 
 const DEFAULT_TIMEOUT_SECONDS: f64 = 30.0;
@@ -85,7 +85,7 @@ impl Checker {
         cells: &mut Cells,
         case: &TestCase,
         output: &[u8],
-    ) -> Result<(Verdict, String), Error> {
+    ) -> Result<(Verdict, String), RuntimeError> {
         let spec = match self.compiled.get_or_try_init(|| self.compile(cells)).await? {
             CompiledChecker::Ready(spec) => spec,
             CompiledChecker::Failed { diagnostics } => {
@@ -104,13 +104,14 @@ impl Checker {
         let printed = output_head([&run.stderr[..], &run.stdout].concat().trim_ascii());
         let has_crashed = CRASH_TEXTS.iter().any(|text| printed.contains(text));
         let is_within_limits = matches!(run.status, Status::Ok | Status::Error);
-        Ok(match (convention, run.exit.ending) {
-            (Convention::Testlib, Ending::Code(0)) | (Convention::Kattis, Ending::Code(42))
+        Ok(match (convention, run.exit.reason) {
+            (Convention::Testlib, ExitReason::Code(0)) | (Convention::Kattis, ExitReason::Code(42))
                 if is_within_limits =>
             {
                 (Verdict::Accepted, printed)
             }
-            (Convention::Testlib, Ending::Code(1 | 2 | 4 | 8)) | (Convention::Kattis, Ending::Code(43))
+            (Convention::Testlib, ExitReason::Code(1 | 2 | 4 | 8))
+            | (Convention::Kattis, ExitReason::Code(43))
                 if is_within_limits && !has_crashed =>
             {
                 (Verdict::WrongAnswer, printed)
@@ -119,7 +120,7 @@ impl Checker {
         })
     }
 
-    async fn compile(&self, cells: &mut Cells) -> Result<CompiledChecker, Error> {
+    async fn compile(&self, cells: &mut Cells) -> Result<CompiledChecker, RuntimeError> {
         let mut spec = self.run_spec(cells.rules()?)?;
         cells.prepare(Role::Checker, &mut spec).await?;
         if spec.compile.is_some() {
@@ -136,19 +137,19 @@ impl Checker {
 fn build_run_spec(requested: RequestedChecker, rules: &RunRules) -> Result<RunSpec, InvalidRequest> {
     let RequestedChecker { code, language, convention, files, image, timeout } = requested;
     let RunRules { constraints, languages } = rules;
-    let language = languages.named(language.as_deref().unwrap_or(language::DEFAULT))?;
-    let language = with_its_packages(language, &code);
+    let language = languages.named(language.as_deref().unwrap_or(language::DEFAULT_LANGUAGE))?;
+    let language = with_image_for_imports(language, &code);
 
     let options = RunOptions { timeout, ..RunOptions::default() };
     let (limits, mut policy) =
-        constraints.apply(constraints.suggest(options, DEFAULT_TIMEOUT_SECONDS, MEMORY_MIB))?;
-    close_policy(&mut policy, &RequestedPolicy::default())?;
+        constraints.apply(constraints.with_fallback_limits(options, DEFAULT_TIMEOUT_SECONDS, MEMORY_MIB))?;
+    remove_network_and_shares(&mut policy, &RequestedPolicy::default())?;
     let compile_limits = constraints.compile_limits(&RequestedCompile::default(), &limits)?;
 
     let mut spec = RunSpec::new(&language, code.into_bytes(), limits, policy)?;
     spec.image = image;
     spec.compile = language.compile.is_some().then_some(compile_limits);
-    spec.excuse_waiting();
+    spec.allow_cpu_wait();
     let args = match convention.unwrap_or_default() {
         Convention::Testlib => ["case/input", "case/output", "case/answer"],
         Convention::Kattis => ["case/input", "case/answer", "case/"],

@@ -4,7 +4,7 @@
 //! may have exited first. So the program must also write a random marker to standard error once its tests are over.
 
 use flashpan_host::{last_lines, random};
-use flashpan_protocol::Ending;
+use flashpan_protocol::ExitReason;
 use flashpan_runtime::CellRun;
 use flashpan_types::Status;
 use flashpan_types::language::{END_MARK_PLACEHOLDER, Language};
@@ -127,14 +127,14 @@ impl EndMarker {
 
 /// Says in a few words how a run ended: with which exit code or signal, or at which limit.
 pub fn describe_exit(run: &CellRun) -> String {
-    match (run.status, run.exit.ending) {
+    match (run.status, run.exit.reason) {
         (Status::Timeout, _) => "time limit".into(),
         (Status::MemoryLimit, _) => "memory limit".into(),
         (Status::OutputLimit, _) => "output limit".into(),
         (Status::DiskLimit, _) => "disk limit".into(),
         (Status::ProcessLimit, _) => "process limit".into(),
-        (_, Ending::Code(code)) => format!("exit code {code}"),
-        (_, Ending::Signal(signal)) => format!("signal {signal}"),
+        (_, ExitReason::Code(code)) => format!("exit code {code}"),
+        (_, ExitReason::Signal(signal)) => format!("signal {signal}"),
     }
 }
 

@@ -2,45 +2,40 @@
 
 use flashpan_host::store::disk_reserve::DiskFull;
 use flashpan_host::with_cure;
-use flashpan_runtime::Error;
+use flashpan_runtime::RuntimeError;
 use flashpan_types::policy::InvalidRequest;
 
 /// A `JobError` says why a job could not be submitted, read or changed.
 #[derive(Debug, thiserror::Error)]
-// RENAME: JobError
-pub enum Rejection {
+pub enum JobError {
     /// The request is refused for a reason that would also refuse a run, such as an invalid field.
     #[error(transparent)]
-    Refused(#[from] Error),
+    Refused(#[from] RuntimeError),
     /// The server or the key has reached a limit on its jobs or uploads.
     #[error("{0}")]
-    // RENAME: Overloaded
-    Full(String),
+    Overloaded(String),
     /// The job with this id was submitted with the same `Idempotency-Key` and another body.
     #[error("the job {0} has this Idempotency-Key and another body; use a new key for a new job")]
-    // RENAME: IdempotencyConflict
-    Conflict(String),
+    IdempotencyConflict(String),
     /// The job's files on this host could not be read or written.
     #[error("the job could not be stored: {}", with_cure(.0))]
-    // RENAME: Storage
-    Unstored(anyhow::Error),
+    Storage(anyhow::Error),
     /// The job is kept in the cluster, and NATS did not answer.
     #[error(
         "the cluster's jobs are out of reach: {0:#}; retry, and if this lasts, the operator should see to NATS"
     )]
-    // RENAME: ClusterUnavailable
-    Unreached(anyhow::Error),
+    ClusterUnavailable(anyhow::Error),
 }
 
-impl From<anyhow::Error> for Rejection {
-    fn from(error: anyhow::Error) -> Rejection {
+impl From<anyhow::Error> for JobError {
+    fn from(error: anyhow::Error) -> JobError {
         let error = match error.downcast::<InvalidRequest>() {
-            Ok(invalid) => return Rejection::Refused(invalid.into()),
+            Ok(invalid) => return JobError::Refused(invalid.into()),
             Err(other) => other,
         };
         match error.downcast::<DiskFull>() {
-            Ok(disk_full) => Rejection::Refused(disk_full.into()),
-            Err(other) => Rejection::Unstored(other),
+            Ok(disk_full) => JobError::Refused(disk_full.into()),
+            Err(other) => JobError::Storage(other),
         }
     }
 }

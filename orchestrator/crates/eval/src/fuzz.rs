@@ -5,11 +5,11 @@ use flashpan_types::RunRules;
 use crate::formats::{for_each_sample, parse_problem, task_id};
 use crate::options::JobOptions;
 use crate::row::Row;
-use crate::row_reader::Rows;
+use crate::row_reader::RowReader;
 
 /// Reads each row of `bytes` as a problem or, if it is not one, as a sample of the last valid problem.
 pub fn fuzz(bytes: &[u8], rules: &RunRules) {
-    let mut reader = Rows::new(bytes);
+    let mut reader = RowReader::new(bytes);
     let options = JobOptions::default();
     let mut problem = None;
     while let Ok(Some(row)) = reader.read() {

@@ -4,7 +4,7 @@ use rusqlite::Connection;
 
 use crate::checker::Convention;
 use crate::compare::Compare;
-use crate::{CaseResult, Format, Isolate, JobOptions, JobSubmission, Record, State, Store, Verdict};
+use crate::{CaseResult, Format, Isolate, JobOptions, JobRecord, JobState, JobStore, JobSubmission, Verdict};
 
 #[allow(dead_code)]
 mod golden {
@@ -23,8 +23,8 @@ fn the_same_options_keep_their_digest() {
 #[test]
 fn a_job_keeps_its_json() {
     golden::assert_round_trip::<JobSubmission>("job_submission");
-    golden::assert_round_trip::<Record>("job_record");
-    golden::assert_every_variant::<State>("job_state");
+    golden::assert_round_trip::<JobRecord>("job_record");
+    golden::assert_every_variant::<JobState>("job_state");
 }
 
 #[test]
@@ -52,17 +52,17 @@ fn schema(dir: &tempfile::TempDir) -> String {
 #[test]
 fn a_released_database_is_readable() {
     let dir = released_job();
-    let store = Store::open(dir.path()).unwrap();
+    let store = JobStore::open(dir.path()).unwrap();
     assert_eq!(store.verdict_counts().unwrap(), [(Verdict::Accepted, 1), (Verdict::WrongAnswer, 1)].into());
-    assert_eq!(store.problems_attempted().unwrap(), 1);
+    assert_eq!(store.problems_with_samples().unwrap(), 1);
     assert_eq!(store.problems_without_samples().unwrap(), 0);
-    assert_eq!(store.record().unwrap().state, State::Done);
+    assert_eq!(store.record().unwrap().state, JobState::Done);
     assert_eq!(store.submission().unwrap().options.timeout, Some(60.0));
 }
 
 #[test]
 fn a_new_database_has_the_released_tables() {
     let dir = tempfile::tempdir().unwrap();
-    Store::create(dir.path()).unwrap().commit_and_close().unwrap();
+    JobStore::create(dir.path()).unwrap().commit_and_close().unwrap();
     assert_eq!(schema(&dir), schema(&released_job()));
 }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use flashpan_host::store::disk_reserve::Room;
-use flashpan_runtime::{Cells, Error, Principal, Principals, Runner};
+use flashpan_host::store::disk_reserve::DiskReserve;
+use flashpan_runtime::{Cells, Principal, Principals, Runner, RuntimeError};
 use flashpan_types::OwnerId;
 use flashpan_types::policy::Tier;
 use tokio::time::sleep;
@@ -24,13 +24,13 @@ pub struct GradingContext {
     pub runner: Runner,
     /// A job's owner is looked up for each sample, so that a change to a key binds its running jobs.
     pub principals: Arc<Principals>,
-    pub disk: Room,
+    pub disk: DiskReserve,
 }
 
 impl GradingContext {
     /// Says whether the home's disk has less free space than the server keeps in reserve.
     pub(crate) fn is_disk_full(&self) -> bool {
-        self.disk.in_home(0).is_err()
+        self.disk.check_home(0).is_err()
     }
 }
 
@@ -51,8 +51,7 @@ impl Grader {
     }
 
     /// Gives up the slot and destroys the sandboxes. The next sample gets new ones.
-    // RENAME: release_slot
-    pub fn rest(&mut self) {
+    pub fn release_slot(&mut self) {
         self.cells = None;
     }
 
@@ -65,7 +64,7 @@ impl Grader {
         problem: &Problem,
         sample: &Row,
         options: &JobOptions,
-    ) -> Result<Row, Error> {
+    ) -> Result<Row, RuntimeError> {
         loop {
             if let Ok(owner) = self.context.principals.resolve(&self.owner)
                 && owner.rules().is_ok()
@@ -78,7 +77,7 @@ impl Grader {
                 }
             }
             // Others may use the slot while an image is built, or room is made.
-            self.rest();
+            self.release_slot();
             sleep(RETRY_INTERVAL).await;
         }
     }
@@ -89,7 +88,7 @@ impl Grader {
         problem: &Problem,
         sample: &Row,
         options: &JobOptions,
-    ) -> Result<Judgement, Error> {
+    ) -> Result<Judgement, RuntimeError> {
         // Cells keep the limits that their caller had when they were opened, so a changed key needs new ones.
         if self.cells.as_ref().is_some_and(|cells| !Arc::ptr_eq(cells.caller(), owner)) {
             self.cells = None;
@@ -103,7 +102,7 @@ impl Grader {
         judged
     }
 
-    fn is_worth_retrying(&self, error: &Error) -> bool {
-        error.is_transient() || matches!(error, Error::DiskFull(_)) || self.context.is_disk_full()
+    fn is_worth_retrying(&self, error: &RuntimeError) -> bool {
+        error.is_transient() || matches!(error, RuntimeError::DiskFull(_)) || self.context.is_disk_full()
     }
 }

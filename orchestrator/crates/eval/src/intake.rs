@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 use flashpan_host::durable::{self, DirSync};
 use flashpan_host::file_lock::FileLock;
-use flashpan_host::store::disk_reserve::Room;
+use flashpan_host::store::disk_reserve::DiskReserve;
 use flashpan_host::store::make_private_dir;
 use flashpan_types::policy::{InvalidRequest, RunSpec, quote};
 use flashpan_types::{OwnerId, RunRules};
@@ -16,11 +16,11 @@ use tempfile::TempDir;
 use crate::error::invalid_field;
 use crate::formats::{Problem, for_each_sample, parse_problem, sample_code, task_id};
 use crate::job_dir::{self, PARTIAL_PREFIX};
-use crate::job_record::{JobSubmission, Progress, Record, State, now};
+use crate::job_record::{JobProgress, JobRecord, JobState, JobSubmission, now_rfc3339};
 use crate::options::JobOptions;
-use crate::problem_cache::Problems;
+use crate::problem_cache::ProblemCache;
 use crate::row::Row;
-use crate::store::Store;
+use crate::store::JobStore;
 
 const MAX_PROBLEMS: u64 = 1_000_000;
 const MAX_SAMPLES: u64 = 10_000_000;
@@ -32,13 +32,13 @@ const MAX_CODE_BYTES: usize = 16 << 20;
 /// Where a row is at fault, its methods return an error that downcasts to [`InvalidRequest`].
 #[derive(Debug)]
 pub struct Intake<'a> {
-    store: Store,
-    staged: Taken,
+    store: JobStore,
+    staged: StagedJob,
     options: JobOptions,
     /// There are no rules if another host will run the job, because only that host knows its languages and limits.
     rules: Option<&'a RunRules>,
-    disk: Room,
-    problems: Problems,
+    disk: DiskReserve,
+    problems: ProblemCache,
     /// This has an entry for each problem, in the order of their ids, which start at 1.
     problem_has_sample: Vec<bool>,
     digest: Sha256,
@@ -48,16 +48,14 @@ pub struct Intake<'a> {
 
 /// A `StagedJob` is a complete, checked job in a temporary directory. Dropping it removes the directory.
 #[derive(Debug)]
-// RENAME: StagedJob
-pub struct Taken {
+pub struct StagedJob {
     dir: TempDir,
     _dir_lock: FileLock,
     pub id: String,
     /// This is the SHA-256 of the options, the problems and the samples.
     pub digest: String,
     /// For each image that the job uses, this holds one of its runs, so that a host can check that it can run them.
-    // RENAME: run_per_image
-    pub needs: BTreeMap<String, RunSpec>,
+    pub run_per_image: BTreeMap<String, RunSpec>,
 }
 
 impl<'a> Intake<'a> {
@@ -66,19 +64,19 @@ impl<'a> Intake<'a> {
         root: &Path,
         options: JobOptions,
         rules: Option<&'a RunRules>,
-        disk: Room,
+        disk: DiskReserve,
     ) -> Result<Intake<'a>> {
-        disk.in_home(0)?;
+        disk.check_home(0)?;
         make_private_dir(root)?;
         let dir = tempfile::Builder::new().prefix(PARTIAL_PREFIX).tempdir_in(root)?;
-        let dir_lock = job_dir::lock(dir.path())?;
-        let store = Store::create(dir.path())?;
-        let staged = Taken {
+        let dir_lock = job_dir::lock_job_dir(dir.path())?;
+        let store = JobStore::create(dir.path())?;
+        let staged = StagedJob {
             dir,
             _dir_lock: dir_lock,
             id: flashpan_audit::new_id(),
             digest: String::new(),
-            needs: BTreeMap::new(),
+            run_per_image: BTreeMap::new(),
         };
         let intake = Intake {
             store,
@@ -87,7 +85,7 @@ impl<'a> Intake<'a> {
             options,
             rules,
             disk,
-            problems: Problems::default(),
+            problems: ProblemCache::default(),
             problem_has_sample: Vec::new(),
             sample_count: 0,
             total_bytes: 0,
@@ -109,8 +107,7 @@ impl<'a> Intake<'a> {
     }
 
     /// Checks and stores a problem. An exact repeat of an earlier problem is ignored.
-    // RENAME: add_problem
-    pub fn problem(&mut self, row: &Row) -> Result<()> {
+    pub fn add_problem(&mut self, row: &Row) -> Result<()> {
         parse_problem(row, &self.options)?;
         let task = task_id(row)?;
         let json = row.to_string();
@@ -132,8 +129,7 @@ impl<'a> Intake<'a> {
     }
 
     /// Checks and stores the sample in `row`, or each of its samples if it has a list of them.
-    // RENAME: add_samples
-    pub fn sample(&mut self, row: Row) -> Result<()> {
+    pub fn add_samples(&mut self, row: Row) -> Result<()> {
         let task = task_id(&row)?;
         let Some(problem_id) = self.store.find_problem(&task)? else {
             let hint = match self.store.any_task_id()? {
@@ -166,7 +162,7 @@ impl<'a> Intake<'a> {
                 .judge_spec(sample, &self.options, rules)
                 .and_then(|spec| spec.validated_runs(rules))
                 .map_err(|error| error.prefixed(format!("for the problem {}", quote(task))))?;
-            self.staged.needs.extend(runs.into_iter().map(|run| (run.image_name().into(), run)));
+            self.staged.run_per_image.extend(runs.into_iter().map(|run| (run.image_name().into(), run)));
         }
         Ok(())
     }
@@ -186,7 +182,7 @@ impl<'a> Intake<'a> {
         let mib_before = self.total_bytes >> 20;
         self.total_bytes += json.len() as u64;
         if self.total_bytes >> 20 > mib_before {
-            self.disk.in_home(0)?;
+            self.disk.check_home(0)?;
         }
         if self.total_bytes > MAX_JOB_BYTES {
             bail!(job_too_large("32 GiB"));
@@ -195,23 +191,23 @@ impl<'a> Intake<'a> {
     }
 
     /// Writes the job's submission and its first record, and closes the database.
-    pub fn finish(mut self, owner: &OwnerId, idempotency_key: Option<String>) -> Result<Taken> {
+    pub fn finish(mut self, owner: &OwnerId, idempotency_key: Option<String>) -> Result<StagedJob> {
         if self.sample_count == 0 {
             bail!(invalid_field("there are no samples; give at least one"));
         }
         self.staged.digest = hex::encode(self.digest.finalize());
-        let record = Record {
+        let record = JobRecord {
             id: self.staged.id.clone(),
-            state: State::Running,
+            state: JobState::Running,
             tier: self.options.tier,
-            created: now(),
+            created: now_rfc3339(),
             ended: None,
             error: None,
-            progress: Progress { samples: self.sample_count, ..Progress::default() },
+            progress: JobProgress { samples: self.sample_count, ..JobProgress::default() },
             is_idle: false,
         };
         self.store.set_submission(&JobSubmission {
-            key: owner.clone(),
+            owner: owner.clone(),
             idempotency_key,
             digest: self.staged.digest.clone(),
             options: self.options,
@@ -224,12 +220,12 @@ impl<'a> Intake<'a> {
     }
 }
 
-impl Taken {
+impl StagedJob {
     /// Opens the staged database, for a job that is to be copied to a cluster.
     ///
     /// Also returns the job's submission, its record, and the number of its problems that have no sample.
-    pub fn open(&self) -> Result<(Store, JobSubmission, Record, u64)> {
-        let store = Store::open(self.dir.path())?;
+    pub fn open(&self) -> Result<(JobStore, JobSubmission, JobRecord, u64)> {
+        let store = JobStore::open(self.dir.path())?;
         let submission = store.submission()?;
         let record = store.record()?;
         let problems_without_samples = store.problems_without_samples()?;
@@ -237,8 +233,7 @@ impl Taken {
     }
 
     /// Moves the job to `job_dir`, where it outlives this process and a power cut.
-    // RENAME: commit
-    pub fn keep(mut self, job_dir: &Path) -> Result<()> {
+    pub fn commit(mut self, job_dir: &Path) -> Result<()> {
         // SQLite has flushed the database itself.
         durable::commit_dir(self.dir.path(), job_dir, DirSync::EntriesAndName)
             .with_context(|| format!("making {}", job_dir.display()))?;

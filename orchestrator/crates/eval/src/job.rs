@@ -18,19 +18,17 @@ use flashpan_host::store::remove_tree;
 use tokio::sync::watch;
 
 use crate::job_dir::{self, PARTIAL_PREFIX};
-use crate::job_record::{JobSubmission, Progress, Record, State, now};
+use crate::job_record::{JobProgress, JobRecord, JobState, JobSubmission, now_rfc3339};
 use crate::row::Row;
 use crate::score::JobSummary;
-use crate::store::Store;
+use crate::store::JobStore;
 
 /// A `LocalJob` is a job whose problems, samples and results are in a directory on this host.
 #[derive(Debug)]
-// RENAME: LocalJob
-pub struct Batch {
+pub struct LocalJob {
     dir: PathBuf,
-    // RENAME: submission
-    pub order: JobSubmission,
-    record: watch::Sender<Record>,
+    pub submission: JobSubmission,
+    record: watch::Sender<JobRecord>,
     /// There is a writer only while this process is running the job.
     writer: Mutex<Option<JobWriter>>,
 }
@@ -39,7 +37,7 @@ pub struct Batch {
 #[derive(Debug)]
 struct JobWriter {
     // The fields are dropped in order, so the database is closed before the lock is released.
-    store: Store,
+    store: JobStore,
     dir_lock: FileLock,
 }
 
@@ -49,84 +47,81 @@ enum OpenMode {
     Retry,
 }
 
-impl Batch {
+impl LocalJob {
     /// Opens the job in `dir` in the state that it was left in.
-    pub fn load(dir: &Path) -> Result<Batch> {
-        Batch::open(dir, OpenMode::KeepState)
+    pub fn load(dir: &Path) -> Result<LocalJob> {
+        LocalJob::open(dir, OpenMode::KeepState)
     }
 
     /// Opens the job in `dir` as running, even if it had ended. Samples that could not be graded get another try.
-    // RENAME: load_for_retry
-    pub fn revive(dir: &Path) -> Result<Batch> {
-        Batch::open(dir, OpenMode::Retry)
+    pub fn load_for_retry(dir: &Path) -> Result<LocalJob> {
+        LocalJob::open(dir, OpenMode::Retry)
     }
 
-    fn open(dir: &Path, mode: OpenMode) -> Result<Batch> {
-        let store = Store::open(dir)?;
+    fn open(dir: &Path, mode: OpenMode) -> Result<LocalJob> {
+        let store = JobStore::open(dir)?;
         let damaged = || format!("the job in {} is damaged; remove it", dir.display());
         let submission = store.submission().with_context(damaged)?;
         let mut record = store.record().with_context(damaged)?;
         let mut writer = None;
-        if mode == OpenMode::Retry || record.state == State::Running {
-            let dir_lock = job_dir::lock(dir)?;
+        if mode == OpenMode::Retry || record.state == JobState::Running {
+            let dir_lock = job_dir::lock_job_dir(dir)?;
             if mode == OpenMode::Retry {
                 store.delete_unscored_results()?;
             }
-            record.state = State::Running;
+            record.state = JobState::Running;
             record.ended = None;
             record.error = None;
             // The record is stored only when the job ends, so the progress is counted again from the results.
-            record.progress = Progress { samples: record.progress.samples, ..Progress::default() };
+            record.progress = JobProgress { samples: record.progress.samples, ..JobProgress::default() };
             for (verdict, samples) in store.verdict_counts()? {
-                record.progress.count(verdict, samples);
+                record.progress.add_results(verdict, samples);
             }
             writer = Some(JobWriter { store, dir_lock });
         }
         record.is_idle = writer.is_none();
-        Ok(Batch {
+        Ok(LocalJob {
             dir: dir.into(),
-            order: submission,
+            submission,
             record: watch::Sender::new(record),
             writer: Mutex::new(writer),
         })
     }
 
     /// Returns the job's current state and progress.
-    pub fn record(&self) -> Record {
+    pub fn record(&self) -> JobRecord {
         self.record.borrow().clone()
     }
 
     /// Returns a receiver that sees each change to the job's record.
-    pub fn watch(&self) -> watch::Receiver<Record> {
+    pub fn watch(&self) -> watch::Receiver<JobRecord> {
         self.record.subscribe()
     }
 
     /// Says whether the job has yet to end. A suspended job counts as running.
     pub fn is_running(&self) -> bool {
-        self.record.borrow().state == State::Running
+        self.record.borrow().state == JobState::Running
     }
 
     /// Opens a new connection to the job's database, for reading.
-    // RENAME: open_store
-    pub fn store(&self) -> Result<Store> {
-        Store::open(&self.dir)
+    pub fn open_store(&self) -> Result<JobStore> {
+        JobStore::open(&self.dir)
     }
 
     /// Returns the job's progress, and its pass@k for each of `ks`.
     pub fn summary(&self, ks: &[u64]) -> Result<JobSummary> {
-        let store = self.store()?;
+        let store = self.open_store()?;
         let pass_counts = store.pass_counts()?;
         Ok(JobSummary::new(self.record().progress, &pass_counts, store.problems_without_samples()?, ks))
     }
 
     /// Stores results, each a sample's index and the fields that grading gave it. Does nothing once the job is idle.
-    // RENAME: add_results
-    pub fn add(&self, results: &[(u64, Row)]) -> Result<()> {
+    pub fn add_results(&self, results: &[(u64, Row)]) -> Result<()> {
         if let Some(writer) = &mut *lock(&self.writer) {
             let verdicts = writer.store.add_results(results).context("recording results")?;
             self.record.send_modify(|record| {
                 for verdict in verdicts {
-                    record.progress.count(verdict, 1);
+                    record.progress.add_results(verdict, 1);
                 }
             });
         }
@@ -134,10 +129,10 @@ impl Batch {
     }
 
     /// Ends the job in `state`, which stops its workers. Does nothing if the job has already ended or been suspended.
-    pub fn end(&self, state: State, error: Option<String>) -> Result<()> {
+    pub fn end(&self, state: JobState, error: Option<String>) -> Result<()> {
         let mut writer = lock(&self.writer);
         let Some(JobWriter { store, dir_lock }) = writer.take() else { return Ok(()) };
-        let record = Record { state, error, ended: Some(now()), is_idle: true, ..self.record() };
+        let record = JobRecord { state, error, ended: Some(now_rfc3339()), is_idle: true, ..self.record() };
         let saved = store.set_record(&record);
         drop(store);
         self.record.send_replace(record);

@@ -16,8 +16,7 @@ pub const PARTIAL_PREFIX: &str = ".partial-";
 const PARTIAL_GRACE: Duration = Duration::from_secs(60);
 
 /// Locks a job's directory, so that only one process writes to the job. Fails at once if the lock is held.
-// RENAME: lock_job_dir
-pub fn lock(dir: &Path) -> Result<FileLock> {
+pub fn lock_job_dir(dir: &Path) -> Result<FileLock> {
     FileLock::at(dir, File::try_lock).map_err(|error| match error.kind() {
         ErrorKind::WouldBlock => {
             anyhow!("another process is working on the same job, in {}; wait for it to end", dir.display())
@@ -27,15 +26,14 @@ pub fn lock(dir: &Path) -> Result<FileLock> {
 }
 
 /// Removes the unlocked directories in `root` that were left partial, or that have not changed for `max_age`.
-// RENAME: remove_stale_job_dirs
-pub fn sweep(root: &Path, max_age: Duration) {
+pub fn remove_stale_job_dirs(root: &Path, max_age: Duration) {
     for entry in fs::read_dir(root).into_iter().flatten().flatten() {
         let is_partial = entry.file_name().to_string_lossy().starts_with(PARTIAL_PREFIX);
         let max_age = if is_partial { PARTIAL_GRACE } else { max_age };
         let modified = entry.metadata().and_then(|metadata| metadata.modified());
         let age = modified.ok().and_then(|time| time.elapsed().ok());
         if age.is_some_and(|age| age > max_age)
-            && let Ok(_dir_lock) = lock(&entry.path())
+            && let Ok(_dir_lock) = lock_job_dir(&entry.path())
             && let Err(error) = remove_tree(&entry.path())
         {
             tracing::warn!("{error:#}");

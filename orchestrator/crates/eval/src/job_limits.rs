@@ -2,7 +2,7 @@
 
 use flashpan_runtime::Principal;
 
-use crate::error::Rejection;
+use crate::error::JobError;
 
 const MAX_RUNNING: usize = 256;
 const MAX_KEPT: usize = 10_000;
@@ -15,19 +15,18 @@ pub struct JobCount {
 }
 
 /// Refuses one more job if the server, or the caller's share of it, has no room for the job.
-// RENAME: check_job_limits
-pub fn check_counts(caller: &Principal, kept: JobCount, running: JobCount) -> Result<(), Rejection> {
+pub fn check_job_limits(caller: &Principal, kept: JobCount, running: JobCount) -> Result<(), JobError> {
     check_limit(caller, kept, MAX_KEPT, "kept; delete some")?;
     check_limit(caller, running, MAX_RUNNING, "running; retry when one has ended")
 }
 
-fn check_limit(caller: &Principal, count: JobCount, limit: usize, advice: &str) -> Result<(), Rejection> {
+fn check_limit(caller: &Principal, count: JobCount, limit: usize, advice: &str) -> Result<(), JobError> {
     if count.total >= limit {
-        return Err(Rejection::Full(format!("the server has {limit} jobs {advice}")));
+        return Err(JobError::Overloaded(format!("the server has {limit} jobs {advice}")));
     }
     let caller_limit = caller.share_of(limit);
     if count.owned_by_caller >= caller_limit {
-        return Err(Rejection::Full(format!("this key has {caller_limit} jobs {advice}")));
+        return Err(JobError::Overloaded(format!("this key has {caller_limit} jobs {advice}")));
     }
     Ok(())
 }

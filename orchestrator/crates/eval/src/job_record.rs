@@ -15,8 +15,7 @@ use crate::verdict::Verdict;
 #[derive(Debug, Serialize, Deserialize)]
 pub struct JobSubmission {
     #[serde(rename = "key")]
-    // RENAME: owner
-    pub key: OwnerId,
+    pub owner: OwnerId,
     pub idempotency_key: Option<String>,
     /// This is the SHA-256 of the options, the problems and the samples.
     pub digest: String,
@@ -27,8 +26,7 @@ pub struct JobSubmission {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 #[schema(as = JobState)]
-// RENAME: JobState
-pub enum State {
+pub enum JobState {
     Running,
     Done,
     Cancelled,
@@ -38,8 +36,7 @@ pub enum State {
 /// A job's progress counts its samples by their results.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[schema(as = Progress)]
-// RENAME: JobProgress
-pub struct Progress {
+pub struct JobProgress {
     pub samples: u64,
     /// The samples that have a result
     pub done: u64,
@@ -53,10 +50,9 @@ pub struct Progress {
 /// A job's record gives its state and its progress.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[schema(as = JobRecord)]
-// RENAME: JobRecord
-pub struct Record {
+pub struct JobRecord {
     pub id: String,
-    pub state: State,
+    pub state: JobState,
     #[schema(required)]
     pub tier: Option<Tier>,
     /// When the job was submitted, in RFC 3339
@@ -66,16 +62,15 @@ pub struct Record {
     /// Why the job failed
     #[schema(required)]
     pub error: Option<String>,
-    pub progress: Progress,
+    pub progress: JobProgress,
     /// This process is not grading the job, because the job has ended or has been suspended.
     #[serde(skip)]
     pub is_idle: bool,
 }
 
-impl Progress {
+impl JobProgress {
     /// Counts `samples` more samples as having `verdict`.
-    // RENAME: add_results
-    pub fn count(&mut self, verdict: Verdict, samples: u64) {
+    pub fn add_results(&mut self, verdict: Verdict, samples: u64) {
         *self.verdicts.entry(verdict).or_default() += samples;
         self.done += samples;
         if verdict == Verdict::Accepted {
@@ -88,7 +83,6 @@ impl Progress {
 }
 
 /// Returns the current time, as a job's record writes it.
-// RENAME: now_rfc3339
-pub fn now() -> String {
+pub fn now_rfc3339() -> String {
     humantime::format_rfc3339_millis(SystemTime::now()).to_string()
 }

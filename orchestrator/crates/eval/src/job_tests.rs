@@ -16,7 +16,8 @@ use tokio::time::{sleep, timeout};
 
 use crate::grader::RETRY_INTERVAL;
 use crate::{
-    Batch, GradingContext, Intake, JobOptions, Jobs, MAX_FAILURES_IN_A_ROW, Record, Row, State, Verdict, run,
+    GradingContext, Intake, JobOptions, JobRecord, JobState, LocalJob, LocalJobs,
+    MAX_INTERNAL_ERRORS_IN_A_ROW, Row, Verdict, run_job,
 };
 
 const TEST_TIMEOUT: Duration = Duration::from_secs(20);
@@ -60,13 +61,13 @@ impl Host {
     }
 
     /// Starts a server's table of jobs, which resumes any that are in the directory.
-    fn start_jobs(&self) -> Arc<Jobs> {
+    fn start_jobs(&self) -> Arc<LocalJobs> {
         let is_private = false;
-        Jobs::start(self.root.path().into(), self.context.clone(), Duration::from_secs(3600), is_private)
+        LocalJobs::start(self.root.path().into(), self.context.clone(), Duration::from_secs(3600), is_private)
     }
 
     /// Uploads a job of `sample_count` samples as the operator.
-    async fn submit(&self, jobs: &Arc<Jobs>, sample_count: u64) -> Arc<Batch> {
+    async fn submit(&self, jobs: &Arc<LocalJobs>, sample_count: u64) -> Arc<LocalJob> {
         let mut body = format!("{}\n", json!({"problem": problem()}));
         for index in 0..sample_count {
             body += &format!("{}\n", json!({"sample": sample(index)}));
@@ -76,25 +77,25 @@ impl Host {
     }
 
     /// Stores a job without checking it against this host's rules, and without running it.
-    fn store_unchecked(&self, owner: &OwnerId, samples: impl IntoIterator<Item = Value>) -> Arc<Batch> {
+    fn store_unchecked(&self, owner: &OwnerId, samples: impl IntoIterator<Item = Value>) -> Arc<LocalJob> {
         let row = |value: Value| Row::parse(&value.to_string());
         let store = || {
             let mut intake =
                 Intake::begin(self.root.path(), JobOptions::default(), None, Default::default())?;
-            intake.problem(&row(problem())?)?;
+            intake.add_problem(&row(problem())?)?;
             for sample in samples {
-                intake.sample(row(sample)?)?;
+                intake.add_samples(row(sample)?)?;
             }
             let staged = intake.finish(owner, None)?;
             let dir = self.root.path().join(&staged.id);
-            staged.keep(&dir)?;
-            Batch::load(&dir)
+            staged.commit(&dir)?;
+            LocalJob::load(&dir)
         };
         Arc::new(store().expect("the job can be stored"))
     }
 
     /// Submits a job of ten samples, and returns once five have results and the sixth is stuck.
-    async fn submit_and_get_stuck(&self, jobs: &Arc<Jobs>) -> Arc<Batch> {
+    async fn submit_and_get_stuck(&self, jobs: &Arc<LocalJobs>) -> Arc<LocalJob> {
         lock(&self.programs).stuck = Some(5);
         let job = self.submit(jobs, 10).await;
         wait_until(|| job.record().progress.done == 5 && self.started().contains(&5)).await;
@@ -144,17 +145,17 @@ async fn wait_until(condition: impl Fn() -> bool) {
     timeout(TEST_TIMEOUT, waiting).await.expect("the condition comes true");
 }
 
-async fn final_record(job: &Batch) -> Record {
+async fn final_record(job: &LocalJob) -> JobRecord {
     wait_until(|| job.record().is_idle).await;
     job.record()
 }
 
 /// Asserts that the job has exactly one row for each of its first `count` samples, in order and with the right verdict.
-fn assert_rows(job: &Batch, count: u64) {
+fn assert_rows(job: &LocalJob, count: u64) {
     let mut rows: Vec<(u64, String, Verdict)> = Vec::new();
-    let read = job.store().and_then(|store| {
-        store.each_result(|row| {
-            rows.push((row.need("sample_index")?, row.need("code")?, row.need("verdict")?));
+    let read = job.open_store().and_then(|store| {
+        store.for_each_result(|row| {
+            rows.push((row.require("sample_index")?, row.require("code")?, row.require("verdict")?));
             Ok(())
         })
     });
@@ -173,7 +174,7 @@ async fn every_sample_runs_once_and_gets_one_row_in_input_order() {
     let job = host.submit(&host.start_jobs(), count).await;
 
     let record = final_record(&job).await;
-    assert_eq!(record.state, State::Done);
+    assert_eq!(record.state, JobState::Done);
     assert_eq!(record.progress.passed, count / 2);
     assert_rows(&job, count);
     let mut started = host.started();
@@ -188,12 +189,12 @@ async fn a_suspended_job_resumes_without_losing_or_repeating_a_result() {
     let first_server = host.start_jobs();
     let job = host.submit_and_get_stuck(&first_server).await;
     first_server.suspend();
-    assert_eq!(final_record(&job).await.state, State::Running);
+    assert_eq!(final_record(&job).await.state, JobState::Running);
     assert_rows(&job, 5);
 
     let second_server = host.start_jobs();
     let resumed = second_server.get(&job.record().id, host.context.principals.operator()).unwrap().unwrap();
-    assert_eq!(final_record(&resumed).await.state, State::Done);
+    assert_eq!(final_record(&resumed).await.state, JobState::Done);
     assert_rows(&resumed, 10);
     assert_eq!(host.started(), [0, 1, 2, 3, 4, 5, 5, 6, 7, 8, 9], "only the interrupted sample runs twice");
 }
@@ -204,12 +205,12 @@ async fn a_cancelled_job_frees_its_sandbox_keeps_its_results_and_is_not_resumed(
     let job = host.submit_and_get_stuck(&host.start_jobs()).await;
     // The job's sandbox is the newest. The pool still holds the one that the backend started with.
     let sandbox = host.backend.guests().pop().unwrap();
-    job.end(State::Cancelled, None).unwrap();
+    job.end(JobState::Cancelled, None).unwrap();
     wait_until(|| !host.backend.guests().iter().any(|guest| Arc::ptr_eq(guest, &sandbox))).await;
 
     let reloaded = host.start_jobs().all().remove(0);
     let record = reloaded.record();
-    assert_eq!(record.state, State::Cancelled);
+    assert_eq!(record.state, JobState::Cancelled);
     assert!(record.is_idle && record.ended.is_some());
     assert_rows(&reloaded, 5);
     assert_eq!(host.started(), [0, 1, 2, 3, 4, 5]);
@@ -219,13 +220,13 @@ async fn a_cancelled_job_frees_its_sandbox_keeps_its_results_and_is_not_resumed(
 async fn a_job_gives_up_after_fifty_internal_errors_in_a_row() {
     let host = Host::new(1).await;
     lock(&host.programs).stuck = Some(50);
-    let mut samples = vec![ungradable_sample(); MAX_FAILURES_IN_A_ROW];
+    let mut samples = vec![ungradable_sample(); MAX_INTERNAL_ERRORS_IN_A_ROW];
     samples.extend([sample(50), sample(51)]);
     let job = host.store_unchecked(host.operator(), samples);
 
-    timeout(TEST_TIMEOUT, run(&job, &host.context)).await.unwrap().unwrap_err();
+    timeout(TEST_TIMEOUT, run_job(&job, &host.context)).await.unwrap().unwrap_err();
     let record = job.record();
-    assert_eq!(record.state, State::Failed);
+    assert_eq!(record.state, JobState::Failed);
     assert!(record.error.unwrap().starts_with("gave up after 50 samples in a row were not graded"));
     assert_eq!(record.progress.errors, 50);
     assert_eq!(record.progress.done, 50);
@@ -234,13 +235,13 @@ async fn a_job_gives_up_after_fifty_internal_errors_in_a_row() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_graded_sample_restarts_the_count_of_internal_errors() {
     let host = Host::new(1).await;
-    let almost_too_many = vec![ungradable_sample(); MAX_FAILURES_IN_A_ROW - 1];
+    let almost_too_many = vec![ungradable_sample(); MAX_INTERNAL_ERRORS_IN_A_ROW - 1];
     let samples = [almost_too_many.clone(), vec![sample(49)], almost_too_many].concat();
     let job = host.store_unchecked(host.operator(), samples);
 
-    timeout(TEST_TIMEOUT, run(&job, &host.context)).await.unwrap().unwrap();
+    timeout(TEST_TIMEOUT, run_job(&job, &host.context)).await.unwrap().unwrap();
     let record = job.record();
-    assert_eq!(record.state, State::Done);
+    assert_eq!(record.state, JobState::Done);
     assert_eq!(record.progress.errors, 98);
 }
 
@@ -248,14 +249,14 @@ async fn a_graded_sample_restarts_the_count_of_internal_errors() {
 async fn a_job_grades_nothing_unless_its_owner_is_known() {
     let host = Host::new(2).await;
     let orphan = host.store_unchecked(&OwnerId::of_key_hash("0123456789ab"), (0..4).map(sample));
-    let waited = timeout(RETRY_INTERVAL * 3 / 2, run(&orphan, &host.context)).await;
+    let waited = timeout(RETRY_INTERVAL * 3 / 2, run_job(&orphan, &host.context)).await;
     waited.expect_err("the job waits for its owner");
-    assert_eq!(orphan.record().state, State::Running);
+    assert_eq!(orphan.record().state, JobState::Running);
     assert_rows(&orphan, 0);
     assert!(host.started().is_empty());
 
     let owned = host.store_unchecked(host.operator(), (0..4).map(sample));
-    timeout(TEST_TIMEOUT, run(&owned, &host.context)).await.unwrap().unwrap();
-    assert_eq!(owned.record().state, State::Done);
+    timeout(TEST_TIMEOUT, run_job(&owned, &host.context)).await.unwrap().unwrap();
+    assert_eq!(owned.record().state, JobState::Done);
     assert_rows(&owned, 4);
 }

@@ -12,22 +12,22 @@ use anyhow::{Result, ensure};
 use flashpan_audit::is_id;
 use flashpan_host::lock;
 use flashpan_host::store::remove_tree;
-use flashpan_runtime::{Error, Permit, Principal, Quota};
+use flashpan_runtime::{Permit, Principal, Quota, RuntimeError};
 use flashpan_types::OwnerId;
 use flashpan_types::policy::Tier;
 use serde::Deserialize;
 use tokio::task::{block_in_place, spawn_blocking};
 
-use crate::error::Rejection;
+use crate::error::JobError;
 use crate::grader::GradingContext;
-use crate::intake::Taken;
-use crate::job::Batch;
+use crate::intake::StagedJob;
+use crate::job::LocalJob;
 use crate::job_dir;
-use crate::job_limits::{JobCount, check_counts};
-use crate::job_record::{Record, State};
-use crate::store::Store;
+use crate::job_limits::{JobCount, check_job_limits};
+use crate::job_record::{JobRecord, JobState};
+use crate::store::JobStore;
 use crate::upload::read_upload;
-use crate::workers::run;
+use crate::workers::run_job;
 
 const MAX_CONCURRENT_UPLOADS: usize = 16;
 
@@ -40,8 +40,7 @@ pub struct JobsTable {
 
 impl JobsTable {
     /// Returns how long a job is kept after it has ended.
-    // RENAME: retention
-    pub fn keep(&self) -> Result<Duration> {
+    pub fn retention(&self) -> Result<Duration> {
         let days = self.keep_days.unwrap_or(7.0);
         ensure!(
             days > 0.0 && days <= 36_500.0,
@@ -53,8 +52,7 @@ impl JobsTable {
 
 /// `LocalJobs` holds every job in a server's home, and runs the ones that have not ended.
 #[derive(Debug)]
-// RENAME: LocalJobs
-pub struct Jobs {
+pub struct LocalJobs {
     /// Each job has a directory here, named by its id.
     root: PathBuf,
     context: GradingContext,
@@ -62,17 +60,22 @@ pub struct Jobs {
     /// A private server lacks the configuration that binds created keys, so it leaves their jobs alone.
     is_private: bool,
     /// Ids sort by age, so the oldest job comes first.
-    by_id: Mutex<BTreeMap<String, Arc<Batch>>>,
+    by_id: Mutex<BTreeMap<String, Arc<LocalJob>>>,
     uploads: Quota,
     /// This is held while a job is added or removed, so that two uploads with one idempotency key make one job.
     membership: Mutex<()>,
     is_stopping: AtomicBool,
 }
 
-impl Jobs {
+impl LocalJobs {
     /// Loads the jobs in `root`, resumes the running ones, and starts the task that deletes expired ones.
-    pub fn start(root: PathBuf, context: GradingContext, retention: Duration, is_private: bool) -> Arc<Jobs> {
-        let jobs = Arc::new(Jobs {
+    pub fn start(
+        root: PathBuf,
+        context: GradingContext,
+        retention: Duration,
+        is_private: bool,
+    ) -> Arc<LocalJobs> {
+        let jobs = Arc::new(LocalJobs {
             root,
             context,
             retention,
@@ -87,7 +90,7 @@ impl Jobs {
             tracing::warn!("leaving a job aside: {error:#}");
         }
         let interval = retention.clamp(Duration::from_secs(1), Duration::from_secs(60));
-        tokio::spawn(Jobs::expire_periodically(Arc::downgrade(&jobs), interval));
+        tokio::spawn(LocalJobs::expire_periodically(Arc::downgrade(&jobs), interval));
         jobs
     }
 
@@ -99,9 +102,9 @@ impl Jobs {
         body: impl Read + Send + 'static,
         caller: &Arc<Principal>,
         idempotency_key: Option<String>,
-    ) -> Result<(Arc<Batch>, bool), Rejection> {
-        let (mut staged, tier, _) = self.take(body, caller, idempotency_key.clone()).await?;
-        for spec in std::mem::take(&mut staged.needs).into_values() {
+    ) -> Result<(Arc<LocalJob>, bool), JobError> {
+        let (mut staged, tier, _) = self.stage_upload(body, caller, idempotency_key.clone()).await?;
+        for spec in std::mem::take(&mut staged.run_per_image).into_values() {
             self.context.runner.scheduler.check(caller, Some(tier), spec).await?;
         }
         block_in_place(|| self.commit(staged, caller, idempotency_key.as_deref()))
@@ -110,15 +113,14 @@ impl Jobs {
     /// Reads and checks an upload on a blocking thread, without making it a job yet.
     ///
     /// Returns the staged job, its tier, and a permit that counts the upload as in progress until it is dropped.
-    // RENAME: stage_upload
-    pub async fn take(
+    pub async fn stage_upload(
         self: &Arc<Self>,
         body: impl Read + Send + 'static,
         caller: &Arc<Principal>,
         idempotency_key: Option<String>,
-    ) -> Result<(Taken, Tier, Permit), Rejection> {
+    ) -> Result<(StagedJob, Tier, Permit), JobError> {
         let Some(permit) = self.uploads.try_acquire(caller) else {
-            return Err(Rejection::Full("too many jobs are being sent already; retry shortly".into()));
+            return Err(JobError::Overloaded("too many jobs are being sent already; retry shortly".into()));
         };
         let jobs = Arc::clone(self);
         let caller = Arc::clone(caller);
@@ -132,21 +134,21 @@ impl Jobs {
     /// Makes a staged job one of this server's, unless it repeats an earlier one. Also returns whether the job is new.
     fn commit(
         &self,
-        staged: Taken,
+        staged: StagedJob,
         caller: &Principal,
         idempotency_key: Option<&str>,
-    ) -> Result<(Arc<Batch>, bool), Rejection> {
+    ) -> Result<(Arc<LocalJob>, bool), JobError> {
         let _membership = lock(&self.membership);
         let mut kept = JobCount::default();
         let mut running = JobCount::default();
         for job in self.all().into_iter().rev() {
-            let is_callers = job.order.key == *caller.id();
+            let is_callers = job.submission.owner == *caller.id();
             if is_callers
                 && idempotency_key.is_some()
-                && job.order.idempotency_key.as_deref() == idempotency_key
+                && job.submission.idempotency_key.as_deref() == idempotency_key
             {
-                if job.order.digest != staged.digest {
-                    return Err(Rejection::Conflict(job.record().id));
+                if job.submission.digest != staged.digest {
+                    return Err(JobError::IdempotencyConflict(job.record().id));
                 }
                 return Ok((job, false));
             }
@@ -157,25 +159,25 @@ impl Jobs {
                 running.owned_by_caller += usize::from(is_callers);
             }
         }
-        check_counts(caller, kept, running)?;
+        check_job_limits(caller, kept, running)?;
         let dir = self.root.join(&staged.id);
-        staged.keep(&dir)?;
-        Ok((self.register_and_run(Batch::load(&dir)?), true))
+        staged.commit(&dir)?;
+        Ok((self.register_and_run(LocalJob::load(&dir)?), true))
     }
 
     /// Adds a job to the table and, unless it has ended, spawns the task that grades it.
-    fn register_and_run(&self, job: Batch) -> Arc<Batch> {
+    fn register_and_run(&self, job: LocalJob) -> Arc<LocalJob> {
         let job = Arc::new(job);
         let id = job.record().id;
         lock(&self.by_id).insert(id.clone(), Arc::clone(&job));
         if job.is_running() {
-            if let Err(error) = self.context.principals.resolve(&job.order.key) {
+            if let Err(error) = self.context.principals.resolve(&job.submission.owner) {
                 tracing::warn!("job {id} is waiting, because {error}");
             }
             let job = Arc::clone(&job);
             let context = self.context.clone();
             tokio::spawn(async move {
-                if let Err(error) = run(&job, &context).await {
+                if let Err(error) = run_job(&job, &context).await {
                     tracing::error!("job {id}: {error:#}");
                 }
             });
@@ -193,7 +195,7 @@ impl Jobs {
     }
 
     /// Returns the job with this id if its directory exists, loading it if it is not yet in the table.
-    fn find_or_load(&self, id: &str) -> Result<Option<Arc<Batch>>> {
+    fn find_or_load(&self, id: &str) -> Result<Option<Arc<LocalJob>>> {
         let _membership = lock(&self.membership);
         let dir = self.root.join(id);
         if !is_id(id) || !dir.try_exists()? {
@@ -207,38 +209,38 @@ impl Jobs {
         if is_left_alone || self.is_stopping.load(Ordering::Relaxed) {
             return Ok(None);
         }
-        Ok(Some(self.register_and_run(Batch::load(&dir)?)))
+        Ok(Some(self.register_and_run(LocalJob::load(&dir)?)))
     }
 
     /// Returns the job with this id, if there is one that `viewer` may see. This reads files, so it blocks.
-    pub fn get(&self, id: &str, viewer: &Principal) -> Result<Option<Arc<Batch>>, Rejection> {
+    pub fn get(&self, id: &str, viewer: &Principal) -> Result<Option<Arc<LocalJob>>, JobError> {
         let may_see = |owner: &OwnerId| self.context.principals.may_see(viewer, owner);
         let load_error = match self.find_or_load(id) {
-            Ok(found) => return Ok(found.filter(|job| may_see(&job.order.key))),
+            Ok(found) => return Ok(found.filter(|job| may_see(&job.submission.owner))),
             Err(error) => error,
         };
         let dir = self.root.join(id);
         match read_owner(&dir) {
             Ok(owner) if !may_see(&owner) => Ok(None),
-            Ok(_) if job_dir::lock(&dir).is_err() => {
+            Ok(_) if job_dir::lock_job_dir(&dir).is_err() => {
                 let message = "another server on this home is running the job; ask that one";
-                Err(Error::Conflict("in_use", message.into()).into())
+                Err(RuntimeError::Conflict("in_use", message.into()).into())
             }
-            _ => Err(Rejection::Unstored(load_error)),
+            _ => Err(JobError::Storage(load_error)),
         }
     }
 
     /// Returns the jobs of every owner, newest first.
-    pub fn all(&self) -> Vec<Arc<Batch>> {
+    pub fn all(&self) -> Vec<Arc<LocalJob>> {
         lock(&self.by_id).values().rev().cloned().collect()
     }
 
     /// Returns the records of up to `limit` jobs that `viewer` may see, newest first, that are older than the job
     /// whose id is `before`.
-    pub fn list(&self, viewer: &Principal, before: Option<&str>, limit: usize) -> Vec<Record> {
+    pub fn list(&self, viewer: &Principal, before: Option<&str>, limit: usize) -> Vec<JobRecord> {
         self.all()
             .into_iter()
-            .filter(|job| self.context.principals.may_see(viewer, &job.order.key))
+            .filter(|job| self.context.principals.may_see(viewer, &job.submission.owner))
             .map(|job| job.record())
             .filter(|record| before.is_none_or(|before| *record.id < *before))
             .take(limit)
@@ -246,7 +248,7 @@ impl Jobs {
     }
 
     /// Stops a job and removes its files.
-    pub fn delete(&self, job: &Batch) -> Result<()> {
+    pub fn delete(&self, job: &LocalJob) -> Result<()> {
         let renamed = {
             let _membership = lock(&self.membership);
             lock(&self.by_id).remove(&job.record().id);
@@ -256,13 +258,12 @@ impl Jobs {
     }
 
     /// Cancels the jobs of a key that has been revoked or, with `purge`, deletes them.
-    // RENAME: cancel_all_of
-    pub fn dismiss(&self, owner: &OwnerId, purge: bool) -> Result<()> {
-        for job in self.all().iter().filter(|job| job.order.key == *owner) {
+    pub fn cancel_all_of(&self, owner: &OwnerId, purge: bool) -> Result<()> {
+        for job in self.all().iter().filter(|job| job.submission.owner == *owner) {
             if purge {
                 self.delete(job)?;
             } else {
-                job.end(State::Cancelled, None)?;
+                job.end(JobState::Cancelled, None)?;
             }
         }
         Ok(())
@@ -277,7 +278,7 @@ impl Jobs {
         }
     }
 
-    async fn expire_periodically(jobs: Weak<Jobs>, interval: Duration) {
+    async fn expire_periodically(jobs: Weak<LocalJobs>, interval: Duration) {
         while let Some(jobs) = jobs.upgrade() {
             // The only error is a panic, which the panic hook has already reported.
             let _ = spawn_blocking(move || jobs.delete_expired()).await;
@@ -286,7 +287,7 @@ impl Jobs {
     }
 
     fn delete_expired(&self) {
-        job_dir::sweep(&self.root, Duration::MAX);
+        job_dir::remove_stale_job_dirs(&self.root, Duration::MAX);
         // Jobs that cannot be loaded are reported once, when the server starts.
         let _ = self.rescan();
         for job in self.all() {
@@ -302,5 +303,5 @@ impl Jobs {
 
 /// Reads the owner of the job in `dir`, without locking the job.
 fn read_owner(dir: &Path) -> Result<OwnerId> {
-    Ok(Store::open(dir)?.submission()?.key)
+    Ok(JobStore::open(dir)?.submission()?.owner)
 }

@@ -49,8 +49,7 @@ pub fn split_items(text: &str) -> Vec<&str> {
 
 /// Replaces what Python writes and JSON does not have: `NaN` and `Infinity` become 0, padded to the same length, and
 /// half of a surrogate pair becomes U+FFFD.
-// RENAME: repair_python_json
-pub fn mend(text: &str) -> Cow<'_, str> {
+pub fn repair_python_json(text: &str) -> Cow<'_, str> {
     static STRING_OR_NON_FINITE: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*"|-?Infinity|NaN"#).expect("the pattern is fixed"));
     static ESCAPE: LazyLock<Regex> = LazyLock::new(|| {
@@ -66,7 +65,7 @@ pub fn mend(text: &str) -> Cow<'_, str> {
 
 /// Deserialises JSON, and if that fails, tries again after repairing what only Python would write.
 pub fn parse_lenient<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
-    serde_json::from_str(text).or_else(|_| serde_json::from_str(&mend(text)))
+    serde_json::from_str(text).or_else(|_| serde_json::from_str(&repair_python_json(text)))
 }
 
 /// Returns serde's message, shortened and without its line and column, which are seldom the ones in the file.

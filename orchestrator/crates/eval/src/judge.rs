@@ -3,32 +3,31 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use flashpan_host::{milliseconds, sized};
-use flashpan_runtime::{CellRun, Cells, Error, Receipt, Role, Scrubber};
+use flashpan_host::{block_in_place_if_large, milliseconds};
+use flashpan_runtime::{CellRun, Cells, Receipt, Role, RuntimeError, Scrubber};
 use flashpan_types::policy::{InvalidRequest, RunSpec};
 use flashpan_types::{RunRules, Status};
 use serde_json::json;
 
 use crate::case::TestCase;
 use crate::end_check::{EndCheck, EndMarker, RunVerdict, describe_exit};
-use crate::suite::Suite;
+use crate::suite::TestSuite;
 use crate::verdict::{CaseResult, Judgement, Verdict, output_head, output_tail};
 
 const MAX_ATTEMPTS: u32 = 3;
 
 /// A `JudgeSpec` is a program with everything that is needed to judge it.
 #[derive(Debug)]
-// RENAME: JudgeSpec
-pub struct Trial {
+pub struct JudgeSpec {
     pub(crate) program: RunSpec,
     pub(crate) end_check: EndCheck,
-    pub(crate) suite: Arc<Suite>,
+    pub(crate) suite: Arc<TestSuite>,
 }
 
-impl Trial {
+impl JudgeSpec {
     /// Returns the validated spec for a program that reads each case's input and prints its answer.
-    pub fn new(program: RunSpec, suite: Suite, rules: &RunRules) -> Result<Trial, InvalidRequest> {
-        let spec = Trial { program, end_check: EndCheck::ExitStatus, suite: Arc::new(suite) };
+    pub fn new(program: RunSpec, suite: TestSuite, rules: &RunRules) -> Result<JudgeSpec, InvalidRequest> {
+        let spec = JudgeSpec { program, end_check: EndCheck::ExitStatus, suite: Arc::new(suite) };
         spec.validated_runs(rules)?;
         Ok(spec)
     }
@@ -36,7 +35,7 @@ impl Trial {
     /// Returns what judging will run: the program, and the checker if there is one. Fails if either would be refused.
     pub(crate) fn validated_runs(&self, rules: &RunRules) -> Result<Vec<RunSpec>, InvalidRequest> {
         for case in &self.suite.cases {
-            self.program.validate(case.stdin.as_bytes())?;
+            self.program.validate_input(case.stdin.as_bytes())?;
         }
         let mut runs = vec![self.program.clone()];
         if let Some(checker) = &self.suite.checker {
@@ -49,11 +48,11 @@ impl Trial {
 /// Judges a program, and writes one receipt for all of its cases.
 ///
 /// A sandbox that breaks is not the program's fault, so judging then starts again in a new one.
-pub async fn judge(cells: &mut Cells, spec: &Trial) -> Result<Judgement, Error> {
+pub async fn judge(cells: &mut Cells, spec: &JudgeSpec) -> Result<Judgement, RuntimeError> {
     let mut attempt = 1;
     loop {
         match judge_once(cells, spec).await {
-            Err(Error::Broken(error)) if attempt < MAX_ATTEMPTS => {
+            Err(RuntimeError::SandboxFailed(error)) if attempt < MAX_ATTEMPTS => {
                 tracing::warn!("trying again in a new sandbox: {error:#}")
             }
             judged => return judged,
@@ -64,9 +63,9 @@ pub async fn judge(cells: &mut Cells, spec: &Trial) -> Result<Judgement, Error> 
     }
 }
 
-async fn judge_once(cells: &mut Cells, spec: &Trial) -> Result<Judgement, Error> {
+async fn judge_once(cells: &mut Cells, spec: &JudgeSpec) -> Result<Judgement, RuntimeError> {
     let mut program = spec.program.clone();
-    program.excuse_waiting();
+    program.allow_cpu_wait();
     cells.prepare(Role::Program, &mut program).await?;
     let program = Arc::new(program);
     let mut receipt = cells.open_receipt(&program).await?;
@@ -75,16 +74,16 @@ async fn judge_once(cells: &mut Cells, spec: &Trial) -> Result<Judgement, Error>
     receipt.judgement = Some(json!({
         "verdict": judgement.verdict, "cases": spec.suite.cases.len(), "passed": judgement.cases_passed(),
     }));
-    receipt.conclude(&judgement.outcome, 0).map_err(Error::Unrecorded)?;
+    receipt.conclude(&judgement.outcome, 0).map_err(RuntimeError::Unrecorded)?;
     Ok(judgement)
 }
 
 async fn compile_and_run_cases(
     cells: &mut Cells,
-    spec: &Trial,
+    spec: &JudgeSpec,
     program: &RunSpec,
     receipt: &mut Receipt,
-) -> Result<Judgement, Error> {
+) -> Result<Judgement, RuntimeError> {
     let marker = EndMarker::new(spec.end_check);
     let mut program = marker.add_to_program(program);
     let mut compilation = None;
@@ -135,11 +134,11 @@ fn compile_error(cells: &Cells, receipt: &mut Receipt, compiler_run: CellRun) ->
 /// Runs the compiled program on one case in a fresh cell. Returns the scrubbed result, and the raw run.
 async fn run_case(
     cells: &mut Cells,
-    suite: &Suite,
+    suite: &TestSuite,
     program: &RunSpec,
     marker: &EndMarker,
     case: &TestCase,
-) -> Result<(CaseResult, CellRun), Error> {
+) -> Result<(CaseResult, CellRun), RuntimeError> {
     let with_case_tests = case.tests.as_ref().map(|tests| program.with_code_appended(tests));
     let stdin = marker.add_to_stdin(&case.stdin);
     let mut run = cells.run(Role::Program, with_case_tests.as_ref().unwrap_or(program), &stdin).await?;
@@ -148,7 +147,7 @@ async fn run_case(
 
     let scrubber = Scrubber(&program.policy);
     scrubber.clean_text(&mut message);
-    let (exit_code, signal) = run.exit.ending.parts();
+    let (exit_code, signal) = run.exit.reason.code_and_signal();
     let result = CaseResult {
         verdict,
         message,
@@ -157,8 +156,8 @@ async fn run_case(
         // Output is scrubbed before it is cut short, so that no half of a secret is left.
         stdout: output_head(&scrubber.clean(run.stdout.clone())),
         stderr: output_tail(&scrubber.clean(run.stderr.clone())),
-        wall_ms: milliseconds(run.exit.wall),
-        cpu_ms: milliseconds(run.exit.cpu),
+        wall_ms: milliseconds(run.exit.wall_time),
+        cpu_ms: milliseconds(run.exit.cpu_time),
         peak_memory_bytes: run.exit.peak_memory_bytes,
     };
     Ok((result, run))
@@ -167,11 +166,11 @@ async fn run_case(
 /// Checks the output of a run that ended well, if its case expects any. Returns the case's verdict and message.
 async fn check_output(
     cells: &mut Cells,
-    suite: &Suite,
+    suite: &TestSuite,
     case: &TestCase,
     run_verdict: RunVerdict,
     run: &CellRun,
-) -> Result<(Verdict, String), Error> {
+) -> Result<(Verdict, String), RuntimeError> {
     let (Verdict::Accepted, Some(expected)) = (run_verdict.verdict, &case.expected) else {
         return Ok((run_verdict.verdict, run_verdict.message));
     };
@@ -179,8 +178,12 @@ async fn check_output(
     if let Some(checker) = &suite.checker {
         return checker.check(cells, case, output).await;
     }
-    Ok(match sized(output.len(), || suite.comparison.first_difference(output, expected.as_bytes())) {
-        Some(difference) => (Verdict::WrongAnswer, difference),
-        None => (Verdict::Accepted, String::new()),
-    })
+    Ok(
+        match block_in_place_if_large(output.len(), || {
+            suite.comparison.first_difference(output, expected.as_bytes())
+        }) {
+            Some(difference) => (Verdict::WrongAnswer, difference),
+            None => (Verdict::Accepted, String::new()),
+        },
+    )
 }

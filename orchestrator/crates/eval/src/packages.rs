@@ -9,8 +9,7 @@ use regex::Regex;
 /// Returns `language`, with the `datascience` image in place of the base image if `code` imports one of its packages.
 ///
 /// Other harnesses have these packages, so a sample that uses one must not fail for want of it.
-// RENAME: with_image_for_imports
-pub fn with_its_packages(language: &Arc<Language>, code: &str) -> Arc<Language> {
+pub fn with_image_for_imports(language: &Arc<Language>, code: &str) -> Arc<Language> {
     static IMPORT: LazyLock<Regex> = LazyLock::new(|| {
         let names = "pandas|scipy|sympy|mpmath|sklearn|matplotlib|PIL";
         Regex::new(&format!(

@@ -8,19 +8,18 @@ use anyhow::Result;
 use crate::formats::{Problem, parse_problem};
 use crate::options::JobOptions;
 use crate::row::Row;
-use crate::store::Store;
+use crate::store::JobStore;
 
 const MAX_BYTES: usize = 128 << 20;
 
 /// A `ProblemCache` holds one job's parsed problems by id. It is emptied when it grows too large.
 #[derive(Debug, Default)]
-// RENAME: ProblemCache
-pub struct Problems {
+pub struct ProblemCache {
     by_id: HashMap<u64, Arc<Problem>>,
     bytes: usize,
 }
 
-impl Problems {
+impl ProblemCache {
     /// Returns the problem if it is in the cache.
     pub fn cached(&self, id: u64) -> Option<Arc<Problem>> {
         self.by_id.get(&id).cloned()
@@ -30,7 +29,7 @@ impl Problems {
     pub(crate) fn get_or_load(
         &mut self,
         id: u64,
-        store: &Store,
+        store: &JobStore,
         options: &JobOptions,
     ) -> Result<Arc<Problem>> {
         match self.cached(id) {
@@ -42,7 +41,7 @@ impl Problems {
     /// Parses a problem's row, adds the problem to the cache, and returns it.
     pub fn add(&mut self, id: u64, row: &Row, options: &JobOptions) -> Result<Arc<Problem>> {
         if self.bytes > MAX_BYTES {
-            *self = Problems::default();
+            *self = ProblemCache::default();
         }
         let problem = Arc::new(parse_problem(row, options)?);
         self.bytes += problem.approximate_bytes();

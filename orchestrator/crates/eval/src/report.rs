@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::formats::{sample_code, task_id};
 use crate::row::Row;
 use crate::score::JobSummary;
-use crate::store::Store;
+use crate::store::JobStore;
 use crate::verdict::Verdict;
 
 /// The limit is for each verdict, so that a rare verdict is not crowded out.
@@ -26,13 +26,12 @@ struct Bar {
 }
 
 /// Returns the page for a job: its scores, a chart of its samples' times, and its failures.
-// RENAME: render_html
-pub fn page(title: &str, summary: &JobSummary, store: &Store) -> Result<String> {
+pub fn render_html(title: &str, summary: &JobSummary, store: &JobStore) -> Result<String> {
     let mut bars = [Bar::default(); BAR_EDGES_MS.len() + 1];
     let mut failures = Vec::new();
     let mut listed_by_verdict = BTreeMap::<Verdict, usize>::new();
-    store.each_result(|row| {
-        let verdict: Verdict = row.need("verdict")?;
+    store.for_each_result(|row| {
+        let verdict: Verdict = row.require("verdict")?;
         let usage: Value = row.get("usage")?.unwrap_or_default();
         if let Some(wall_ms) = usage["wall_ms"].as_f64()
             && verdict != Verdict::CompileError
@@ -54,7 +53,7 @@ pub fn page(title: &str, summary: &JobSummary, store: &Store) -> Result<String> 
     let data = json!({
         "title": title,
         "summary": summary,
-        "scores": summary.in_order(),
+        "scores": summary.scores_in_order(),
         "edges": BAR_EDGES_MS,
         "times": bars.map(|bar| [bar.passed, bar.failed]),
         "failures": failures,

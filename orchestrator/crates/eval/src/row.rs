@@ -46,8 +46,7 @@ impl Row {
     }
 
     /// Returns roughly how many bytes the row's text has.
-    // RENAME: approximate_bytes
-    pub fn size(&self) -> usize {
+    pub fn approximate_bytes(&self) -> usize {
         self.fields.iter().map(|field| field.name.len() + field.json.len()).sum()
     }
 
@@ -68,8 +67,7 @@ impl Row {
     }
 
     /// Deserialises a field that the row must have.
-    // RENAME: require
-    pub fn need<T: DeserializeOwned>(&self, name: &str) -> Result<T, InvalidRequest> {
+    pub fn require<T: DeserializeOwned>(&self, name: &str) -> Result<T, InvalidRequest> {
         self.get(name)?.ok_or_else(|| invalid_field(format!("`{name}` is missing or null; add it")))
     }
 

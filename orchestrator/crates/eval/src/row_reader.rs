@@ -22,8 +22,7 @@ enum Position {
 
 /// A `RowReader` reads [`Row`]s from a stream, and holds only one of them in memory at a time.
 #[derive(Debug)]
-// RENAME: RowReader
-pub struct Rows<R> {
+pub struct RowReader<R> {
     input: BufReader<R>,
     position: Position,
     /// This is the line that the next unread byte is on.
@@ -32,11 +31,11 @@ pub struct Rows<R> {
     pub line: u64,
 }
 
-impl<R: Read> Rows<R> {
+impl<R: Read> RowReader<R> {
     /// Returns a reader that tells the layout of `input` from its first byte.
-    pub fn new(input: R) -> Rows<R> {
+    pub fn new(input: R) -> RowReader<R> {
         let input = BufReader::with_capacity(128 << 10, input);
-        Rows { input, position: Position::Start, current_line: 1, line: 1 }
+        RowReader { input, position: Position::Start, current_line: 1, line: 1 }
     }
 
     /// Returns the next row, or `None` at the end of the input.
@@ -164,7 +163,7 @@ mod tests {
     use super::*;
 
     fn read(text: &str) -> Result<Vec<(u64, String)>, (u64, String)> {
-        let mut rows = Rows::new(text.as_bytes());
+        let mut rows = RowReader::new(text.as_bytes());
         let mut found = Vec::new();
         while let Some(row) = rows.read().map_err(|error| (rows.line, error.message))? {
             found.push((rows.line, row.to_string()));

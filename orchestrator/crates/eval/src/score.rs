@@ -6,7 +6,7 @@ use flashpan_types::policy::InvalidRequest;
 use serde::Serialize;
 
 use crate::error::invalid_field;
-use crate::job_record::Progress;
+use crate::job_record::JobProgress;
 
 const MAX_KS: usize = 32;
 /// This is the normal distribution's quantile for a 95 % interval.
@@ -17,7 +17,7 @@ const Z: f64 = 1.959_964;
 #[schema(as = Summary)]
 pub struct JobSummary {
     #[serde(flatten)]
-    pub progress: Progress,
+    pub progress: JobProgress,
     /// The problems that have a graded sample
     pub problems: u64,
     pub problems_without_samples: u64,
@@ -65,7 +65,7 @@ impl JobSummary {
     ///
     /// `pass_counts` has, for each problem, the number of its graded samples and the number of those that passed.
     pub fn new(
-        progress: Progress,
+        progress: JobProgress,
         pass_counts: &[(u64, u64)],
         problems_without_samples: u64,
         ks: &[u64],
@@ -78,12 +78,17 @@ impl JobSummary {
             ks.iter().filter(|k| **k <= fewest_samples).map(|&k| (format!("pass@{k}"), mean(k))).collect();
         let intervals =
             scores.iter().map(|(name, mean)| (name.clone(), wilson_interval(*mean, count))).collect();
-        JobSummary { progress, problems: pass_counts.len() as u64, problems_without_samples, scores, intervals }
+        JobSummary {
+            progress,
+            problems: pass_counts.len() as u64,
+            problems_without_samples,
+            scores,
+            intervals,
+        }
     }
 
     /// Returns each score's name, value and interval, from the smallest k to the largest.
-    // RENAME: scores_in_order
-    pub fn in_order(&self) -> Vec<(&str, f64, [f64; 2])> {
+    pub fn scores_in_order(&self) -> Vec<(&str, f64, [f64; 2])> {
         let mut rows: Vec<_> =
             self.scores.iter().map(|(name, score)| (&**name, *score, self.intervals[name])).collect();
         // The names are in alphabetical order, which is numerical among names of one length.

@@ -13,9 +13,9 @@ use rusqlite::{Connection, OpenFlags, OptionalExtension, params};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::job_record::{JobSubmission, Record};
+use crate::job_record::{JobRecord, JobSubmission};
 use crate::row::Row;
-use crate::verdict::{Verdict, whole_row};
+use crate::verdict::{Verdict, result_row};
 
 const SCHEMA_VERSION: u32 = 1;
 const FILE_NAME: &str = "job.db";
@@ -39,30 +39,27 @@ const IS_UNSCORED: &str = "verdict IN ('checker_error', 'internal_error')";
 
 /// A `JobStore` is one connection to a job's database. Every method blocks.
 #[derive(Debug)]
-// RENAME: JobStore
-pub struct Store {
+pub struct JobStore {
     connection: Connection,
 }
 
 /// A `StoredSample` is a sample as it comes out of the database.
 #[derive(Debug)]
-// RENAME: StoredSample
-pub struct Sample {
+pub struct StoredSample {
     /// This is the sample's position in the job's input, from 0.
     pub index: u64,
-    // RENAME: problem_id
-    pub problem: u64,
+    pub problem_id: u64,
     pub row: Row,
 }
 
-impl Store {
+impl JobStore {
     /// Creates an empty database in `dir`. Nothing that is added to it lasts until [`Self::commit_and_close`].
-    pub(crate) fn create(dir: &Path) -> Result<Store> {
+    pub(crate) fn create(dir: &Path) -> Result<JobStore> {
         let connection = Connection::open(dir.join(FILE_NAME))?;
         connection.execute_batch(&format!(
             "PRAGMA journal_mode = OFF; PRAGMA user_version = {SCHEMA_VERSION}; BEGIN; {TABLES}"
         ))?;
-        Ok(Store { connection })
+        Ok(JobStore { connection })
     }
 
     /// Commits a new database, and switches it to the write-ahead log that lets it be read while results are added.
@@ -72,11 +69,12 @@ impl Store {
     }
 
     /// Opens the database of the job in `dir`.
-    pub(crate) fn open(dir: &Path) -> Result<Store> {
-        Store::connect(&dir.join(FILE_NAME)).with_context(|| format!("opening the job in {}", dir.display()))
+    pub(crate) fn open(dir: &Path) -> Result<JobStore> {
+        JobStore::connect(&dir.join(FILE_NAME))
+            .with_context(|| format!("opening the job in {}", dir.display()))
     }
 
-    fn connect(path: &Path) -> Result<Store> {
+    fn connect(path: &Path) -> Result<JobStore> {
         let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
         let connection = Connection::open_with_flags(path, flags)?;
         connection.busy_timeout(Duration::from_secs(30))?;
@@ -84,7 +82,7 @@ impl Store {
         ensure!(version <= SCHEMA_VERSION, "it is from a newer Flashpan; upgrade this one");
         // With this setting a power cut may lose the last results, whose samples then run again.
         connection.pragma_update(None, "synchronous", "NORMAL")?;
-        Ok(Store { connection })
+        Ok(JobStore { connection })
     }
 
     /// Returns who submitted the job, and with which options.
@@ -98,12 +96,12 @@ impl Store {
     }
 
     /// Returns the job's record, as it was when the job was submitted or when it ended.
-    pub(crate) fn record(&self) -> Result<Record> {
+    pub(crate) fn record(&self) -> Result<JobRecord> {
         self.fact(RECORD_FACT)
     }
 
     /// Replaces the job's record.
-    pub(crate) fn set_record(&self, record: &Record) -> Result<()> {
+    pub(crate) fn set_record(&self, record: &JobRecord) -> Result<()> {
         self.set_fact(RECORD_FACT, record)
     }
 
@@ -162,8 +160,7 @@ impl Store {
     }
 
     /// Returns how many problems have at least one sample.
-    // RENAME: problems_with_samples
-    pub fn problems_attempted(&self) -> Result<u64> {
+    pub fn problems_with_samples(&self) -> Result<u64> {
         Ok(self.connection.query_row("SELECT count(DISTINCT problem) FROM samples", [], |row| row.get(0))?)
     }
 
@@ -181,8 +178,7 @@ impl Store {
     }
 
     /// Returns a page of problems from the id `from` on, each as its id and its JSON.
-    // RENAME: problem_page
-    pub fn problems(&self, from: u64) -> Result<Vec<(u64, String)>> {
+    pub fn problem_page(&self, from: u64) -> Result<Vec<(u64, String)>> {
         let query = "SELECT id, json FROM problems WHERE id >= ? ORDER BY id LIMIT 256";
         let mut statement = self.connection.prepare_cached(query)?;
         let mut rows = statement.query([from])?;
@@ -199,8 +195,7 @@ impl Store {
     }
 
     /// Returns a page of the samples that have no result, from the index `from` on.
-    // RENAME: pending_sample_page
-    pub fn pending(&self, from: u64) -> Result<Vec<Sample>> {
+    pub fn pending_sample_page(&self, from: u64) -> Result<Vec<StoredSample>> {
         let query = "SELECT id, problem, json FROM samples s WHERE id >= ?
             AND NOT EXISTS (SELECT 1 FROM results r WHERE r.id = s.id) ORDER BY id LIMIT 256";
         let mut statement = self.connection.prepare_cached(query)?;
@@ -212,7 +207,7 @@ impl Store {
         {
             let json = row.get_ref(2)?.as_str()?;
             bytes += json.len();
-            page.push(Sample { index: row.get(0)?, problem: row.get(1)?, row: Row::parse(json)? });
+            page.push(StoredSample { index: row.get(0)?, problem_id: row.get(1)?, row: Row::parse(json)? });
         }
         Ok(page)
     }
@@ -223,7 +218,7 @@ impl Store {
         let transaction = self.connection.transaction()?;
         let mut added = Vec::new();
         for (index, fields) in results {
-            let verdict: Verdict = fields.need("verdict")?;
+            let verdict: Verdict = fields.require("verdict")?;
             let values = params![verdict.name(), fields.to_string(), index];
             if transaction.prepare_cached(insert)?.execute(values)? > 0 {
                 added.push(verdict);
@@ -242,8 +237,7 @@ impl Store {
     /// Returns up to `limit` result rows in input order, from the index `from` on, each with its sample's index.
     ///
     /// Unless `skip_gaps` is set, the page ends at the first sample that has no result yet.
-    // RENAME: result_page
-    pub fn results(&self, from: u64, limit: usize, skip_gaps: bool) -> Result<Vec<(u64, Row)>> {
+    pub fn result_page(&self, from: u64, limit: usize, skip_gaps: bool) -> Result<Vec<(u64, Row)>> {
         let query = "SELECT id, s.json, r.json FROM results r JOIN samples s USING (id) WHERE id >= ? ORDER BY id LIMIT ?";
         let mut statement = self.connection.prepare_cached(query)?;
         let mut rows = statement.query(params![from, limit])?;
@@ -259,18 +253,17 @@ impl Store {
             let sample = row.get_ref(1)?.as_str()?;
             let fields = row.get_ref(2)?.as_str()?;
             bytes += sample.len() + fields.len();
-            page.push((index, whole_row(Row::parse(sample)?, Row::parse(fields)?, index)));
+            page.push((index, result_row(Row::parse(sample)?, Row::parse(fields)?, index)));
         }
         Ok(page)
     }
 
     /// Calls `visit` with every result row, in input order.
-    // RENAME: for_each_result
-    pub fn each_result(&self, mut visit: impl FnMut(&Row) -> Result<()>) -> Result<()> {
+    pub fn for_each_result(&self, mut visit: impl FnMut(&Row) -> Result<()>) -> Result<()> {
         let skip_gaps = true;
         let mut from = 0;
         loop {
-            let page = self.results(from, 1000, skip_gaps)?;
+            let page = self.result_page(from, 1000, skip_gaps)?;
             let Some((last_index, _)) = page.last() else { return Ok(()) };
             from = last_index + 1;
             for (_, row) in &page {

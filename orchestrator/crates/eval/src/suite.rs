@@ -42,8 +42,7 @@ pub struct RequestedJudge {
 
 /// A `TestSuite` is one or more test cases, with the way in which their output is judged.
 #[derive(Debug)]
-// RENAME: TestSuite
-pub struct Suite {
+pub struct TestSuite {
     pub(crate) cases: Vec<TestCase>,
     pub(crate) comparison: Comparison,
     /// If there is a checker, it is used in place of the comparison.
@@ -51,19 +50,21 @@ pub struct Suite {
     pub(crate) stops_at_failure: bool,
 }
 
-impl Suite {
+impl TestSuite {
     /// Returns a suite that runs every case, and has no checker.
-    pub(crate) fn new(cases: Vec<TestCase>, comparison: Comparison) -> Result<Suite, InvalidRequest> {
+    pub(crate) fn new(cases: Vec<TestCase>, comparison: Comparison) -> Result<TestSuite, InvalidRequest> {
         let count = cases.len();
         if !(1..=MAX_CASES).contains(&count) {
             return Err(invalid_field(format!("there are {count} test cases; give from 1 to {MAX_CASES}")));
         }
-        Ok(Suite { cases, comparison, checker: None, stops_at_failure: false })
+        Ok(TestSuite { cases, comparison, checker: None, stops_at_failure: false })
     }
 
     /// Returns the suite for a request's `cases` and `judge`.
-    // RENAME: from_request
-    pub fn requested(cases: Vec<RequestedCase>, judge: &RequestedJudge) -> Result<Suite, InvalidRequest> {
+    pub fn from_request(
+        cases: Vec<RequestedCase>,
+        judge: &RequestedJudge,
+    ) -> Result<TestSuite, InvalidRequest> {
         if judge.checker.is_none()
             && let Some(index) = cases.iter().position(|case| case.expected_stdout.is_none())
         {
@@ -78,16 +79,16 @@ impl Suite {
             tests: None,
         });
         let comparison = Comparison::Standard { mode: Compare::default(), tolerance: 0.0 };
-        Suite::new(cases.collect(), comparison)?.overridden_by(judge)
+        TestSuite::new(cases.collect(), comparison)?.overridden_by(judge)
     }
 
     /// Returns the same suite, set to run no case after the first that fails.
-    pub(crate) fn stopping_at_failure(self) -> Suite {
-        Suite { stops_at_failure: true, ..self }
+    pub(crate) fn stopping_at_failure(self) -> TestSuite {
+        TestSuite { stops_at_failure: true, ..self }
     }
 
     /// Returns the suite with each setting that `judge` gives in place of its own.
-    pub(crate) fn overridden_by(mut self, judge: &RequestedJudge) -> Result<Suite, InvalidRequest> {
+    pub(crate) fn overridden_by(mut self, judge: &RequestedJudge) -> Result<TestSuite, InvalidRequest> {
         // A tolerance by itself implies `float`.
         let mode = judge.compare.or(judge.tolerance.map(|_| Compare::Float));
         if let Some(tolerance) = judge.tolerance

@@ -13,15 +13,15 @@ use std::path::Path;
 
 use anyhow::Result;
 use flashpan_image::compression::decompress;
-use flashpan_runtime::{Error, Principal};
+use flashpan_runtime::{Principal, RuntimeError};
 use flashpan_types::policy::{InvalidRequest, Tier};
 
-use crate::error::{Rejection, invalid_field};
+use crate::error::{JobError, invalid_field};
 use crate::grader::GradingContext;
-use crate::intake::{Intake, Taken};
+use crate::intake::{Intake, StagedJob};
 use crate::options::JobOptions;
 use crate::row::Row;
-use crate::row_reader::Rows;
+use crate::row_reader::RowReader;
 
 /// Reads and checks a whole upload, staging it below `root`. Returns the staged job and the tier that it will run on.
 ///
@@ -32,15 +32,15 @@ pub fn read_upload(
     context: &GradingContext,
     caller: &Principal,
     idempotency_key: Option<String>,
-) -> Result<(Taken, Tier), Rejection> {
+) -> Result<(StagedJob, Tier), JobError> {
     let body = decompress(body)
-        .map_err(|error| Error::from(invalid_field(format!("the body cannot be read: {error:#}"))))?;
-    let mut reader = Rows::new(body);
+        .map_err(|error| RuntimeError::from(invalid_field(format!("the body cannot be read: {error:#}"))))?;
+    let mut reader = RowReader::new(body);
     let mut next = read_line(&mut reader)?;
 
     let mut options = JobOptions::default();
     if let Some(first) = next.take_if(|line| line.has("options") && line.names().count() == 1) {
-        options = first.need("options").map_err(|error| at_line(reader.line, error.into()))?;
+        options = first.require("options").map_err(|error| at_line(reader.line, error.into()))?;
         next = read_line(&mut reader)?;
     }
     let tier = context.runner.scheduler.resolve_tier(options.tier)?;
@@ -54,14 +54,14 @@ pub fn read_upload(
     Ok((intake.finish(caller.id(), idempotency_key)?, tier))
 }
 
-fn read_line(reader: &mut Rows<impl Read>) -> Result<Option<Row>, Rejection> {
+fn read_line(reader: &mut RowReader<impl Read>) -> Result<Option<Row>, JobError> {
     reader.read().map_err(|error| at_line(reader.line, error.into()))
 }
 
 fn add_line(intake: &mut Intake, line: &Row) -> Result<()> {
     match (line.names().count(), line.object("problem")?, line.object("sample")?) {
-        (1, Some(problem), _) => intake.problem(&problem),
-        (1, _, Some(sample)) => intake.sample(sample),
+        (1, Some(problem), _) => intake.add_problem(&problem),
+        (1, _, Some(sample)) => intake.add_samples(sample),
         _ => Err(invalid_field(
             r#"a line must be {"problem": {…}} or {"sample": {…}}; only the first may be {"options": {…}}"#,
         )
@@ -70,9 +70,9 @@ fn add_line(intake: &mut Intake, line: &Row) -> Result<()> {
 }
 
 /// Adds the line's number to an error that is the caller's to correct.
-fn at_line(line: u64, error: anyhow::Error) -> Rejection {
+fn at_line(line: u64, error: anyhow::Error) -> JobError {
     match error.downcast::<InvalidRequest>() {
-        Ok(invalid) => Rejection::Refused(invalid.prefixed(format!("line {line}")).into()),
+        Ok(invalid) => JobError::Refused(invalid.prefixed(format!("line {line}")).into()),
         Err(other) => other.into(),
     }
 }

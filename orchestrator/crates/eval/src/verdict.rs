@@ -63,8 +63,7 @@ impl Verdict {
     }
 
     /// Returns the fields that every result row has: `result`, `passed` and `verdict`.
-    // RENAME: result_fields
-    pub fn row(self, message: &str) -> Row {
+    pub fn result_fields(self, message: &str) -> Row {
         let mut row = Row::default();
         row.set("result", self.result_text(message));
         row.set("passed", self.is_scored().then_some(self == Verdict::Accepted));
@@ -126,7 +125,7 @@ impl Judgement {
 
     /// Returns the fields that a result row adds to its sample's. `case_count` is `None` if the tests are code.
     pub(crate) fn result_fields(&self, case_count: Option<usize>) -> Row {
-        let mut row = self.verdict.row(&self.message);
+        let mut row = self.verdict.result_fields(&self.message);
         row.set("usage", self.usage());
         if let Some(total) = case_count {
             let verdicts: Vec<_> = self.cases.iter().map(|case| case.verdict).collect();
@@ -158,15 +157,14 @@ impl Judgement {
             "peak_memory_bytes": self.cases.iter().map(|case| case.peak_memory_bytes).max().unwrap_or(0),
         });
         if let Some(compilation) = &self.outcome.compilation {
-            usage["compile_ms"] = milliseconds(compilation.exit.wall).into();
+            usage["compile_ms"] = milliseconds(compilation.exit.wall_time).into();
         }
         usage
     }
 }
 
 /// Returns the row that callers see: the sample's own fields, then the `fields` that grading gave it, then its index.
-// RENAME: result_row
-pub fn whole_row(mut sample: Row, fields: Row, index: u64) -> Row {
+pub fn result_row(mut sample: Row, fields: Row, index: u64) -> Row {
     // A results file may itself be submitted as samples.
     if sample.has("sample_index") {
         for name in STALE_RESULT_FIELDS {

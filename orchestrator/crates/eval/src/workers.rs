@@ -12,12 +12,12 @@ use tokio::time::sleep;
 
 use crate::formats::Problem;
 use crate::grader::{Grader, GradingContext, RETRY_INTERVAL};
-use crate::job::Batch;
-use crate::job_record::State;
+use crate::job::LocalJob;
+use crate::job_record::JobState;
 use crate::options::JobOptions;
-use crate::problem_cache::Problems;
+use crate::problem_cache::ProblemCache;
 use crate::row::Row;
-use crate::store::{Sample, Store};
+use crate::store::{JobStore, StoredSample};
 use crate::verdict::Verdict;
 
 /// Results are stored together, this often. A crash loses only the unstored ones, and their samples run again.
@@ -28,29 +28,27 @@ const MAX_UNSTORED_RESULTS: usize = 4096;
 
 /// A job fails after this many internal errors in a row, which show that the host is at fault and that the remaining
 /// samples would fail too.
-// RENAME: MAX_INTERNAL_ERRORS_IN_A_ROW
-pub const MAX_FAILURES_IN_A_ROW: usize = 50;
+pub const MAX_INTERNAL_ERRORS_IN_A_ROW: usize = 50;
 
 /// Grades every sample of `job` that has no result, and then ends the job as done or failed.
 ///
 /// Returns early if the job is cancelled or suspended. Dropping the future leaves the job to be resumed.
-// RENAME: run_job
-pub async fn run(job: &Arc<Batch>, context: &GradingContext) -> Result<()> {
+pub async fn run_job(job: &Arc<LocalJob>, context: &GradingContext) -> Result<()> {
     let mut record = job.watch();
     let graded = tokio::select! {
         graded = grade_pending_samples(job, context) => graded,
         _ = record.wait_for(|record| record.is_idle) => return Ok(()),
     };
     block_in_place(|| match &graded {
-        Ok(()) => job.end(State::Done, None),
-        Err(error) => job.end(State::Failed, Some(format!("{error:#}"))),
+        Ok(()) => job.end(JobState::Done, None),
+        Err(error) => job.end(JobState::Failed, Some(format!("{error:#}"))),
     })?;
     graded
 }
 
 /// Starts the workers, and stores their results until the last worker has ended.
-async fn grade_pending_samples(job: &Arc<Batch>, context: &GradingContext) -> Result<()> {
-    let queue = Arc::new(Mutex::new(SampleQueue::new(block_in_place(|| job.store())?)));
+async fn grade_pending_samples(job: &Arc<LocalJob>, context: &GradingContext) -> Result<()> {
+    let queue = Arc::new(Mutex::new(SampleQueue::new(block_in_place(|| job.open_store())?)));
     let (sender, mut receiver) = mpsc::channel(MAX_UNSTORED_RESULTS);
     let mut workers = JoinSet::new();
     for _ in 0..context.runner.scheduler.capacity().workers {
@@ -84,18 +82,18 @@ async fn grade_pending_samples(job: &Arc<Batch>, context: &GradingContext) -> Re
 
 /// Grades samples from the queue until it is empty, and sends each sample's index with its result's fields.
 async fn run_worker(
-    job: Arc<Batch>,
+    job: Arc<LocalJob>,
     context: GradingContext,
     queue: Arc<Mutex<SampleQueue>>,
     results: mpsc::Sender<(u64, Row)>,
 ) -> Result<()> {
-    let options = &job.order.options;
+    let options = &job.submission.options;
     let tier = context.runner.scheduler.resolve_tier(options.tier)?;
-    let mut grader = Grader::new(&context, tier, &job.order.key);
+    let mut grader = Grader::new(&context, tier, &job.submission.owner);
     while let Some((sample, problem)) = next_sample(&queue, options)? {
         let fields = match grader.grade(&problem, &sample.row, options).await {
             Ok(fields) => fields,
-            Err(error) => Verdict::InternalError.row(&error.to_string()),
+            Err(error) => Verdict::InternalError.result_fields(&error.to_string()),
         };
         results.send((sample.index, fields)).await?;
     }
@@ -103,8 +101,8 @@ async fn run_worker(
 }
 
 /// Stores results, waiting while the disk is full. A full disk holds a job up, and fails none of its samples.
-async fn store_results(job: &Batch, context: &GradingContext, results: &[(u64, Row)]) -> Result<()> {
-    while let Err(error) = block_in_place(|| job.add(results)) {
+async fn store_results(job: &LocalJob, context: &GradingContext, results: &[(u64, Row)]) -> Result<()> {
+    while let Err(error) = block_in_place(|| job.add_results(results)) {
         if !context.is_disk_full() {
             return Err(error);
         }
@@ -114,7 +112,10 @@ async fn store_results(job: &Batch, context: &GradingContext, results: &[(u64, R
 }
 
 /// Takes the next sample, and pays for `block_in_place` only if that could wait for the lock or the database.
-fn next_sample(queue: &Mutex<SampleQueue>, options: &JobOptions) -> Result<Option<(Sample, Arc<Problem>)>> {
+fn next_sample(
+    queue: &Mutex<SampleQueue>,
+    options: &JobOptions,
+) -> Result<Option<(StoredSample, Arc<Problem>)>> {
     if let Ok(mut queue) = queue.try_lock()
         && queue.has_next_in_memory()
     {
@@ -125,30 +126,30 @@ fn next_sample(queue: &Mutex<SampleQueue>, options: &JobOptions) -> Result<Optio
 
 /// A `SampleQueue` hands out a job's samples that have no result, in input order. It reads them a page at a time.
 struct SampleQueue {
-    store: Store,
-    page: VecDeque<Sample>,
+    store: JobStore,
+    page: VecDeque<StoredSample>,
     next_index: u64,
-    problems: Problems,
+    problems: ProblemCache,
 }
 
 impl SampleQueue {
-    fn new(store: Store) -> SampleQueue {
-        SampleQueue { store, page: VecDeque::new(), next_index: 0, problems: Problems::default() }
+    fn new(store: JobStore) -> SampleQueue {
+        SampleQueue { store, page: VecDeque::new(), next_index: 0, problems: ProblemCache::default() }
     }
 
     /// Removes the next sample, and returns it with its problem.
-    fn pop(&mut self, options: &JobOptions) -> Result<Option<(Sample, Arc<Problem>)>> {
+    fn pop(&mut self, options: &JobOptions) -> Result<Option<(StoredSample, Arc<Problem>)>> {
         if self.page.is_empty() {
-            self.page = self.store.pending(self.next_index)?.into();
+            self.page = self.store.pending_sample_page(self.next_index)?.into();
         }
         let Some(sample) = self.page.pop_front() else { return Ok(None) };
         self.next_index = sample.index + 1;
-        let problem = self.problems.get_or_load(sample.problem, &self.store, options)?;
+        let problem = self.problems.get_or_load(sample.problem_id, &self.store, options)?;
         Ok(Some((sample, problem)))
     }
 
     fn has_next_in_memory(&self) -> bool {
-        self.page.front().is_some_and(|sample| self.problems.cached(sample.problem).is_some())
+        self.page.front().is_some_and(|sample| self.problems.cached(sample.problem_id).is_some())
     }
 }
 
@@ -164,7 +165,7 @@ impl InternalErrorStreak {
         let is_internal_error = fields.get("verdict")? == Some(Verdict::InternalError);
         self.length = if is_internal_error { self.length + 1 } else { 0 };
         ensure!(
-            self.length < MAX_FAILURES_IN_A_ROW,
+            self.length < MAX_INTERNAL_ERRORS_IN_A_ROW,
             "gave up after {} samples in a row were {}",
             self.length,
             fields.text("result")?

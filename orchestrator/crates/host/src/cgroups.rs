@@ -4,7 +4,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use flashpan_confine::cgroup::Group;
+use flashpan_confine::cgroup::ControlGroup;
 use flashpan_protocol::GuestLimits;
 
 use crate::environment::is_root;
@@ -14,20 +14,19 @@ use crate::error::HostError;
 #[derive(Debug)]
 pub struct Cgroups {
     /// This is the parent of every sandbox's cgroup.
-    pub top: Group,
+    pub top: ControlGroup,
     /// This is the cgroup that this process had to leave, and must return to.
-    vacated: Option<Group>,
+    vacated: Option<ControlGroup>,
 }
 
 /// A `SandboxCgroup` is one sandbox's cgroup. Dropping it kills the processes in the cgroup, and removes it.
 #[derive(Debug)]
-// RENAME: SandboxCgroup
-pub struct Lease(pub Group);
+pub struct SandboxCgroup(pub ControlGroup);
 
 impl Cgroups {
     /// Creates the subtree `name` below this process's cgroup, moving to a delegated systemd scope if that is needed.
     pub fn claim(name: &str) -> Result<Cgroups, HostError> {
-        let claim = || Cgroups::claim_below(Group::own()?, name);
+        let claim = || Cgroups::claim_below(ControlGroup::current()?, name);
         let mut claimed = claim();
         if claimed.is_err() && enter_delegated_scope(name) {
             claimed = claim();
@@ -39,7 +38,7 @@ impl Cgroups {
         })
     }
 
-    fn claim_below(own: Group, name: &str) -> Result<Cgroups> {
+    fn claim_below(own: ControlGroup, name: &str) -> Result<Cgroups> {
         let top = own.child(name);
         let mut cgroups = Cgroups { top: top.clone(), vacated: None };
         top.create()?;
@@ -56,9 +55,8 @@ impl Cgroups {
     }
 
     /// Creates the cgroup of one sandbox.
-    // RENAME: create_child
-    pub fn lease(&self, name: &str) -> Result<Lease> {
-        let lease = Lease(self.top.child(name));
+    pub fn create_child(&self, name: &str) -> Result<SandboxCgroup> {
+        let lease = SandboxCgroup(self.top.child(name));
         lease.0.create()?;
         Ok(lease)
     }
@@ -73,10 +71,9 @@ impl Cgroups {
     }
 }
 
-impl Lease {
+impl SandboxCgroup {
     /// Sets the limits on memory, processes and CPU.
-    // RENAME: set_limits
-    pub fn limit(&self, limits: &GuestLimits) -> Result<()> {
+    pub fn set_limits(&self, limits: &GuestLimits) -> Result<()> {
         if let Some(bytes) = limits.memory_bytes {
             self.0.set_memory(bytes)?;
         }
@@ -85,8 +82,7 @@ impl Lease {
     }
 
     /// Returns the names that a result lists in `enforced` for a program that has this cgroup, or has none.
-    // RENAME: enforced_controls
-    pub fn controls(lease: Option<&Lease>) -> &'static [&'static str] {
+    pub fn enforced_controls(lease: Option<&SandboxCgroup>) -> &'static [&'static str] {
         match lease {
             Some(lease) if lease.0.limits_cpu() => &["cgroup", "cpu_quota"],
             Some(_) => &["cgroup"],
@@ -103,7 +99,7 @@ impl Drop for Cgroups {
     }
 }
 
-impl Drop for Lease {
+impl Drop for SandboxCgroup {
     fn drop(&mut self) {
         if let Err(error) = self.0.remove() {
             tracing::warn!("{error:#}");

@@ -1,8 +1,7 @@
 //! Facts about this process: its environment variables, its user and its processors.
 
 /// Returns the value of an environment variable. An empty variable counts as unset.
-// RENAME: env_var
-pub fn setting(name: &str) -> Option<String> {
+pub fn env_var(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 

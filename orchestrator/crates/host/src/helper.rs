@@ -10,7 +10,7 @@ use std::sync::LazyLock;
 
 use anyhow::{Context, Result};
 use flashpan_confine::idmap::IdMap;
-use flashpan_confine::ipc::Tube;
+use flashpan_confine::ipc::IpcSocket;
 use flashpan_confine::process::Confinement;
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
@@ -18,15 +18,14 @@ use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use crate::agent_executable::AgentExecutable;
 use crate::environment::is_root;
 use crate::error::{HostError, setup_host_cure};
-use crate::process::Process;
+use crate::process::ChildProcess;
 use crate::shortage::FlatError;
 use crate::text::last_lines;
 use crate::time::scaled_timeout;
 use crate::tools;
 
 /// This maps the user and group ids in images to ids on the host.
-// RENAME: IMAGE_ID_MAP
-pub static IDS: LazyLock<IdMap> = LazyLock::new(IdMap::detect);
+pub static IMAGE_ID_MAP: LazyLock<IdMap> = LazyLock::new(IdMap::detect);
 
 /// This is the agent as a memfd. It is sealed, so that nothing which runs from it can alter what runs next.
 static EXECUTABLE: LazyLock<Result<File>> = LazyLock::new(|| {
@@ -65,15 +64,13 @@ impl Helper {
     }
 
     /// Prepares a role that becomes root over the images' ids, with this user's files still in reach.
-    // RENAME: as_image_root
-    pub fn with_images_ids(role: &str) -> Result<Helper> {
-        Ok(Helper { ids: Some(*IDS), maps_own_ids: true, ..Helper::new(role)? })
+    pub fn as_image_root(role: &str) -> Result<Helper> {
+        Ok(Helper { ids: Some(*IMAGE_ID_MAP), maps_own_ids: true, ..Helper::new(role)? })
     }
 
     /// Prepares a helper that runs the host's `program` as root over the images' ids.
-    // RENAME: program_as_image_root
-    pub fn build(program: &str) -> Result<Helper> {
-        let mut helper = Helper::with_images_ids("build")?;
+    pub fn program_as_image_root(program: &str) -> Result<Helper> {
+        let mut helper = Helper::as_image_root("build")?;
         // Make's variables would steer the kernel's build; proxies and the mirror must get through.
         let is_passed_on =
             |name: &str| name.starts_with("FLASHPAN_") || name.to_ascii_lowercase().ends_with("_proxy");
@@ -83,12 +80,12 @@ impl Helper {
     }
 
     /// Starts the helper, and writes the id maps if it makes a user namespace. It blocks for a few milliseconds.
-    pub fn start(mut self) -> Result<Process> {
-        let (ours, theirs) = Tube::pair()?;
+    pub fn start(mut self) -> Result<ChildProcess> {
+        let (ours, theirs) = IpcSocket::pair()?;
         set_socket_timeout(&ours, Timeout::Recv, Some(scaled_timeout(30)))?;
         self.confinement.apply_to(&mut self.command);
         self.command.stdin(OwnedFd::from(theirs));
-        let process = Process::spawn(&mut self.command, Some(ours)).context("starting the agent")?;
+        let process = ChildProcess::spawn(&mut self.command, Some(ours)).context("starting the agent")?;
         // The command holds the helper's end of the tube, which would hide the helper's exit.
         drop(self.command);
         let Some(ids) = self.ids else { return Ok(process) };
@@ -116,9 +113,11 @@ impl Helper {
 
 /// Fails unless this user can make a user namespace and mount in it. Ubuntu allows only the first by default.
 pub fn check_namespaces() -> Result<()> {
-    Helper::build("true")?.run_blocking().map_err(|error| match error.downcast::<HostError>() {
-        Ok(host_error) => host_error.into(),
-        Err(error) => user_namespace_error(&error).into(),
+    Helper::program_as_image_root("true")?.run_blocking().map_err(|error| {
+        match error.downcast::<HostError>() {
+            Ok(host_error) => host_error.into(),
+            Err(error) => user_namespace_error(&error).into(),
+        }
     })
 }
 

@@ -2,36 +2,36 @@
 
 use std::fs;
 
-use flashpan_protocol::Label;
+use flashpan_protocol::SecurityLabel;
 
 use crate::error::HostError;
 
 /// Returns the name that a result lists in `enforced` for this kind of label.
-pub fn name(label: &Label) -> &'static str {
+pub fn name(label: &SecurityLabel) -> &'static str {
     match label {
-        Label::AppArmor(_) => "apparmor",
-        Label::SeLinux(_) => "selinux",
+        SecurityLabel::AppArmor(_) => "apparmor",
+        SecurityLabel::SeLinux(_) => "selinux",
     }
 }
 
 /// Fails unless the kernel enforces the label. A label whose violations are only logged would confine nothing.
-pub fn check(label: &Label) -> Result<(), HostError> {
+pub fn check(label: &SecurityLabel) -> Result<(), HostError> {
     let file_holds =
         |path: &str, value: &str| fs::read_to_string(path).is_ok_and(|text| text.trim() == value);
     let (cause, cure) = match label {
-        Label::AppArmor(_) if !file_holds("/sys/module/apparmor/parameters/enabled", "Y") => (
+        SecurityLabel::AppArmor(_) if !file_holds("/sys/module/apparmor/parameters/enabled", "Y") => (
             "this kernel does not run AppArmor".into(),
             "enable it, or take `apparmor_profile` out of the configuration",
         ),
-        Label::AppArmor(profile) if !is_profile_enforced(profile) => (
+        SecurityLabel::AppArmor(profile) if !is_profile_enforced(profile) => (
             format!("the AppArmor profile {profile:?} is not loaded in enforce mode"),
             "load it with `sudo apparmor_parser -r FILE`",
         ),
-        Label::SeLinux(_) if !file_holds("/sys/fs/selinux/enforce", "1") => (
+        SecurityLabel::SeLinux(_) if !file_holds("/sys/fs/selinux/enforce", "1") => (
             "SELinux is not enforcing".into(),
             "run `sudo setenforce 1`, or take `selinux_label` out of the configuration",
         ),
-        Label::SeLinux(context) if fs::write("/sys/fs/selinux/context", context).is_err() => {
+        SecurityLabel::SeLinux(context) if fs::write("/sys/fs/selinux/context", context).is_err() => {
             (format!("the SELinux policy has no context {context:?}"), "correct `selinux_label`")
         }
         _ => return Ok(()),

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
-use flashpan_confine::cgroup::Group;
+use flashpan_confine::cgroup::ControlGroup;
 
 /// A server's `MemoryMonitor` sets this while less memory is left than the server keeps spare.
 pub static IS_SHORT: AtomicBool = AtomicBool::new(false);
@@ -17,8 +17,7 @@ pub fn is_short() -> bool {
 
 /// A `MemoryReading` says how much memory this process and its sandboxes may have, and how much of it is left.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-// RENAME: MemoryReading
-pub struct Memory {
+pub struct MemoryReading {
     pub total_mib: u64,
     /// This much is free, or holds only cached files.
     pub available_mib: u64,
@@ -26,8 +25,7 @@ pub struct Memory {
 
 /// A `MemoryMeter` reads the host's memory and the limits of the cgroups around this process.
 #[derive(Debug)]
-// RENAME: MemoryMeter
-pub struct Meter {
+pub struct MemoryMeter {
     /// These are the directories of this process's cgroup and its ancestors.
     groups: Vec<PathBuf>,
     files: CgroupFiles,
@@ -57,23 +55,23 @@ fn field(text: &str, name: &str) -> Option<u64> {
     })
 }
 
-impl Meter {
+impl MemoryMeter {
     /// Finds the cgroups that may limit this process's memory.
-    pub fn of_this_process() -> Meter {
-        let (own, files) = match Group::own() {
-            Ok(Group::V1 { memory, .. }) => (memory, V1_FILES),
-            Ok(Group::V2 { dir, .. }) => (dir, V2_FILES),
-            Err(_) => return Meter { groups: Vec::new(), files: V2_FILES },
+    pub fn of_this_process() -> MemoryMeter {
+        let (own, files) = match ControlGroup::current() {
+            Ok(ControlGroup::V1 { memory, .. }) => (memory, V1_FILES),
+            Ok(ControlGroup::V2 { dir, .. }) => (dir, V2_FILES),
+            Err(_) => return MemoryMeter { groups: Vec::new(), files: V2_FILES },
         };
         let groups = own.ancestors().filter(|dir| dir.join(files.limit).exists()).map(Into::into).collect();
-        Meter { groups, files }
+        MemoryMeter { groups, files }
     }
 
     /// Returns the smallest total and the smallest available amount among the host and those cgroups.
-    pub fn read(&self) -> Result<Memory> {
+    pub fn read(&self) -> Result<MemoryReading> {
         let text = fs::read_to_string("/proc/meminfo").context("reading /proc/meminfo")?;
         let mib = |name| field(&text, name).map(|kib| kib >> 10).context("/proc/meminfo lacks a figure");
-        let mut memory = Memory { total_mib: mib("MemTotal")?, available_mib: mib("MemAvailable")? };
+        let mut memory = MemoryReading { total_mib: mib("MemTotal")?, available_mib: mib("MemAvailable")? };
         let host_mib = memory.total_mib;
         for group in self.groups.iter().filter_map(|dir| self.read_cgroup(dir, host_mib)) {
             memory.total_mib = memory.total_mib.min(group.total_mib);
@@ -83,7 +81,7 @@ impl Meter {
     }
 
     /// Returns the memory of one cgroup, or `None` if it has no limit below the host's total.
-    fn read_cgroup(&self, dir: &Path, host_mib: u64) -> Option<Memory> {
+    fn read_cgroup(&self, dir: &Path, host_mib: u64) -> Option<MemoryReading> {
         let CgroupFiles { limit, usage, total_prefix: prefix } = self.files;
         let number = |name| fs::read_to_string(dir.join(name)).ok()?.trim().parse::<u64>().ok();
         let limit = number(limit).filter(|bytes| bytes >> 20 < host_mib)?;
@@ -91,7 +89,7 @@ impl Meter {
         let cache =
             field(&stat, &format!("{prefix}active_file"))? + field(&stat, &format!("{prefix}inactive_file"))?;
         let used = number(usage)?.saturating_sub(cache);
-        Some(Memory { total_mib: limit >> 20, available_mib: limit.saturating_sub(used) >> 20 })
+        Some(MemoryReading { total_mib: limit >> 20, available_mib: limit.saturating_sub(used) >> 20 })
     }
 }
 
@@ -103,11 +101,11 @@ mod tests {
     fn a_groups_limit_counts_and_its_cache_of_files_does_not() {
         let dir = tempfile::tempdir().unwrap();
         let write = |name: &str, text: String| fs::write(dir.path().join(name), text).unwrap();
-        let meter = Meter { groups: vec![dir.path().into()], files: V2_FILES };
+        let meter = MemoryMeter { groups: vec![dir.path().into()], files: V2_FILES };
         write("memory.current", format!("{}\n", 50 << 20));
         write("memory.stat", format!("shmem 9\ninactive_file {}\nactive_file {}\n", 10 << 20, 20 << 20));
         write("memory.max", format!("{}\n", 64 << 20));
-        assert_eq!(meter.read().unwrap(), Memory { total_mib: 64, available_mib: 44 });
+        assert_eq!(meter.read().unwrap(), MemoryReading { total_mib: 64, available_mib: 44 });
         write("memory.max", "max\n".into());
         assert!(meter.read().unwrap().total_mib > 64);
     }

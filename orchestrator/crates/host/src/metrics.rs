@@ -21,10 +21,8 @@ pub struct Metrics {
     pub refusals: Family<Labels, Counter>,
     pub runs: Family<Labels, Counter>,
     pub denials: Family<Labels, Counter>,
-    // RENAME: pool_takes
-    pub takes: Family<Labels, Counter>,
-    // RENAME: sandboxes_lost
-    pub losses: Family<Labels, Counter>,
+    pub pool_takes: Family<Labels, Counter>,
+    pub sandboxes_lost: Family<Labels, Counter>,
     pub queue_time: Histograms,
     pub start_time: Histograms,
     pub run_time: Histograms,
@@ -33,8 +31,7 @@ pub struct Metrics {
 
 /// A `GaugeReading` is a gauge's present value for each set of labels. Gauges are read only when they are scraped.
 #[derive(Debug)]
-// RENAME: GaugeReading
-pub struct Reading {
+pub struct GaugeReading {
     pub name: &'static str,
     pub help: &'static str,
     pub values: Vec<(Labels, u64)>,
@@ -66,12 +63,16 @@ impl Metrics {
             refusals: counters(&mut registry, "refusals", "Flashpan's own refusals, by error code"),
             runs: counters(&mut registry, "runs", "Programs and samples, by tier, status and key"),
             denials: counters(&mut registry, "denials", "What policies have denied, by kind"),
-            takes: counters(
+            pool_takes: counters(
                 &mut registry,
                 "pool_takes",
                 "Sandboxes that callers found ready, or had to wait for",
             ),
-            losses: counters(&mut registry, "sandboxes_lost", "Sandboxes that Flashpan gave up, by cause"),
+            sandboxes_lost: counters(
+                &mut registry,
+                "sandboxes_lost",
+                "Sandboxes that Flashpan gave up, by cause",
+            ),
             queue_time: histograms(&mut registry, "queue_seconds", "How long runs waited for their turn"),
             start_time: histograms(
                 &mut registry,
@@ -84,9 +85,9 @@ impl Metrics {
     }
 
     /// Returns the counters, the histograms and these gauges in the OpenMetrics text format.
-    pub fn render(&self, readings: Vec<Reading>) -> String {
+    pub fn render(&self, readings: Vec<GaugeReading>) -> String {
         let mut gauges = Registry::with_prefix("flashpan");
-        for Reading { name, help, values } in readings {
+        for GaugeReading { name, help, values } in readings {
             let family = Family::<Labels, Gauge>::default();
             for (labels, value) in values {
                 family.get_or_create(&labels).inc_by(value.try_into().unwrap_or(i64::MAX));

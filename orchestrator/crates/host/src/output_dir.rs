@@ -17,13 +17,11 @@ use tempfile::TempDir;
 use crate::environment::is_root;
 
 /// This starts the name of the directory where files wait until they are complete.
-// RENAME: STAGING_PREFIX
-pub const STAGING: &str = ".flashpan-staging-";
+pub const STAGING_PREFIX: &str = ".flashpan-staging-";
 
 /// An `OutputDir` is a host directory that receives a guest's files. Each is staged first, and then renamed into place.
 #[derive(Debug)]
-// RENAME: OutputDir
-pub struct Landing {
+pub struct OutputDir {
     // This is dropped first, since its path leads through the descriptor `dir`.
     staging: TempDir,
     dir: OwnedFd,
@@ -32,15 +30,14 @@ pub struct Landing {
 
 /// A `StagedOutput` is a file or link in the staging directory that has yet to get its final path.
 #[derive(Debug)]
-// RENAME: StagedOutput
-pub struct Staged(PathBuf);
+pub struct StagedOutput(PathBuf);
 
-impl Landing {
+impl OutputDir {
     /// Makes a staging directory in `dir`, which is removed when this is dropped.
-    pub fn new(dir: OwnedFd) -> io::Result<Landing> {
+    pub fn new(dir: OwnedFd) -> io::Result<OutputDir> {
         let mut staging = tempfile::Builder::new();
-        staging.prefix(STAGING).permissions(Permissions::from_mode(0o700));
-        Ok(Landing {
+        staging.prefix(STAGING_PREFIX).permissions(Permissions::from_mode(0o700));
+        Ok(OutputDir {
             staging: staging.tempdir_in(format!("/proc/self/fd/{}", dir.as_raw_fd()))?,
             dir,
             staged_count: 0,
@@ -53,26 +50,25 @@ impl Landing {
     }
 
     /// Creates an empty staged file. It gets no setuid, setgid or sticky bit, whatever `mode` says.
-    pub fn stage_file(&mut self, mode: u32) -> io::Result<(Staged, File)> {
+    pub fn stage_file(&mut self, mode: u32) -> io::Result<(StagedOutput, File)> {
         let name = self.next_name();
         let file = File::create_new(&name)?;
         file.set_permissions(Permissions::from_mode(mode & 0o777))?;
-        Ok((Staged(name), file))
+        Ok((StagedOutput(name), file))
     }
 
     /// Creates a staged symbolic link.
-    pub fn stage_link(&mut self, target: &str) -> io::Result<Staged> {
+    pub fn stage_link(&mut self, target: &str) -> io::Result<StagedOutput> {
         let name = self.next_name();
         symlink(target, &name)?;
-        Ok(Staged(name))
+        Ok(StagedOutput(name))
     }
 
     /// Renames a staged file to `path` in one step, making missing parents. `modified` counts from the Unix epoch, and
     /// a time in the future is not kept.
     ///
     /// As root, it gives the file the owner of the file that it replaces, or else of its directory.
-    // RENAME: commit
-    pub fn put(&self, path: &str, staged: &Staged, modified: Option<Duration>) -> io::Result<()> {
+    pub fn commit(&self, path: &str, staged: &StagedOutput, modified: Option<Duration>) -> io::Result<()> {
         let (parent, name) = self.make_parent(path)?;
         if let Some(time) = modified.and_then(|time| SystemTime::UNIX_EPOCH.checked_add(time)) {
             let time = time.min(SystemTime::now()).duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
@@ -89,15 +85,15 @@ impl Landing {
         match rustix::fs::renameat(CWD, &staged.0, &parent, name) {
             // Another file system is mounted there, so it needs a staging directory of its own.
             Err(Errno::XDEV) if name != path => {
-                let mut inner = Landing::new(parent)?;
-                let copy = Staged(inner.next_name());
+                let mut inner = OutputDir::new(parent)?;
+                let copy = StagedOutput(inner.next_name());
                 match fs::read_link(&staged.0) {
                     Ok(target) => symlink(target, &copy.0)?,
                     Err(_) => {
                         fs::copy(&staged.0, &copy.0)?;
                     }
                 }
-                inner.put(name, &copy, modified)
+                inner.commit(name, &copy, modified)
             }
             moved => Ok(moved?),
         }
@@ -146,7 +142,7 @@ impl Landing {
     /// Opens the directory that holds `path`, and returns it with the path's last component.
     fn open_parent<'a>(&self, path: &'a str) -> io::Result<(OwnedFd, &'a str)> {
         let (parent, name) = path.rsplit_once('/').unwrap_or((".", path));
-        if matches!(name, "" | "." | "..") || path.split('/').any(|part| part.starts_with(STAGING)) {
+        if matches!(name, "" | "." | "..") || path.split('/').any(|part| part.starts_with(STAGING_PREFIX)) {
             return Err(io::ErrorKind::InvalidFilename.into());
         }
         Ok((open_below(&self.dir, parent)?, name))
@@ -184,9 +180,10 @@ mod tests {
         fs::write(inner.join("up/canary"), "reached without the landing").unwrap();
         fs::hard_link(&canary, inner.join("hard")).unwrap();
 
-        let mut output = Landing::new(File::open(&inner).unwrap().into()).unwrap();
-        let mut put =
-            |path| output.stage_file(0o4755).and_then(|(staged, _)| output.put(path, &staged, None)).is_ok();
+        let mut output = OutputDir::new(File::open(&inner).unwrap().into()).unwrap();
+        let mut put = |path| {
+            output.stage_file(0o4755).and_then(|(staged, _)| output.commit(path, &staged, None)).is_ok()
+        };
         assert_eq!(
             ["up/canary", "../canary", "/canary", "soft", "hard"].map(&mut put),
             [false, false, false, true, true]

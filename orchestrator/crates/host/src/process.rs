@@ -3,23 +3,22 @@
 use std::io;
 use std::process::{Child, Command, ExitStatus};
 
-use flashpan_confine::ipc::Tube;
+use flashpan_confine::ipc::IpcSocket;
 use rustix::process::{Pid, Signal};
 
 /// A `ChildProcess` is a running child. Dropping it ends the process and waits until the process has gone.
 #[derive(Debug)]
-// RENAME: ChildProcess
-pub struct Process {
+pub struct ChildProcess {
     child: Child,
     /// Only a helper has a tube, and it is ended by closing that. It then kills its namespace and waits for it, which a
     /// signal would not let it do.
-    tube: Option<Tube>,
+    tube: Option<IpcSocket>,
 }
 
-impl Process {
+impl ChildProcess {
     /// Starts `command`. For a helper, `tube` is this process's end of the socket pair that the helper was given.
-    pub fn spawn(command: &mut Command, tube: Option<Tube>) -> io::Result<Process> {
-        Ok(Process { child: command.spawn()?, tube })
+    pub fn spawn(command: &mut Command, tube: Option<IpcSocket>) -> io::Result<ChildProcess> {
+        Ok(ChildProcess { child: command.spawn()?, tube })
     }
 
     /// Returns the process id.
@@ -33,7 +32,7 @@ impl Process {
     }
 
     /// Returns the socket to a helper, and fails for any other process.
-    pub fn tube(&self) -> io::Result<&Tube> {
+    pub fn tube(&self) -> io::Result<&IpcSocket> {
         self.tube.as_ref().ok_or_else(|| io::Error::other("the process is no helper"))
     }
 
@@ -48,7 +47,7 @@ impl Process {
     }
 }
 
-impl Drop for Process {
+impl Drop for ChildProcess {
     fn drop(&mut self) {
         // These calls fail only if the process has been reaped already.
         if self.tube.take().is_none() {

@@ -10,16 +10,14 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// Runs `work` on `bytes` bytes of data. Large work leaves the runtime's threads, where it would delay other runs' timers.
-// RENAME: block_in_place_if_large
-pub fn sized<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
-    if bytes > flashpan_protocol::CHUNK { tokio::task::block_in_place(work) } else { work() }
+pub fn block_in_place_if_large<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
+    if bytes > flashpan_protocol::CHUNK_BYTES { tokio::task::block_in_place(work) } else { work() }
 }
 
 /// Starts `work` at once on a plain thread, and returns a future of its result.
 ///
 /// An interrupted process need not wait for that thread, as it would for one of `spawn_blocking`'s.
-// RENAME: spawn_detached
-pub fn detached<T: Send + 'static>(
+pub fn spawn_detached<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> impl Future<Output = Result<T>> {
     let (sender, receiver) = tokio::sync::oneshot::channel();

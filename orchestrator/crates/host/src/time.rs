@@ -3,14 +3,14 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use crate::environment::setting;
+use crate::environment::env_var;
 
 /// Returns how long Flashpan waits for its own machinery.
 ///
 /// `FLASHPAN_TIME_SCALE` stretches the wait on a slow host. It never changes a program's limits.
 pub fn scaled_timeout(seconds: u32) -> Duration {
     static SCALE: LazyLock<u32> =
-        LazyLock::new(|| setting("FLASHPAN_TIME_SCALE").and_then(|text| text.parse().ok()).unwrap_or(1));
+        LazyLock::new(|| env_var("FLASHPAN_TIME_SCALE").and_then(|text| text.parse().ok()).unwrap_or(1));
     Duration::from_secs(seconds.into()) * SCALE.clamp(1, 100)
 }
 

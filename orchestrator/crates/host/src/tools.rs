@@ -7,8 +7,7 @@ use crate::error::{HostError, setup_host_cure};
 
 /// A `HostDependency` is a program or file that a build needs on the host.
 #[derive(Debug, Clone, Copy)]
-// RENAME: HostDependency
-pub struct Need {
+pub struct HostDependency {
     /// This is a program's name or an absolute path.
     file: &'static str,
     /// This is the Debian package that has the file.
@@ -16,20 +15,20 @@ pub struct Need {
 }
 
 /// Building a shipped image needs these.
-pub const FOR_IMAGES: &[Need] = &[Need { file: "mmdebstrap", package: "mmdebstrap" }];
+pub const FOR_IMAGES: &[HostDependency] = &[HostDependency { file: "mmdebstrap", package: "mmdebstrap" }];
 /// Making a microVM's disk from an image needs these.
-pub const FOR_DISKS: &[Need] = &[Need { file: "mke2fs", package: "e2fsprogs" }];
+pub const FOR_DISKS: &[HostDependency] = &[HostDependency { file: "mke2fs", package: "e2fsprogs" }];
 /// Mapping a user's subordinate ids needs these.
-pub const FOR_SUBORDINATE_IDS: &[Need] = &[Need { file: "newuidmap", package: "uidmap" }];
+pub const FOR_SUBORDINATE_IDS: &[HostDependency] = &[HostDependency { file: "newuidmap", package: "uidmap" }];
 /// Building the guest kernel needs these.
-pub const FOR_KERNEL: &[Need] = &[
-    Need { file: "bc", package: "bc" },
-    Need { file: "bison", package: "bison" },
-    Need { file: "flex", package: "flex" },
-    Need { file: "gcc", package: "gcc" },
-    Need { file: "make", package: "make" },
-    Need { file: "xz", package: "xz-utils" },
-    Need { file: "/usr/include/gelf.h", package: "libelf-dev" },
+pub const FOR_KERNEL: &[HostDependency] = &[
+    HostDependency { file: "bc", package: "bc" },
+    HostDependency { file: "bison", package: "bison" },
+    HostDependency { file: "flex", package: "flex" },
+    HostDependency { file: "gcc", package: "gcc" },
+    HostDependency { file: "make", package: "make" },
+    HostDependency { file: "xz", package: "xz-utils" },
+    HostDependency { file: "/usr/include/gelf.h", package: "libelf-dev" },
 ];
 
 /// Returns `PATH` followed by the `sbin` directories, which an ordinary user's `PATH` often lacks.
@@ -45,12 +44,12 @@ pub fn find(program: impl AsRef<Path>) -> Option<PathBuf> {
 }
 
 /// Returns the packages whose files are not on this host.
-pub fn missing_packages(needs: &[Need]) -> Vec<&'static str> {
+pub fn missing_packages(needs: &[HostDependency]) -> Vec<&'static str> {
     needs.iter().filter(|need| find(need.file).is_none()).map(|need| need.package).collect()
 }
 
 /// Fails, naming the packages to install, unless the host has all that `purpose` needs.
-pub fn require(purpose: &str, needs: &[Need]) -> Result<(), HostError> {
+pub fn require(purpose: &str, needs: &[HostDependency]) -> Result<(), HostError> {
     let packages = missing_packages(needs).join(" ");
     if packages.is_empty() {
         return Ok(());

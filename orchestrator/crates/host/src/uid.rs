@@ -5,7 +5,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 
 use anyhow::{Context, Result, bail};
-use flashpan_confine::idmap::{LEASED_BASE, RANGE};
+use flashpan_confine::idmap::{LEASED_BASE, RANGE_SIZE};
 
 use crate::random::random;
 
@@ -21,8 +21,8 @@ impl LeasedUid {
     /// Leases a free id, searching from a random place in the range.
     pub fn take() -> Result<LeasedUid> {
         let first = u32::from(u16::from_le_bytes(random()));
-        for step in 0..RANGE {
-            let id = LEASED_BASE + (first + step) % RANGE;
+        for step in 0..RANGE_SIZE {
+            let id = LEASED_BASE + (first + step) % RANGE_SIZE;
             match UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(format!("flashpan-uid-{id}"))?) {
                 Err(error) if error.kind() == ErrorKind::AddrInUse => {}
                 bound => return Ok(LeasedUid { id, _socket: bound.context("leasing a uid")? }),

@@ -7,13 +7,13 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use flashpan_layer::{pax, plain};
+use flashpan_layer::{normalize, pax};
 use tar::EntryType;
 
 use crate::compression::{self, Compression};
-use crate::oci::MAX_DOCUMENT;
-use crate::store::Store;
-use crate::unpack_limit::Allowance;
+use crate::oci::MAX_DOCUMENT_BYTES;
+use crate::store::ImageStore;
+use crate::unpack_limit::UnpackLimit;
 
 /// At most this many members are listed. An image's archive has a few for each layer, and a root tarball's list is not
 /// needed.
@@ -44,7 +44,7 @@ pub enum Member {
 fn list_members(file: &File) -> Result<HashMap<PathBuf, Member>> {
     let mut members = HashMap::new();
     let mut offset = 0;
-    let mut block = [0; pax::BLOCK];
+    let mut block = [0; pax::BLOCK_BYTES];
     let mut long_size = None;
     for _ in 0..MAX_MEMBERS {
         if file.read_exact_at(&mut block, offset).is_err() {
@@ -58,18 +58,18 @@ fn list_members(file: &File) -> Result<HashMap<PathBuf, Member>> {
         }
         let Ok(size) = header.entry_size() else { break };
         let size = long_size.take().unwrap_or(size);
-        let name = plain(&header.path()?);
+        let name = normalize(&header.path()?);
         let target = header.link_name()?.unwrap_or_default();
-        offset += pax::BLOCK as u64;
+        offset += pax::BLOCK_BYTES as u64;
         let member = match header.entry_type() {
             EntryType::Regular => Member::File { offset, size },
-            EntryType::Symlink => Member::Link(plain(&name.with_file_name("").join(target))),
-            EntryType::Link => Member::Link(plain(&target)),
+            EntryType::Symlink => Member::Link(normalize(&name.with_file_name("").join(target))),
+            EntryType::Link => Member::Link(normalize(&target)),
             // The next member's size stands here if it is 8 GiB or more.
             EntryType::XHeader => {
-                let mut bytes = vec![0; size.min(pax::MAX_BYTES).try_into()?];
+                let mut bytes = vec![0; size.min(pax::MAX_HEADER_BYTES).try_into()?];
                 let is_complete = file.read_exact_at(&mut bytes, offset).is_ok();
-                long_size = pax::Records::parse(&bytes)
+                long_size = pax::PaxRecords::parse(&bytes)
                     .ok()
                     .filter(|_| is_complete)
                     .and_then(|records| records.number("size"));
@@ -78,14 +78,15 @@ fn list_members(file: &File) -> Result<HashMap<PathBuf, Member>> {
             _ => Member::Other,
         };
         members.insert(name, member);
-        offset = offset.saturating_add(size.div_ceil(pax::BLOCK as u64).saturating_mul(pax::BLOCK as u64));
+        offset = offset
+            .saturating_add(size.div_ceil(pax::BLOCK_BYTES as u64).saturating_mul(pax::BLOCK_BYTES as u64));
     }
     Ok(members)
 }
 
 impl ImageArchive {
     /// Opens a directory or a tar, which may be compressed. The path `-` is standard input.
-    pub fn open(path: &Path, store: &Store, allowance: Allowance) -> Result<ImageArchive> {
+    pub fn open(path: &Path, store: &ImageStore, allowance: UnpackLimit) -> Result<ImageArchive> {
         if path.is_dir() {
             return Ok(ImageArchive::Dir(path.into()));
         }
@@ -104,13 +105,13 @@ impl ImageArchive {
     }
 
     /// Decompresses a file or a stream into an unnamed file in the store, within the limit.
-    fn spool(mut input: File, store: &Store, allowance: Allowance) -> Result<File> {
+    fn spool(mut input: File, store: &ImageStore, allowance: UnpackLimit) -> Result<File> {
         let compressed = if input.metadata()?.is_file() {
             input
         } else {
             let mut copy = store.stage()?.into_file();
             let fits = compression::copy_within(&mut input, &copy, allowance.total())?;
-            ensure!(fits, Allowance::exceeded(allowance.total()));
+            ensure!(fits, UnpackLimit::exceeded(allowance.total()));
             copy.rewind()?;
             copy
         };
@@ -118,7 +119,7 @@ impl ImageArchive {
         let mut tar = store.stage()?.into_file();
         let max_bytes = allowance.for_compressed(size);
         let fits = compression::copy_within(&mut compression::decompress(compressed)?, &mut tar, max_bytes);
-        ensure!(fits.context("it cannot be decompressed")?, Allowance::exceeded(max_bytes));
+        ensure!(fits.context("it cannot be decompressed")?, UnpackLimit::exceeded(max_bytes));
         Ok(tar)
     }
 
@@ -140,8 +141,9 @@ impl ImageArchive {
                 let follow = |member: &&Member| {
                     if let Member::Link(target) = member { members.get(target) } else { None }
                 };
-                let last =
-                    std::iter::successors(members.get(&plain(name.as_ref())), follow).take(MAX_LINKS).last();
+                let last = std::iter::successors(members.get(&normalize(name.as_ref())), follow)
+                    .take(MAX_LINKS)
+                    .last();
                 let Some(&Member::File { offset, size }) = last else { anyhow::bail!(missing()) };
                 let mut file = file.try_clone()?;
                 file.seek(SeekFrom::Start(offset))?;
@@ -153,7 +155,7 @@ impl ImageArchive {
     /// Reads a JSON document of the archive into memory.
     pub fn read(&self, name: &str) -> Result<Vec<u8>> {
         let mut member = self.member(name)?;
-        ensure!(member.limit() <= MAX_DOCUMENT, "its file {name:?} exceeds 4 MiB");
+        ensure!(member.limit() <= MAX_DOCUMENT_BYTES, "its file {name:?} exceeds 4 MiB");
         let mut bytes = Vec::new();
         member.read_to_end(&mut bytes)?;
         Ok(bytes)

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use flashpan_host::store::cache::{self, Entry};
+use flashpan_host::store::cache::{self, CacheEntry};
 use sha2::{Digest, Sha256};
 
 /// A `CachedFile` is a file that any uid may read once it is linked into a jail. It is kept from removal while this
@@ -17,7 +17,7 @@ pub struct CachedFile {
 
 impl CachedFile {
     /// Returns the file `name` in a cache entry.
-    pub(crate) fn new(entry: Entry, name: &str) -> CachedFile {
+    pub(crate) fn new(entry: CacheEntry, name: &str) -> CachedFile {
         CachedFile::with_guard(entry.dir.join(name), entry)
     }
 
@@ -26,12 +26,12 @@ impl CachedFile {
         path: PathBuf,
         guard: impl std::fmt::Debug + Send + Sync + 'static,
     ) -> CachedFile {
-        CachedFile { identity: cache::identity(&path).ok(), path, _guard: Box::new(guard) }
+        CachedFile { identity: cache::file_identity(&path).ok(), path, _guard: Box::new(guard) }
     }
 
     /// Returns whether the file has been neither replaced nor written to since it was opened.
     pub fn is_unchanged(&self) -> bool {
-        cache::identity(&self.path).ok() == self.identity
+        cache::file_identity(&self.path).ok() == self.identity
     }
 
     /// Returns the file's SHA-256, which is worked out once and then kept beside the file.

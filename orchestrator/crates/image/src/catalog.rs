@@ -7,7 +7,7 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 use flashpan_host::lock;
-use flashpan_host::store::cache::{self, Cache, Claim, Entry};
+use flashpan_host::store::cache::{self, Cache, CacheClaim, CacheEntry};
 use flashpan_host::store::home::Home;
 use flashpan_types::policy::{InvalidRequest, quote};
 use serde::Serialize;
@@ -17,27 +17,25 @@ use crate::image::Image;
 use crate::name::{Digest, Reference};
 use crate::oci::{self, Descriptor};
 use crate::shipped::{self, RECIPES, Recipe, SHIPPED};
-use crate::source::Source;
+use crate::source::ResolvedImage;
 use crate::stale;
-use crate::store::{Contents, Layer, Store};
+use crate::store::{ImageContents, ImageStore, Layer};
 use crate::tree::{self, Tree, TreeInfo};
-use crate::unpack_limit::Allowance;
+use crate::unpack_limit::UnpackLimit;
 
 const TRUSTED_ANNOTATION: &str = "flashpan.trusted";
 const ADDED_ANNOTATION: &str = "flashpan.added";
 
 /// An `ImageLookup` is what a name leads to: an image, or the recipe of a shipped image that has yet to be built.
 #[derive(Debug)]
-// RENAME: ImageLookup
-pub enum Found {
-    Built(Source),
+pub enum ImageLookup {
+    Built(ResolvedImage),
     Unbuilt(&'static Recipe),
 }
 
 /// An `ImageListing` is one row of `flashpan image list`.
 #[derive(Debug, Serialize)]
-// RENAME: ImageListing
-pub struct Listed {
+pub struct ImageListing {
     pub name: String,
     /// This is `None` for a shipped image that is not built.
     pub digest: Option<Digest>,
@@ -52,9 +50,8 @@ pub struct Listed {
 
 /// An `ImageCatalog` finds images by name, unpacks them on demand, and adds and removes names.
 #[derive(Debug)]
-// RENAME: ImageCatalog
-pub struct Images {
-    pub store: Store,
+pub struct ImageCatalog {
+    pub store: ImageStore,
     pub cache: Cache,
     index: Mutex<CachedIndex>,
     /// This remembers each image's owner label, until the index changes.
@@ -66,29 +63,30 @@ pub struct Images {
 struct CachedIndex {
     /// This changes whenever the file does. It is `None` if there is no file.
     file_identity: Option<String>,
-    images: Arc<[Source]>,
+    images: Arc<[ResolvedImage]>,
 }
 
-impl Source {
-    fn stored(entry: &Descriptor) -> Source {
-        let name = entry.annotations.get(oci::NAME).cloned().unwrap_or_else(|| entry.digest.to_string());
-        Source {
+impl ResolvedImage {
+    fn stored(entry: &Descriptor) -> ResolvedImage {
+        let name =
+            entry.annotations.get(oci::NAME_ANNOTATION).cloned().unwrap_or_else(|| entry.digest.to_string());
+        ResolvedImage {
             name,
             digest: entry.digest.clone(),
             is_trusted: entry.annotations.contains_key(TRUSTED_ANNOTATION),
         }
     }
 
-    fn shipped(recipe: &Recipe, digest: Digest) -> Source {
-        Source { name: recipe.name.into(), digest, is_trusted: true }
+    fn shipped(recipe: &Recipe, digest: Digest) -> ResolvedImage {
+        ResolvedImage { name: recipe.name.into(), digest, is_trusted: true }
     }
 }
 
-impl Images {
+impl ImageCatalog {
     /// Returns the catalog of this home and this cache.
-    pub fn new(home: &Home, cache: Cache) -> Arc<Images> {
-        Arc::new(Images {
-            store: Store::at(home.images_dir()),
+    pub fn new(home: &Home, cache: Cache) -> Arc<ImageCatalog> {
+        Arc::new(ImageCatalog {
+            store: ImageStore::at(home.images_dir()),
             cache,
             index: Mutex::default(),
             owners: Mutex::default(),
@@ -96,28 +94,28 @@ impl Images {
     }
 
     /// Returns the catalog of the home and the cache that the environment names.
-    pub fn open() -> Result<Arc<Images>> {
-        Ok(Images::new(&Home::open()?, Cache::open()?))
+    pub fn open() -> Result<Arc<ImageCatalog>> {
+        Ok(ImageCatalog::new(&Home::open()?, Cache::open()?))
     }
 
     /// Returns the store's named images, reading the index only if it has changed.
-    fn stored(&self) -> Result<Arc<[Source]>> {
-        let file_identity = cache::identity(&self.store.index_path()).ok();
+    fn stored(&self) -> Result<Arc<[ResolvedImage]>> {
+        let file_identity = cache::file_identity(&self.store.index_path()).ok();
         let mut index = lock(&self.index);
         if index.file_identity != file_identity {
             lock(&self.owners).clear();
-            let images = self.store.index()?.manifests.iter().map(Source::stored).collect();
+            let images = self.store.index()?.manifests.iter().map(ResolvedImage::stored).collect();
             *index = CachedIndex { file_identity, images };
         }
         Ok(Arc::clone(&index.images))
     }
 
     /// Returns the shipped images that are built, and the stored images.
-    fn built(&self) -> Result<Vec<Source>> {
+    fn built(&self) -> Result<Vec<ResolvedImage>> {
         let mut all = Vec::new();
         for recipe in RECIPES.iter() {
             if let Some(digest) = recipe.current(&self.cache)? {
-                all.push(Source::shipped(recipe, digest));
+                all.push(ResolvedImage::shipped(recipe, digest));
             }
         }
         all.extend_from_slice(&self.stored()?);
@@ -125,32 +123,32 @@ impl Images {
     }
 
     /// Looks an image up by name, in any of Docker's spellings, or by digest. It is cheap enough for every request.
-    pub fn look_up(&self, text: &str) -> Result<Option<Found>> {
+    pub fn look_up(&self, text: &str) -> Result<Option<ImageLookup>> {
         if let Some(recipe) = shipped::find(text.strip_suffix(":latest").unwrap_or(text)) {
             return Ok(Some(match recipe.current(&self.cache)? {
-                Some(digest) => Found::Built(Source::shipped(recipe, digest)),
-                None => Found::Unbuilt(recipe),
+                Some(digest) => ImageLookup::Built(ResolvedImage::shipped(recipe, digest)),
+                None => ImageLookup::Unbuilt(recipe),
             }));
         }
         let name = text.parse::<Reference>().map_or(text.into(), |reference| reference.to_string());
         if let Some(source) = self.stored()?.iter().find(|source| source.name == name) {
-            return Ok(Some(Found::Built(source.clone())));
+            return Ok(Some(ImageLookup::Built(source.clone())));
         }
         let digest = text.rsplit_once('@').map_or(text, |(_, digest)| digest);
-        let mut matching = self.built()?.into_iter().filter(|source| source.digest.goes_by(digest));
+        let mut matching = self.built()?.into_iter().filter(|source| source.digest.is_named_by(digest));
         // Two images could share the start of a digest.
         let first = matching.next().filter(|first| matching.all(|other| other.digest == first.digest));
-        Ok(first.map(Found::Built))
+        Ok(first.map(ImageLookup::Built))
     }
 
     /// Does what `look_up` does, but fails if there is no such image.
-    pub fn find(&self, text: &str) -> Result<Found> {
-        self.look_up(text)?.ok_or_else(|| Images::unknown(text).into())
+    pub fn find(&self, text: &str) -> Result<ImageLookup> {
+        self.look_up(text)?.ok_or_else(|| ImageCatalog::unknown(text).into())
     }
 
     /// Returns the id of the key that made the image, if a key did. It unpacks nothing, so asking tells another key
     /// nothing.
-    pub fn owner(&self, source: &Source) -> Result<Option<String>> {
+    pub fn owner(&self, source: &ResolvedImage) -> Result<Option<String>> {
         if shipped::find(&source.name).is_some() {
             return Ok(None);
         } else if let Some(owner) = lock(&self.owners).get(&source.digest) {
@@ -175,16 +173,17 @@ impl Images {
     }
 
     /// Resolves a name, first building a shipped image that is missing.
-    // RENAME: resolve_or_build
-    pub async fn source(&self, name: &str) -> Result<Source> {
+    pub async fn resolve_or_build(&self, name: &str) -> Result<ResolvedImage> {
         Ok(match self.find(name)? {
-            Found::Built(source) => source,
-            Found::Unbuilt(recipe) => Source::shipped(recipe, recipe.build_if_missing(&self.cache).await?),
+            ImageLookup::Built(source) => source,
+            ImageLookup::Unbuilt(recipe) => {
+                ResolvedImage::shipped(recipe, recipe.build_if_missing(&self.cache).await?)
+            }
         })
     }
 
     /// Opens an image, first unpacking it if the cache lacks it.
-    pub async fn get(&self, source: &Source) -> Result<Image> {
+    pub async fn get(&self, source: &ResolvedImage) -> Result<Image> {
         let open = async {
             if let Some(recipe) = shipped::find(&source.name) {
                 return Image::open(source, &recipe.config, self.shipped_tree(source)?);
@@ -194,7 +193,7 @@ impl Images {
             Image::open(
                 source,
                 &contents.config,
-                self.unpack(&source.digest, &contents, Allowance::ANY).await?,
+                self.unpack(&source.digest, &contents, UnpackLimit::UNLIMITED).await?,
             )
         };
         open.await.with_context(|| format!("the image {} cannot be used", source.name))
@@ -202,24 +201,32 @@ impl Images {
 
     /// Opens an image that may have lost its name and its blobs. `dir` has copies of its layers, named by their
     /// digests.
-    // RENAME: open_from_copies
-    pub async fn revive(&self, source: &Source, contents: &Contents, dir: &Path) -> Result<Image> {
+    pub async fn open_from_copies(
+        &self,
+        source: &ResolvedImage,
+        contents: &ImageContents,
+        dir: &Path,
+    ) -> Result<Image> {
         let _hold = self.store.hold()?;
         for Layer { blob, .. } in &contents.layers {
             self.store.restore_blob(&dir.join(blob.digest.hex()), &blob.digest)?;
         }
-        Image::open(source, &contents.config, self.unpack(&source.digest, contents, Allowance::ANY).await?)
+        Image::open(
+            source,
+            &contents.config,
+            self.unpack(&source.digest, contents, UnpackLimit::UNLIMITED).await?,
+        )
     }
 
-    fn shipped_tree(&self, source: &Source) -> Result<Entry> {
+    fn shipped_tree(&self, source: &ResolvedImage) -> Result<CacheEntry> {
         self.cache.get(TREES, &tree::key(&source.digest)).context("it has just been removed; try again")
     }
 
     /// Returns the layers that a build on this image starts from. A shipped image is stored as a layer, so that the
     /// result does not depend on the cache.
-    pub async fn contents(&self, source: &Source) -> Result<Contents> {
+    pub async fn contents(&self, source: &ResolvedImage) -> Result<ImageContents> {
         let Some(recipe) = shipped::find(&source.name) else { return self.store.contents(&source.digest) };
-        let layer = match self.store.step(source.digest.hex()) {
+        let layer = match self.store.cached_step(source.digest.hex()) {
             Some(layer) => layer,
             None => {
                 let entry = self.shipped_tree(source)?;
@@ -227,13 +234,18 @@ impl Images {
             }
         };
         self.store.remember_step(source.digest.hex(), &layer)?;
-        Ok(Contents { config: recipe.config.clone(), layers: vec![layer] })
+        Ok(ImageContents { config: recipe.config.clone(), layers: vec![layer] })
     }
 
-    async fn unpack(&self, digest: &Digest, contents: &Contents, mut allowance: Allowance) -> Result<Entry> {
+    async fn unpack(
+        &self,
+        digest: &Digest,
+        contents: &ImageContents,
+        mut allowance: UnpackLimit,
+    ) -> Result<CacheEntry> {
         let staging = match self.cache.claim(TREES, &tree::key(digest)).await? {
-            Claim::Ready(entry) => return Ok(entry),
-            Claim::Vacant(staging) => staging,
+            CacheClaim::Ready(entry) => return Ok(entry),
+            CacheClaim::Vacant(staging) => staging,
         };
         let tree = Tree::within(&staging.dir);
         tree.unpack(&self.store, &contents.layers, &mut allowance).await?;
@@ -247,10 +259,10 @@ impl Images {
     }
 
     /// Moves a build's finished tree from `dir` into the cache, so that it need not be unpacked again.
-    pub async fn adopt(&self, digest: &Digest, dir: &Path) -> Result<Entry> {
+    pub async fn adopt(&self, digest: &Digest, dir: &Path) -> Result<CacheEntry> {
         match self.cache.claim(TREES, &tree::key(digest)).await? {
-            Claim::Ready(entry) => Ok(entry),
-            Claim::Vacant(staging) => staging.adopt(dir)?.commit().await,
+            CacheClaim::Ready(entry) => Ok(entry),
+            CacheClaim::Vacant(staging) => staging.adopt(dir)?.commit().await,
         }
     }
 
@@ -269,18 +281,18 @@ impl Images {
         name: &Reference,
         mut manifest: Descriptor,
         is_trusted: bool,
-        allowance: Allowance,
-    ) -> Result<Source> {
-        Images::check_name(name)?;
-        stale::spare(&self.cache, &manifest.digest);
+        allowance: UnpackLimit,
+    ) -> Result<ResolvedImage> {
+        ImageCatalog::check_name(name)?;
+        stale::unmark(&self.cache, &manifest.digest);
         let _tree = self.unpack(&manifest.digest, &self.store.contents(&manifest.digest)?, allowance).await?;
         let added = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
         manifest.annotations =
-            [(oci::NAME.into(), name.to_string()), (ADDED_ANNOTATION.into(), added)].into();
+            [(oci::NAME_ANNOTATION.into(), name.to_string()), (ADDED_ANNOTATION.into(), added)].into();
         if is_trusted {
             manifest.annotations.insert(TRUSTED_ANNOTATION.into(), "true".into());
         }
-        let source = Source::stored(&manifest);
+        let source = ResolvedImage::stored(&manifest);
         self.replace(|other| other.name == source.name, Some(manifest))?;
         Ok(source)
     }
@@ -289,13 +301,13 @@ impl Images {
     /// first use.
     pub fn mirror(&self, is_old: impl Fn(&Descriptor) -> bool, new: Option<Descriptor>) -> Result<()> {
         if let Some(new) = &new {
-            stale::spare(&self.cache, &new.digest);
+            stale::unmark(&self.cache, &new.digest);
         }
         self.replace_entries(is_old, new)
     }
 
-    fn replace(&self, is_old: impl Fn(&Source) -> bool, new: Option<Descriptor>) -> Result<()> {
-        self.replace_entries(|entry| is_old(&Source::stored(entry)), new)
+    fn replace(&self, is_old: impl Fn(&ResolvedImage) -> bool, new: Option<Descriptor>) -> Result<()> {
+        self.replace_entries(|entry| is_old(&ResolvedImage::stored(entry)), new)
     }
 
     /// Replaces the index entries for which `is_old` holds, and retires the digests that are left with no name.
@@ -310,10 +322,10 @@ impl Images {
     }
 
     /// Removes a name, or every name of the image if `text` is a digest, and returns the image.
-    pub fn remove(&self, text: &str) -> Result<Source> {
+    pub fn remove(&self, text: &str) -> Result<ResolvedImage> {
         let source = match self.find(text)? {
-            Found::Built(source) => source,
-            Found::Unbuilt(recipe) => {
+            ImageLookup::Built(source) => source,
+            ImageLookup::Unbuilt(recipe) => {
                 anyhow::bail!("{} is not built, so there is nothing to remove", recipe.name)
             }
         };
@@ -322,7 +334,9 @@ impl Images {
                 recipe.forget(&self.cache)?;
                 stale::retire(&self.cache, &source.digest)?;
             }
-            None => self.replace(|other| other.name == source.name || other.digest.goes_by(text), None)?,
+            None => {
+                self.replace(|other| other.name == source.name || other.digest.is_named_by(text), None)?
+            }
         }
         Ok(source)
     }
@@ -348,14 +362,14 @@ impl Images {
     }
 
     /// Lists the shipped images, built or not, and then the stored images.
-    pub fn list(&self) -> Result<Vec<Listed>> {
+    pub fn list(&self) -> Result<Vec<ImageListing>> {
         let size =
             |digest: &Digest| Some(TreeInfo::read(&self.cache.get(TREES, &tree::key(digest))?).ok()?.bytes);
         let shipped = RECIPES.iter().map(|recipe| {
             let digest = recipe.current(&self.cache).ok().flatten();
             let unpacked_bytes = digest.as_ref().and_then(size);
             let memory_mib = recipe.config.memory_mib().ok();
-            Listed {
+            ImageListing {
                 name: recipe.name.into(),
                 digest,
                 shipped: true,
@@ -366,8 +380,8 @@ impl Images {
             }
         });
         let stored = self.store.index()?.manifests.into_iter().map(|mut entry| {
-            let Source { name, digest, is_trusted } = Source::stored(&entry);
-            Listed {
+            let ResolvedImage { name, digest, is_trusted } = ResolvedImage::stored(&entry);
+            ImageListing {
                 name,
                 shipped: false,
                 trusted: is_trusted,

@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, STANDARD_PAD_INDIFFERENT};
-use flashpan_host::{last_lines, read_text, setting};
+use flashpan_host::{env_var, last_lines, read_text};
 use serde::Deserialize;
 
 use crate::name::DOCKER_HUB;
@@ -46,7 +46,7 @@ struct AuthEntry {
 impl Credentials {
     /// Returns the user's Docker credentials for `registry`, if there are any.
     pub fn find(registry: &str) -> Result<Option<Credentials>> {
-        let dir = setting("DOCKER_CONFIG")
+        let dir = env_var("DOCKER_CONFIG")
             .map(PathBuf::from)
             .or_else(|| Some(std::env::home_dir()?.join(".docker")));
         let Some(path) = dir.map(|dir| dir.join("config.json")).filter(|path| path.exists()) else {

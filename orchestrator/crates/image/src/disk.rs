@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use flashpan_host::store::cache::{self, Cache, Claim};
+use flashpan_host::store::cache::{self, Cache, CacheClaim};
 use flashpan_host::tools;
 
 use crate::cache_kinds::DISKS;
@@ -28,8 +28,8 @@ impl Image {
         }
         let key = format!("{}-{}", self.digest.short(), cache::key(&[DISK_SCRIPT, &tree::key(&self.digest)]));
         let entry = match cache.claim(DISKS, &key).await? {
-            Claim::Ready(entry) => entry,
-            Claim::Vacant(staging) => {
+            CacheClaim::Ready(entry) => entry,
+            CacheClaim::Vacant(staging) => {
                 self.write_disk(&staging.dir).await?;
                 staging.commit().await?
             }

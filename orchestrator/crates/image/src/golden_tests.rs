@@ -1,6 +1,6 @@
 //! Pins the JSON of the image store and of unpacked images.
 
-use crate::oci::{self, Config, Index, Manifest};
+use crate::oci::{self, ImageConfig, Index, Manifest};
 use crate::store::Layer;
 use crate::tree::TreeInfo;
 
@@ -18,7 +18,7 @@ fn the_index_and_cached_steps_keep_their_json() {
 #[test]
 fn the_same_image_keeps_its_digest() {
     golden::assert_same_bytes::<Manifest>("manifest");
-    golden::assert_same_bytes::<Config>("config");
+    golden::assert_same_bytes::<ImageConfig>("config");
 }
 
 #[test]

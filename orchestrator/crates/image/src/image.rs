@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use flashpan_host::store::cache::Entry;
-use flashpan_layer::prepare::Furnished;
-use flashpan_protocol::{GuestConfig, Interpreter};
+use flashpan_host::store::cache::CacheEntry;
+use flashpan_layer::prepare::PreparedTree;
+use flashpan_protocol::{GuestConfig, PreloadConfig};
 use flashpan_types::language;
 use flashpan_types::policy::{DEFAULT_MEMORY_MIB, DEFAULT_STACK_MIB};
 
 use crate::name::Digest;
 use crate::oci;
-use crate::source::Source;
-use crate::support::{HARNESS, SUPPORT};
+use crate::source::ResolvedImage;
+use crate::support::{HARNESS, SUPPORT_DIR};
 use crate::tree::{Tree, TreeInfo};
 
 /// An `Image` is an unpacked image, which is kept from removal while this value lives.
@@ -28,18 +28,22 @@ pub struct Image {
     pub labels: BTreeMap<String, String>,
     tree: PathBuf,
     /// This is `None` while the image is being built.
-    _entry: Option<Entry>,
+    _entry: Option<CacheEntry>,
 }
 
 impl Image {
     /// Opens the image whose tree is in the cache `entry`.
-    pub(crate) fn open(source: &Source, config: &oci::Config, entry: Entry) -> Result<Image> {
-        let Furnished { user, workspace, home, env } = TreeInfo::read(&entry)?.defaults;
+    pub(crate) fn open(
+        source: &ResolvedImage,
+        config: &oci::ImageConfig,
+        entry: CacheEntry,
+    ) -> Result<Image> {
+        let PreparedTree { user, workspace, home, env } = TreeInfo::read(&entry)?.defaults;
         // The loaded interpreter runs the image's code with power over the sandboxes that it serves.
-        let python = source.is_trusted.then(|| Interpreter {
+        let python = source.is_trusted.then(|| PreloadConfig {
             program: language::python().run[0].clone(),
             script: language::python().file.clone(),
-            harness: format!("{SUPPORT}/{HARNESS}"),
+            harness: format!("{SUPPORT_DIR}/{HARNESS}"),
             modules: config.preload(),
             stack_bytes: u64::from(DEFAULT_STACK_MIB) << 20,
         });

@@ -5,7 +5,7 @@ use std::io::{self, Read, Seek};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use flashpan_host::detached;
+use flashpan_host::spawn_detached;
 use flashpan_types::policy::null_as_default;
 use serde::Deserialize;
 
@@ -14,8 +14,8 @@ use crate::compression;
 use crate::name::Reference;
 use crate::oci::{self, Descriptor, Index};
 use crate::origin::{ImageOrigin, store_image};
-use crate::store::{Contents, Store};
-use crate::unpack_limit::Allowance;
+use crate::store::{ImageContents, ImageStore};
+use crate::unpack_limit::UnpackLimit;
 
 const MAX_IMAGES: usize = 64;
 /// Docker and containerd keep the whole name here, since the standard annotation may hold only a tag.
@@ -42,14 +42,14 @@ struct ImportedImage {
 ///
 /// `name` replaces the archive's own names, and needs an archive with one image. The caller holds a `StoreGuard`.
 pub async fn import(
-    store: &Store,
+    store: &ImageStore,
     path: &Path,
     name: Option<Reference>,
-    allowance: Allowance,
+    allowance: UnpackLimit,
 ) -> Result<Vec<(Reference, Descriptor)>> {
     let store = store.clone();
     let archive_path = path.to_owned();
-    let importing = detached(move || {
+    let importing = spawn_detached(move || {
         let stem = file_stem(&archive_path)?;
         let archive = ImageArchive::open(&archive_path, &store, allowance)?;
         let images = store_images(&archive, &store, &stem, allowance)?;
@@ -99,9 +99,9 @@ fn name_images(images: Vec<ImportedImage>, stem: &str) -> Result<Vec<(Reference,
 /// Finds out which format the archive has, and stores its images.
 fn store_images(
     archive: &ImageArchive,
-    store: &Store,
+    store: &ImageStore,
     stem: &str,
-    allowance: Allowance,
+    allowance: UnpackLimit,
 ) -> Result<Vec<ImportedImage>> {
     // A root tarball may have a `manifest.json` of its own. Docker's index may list platforms that it left out.
     let saved = archive
@@ -125,20 +125,21 @@ fn store_images(
     let mut file = file;
     file.rewind()?;
     let layers = vec![store.put_tar(file)?];
-    let manifest = store.put_image(&Contents { layers, ..Contents::default() })?;
+    let manifest = store.put_image(&ImageContents { layers, ..ImageContents::default() })?;
     Ok(vec![ImportedImage { manifest, names: Vec::new() }])
 }
 
 fn store_oci_layout(
     archive: &ImageArchive,
-    store: &Store,
+    store: &ImageStore,
     stem: &str,
-    allowance: Allowance,
+    allowance: UnpackLimit,
 ) -> Result<Vec<ImportedImage>> {
     let bytes = archive.read("index.json")?;
     let index: Index = oci::parse("index.json", &bytes)?;
     let name_of = |entry: &Descriptor| {
-        let name = entry.annotations.get(FULL_NAME_ANNOTATION).or(entry.annotations.get(oci::NAME))?;
+        let name =
+            entry.annotations.get(FULL_NAME_ANNOTATION).or(entry.annotations.get(oci::NAME_ANNOTATION))?;
         Some(if name.contains([':', '/']) { name.clone() } else { format!("{stem}:{name}") })
     };
     // The entries of one name are that image's platforms.
@@ -161,9 +162,9 @@ fn store_oci_layout(
 
 fn store_docker_save_entry(
     archive: &ImageArchive,
-    store: &Store,
+    store: &ImageStore,
     image: &DockerSaveEntry,
-    allowance: Allowance,
+    allowance: UnpackLimit,
 ) -> Result<ImportedImage> {
     // The configuration's file name holds its digest. The layers' digests are in the configuration, and are
     // checked as the layers are unpacked.
@@ -180,7 +181,7 @@ fn store_docker_save_entry(
     for name in &image.layers {
         let member = archive.member(name)?;
         bytes_left =
-            bytes_left.checked_sub(member.limit()).ok_or_else(|| Allowance::exceeded(allowance.total()))?;
+            bytes_left.checked_sub(member.limit()).ok_or_else(|| UnpackLimit::exceeded(allowance.total()))?;
         let (compression, member) = compression::sniff(member)?;
         layers.push(store_blob(store, member, &format!("{}{}", oci::LAYER, compression.suffix()), None)?);
     }
@@ -188,14 +189,14 @@ fn store_docker_save_entry(
 }
 
 fn store_blob(
-    store: &Store,
+    store: &ImageStore,
     mut content: impl Read,
     media_type: &str,
     expected: Option<&Descriptor>,
 ) -> Result<Descriptor> {
     let mut staged = store.stage()?;
     io::copy(&mut content, staged.as_file_mut())?;
-    store.keep(staged, media_type, expected.map(|blob| &blob.digest))
+    store.commit_blob(staged, media_type, expected.map(|blob| &blob.digest))
 }
 
 fn blob_name(blob: &Descriptor) -> String {
@@ -207,7 +208,7 @@ impl ImageOrigin for ImageArchive {
         self.read(&blob_name(entry))
     }
 
-    fn fetch(&self, store: &Store, blobs: Vec<&Descriptor>) -> Result<()> {
+    fn fetch(&self, store: &ImageStore, blobs: Vec<&Descriptor>) -> Result<()> {
         for blob in blobs {
             let content = self.member(&blob_name(blob))?.take(blob.size);
             store_blob(store, content, &blob.media_type, Some(blob))?;

@@ -4,8 +4,8 @@ use std::fs::File;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use flashpan_host::store::cache::{self, Cache, Claim};
-use flashpan_host::{setting, tools};
+use flashpan_host::store::cache::{self, Cache, CacheClaim};
+use flashpan_host::{env_var, tools};
 
 use crate::cached_file::CachedFile;
 use crate::script::{self, BuildScript};
@@ -23,14 +23,16 @@ const ARCHITECTURE_CONFIG: &str = include_str!("../../../../kernel-config/aarch6
 
 /// Returns the path of the operator's own kernel, if `FLASHPAN_KERNEL` names one.
 pub fn supplied() -> Option<PathBuf> {
-    setting("FLASHPAN_KERNEL").map(PathBuf::from)
+    env_var("FLASHPAN_KERNEL").map(PathBuf::from)
 }
 
 /// Returns the cache key of the kernel, which tells kernels apart without building one.
 pub fn key() -> Result<String> {
     match supplied() {
         Some(path) => {
-            Ok(cache::key(&[&cache::identity(&path).context("FLASHPAN_KERNEL must name a kernel file")?]))
+            Ok(cache::key(
+                &[&cache::file_identity(&path).context("FLASHPAN_KERNEL must name a kernel file")?],
+            ))
         }
         None => Ok(cache::key(&[BUILD_SCRIPT, COMMON_CONFIG, ARCHITECTURE_CONFIG])),
     }
@@ -44,8 +46,8 @@ pub fn is_ready(cache: &Cache) -> bool {
 /// Returns the kernel in the cache, first copying the operator's or building one if it is missing.
 pub async fn get(cache: &Cache) -> Result<CachedFile> {
     let staging = match cache.claim(KERNELS, &key()?).await? {
-        Claim::Ready(entry) => return Ok(CachedFile::new(entry, KERNEL_FILE)),
-        Claim::Vacant(staging) => staging,
+        CacheClaim::Ready(entry) => return Ok(CachedFile::new(entry, KERNEL_FILE)),
+        CacheClaim::Vacant(staging) => staging,
     };
     script::create_output(&staging.dir, KERNEL_FILE)?;
     if let Some(path) = supplied() {

@@ -33,8 +33,8 @@ mod unpack_limit;
 
 pub use self::cache_kinds::{DISKS, SNAPSHOTS, TREES};
 pub use self::cached_file::CachedFile;
-pub use self::catalog::{Found, Images, Listed};
+pub use self::catalog::{ImageCatalog, ImageListing, ImageLookup};
 pub use self::image::Image;
 pub use self::shipped::BASE;
-pub use self::source::Source;
-pub use self::support::{HARNESS, SUPPORT, SUPPORT_FILES};
+pub use self::source::ResolvedImage;
+pub use self::support::{HARNESS, SUPPORT_DIR, SUPPORT_FILES};

@@ -38,8 +38,7 @@ impl Digest {
     }
 
     /// Returns whether `text` is this digest, or at least as much of its start as a listing shows.
-    // RENAME: is_named_by
-    pub fn goes_by(&self, text: &str) -> bool {
+    pub fn is_named_by(&self, text: &str) -> bool {
         let hex = text.strip_prefix(PREFIX).unwrap_or(text);
         hex.len() >= self.short().len() && self.hex().starts_with(hex)
     }
@@ -74,18 +73,17 @@ impl fmt::Display for Digest {
 
 /// A `HashingReader` takes the digest of all that is read through it.
 #[derive(Debug)]
-// RENAME: HashingReader
-pub struct Hashed<R> {
+pub struct HashingReader<R> {
     inner: R,
     hash: Sha256,
     /// This counts the bytes that have been read.
     pub bytes: u64,
 }
 
-impl<R> Hashed<R> {
+impl<R> HashingReader<R> {
     /// Wraps a reader.
-    pub fn new(inner: R) -> Hashed<R> {
-        Hashed { inner, hash: Sha256::new(), bytes: 0 }
+    pub fn new(inner: R) -> HashingReader<R> {
+        HashingReader { inner, hash: Sha256::new(), bytes: 0 }
     }
 
     /// Returns the digest of what has been read so far.
@@ -94,7 +92,7 @@ impl<R> Hashed<R> {
     }
 }
 
-impl<R: Read> Read for Hashed<R> {
+impl<R: Read> Read for HashingReader<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = self.inner.read(buffer)?;
         self.hash.update(&buffer[..length]);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
-use flashpan_types::policy::{DEFAULT_MEMORY_MIB, MEMORY_RANGE, null_as_default, quote};
+use flashpan_types::policy::{DEFAULT_MEMORY_MIB, MEMORY_RANGE_MIB, null_as_default, quote};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -18,8 +18,7 @@ pub const CONFIG: &str = "application/vnd.oci.image.config.v1+json";
 /// This is the media type of an uncompressed layer.
 pub const LAYER: &str = "application/vnd.oci.image.layer.v1.tar";
 /// This annotation of an index entry holds the image's name.
-// RENAME: NAME_ANNOTATION
-pub const NAME: &str = "org.opencontainers.image.ref.name";
+pub const NAME_ANNOTATION: &str = "org.opencontainers.image.ref.name";
 
 /// This label holds a sandbox's default memory, in MiB.
 pub const MEMORY_LABEL: &str = "flashpan.memory_mib";
@@ -35,8 +34,7 @@ pub const READY_LABEL: &str = "flashpan.ready";
 pub const OWNER_LABEL: &str = "flashpan.owner";
 
 /// An index, a manifest or a configuration may have this many bytes.
-// RENAME: MAX_DOCUMENT_BYTES
-pub const MAX_DOCUMENT: u64 = 4 << 20;
+pub const MAX_DOCUMENT_BYTES: u64 = 4 << 20;
 /// An image may have this many layers.
 pub const MAX_LAYERS: usize = 256;
 const MAX_SETTINGS_BYTES: usize = 48 << 10;
@@ -173,20 +171,18 @@ pub fn parse<T: DeserializeOwned>(what: &str, bytes: &[u8]) -> Result<T> {
 
 /// An `ImageConfig` is an image's configuration.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-// RENAME: ImageConfig
-pub struct Config {
+pub struct ImageConfig {
     #[serde(flatten)]
     platform: Platform,
     #[serde(default, deserialize_with = "null_as_default")]
-    pub config: Settings,
+    pub config: ContainerConfig,
     pub rootfs: RootFs,
 }
 
 /// A `ContainerConfig` is the part of the configuration that says how programs run in the image.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
-// RENAME: ContainerConfig
-pub struct Settings {
+pub struct ContainerConfig {
     #[serde(deserialize_with = "null_as_default")]
     pub user: String,
     #[serde(deserialize_with = "null_as_default")]
@@ -209,7 +205,7 @@ pub struct RootFs {
     pub diff_ids: Vec<Digest>,
 }
 
-impl Settings {
+impl ContainerConfig {
     /// Returns the environment variables by name.
     pub fn env(&self) -> BTreeMap<String, String> {
         let pairs =
@@ -224,20 +220,20 @@ impl Settings {
     }
 }
 
-impl Default for Config {
-    fn default() -> Config {
+impl Default for ImageConfig {
+    fn default() -> ImageConfig {
         let rootfs = RootFs { kind: "layers".into(), diff_ids: Vec::new() };
-        Config { platform: Platform::host(), config: Settings::default(), rootfs }
+        ImageConfig { platform: Platform::host(), config: ContainerConfig::default(), rootfs }
     }
 }
 
-impl Config {
+impl ImageConfig {
     /// Fails if the image is for another platform, or has settings that a sandbox could not be given.
     pub fn check(&self) -> Result<()> {
         let own = self.platform.name();
         let host = Platform::host().name();
         ensure!(own == host, "it is for {own}, and this host is {host}; get the image for that");
-        let Settings { user, env, working_dir, .. } = &self.config;
+        let ContainerConfig { user, env, working_dir, .. } = &self.config;
         let texts = || env.iter().chain([user, working_dir]).chain(self.config.labels.get(PRELOAD_LABEL));
         ensure!(texts().all(|text| !text.contains('\0')), "its configuration has a NUL byte");
         let size: usize = texts().map(|text| serde_json::json!(text).to_string().len() + 4).sum();
@@ -254,11 +250,11 @@ impl Config {
     pub fn memory_mib(&self) -> Result<u32> {
         let Some(text) = self.config.labels.get(MEMORY_LABEL) else { return Ok(DEFAULT_MEMORY_MIB) };
         // A microVM has this much in all, and its kernel needs some.
-        text.parse().ok().filter(|mib| (128..=*MEMORY_RANGE.end()).contains(mib)).with_context(|| {
+        text.parse().ok().filter(|mib| (128..=*MEMORY_RANGE_MIB.end()).contains(mib)).with_context(|| {
             format!(
                 "the label {MEMORY_LABEL} is {}; give a number from 128 to {}",
                 quote(text),
-                MEMORY_RANGE.end()
+                MEMORY_RANGE_MIB.end()
             )
         })
     }

@@ -4,8 +4,8 @@ use anyhow::{Result, bail, ensure};
 
 use crate::name::Digest;
 use crate::oci::{self, Descriptor, Document, Manifest};
-use crate::store::Store;
-use crate::unpack_limit::Allowance;
+use crate::store::ImageStore;
+use crate::unpack_limit::UnpackLimit;
 
 const MAX_NESTED_INDEXES: usize = 4;
 
@@ -15,10 +15,10 @@ pub trait ImageOrigin {
     fn document(&self, entry: &Descriptor) -> Result<Vec<u8>>;
 
     /// Puts the blobs in the store, checking each against its digest.
-    fn fetch(&self, store: &Store, blobs: Vec<&Descriptor>) -> Result<()>;
+    fn fetch(&self, store: &ImageStore, blobs: Vec<&Descriptor>) -> Result<()>;
 
     /// Returns whether the store's copy of a blob may be used without fetching it.
-    fn can_reuse(&self, store: &Store, blob: &Descriptor) -> bool {
+    fn can_reuse(&self, store: &ImageStore, blob: &Descriptor) -> bool {
         store.has(blob)
     }
 }
@@ -28,10 +28,10 @@ pub trait ImageOrigin {
 /// `document` is a manifest, or an index that is followed to this host's image. It must have the `expected` digest.
 pub fn store_image(
     origin: &impl ImageOrigin,
-    store: &Store,
+    store: &ImageStore,
     mut document: Vec<u8>,
     mut expected: Option<Digest>,
-    allowance: Allowance,
+    allowance: UnpackLimit,
 ) -> Result<Descriptor> {
     for _ in 0..=MAX_NESTED_INDEXES {
         if let Some(digest) = expected.filter(|digest| *digest != Digest::of(&document)) {
@@ -54,14 +54,14 @@ pub fn store_image(
 /// Stores a manifest, whose exact bytes are `document`, with its configuration and layers.
 fn store_parts(
     origin: &impl ImageOrigin,
-    store: &Store,
+    store: &ImageStore,
     manifest: &Manifest,
     document: &[u8],
-    allowance: Allowance,
+    allowance: UnpackLimit,
 ) -> Result<Descriptor> {
-    ensure!(manifest.config.size <= oci::MAX_DOCUMENT, "its configuration exceeds 4 MiB");
+    ensure!(manifest.config.size <= oci::MAX_DOCUMENT_BYTES, "its configuration exceeds 4 MiB");
     let size = manifest.layers.iter().fold(0u64, |sum, layer| sum.saturating_add(layer.size));
-    ensure!(size <= allowance.total(), Allowance::exceeded(allowance.total()));
+    ensure!(size <= allowance.total(), UnpackLimit::exceeded(allowance.total()));
     fetch_missing(origin, store, std::slice::from_ref(&manifest.config))?;
     let media_type = if manifest.media_type.is_empty() { oci::MANIFEST } else { &manifest.media_type };
     let stored = store.put(media_type, document, None)?;
@@ -72,7 +72,7 @@ fn store_parts(
 }
 
 /// Fetches each blob that cannot be reused, once, and the largest first.
-fn fetch_missing(origin: &impl ImageOrigin, store: &Store, blobs: &[Descriptor]) -> Result<()> {
+fn fetch_missing(origin: &impl ImageOrigin, store: &ImageStore, blobs: &[Descriptor]) -> Result<()> {
     let mut missing: Vec<_> = blobs.iter().filter(|blob| !origin.can_reuse(store, blob)).collect();
     missing.sort_by(|a, b| (b.size, &b.digest).cmp(&(a.size, &a.digest)));
     missing.dedup_by_key(|blob| &blob.digest);

@@ -5,41 +5,41 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use flashpan_host::progress::Step;
-use flashpan_host::{detached, lock};
+use flashpan_host::progress::ProgressStep;
+use flashpan_host::{lock, spawn_detached};
 use indicatif::HumanBytes;
 
 use crate::name::Reference;
 use crate::oci::Descriptor;
 use crate::origin::{ImageOrigin, store_image};
 use crate::registry::RegistryClient;
-pub use crate::registry::Stranger;
-use crate::store::Store;
-use crate::unpack_limit::Allowance;
+pub use crate::registry::RestrictedAccess;
+use crate::store::ImageStore;
+use crate::unpack_limit::UnpackLimit;
 
 const PARALLEL_DOWNLOADS: usize = 3;
 
 /// Pulls an image for the operator, and returns its manifest's descriptor. The caller holds a `StoreGuard`.
 pub async fn pull(
-    store: &Store,
+    store: &ImageStore,
     reference: &Reference,
     allow_plain_http: bool,
-    allowance: Allowance,
+    allowance: UnpackLimit,
 ) -> Result<Descriptor> {
     pull_as(None, store, reference, allow_plain_http, allowance).await
 }
 
 /// Pulls an image as [`pull`] does, but with a caller's `restriction` if there is one.
 pub async fn pull_as(
-    restriction: Option<Stranger>,
-    store: &Store,
+    restriction: Option<RestrictedAccess>,
+    store: &ImageStore,
     reference: &Reference,
     allow_plain_http: bool,
-    allowance: Allowance,
+    allowance: UnpackLimit,
 ) -> Result<Descriptor> {
     let store = store.clone();
     let wanted = reference.clone();
-    let pulling = detached(move || {
+    let pulling = spawn_detached(move || {
         let registry = RegistryClient::connect(&wanted, allow_plain_http, restriction)?;
         let document = registry.fetch_manifest(wanted.tag_or_digest())?;
         store_image(&registry, &store, document, wanted.digest, allowance)
@@ -52,15 +52,16 @@ impl ImageOrigin for RegistryClient {
         self.fetch_manifest(&entry.digest.to_string())
     }
 
-    fn can_reuse(&self, store: &Store, blob: &Descriptor) -> bool {
-        store.has(blob) && self.restriction.as_ref().is_none_or(|access| access.proven.contains(&blob.digest))
+    fn can_reuse(&self, store: &ImageStore, blob: &Descriptor) -> bool {
+        store.has(blob)
+            && self.restriction.as_ref().is_none_or(|access| access.fetched_before.contains(&blob.digest))
     }
 
-    fn fetch(&self, store: &Store, blobs: Vec<&Descriptor>) -> Result<()> {
+    fn fetch(&self, store: &ImageStore, blobs: Vec<&Descriptor>) -> Result<()> {
         let total = HumanBytes(blobs.iter().map(|blob| blob.size).sum());
         let mut step = None;
         if total.0 > 1 << 20 && self.restriction.is_none() {
-            step = Some(Step::start(&format!("downloading {total}")));
+            step = Some(ProgressStep::start(&format!("downloading {total}")));
         }
         let downloads = Downloads {
             registry: self,
@@ -90,7 +91,7 @@ impl ImageOrigin for RegistryClient {
 /// A `Downloads` is a queue of blobs that several threads fetch.
 struct Downloads<'a> {
     registry: &'a RegistryClient,
-    store: &'a Store,
+    store: &'a ImageStore,
     queue: Mutex<std::vec::IntoIter<&'a Descriptor>>,
     /// This counts the bytes that have arrived.
     bytes: AtomicU64,
@@ -111,7 +112,7 @@ impl Downloads<'_> {
     fn download(&self, blob: &Descriptor) -> Result<()> {
         let staged = self.store.stage()?;
         self.registry.fetch_blob(blob, staged.as_file(), &self.bytes)?;
-        self.store.keep(staged, &blob.media_type, Some(&blob.digest))?;
+        self.store.commit_blob(staged, &blob.media_type, Some(&blob.digest))?;
         Ok(())
     }
 }

@@ -42,19 +42,17 @@ const MANIFEST_TYPES: [&str; 4] = [
 
 /// A `RestrictedAccess` is how a caller other than the operator pulls: with neither the operator's reach on the
 /// network nor the operator's credentials.
-// RENAME: RestrictedAccess
-pub struct Stranger {
+pub struct RestrictedAccess {
     /// This client dials only what the caller may reach.
     pub client: DownloadClient,
     /// These are the caller's user name and password for the registry.
     pub login: Option<(String, String)>,
     /// These are the blobs that this caller has fetched before. Any other is fetched even if the store has it, since a
     /// manifest could name a blob that the caller does not have.
-    // RENAME: fetched_before
-    pub proven: HashSet<Digest>,
+    pub fetched_before: HashSet<Digest>,
 }
 
-impl std::fmt::Debug for Stranger {
+impl std::fmt::Debug for RestrictedAccess {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         out.debug_struct("RestrictedAccess").finish_non_exhaustive()
     }
@@ -85,7 +83,7 @@ fn unanswered(error: RequestError, describe: impl FnOnce(&str) -> String) -> any
 /// A `RegistryClient` fetches the manifests and blobs of one repository.
 pub struct RegistryClient {
     /// This is `None` when the operator pulls.
-    pub restriction: Option<Stranger>,
+    pub restriction: Option<RestrictedAccess>,
     client: DownloadClient,
     /// This is the registry's scheme, host and port.
     base: Url,
@@ -100,7 +98,7 @@ impl RegistryClient {
     pub fn connect(
         reference: &Reference,
         allow_plain_http: bool,
-        restriction: Option<Stranger>,
+        restriction: Option<RestrictedAccess>,
     ) -> Result<RegistryClient> {
         let is_hub = reference.registry == DOCKER_HUB;
         let host = if is_hub { "registry-1.docker.io" } else { &reference.registry };
@@ -134,8 +132,8 @@ impl RegistryClient {
         with_retries(|_| {
             let response = self.get(&format!("manifests/{tag_or_digest}"), &headers, REQUEST_TIMEOUT)?;
             let mut bytes = Vec::new();
-            response.take(oci::MAX_DOCUMENT + 1).read_to_end(&mut bytes).map_err(transient)?;
-            ensure!(bytes.len() as u64 <= oci::MAX_DOCUMENT, "its manifest exceeds 4 MiB");
+            response.take(oci::MAX_DOCUMENT_BYTES + 1).read_to_end(&mut bytes).map_err(transient)?;
+            ensure!(bytes.len() as u64 <= oci::MAX_DOCUMENT_BYTES, "its manifest exceeds 4 MiB");
             Ok(bytes)
         })
     }
@@ -254,7 +252,7 @@ impl RegistryClient {
     /// Returns the caller's credentials, or Docker's when the operator pulls.
     fn credentials(&self) -> Result<Option<Credentials>> {
         match &self.restriction {
-            Some(Stranger { login, .. }) => {
+            Some(RestrictedAccess { login, .. }) => {
                 Ok(login.clone().map(|(user, password)| Credentials::Password { user, password }))
             }
             None => Credentials::find(&self.reference.registry),
@@ -458,7 +456,7 @@ mod tests {
             write!(stream, "HTTP/1.1 {head}\r\ncontent-length: 0\r\n\r\n").unwrap();
         });
         let client = DownloadClient::restricted(OnlyPort(address.port()));
-        let access = Stranger { client, login: None, proven: HashSet::new() };
+        let access = RestrictedAccess { client, login: None, fetched_before: HashSet::new() };
         RegistryClient::connect(&format!("{address}/app").parse().unwrap(), false, Some(access)).unwrap()
     }
 

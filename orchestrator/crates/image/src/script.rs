@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use flashpan_host::helper::{self, Helper};
-use flashpan_host::progress::Step;
+use flashpan_host::progress::ProgressStep;
 use flashpan_host::shortage::FlatError;
 use flashpan_host::{last_lines, tools};
 
@@ -23,7 +23,7 @@ pub struct BuildScript<'a> {
     /// This completes "this is done once and takes ...".
     pub takes: &'a str,
     /// The host must have these programs and files.
-    pub needs: &'static [tools::Need],
+    pub needs: &'static [tools::HostDependency],
     pub text: &'static str,
 }
 
@@ -34,10 +34,10 @@ impl BuildScript<'_> {
         let BuildScript { what, takes, needs, text } = self;
         tools::require(&format!("building {what}"), needs)?;
         helper::check_namespaces()?;
-        let mut step = Step::start(&format!("building {what}; this is done once and takes {takes}"));
+        let mut step = ProgressStep::start(&format!("building {what}; this is done once and takes {takes}"));
 
         let log = File::options().read(true).append(true).create(true).open(dir.join("build.log"))?;
-        let mut helper = Helper::build("sh")?;
+        let mut helper = Helper::program_as_image_root("sh")?;
         helper
             .command
             .args(["-c", &[DEBIAN_ARCHIVE, text].concat(), "build"])

@@ -9,7 +9,7 @@ use std::io::ErrorKind;
 use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
-use flashpan_host::store::cache::{self, Cache, Claim, Staging};
+use flashpan_host::store::cache::{self, Cache, CacheClaim, StagedEntry};
 use flashpan_host::tools;
 use serde::Deserialize;
 
@@ -71,9 +71,8 @@ struct RecipeToml {
 pub struct Recipe {
     pub name: &'static str,
     /// This tells the user how long a build takes.
-    // RENAME: build_time
-    pub takes: String,
-    pub config: oci::Config,
+    pub build_time: String,
+    pub config: oci::ImageConfig,
     packages: Vec<String>,
     /// This runs inside the new image.
     finish_script: String,
@@ -99,7 +98,7 @@ impl Recipe {
             preload.extend(part.preload);
             recipe.packages.extend(part.packages);
             recipe.finish_script.push_str(files.script);
-            recipe.takes = part.takes;
+            recipe.build_time = part.takes;
         }
         settings.labels.insert(oci::PRELOAD_LABEL.into(), preload.join(","));
         let inputs = [
@@ -146,14 +145,14 @@ impl Recipe {
             return Ok(digest);
         }
         // This entry is never committed. Claiming it only makes other builders wait.
-        let Claim::Vacant(work) = cache.claim(SHIPPED, &format!("{}-work", self.key)).await? else {
+        let CacheClaim::Vacant(work) = cache.claim(SHIPPED, &format!("{}-work", self.key)).await? else {
             anyhow::bail!("the cache is damaged; run `flashpan setup --clean`");
         };
         if let Some(digest) = built()? {
             return Ok(digest);
         }
         let digest = self.bootstrap(cache, &work).await?;
-        let pointer = cache.shelf(SHIPPED)?.join(&self.key);
+        let pointer = cache.kind_dir(SHIPPED)?.join(&self.key);
         fs::create_dir_all(&pointer)?;
         fs::write(work.dir.join(DIGEST_FILE), digest.to_string())?;
         fs::rename(work.dir.join(DIGEST_FILE), pointer.join(DIGEST_FILE))?;
@@ -166,18 +165,18 @@ impl Recipe {
     }
 
     /// Installs the packages into a new tree, and puts that in the cache.
-    async fn bootstrap(&self, cache: &Cache, work: &Staging) -> Result<Digest> {
+    async fn bootstrap(&self, cache: &Cache, work: &StagedEntry) -> Result<Digest> {
         let dir = work.dir.join("entry");
         fs::create_dir(&dir)?;
         fs::write(dir.join("finish.sh"), &self.finish_script)?;
         let what = format!("the {} image", self.name);
-        BuildScript { what: &what, takes: &self.takes, needs: tools::FOR_IMAGES, text: BOOTSTRAP }
+        BuildScript { what: &what, takes: &self.build_time, needs: tools::FOR_IMAGES, text: BOOTSTRAP }
             .run(&dir, &[self.packages.join(",").into()])
             .await?;
         let digest =
             Digest::try_from(format!("sha256:{}", fs::read_to_string(dir.join(DIGEST_FILE))?.trim()))?;
         Tree::within(&dir).finish(&self.config).await?;
-        if let Claim::Vacant(staging) = cache.claim(TREES, &tree::key(&digest)).await? {
+        if let CacheClaim::Vacant(staging) = cache.claim(TREES, &tree::key(&digest)).await? {
             staging.adopt(&dir)?.commit().await?;
         }
         Ok(digest)

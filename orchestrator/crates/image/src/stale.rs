@@ -16,13 +16,12 @@ const MARKS: &str = "stale";
 
 /// Marks an image as stale, and removes its cache entries unless they are in use.
 pub fn retire(cache: &Cache, digest: &Digest) -> Result<()> {
-    fs::write(cache.shelf(MARKS)?.join(digest.short()), "")?;
+    fs::write(cache.kind_dir(MARKS)?.join(digest.short()), "")?;
     sweep(cache)
 }
 
 /// Removes the mark from an image that has a name again.
-// RENAME: unmark
-pub fn spare(cache: &Cache, digest: &Digest) {
+pub fn unmark(cache: &Cache, digest: &Digest) {
     // Nearly always there is no mark.
     let _ = fs::remove_file(cache.dir().join(MARKS).join(digest.short()));
 }

@@ -9,16 +9,16 @@ use std::io::{self, ErrorKind, PipeWriter, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use flashpan_host::detached;
 use flashpan_host::durable::{self, FileSync};
 use flashpan_host::file_lock::FileLock;
+use flashpan_host::spawn_detached;
 use flashpan_host::store::copy::link_or_copy;
 use flashpan_host::store::{make_private_dir, remove_tree};
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
-use crate::name::{Digest, Hashed};
-use crate::oci::{self, Config, Descriptor, Document, Index, Manifest};
+use crate::name::{Digest, HashingReader};
+use crate::oci::{self, Descriptor, Document, ImageConfig, Index, Manifest};
 
 const VERSION_KEY: &str = "flashpan.store.version";
 const VERSION: u32 = 1;
@@ -26,8 +26,7 @@ const MAX_NAMES: usize = 4096;
 
 /// An `ImageStore` holds blobs by digest, the index of named images, and the layers that build steps made.
 #[derive(Debug, Clone)]
-// RENAME: ImageStore
-pub struct Store {
+pub struct ImageStore {
     dir: PathBuf,
 }
 
@@ -42,9 +41,8 @@ pub struct Layer {
 /// An `ImageContents` is an image's configuration and its layers. The configuration's own list of layers is set when
 /// the image is stored.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-// RENAME: ImageContents
-pub struct Contents {
-    pub config: Config,
+pub struct ImageContents {
+    pub config: ImageConfig,
     pub layers: Vec<Layer>,
 }
 
@@ -54,10 +52,10 @@ pub struct StoreGuard {
     _lock: FileLock,
 }
 
-impl Store {
+impl ImageStore {
     /// Returns the store in `dir`, which need not exist yet.
-    pub fn at(dir: PathBuf) -> Store {
-        Store { dir }
+    pub fn at(dir: PathBuf) -> ImageStore {
+        ImageStore { dir }
     }
 
     /// Returns the path of the index of named images.
@@ -72,8 +70,7 @@ impl Store {
     }
 
     /// Returns the path that the blob with this digest has, if it is stored.
-    // RENAME: blob_path
-    pub fn path(&self, digest: &Digest) -> PathBuf {
+    pub fn blob_path(&self, digest: &Digest) -> PathBuf {
         self.dir.join("blobs/sha256").join(digest.hex())
     }
 
@@ -85,12 +82,12 @@ impl Store {
 
     /// Returns whether the blob is stored, with the right size.
     pub fn has(&self, blob: &Descriptor) -> bool {
-        self.path(&blob.digest).metadata().is_ok_and(|file| file.len() == blob.size)
+        self.blob_path(&blob.digest).metadata().is_ok_and(|file| file.len() == blob.size)
     }
 
     /// Opens a blob.
     pub fn open(&self, digest: &Digest) -> Result<File> {
-        let path = self.path(digest);
+        let path = self.blob_path(digest);
         File::open(&path)
             .with_context(|| format!("{} is lost; pull, import or build the image again", path.display()))
     }
@@ -98,12 +95,12 @@ impl Store {
     /// Reads a blob that is a JSON document, and checks its digest.
     pub fn read(&self, blob: &Descriptor) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
-        self.open(&blob.digest)?.take(oci::MAX_DOCUMENT + 1).read_to_end(&mut bytes)?;
-        ensure!(bytes.len() as u64 <= oci::MAX_DOCUMENT, "its configuration exceeds 4 MiB");
+        self.open(&blob.digest)?.take(oci::MAX_DOCUMENT_BYTES + 1).read_to_end(&mut bytes)?;
+        ensure!(bytes.len() as u64 <= oci::MAX_DOCUMENT_BYTES, "its configuration exceeds 4 MiB");
         ensure!(
             Digest::of(&bytes) == blob.digest,
             "{} is damaged; remove the image, and get it again",
-            self.path(&blob.digest).display()
+            self.blob_path(&blob.digest).display()
         );
         Ok(bytes)
     }
@@ -114,51 +111,53 @@ impl Store {
     }
 
     /// Stores a staged file as a blob. It is refused unless it has the `expected` digest, if there is one.
-    // RENAME: commit_blob
-    pub fn keep(
+    pub fn commit_blob(
         &self,
         mut staged: NamedTempFile,
         media_type: &str,
         expected: Option<&Digest>,
     ) -> Result<Descriptor> {
         staged.rewind()?;
-        let mut content = Hashed::new(staged.as_file());
+        let mut content = HashingReader::new(staged.as_file());
         io::copy(&mut content, &mut io::BufWriter::with_capacity(256 << 10, io::sink()))?;
         let blob = Descriptor::new(media_type, content.digest(), content.bytes);
         if let Some(expected) = expected.filter(|expected| **expected != blob.digest) {
             bail!("the content of {expected} does not match that digest, so it is damaged or forged");
         }
         self.make_dir("blobs/sha256")?;
-        commit(staged, &self.path(&blob.digest))?;
+        commit(staged, &self.blob_path(&blob.digest))?;
         Ok(blob)
     }
 
     /// Puts back a blob of which a copy was `kept` elsewhere. Unpacking checks its digest.
     pub(crate) fn restore_blob(&self, kept: &Path, digest: &Digest) -> Result<()> {
         self.make_dir("blobs/sha256")?;
-        link_or_copy(kept, &self.path(digest))
+        link_or_copy(kept, &self.blob_path(digest))
     }
 
     /// Stores `bytes` as a blob, as `commit_blob` does.
     pub fn put(&self, media_type: &str, bytes: &[u8], expected: Option<&Digest>) -> Result<Descriptor> {
         let mut staged = self.stage()?;
         staged.write_all(bytes)?;
-        self.keep(staged, media_type, expected)
+        self.commit_blob(staged, media_type, expected)
     }
 
     /// Compresses a tar and stores it as a layer.
     pub fn put_tar(&self, tar: impl Read) -> Result<Layer> {
-        let mut tar = Hashed::new(tar);
+        let mut tar = HashingReader::new(tar);
         let mut staged = self.stage()?;
         zstd::stream::copy_encode(&mut tar, &mut staged, 1)?;
-        Ok(Layer { blob: self.keep(staged, &format!("{}+zstd", oci::LAYER), None)?, diff_id: tar.digest() })
+        Ok(Layer {
+            blob: self.commit_blob(staged, &format!("{}+zstd", oci::LAYER), None)?,
+            diff_id: tar.digest(),
+        })
     }
 
     /// Stores, as a layer, the tar that `write` puts into a pipe.
     pub async fn put_written(&self, write: impl AsyncFnOnce(PipeWriter) -> Result<()>) -> Result<Layer> {
         let (reader, writer) = io::pipe()?;
         let store = self.clone();
-        let storing = detached(move || store.put_tar(reader));
+        let storing = spawn_detached(move || store.put_tar(reader));
         let written = write(writer).await;
         // If the storing failed, the writer saw only a broken pipe.
         let layer = storing.await?;
@@ -168,7 +167,7 @@ impl Store {
 
     /// Stores an image's configuration and manifest, and returns the manifest's descriptor. The layers are stored
     /// already.
-    pub fn put_image(&self, Contents { config, layers }: &Contents) -> Result<Descriptor> {
+    pub fn put_image(&self, ImageContents { config, layers }: &ImageContents) -> Result<Descriptor> {
         let mut config = config.clone();
         config.rootfs.diff_ids = layers.iter().map(|layer| layer.diff_id.clone()).collect();
         let config = self.put(oci::CONFIG, &serde_json::to_vec(&config)?, None)?;
@@ -190,9 +189,9 @@ impl Store {
     }
 
     /// Reads the image whose manifest has this digest. It refuses an image that could not run on this host.
-    pub fn contents(&self, digest: &Digest) -> Result<Contents> {
+    pub fn contents(&self, digest: &Digest) -> Result<ImageContents> {
         let manifest = self.manifest(digest)?;
-        let config: Config = oci::parse("configuration", &self.read(&manifest.config)?)?;
+        let config: ImageConfig = oci::parse("configuration", &self.read(&manifest.config)?)?;
         config.check()?;
         let ids = config.rootfs.diff_ids.clone();
         ensure!(
@@ -201,7 +200,7 @@ impl Store {
         );
         let layers =
             manifest.layers.into_iter().zip(ids).map(|(blob, diff_id)| Layer { blob, diff_id }).collect();
-        Ok(Contents { config, layers })
+        Ok(ImageContents { config, layers })
     }
 
     /// Reads the index of named images, which is empty in a new store.
@@ -241,8 +240,7 @@ impl Store {
     }
 
     /// Returns the layer that a build step with this key made before, if it is still stored.
-    // RENAME: cached_step
-    pub fn step(&self, key: &str) -> Option<Layer> {
+    pub fn cached_step(&self, key: &str) -> Option<Layer> {
         let layer: Layer = serde_json::from_slice(&fs::read(self.dir.join("steps").join(key)).ok()?).ok()?;
         self.has(&layer.blob).then_some(layer)
     }
@@ -268,7 +266,7 @@ impl Store {
     /// Keeps the newest steps with this prefix that fit both bounds, and forgets the rest.
     pub fn trim_steps(&self, prefix: &str, count: usize, mut bytes: u64) -> Result<()> {
         for (newer, key) in self.step_keys(prefix).iter().enumerate() {
-            match self.step(key).and_then(|layer| bytes.checked_sub(layer.blob.size)) {
+            match self.cached_step(key).and_then(|layer| bytes.checked_sub(layer.blob.size)) {
                 Some(left) if newer < count => bytes = left,
                 _ => remove_if_present(&self.dir.join("steps").join(key))?,
             }
@@ -278,8 +276,7 @@ impl Store {
 
     /// Removes the blobs that no image or remembered step uses, and returns their size. It returns `None` if the store
     /// is in use.
-    // RENAME: collect_garbage
-    pub fn collect(&self, forget_steps: bool) -> Result<Option<u64>> {
+    pub fn collect_garbage(&self, forget_steps: bool) -> Result<Option<u64>> {
         let Ok(blobs) = File::open(self.dir.join("blobs")) else { return Ok(Some(0)) };
         let Ok(_exclusive) = FileLock::on(blobs, File::try_lock) else { return Ok(None) };
         remove_tree(&self.dir.join("incoming"))?;
@@ -287,11 +284,11 @@ impl Store {
             remove_tree(&self.dir.join("steps"))?;
         }
         let files = |name| fs::read_dir(self.dir.join(name)).into_iter().flatten().flatten();
-        let steps = files("steps").filter_map(|file| self.step(file.file_name().to_str()?));
-        let mut used: HashSet<_> = steps.map(|layer| self.path(&layer.blob.digest)).collect();
+        let steps = files("steps").filter_map(|file| self.cached_step(file.file_name().to_str()?));
+        let mut used: HashSet<_> = steps.map(|layer| self.blob_path(&layer.blob.digest)).collect();
         for image in self.index()?.manifests {
             let Manifest { config, layers, .. } = self.manifest(&image.digest)?;
-            used.extend(layers.iter().chain([&config, &image]).map(|blob| self.path(&blob.digest)));
+            used.extend(layers.iter().chain([&config, &image]).map(|blob| self.blob_path(&blob.digest)));
         }
         let mut freed = 0;
         for file in files("blobs/sha256").filter(|file| !used.contains(&file.path())) {

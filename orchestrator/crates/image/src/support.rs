@@ -1,8 +1,7 @@
 //! The files that Flashpan adds to every image.
 
 /// This directory in an image holds Flashpan's own files.
-// RENAME: SUPPORT_DIR
-pub const SUPPORT: &str = "/usr/local/lib/flashpan";
+pub const SUPPORT_DIR: &str = "/usr/local/lib/flashpan";
 
 /// This is the name of the Python harness in that directory.
 pub const HARNESS: &str = "harness.py";

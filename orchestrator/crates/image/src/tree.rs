@@ -6,29 +6,29 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use flashpan_host::helper::{Helper, IDS};
-use flashpan_host::progress::{Step, notice};
+use flashpan_host::helper::{Helper, IMAGE_ID_MAP};
+use flashpan_host::progress::{ProgressStep, notice};
 use flashpan_host::shortage::FlatError;
-use flashpan_host::store::cache::{self, Entry};
-use flashpan_host::{detached, last_lines};
-use flashpan_layer::prepare::{self, Furnished, Plan};
-use flashpan_layer::{Applied, Bounds, Task};
+use flashpan_host::store::cache::{self, CacheEntry};
+use flashpan_host::{last_lines, spawn_detached};
+use flashpan_layer::prepare::{self, PrepareConfig, PreparedTree};
+use flashpan_layer::{TreeOperation, UnpackLimits, UnpackReport};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::compression::{copy_within, decompress};
-use crate::name::{Digest, Hashed};
+use crate::name::{Digest, HashingReader};
 use crate::oci;
-use crate::store::{Layer, Store};
-use crate::support::{SUPPORT, SUPPORT_FILES};
-pub use crate::unpack_limit::{Allowance, UnpackLimitExceeded};
+use crate::store::{ImageStore, Layer};
+use crate::support::{SUPPORT_DIR, SUPPORT_FILES};
+pub use crate::unpack_limit::{UnpackLimit, UnpackLimitExceeded};
 
 /// A `TreeInfo` is what is known of a finished tree. It is stored beside the tree.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct TreeInfo {
     /// This holds the user, directories and environment that sandboxes start with.
     #[serde(rename = "furnished")]
-    pub defaults: Furnished,
+    pub defaults: PreparedTree,
     /// This is the size of all the files.
     pub bytes: u64,
 }
@@ -37,7 +37,7 @@ impl TreeInfo {
     const FILE: &str = "about.json";
 
     /// Reads the information in a tree's cache entry.
-    pub fn read(entry: &Entry) -> Result<TreeInfo> {
+    pub fn read(entry: &CacheEntry) -> Result<TreeInfo> {
         Ok(serde_json::from_slice(&std::fs::read(entry.dir.join(TreeInfo::FILE))?)?)
     }
 }
@@ -49,7 +49,7 @@ pub fn key(digest: &Digest) -> String {
     format!(
         "{}-{}",
         digest.short(),
-        cache::key(&[digest.hex(), prepare::VERSION, &support, &format!("{:?}", *IDS)])
+        cache::key(&[digest.hex(), prepare::VERSION, &support, &format!("{:?}", *IMAGE_ID_MAP)])
     )
 }
 
@@ -67,14 +67,17 @@ impl Tree {
 
     /// Has a helper do `task` on the tree, with `stream` as the tar that the task reads or writes. Dropping the future
     /// stops the work.
-    // RENAME: run_task
-    pub async fn ask<T: DeserializeOwned>(&self, task: Task, stream: Option<OwnedFd>) -> Result<T> {
+    pub async fn run_task<T: DeserializeOwned>(
+        &self,
+        task: TreeOperation,
+        stream: Option<OwnedFd>,
+    ) -> Result<T> {
         // The task and its result travel in files, since either may be too large for the tube.
         let mut task_file = tempfile::tempfile()?;
         let mut result_file = tempfile::tempfile()?;
         task_file.write_all(&serde_json::to_vec(&task)?)?;
         task_file.rewind()?;
-        let mut helper = Helper::with_images_ids("tree")?;
+        let mut helper = Helper::as_image_root("tree")?;
         helper.command.arg(&self.path);
         let process = helper.start()?;
         let files: Vec<_> = [task_file.as_fd(), result_file.as_fd()]
@@ -96,9 +99,15 @@ impl Tree {
     }
 
     /// Applies the layers in order, and tells the user about entries that were changed or left out.
-    pub async fn unpack(&self, store: &Store, layers: &[Layer], allowance: &mut Allowance) -> Result<()> {
+    pub async fn unpack(
+        &self,
+        store: &ImageStore,
+        layers: &[Layer],
+        allowance: &mut UnpackLimit,
+    ) -> Result<()> {
         let compressed_bytes: u64 = layers.iter().map(|layer| layer.blob.size).sum();
-        let mut step = if compressed_bytes > 16 << 20 { Some(Step::start("unpacking")) } else { None };
+        let mut step =
+            if compressed_bytes > 16 << 20 { Some(ProgressStep::start("unpacking")) } else { None };
         for (number, layer) in (1..).zip(layers) {
             if let Some(step) = &mut step {
                 step.report(format!("layer {number} of {}", layers.len()));
@@ -115,45 +124,50 @@ impl Tree {
         Ok(())
     }
 
-    async fn apply(&self, blob: File, layer: &Layer, max_bytes: u64) -> Result<Applied> {
+    async fn apply(&self, blob: File, layer: &Layer, max_bytes: u64) -> Result<UnpackReport> {
         let (reader, writer) = io::pipe()?;
         let expected = layer.diff_id.clone();
-        let feeding = detached(move || feed_layer(blob, writer, &expected, max_bytes));
-        let applying = self.ask::<Applied>(Task::Apply(Bounds { bytes: max_bytes }), Some(reader.into()));
+        let feeding = spawn_detached(move || feed_layer(blob, writer, &expected, max_bytes));
+        let applying = self.run_task::<UnpackReport>(
+            TreeOperation::Apply(UnpackLimits { bytes: max_bytes }),
+            Some(reader.into()),
+        );
         let (applied, fed) = tokio::join!(applying, feeding);
         // A fault in the layer itself explains any fault that the helper then met.
         fed?;
         let applied = applied?;
-        ensure!(!applied.is_too_large, Allowance::exceeded(max_bytes));
+        ensure!(!applied.is_too_large, UnpackLimit::exceeded(max_bytes));
         Ok(applied)
     }
 
     /// Makes the tree ready for sandboxes once it has all its layers: it gets its user, its working directory and
     /// Flashpan's own files.
-    pub async fn finish(&self, config: &oci::Config) -> Result<()> {
+    pub async fn finish(&self, config: &oci::ImageConfig) -> Result<()> {
         let settings = &config.config;
-        let plan = Plan {
+        let plan = PrepareConfig {
             user: settings.user.clone(),
             working_dir: settings.working_dir.clone(),
             env: settings.env(),
-            support: SUPPORT_FILES.map(|(name, text)| (Path::new(SUPPORT).join(name), text.into())).into(),
+            support_files: SUPPORT_FILES
+                .map(|(name, text)| (Path::new(SUPPORT_DIR).join(name), text.into()))
+                .into(),
         };
         let info = TreeInfo {
-            defaults: self.ask(Task::Furnish(plan), None).await?,
-            bytes: self.ask(Task::Measure, None).await?,
+            defaults: self.run_task(TreeOperation::Prepare(plan), None).await?,
+            bytes: self.run_task(TreeOperation::Measure, None).await?,
         };
         Ok(std::fs::write(self.path.with_file_name(TreeInfo::FILE), serde_json::to_vec(&info)?)?)
     }
 
     /// Stores the whole tree as one layer.
-    pub async fn pack(&self, store: &Store) -> Result<Layer> {
-        store.put_written(async |tar| self.ask(Task::Pack, Some(tar.into())).await).await
+    pub async fn pack(&self, store: &ImageStore) -> Result<Layer> {
+        store.put_written(async |tar| self.run_task(TreeOperation::Pack, Some(tar.into())).await).await
     }
 }
 
 /// Decompresses a layer into the pipe to the helper, and checks the size and the digest of the tar.
 fn feed_layer(blob: File, pipe: PipeWriter, expected: &Digest, max_bytes: u64) -> Result<()> {
-    let mut tar = Hashed::new(decompress(blob)?);
+    let mut tar = HashingReader::new(decompress(blob)?);
     let fits = match copy_within(&mut tar, pipe, max_bytes) {
         // The helper stops reading at the archive's end marker, or at a fault that it reports itself.
         Err(error) if error.kind() == ErrorKind::BrokenPipe => {
@@ -162,7 +176,7 @@ fn feed_layer(blob: File, pipe: PipeWriter, expected: &Digest, max_bytes: u64) -
         }
         copied => copied,
     };
-    ensure!(fits.context("it cannot be decompressed")?, Allowance::exceeded(max_bytes));
+    ensure!(fits.context("it cannot be decompressed")?, UnpackLimit::exceeded(max_bytes));
     ensure!(tar.digest() == *expected, "its content does not match the digest in the image's configuration");
     Ok(())
 }

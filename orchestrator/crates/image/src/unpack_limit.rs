@@ -8,22 +8,20 @@ const DEFAULT_SLACK: u64 = 256 << 20;
 
 /// An `UnpackLimit` says how many more bytes an image may unpack to.
 #[derive(Debug, Clone, Copy)]
-// RENAME: UnpackLimit
-pub struct Allowance {
+pub struct UnpackLimit {
     bytes_left: u64,
     /// The layers may exceed the ratio by this much, all together.
     slack: u64,
 }
 
-impl Allowance {
+impl UnpackLimit {
     /// This allows any size, for an image that was accepted before.
-    // RENAME: UNLIMITED
-    pub const ANY: Allowance = Allowance { bytes_left: u64::MAX, slack: u64::MAX };
+    pub const UNLIMITED: UnpackLimit = UnpackLimit { bytes_left: u64::MAX, slack: u64::MAX };
 
     /// Returns the default limit, or the user's `max_mib` in place of both the total and the slack.
-    pub fn new(max_mib: Option<u32>) -> Allowance {
+    pub fn new(max_mib: Option<u32>) -> UnpackLimit {
         let max_bytes = max_mib.map(|mib| u64::from(mib) << 20);
-        Allowance { bytes_left: max_bytes.unwrap_or(MAX_BYTES), slack: max_bytes.unwrap_or(DEFAULT_SLACK) }
+        UnpackLimit { bytes_left: max_bytes.unwrap_or(MAX_BYTES), slack: max_bytes.unwrap_or(DEFAULT_SLACK) }
     }
 
     /// Returns how many bytes are left in all.

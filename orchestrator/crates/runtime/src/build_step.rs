@@ -4,13 +4,13 @@ use std::io::Write;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use flashpan_backend::agent::Event;
+use flashpan_backend::agent::ChannelEvent;
 use flashpan_backend::{CommandRequest, OutputSink, Sandbox, SandboxSpec, Stdin};
 use flashpan_host::scaled_timeout;
 use flashpan_image::Image;
-use flashpan_protocol::{Ending, Reply, Request};
+use flashpan_protocol::{ExitReason, Reply, Request};
 use flashpan_types::Status;
-use flashpan_types::policy::{Denial, Limits, Network, Tier};
+use flashpan_types::policy::{Denial, Limits, NetworkPolicy, Tier};
 use tokio::time::timeout;
 
 use crate::memory_monitor::MemoryMonitor;
@@ -24,7 +24,7 @@ pub struct BuildSandboxes<'a> {
     pub id: &'a str,
     pub tier: Tier,
     pub limits: &'a Limits,
-    pub network: &'a Network,
+    pub network: &'a NetworkPolicy,
     pub proxy: &'a Proxy,
     pub memory_monitor: &'a Arc<MemoryMonitor>,
 }
@@ -33,7 +33,7 @@ pub struct BuildSandboxes<'a> {
 #[derive(Debug)]
 pub struct BuildStep {
     pub status: Status,
-    pub ending: Ending,
+    pub ending: ExitReason,
     pub denials: Vec<Denial>,
     sandbox: Sandbox,
 }
@@ -75,24 +75,24 @@ impl BuildSandboxes<'_> {
             Some(session) => session.finish().await.0,
             None => Vec::new(),
         };
-        Ok(BuildStep { status: result.status, ending: result.exit.ending, denials, sandbox })
+        Ok(BuildStep { status: result.status, ending: result.exit.reason, denials, sandbox })
     }
 }
 
 impl BuildStep {
     /// Writes the step's changes as a layer's tar of at most `max_bytes`. The layer is no more trusted than any other.
     pub async fn export(self, mut layer: impl Write, max_bytes: u64) -> Result<()> {
-        let mut channel = self.sandbox.agent.open(Request::Export);
+        let mut channel = self.sandbox.agent.open(Request::ExportLayer);
         let mut written = 0;
         loop {
             match timeout(scaled_timeout(120), channel.next()).await.context("the sandbox has stalled")?? {
-                Event::Data(_, bytes) => {
+                ChannelEvent::Data(_, bytes) => {
                     written += bytes.len() as u64;
                     ensure!(written <= max_bytes, LayerTooLarge);
                     layer.write_all(&bytes)?;
                 }
-                Event::Reply(Reply::Collected { .. }) => return Ok(()),
-                Event::Reply(_) => bail!("the agent answered out of turn"),
+                ChannelEvent::Reply(Reply::Collected { .. }) => return Ok(()),
+                ChannelEvent::Reply(_) => bail!("the agent answered out of turn"),
             }
         }
     }

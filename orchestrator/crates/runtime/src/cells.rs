@@ -6,18 +6,18 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use flashpan_audit::Log;
+use flashpan_audit::AuditLog;
 use flashpan_backend::agent::Channel;
 use flashpan_backend::{CommandResult, Sandbox, SandboxSpec, Stdin};
 use flashpan_host::scaled_timeout;
-use flashpan_protocol::{Exit, Observation, Reply, Request, Stream, WorkspacePath};
+use flashpan_protocol::{ExitReport, Observation, Reply, Request, Stream, WorkspacePath};
 use flashpan_types::policy::{RunSpec, Tier};
 use flashpan_types::{RunRules, Status};
 use tokio::time::timeout;
 
 use crate::admission::{QueuePlace, Slot, Wait};
 use crate::compiler;
-use crate::error::Error;
+use crate::error::RuntimeError;
 use crate::outcome::{Compilation, Execution, Outcome};
 use crate::pool::Pool;
 use crate::principal::Principal;
@@ -43,7 +43,7 @@ pub enum Role {
 #[derive(Debug)]
 pub struct Cells {
     scheduler: Arc<Scheduler>,
-    log: Log,
+    log: AuditLog,
     caller: Arc<Principal>,
     tier: Tier,
     /// This array and the next are indexed by [`Role`].
@@ -81,7 +81,7 @@ struct PreviousCell {
 #[derive(Debug)]
 pub struct CellRun {
     pub status: Status,
-    pub exit: Exit,
+    pub exit: ExitReport,
     pub started: Instant,
     pub stdout: Vec<u8>,
     pub stderr: Vec<u8>,
@@ -94,7 +94,11 @@ pub struct CellRun {
 
 impl Cells {
     /// Opens cells for one request, which queues as any other request does.
-    pub fn for_request(runner: &Runner, caller: &Arc<Principal>, tier: Option<Tier>) -> Result<Cells, Error> {
+    pub fn for_request(
+        runner: &Runner,
+        caller: &Arc<Principal>,
+        tier: Option<Tier>,
+    ) -> Result<Cells, RuntimeError> {
         let cells = Cells::for_job(runner, caller, runner.scheduler.resolve_tier(tier)?);
         Ok(Cells { place: Some(runner.scheduler.admission.enqueue(caller)?), ..cells })
     }
@@ -123,7 +127,7 @@ impl Cells {
     }
 
     /// Returns the rules that the caller's programs are validated against.
-    pub fn rules(&self) -> Result<&RunRules, Error> {
+    pub fn rules(&self) -> Result<&RunRules, RuntimeError> {
         Ok(self.caller.rules()?)
     }
 
@@ -135,21 +139,21 @@ impl Cells {
     /// Fills in the limits whose defaults come from the image, and refuses what the backend cannot enforce.
     ///
     /// Call this before running `spec`, or any spec that is derived from it.
-    pub async fn prepare(&mut self, role: Role, spec: &mut RunSpec) -> Result<(), Error> {
+    pub async fn prepare(&mut self, role: Role, spec: &mut RunSpec) -> Result<(), RuntimeError> {
         let pool = match &self.sandboxes[role as usize] {
             Some(current) if current.image == spec.image_name() => Arc::clone(&current.pool),
             _ => self.scheduler.pool_for_run(&self.caller, self.tier, spec).await?,
         };
-        spec.fit(pool.backend().default_memory_mib());
+        spec.apply_image_memory(pool.backend().default_memory_mib());
         self.reservations_mib[role as usize] = self.scheduler.memory_reservation(&pool, spec);
-        pool.backend().check_run(spec).map_err(Error::Unenforceable)
+        pool.backend().check_run(spec).map_err(RuntimeError::Unenforceable)
     }
 
     /// Opens the one receipt for a program that may then be run many times, once for each case.
-    pub async fn open_receipt(&mut self, spec: &Arc<RunSpec>) -> Result<Receipt, Error> {
+    pub async fn open_receipt(&mut self, spec: &Arc<RunSpec>) -> Result<Receipt, RuntimeError> {
         let taken = self.take_sandbox(Role::Program, spec).await?;
         let current = self.sandboxes[Role::Program as usize].insert(taken);
-        self.log.check().map_err(Error::Unrecorded)?;
+        self.log.check_writable().map_err(RuntimeError::Unrecorded)?;
         let platform = Arc::clone(&current.pool.platform);
         let mut receipt =
             Receipt::new(&self.log, self.caller.id(), &current.sandbox, platform, Arc::clone(spec));
@@ -160,13 +164,13 @@ impl Cells {
     }
 
     /// Runs the compiler in a fresh cell if `spec` has not been compiled yet, and otherwise the program.
-    pub async fn run(&mut self, role: Role, spec: &RunSpec, stdin: &[u8]) -> Result<CellRun, Error> {
+    pub async fn run(&mut self, role: Role, spec: &RunSpec, stdin: &[u8]) -> Result<CellRun, RuntimeError> {
         loop {
             let mut current = self.take_sandbox(role, spec).await?;
             let was_used = current.previous_cell.is_some();
             let run = match current.run(spec, stdin).await {
                 Ok(run) => run,
-                Err(error) => return Err(Error::from_run(error, spec, &current.sandbox)),
+                Err(error) => return Err(RuntimeError::from_run(error, spec, &current.sandbox)),
             };
             self.first_start.get_or_insert(run.started);
             // The kernel may be slow to free an earlier cell's memory, so a memory limit counts only in a new sandbox.
@@ -175,7 +179,7 @@ impl Cells {
                 continue;
             }
             if current.spec.cells && !run.is_agent_lost && status != Status::MemoryLimit {
-                let leaving = current.sandbox.agent.open(Request::Leave);
+                let leaving = current.sandbox.agent.open(Request::NextCell);
                 current.previous_cell = Some(PreviousCell { leaving, memory_mib: memory_limit_mib(spec) });
                 self.sandboxes[role as usize] = Some(current);
             }
@@ -207,7 +211,7 @@ impl Cells {
 
     /// Returns the slot. The caller goes to the back of the queue if it needs more memory than the slot reserves, or
     /// if it is a job that has had its time slice while others wait.
-    async fn hold_slot(&mut self) -> Result<Arc<Slot>, Error> {
+    async fn hold_slot(&mut self) -> Result<Arc<Slot>, RuntimeError> {
         let needed_mib = self.reservations_mib.iter().sum();
         let is_job = self.place.is_none();
         let must_yield =
@@ -230,7 +234,7 @@ impl Cells {
     }
 
     /// Takes the role's sandbox if it suits `spec`, and otherwise a new one from the pool.
-    async fn take_sandbox(&mut self, role: Role, spec: &RunSpec) -> Result<CellSandbox, Error> {
+    async fn take_sandbox(&mut self, role: Role, spec: &RunSpec) -> Result<CellSandbox, RuntimeError> {
         let slot = self.hold_slot().await?;
         if let Some(current) = self.sandboxes[role as usize].take().filter(|current| current.suits(spec)) {
             return Ok(current);

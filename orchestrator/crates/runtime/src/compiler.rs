@@ -5,7 +5,7 @@ use flashpan_backend::agent::Channel;
 use flashpan_backend::{CommandRequest, OutputSink, Sandbox, Stdin};
 use flashpan_protocol::{Restrictions, Stream};
 use flashpan_types::Status;
-use flashpan_types::language::Sizes;
+use flashpan_types::language::SandboxPlaceholders;
 use flashpan_types::policy::{Limits, RunSpec};
 
 use crate::outcome::{Compilation, Execution};
@@ -15,12 +15,16 @@ use crate::workspace::{self, CollectedFiles};
 const MAX_COMPILER_OUTPUT: usize = 256 << 10;
 
 /// Returns the values that a language's command line may refer to, such as the heap size for a JVM.
-pub(crate) fn command_sizes<'a>(sandbox: &Sandbox, limits: &Limits, support_dir: &'a str) -> Sizes<'a> {
-    Sizes {
+pub(crate) fn command_sizes<'a>(
+    sandbox: &Sandbox,
+    limits: &Limits,
+    support_dir: &'a str,
+) -> SandboxPlaceholders<'a> {
+    SandboxPlaceholders {
         memory_mib: sandbox.program_memory_mib(limits),
         stack_mib: limits.stack_mib,
         cpus: limits.cpus,
-        support: support_dir,
+        support_dir,
     }
 }
 
@@ -100,12 +104,14 @@ pub(crate) fn report_failure(spec: &RunSpec, mut failed: Execution, output: Outp
 
 /// A compiler starts other programs and writes to caches, so only the restrictions that hide or guard files bind it.
 fn compiler_restrictions(spec: &RunSpec, program_restrictions: &Restrictions) -> Restrictions {
-    let Restrictions { copied, lent, blocked, .. } = program_restrictions.clone();
-    let mut restrictions = Restrictions { copied, lent, blocked, ..Restrictions::default() };
+    let Restrictions { copied_shares: copied, in_place_shares: lent, blocked, .. } =
+        program_restrictions.clone();
+    let mut restrictions =
+        Restrictions { copied_shares: copied, in_place_shares: lent, blocked, ..Restrictions::default() };
     if restrictions != *program_restrictions {
         // The compiler is freer than the program, so the agent must not let it execute a file that the caller sent.
-        let shares = restrictions.copied.iter().map(|(share, _)| share.clone());
-        restrictions.suspects = shares.chain(spec.files().keys().map(Into::into)).collect();
+        let shares = restrictions.copied_shares.iter().map(|(share, _)| share.clone());
+        restrictions.untrusted_paths = shares.chain(spec.files().keys().map(Into::into)).collect();
     }
     restrictions
 }

@@ -25,7 +25,7 @@ impl Enforced {
         for control in policy.controls() {
             let name = control.names().0;
             // The proxy runs on the host. A read-only share in a microVM is a copy, which the host never takes back.
-            if matches!(control, Control::Proxy | Control::ReadOnlyShares) {
+            if matches!(control, Control::EgressProxy | Control::ReadOnlyShares) {
                 enforced.host.push(name);
             } else {
                 enforced.add_kernel_control(name, capabilities);

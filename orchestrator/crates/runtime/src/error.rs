@@ -2,17 +2,16 @@
 
 use std::time::Duration;
 
-use flashpan_backend::agent::Refused;
+use flashpan_backend::agent::AgentError;
 use flashpan_backend::{Sandbox, flatten_error};
 use flashpan_host::store::disk_reserve::DiskFull;
 use flashpan_host::{HostError, with_cure};
-use flashpan_protocol::Blame;
+use flashpan_protocol::FailureKind;
 use flashpan_types::policy::{InvalidRequest, RunSpec, Tier, quote};
 
 /// A `RuntimeError` says why a run has no outcome, or why a request about a long-lived sandbox failed.
 #[derive(Debug, thiserror::Error)]
-// RENAME: RuntimeError
-pub enum Error {
+pub enum RuntimeError {
     #[error(transparent)]
     Invalid(#[from] InvalidRequest),
     #[error("the server is at capacity and its queue is full; retry shortly")]
@@ -56,31 +55,32 @@ pub enum Error {
     Unrecorded(anyhow::Error),
     /// The sandbox or the host failed.
     #[error("the sandbox failed, through no fault of the program: {}", with_cure(&flatten_error(.0).into()))]
-    // RENAME: SandboxFailed
-    Broken(anyhow::Error),
+    SandboxFailed(anyhow::Error),
 }
 
-impl Error {
+impl RuntimeError {
     /// Tells a sandbox's failure that the caller can mend from one in which something broke, which `explain` adds to.
     pub(crate) fn from_sandbox(
         error: anyhow::Error,
         explain: impl FnOnce(anyhow::Error) -> anyhow::Error,
-    ) -> Error {
+    ) -> RuntimeError {
         match error.downcast_ref() {
-            Some(Refused { blame: Blame::DiskFull, .. }) => Error::DiskTooSmall,
-            Some(Refused { blame: Blame::Policy, message }) => InvalidRequest::policy(message).into(),
+            Some(AgentError { blame: FailureKind::DiskFull, .. }) => RuntimeError::DiskTooSmall,
+            Some(AgentError { blame: FailureKind::Policy, message }) => {
+                InvalidRequest::policy(message).into()
+            }
             _ => error
                 .downcast()
-                .map(Error::Invalid)
-                .or_else(|error| error.downcast().map(Error::Unenforceable))
-                .unwrap_or_else(|error| Error::Broken(explain(error))),
+                .map(RuntimeError::Invalid)
+                .or_else(|error| error.downcast().map(RuntimeError::Unenforceable))
+                .unwrap_or_else(|error| RuntimeError::SandboxFailed(explain(error))),
         }
     }
 
-    /// Does as [`Error::from_sandbox`] for a failed run, whose image may also lack its language.
-    pub(crate) fn from_run(error: anyhow::Error, spec: &RunSpec, sandbox: &Sandbox) -> Error {
-        let Some(Refused { blame: Blame::Image, message }) = error.downcast_ref() else {
-            return Error::from_sandbox(error, |error| sandbox.explain(error));
+    /// Does as [`RuntimeError::from_sandbox`] for a failed run, whose image may also lack its language.
+    pub(crate) fn from_run(error: anyhow::Error, spec: &RunSpec, sandbox: &Sandbox) -> RuntimeError {
+        let Some(AgentError { blame: FailureKind::Image, message }) = error.downcast_ref() else {
+            return RuntimeError::from_sandbox(error, |error| sandbox.explain(error));
         };
         let image = quote(spec.image_name());
         let language = &spec.language.name;
@@ -91,28 +91,28 @@ impl Error {
 
     /// Returns whether the same request will succeed once the server has finished preparing for it.
     pub fn is_transient(&self) -> bool {
-        matches!(self, Error::TierPreparing(_) | Error::ImagePreparing { .. })
+        matches!(self, RuntimeError::TierPreparing(_) | RuntimeError::ImagePreparing { .. })
     }
 
     /// Returns the error's code, as answers and the audit log give it.
     pub fn code(&self) -> &'static str {
         match self {
-            Error::Invalid(invalid) => invalid.code,
-            Error::QueueFull | Error::QueueTimeout(_) | Error::Full(_) => "overloaded",
-            Error::NotFound("sandbox", _) => "sandbox_not_found",
-            Error::NotFound(..) => "not_found",
-            Error::Conflict(code, _) => code,
-            Error::KeyUnavailable(_) => "keys_unavailable",
-            Error::TierForbidden { .. } => "tier_forbidden",
-            Error::TierPreparing(_) => "tier_preparing",
-            Error::TierUnavailable(..) => "tier_unavailable",
-            Error::ImagePreparing { .. } => "image_preparing",
-            Error::ImageUnavailable(_) => "image_unavailable",
-            Error::Unenforceable(_) => "unenforceable",
-            Error::DiskTooSmall => "files_too_large",
-            Error::DiskFull(_) => "disk_full",
-            Error::Unrecorded(_) => "audit_failed",
-            Error::Broken(_) => "sandbox_failed",
+            RuntimeError::Invalid(invalid) => invalid.code,
+            RuntimeError::QueueFull | RuntimeError::QueueTimeout(_) | RuntimeError::Full(_) => "overloaded",
+            RuntimeError::NotFound("sandbox", _) => "sandbox_not_found",
+            RuntimeError::NotFound(..) => "not_found",
+            RuntimeError::Conflict(code, _) => code,
+            RuntimeError::KeyUnavailable(_) => "keys_unavailable",
+            RuntimeError::TierForbidden { .. } => "tier_forbidden",
+            RuntimeError::TierPreparing(_) => "tier_preparing",
+            RuntimeError::TierUnavailable(..) => "tier_unavailable",
+            RuntimeError::ImagePreparing { .. } => "image_preparing",
+            RuntimeError::ImageUnavailable(_) => "image_unavailable",
+            RuntimeError::Unenforceable(_) => "unenforceable",
+            RuntimeError::DiskTooSmall => "files_too_large",
+            RuntimeError::DiskFull(_) => "disk_full",
+            RuntimeError::Unrecorded(_) => "audit_failed",
+            RuntimeError::SandboxFailed(_) => "sandbox_failed",
         }
     }
 }

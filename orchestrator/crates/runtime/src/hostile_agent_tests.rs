@@ -6,7 +6,8 @@ use flashpan_backend::agent::AgentClient;
 use flashpan_backend::{Sandbox, Stdin};
 use flashpan_host::scaled_timeout;
 use flashpan_protocol::{
-    CHUNK, Decoder, Ending, Exit, Frame, Reply, Request, Restrictions, Stream, WorkspacePath,
+    CHUNK_BYTES, ExitReason, ExitReport, Frame, FrameDecoder, Reply, Request, Restrictions, Stream,
+    WorkspacePath,
 };
 use flashpan_types::Status;
 use flashpan_types::language;
@@ -53,7 +54,7 @@ fn data(length: usize) -> Frame<Reply> {
 }
 
 fn exited() -> Reply {
-    Reply::Exited(Exit { ending: Ending::Code(0), ..Exit::killed(Duration::MAX) })
+    Reply::Exited(ExitReport { reason: ExitReason::Code(0), ..ExitReport::killed(Duration::MAX) })
 }
 
 fn file() -> Reply {
@@ -73,7 +74,7 @@ fn collecting(then: impl IntoIterator<Item = AgentStep>) -> Vec<AgentStep> {
 
 /// Plays the agent's part. The socket stays connected when the script has ended.
 async fn play(socket: &mut UnixStream, script: Vec<AgentStep>) -> anyhow::Result<()> {
-    let mut decoder = Decoder::new(usize::MAX);
+    let mut decoder = FrameDecoder::new(usize::MAX);
     let mut opened = 0;
     let encoded = |channel, frame: Frame<Reply>| {
         let mut bytes = Vec::new();
@@ -93,7 +94,7 @@ async fn play(socket: &mut UnixStream, script: Vec<AgentStep>) -> anyhow::Result
             }
             AgentStep::Await(channel) => {
                 while opened < channel {
-                    let mut bytes = Vec::with_capacity(CHUNK);
+                    let mut bytes = Vec::with_capacity(CHUNK_BYTES);
                     anyhow::ensure!(socket.read_buf(&mut bytes).await? > 0, "the host hung up");
                     decoder.push(&bytes);
                     while let Some((id, ..)) = decoder.pop::<Request>()? {
@@ -115,7 +116,7 @@ fn run_against(script: Vec<AgentStep>, code_bytes: usize) -> RunReport {
         let limits = Limits { timeout: TIMEOUT, output_bytes: OUTPUT_BYTES, ..Limits::default() };
         let spec =
             RunSpec::new(language::python(), vec![b'#'; code_bytes], limits, Policy::default()).unwrap();
-        let spec = spec.with_patterns(&["*".into()]).unwrap();
+        let spec = spec.with_collect_patterns(&["*".into()]).unwrap();
         let sandbox = Sandbox::with_agent(AgentClient::new(ours));
         let began = Instant::now();
         let mut output = 0;
@@ -149,16 +150,16 @@ fn each_breach_ends_the_run_in_time_with_its_cause() {
         (Vec::new(), "starting the program", scaled_timeout(30)),
         (started([]), "missed the deadline", deadline),
         (started([AgentStep::Raw(vec![9, 0, 0])]), "missed the deadline", deadline),
-        (started([AgentStep::Repeat(RUN, data(CHUNK))]), "missed the deadline", deadline),
+        (started([AgentStep::Repeat(RUN, data(CHUNK_BYTES))]), "missed the deadline", deadline),
         (started([AgentStep::Repeat(RUN, data(0))]), "missed the deadline", deadline),
         (started([AgentStep::Raw(oversized), AgentStep::Raw(vec![1])]), "exceeds the limit", at_once),
         (started([AgentStep::Raw(vec![1, 0, 0, 0, 2, 0, 0, 0, 0, b'{'])]), "not valid", at_once),
         (started([AgentStep::Raw(vec![0, 0, 0, 0, 2, 0, 0, 0, 77])]), "is unknown", at_once),
         (started([reply(RUN, Reply::Started)]), "out of turn", at_once),
         (started([reply(99, exited())]), "never opened", at_once),
-        (started([AgentStep::Repeat(0, data(CHUNK))]), "closed channels", at_once),
+        (started([AgentStep::Repeat(0, data(CHUNK_BYTES))]), "closed channels", at_once),
         (started([AgentStep::Repeat(RUN, Frame::Credit(0))]), "granted nothing", at_once),
-        (started([AgentStep::Repeat(WRITE, data(CHUNK))]), "overran a window", at_once),
+        (started([AgentStep::Repeat(WRITE, data(CHUNK_BYTES))]), "overran a window", at_once),
         (started([AgentStep::Send(RUN, Frame::Close)]), "only the host may", at_once),
         (
             vec![AgentStep::Await(RUN), reply(WRITE, Reply::Done), reply(RUN, exited())],
@@ -173,7 +174,7 @@ fn each_breach_ends_the_run_in_time_with_its_cause() {
             scaled_timeout(60),
         ),
         (
-            collecting([reply(COLLECT, file()), AgentStep::Repeat(COLLECT, data(CHUNK))]),
+            collecting([reply(COLLECT, file()), AgentStep::Repeat(COLLECT, data(CHUNK_BYTES))]),
             "more than it was asked",
             scaled_timeout(60),
         ),

@@ -12,8 +12,8 @@ use std::time::Duration;
 
 use flashpan_backend::Sandbox;
 use flashpan_backend::agent::AgentHandle;
-use flashpan_confine::cgroup::Group;
-use flashpan_host::memory::{self, Memory, Meter};
+use flashpan_confine::cgroup::ControlGroup;
+use flashpan_host::memory::{self, MemoryMeter, MemoryReading};
 use flashpan_host::metrics::{METRICS, labels};
 use flashpan_host::{cpus, lock};
 
@@ -39,7 +39,7 @@ pub struct MemoryMonitor {
 
 #[derive(Debug)]
 struct MemoryBudget {
-    meter: Meter,
+    meter: MemoryMeter,
     total_mib: u64,
     spare_mib: u64,
     overcommit: u32,
@@ -50,13 +50,13 @@ struct MemoryBudget {
 #[derive(Debug)]
 struct WatchedSandbox {
     owner: String,
-    group: Group,
+    group: ControlGroup,
     agent: AgentHandle,
 }
 
 impl WatchedSandbox {
     fn used_mib(&self) -> Option<u64> {
-        let gauges = self.group.gauges().ok()?;
+        let gauges = self.group.open_counters().ok()?;
         Some((gauges.anonymous_bytes().ok()? + gauges.shared_bytes().ok()?) >> 20)
     }
 }
@@ -65,8 +65,8 @@ impl MemoryMonitor {
     /// Returns a monitor that keeps `spare_mib` free, and lets the limits of running programs add up to `overcommit`
     /// times the rest.
     pub fn new(spare_mib: Option<u32>, overcommit: u32) -> anyhow::Result<MemoryMonitor> {
-        let meter = Meter::of_this_process();
-        let Memory { total_mib, available_mib } = meter.read()?;
+        let meter = MemoryMeter::of_this_process();
+        let MemoryReading { total_mib, available_mib } = meter.read()?;
         let spare_mib = spare_mib.map_or((total_mib / 20).max(256).min(total_mib / 4), u64::from);
         anyhow::ensure!(
             spare_mib < total_mib,
@@ -141,7 +141,7 @@ impl MemoryMonitor {
         let largest = worthwhile.max_by_key(|(used_mib, watched)| (totals[&*watched.owner], *used_mib));
         if let Some((used_mib, watched)) = largest.filter(|(_, watched)| watched.agent.is_connected()) {
             watched.agent.disconnect(EVICTION_MESSAGE);
-            METRICS.losses.get_or_create(&labels([("cause", &"host_memory")])).inc();
+            METRICS.sandboxes_lost.get_or_create(&labels([("cause", &"host_memory")])).inc();
             tracing::warn!("the host is short of memory, so a sandbox that held {used_mib} MiB was given up");
         }
     }

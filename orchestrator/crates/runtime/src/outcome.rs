@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use flashpan_backend::CommandResult;
-use flashpan_host::sized;
-use flashpan_protocol::{Exit, WorkspacePath};
+use flashpan_host::block_in_place_if_large;
+use flashpan_protocol::{ExitReport, WorkspacePath};
 use flashpan_types::Status;
 use flashpan_types::policy::{Denial, Policy, Tier};
 
@@ -17,7 +17,7 @@ pub struct Outcome {
     /// This is the id of the run and of its receipt.
     pub id: String,
     pub status: Status,
-    pub exit: Exit,
+    pub exit: ExitReport,
     pub compilation: Option<Compilation>,
     /// Some output or collected files were left out.
     pub truncated: bool,
@@ -38,7 +38,7 @@ pub struct Outcome {
 #[derive(Debug)]
 pub struct Compilation {
     pub status: Status,
-    pub exit: Exit,
+    pub exit: ExitReport,
     /// This is the compiler's standard output and standard error, interleaved.
     pub output: String,
     pub truncated: bool,
@@ -103,9 +103,9 @@ impl Outcome {
             status,
             compilation,
             truncated,
-            files: sized(file_bytes, || files.into_iter().map(scrub_file).collect()),
+            files: block_in_place_if_large(file_bytes, || files.into_iter().map(scrub_file).collect()),
             denials,
-            trace: policy.trace.then(|| Trace::new(observations, exit.unreported)),
+            trace: policy.trace.then(|| Trace::new(observations, exit.dropped_observations)),
             exit,
             tier: host.tier,
             enforced: host.enforced,

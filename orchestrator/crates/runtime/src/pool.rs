@@ -94,7 +94,7 @@ impl Pool {
     pub async fn take(&self, spec: SandboxSpec, slot: TeardownGuard) -> Result<Sandbox> {
         let is_default = self.backend.can_serve(&SandboxSpec::default(), &spec);
         let ready = if is_default { self.default_queue.pop() } else { self.pop_other_spec(&spec) };
-        METRICS.takes.get_or_create(&labels([("ready", &ready.is_some())])).inc();
+        METRICS.pool_takes.get_or_create(&labels([("ready", &ready.is_some())])).inc();
         if let Some(mut sandbox) = ready {
             sandbox.hold_until_destroyed(slot);
             return Ok(sandbox);
@@ -233,7 +233,7 @@ async fn answers_ping(agent: &AgentHandle) -> bool {
 }
 
 fn report_dead_sandbox() {
-    METRICS.losses.get_or_create(&labels([("cause", &"dead_in_pool")])).inc();
+    METRICS.sandboxes_lost.get_or_create(&labels([("cause", &"dead_in_pool")])).inc();
     tracing::warn!("a ready sandbox did not answer, and is being replaced");
 }
 

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use flashpan_host::{lock, scaled_timeout, with_cure};
 use flashpan_image::shipped::Recipe;
-use flashpan_image::{BASE, Found, Source, stale};
+use flashpan_image::{BASE, ImageLookup, ResolvedImage, stale};
 use flashpan_types::policy::Tier;
 use tokio::time::Instant;
 
-use crate::error::Error;
+use crate::error::RuntimeError;
 use crate::pool::Pool;
 use crate::shared_task::{SharedTask, TaskFailure};
 use crate::tiers::{BackendKey, ProvenBackend, Tiers};
@@ -110,37 +110,37 @@ impl Pools {
 
     /// Returns the key of the pool for what the name `image` stands for now. If that is a shipped image that has not
     /// been built, its build is started where the capacity allows that, but is not waited for.
-    pub fn key(&self, tier: Tier, image: &str) -> Result<BackendKey, Error> {
+    pub fn key(&self, tier: Tier, image: &str) -> Result<BackendKey, RuntimeError> {
         let if_unbuilt = if self.capacity.builds_missing { IfUnbuilt::StartBuild } else { IfUnbuilt::Refuse };
         self.look_up(tier, image, if_unbuilt)
     }
 
     /// Returns the key as [`Pools::key`] does, but never starts a build.
-    pub fn key_if_built(&self, tier: Tier, image: &str) -> Result<BackendKey, Error> {
+    pub fn key_if_built(&self, tier: Tier, image: &str) -> Result<BackendKey, RuntimeError> {
         self.look_up(tier, image, IfUnbuilt::Refuse)
     }
 
-    fn look_up(&self, tier: Tier, image: &str, if_unbuilt: IfUnbuilt) -> Result<BackendKey, Error> {
+    fn look_up(&self, tier: Tier, image: &str, if_unbuilt: IfUnbuilt) -> Result<BackendKey, RuntimeError> {
         if !self.tiers.backends.capabilities(tier).uses_images {
             return Ok(BackendKey { tier, source: None });
         }
         match self.tiers.images.find(image) {
-            Ok(Found::Built(source)) => Ok(BackendKey { tier, source: Some(source) }),
-            Ok(Found::Unbuilt(recipe)) => Err(self.unbuilt_error(recipe, if_unbuilt)),
+            Ok(ImageLookup::Built(source)) => Ok(BackendKey { tier, source: Some(source) }),
+            Ok(ImageLookup::Unbuilt(recipe)) => Err(self.unbuilt_error(recipe, if_unbuilt)),
             Err(error) => Err(match error.downcast() {
-                Ok(invalid) => Error::Invalid(invalid),
-                Err(error) => Error::ImageUnavailable(with_cure(&error)),
+                Ok(invalid) => RuntimeError::Invalid(invalid),
+                Err(error) => RuntimeError::ImageUnavailable(with_cure(&error)),
             }),
         }
     }
 
     /// Returns whether the name in `source` still stands for that very image.
-    pub fn is_current(&self, source: &Source) -> bool {
-        matches!(self.tiers.images.look_up(&source.name), Ok(Some(Found::Built(found))) if found == *source)
+    pub fn is_current(&self, source: &ResolvedImage) -> bool {
+        matches!(self.tiers.images.look_up(&source.name), Ok(Some(ImageLookup::Built(found))) if found == *source)
     }
 
     /// Returns the error for a shipped image that is not built, after starting its build if that is wanted.
-    fn unbuilt_error(&self, recipe: &'static Recipe, if_unbuilt: IfUnbuilt) -> Error {
+    fn unbuilt_error(&self, recipe: &'static Recipe, if_unbuilt: IfUnbuilt) -> RuntimeError {
         let name = recipe.name;
         let cure = format!("run `flashpan image build {name}` on the server");
         let mut table = lock(&self.table);
@@ -148,12 +148,12 @@ impl Pools {
             // The build is under way.
             Some(None) => {}
             Some(Some(Err(TaskFailure { cause, at }))) if at.elapsed() < BUILD_RETRY => {
-                return Error::ImageUnavailable(format!(
+                return RuntimeError::ImageUnavailable(format!(
                     "the image {name} is missing, and {cause}\nSee to that, and {cure}"
                 ));
             }
             _ if if_unbuilt == IfUnbuilt::Refuse => {
-                return Error::ImageUnavailable(format!("the image {name} is not built; {cure}"));
+                return RuntimeError::ImageUnavailable(format!("the image {name} is not built; {cure}"));
             }
             _ => {
                 let cache = self.tiers.images.cache.clone();
@@ -167,14 +167,17 @@ impl Pools {
                 table.builds.insert(name, SharedTask::start(build));
             }
         }
-        Error::ImagePreparing { name: name.into(), work: format!("built, which takes {}", recipe.takes) }
+        RuntimeError::ImagePreparing {
+            name: name.into(),
+            work: format!("built, which takes {}", recipe.build_time),
+        }
     }
 
     /// Returns the pool of `key`, starting it if need be.
     ///
     /// Starting a pool may mean building a kernel or unpacking an image. The caller waits ten seconds for that, and then
     /// gets a transient error while the work goes on.
-    pub async fn get(&self, key: &BackendKey) -> Result<Arc<Pool>, Error> {
+    pub async fn get(&self, key: &BackendKey) -> Result<Arc<Pool>, RuntimeError> {
         let result = self.find_or_start(key).wait(scaled_timeout(10)).await;
         let mut table = lock(&self.table);
         // On a tier that is known to work, the image is what is slow or at fault.
@@ -187,18 +190,18 @@ impl Pools {
             (Some(Err(TaskFailure { cause, .. })), image) => {
                 table.pools.remove(key);
                 Err(match image {
-                    Some(Source { name, .. }) => Error::ImageUnavailable(format!(
+                    Some(ResolvedImage { name, .. }) => RuntimeError::ImageUnavailable(format!(
                         "no sandbox of the image {name} would start: {}\nIf it is damaged, the operator can `flashpan image remove` it and add it again",
                         with_cure(&cause.into())
                     )),
-                    None => Error::TierUnavailable(key.tier, cause.to_string()),
+                    None => RuntimeError::TierUnavailable(key.tier, cause.to_string()),
                 })
             }
-            (None, Some(image)) => Err(Error::ImagePreparing {
+            (None, Some(image)) => Err(RuntimeError::ImagePreparing {
                 name: image.name.clone(),
                 work: "readied for its first run".into(),
             }),
-            (None, None) => Err(Error::TierPreparing(key.tier)),
+            (None, None) => Err(RuntimeError::TierPreparing(key.tier)),
         }
     }
 
@@ -254,8 +257,8 @@ impl Pools {
     /// in use is no part of its pool, and keeps what it needs of its image.
     fn sweep(&self) -> anyhow::Result<()> {
         let images = &self.tiers.images;
-        let is_replaced = |source: &Source| match images.look_up(&source.name) {
-            Ok(Some(Found::Built(current))) => current != *source,
+        let is_replaced = |source: &ResolvedImage| match images.look_up(&source.name) {
+            Ok(Some(ImageLookup::Built(current))) => current != *source,
             Ok(_) => true,
             // A store that cannot be read just now proves nothing.
             Err(_) => false,

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use flashpan_host::store::keys::{Key, KeyLimits};
+use flashpan_host::store::keys::{ApiKey, KeyLimits};
 use flashpan_types::{OwnerId, RunRules};
 
-use crate::error::Error;
+use crate::error::RuntimeError;
 
 /// A key may use this percentage of each shared limit, unless it was given another.
 const DEFAULT_SHARE_PERCENT: u32 = 50;
@@ -26,7 +26,7 @@ enum PrincipalKind {
     /// The operator calls with the server's own key, or from the command line.
     Operator,
     /// This key was made by `flashpan key create`.
-    Key(Box<Key>),
+    Key(Box<ApiKey>),
 }
 
 impl Principal {
@@ -36,8 +36,8 @@ impl Principal {
     }
 
     /// Returns the holder of `key`, who is bound by the key's own ceilings as well as by `server_rules`.
-    pub fn for_key(key: Key, server_rules: &RunRules) -> Principal {
-        let rules = server_rules.narrowed(&key.ceilings).map(Arc::new).map_err(|error| {
+    pub fn for_key(key: ApiKey, server_rules: &RunRules) -> Principal {
+        let rules = server_rules.for_key(&key.ceilings).map(Arc::new).map_err(|error| {
             format!(
                 "the ceilings of the key {} do not fit the server's: {error}. `flashpan key set` changes them",
                 key.name
@@ -57,7 +57,7 @@ impl Principal {
     }
 
     /// Returns the stored key, which the operator does not have.
-    pub fn key(&self) -> Option<&Key> {
+    pub fn key(&self) -> Option<&ApiKey> {
         match &self.kind {
             PrincipalKind::Operator => None,
             PrincipalKind::Key(key) => Some(key),
@@ -70,8 +70,8 @@ impl Principal {
     }
 
     /// Returns the rules that this caller's requests are validated against.
-    pub fn rules(&self) -> Result<&Arc<RunRules>, Error> {
-        self.rules.as_ref().map_err(|cause| Error::KeyUnavailable(cause.clone()))
+    pub fn rules(&self) -> Result<&Arc<RunRules>, RuntimeError> {
+        self.rules.as_ref().map_err(|cause| RuntimeError::KeyUnavailable(cause.clone()))
     }
 
     /// Returns the limits that were set for this key. The operator has none.

@@ -12,7 +12,7 @@ use flashpan_host::store::operator_ids::OperatorIdFile;
 use flashpan_types::policy::quote;
 use flashpan_types::{OwnerId, RunRules};
 
-use crate::error::Error;
+use crate::error::RuntimeError;
 use crate::principal::Principal;
 
 /// `Principals` turns a key's hash, or the owner's id on a stored thing, into a [`Principal`].
@@ -82,7 +82,7 @@ impl Principals {
     /// While this fails, no created key may be let in, because a revocation could have been missed.
     pub fn refresh(&self) -> Result<()> {
         let Some(files) = &self.files else { return Ok(()) };
-        let current = LastRead::Succeeded { file_identity: cache::identity(&files.keys.0).ok() };
+        let current = LastRead::Succeeded { file_identity: cache::file_identity(&files.keys.0).ok() };
         let mut table = lock(&self.keys);
         if table.last_read == current {
             return Ok(());
@@ -126,7 +126,7 @@ impl Principals {
     }
 
     /// Returns the principal that `id` stands for. An id that is neither a key's nor the operator's is an error.
-    pub fn resolve(&self, id: &OwnerId) -> Result<Arc<Principal>, Error> {
+    pub fn resolve(&self, id: &OwnerId) -> Result<Arc<Principal>, RuntimeError> {
         if let Some(key) = lock(&self.keys).by_id.get(id) {
             return Ok(Arc::clone(key));
         }
@@ -138,7 +138,7 @@ impl Principals {
             return Ok(Arc::clone(known));
         }
         if !self.has_been_operator(id) {
-            return Err(Error::KeyUnavailable(format!(
+            return Err(RuntimeError::KeyUnavailable(format!(
                 "the owner {} is neither a key of this server's nor its operator; restore `keys.json`, or if that was \
                  the server's own key, start the server once with it",
                 quote(id.as_str())
@@ -175,7 +175,7 @@ impl Principals {
 
 #[cfg(test)]
 mod tests {
-    use flashpan_host::store::keys::{self, Key};
+    use flashpan_host::store::keys::{self, ApiKey};
 
     use super::*;
 
@@ -188,7 +188,7 @@ mod tests {
     }
 
     fn create_key(home: &Home, secret: &str) {
-        let key = Key {
+        let key = ApiKey {
             name: secret.into(),
             sha256: keys::hash(secret.as_bytes()),
             created: String::new(),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use flashpan_audit::Log;
+use flashpan_audit::AuditLog;
 use flashpan_backend::{RunPlatform, Sandbox};
 use flashpan_host::metrics::{METRICS, labels};
 use flashpan_protocol::Stream;
@@ -22,7 +22,7 @@ use crate::outcome::{HostReport, Outcome};
 pub struct Receipt {
     pub(crate) subject: RunDescription,
     /// It is `None` once the receipt has been written, or if there is no audit log.
-    log: Option<Log>,
+    log: Option<AuditLog>,
     /// Whether the run has been counted in the metrics.
     is_counted: bool,
     pub(crate) output: OutputDigests,
@@ -56,9 +56,9 @@ fn milliseconds(time: Duration) -> u64 {
 
 /// Returns the digest of a listing of `files` in the format of `sha256sum`.
 fn digest_of_files<'a>(files: impl Iterator<Item = (&'a str, &'a Vec<u8>)>) -> String {
-    flashpan_audit::digest(
+    flashpan_audit::sha256_hex(
         files
-            .map(|(path, content)| format!("{}  {path}\n", flashpan_audit::digest(content)))
+            .map(|(path, content)| format!("{}  {path}\n", flashpan_audit::sha256_hex(content)))
             .collect::<String>(),
     )
 }
@@ -83,10 +83,10 @@ impl RunDescription {
         let spec = &self.spec;
         let limits = &spec.limits;
         let RunPlatform { image, kernel } = &*self.platform;
-        let request_files = spec.files().iter().filter(|(path, _)| **path != spec.file);
+        let request_files = spec.files().iter().filter(|(path, _)| **path != spec.code_path);
         json!({
             "id": self.id, "key": self.owner, "tier": self.tier, "image": image, "kernel": kernel,
-            "language": spec.language.name, "code_sha256": flashpan_audit::digest(spec.code()),
+            "language": spec.language.name, "code_sha256": flashpan_audit::sha256_hex(spec.code()),
             "files_sha256": digest_of_files(request_files.map(|(path, content)| (path.as_str(), content))),
             "policy": spec.policy, "enforced": self.enforced,
             "limits": {
@@ -103,7 +103,7 @@ impl RunDescription {
 impl Receipt {
     /// Opens the receipt of a run that is about to start in `sandbox`.
     pub(crate) fn new(
-        log: &Log,
+        log: &AuditLog,
         owner: &OwnerId,
         sandbox: &Sandbox,
         platform: Arc<RunPlatform>,
@@ -154,14 +154,14 @@ impl Receipt {
         if let Some(trace) = &trace {
             log.store_trace(&self.subject.id, trace)?;
         }
-        let (exit_code, signal) = outcome.exit.ending.parts();
+        let (exit_code, signal) = outcome.exit.reason.code_and_signal();
         self.write(json!({
             "status": outcome.status, "exit_code": exit_code, "signal": signal, "truncated": outcome.truncated,
             "denials": outcome.denials.len(), "network_bytes": network_bytes,
-            "wall_ms": milliseconds(outcome.exit.wall), "cpu_ms": milliseconds(outcome.exit.cpu),
+            "wall_ms": milliseconds(outcome.exit.wall_time), "cpu_ms": milliseconds(outcome.exit.cpu_time),
             "peak_memory_bytes": outcome.exit.peak_memory_bytes,
             "files_sha256": digest_of_files(outcome.files.iter().map(|(path, content)| (path.as_str(), content))),
-            "trace_sha256": trace.map(flashpan_audit::digest),
+            "trace_sha256": trace.map(flashpan_audit::sha256_hex),
         }))
     }
 
@@ -199,7 +199,7 @@ fn observe_metrics(outcome: &Outcome) {
     let tier = labels([("tier", &outcome.tier)]);
     METRICS.queue_time.get_or_create(&tier).observe(outcome.queue_time.as_secs_f64());
     METRICS.start_time.get_or_create(&tier).observe(outcome.start_time.as_secs_f64());
-    METRICS.run_time.get_or_create(&tier).observe(outcome.exit.wall.as_secs_f64());
+    METRICS.run_time.get_or_create(&tier).observe(outcome.exit.wall_time.as_secs_f64());
     for denial in &outcome.denials {
         // The proxy counts the other kinds itself.
         if matches!(&*denial.kind, "exec" | "spawn" | "share") {

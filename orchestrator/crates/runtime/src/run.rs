@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
-use flashpan_audit::Log;
+use flashpan_audit::AuditLog;
 use flashpan_backend::{CommandRequest, OutputSink, Sandbox, Stdin};
 use flashpan_protocol::{GuestPath, Restrictions, Stream};
 use flashpan_types::Status;
@@ -20,7 +20,7 @@ use tokio::time::timeout;
 
 use crate::admission::{QueuePlace, Wait};
 use crate::compiler;
-use crate::error::Error;
+use crate::error::RuntimeError;
 use crate::outcome::{Execution, HostReport, Outcome};
 use crate::principal::Principal;
 use crate::proxy::{Proxy, TRUST_VARIABLES};
@@ -34,7 +34,7 @@ use crate::workspace::{self, CollectedFiles};
 #[derive(Debug, Clone)]
 pub struct Runner {
     pub scheduler: Arc<Scheduler>,
-    pub log: Log,
+    pub log: AuditLog,
     pub proxy: Proxy,
 }
 
@@ -74,7 +74,7 @@ impl Runner {
         tier: Option<Tier>,
         mut spec: RunSpec,
         queueing: Queueing,
-    ) -> Result<AdmittedRun, Error> {
+    ) -> Result<AdmittedRun, RuntimeError> {
         let scheduler = &self.scheduler;
         let tier = scheduler.resolve_tier(tier)?;
         let pool = scheduler.pool_for_run(caller, tier, &mut spec).await?;
@@ -82,10 +82,10 @@ impl Runner {
         let shares = Shares::open(
             &mut spec.policy,
             pool.backend().capabilities(),
-            &caller.rules()?.constraints.guarded,
+            &caller.rules()?.constraints.unshareable_paths,
         )?;
-        pool.backend().check_run(&spec).map_err(Error::Unenforceable)?;
-        self.log.check().map_err(Error::Unrecorded)?;
+        pool.backend().check_run(&spec).map_err(RuntimeError::Unenforceable)?;
+        self.log.check_writable().map_err(RuntimeError::Unrecorded)?;
 
         let (place, wait) = match queueing {
             Queueing::Bounded => (Some(scheduler.admission.enqueue(caller)?), Wait::Bounded),
@@ -125,18 +125,18 @@ impl AdmittedRun {
     /// Runs the program and writes the receipt.
     ///
     /// This borrows the run, and does not consume it, so that the caller can be answered before the teardown begins.
-    pub async fn execute(&mut self, stdin: Stdin, output: OutputSink<'_>) -> Result<Outcome, Error> {
+    pub async fn execute(&mut self, stdin: Stdin, output: OutputSink<'_>) -> Result<Outcome, RuntimeError> {
         let _place = self.place.take();
         if std::mem::replace(&mut self.has_run, true) {
-            return Err(Error::Broken(anyhow!("a sandbox serves one run")));
+            return Err(RuntimeError::SandboxFailed(anyhow!("a sandbox serves one run")));
         }
         match self.run_under_policy(stdin, output).await {
             Ok(Finished { outcome, network_bytes }) => {
-                self.receipt.conclude(&outcome, network_bytes).map_err(Error::Unrecorded)?;
+                self.receipt.conclude(&outcome, network_bytes).map_err(RuntimeError::Unrecorded)?;
                 Ok(outcome)
             }
             Err(error) => {
-                let error = Error::from_run(error, &self.receipt.subject.spec, &self.sandbox);
+                let error = RuntimeError::from_run(error, &self.receipt.subject.spec, &self.sandbox);
                 self.receipt.abandon(error.code());
                 Err(error)
             }
@@ -248,7 +248,7 @@ pub(crate) async fn compile_and_run(
     let collected = if result.is_agent_lost {
         CollectedFiles { files: Vec::new(), truncated: true }
     } else {
-        workspace::collect_files(sandbox, spec.patterns()).await?
+        workspace::collect_files(sandbox, spec.collect_patterns()).await?
     };
     Ok(Execution {
         started: compiler_started.unwrap_or(result.started),

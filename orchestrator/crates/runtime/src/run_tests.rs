@@ -9,7 +9,7 @@ use flashpan_types::policy::{Limits, Policy, RunSpec};
 use flashpan_types::{Status, language};
 use tokio::time::{Instant, sleep};
 
-use crate::{Capacity, Cells, Error, Principal, Queueing, Role, Runner};
+use crate::{Capacity, Cells, Principal, Queueing, Role, Runner, RuntimeError};
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -26,7 +26,7 @@ fn programs_that_take(duration: Duration) -> FakeBackend {
 }
 
 /// Runs one program, and returns its status and its output.
-async fn run(runner: &Runner, stdin: &[u8]) -> Result<(Status, Vec<u8>), Error> {
+async fn run(runner: &Runner, stdin: &[u8]) -> Result<(Status, Vec<u8>), RuntimeError> {
     let mut admitted = runner.admit(&caller("a"), None, spec(), Queueing::Bounded).await?;
     let mut output = Vec::new();
     let outcome = admitted.execute(Stdin::Bytes(stdin.into()), &mut |_, bytes| output.extend(bytes)).await?;
@@ -53,7 +53,7 @@ async fn runs_beyond_the_slots_wait_and_those_beyond_the_queue_are_refused() {
     let runner = Runner::fake(&programs_that_take(SECOND), Capacity { queued: 1, ..Capacity::ONE }).await;
     let started = Instant::now();
     let (first, second, third) = tokio::join!(run(&runner, b""), run(&runner, b""), run(&runner, b""));
-    assert!(matches!((first, second, third), (Ok(_), Ok(_), Err(Error::QueueFull))));
+    assert!(matches!((first, second, third), (Ok(_), Ok(_), Err(RuntimeError::QueueFull))));
     assert_eq!(started.elapsed().as_secs(), 2);
 }
 

@@ -3,22 +3,22 @@
 use std::sync::Arc;
 
 use flashpan_backend::{BackendFactory, Capabilities, Sandbox, SandboxSpec, TeardownGuard};
-use flashpan_host::store::disk_reserve::Room;
-use flashpan_image::{BASE, Images};
+use flashpan_host::store::disk_reserve::DiskReserve;
+use flashpan_image::{BASE, ImageCatalog};
 use flashpan_types::policy::{InvalidRequest, RunSpec, Tier};
 
 use crate::admission::{Admission, AdmissionLimits, Load};
-use crate::error::Error;
+use crate::error::RuntimeError;
 use crate::memory_monitor::MemoryMonitor;
 use crate::pool::Pool;
 use crate::pools::{Capacity, Pools};
 use crate::principal::Principal;
-use crate::tiers::{BackendKey, Choice, Tiers};
+use crate::tiers::{BackendKey, TierChoice, Tiers};
 
 /// `HostResources` guards the host's disk and memory. The default guards nothing, which suits a one-off command.
 #[derive(Debug, Clone, Default)]
 pub struct HostResources {
-    pub disk: Room,
+    pub disk: DiskReserve,
     pub memory: Arc<MemoryMonitor>,
 }
 
@@ -38,7 +38,7 @@ impl Scheduler {
     /// Starts serving the chosen tier, any stronger one that works, and the `allowed_tiers`, which must all work.
     pub async fn start(
         tiers: Tiers,
-        choice: Choice,
+        choice: TierChoice,
         allowed_tiers: &[Tier],
         capacity: Capacity,
         resources: HostResources,
@@ -82,10 +82,10 @@ impl Scheduler {
     }
 
     /// Returns the tier that a request for `asked` gets, or refuses a tier that is too weak.
-    pub fn resolve_tier(&self, asked: Option<Tier>) -> Result<Tier, Error> {
+    pub fn resolve_tier(&self, asked: Option<Tier>) -> Result<Tier, RuntimeError> {
         let tier = asked.unwrap_or(self.default_tier);
         if tier < self.default_tier && !self.allowed_tiers.contains(&tier) {
-            return Err(Error::TierForbidden { own: self.default_tier, asked: tier });
+            return Err(RuntimeError::TierForbidden { own: self.default_tier, asked: tier });
         }
         Ok(tier)
     }
@@ -96,16 +96,21 @@ impl Scheduler {
         caller: &Principal,
         tier: Option<Tier>,
         mut spec: RunSpec,
-    ) -> Result<(), Error> {
+    ) -> Result<(), RuntimeError> {
         match self.pool_for_run(caller, self.resolve_tier(tier)?, &mut spec).await {
-            Ok(pool) => pool.backend().check_run(&spec).map_err(Error::Unenforceable),
+            Ok(pool) => pool.backend().check_run(&spec).map_err(RuntimeError::Unenforceable),
             Err(error) if error.is_transient() => Ok(()),
             Err(error) => Err(error),
         }
     }
 
     /// Starts the pool for this tier and image if it can, and fails unless the pool is ready.
-    pub async fn prepare_pool(&self, caller: &Principal, tier: Tier, image: &str) -> Result<(), Error> {
+    pub async fn prepare_pool(
+        &self,
+        caller: &Principal,
+        tier: Tier,
+        image: &str,
+    ) -> Result<(), RuntimeError> {
         self.pool_for_image(caller, self.resolve_tier(Some(tier))?, image).await?;
         Ok(())
     }
@@ -119,18 +124,19 @@ impl Scheduler {
         caller: &Principal,
         tier: Tier,
         name: &str,
-    ) -> Result<BackendKey, Error> {
+    ) -> Result<BackendKey, RuntimeError> {
         let pool_key = self.pools.key(tier, name)?;
         let Some(source) = &pool_key.source else { return Ok(pool_key) };
         let images = &self.pools.tiers.images;
-        let owner = images.owner(source).map_err(|error| Error::ImageUnavailable(format!("{error:#}")))?;
+        let owner =
+            images.owner(source).map_err(|error| RuntimeError::ImageUnavailable(format!("{error:#}")))?;
         if owner.is_none_or(|owner| owner == caller.id().as_str()) {
             return Ok(pool_key);
         }
         if !caller.id().is_local_user() {
-            return Err(Images::unknown(name).into());
+            return Err(ImageCatalog::unknown(name).into());
         }
-        if !source.digest.goes_by(name) {
+        if !source.digest.is_named_by(name) {
             let message = format!(
                 "{} was made with an API key; to run it, write its digest, {}",
                 source.name,
@@ -147,7 +153,7 @@ impl Scheduler {
         caller: &Principal,
         tier: Tier,
         name: &str,
-    ) -> Result<Arc<Pool>, Error> {
+    ) -> Result<Arc<Pool>, RuntimeError> {
         self.pools.get(&self.resolve_image(caller, tier, name)?).await
     }
 
@@ -157,9 +163,9 @@ impl Scheduler {
         caller: &Principal,
         tier: Tier,
         spec: &mut RunSpec,
-    ) -> Result<Arc<Pool>, Error> {
+    ) -> Result<Arc<Pool>, RuntimeError> {
         let pool = self.pool_for_image(caller, tier, spec.image_name()).await?;
-        spec.fit(pool.backend().default_memory_mib());
+        spec.apply_image_memory(pool.backend().default_memory_mib());
         Ok(pool)
     }
 
@@ -174,9 +180,9 @@ impl Scheduler {
     }
 
     /// Refuses to start a sandbox that would write to a disk of the host's that is nearly full.
-    pub(crate) fn check_disk_for(&self, backend: Capabilities) -> Result<(), Error> {
+    pub(crate) fn check_disk_for(&self, backend: Capabilities) -> Result<(), RuntimeError> {
         if backend.has_disk_in_cache {
-            self.resources.disk.in_cache(0)?;
+            self.resources.disk.check_cache(0)?;
         }
         Ok(())
     }
@@ -188,10 +194,10 @@ impl Scheduler {
         pool: &Pool,
         spec: SandboxSpec,
         slot: TeardownGuard,
-    ) -> Result<Sandbox, Error> {
+    ) -> Result<Sandbox, RuntimeError> {
         self.check_disk_for(pool.backend().capabilities())?;
         let taken = pool.take(spec, slot).await;
-        let mut sandbox = taken.map_err(|error| Error::from_sandbox(error, |error| error))?;
+        let mut sandbox = taken.map_err(|error| RuntimeError::from_sandbox(error, |error| error))?;
         self.resources.memory.watch(&mut sandbox, caller.id().as_str());
         Ok(sandbox)
     }

@@ -42,7 +42,7 @@ impl Scrubber<'_> {
 
     fn redact(self, mut bytes: Vec<u8>) -> Vec<u8> {
         secret::mask(&self.0.network.secrets, &mut bytes);
-        for pattern in &self.0.patterns {
+        for pattern in &self.0.scrub_patterns {
             let mut redacted = Vec::with_capacity(bytes.len() + 1);
             for line in bytes.split(|&byte| byte == b'\n') {
                 redacted.extend_from_slice(&pattern.replace_all(line, NoExpand(REDACTED)));
@@ -98,8 +98,11 @@ mod tests {
 
     #[test]
     fn the_result_is_the_same_wherever_the_stream_is_cut() {
-        let mut policy =
-            Policy { scrub: true, patterns: vec![Regex::new(r"key-\d+").unwrap()], ..Policy::default() };
+        let mut policy = Policy {
+            scrub: true,
+            scrub_patterns: vec![Regex::new(r"key-\d+").unwrap()],
+            ..Policy::default()
+        };
         policy.network.secrets.push(
             flashpan_types::policy::Secret::new(
                 &flashpan_types::policy::RequestedSecret {

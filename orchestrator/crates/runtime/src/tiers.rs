@@ -6,16 +6,16 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail};
-use flashpan_backend::{Backend, BackendFactory, Sandbox, Settings};
+use flashpan_backend::{Backend, BackendFactory, BackendSettings, Sandbox};
 use flashpan_host::with_cure;
 use flashpan_host::{HostError, cpus};
-use flashpan_image::{BASE, Images, Source};
+use flashpan_image::{BASE, ImageCatalog, ResolvedImage};
 use flashpan_types::policy::Tier;
 
 /// `Tiers` opens the backends of this host's tiers. Its clones share one directory in the cache and one cgroup.
 #[derive(Debug, Clone)]
 pub struct Tiers {
-    pub images: Arc<Images>,
+    pub images: Arc<ImageCatalog>,
     pub(crate) backends: Arc<BackendFactory>,
 }
 
@@ -24,7 +24,7 @@ pub struct Tiers {
 pub(crate) struct BackendKey {
     pub tier: Tier,
     /// It is `None` on the tiers that use no images.
-    pub source: Option<Source>,
+    pub source: Option<ResolvedImage>,
 }
 
 /// A `ProvenBackend` is a backend together with the first sandbox that it started.
@@ -37,19 +37,17 @@ pub(crate) struct ProvenBackend {
 
 /// A `TierChoice` is the tier that was chosen, with the proof that it works.
 #[derive(Debug)]
-// RENAME: TierChoice
-pub struct Choice {
+pub struct TierChoice {
     pub tier: Tier,
     /// Why no stronger tier was chosen, if one was tried.
     pub passed_over: Option<anyhow::Error>,
     pub(crate) proven: ProvenBackend,
 }
 
-impl Choice {
+impl TierChoice {
     /// Returns how many samples to run at once by default. A second sample for each CPU fills the first one's pauses,
     /// but that is fair to both only where the agent can see how long each has waited.
-    // RENAME: default_workers
-    pub fn usual_workers(&self) -> usize {
+    pub fn default_workers(&self) -> usize {
         let sees_waits =
             self.proven.backend.capabilities().sees_cpu_waits && Path::new("/proc/self/schedstat").exists();
         cpus() * if sees_waits { 2 } else { 1 }
@@ -58,7 +56,7 @@ impl Choice {
 
 impl Tiers {
     /// Claims a directory in the cache and a cgroup for this process's sandboxes.
-    pub fn new(images: Arc<Images>, settings: Settings) -> Result<Tiers> {
+    pub fn new(images: Arc<ImageCatalog>, settings: BackendSettings) -> Result<Tiers> {
         Ok(Tiers::on(BackendFactory::new(images, settings)?))
     }
 
@@ -73,8 +71,7 @@ impl Tiers {
     }
 
     /// Returns why `tier` cannot enforce all limits on this host, if it cannot.
-    // RENAME: missing_enforcement
-    pub fn shortfall(&self, tier: Tier) -> Option<HostError> {
+    pub fn missing_enforcement(&self, tier: Tier) -> Option<HostError> {
         self.backends.missing_enforcement(tier)
     }
 
@@ -84,11 +81,11 @@ impl Tiers {
     }
 
     /// Chooses the `named` tier, or else the strongest that works with `image`, provided that it is at least `floor`.
-    pub async fn choose(&self, named: Option<Tier>, floor: Option<Tier>, image: &str) -> Result<Choice> {
+    pub async fn choose(&self, named: Option<Tier>, floor: Option<Tier>, image: &str) -> Result<TierChoice> {
         if let Some(tier) = named {
             let proven =
                 self.prove(tier, image).await.with_context(|| format!("tier {tier} does not work here"))?;
-            return Ok(Choice { tier, passed_over: None, proven });
+            return Ok(TierChoice { tier, passed_over: None, proven });
         }
         let requires_vm = floor == Some(Tier::Vm);
         let prove_vm = async |image| {
@@ -98,7 +95,7 @@ impl Tiers {
             self.prove(Tier::Vm, image).await
         };
         let vm_error = match prove_vm(image).await {
-            Ok(proven) => return Ok(Choice { tier: Tier::Vm, passed_over: None, proven }),
+            Ok(proven) => return Ok(TierChoice { tier: Tier::Vm, passed_over: None, proven }),
             // An image that is at fault must not get itself weaker isolation.
             Err(error) if image != BASE && prove_vm(BASE).await.is_ok() => return Err(error),
             Err(error) => error,
@@ -110,7 +107,7 @@ impl Tiers {
             );
         }
         match self.prove(Tier::Container, image).await {
-            Ok(proven) => Ok(Choice { tier: Tier::Container, passed_over: Some(vm_error), proven }),
+            Ok(proven) => Ok(TierChoice { tier: Tier::Container, passed_over: Some(vm_error), proven }),
             Err(error) => Err(anyhow!(
                 "no tier works here.\nvm: {}\ncontainer: {}",
                 with_cure(&vm_error),
@@ -132,7 +129,7 @@ impl Tiers {
     pub(crate) async fn prove(&self, tier: Tier, image: &str) -> Result<ProvenBackend> {
         self.backends.check_host(tier)?;
         let uses_images = self.backends.capabilities(tier).uses_images;
-        let source = if uses_images { Some(self.images.source(image).await?) } else { None };
+        let source = if uses_images { Some(self.images.resolve_or_build(image).await?) } else { None };
         self.open(BackendKey { tier, source }).await
     }
 

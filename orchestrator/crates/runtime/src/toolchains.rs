@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, LazyLock, Mutex};
 
 use anyhow::{Result, bail};
-use flashpan_backend::agent::Refused;
+use flashpan_backend::agent::AgentError;
 use flashpan_backend::{CommandRequest, SandboxSpec, Stdin};
 use flashpan_host::{last_lines, lock, scaled_timeout};
 use flashpan_types::language::Language;
@@ -15,7 +15,7 @@ use serde::Serialize;
 use tokio::time::Instant;
 
 use crate::admission::Wait;
-use crate::error::Error;
+use crate::error::RuntimeError;
 use crate::principal::Principal;
 use crate::scheduler::Scheduler;
 use crate::shared_task::SharedTask;
@@ -81,7 +81,7 @@ impl Toolchains {
                     Some(_) => Readiness::Missing,
                     None => Readiness::Preparing,
                 },
-                Err(Error::ImagePreparing { .. }) => Readiness::Preparing,
+                Err(RuntimeError::ImagePreparing { .. }) => Readiness::Preparing,
                 Err(_) => Readiness::Missing,
             };
             toolchains.push(Toolchain { language, readiness, version });
@@ -94,7 +94,7 @@ impl Toolchains {
     }
 
     /// Returns the image's answers, and starts asking for them if they are missing, failed or out of date.
-    fn probe(&self, image: &str) -> Result<SharedTask<VersionsByLanguage>, Error> {
+    fn probe(&self, image: &str) -> Result<SharedTask<VersionsByLanguage>, RuntimeError> {
         let pool_key = self.scheduler.pools.key_if_built(self.scheduler.default_tier(), image)?;
         let mut probes = lock(&self.probes_by_image);
         if let Some(known) = probes.get(image)
@@ -126,7 +126,7 @@ async fn ask_versions(
 ) -> Result<VersionsByLanguage> {
     let pool = loop {
         match scheduler.pools.get(&pool_key).await {
-            Err(Error::ImagePreparing { .. }) => {}
+            Err(RuntimeError::ImagePreparing { .. }) => {}
             pool => break pool?,
         }
     };
@@ -153,7 +153,7 @@ async fn ask_versions(
             }
             // A timeout may only mean that the host is busy, so the probe fails and is repeated.
             Ok(result) if result.status == Status::Timeout => bail!("{} did not answer", language.name),
-            Err(error) if !error.is::<Refused>() => return Err(error),
+            Err(error) if !error.is::<AgentError>() => return Err(error),
             _ => {}
         }
     }

@@ -1,6 +1,6 @@
 //! What the agent saw a program do, as callers get it.
 
-use flashpan_protocol::{Act, Observation};
+use flashpan_protocol::{Observation, ObservationKind};
 use flashpan_types::policy::Denial;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -21,7 +21,7 @@ pub struct TraceEvent {
     /// Microseconds from the program's start
     pub at_us: u64,
     #[schema(value_type = String, example = "exec")]
-    pub kind: Act,
+    pub kind: ObservationKind,
     /// The system call
     pub call: String,
     /// The command line, path or address
@@ -33,7 +33,7 @@ pub struct TraceEvent {
 impl Trace {
     /// Returns the trace of `observations`, after which the agent `dropped` some more.
     pub fn new(observations: Vec<Observation>, dropped: u64) -> Trace {
-        let event = |Observation { at, act, call, target, refused }| TraceEvent {
+        let event = |Observation { at, kind: act, call, target, refused }| TraceEvent {
             at_us: at.as_micros().try_into().unwrap_or(u64::MAX),
             kind: act,
             call,
@@ -46,18 +46,20 @@ impl Trace {
 
 /// Returns the denial to report for `observation`, if the policy refused it in a way that the caller can change.
 pub(crate) fn denial(observation: &Observation) -> Option<Denial> {
-    let (kind, target, message) = match observation.act {
+    let (kind, target, message) = match observation.kind {
         _ if !observation.refused => return None,
-        Act::Exec => (
+        ObservationKind::Exec => (
             "exec",
             observation.target.split(' ').next()?,
             "the policy does not list it; add it to `commands.allow`",
         ),
-        Act::Spawn => ("spawn", &*observation.call, "the policy forbids new processes; set `spawn` to true"),
-        Act::Connect => {
+        ObservationKind::Spawn => {
+            ("spawn", &*observation.call, "the policy forbids new processes; set `spawn` to true")
+        }
+        ObservationKind::Connect => {
             ("connect", &*observation.call, "tier process has no sockets; use tier container or vm")
         }
-        Act::Write | Act::Syscall => return None,
+        ObservationKind::Write | ObservationKind::Syscall => return None,
     };
     Some(Denial::new(kind, target, "not_allowed", message))
 }

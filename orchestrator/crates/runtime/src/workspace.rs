@@ -2,9 +2,9 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use flashpan_backend::Sandbox;
-use flashpan_backend::agent::{Channel, Event};
+use flashpan_backend::agent::{Channel, ChannelEvent};
 use flashpan_host::scaled_timeout;
-use flashpan_protocol::{Collect, Reply, Request, WorkspacePath};
+use flashpan_protocol::{CollectRequest, Reply, Request, WorkspacePath};
 use flashpan_types::policy::{MAX_COLLECTED_BYTES, MAX_COLLECTED_FILES, RunSpec};
 use tokio::time::{Instant, timeout, timeout_at};
 
@@ -34,7 +34,7 @@ pub(crate) async fn collect_files(sandbox: &Sandbox, patterns: &[String]) -> Res
     if patterns.is_empty() {
         return Ok(CollectedFiles::default());
     }
-    let mut channel = sandbox.agent.open(Request::Collect(Collect {
+    let mut channel = sandbox.agent.open(Request::Collect(CollectRequest {
         patterns: patterns.to_vec(),
         max_files: MAX_COLLECTED_FILES,
         max_bytes: MAX_COLLECTED_BYTES,
@@ -45,12 +45,12 @@ pub(crate) async fn collect_files(sandbox: &Sandbox, patterns: &[String]) -> Res
     loop {
         let event = timeout_at(deadline, channel.next()).await.context("collecting files")??;
         match (event, files.last_mut()) {
-            (Event::Reply(Reply::File { path }), _) => files.push((path, Vec::new())),
-            (Event::Data(_, bytes), Some((_, content))) => {
+            (ChannelEvent::Reply(Reply::File { path }), _) => files.push((path, Vec::new())),
+            (ChannelEvent::Data(_, bytes), Some((_, content))) => {
                 total_bytes += bytes.len() as u64;
                 content.extend(bytes);
             }
-            (Event::Reply(Reply::Collected { truncated }), _) => {
+            (ChannelEvent::Reply(Reply::Collected { truncated }), _) => {
                 return Ok(CollectedFiles { files, truncated });
             }
             _ => bail!("the agent answered out of turn"),

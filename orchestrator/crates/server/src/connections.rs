@@ -23,8 +23,7 @@ pub struct FromPeer;
 
 /// The `ConnectionTable` counts and limits the open connections.
 #[derive(Debug)]
-// RENAME: ConnectionTable
-pub struct Links {
+pub struct ConnectionTable {
     authenticated: Quota,
     max_anonymous: usize,
     anonymous: Mutex<AnonymousConnections>,
@@ -50,15 +49,15 @@ pub struct ClientConnection {
     pub peer: SocketAddr,
     /// This is notified when the connection must close to make room for another.
     pub evicted: Arc<Notify>,
-    table: Arc<Links>,
+    table: Arc<ConnectionTable>,
     number: u64,
     permit: OnceLock<Permit>,
 }
 
-impl Links {
+impl ConnectionTable {
     /// Returns a table for at most `limit` authenticated connections.
-    pub fn new(limit: usize) -> Arc<Links> {
-        Arc::new(Links {
+    pub fn new(limit: usize) -> Arc<ConnectionTable> {
+        Arc::new(ConnectionTable {
             authenticated: Quota::new(limit),
             max_anonymous: MAX_ANONYMOUS.min(limit),
             anonymous: Mutex::default(),

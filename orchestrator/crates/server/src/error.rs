@@ -5,7 +5,7 @@ use std::time::Duration;
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use flashpan_runtime::Error;
+use flashpan_runtime::RuntimeError;
 use flashpan_types::policy::InvalidRequest;
 use serde::{Deserialize, Serialize};
 
@@ -110,43 +110,43 @@ impl ApiError {
 
 impl From<InvalidRequest> for ApiError {
     fn from(invalid: InvalidRequest) -> ApiError {
-        Error::Invalid(invalid).into()
+        RuntimeError::Invalid(invalid).into()
     }
 }
 
-impl From<Error> for ApiError {
-    fn from(error: Error) -> ApiError {
+impl From<RuntimeError> for ApiError {
+    fn from(error: RuntimeError) -> ApiError {
         use ApiErrorKind::{HostCannotServe, Other, Overloaded};
         let (status, kind) = match &error {
-            Error::Invalid(invalid) => match invalid.code {
-                InvalidRequest::CEILING => (StatusCode::FORBIDDEN, Other),
+            RuntimeError::Invalid(invalid) => match invalid.code {
+                InvalidRequest::CEILING_EXCEEDED => (StatusCode::FORBIDDEN, Other),
                 "unknown_image" => (StatusCode::BAD_REQUEST, HostCannotServe),
                 _ => (StatusCode::BAD_REQUEST, Other),
             },
-            Error::TierUnavailable(..) | Error::Unenforceable(_) => {
+            RuntimeError::TierUnavailable(..) | RuntimeError::Unenforceable(_) => {
                 (StatusCode::BAD_REQUEST, HostCannotServe)
             }
-            Error::QueueFull | Error::QueueTimeout(_) | Error::Full(_) => {
+            RuntimeError::QueueFull | RuntimeError::QueueTimeout(_) | RuntimeError::Full(_) => {
                 (StatusCode::TOO_MANY_REQUESTS, Overloaded)
             }
-            Error::NotFound(..) => (StatusCode::NOT_FOUND, Other),
-            Error::Conflict(..) => (StatusCode::CONFLICT, Other),
-            Error::TierForbidden { .. } => (StatusCode::FORBIDDEN, Other),
-            Error::TierPreparing(_) | Error::ImagePreparing { .. } | Error::ImageUnavailable(_) => {
-                (StatusCode::SERVICE_UNAVAILABLE, HostCannotServe)
-            }
-            Error::KeyUnavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, Other),
-            Error::DiskFull(_) => (StatusCode::INSUFFICIENT_STORAGE, HostCannotServe),
-            Error::DiskTooSmall => (StatusCode::PAYLOAD_TOO_LARGE, Other),
-            Error::Unrecorded(_) | Error::Broken(_) => {
+            RuntimeError::NotFound(..) => (StatusCode::NOT_FOUND, Other),
+            RuntimeError::Conflict(..) => (StatusCode::CONFLICT, Other),
+            RuntimeError::TierForbidden { .. } => (StatusCode::FORBIDDEN, Other),
+            RuntimeError::TierPreparing(_)
+            | RuntimeError::ImagePreparing { .. }
+            | RuntimeError::ImageUnavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, HostCannotServe),
+            RuntimeError::KeyUnavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, Other),
+            RuntimeError::DiskFull(_) => (StatusCode::INSUFFICIENT_STORAGE, HostCannotServe),
+            RuntimeError::DiskTooSmall => (StatusCode::PAYLOAD_TOO_LARGE, Other),
+            RuntimeError::Unrecorded(_) | RuntimeError::SandboxFailed(_) => {
                 tracing::error!("{error}");
                 (StatusCode::INTERNAL_SERVER_ERROR, Other)
             }
         };
         let mut answer = ApiError { kind, ..ApiError::new(status, error.code(), error.to_string()) };
         match error {
-            Error::TierPreparing(_) => answer.retry_after_seconds = Some(30),
-            Error::ImagePreparing { .. } => answer.retry_after_seconds = Some(10),
+            RuntimeError::TierPreparing(_) => answer.retry_after_seconds = Some(30),
+            RuntimeError::ImagePreparing { .. } => answer.retry_after_seconds = Some(10),
             _ => {}
         }
         answer

@@ -50,7 +50,7 @@ pub async fn languages(State(toolchains): State<Arc<Toolchains>>) -> Json<Langua
         version,
         state: readiness,
         image: language.image.clone(),
-        file: language.names(b"").fill(&language.file),
+        file: language.class_placeholders(b"").fill(&language.file),
         compiled: language.compile.is_some(),
     };
     Json(LanguageList { languages: toolchains.list().await.into_iter().map(describe).collect() })

@@ -40,21 +40,21 @@ pub mod wire;
 use std::sync::Arc;
 
 use axum::Router;
-use flashpan_builder::templates::Templates;
-use flashpan_eval::Jobs;
+use flashpan_builder::templates::TemplateService;
+use flashpan_eval::LocalJobs;
 use flashpan_runtime::long_lived::LongLivedSandboxes;
 use flashpan_runtime::{HostResources, Principals, Runner, Toolchains};
 
 use self::auth::Authenticator;
-pub use self::auth::Key;
+pub use self::auth::OperatorKey;
 use self::body::BodyBudget;
-pub use self::connections::Links;
+pub use self::connections::ConnectionTable;
 pub use self::error::ErrorBody;
 use self::gateway::SandboxGateway;
 pub use self::jobs::JobLine;
 use self::jobs::JobsApi;
 use self::layers::Layers;
-pub use self::listener::{Listener, Tunnels};
+pub use self::listener::{HttpListener, Tunnels};
 use self::metrics::MetricSources;
 use self::refusal_log::RefusalRecorder;
 pub use self::relay::Relay;
@@ -67,34 +67,30 @@ pub use self::{body::parse as parse_body, gateway::fuzz_connect};
 
 /// `ServerParts` holds the running components that the routes call.
 #[derive(Debug)]
-// RENAME: ServerParts
-pub struct Parts {
+pub struct ServerParts {
     pub runner: Runner,
     pub principals: Arc<Principals>,
     pub resources: HostResources,
-    pub jobs: Arc<Jobs>,
-    // RENAME: sandboxes
-    pub residents: Arc<LongLivedSandboxes>,
+    pub jobs: Arc<LocalJobs>,
+    pub sandboxes: Arc<LongLivedSandboxes>,
     /// This is `None` if the operator has turned templates off.
-    pub templates: Option<Arc<Templates>>,
+    pub templates: Option<Arc<TemplateService>>,
     /// This is `None` unless the server is a node of a cluster.
     pub relay: Option<Arc<Relay>>,
-    // RENAME: operator_key
-    pub own_key: Key,
-    // RENAME: connections
-    pub links: Arc<Links>,
+    pub operator_key: OperatorKey,
+    pub connections: Arc<ConnectionTable>,
     /// Whether each answered request gets a line in the log.
     pub logs_requests: bool,
 }
 
 /// Returns the router with every route, and starts the background tasks that live as long as it does.
-pub async fn router(parts: Parts) -> anyhow::Result<Router> {
-    let Parts { runner, principals, resources, jobs, templates, relay, .. } = parts;
-    let sandboxes = parts.residents;
+pub async fn router(parts: ServerParts) -> anyhow::Result<Router> {
+    let ServerParts { runner, principals, resources, jobs, templates, relay, .. } = parts;
+    let sandboxes = parts.sandboxes;
     let scheduler = Arc::clone(&runner.scheduler);
     let cluster_jobs = relay.as_ref().map(|relay| Arc::clone(&relay.jobs));
     let mirror = relay.as_ref().map(|relay| Arc::clone(relay.mirror()));
-    let authenticator = Arc::new(Authenticator::new(parts.own_key, Arc::clone(&principals), mirror));
+    let authenticator = Arc::new(Authenticator::new(parts.operator_key, Arc::clone(&principals), mirror));
     let bodies = BodyBudget::default();
     let gateway =
         Arc::new(SandboxGateway::new(Arc::clone(&sandboxes), Arc::clone(&authenticator), bodies.clone()));
@@ -143,7 +139,7 @@ pub async fn router(parts: Parts) -> anyhow::Result<Router> {
             resources,
             jobs,
             sandboxes,
-            connections: parts.links,
+            connections: parts.connections,
             relay,
         }),
         openapi::routes(),

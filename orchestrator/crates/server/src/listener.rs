@@ -18,7 +18,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use tokio_rustls::TlsAcceptor;
 
-use crate::connections::{ClientConnection, FromPeer, Links};
+use crate::connections::{ClientConnection, ConnectionTable, FromPeer};
 use crate::headers::FORWARDED_PROTO;
 
 /// A request's line and headers must fit in this many bytes.
@@ -31,24 +31,21 @@ pub type Tunnels = tokio::sync::mpsc::Receiver<tokio::io::DuplexStream>;
 
 /// The `HttpListener` serves a router on a TCP socket, and on the tunnels from other nodes.
 #[derive(Clone)]
-// RENAME: HttpListener
-pub struct Listener {
+pub struct HttpListener {
     pub router: Router,
-    // RENAME: connections
-    pub links: Arc<Links>,
+    pub connections: Arc<ConnectionTable>,
     pub tls: Option<TlsAcceptor>,
     /// A connection may wait this long between requests, or leave an answer unread.
-    // RENAME: idle_timeout
-    pub idle: Duration,
+    pub idle_timeout: Duration,
 }
 
-impl std::fmt::Debug for Listener {
+impl std::fmt::Debug for HttpListener {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         out.debug_struct("Listener").finish_non_exhaustive()
     }
 }
 
-impl Listener {
+impl HttpListener {
     /// Serves until `stop`. It then takes no new request, and returns once those in progress have been answered.
     pub async fn serve(self, socket: TcpListener, tunnels: Option<Tunnels>, stop: impl Future<Output = ()>) {
         let (stopping, _) = watch::channel(());
@@ -64,7 +61,7 @@ impl Listener {
         loop {
             match socket.accept().await {
                 Ok((stream, peer)) => {
-                    let connection = self.links.register(peer).await;
+                    let connection = self.connections.register(peer).await;
                     tokio::spawn(self.clone().serve_tcp(stream, connection, stopping.subscribe()));
                 }
                 Err(error) if error.kind() == std::io::ErrorKind::ConnectionAborted => {}
@@ -73,7 +70,7 @@ impl Listener {
                         last_logged = Some(Instant::now());
                         tracing::error!("accepting a connection: {}", with_cure(&error.into()));
                     }
-                    sleep(Duration::from_millis(if self.links.evict_oldest() { 1 } else { 50 })).await;
+                    sleep(Duration::from_millis(if self.connections.evict_oldest() { 1 } else { 50 })).await;
                 }
             }
         }
@@ -102,7 +99,7 @@ impl Listener {
     /// Tells the kernel to drop a peer that has vanished or has stopped reading, in a stream or a WebSocket too.
     fn set_socket_options(&self, stream: &TcpStream) -> std::io::Result<()> {
         stream.set_nodelay(true)?;
-        sockopt::set_tcp_user_timeout(stream, self.idle.as_millis().try_into().unwrap_or(u32::MAX))?;
+        sockopt::set_tcp_user_timeout(stream, self.idle_timeout.as_millis().try_into().unwrap_or(u32::MAX))?;
         sockopt::set_tcp_keepidle(stream, Duration::from_secs(60))?;
         Ok(sockopt::set_socket_keepalive(stream, true)?)
     }
@@ -115,7 +112,7 @@ impl Listener {
     ) {
         // This fails only for a connection that has gone.
         let _ = self.set_socket_options(&stream);
-        let deadline = Instant::now() + scaled_timeout(ANONYMOUS_SECONDS).min(self.idle);
+        let deadline = Instant::now() + scaled_timeout(ANONYMOUS_SECONDS).min(self.idle_timeout);
         let serving = async {
             match &self.tls {
                 None => self.serve_http(stream, &client, deadline, stopping).await,
@@ -148,7 +145,7 @@ impl Listener {
             router.call(request)
         });
         let mut builder = http1::Builder::new();
-        builder.timer(TokioTimer::new()).header_read_timeout(self.idle).max_buf_size(MAX_BUFFER);
+        builder.timer(TokioTimer::new()).header_read_timeout(self.idle_timeout).max_buf_size(MAX_BUFFER);
         let mut connection =
             std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service).with_upgrades());
         let is_authenticated_in_time = async {

@@ -9,13 +9,13 @@ use axum::extract::State;
 use axum::http::header;
 use axum::response::IntoResponse;
 use axum::routing::get;
-use flashpan_eval::Jobs;
-use flashpan_host::metrics::{METRICS, Reading, labels};
+use flashpan_eval::LocalJobs;
+use flashpan_host::metrics::{GaugeReading, METRICS, labels};
 use flashpan_host::store::disk_reserve::free_bytes;
 use flashpan_runtime::long_lived::{self, LongLivedSandboxes};
 use flashpan_runtime::{HostResources, Scheduler};
 
-use crate::connections::Links;
+use crate::connections::ConnectionTable;
 use crate::error::ErrorBody;
 use crate::relay::Relay;
 use crate::route::{Route, RouteAccess};
@@ -27,9 +27,9 @@ const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset
 pub struct MetricSources {
     pub scheduler: Arc<Scheduler>,
     pub resources: HostResources,
-    pub jobs: Arc<Jobs>,
+    pub jobs: Arc<LocalJobs>,
     pub sandboxes: Arc<LongLivedSandboxes>,
-    pub connections: Arc<Links>,
+    pub connections: Arc<ConnectionTable>,
     pub relay: Option<Arc<Relay>>,
 }
 
@@ -49,7 +49,7 @@ pub async fn metrics(State(sources): State<Arc<MetricSources>>) -> impl IntoResp
     ([(header::CONTENT_TYPE, OPEN_METRICS)], text)
 }
 
-fn read_gauges(sources: &MetricSources) -> Vec<Reading> {
+fn read_gauges(sources: &MetricSources) -> Vec<GaugeReading> {
     let MetricSources { scheduler, resources, jobs, sandboxes, connections, relay } = sources;
     let load = scheduler.load();
     let capacity = scheduler.capacity();
@@ -57,11 +57,13 @@ fn read_gauges(sources: &MetricSources) -> Vec<Reading> {
 
     let sandboxes = sandboxes.known();
     let count = |state| sandboxes.iter().filter(|sandbox| sandbox.state() == state).count() as u64;
-    let sandboxes =
-        [("running", count(long_lived::State::Running)), ("paused", count(long_lived::State::Paused))];
+    let sandboxes = [
+        ("running", count(long_lived::ReportedState::Running)),
+        ("paused", count(long_lived::ReportedState::Paused)),
+    ];
 
     let mut running_jobs: Vec<_> = jobs.all().iter().map(|job| job.record()).collect();
-    running_jobs.retain(|job| job.state == flashpan_eval::State::Running);
+    running_jobs.retain(|job| job.state == flashpan_eval::JobState::Running);
     let pending_samples: u64 = running_jobs.iter().map(|job| job.progress.samples - job.progress.done).sum();
 
     let connections = [
@@ -108,20 +110,24 @@ fn read_gauges(sources: &MetricSources) -> Vec<Reading> {
     readings
 }
 
-fn cluster_gauges(relay: &Relay) -> [Reading; 5] {
+fn cluster_gauges(relay: &Relay) -> [GaugeReading; 5] {
     let [messages, bytes] = relay.node.cluster.traffic();
     let directions = ["out", "in"];
     [
         gauge("nats_connected", "Whether this node has NATS", relay.node.cluster.is_connected()),
         gauge_by("nats_messages", "Since the start", "direction", directions.into_iter().zip(messages)),
         gauge_by("nats_bytes", "Since the start", "direction", directions.into_iter().zip(bytes)),
-        gauge("cluster_jobs_running", "The cluster's jobs that have not ended", relay.jobs.owners().len()),
-        gauge("cluster_samples", "Their samples that this node holds", relay.jobs.samples()),
+        gauge(
+            "cluster_jobs_running",
+            "The cluster's jobs that have not ended",
+            relay.jobs.running_job_owners().len(),
+        ),
+        gauge("cluster_samples", "Their samples that this node holds", relay.jobs.leased_samples()),
     ]
 }
 
-fn gauge(name: &'static str, help: &'static str, value: impl TryInto<u64>) -> Reading {
-    Reading { name, help, values: vec![(Vec::new(), value.try_into().unwrap_or(u64::MAX))] }
+fn gauge(name: &'static str, help: &'static str, value: impl TryInto<u64>) -> GaugeReading {
+    GaugeReading { name, help, values: vec![(Vec::new(), value.try_into().unwrap_or(u64::MAX))] }
 }
 
 /// Returns a gauge with one series for each value of `label`.
@@ -130,8 +136,8 @@ fn gauge_by<L: Display>(
     help: &'static str,
     label: &'static str,
     values: impl IntoIterator<Item = (L, u64)>,
-) -> Reading {
-    Reading {
+) -> GaugeReading {
+    GaugeReading {
         name,
         help,
         values: values.into_iter().map(|(series, value)| (labels([(label, &series)]), value)).collect(),

@@ -6,8 +6,8 @@ use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get};
-use flashpan_audit::Log;
-use flashpan_runtime::{Error, Principal, Principals, Quota, Trace};
+use flashpan_audit::AuditLog;
+use flashpan_runtime::{Principal, Principals, Quota, RuntimeError, Trace};
 use flashpan_types::policy::quote;
 use tokio::task::block_in_place;
 
@@ -22,13 +22,13 @@ const MAX_SEARCHES: usize = 4;
 /// `ReceiptsApi` is the state of the receipt routes.
 #[derive(Debug)]
 pub struct ReceiptsApi {
-    log: Log,
+    log: AuditLog,
     principals: Arc<Principals>,
     searches: Quota,
 }
 
 /// Returns the receipt routes.
-pub fn routes(log: Log, principals: Arc<Principals>) -> Vec<Route> {
+pub fn routes(log: AuditLog, principals: Arc<Principals>) -> Vec<Route> {
     let api = Arc::new(ReceiptsApi { log, principals, searches: Quota::new(MAX_SEARCHES) });
     let route = |path, handlers: MethodRouter<_>| {
         Route::new(path, handlers.with_state(Arc::clone(&api))).placement(NodePlacement::ReceiptWriter)
@@ -38,13 +38,13 @@ pub fn routes(log: Log, principals: Arc<Principals>) -> Vec<Route> {
 
 impl ReceiptsApi {
     /// Returns the record with this id. Another key's record is treated as one that does not exist.
-    async fn find_record(&self, viewer: &Principal, id: &str) -> Result<Option<String>, Error> {
+    async fn find_record(&self, viewer: &Principal, id: &str) -> Result<Option<String>, RuntimeError> {
         let _permit = self.searches.acquire(viewer).await;
         let is_visible = |record: &String| {
             let Ok(fields) = serde_json::from_str::<serde_json::Value>(record) else { return false };
             self.principals.may_see(viewer, &fields["key"].as_str().unwrap_or_default().into())
         };
-        Ok(block_in_place(|| self.log.find(id)).map_err(Error::Unrecorded)?.filter(is_visible))
+        Ok(block_in_place(|| self.log.find(id)).map_err(RuntimeError::Unrecorded)?.filter(is_visible))
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::extract::{MatchedPath, Request, State};
 use axum::middleware::Next;
 use axum::response::Response;
-use flashpan_audit::Log;
+use flashpan_audit::AuditLog;
 
 use crate::auth::{Caller, RefusalSampler};
 use crate::error::{ApiError, ApiErrorKind};
@@ -14,14 +14,14 @@ use crate::headers::RECEIPT;
 /// The `RefusalRecorder` writes a sample of the refusals to the audit log.
 #[derive(Debug)]
 pub struct RefusalRecorder {
-    log: Log,
+    log: AuditLog,
     /// All callers without a key share this sampler.
     unauthenticated: RefusalSampler,
 }
 
 impl RefusalRecorder {
     /// Returns a recorder that writes to `log`.
-    pub fn new(log: Log) -> RefusalRecorder {
+    pub fn new(log: AuditLog) -> RefusalRecorder {
         RefusalRecorder { log, unauthenticated: RefusalSampler::default() }
     }
 
@@ -55,7 +55,7 @@ pub async fn record_refusals(
     }
     let caller = response.extensions().get::<Caller>();
     let Some(omitted) = refusals.sample(caller, error) else { return response };
-    let record = flashpan_audit::Refusal {
+    let record = flashpan_audit::RefusalRecord {
         key: caller.map(|caller| caller.id().as_str()),
         route: route.as_ref().map(MatchedPath::as_str),
         status: Some(error.body.code),
@@ -63,7 +63,7 @@ pub async fn record_refusals(
         message: &error.body.message,
         omitted,
     };
-    if let Some(id) = refusals.log.refuse(&record).and_then(|id| id.try_into().ok()) {
+    if let Some(id) = refusals.log.record_refusal(&record).and_then(|id| id.try_into().ok()) {
         response.headers_mut().insert(RECEIPT, id);
     }
     response

@@ -5,8 +5,8 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use flashpan_builder::templates::Templates;
-use flashpan_eval::Jobs;
+use flashpan_builder::templates::TemplateService;
+use flashpan_eval::LocalJobs;
 use flashpan_runtime::long_lived::{self, LongLivedSandboxes};
 use flashpan_runtime::{Principal, Principals};
 use flashpan_types::OwnerId;
@@ -19,10 +19,10 @@ const RETRY_DELAY: Duration = Duration::from_secs(60);
 #[derive(Debug)]
 pub struct RevokedKeyCleaner {
     pub principals: Arc<Principals>,
-    pub jobs: Arc<Jobs>,
-    pub cluster_jobs: Option<Arc<flashpan_cluster::jobs::Jobs>>,
+    pub jobs: Arc<LocalJobs>,
+    pub cluster_jobs: Option<Arc<flashpan_cluster::jobs::ClusterJobs>>,
     pub sandboxes: Arc<LongLivedSandboxes>,
-    pub templates: Option<Arc<Templates>>,
+    pub templates: Option<Arc<TemplateService>>,
 }
 
 /// A key that is purged after it was revoked counts as a second `Revocation`.
@@ -75,14 +75,14 @@ impl RevokedKeyCleaner {
     /// A failure with the jobs or the templates is reported last, so that it does not keep the sandboxes running.
     async fn clean_up(&self, principal: &Principal, purge: bool) -> Result<()> {
         let owner = principal.id();
-        let jobs_result = block_in_place(|| self.jobs.dismiss(owner, purge));
+        let jobs_result = block_in_place(|| self.jobs.cancel_all_of(owner, purge));
         let templates_result = match &self.templates {
-            Some(templates) => block_in_place(|| templates.dismiss(owner, purge)),
+            Some(templates) => block_in_place(|| templates.revoke_owner(owner, purge)),
             None => Ok(()),
         };
-        self.sandboxes.dismiss(owner, purge).await?;
+        self.sandboxes.revoke(owner, purge).await?;
         if let Some(cluster_jobs) = &self.cluster_jobs {
-            cluster_jobs.dismiss(principal, purge).await?;
+            cluster_jobs.cancel_all_of(principal, purge).await?;
         }
         jobs_result?;
         Ok(templates_result?)
@@ -92,15 +92,15 @@ impl RevokedKeyCleaner {
     fn busy_owners(&self) -> HashSet<OwnerId> {
         let mut owners = HashSet::new();
         for job in self.jobs.all() {
-            if job.watch().borrow().state == flashpan_eval::State::Running {
-                owners.insert(job.order.key.clone());
+            if job.watch().borrow().state == flashpan_eval::JobState::Running {
+                owners.insert(job.submission.owner.clone());
             }
         }
         if let Some(cluster_jobs) = &self.cluster_jobs {
-            owners.extend(cluster_jobs.owners());
+            owners.extend(cluster_jobs.running_job_owners());
         }
         for sandbox in self.sandboxes.known() {
-            if sandbox.state() == long_lived::State::Running {
+            if sandbox.state() == long_lived::ReportedState::Running {
                 owners.insert(sandbox.record().owner.clone());
             }
         }

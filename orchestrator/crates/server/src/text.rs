@@ -26,8 +26,7 @@ impl JsonText {
 }
 
 /// Returns the length of `bytes` without a last character that more bytes could complete.
-// RENAME: complete_utf8_len
-pub fn whole_characters(bytes: &[u8]) -> usize {
+pub fn complete_utf8_len(bytes: &[u8]) -> usize {
     let is_unfinished = |start: &usize| {
         str::from_utf8(&bytes[*start..])
             .is_err_and(|error| error.valid_up_to() == 0 && error.error_len().is_none())
@@ -77,7 +76,7 @@ mod tests {
             let mut held = Vec::new();
             for piece in bytes.chunks(step) {
                 held.extend_from_slice(piece);
-                let complete = whole_characters(&held);
+                let complete = complete_utf8_len(&held);
                 text += &JsonText::new(held.drain(..complete).collect()).text;
             }
             prop_assert_eq!(text + &JsonText::new(held).text, JsonText::new(bytes).text);

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
-use flashpan_host::store::cache::identity;
+use flashpan_host::store::cache::file_identity;
 use flashpan_host::{lock, read_text};
 use rustls::ServerConfig;
 use rustls::crypto::aws_lc_rs::default_provider;
@@ -48,7 +48,7 @@ pub fn acceptor([chain, key]: [PathBuf; 2]) -> Result<TlsAcceptor> {
 
 impl CertificateFiles {
     fn identities(&self) -> [Option<String>; 2] {
-        [identity(&self.chain).ok(), identity(&self.key).ok()]
+        [file_identity(&self.chain).ok(), file_identity(&self.key).ok()]
     }
 
     fn load(&self) -> Result<Arc<CertifiedKey>> {

@@ -1,7 +1,7 @@
 //! Pins the JSON of the shared types that keys, jobs, sandboxes and receipts are stored with.
 
 use crate::Status;
-use crate::policy::{Denial, Flag, Level, RunOptions, Syscalls, Tier};
+use crate::policy::{Denial, FileFlag, Level, RunOptions, Syscalls, Tier};
 
 #[allow(dead_code)]
 mod golden {
@@ -18,7 +18,7 @@ fn run_options_keep_their_json() {
 #[test]
 fn denials_and_file_flags_keep_their_json() {
     golden::assert_round_trip::<Denial>("denial");
-    golden::assert_every_variant::<Flag>("file_flag");
+    golden::assert_every_variant::<FileFlag>("file_flag");
 }
 
 #[test]

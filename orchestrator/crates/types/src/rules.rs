@@ -12,8 +12,7 @@ pub struct RunRules {
 
 impl RunRules {
     /// Returns the rules for an API key, whose own `ceilings` hold in addition to these.
-    // RENAME: for_key
-    pub fn narrowed(&self, ceilings: &RunOptions) -> Result<RunRules, InvalidRequest> {
-        Ok(RunRules { constraints: self.constraints.narrowed(ceilings)?, languages: self.languages.clone() })
+    pub fn for_key(&self, ceilings: &RunOptions) -> Result<RunRules, InvalidRequest> {
+        Ok(RunRules { constraints: self.constraints.for_key(ceilings)?, languages: self.languages.clone() })
     }
 }

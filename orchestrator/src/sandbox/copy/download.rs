@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use flashpan_client::{RemoteEntry, RemoteSandbox};
-use flashpan_host::output_dir::{Landing, link_stays_inside};
+use flashpan_host::output_dir::{OutputDir, link_stays_inside};
 use flashpan_protocol::{MAX_PATH, MAX_SHARED_ENTRIES};
 use rustix::fs::{Mode, OFlags};
 
@@ -19,7 +19,7 @@ use super::names::{name_inside_directory, report_skipped};
 /// A `CopyOut` is a copy in progress.
 struct CopyOut<'a> {
     sandbox: &'a RemoteSandbox,
-    destination: Landing,
+    destination: OutputDir,
     bytes_left: u64,
 }
 
@@ -35,7 +35,7 @@ pub async fn download(
     let target = resolve_target(source, destination)?;
     let unwritable = || format!("cannot write to {target:?}");
     let copy_into = |dir: OwnedFd| {
-        Landing::new(dir).map(|destination| CopyOut { sandbox, destination, bytes_left: max_bytes })
+        OutputDir::new(dir).map(|destination| CopyOut { sandbox, destination, bytes_left: max_bytes })
     };
     if entry.is_dir() {
         let mut copy = create_and_open_dir(&target).and_then(copy_into).with_context(unwritable)?;
@@ -110,7 +110,7 @@ impl CopyOut<'_> {
                     "the sandbox listed {name:?}, which is no file's name; do not trust what it holds"
                 );
                 let copied = match &entry.symlink_target {
-                    _ if name.starts_with(flashpan_host::output_dir::STAGING) => {
+                    _ if name.starts_with(flashpan_host::output_dir::STAGING_PREFIX) => {
                         report_skipped(&path, "Flashpan keeps that name for itself");
                         Ok(())
                     }
@@ -138,7 +138,7 @@ impl CopyOut<'_> {
     fn copy_link(&mut self, path: &str, target: &str) -> Result<()> {
         if link_stays_inside(path, target) {
             let staged = self.destination.stage_link(target)?;
-            self.destination.put(path, &staged, None)?;
+            self.destination.commit(path, &staged, None)?;
         } else {
             report_skipped(path, "it is a link that may lead out of the copy");
         }
@@ -153,6 +153,6 @@ impl CopyOut<'_> {
             self.bytes_left = left.context("the copy met its size limit; --max-mib raises it")?;
             file.write_all(&chunk)?;
         }
-        Ok(self.destination.put(path, &staged, None)?)
+        Ok(self.destination.commit(path, &staged, None)?)
     }
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use flashpan_client::{RemoteExit, RemoteProcessEvent, RemoteProcessSpec, RemoteSandbox};
 use flashpan_host::{last_lines, scaled_timeout};
-use flashpan_protocol::{CHUNK, MAX_SHARED_ENTRIES};
+use flashpan_protocol::{CHUNK_BYTES, MAX_SHARED_ENTRIES};
 
 use super::names::{name_inside_directory, report_skipped};
 
@@ -125,8 +125,8 @@ impl CopyIn<'_> {
 
 fn read_chunks(file: File) -> impl Iterator<Item = io::Result<Vec<u8>>> {
     std::iter::from_fn(move || {
-        let mut chunk = Vec::with_capacity(CHUNK);
-        match (&file).take(CHUNK as u64).read_to_end(&mut chunk) {
+        let mut chunk = Vec::with_capacity(CHUNK_BYTES);
+        match (&file).take(CHUNK_BYTES as u64).read_to_end(&mut chunk) {
             Ok(0) => None,
             Ok(_) => Some(Ok(chunk)),
             Err(error) => Some(Err(error)),
@@ -145,7 +145,7 @@ async fn run_on_paths(sandbox: &RemoteSandbox, command: &[&str], paths: &[String
     loop {
         match process.next().await? {
             RemoteProcessEvent::Output(_, bytes) => {
-                output.extend(bytes.into_iter().take(CHUNK - output.len()))
+                output.extend(bytes.into_iter().take(CHUNK_BYTES - output.len()))
             }
             RemoteProcessEvent::Exited(RemoteExit::Code(0)) => return Ok(()),
             RemoteProcessEvent::Exited(_) => {

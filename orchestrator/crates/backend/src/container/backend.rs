@@ -5,14 +5,14 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
-use flashpan_confine::cgroup::Group;
+use flashpan_confine::cgroup::ControlGroup;
 use flashpan_confine::idmap::IdMap;
-use flashpan_host::cgroups::Lease;
-use flashpan_host::helper::{self, IDS};
-use flashpan_host::store::process_dir::RunDir;
+use flashpan_host::cgroups::SandboxCgroup;
+use flashpan_host::helper::{self, IMAGE_ID_MAP};
+use flashpan_host::store::process_dir::ProcessDir;
 use flashpan_host::{label, lock, scaled_timeout};
 use flashpan_image::Image;
-use flashpan_protocol::long_lived::Ask;
+use flashpan_protocol::long_lived::LongLivedRequest;
 use flashpan_protocol::{GuestLimits, Reply, Request};
 use flashpan_types::policy::Limits;
 use rustix::event::{PollFd, PollFlags};
@@ -30,7 +30,7 @@ pub struct ContainerBackend {
     pub image: Image,
     filtered_launcher: Mutex<Option<Arc<Launcher>>>,
     unfiltered_launcher: Mutex<Option<Arc<Launcher>>>,
-    pub run_dir: Arc<RunDir>,
+    pub run_dir: Arc<ProcessDir>,
 }
 
 /// A `Container` owns one container's processes, files and cgroup. Dropping it blocks until all of it has gone; the
@@ -42,7 +42,7 @@ pub struct Container {
     /// The tmpfs that holds all that the container writes.
     scratch: OwnedFd,
     pub network_namespace: OwnedFd,
-    pub cgroup: Option<Lease>,
+    pub cgroup: Option<SandboxCgroup>,
     /// A cell's files count as its memory, so with cells the limits stay as they are set.
     has_cells: bool,
     /// Following a long-lived container's files for hours would cost too much. Its cgroup has room for a full disk, and
@@ -55,7 +55,7 @@ pub struct Container {
 
 impl ContainerBackend {
     /// Returns a backend whose launchers start when they are first needed.
-    pub fn new(image: Image, run_dir: Arc<RunDir>) -> ContainerBackend {
+    pub fn new(image: Image, run_dir: Arc<ProcessDir>) -> ContainerBackend {
         ContainerBackend {
             image,
             filtered_launcher: Mutex::default(),
@@ -75,10 +75,10 @@ impl ContainerBackend {
     fn launch(self: &Arc<Self>, spec: &SandboxSpec) -> Result<(UnixStream, Container)> {
         // A container that inherited the default filter could neither trace refused calls nor run `sudo`, which
         // long-lived sandboxes and build steps may.
-        let may_run_sudo = spec.long_lived || (self.image.guest.is_build && *IDS != IdMap::Single);
+        let may_run_sudo = spec.long_lived || (self.image.guest.is_build && *IMAGE_ID_MAP != IdMap::Single);
         let seccomp = if spec.trace || may_run_sudo { Seccomp::Unfiltered } else { Seccomp::Filtered };
         let launcher = self.launcher(seccomp)?;
-        let cgroup = self.run_dir.lease_cgroup("container")?;
+        let cgroup = self.run_dir.create_cgroup("container")?;
         let (ours, theirs) = UnixStream::pair()?;
         let Launched { agent, scratch, network_namespace } =
             launcher.launch(theirs.as_fd(), cgroup.as_ref().map(|lease| &lease.0), spec.cells)?;
@@ -119,8 +119,8 @@ impl Container {
     /// Returns the names of the controls that the host enforces.
     pub fn enforced(&self) -> Vec<&'static str> {
         let mut controls = vec!["namespaces", "seccomp", "no_new_privs"];
-        controls.push(if *IDS == IdMap::Single { "single_uid" } else { "uid_range" });
-        controls.extend(Lease::controls(self.cgroup.as_ref()));
+        controls.push(if *IMAGE_ID_MAP == IdMap::Single { "single_uid" } else { "uid_range" });
+        controls.extend(SandboxCgroup::enforced_controls(self.cgroup.as_ref()));
         controls.extend(self.backend.image.guest.label.as_ref().map(label::name));
         controls
     }
@@ -137,31 +137,35 @@ impl Container {
         let files =
             if has_run { memory_limit::charged_for_files(&lease.0, self.scratch.as_fd())? } else { 0 };
         let files = if self.is_long_lived { limits.disk_bytes } else { files };
-        lease.limit(&GuestLimits { memory_bytes: limits.memory_bytes.map(|bytes| bytes + files), ..*limits })
+        lease.set_limits(&GuestLimits {
+            memory_bytes: limits.memory_bytes.map(|bytes| bytes + files),
+            ..*limits
+        })
     }
 
     /// Keeps the memory limit in step with the container's files, and returns only if the program exceeds it.
     pub async fn out_of_memory(&self, limits: &GuestLimits) -> Result<()> {
         match (&self.cgroup, limits.memory_bytes) {
-            (Some(Lease(group)), Some(memory)) if !self.has_cells => {
+            (Some(SandboxCgroup(group)), Some(memory)) if !self.has_cells => {
                 memory_limit::follow_files(group, self.scratch.as_fd(), memory, limits.disk_bytes).await
             }
             _ => std::future::pending().await,
         }
     }
 
-    fn group(&self) -> Option<&Group> {
+    fn group(&self) -> Option<&ControlGroup> {
         self.cgroup.as_ref().map(|lease| &lease.0)
     }
 
-    fn freezer(&self) -> Option<&Group> {
+    fn freezer(&self) -> Option<&ControlGroup> {
         self.group().filter(|group| group.can_freeze())
     }
 
     /// Suspends the container's processes, though not its agent. Without a cgroup freezer the agent stops them with a
     /// signal. They could undo that, so they also lose nearly all of their CPU.
     pub async fn freeze(&self, agent: &AgentClient) -> Result<()> {
-        let mut channel = agent.open(Request::Resident(Ask::Freeze { stop: self.freezer().is_none() }));
+        let mut channel =
+            agent.open(Request::LongLived(LongLivedRequest::Freeze { stop: self.freezer().is_none() }));
         timeout(scaled_timeout(30), channel.expect(&Reply::Done)).await.context("freezing the sandbox")??;
         match (self.freezer(), self.group()) {
             (Some(freezer), _) => freezer.set_frozen(true),
@@ -178,7 +182,7 @@ impl Container {
         if let Some(group) = self.group() {
             group.set_cpus(limits.cpus)?;
         }
-        let mut channel = agent.open(Request::Resident(Ask::Thaw));
+        let mut channel = agent.open(Request::LongLived(LongLivedRequest::Thaw));
         timeout(scaled_timeout(30), channel.expect(&Reply::Done)).await.context("thawing the sandbox")?
     }
 }

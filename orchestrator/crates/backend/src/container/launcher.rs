@@ -6,15 +6,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
-use flashpan_confine::cgroup::Group;
+use flashpan_confine::cgroup::ControlGroup;
 use flashpan_confine::idmap::IdMap;
-use flashpan_confine::ipc::Tube;
-use flashpan_host::helper::{Helper, IDS};
-use flashpan_host::process::Process;
+use flashpan_confine::ipc::IpcSocket;
+use flashpan_host::helper::{Helper, IMAGE_ID_MAP};
+use flashpan_host::process::ChildProcess;
 use flashpan_host::shortage::FlatError;
 use flashpan_host::{last_lines, scaled_timeout};
 use flashpan_image::Image;
-use flashpan_protocol::{Launch, LaunchResult, LauncherConfig};
+use flashpan_protocol::{LaunchRequest, LaunchResult, LauncherConfig};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 
 /// Forks share their parent's address layout and hash secret, so no parent serves for long.
@@ -23,7 +23,7 @@ const LIFETIME: Duration = Duration::from_secs(3600);
 /// A `Launcher` is a running launcher process.
 #[derive(Debug)]
 pub struct Launcher {
-    process: Process,
+    process: ChildProcess,
     started: Instant,
     failed: AtomicBool,
 }
@@ -59,7 +59,7 @@ impl Launcher {
     pub fn start(image: &Image, seccomp: Seccomp) -> Result<Launcher> {
         let (stderr_reader, stderr) = std::io::pipe()?;
         let mut helper = Helper::new("launcher")?;
-        helper.ids = Some(*IDS);
+        helper.ids = Some(*IMAGE_ID_MAP);
         helper.command.stderr(stderr);
         let process = helper.start()?;
 
@@ -67,8 +67,8 @@ impl Launcher {
         set_socket_timeout(tube, Timeout::Send, Some(scaled_timeout(30)))?;
         let config = LauncherConfig {
             tree: image.tree(),
-            single_id: *IDS == IdMap::Single,
-            filtered: seccomp == Seccomp::Filtered,
+            single_id: *IMAGE_ID_MAP == IdMap::Single,
+            inherits_filter: seccomp == Seccomp::Filtered,
             guest: image.guest.clone(),
         };
         if let Err(error) = tube.send(&config, &[]).and_then(|()| tube.receive::<()>()) {
@@ -88,18 +88,25 @@ impl Launcher {
     }
 
     /// Starts a container in the cgroup `group`, whose agent serves `socket`. It blocks until the container is ready.
-    pub fn launch(&self, socket: BorrowedFd<'_>, group: Option<&Group>, cells: bool) -> Result<Launched> {
-        let gauges = group.map(Group::gauges).transpose()?;
-        let entrances = group.map(Group::entrances).transpose()?.unwrap_or_default();
-        let reopen = group.map_or(Ok(false), Group::lend_entrances)?;
-        let (reply, theirs) = Tube::pair()?;
+    pub fn launch(
+        &self,
+        socket: BorrowedFd<'_>,
+        group: Option<&ControlGroup>,
+        cells: bool,
+    ) -> Result<Launched> {
+        let gauges = group.map(ControlGroup::open_counters).transpose()?;
+        let entrances = group.map(ControlGroup::open_join_files).transpose()?.unwrap_or_default();
+        let reopen = group.map_or(Ok(false), ControlGroup::allow_reopening_join_files)?;
+        let (reply, theirs) = IpcSocket::pair()?;
         set_socket_timeout(&reply, Timeout::Recv, Some(scaled_timeout(30)))?;
 
         let mut descriptors = vec![theirs.as_fd(), socket];
         descriptors.extend(gauges.iter().flat_map(|gauges| gauges.descriptors()));
         descriptors.extend(entrances.iter().map(AsFd::as_fd));
-        let sent =
-            self.process.tube()?.send(&Launch { cgroup: group.is_some(), reopen, cells }, &descriptors);
+        let sent = self
+            .process
+            .tube()?
+            .send(&LaunchRequest { cgroup: group.is_some(), reopen, cells }, &descriptors);
         drop(theirs);
 
         match sent.and_then(|()| reply.receive::<LaunchResult>()) {

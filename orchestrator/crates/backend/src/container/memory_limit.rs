@@ -9,7 +9,7 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use anyhow::Result;
-use flashpan_confine::cgroup::Group;
+use flashpan_confine::cgroup::ControlGroup;
 
 const INTERVAL: Duration = Duration::from_millis(4);
 
@@ -36,14 +36,19 @@ fn file_usage(scratch: BorrowedFd<'_>) -> Result<FileUsage> {
 }
 
 /// Returns how many bytes the cgroup is charged for the files in `scratch`, while nothing writes.
-pub fn charged_for_files(group: &Group, scratch: BorrowedFd<'_>) -> Result<u64> {
+pub fn charged_for_files(group: &ControlGroup, scratch: BorrowedFd<'_>) -> Result<u64> {
     let FileUsage { content, inodes } = file_usage(scratch)?;
-    Ok(content.min(group.gauges()?.shared_bytes()?) + inodes)
+    Ok(content.min(group.open_counters()?.shared_bytes()?) + inodes)
 }
 
 /// Keeps the cgroup's limit at `memory` plus the size of the files, up to `disk`. It returns when the program holds
 /// more than it may, for which cgroup v1 does not kill it.
-pub async fn follow_files(group: &Group, scratch: BorrowedFd<'_>, memory: u64, disk: u64) -> Result<()> {
+pub async fn follow_files(
+    group: &ControlGroup,
+    scratch: BorrowedFd<'_>,
+    memory: u64,
+    disk: u64,
+) -> Result<()> {
     let initial = file_usage(scratch)?;
     let mut before = initial.content + initial.inodes;
     let mut lead = 0;
@@ -60,7 +65,7 @@ pub async fn follow_files(group: &Group, scratch: BorrowedFd<'_>, memory: u64, d
             // The caller's own files were written by the agent, and are not charged here.
             let gauges = match &mut gauges {
                 Some(gauges) => gauges,
-                empty => empty.insert(group.gauges()?),
+                empty => empty.insert(group.open_counters()?),
             };
             content = content.min(gauges.shared_bytes()?);
         }

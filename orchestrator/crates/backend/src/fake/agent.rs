@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use flashpan_host::lock;
-use flashpan_protocol::long_lived::{Ask, FileTask, Tell, Usage};
+use flashpan_protocol::long_lived::{FileOperation, GuestUsage, LongLivedReply, LongLivedRequest};
 use flashpan_protocol::{
-    Blame, CHUNK, Decoder, Ending, Exit, Frame, MAX_REQUEST, Reply, Request, Run, Stop, Stream, VERSION,
-    WINDOW, cost,
+    CHUNK_BYTES, ExceededLimit, ExitReason, ExitReport, FailureKind, Frame, FrameDecoder, MAX_REQUEST_BYTES,
+    Reply, Request, RunRequest, Stream, VERSION, WINDOW_BYTES, window_cost,
 };
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::sync::{Semaphore, mpsc, watch};
@@ -82,8 +82,8 @@ impl Replier {
     }
 
     async fn data(&self, stream: Stream, bytes: &[u8]) -> Result<()> {
-        for chunk in bytes.chunks(CHUNK) {
-            self.credit.acquire_many(u32::try_from(cost(chunk.len()))?).await?.forget();
+        for chunk in bytes.chunks(CHUNK_BYTES) {
+            self.credit.acquire_many(u32::try_from(window_cost(chunk.len()))?).await?.forget();
             self.send(Frame::Data(stream, chunk.to_vec()));
         }
         Ok(())
@@ -92,8 +92,8 @@ impl Replier {
 
 impl FakeAgent {
     async fn read_frames(&mut self, mut reader: impl AsyncRead + Unpin) -> Result<()> {
-        let mut decoder = Decoder::new(MAX_REQUEST);
-        let mut bytes = Vec::with_capacity(CHUNK);
+        let mut decoder = FrameDecoder::new(MAX_REQUEST_BYTES);
+        let mut bytes = Vec::with_capacity(CHUNK_BYTES);
         loop {
             bytes.clear();
             ensure!(reader.read_buf(&mut bytes).await? > 0, "the host hung up");
@@ -107,13 +107,13 @@ impl FakeAgent {
     fn receive(&mut self, id: u32, frame: Frame<Request>) -> Result<()> {
         match (frame, self.channels.get_mut(&id)) {
             (Frame::Message(request), _) => {
-                let credit = Arc::new(Semaphore::new(WINDOW));
+                let credit = Arc::new(Semaphore::new(WINDOW_BYTES));
                 let replier = Replier { id, outgoing: self.outgoing.clone(), credit };
                 let waiting = self.begin(request, &replier);
                 self.channels.insert(id, OpenChannel { replier, waiting, input: Vec::new() });
             }
             (Frame::Data(_, bytes), Some(channel)) => {
-                channel.replier.send(Frame::Credit(u32::try_from(cost(bytes.len()))?));
+                channel.replier.send(Frame::Credit(u32::try_from(window_cost(bytes.len()))?));
                 channel.input.extend(bytes);
             }
             (Frame::Credit(amount), Some(channel)) => channel.replier.credit.add_permits(amount as usize),
@@ -141,8 +141,11 @@ impl FakeAgent {
                 return Some(request);
             }
             Request::Write { .. }
-            | Request::Place { .. }
-            | Request::Resident(Ask::Feed { .. } | Ask::File { task: FileTask::Write { .. }, .. }) => {
+            | Request::WriteShareEntry { .. }
+            | Request::LongLived(
+                LongLivedRequest::WriteInput { .. }
+                | LongLivedRequest::File { operation: FileOperation::Write { .. }, .. },
+            ) => {
                 return Some(request);
             }
             Request::Hello => replier.reply(Reply::Hello { version: VERSION }),
@@ -150,16 +153,20 @@ impl FakeAgent {
                 self.kills.send_replace(());
                 replier.reply(Reply::Done);
             }
-            Request::Leave => {
+            Request::NextCell => {
                 lock(&self.guest.files).clear();
                 replier.reply(Reply::Done);
             }
-            Request::Collect(_) | Request::Changes { .. } | Request::Export => {
+            Request::Collect(_) | Request::CollectShareChanges { .. } | Request::ExportLayer => {
                 replier.reply(Reply::Collected { truncated: false });
             }
-            Request::Resident(Ask::Usage) => replier.reply(Reply::Resident(Tell::Usage(Usage::default()))),
-            Request::Resident(Ask::File { path, task: FileTask::Read, .. }) => self.read_file(&path, replier),
-            Request::Resident(Ask::Spawn(spawn)) => {
+            Request::LongLived(LongLivedRequest::Usage) => {
+                replier.reply(Reply::LongLived(LongLivedReply::Usage(GuestUsage::default())))
+            }
+            Request::LongLived(LongLivedRequest::File { path, operation: FileOperation::Read, .. }) => {
+                self.read_file(&path, replier)
+            }
+            Request::LongLived(LongLivedRequest::Spawn(spawn)) => {
                 let exit = self.run_program(spawn.argv, Vec::new());
                 self.tasks.spawn(report_command(exit, replier.clone()));
             }
@@ -179,7 +186,7 @@ impl FakeAgent {
             Request::Write { path, .. } => {
                 lock(&self.guest.files).insert(path.as_str().into(), input);
             }
-            Request::Resident(Ask::File { path, .. }) => {
+            Request::LongLived(LongLivedRequest::File { path, .. }) => {
                 lock(&self.guest.files).insert(path, input);
             }
             _ => {}
@@ -195,8 +202,10 @@ impl FakeAgent {
     /// Sends a file's content. Unlike the real agent, it sends no entry first.
     fn read_file(&mut self, path: &str, replier: &Replier) {
         let Some(content) = lock(&self.guest.files).get(path).cloned() else {
-            return replier
-                .reply(Reply::Failed { message: format!("there is no {path}"), blame: Blame::NotFound });
+            return replier.reply(Reply::Failed {
+                message: format!("there is no {path}"),
+                kind: FailureKind::NotFound,
+            });
         };
         let replier = replier.clone();
         self.tasks.spawn(async move {
@@ -209,7 +218,7 @@ impl FakeAgent {
 
 /// Sends a run's output, and then its exit when its time has passed or it is killed.
 async fn report_run(
-    run: Box<Run>,
+    run: Box<RunRequest>,
     exit: FakeExit,
     mut kills: watch::Receiver<()>,
     replier: Replier,
@@ -219,12 +228,12 @@ async fn report_run(
     let wall = exit.duration.min(run.timeout);
     let reported = tokio::select! {
         biased;
-        _ = kills.changed() => Exit::killed(Duration::ZERO),
+        _ = kills.changed() => ExitReport::killed(Duration::ZERO),
         () = tokio::time::sleep(wall) => {
             if exit.duration > run.timeout {
-                Exit { stop: Some(Stop::Time), ..Exit::killed(wall) }
+                ExitReport { exceeded_limit: Some(ExceededLimit::Time), ..ExitReport::killed(wall) }
             } else {
-                Exit { ending: Ending::Code(exit.code), ..Exit::killed(wall) }
+                ExitReport { reason: ExitReason::Code(exit.code), ..ExitReport::killed(wall) }
             }
         }
     };
@@ -234,10 +243,13 @@ async fn report_run(
 
 /// Sends the start, the output and the end of a command in a long-lived sandbox.
 async fn report_command(exit: FakeExit, replier: Replier) -> Result<()> {
-    replier.reply(Reply::Resident(Tell::Spawned { pid: replier.id, is_terminal: false }));
+    replier.reply(Reply::LongLived(LongLivedReply::Spawned { pid: replier.id, is_terminal: false }));
     replier.data(Stream::Main, &exit.stdout).await?;
     replier.data(Stream::Stderr, &exit.stderr).await?;
     tokio::time::sleep(exit.duration).await;
-    replier.reply(Reply::Resident(Tell::Ended { ending: Ending::Code(exit.code), timed_out: false }));
+    replier.reply(Reply::LongLived(LongLivedReply::Ended {
+        reason: ExitReason::Code(exit.code),
+        timed_out: false,
+    }));
     Ok(())
 }

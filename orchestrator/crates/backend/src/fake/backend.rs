@@ -8,8 +8,8 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use flashpan_host::lock;
 use flashpan_image::name::Digest;
-use flashpan_image::{BASE, Source};
-use flashpan_protocol::WINDOW;
+use flashpan_image::{BASE, ResolvedImage};
+use flashpan_protocol::WINDOW_BYTES;
 
 use super::agent;
 use super::guest::{FakeExit, FakeGuest, FakeProgram, FakeRun};
@@ -64,8 +64,8 @@ pub(crate) struct FakeIsolation {
 }
 
 /// Returns the name and digest of the image that every fake sandbox claims to run on.
-pub(crate) fn image_source() -> Source {
-    Source { name: BASE.into(), digest: Digest::of(b"fake"), is_trusted: true }
+pub(crate) fn image_source() -> ResolvedImage {
+    ResolvedImage { name: BASE.into(), digest: Digest::of(b"fake"), is_trusted: true }
 }
 
 impl Default for FakeBackend {
@@ -134,7 +134,7 @@ impl FakeBackend {
 
     fn start(&self, guest: FakeGuest) -> (AgentClient, FakeIsolation) {
         let guest = Arc::new(guest);
-        let (host_end, guest_end) = tokio::io::duplex(WINDOW);
+        let (host_end, guest_end) = tokio::io::duplex(WINDOW_BYTES);
         let mut script = lock(&self.0);
         script.guests.push(Arc::clone(&guest));
         tokio::spawn(agent::serve(guest_end, Arc::clone(&guest), Arc::clone(&script.program)));

@@ -8,9 +8,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use flashpan_host::store::cache::{Cache, Claim, Entry};
+use flashpan_host::store::cache::{Cache, CacheClaim, CacheEntry};
 use flashpan_host::store::copy::copy_sparse;
-use flashpan_host::store::process_dir::RunDir;
+use flashpan_host::store::process_dir::ProcessDir;
 use flashpan_image::{CachedFile, Image, SNAPSHOTS, kernel};
 use flashpan_protocol::{Reply, Request};
 use tokio::time::timeout;
@@ -19,7 +19,7 @@ use super::api::SnapshotType;
 use super::boot::{self, CellMode, INITRAMFS};
 use super::jail::{self, JailFile, JailSpec, MEMORY, ROOT_DISK, SCRATCH_DISK, STATE};
 use super::machine::MachineConfig;
-use super::release::Release;
+use super::release::FirecrackerRelease;
 use super::scratch_disk::{EmptyDisks, ScratchDisk};
 use super::spare::SpareVmm;
 use super::vmm::{Vmm, start_timeout};
@@ -37,7 +37,7 @@ const SNAPSHOT_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 #[derive(Debug)]
 pub struct FirecrackerBackend {
     cache: Cache,
-    release: Release,
+    release: FirecrackerRelease,
     pub image: Image,
     pub root_disk: CachedFile,
     kernel: CachedFile,
@@ -45,7 +45,7 @@ pub struct FirecrackerBackend {
     empty_disks: EmptyDisks,
     /// A digest of all that a base snapshot depends on, except the machine configuration.
     compatibility_key: String,
-    run_dir: Arc<RunDir>,
+    run_dir: Arc<ProcessDir>,
     spare_vmm: Arc<SpareVmm>,
 }
 
@@ -54,11 +54,11 @@ impl FirecrackerBackend {
     pub async fn open(
         image: Image,
         cache: &Cache,
-        run_dir: Arc<RunDir>,
+        run_dir: Arc<ProcessDir>,
         spare_vmm: Arc<SpareVmm>,
     ) -> Result<FirecrackerBackend> {
         probe::check_host()?;
-        let release = Release::get(cache).await?;
+        let release = FirecrackerRelease::get(cache).await?;
         let root_disk = image.disk(cache).await?;
         let kernel = kernel::get(cache).await?;
         let compatibility_key = compatibility::base_snapshot_key(&release, &image, &root_disk, &kernel)?;
@@ -124,7 +124,7 @@ impl FirecrackerBackend {
         result
     }
 
-    async fn restore(&self, snapshot: Entry, spec: &SandboxSpec) -> Result<(AgentClient, Vmm)> {
+    async fn restore(&self, snapshot: CacheEntry, spec: &SandboxSpec) -> Result<(AgentClient, Vmm)> {
         let machine = self.machine_for(spec);
         let jail = self.jail_spec(machine, machine.memory_bytes());
         let vmm = if spec.is_awaited { self.spare_vmm.take(jail).await? } else { Vmm::start(jail).await? };
@@ -175,18 +175,19 @@ impl FirecrackerBackend {
     }
 
     /// Returns the base snapshot for `machine`, making it if it is missing or too old.
-    async fn base_snapshot(&self, machine: MachineConfig) -> Result<Entry> {
+    async fn base_snapshot(&self, machine: MachineConfig) -> Result<CacheEntry> {
         let key = self.cache_key(machine);
-        let age = |entry: Entry| fs::metadata(entry.dir.join(STATE)).ok()?.modified().ok()?.elapsed().ok();
+        let age =
+            |entry: CacheEntry| fs::metadata(entry.dir.join(STATE)).ok()?.modified().ok()?.elapsed().ok();
         if self.cache.get(SNAPSHOTS, &key).and_then(age) > Some(SNAPSHOT_LIFETIME) {
             self.remove_base_snapshot(machine)?;
         }
         let staging = match self.cache.claim(SNAPSHOTS, &key).await? {
-            Claim::Ready(entry) => {
+            CacheClaim::Ready(entry) => {
                 entry.touch()?;
                 return Ok(entry);
             }
-            Claim::Vacant(staging) => staging,
+            CacheClaim::Vacant(staging) => staging,
         };
         self.make_base_snapshot(machine, &staging.dir).await?;
         let entry = staging.commit().await?;

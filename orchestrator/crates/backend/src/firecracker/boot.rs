@@ -62,8 +62,11 @@ pub async fn boot(vmm: &mut Vmm, machine: MachineConfig) -> Result<AgentClient> 
 
 /// Gives a new guest fresh entropy and the time, and has it mount its scratch disk.
 pub async fn wake(agent: AgentClient, cells: CellMode) -> Result<AgentClient> {
-    let request =
-        Request::Wake { entropy: random(), since_epoch: since_epoch(), cells: cells == CellMode::Enabled };
+    let request = Request::InitClone {
+        entropy: random(),
+        since_epoch: since_epoch(),
+        cells: cells == CellMode::Enabled,
+    };
     agent.open(request).expect(&Reply::Done).await?;
     Ok(agent)
 }

@@ -9,18 +9,18 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use flashpan_host::store::cache::Cache;
 use flashpan_host::store::copy::copy_sparse;
-use flashpan_host::store::process_dir::RunDir;
-use flashpan_host::{detached, random, scaled_timeout, since_epoch};
+use flashpan_host::store::process_dir::ProcessDir;
+use flashpan_host::{random, scaled_timeout, since_epoch, spawn_detached};
 use flashpan_image::kernel;
-use flashpan_protocol::long_lived::Ask;
-use flashpan_protocol::{GuestConfig, REJOIN_PORT, Reply, Request};
+use flashpan_protocol::long_lived::LongLivedRequest;
+use flashpan_protocol::{GuestConfig, RECONNECT_PORT, Reply, Request};
 use tokio::time::timeout;
 
 use super::api::SnapshotType;
 use super::boot::{self, CellMode};
 use super::jail::{self, JailFile, JailSpec, MEMORY, ROOT_DISK, SCRATCH_DISK, STATE};
 use super::machine::MachineConfig;
-use super::release::Release;
+use super::release::FirecrackerRelease;
 use super::scratch_disk::ScratchDisk;
 use super::spare::SpareVmm;
 use super::vmm::{Vmm, start_timeout};
@@ -51,7 +51,7 @@ pub async fn save(
     }
     let disk = vmm.jail.path(SCRATCH_DISK);
     let copy = dir.join(SCRATCH_DISK);
-    detached(move || copy_sparse(&disk, &copy)).await?;
+    spawn_detached(move || copy_sparse(&disk, &copy)).await?;
     if with_memory { compatibility::checkpoint_key(vmm.jail.version).map(Some) } else { Ok(None) }
 }
 
@@ -91,7 +91,7 @@ pub async fn resume(vmm: &mut Vmm, agent: &mut AgentClient) -> Result<()> {
             // On cgroup v1 this fails while the snapshot's pages cannot be dropped, and the higher limit stays.
             let _ = vmm.jail.set_memory_limit(machine.memory_bytes());
         }
-        agent.rejoin(vmm.connect_to_port(REJOIN_PORT).await?);
+        agent.rejoin(vmm.connect_to_port(RECONNECT_PORT).await?);
         renew_clock_and_entropy(agent).await
     };
     let outcome = timeout(start_timeout(machine), resuming).await;
@@ -100,8 +100,8 @@ pub async fn resume(vmm: &mut Vmm, agent: &mut AgentClient) -> Result<()> {
 
 /// Sets the guest's clock and reseeds its kernel, after which the agent lets the guest's processes run again.
 async fn renew_clock_and_entropy(agent: &AgentClient) -> Result<()> {
-    let ask = Ask::Renew { entropy: random(), since_epoch: since_epoch() };
-    agent.open(Request::Resident(ask)).expect(&Reply::Done).await
+    let ask = LongLivedRequest::ResumeAfterSnapshot { entropy: random(), since_epoch: since_epoch() };
+    agent.open(Request::LongLived(ask)).expect(&Reply::Done).await
 }
 
 /// A `SavedMicroVm` is what [`save`] wrote, with the image that the microVM ran on. All its files are in the cache.
@@ -129,12 +129,12 @@ impl SavedMicroVm<'_> {
     pub async fn restore(
         self,
         cache: &Cache,
-        run_dir: &Arc<RunDir>,
+        run_dir: &Arc<ProcessDir>,
         spare_vmm: &Arc<SpareVmm>,
     ) -> Result<RestoredMicroVm> {
         probe::check_host()?;
         let machine = self.machine;
-        let release = Release::get(cache).await?;
+        let release = FirecrackerRelease::get(cache).await?;
         let has_memory = self.compatibility_key == Some(&compatibility::checkpoint_key(release.version()?)?);
         let kernel = if has_memory { None } else { Some(kernel::get(cache).await?) };
         let initramfs_dir = tempfile::tempdir_in(&run_dir.dir)?;

@@ -9,7 +9,7 @@ use flashpan_image::{CachedFile, Image};
 use flashpan_protocol::VERSION;
 
 use super::boot::BOOT_ARGS;
-use super::release::Release;
+use super::release::FirecrackerRelease;
 
 /// Returns the lines of `/proc/cpuinfo` for the first processor that start with one of `fields`.
 fn cpuinfo(fields: &[&str]) -> Result<String> {
@@ -27,7 +27,7 @@ fn host_description() -> Result<String> {
 /// Returns the key of a base snapshot, which is used only with the very processor, kernels, Firecracker, disk and agent
 /// that made it.
 pub fn base_snapshot_key(
-    release: &Release,
+    release: &FirecrackerRelease,
     image: &Image,
     root_disk: &CachedFile,
     kernel: &CachedFile,
@@ -37,9 +37,9 @@ pub fn base_snapshot_key(
         // A guest chooses its mitigations as it boots. A checkpoint is worth more than that choice, so only this key
         // has the microcode.
         &cpuinfo(&["microcode"])?,
-        &cache::identity(&release.firecracker)?,
-        &cache::identity(&root_disk.path)?,
-        &cache::identity(&kernel.path)?,
+        &cache::file_identity(&release.firecracker)?,
+        &cache::file_identity(&root_disk.path)?,
+        &cache::file_identity(&kernel.path)?,
         &serde_json::to_string(&image.guest)?,
         AgentExecutable::get()?.digest,
         BOOT_ARGS,

@@ -12,18 +12,18 @@ use anyhow::{Context, Result};
 use flashpan_confine::idmap::IdMap;
 use flashpan_confine::namespace::Namespaces;
 use flashpan_confine::process::{Confinement, kill_on_close};
-use flashpan_host::cgroups::Lease;
+use flashpan_host::cgroups::SandboxCgroup;
 use flashpan_host::gateway::Gateway;
 use flashpan_host::helper::Helper;
-use flashpan_host::process::Process;
-use flashpan_host::store::process_dir::RunDir;
+use flashpan_host::process::ChildProcess;
+use flashpan_host::store::process_dir::ProcessDir;
 use flashpan_host::uid::LeasedUid;
 use flashpan_host::{is_root, random};
 use rustix::process::{Resource, getegid, geteuid};
 use tempfile::TempDir;
 
 use super::machine::MachineConfig;
-use super::release::Release;
+use super::release::FirecrackerRelease;
 use super::scratch_disk::ScratchDisk;
 
 /// The name of Firecracker's API socket in a jail.
@@ -56,30 +56,30 @@ pub struct JailFile {
 /// A `JailSpec` describes a Firecracker to be started.
 #[derive(Debug, Clone)]
 pub struct JailSpec {
-    pub release: Release,
+    pub release: FirecrackerRelease,
     pub machine: MachineConfig,
     /// The memory that its cgroup allows, besides Firecracker's own overhead.
     pub memory_bytes: u64,
-    pub run_dir: Arc<RunDir>,
+    pub run_dir: Arc<ProcessDir>,
 }
 
 /// A `Jail` is a running Firecracker with its root directory and cgroup. Dropping it blocks until all of it has gone;
 /// the fields are in the order that they must be dropped in.
 #[derive(Debug)]
 pub struct Jail {
-    pub process: Process,
+    pub process: ChildProcess,
     root: File,
     root_path: PathBuf,
     _dir: TempDir,
-    pub cgroup: Option<Lease>,
+    pub cgroup: Option<SandboxCgroup>,
     /// It is present if Firecracker's own jailer made the jail.
     pub jailer: Option<JailerLease>,
     pub machine: MachineConfig,
     pub gateway: Option<Gateway>,
-    pub release: Release,
+    pub release: FirecrackerRelease,
     /// The version of the Firecracker that runs, whatever has since become of its file.
     pub version: [u32; 3],
-    _run_dir: Arc<RunDir>,
+    _run_dir: Arc<ProcessDir>,
 }
 
 /// A `JailerLease` holds the uid that the jailer gave Firecracker, and the pipe whose closing kills it.
@@ -99,7 +99,7 @@ impl JailSpec {
         let root = dir.path().join(program).join(&id).join("root");
         fs::create_dir_all(&root)?;
 
-        let cgroup = self.run_dir.lease_cgroup("vm")?;
+        let cgroup = self.run_dir.create_cgroup("vm")?;
         let confinement = self.confinement(cgroup.as_ref())?;
         let (output, log) = std::io::pipe()?;
         let (process, jailer) = if is_root() {
@@ -135,15 +135,17 @@ impl JailSpec {
 
     /// Returns the cgroup and rlimits to start under. The jailer's own cgroup flags write up to the hierarchy's root,
     /// so the group is joined before the jailer runs.
-    fn confinement(&self, cgroup: Option<&Lease>) -> Result<Confinement> {
+    fn confinement(&self, cgroup: Option<&SandboxCgroup>) -> Result<Confinement> {
         // The disk's own tables come on top of its size.
         let largest_file = (u64::from(2 * self.machine.disk_mib) << 20).max(self.machine.memory_bytes());
         let rlimits = vec![(Resource::Fsize, largest_file, largest_file), (Resource::Core, 0, 0)];
-        let Some(Lease(group)) = cgroup else { return Ok(Confinement { rlimits, ..Confinement::default() }) };
+        let Some(SandboxCgroup(group)) = cgroup else {
+            return Ok(Confinement { rlimits, ..Confinement::default() });
+        };
         group.set_memory(with_vmm_overhead(self.memory_bytes))?;
         group.set_cpus(f64::from(self.machine.vcpus) + VMM_CPUS)?;
         group.set_processes(self.machine.vcpus + VMM_THREADS)?;
-        Ok(Confinement { cgroup: group.entrances()?, rlimits, ..Confinement::default() })
+        Ok(Confinement { cgroup: group.open_join_files()?, rlimits, ..Confinement::default() })
     }
 
     fn start_jailer(
@@ -152,7 +154,7 @@ impl JailSpec {
         base: &Path,
         confinement: Confinement,
         log: PipeWriter,
-    ) -> Result<(Process, JailerLease)> {
+    ) -> Result<(ChildProcess, JailerLease)> {
         let leased = LeasedUid::take()?;
         let uid = leased.id;
         let (stdin, lifeline) = std::io::pipe()?;
@@ -163,7 +165,7 @@ impl JailSpec {
         let namespaces = Some(Namespaces::NEWNET | Namespaces::NEWIPC | Namespaces::NEWUTS);
         Confinement { namespaces, ..confinement }.apply_to(&mut command);
 
-        let process = Process::spawn(&mut command, None).context("starting the jailer")?;
+        let process = ChildProcess::spawn(&mut command, None).context("starting the jailer")?;
         // So that the VM ends with this process, even if this process is killed.
         kill_on_close(stdin.as_fd(), process.id())?;
         Ok((process, JailerLease { _lifeline: lifeline, uid: leased }))
@@ -171,7 +173,7 @@ impl JailSpec {
 }
 
 /// Starts the helper that jails Firecracker without root. The helper waits for [`Jail::provide_files`].
-fn start_rootless(confinement: Confinement, log: PipeWriter) -> Result<Process> {
+fn start_rootless(confinement: Confinement, log: PipeWriter) -> Result<ChildProcess> {
     let mut helper = Helper::new("jail")?;
     helper.ids = Some(IdMap::Single);
     helper.command.arg("/firecracker").args(arguments()).stdout(log.try_clone()?).stderr(log);
@@ -209,7 +211,7 @@ impl Jail {
     /// Limits Firecracker's cgroup to `memory_bytes`, plus Firecracker's own overhead.
     pub fn set_memory_limit(&self, memory_bytes: u64) -> Result<()> {
         match &self.cgroup {
-            Some(Lease(group)) => group.set_memory(with_vmm_overhead(memory_bytes)),
+            Some(SandboxCgroup(group)) => group.set_memory(with_vmm_overhead(memory_bytes)),
             None => Ok(()),
         }
     }

@@ -13,7 +13,7 @@ use flashpan_host::{HostError, setup_host_cure};
 use flashpan_image::kernel;
 
 use super::console::ConsoleError;
-use super::release::Release;
+use super::release::FirecrackerRelease;
 
 const LIFETIME: Duration = Duration::from_secs(3600);
 
@@ -43,19 +43,18 @@ pub fn check_host() -> Result<(), HostError> {
 /// A `BootFailureRecord` remembers a boot that failed, so that choosing a tier does not wait for that boot again. It
 /// holds for an hour, or until Firecracker or the kernel changes.
 #[derive(Debug)]
-// RENAME: BootFailureRecord
-pub struct Verdict(PathBuf);
+pub struct BootFailureRecord(PathBuf);
 
-impl Verdict {
+impl BootFailureRecord {
     /// Opens the record for this host, Firecracker and kernel. There is none while Firecracker is not installed.
-    pub fn open(cache: &Cache) -> Result<Option<Verdict>> {
-        let Some(release) = Release::find(cache)? else { return Ok(None) };
+    pub fn open(cache: &Cache) -> Result<Option<BootFailureRecord>> {
+        let Some(release) = FirecrackerRelease::find(cache)? else { return Ok(None) };
         let key = cache::key(&[
             &rustix::system::uname().nodename().to_string_lossy(),
-            &cache::identity(&release.firecracker)?,
+            &cache::file_identity(&release.firecracker)?,
             &kernel::key()?,
         ]);
-        Ok(Some(Verdict(cache.shelf("verdicts")?.join(key))))
+        Ok(Some(BootFailureRecord(cache.kind_dir("verdicts")?.join(key))))
     }
 
     /// Returns the recorded failure, if there is one and it is recent.

@@ -10,9 +10,9 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use flashpan_host::progress::Step;
-use flashpan_host::store::cache::{self, Cache, Claim, Entry};
-use flashpan_host::{HostError, lock, setting, tools};
+use flashpan_host::progress::ProgressStep;
+use flashpan_host::store::cache::{self, Cache, CacheClaim, CacheEntry};
+use flashpan_host::{HostError, env_var, lock, tools};
 use sha2::{Digest, Sha256};
 
 /// The name of the cache's directory of downloaded releases.
@@ -30,48 +30,47 @@ const MAX_ARCHIVE: u64 = 128 << 20;
 
 /// A `FirecrackerRelease` is an installed Firecracker.
 #[derive(Debug, Clone)]
-// RENAME: FirecrackerRelease
-pub struct Release {
+pub struct FirecrackerRelease {
     pub firecracker: PathBuf,
     /// Whether it came from the pinned archive. Other builds may install a seccomp filter that allows everything.
     pub is_official: bool,
 }
 
-impl Release {
+impl FirecrackerRelease {
     /// Returns the Firecracker that is installed already, if there is one.
-    pub fn find(cache: &Cache) -> Result<Option<Release>> {
-        let named = setting("FLASHPAN_FIRECRACKER").map(PathBuf::from);
+    pub fn find(cache: &Cache) -> Result<Option<FirecrackerRelease>> {
+        let named = env_var("FLASHPAN_FIRECRACKER").map(PathBuf::from);
         let path = named
             .map(|path| if path.is_dir() { path.join("firecracker") } else { path })
             .or_else(|| tools::find("firecracker"));
         Ok(path
-            .map(|path| Release::at(&path))
+            .map(|path| FirecrackerRelease::at(&path))
             .transpose()?
-            .or_else(|| cache.get(RELEASES, CACHE_KEY).map(Release::official)))
+            .or_else(|| cache.get(RELEASES, CACHE_KEY).map(FirecrackerRelease::official)))
     }
 
     /// Returns a Firecracker that is recent enough, downloading the pinned release if none is installed.
-    pub async fn get(cache: &Cache) -> Result<Release> {
-        let release = match Release::find(cache)? {
+    pub async fn get(cache: &Cache) -> Result<FirecrackerRelease> {
+        let release = match FirecrackerRelease::find(cache)? {
             Some(release) => release,
-            None => Release::install(cache).await?,
+            None => FirecrackerRelease::install(cache).await?,
         };
         release.version()?;
         Ok(release)
     }
 
-    fn at(path: &Path) -> Result<Release> {
+    fn at(path: &Path) -> Result<FirecrackerRelease> {
         // The jailer names the jail after the resolved file.
         let firecracker = path.canonicalize().map_err(|error| {
             let cure = "set FLASHPAN_FIRECRACKER to the program or its directory, or unset it";
             HostError::new(format!("there is no Firecracker at {} ({error})", path.display()), cure)
                 .caused_by(&error)
         })?;
-        Ok(Release { firecracker, is_official: false })
+        Ok(FirecrackerRelease { firecracker, is_official: false })
     }
 
-    fn official(entry: Entry) -> Release {
-        Release { firecracker: entry.dir.join("firecracker"), is_official: true }
+    fn official(entry: CacheEntry) -> FirecrackerRelease {
+        FirecrackerRelease { firecracker: entry.dir.join("firecracker"), is_official: true }
     }
 
     /// Returns the jailer's path. It lies beside Firecracker and is named like it, or else is on `PATH`.
@@ -90,7 +89,7 @@ impl Release {
     /// a sandbox would otherwise wait for that.
     pub fn version(&self) -> Result<[u32; 3]> {
         static LAST_VERSION: Mutex<Option<(String, [u32; 3])>> = Mutex::new(None);
-        let file = cache::identity(&self.firecracker)?;
+        let file = cache::file_identity(&self.firecracker)?;
         let mut last = lock(&LAST_VERSION);
         if let Some((identity, version)) = &*last
             && *identity == file
@@ -115,14 +114,14 @@ impl Release {
         ))
     }
 
-    async fn install(cache: &Cache) -> Result<Release> {
+    async fn install(cache: &Cache) -> Result<FirecrackerRelease> {
         let entry = match cache.claim(RELEASES, CACHE_KEY).await? {
-            Claim::Ready(entry) => entry,
-            Claim::Vacant(staging) => {
+            CacheClaim::Ready(entry) => entry,
+            CacheClaim::Vacant(staging) => {
                 let official = "https://github.com/firecracker-microvm/firecracker/releases/download";
-                let url = setting("FLASHPAN_FIRECRACKER_URL")
+                let url = env_var("FLASHPAN_FIRECRACKER_URL")
                     .unwrap_or_else(|| format!("{official}/{TAG}/firecracker-{TAG}-{ARCH}.tgz"));
-                let _step = Step::start(&format!("downloading Firecracker {TAG}"));
+                let _step = ProgressStep::start(&format!("downloading Firecracker {TAG}"));
                 // A plain thread, which an interrupted process need not wait for.
                 let (sender, archive) = tokio::sync::oneshot::channel();
                 std::thread::spawn(move || sender.send(download(&url, SHA256)));
@@ -137,7 +136,7 @@ impl Release {
                 staging.commit().await?
             }
         };
-        Ok(Release::official(entry))
+        Ok(FirecrackerRelease::official(entry))
     }
 }
 

@@ -65,7 +65,7 @@ impl EmptyDisk {
         tools::require("making a scratch disk", tools::FOR_DISKS)?;
         let file = flashpan_host::durable::stage_in(dir)?;
         // The file system's own tables come on top.
-        let inodes = flashpan_protocol::inodes(u64::from(disk_mib) << 20);
+        let inodes = flashpan_protocol::inode_limit(u64::from(disk_mib) << 20);
         let bytes = (u64::from(disk_mib + 96) << 20) + inodes * 256;
         file.as_file().set_len(bytes)?;
         let output = Command::new("mke2fs")

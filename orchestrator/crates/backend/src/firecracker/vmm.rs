@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use flashpan_confine::cgroup::Group;
+use flashpan_confine::cgroup::ControlGroup;
 use flashpan_host::gateway::Gateway;
 use flashpan_host::scaled_timeout;
 use flashpan_host::store::disk_reserve;
@@ -143,7 +143,7 @@ impl Vmm {
     }
 
     /// Returns Firecracker's cgroup, if the host has cgroups.
-    pub fn cgroup(&self) -> Option<&Group> {
+    pub fn cgroup(&self) -> Option<&ControlGroup> {
         self.jail.cgroup.as_ref().map(|lease| &lease.0)
     }
 

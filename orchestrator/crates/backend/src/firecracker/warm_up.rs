@@ -5,12 +5,12 @@
 
 use anyhow::{Context, Result, bail};
 use flashpan_host::scaled_timeout;
-use flashpan_protocol::{Ending, GuestConfig, Interpreter, Reply, Request, Run, WorkspacePath};
+use flashpan_protocol::{ExitReason, GuestConfig, PreloadConfig, Reply, Request, RunRequest, WorkspacePath};
 use flashpan_types::policy::Limits;
 use tokio::time::timeout;
 
 use super::machine::MachineConfig;
-use crate::agent::{AgentClient, Event};
+use crate::agent::{AgentClient, ChannelEvent};
 
 /// The program, which leaves nothing behind, not even its own file.
 const PROGRAM: &[u8] = b"import os\nos.remove(__file__)\nprint(1)";
@@ -23,23 +23,25 @@ pub async fn run(agent: &AgentClient, guest: &GuestConfig, machine: MachineConfi
         .context("a new microVM's test run")?
 }
 
-async fn run_python(agent: &AgentClient, python: &Interpreter, machine: MachineConfig) -> Result<()> {
+async fn run_python(agent: &AgentClient, python: &PreloadConfig, machine: MachineConfig) -> Result<()> {
     // The image may have something of that name, which must stay.
     let path = WorkspacePath::new(&python.script)?;
-    if let Event::Reply(Reply::File { .. }) = agent.open(Request::Find { path: path.clone() }).next().await? {
+    if let ChannelEvent::Reply(Reply::File { .. }) =
+        agent.open(Request::Find { path: path.clone() }).next().await?
+    {
         return Ok(());
     }
     let mut write = agent.open(Request::Write { path, executable: false });
     write.send(PROGRAM).await?;
     write.input().end();
-    let run = Run {
+    let run = RunRequest {
         argv: vec![python.program.clone(), python.script.clone()],
         fallback: None,
         memory_error: None,
         env: Default::default(),
         timeout: scaled_timeout(30),
         cpu_time: scaled_timeout(30),
-        excused: Default::default(),
+        max_cpu_wait: Default::default(),
         // The caller's files arrive under this limit, ahead of the caller's own.
         limits: Limits { disk_mib: machine.disk_mib, ..Limits::default() }.for_guest(None),
         restrictions: Default::default(),
@@ -48,9 +50,9 @@ async fn run_python(agent: &AgentClient, python: &Interpreter, machine: MachineC
     program.input().end();
     loop {
         match program.next().await? {
-            Event::Reply(Reply::Exited(exit)) if exit.ending == Ending::Code(0) => break,
-            Event::Reply(Reply::Exited(exit)) => {
-                bail!("a new microVM's test run ended with {:?}", exit.ending)
+            ChannelEvent::Reply(Reply::Exited(exit)) if exit.reason == ExitReason::Code(0) => break,
+            ChannelEvent::Reply(Reply::Exited(exit)) => {
+                bail!("a new microVM's test run ended with {:?}", exit.reason)
             }
             _ => {}
         }

@@ -11,7 +11,7 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use flashpan_image::compression::decompress;
-use flashpan_layer::plain;
+use flashpan_layer::normalize;
 use flashpan_protocol::User;
 use flashpan_types::policy::quote;
 use tar::{Archive, Builder, EntryType, Header};
@@ -44,7 +44,7 @@ impl<R: Read> Read for BudgetedReader<'_, R> {
 /// Returns the part of `source` before its first wildcard. The client has matched the wildcards already, and names
 /// each file from the root of its build context.
 fn path_before_wildcards(source: &str) -> PathBuf {
-    plain(&source.split('/').take_while(|part| !part.contains(['*', '?', '[', '{'])).collect::<PathBuf>())
+    normalize(&source.split('/').take_while(|part| !part.contains(['*', '?', '[', '{'])).collect::<PathBuf>())
 }
 
 /// Normalizes a path from the archive, and refuses a path that is too long or leaves the build context.
@@ -53,7 +53,7 @@ fn checked_path(path: &Path) -> Result<PathBuf> {
     let shown = || quote(&path.to_string_lossy());
     ensure!(is_plain, "the path {} in its archive leaves the context", shown());
     ensure!(path.as_os_str().len() <= MAX_PATH, "the path {} in its archive is too long", shown());
-    Ok(plain(path))
+    Ok(normalize(path))
 }
 
 /// Copies the entries of `upload` that are under `source` into the empty file `out`. As in Docker, a directory gives
@@ -95,7 +95,7 @@ pub fn extract_sources(upload: impl Read, source: &str, out: File) -> Result<Cop
             let new_ancestors: Vec<_> =
                 name.ancestors().skip(1).take_while(|dir| !dirs.contains(*dir)).collect();
             for dir in new_ancestors.iter().rev().filter(|dir| !dir.as_os_str().is_empty()) {
-                add_dir(&mut sources, dir, User::both(0))?;
+                add_dir(&mut sources, dir, User::with_uid_and_gid(0))?;
             }
             for dir in new_ancestors.into_iter().chain(kind.is_dir().then_some(name)) {
                 dir_bytes += dir.as_os_str().len();

@@ -1,24 +1,24 @@
 //! Finds the image that a template starts from, or pulls it within the operator's ceiling.
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use flashpan_egress::Errand;
+use flashpan_egress::HostEgress;
 use flashpan_image::name::Reference;
 use flashpan_image::oci::{CPUS_LABEL, MEMORY_LABEL, OWNER_LABEL, READY_LABEL, START_LABEL};
-use flashpan_image::pull::{self, Stranger};
-use flashpan_image::store::Contents;
-use flashpan_image::tree::Allowance;
-use flashpan_image::{Found, shipped};
+use flashpan_image::pull::{self, RestrictedAccess};
+use flashpan_image::store::ImageContents;
+use flashpan_image::tree::UnpackLimit;
+use flashpan_image::{ImageLookup, shipped};
 use flashpan_types::policy::quote;
 
-use super::build::Job;
+use super::build::TemplateBuild;
 use super::environment::BuildEnvironment;
-use super::name::Name;
+use super::name::TemplateName;
 use super::plan::{BaseImage, RegistryLogin};
 use crate::step_executor::cache_key_prefix;
 
 /// A `ResolvedBase` is the configuration and layers that a template's first step builds on.
 pub struct ResolvedBase {
-    pub contents: Contents,
+    pub contents: ImageContents,
     /// This is set if the image has the account `user` and its sudo rule already.
     pub has_default_user: bool,
 }
@@ -28,19 +28,19 @@ impl BuildEnvironment {
     /// directory and commands too.
     pub(super) async fn resolve_base(
         &self,
-        build: &Job,
+        build: &TemplateBuild,
         base: &BaseImage,
-        unpack_limit: Allowance,
+        unpack_limit: UnpackLimit,
     ) -> Result<ResolvedBase> {
         let text = base.name();
-        let name = match (Name::parse(text), base) {
+        let name = match (TemplateName::parse(text), base) {
             (Ok(name), BaseImage::Template(_)) => name.alias().map_or(name.to_string(), String::from),
             (Ok(name), _) => name.alias().unwrap_or(text).into(),
             (Err(_), _) => text.into(),
         };
         // A template that is named after its image would otherwise be built on its own last build.
         let is_itself = matches!(base, BaseImage::Image { .. })
-            && Name::parse(&name).is_ok_and(|name| build.names.contains(&name));
+            && TemplateName::parse(&name).is_ok_and(|name| build.names.contains(&name));
         let local = if is_itself { None } else { self.find_local(build, &name).await? };
         let mut contents = match (local, base) {
             (Some(contents), _) => contents,
@@ -64,18 +64,18 @@ impl BuildEnvironment {
     }
 
     /// Returns the image `name` if it is on this server. Another owner's image counts as absent.
-    async fn find_local(&self, build: &Job, name: &str) -> Result<Option<Contents>> {
+    async fn find_local(&self, build: &TemplateBuild, name: &str) -> Result<Option<ImageContents>> {
         let images = &self.tiers.images;
         let source = match images.look_up(name)? {
             None => return Ok(None),
-            Some(Found::Built(source)) => source,
-            Some(Found::Unbuilt(recipe)) => {
+            Some(ImageLookup::Built(source)) => source,
+            Some(ImageLookup::Unbuilt(recipe)) => {
                 ensure!(
                     self.builds_missing_images,
                     "the image {0} is not built; run `flashpan image build {0}` on the server",
                     recipe.name
                 );
-                images.source(name).await?
+                images.resolve_or_build(name).await?
             }
         };
         let contents = images.contents(&source).await?;
@@ -86,21 +86,21 @@ impl BuildEnvironment {
     /// build cache.
     async fn pull(
         &self,
-        build: &Job,
+        build: &TemplateBuild,
         reference: &Reference,
         login: Option<&RegistryLogin>,
-        unpack_limit: Allowance,
-    ) -> Result<Contents> {
+        unpack_limit: UnpackLimit,
+    ) -> Result<ImageContents> {
         let store = &self.tiers.images.store;
         let prefix = cache_key_prefix(&build.owner) + "pulled-";
         let proven = store
             .step_keys(&prefix)
             .into_iter()
-            .filter_map(|key| Some(store.step(&key)?.blob.digest))
+            .filter_map(|key| Some(store.cached_step(&key)?.blob.digest))
             .collect();
-        let egress = Errand::new(&build.audit_id, &build.constraints.network, &self.audit_log);
+        let egress = HostEgress::new(&build.audit_id, &build.constraints.network, &self.audit_log);
         let login = login.map(|login| (login.username.clone(), login.password.clone()));
-        let access = Stranger { client: egress.client(), login, proven };
+        let access = RestrictedAccess { client: egress.client(), login, fetched_before: proven };
         let pulled = pull::pull_as(Some(access), store, reference, false, unpack_limit).await;
         let manifest = pulled.map_err(|error| {
             let Some(denial) = egress.denials().pop() else { return error };

@@ -15,14 +15,13 @@ use tokio::sync::Notify;
 
 use super::build_log::{BuildLog, LogLevel};
 use super::format::uuid;
-use super::limits::{Size, StepConstraints};
-use super::name::Name;
+use super::limits::{StepConstraints, TemplateResources};
+use super::name::TemplateName;
 
 /// A `BuildStatus` is a build's place in the diagram above.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-// RENAME: BuildStatus
-pub enum Status {
+pub enum BuildStatus {
     Waiting,
     Building,
     Ready,
@@ -39,18 +38,16 @@ pub struct FailureReason {
 
 /// A `TemplateBuild` is one build of a template, from when it is opened until it is forgotten.
 #[derive(Debug)]
-// RENAME: TemplateBuild
-pub struct Job {
+pub struct TemplateBuild {
     /// This is the id of the build's audit record.
     pub(super) audit_id: String,
     /// This is the audit record's id, written as a UUID.
     pub id: String,
     pub(super) owner: OwnerId,
     /// These are one or more tags of a single template.
-    pub names: Vec<Name>,
+    pub names: Vec<TemplateName>,
     /// These are the resources that the caller asked for.
-    // RENAME: resources
-    pub size: Size,
+    pub resources: TemplateResources,
     pub(super) constraints: StepConstraints,
     pub created: SystemTime,
     cancellation: Notify,
@@ -60,32 +57,36 @@ pub struct Job {
 /// A `BuildState` is the part of a build that changes.
 #[derive(Debug)]
 pub struct BuildState {
-    pub status: Status,
+    pub status: BuildStatus,
     pub reason: Option<FailureReason>,
     /// This is the log that the client polls.
-    // RENAME: log
-    pub journal: BuildLog,
+    pub log: BuildLog,
     pub finished: Option<SystemTime>,
     step: String,
 }
 
-impl Job {
+impl TemplateBuild {
     /// Returns a build that waits for its steps.
-    pub(super) fn new(owner: &OwnerId, names: Vec<Name>, size: Size, constraints: StepConstraints) -> Job {
+    pub(super) fn new(
+        owner: &OwnerId,
+        names: Vec<TemplateName>,
+        size: TemplateResources,
+        constraints: StepConstraints,
+    ) -> TemplateBuild {
         let audit_id = flashpan_audit::new_id();
         let state = BuildState {
-            status: Status::Waiting,
+            status: BuildStatus::Waiting,
             reason: None,
-            journal: BuildLog::default(),
+            log: BuildLog::default(),
             finished: None,
             step: "base".into(),
         };
-        Job {
+        TemplateBuild {
             id: uuid(&audit_id),
             audit_id,
             owner: owner.clone(),
             names,
-            size,
+            resources: size,
             constraints,
             created: SystemTime::now(),
             cancellation: Notify::new(),
@@ -100,7 +101,7 @@ impl Job {
 
     /// Returns whether the build is queued or running.
     pub(super) fn is_building(&self) -> bool {
-        self.state().status == Status::Building
+        self.state().status == BuildStatus::Building
     }
 
     /// Asks the build's task to stop.
@@ -117,7 +118,7 @@ impl Job {
     pub(super) fn begin_step(&self, step: impl ToString, text: &str) {
         let mut state = self.state();
         state.step = step.to_string();
-        state.journal.begin_step(text);
+        state.log.begin_step(text);
     }
 
     /// Marks the build as ready, or as failed with the message `failure` and the last lines of the step's output.
@@ -125,14 +126,14 @@ impl Job {
         let mut state = self.state();
         state.finished = Some(SystemTime::now());
         let Some(cause) = failure else {
-            state.journal.write_message(LogLevel::Info, &format!("built {}", self.names[0]));
-            state.status = Status::Ready;
+            state.log.write_message(LogLevel::Info, &format!("built {}", self.names[0]));
+            state.status = BuildStatus::Ready;
             return;
         };
-        let lines = state.journal.last_lines();
-        state.journal.write_message(LogLevel::Error, &cause);
+        let lines = state.log.last_lines();
+        state.log.write_message(LogLevel::Error, &cause);
         let message = [cause].into_iter().chain(lines).collect::<Vec<_>>().join("\n");
-        state.status = Status::Error;
+        state.status = BuildStatus::Error;
         state.reason = Some(FailureReason { message, step: state.step.clone() });
     }
 
@@ -140,7 +141,7 @@ impl Job {
     pub(super) fn audit_fields(&self) -> Value {
         let limits = &self.constraints.limits;
         json!({
-            "id": self.audit_id, "key": self.owner, "names": self.names.iter().map(Name::to_string).collect::<Vec<_>>(),
+            "id": self.audit_id, "key": self.owner, "names": self.names.iter().map(TemplateName::to_string).collect::<Vec<_>>(),
             "network": self.constraints.network,
             "limits": {
                 "timeout_ms": limits.timeout.as_millis(),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
-use flashpan_audit::Log;
+use flashpan_audit::AuditLog;
 use flashpan_host::progress;
 use flashpan_host::store::remove_tree;
 use flashpan_image::name::Digest;
@@ -14,7 +14,7 @@ use flashpan_runtime::LayerTooLarge;
 use serde_json::{Value, json};
 use tokio::task::block_in_place;
 
-use super::build::Job;
+use super::build::TemplateBuild;
 use super::build_log::LogLevel;
 use super::environment::BuildEnvironment;
 use super::execute::execute_plan;
@@ -27,7 +27,7 @@ const BUILD_TIMEOUT: Duration = Duration::from_secs(3600);
 /// A `PendingAuditRecord` is a build's audit record that still lacks its outcome. If it is dropped unwritten, as when
 /// the server stops, the build is recorded as cancelled.
 struct PendingAuditRecord {
-    log: Log,
+    log: AuditLog,
     fields: Option<Value>,
 }
 
@@ -48,7 +48,7 @@ impl Drop for PendingAuditRecord {
 }
 
 /// Takes a build from the queue to its end: ready, failed or cancelled.
-pub(super) async fn run(environment: Arc<BuildEnvironment>, build: Arc<Job>, plan: BuildPlan) {
+pub(super) async fn run(environment: Arc<BuildEnvironment>, build: Arc<TemplateBuild>, plan: BuildPlan) {
     let mut fields = build.audit_fields();
     fields["tier"] = json!(environment.tier);
     fields["base"] = json!(plan.base.name());
@@ -57,8 +57,8 @@ pub(super) async fn run(environment: Arc<BuildEnvironment>, build: Arc<Job>, pla
     let dir = environment.tiers.scratch_dir().join(format!("build-{}", build.audit_id));
 
     let listener = Arc::clone(&build);
-    let building = progress::diverted(
-        Arc::new(move |text| listener.state().journal.write_message(LogLevel::Info, text)),
+    let building = progress::with_listener(
+        Arc::new(move |text| listener.state().log.write_message(LogLevel::Info, text)),
         build_and_tag(&environment, &build, &plan, &dir),
     );
     let outcome = tokio::select! {
@@ -87,24 +87,24 @@ pub(super) async fn run(environment: Arc<BuildEnvironment>, build: Arc<Job>, pla
 /// Waits for a permit, builds the image in `dir`, and gives the image the build's tags.
 async fn build_and_tag(
     environment: &BuildEnvironment,
-    build: &Job,
+    build: &TemplateBuild,
     plan: &BuildPlan,
     dir: &Path,
 ) -> Result<Digest> {
     let _permit = environment.running_builds.acquire(&*environment.principals.resolve(&build.owner)?).await;
     let owner = environment.principals.resolve(&build.owner)?;
-    let current = StepConstraints::new(&owner.rules()?.constraints, build.size)?;
+    let current = StepConstraints::new(&owner.rules()?.constraints, build.resources)?;
     ensure!(
         current.is_same_as(&build.constraints),
         "the key's ceilings have changed since this build was opened; build it again"
     );
-    environment.resources.disk.in_both(0)?;
+    environment.resources.disk.check_both(0)?;
     let _hold = block_in_place(|| environment.tiers.images.store.hold())?;
     let image = tokio::time::timeout(BUILD_TIMEOUT, execute_plan(environment, build, plan, dir))
         .await
         .map_err(|_| anyhow!("the build took more than an hour; build a part as a template of its own"))??;
     // An image gets a name only if the audit log can record its build.
-    environment.audit_log.check()?;
+    environment.audit_log.check_writable()?;
     let catalog = environment.catalog(&build.owner);
     if let Err(error) = block_in_place(|| catalog.add_build(&build.names, &image.manifest, &build.id)) {
         catalog.discard_unnamed(&image.manifest.digest)?;
@@ -130,14 +130,14 @@ fn failure_message(error: &anyhow::Error) -> String {
 
 #[cfg(test)]
 mod tests {
-    use flashpan_image::tree::Allowance;
+    use flashpan_image::tree::UnpackLimit;
 
     use super::*;
 
     #[test]
     fn a_size_limit_is_explained_without_a_command_line_flag() {
         assert_eq!(
-            failure_message(&Allowance::exceeded(1 << 20).context("step 1")),
+            failure_message(&UnpackLimit::exceeded(1 << 20).context("step 1")),
             "step 1: it unpacks to more than the 1 MiB allowed for it; make the template smaller"
         );
         assert_eq!(

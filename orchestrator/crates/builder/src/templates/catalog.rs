@@ -7,14 +7,14 @@ use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use flashpan_image::name::Digest;
-use flashpan_image::oci::{self, CPUS_LABEL, Config, Descriptor, OWNER_LABEL};
-use flashpan_image::{Images, shipped, stale};
+use flashpan_image::oci::{self, CPUS_LABEL, Descriptor, ImageConfig, OWNER_LABEL};
+use flashpan_image::{ImageCatalog, shipped, stale};
 use flashpan_types::OwnerId;
 use flashpan_types::policy::{DEFAULT_MEMORY_MIB, quote};
 
-use super::error::Error;
+use super::error::TemplateError;
 use super::format::{timestamp, uuid};
-use super::name::Name;
+use super::name::TemplateName;
 
 /// These bound each owner's templates.
 const MAX_NAMES: usize = 256;
@@ -27,15 +27,14 @@ const ADDED_ANNOTATION: &str = "flashpan.added";
 /// A `TemplateCatalog` is the image store as one owner sees it. Its methods read and write files, so they block.
 #[derive(Debug, Clone, Copy)]
 pub struct TemplateCatalog<'a> {
-    pub(super) images: &'a Images,
+    pub(super) images: &'a ImageCatalog,
     pub(super) owner: &'a OwnerId,
 }
 
 /// A `TemplateTag` is one tag of a template, with the build that the tag names.
 #[derive(Debug, Clone)]
-// RENAME: TemplateTag
-pub struct Tagged {
-    pub name: Name,
+pub struct TemplateTag {
+    pub name: TemplateName,
     pub build_id: String,
     /// This is when the tag was given, in RFC 3339.
     pub added: String,
@@ -45,10 +44,10 @@ pub struct Tagged {
     pub is_own: bool,
 }
 
-impl Tagged {
+impl TemplateTag {
     /// Describes an image as if no template build had made it: its build id comes from its digest.
-    fn from_image(name: Name, digest: &Digest, config: &Config) -> Tagged {
-        Tagged {
+    fn from_image(name: TemplateName, digest: &Digest, config: &ImageConfig) -> TemplateTag {
+        TemplateTag {
             name,
             build_id: uuid(digest.hex()),
             added: timestamp(SystemTime::UNIX_EPOCH),
@@ -59,12 +58,12 @@ impl Tagged {
     }
 }
 
-fn name_of(entry: &Descriptor) -> Name {
-    Name::from_stored(entry.annotations.get(oci::NAME).map_or("", String::as_str))
+fn name_of(entry: &Descriptor) -> TemplateName {
+    TemplateName::from_stored(entry.annotations.get(oci::NAME_ANNOTATION).map_or("", String::as_str))
 }
 
-fn not_found(name: &impl ToString) -> Error {
-    Error::NotFound(format!(
+fn not_found(name: &impl ToString) -> TemplateError {
+    TemplateError::NotFound(format!(
         "there is no template {}; GET /v2/templates lists them",
         quote(&name.to_string())
     ))
@@ -76,17 +75,17 @@ impl TemplateCatalog<'_> {
     }
 
     /// Returns whether the image is the operator's or this owner's.
-    pub(super) fn can_see(&self, config: &Config) -> bool {
+    pub(super) fn can_see(&self, config: &ImageConfig) -> bool {
         config.config.labels.get(OWNER_LABEL).is_none_or(|owner| owner == self.owner.as_str())
     }
 
     /// Returns the visible tags among the wanted entries: the default tag first, and then the newest.
-    fn select(&self, is_wanted: impl Fn(&Descriptor) -> bool) -> Result<Vec<Tagged>, Error> {
+    fn select(&self, is_wanted: impl Fn(&Descriptor) -> bool) -> Result<Vec<TemplateTag>, TemplateError> {
         let _hold = self.images.store.hold()?;
         let mut found = Vec::new();
         for entry in self.images.store.index()?.manifests.iter().rev().filter(|entry| is_wanted(entry)) {
             let config = self.images.store.contents(&entry.digest)?.config;
-            let mut tagged = Tagged::from_image(name_of(entry), &entry.digest, &config);
+            let mut tagged = TemplateTag::from_image(name_of(entry), &entry.digest, &config);
             tagged.is_own = self.owns(entry);
             tagged.build_id = entry.annotations.get(BUILD_ANNOTATION).cloned().unwrap_or(tagged.build_id);
             tagged.added = entry.annotations.get(ADDED_ANNOTATION).cloned().unwrap_or(tagged.added);
@@ -99,8 +98,7 @@ impl TemplateCatalog<'_> {
     }
 
     /// Returns the tags of each of the owner's templates, by the template's name.
-    // RENAME: list_own
-    pub fn all(&self) -> Result<BTreeMap<String, Vec<Tagged>>, Error> {
+    pub fn list_own(&self) -> Result<BTreeMap<String, Vec<TemplateTag>>, TemplateError> {
         let mut templates = BTreeMap::<_, Vec<_>>::new();
         for tagged in self.select(|entry| self.owns(entry))? {
             templates.entry(tagged.name.template.clone()).or_default().push(tagged);
@@ -109,23 +107,27 @@ impl TemplateCatalog<'_> {
     }
 
     /// Returns every tag of the template, whichever tag `name` has. The list is never empty.
-    pub fn tags(&self, name: &Name) -> Result<Vec<Tagged>, Error> {
+    pub fn tags(&self, name: &TemplateName) -> Result<Vec<TemplateTag>, TemplateError> {
         if let Some(recipe) = shipped::find(name.alias().unwrap_or(&name.template)) {
             let digest = recipe.current(&self.images.cache)?.unwrap_or(Digest::of(recipe.name.as_bytes()));
-            return Ok(vec![Tagged::from_image(Name::from_stored(recipe.name), &digest, &recipe.config)]);
+            return Ok(vec![TemplateTag::from_image(
+                TemplateName::from_stored(recipe.name),
+                &digest,
+                &recipe.config,
+            )]);
         }
         let found = self.select(|entry| name_of(entry).template == name.template)?;
         if found.is_empty() { Err(not_found(&name.template)) } else { Ok(found) }
     }
 
     /// Returns the tag that `name` has. For a name without a tag, returns the default tag or else the newest.
-    pub fn find(&self, name: &Name) -> Result<Tagged, Error> {
-        let is_selected = |tagged: &Tagged| name.tag.is_none() || tagged.name.tag == name.tag;
+    pub fn find(&self, name: &TemplateName) -> Result<TemplateTag, TemplateError> {
+        let is_selected = |tagged: &TemplateTag| name.tag.is_none() || tagged.name.tag == name.tag;
         self.tags(name)?.into_iter().find(is_selected).ok_or_else(|| not_found(name))
     }
 
     /// Refuses names that the owner may not take, or has no room for. The names are tags of one template.
-    pub(super) fn check_available(&self, names: &[Name]) -> Result<(), Error> {
+    pub(super) fn check_available(&self, names: &[TemplateName]) -> Result<(), TemplateError> {
         let store = &self.images.store;
         let _hold = store.hold()?;
         let entries = store.index()?.manifests;
@@ -140,7 +142,7 @@ impl TemplateCatalog<'_> {
             );
         }
         if blobs.values().sum::<u64>() > MAX_STORED_BYTES {
-            return Err(Error::Forbidden(format!(
+            return Err(TemplateError::Forbidden(format!(
                 "this key's templates take over {} GiB; delete some",
                 MAX_STORED_BYTES >> 30
             )));
@@ -148,17 +150,17 @@ impl TemplateCatalog<'_> {
         self.check_names(&entries, names)
     }
 
-    fn check_names(&self, entries: &[Descriptor], names: &[Name]) -> Result<(), Error> {
+    fn check_names(&self, entries: &[Descriptor], names: &[TemplateName]) -> Result<(), TemplateError> {
         let Some(first) = names.first() else { return Ok(()) };
         let (own, others): (Vec<_>, Vec<_>) = entries.iter().partition(|entry| self.owns(entry));
         if first.is_reserved() || others.iter().any(|entry| name_of(entry).template == first.template) {
-            return Err(Error::Taken(format!(
+            return Err(TemplateError::NameTaken(format!(
                 "the name {} is taken or reserved; choose another",
                 quote(&first.template)
             )));
         }
         if own.iter().filter(|entry| !names.contains(&name_of(entry))).count() + names.len() > MAX_NAMES {
-            return Err(Error::Forbidden(format!(
+            return Err(TemplateError::Forbidden(format!(
                 "a key may have {MAX_NAMES} templates and tags; delete some"
             )));
         }
@@ -168,8 +170,8 @@ impl TemplateCatalog<'_> {
     /// Applies `change` under the index's lock, and then retires the digests that are left with no name.
     fn edit_index<T>(
         &self,
-        change: impl FnOnce(&mut Vec<Descriptor>) -> Result<T, Error>,
-    ) -> Result<T, Error> {
+        change: impl FnOnce(&mut Vec<Descriptor>) -> Result<T, TemplateError>,
+    ) -> Result<T, TemplateError> {
         let _hold = self.images.store.hold()?;
         let (outcome, orphans) = self.images.store.edit(|entries| {
             let mut before = entries.clone();
@@ -186,16 +188,16 @@ impl TemplateCatalog<'_> {
     fn insert_tags(
         &self,
         entries: &mut Vec<Descriptor>,
-        names: &[Name],
+        names: &[TemplateName],
         image: &Descriptor,
         build_id: &str,
-    ) -> Result<(), Error> {
+    ) -> Result<(), TemplateError> {
         self.check_names(entries, names)?;
         entries.retain(|entry| !names.contains(&name_of(entry)));
         let added = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
         entries.extend(names.iter().map(|name| {
             let pairs = [
-                (oci::NAME, &*name.to_string()),
+                (oci::NAME_ANNOTATION, &*name.to_string()),
                 (ADDED_ANNOTATION, &added),
                 (OWNER_ANNOTATION, self.owner.as_str()),
                 (BUILD_ANNOTATION, build_id),
@@ -207,8 +209,13 @@ impl TemplateCatalog<'_> {
     }
 
     /// Gives a finished build its names. The image is never marked as trusted.
-    pub(super) fn add_build(&self, names: &[Name], image: &Descriptor, build_id: &str) -> Result<(), Error> {
-        stale::spare(&self.images.cache, &image.digest);
+    pub(super) fn add_build(
+        &self,
+        names: &[TemplateName],
+        image: &Descriptor,
+        build_id: &str,
+    ) -> Result<(), TemplateError> {
+        stale::unmark(&self.images.cache, &image.digest);
         self.edit_index(|entries| self.insert_tags(entries, names, image, build_id))
     }
 
@@ -219,8 +226,7 @@ impl TemplateCatalog<'_> {
     }
 
     /// Gives more tags to the build that `target` names, and returns the build's id.
-    // RENAME: add_tags
-    pub fn tag(&self, target: &Name, names: &[Name]) -> Result<String, Error> {
+    pub fn add_tags(&self, target: &TemplateName, names: &[TemplateName]) -> Result<String, TemplateError> {
         self.require_own(target)?;
         self.edit_index(|entries| {
             let found = entries.iter().find(|entry| self.owns(entry) && name_of(entry) == *target);
@@ -231,19 +237,23 @@ impl TemplateCatalog<'_> {
     }
 
     /// Removes the selected tags of the owner's template, and returns whether there were any.
-    pub(super) fn remove(&self, template: &Name, is_selected: impl Fn(&Name) -> bool) -> Result<bool, Error> {
+    pub(super) fn remove(
+        &self,
+        template: &TemplateName,
+        is_selected: impl Fn(&TemplateName) -> bool,
+    ) -> Result<bool, TemplateError> {
         self.require_own(template)?;
-        let is_removed = |name: Name| name.template == template.template && is_selected(&name);
+        let is_removed = |name: TemplateName| name.template == template.template && is_selected(&name);
         self.edit_index(|entries| {
             Ok(entries.extract_if(.., |entry| self.owns(entry) && is_removed(name_of(entry))).count() > 0)
         })
     }
 
-    fn require_own(&self, name: &Name) -> Result<(), Error> {
+    fn require_own(&self, name: &TemplateName) -> Result<(), TemplateError> {
         if self.tags(name)?.iter().any(|tagged| tagged.is_own) {
             return Ok(());
         }
-        Err(Error::Forbidden(format!(
+        Err(TemplateError::Forbidden(format!(
             "{} is the operator's image, which only `flashpan image` on the server can change",
             quote(&name.template)
         )))

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use flashpan_audit::Log;
+use flashpan_audit::AuditLog;
 use flashpan_runtime::{HostResources, Principals, Proxy, Quota, Tiers};
 use flashpan_types::OwnerId;
 use flashpan_types::policy::Tier;
@@ -24,7 +24,7 @@ pub(super) struct BuildEnvironment {
     pub builds_missing_images: bool,
     pub principals: Arc<Principals>,
     pub resources: HostResources,
-    pub audit_log: Log,
+    pub audit_log: AuditLog,
     pub proxy: Proxy,
     /// A build holds a permit of this quota while it runs.
     pub running_builds: Quota,
@@ -41,7 +41,7 @@ impl BuildEnvironment {
     pub fn trim_build_cache(&self, owner: &OwnerId) -> anyhow::Result<()> {
         let store = &self.tiers.images.store;
         store.trim_steps(&cache_key_prefix(owner), MAX_CACHED_STEPS, MAX_CACHED_BYTES)?;
-        store.collect(false)?;
+        store.collect_garbage(false)?;
         Ok(())
     }
 }

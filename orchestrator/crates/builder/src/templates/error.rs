@@ -3,13 +3,11 @@
 use flashpan_types::policy::InvalidRequest;
 
 /// An uploaded archive may have this many bytes.
-// RENAME: MAX_UPLOAD_BYTES
-pub const MAX_UPLOAD: u64 = 1 << 30;
+pub const MAX_UPLOAD_BYTES: u64 = 1 << 30;
 
 /// A `TemplateError` says why a request about templates was refused or failed.
 #[derive(Debug, thiserror::Error)]
-// RENAME: TemplateError
-pub enum Error {
+pub enum TemplateError {
     #[error(transparent)]
     Invalid(#[from] InvalidRequest),
     #[error("{0}")]
@@ -19,17 +17,14 @@ pub enum Error {
     Forbidden(String),
     /// The name is reserved, or belongs to someone else.
     #[error("{0}")]
-    // RENAME: NameTaken
-    Taken(String),
+    NameTaken(String),
     /// The owner's builds under way use up a limit, so a retry may succeed.
     #[error("{0}")]
     Busy(String),
     /// An uploaded archive exceeds its limit.
-    #[error("the archive exceeds {} MiB; copy less in one step", MAX_UPLOAD >> 20)]
-    // RENAME: UploadTooLarge
-    TooLarge,
+    #[error("the archive exceeds {} MiB; copy less in one step", MAX_UPLOAD_BYTES >> 20)]
+    UploadTooLarge,
     /// The server failed.
     #[error("{0:#}")]
-    // RENAME: Internal
-    Broken(#[from] anyhow::Error),
+    Internal(#[from] anyhow::Error),
 }

@@ -4,13 +4,13 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use flashpan_image::oci::{CPUS_LABEL, MEMORY_LABEL, OWNER_LABEL, READY_LABEL, START_LABEL};
-use flashpan_image::tree::Allowance;
+use flashpan_image::tree::UnpackLimit;
 use flashpan_runtime::BuildSandboxes;
 use flashpan_types::policy::quote;
 use tokio::task::block_in_place;
 
 use super::archive;
-use super::build::Job;
+use super::build::TemplateBuild;
 use super::environment::BuildEnvironment;
 use super::plan::{BuildPlan, StepAction};
 use crate::lexer::Lexer;
@@ -40,12 +40,12 @@ fn expand(stage: &Stage, text: &str) -> Result<String> {
 /// Builds the plan's image in `dir`, and stores it. The caller holds the image store, and removes `dir`.
 pub(super) async fn execute_plan(
     environment: &BuildEnvironment,
-    build: &Job,
+    build: &TemplateBuild,
     plan: &BuildPlan,
     dir: &Path,
 ) -> Result<BuiltImage> {
-    let unpack_limit = Allowance::new(Some(MAX_SIZE_MIB));
-    let mut output = |stream, bytes: Vec<u8>| build.state().journal.write_output(stream, &bytes);
+    let unpack_limit = UnpackLimit::new(Some(MAX_SIZE_MIB));
+    let mut output = |stream, bytes: Vec<u8>| build.state().log.write_output(stream, &bytes);
     let mut executor = StepExecutor {
         tiers: &environment.tiers,
         sandboxes: &BuildSandboxes {
@@ -173,7 +173,7 @@ async fn run_as_root(executor: &mut StepExecutor<'_>, stage: &mut Stage, argv: V
 }
 
 /// Records the template's owner, commands and resources in the image's labels.
-fn set_labels(stage: &mut Stage, build: &Job, plan: &BuildPlan) {
+fn set_labels(stage: &mut Stage, build: &TemplateBuild, plan: &BuildPlan) {
     let labels = &mut stage.contents.config.config.labels;
     if plan.start_command.is_some() || plan.ready_command.is_some() {
         // The two commands go together, so a new value for either replaces both of the base's.
@@ -183,8 +183,8 @@ fn set_labels(stage: &mut Stage, build: &Job, plan: &BuildPlan) {
         (OWNER_LABEL, Some(build.owner.to_string())),
         (START_LABEL, plan.start_command.clone()),
         (READY_LABEL, plan.ready_command.clone()),
-        (CPUS_LABEL, build.size.cpus.map(|count| count.to_string())),
-        (MEMORY_LABEL, build.size.memory_mib.map(|mib| mib.to_string())),
+        (CPUS_LABEL, build.resources.cpus.map(|count| count.to_string())),
+        (MEMORY_LABEL, build.resources.memory_mib.map(|mib| mib.to_string())),
     ];
     labels.extend(named.into_iter().filter_map(|(label, value)| Some((label.into(), value?))));
 }

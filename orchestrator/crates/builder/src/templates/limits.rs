@@ -1,8 +1,8 @@
 //! Derives the limits and network of a template's build from the operator's ceilings.
 
 use flashpan_types::policy::{
-    Constraints, InvalidRequest, Limits, MEMORY_RANGE, Network, RequestedLimits, RequestedNetwork,
-    RequestedPolicy, Rule, RunOptions, Syscalls,
+    Constraints, EgressRule, InvalidRequest, Limits, MEMORY_RANGE_MIB, NetworkPolicy, RequestedLimits,
+    RequestedNetwork, RequestedPolicy, RunOptions, Syscalls,
 };
 use serde_json::json;
 
@@ -11,8 +11,7 @@ const MIN_MEMORY_MIB: u32 = 128;
 
 /// `TemplateResources` holds the CPUs and memory that the caller asks for the template's sandboxes.
 #[derive(Debug, Clone, Copy, Default)]
-// RENAME: TemplateResources
-pub struct Size {
+pub struct TemplateResources {
     pub cpus: Option<u32>,
     pub memory_mib: Option<u32>,
 }
@@ -26,7 +25,7 @@ fn capped<T: PartialOrd>(default: T, ceiling: Option<T>) -> Option<T> {
 #[derive(Debug)]
 pub(super) struct StepConstraints {
     pub limits: Limits,
-    pub network: Network,
+    pub network: NetworkPolicy,
 }
 
 impl StepConstraints {
@@ -36,16 +35,19 @@ impl StepConstraints {
     }
 
     /// Returns the limits that the ceilings leave for a step, with all the hosts that any request could allow.
-    pub fn new(constraints: &Constraints, size: Size) -> Result<StepConstraints, InvalidRequest> {
+    pub fn new(
+        constraints: &Constraints,
+        size: TemplateResources,
+    ) -> Result<StepConstraints, InvalidRequest> {
         let RunOptions { timeout, limits: max_limits, policy: widest, .. } = constraints.ceilings();
         if let Some(field) = unenforceable_ceiling(widest) {
             let message = format!(
                 "the ceiling `ceilings.policy.{field}` cannot be held in a build; ask the operator to run `flashpan image build`"
             );
-            return Err(InvalidRequest::new(InvalidRequest::CEILING, message));
+            return Err(InvalidRequest::new(InvalidRequest::CEILING_EXCEEDED, message));
         }
         if size.memory_mib.is_some_and(|mib| mib < MIN_MEMORY_MIB) {
-            let message = format!("`memoryMB` must be from {MIN_MEMORY_MIB} to {}", MEMORY_RANGE.end());
+            let message = format!("`memoryMB` must be from {MIN_MEMORY_MIB} to {}", MEMORY_RANGE_MIB.end());
             return Err(InvalidRequest::new("invalid_limit", message));
         }
         let limits = RequestedLimits {
@@ -63,8 +65,8 @@ impl StepConstraints {
         // With no list, only the operator's private server lets a request allow anything.
         let unlisted = || {
             constraints
-                .could_allow(Some(&Rule::PUBLIC))
-                .then(|| Rule::PUBLIC.to_string())
+                .could_allow(Some(&EgressRule::PUBLIC))
+                .then(|| EgressRule::PUBLIC.to_string())
                 .into_iter()
                 .collect()
         };
@@ -78,7 +80,7 @@ impl StepConstraints {
             ..RunOptions::default()
         })?;
         // With secrets a step would be given the proxy's certificate authority, and the image would keep it.
-        Ok(StepConstraints { limits, network: Network { secrets: Vec::new(), ..policy.network } })
+        Ok(StepConstraints { limits, network: NetworkPolicy { secrets: Vec::new(), ..policy.network } })
     }
 }
 

@@ -19,11 +19,11 @@ mod plan;
 mod service;
 mod uploads;
 
-pub use self::build::{Job, Status};
-pub use self::catalog::{Tagged, TemplateCatalog};
-pub use self::error::{Error, MAX_UPLOAD};
+pub use self::build::{BuildStatus, TemplateBuild};
+pub use self::catalog::{TemplateCatalog, TemplateTag};
+pub use self::error::{MAX_UPLOAD_BYTES, TemplateError};
 pub use self::format::timestamp;
-pub use self::limits::Size;
-pub use self::name::Name;
+pub use self::limits::TemplateResources;
+pub use self::name::TemplateName;
 pub use self::plan::RequestedPlan;
-pub use self::service::Templates;
+pub use self::service::TemplateService;

@@ -22,8 +22,7 @@ const ROUTES: [&str; 2] = ["aliases", "tags"];
 
 /// A `TemplateName` is the name of a template with one of its tags.
 #[derive(Debug, Clone, PartialEq, Eq)]
-// RENAME: TemplateName
-pub struct Name {
+pub struct TemplateName {
     pub template: String,
     /// This is `None` for the default tag, which E2B calls `default` and Docker calls `latest`.
     pub tag: Option<String>,
@@ -33,10 +32,10 @@ fn invalid(message: String) -> InvalidRequest {
     InvalidRequest::new("invalid_name", message)
 }
 
-impl Name {
+impl TemplateName {
     /// Parses `NAME` or `NAME:TAG`. As in E2B, the template's name is taken in lower case.
-    pub fn parse(text: &str) -> Result<Name, InvalidRequest> {
-        let Name { template, tag } = Name::from_stored(text);
+    pub fn parse(text: &str) -> Result<TemplateName, InvalidRequest> {
+        let TemplateName { template, tag } = TemplateName::from_stored(text);
         let reference = template.to_lowercase().parse::<Reference>().ok().filter(|reference| {
             reference.registry == DOCKER_HUB && !template.contains([':', '@']) && template.len() <= MAX_NAME
         });
@@ -46,24 +45,25 @@ impl Name {
                 quote(text)
             ))
         })?;
-        Name { template: reference.to_string(), tag: None }.with_tag(tag.as_deref().unwrap_or(DEFAULT_TAG))
+        TemplateName { template: reference.to_string(), tag: None }
+            .with_tag(tag.as_deref().unwrap_or(DEFAULT_TAG))
     }
 
     /// Splits a name from the image store's index, without validating it.
-    pub fn from_stored(text: &str) -> Name {
+    pub fn from_stored(text: &str) -> TemplateName {
         match text.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')) {
-            Some((template, tag)) => Name { template: template.into(), tag: Some(tag.into()) },
-            None => Name { template: text.into(), tag: None },
+            Some((template, tag)) => TemplateName { template: template.into(), tag: Some(tag.into()) },
+            None => TemplateName { template: text.into(), tag: None },
         }
     }
 
     /// Returns the same template's name with another tag.
-    pub fn with_tag(&self, tag: &str) -> Result<Name, InvalidRequest> {
+    pub fn with_tag(&self, tag: &str) -> Result<TemplateName, InvalidRequest> {
         if tag.contains(['/', '@']) || format!("a:{tag}").parse::<Reference>().is_err() {
             return Err(invalid(format!("{} is no tag; use letters, digits, `_`, `.` and `-`", quote(tag))));
         }
         let tag = Some(tag.to_owned()).filter(|tag| tag != DEFAULT_TAG && tag != "latest");
-        Ok(Name { template: self.template.clone(), tag })
+        Ok(TemplateName { template: self.template.clone(), tag })
     }
 
     /// Returns the tag as E2B writes it.
@@ -89,7 +89,7 @@ impl Name {
     }
 }
 
-impl fmt::Display for Name {
+impl fmt::Display for TemplateName {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(&self.template)?;
         if let Some(tag) = &self.tag {
@@ -112,7 +112,7 @@ mod tests {
             ("team/app:V1", "team/app:V1"),
             ("docker.io/library/app", "app"),
         ] {
-            assert_eq!(Name::parse(text).unwrap().to_string(), shown);
+            assert_eq!(TemplateName::parse(text).unwrap().to_string(), shown);
         }
     }
 
@@ -120,7 +120,7 @@ mod tests {
     fn a_registry_a_digest_or_a_path_is_no_name() {
         let pinned = format!("app@sha256:{}", "0".repeat(64));
         for text in ["", ":v1", "app:", "a:b:c", "ghcr.io/app", "../app", "a:1/b", &pinned] {
-            Name::parse(text).unwrap_err();
+            TemplateName::parse(text).unwrap_err();
         }
     }
 }

@@ -7,13 +7,13 @@ use flashpan_runtime::{HostResources, Principal, Principals, Quota, Runner, Tier
 use flashpan_types::OwnerId;
 use flashpan_types::policy::{InvalidRequest, quote};
 
-use super::build::{Job, Status};
+use super::build::{BuildStatus, TemplateBuild};
 use super::build_task;
 use super::catalog::TemplateCatalog;
 use super::environment::BuildEnvironment;
-use super::error::Error;
-use super::limits::{Size, StepConstraints};
-use super::name::Name;
+use super::error::TemplateError;
+use super::limits::{StepConstraints, TemplateResources};
+use super::name::TemplateName;
 use super::plan::{BuildPlan, RequestedPlan};
 use super::uploads::UploadStore;
 use crate::step_executor::cache_key_prefix;
@@ -31,22 +31,21 @@ const EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
 
 /// The `TemplateService` builds and keeps the templates of all owners on this server.
 #[derive(Debug)]
-// RENAME: TemplateService
-pub struct Templates {
+pub struct TemplateService {
     environment: Arc<BuildEnvironment>,
     pub uploads: UploadStore,
     /// These are the builds that are remembered, oldest first.
-    all_builds: Mutex<Vec<Arc<Job>>>,
+    all_builds: Mutex<Vec<Arc<TemplateBuild>>>,
 }
 
-impl Templates {
+impl TemplateService {
     /// Creates the service, and spawns the task that expires old uploads and builds.
     pub fn start(
         tiers: Tiers,
         runner: &Runner,
         principals: Arc<Principals>,
         resources: HostResources,
-    ) -> Arc<Templates> {
+    ) -> Arc<TemplateService> {
         let uploads = UploadStore::new(tiers.scratch_dir().join("uploads"));
         let environment = Arc::new(BuildEnvironment {
             tiers,
@@ -58,12 +57,12 @@ impl Templates {
             proxy: runner.proxy.clone(),
             running_builds: Quota::new(MAX_RUNNING_BUILDS),
         });
-        let templates = Arc::new(Templates { environment, uploads, all_builds: Mutex::default() });
-        tokio::spawn(Templates::expire_periodically(Arc::downgrade(&templates)));
+        let templates = Arc::new(TemplateService { environment, uploads, all_builds: Mutex::default() });
+        tokio::spawn(TemplateService::expire_periodically(Arc::downgrade(&templates)));
         templates
     }
 
-    async fn expire_periodically(templates: Weak<Templates>) {
+    async fn expire_periodically(templates: Weak<TemplateService>) {
         loop {
             tokio::time::sleep(EXPIRY_INTERVAL).await;
             let Some(templates) = templates.upgrade() else { return };
@@ -74,19 +73,22 @@ impl Templates {
         }
     }
 
-    fn lock_builds(&self) -> MutexGuard<'_, Vec<Arc<Job>>> {
+    fn lock_builds(&self) -> MutexGuard<'_, Vec<Arc<TemplateBuild>>> {
         self.all_builds.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Returns the templates as `owner` sees them.
-    // RENAME: catalog
-    pub fn shelf<'a>(&'a self, owner: &'a OwnerId) -> TemplateCatalog<'a> {
+    pub fn catalog<'a>(&'a self, owner: &'a OwnerId) -> TemplateCatalog<'a> {
         self.environment.catalog(owner)
     }
 
     /// Opens a build, which then waits for its steps. `names` are one or more tags of a single template.
-    // RENAME: open_build
-    pub fn open(&self, caller: &Principal, names: Vec<Name>, size: Size) -> Result<Arc<Job>, Error> {
+    pub fn open_build(
+        &self,
+        caller: &Principal,
+        names: Vec<TemplateName>,
+        size: TemplateResources,
+    ) -> Result<Arc<TemplateBuild>, TemplateError> {
         let owner = caller.id();
         if !self.environment.tiers.can_build(self.environment.tier) {
             let message = "templates are built on tier vm, or on tier container without `container.runtime`; \
@@ -95,8 +97,8 @@ impl Templates {
         }
         let constraints =
             StepConstraints::new(&caller.rules().map_err(anyhow::Error::from)?.constraints, size)?;
-        self.shelf(owner).check_available(&names)?;
-        let build = Arc::new(Job::new(owner, names, size, constraints));
+        self.catalog(owner).check_available(&names)?;
+        let build = Arc::new(TemplateBuild::new(owner, names, size, constraints));
         let mut builds = self.lock_builds();
         if builds.iter().filter(|build| build.owner == *owner).count() >= MAX_RETAINED_BUILDS
             && let Some(oldest) =
@@ -109,10 +111,10 @@ impl Templates {
     }
 
     /// Returns the owner's remembered builds of a template, newest first.
-    // RENAME: list_builds
-    pub fn builds(&self, owner: &OwnerId, template: &Name) -> Vec<Arc<Job>> {
-        let is_selected =
-            |build: &&Arc<Job>| build.owner == *owner && build.names[0].template == template.template;
+    pub fn list_builds(&self, owner: &OwnerId, template: &TemplateName) -> Vec<Arc<TemplateBuild>> {
+        let is_selected = |build: &&Arc<TemplateBuild>| {
+            build.owner == *owner && build.names[0].template == template.template
+        };
         self.lock_builds().iter().rev().filter(is_selected).cloned().collect()
     }
 
@@ -122,16 +124,19 @@ impl Templates {
     }
 
     /// Returns how many builds are queued or running.
-    // RENAME: active_build_count
-    pub fn building(&self) -> usize {
+    pub fn active_build_count(&self) -> usize {
         self.lock_builds().iter().filter(|build| build.is_building()).count()
     }
 
     /// Returns the owner's build of `template` that has this id.
-    // RENAME: find_build
-    pub fn build(&self, owner: &OwnerId, template: &Name, id: &str) -> Result<Arc<Job>, Error> {
-        self.builds(owner, template).into_iter().find(|build| build.id == id).ok_or_else(|| {
-            Error::NotFound(format!(
+    pub fn find_build(
+        &self,
+        owner: &OwnerId,
+        template: &TemplateName,
+        id: &str,
+    ) -> Result<Arc<TemplateBuild>, TemplateError> {
+        self.list_builds(owner, template).into_iter().find(|build| build.id == id).ok_or_else(|| {
+            TemplateError::NotFound(format!(
                 "{} has no build {}; old ones are forgotten, and all at a restart, so build it again",
                 quote(&template.template),
                 quote(id)
@@ -141,57 +146,62 @@ impl Templates {
 
     /// Gives an open build its steps, and queues it. As in E2B, the build supersedes those under way that would take
     /// one of its tags.
-    // RENAME: start_build
-    pub fn launch(&self, build: Arc<Job>, requested: RequestedPlan) -> Result<(), Error> {
+    pub fn start_build(
+        &self,
+        build: Arc<TemplateBuild>,
+        requested: RequestedPlan,
+    ) -> Result<(), TemplateError> {
         let plan = BuildPlan::new(requested, |hash| self.uploads.get(&build.owner, hash))?;
-        self.environment.audit_log.check()?;
+        self.environment.audit_log.check_writable()?;
         let builds = self.lock_builds();
         let active: Vec<_> =
             builds.iter().filter(|other| other.owner == build.owner && other.is_building()).collect();
-        if build.state().status != Status::Waiting || !builds.iter().any(|other| Arc::ptr_eq(other, &build)) {
+        if build.state().status != BuildStatus::Waiting
+            || !builds.iter().any(|other| Arc::ptr_eq(other, &build))
+        {
             return Err(InvalidRequest::new(
                 "already_started",
                 "this build has had its steps; POST /v3/templates opens another",
             )
             .into());
         } else if active.len() >= MAX_ACTIVE_BUILDS {
-            return Err(Error::Busy(format!(
+            return Err(TemplateError::Busy(format!(
                 "this key has {MAX_ACTIVE_BUILDS} builds under way; retry when one has ended"
             )));
         }
         for other in active.iter().filter(|other| other.names.iter().any(|name| build.names.contains(name))) {
             other.cancel();
         }
-        build.state().status = Status::Building;
+        build.state().status = BuildStatus::Building;
         tokio::spawn(build_task::run(Arc::clone(&self.environment), build, plan));
         Ok(())
     }
 
     /// Removes the selected tags of a template, and cancels their builds. This blocks.
-    // RENAME: remove_tags
-    pub fn remove(
+    pub fn remove_tags(
         &self,
         owner: &OwnerId,
-        template: &Name,
-        is_selected: impl Fn(&Name) -> bool,
-    ) -> Result<(), Error> {
-        let mut builds = self.builds(owner, template);
+        template: &TemplateName,
+        is_selected: impl Fn(&TemplateName) -> bool,
+    ) -> Result<(), TemplateError> {
+        let mut builds = self.list_builds(owner, template);
         builds.retain(|build| build.is_building() && build.names.iter().any(&is_selected));
         for build in &builds {
             build.cancel();
         }
-        match self.shelf(owner).remove(template, is_selected) {
+        match self.catalog(owner).remove(template, is_selected) {
             Ok(true) => Ok(self.environment.trim_build_cache(owner)?),
-            Ok(false) | Err(Error::NotFound(_)) if !builds.is_empty() => Ok(()),
-            Ok(false) => Err(Error::NotFound(format!("{} has no such tag", quote(&template.template)))),
+            Ok(false) | Err(TemplateError::NotFound(_)) if !builds.is_empty() => Ok(()),
+            Ok(false) => {
+                Err(TemplateError::NotFound(format!("{} has no such tag", quote(&template.template))))
+            }
             Err(error) => Err(error),
         }
     }
 
     /// Cancels the builds of a revoked API key. With `purge`, also removes the key's templates and build cache. This
     /// blocks.
-    // RENAME: revoke_owner
-    pub fn dismiss(&self, owner: &OwnerId, purge: bool) -> Result<(), Error> {
+    pub fn revoke_owner(&self, owner: &OwnerId, purge: bool) -> Result<(), TemplateError> {
         for build in self.lock_builds().iter() {
             if build.owner == *owner && build.is_building() {
                 build.cancel();
@@ -201,8 +211,8 @@ impl Templates {
             return Ok(());
         }
         self.environment.tiers.images.store.trim_steps(&cache_key_prefix(owner), 0, 0)?;
-        for tags in self.shelf(owner).all()?.values() {
-            self.remove(owner, &tags[0].name, |_| true)?;
+        for tags in self.catalog(owner).list_own()?.values() {
+            self.remove_tags(owner, &tags[0].name, |_| true)?;
         }
         Ok(())
     }

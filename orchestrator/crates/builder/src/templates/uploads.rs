@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use flashpan_host::detached;
+use flashpan_host::spawn_detached;
 use flashpan_host::store::make_private_dir;
 use flashpan_image::compression::copy_within;
 use flashpan_runtime::{Principal, Quota};
@@ -15,7 +15,7 @@ use flashpan_types::OwnerId;
 use flashpan_types::policy::InvalidRequest;
 use tempfile::{NamedTempFile, TempPath};
 
-use super::error::{Error, MAX_UPLOAD};
+use super::error::{MAX_UPLOAD_BYTES, TemplateError};
 
 /// These bound each owner's uploads.
 const MAX_BYTES: u64 = 4 << 30;
@@ -92,13 +92,13 @@ impl UploadStore {
         caller: &Principal,
         hash: &str,
         mut body: impl Read + Send + 'static,
-    ) -> Result<(), Error> {
+    ) -> Result<(), TemplateError> {
         let owner = caller.id();
         let _permit = self.receiving.acquire(caller).await;
         make_private_dir(&self.dir)?;
         let staged = NamedTempFile::new_in(&self.dir).map_err(anyhow::Error::from)?;
-        let received = detached(move || {
-            let fits = copy_within(&mut body, staged.as_file(), MAX_UPLOAD)?;
+        let received = spawn_detached(move || {
+            let fits = copy_within(&mut body, staged.as_file(), MAX_UPLOAD_BYTES)?;
             Ok(fits.then_some(Upload {
                 bytes: staged.as_file().metadata()?.len(),
                 path: staged.into_temp_path(),
@@ -110,7 +110,7 @@ impl UploadStore {
                 format!("the archive was not stored ({error}); send it again"),
             )
         };
-        let upload = received.await.map_err(failed)?.ok_or(Error::TooLarge)?;
+        let upload = received.await.map_err(failed)?.ok_or(TemplateError::UploadTooLarge)?;
         let key = UploadKey { owner: owner.clone(), hash: hash.into() };
         let mut archives = self.archives();
         // A replaced archive that a build still holds stays on the disk, so it is still counted, under its path.
@@ -133,7 +133,7 @@ impl UploadStore {
 }
 
 /// Drops the owner's least recently used archives that no build holds.
-fn make_room(archives: &mut UploadMap, owner: &OwnerId, bytes: u64) -> Result<(), Error> {
+fn make_room(archives: &mut UploadMap, owner: &OwnerId, bytes: u64) -> Result<(), TemplateError> {
     loop {
         let own = || archives.iter().filter(|(key, _)| key.owner == *owner);
         if own().count() < MAX_COUNT
@@ -144,7 +144,9 @@ fn make_room(archives: &mut UploadMap, owner: &OwnerId, bytes: u64) -> Result<()
         let idle = own().filter(|(_, stored)| !stored.is_held_by_a_build());
         let oldest = idle.min_by_key(|(_, stored)| stored.last_used).map(|(key, _)| key.clone());
         archives.remove(&oldest.ok_or_else(|| {
-            Error::Busy("this key's builds hold all its room for uploads; retry when one has ended".into())
+            TemplateError::Busy(
+                "this key's builds hold all its room for uploads; retry when one has ended".into(),
+            )
         })?);
     }
 }

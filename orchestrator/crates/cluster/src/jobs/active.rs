@@ -6,26 +6,26 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use async_nats::jetstream::consumer::PullConsumer;
-use flashpan_eval::{JobOptions, Problems};
+use flashpan_eval::{JobOptions, ProblemCache};
 use flashpan_host::lock;
 use flashpan_types::OwnerId;
 use tokio::sync::{OnceCell, watch};
 
 use super::streams::JobStreams;
-use crate::calls::Needs;
+use crate::queries::NodeRequirements;
 use crate::shared_state::SharedEntries;
 
 /// An `ActiveJob` is this node's state for one job that has been announced.
 #[derive(Debug)]
 pub struct ActiveJob {
     pub id: String,
-    pub requirements: Needs,
+    pub requirements: NodeRequirements,
     pub streams: JobStreams,
     pub has_ended: watch::Sender<bool>,
     /// This is set once this node has been found capable of the job.
     pub worker_inputs: OnceCell<WorkerInputs>,
     /// This caches the problems that have been fetched and parsed.
-    pub problems: Mutex<Problems>,
+    pub problems: Mutex<ProblemCache>,
     /// This node has leased this many of the job's samples.
     pub lease_count: AtomicUsize,
 }
@@ -39,7 +39,7 @@ pub struct WorkerInputs {
 
 impl ActiveJob {
     /// Returns the state for a job that has just been announced.
-    pub fn new(id: String, requirements: Needs, streams: JobStreams) -> ActiveJob {
+    pub fn new(id: String, requirements: NodeRequirements, streams: JobStreams) -> ActiveJob {
         ActiveJob {
             id,
             requirements,

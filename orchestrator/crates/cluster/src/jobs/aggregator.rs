@@ -6,12 +6,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use flashpan_eval::{MAX_FAILURES_IN_A_ROW, Progress, State, Verdict, now};
+use flashpan_eval::{JobProgress, JobState, MAX_INTERNAL_ERRORS_IN_A_ROW, Verdict, now_rfc3339};
 use futures_util::{StreamExt, TryStreamExt};
 
 use super::messages::SampleResult;
-use super::record::{Job, StoredJob};
-use super::service::Jobs;
+use super::record::{ClusterJob, StoredJob};
+use super::service::ClusterJobs;
 use super::streams::{JobStreams, MAX_CONCURRENT_REQUESTS, scores_key};
 
 /// An `Announcement` says whether a job is still meant to run.
@@ -29,7 +29,7 @@ pub struct ResultAggregator {
     connection: u64,
     /// The totals cover the job's stream up to this revision.
     counted_revision: u64,
-    progress: Progress,
+    progress: JobProgress,
     scores_by_problem: BTreeMap<u64, ProblemScore>,
     /// This is the index of the first sample that has no result.
     first_missing: u64,
@@ -50,13 +50,13 @@ impl ResultAggregator {
     /// Brings the job's record up to date, and ends the job if it is over. Returns whether it has ended.
     pub async fn update_record(
         &mut self,
-        jobs: &Jobs,
-        mut job: Job,
+        jobs: &ClusterJobs,
+        mut job: ClusterJob,
         announcement: Announcement,
     ) -> Result<bool> {
         let cluster = &jobs.node.cluster;
         let streams = jobs.streams_of(&job);
-        if job.value.record.state == State::Running {
+        if job.value.record.state == JobState::Running {
             // A NATS that has lost power may lack what was counted, and will use those revisions again.
             if self.connection != cluster.connection_count() {
                 *self = ResultAggregator {
@@ -70,7 +70,7 @@ impl ResultAggregator {
                 && !self.count_new_results(&streams).await?;
             let (state, error) =
                 self.next_state(job.value.record.progress.samples, announcement, is_exhausted);
-            let has_ended = state != State::Running;
+            let has_ended = state != JobState::Running;
             if !has_ended && self.counted_revision == job.value.counted_revision {
                 return Ok(false);
             }
@@ -80,7 +80,7 @@ impl ResultAggregator {
             if has_ended && streams.data.info().await?.is_some() {
                 self.store_scores(&streams).await?;
             }
-            job.value.record.ended = has_ended.then(now);
+            job.value.record.ended = has_ended.then(now_rfc3339);
             let is_stored = cluster.job_records.put(&job.key, &job.value, Some(job.revision)).await?;
             if !is_stored || !has_ended {
                 return Ok(false);
@@ -115,7 +115,7 @@ impl ResultAggregator {
         if index < self.first_missing || !self.out_of_order.insert(index) {
             return;
         }
-        self.progress.count(verdict, 1);
+        self.progress.add_results(verdict, 1);
         if verdict.is_scored() {
             let score = self.scores_by_problem.entry(problem).or_default();
             score.scored += 1;
@@ -129,9 +129,9 @@ impl ResultAggregator {
             return;
         };
         self.consecutive_host_errors += 1;
-        if self.consecutive_host_errors == MAX_FAILURES_IN_A_ROW {
+        if self.consecutive_host_errors == MAX_INTERNAL_ERRORS_IN_A_ROW {
             self.abort_reason = Some(format!(
-                "gave up after {MAX_FAILURES_IN_A_ROW} samples in a row were not graded: {error}"
+                "gave up after {MAX_INTERNAL_ERRORS_IN_A_ROW} samples in a row were not graded: {error}"
             ));
         }
     }
@@ -142,26 +142,26 @@ impl ResultAggregator {
         samples: u64,
         announcement: Announcement,
         is_exhausted: bool,
-    ) -> (State, Option<String>) {
+    ) -> (JobState, Option<String>) {
         if self.progress.done == samples {
-            (State::Done, None)
+            (JobState::Done, None)
         } else if announcement == Announcement::Withdrawn {
-            (State::Cancelled, None)
+            (JobState::Cancelled, None)
         } else if let Some(reason) = &self.abort_reason {
-            (State::Failed, Some(reason.clone()))
+            (JobState::Failed, Some(reason.clone()))
         } else if is_exhausted {
-            (State::Failed, Some("NATS has lost some of its samples or results; send it again".into()))
+            (JobState::Failed, Some("NATS has lost some of its samples or results; send it again".into()))
         } else {
-            (State::Running, None)
+            (JobState::Running, None)
         }
     }
 
     fn copy_totals_to(&self, job: &mut StoredJob) {
-        job.record.progress = Progress { samples: job.record.progress.samples, ..self.progress.clone() };
+        job.record.progress = JobProgress { samples: job.record.progress.samples, ..self.progress.clone() };
         job.counted_revision = self.counted_revision;
         // Once the job has ended no gap will be filled, so the results after a gap can be read too.
-        job.readable = match self.out_of_order.last() {
-            Some(highest) if job.record.state != State::Running => highest + 1,
+        job.readable_end = match self.out_of_order.last() {
+            Some(highest) if job.record.state != JobState::Running => highest + 1,
             _ => self.first_missing,
         };
     }

@@ -5,8 +5,8 @@ use flashpan_host::scaled_timeout;
 use serde::{Deserialize, Serialize};
 
 use super::active::ActiveJob;
-use crate::calls::Question;
 use crate::nodes::Node;
+use crate::queries::NodeQuery;
 
 /// A sample is set aside once this many nodes were lost while they ran it alone. The first loss is not counted, since
 /// that node was running other samples too.
@@ -64,7 +64,7 @@ impl SampleAttempts {
     /// Without a runner, a later loss of this node is not blamed on the sample.
     pub async fn write(&mut self, job: &ActiveJob, index: u64, runner: Option<&Node>) -> Result<()> {
         self.runner =
-            runner.map(|node| NodeProcess { node_id: node.id.clone(), process_id: node.process.clone() });
+            runner.map(|node| NodeProcess { node_id: node.id.clone(), process_id: node.process_id.clone() });
         job.streams.data.put(&attempts_key(index), &*self, None).await?;
         Ok(())
     }
@@ -72,11 +72,11 @@ impl SampleAttempts {
     /// Counts the loss of the last runner, if its process no longer answers.
     pub async fn count_lost_runner(&mut self, node: &Node) -> Result<()> {
         let Some(runner) = self.runner.take() else { return Ok(()) };
-        let mut current_process = node.ask::<String>(&runner.node_id, &Question::IsThere).await;
+        let mut current_process = node.query::<String>(&runner.node_id, &NodeQuery::Ping).await;
         // The runner may only be slow to come back to a NATS that has restarted.
         if current_process.is_none() {
             tokio::time::sleep(node.cluster.node_timeout).await;
-            current_process = node.ask(&runner.node_id, &Question::IsThere).await;
+            current_process = node.query(&runner.node_id, &NodeQuery::Ping).await;
             ensure!(node.cluster.is_connected(), "NATS is away");
         }
         if current_process != Some(runner.process_id) {
@@ -95,7 +95,7 @@ impl SampleAttempts {
         let mut attempts = SampleAttempts::read(job, index).await?;
         attempts.failed_on.retain(|other| *other != node.id);
         attempts.failed_on.push(node.id.clone());
-        let capable = node.offers(&job.requirements, MAX_PEERS_ASKED, scaled_timeout(2)).await;
+        let capable = node.capable_peers(&job.requirements, MAX_PEERS_ASKED, scaled_timeout(2)).await;
         let should_retry = attempts.failed_on.len() <= MAX_FAILED_NODES
             && capable.iter().any(|(_, peer)| !attempts.failed_on.contains(peer));
         if should_retry {

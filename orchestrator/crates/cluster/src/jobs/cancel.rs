@@ -3,33 +3,33 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use flashpan_eval::State;
+use flashpan_eval::JobState;
 use flashpan_host::scaled_timeout;
 use flashpan_runtime::Principal;
 use tokio::time::Instant;
 
 use super::aggregator::{Announcement, ResultAggregator};
-use super::record::Job;
-use super::service::Jobs;
+use super::record::ClusterJob;
+use super::service::ClusterJobs;
 
-impl Jobs {
+impl ClusterJobs {
     /// Cancels `job`, and returns it once it has ended. Its aggregator ends it, or if that takes long, this node does.
-    pub async fn cancel(&self, mut job: Job) -> Result<Job> {
+    pub async fn cancel(&self, mut job: ClusterJob) -> Result<ClusterJob> {
         self.withdraw(&job.value.record.id).await?;
         let mut aggregator = ResultAggregator::default();
         let take_over_at = Instant::now() + scaled_timeout(1);
-        while job.value.record.state == State::Running {
+        while job.value.record.state == JobState::Running {
             if Instant::now() > take_over_at {
                 aggregator.update_record(self, job.clone(), Announcement::Withdrawn).await?;
             }
             tokio::time::sleep(Duration::from_millis(20)).await;
-            job = self.again(&job).await?.context("the job has been deleted")?;
+            job = self.reload(&job).await?.context("the job has been deleted")?;
         }
         Ok(job)
     }
 
     /// Deletes `job`, and frees its `Idempotency-Key`.
-    pub async fn delete(&self, job: &Job) -> Result<()> {
+    pub async fn delete(&self, job: &ClusterJob) -> Result<()> {
         if let Some(entry_key) = &job.value.idempotency_entry {
             self.node.cluster.job_records.purge(entry_key).await?;
         }
@@ -37,7 +37,7 @@ impl Jobs {
     }
 
     /// Removes the job's announcement, record and streams. Its idempotency entry stays, as it may be another job's.
-    pub(super) async fn discard(&self, job: &Job) -> Result<()> {
+    pub(super) async fn discard(&self, job: &ClusterJob) -> Result<()> {
         let is_withdrawn = self.withdraw(&job.value.record.id).await.is_ok();
         self.node.cluster.job_records.purge(&job.key).await?;
         self.streams_of(job).delete().await?;
@@ -49,9 +49,8 @@ impl Jobs {
     }
 
     /// Cancels the jobs of an API key that has been revoked, or with `purge` deletes them.
-    // RENAME: cancel_all_of
-    pub async fn dismiss(&self, owner: &Principal, purge: bool) -> Result<()> {
-        if !purge && !self.owners().contains(owner.id()) {
+    pub async fn cancel_all_of(&self, owner: &Principal, purge: bool) -> Result<()> {
+        if !purge && !self.running_job_owners().contains(owner.id()) {
             return Ok(());
         }
         for job in self.list(owner, None, usize::MAX).await? {

@@ -10,9 +10,9 @@ use futures_util::TryStreamExt;
 
 use super::aggregator::{Announcement, ResultAggregator};
 use super::record::{ALL_RECORDS, StoredJob};
-use super::service::{ANNOUNCEMENT_PREFIX, Jobs};
+use super::service::{ANNOUNCEMENT_PREFIX, ClusterJobs};
 use super::streams::JobStreams;
-use crate::nodes::choose;
+use crate::nodes::responsible_node;
 use crate::throttled_log::ThrottledLog;
 
 /// Every node hashes this name to find the collector, so it must be the same in every version.
@@ -24,7 +24,7 @@ fn is_older_than(time: impl Into<SystemTime>, age: Duration) -> bool {
     time.into().elapsed().is_ok_and(|elapsed| elapsed > age)
 }
 
-impl Jobs {
+impl ClusterJobs {
     /// Collects garbage periodically, for as long as the process runs. A job is kept for `retention` after it ends.
     pub(super) async fn run_garbage_collector(self: Arc<Self>, retention: Duration) {
         let mut log = ThrottledLog::default();
@@ -44,7 +44,8 @@ impl Jobs {
         unreferenced_blobs: &mut HashMap<String, Instant>,
     ) -> Result<()> {
         let cluster = &self.node.cluster;
-        let is_collector = choose(&*self.node.up().await, COLLECTOR_DUTY) == Some(&self.node.id);
+        let is_collector =
+            responsible_node(&*self.node.live_nodes().await, COLLECTOR_DUTY) == Some(&self.node.id);
         // Every node drops old withdrawals from its own cache, because a purge sends no message.
         for entry in cluster.shared.with_prefix(ANNOUNCEMENT_PREFIX).into_values() {
             if entry.value.is_null() && is_older_than(entry.stored_at, GRACE_PERIOD) {
@@ -76,7 +77,7 @@ impl Jobs {
                 self.delete_streams_if_abandoned(&id.to_lowercase()).await?;
             }
         }
-        self.services.mirror.collect_blobs(unreferenced_blobs).await
+        self.services.replicator.collect_blobs(unreferenced_blobs).await
     }
 
     /// Ends a job whose aggregator was lost between the withdrawal and the end.

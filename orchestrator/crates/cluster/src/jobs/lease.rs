@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::active::ActiveJob;
 use super::messages::SampleResult;
-use super::service::Jobs;
+use super::service::ClusterJobs;
 use crate::heartbeat::HEARTBEAT_INTERVAL;
 
 /// Results go to NATS together, this often, since waking it costs more than storing one.
@@ -19,14 +19,14 @@ const FLUSH_INTERVAL: Duration = Duration::from_millis(50);
 /// A `SampleLease` is a sample's unacknowledged message. JetStream redelivers it if the lease is not renewed.
 #[derive(Debug)]
 pub struct SampleLease {
-    jobs: Arc<Jobs>,
+    jobs: Arc<ClusterJobs>,
     job: Arc<ActiveJob>,
     message: Message,
 }
 
 impl SampleLease {
     /// Takes a pulled message, and counts it against the node and the job until the lease is dropped.
-    pub fn new(jobs: &Arc<Jobs>, job: &Arc<ActiveJob>, message: Message) -> SampleLease {
+    pub fn new(jobs: &Arc<ClusterJobs>, job: &Arc<ActiveJob>, message: Message) -> SampleLease {
         jobs.lease_count.fetch_add(1, Ordering::Relaxed);
         job.lease_count.fetch_add(1, Ordering::Relaxed);
         SampleLease { jobs: Arc::clone(jobs), job: Arc::clone(job), message }

@@ -27,5 +27,5 @@ mod submit;
 mod supervisor;
 mod worker;
 
-pub use self::record::{Job, StoredJob};
-pub use self::service::Jobs;
+pub use self::record::{ClusterJob, StoredJob};
+pub use self::service::ClusterJobs;

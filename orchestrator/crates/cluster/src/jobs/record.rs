@@ -1,6 +1,6 @@
 //! Defines a job's record in the stream `FLASHPAN_JOBS`, and the key under which it is stored.
 
-use flashpan_eval::Record;
+use flashpan_eval::JobRecord;
 use flashpan_runtime::Principal;
 use flashpan_types::OwnerId;
 use serde::{Deserialize, Serialize};
@@ -13,7 +13,7 @@ pub(super) const ALL_RECORDS: &str = "record.*.*";
 /// A `StoredJob` is a job's public record, with what the cluster needs to serve its results.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct StoredJob {
-    pub record: Record,
+    pub record: JobRecord,
     /// This digest covers the options, the problems and the samples.
     pub(super) digest: String,
     /// The entry with this key leads from the job's `Idempotency-Key` to its record.
@@ -25,13 +25,11 @@ pub struct StoredJob {
     pub(super) counted_revision: u64,
     /// The results of the samples before this index can be handed out.
     #[serde(rename = "readable")]
-    // RENAME: readable_end
-    pub readable: u64,
+    pub readable_end: u64,
 }
 
 /// A `ClusterJob` is a job as it was when its record was read.
-// RENAME: ClusterJob
-pub type Job = KvEntry<StoredJob>;
+pub type ClusterJob = KvEntry<StoredJob>;
 
 /// Returns the key of a job's record. Each API key has subjects of its own, and so cannot name another's job.
 pub(super) fn record_key(api_key: Option<&OwnerId>, job_id: &str) -> String {

@@ -10,21 +10,20 @@ use flashpan_types::OwnerId;
 use tokio::sync::{Notify, RwLock, watch};
 
 use super::active::ActiveJobs;
-use super::record::Job;
+use super::record::ClusterJob;
 use super::streams::JobStreams;
-use crate::calls::Needs;
-use crate::node_services::Host;
+use crate::node_services::NodeServices;
 use crate::nodes::Node;
+use crate::queries::NodeRequirements;
 
 /// The shared state holds each running job's announcement under this prefix.
 pub(super) const ANNOUNCEMENT_PREFIX: &str = "job.";
 
 /// `ClusterJobs` accepts, grades and serves the cluster's jobs on one node.
 #[derive(Debug)]
-// RENAME: ClusterJobs
-pub struct Jobs {
+pub struct ClusterJobs {
     pub(super) node: Arc<Node>,
-    pub(super) services: Host,
+    pub(super) services: NodeServices,
     pub(super) active: ActiveJobs,
     /// This wakes the idle workers when a job may have become available.
     pub(super) wake_workers: Notify,
@@ -34,16 +33,14 @@ pub struct Jobs {
     pub(super) stopping: watch::Sender<bool>,
 }
 
-impl Jobs {
+impl ClusterJobs {
     /// Returns how many samples this node is grading, or has results of to store.
-    // RENAME: leased_samples
-    pub fn samples(&self) -> usize {
+    pub fn leased_samples(&self) -> usize {
         self.lease_count.load(Ordering::Relaxed)
     }
 
     /// Returns the owner of each job that is running in the cluster, once for each job.
-    // RENAME: running_job_owners
-    pub fn owners(&self) -> Vec<OwnerId> {
+    pub fn running_job_owners(&self) -> Vec<OwnerId> {
         self.active.owners()
     }
 
@@ -53,15 +50,14 @@ impl Jobs {
     }
 
     /// Returns whether this node takes new work.
-    // RENAME: accepts_work
-    pub fn is_open(&self) -> bool {
+    pub fn accepts_work(&self) -> bool {
         // A full disk would otherwise show only after a run, when its receipt cannot be written.
         !self.node.is_draining() && !self.is_stopping() && self.has_disk_space()
     }
 
     /// Returns whether the disk of this node's home has room.
     pub(super) fn has_disk_space(&self) -> bool {
-        self.services.grading.disk.in_home(0).is_ok()
+        self.services.grading.disk.check_home(0).is_ok()
     }
 
     /// Returns how many workers this node runs.
@@ -73,7 +69,7 @@ impl Jobs {
     pub async fn stop(&self) {
         self.stopping.send_replace(true);
         let released = async {
-            while self.samples() > 0 {
+            while self.leased_samples() > 0 {
                 tokio::time::sleep(Duration::from_millis(10)).await;
             }
             self.node.cluster.client.flush().await
@@ -82,12 +78,12 @@ impl Jobs {
     }
 
     /// Returns a handle to the streams of `job`.
-    pub(super) fn streams_of(&self, job: &Job) -> JobStreams {
+    pub(super) fn streams_of(&self, job: &ClusterJob) -> JobStreams {
         JobStreams::new(&self.node.cluster, &job.value.record.id)
     }
 
     /// Tells every node that the job is running, and what it requires.
-    pub(super) async fn announce(&self, job_id: &str, requirements: &Needs) -> Result<()> {
+    pub(super) async fn announce(&self, job_id: &str, requirements: &NodeRequirements) -> Result<()> {
         self.node.cluster.put_shared(&announcement_key(job_id), requirements, None).await?;
         Ok(())
     }
@@ -96,7 +92,7 @@ impl Jobs {
     pub(super) async fn is_announced(&self, job_id: &str) -> Result<bool> {
         let shared = &self.node.cluster.shared;
         shared.catch_up().await?;
-        Ok(shared.get::<Needs>(&announcement_key(job_id)).is_some())
+        Ok(shared.get::<NodeRequirements>(&announcement_key(job_id)).is_some())
     }
 
     /// Withdraws the job's announcement, if it has one, which stops its workers on every node.

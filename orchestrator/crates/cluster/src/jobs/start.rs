@@ -7,14 +7,14 @@ use std::time::Duration;
 use tokio::sync::{Notify, RwLock, watch};
 
 use super::active::ActiveJobs;
-use super::service::Jobs;
-use crate::node_services::Host;
+use super::service::ClusterJobs;
+use crate::node_services::NodeServices;
 use crate::nodes::Node;
 
-impl Jobs {
+impl ClusterJobs {
     /// Starts the supervisor, the garbage collector and the workers. A job is kept for `retention` after it ends.
-    pub fn start(node: Arc<Node>, services: Host, retention: Duration) -> Arc<Jobs> {
-        let jobs = Arc::new(Jobs {
+    pub fn start(node: Arc<Node>, services: NodeServices, retention: Duration) -> Arc<ClusterJobs> {
+        let jobs = Arc::new(ClusterJobs {
             node,
             services,
             active: ActiveJobs::default(),

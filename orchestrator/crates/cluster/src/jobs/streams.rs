@@ -8,7 +8,7 @@ use anyhow::Result;
 use async_nats::jetstream::consumer::{PullConsumer, pull};
 use async_nats::jetstream::object_store::GetErrorKind;
 use async_nats::jetstream::stream::{self, RetentionPolicy};
-use flashpan_eval::{JobOptions, Row, Store};
+use flashpan_eval::{JobOptions, JobStore, Row};
 use futures_util::{StreamExt, TryStreamExt};
 use serde::de::DeserializeOwned;
 use tokio::io::AsyncReadExt;
@@ -69,7 +69,7 @@ impl JobStreams {
     }
 
     /// Creates the streams, and copies an uploaded job into them from `store`.
-    pub async fn create(&self, store: &mut Store, options: &JobOptions) -> Result<()> {
+    pub async fn create(&self, store: &mut JobStore, options: &JobOptions) -> Result<()> {
         let Cluster { jetstream, replicas, node_timeout, .. } = &*self.cluster;
         jetstream.create_stream(stream::Config { allow_direct: true, ..self.data.config(*replicas) }).await?;
         let queue = stream::Config { retention: RetentionPolicy::WorkQueue, ..self.queue.config(*replicas) };
@@ -85,9 +85,9 @@ impl JobStreams {
         self.enqueue_samples(store).await
     }
 
-    async fn copy_problems(&self, store: &mut Store) -> Result<()> {
+    async fn copy_problems(&self, store: &mut JobStore) -> Result<()> {
         let mut from = 0;
-        while let page = block_in_place(|| store.problems(from))?
+        while let page = block_in_place(|| store.problem_page(from))?
             && let Some((last, _)) = page.last()
         {
             from = last + 1;
@@ -103,16 +103,16 @@ impl JobStreams {
         Ok(())
     }
 
-    async fn enqueue_samples(&self, store: &mut Store) -> Result<()> {
+    async fn enqueue_samples(&self, store: &mut JobStore) -> Result<()> {
         let mut from = 0;
-        while let page = block_in_place(|| store.pending(from))?
+        while let page = block_in_place(|| store.pending_sample_page(from))?
             && let Some(last) = page.last()
         {
             from = last.index + 1;
-            let enqueue = |sample: flashpan_eval::Sample| async move {
+            let enqueue = |sample: flashpan_eval::StoredSample| async move {
                 let queued = QueuedSample {
                     index: sample.index,
-                    problem: sample.problem,
+                    problem: sample.problem_id,
                     sample: self.make_payload(sample.row.to_string()).await?,
                 };
                 self.queue.put("sample", &queued, None).await?;
@@ -134,7 +134,9 @@ impl JobStreams {
             return Ok(TextPayload::Inline(text));
         }
         let name = hex::encode(flashpan_host::random::<16>());
-        let encrypted = flashpan_host::sized(text.len(), || self.cluster.cipher.encrypt(&name, text.into()));
+        let encrypted = flashpan_host::block_in_place_if_large(text.len(), || {
+            self.cluster.cipher.encrypt(&name, text.into())
+        });
         self.cluster.open_or_create_bucket(&self.bucket).await?.put(&*name, &mut &*encrypted).await?;
         Ok(TextPayload::Object(name))
     }
@@ -154,7 +156,9 @@ impl JobStreams {
         };
         let mut encrypted = Vec::new();
         tokio::time::timeout(self.cluster.node_timeout * 8, object.read_to_end(&mut encrypted)).await??;
-        let bytes = flashpan_host::sized(encrypted.len(), || self.cluster.cipher.decrypt(&name, &encrypted))?;
+        let bytes = flashpan_host::block_in_place_if_large(encrypted.len(), || {
+            self.cluster.cipher.decrypt(&name, &encrypted)
+        })?;
         Ok(String::from_utf8(bytes)?)
     }
 

@@ -3,52 +3,52 @@
 use std::time::SystemTime;
 
 use anyhow::Result;
-use flashpan_eval::{JobCount, JobOptions, Rejection, Store, Taken};
+use flashpan_eval::{JobCount, JobError, JobOptions, JobStore, StagedJob};
 use flashpan_host::scaled_timeout;
-use flashpan_runtime::{Error, Principal};
+use flashpan_runtime::{Principal, RuntimeError};
 use flashpan_types::policy::Tier;
 use tokio::task::block_in_place;
 
-use super::record::{ALL_RECORDS, Job, StoredJob, record_key_for};
-use super::service::Jobs;
-use crate::calls::Needs;
+use super::record::{ALL_RECORDS, ClusterJob, StoredJob, record_key_for};
+use super::service::ClusterJobs;
 use crate::kv::NEW_KEY;
+use crate::queries::NodeRequirements;
 
 /// An `IdempotencyLookup` is what an `Idempotency-Key` leads to.
 struct IdempotencyLookup {
     /// This job was submitted with the same key, and has not been deleted.
-    existing_job: Option<Job>,
+    existing_job: Option<ClusterJob>,
     /// A new job must replace this revision of the key's entry.
     revision: u64,
 }
 
-impl Jobs {
+impl ClusterJobs {
     /// Submits an uploaded job. Returns the job and true, or the job that has the same `Idempotency-Key` and false.
     pub async fn submit(
         &self,
-        mut upload: Taken,
+        mut upload: StagedJob,
         tier: Tier,
         owner: &Principal,
-    ) -> Result<(Job, bool), Rejection> {
-        let requirements = Needs {
+    ) -> Result<(ClusterJob, bool), JobError> {
+        let requirements = NodeRequirements {
             owner: owner.id().clone(),
-            is_created: !owner.is_operator(),
+            is_api_key: !owner.is_operator(),
             tier,
-            images: upload.needs.keys().cloned().collect(),
+            images: upload.run_per_image.keys().cloned().collect(),
         };
         self.check_runnable(&requirements, &mut upload).await?;
         let (mut store, submission, record, problems_without_samples) = block_in_place(|| upload.open())?;
         let idempotency_entry = submission
             .idempotency_key
             .as_ref()
-            .map(|key| format!("token.{}", flashpan_audit::digest(format!("{} {key}", owner.id()))));
+            .map(|key| format!("token.{}", flashpan_audit::sha256_hex(format!("{} {key}", owner.id()))));
         let lookup = self.find_duplicate(idempotency_entry.as_deref(), &submission.digest).await?;
         if let Some(existing) = lookup.existing_job {
             return Ok((existing, false));
         }
         self.check_job_counts(owner).await?;
 
-        let job = Job {
+        let job = ClusterJob {
             key: record_key_for(owner, &record.id),
             revision: NEW_KEY,
             stored_at: SystemTime::now(),
@@ -58,7 +58,7 @@ impl Jobs {
                 idempotency_entry: idempotency_entry.clone(),
                 problems_without_samples,
                 counted_revision: 0,
-                readable: 0,
+                readable_end: 0,
             },
         };
         let published =
@@ -68,21 +68,25 @@ impl Jobs {
         }
         // The garbage collector removes what cannot be removed now.
         let _ = self.discard(&job).await;
-        published.map_err(Rejection::Unreached)?;
+        published.map_err(JobError::ClusterUnavailable)?;
         match self.find_duplicate(idempotency_entry.as_deref(), &submission.digest).await?.existing_job {
             Some(existing) => Ok((existing, false)),
-            None => Err(Rejection::Full("the same job was being sent at the same time; retry".into())),
+            None => Err(JobError::Overloaded("the same job was being sent at the same time; retry".into())),
         }
     }
 
     /// Refuses the job unless this node or another could run it.
-    async fn check_runnable(&self, requirements: &Needs, upload: &mut Taken) -> Result<(), Error> {
+    async fn check_runnable(
+        &self,
+        requirements: &NodeRequirements,
+        upload: &mut StagedJob,
+    ) -> Result<(), RuntimeError> {
         let owner = self.services.grading.principals.resolve(&requirements.owner)?;
-        for (image, spec) in std::mem::take(&mut upload.needs) {
-            self.services.mirror.has_image(&image, scaled_timeout(10)).await;
+        for (image, spec) in std::mem::take(&mut upload.run_per_image) {
+            self.services.replicator.wait_for_image(&image, scaled_timeout(10)).await;
             if let Err(error) = self.services.scheduler().check(&owner, Some(requirements.tier), spec).await
-                && (matches!(error, Error::Unenforceable(_))
-                    || self.node.offers(requirements, usize::MAX, scaled_timeout(2)).await.is_empty())
+                && (matches!(error, RuntimeError::Unenforceable(_))
+                    || self.node.capable_peers(requirements, usize::MAX, scaled_timeout(2)).await.is_empty())
             {
                 return Err(error);
             }
@@ -91,13 +95,14 @@ impl Jobs {
     }
 
     /// Refuses the job if the cluster, or its owner, has as many stored or running jobs as it may.
-    async fn check_job_counts(&self, owner: &Principal) -> Result<(), Rejection> {
-        let stored = self.node.cluster.job_records.keys(ALL_RECORDS).await.map_err(Rejection::Unreached)?;
+    async fn check_job_counts(&self, owner: &Principal) -> Result<(), JobError> {
+        let stored =
+            self.node.cluster.job_records.keys(ALL_RECORDS).await.map_err(JobError::ClusterUnavailable)?;
         let owner_prefix = record_key_for(owner, "");
         let stored_by_owner = stored.iter().filter(|key| key.starts_with(&owner_prefix)).count();
-        let running = self.owners();
+        let running = self.running_job_owners();
         let running_by_owner = running.iter().filter(|other| **other == *owner.id()).count();
-        flashpan_eval::check_counts(
+        flashpan_eval::check_job_limits(
             owner,
             JobCount { total: stored.len(), owned_by_caller: stored_by_owner },
             JobCount { total: running.len(), owned_by_caller: running_by_owner },
@@ -109,17 +114,19 @@ impl Jobs {
         &self,
         entry_key: Option<&str>,
         digest: &str,
-    ) -> Result<IdempotencyLookup, Rejection> {
+    ) -> Result<IdempotencyLookup, JobError> {
         let records = &self.node.cluster.job_records;
         let entry = match entry_key {
-            Some(key) => records.get::<String>(key).await.map_err(Rejection::Unreached)?,
+            Some(key) => records.get::<String>(key).await.map_err(JobError::ClusterUnavailable)?,
             None => None,
         };
         let Some(entry) = entry else {
             return Ok(IdempotencyLookup { existing_job: None, revision: NEW_KEY });
         };
-        match records.get::<StoredJob>(&entry.value).await.map_err(Rejection::Unreached)? {
-            Some(job) if job.value.digest != digest => Err(Rejection::Conflict(job.value.record.id)),
+        match records.get::<StoredJob>(&entry.value).await.map_err(JobError::ClusterUnavailable)? {
+            Some(job) if job.value.digest != digest => {
+                Err(JobError::IdempotencyConflict(job.value.record.id))
+            }
             existing_job => Ok(IdempotencyLookup { existing_job, revision: entry.revision }),
         }
     }
@@ -127,10 +134,10 @@ impl Jobs {
     /// Stores and announces the job. Returns false if a concurrent submission has claimed its `Idempotency-Key`.
     async fn publish(
         &self,
-        job: &Job,
-        store: &mut Store,
+        job: &ClusterJob,
+        store: &mut JobStore,
         options: &JobOptions,
-        requirements: &Needs,
+        requirements: &NodeRequirements,
         idempotency_revision: u64,
     ) -> Result<bool> {
         let records = &self.node.cluster.job_records;

@@ -11,17 +11,17 @@ use tokio::time::{sleep, timeout};
 use super::active::{ActiveJob, WorkerInputs};
 use super::aggregator::{Announcement, ResultAggregator};
 use super::record::record_key;
-use super::service::{ANNOUNCEMENT_PREFIX, Jobs};
+use super::service::{ANNOUNCEMENT_PREFIX, ClusterJobs};
 use super::streams::JobStreams;
 use crate::heartbeat::HEARTBEAT_INTERVAL;
-use crate::nodes::choose;
+use crate::nodes::responsible_node;
 use crate::throttled_log::ThrottledLog;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// A job is announced just before it has its record. If the record is missing for this long, its submission failed.
 const MISSING_RECORD_TIMEOUT: Duration = Duration::from_secs(120);
 
-impl Jobs {
+impl ClusterJobs {
     /// Keeps this node's active jobs the same as the announced ones, for as long as the process runs.
     pub(super) async fn follow_announcements(self: Arc<Self>) {
         let shared = &self.node.cluster.shared;
@@ -62,7 +62,7 @@ impl Jobs {
                     consumer: job.streams.consumer().await?,
                 })
             };
-            let is_runnable = self.services.can_serve(&job.requirements).await.is_ok()
+            let is_runnable = self.services.check_requirements(&job.requirements).await.is_ok()
                 && log
                     .ok_or_warn(
                         &format!("job {}", job.id),
@@ -84,7 +84,8 @@ impl Jobs {
         loop {
             let announcement =
                 if *ended.borrow_and_update() { Announcement::Withdrawn } else { Announcement::Standing };
-            let is_in_charge = choose(&*self.node.up().await, &job.id) == Some(&self.node.id);
+            let is_in_charge =
+                responsible_node(&*self.node.live_nodes().await, &job.id) == Some(&self.node.id);
             let delay = if is_in_charge {
                 let has_ended = self.aggregate_once(job, &mut aggregator, announcement, first_seen).await;
                 match log.ok_or_warn(&format!("job {}", job.id), has_ended) {
@@ -110,7 +111,7 @@ impl Jobs {
         announcement: Announcement,
         first_seen: Instant,
     ) -> Result<bool> {
-        let api_key = job.requirements.is_created.then_some(&job.requirements.owner);
+        let api_key = job.requirements.is_api_key.then_some(&job.requirements.owner);
         match self.node.cluster.job_records.get(&record_key(api_key, &job.id)).await? {
             Some(stored) => aggregator.update_record(self, stored, announcement).await,
             None if announcement == Announcement::Withdrawn => Ok(true),

@@ -8,9 +8,9 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use flashpan_eval::{Grader, JobOptions, Row, Verdict, whole_row};
-use flashpan_host::{lock, scaled_timeout, sized};
-use flashpan_runtime::Error;
+use flashpan_eval::{Grader, JobOptions, Row, Verdict, result_row};
+use flashpan_host::{block_in_place_if_large, lock, scaled_timeout};
+use flashpan_runtime::RuntimeError;
 use tokio::sync::RwLockReadGuard;
 use tokio::time::{sleep, timeout};
 
@@ -19,7 +19,7 @@ use super::attempts::{MAX_NODE_LOSSES, SampleAttempts};
 use super::lease::SampleLease;
 use super::messages::{QueuedSample, SampleResult, TextPayload};
 use super::puller::SamplePuller;
-use super::service::Jobs;
+use super::service::ClusterJobs;
 use super::streams::MissingJobData;
 use crate::heartbeat::HEARTBEAT_INTERVAL;
 use crate::throttled_log::ThrottledLog;
@@ -58,7 +58,7 @@ struct Grade {
 
 impl Grade {
     fn host_error(reason: String) -> Grade {
-        Grade { fields: Verdict::InternalError.row(&reason), host_error: Some(reason) }
+        Grade { fields: Verdict::InternalError.result_fields(&reason), host_error: Some(reason) }
     }
 
     /// Logs that a poison sample is set aside, and returns its grade.
@@ -66,13 +66,13 @@ impl Grade {
         let reason =
             format!("it was set aside, since {MAX_NODE_LOSSES} nodes were lost while they ran nothing else");
         tracing::error!("job {job_id}, sample {index}: {reason}");
-        let mut fields = Verdict::InternalError.row(&reason);
+        let mut fields = Verdict::InternalError.result_fields(&reason);
         fields.set("set_aside", true);
         Grade { fields, host_error: None }
     }
 }
 
-impl Jobs {
+impl ClusterJobs {
     /// Runs one worker for as long as the process runs.
     pub(super) async fn run_worker(self: Arc<Self>) {
         let mut log = ThrottledLog::default();
@@ -96,8 +96,8 @@ impl Jobs {
 
     fn may_work(&self) -> bool {
         self.node.cluster.is_connected()
-            && self.samples() < MAX_LEASES_PER_WORKER * self.worker_count()
-            && self.is_open()
+            && self.leased_samples() < MAX_LEASES_PER_WORKER * self.worker_count()
+            && self.accepts_work()
     }
 
     fn next_assignment(&self) -> Option<WorkerAssignment<'_>> {
@@ -148,7 +148,7 @@ impl Jobs {
         let shared_guard = match self.run_lock.try_read() {
             Ok(guard) => guard,
             Err(_) => {
-                grader.rest();
+                grader.release_slot();
                 self.run_lock.read().await
             }
         };
@@ -210,7 +210,7 @@ impl Jobs {
         if job.streams.has_result(sample.index).await? {
             return Ok(SampleOutcome::Stored);
         }
-        grader.rest();
+        grader.release_slot();
         let mut attempts = SampleAttempts::read(job, sample.index).await?;
         attempts.count_lost_runner(&self.node).await?;
         let _exclusive_guard = self.run_lock.write().await;
@@ -219,7 +219,7 @@ impl Jobs {
             return Ok(SampleOutcome::Requeue);
         };
         // The result is stored under the lock. Otherwise, if the next sample killed this node, this one would be blamed.
-        grader.rest();
+        grader.release_slot();
         job.streams.store_result(&result).await;
         Ok(SampleOutcome::Stored)
     }
@@ -242,7 +242,9 @@ impl Jobs {
                 return Ok(problem);
             }
             let text = job.streams.problem_text(problem_number).await?;
-            sized(text.len(), || lock(&job.problems).add(problem_number, &Row::parse(&text)?, options))
+            block_in_place_if_large(text.len(), || {
+                lock(&job.problems).add(problem_number, &Row::parse(&text)?, options)
+            })
         };
         let Grade { fields, host_error } = match load_inputs.await {
             Err(error) => Grade::host_error(error.downcast::<MissingJobData>()?.to_string()),
@@ -250,7 +252,7 @@ impl Jobs {
             Ok(problem) => match grader.grade(&problem, &row, options).await {
                 Ok(fields) => Grade { fields, host_error: None },
                 Err(error) => {
-                    if !matches!(error, Error::Invalid(_))
+                    if !matches!(error, RuntimeError::Invalid(_))
                         && SampleAttempts::try_hand_over(job, index, &self.node).await?
                     {
                         tracing::warn!("job {}, sample {index} is left to another node: {error}", job.id);
@@ -260,8 +262,8 @@ impl Jobs {
                 }
             },
         };
-        let verdict = fields.need("verdict")?;
-        let text = whole_row(row, fields, index).to_string();
+        let verdict = fields.require("verdict")?;
+        let text = result_row(row, fields, index).to_string();
         let row = make_result_payload(job, grader, text).await;
         Ok(Some(SampleResult { index, problem: problem_number, verdict, host_error, row }))
     }
@@ -276,7 +278,7 @@ async fn make_result_payload(job: &ActiveJob, grader: &mut Grader, text: String)
         {
             return payload;
         }
-        grader.rest();
+        grader.release_slot();
         sleep(HEARTBEAT_INTERVAL).await;
     }
 }

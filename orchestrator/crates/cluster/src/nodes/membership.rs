@@ -19,8 +19,7 @@ pub(crate) struct NodeRegistration {
 
 /// A `LoadReport` is what a node publishes as its heartbeat.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-// RENAME: LoadReport
-pub struct Report {
+pub struct LoadReport {
     /// The node runs this version of Flashpan.
     pub version: String,
     /// This is the node's default tier.
@@ -38,11 +37,10 @@ pub struct Report {
     pub memory_available_mib: u64,
     /// The node has seen the drain request with this revision. A report from an earlier drain says nothing of a later one.
     #[serde(rename = "drain_order")]
-    // RENAME: drain_revision
-    pub drain_order: Option<u64>,
+    pub drain_revision: Option<u64>,
 }
 
-impl Report {
+impl LoadReport {
     fn is_idle(&self) -> bool {
         self.running + self.queued + self.samples + self.builds + self.sandboxes == 0
     }
@@ -50,26 +48,24 @@ impl Report {
 
 /// A `NodeStatus` is one row of `flashpan nodes`.
 #[derive(Debug, Serialize)]
-// RENAME: NodeStatus
-pub struct Listed {
+pub struct NodeStatus {
     pub id: String,
     pub name: String,
     /// The state is `up`, `draining`, `drained` or `gone`.
     pub state: &'static str,
     /// This is the node's last report, or `None` if the node is gone.
-    pub load: Option<Report>,
+    pub load: Option<LoadReport>,
 }
 
 impl Cluster {
     /// Returns the name of the node with this id, or `None` if no such node is registered.
-    // RENAME: name_of_node
-    pub fn name_of(&self, node_id: &str) -> Option<String> {
+    pub fn name_of_node(&self, node_id: &str) -> Option<String> {
         self.shared.get::<NodeRegistration>(&format!("{NODE_PREFIX}{node_id}")).map(|node| node.name)
     }
 
     /// Registers this server's name under `node_id`, unless it is registered already.
     pub(super) async fn register(&self, node_id: &str) -> Result<()> {
-        if self.name_of(node_id).as_ref() != Some(&self.node_name) {
+        if self.name_of_node(node_id).as_ref() != Some(&self.node_name) {
             let registration = NodeRegistration { name: self.node_name.clone() };
             self.put_shared(&format!("{NODE_PREFIX}{node_id}"), &registration, None).await?;
         }
@@ -82,8 +78,7 @@ impl Cluster {
     }
 
     /// Returns the revision of the request that the node drain, or `None` if it is not to drain.
-    // RENAME: drain_revision
-    pub fn drain_order(&self, node_id: &str) -> Option<u64> {
+    pub fn drain_revision(&self, node_id: &str) -> Option<u64> {
         let (is_draining, revision) =
             self.shared.get_with_revision::<bool>(&format!("{DRAIN_PREFIX}{node_id}"))?;
         is_draining.then_some(revision)
@@ -91,26 +86,23 @@ impl Cluster {
 
     /// Returns whether the node has been told to take no new work.
     pub fn is_draining(&self, node_id: &str) -> bool {
-        self.drain_order(node_id).is_some()
+        self.drain_revision(node_id).is_some()
     }
 
     /// Tells the node to take no new work, or to take work again.
-    // RENAME: set_draining
-    pub async fn drain(&self, node_id: &str, is_draining: bool) -> Result<()> {
+    pub async fn set_draining(&self, node_id: &str, is_draining: bool) -> Result<()> {
         self.put_shared(&format!("{DRAIN_PREFIX}{node_id}"), &is_draining, None).await?;
         Ok(())
     }
 
     /// Takes the node off the list, and withdraws any request that it drain.
-    // RENAME: unregister_node
-    pub async fn forget(&self, node_id: &str) -> Result<()> {
+    pub async fn unregister_node(&self, node_id: &str) -> Result<()> {
         self.put_shared(&format!("{NODE_PREFIX}{node_id}"), &(), None).await?;
-        self.drain(node_id, false).await
+        self.set_draining(node_id, false).await
     }
 
     /// Returns the status of every registered node, sorted by name.
-    // RENAME: list_nodes
-    pub async fn list(&self) -> Result<Vec<Listed>> {
+    pub async fn list_nodes(&self) -> Result<Vec<NodeStatus>> {
         self.shared.catch_up().await?;
         let ids = futures_util::stream::iter(self.shared.with_prefix(NODE_PREFIX).into_keys());
         let statuses: Vec<_> =
@@ -123,15 +115,15 @@ impl Cluster {
         Ok(nodes)
     }
 
-    async fn node_status(&self, id: String) -> Result<Option<Listed>> {
-        let Some(name) = self.name_of(&id) else { return Ok(None) };
-        let load = self.heartbeats.get::<Report>(&id).await?.map(|entry| entry.value);
+    async fn node_status(&self, id: String) -> Result<Option<NodeStatus>> {
+        let Some(name) = self.name_of_node(&id) else { return Ok(None) };
+        let load = self.heartbeats.get::<LoadReport>(&id).await?.map(|entry| entry.value);
         let state = match &load {
             None => "gone",
             Some(_) if !self.is_draining(&id) => "up",
-            Some(load) if load.drain_order == self.drain_order(&id) && load.is_idle() => "drained",
+            Some(load) if load.drain_revision == self.drain_revision(&id) && load.is_idle() => "drained",
             Some(_) => "draining",
         };
-        Ok(Some(Listed { id, name, state, load }))
+        Ok(Some(NodeStatus { id, name, state, load }))
     }
 }

@@ -9,6 +9,6 @@ mod rpc;
 pub(crate) mod tunnel;
 mod tunnel_registry;
 
-pub use self::membership::{Listed, Report};
+pub use self::membership::{LoadReport, NodeStatus};
 pub use self::node::Node;
-pub use self::rendezvous::choose;
+pub use self::rendezvous::responsible_node;

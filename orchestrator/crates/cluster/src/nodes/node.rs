@@ -11,11 +11,11 @@ use flashpan_types::policy::quote;
 use serde::de::DeserializeOwned;
 use tokio::time::{timeout, timeout_at};
 
-use super::membership::Report;
+use super::membership::LoadReport;
 use super::tunnel_registry::TunnelRegistry;
-use crate::calls::Question;
 use crate::cluster::Cluster;
 use crate::heartbeat::HEARTBEAT_INTERVAL;
+use crate::queries::NodeQuery;
 use crate::throttled_log::ThrottledLog;
 
 /// A `Node` is this server as a member of the cluster.
@@ -25,8 +25,7 @@ pub struct Node {
     /// These eight hex digits are in the id of everything that the node creates, which is how other nodes find it.
     pub id: String,
     /// This random id is new at each start.
-    // RENAME: process_id
-    pub process: String,
+    pub process_id: String,
     pub(super) tunnels: TunnelRegistry,
     live_cache: Mutex<LiveNodeCache>,
 }
@@ -71,17 +70,17 @@ impl Node {
         let node = Arc::new(Node {
             cluster,
             id,
-            process: hex::encode(random::<8>()),
+            process_id: hex::encode(random::<8>()),
             tunnels: TunnelRegistry::default(),
             live_cache: Mutex::default(),
         });
         ensure!(
-            node.ask::<String>(&node.id, &Question::IsThere).await.is_none(),
+            node.query::<String>(&node.id, &NodeQuery::Ping).await.is_none(),
             "the node {} is running with the same id; give this one a FLASHPAN_HOME of its own, or if that is a copy, remove {}",
-            quote(&node.cluster.name_of(&node.id).unwrap_or_default()),
+            quote(&node.cluster.name_of_node(&node.id).unwrap_or_default()),
             id_path.display()
         );
-        flashpan_audit::mark_ids(id_bytes);
+        flashpan_audit::set_node_id(id_bytes);
         tokio::spawn(Arc::clone(&node.cluster).follow_shared_state());
         Ok(node)
     }
@@ -92,8 +91,7 @@ impl Node {
     }
 
     /// Sends `query` to one node and returns its reply, or `None` if it did not answer.
-    // RENAME: query
-    pub async fn ask<T: DeserializeOwned>(&self, node_id: &str, query: &Question) -> Option<T> {
+    pub async fn query<T: DeserializeOwned>(&self, node_id: &str, query: &NodeQuery) -> Option<T> {
         let cluster = &self.cluster;
         if !cluster.is_connected() {
             return None;
@@ -109,8 +107,7 @@ impl Node {
     }
 
     /// Returns the ids of the nodes that are up, this one included. While NATS is unreachable, the last list stands.
-    // RENAME: live_nodes
-    pub async fn up(&self) -> Arc<[String]> {
+    pub async fn live_nodes(&self) -> Arc<[String]> {
         let should_refresh = lock(&self.live_cache).claim_refresh();
         if should_refresh
             && self.cluster.is_connected()
@@ -127,24 +124,22 @@ impl Node {
 
     /// Returns the ids of the other nodes that are up.
     pub async fn peers(&self) -> Vec<String> {
-        self.up().await.iter().filter(|id| **id != self.id).cloned().collect()
+        self.live_nodes().await.iter().filter(|id| **id != self.id).cloned().collect()
     }
 
     /// Publishes one heartbeat, and registers this node if the cluster does not list it.
-    // RENAME: send_heartbeat
-    pub async fn report(&self, load: &Report) -> Result<()> {
+    pub async fn send_heartbeat(&self, load: &LoadReport) -> Result<()> {
         self.cluster.heartbeats.put(&self.id, load, None).await?;
         self.cluster.register(&self.id).await
     }
 
     /// Publishes heartbeats until `measure_load` returns `None`.
-    // RENAME: run_heartbeats
-    pub async fn keep_reporting(self: Arc<Self>, measure_load: impl Fn() -> Option<Report>) {
+    pub async fn run_heartbeats(self: Arc<Self>, measure_load: impl Fn() -> Option<LoadReport>) {
         let mut log = ThrottledLog::default();
         let mut known_registrations = 0;
         let mut changes = self.cluster.shared.subscribe();
         while let Some(load) = measure_load() {
-            log.ok_or_warn("reporting to NATS", self.report(&load).await);
+            log.ok_or_warn("reporting to NATS", self.send_heartbeat(&load).await);
             let next_heartbeat = tokio::time::Instant::now() + HEARTBEAT_INTERVAL;
             // A change to the shared state may be a node that has joined, which the list of live nodes lacks.
             while let Ok(Ok(())) = timeout_at(next_heartbeat, changes.changed()).await {

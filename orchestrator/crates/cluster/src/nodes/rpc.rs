@@ -11,7 +11,7 @@ use serde_json::Value;
 use tokio::sync::Semaphore;
 
 use super::node::{Node, query_subject};
-use crate::calls::{Needs, Question};
+use crate::queries::{NodeQuery, NodeRequirements};
 
 /// A node works on at most this many capacity queries at once, and ignores any more.
 const MAX_CAPACITY_QUERIES: usize = 256;
@@ -20,10 +20,9 @@ const MAX_FAN_OUT: usize = 256;
 
 impl Node {
     /// Sends `query` to every peer, and returns each reply that is not null with the id of its node.
-    // RENAME: query_peers
-    pub async fn find<T: DeserializeOwned>(&self, query: &Question) -> Vec<(T, String)> {
+    pub async fn query_peers<T: DeserializeOwned>(&self, query: &NodeQuery) -> Vec<(T, String)> {
         let query_peer = |peer: String| async move {
-            let reply = self.ask::<Option<T>>(&peer, query).await.flatten()?;
+            let reply = self.query::<Option<T>>(&peer, query).await.flatten()?;
             Some((reply, peer))
         };
         let replies =
@@ -34,19 +33,18 @@ impl Node {
     /// Asks up to `max_peers` random peers whether they meet `requirements`.
     ///
     /// Returns the load and the id of each that does, the least busy first.
-    // RENAME: capable_peers
-    pub async fn offers(
+    pub async fn capable_peers(
         &self,
-        requirements: &Needs,
+        requirements: &NodeRequirements,
         max_peers: usize,
         timeout: Duration,
     ) -> Vec<(f64, String)> {
         let mut peers = self.peers().await;
         peers.retain(|peer| !self.cluster.is_draining(peer));
         peers.sort_by_cached_key(|_| flashpan_host::random::<4>());
-        let query = &Question::Room(requirements.clone());
+        let query = &NodeQuery::Capacity(requirements.clone());
         let query_peer = |peer: String| async move {
-            let reply = tokio::time::timeout(timeout, self.ask::<Option<f64>>(&peer, query)).await.ok()?;
+            let reply = tokio::time::timeout(timeout, self.query::<Option<f64>>(&peer, query)).await.ok()?;
             Some((reply.flatten()?, peer))
         };
         let replies = futures_util::future::join_all(peers.into_iter().take(max_peers).map(query_peer)).await;
@@ -56,21 +54,20 @@ impl Node {
     }
 
     /// Starts a task that answers other nodes' queries with `handler`.
-    // RENAME: serve_queries
-    pub async fn answer<F: Future<Output = Value> + Send + 'static>(
+    pub async fn serve_queries<F: Future<Output = Value> + Send + 'static>(
         self: &Arc<Self>,
-        handler: impl Fn(Question) -> F + Send + 'static,
+        handler: impl Fn(NodeQuery) -> F + Send + 'static,
     ) -> Result<()> {
         let cluster = Arc::clone(&self.cluster);
         let capacity_permits = Arc::new(Semaphore::new(MAX_CAPACITY_QUERIES));
         let mut requests = cluster.client.subscribe(query_subject(&self.id)).await?;
         tokio::spawn(async move {
             while let Some(Message { subject, reply, payload, .. }) = requests.next().await {
-                let request = cluster.cipher.decrypt_json::<(String, Question)>(&subject, &payload);
+                let request = cluster.cipher.decrypt_json::<(String, NodeQuery)>(&subject, &payload);
                 let Ok((nonce, query)) = request else { continue };
                 let Some(reply_subject) = reply else { continue };
                 // Only a capacity query may wait, and it must not keep the other kinds from being answered.
-                let permit = if matches!(query, Question::Room(_)) {
+                let permit = if matches!(query, NodeQuery::Capacity(_)) {
                     let Ok(permit) = Arc::clone(&capacity_permits).try_acquire_owned() else { continue };
                     Some(permit)
                 } else {

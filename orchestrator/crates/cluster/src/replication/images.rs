@@ -15,7 +15,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::task::block_in_place;
 
 use super::plan::{SyncAction, digest, plan_sync};
-use super::replicator::Mirror;
+use super::replicator::Replicator;
 use crate::shared_state::SharedEntries;
 
 /// The shared state holds each named image under this prefix.
@@ -27,9 +27,10 @@ const UNREFERENCED_GRACE: Duration = Duration::from_secs(3600);
 const STALLED_UPLOAD_AGE: Duration = Duration::from_secs(120);
 
 fn shared_name(image: &Descriptor) -> String {
-    let name = image.annotations.get(oci::NAME).cloned().unwrap_or_else(|| image.digest.to_string());
+    let name =
+        image.annotations.get(oci::NAME_ANNOTATION).cloned().unwrap_or_else(|| image.digest.to_string());
     // A name may have dots, and a token of a subject may not.
-    flashpan_audit::digest(name)
+    flashpan_audit::sha256_hex(name)
 }
 
 /// Parses an image's entry, in which null stands for an image that has been removed.
@@ -37,7 +38,7 @@ fn parse_image(value: &Value) -> serde_json::Result<Option<Descriptor>> {
     serde_json::from_value(value.clone())
 }
 
-impl Mirror {
+impl Replicator {
     /// Makes one pass that brings the home's images and the cluster's `shared` images into agreement.
     ///
     /// An image that fails does not keep the others back.
@@ -57,7 +58,7 @@ impl Mirror {
             let shared_value = shared.get(&name).map_or(&Value::Null, |entry| &entry.value);
             let display_name = [local_value, shared_value]
                 .into_iter()
-                .find_map(|value| value["annotations"][oci::NAME].as_str())
+                .find_map(|value| value["annotations"][oci::NAME_ANNOTATION].as_str())
                 .unwrap_or_default();
             has_pulled |= action == SyncAction::Pull;
             let applied = self.apply_image_action(&name, action, local_value, shared_value).await;
@@ -72,7 +73,7 @@ impl Mirror {
             }
         }
         if has_pulled {
-            block_in_place(|| self.images.store.collect(false))?;
+            block_in_place(|| self.images.store.collect_garbage(false))?;
         }
         result
     }
@@ -143,7 +144,7 @@ impl Mirror {
             return Ok(());
         }
         let size_mib = blob.size >> 20;
-        self.disk.in_home(size_mib)?;
+        self.disk.check_home(size_mib)?;
         let object = bucket.get(blob.digest.hex()).await?;
         let staged = store.stage()?;
         let mut file = tokio::fs::File::from_std(staged.reopen()?);
@@ -152,15 +153,14 @@ impl Mirror {
         let mut content = tokio::io::AsyncReadExt::take(object, blob.size + 1);
         tokio::time::timeout(time_limit, tokio::io::copy(&mut content, &mut file)).await??;
         file.flush().await?;
-        block_in_place(|| store.keep(staged, &blob.media_type, Some(&blob.digest)))?;
+        block_in_place(|| store.commit_blob(staged, &blob.media_type, Some(&blob.digest)))?;
         Ok(())
     }
 
     /// Waits until this node has the cluster's image of this name, and returns whether it did so within `time_limit`.
     ///
     /// A name that the cluster does not know needs no wait. While NATS is unreachable, the cached state decides.
-    // RENAME: wait_for_image
-    pub async fn has_image(&self, name: &str, time_limit: Duration) -> bool {
+    pub async fn wait_for_image(&self, name: &str, time_limit: Duration) -> bool {
         if shipped::find(name).is_some() {
             return true;
         }
@@ -168,7 +168,7 @@ impl Mirror {
             let _ = tokio::time::timeout(time_limit, self.cluster.shared.catch_up()).await;
         }
         let canonical_name = name.parse::<Reference>().map_or(name.into(), |name| name.to_string());
-        let name = flashpan_audit::digest(canonical_name);
+        let name = flashpan_audit::sha256_hex(canonical_name);
         let deadline = Instant::now() + time_limit;
         loop {
             let shared = self.cluster.shared.get::<Value>(&format!("{IMAGE_PREFIX}{name}"));

@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use flashpan_host::store::home::Home;
-use flashpan_host::store::keys::{Key, KeyFile};
+use flashpan_host::store::keys::{ApiKey, KeyFile};
 use flashpan_host::{lock, scaled_timeout};
 use serde_json::{Value, json};
 use tokio::task::block_in_place;
 
 use super::plan::{SyncAction, digest, plan_sync};
-use super::replicator::Mirror;
+use super::replicator::Replicator;
 use super::sync_state::{Digests, SyncState};
 use crate::shared_state::SharedEntries;
 
@@ -21,7 +21,7 @@ pub(super) const KEY_PREFIX: &str = "key.";
 /// `KeyChanges` are what one sync of the keys has to do.
 #[derive(Default)]
 struct KeyChanges {
-    to_pull: Vec<Key>,
+    to_pull: Vec<ApiKey>,
     to_push: Vec<KeyPush>,
     /// Both sides agree on these once the pulls are done.
     synced: Digests,
@@ -29,16 +29,16 @@ struct KeyChanges {
 
 struct KeyPush {
     name: String,
-    key: Key,
+    key: ApiKey,
     expected_revision: u64,
 }
 
-fn shared_name(key: &Key) -> String {
+fn shared_name(key: &ApiKey) -> String {
     key.id().as_str().replace("sha256:", "")
 }
 
 /// Returns `newer`, with any revocation or purge that `older` records.
-fn merge(mut newer: Key, older: Option<&Key>) -> Key {
+fn merge(mut newer: ApiKey, older: Option<&ApiKey>) -> ApiKey {
     if let Some(older) = older.filter(|older| !older.is_lost()) {
         newer.revoked = newer.revoked.or(older.revoked.clone());
         newer.is_purged |= older.is_purged;
@@ -46,15 +46,15 @@ fn merge(mut newer: Key, older: Option<&Key>) -> Key {
     newer
 }
 
-fn undoes_revocation(newer: &Key, older: Option<&Key>) -> bool {
+fn undoes_revocation(newer: &ApiKey, older: Option<&ApiKey>) -> bool {
     json!(merge(newer.clone(), older)) != json!(newer)
 }
 
-fn parse_key(value: Option<&Value>) -> serde_json::Result<Option<Key>> {
+fn parse_key(value: Option<&Value>) -> serde_json::Result<Option<ApiKey>> {
     value.cloned().map(serde_json::from_value).transpose()
 }
 
-impl Mirror {
+impl Replicator {
     /// Makes one pass that brings the home's keys and the cluster's `shared` keys into agreement.
     pub(super) async fn sync_keys(&self, shared: &SharedEntries) -> Result<()> {
         let KeyChanges { to_pull, to_push, mut synced } = self.plan_key_changes(shared)?;
@@ -101,8 +101,8 @@ impl Mirror {
         Ok(changes)
     }
 
-    fn store_pulled_keys(&self, pulled: &[Key]) -> Result<()> {
-        KeyFile::edit(&self.home, |keys: &mut Vec<Key>| {
+    fn store_pulled_keys(&self, pulled: &[ApiKey]) -> Result<()> {
+        KeyFile::edit(&self.home, |keys: &mut Vec<ApiKey>| {
             for key in pulled.iter().cloned() {
                 match keys.iter_mut().find(|local| local.id() == key.id()) {
                     Some(local) => *local = merge(key, Some(local)),
@@ -128,8 +128,7 @@ impl Mirror {
 /// Blocks a command that has changed `key` until the home's server has replicated the change.
 ///
 /// Returns false if the home is a node's, and the cluster has not had the change in time.
-// RENAME: wait_for_key_replication
-pub fn await_spread(home: &Home, key: &Key) -> Result<bool> {
+pub fn wait_for_key_replication(home: &Home, key: &ApiKey) -> Result<bool> {
     let deadline = Instant::now() + scaled_timeout(5);
     let wanted = digest(&json!(key));
     while let Some(synced) = SyncState::read(home)? {

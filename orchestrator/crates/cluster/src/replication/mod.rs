@@ -10,5 +10,5 @@ mod replicator;
 mod sync_loop;
 pub(crate) mod sync_state;
 
-pub use self::keys::await_spread;
-pub use self::replicator::Mirror;
+pub use self::keys::wait_for_key_replication;
+pub use self::replicator::Replicator;

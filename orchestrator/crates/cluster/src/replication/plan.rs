@@ -21,7 +21,7 @@ pub enum SyncAction {
 
 /// Returns the digest by which values are compared, and which `cluster.json` stores.
 pub fn digest(value: &Value) -> String {
-    flashpan_audit::digest(value.to_string())
+    flashpan_audit::sha256_hex(value.to_string())
 }
 
 /// Returns an action for each item that needs one, by name.

@@ -5,9 +5,9 @@ use std::time::Instant;
 
 use anyhow::Result;
 use flashpan_host::lock;
-use flashpan_host::store::disk_reserve::Room;
+use flashpan_host::store::disk_reserve::DiskReserve;
 use flashpan_host::store::home::Home;
-use flashpan_image::Images;
+use flashpan_image::ImageCatalog;
 
 use super::sync_state::SyncState;
 use crate::cluster::Cluster;
@@ -15,12 +15,11 @@ use crate::shared_state::PrefixVersion;
 
 /// A `Replicator` copies API keys and named images between this node's home and the cluster.
 #[derive(Debug)]
-// RENAME: Replicator
-pub struct Mirror {
+pub struct Replicator {
     pub(super) cluster: Arc<Cluster>,
     pub(super) home: Home,
-    pub(super) images: Arc<Images>,
-    pub(super) disk: Room,
+    pub(super) images: Arc<ImageCatalog>,
+    pub(super) disk: DiskReserve,
     pub(super) synced: Mutex<SyncState>,
     /// At this time the home last had every key of the cached shared state.
     pub(super) keys_pulled_at: Mutex<Instant>,
@@ -40,17 +39,15 @@ pub(super) struct SideVersions {
     pub shared: PrefixVersion,
 }
 
-impl Mirror {
+impl Replicator {
     /// Returns whether this node has gone so long without the cluster's keys that it could have missed a revocation.
-    // RENAME: has_stale_keys
-    pub fn is_cut_off(&self) -> bool {
+    pub fn has_stale_keys(&self) -> bool {
         let staleness = self.cluster.shared.staleness().max(lock(&self.keys_pulled_at).elapsed());
         staleness > 4 * self.cluster.node_timeout
     }
 
     /// Removes the record of past syncs from a home whose server runs alone again.
-    // RENAME: remove_sync_state
-    pub fn forget(home: &Home) {
+    pub fn remove_sync_state(home: &Home) {
         SyncState::remove(home);
     }
 

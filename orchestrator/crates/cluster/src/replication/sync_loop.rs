@@ -6,15 +6,15 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use flashpan_host::lock;
 use flashpan_host::store::cache;
-use flashpan_host::store::disk_reserve::Room;
+use flashpan_host::store::disk_reserve::DiskReserve;
 use flashpan_host::store::home::Home;
 use flashpan_host::store::keys::KeyFile;
-use flashpan_image::Images;
+use flashpan_image::ImageCatalog;
 use tokio::time::{sleep, timeout};
 
 use super::images::IMAGE_PREFIX;
 use super::keys::KEY_PREFIX;
-use super::replicator::{Mirror, SideVersions, SyncLock};
+use super::replicator::{Replicator, SideVersions, SyncLock};
 use super::sync_state::SyncState;
 use crate::cluster::Cluster;
 use crate::heartbeat::HEARTBEAT_INTERVAL;
@@ -31,15 +31,15 @@ enum Collection {
     Images,
 }
 
-impl Mirror {
+impl Replicator {
     /// Starts replication. The home has the cluster's keys when this returns, and its images follow in the background.
     pub async fn start(
         cluster: Arc<Cluster>,
         home: Home,
-        images: Arc<Images>,
-        disk: Room,
-    ) -> Result<Arc<Mirror>> {
-        let replicator = Arc::new(Mirror {
+        images: Arc<ImageCatalog>,
+        disk: DiskReserve,
+    ) -> Result<Arc<Replicator>> {
+        let replicator = Arc::new(Replicator {
             synced: SyncState::read_or_new(&home)?.into(),
             cluster,
             home,
@@ -87,7 +87,7 @@ impl Mirror {
         let mut last_synced = sync_lock.lock().await;
         loop {
             let current = SideVersions {
-                local: cache::identity(&file).ok(),
+                local: cache::file_identity(&file).ok(),
                 shared: self.cluster.shared.prefix_version(prefix),
             };
             if last_synced.as_ref() == Some(&current) {
@@ -108,8 +108,7 @@ impl Mirror {
     /// Waits until this node has every image that the cluster had, and the cluster has this node's.
     ///
     /// Returns whether that happened within `time_limit`.
-    // RENAME: wait_for_all_images
-    pub async fn has_images(self: &Arc<Self>, time_limit: Duration) -> bool {
+    pub async fn wait_for_all_images(self: &Arc<Self>, time_limit: Duration) -> bool {
         let replicator = Arc::clone(self);
         // A transfer goes on after the caller has stopped waiting.
         let syncing = tokio::spawn(async move {

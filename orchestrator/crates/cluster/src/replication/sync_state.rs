@@ -24,7 +24,7 @@ impl SyncState {
     /// Reads the state, or returns `None` if the home is not a node's.
     pub fn read(home: &Home) -> Result<Option<SyncState>> {
         let path = home.dir().join(FILE_NAME);
-        let Some(text) = flashpan_host::store::home::read(&path)? else { return Ok(None) };
+        let Some(text) = flashpan_host::store::home::read_if_exists(&path)? else { return Ok(None) };
         let state: SyncState = serde_json::from_str(&text)
             .with_context(|| format!("{} is damaged; remove it", path.display()))?;
         ensure!(

@@ -84,7 +84,7 @@ pub fn for_each_sample(
     if let Some(other) = first_present(&row, &CODE_FIELDS) {
         return Err(invalid_field(format!("it has both `{list}` and `{other}`; keep one")).into());
     }
-    let codes: Vec<String> = row.need(list)?;
+    let codes: Vec<String> = row.require(list)?;
     row.remove(list);
     // If these were copied into every sample's row, they would make a small file a huge one.
     row.remove("output_list");

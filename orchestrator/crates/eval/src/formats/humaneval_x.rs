@@ -27,12 +27,12 @@ pub fn parse(row: &Row) -> Result<Problem, InvalidRequest> {
             "a HumanEval-X `task_id` starts with its language, as in \"Java/0\"; correct it",
         ));
     };
-    let mut problem = Problem::with_test_code(Format::HumanevalX, 5.0, row.need("test")?)?;
-    problem.prompt = row.need("prompt")?;
+    let mut problem = Problem::with_test_code(Format::HumanevalX, 5.0, row.require("test")?)?;
+    problem.prompt = row.require("prompt")?;
     match language {
         "go" => {
             problem.prompt = problem.prompt.replacen(&row.text("import")?, "", 1);
-            problem.preamble = row.need::<String>("test_setup")? + "\n";
+            problem.preamble = row.require::<String>("test_setup")? + "\n";
         }
         "rust" if !problem.prompt.contains("\nfn ") => {
             problem.prompt.insert_str(0, &row.text("declaration")?)

@@ -8,7 +8,7 @@ use super::problem::{DEFAULT_MEMORY_MIB, Problem};
 use crate::error::invalid_field;
 use crate::options::Format;
 use crate::row::Row;
-use crate::suite::{RequestedJudge, Suite};
+use crate::suite::{RequestedJudge, TestSuite};
 
 const DEFAULT_TIMEOUT_SECONDS: f64 = 10.0;
 
@@ -23,7 +23,7 @@ pub fn parse(row: &Row, job_judge: &RequestedJudge) -> Result<Problem, InvalidRe
             if judge.checker.is_none() && judge.compare.is_none() && judge.tolerance.is_none() {
                 judge.checker.clone_from(&job_judge.checker);
             }
-            let suite = Suite::requested(cases, &judge)?.overridden_by(job_judge)?;
+            let suite = TestSuite::from_request(cases, &judge)?.overridden_by(job_judge)?;
             Problem::with_cases(Format::Plain, timeout, suite)
         }
         _ => return Err(invalid_field("a plain problem has either `tests` or `cases`; give exactly one")),

@@ -8,7 +8,7 @@ use crate::case::TestCase;
 use crate::compare::Comparison;
 use crate::error::invalid_field;
 use crate::options::Format;
-use crate::suite::Suite;
+use crate::suite::TestSuite;
 
 /// A sample gets this much memory, unless its problem or the job's options say otherwise.
 pub(super) const DEFAULT_MEMORY_MIB: u32 = 1024;
@@ -32,12 +32,12 @@ pub struct Problem {
     /// These are the paths and contents of further files in the workspace.
     pub(super) files: Vec<(String, Vec<u8>)>,
     /// A problem with test code has a suite of one empty case.
-    pub(super) suite: Arc<Suite>,
+    pub(super) suite: Arc<TestSuite>,
 }
 
 impl Problem {
     /// Returns a problem that is judged by the cases in `suite`.
-    pub(super) fn with_cases(format: Format, timeout_seconds: f64, suite: Suite) -> Problem {
+    pub(super) fn with_cases(format: Format, timeout_seconds: f64, suite: TestSuite) -> Problem {
         Problem {
             format,
             language: None,
@@ -64,7 +64,7 @@ impl Problem {
             ));
         }
         // The one case expects no output, so the comparison is never used.
-        let suite = Suite::new(vec![TestCase::default()], Comparison::Verl)?.stopping_at_failure();
+        let suite = TestSuite::new(vec![TestCase::default()], Comparison::Verl)?.stopping_at_failure();
         Ok(Problem { test_code: Some(test_code), ..Problem::with_cases(format, timeout_seconds, suite) })
     }
 

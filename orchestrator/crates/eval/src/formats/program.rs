@@ -10,13 +10,13 @@ use flashpan_types::policy::{Constraints, InvalidRequest, RunOptions, RunSpec};
 use super::fields::{SampleCode, sample_code};
 use super::problem::Problem;
 use super::{chat_reply, humaneval_x, plain};
-use crate::cell_policy::close_policy;
+use crate::cell_policy::remove_network_and_shares;
 use crate::end_check::EndCheck;
 use crate::error::invalid_field;
 use crate::extract::extract_code;
-use crate::judge::Trial;
+use crate::judge::JudgeSpec;
 use crate::options::{Format, JobOptions};
-use crate::packages::with_its_packages;
+use crate::packages::with_image_for_imports;
 use crate::row::Row;
 
 /// A `Solution` is the part of a program that comes before its tests.
@@ -40,7 +40,7 @@ impl Problem {
         sample: &Row,
         options: &JobOptions,
         rules: &RunRules,
-    ) -> Result<Trial, InvalidRequest> {
+    ) -> Result<JudgeSpec, InvalidRequest> {
         let mut language = self.language_of(sample, options, &rules.languages)?;
         let Solution { mut source, sample_code } =
             self.solution(sample, &language, options, &rules.languages)?;
@@ -52,13 +52,13 @@ impl Problem {
         if self.format == Format::HumanevalX {
             source = humaneval_x::adapt_program(&mut language, &self.preamble, &sample_code, source);
         }
-        let language = with_its_packages(&Arc::new(language), &all_code);
+        let language = with_image_for_imports(&Arc::new(language), &all_code);
 
         let program = self
             .run_spec(&language, source, options, &rules.constraints)?
             .with_command(harness.args, BTreeMap::new())?
             .with_files(self.files.clone())?;
-        Ok(Trial { program, end_check: harness.end_check, suite: Arc::clone(&self.suite) })
+        Ok(JudgeSpec { program, end_check: harness.end_check, suite: Arc::clone(&self.suite) })
     }
 
     /// Returns the language that the sample names if its format allows that, else the problem's, else the job's.
@@ -73,7 +73,7 @@ impl Problem {
             _ => None,
         };
         let name = named_by_sample.as_deref().or(self.language.as_deref()).or(options.language.as_deref());
-        Ok(Language::clone(languages.named(name.unwrap_or(language::DEFAULT))?))
+        Ok(Language::clone(languages.named(name.unwrap_or(language::DEFAULT_LANGUAGE))?))
     }
 
     /// Puts the preamble, the prompt and the sample's code together.
@@ -189,9 +189,9 @@ impl Problem {
             policy: options.policy.clone(),
             ..RunOptions::default()
         };
-        let requested = constraints.suggest(requested, self.timeout_seconds, self.memory_mib);
+        let requested = constraints.with_fallback_limits(requested, self.timeout_seconds, self.memory_mib);
         let (limits, mut policy) = constraints.apply(requested)?;
-        close_policy(&mut policy, &options.policy)?;
+        remove_network_and_shares(&mut policy, &options.policy)?;
         let compile_limits = constraints.compile_limits(&options.compile, &limits)?;
         let mut spec = RunSpec::new(language, source.into_bytes(), limits, policy)?;
         spec.image.clone_from(&options.image);

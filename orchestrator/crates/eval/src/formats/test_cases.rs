@@ -15,7 +15,7 @@ use crate::error::invalid_field;
 use crate::json;
 use crate::options::Format;
 use crate::row::{Row, malformed_field};
-use crate::suite::{RequestedJudge, Suite};
+use crate::suite::{RequestedJudge, TestSuite};
 
 const MAX_UNPACKED_BYTES: u64 = 1 << 30;
 
@@ -41,7 +41,7 @@ pub fn parse_verl(row: &Row, judge: &RequestedJudge) -> Result<Problem, InvalidR
     let is_text = |output: &&str| output.starts_with('"') || *output == "null";
     let has_values = entry_point.is_some() && !array_items(&tests, "outputs")?.iter().any(is_text);
     let comparison = if has_values { Comparison::JsonValue } else { Comparison::Verl };
-    let suite = Suite::new(cases, comparison)?.overridden_by(judge)?;
+    let suite = TestSuite::new(cases, comparison)?.overridden_by(judge)?;
     Ok(Problem { entry_point, ..Problem::with_cases(Format::Verl, 10.0, suite) })
 }
 
@@ -54,7 +54,7 @@ pub fn parse_livecodebench(row: &Row, judge: &RequestedJudge) -> Result<Problem,
         parse_inputs_and_outputs(&*object_with_tests(row)?)?
     };
     let comparison = if entry_point.is_some() { Comparison::JsonValue } else { Comparison::LiveCodeBench };
-    let suite = Suite::new(cases, comparison)?.stopping_at_failure().overridden_by(judge)?;
+    let suite = TestSuite::new(cases, comparison)?.stopping_at_failure().overridden_by(judge)?;
     let problem = Problem::with_cases(Format::Livecodebench, 6.0, suite);
     Ok(Problem { language: Some("python".into()), entry_point, ..problem })
 }

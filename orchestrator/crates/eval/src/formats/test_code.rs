@@ -8,12 +8,12 @@ use crate::row::Row;
 
 /// Parses a HumanEval problem, whose `test` defines a function `check` that takes the sample's function.
 pub fn parse_human_eval(row: &Row) -> Result<Problem, InvalidRequest> {
-    let test: String = row.need("test")?;
-    let entry_point: String = row.need("entry_point")?;
+    let test: String = row.require("test")?;
+    let entry_point: String = row.require("entry_point")?;
     let problem = Problem::with_test_code(Format::HumanEval, 3.0, format!("{test}\ncheck({entry_point})"))?;
     Ok(Problem {
         language: Some("python".into()),
-        prompt: row.need("prompt")?,
+        prompt: row.require("prompt")?,
         entry_point: Some(entry_point),
         ..problem
     })
@@ -23,7 +23,7 @@ pub fn parse_human_eval(row: &Row) -> Result<Problem, InvalidRequest> {
 pub fn parse_mbpp(row: &Row) -> Result<Problem, InvalidRequest> {
     let asserts: Vec<String> = match row.get("assertion")? {
         Some(text) if !row.has("test_list") => vec![text],
-        _ => row.need("test_list")?,
+        _ => row.require("test_list")?,
     };
     let setup = row.text("test_setup_code")?;
     let mbpp_plus_tests = row.text("test")?;
@@ -43,12 +43,12 @@ pub fn parse_mbpp(row: &Row) -> Result<Problem, InvalidRequest> {
 
 /// Parses a MultiPL-E problem, with the timeout that MultiPL-E's harness has for its language.
 pub fn parse_multipl_e(row: &Row) -> Result<Problem, InvalidRequest> {
-    let language: String = row.need("language")?;
+    let language: String = row.require("language")?;
     let (language, timeout) = match &*language {
         "go" | "go_test.go" => ("go", 30.0),
         quick @ ("js" | "rs" | "rb" | "r") => (quick, 5.0),
         other => (other, 15.0),
     };
-    let problem = Problem::with_test_code(Format::MultiplE, timeout, row.need("tests")?)?;
-    Ok(Problem { language: Some(language.into()), prompt: row.need("prompt")?, ..problem })
+    let problem = Problem::with_test_code(Format::MultiplE, timeout, row.require("tests")?)?;
+    Ok(Problem { language: Some(language.into()), prompt: row.require("prompt")?, ..problem })
 }

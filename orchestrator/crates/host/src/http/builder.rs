@@ -24,7 +24,7 @@ pub fn client_builder() -> reqwest::ClientBuilder {
         .no_brotli()
         .no_deflate()
         .no_zstd();
-    match proxy_url(crate::setting).and_then(|url| reqwest::Proxy::all(url).ok()) {
+    match proxy_url(crate::env_var).and_then(|url| reqwest::Proxy::all(url).ok()) {
         Some(proxy) => builder.proxy(proxy.no_proxy(reqwest::NoProxy::from_env())),
         None => builder.no_proxy(),
     }

@@ -16,7 +16,7 @@ use super::dirs::{locate, make_private_dir, remove_tree};
 use super::seal;
 use crate::durable::{self, DirSync};
 use crate::file_lock::FileLock;
-use crate::progress::Step;
+use crate::progress::ProgressStep;
 
 /// This names the directory for the present layout. A new layout gets a new directory.
 const LAYOUT: &str = "v1";
@@ -29,24 +29,21 @@ pub struct Cache {
 
 /// A `CacheClaim` is either an existing entry or the sole right to build it.
 #[derive(Debug)]
-// RENAME: CacheClaim
-pub enum Claim {
-    Ready(Entry),
-    Vacant(Staging),
+pub enum CacheClaim {
+    Ready(CacheEntry),
+    Vacant(StagedEntry),
 }
 
 /// A `CacheEntry` is a complete entry, which is kept from removal while this value lives.
 #[derive(Debug)]
-// RENAME: CacheEntry
-pub struct Entry {
+pub struct CacheEntry {
     pub dir: PathBuf,
     lock: FileLock,
 }
 
 /// A `StagedEntry` is an entry that is being built. Dropping it discards the work.
 #[derive(Debug)]
-// RENAME: StagedEntry
-pub struct Staging {
+pub struct StagedEntry {
     pub dir: PathBuf,
     _lock: FileLock,
 }
@@ -62,8 +59,7 @@ pub fn key(inputs: &[&str]) -> String {
 }
 
 /// Returns a string that changes when the file is replaced or altered. It is far cheaper than a digest.
-// RENAME: file_identity
-pub fn identity(path: &Path) -> Result<String> {
+pub fn file_identity(path: &Path) -> Result<String> {
     let file = fs::metadata(path).with_context(|| format!("reading {}", path.display()))?;
     Ok(format!("{} {} {} {}.{}", path.display(), file.ino(), file.len(), file.mtime(), file.mtime_nsec()))
 }
@@ -93,30 +89,29 @@ impl Cache {
     }
 
     /// Returns the directory for one kind of entry, making it if it is missing.
-    // RENAME: kind_dir
-    pub fn shelf(&self, kind: &str) -> Result<PathBuf> {
+    pub fn kind_dir(&self, kind: &str) -> Result<PathBuf> {
         let dir = self.root.join(kind);
         make_private_dir(&dir)?;
         Ok(dir)
     }
 
     /// Returns the entry if it exists. It does not look for damage.
-    pub fn get(&self, kind: &str, key: &str) -> Option<Entry> {
-        Entry::open(self.root.join(kind).join(key))
+    pub fn get(&self, kind: &str, key: &str) -> Option<CacheEntry> {
+        CacheEntry::open(self.root.join(kind).join(key))
     }
 
     /// Returns the entry, or the sole right to build it if it is missing or damaged. It waits while another builds it.
-    pub async fn claim(&self, kind: &str, key: &str) -> Result<Claim> {
+    pub async fn claim(&self, kind: &str, key: &str) -> Result<CacheClaim> {
         let started = Instant::now();
         let mut waiting = None;
         loop {
             if let Some(entry) =
                 self.get(kind, key).filter(|entry| seal::find_damaged_file(&entry.dir).is_none())
             {
-                return Ok(Claim::Ready(entry));
+                return Ok(CacheClaim::Ready(entry));
             }
-            let dir = self.shelf(kind)?.join(key);
-            if let Some(staging) = Staging::reserve(&dir)? {
+            let dir = self.kind_dir(kind)?.join(key);
+            if let Some(staging) = StagedEntry::reserve(&dir)? {
                 // A damaged entry is removed even while it is in use, since its users cannot rely on it.
                 if let Some(file) = seal::find_damaged_file(&dir) {
                     tracing::warn!("{} is damaged, and is being made again", dir.join(file).display());
@@ -125,11 +120,12 @@ impl Cache {
                 }
                 if !dir.exists() {
                     fs::create_dir(&staging.dir)?;
-                    return Ok(Claim::Vacant(staging));
+                    return Ok(CacheClaim::Vacant(staging));
                 }
             }
             if waiting.is_none() && started.elapsed() > Duration::from_secs(5) {
-                waiting = Some(Step::start(&format!("waiting for another build of {}", dir.display())));
+                waiting =
+                    Some(ProgressStep::start(&format!("waiting for another build of {}", dir.display())));
             }
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
@@ -137,8 +133,8 @@ impl Cache {
 
     /// Removes an entry unless it is in use. Returns whether it is gone.
     pub fn remove(&self, kind: &str, key: &str) -> Result<bool> {
-        let dir = self.shelf(kind)?.join(key);
-        let Some(staging) = Staging::reserve(&dir)? else { return Ok(false) };
+        let dir = self.kind_dir(kind)?.join(key);
+        let Some(staging) = StagedEntry::reserve(&dir)? else { return Ok(false) };
         let Ok(entry) = File::open(&dir) else { return Ok(true) };
         let Ok(_unused) = FileLock::on(entry, File::try_lock) else { return Ok(false) };
         // Dropping `staging` deletes the files.
@@ -160,7 +156,7 @@ impl Cache {
     /// Returns the keys of one kind, of complete entries and of unfinished ones, most recently used first.
     pub fn keys(&self, kind: &str) -> Result<Vec<String>> {
         let mut found = Vec::new();
-        for entry in fs::read_dir(self.shelf(kind)?)?.flatten() {
+        for entry in fs::read_dir(self.kind_dir(kind)?)?.flatten() {
             if let Ok(metadata) = entry.metadata()
                 && metadata.is_dir()
                 && let Some(key) = entry.path().file_stem()
@@ -195,11 +191,11 @@ impl Cache {
     }
 }
 
-impl Entry {
-    fn open(dir: PathBuf) -> Option<Entry> {
+impl CacheEntry {
+    fn open(dir: PathBuf) -> Option<CacheEntry> {
         let lock = FileLock::at(&dir, File::try_lock_shared).ok()?;
         // The entry may have been removed between the opening and the locking.
-        (fs::metadata(&dir).ok()?.ino() == lock.metadata().ok()?.ino()).then_some(Entry { dir, lock })
+        (fs::metadata(&dir).ok()?.ino() == lock.metadata().ok()?.ino()).then_some(CacheEntry { dir, lock })
     }
 
     /// Marks the entry as just used, so that [`Cache::trim`] removes others first.
@@ -208,9 +204,9 @@ impl Entry {
     }
 }
 
-impl Staging {
+impl StagedEntry {
     /// Takes the builder's lock, if it is free, and clears what a killed builder left.
-    fn reserve(entry: &Path) -> Result<Option<Staging>> {
+    fn reserve(entry: &Path) -> Result<Option<StagedEntry>> {
         let path = entry.with_extension("lock");
         let file = File::create(&path).with_context(|| format!("making {}", path.display()))?;
         let lock = match FileLock::on(file, File::try_lock) {
@@ -219,29 +215,29 @@ impl Staging {
         };
         let dir = entry.with_extension("partial");
         remove_tree(&dir)?;
-        Ok(Some(Staging { dir, _lock: lock }))
+        Ok(Some(StagedEntry { dir, _lock: lock }))
     }
 
     /// Moves in, as the content of this entry, a directory that was filled elsewhere in the cache.
-    pub fn adopt(self, filled: &Path) -> Result<Staging> {
+    pub fn adopt(self, filled: &Path) -> Result<StagedEntry> {
         fs::rename(filled, &self.dir)?;
         Ok(self)
     }
 
     /// Seals the entry, flushes it to the disk and gives it its final name.
-    pub async fn commit(self) -> Result<Entry> {
+    pub async fn commit(self) -> Result<CacheEntry> {
         tokio::task::spawn_blocking(move || {
             let lock = FileLock::at(&self.dir, File::lock_shared)?;
             seal::write(&self.dir)?;
             let dir = self.dir.with_extension("");
             durable::commit_dir(&self.dir, &dir, DirSync::FileSystem)?;
-            Ok(Entry { dir, lock })
+            Ok(CacheEntry { dir, lock })
         })
         .await?
     }
 }
 
-impl Drop for Staging {
+impl Drop for StagedEntry {
     fn drop(&mut self) {
         if let Err(error) = remove_tree(&self.dir) {
             tracing::warn!("{error:#}");
@@ -253,10 +249,10 @@ impl Drop for Staging {
 mod tests {
     use super::*;
 
-    async fn vacant(cache: &Cache, key: &str) -> Staging {
+    async fn vacant(cache: &Cache, key: &str) -> StagedEntry {
         match cache.claim("things", key).await.unwrap() {
-            Claim::Vacant(staging) => staging,
-            Claim::Ready(entry) => panic!("{entry:?} exists"),
+            CacheClaim::Vacant(staging) => staging,
+            CacheClaim::Ready(entry) => panic!("{entry:?} exists"),
         }
     }
 
@@ -274,7 +270,7 @@ mod tests {
     async fn a_killed_builders_files_do_not_reach_the_next_build() {
         let dir = tempfile::tempdir().unwrap();
         let cache = Cache::at(dir.path()).unwrap();
-        fs::create_dir_all(cache.shelf("things").unwrap().join("a.partial/half")).unwrap();
+        fs::create_dir_all(cache.kind_dir("things").unwrap().join("a.partial/half")).unwrap();
         let entry = vacant(&cache, "a").await.commit().await.unwrap();
         assert!(!entry.dir.join("half").exists());
     }
@@ -285,7 +281,7 @@ mod tests {
         let cache = Cache::at(dir.path()).unwrap();
         let first = vacant(&cache, "a").await;
         let (second, _) = tokio::join!(cache.claim("things", "a"), first.commit());
-        assert!(matches!(second.unwrap(), Claim::Ready(_)));
+        assert!(matches!(second.unwrap(), CacheClaim::Ready(_)));
     }
 
     #[tokio::test]
@@ -295,7 +291,7 @@ mod tests {
         let staging = vacant(&cache, "a").await;
         fs::write(staging.dir.join("file"), "whole").unwrap();
         let held = staging.commit().await.unwrap();
-        assert!(matches!(cache.claim("things", "a").await.unwrap(), Claim::Ready(_)));
+        assert!(matches!(cache.claim("things", "a").await.unwrap(), CacheClaim::Ready(_)));
         fs::write(held.dir.join("file"), "cut").unwrap();
         vacant(&cache, "a").await;
     }

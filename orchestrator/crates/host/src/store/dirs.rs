@@ -7,16 +7,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::environment::setting;
+use crate::environment::env_var;
 use crate::helper::Helper;
 
 /// Returns the directory that `variable` names, or else `flashpan` in an XDG base directory.
 ///
 /// That base is named by `xdg_variable`, and is otherwise `xdg_default` in the user's home directory.
 pub(super) fn locate(variable: &str, xdg_variable: &str, xdg_default: &str) -> Result<PathBuf> {
-    let dir = if let Some(dir) = setting(variable) {
+    let dir = if let Some(dir) = env_var(variable) {
         PathBuf::from(dir)
-    } else if let Some(base) = setting(xdg_variable) {
+    } else if let Some(base) = env_var(xdg_variable) {
         Path::new(&base).join("flashpan")
     } else {
         let home =
@@ -39,7 +39,7 @@ pub fn make_private_dir(dir: &Path) -> Result<()> {
 pub fn remove_tree(dir: &Path) -> Result<()> {
     let removed = match fs::remove_dir_all(dir) {
         Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-            let mut helper = Helper::build("rm")?;
+            let mut helper = Helper::program_as_image_root("rm")?;
             helper.command.arg("-rf").arg(dir);
             helper.run_blocking()
         }

@@ -5,8 +5,7 @@ use std::path::{Path, PathBuf};
 /// A `DiskReserve` refuses work that would leave too little free on the disk of the home or the cache. The default
 /// refuses nothing.
 #[derive(Debug, Clone, Default)]
-// RENAME: DiskReserve
-pub struct Room {
+pub struct DiskReserve {
     pub home: PathBuf,
     pub cache: PathBuf,
     /// This much must stay free on each disk.
@@ -31,24 +30,21 @@ pub fn free_bytes(dir: &Path) -> Option<u64> {
     Some(space.f_bavail * space.f_frsize)
 }
 
-impl Room {
+impl DiskReserve {
     /// Fails unless the home's disk has `more_mib` free beyond the reserve.
-    // RENAME: check_home
-    pub fn in_home(&self, more_mib: u64) -> Result<(), DiskFull> {
+    pub fn check_home(&self, more_mib: u64) -> Result<(), DiskFull> {
         self.check("FLASHPAN_HOME", &self.home, more_mib)
     }
 
     /// Fails unless the cache's disk has `more_mib` free beyond the reserve.
-    // RENAME: check_cache
-    pub fn in_cache(&self, more_mib: u64) -> Result<(), DiskFull> {
+    pub fn check_cache(&self, more_mib: u64) -> Result<(), DiskFull> {
         self.check("FLASHPAN_CACHE", &self.cache, more_mib)
     }
 
     /// Fails unless each of the two disks has `more_mib` free beyond the reserve.
-    // RENAME: check_both
-    pub fn in_both(&self, more_mib: u64) -> Result<(), DiskFull> {
-        self.in_home(more_mib)?;
-        self.in_cache(more_mib)
+    pub fn check_both(&self, more_mib: u64) -> Result<(), DiskFull> {
+        self.check_home(more_mib)?;
+        self.check_cache(more_mib)
     }
 
     fn check(&self, variable: &'static str, dir: &Path, more_mib: u64) -> Result<(), DiskFull> {

@@ -1,9 +1,9 @@
 //! Pins the JSON of the files in the home and the cache.
 
-use flashpan_confine::cgroup::Group;
+use flashpan_confine::cgroup::ControlGroup;
 
 use super::home::HomeState;
-use super::keys::{Key, KeysJson};
+use super::keys::{ApiKey, KeysJson};
 use super::seal::FileStamp;
 
 #[allow(dead_code)]
@@ -13,7 +13,7 @@ mod golden {
 
 #[test]
 fn keys_json_keeps_its_format() {
-    golden::assert_round_trip::<KeysJson<Vec<Key>>>("keys");
+    golden::assert_round_trip::<KeysJson<Vec<ApiKey>>>("keys");
 }
 
 #[test]
@@ -28,5 +28,5 @@ fn the_record_of_a_cached_file_keeps_its_format() {
 
 #[test]
 fn cgroup_json_keeps_its_format() {
-    golden::assert_every_variant::<Group>("cgroup");
+    golden::assert_every_variant::<ControlGroup>("cgroup");
 }

@@ -57,7 +57,7 @@ impl Home {
             version: u32,
         }
         let path = dir.join("state.json");
-        let Some(text) = read(&path)? else {
+        let Some(text) = read_if_exists(&path)? else {
             return Ok(Home { dir, state: HomeState { version: VERSION, tier: None } });
         };
         let damaged = || format!("{} is damaged; restore it, or remove it to start afresh", path.display());
@@ -87,7 +87,7 @@ impl Home {
 
     /// Returns the operator's API key, if one has been made.
     pub fn key(&self) -> Result<Option<String>> {
-        match read(&self.key_path())?.as_deref().map(str::trim) {
+        match read_if_exists(&self.key_path())?.as_deref().map(str::trim) {
             Some("") => bail!("{} is empty; remove it and a new key is made", self.key_path().display()),
             key => Ok(key.map(str::to_owned)),
         }
@@ -128,9 +128,11 @@ impl Home {
         let path = self.dir.join("audit-key");
         let mut seed = [0; 32];
         self.write_once(&path, &hex::encode(random::<32>()))?;
-        hex::decode_to_slice(read(&path)?.unwrap_or_default().trim(), &mut seed).ok().with_context(|| {
-            format!("{} is damaged; restore it, or move it and `audit` away", path.display())
-        })?;
+        hex::decode_to_slice(read_if_exists(&path)?.unwrap_or_default().trim(), &mut seed)
+            .ok()
+            .with_context(|| {
+                format!("{} is damaged; restore it, or move it and `audit` away", path.display())
+            })?;
         Ok(seed)
     }
 
@@ -162,8 +164,7 @@ impl Home {
 }
 
 /// Reads a text file, or returns `None` if it does not exist.
-// RENAME: read_if_exists
-pub fn read(path: &Path) -> Result<Option<String>> {
+pub fn read_if_exists(path: &Path) -> Result<Option<String>> {
     match fs::read_to_string(path) {
         // An editor may have added a byte-order mark.
         Ok(text) => Ok(Some(text.trim_start_matches('\u{feff}').to_owned())),

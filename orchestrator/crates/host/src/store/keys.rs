@@ -10,7 +10,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use flashpan_types::OwnerId;
-use flashpan_types::policy::{Constraints, InvalidRequest, RunOptions, within};
+use flashpan_types::policy::{Constraints, InvalidRequest, RunOptions, check_range};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -45,8 +45,7 @@ pub struct KeyLimits {
 
 /// An `ApiKey` is the stored record of one key.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-// RENAME: ApiKey
-pub struct Key {
+pub struct ApiKey {
     pub name: String,
     /// This is the hash of the secret. A secret has 160 random bits, so a slow hash would add nothing.
     pub sha256: String,
@@ -77,8 +76,7 @@ pub fn hash(secret: &[u8]) -> String {
 
 impl KeyLimits {
     /// Returns these limits, with each that is unset taken from `under`.
-    // RENAME: or
-    pub fn over(self, under: KeyLimits) -> KeyLimits {
+    pub fn or(self, under: KeyLimits) -> KeyLimits {
         KeyLimits {
             max_running: self.max_running.or(under.max_running),
             max_sandboxes: self.max_sandboxes.or(under.max_sandboxes),
@@ -88,15 +86,15 @@ impl KeyLimits {
     }
 }
 
-impl Key {
+impl ApiKey {
     /// Returns the id that receipts and stored things carry for this key.
     pub fn id(&self) -> OwnerId {
         OwnerId::of_key_hash(&self.sha256)
     }
 
     /// Returns a revoked record for a key that `key-ids` has and `keys.json` lacks.
-    fn lost(id: OwnerId) -> Option<Key> {
-        Some(Key {
+    fn lost(id: OwnerId) -> Option<ApiKey> {
+        Some(ApiKey {
             name: "lost".into(),
             sha256: id.key_hash_prefix()?.into(),
             created: String::new(),
@@ -121,10 +119,10 @@ impl Key {
                 "a key's name must be 1 to 64 letters, digits and `-_.@`",
             ));
         }
-        within("--max-running", self.quota.max_running, 1..=4096)?;
-        within("--max-sandboxes", self.quota.max_sandboxes, 0..=65_535)?;
-        within("--requests-per-minute", self.quota.requests_per_minute, 1..=100_000_000)?;
-        within("--share", self.quota.share, 1..=100)?;
+        check_range("--max-running", self.quota.max_running, 1..=4096)?;
+        check_range("--max-sandboxes", self.quota.max_sandboxes, 0..=65_535)?;
+        check_range("--requests-per-minute", self.quota.requests_per_minute, 1..=100_000_000)?;
+        check_range("--share", self.quota.share, 1..=100)?;
         Constraints::new(RunOptions::default(), self.ceilings.clone(), false)?;
         Ok(())
     }
@@ -145,10 +143,10 @@ impl KeyFile {
     }
 
     /// Returns every key, revoked keys included, oldest first.
-    pub fn read(&self) -> Result<Vec<Key>> {
+    pub fn read(&self) -> Result<Vec<ApiKey>> {
         // `key-ids` is read first and written last, so that it is never ahead of `keys.json`.
-        let ids = home::read(&self.ids_path())?.unwrap_or_default();
-        let Some(text) = home::read(&self.0)? else {
+        let ids = home::read_if_exists(&self.ids_path())?.unwrap_or_default();
+        let Some(text) = home::read_if_exists(&self.0)? else {
             ensure!(ids.is_empty(), "{} has gone; restore it from a backup", self.0.display());
             return Ok(Vec::new());
         };
@@ -156,21 +154,23 @@ impl KeyFile {
         let KeysJson { version, keys: serde::de::IgnoredAny } =
             serde_json::from_str(&text).with_context(damaged)?;
         ensure!(version <= VERSION, "{} is from a newer Flashpan; upgrade this one", self.0.display());
-        let KeysJson::<Vec<Key>> { mut keys, .. } = serde_json::from_str(&text).with_context(damaged)?;
-        let listed: HashSet<_> = keys.iter().map(Key::id).collect();
-        keys.extend(ids.lines().map(OwnerId::from).filter(|id| !listed.contains(id)).filter_map(Key::lost));
-        keys.iter().try_for_each(Key::check).with_context(damaged)?;
+        let KeysJson::<Vec<ApiKey>> { mut keys, .. } = serde_json::from_str(&text).with_context(damaged)?;
+        let listed: HashSet<_> = keys.iter().map(ApiKey::id).collect();
+        keys.extend(
+            ids.lines().map(OwnerId::from).filter(|id| !listed.contains(id)).filter_map(ApiKey::lost),
+        );
+        keys.iter().try_for_each(ApiKey::check).with_context(damaged)?;
         Ok(keys)
     }
 
     /// Applies `change` to the keys under a lock, and stores all of the result or none of it.
-    pub fn edit<T>(home: &Home, change: impl FnOnce(&mut Vec<Key>) -> Result<T>) -> Result<T> {
+    pub fn edit<T>(home: &Home, change: impl FnOnce(&mut Vec<ApiKey>) -> Result<T>) -> Result<T> {
         make_private_dir(home.dir())?;
         let home_lock = FileLock::at(home.dir(), File::lock)?;
         let file = KeyFile::of(home);
         let mut keys = file.read()?;
         let value = change(&mut keys)?;
-        keys.iter().try_for_each(Key::check)?;
+        keys.iter().try_for_each(ApiKey::check)?;
         let active = keys.iter().filter(|key| key.revoked.is_none()).count();
         ensure!(active <= MAX_ACTIVE, "a home has at most {MAX_ACTIVE} keys in use; revoke one");
         ensure!(keys.len() <= MAX_LISTED, "a home lists at most {MAX_LISTED} keys, revoked ones included");

@@ -49,7 +49,7 @@ impl OperatorIdFile {
 
     /// Returns the ids, oldest first.
     pub fn read(&self) -> Result<Vec<OwnerId>> {
-        let Some(text) = home::read(&self.0)? else { return Ok(Vec::new()) };
+        let Some(text) = home::read_if_exists(&self.0)? else { return Ok(Vec::new()) };
         let contents: OperatorIdsJson = serde_json::from_str(&text).with_context(|| {
             format!("{} is damaged; restore it from a backup, or delete it", self.0.display())
         })?;

@@ -7,11 +7,11 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use flashpan_confine::cgroup::Group;
+use flashpan_confine::cgroup::ControlGroup;
 
 use super::cache::Cache;
 use super::dirs::{make_private_dir, remove_tree};
-use crate::cgroups::{Cgroups, Lease};
+use crate::cgroups::{Cgroups, SandboxCgroup};
 use crate::error::HostError;
 use crate::file_lock::FileLock;
 use crate::random::random;
@@ -21,18 +21,17 @@ const CGROUP_RECORD: &str = "cgroup.json";
 
 /// A `ProcessDir` is this process's directory in the cache, with its cgroups. Dropping it removes both.
 #[derive(Debug)]
-// RENAME: ProcessDir
-pub struct RunDir {
+pub struct ProcessDir {
     pub dir: PathBuf,
     /// This holds the reason if the process can make no cgroups.
     pub cgroups: Result<Cgroups, HostError>,
     _lock: FileLock,
 }
 
-impl RunDir {
+impl ProcessDir {
     /// Clears up after processes that were killed, and then makes this process's directory and cgroup.
-    pub fn create(cache: &Cache) -> Result<RunDir> {
-        let parent = cache.shelf("running")?;
+    pub fn create(cache: &Cache) -> Result<ProcessDir> {
+        let parent = cache.kind_dir("running")?;
         // This is held so that nobody takes a new directory, not yet locked, for an abandoned one.
         let parent_lock = FileLock::at(&parent, File::lock)?;
         for other in fs::read_dir(&parent)?.flatten() {
@@ -50,14 +49,13 @@ impl RunDir {
         if let Ok(cgroups) = &cgroups {
             fs::write(dir.join(CGROUP_RECORD), serde_json::to_vec(&cgroups.top)?)?;
         }
-        Ok(RunDir { dir, cgroups, _lock: lock })
+        Ok(ProcessDir { dir, cgroups, _lock: lock })
     }
 
     /// Creates a cgroup for one sandbox, or returns `None` if this process has no cgroups.
-    // RENAME: create_cgroup
-    pub fn lease_cgroup(&self, kind: &str) -> Result<Option<Lease>> {
+    pub fn create_cgroup(&self, kind: &str) -> Result<Option<SandboxCgroup>> {
         let Ok(cgroups) = &self.cgroups else { return Ok(None) };
-        cgroups.lease(&format!("{kind}-{}", hex::encode(random::<6>()))).map(Some)
+        cgroups.create_child(&format!("{kind}-{}", hex::encode(random::<6>()))).map(Some)
     }
 }
 
@@ -66,13 +64,13 @@ fn clear_if_abandoned(dir: &Path) -> Result<()> {
         return Ok(());
     }
     let record = fs::read(dir.join(CGROUP_RECORD)).unwrap_or_default();
-    if let Ok(group) = serde_json::from_slice::<Group>(&record) {
+    if let Ok(group) = serde_json::from_slice::<ControlGroup>(&record) {
         group.remove()?;
     }
     remove_tree(dir)
 }
 
-impl Drop for RunDir {
+impl Drop for ProcessDir {
     fn drop(&mut self) {
         if let Err(error) = remove_tree(&self.dir) {
             tracing::warn!("{error:#}");

@@ -14,7 +14,7 @@ use tokio::sync::oneshot;
 
 pub use self::queue::{AdmissionLimits, Load, Wait};
 use self::queue::{FairQueue, PlaceTaken, SlotRequest};
-use crate::error::Error;
+use crate::error::RuntimeError;
 use crate::principal::Principal;
 
 const MAX_WAIT: Duration = Duration::from_secs(300);
@@ -72,15 +72,15 @@ impl Admission {
     }
 
     /// Takes a place in the bounded queue.
-    pub fn enqueue(&self, caller: &Principal) -> Result<QueuePlace, Error> {
+    pub fn enqueue(&self, caller: &Principal) -> Result<QueuePlace, RuntimeError> {
         if let PlaceTaken::Refused = lock(&self.0).take_place(caller.id()) {
-            return Err(Error::QueueFull);
+            return Err(RuntimeError::QueueFull);
         }
         Ok(QueuePlace { admission: self.clone(), owner: caller.id().clone() })
     }
 
     /// Waits for a slot with `memory_mib` reserved.
-    pub async fn admit(&self, caller: &Principal, memory_mib: u64, wait: Wait) -> Result<Slot, Error> {
+    pub async fn admit(&self, caller: &Principal, memory_mib: u64, wait: Wait) -> Result<Slot, RuntimeError> {
         let limit = if wait == Wait::Bounded { MAX_WAIT } else { Duration::MAX };
         let request =
             SlotRequest { owner: caller.id().clone(), wait, memory_mib, max_running: caller.max_running() };
@@ -88,8 +88,9 @@ impl Admission {
         let ticket = lock(&self.0).join(request, sender);
         let _guard = WaitGuard { admission: self, owner: caller.id(), ticket };
         self.dispatch();
-        let answer = tokio::time::timeout(limit, slot).await.map_err(|_| Error::QueueTimeout(MAX_WAIT))?;
-        answer.map_err(|_| Error::QueueFull)
+        let answer =
+            tokio::time::timeout(limit, slot).await.map_err(|_| RuntimeError::QueueTimeout(MAX_WAIT))?;
+        answer.map_err(|_| RuntimeError::QueueFull)
     }
 
     /// Sends a slot to each waiter who may run.

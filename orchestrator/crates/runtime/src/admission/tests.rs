@@ -200,9 +200,9 @@ async fn nobody_waits_for_ever_and_one_who_leaves_holds_nothing() {
     let admission = Admission::new(AdmissionLimits { running: 1, queued: 1, workers: 1 });
     let caller = Principal::operator("a".into(), Arc::default());
     let places = [(); 2].map(|()| admission.enqueue(&caller).unwrap());
-    assert!(matches!(admission.enqueue(&caller), Err(Error::QueueFull)));
+    assert!(matches!(admission.enqueue(&caller), Err(RuntimeError::QueueFull)));
     let running = admission.admit(&caller, 1, Wait::Bounded).await.unwrap();
-    assert!(matches!(admission.admit(&caller, 1, Wait::Bounded).await, Err(Error::QueueTimeout(_))));
+    assert!(matches!(admission.admit(&caller, 1, Wait::Bounded).await, Err(RuntimeError::QueueTimeout(_))));
     let mut granted = Box::pin(admission.admit(&caller, 1, Wait::Unbounded));
     assert!((&mut granted).now_or_never().is_none());
     drop(running);

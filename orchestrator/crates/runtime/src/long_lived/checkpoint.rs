@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use flashpan_backend::{CheckpointInfo, SandboxImage};
-use flashpan_egress::Names;
+use flashpan_egress::ResolvedNames;
 use flashpan_host::store::copy::link_or_copy;
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
@@ -25,13 +25,17 @@ pub struct CheckpointManifest {
     pub info: CheckpointInfo,
     /// The host names that the egress proxy had resolved, whose addresses the sandbox's programs may remember.
     #[serde(rename = "names")]
-    pub resolved_names: Names,
+    pub resolved_names: ResolvedNames,
     files: Vec<String>,
 }
 
 impl CheckpointManifest {
     /// Returns the manifest of the checkpoint that a backend has just written to `dir`.
-    pub fn new(dir: &Path, info: CheckpointInfo, resolved_names: Names) -> Result<CheckpointManifest> {
+    pub fn new(
+        dir: &Path,
+        info: CheckpointInfo,
+        resolved_names: ResolvedNames,
+    ) -> Result<CheckpointManifest> {
         let files =
             fs::read_dir(dir)?.flatten().filter_map(|file| file.file_name().into_string().ok()).collect();
         Ok(CheckpointManifest { info, resolved_names, files })

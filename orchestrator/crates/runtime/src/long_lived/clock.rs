@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 /// Returns the milliseconds since the Unix epoch.
-// RENAME: now_millis
-pub fn now() -> u64 {
+pub fn now_millis() -> u64 {
     millis(since_epoch())
 }
 

@@ -5,15 +5,15 @@ use std::time::{Duration, Instant};
 
 use flashpan_backend::agent::Channel;
 use flashpan_host::{last_lines, scaled_timeout};
-use flashpan_protocol::CPU_COUNTS;
-use flashpan_protocol::long_lived::{Ask, Spawn, Tell};
-use flashpan_types::policy::{Denial, Rule, check_command};
+use flashpan_protocol::CPU_COUNT_VARIABLES;
+use flashpan_protocol::long_lived::{LongLivedReply, LongLivedRequest, SpawnRequest};
+use flashpan_types::policy::{Denial, EgressRule, check_command};
 use serde_json::json;
 use tokio::time::timeout;
 
-use super::connection::Line;
+use super::connection::SandboxConnection;
 use super::handle::LongLivedSandbox;
-use crate::error::Error;
+use crate::error::RuntimeError;
 use crate::proxy::TRUST_VARIABLES;
 
 /// The most failed name lookups that are reported for a sandbox with no network.
@@ -21,34 +21,40 @@ const MAX_LOOKUPS: usize = 16;
 
 impl LongLivedSandbox {
     /// Starts a command, and records it in the audit log. The command's variables are laid over the sandbox's.
-    pub fn spawn(&self, connection: &Line, mut command: Spawn) -> Result<Channel, Error> {
+    pub fn spawn(
+        &self,
+        connection: &SandboxConnection,
+        mut command: SpawnRequest,
+    ) -> Result<Channel, RuntimeError> {
         let mut env = self.base_env(connection);
         env.extend(command.env);
         check_command(&command.argv, &env)?;
         command.env = env;
-        let digest = flashpan_audit::digest(command.argv.join("\0"));
+        let digest = flashpan_audit::sha256_hex(command.argv.join("\0"));
         self.audit.record("command", json!({"command_sha256": digest, "user": command.user}))?;
-        Ok(connection.open(Ask::Spawn(command.into())))
+        Ok(connection.open(LongLivedRequest::Spawn(command.into())))
     }
 
     /// Returns the variables that every command gets.
-    fn base_env(&self, connection: &Line) -> BTreeMap<String, String> {
+    fn base_env(&self, connection: &SandboxConnection) -> BTreeMap<String, String> {
         let record = self.record();
         let mut env = BTreeMap::new();
         if !connection.spec.policy.network.secrets.is_empty() {
             env.extend(TRUST_VARIABLES.map(|(name, value)| (name.to_owned(), value.to_owned())));
         }
-        env.extend(CPU_COUNTS.map(|name| (name.to_owned(), connection.spec.limits.cpus.ceil().to_string())));
+        env.extend(
+            CPU_COUNT_VARIABLES.map(|name| (name.to_owned(), connection.spec.limits.cpus.ceil().to_string())),
+        );
         env.insert("E2B_SANDBOX".into(), "true".into());
         env.insert("E2B_SANDBOX_ID".into(), record.id.clone());
         env.insert("E2B_TEMPLATE_ID".into(), record.template.clone());
-        env.extend(record.plan.env.clone());
+        env.extend(record.requested.env.clone());
         env
     }
 
     /// Returns the network denials of the last `within`, or with `None` all that are remembered.
     pub async fn denials(&self, within: Option<Duration>) -> Vec<Denial> {
-        let Some(connection) = self.line() else { return Vec::new() };
+        let Some(connection) = self.connection() else { return Vec::new() };
         let mut denials = match (&connection.judge, within) {
             (Some(judge), Some(within)) => judge.denials_within(within),
             (Some(judge), None) => judge.denials(),
@@ -56,7 +62,7 @@ impl LongLivedSandbox {
         };
         let owner = self.principals.resolve(&self.record().owner);
         let cure = if owner.is_ok_and(|owner| {
-            owner.rules().is_ok_and(|rules| rules.constraints.could_allow(Some(&Rule::PUBLIC)))
+            owner.rules().is_ok_and(|rules| rules.constraints.could_allow(Some(&EgressRule::PUBLIC)))
         }) {
             "the sandbox's rules do not allow it; add it to `allowOut` or `policy.network.allow`"
         } else {
@@ -80,9 +86,9 @@ impl LongLivedSandbox {
 }
 
 /// Returns a denial for each name that a sandbox with no network has looked up in the last `within`.
-async fn failed_lookups(connection: &Line, within: Duration) -> Vec<Denial> {
-    let answer = timeout(scaled_timeout(2), connection.query(Ask::Lookups { within })).await;
-    let Ok(Ok(Tell::Lookups(names))) = answer else { return Vec::new() };
+async fn failed_lookups(connection: &SandboxConnection, within: Duration) -> Vec<Denial> {
+    let answer = timeout(scaled_timeout(2), connection.query(LongLivedRequest::Lookups { within })).await;
+    let Ok(Ok(LongLivedReply::Lookups(names))) = answer else { return Vec::new() };
     let denial = |name: &String| Denial::new("dns", last_lines(name.as_bytes(), 1), "not_allowed", "");
     names.iter().take(MAX_LOOKUPS).map(denial).collect()
 }

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use flashpan_backend::agent::{AgentHandle, Channel, Event};
-use flashpan_egress::Judge;
+use flashpan_backend::agent::{AgentHandle, Channel, ChannelEvent};
+use flashpan_egress::EgressFilter;
 use flashpan_host::scaled_timeout;
-use flashpan_protocol::long_lived::{Ask, MAX_COMMANDS, MAX_LABEL, Tell};
+use flashpan_protocol::long_lived::{LongLivedReply, LongLivedRequest, MAX_COMMANDS, MAX_LABEL_BYTES};
 use flashpan_protocol::{Reply, Request};
 use tokio::time::timeout;
 
@@ -14,29 +14,27 @@ use super::plan::InstanceSpec;
 
 /// A `SandboxConnection` leads straight to one instance's agent, without waiting for the sandbox's state driver.
 #[derive(Debug, Clone)]
-// RENAME: SandboxConnection
-pub struct Line {
+pub struct SandboxConnection {
     pub(super) agent: AgentHandle,
     /// The egress proxy's record of the instance's traffic, if the instance is connected to the proxy.
-    pub(super) judge: Option<Arc<Judge>>,
+    pub(super) judge: Option<Arc<EgressFilter>>,
     pub(super) spec: Arc<InstanceSpec>,
 }
 
 /// Returns the agent's next message on `channel`, or `None` once the agent has answered `Done` or `Started`. It waits
 /// for at most two minutes.
-// RENAME: next_message
-pub async fn next_tell(channel: &mut Channel) -> Result<Option<Tell>> {
+pub async fn next_message(channel: &mut Channel) -> Result<Option<LongLivedReply>> {
     let event = timeout(scaled_timeout(120), channel.next())
         .await
         .context("the sandbox did not answer in time")??;
     match event {
-        Event::Reply(Reply::Resident(message)) => Ok(Some(message)),
-        Event::Reply(Reply::Done | Reply::Started) => Ok(None),
+        ChannelEvent::Reply(Reply::LongLived(message)) => Ok(Some(message)),
+        ChannelEvent::Reply(Reply::Done | Reply::Started) => Ok(None),
         _ => bail!("the agent answered out of turn"),
     }
 }
 
-impl Line {
+impl SandboxConnection {
     /// Returns false once the instance has been destroyed, or its agent has been lost.
     pub fn is_connected(&self) -> bool {
         self.agent.is_connected()
@@ -48,30 +46,29 @@ impl Line {
     }
 
     /// Sends a request on a new channel.
-    pub fn open(&self, request: Ask) -> Channel {
-        self.agent.open(Request::Resident(request))
+    pub fn open(&self, request: LongLivedRequest) -> Channel {
+        self.agent.open(Request::LongLived(request))
     }
 
     /// Sends a request, and returns its channel once the agent has answered `Done` or `Started`.
-    // RENAME: request
-    pub async fn ask(&self, request: Ask) -> Result<Channel> {
+    pub async fn request(&self, request: LongLivedRequest) -> Result<Channel> {
         let mut channel = self.open(request);
-        ensure!(next_tell(&mut channel).await?.is_none(), "the agent answered out of turn");
+        ensure!(next_message(&mut channel).await?.is_none(), "the agent answered out of turn");
         Ok(channel)
     }
 
     /// Sends a request, and returns the one message that answers it.
-    pub(super) async fn query(&self, request: Ask) -> Result<Tell> {
-        next_tell(&mut self.open(request)).await?.context("the agent did not answer")
+    pub(super) async fn query(&self, request: LongLivedRequest) -> Result<LongLivedReply> {
+        next_message(&mut self.open(request)).await?.context("the agent did not answer")
     }
 
     /// Returns the pid and the label of each running command.
     pub async fn commands(&self) -> Result<Vec<(u32, String)>> {
-        let mut channel = self.open(Ask::Commands);
+        let mut channel = self.open(LongLivedRequest::ListCommands);
         let mut commands = Vec::new();
-        while let Some(Tell::Running { pid, label }) = next_tell(&mut channel).await? {
+        while let Some(LongLivedReply::Running { pid, label }) = next_message(&mut channel).await? {
             ensure!(
-                commands.len() < MAX_COMMANDS && label.len() <= MAX_LABEL,
+                commands.len() < MAX_COMMANDS && label.len() <= MAX_LABEL_BYTES,
                 "the agent sent more than it may"
             );
             commands.push((pid, label));
@@ -80,9 +77,8 @@ impl Line {
     }
 
     /// Writes to a command's standard input, and returns when the command has taken all of it.
-    // RENAME: write_stdin
-    pub async fn feed(&self, pid: u32, bytes: &[u8]) -> Result<()> {
-        let mut channel = self.open(Ask::Feed { pid });
+    pub async fn write_stdin(&self, pid: u32, bytes: &[u8]) -> Result<()> {
+        let mut channel = self.open(LongLivedRequest::WriteInput { pid });
         channel.send(bytes).await?;
         channel.input().end();
         channel.expect(&Reply::Done).await

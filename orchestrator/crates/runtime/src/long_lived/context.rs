@@ -2,21 +2,21 @@
 
 use std::sync::Arc;
 
-use flashpan_audit::Log;
+use flashpan_audit::AuditLog;
 
 use super::launcher::InstanceLauncher;
 use super::registry::SandboxRegistry;
-use super::settings::Settings;
+use super::settings::LongLivedSettings;
 use super::storage::CheckpointStorage;
 use crate::principals::Principals;
 
 /// A `DriverContext` holds the parts of the server that a state driver uses.
 #[derive(Debug)]
 pub struct DriverContext {
-    pub settings: Settings,
+    pub settings: LongLivedSettings,
     pub launcher: InstanceLauncher,
     pub storage: CheckpointStorage,
     pub registry: SandboxRegistry,
     pub principals: Arc<Principals>,
-    pub log: Log,
+    pub log: AuditLog,
 }

@@ -15,19 +15,19 @@ use serde_json::json;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
-use super::clock::{millis, now};
+use super::clock::{millis, now_millis};
 use super::context::DriverContext;
 use super::handle::{DriverReply, DriverRequest, LongLivedSandbox, Published};
 use super::launcher::Origin;
-use super::record::Record;
+use super::record::SandboxRecord;
 use super::resources::SandboxResources;
 use super::state::{
-    Action, Amendment, CheckpointRequest, EndReason, Event, LifecycleState, PauseCause, State, Transition,
-    transition,
+    Action, Amendment, CheckpointRequest, EndReason, Event, LifecycleState, PauseCause, ReportedState,
+    Transition, transition,
 };
 use super::template;
 use super::usage::{SAMPLE_INTERVAL, UsageHistory};
-use crate::error::Error;
+use crate::error::RuntimeError;
 
 /// How long after a failure to delete an expired sandbox that is tried again.
 const DELETE_RETRY: Duration = Duration::from_secs(60);
@@ -35,10 +35,10 @@ const DELETE_RETRY: Duration = Duration::from_secs(60);
 /// Starts a new sandbox and its state driver. The sandbox times out `timeout` after it is ready.
 pub async fn start_new(
     context: &Arc<DriverContext>,
-    record: Record,
+    record: SandboxRecord,
     origin: Origin<'_>,
     timeout: Duration,
-) -> Result<Arc<LongLivedSandbox>, Error> {
+) -> Result<Arc<LongLivedSandbox>, RuntimeError> {
     let resources = SandboxResources::launch(context, record, origin, timeout).await?;
     let mut driver = StateDriver::new(context, resources, LifecycleState::Running);
     if let (Origin::Template, Some(instance)) = (origin, driver.resources.instance()) {
@@ -53,7 +53,7 @@ pub async fn start_new(
 }
 
 /// Starts a state driver for a paused sandbox that was found in the home.
-pub fn start_stored(context: &Arc<DriverContext>, record: Record) -> Arc<LongLivedSandbox> {
+pub fn start_stored(context: &Arc<DriverContext>, record: SandboxRecord) -> Arc<LongLivedSandbox> {
     StateDriver::new(context, SandboxResources::stored(context, record), LifecycleState::Stored).spawn()
 }
 
@@ -73,7 +73,7 @@ struct StateDriver {
 
 /// An `ActionResult` is the answer for whoever caused an action, and the event that the action ended in, if any.
 struct ActionResult {
-    reply: Result<DriverReply, Error>,
+    reply: Result<DriverReply, RuntimeError>,
     event: Option<Event>,
 }
 
@@ -134,7 +134,7 @@ impl StateDriver {
 
     /// Waits for a request, or returns `None` when something else may be due.
     async fn wait(&mut self) -> Option<DriverRequest> {
-        let millis_left = self.next_timer().map_or(u64::MAX, |timer| timer.at.saturating_sub(now()));
+        let millis_left = self.next_timer().map_or(u64::MAX, |timer| timer.at.saturating_sub(now_millis()));
         // The wall clock may be set meanwhile, so no sleep is long.
         let sleep = Duration::from_millis(millis_left).min(scaled_timeout(60));
         let agent = self.resources.instance().map(|instance| instance.sandbox.agent.handle());
@@ -167,7 +167,7 @@ impl StateDriver {
         if self.resources.instance().is_some_and(|instance| !instance.sandbox.agent.is_connected()) {
             return Some(Event::AgentLost);
         }
-        self.next_timer().filter(|timer| timer.at <= now()).map(|timer| timer.event)
+        self.next_timer().filter(|timer| timer.at <= now_millis()).map(|timer| timer.event)
     }
 
     /// Serves the requests that are queued already, since one may have extended the timeout while the driver was busy.
@@ -214,7 +214,7 @@ impl StateDriver {
     }
 
     /// Handles `event` and all that follows from it, until the sandbox is at rest. Returns the first action's reply.
-    async fn drive(&mut self, event: Event) -> Result<DriverReply, Error> {
+    async fn drive(&mut self, event: Event) -> Result<DriverReply, RuntimeError> {
         let Some(action) = self.apply(event)? else { return Ok(DriverReply::SameState) };
         let ActionResult { reply, mut event } = self.perform(action).await;
         while let Some(result_event) = event.take()
@@ -232,7 +232,7 @@ impl StateDriver {
     }
 
     /// Makes one transition, publishes it, and returns its action.
-    fn apply(&mut self, event: Event) -> Result<Option<Action>, Error> {
+    fn apply(&mut self, event: Event) -> Result<Option<Action>, RuntimeError> {
         let Transition { next, action } =
             transition(self.state, event).map_err(|wrong_state| self.sandbox.refusal(wrong_state))?;
         self.state = next;
@@ -291,7 +291,7 @@ impl StateDriver {
         ActionResult { reply: Ok(DriverReply::SameState), event: Some(event) }
     }
 
-    async fn try_pause(&mut self, keep: Keep) -> Result<(), Error> {
+    async fn try_pause(&mut self, keep: Keep) -> Result<(), RuntimeError> {
         let prepared = self.resources.prepare_pause()?;
         self.apply(Event::PauseBegan)?;
         self.resources.pause(prepared, keep).await
@@ -335,17 +335,17 @@ impl StateDriver {
         match self.resources.delete_stored_if_expired() {
             Ok(true) => deleted(EndReason::RetentionEnded),
             Ok(false) => self.still_paused(Ok(DriverReply::SameState)),
-            Err(Error::NotFound(..)) => {
+            Err(RuntimeError::NotFound(..)) => {
                 ActionResult { reply: Ok(DriverReply::NewState), event: Some(Event::StoredCopyGone) }
             }
             Err(error) => {
-                self.retry_delete_at = now() + millis(DELETE_RETRY);
+                self.retry_delete_at = now_millis() + millis(DELETE_RETRY);
                 self.still_paused(Err(error))
             }
         }
     }
 
-    fn still_paused(&self, reply: Result<DriverReply, Error>) -> ActionResult {
+    fn still_paused(&self, reply: Result<DriverReply, RuntimeError>) -> ActionResult {
         ActionResult {
             reply,
             event: Some(Event::StillPaused { is_frozen: self.resources.instance().is_some() }),
@@ -377,7 +377,7 @@ fn deleted(reason: EndReason) -> ActionResult {
 
 /// Returns what callers are to see of a sandbox in `state`.
 fn view(state: LifecycleState, resources: &SandboxResources) -> Published {
-    let instance = resources.instance().filter(|_| state.reported() == State::Running);
+    let instance = resources.instance().filter(|_| state.reported() == ReportedState::Running);
     Published {
         state,
         record: Arc::clone(resources.record()),
@@ -390,12 +390,12 @@ fn view(state: LifecycleState, resources: &SandboxResources) -> Published {
 async fn sample_usage(sandbox: Arc<LongLivedSandbox>) {
     loop {
         tokio::time::sleep(SAMPLE_INTERVAL).await;
-        let Some(connection) = sandbox.line() else { continue };
+        let Some(connection) = sandbox.connection() else { continue };
         sandbox.usage.sample_or_count_silence(&connection).await;
         // In any other state the agent may be suspended.
         if sandbox.lifecycle_state() == LifecycleState::Running && sandbox.usage.is_unresponsive() {
             tracing::warn!("sandbox {} has stopped answering, and is given up", sandbox.id);
-            METRICS.losses.get_or_create(&labels([("cause", &"mute")])).inc();
+            METRICS.sandboxes_lost.get_or_create(&labels([("cause", &"mute")])).inc();
             connection.disconnect("it stopped answering");
         }
     }

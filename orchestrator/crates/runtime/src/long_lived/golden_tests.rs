@@ -1,6 +1,6 @@
 //! Pins `sandbox.json`, which describes a paused sandbox or a snapshot.
 
-use super::interpreter_context::Language;
+use super::interpreter_context::InterpreterLanguage;
 use super::store::{StoredSandbox, Versioned};
 
 #[allow(dead_code)]
@@ -11,5 +11,5 @@ mod golden {
 #[test]
 fn sandbox_json_keeps_its_format() {
     golden::assert_round_trip::<Versioned<StoredSandbox>>("sandbox");
-    golden::assert_every_variant::<Language>("interpreter_language");
+    golden::assert_every_variant::<InterpreterLanguage>("interpreter_language");
 }

@@ -11,12 +11,14 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use super::audit::SandboxAudit;
 use super::checkpoint::Checkpoint;
-use super::connection::Line;
-use super::plan::Egress;
-use super::record::Record;
-use super::state::{Amendment, CheckpointRequest, EndReason, Event, LifecycleState, State, WrongState};
-use super::usage::{Sample, UsageHistory};
-use crate::error::Error;
+use super::connection::SandboxConnection;
+use super::plan::EgressRules;
+use super::record::SandboxRecord;
+use super::state::{
+    Amendment, CheckpointRequest, EndReason, Event, LifecycleState, ReportedState, WrongState,
+};
+use super::usage::{UsageHistory, UsageSample};
+use crate::error::RuntimeError;
 use crate::principals::Principals;
 
 /// The timeout that a sandbox gets when traffic resumes it.
@@ -43,16 +45,16 @@ pub struct LongLivedSandbox {
 #[derive(Debug)]
 pub struct Published {
     pub state: LifecycleState,
-    pub record: Arc<Record>,
+    pub record: Arc<SandboxRecord>,
     /// It is present while the sandbox is reported as running.
-    pub connection: Option<Line>,
+    pub connection: Option<SandboxConnection>,
 }
 
 /// A `DriverRequest` is an event for the state driver, with the way to answer its sender.
 #[derive(Debug)]
 pub struct DriverRequest {
     pub event: Event,
-    pub reply: oneshot::Sender<Result<DriverReply, Error>>,
+    pub reply: oneshot::Sender<Result<DriverReply, RuntimeError>>,
 }
 
 /// A `DriverReply` is the state driver's answer to a request that succeeded.
@@ -62,17 +64,17 @@ pub enum DriverReply {
     SameState,
     NewState,
     /// The checkpoint that was asked for, and the sandbox's record at that moment.
-    Checkpoint(Box<Checkpoint>, Box<Record>),
+    Checkpoint(Box<Checkpoint>, Box<SandboxRecord>),
 }
 
 impl LongLivedSandbox {
     /// Returns the sandbox's record as it is now.
-    pub fn record(&self) -> Arc<Record> {
+    pub fn record(&self) -> Arc<SandboxRecord> {
         Arc::clone(&self.published.borrow().record)
     }
 
     /// Returns whether the sandbox is running, paused or gone.
-    pub fn state(&self) -> State {
+    pub fn state(&self) -> ReportedState {
         self.lifecycle_state().reported()
     }
 
@@ -87,25 +89,22 @@ impl LongLivedSandbox {
     }
 
     /// Returns the connection to the sandbox's agent, if the sandbox is running.
-    // RENAME: connection
-    pub fn line(&self) -> Option<Line> {
-        self.published.borrow().connection.clone().filter(Line::is_connected)
+    pub fn connection(&self) -> Option<SandboxConnection> {
+        self.published.borrow().connection.clone().filter(SandboxConnection::is_connected)
     }
 
     /// Returns the connection to the sandbox's agent, after resuming the sandbox if it is paused and has `autoResume`.
-    // RENAME: connection_with_auto_resume
-    pub async fn reach(&self) -> Result<Option<Line>, Error> {
-        if self.state() == State::Paused && self.record().lifecycle.auto_resume {
+    pub async fn connection_with_auto_resume(&self) -> Result<Option<SandboxConnection>, RuntimeError> {
+        if self.state() == ReportedState::Paused && self.record().lifecycle.auto_resume {
             self.connect(AUTO_RESUME_TIMEOUT, true).await?;
         }
-        Ok(self.line())
+        Ok(self.connection())
     }
 
     /// Returns the last hour's usage samples, after taking a new one unless the last is under a second old.
-    // RENAME: usage_samples
-    pub async fn samples(&self) -> Vec<Sample> {
+    pub async fn usage_samples(&self) -> Vec<UsageSample> {
         if self.usage.is_stale()
-            && let Some(connection) = self.line()
+            && let Some(connection) = self.connection()
         {
             self.usage.sample(&connection).await;
         }
@@ -114,25 +113,25 @@ impl LongLivedSandbox {
 
     /// Resumes the sandbox if it is paused, with its `memory` if that was kept, and returns whether it was paused.
     /// Afterwards the sandbox has at least `timeout` left.
-    pub async fn connect(&self, timeout: Duration, memory: bool) -> Result<bool, Error> {
+    pub async fn connect(&self, timeout: Duration, memory: bool) -> Result<bool, RuntimeError> {
         let reply = self.request(Event::Connect { timeout, keep: Keep::with_memory(memory) }).await?;
         Ok(matches!(reply, DriverReply::NewState))
     }
 
     /// Pauses the sandbox, with or without its `memory`. Returns false if it was paused already.
-    pub async fn pause(&self, memory: bool) -> Result<bool, Error> {
+    pub async fn pause(&self, memory: bool) -> Result<bool, RuntimeError> {
         let reply = self.request(Event::Pause(Keep::with_memory(memory))).await?;
         Ok(matches!(reply, DriverReply::NewState))
     }
 
     /// Ends the sandbox, whether it is running or paused.
-    pub async fn kill(&self) -> Result<(), Error> {
+    pub async fn kill(&self) -> Result<(), RuntimeError> {
         self.request(Event::Kill).await?;
         Ok(())
     }
 
     /// Makes a running sandbox time out `timeout` from now, or at the end of its maximum lifetime if that is sooner.
-    pub async fn set_timeout(&self, timeout: Duration) -> Result<(), Error> {
+    pub async fn set_timeout(&self, timeout: Duration) -> Result<(), RuntimeError> {
         let is_checkpointing = self.lifecycle_state() == LifecycleState::Checkpointing;
         let answer = self.send(Event::SetTimeout(timeout));
         // A checkpoint can take long, and the driver applies the timeout before anything else that follows it.
@@ -143,26 +142,29 @@ impl LongLivedSandbox {
     }
 
     /// Sets for how many seconds the sandbox is kept once paused. `None` keeps it for ever.
-    pub async fn set_retention(&self, seconds: Option<u32>) -> Result<(), Error> {
+    pub async fn set_retention(&self, seconds: Option<u32>) -> Result<(), RuntimeError> {
         self.amend(Amendment::Retention(seconds)).await
     }
 
     /// Replaces the sandbox's network rules, and cuts its open connections.
-    pub async fn set_network(&self, egress: Egress) -> Result<(), Error> {
+    pub async fn set_network(&self, egress: EgressRules) -> Result<(), RuntimeError> {
         self.amend(Amendment::Network(egress)).await
     }
 
     /// Changes the sandbox's record, and its stored copy too if it is paused.
-    pub(super) async fn amend(&self, amendment: Amendment) -> Result<(), Error> {
+    pub(super) async fn amend(&self, amendment: Amendment) -> Result<(), RuntimeError> {
         self.request(Event::Amend(amendment)).await?;
         Ok(())
     }
 
     /// Returns a checkpoint of the running sandbox, and its record at that moment. The sandbox runs on.
-    pub(super) async fn checkpoint(&self, request: CheckpointRequest) -> Result<(Checkpoint, Record), Error> {
+    pub(super) async fn checkpoint(
+        &self,
+        request: CheckpointRequest,
+    ) -> Result<(Checkpoint, SandboxRecord), RuntimeError> {
         match self.request(Event::Checkpoint(request)).await? {
             DriverReply::Checkpoint(checkpoint, record) => Ok((*checkpoint, *record)),
-            _ => Err(Error::Broken(anyhow!("no checkpoint was taken"))),
+            _ => Err(RuntimeError::SandboxFailed(anyhow!("no checkpoint was taken"))),
         }
     }
 
@@ -170,13 +172,13 @@ impl LongLivedSandbox {
     pub(super) async fn stop(&self, reason: EndReason) {
         let auto_pause = self.record().lifecycle.auto_pause();
         match self.request(Event::Stop { reason, auto_pause }).await {
-            Ok(_) | Err(Error::NotFound(..)) => {}
+            Ok(_) | Err(RuntimeError::NotFound(..)) => {}
             Err(error) => tracing::error!("sandbox {}: {error}", self.id),
         }
     }
 
     /// Queues `event` for the state driver, and returns where its answer will arrive.
-    pub(super) fn send(&self, event: Event) -> oneshot::Receiver<Result<DriverReply, Error>> {
+    pub(super) fn send(&self, event: Event) -> oneshot::Receiver<Result<DriverReply, RuntimeError>> {
         let (reply, answer) = oneshot::channel();
         // A driver that has ended drops the request, and so closes the answer's channel.
         let queue =
@@ -185,17 +187,17 @@ impl LongLivedSandbox {
         answer
     }
 
-    async fn request(&self, event: Event) -> Result<DriverReply, Error> {
+    async fn request(&self, event: Event) -> Result<DriverReply, RuntimeError> {
         self.send(event).await.unwrap_or_else(|_| Err(self.refusal(WrongState::Gone)))
     }
 
     /// Returns the caller's error for a request that the sandbox's state does not allow.
-    pub(super) fn refusal(&self, wrong_state: WrongState) -> Error {
+    pub(super) fn refusal(&self, wrong_state: WrongState) -> RuntimeError {
         match wrong_state {
             WrongState::Paused => {
-                Error::Conflict("sandbox_paused", "the sandbox is paused; connect to it first".into())
+                RuntimeError::Conflict("sandbox_paused", "the sandbox is paused; connect to it first".into())
             }
-            WrongState::Gone => Error::NotFound("sandbox", quote(&self.id)),
+            WrongState::Gone => RuntimeError::NotFound("sandbox", quote(&self.id)),
         }
     }
 }

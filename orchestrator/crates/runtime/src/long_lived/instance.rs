@@ -5,20 +5,20 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use flashpan_backend::{CheckpointSupport, Keep, Sandbox, SandboxImage};
 use flashpan_host::{random, scaled_timeout};
-use flashpan_protocol::long_lived::{Ask, Settings};
+use flashpan_protocol::long_lived::{LongLivedConfig, LongLivedRequest};
 use flashpan_protocol::{Reply, Request};
-use flashpan_types::policy::{Denial, Network};
+use flashpan_types::policy::{Denial, NetworkPolicy};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::time::timeout;
 
 use super::checkpoint::{Checkpoint, CheckpointManifest};
-use super::connection::Line;
+use super::connection::SandboxConnection;
 use super::plan::InstanceSpec;
 use super::proxy_link::ProxyLink;
-use super::record::Record;
+use super::record::SandboxRecord;
 use crate::enforced::Enforced;
-use crate::error::Error;
+use crate::error::RuntimeError;
 use crate::shares::{self, Shares};
 
 /// The program with which code in a sandbox runs other code in a cell, and the paths that it is installed at.
@@ -38,8 +38,12 @@ pub struct Instance {
 
 impl Instance {
     /// Returns a connection to the agent, with the network rules that hold now.
-    pub fn connection(&self) -> Line {
-        Line { agent: self.sandbox.agent.handle(), judge: self.proxy.judge(), spec: Arc::clone(&self.spec) }
+    pub fn connection(&self) -> SandboxConnection {
+        SandboxConnection {
+            agent: self.sandbox.agent.handle(),
+            judge: self.proxy.judge(),
+            spec: Arc::clone(&self.spec),
+        }
     }
 
     /// Returns what a checkpoint of this instance can keep.
@@ -53,32 +57,32 @@ impl Instance {
     }
 
     /// Returns the caller's error for a failure in this instance.
-    pub fn classify(&self, error: anyhow::Error) -> Error {
-        Error::from_sandbox(error, |error| self.sandbox.explain(error))
+    pub fn classify(&self, error: anyhow::Error) -> RuntimeError {
+        RuntimeError::from_sandbox(error, |error| self.sandbox.explain(error))
     }
 
-    fn enforced(&self, record: &Record) -> Enforced {
-        Enforced::for_long_lived(&self.sandbox, &self.spec.policy, record.plan.has_root())
+    fn enforced(&self, record: &SandboxRecord) -> Enforced {
+        Enforced::for_long_lived(&self.sandbox, &self.spec.policy, record.requested.has_root())
     }
 
     /// Returns the names of the controls that hold for this instance.
-    pub fn enforced_names(&self, record: &Record) -> Vec<String> {
+    pub fn enforced_names(&self, record: &SandboxRecord) -> Vec<String> {
         self.enforced(record).all().into_iter().map(String::from).collect()
     }
 
     /// Returns the fields that describe this instance in the audit log.
-    pub fn describe(&self, record: &Record) -> Value {
+    pub fn describe(&self, record: &SandboxRecord) -> Value {
         let source = self.image.source();
         let InstanceSpec { limits, policy } = &*self.spec;
         json!({
             "tier": self.sandbox.tier(),
             "image": {"name": source.name, "digest": source.digest},
-            "root": record.plan.root,
+            "root": record.requested.root,
             "policy": policy,
             "enforced": self.enforced(record),
-            "memory_kept": record.facts.memory_kept,
+            "memory_kept": record.granted.memory_kept,
             "limits": {
-                "memory_mib": record.facts.memory_mib,
+                "memory_mib": record.granted.memory_mib,
                 "disk_mib": limits.disk_mib,
                 "processes": limits.processes,
             },
@@ -92,7 +96,7 @@ impl Instance {
 
     /// Makes a freshly started sandbox a long-lived one: it gets its limits, the files of the checkpoint that it is
     /// restored from, its shares and its policy.
-    pub async fn set_up(&mut self, record: &Record, restored_from: Option<&Checkpoint>) -> Result<()> {
+    pub async fn set_up(&mut self, record: &SandboxRecord, restored_from: Option<&Checkpoint>) -> Result<()> {
         let InstanceSpec { limits, policy } = &*self.spec;
         let guest_limits = self.sandbox.apply_limits(limits)?;
         if let Some(checkpoint) = restored_from {
@@ -100,20 +104,21 @@ impl Instance {
         }
         let copying = self.shares.copy_in(self.sandbox.agent.handle(), policy);
         timeout(shares::copy_timeout(limits), copying).await.context("copying the shares in")??;
-        let settings = Settings {
+        let settings = LongLivedConfig {
             limits: guest_limits,
             restrictions: self.shares.restrictions(policy, self.sandbox.capabilities()),
-            root: record.plan.has_root(),
+            root: record.requested.has_root(),
             is_restored: restored_from.is_some(),
             boot_id: random_boot_id(),
-            support: CELL_CLIENT_PATHS.map(|path| (path.into(), CELL_CLIENT.into())).into(),
+            support_files: CELL_CLIENT_PATHS.map(|path| (path.into(), CELL_CLIENT.into())).into(),
         };
-        let mut channel = self.sandbox.agent.open(Request::Resident(Ask::Settle(settings.into())));
+        let mut channel =
+            self.sandbox.agent.open(Request::LongLived(LongLivedRequest::Configure(settings.into())));
         timeout(scaled_timeout(60), channel.expect(&Reply::Done)).await.context("setting the sandbox up")?
     }
 
     /// Puts a running instance under new network rules.
-    pub async fn apply_network(&mut self, network: Network) -> Result<(), Error> {
+    pub async fn apply_network(&mut self, network: NetworkPolicy) -> Result<(), RuntimeError> {
         let connected = self.proxy.connect(&mut self.sandbox, &network).await;
         connected.map_err(|error| self.classify(error))?;
         self.set_network_rules(network);
@@ -121,7 +126,7 @@ impl Instance {
     }
 
     /// Changes the network rules in the instance's spec, but not the proxy session that enforces them.
-    pub fn set_network_rules(&mut self, network: Network) {
+    pub fn set_network_rules(&mut self, network: NetworkPolicy) {
         Arc::make_mut(&mut self.spec).policy.network = network;
     }
 
@@ -138,7 +143,7 @@ impl Instance {
     }
 
     /// Lets a frozen instance run on, under the network rules that hold now.
-    pub async fn thaw(&mut self, network: Network) -> Result<(), Error> {
+    pub async fn thaw(&mut self, network: NetworkPolicy) -> Result<(), RuntimeError> {
         self.apply_network(network).await?;
         let resumed = self.resume().await;
         resumed.map_err(|error| self.classify(error))

@@ -10,21 +10,23 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
-use flashpan_backend::agent::{Channel, Event, Refused};
+use flashpan_backend::agent::{AgentError, Channel, ChannelEvent};
 use flashpan_host::{lock, random, scaled_timeout};
-use flashpan_protocol::long_lived::{Ask, Signal, Spawn, Tell, Wiring};
-use flashpan_protocol::{Blame, Ending, Reply, Stream};
+use flashpan_protocol::long_lived::{
+    CommandSignal, LongLivedReply, LongLivedRequest, SpawnRequest, StdioMode,
+};
+use flashpan_protocol::{ExitReason, FailureKind, Reply, Stream};
 use flashpan_types::policy::{InvalidRequest, check_command, quote};
 use serde::Deserialize;
 use serde_json::json;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use super::connection::{Line, next_tell};
+use super::connection::{SandboxConnection, next_message};
 use super::handle::LongLivedSandbox;
-pub use super::interpreter_context::{Context, Language};
+pub use super::interpreter_context::{InterpreterContext, InterpreterLanguage};
 use super::state::Amendment;
-use crate::error::Error;
+use crate::error::RuntimeError;
 use crate::quota::Permit;
 
 const MAX_LINE_BYTES: usize = 33 << 20;
@@ -34,9 +36,8 @@ const LABEL_PREFIX: &str = "context ";
 
 /// A `CodeCell` is a piece of code to run in an interpreter context, as in a notebook.
 #[derive(Debug)]
-// RENAME: CodeCell
-pub struct Cell {
-    pub context: Context,
+pub struct CodeCell {
+    pub context: InterpreterContext,
     pub code: String,
     /// Variables that are set for this cell.
     pub env: BTreeMap<String, String>,
@@ -44,8 +45,7 @@ pub struct Cell {
 
 /// A `CellOutput` is one thing that a running cell produces.
 #[derive(Debug)]
-// RENAME: CellOutput
-pub enum Output {
+pub enum CellOutput {
     Data(Stream, Vec<u8>),
     /// A result, an error or the count of executions, as one line of JSON. The permit accounts for its memory.
     Json(String, Option<Permit>),
@@ -59,18 +59,18 @@ enum CellEnd {
     Raised,
 }
 
-impl Cell {
+impl CodeCell {
     /// Returns a cell, or refuses code or variables that cannot be sent to a kernel.
     pub fn new(
-        context: Context,
+        context: InterpreterContext,
         code: String,
         env: BTreeMap<String, String>,
-    ) -> Result<Cell, InvalidRequest> {
+    ) -> Result<CodeCell, InvalidRequest> {
         if code.contains('\0') {
             return Err(InvalidRequest::new("invalid_field", "`code` has a NUL byte; write it as an escape"));
         }
         check_command(&[], &env)?;
-        Ok(Cell { context, code, env })
+        Ok(CodeCell { context, code, env })
     }
 
     /// Returns the cell as a kernel reads it.
@@ -82,40 +82,44 @@ impl Cell {
 
 impl LongLivedSandbox {
     /// Returns the sandbox's interpreter contexts, each language's default one first.
-    pub fn contexts(&self) -> Vec<Context> {
-        Language::ALL
+    pub fn contexts(&self) -> Vec<InterpreterContext> {
+        InterpreterLanguage::ALL
             .into_iter()
-            .map(Language::default_context)
+            .map(InterpreterLanguage::default_context)
             .chain(self.record().contexts.clone())
             .collect()
     }
 
     /// Returns the context with this id.
-    pub fn context(&self, id: &str) -> Result<Context, Error> {
+    pub fn context(&self, id: &str) -> Result<InterpreterContext, RuntimeError> {
         let found = self.contexts().into_iter().find(|context| context.id == id);
-        found.ok_or_else(|| Error::NotFound("context", quote(id)))
+        found.ok_or_else(|| RuntimeError::NotFound("context", quote(id)))
     }
 
     /// Returns the context that cells in `language` run in unless they name another.
-    pub fn default_context(&self, language: Language) -> Context {
+    pub fn default_context(&self, language: InterpreterLanguage) -> InterpreterContext {
         language.default_context()
     }
 
     /// Adds a context, and returns it.
-    pub async fn add_context(&self, language: Language, cwd: Option<String>) -> Result<Context, Error> {
-        let context = Context { id: flashpan_audit::new_id(), language, cwd };
+    pub async fn add_context(
+        &self,
+        language: InterpreterLanguage,
+        cwd: Option<String>,
+    ) -> Result<InterpreterContext, RuntimeError> {
+        let context = InterpreterContext { id: flashpan_audit::new_id(), language, cwd };
         self.amend(Amendment::AddContext(context.clone())).await?;
         Ok(context)
     }
 
     /// Kills a context's kernel, so that its next cell starts afresh. With `remove`, the context is removed too.
-    pub async fn reset_context(&self, connection: &Line, id: &str, remove: bool) -> Result<()> {
+    pub async fn reset_context(&self, connection: &SandboxConnection, id: &str, remove: bool) -> Result<()> {
         if remove {
             self.amend(Amendment::RemoveContext(id.into())).await?;
             lock(&self.context_locks).remove(id);
         }
         if let Some(pid) = find_kernel(connection, id).await? {
-            connection.ask(Ask::Signal { pid, signal: Signal::Kill }).await?;
+            connection.request(LongLivedRequest::Signal { pid, signal: CommandSignal::Kill }).await?;
         }
         Ok(())
     }
@@ -124,9 +128,9 @@ impl LongLivedSandbox {
     /// cell. Results in transit are counted against `budget`. An error means that the sandbox has gone.
     pub async fn run_cell(
         &self,
-        connection: &Line,
-        cell: Cell,
-        outputs: &mpsc::Sender<Output>,
+        connection: &SandboxConnection,
+        cell: CodeCell,
+        outputs: &mpsc::Sender<CellOutput>,
         budget: Permit,
     ) -> Result<()> {
         let context_lock = Arc::clone(lock(&self.context_locks).entry(cell.context.id.clone()).or_default());
@@ -143,25 +147,25 @@ impl LongLivedSandbox {
         if !matches!(result, Ok(CellEnd::Succeeded)) {
             let denials = self.explain_failure(started).await;
             if !denials.is_empty() {
-                let _ = outputs.send(Output::Data(Stream::Stderr, denials.into_bytes())).await;
+                let _ = outputs.send(CellOutput::Data(Stream::Stderr, denials.into_bytes())).await;
             }
         }
         if let Err(error) = result {
             let _ = outputs.send(interpreter_error(error)).await;
         }
-        let _ = outputs.send(Output::End).await;
+        let _ = outputs.send(CellOutput::End).await;
         Ok(())
     }
 
     /// Sends a cell to its kernel and follows it to its end. A kernel that fails is killed.
     async fn run_in_kernel(
         &self,
-        connection: &Line,
-        cell: Cell,
-        outputs: &mpsc::Sender<Output>,
+        connection: &SandboxConnection,
+        cell: CodeCell,
+        outputs: &mpsc::Sender<CellOutput>,
         budget: Permit,
     ) -> Result<CellEnd> {
-        let digest = flashpan_audit::digest(&cell.code);
+        let digest = flashpan_audit::sha256_hex(&cell.code);
         self.audit.record("cell", json!({"language": cell.context.language, "code_sha256": digest}))?;
         let Kernel { pid, channel } = self.attach_kernel(connection, &cell.context).await?;
         let cell_id = hex::encode(random::<8>());
@@ -181,35 +185,45 @@ impl LongLivedSandbox {
         };
         if result.is_err() {
             // The kernel may be gone already.
-            let _ =
-                timeout(scaled_timeout(10), connection.ask(Ask::Signal { pid, signal: Signal::Kill })).await;
+            let _ = timeout(
+                scaled_timeout(10),
+                connection.request(LongLivedRequest::Signal { pid, signal: CommandSignal::Kill }),
+            )
+            .await;
         }
         result
     }
 
     /// Follows the output of a context's kernel, after starting the kernel if it is not running.
-    async fn attach_kernel(&self, connection: &Line, context: &Context) -> Result<Kernel> {
+    async fn attach_kernel(
+        &self,
+        connection: &SandboxConnection,
+        context: &InterpreterContext,
+    ) -> Result<Kernel> {
         if let Some(pid) = find_kernel(connection, &context.id).await? {
-            let mut channel = connection.open(Ask::Follow { pid });
-            match next_tell(&mut channel).await {
+            let mut channel = connection.open(LongLivedRequest::Follow { pid });
+            match next_message(&mut channel).await {
                 Ok(_) => return Ok(Kernel { pid, channel }),
                 // It has just ended.
                 Err(error)
-                    if matches!(error.downcast_ref(), Some(Refused { blame: Blame::NotFound, .. })) => {}
+                    if matches!(
+                        error.downcast_ref(),
+                        Some(AgentError { blame: FailureKind::NotFound, .. })
+                    ) => {}
                 Err(error) => return Err(error),
             }
         }
-        let command = Spawn {
+        let command = SpawnRequest {
             argv: context.language.kernel_argv(),
             env: BTreeMap::new(),
             user: None,
             cwd: context.cwd.clone(),
-            wiring: Wiring::Interpreter,
+            stdio: StdioMode::Interpreter,
             lifetime: None,
             label: format!("{LABEL_PREFIX}{}", context.id),
         };
         let mut channel = self.spawn(connection, command)?;
-        let Some(Tell::Spawned { pid, .. }) = next_tell(&mut channel).await? else {
+        let Some(LongLivedReply::Spawned { pid, .. }) = next_message(&mut channel).await? else {
             bail!("the agent answered out of turn")
         };
         Ok(Kernel { pid, channel })
@@ -223,7 +237,7 @@ struct Kernel {
 }
 
 /// Returns the pid of a context's kernel, if that is running.
-async fn find_kernel(connection: &Line, context_id: &str) -> Result<Option<u32>> {
+async fn find_kernel(connection: &SandboxConnection, context_id: &str) -> Result<Option<u32>> {
     let commands = connection.commands().await?;
     let kernel = commands.into_iter().find(|(_, label)| label.strip_prefix(LABEL_PREFIX) == Some(context_id));
     Ok(kernel.map(|(pid, _)| pid))
@@ -231,36 +245,36 @@ async fn find_kernel(connection: &Line, context_id: &str) -> Result<Option<u32>>
 
 /// Writes a cell to its kernel, and then never returns. A kernel that does not take the cell has died, and the reader
 /// of its output reports that.
-async fn send_cell(connection: &Line, pid: u32, request: &str) -> Infallible {
-    let _ = connection.feed(pid, request.as_bytes()).await;
+async fn send_cell(connection: &SandboxConnection, pid: u32, request: &str) -> Infallible {
+    let _ = connection.write_stdin(pid, request.as_bytes()).await;
     std::future::pending().await
 }
 
 /// Interrupts the kernel once nobody takes its `outputs`, and fails if it is still being polled ten seconds later.
 async fn interrupt_on_hang_up(
-    connection: &Line,
+    connection: &SandboxConnection,
     pid: u32,
-    outputs: &mpsc::Sender<Output>,
+    outputs: &mpsc::Sender<CellOutput>,
 ) -> Result<Infallible> {
     outputs.closed().await;
     // A kernel that is still starting, or has yet to begin the cell, would miss a single signal.
     for _ in 0..5 {
-        connection.ask(Ask::Signal { pid, signal: Signal::Interrupt }).await?;
+        connection.request(LongLivedRequest::Signal { pid, signal: CommandSignal::Interrupt }).await?;
         tokio::time::sleep(scaled_timeout(2)).await;
     }
     bail!("it would not be interrupted")
 }
 
 /// Returns a failure of the kernel itself, in the form of an error that a cell raised.
-fn interpreter_error(error: anyhow::Error) -> Output {
+fn interpreter_error(error: anyhow::Error) -> CellOutput {
     const NAME: &str = "InterpreterError";
     let value = match error.downcast() {
-        Ok(Refused { message, .. }) => message,
+        Ok(AgentError { message, .. }) => message,
         Err(other) => format!("{other:#}"),
     };
     let line =
         json!({"type": "error", "name": NAME, "value": value, "traceback": format!("{NAME}: {value}")});
-    Output::Json(line.to_string(), None)
+    CellOutput::Json(line.to_string(), None)
 }
 
 /// A `KernelReader` turns what a kernel writes into the outputs of one cell.
@@ -285,16 +299,16 @@ struct LineHeader {
 
 impl KernelReader {
     /// Passes the cell's outputs on until it ends. It goes on reading once nobody takes them.
-    async fn read_to_end(&mut self, outputs: &mpsc::Sender<Output>) -> Result<CellEnd> {
+    async fn read_to_end(&mut self, outputs: &mpsc::Sender<CellOutput>) -> Result<CellEnd> {
         loop {
             match self.channel.next().await? {
-                Event::Data(stream, bytes) => {
-                    let _ = outputs.send(Output::Data(stream, bytes)).await;
+                ChannelEvent::Data(stream, bytes) => {
+                    let _ = outputs.send(CellOutput::Data(stream, bytes)).await;
                 }
-                Event::Reply(Reply::Resident(Tell::Said(text))) => {
+                ChannelEvent::Reply(Reply::LongLived(LongLivedReply::InterpreterMessage(text))) => {
                     for piece in text.split_inclusive('\n') {
                         match self.push(piece)? {
-                            Some(Output::End) => return Ok(self.end),
+                            Some(CellOutput::End) => return Ok(self.end),
                             Some(output) => {
                                 let _ = outputs.send(output).await;
                             }
@@ -302,21 +316,21 @@ impl KernelReader {
                         }
                     }
                 }
-                Event::Reply(Reply::Resident(Tell::Ended { ending, .. })) => {
+                ChannelEvent::Reply(Reply::LongLived(LongLivedReply::Ended { reason: ending, .. })) => {
                     let how = match ending {
-                        Ending::Signal(9) => "was killed, perhaps for its memory".into(),
-                        Ending::Signal(signal) => format!("died of signal {signal}"),
-                        Ending::Code(code) => format!("exited with {code}"),
+                        ExitReason::Signal(9) => "was killed, perhaps for its memory".into(),
+                        ExitReason::Signal(signal) => format!("died of signal {signal}"),
+                        ExitReason::Code(code) => format!("exited with {code}"),
                     };
                     bail!("the interpreter {how}; its state is lost, and the next cell starts a new one")
                 }
-                Event::Reply(_) => bail!("the agent answered out of turn"),
+                ChannelEvent::Reply(_) => bail!("the agent answered out of turn"),
             }
         }
     }
 
     /// Adds a piece of a line, and returns the output that the line stands for once it is complete.
-    fn push(&mut self, piece: &str) -> Result<Option<Output>> {
+    fn push(&mut self, piece: &str) -> Result<Option<CellOutput>> {
         ensure!(
             self.partial_line.len() + piece.len() <= MAX_LINE_BYTES,
             "a result exceeds 32 MiB; write it to a file"
@@ -343,9 +357,9 @@ impl KernelReader {
             self.end = CellEnd::Raised;
         }
         Ok(match kind.as_str() {
-            "end" if has_cell_id => Some(Output::End),
+            "end" if has_cell_id => Some(CellOutput::End),
             "result" | "error" | "number_of_executions" if self.has_begun => {
-                Some(Output::Json(line, Some(permit)))
+                Some(CellOutput::Json(line, Some(permit)))
             }
             _ => None,
         })

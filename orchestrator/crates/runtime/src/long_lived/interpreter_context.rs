@@ -9,8 +9,7 @@ pub const MAX_CONTEXTS: usize = 32;
 /// An `InterpreterLanguage` is a language that has a stateful interpreter.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-// RENAME: InterpreterLanguage
-pub enum Language {
+pub enum InterpreterLanguage {
     Python,
     Javascript,
     Bash,
@@ -18,24 +17,24 @@ pub enum Language {
 
 /// An `InterpreterContext` describes one interpreter of a sandbox. Its process starts with its first cell.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-// RENAME: InterpreterContext
-pub struct Context {
+pub struct InterpreterContext {
     pub id: String,
-    pub language: Language,
+    pub language: InterpreterLanguage,
     /// The interpreter's working directory. `None` is the one in which commands start.
     pub cwd: Option<String>,
 }
 
-impl Language {
+impl InterpreterLanguage {
     /// All the languages, in the order in which their default contexts are listed.
-    pub(super) const ALL: [Language; 3] = [Language::Python, Language::Javascript, Language::Bash];
+    pub(super) const ALL: [InterpreterLanguage; 3] =
+        [InterpreterLanguage::Python, InterpreterLanguage::Javascript, InterpreterLanguage::Bash];
 
     /// Returns the language that a request names. Python is the default.
-    pub fn named(name: Option<&str>) -> Result<Language, InvalidRequest> {
+    pub fn named(name: Option<&str>) -> Result<InterpreterLanguage, InvalidRequest> {
         match name.unwrap_or("python").trim().to_ascii_lowercase().as_str() {
-            "python" | "python3" | "py" => Ok(Language::Python),
-            "javascript" | "js" => Ok(Language::Javascript),
-            "bash" | "sh" => Ok(Language::Bash),
+            "python" | "python3" | "py" => Ok(InterpreterLanguage::Python),
+            "javascript" | "js" => Ok(InterpreterLanguage::Javascript),
+            "bash" | "sh" => Ok(InterpreterLanguage::Bash),
             other => {
                 let cure = "use python, javascript or bash, or run it as a command";
                 let message = format!("there is no interpreter for {}; {cure}", quote(other));
@@ -45,13 +44,13 @@ impl Language {
     }
 
     /// Returns the context that every sandbox has for this language. Its id is the language's name.
-    pub(super) fn default_context(self) -> Context {
+    pub(super) fn default_context(self) -> InterpreterContext {
         let id = match self {
-            Language::Python => "python",
-            Language::Javascript => "javascript",
-            Language::Bash => "bash",
+            InterpreterLanguage::Python => "python",
+            InterpreterLanguage::Javascript => "javascript",
+            InterpreterLanguage::Bash => "bash",
         };
-        Context { id: id.into(), language: self, cwd: None }
+        InterpreterContext { id: id.into(), language: self, cwd: None }
     }
 
     /// Returns the command line that starts this language's kernel.
@@ -62,16 +61,16 @@ impl Language {
             };
         }
         let words: &[&str] = match self {
-            Language::Python => {
+            InterpreterLanguage::Python => {
                 &["python3", "-c", kernel!("python.py"), kernel!("charts.py"), kernel!("results.py")]
             }
-            Language::Javascript => &[
+            InterpreterLanguage::Javascript => &[
                 "/bin/bash",
                 "-c",
                 r#"exec node --expose-internals -e "$0" 3<&0 </dev/null"#,
                 kernel!("javascript.js"),
             ],
-            Language::Bash => &["bash", "-c", kernel!("bash.sh")],
+            InterpreterLanguage::Bash => &["bash", "-c", kernel!("bash.sh")],
         };
         words.iter().copied().map(String::from).collect()
     }

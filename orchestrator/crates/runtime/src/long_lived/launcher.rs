@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use flashpan_audit::Log;
+use flashpan_audit::AuditLog;
 use flashpan_backend::{Keep, Restore, Restored, Sandbox, SandboxImage, SandboxSpec, TeardownGuard};
 use flashpan_host::{HostError, scaled_timeout};
-use flashpan_image::Images;
+use flashpan_image::ImageCatalog;
 use flashpan_types::policy::Tier;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -15,9 +15,9 @@ use super::checkpoint::Checkpoint;
 use super::instance::Instance;
 use super::plan::InstanceSpec;
 use super::proxy_link::ProxyLink;
-use super::record::{CODE_INTERPRETER_TEMPLATE, Facts, Record};
-use super::settings::Settings;
-use crate::error::Error;
+use super::record::{CODE_INTERPRETER_TEMPLATE, Granted, SandboxRecord};
+use super::settings::LongLivedSettings;
+use crate::error::RuntimeError;
 use crate::principal::Principal;
 use crate::principals::Principals;
 use crate::proxy::Proxy;
@@ -39,9 +39,9 @@ pub enum Origin<'a> {
 pub struct InstanceLauncher {
     scheduler: Arc<Scheduler>,
     principals: Arc<Principals>,
-    log: Log,
+    log: AuditLog,
     proxy: Proxy,
-    settings: Settings,
+    settings: LongLivedSettings,
     /// It counts the instances, each until it has been destroyed.
     running: Quota,
     is_stopping: AtomicBool,
@@ -58,7 +58,7 @@ struct StartedSandbox {
 
 impl InstanceLauncher {
     /// Returns a launcher that takes its sandboxes from `runner`'s scheduler.
-    pub fn new(runner: Runner, principals: Arc<Principals>, settings: Settings) -> InstanceLauncher {
+    pub fn new(runner: Runner, principals: Arc<Principals>, settings: LongLivedSettings) -> InstanceLauncher {
         let Runner { scheduler, log, proxy } = runner;
         let running = Quota::new(settings.max_running.into());
         InstanceLauncher { scheduler, principals, log, proxy, settings, running, is_stopping: false.into() }
@@ -70,14 +70,18 @@ impl InstanceLauncher {
     }
 
     /// Starts an instance for `record`. It fills in what the record's plan leaves open, and what the instance got.
-    pub async fn launch(&self, record: &mut Record, origin: Origin<'_>) -> Result<Instance, Error> {
-        let tier = self.scheduler.resolve_tier(record.plan.tier)?;
-        record.plan.tier = Some(tier);
+    pub async fn launch(
+        &self,
+        record: &mut SandboxRecord,
+        origin: Origin<'_>,
+    ) -> Result<Instance, RuntimeError> {
+        let tier = self.scheduler.resolve_tier(record.requested.tier)?;
+        record.requested.tier = Some(tier);
         if !self.scheduler.backends().capabilities(tier).has_long_lived {
             let cause = format!("tier {tier} has no long-lived sandboxes");
-            return Err(Error::Unenforceable(HostError::new(cause, "ask for tier container or vm")));
+            return Err(RuntimeError::Unenforceable(HostError::new(cause, "ask for tier container or vm")));
         }
-        self.log.check().map_err(Error::Unrecorded)?;
+        self.log.check_writable().map_err(RuntimeError::Unrecorded)?;
         let (started, checkpoint) = match origin {
             Origin::Template => (self.start_from_template(record, tier).await?, None),
             Origin::Checkpoint(checkpoint) => {
@@ -97,8 +101,8 @@ impl InstanceLauncher {
         }
 
         let InstanceSpec { limits, policy } = &*instance.spec;
-        record.plan.limits.disk_mib = Some(limits.disk_mib);
-        record.facts = Facts {
+        record.requested.limits.disk_mib = Some(limits.disk_mib);
+        record.granted = Granted {
             cpus: limits.cpus,
             memory_mib: limits.memory_mib.unwrap_or(instance.image.default_memory_mib()),
             disk_mib: limits.disk_mib,
@@ -109,24 +113,28 @@ impl InstanceLauncher {
         Ok(instance)
     }
 
-    async fn start_from_template(&self, record: &mut Record, tier: Tier) -> Result<StartedSandbox, Error> {
+    async fn start_from_template(
+        &self,
+        record: &mut SandboxRecord,
+        tier: Tier,
+    ) -> Result<StartedSandbox, RuntimeError> {
         let owner = self.principals.resolve(&record.owner)?;
         let constraints = &owner.rules()?.constraints;
         let name =
             if record.template == CODE_INTERPRETER_TEMPLATE { "datascience" } else { &record.template };
         // A request that could never be served must not start an image's build.
-        record.plan.resolve(constraints)?;
+        record.requested.resolve(constraints)?;
         let pool_key = self.scheduler.resolve_image(&owner, tier, name)?;
         let pool = self.scheduler.pools.get(&pool_key).await?;
         let backend = pool.backend();
-        let image = SandboxImage::of(backend, pool_key.source).ok_or_else(|| Images::unknown(name))?;
+        let image = SandboxImage::of(backend, pool_key.source).ok_or_else(|| ImageCatalog::unknown(name))?;
 
-        let plan = &mut record.plan;
+        let plan = &mut record.requested;
         plan.limits.cpus = plan.limits.cpus.or_else(|| image.label("flashpan.cpus")?.parse().ok());
         let mut spec = plan.resolve(constraints)?;
-        spec.limits.hold_default(image.default_memory_mib());
-        let shares = Shares::open(&mut spec.policy, backend.capabilities(), &constraints.guarded)?;
-        backend.check(&spec.limits, &spec.policy).map_err(Error::Unenforceable)?;
+        spec.limits.cap_default_memory(image.default_memory_mib());
+        let shares = Shares::open(&mut spec.policy, backend.capabilities(), &constraints.unshareable_paths)?;
+        backend.check(&spec.limits, &spec.policy).map_err(RuntimeError::Unenforceable)?;
         plan.root = Some(plan.decide_root(&spec, backend.capabilities(), &self.settings)?);
 
         let sandbox_spec = SandboxSpec {
@@ -141,10 +149,10 @@ impl InstanceLauncher {
 
     async fn restore(
         &self,
-        record: &Record,
+        record: &SandboxRecord,
         tier: Tier,
         checkpoint: &Checkpoint,
-    ) -> Result<StartedSandbox, Error> {
+    ) -> Result<StartedSandbox, RuntimeError> {
         let owner = self.principals.resolve(&record.owner)?;
         let image = checkpoint.image.clone();
         let spec = self.spec_for_restore(record, &image)?;
@@ -158,29 +166,33 @@ impl InstanceLauncher {
             image: &image,
             limits: &spec.limits,
             policy: &spec.policy,
-            keep: Keep::with_memory(record.facts.memory_kept && record.facts.are_within(&spec)),
+            keep: Keep::with_memory(record.granted.memory_kept && record.granted.are_within(&spec)),
         };
         let restored = backends.restore(tier, restore).await;
         let Restored { mut sandbox, kept } =
-            restored.map_err(|error| Error::from_sandbox(error, |error| error))?;
+            restored.map_err(|error| RuntimeError::from_sandbox(error, |error| error))?;
         sandbox.hold_until_destroyed(permit);
         self.scheduler.resources.memory.watch(&mut sandbox, owner.id().as_str());
         Ok(StartedSandbox { sandbox, spec, image, shares: Shares::default(), has_memory: kept.has_memory() })
     }
 
     /// Returns what a sandbox that has run before may have under its owner's present ceilings.
-    pub fn spec_for_restore(&self, record: &Record, image: &SandboxImage) -> Result<InstanceSpec, Error> {
+    pub fn spec_for_restore(
+        &self,
+        record: &SandboxRecord,
+        image: &SandboxImage,
+    ) -> Result<InstanceSpec, RuntimeError> {
         let owner = self.principals.resolve(&record.owner)?;
-        let mut spec = record.plan.resolve(&owner.rules()?.constraints)?;
-        spec.limits.hold_default(image.default_memory_mib());
-        record.plan.check_root_still_allowed(&spec, &self.settings)?;
+        let mut spec = record.requested.resolve(&owner.rules()?.constraints)?;
+        spec.limits.cap_default_memory(image.default_memory_mib());
+        record.requested.check_root_still_allowed(&spec, &self.settings)?;
         Ok(spec)
     }
 
     /// Admits one more instance of `owner`, and returns the permit that it holds until it has been destroyed.
     ///
     /// An instance that was just killed keeps its permit and its memory until it has gone, so this waits a moment.
-    async fn admit(&self, owner: &Principal, memory_mib: u32) -> Result<TeardownGuard, Error> {
+    async fn admit(&self, owner: &Principal, memory_mib: u32) -> Result<TeardownGuard, RuntimeError> {
         let server_limit = usize::from(self.settings.max_running);
         let owner_limit =
             owner.limits().max_sandboxes.map_or(owner.share_of(server_limit), |limit| limit as usize);
@@ -205,7 +217,7 @@ impl InstanceLauncher {
         } else {
             return Ok(Arc::new(permit));
         };
-        Err(Error::Full(refusal))
+        Err(RuntimeError::Full(refusal))
     }
 
     /// Returns whether the host has memory for an instance of this size, within a second.

@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 use flashpan_backend::Capabilities;
 use flashpan_host::HostError;
 use flashpan_types::policy::{
-    Constraints, Control, Host, InvalidRequest, Level, Limits, Policy, RequestedLimits, RequestedPolicy,
-    RequestedSecret, Rule, RunOptions, Tier, check_command, quote,
+    Constraints, Control, EgressRule, HostPattern, InvalidRequest, Level, Limits, Policy, RequestedLimits,
+    RequestedPolicy, RequestedSecret, RunOptions, Tier, check_command, quote,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::settings::Settings;
-use crate::error::Error;
+use super::settings::LongLivedSettings;
+use crate::error::RuntimeError;
 
 const MAX_DENIED: usize = 256;
 
@@ -21,22 +21,20 @@ const ALL_ADDRESSES: &str = "0.0.0.0/0";
 
 /// A `RequestedSandbox` is what a caller asked of a long-lived sandbox, before defaults and ceilings are applied.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-// RENAME: RequestedSandbox
-pub struct Plan {
+pub struct RequestedSandbox {
     /// If the caller left it open, it is filled in at the first start, as `root` is.
     pub tier: Option<Tier>,
     pub root: Option<bool>,
     pub limits: RequestedLimits,
     pub policy: RequestedPolicy,
-    pub egress: Egress,
+    pub egress: EgressRules,
     /// The variables that every command gets.
     pub env: BTreeMap<String, String>,
 }
 
 /// `EgressRules` are network rules in E2B's terms, which add to those of the policy.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-// RENAME: EgressRules
-pub struct Egress {
+pub struct EgressRules {
     /// Whether all public hosts are allowed. `None` leaves that to the server.
     pub internet: Option<bool>,
     pub allow: Vec<String>,
@@ -55,11 +53,11 @@ pub struct InstanceSpec {
 impl InstanceSpec {
     /// Returns a control of the policy that root in the sandbox could lift, which is any but the egress proxy.
     fn control_that_root_lifts(&self) -> Option<Control> {
-        self.policy.controls().find(|control| *control != Control::Proxy)
+        self.policy.controls().find(|control| *control != Control::EgressProxy)
     }
 }
 
-impl Plan {
+impl RequestedSandbox {
     /// Returns whether the sandbox has root. That is known once it has started.
     pub(super) fn has_root(&self) -> bool {
         self.root == Some(true)
@@ -77,17 +75,20 @@ impl Plan {
 
     /// Replaces the network rules, the policy's included. A sandbox that was kept from the public hosts stays so, unless
     /// the new rules say otherwise.
-    pub(super) fn with_egress(mut self, egress: Egress) -> Plan {
+    pub(super) fn with_egress(mut self, egress: EgressRules) -> RequestedSandbox {
         let internet =
             egress.internet.or(self.egress.internet).or(self.policy_lists_hosts().then_some(false));
         self.policy.network.allow = None;
         self.policy.network.secrets = None;
-        Plan { egress: Egress { internet, ..egress }, ..self }
+        RequestedSandbox { egress: EgressRules { internet, ..egress }, ..self }
     }
 
     /// Returns what a sandbox gets that asks for `self` and starts from a snapshot. The snapshot fixes all but the
     /// network and the variables.
-    pub(super) fn on_snapshot(self, mut snapshot: Plan) -> Result<Plan, InvalidRequest> {
+    pub(super) fn on_snapshot(
+        self,
+        mut snapshot: RequestedSandbox,
+    ) -> Result<RequestedSandbox, InvalidRequest> {
         let policy_but_network = RequestedPolicy { network: Default::default(), ..self.policy.clone() };
         let asks_for_change = json!(self.limits) != json!(RequestedLimits::default())
             || json!(policy_but_network) != json!(RequestedPolicy::default())
@@ -104,7 +105,7 @@ impl Plan {
     }
 
     /// Applies the owner's defaults and ceilings, and returns the limits and the policy that result.
-    pub(super) fn resolve(&self, constraints: &Constraints) -> Result<InstanceSpec, Error> {
+    pub(super) fn resolve(&self, constraints: &Constraints) -> Result<InstanceSpec, RuntimeError> {
         let policy = self.policy_with_egress(constraints)?;
         let (limits, mut policy) =
             constraints.apply(RunOptions { limits: self.limits.clone(), policy, ..RunOptions::default() })?;
@@ -114,7 +115,7 @@ impl Plan {
         {
             if is_set {
                 let cause = format!("a long-lived sandbox cannot enforce `{field}`");
-                return Err(Error::Unenforceable(HostError::new(
+                return Err(RuntimeError::Unenforceable(HostError::new(
                     cause,
                     "leave that out, or use POST /execute",
                 )));
@@ -126,11 +127,11 @@ impl Plan {
 
     /// Returns the requested policy with the allowed hosts and the secrets of the egress rules added to it.
     fn policy_with_egress(&self, constraints: &Constraints) -> Result<RequestedPolicy, InvalidRequest> {
-        let Egress { internet, allow, deny, secrets } = &self.egress;
+        let EgressRules { internet, allow, deny, secrets } = &self.egress;
         let denies_all = deny.iter().any(|entry| entry == ALL_ADDRESSES);
         let leaves_hosts_open = !self.policy_lists_hosts() && (allow.is_empty() || !deny.is_empty());
-        let allows_public = internet.unwrap_or(constraints.is_online && leaves_hosts_open)
-            && constraints.could_allow(Some(&Rule::PUBLIC))
+        let allows_public = internet.unwrap_or(constraints.internet_by_default && leaves_hosts_open)
+            && constraints.could_allow(Some(&EgressRule::PUBLIC))
             && !denies_all;
         if allows_public && let Some(name) = allow.iter().find(|entry| is_host_name(entry)) {
             let cure = "put 0.0.0.0/0 in `denyOut`, or leave the name out";
@@ -160,8 +161,8 @@ impl Plan {
         &self,
         spec: &InstanceSpec,
         backend: Capabilities,
-        settings: &Settings,
-    ) -> Result<bool, Error> {
+        settings: &LongLivedSettings,
+    ) -> Result<bool, RuntimeError> {
         let why_not = match spec.control_that_root_lifts() {
             Some(control) => format!("root could get round `{}`", control.names().1),
             None if !settings.root => "this server has `sandboxes.root` turned off".into(),
@@ -171,7 +172,7 @@ impl Plan {
             None => return Ok(self.root.unwrap_or(true)),
         };
         if self.has_root() {
-            return Err(Error::Unenforceable(HostError::new(why_not, "leave `root` out")));
+            return Err(RuntimeError::Unenforceable(HostError::new(why_not, "leave `root` out")));
         }
         Ok(false)
     }
@@ -180,8 +181,8 @@ impl Plan {
     pub(super) fn check_root_still_allowed(
         &self,
         spec: &InstanceSpec,
-        settings: &Settings,
-    ) -> Result<(), Error> {
+        settings: &LongLivedSettings,
+    ) -> Result<(), RuntimeError> {
         if !self.has_root() {
             return Ok(());
         }
@@ -191,21 +192,26 @@ impl Plan {
             None => return Ok(()),
         };
         let cause = format!("this sandbox has root, and {why_not}");
-        Err(Error::Unenforceable(HostError::new(cause, "ask the operator to undo that, or create another")))
+        Err(RuntimeError::Unenforceable(HostError::new(
+            cause,
+            "ask the operator to undo that, or create another",
+        )))
     }
 }
 
 fn is_host_name(entry: &str) -> bool {
-    entry.parse().is_ok_and(|rule: Rule| matches!(rule.host, Host::Name(_) | Host::Suffix(_)))
+    entry
+        .parse()
+        .is_ok_and(|rule: EgressRule| matches!(rule.host, HostPattern::Name(_) | HostPattern::Suffix(_)))
 }
 
-fn parse_denied(entries: &[String]) -> Result<Vec<Rule>, InvalidRequest> {
+fn parse_denied(entries: &[String]) -> Result<Vec<EgressRule>, InvalidRequest> {
     if entries.len() > MAX_DENIED {
         let message = format!("`denyOut` has {} entries; give at most {MAX_DENIED}", entries.len());
         return Err(InvalidRequest::policy(message));
     }
     let parse = |entry: &String| {
-        let rule = entry.parse().ok().filter(|rule: &Rule| matches!(rule.host, Host::Net(_)));
+        let rule = entry.parse().ok().filter(|rule: &EgressRule| matches!(rule.host, HostPattern::Net(_)));
         rule.ok_or_else(|| {
             let message =
                 format!("{} in `denyOut` is no address or CIDR; list names in `allowOut`", quote(entry));
@@ -224,11 +230,14 @@ mod tests {
         ceilings.policy.network.allow = is_online.then(|| vec!["*".into()]);
         let mut constraints =
             Constraints::new(RunOptions::default(), ceilings, false).expect("valid constraints");
-        constraints.is_online = is_online;
+        constraints.internet_by_default = is_online;
         let [allow, deny] = [allow, deny].map(|list| list.iter().copied().map(String::from).collect());
-        let plan = Plan { egress: Egress { internet, allow, deny, secrets: Vec::new() }, ..Plan::default() };
+        let plan = RequestedSandbox {
+            egress: EgressRules { internet, allow, deny, secrets: Vec::new() },
+            ..RequestedSandbox::default()
+        };
         let rules = plan.resolve(&constraints).ok()?.policy.network.allow;
-        Some(rules.iter().map(Rule::to_string).collect::<Vec<_>>().join(" "))
+        Some(rules.iter().map(EgressRule::to_string).collect::<Vec<_>>().join(" "))
     }
 
     #[test]
@@ -245,8 +254,8 @@ mod tests {
     fn a_list_of_hosts_never_opens_the_rest() {
         assert_eq!(allowed(true, None, &["a.example"], &[]).as_deref(), Some("a.example"));
         assert_eq!(allowed(true, Some(true), &["a.example"], &[]), None);
-        let mut listing = Plan::default();
+        let mut listing = RequestedSandbox::default();
         listing.policy.network.allow = Some(vec!["a.example".into()]);
-        assert_eq!(listing.with_egress(Egress::default()).egress.internet, Some(false));
+        assert_eq!(listing.with_egress(EgressRules::default()).egress.internet, Some(false));
     }
 }

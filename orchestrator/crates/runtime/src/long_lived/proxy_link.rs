@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use flashpan_backend::Sandbox;
-use flashpan_egress::{Judge, Names, ProxySession};
+use flashpan_egress::{EgressFilter, ProxySession, ResolvedNames};
 use flashpan_host::gateway::Gateway;
-use flashpan_types::policy::Network;
+use flashpan_types::policy::NetworkPolicy;
 
 use crate::proxy::Proxy;
 
@@ -18,22 +18,22 @@ pub struct ProxyLink {
     gateway: Option<Gateway>,
     session: Option<ProxySession>,
     /// The host names that earlier sessions resolved.
-    earlier_names: Names,
+    earlier_names: ResolvedNames,
 }
 
 impl ProxyLink {
     /// Returns a link with no session yet. `earlier_names` are those of the checkpoint that the instance starts from.
-    pub fn new(proxy: Proxy, sandbox_id: String, earlier_names: Names) -> ProxyLink {
+    pub fn new(proxy: Proxy, sandbox_id: String, earlier_names: ResolvedNames) -> ProxyLink {
         ProxyLink { proxy, sandbox_id, gateway: None, session: None, earlier_names }
     }
 
     /// Returns the current session's record of what it allowed and denied.
-    pub fn judge(&self) -> Option<Arc<Judge>> {
-        self.session.as_ref().map(|session| Arc::clone(&session.judge))
+    pub fn judge(&self) -> Option<Arc<EgressFilter>> {
+        self.session.as_ref().map(|session| Arc::clone(&session.filter))
     }
 
     /// Returns the host names that have been resolved, which the next session must take over.
-    pub fn resolved_names(&self) -> Names {
+    pub fn resolved_names(&self) -> ResolvedNames {
         self.judge().map_or_else(|| self.earlier_names.clone(), |judge| judge.names())
     }
 
@@ -44,7 +44,7 @@ impl ProxyLink {
     }
 
     /// Starts a session under the rules of `network`. The connections of the session before are cut.
-    pub async fn connect(&mut self, sandbox: &mut Sandbox, network: &Network) -> Result<()> {
+    pub async fn connect(&mut self, sandbox: &mut Sandbox, network: &NetworkPolicy) -> Result<()> {
         if sandbox.needs_gateway(network)? && self.gateway.is_none() {
             self.gateway = Some(sandbox.open_gateway().await?);
         }
@@ -53,8 +53,8 @@ impl ProxyLink {
         if !network.secrets.is_empty() {
             self.proxy.configure_guest(sandbox, network).await?;
         }
-        let judge = Judge::new(&self.sandbox_id, network.clone(), self.proxy.log.clone())
-            .resident(self.resolved_names());
+        let judge = EgressFilter::new(&self.sandbox_id, network.clone(), self.proxy.log.clone())
+            .for_long_lived(self.resolved_names());
         self.session = Some(ProxySession::start(gateway, judge, &self.proxy.tls)?);
         Ok(())
     }

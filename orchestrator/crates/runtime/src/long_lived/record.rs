@@ -8,9 +8,9 @@ use flashpan_protocol::Restrictions;
 use flashpan_types::OwnerId;
 use serde::{Deserialize, Serialize};
 
-use super::clock::now;
-use super::interpreter_context::Context;
-use super::plan::{InstanceSpec, Plan};
+use super::clock::now_millis;
+use super::interpreter_context::InterpreterContext;
+use super::plan::{InstanceSpec, RequestedSandbox};
 use crate::shares;
 
 /// The name of E2B's template for its code interpreter, which stands for the image `datascience`.
@@ -18,15 +18,13 @@ pub const CODE_INTERPRETER_TEMPLATE: &str = "code-interpreter-v1";
 
 /// A `SandboxRecord` is a long-lived sandbox's identity, settings and times. Times are milliseconds since the epoch.
 #[derive(Clone, Serialize, Deserialize)]
-// RENAME: SandboxRecord
-pub struct Record {
+pub struct SandboxRecord {
     pub id: String,
     pub owner: OwnerId,
     /// The name of the image or snapshot that it was created from.
     pub template: String,
     #[serde(rename = "plan")]
-    // RENAME: requested
-    pub plan: Plan,
+    pub requested: RequestedSandbox,
     pub metadata: BTreeMap<String, String>,
     pub lifecycle: Lifecycle,
     /// The token for commands and files.
@@ -46,10 +44,9 @@ pub struct Record {
     pub end_at: u64,
     pub paused_at: Option<u64>,
     #[serde(rename = "facts")]
-    // RENAME: granted
-    pub facts: Facts,
+    pub granted: Granted,
     /// Its interpreter contexts, besides the default ones.
-    pub contexts: Vec<Context>,
+    pub contexts: Vec<InterpreterContext>,
 }
 
 /// A `Lifecycle` says what happens to a sandbox when nobody asks for anything.
@@ -65,8 +62,7 @@ pub struct Lifecycle {
 
 /// `Granted` is what a sandbox's instance was given when it last started.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-// RENAME: Granted
-pub struct Facts {
+pub struct Granted {
     pub cpus: f64,
     pub memory_mib: u32,
     pub disk_mib: u32,
@@ -86,7 +82,7 @@ impl Lifecycle {
     }
 }
 
-impl Facts {
+impl Granted {
     /// Returns whether `spec` would grant all this again. Saved processes keep what they were given, so they may run on
     /// only if it would. Processes whose restrictions are not known never may.
     pub(super) fn are_within(&self, spec: &InstanceSpec) -> bool {
@@ -96,15 +92,15 @@ impl Facts {
     }
 }
 
-impl Record {
+impl SandboxRecord {
     /// Returns the record of a sandbox that has yet to start, with a new id and new tokens.
-    pub fn new(owner: OwnerId, template: String, plan: Plan) -> Record {
+    pub fn new(owner: OwnerId, template: String, plan: RequestedSandbox) -> SandboxRecord {
         let new_token = || hex::encode(random::<16>());
-        Record {
+        SandboxRecord {
             id: flashpan_audit::new_id(),
             owner,
             template,
-            plan,
+            requested: plan,
             metadata: BTreeMap::new(),
             lifecycle: Lifecycle::default(),
             access_token: new_token(),
@@ -113,24 +109,24 @@ impl Record {
             is_public: None,
             masked_host: None,
             request_key: None,
-            started_at: now(),
-            end_at: now(),
+            started_at: now_millis(),
+            end_at: now_millis(),
             paused_at: None,
-            facts: Facts::default(),
+            granted: Granted::default(),
             contexts: Vec::new(),
         }
     }
 
     /// Returns the record of a fork, which has this sandbox's settings but its own id, tokens and times.
-    pub(super) fn fork(&self) -> Record {
-        Record {
+    pub(super) fn fork(&self) -> SandboxRecord {
+        SandboxRecord {
             metadata: self.metadata.clone(),
             lifecycle: self.lifecycle,
             is_public: self.is_public,
             masked_host: self.masked_host.clone(),
-            facts: self.facts.clone(),
+            granted: self.granted.clone(),
             contexts: self.contexts.clone(),
-            ..Record::new(self.owner.clone(), self.template.clone(), self.plan.clone())
+            ..SandboxRecord::new(self.owner.clone(), self.template.clone(), self.requested.clone())
         }
     }
 
@@ -141,7 +137,7 @@ impl Record {
 }
 
 /// It shows only the id, since the record holds tokens and secrets.
-impl std::fmt::Debug for Record {
+impl std::fmt::Debug for SandboxRecord {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         out.debug_struct("Record").field("id", &self.id).finish_non_exhaustive()
     }
@@ -155,9 +151,9 @@ mod tests {
         InstanceSpec { limits: Default::default(), policy: Default::default() }
     }
 
-    fn granted_under(spec: &InstanceSpec) -> Facts {
+    fn granted_under(spec: &InstanceSpec) -> Granted {
         let restrictions = Some(shares::policy_restrictions(&spec.policy));
-        Facts { cpus: spec.limits.cpus, memory_mib: 256, restrictions, ..Facts::default() }
+        Granted { cpus: spec.limits.cpus, memory_mib: 256, restrictions, ..Granted::default() }
     }
 
     #[test]
@@ -174,6 +170,6 @@ mod tests {
 
     #[test]
     fn processes_whose_restrictions_are_unknown_do_not_run_on() {
-        assert!(!Facts { restrictions: None, ..granted_under(&spec()) }.are_within(&spec()));
+        assert!(!Granted { restrictions: None, ..granted_under(&spec()) }.are_within(&spec()));
     }
 }

@@ -6,22 +6,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use flashpan_backend::{CheckpointSupport, Keep, run_blocking};
-use flashpan_types::policy::{InvalidRequest, Network, quote};
+use flashpan_types::policy::{InvalidRequest, NetworkPolicy, quote};
 use serde_json::json;
 use tempfile::TempDir;
 
 use super::audit::SandboxAudit;
 use super::checkpoint::Checkpoint;
-use super::clock::{millis, now};
+use super::clock::{millis, now_millis};
 use super::context::DriverContext;
 use super::instance::Instance;
 use super::interpreter_context::MAX_CONTEXTS;
 use super::launcher::Origin;
-use super::plan::{Egress, InstanceSpec, Plan};
-use super::record::Record;
-use super::state::{Amendment, CheckpointPurpose, CheckpointRequest, EndReason, State};
+use super::plan::{EgressRules, InstanceSpec, RequestedSandbox};
+use super::record::SandboxRecord;
+use super::state::{Amendment, CheckpointPurpose, CheckpointRequest, EndReason, ReportedState};
 use super::store::{StoreLock, StoredSandbox};
-use crate::error::Error;
+use crate::error::RuntimeError;
 
 /// `SandboxResources` holds one long-lived sandbox's record, its instance and the lock on its stored copy.
 ///
@@ -31,7 +31,7 @@ pub struct SandboxResources {
     context: Arc<DriverContext>,
     audit: SandboxAudit,
     /// It is shared with those who have read it, and copied when it changes.
-    record: Arc<Record>,
+    record: Arc<SandboxRecord>,
     instance: Option<Instance>,
     lock: Option<StoreLock>,
     /// The end of the maximum lifetime, past which no timeout can be set.
@@ -56,10 +56,10 @@ impl SandboxResources {
     /// Starts the first instance of a new sandbox, and records its creation.
     pub async fn launch(
         context: &Arc<DriverContext>,
-        mut record: Record,
+        mut record: SandboxRecord,
         origin: Origin<'_>,
         timeout: Duration,
-    ) -> Result<SandboxResources, Error> {
+    ) -> Result<SandboxResources, RuntimeError> {
         let instance = context.launcher.launch(&mut record, origin).await?;
         let mut fields = instance.describe(&record);
         fields["id"] = json!(record.id);
@@ -71,7 +71,7 @@ impl SandboxResources {
     }
 
     /// Returns the resources of a sandbox that has no instance.
-    pub fn stored(context: &Arc<DriverContext>, record: Record) -> SandboxResources {
+    pub fn stored(context: &Arc<DriverContext>, record: SandboxRecord) -> SandboxResources {
         SandboxResources {
             context: Arc::clone(context),
             audit: SandboxAudit::new(&context.log, &record),
@@ -83,7 +83,7 @@ impl SandboxResources {
     }
 
     /// Returns the sandbox's record.
-    pub fn record(&self) -> &Arc<Record> {
+    pub fn record(&self) -> &Arc<SandboxRecord> {
         &self.record
     }
 
@@ -97,36 +97,36 @@ impl SandboxResources {
         self.instance.as_ref()
     }
 
-    fn record_mut(&mut self) -> &mut Record {
+    fn record_mut(&mut self) -> &mut SandboxRecord {
         Arc::make_mut(&mut self.record)
     }
 
     fn begin_running(&mut self, instance: Instance, timeout: Duration) {
         self.instance = Some(instance);
-        self.lifetime_ends_at = now() + self.context.settings.max_lifetime_millis();
+        self.lifetime_ends_at = now_millis() + self.context.settings.max_lifetime_millis();
         self.record_mut().paused_at = None;
         self.set_timeout(timeout);
     }
 
     /// Makes the sandbox time out `timeout` from now, or at the end of its maximum lifetime if that is sooner.
     pub fn set_timeout(&mut self, timeout: Duration) {
-        self.record_mut().end_at = self.lifetime_ends_at.min(now() + millis(timeout));
+        self.record_mut().end_at = self.lifetime_ends_at.min(now_millis() + millis(timeout));
     }
 
     /// Sets the timeout, unless that would shorten the time that is left.
     pub fn extend_timeout(&mut self, timeout: Duration) {
-        if now() + millis(timeout) > self.record.end_at {
+        if now_millis() + millis(timeout) > self.record.end_at {
             self.set_timeout(timeout);
         }
     }
 
     /// Returns whether the maximum lifetime has yet to end.
     pub fn has_lifetime_left(&self) -> bool {
-        self.lifetime_ends_at > now()
+        self.lifetime_ends_at > now_millis()
     }
 
     /// Returns the instance, or why it cannot be checkpointed.
-    fn checkpointable(&self) -> Result<&Instance, Error> {
+    fn checkpointable(&self) -> Result<&Instance, RuntimeError> {
         let instance = self.instance.as_ref().ok_or_else(|| not_found(&self.record))?;
         if !instance.spec.policy.shares.is_empty() {
             return Err(cannot_keep(
@@ -142,12 +142,12 @@ impl SandboxResources {
     }
 
     /// Checks that the sandbox can be paused and that there is room for it. The sandbox is not disturbed.
-    pub fn prepare_pause(&self) -> Result<PreparedPause, Error> {
+    pub fn prepare_pause(&self) -> Result<PreparedPause, RuntimeError> {
         let instance = self.checkpointable()?;
         let DriverContext { storage, registry, principals, .. } = &*self.context;
         let count_paused = || {
             let owned = registry.owned_by(&self.record.owner);
-            owned.iter().filter(|sandbox| sandbox.state() == State::Paused).count()
+            owned.iter().filter(|sandbox| sandbox.state() == ReportedState::Paused).count()
         };
         // A sandbox whose owner has become unknown is still stored, so that its work is there when the keys are restored.
         if let Ok(owner) = principals.resolve(&self.record.owner) {
@@ -162,22 +162,22 @@ impl SandboxResources {
     /// kept and the checkpoint cannot hold it.
     ///
     /// After a failure the instance is suspended until [`SandboxResources::continue_instance`].
-    pub async fn pause(&mut self, prepared: PreparedPause, keep: Keep) -> Result<(), Error> {
+    pub async fn pause(&mut self, prepared: PreparedPause, keep: Keep) -> Result<(), RuntimeError> {
         let PreparedPause { mut lock, dir } = prepared;
         let instance = self.instance.as_mut().ok_or_else(|| not_found(&self.record))?;
         let can_store_memory = instance.checkpoint_support() == CheckpointSupport::FilesAndMemory;
-        let mut record = Record::clone(&self.record);
-        record.paused_at = Some(now());
-        record.end_at = now();
-        record.facts.memory_kept = keep.has_memory() && can_store_memory;
+        let mut record = SandboxRecord::clone(&self.record);
+        record.paused_at = Some(now_millis());
+        record.end_at = now_millis();
+        record.granted.memory_kept = keep.has_memory() && can_store_memory;
         let storing = async {
             let checkpoint = instance.checkpoint(dir, keep).await?;
             self.context.storage.store(&checkpoint, &mut lock, record.clone(), None).await
         };
-        storing.await.map_err(|error| Error::Broken(error.context("pausing it")))?;
+        storing.await.map_err(|error| RuntimeError::SandboxFailed(error.context("pausing it")))?;
 
         instance.proxy.disconnect();
-        record.facts.memory_kept = keep.has_memory();
+        record.granted.memory_kept = keep.has_memory();
         self.record = Arc::new(record);
         if keep.has_memory() && !can_store_memory {
             self.lock = Some(lock);
@@ -192,7 +192,10 @@ impl SandboxResources {
     ///
     /// A backend that keeps only files refuses a request for memory. It also refuses to fork a sandbox that has commands
     /// running, unless the caller has asked for the files alone.
-    pub async fn prepare_checkpoint(&self, request: CheckpointRequest) -> Result<PreparedCheckpoint, Error> {
+    pub async fn prepare_checkpoint(
+        &self,
+        request: CheckpointRequest,
+    ) -> Result<PreparedCheckpoint, RuntimeError> {
         let instance = self.checkpointable()?;
         let keep = if instance.checkpoint_support() == CheckpointSupport::FilesAndMemory {
             request.keep.unwrap_or(Keep::FilesAndMemory)
@@ -215,13 +218,16 @@ impl SandboxResources {
     /// Returns a checkpoint of the instance, and the record that goes with it.
     ///
     /// Whether or not this fails, the instance is suspended until [`SandboxResources::continue_instance`].
-    pub async fn checkpoint(&mut self, prepared: PreparedCheckpoint) -> Result<(Checkpoint, Record), Error> {
+    pub async fn checkpoint(
+        &mut self,
+        prepared: PreparedCheckpoint,
+    ) -> Result<(Checkpoint, SandboxRecord), RuntimeError> {
         let PreparedCheckpoint { keep, dir } = prepared;
         let instance = self.instance.as_mut().ok_or_else(|| not_found(&self.record))?;
         let taken = instance.checkpoint(dir, keep).await;
-        let checkpoint = taken.map_err(|error| Error::Broken(error.context("saving it")))?;
-        let mut record = Record::clone(&self.record);
-        record.facts.memory_kept = keep.has_memory();
+        let checkpoint = taken.map_err(|error| RuntimeError::SandboxFailed(error.context("saving it")))?;
+        let mut record = SandboxRecord::clone(&self.record);
+        record.granted.memory_kept = keep.has_memory();
         Ok((checkpoint, record))
     }
 
@@ -234,7 +240,7 @@ impl SandboxResources {
     }
 
     /// Thaws the frozen instance, or starts a new one from the stored copy, and then deletes the stored copy.
-    pub async fn resume(&mut self, timeout: Duration, keep: Keep) -> Result<(), Error> {
+    pub async fn resume(&mut self, timeout: Duration, keep: Keep) -> Result<(), RuntimeError> {
         let current_spec = match &self.instance {
             Some(frozen) => Some(self.context.launcher.spec_for_restore(&self.record, &frozen.image)?),
             None => None,
@@ -243,7 +249,7 @@ impl SandboxResources {
         let instance = match self.take_frozen(&stored.record, current_spec, keep) {
             Some((mut instance, network)) => {
                 instance.thaw(network).await?;
-                stored.record.facts.memory_kept = true;
+                stored.record.granted.memory_kept = true;
                 instance
             }
             None => self.restore(&mut stored, keep).await?,
@@ -259,28 +265,30 @@ impl SandboxResources {
     /// memory is not wanted, if it has died, or if it has more than `current_spec` would give it.
     fn take_frozen(
         &mut self,
-        stored: &Record,
+        stored: &SandboxRecord,
         current_spec: Option<InstanceSpec>,
         keep: Keep,
-    ) -> Option<(Instance, Network)> {
+    ) -> Option<(Instance, NetworkPolicy)> {
         let instance = self.instance.take()?;
         // Should the resume fail, only the stored files are left.
-        self.record_mut().facts.memory_kept = false;
+        self.record_mut().granted.memory_kept = false;
         let spec = current_spec?;
         let can_thaw =
-            keep.has_memory() && instance.sandbox.agent.is_connected() && stored.facts.are_within(&spec);
+            keep.has_memory() && instance.sandbox.agent.is_connected() && stored.granted.are_within(&spec);
         can_thaw.then_some((instance, spec.policy.network))
     }
 
     /// Starts an instance from the stored copy, and brings `stored`'s record up to date with it.
-    async fn restore(&self, stored: &mut StoredSandbox, keep: Keep) -> Result<Instance, Error> {
+    async fn restore(&self, stored: &mut StoredSandbox, keep: Keep) -> Result<Instance, RuntimeError> {
         let DriverContext { storage, launcher, .. } = &*self.context;
-        let checkpoint =
-            storage.load(stored, &storage.paused.dir_of(&self.record.id)).await.map_err(Error::Broken)?;
-        let wants_memory = keep.has_memory() && stored.record.facts.memory_kept;
-        stored.record.facts.memory_kept = wants_memory;
+        let checkpoint = storage
+            .load(stored, &storage.paused.dir_of(&self.record.id))
+            .await
+            .map_err(RuntimeError::SandboxFailed)?;
+        let wants_memory = keep.has_memory() && stored.record.granted.memory_kept;
+        stored.record.granted.memory_kept = wants_memory;
         let instance = launcher.launch(&mut stored.record, Origin::Checkpoint(&checkpoint)).await?;
-        if wants_memory && !stored.record.facts.memory_kept {
+        if wants_memory && !stored.record.granted.memory_kept {
             tracing::warn!(
                 "sandbox {} starts on its files alone: the host, Firecracker or its ceilings have changed",
                 self.record.id
@@ -290,7 +298,7 @@ impl SandboxResources {
     }
 
     /// Takes the lock on the stored copy out of `self`, or else acquires it.
-    fn take_lock(&mut self) -> Result<StoreLock, Error> {
+    fn take_lock(&mut self) -> Result<StoreLock, RuntimeError> {
         match self.lock.take() {
             Some(lock) => Ok(lock),
             None => self.context.storage.paused.lock(&self.record.id),
@@ -298,9 +306,10 @@ impl SandboxResources {
     }
 
     /// Locks the stored copy and reads it, since another server on this home may have changed it.
-    fn read_stored(&mut self) -> Result<StoredSandbox, Error> {
+    fn read_stored(&mut self) -> Result<StoredSandbox, RuntimeError> {
         self.lock = Some(self.take_lock()?);
-        let stored = self.context.storage.paused.read(&self.record.id).map_err(Error::Broken)?;
+        let stored =
+            self.context.storage.paused.read(&self.record.id).map_err(RuntimeError::SandboxFailed)?;
         stored.ok_or_else(|| not_found(&self.record))
     }
 
@@ -312,19 +321,19 @@ impl SandboxResources {
     }
 
     /// Deletes the stored copy.
-    pub fn delete_stored(&mut self) -> Result<(), Error> {
+    pub fn delete_stored(&mut self) -> Result<(), RuntimeError> {
         let lock = self.take_lock()?;
-        run_blocking(|| lock.delete()).map_err(Error::Broken)
+        run_blocking(|| lock.delete()).map_err(RuntimeError::SandboxFailed)
     }
 
     /// Deletes the stored copy if its retention has ended, and returns whether it had. Another server on this home may
     /// have changed the retention, or paused the sandbox anew.
-    pub fn delete_stored_if_expired(&mut self) -> Result<bool, Error> {
+    pub fn delete_stored_if_expired(&mut self) -> Result<bool, RuntimeError> {
         let stored = self.read_stored()?.record;
         let record = self.record_mut();
         record.paused_at = stored.paused_at;
         record.lifecycle = stored.lifecycle;
-        let is_expired = record.expires_at().is_some_and(|at| at <= now());
+        let is_expired = record.expires_at().is_some_and(|at| at <= now_millis());
         if is_expired {
             self.delete_stored()?;
         }
@@ -334,28 +343,28 @@ impl SandboxResources {
     /// Drops the frozen instance, if there is one, and releases the stored copy.
     pub fn unload(&mut self) {
         if self.instance.take().is_some() {
-            self.record_mut().facts.memory_kept = false;
+            self.record_mut().granted.memory_kept = false;
         }
         self.lock = None;
     }
 
     /// Writes the shares back, destroys the instance, and records the end. It fails if a change to a share was lost.
-    pub async fn destroy(&mut self, reason: EndReason) -> Result<(), Error> {
+    pub async fn destroy(&mut self, reason: EndReason) -> Result<(), RuntimeError> {
         let written_back = match self.instance.take() {
             Some(instance) => instance.write_back_shares().await,
             None => Ok(Vec::new()),
         };
         let denials = written_back.as_ref().map_or(0, Vec::len);
         self.audit.record_past(reason.audit_event(), json!({"denials": denials}));
-        let denials = written_back.map_err(Error::Broken)?;
+        let denials = written_back.map_err(RuntimeError::SandboxFailed)?;
         let Some(denial) = denials.first() else { return Ok(()) };
         let message =
             format!("it has ended, but {} did not come back: {}", quote(&denial.target), denial.message);
-        Err(Error::Conflict("share_refused", message))
+        Err(RuntimeError::Conflict("share_refused", message))
     }
 
     /// Changes the record of a running sandbox. New network rules hold at once.
-    pub async fn amend_running(&mut self, amendment: Amendment) -> Result<(), Error> {
+    pub async fn amend_running(&mut self, amendment: Amendment) -> Result<(), RuntimeError> {
         let change = match amendment {
             Amendment::Network(egress) => {
                 let (plan, network) = self.plan_network(egress)?;
@@ -371,19 +380,19 @@ impl SandboxResources {
     }
 
     /// Changes the record and the stored copy of a paused sandbox.
-    pub fn amend_paused(&mut self, amendment: Amendment) -> Result<(), Error> {
+    pub fn amend_paused(&mut self, amendment: Amendment) -> Result<(), RuntimeError> {
         let change = self.prepare_change(amendment)?;
         let mut stored = self.read_stored()?;
         change(&mut stored.record);
         if let Some(lock) = &self.lock {
-            run_blocking(|| lock.write(&stored)).map_err(Error::Broken)?;
+            run_blocking(|| lock.write(&stored)).map_err(RuntimeError::SandboxFailed)?;
         }
         change(self.record_mut());
         Ok(())
     }
 
     /// Checks an amendment, and returns what it does to a record. It does not touch the instance's connections.
-    fn prepare_change(&mut self, amendment: Amendment) -> Result<RecordChange, Error> {
+    fn prepare_change(&mut self, amendment: Amendment) -> Result<RecordChange, RuntimeError> {
         Ok(match amendment {
             Amendment::Retention(seconds) => Box::new(move |record| record.lifecycle.retention = seconds),
             Amendment::AddContext(_) if self.record.contexts.len() >= MAX_CONTEXTS => {
@@ -405,8 +414,8 @@ impl SandboxResources {
     }
 
     /// Returns the plan with new network rules and what they come to under the owner's ceilings, and records them.
-    fn plan_network(&self, egress: Egress) -> Result<(Plan, Network), Error> {
-        let plan = self.record.plan.clone().with_egress(egress);
+    fn plan_network(&self, egress: EgressRules) -> Result<(RequestedSandbox, NetworkPolicy), RuntimeError> {
+        let plan = self.record.requested.clone().with_egress(egress);
         let owner = self.context.principals.resolve(&self.record.owner)?;
         let network = plan.resolve(&owner.rules()?.constraints)?.policy.network;
         self.audit.record("network", json!({"network": network}))?;
@@ -414,25 +423,25 @@ impl SandboxResources {
     }
 
     /// Returns the change that gives a record `plan`, and the controls that the instance now has enforced.
-    fn plan_change(&self, plan: Plan) -> RecordChange {
+    fn plan_change(&self, plan: RequestedSandbox) -> RecordChange {
         let enforced = match &self.instance {
             Some(instance) => instance.enforced_names(&self.record),
-            None => self.record.facts.enforced.clone(),
+            None => self.record.granted.enforced.clone(),
         };
         Box::new(move |record| {
-            record.plan = plan.clone();
-            record.facts.enforced = enforced.clone();
+            record.requested = plan.clone();
+            record.granted.enforced = enforced.clone();
         })
     }
 }
 
 /// A `RecordChange` is made to the record in memory and, if the sandbox is paused, to the stored one.
-type RecordChange = Box<dyn Fn(&mut Record)>;
+type RecordChange = Box<dyn Fn(&mut SandboxRecord)>;
 
-fn not_found(record: &Record) -> Error {
-    Error::NotFound("sandbox", quote(&record.id))
+fn not_found(record: &SandboxRecord) -> RuntimeError {
+    RuntimeError::NotFound("sandbox", quote(&record.id))
 }
 
-fn cannot_keep(message: &str) -> Error {
+fn cannot_keep(message: &str) -> RuntimeError {
     InvalidRequest::new("cannot_keep", message).into()
 }

@@ -16,29 +16,29 @@ use super::driver;
 use super::handle::LongLivedSandbox;
 use super::idempotency::IdempotencyLocks;
 use super::launcher::{InstanceLauncher, Origin};
-use super::record::Record;
+use super::record::SandboxRecord;
 use super::registry::SandboxRegistry;
-use super::settings::Settings;
+use super::settings::LongLivedSettings;
 use super::snapshots::{self, Snapshot};
 use super::state::{CheckpointPurpose, CheckpointRequest, EndReason, Event};
 use super::storage::CheckpointStorage;
-use crate::error::Error;
+use crate::error::RuntimeError;
 use crate::principals::Principals;
 use crate::run::Runner;
 
 /// `LongLivedSandboxes` manages the sandboxes that run on this server, and those that are stored in its home.
 #[derive(Debug)]
 pub struct LongLivedSandboxes {
-    pub settings: Settings,
+    pub settings: LongLivedSettings,
     context: Arc<DriverContext>,
     idempotency: IdempotencyLocks,
 }
 
 /// Runs `work` in a task of its own, so that it is finished even if the caller hangs up.
 async fn run_to_completion<T: Send + 'static>(
-    work: impl Future<Output = Result<T, Error>> + Send + 'static,
-) -> Result<T, Error> {
-    tokio::spawn(work).await.map_err(|error| Error::Broken(error.into()))?
+    work: impl Future<Output = Result<T, RuntimeError>> + Send + 'static,
+) -> Result<T, RuntimeError> {
+    tokio::spawn(work).await.map_err(|error| RuntimeError::SandboxFailed(error.into()))?
 }
 
 impl LongLivedSandboxes {
@@ -47,7 +47,7 @@ impl LongLivedSandboxes {
         runner: Runner,
         principals: Arc<Principals>,
         home: &Path,
-        settings: Settings,
+        settings: LongLivedSettings,
     ) -> Arc<LongLivedSandboxes> {
         let context = Arc::new(DriverContext {
             settings: settings.clone(),
@@ -83,13 +83,13 @@ impl LongLivedSandboxes {
     }
 
     /// Returns `owner`'s sandbox with this id. Another owner's sandbox is reported as not found.
-    pub fn get(&self, id: &str, owner: &OwnerId) -> Result<Arc<LongLivedSandbox>, Error> {
+    pub fn get(&self, id: &str, owner: &OwnerId) -> Result<Arc<LongLivedSandbox>, RuntimeError> {
         if let Some(sandbox) = self.find(id).filter(|sandbox| sandbox.record().owner == *owner) {
             return Ok(sandbox);
         }
         // A sandbox that is stored but cannot be read is not gone.
-        self.context.storage.paused.read(id).map_err(Error::Broken)?;
-        Err(Error::NotFound("sandbox", quote(id)))
+        self.context.storage.paused.read(id).map_err(RuntimeError::SandboxFailed)?;
+        Err(RuntimeError::NotFound("sandbox", quote(id)))
     }
 
     /// Returns all sandboxes, oldest first. It reads the home.
@@ -105,14 +105,16 @@ impl LongLivedSandboxes {
     }
 
     /// Returns the sandbox that `owner`'s request with this idempotency key created, while that sandbox exists.
-    // RENAME: find_by_idempotency_key
-    pub fn made_with(&self, owner: &OwnerId, request_key: &str) -> Option<Arc<LongLivedSandbox>> {
+    pub fn find_by_idempotency_key(
+        &self,
+        owner: &OwnerId,
+        request_key: &str,
+    ) -> Option<Arc<LongLivedSandbox>> {
         find_by_idempotency_key(&self.context.registry, owner, request_key)
     }
 
     /// Returns a requested timeout as a duration, or refuses one that exceeds the maximum lifetime.
-    // RENAME: validate_timeout
-    pub fn lifetime(&self, seconds: u32) -> Result<Duration, InvalidRequest> {
+    pub fn validate_timeout(&self, seconds: u32) -> Result<Duration, InvalidRequest> {
         let limit = self.settings.max_lifetime;
         if seconds > limit {
             let message = format!(
@@ -127,9 +129,9 @@ impl LongLivedSandboxes {
     /// created a sandbox already, that sandbox is returned instead.
     pub async fn create(
         &self,
-        mut record: Record,
+        mut record: SandboxRecord,
         timeout: Duration,
-    ) -> Result<Arc<LongLivedSandbox>, Error> {
+    ) -> Result<Arc<LongLivedSandbox>, RuntimeError> {
         // The lock is waited for outside the task, so that a caller who hangs up stops waiting.
         let idempotency_lock = match &record.request_key {
             Some(key) => Some(self.idempotency.lock(&record.owner, key).await),
@@ -158,7 +160,7 @@ impl LongLivedSandboxes {
         count: u32,
         timeout: Duration,
         memory: Option<bool>,
-    ) -> Result<Vec<Result<Arc<LongLivedSandbox>, Error>>, Error> {
+    ) -> Result<Vec<Result<Arc<LongLivedSandbox>, RuntimeError>>, RuntimeError> {
         let context = Arc::clone(&self.context);
         let request =
             CheckpointRequest { keep: memory.map(Keep::with_memory), purpose: CheckpointPurpose::Fork };
@@ -167,7 +169,7 @@ impl LongLivedSandboxes {
             let records: Vec<_> = (0..count).map(|_| original.fork()).collect();
             let ids: Vec<_> = records.iter().map(|record| &record.id).collect();
             sandbox.audit.record("fork", json!({"forks": ids}))?;
-            let start = |record: &Record| {
+            let start = |record: &SandboxRecord| {
                 driver::start_new(&context, record.clone(), Origin::Checkpoint(&checkpoint), timeout)
             };
             let mut forks = Vec::new();
@@ -186,7 +188,7 @@ impl LongLivedSandboxes {
         sandbox: Arc<LongLivedSandbox>,
         name: Option<String>,
         memory: Option<bool>,
-    ) -> Result<Snapshot, Error> {
+    ) -> Result<Snapshot, RuntimeError> {
         if let Some(name) = &name {
             snapshots::check_name(name)?;
         }
@@ -206,14 +208,13 @@ impl LongLivedSandboxes {
     }
 
     /// Deletes `owner`'s snapshot with this id or name, and returns whether there was one.
-    pub fn delete_snapshot(&self, id_or_name: &str, owner: &OwnerId) -> Result<bool, Error> {
+    pub fn delete_snapshot(&self, id_or_name: &str, owner: &OwnerId) -> Result<bool, RuntimeError> {
         snapshots::delete(&self.context.storage, id_or_name, owner)
     }
 
     /// Stops the sandboxes of a key that has been revoked, as if the server were stopping. With `purge`, its sandboxes
     /// and snapshots are deleted instead.
-    // RENAME: revoke
-    pub async fn dismiss(&self, owner: &OwnerId, purge: bool) -> Result<(), Error> {
+    pub async fn revoke(&self, owner: &OwnerId, purge: bool) -> Result<(), RuntimeError> {
         if purge {
             return self.purge(owner).await;
         }
@@ -225,7 +226,7 @@ impl LongLivedSandboxes {
         Ok(())
     }
 
-    async fn purge(&self, owner: &OwnerId) -> Result<(), Error> {
+    async fn purge(&self, owner: &OwnerId) -> Result<(), RuntimeError> {
         // A sandbox that was stopped earlier is no longer registered, though it may be stored.
         run_blocking(|| self.all());
         for sandbox in self.context.registry.owned_by(owner) {

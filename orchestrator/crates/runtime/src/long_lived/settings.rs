@@ -5,8 +5,7 @@ use serde::Deserialize;
 /// `LongLivedSettings` is the `[sandboxes]` table of the configuration.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-// RENAME: LongLivedSettings
-pub struct Settings {
+pub struct LongLivedSettings {
     /// The most sandboxes that may be running or frozen.
     pub max_running: u16,
     /// The most paused sandboxes that may be stored, and also the most snapshots.
@@ -19,13 +18,19 @@ pub struct Settings {
     pub domain: Option<String>,
 }
 
-impl Default for Settings {
-    fn default() -> Settings {
-        Settings { max_running: 128, max_stored: 1000, max_lifetime: 24 * 3600, root: true, domain: None }
+impl Default for LongLivedSettings {
+    fn default() -> LongLivedSettings {
+        LongLivedSettings {
+            max_running: 128,
+            max_stored: 1000,
+            max_lifetime: 24 * 3600,
+            root: true,
+            domain: None,
+        }
     }
 }
 
-impl Settings {
+impl LongLivedSettings {
     /// Returns `max_lifetime` in milliseconds.
     pub(super) fn max_lifetime_millis(&self) -> u64 {
         u64::from(self.max_lifetime) * 1000

@@ -8,11 +8,11 @@ use serde_json::json;
 use super::checkpoint::Checkpoint;
 use super::context::DriverContext;
 use super::handle::LongLivedSandbox;
-use super::record::{CODE_INTERPRETER_TEMPLATE, Record};
+use super::record::{CODE_INTERPRETER_TEMPLATE, SandboxRecord};
 use super::state::{CheckpointPurpose, CheckpointRequest};
 use super::storage::CheckpointStorage;
 use super::store::StoredSandbox;
-use crate::error::Error;
+use crate::error::RuntimeError;
 
 const MAX_NAME_BYTES: usize = 128;
 
@@ -54,7 +54,7 @@ pub async fn create(
     sandbox: &LongLivedSandbox,
     name: Option<String>,
     keep: Option<Keep>,
-) -> Result<Snapshot, Error> {
+) -> Result<Snapshot, RuntimeError> {
     let storage = &context.storage;
     let id = flashpan_audit::new_id();
     let owner = sandbox.record().owner.clone();
@@ -63,11 +63,11 @@ pub async fn create(
     let request = CheckpointRequest { keep, purpose: CheckpointPurpose::Snapshot };
     let (checkpoint, mut record) = sandbox.checkpoint(request).await?;
     // A sandbox that is made from the snapshot brings its own network rules.
-    record.plan.egress = Default::default();
-    record.plan.policy.network = Default::default();
+    record.requested.egress = Default::default();
+    record.requested.policy.network = Default::default();
     let replaced = name.as_ref().and_then(|name| find_id(storage, name, &owner));
-    sandbox.audit.record("snapshot", json!({"snapshot": id, "memory_kept": record.facts.memory_kept}))?;
-    storage.store(&checkpoint, &mut lock, record, name.clone()).await.map_err(Error::Broken)?;
+    sandbox.audit.record("snapshot", json!({"snapshot": id, "memory_kept": record.granted.memory_kept}))?;
+    storage.store(&checkpoint, &mut lock, record, name.clone()).await.map_err(RuntimeError::SandboxFailed)?;
     if let Some(replaced) = replaced {
         delete(storage, &replaced, &owner)?;
     }
@@ -107,10 +107,10 @@ pub fn find_id(storage: &CheckpointStorage, id_or_name: &str, owner: &OwnerId) -
 }
 
 /// Deletes `owner`'s snapshot with this id or name, and returns whether there was one.
-pub fn delete(storage: &CheckpointStorage, id_or_name: &str, owner: &OwnerId) -> Result<bool, Error> {
+pub fn delete(storage: &CheckpointStorage, id_or_name: &str, owner: &OwnerId) -> Result<bool, RuntimeError> {
     let Some(id) = find_id(storage, id_or_name, owner) else { return Ok(false) };
     let lock = storage.snapshots.lock(&id)?;
-    run_blocking(|| lock.delete()).map_err(Error::Broken)?;
+    run_blocking(|| lock.delete()).map_err(RuntimeError::SandboxFailed)?;
     Ok(true)
 }
 
@@ -118,14 +118,15 @@ pub fn delete(storage: &CheckpointStorage, id_or_name: &str, owner: &OwnerId) ->
 /// that the snapshot fixes.
 pub async fn load_template(
     storage: &CheckpointStorage,
-    record: &mut Record,
-) -> Result<Option<Checkpoint>, Error> {
+    record: &mut SandboxRecord,
+) -> Result<Option<Checkpoint>, RuntimeError> {
     let Some(StoredSnapshot { id, stored }) = find(storage, &record.template, &record.owner) else {
         return Ok(None);
     };
-    record.plan = std::mem::take(&mut record.plan).on_snapshot(stored.record.plan.clone())?;
-    record.facts = stored.record.facts.clone();
+    record.requested = std::mem::take(&mut record.requested).on_snapshot(stored.record.requested.clone())?;
+    record.granted = stored.record.granted.clone();
     record.contexts = stored.record.contexts.clone();
-    let checkpoint = storage.load(&stored, &storage.snapshots.dir_of(&id)).await.map_err(Error::Broken)?;
+    let checkpoint =
+        storage.load(&stored, &storage.snapshots.dir_of(&id)).await.map_err(RuntimeError::SandboxFailed)?;
     Ok(Some(checkpoint))
 }

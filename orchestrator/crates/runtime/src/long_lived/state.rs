@@ -38,16 +38,15 @@ use std::time::Duration;
 
 use flashpan_backend::Keep;
 
-use super::interpreter_context::Context;
-use super::plan::Egress;
+use super::interpreter_context::InterpreterContext;
+use super::plan::EgressRules;
 
 /// How long a sandbox runs on after a pause at its timeout has failed, which a full disk may cause.
 pub const PAUSE_RETRY: Duration = Duration::from_secs(60);
 
 /// A `ReportedState` is a long-lived sandbox's state as callers see it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-// RENAME: ReportedState
-pub enum State {
+pub enum ReportedState {
     Running,
     Paused,
     Gone,
@@ -108,8 +107,8 @@ pub enum CheckpointPurpose {
 pub enum Amendment {
     /// Sets the seconds for which the sandbox is kept once paused.
     Retention(Option<u32>),
-    Network(Egress),
-    AddContext(Context),
+    Network(EgressRules),
+    AddContext(InterpreterContext),
     RemoveContext(String),
 }
 
@@ -222,12 +221,12 @@ impl EndReason {
 
 impl LifecycleState {
     /// Returns the state as callers see it.
-    pub fn reported(self) -> State {
+    pub fn reported(self) -> ReportedState {
         use LifecycleState::*;
         match self {
-            Running | Checkpointing | PreparingPause(_) => State::Running,
-            Pausing(_) | Frozen | Stored | Resuming | Deleting => State::Paused,
-            Gone => State::Gone,
+            Running | Checkpointing | PreparingPause(_) => ReportedState::Running,
+            Pausing(_) | Frozen | Stored | Resuming | Deleting => ReportedState::Paused,
+            Gone => ReportedState::Gone,
         }
     }
 }
@@ -314,7 +313,10 @@ mod tests {
     fn a_sandbox_is_reported_as_running_until_its_pause_has_passed_its_checks() {
         let (preparing, _) = after(Running, Event::Pause(KEEP));
         let (pausing, _) = after(preparing, Event::PauseBegan);
-        assert_eq!([preparing.reported(), pausing.reported()], [State::Running, State::Paused]);
+        assert_eq!(
+            [preparing.reported(), pausing.reported()],
+            [ReportedState::Running, ReportedState::Paused]
+        );
     }
 
     #[test]

@@ -8,9 +8,9 @@ use flashpan_backend::{SandboxImage, run_blocking};
 use tempfile::TempDir;
 
 use super::checkpoint::Checkpoint;
-use super::record::Record;
+use super::record::SandboxRecord;
 use super::store::{SandboxStore, StoreLock, StoredSandbox};
-use crate::error::Error;
+use crate::error::RuntimeError;
 use crate::principal::Principal;
 use crate::scheduler::Scheduler;
 
@@ -36,23 +36,27 @@ impl CheckpointStorage {
     }
 
     /// Refuses one more entry if `owner` has used up its share of a store. `count_owned` counts its entries there.
-    pub fn check_quota(&self, owner: &Principal, count_owned: impl FnOnce() -> usize) -> Result<(), Error> {
+    pub fn check_quota(
+        &self,
+        owner: &Principal,
+        count_owned: impl FnOnce() -> usize,
+    ) -> Result<(), RuntimeError> {
         let server_limit = self.max_stored as usize;
         let limit = owner.share_of(server_limit);
         if limit < server_limit && count_owned() >= limit {
             let message =
                 format!("this key has {limit} stored already; delete some, or have its `--share` raised");
-            return Err(Error::Full(message));
+            return Err(RuntimeError::Full(message));
         }
         Ok(())
     }
 
     /// Makes the directory for a checkpoint of at least `size_mib`. It is called before the sandbox is suspended, so that
     /// a full disk is found while the sandbox still runs.
-    pub fn make_checkpoint_dir(&self, size_mib: u32) -> Result<TempDir, Error> {
-        self.scheduler.resources.disk.in_both(size_mib.into())?;
+    pub fn make_checkpoint_dir(&self, size_mib: u32) -> Result<TempDir, RuntimeError> {
+        self.scheduler.resources.disk.check_both(size_mib.into())?;
         tempfile::tempdir_in(self.scheduler.backends().scratch_dir())
-            .map_err(|error| Error::Broken(error.into()))
+            .map_err(|error| RuntimeError::SandboxFailed(error.into()))
     }
 
     /// Fills the partial entry that `lock` holds with the checkpoint, its image and `record`, and makes it durable.
@@ -61,7 +65,7 @@ impl CheckpointStorage {
         &self,
         checkpoint: &Checkpoint,
         lock: &mut StoreLock,
-        record: Record,
+        record: SandboxRecord,
         name: Option<String>,
     ) -> Result<()> {
         let image =
@@ -92,7 +96,7 @@ impl CheckpointStorage {
     /// Returns the image of a pool, if the stored sandbox's image still has its name and a pool's copy will do.
     async fn current_image(&self, stored: &StoredSandbox) -> Result<Option<SandboxImage>> {
         let source = &stored.image.source;
-        let Some(tier) = stored.record.plan.tier else { return Ok(None) };
+        let Some(tier) = stored.record.requested.tier else { return Ok(None) };
         let pools = &self.scheduler.pools;
         if !stored.image.is_interchangeable() || !pools.is_current(source) {
             return Ok(None);

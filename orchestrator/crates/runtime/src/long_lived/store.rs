@@ -17,8 +17,8 @@ use flashpan_host::store::{make_private_dir, remove_tree};
 use serde::{Deserialize, Serialize};
 
 use super::checkpoint::CheckpointManifest;
-use super::record::Record;
-use crate::error::Error;
+use super::record::SandboxRecord;
+use crate::error::RuntimeError;
 
 const FORMAT_VERSION: u32 = 1;
 const RECORD_FILE: &str = "sandbox.json";
@@ -27,7 +27,7 @@ const PARTIAL: &str = "partial";
 /// A `StoredSandbox` is the content of an entry's `sandbox.json`.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct StoredSandbox {
-    pub record: Record,
+    pub record: SandboxRecord,
     #[serde(rename = "kept")]
     pub manifest: CheckpointManifest,
     pub image: PinnedImage,
@@ -102,26 +102,26 @@ impl SandboxStore {
     }
 
     /// Locks the entry `id`. It does not wait for another server that holds the lock.
-    pub fn lock(&self, id: &str) -> Result<StoreLock, Error> {
+    pub fn lock(&self, id: &str) -> Result<StoreLock, RuntimeError> {
         StoreLock::acquire(self.dir_of(id)).map_err(|error| match error.kind() {
-            ErrorKind::NotFound => Error::NotFound("sandbox", id.into()),
+            ErrorKind::NotFound => RuntimeError::NotFound("sandbox", id.into()),
             ErrorKind::WouldBlock => {
-                Error::Conflict("in_use", "another server on this home holds it; ask that one".into())
+                RuntimeError::Conflict("in_use", "another server on this home holds it; ask that one".into())
             }
-            _ => Error::Broken(error.into()),
+            _ => RuntimeError::SandboxFailed(error.into()),
         })
     }
 
     /// Creates and locks a partial entry `id`, unless the store is full.
-    pub fn begin(&self, id: &str) -> Result<StoreLock, Error> {
+    pub fn begin(&self, id: &str) -> Result<StoreLock, RuntimeError> {
         let limit = self.max_entries;
         if self.ids().len() >= limit as usize {
             let message = format!("{limit} are stored already; delete some, or raise `sandboxes.max_stored`");
-            return Err(Error::Full(message));
+            return Err(RuntimeError::Full(message));
         }
         let dir = self.dir_of(id).with_extension(PARTIAL);
-        make_private_dir(&dir).map_err(Error::Broken)?;
-        StoreLock::acquire(dir).map_err(|error| Error::Broken(error.into()))
+        make_private_dir(&dir).map_err(RuntimeError::SandboxFailed)?;
+        StoreLock::acquire(dir).map_err(|error| RuntimeError::SandboxFailed(error.into()))
     }
 }
 

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use flashpan_backend::CheckpointSupport;
-use flashpan_backend::agent::Event;
+use flashpan_backend::agent::ChannelEvent;
 use flashpan_backend::fake::{Behavior, FakeBackend, Operation};
 use flashpan_protocol::Reply;
-use flashpan_protocol::long_lived::{Ask, FileTask};
+use flashpan_protocol::long_lived::{FileOperation, LongLivedRequest};
 use futures_util::FutureExt;
 use serde_json::Value;
 use tempfile::TempDir;
@@ -50,18 +50,23 @@ impl TestServer {
     async fn start(backend: FakeBackend, home: Arc<TempDir>) -> TestServer {
         let runner = Runner::fake(&backend, Capacity::ONE).await;
         let principals = Principals::for_command_line(Default::default());
-        let settings = Settings { max_lifetime: 600, max_running: 4, ..Settings::default() };
+        let settings =
+            LongLivedSettings { max_lifetime: 600, max_running: 4, ..LongLivedSettings::default() };
         let sandboxes = LongLivedSandboxes::start(runner, Arc::clone(&principals), home.path(), settings);
         TestServer { backend, sandboxes, principals, home }
     }
 
-    fn record(&self, template: &str) -> Record {
-        Record::new(self.principals.operator().id().clone(), template.into(), Plan::default())
+    fn record(&self, template: &str) -> SandboxRecord {
+        SandboxRecord::new(
+            self.principals.operator().id().clone(),
+            template.into(),
+            RequestedSandbox::default(),
+        )
     }
 
     /// Creates a sandbox that times out after a minute.
     async fn create(&self, lifecycle: Lifecycle) -> Arc<LongLivedSandbox> {
-        self.sandboxes.create(Record { lifecycle, ..self.record("base") }, MINUTE).await.unwrap()
+        self.sandboxes.create(SandboxRecord { lifecycle, ..self.record("base") }, MINUTE).await.unwrap()
     }
 
     fn stored_dir(&self, sandbox: &LongLivedSandbox) -> PathBuf {
@@ -81,17 +86,21 @@ impl TestServer {
 }
 
 async fn write_note(sandbox: &LongLivedSandbox, text: &str) {
-    let task = FileTask::Write { metadata: Default::default() };
-    let mut channel = sandbox.line().unwrap().open(Ask::File { user: None, path: "note".into(), task });
+    let task = FileOperation::Write { metadata: Default::default() };
+    let mut channel = sandbox.connection().unwrap().open(LongLivedRequest::File {
+        user: None,
+        path: "note".into(),
+        operation: task,
+    });
     channel.send(text.as_bytes()).await.unwrap();
     channel.input().end();
     channel.expect(&Reply::Done).await.unwrap();
 }
 
 async fn read_note(sandbox: &LongLivedSandbox) -> String {
-    let request = Ask::File { user: None, path: "note".into(), task: FileTask::Read };
-    match sandbox.line().unwrap().open(request).next().await.unwrap() {
-        Event::Data(_, bytes) => String::from_utf8(bytes).unwrap(),
+    let request = LongLivedRequest::File { user: None, path: "note".into(), operation: FileOperation::Read };
+    match sandbox.connection().unwrap().open(request).next().await.unwrap() {
+        ChannelEvent::Data(_, bytes) => String::from_utf8(bytes).unwrap(),
         other => panic!("the agent sent {other:?}"),
     }
 }
@@ -101,9 +110,9 @@ async fn a_sandbox_is_destroyed_at_its_timeout() {
     let server = TestServer::new().await;
     let sandbox = server.create(Lifecycle::default()).await;
     sleep(MINUTE - SECOND).await;
-    assert_eq!(sandbox.state(), State::Running);
+    assert_eq!(sandbox.state(), ReportedState::Running);
     sleep(2 * SECOND).await;
-    assert_eq!(sandbox.state(), State::Gone);
+    assert_eq!(sandbox.state(), ReportedState::Gone);
     assert!(server.backend.guests().is_empty() && server.sandboxes.find(&sandbox.id).is_none());
     assert_eq!(sandbox.kill().await.unwrap_err().code(), "sandbox_not_found");
 }
@@ -126,14 +135,15 @@ async fn auto_pause_stores_a_sandbox_at_its_timeout_and_traffic_resumes_it() {
     let sandbox = server.create(Lifecycle { auto_resume: true, ..AUTO_PAUSE }).await;
     write_note(&sandbox, "kept").await;
     sleep(MINUTE + SECOND).await;
-    assert_eq!(sandbox.state(), State::Paused);
+    assert_eq!(sandbox.state(), ReportedState::Paused);
     assert!(server.backend.guests().is_empty() && server.stored_dir(&sandbox).exists());
 
-    let (first, second) = tokio::join!(sandbox.reach(), sandbox.reach());
+    let (first, second) =
+        tokio::join!(sandbox.connection_with_auto_resume(), sandbox.connection_with_auto_resume());
     assert!(first.unwrap().is_some() && second.unwrap().is_some());
     assert_eq!(server.backend.attempts(Operation::Restore), 1);
     assert_eq!(read_note(&sandbox).await, "kept");
-    assert!(sandbox.record().facts.memory_kept && !server.stored_dir(&sandbox).exists());
+    assert!(sandbox.record().granted.memory_kept && !server.stored_dir(&sandbox).exists());
 }
 
 #[tokio::test(start_paused = true)]
@@ -142,7 +152,7 @@ async fn a_pause_is_finished_though_its_caller_hangs_up() {
     let sandbox = server.create(Lifecycle::default()).await;
     server.backend.script(Operation::Checkpoint, Behavior::SucceedAfter(10 * SECOND));
     timeout(SECOND, sandbox.pause(true)).await.unwrap_err();
-    assert!(sandbox.line().is_none());
+    assert!(sandbox.connection().is_none());
     assert!(!sandbox.pause(true).await.unwrap());
     assert!(server.stored_dir(&sandbox).exists());
 }
@@ -155,7 +165,10 @@ async fn a_kill_during_a_pause_waits_for_it_and_leaves_nothing() {
     let (paused, killed) = tokio::join!(sandbox.pause(true), sleep(SECOND).then(|()| sandbox.kill()));
     assert!(paused.unwrap());
     killed.unwrap();
-    assert_eq!((sandbox.state(), server.stored_count(), server.backend.guests().len()), (State::Gone, 0, 0));
+    assert_eq!(
+        (sandbox.state(), server.stored_count(), server.backend.guests().len()),
+        (ReportedState::Gone, 0, 0)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -164,8 +177,8 @@ async fn a_failed_checkpoint_leaves_the_sandbox_running_and_nothing_stored() {
     let sandbox = server.create(Lifecycle::default()).await;
     server.backend.script(Operation::Checkpoint, Behavior::Fail);
     assert_eq!(sandbox.pause(true).await.unwrap_err().code(), "sandbox_failed");
-    assert_eq!((sandbox.state(), server.stored_count()), (State::Running, 0));
-    assert!(sandbox.line().is_some() && !server.backend.guests()[0].is_suspended());
+    assert_eq!((sandbox.state(), server.stored_count()), (ReportedState::Running, 0));
+    assert!(sandbox.connection().is_some() && !server.backend.guests()[0].is_suspended());
 }
 
 #[tokio::test(start_paused = true)]
@@ -175,7 +188,7 @@ async fn a_sandbox_that_cannot_run_on_after_a_failed_checkpoint_is_lost() {
     server.backend.script(Operation::Checkpoint, Behavior::Fail);
     server.backend.script(Operation::Resume, Behavior::Fail);
     sandbox.pause(true).await.unwrap_err();
-    assert_eq!((sandbox.state(), server.backend.guests().len()), (State::Gone, 0));
+    assert_eq!((sandbox.state(), server.backend.guests().len()), (ReportedState::Gone, 0));
 }
 
 #[tokio::test(start_paused = true)]
@@ -184,10 +197,13 @@ async fn a_failed_auto_pause_is_tried_again_each_minute() {
     let sandbox = server.create(AUTO_PAUSE).await;
     server.backend.script(Operation::Checkpoint, Behavior::Fail);
     sleep(3 * MINUTE + SECOND).await;
-    assert_eq!((sandbox.state(), server.backend.attempts(Operation::Checkpoint)), (State::Running, 3));
+    assert_eq!(
+        (sandbox.state(), server.backend.attempts(Operation::Checkpoint)),
+        (ReportedState::Running, 3)
+    );
     server.backend.script(Operation::Checkpoint, Behavior::Succeed);
     sleep(MINUTE).await;
-    assert_eq!(sandbox.state(), State::Paused);
+    assert_eq!(sandbox.state(), ReportedState::Paused);
 }
 
 #[tokio::test(start_paused = true)]
@@ -196,7 +212,7 @@ async fn a_sandbox_that_can_never_be_paused_ends_with_its_lifetime() {
     let sandbox = server.create(AUTO_PAUSE).await;
     server.backend.script(Operation::Checkpoint, Behavior::Fail);
     sleep(MAX_LIFETIME + SECOND).await;
-    assert_eq!(sandbox.state(), State::Gone);
+    assert_eq!(sandbox.state(), ReportedState::Gone);
 }
 
 #[tokio::test(start_paused = true)]
@@ -207,7 +223,7 @@ async fn a_failed_resume_keeps_the_stored_copy() {
     sandbox.pause(true).await.unwrap();
     server.backend.script(Operation::Restore, Behavior::Fail);
     sandbox.connect(MINUTE, true).await.unwrap_err();
-    assert_eq!(sandbox.state(), State::Paused);
+    assert_eq!(sandbox.state(), ReportedState::Paused);
     server.backend.script(Operation::Restore, Behavior::Succeed);
     assert!(sandbox.connect(MINUTE, true).await.unwrap());
     assert_eq!(read_note(&sandbox).await, "kept");
@@ -220,7 +236,7 @@ async fn a_backend_that_keeps_only_files_freezes_the_instance_and_thaws_it() {
     sandbox.pause(true).await.unwrap();
     assert!(server.backend.guests()[0].is_suspended());
     sandbox.connect(MINUTE, true).await.unwrap();
-    assert!(sandbox.record().facts.memory_kept && !server.backend.guests()[0].is_suspended());
+    assert!(sandbox.record().granted.memory_kept && !server.backend.guests()[0].is_suspended());
     assert_eq!(server.backend.attempts(Operation::Restore), 0);
 }
 
@@ -231,7 +247,7 @@ async fn a_frozen_instance_is_dropped_after_the_maximum_lifetime_and_its_files_s
     write_note(&sandbox, "kept").await;
     sandbox.pause(true).await.unwrap();
     sleep(MAX_LIFETIME + SECOND).await;
-    assert!(server.backend.guests().is_empty() && !sandbox.record().facts.memory_kept);
+    assert!(server.backend.guests().is_empty() && !sandbox.record().granted.memory_kept);
     sandbox.connect(MINUTE, true).await.unwrap();
     assert_eq!(read_note(&sandbox).await, "kept");
 }
@@ -246,7 +262,7 @@ async fn a_record_without_restrictions_resumes_on_its_files_alone() {
             stored["record"]["facts"].as_object_mut().unwrap().remove("restrictions").unwrap();
         });
         sandbox.connect(MINUTE, true).await.unwrap();
-        assert!(!sandbox.record().facts.memory_kept);
+        assert!(!sandbox.record().granted.memory_kept);
         assert_eq!(read_note(&sandbox).await, "kept");
     }
 }
@@ -258,9 +274,9 @@ async fn a_paused_sandbox_is_deleted_when_its_retention_ends() {
     sandbox.pause(true).await.unwrap();
     sandbox.set_retention(Some(30)).await.unwrap();
     sleep(29 * SECOND).await;
-    assert_eq!(sandbox.state(), State::Paused);
+    assert_eq!(sandbox.state(), ReportedState::Paused);
     sleep(2 * SECOND).await;
-    assert_eq!((sandbox.state(), server.stored_count()), (State::Gone, 0));
+    assert_eq!((sandbox.state(), server.stored_count()), (ReportedState::Gone, 0));
 }
 
 #[tokio::test(start_paused = true)]
@@ -292,7 +308,7 @@ async fn a_backend_that_keeps_only_files_refuses_a_snapshot_of_memory() {
     let server = TestServer::keeping_files().await;
     let sandbox = server.create(Lifecycle::default()).await;
     let error = server.sandboxes.snapshot(Arc::clone(&sandbox), None, Some(true)).await.unwrap_err();
-    assert_eq!((error.code(), sandbox.state()), ("cannot_keep", State::Running));
+    assert_eq!((error.code(), sandbox.state()), ("cannot_keep", ReportedState::Running));
 }
 
 #[tokio::test(start_paused = true)]
@@ -326,7 +342,7 @@ async fn a_timeout_that_is_extended_during_a_slow_snapshot_does_not_strike() {
         tokio::join!(snapshot, sleep(SECOND).then(|()| sandbox.set_timeout(5 * MINUTE)));
     snapshot.unwrap();
     extended.unwrap();
-    assert_eq!(sandbox.state(), State::Running);
+    assert_eq!(sandbox.state(), ReportedState::Running);
 }
 
 #[tokio::test(start_paused = true)]
@@ -341,7 +357,7 @@ async fn a_new_timeout_does_not_wait_behind_queued_snapshots() {
     second.unwrap();
     extended.unwrap().unwrap();
     sleep(SECOND).await;
-    assert_eq!(sandbox.state(), State::Running);
+    assert_eq!(sandbox.state(), ReportedState::Running);
 }
 
 #[tokio::test(start_paused = true)]
@@ -364,7 +380,7 @@ async fn a_sandbox_whose_agent_dies_is_gone_at_once() {
     let sandbox = server.create(AUTO_PAUSE).await;
     server.backend.guests()[0].die();
     sleep(SECOND).await;
-    assert_eq!((sandbox.state(), server.stored_count()), (State::Gone, 0));
+    assert_eq!((sandbox.state(), server.stored_count()), (ReportedState::Gone, 0));
 }
 
 #[tokio::test(start_paused = true)]
@@ -374,16 +390,18 @@ async fn a_sandbox_whose_agent_hangs_is_given_up_after_more_than_a_minute() {
     sandbox.set_timeout(MAX_LIFETIME).await.unwrap();
     server.backend.guests()[0].hang();
     sleep(MINUTE).await;
-    assert_eq!(sandbox.state(), State::Running);
+    assert_eq!(sandbox.state(), ReportedState::Running);
     sleep(MINUTE).await;
-    assert_eq!(sandbox.state(), State::Gone);
+    assert_eq!(sandbox.state(), ReportedState::Gone);
 }
 
 #[tokio::test(start_paused = true)]
 async fn requests_with_one_idempotency_key_create_one_sandbox() {
     let server = TestServer::new().await;
     let create = || {
-        server.sandboxes.create(Record { request_key: Some("key".into()), ..server.record("base") }, MINUTE)
+        server
+            .sandboxes
+            .create(SandboxRecord { request_key: Some("key".into()), ..server.record("base") }, MINUTE)
     };
     let (first, second) = tokio::join!(create(), create());
     assert_eq!(first.unwrap().id, second.unwrap().id);

@@ -6,10 +6,10 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use flashpan_host::{lock, scaled_timeout};
-use flashpan_protocol::long_lived::{Ask, Tell, Usage};
+use flashpan_protocol::long_lived::{GuestUsage, LongLivedReply, LongLivedRequest};
 
-use super::clock::now;
-use super::connection::Line;
+use super::clock::now_millis;
+use super::connection::SandboxConnection;
 
 /// How often a running sandbox's usage is sampled.
 pub const SAMPLE_INTERVAL: Duration = Duration::from_secs(5);
@@ -23,11 +23,10 @@ const MAX_UNANSWERED: u32 = 4;
 
 /// A `UsageSample` is a sandbox's usage at one moment.
 #[derive(Debug, Clone, Copy)]
-// RENAME: UsageSample
-pub struct Sample {
+pub struct UsageSample {
     /// The time, in milliseconds since the epoch.
     pub at: u64,
-    pub usage: Usage,
+    pub usage: GuestUsage,
     /// How many CPUs were busy on average since the sample before.
     pub busy_cpus: f64,
 }
@@ -35,37 +34,37 @@ pub struct Sample {
 /// A `UsageHistory` holds a sandbox's recent samples. Asking for them also shows whether the agent still answers.
 #[derive(Debug, Default)]
 pub struct UsageHistory {
-    samples: Mutex<VecDeque<Sample>>,
+    samples: Mutex<VecDeque<UsageSample>>,
     /// How many periodic requests in a row the agent has not answered.
     unanswered: AtomicU32,
 }
 
 impl UsageHistory {
     /// Returns the samples, oldest first.
-    pub fn samples(&self) -> Vec<Sample> {
+    pub fn samples(&self) -> Vec<UsageSample> {
         lock(&self.samples).iter().copied().collect()
     }
 
     /// Returns whether there is no sample from the last second.
     pub fn is_stale(&self) -> bool {
-        lock(&self.samples).back().is_none_or(|last| now().saturating_sub(last.at) >= 1000)
+        lock(&self.samples).back().is_none_or(|last| now_millis().saturating_sub(last.at) >= 1000)
     }
 
     /// Asks the agent for a sample. Returns false if the request timed out.
-    pub async fn sample(&self, connection: &Line) -> bool {
-        let asking = connection.query(Ask::Usage);
+    pub async fn sample(&self, connection: &SandboxConnection) -> bool {
+        let asking = connection.query(LongLivedRequest::Usage);
         let Ok(answer) = tokio::time::timeout(scaled_timeout(ANSWER_SECONDS), asking).await else {
             return false;
         };
         self.forgive_silence();
-        if let Ok(Tell::Usage(usage)) = answer {
+        if let Ok(LongLivedReply::Usage(usage)) = answer {
             self.push(usage);
         }
         true
     }
 
     /// Asks the agent for a sample, and counts a timeout against the agent.
-    pub async fn sample_or_count_silence(&self, connection: &Line) {
+    pub async fn sample_or_count_silence(&self, connection: &SandboxConnection) {
         if !self.sample(connection).await {
             self.unanswered.fetch_add(1, Ordering::Relaxed);
         }
@@ -81,8 +80,8 @@ impl UsageHistory {
         self.unanswered.store(0, Ordering::Relaxed);
     }
 
-    fn push(&self, usage: Usage) {
-        let at = now();
+    fn push(&self, usage: GuestUsage) {
+        let at = now_millis();
         let mut samples = lock(&self.samples);
         let busy_cpus = samples.back().map_or(0.0, |last| {
             let elapsed = Duration::from_millis(at.saturating_sub(last.at).max(1));
@@ -91,6 +90,6 @@ impl UsageHistory {
         if samples.len() == MAX_SAMPLES {
             samples.pop_front();
         }
-        samples.push_back(Sample { at, usage, busy_cpus });
+        samples.push_back(UsageSample { at, usage, busy_cpus });
     }
 }

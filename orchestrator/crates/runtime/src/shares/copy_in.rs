@@ -8,8 +8,10 @@ use std::time::SystemTime;
 
 use anyhow::{Result, bail};
 use flashpan_backend::agent::{AgentHandle, Channel};
-use flashpan_host::output_dir::STAGING;
-use flashpan_protocol::{Access, CHUNK, GuestPath, MAX_SHARED_ENTRIES, Node, Reply, Request};
+use flashpan_host::output_dir::STAGING_PREFIX;
+use flashpan_protocol::{
+    CHUNK_BYTES, GuestPath, MAX_SHARED_ENTRIES, Reply, Request, ShareAccess, ShareEntry,
+};
 use flashpan_types::policy::{Policy, quote};
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags};
 use tokio::runtime::Handle;
@@ -60,7 +62,7 @@ impl ShareSender<'_> {
         &mut self,
         opened: &mut OpenedShare,
         path: &GuestPath,
-        node: Node,
+        node: ShareEntry,
         mut content: impl Read,
     ) -> Result<()> {
         self.entries += 1;
@@ -70,12 +72,12 @@ impl ShareSender<'_> {
                 format!("has over {MAX_SHARED_ENTRIES} entries; share less, or an archive")
             ));
         }
-        let mut channel = self.agent.open(Request::Place { path: path.clone(), node });
+        let mut channel = self.agent.open(Request::WriteShareEntry { path: path.clone(), entry: node });
         let mut chunk = Vec::new();
         // The sandbox's disk ends an endless file.
         while content
             .by_ref()
-            .take(CHUNK as u64)
+            .take(CHUNK_BYTES as u64)
             .read_to_end(&mut chunk)
             .map_err(|error| unreadable(opened, path, error))?
             > 0
@@ -85,7 +87,7 @@ impl ShareSender<'_> {
         }
         channel.input().end();
         self.unconfirmed.push_back(channel);
-        if opened.share.access == Access::ReadWrite {
+        if opened.share.access == ShareAccess::ReadWrite {
             opened.copied_in.insert(path.clone());
         }
         self.wait_for_confirmations(MAX_IN_FLIGHT)
@@ -97,18 +99,18 @@ impl ShareSender<'_> {
         let mode = metadata.mode() & 0o777;
         if metadata.is_file() {
             let modified = metadata.modified()?.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-            return self.send_entry(opened, &path, Node::File { mode, modified }, entry);
+            return self.send_entry(opened, &path, ShareEntry::File { mode, modified }, entry);
         } else if !metadata.is_dir() {
             return Ok(());
         }
-        self.send_entry(opened, &path, Node::Dir { mode }, io::empty())?;
+        self.send_entry(opened, &path, ShareEntry::Dir { mode }, io::empty())?;
         for child in Dir::read_from(&entry).map_err(|error| unreadable(opened, &path, error))? {
             let child = child.map_err(|error| unreadable(opened, &path, error))?;
             let bad_name = |problem: String| {
                 invalid_share(&opened.share, format!("has a name in {} that {problem}", quote(path.as_str())))
             };
             let name = child.file_name().to_str().map_err(|_| bad_name("is not UTF-8; rename it".into()))?;
-            if matches!(name, "." | "..") || name.starts_with(STAGING) {
+            if matches!(name, "." | "..") || name.starts_with(STAGING_PREFIX) {
                 continue;
             }
             let below = path.join(name).map_err(|error| bad_name(error.to_string()))?;
@@ -132,7 +134,7 @@ impl ShareSender<'_> {
             Ok(Child::Opened(entry)) => self.send_tree(opened, entry, path),
             // The blocked file would be copied under its other name.
             Ok(Child::Link(_))
-                if self.policy.blocked.iter().any(|blocked| blocked.below(&path).is_some()) =>
+                if self.policy.blocked.iter().any(|blocked| blocked.relative_to(&path).is_some()) =>
             {
                 let problem = format!(
                     "has a link, {}, on the way to a blocked path; block the real path",
@@ -140,7 +142,9 @@ impl ShareSender<'_> {
                 );
                 bail!(invalid_share(&opened.share, problem))
             }
-            Ok(Child::Link(target)) => self.send_entry(opened, &path, Node::Link { target }, io::empty()),
+            Ok(Child::Link(target)) => {
+                self.send_entry(opened, &path, ShareEntry::Link { target }, io::empty())
+            }
             // Another run may be writing to the share.
             Ok(Child::Special) | Err(rustix::io::Errno::NOENT) => Ok(()),
             Err(error) => Err(unreadable(opened, &path, error)),

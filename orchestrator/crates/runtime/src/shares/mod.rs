@@ -13,7 +13,7 @@ use anyhow::Result;
 use flashpan_backend::Capabilities;
 use flashpan_backend::agent::AgentHandle;
 use flashpan_host::scaled_timeout;
-use flashpan_protocol::{Access, GuestPath, Restrictions};
+use flashpan_protocol::{GuestPath, Restrictions, ShareAccess};
 use flashpan_types::policy::{Denial, InvalidRequest, Limits, Policy, Syscalls, quote};
 use tokio::task::spawn_blocking;
 
@@ -35,15 +35,15 @@ pub fn copy_timeout(limits: &Limits) -> Duration {
 /// Returns `policy`, apart from its shares, in the terms that the agent enforces it in.
 pub fn policy_restrictions(policy: &Policy) -> Restrictions {
     Restrictions {
-        copied: Vec::new(),
-        lent: Vec::new(),
+        copied_shares: Vec::new(),
+        in_place_shares: Vec::new(),
         blocked: policy.blocked.clone(),
         read_only_root: policy.read_only_root,
         commands: policy.commands.clone(),
         no_spawn: !policy.spawn,
         strict_filter: policy.syscalls == Syscalls::Strict,
         trace: policy.trace,
-        suspects: Vec::new(),
+        untrusted_paths: Vec::new(),
     }
 }
 
@@ -67,7 +67,7 @@ impl Shares {
                     let message = format!(
                         "the share {name} exceeds the ceiling `ceilings.policy.filesystem.blocked`; share another path"
                     );
-                    return Err(InvalidRequest::new(InvalidRequest::CEILING, message));
+                    return Err(InvalidRequest::new(InvalidRequest::CEILING_EXCEEDED, message));
                 }
                 if let Ok(relative) = blocked.strip_prefix(real_path)
                     && let Some(relative) = relative.to_str()
@@ -86,16 +86,16 @@ impl Shares {
     pub fn restrictions(&self, policy: &Policy, backend: Capabilities) -> Restrictions {
         let mut restrictions = policy_restrictions(policy);
         for OpenedShare { share, .. } in &self.copied {
-            restrictions.copied.push((share.guest.clone(), share.access));
+            restrictions.copied_shares.push((share.guest.clone(), share.access));
         }
         for OpenedShare { share, real_path, .. } in &self.in_place {
-            restrictions.lent.push((real_path.clone(), share.guest.clone(), share.access));
+            restrictions.in_place_shares.push((real_path.clone(), share.guest.clone(), share.access));
         }
         if backend.uses_host_files {
             // On the host nothing can be hidden in a copy, so there it is enough that the path was left out of it.
             restrictions.blocked.retain(|path| {
-                path.below(&GuestPath::workspace()).is_none()
-                    || self.in_place.iter().any(|opened| path.below(&opened.share.guest).is_some())
+                path.relative_to(&GuestPath::workspace()).is_none()
+                    || self.in_place.iter().any(|opened| path.relative_to(&opened.share.guest).is_some())
             });
         }
         restrictions
@@ -126,7 +126,7 @@ impl Shares {
     ) -> Result<Vec<Denial>> {
         let mut denials = Vec::new();
         for opened in self.copied {
-            if opened.share.access != Access::ReadWrite {
+            if opened.share.access != ShareAccess::ReadWrite {
                 continue;
             }
             let agent = agent.clone();

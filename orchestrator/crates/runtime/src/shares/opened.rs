@@ -72,9 +72,9 @@ fn open_beneath_roots(share: &Share) -> io::Result<OpenedShare> {
 
 fn exceeds_ceiling(share: &Share, problem: &str) -> InvalidRequest {
     let name = quote(&share.host.to_string_lossy());
-    let field = Share::field(share.access);
+    let field = Share::policy_field(share.access);
     let message = format!("the share {name} exceeds the ceiling `ceilings.policy.{field}`: {problem}");
-    InvalidRequest::new(InvalidRequest::CEILING, message)
+    InvalidRequest::new(InvalidRequest::CEILING_EXCEEDED, message)
 }
 
 /// Returns the error for a share that cannot be used. `problem` completes the sentence "the share NAME …".
@@ -87,6 +87,6 @@ pub fn invalid_share(share: &Share, problem: String) -> InvalidRequest {
 
 /// Returns whether `path` is part of `share`, and is neither blocked nor covered by another share inside it.
 pub fn belongs_to(policy: &Policy, share: &Share, path: &GuestPath) -> bool {
-    let innermost = policy.shares.iter().rfind(|other| path.below(&other.guest).is_some());
+    let innermost = policy.shares.iter().rfind(|other| path.relative_to(&other.guest).is_some());
     innermost == Some(share) && !policy.blocks(path)
 }

@@ -8,9 +8,9 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use flashpan_backend::agent::{AgentHandle, Event};
-use flashpan_host::output_dir::{Landing, Staged, link_stays_inside};
-use flashpan_protocol::{GuestPath, MAX_SHARED_ENTRIES, Node, Reply, Request};
+use flashpan_backend::agent::{AgentHandle, ChannelEvent};
+use flashpan_host::output_dir::{OutputDir, StagedOutput, link_stays_inside};
+use flashpan_protocol::{GuestPath, MAX_SHARED_ENTRIES, Reply, Request, ShareEntry};
 use flashpan_types::policy::{Denial, Policy};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use tokio::runtime::Handle;
@@ -23,8 +23,8 @@ struct StagedChange {
     /// The path relative to the directory that is written to.
     name: String,
     /// What the path has become. `None` means that it was removed.
-    node: Option<Node>,
-    staged: Option<Staged>,
+    node: Option<ShareEntry>,
+    staged: Option<StagedOutput>,
 }
 
 /// A `WriteBack` collects the changes to one share, and then makes them.
@@ -33,7 +33,7 @@ struct WriteBack<'a> {
     policy: &'a Policy,
     request_files: &'a BTreeSet<GuestPath>,
     /// It is opened at the first change, so that a run which changes nothing touches nothing.
-    landing: Option<Landing>,
+    landing: Option<OutputDir>,
     changes: Vec<StagedChange>,
     /// The staged file whose content is arriving.
     writing: Option<File>,
@@ -49,7 +49,7 @@ pub fn receive(
     max_bytes: u64,
 ) -> Result<Vec<Denial>> {
     let share = &opened.share.guest;
-    let mut channel = agent.open(Request::Changes { share: share.clone() });
+    let mut channel = agent.open(Request::CollectShareChanges { share: share.clone() });
     let mut write_back = WriteBack {
         opened,
         policy,
@@ -63,29 +63,29 @@ pub fn receive(
     let mut entries = 0;
     loop {
         let result = match Handle::current().block_on(channel.next())? {
-            Event::Reply(Reply::Changed { path, node }) => {
+            ChannelEvent::Reply(Reply::Changed { path, entry: node }) => {
                 entries += 1;
                 ensure!(entries <= 4 * MAX_SHARED_ENTRIES, "the agent sent more than a share can hold");
                 let relative =
-                    path.below(share).context("the agent sent a path outside the share")?.to_owned();
+                    path.relative_to(share).context("the agent sent a path outside the share")?.to_owned();
                 write_back.stage(path, relative, node)
             }
             // Holes and hard links take no room in the sandbox, but would here.
-            Event::Data(_, bytes) if bytes.len() as u64 > bytes_left => {
+            ChannelEvent::Data(_, bytes) if bytes.len() as u64 > bytes_left => {
                 Err(io::Error::other("they add up to more than `limits.disk_mib`"))
             }
-            Event::Data(_, bytes) => {
+            ChannelEvent::Data(_, bytes) => {
                 bytes_left -= bytes.len() as u64;
                 write_back.writing.as_mut().map_or(Ok(()), |file| file.write_all(&bytes))
             }
-            Event::Reply(Reply::Collected { truncated }) => {
+            ChannelEvent::Reply(Reply::Collected { truncated }) => {
                 if truncated {
                     let why = "some changes were lost: too many entries, or a path that is unreadable, too long or not UTF-8";
                     write_back.deny(share, "not_written", why.into());
                 }
                 return Ok(write_back.commit(!truncated));
             }
-            Event::Reply(_) => bail!("the agent answered out of turn"),
+            ChannelEvent::Reply(_) => bail!("the agent answered out of turn"),
         };
         if let Err(error) = result {
             return Ok(vec![Denial::new(
@@ -104,7 +104,7 @@ impl WriteBack<'_> {
     }
 
     /// Checks one change, and prepares the file or link that it needs.
-    fn stage(&mut self, path: GuestPath, mut name: String, node: Option<Node>) -> io::Result<()> {
+    fn stage(&mut self, path: GuestPath, mut name: String, node: Option<ShareEntry>) -> io::Result<()> {
         self.writing = None;
         let OpenedShare { share, top, real_path, copied_in } = self.opened;
         let is_dir = top.metadata()?.is_dir();
@@ -114,7 +114,7 @@ impl WriteBack<'_> {
         let is_permitted = if is_dir {
             !name.is_empty()
         } else {
-            name.is_empty() && matches!(node, Some(Node::File { .. }))
+            name.is_empty() && matches!(node, Some(ShareEntry::File { .. }))
         };
         if !is_permitted
             || !belongs_to(self.policy, share, &path)
@@ -129,7 +129,7 @@ impl WriteBack<'_> {
                 "the code or one of `files` took this file's place in the sandbox; rename one".into(),
             );
             return Ok(());
-        } else if matches!(&node, Some(Node::Link { target }) if !link_stays_inside(&name, target)) {
+        } else if matches!(&node, Some(ShareEntry::Link { target }) if !link_stays_inside(&name, target)) {
             self.deny(
                 &path,
                 "link_leaves_share",
@@ -139,11 +139,11 @@ impl WriteBack<'_> {
         }
         let landing = match &mut self.landing {
             Some(landing) => landing,
-            vacant if is_dir => vacant.insert(Landing::new(top.try_clone()?.into())?),
+            vacant if is_dir => vacant.insert(OutputDir::new(top.try_clone()?.into())?),
             vacant => {
                 let parent = real_path.parent().unwrap_or(real_path);
                 let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
-                vacant.insert(Landing::new(rustix::fs::openat2(
+                vacant.insert(OutputDir::new(rustix::fs::openat2(
                     CWD,
                     parent,
                     flags,
@@ -160,13 +160,13 @@ impl WriteBack<'_> {
                 .into();
         }
         let staged = match &node {
-            Some(Node::File { mode, .. }) => {
+            Some(ShareEntry::File { mode, .. }) => {
                 let (staged, file) = landing.stage_file(*mode)?;
                 self.writing = Some(file);
                 Some(staged)
             }
-            Some(Node::Link { target }) => Some(landing.stage_link(target)?),
-            Some(Node::Dir { .. }) | None => None,
+            Some(ShareEntry::Link { target }) => Some(landing.stage_link(target)?),
+            Some(ShareEntry::Dir { .. }) | None => None,
         };
         self.changes.push(StagedChange { path, name, node, staged });
         Ok(())
@@ -202,11 +202,11 @@ impl WriteBack<'_> {
             let StagedChange { path, name, node, staged } = change;
             let is_removal = node.is_none();
             let done = match (node, &staged) {
-                (Some(Node::File { modified, .. }), Some(staged)) => {
-                    landing.put(&name, staged, Some(modified))
+                (Some(ShareEntry::File { modified, .. }), Some(staged)) => {
+                    landing.commit(&name, staged, Some(modified))
                 }
-                (_, Some(staged)) => landing.put(&name, staged, None),
-                (Some(Node::Dir { mode }), _) => landing.make_dir(&name, Some(mode)),
+                (_, Some(staged)) => landing.commit(&name, staged, None),
+                (Some(ShareEntry::Dir { mode }), _) => landing.make_dir(&name, Some(mode)),
                 _ => landing.remove(&name),
             };
             if let Err(error) = done {

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use axum::extract::Request;
 use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
-use flashpan_cluster::Mirror;
+use flashpan_cluster::Replicator;
 use flashpan_host::lock;
 use flashpan_host::store::keys::hash;
 use flashpan_runtime::{Principal, Principals};
@@ -22,8 +22,7 @@ pub const KEY_SEGMENT: &str = "k";
 
 /// The `OperatorKey` is the server's own API key.
 #[derive(Debug)]
-// RENAME: OperatorKey
-pub struct Key {
+pub struct OperatorKey {
     /// Hashes are compared in place of secrets, so that the comparison reveals nothing about the secret's length.
     hash: String,
     id: OwnerId,
@@ -31,10 +30,10 @@ pub struct Key {
     is_only_key: bool,
 }
 
-impl Key {
+impl OperatorKey {
     /// Returns the key that has this secret.
-    pub fn new(secret: &[u8]) -> Key {
-        Key { id: OwnerId::of_key_hash(&hash(secret)), hash: hash(secret), is_only_key: false }
+    pub fn new(secret: &[u8]) -> OperatorKey {
+        OperatorKey { id: OwnerId::of_key_hash(&hash(secret)), hash: hash(secret), is_only_key: false }
     }
 
     /// Returns the id of the operator, who holds this key.
@@ -43,24 +42,28 @@ impl Key {
     }
 
     /// Returns the key of a private server: the operator keeps its id, and `secret` is the only one accepted.
-    pub fn replaced_by(self, secret: &[u8]) -> Key {
-        Key { hash: hash(secret), is_only_key: true, ..self }
+    pub fn replaced_by(self, secret: &[u8]) -> OperatorKey {
+        OperatorKey { hash: hash(secret), is_only_key: true, ..self }
     }
 }
 
 /// The `Authenticator` checks API keys, and keeps each key's state between its requests.
 #[derive(Debug)]
 pub struct Authenticator {
-    operator_key: Key,
+    operator_key: OperatorKey,
     principals: Arc<Principals>,
     /// In a cluster, the mirror keeps this node's file of keys up to date.
-    mirror: Option<Arc<Mirror>>,
+    mirror: Option<Arc<Replicator>>,
     key_states: Mutex<HashMap<OwnerId, Arc<KeyState>>>,
 }
 
 impl Authenticator {
     /// Returns an authenticator that accepts `operator_key` and the created keys in `principals`.
-    pub fn new(operator_key: Key, principals: Arc<Principals>, mirror: Option<Arc<Mirror>>) -> Authenticator {
+    pub fn new(
+        operator_key: OperatorKey,
+        principals: Arc<Principals>,
+        mirror: Option<Arc<Replicator>>,
+    ) -> Authenticator {
         Authenticator { operator_key, principals, mirror, key_states: Mutex::default() }
     }
 
@@ -144,7 +147,7 @@ impl Authenticator {
 
     /// Says whether the list of keys is known to be up to date, so that no revocation can have been missed.
     fn has_current_keys(&self) -> bool {
-        let is_cut_off = self.mirror.as_ref().is_some_and(|mirror| mirror.is_cut_off());
+        let is_cut_off = self.mirror.as_ref().is_some_and(|mirror| mirror.has_stale_keys());
         self.principals.refresh().is_ok() && !is_cut_off
     }
 

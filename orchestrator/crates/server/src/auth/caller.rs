@@ -9,7 +9,7 @@ use axum::response::Response;
 use flashpan_host::lock;
 use flashpan_runtime::Principal;
 use flashpan_types::OwnerId;
-use flashpan_types::policy::Rate;
+use flashpan_types::policy::TokenBucket;
 
 use super::refusal_sampler::RefusalSampler;
 use crate::connections::ClientConnection;
@@ -25,7 +25,7 @@ pub struct Caller {
 /// `KeyState` is what the server remembers about one key between its requests.
 #[derive(Debug, Default)]
 pub(super) struct KeyState {
-    request_rate: Mutex<Option<Rate>>,
+    request_rate: Mutex<Option<TokenBucket>>,
     refusals: RefusalSampler,
 }
 
@@ -67,12 +67,13 @@ impl Caller {
         let Some(limit) = self.principal.limits().requests_per_minute else { return Ok(()) };
         let mut rate = lock(&self.state.request_rate);
         rate.take_if(|rate| rate.per_minute != limit);
-        let rate = rate.get_or_insert_with(|| Rate::new(limit));
-        if rate.take() {
+        let rate = rate.get_or_insert_with(|| TokenBucket::new(limit));
+        if rate.try_take() {
             return Ok(());
         }
         let message = format!("this key may make {limit} requests a minute; slow down, or have that raised");
-        Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "rate_limited", message).retry_after(rate.wait()))
+        Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "rate_limited", message)
+            .retry_after(rate.time_to_next_token()))
     }
 
     /// Attaches the caller to its response, for the outer layers that record and log the answer.

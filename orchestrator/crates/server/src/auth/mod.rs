@@ -5,7 +5,7 @@ mod caller;
 mod layer;
 mod refusal_sampler;
 
-pub use self::authenticator::{Authenticator, KEY_SEGMENT, Key};
+pub use self::authenticator::{Authenticator, KEY_SEGMENT, OperatorKey};
 pub use self::caller::Caller;
 pub use self::layer::require_key;
 pub use self::refusal_sampler::RefusalSampler;

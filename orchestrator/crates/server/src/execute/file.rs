@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use flashpan_types::policy::{Flag, InvalidRequest, flags, quote};
+use flashpan_types::policy::{FileFlag, InvalidRequest, flags, quote};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -16,7 +16,7 @@ pub struct File {
     pub encoding: Option<Encoding>,
     /// In a result, present if the file is or holds a program. In a request, ignored
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub flags: Vec<Flag>,
+    pub flags: Vec<FileFlag>,
 }
 
 // An `Encoding` says how a file's bytes are written as a JSON string.

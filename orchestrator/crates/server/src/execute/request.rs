@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use flashpan_eval::{RequestedCase, RequestedJudge, Suite, Trial, close_policy};
+use flashpan_eval::{JudgeSpec, RequestedCase, RequestedJudge, TestSuite, remove_network_and_shares};
 use flashpan_types::policy::{
     InvalidRequest, RequestedCompile, RequestedLimits, RequestedPolicy, RunOptions, RunSpec, Tier,
 };
@@ -55,9 +55,9 @@ impl ExecuteRequest {
     /// Validates the request against `rules`, and returns the run that it asks for, with the program's standard input.
     ///
     /// The `tier` is not part of a [`RunSpec`], so the caller reads it first.
-    // RENAME: into_run_spec
-    pub fn into_job(self, rules: &RunRules) -> Result<(RunSpec, Vec<u8>), InvalidRequest> {
-        let language = rules.languages.named(self.language.as_deref().unwrap_or(language::DEFAULT))?;
+    pub fn into_run_spec(self, rules: &RunRules) -> Result<(RunSpec, Vec<u8>), InvalidRequest> {
+        let language =
+            rules.languages.named(self.language.as_deref().unwrap_or(language::DEFAULT_LANGUAGE))?;
 
         // Fill in the defaults, and refuse whatever exceeds a ceiling.
         let (limits, policy) = rules.constraints.apply(RunOptions {
@@ -75,15 +75,15 @@ impl ExecuteRequest {
         let spec = spec
             .with_command(self.args.unwrap_or_default(), self.env.unwrap_or_default())?
             .with_files(files)?
-            .with_patterns(&self.collect.unwrap_or_default())?;
+            .with_collect_patterns(&self.collect.unwrap_or_default())?;
 
         let stdin = self.stdin.unwrap_or_default().into_bytes();
-        spec.validate(&stdin)?;
+        spec.validate_input(&stdin)?;
         Ok((spec, stdin))
     }
 
     /// Validates a request that has `cases`, and returns the program with the cases to grade it on.
-    pub fn into_trial(mut self, rules: &RunRules) -> Result<Trial, InvalidRequest> {
+    pub fn into_trial(mut self, rules: &RunRules) -> Result<JudgeSpec, InvalidRequest> {
         let refuse = |message| Err(InvalidRequest::new("invalid_field", message));
         let Some(cases) = self.cases.take() else {
             return refuse("`judge` needs `cases`; add them, or leave it out");
@@ -96,10 +96,10 @@ impl ExecuteRequest {
         if cases.len() > MAX_CASES {
             return refuse("there are more than 1000 `cases`; send the rest apart, or use a job");
         }
-        let suite = Suite::requested(cases, &self.judge.take().unwrap_or_default())?;
+        let suite = TestSuite::from_request(cases, &self.judge.take().unwrap_or_default())?;
         let requested_policy = self.policy.clone().unwrap_or_default();
-        let (mut spec, _) = self.into_job(rules)?;
-        close_policy(&mut spec.policy, &requested_policy)?;
-        Trial::new(spec, suite, rules)
+        let (mut spec, _) = self.into_run_spec(rules)?;
+        remove_network_and_shares(&mut spec.policy, &requested_policy)?;
+        JudgeSpec::new(spec, suite, rules)
     }
 }

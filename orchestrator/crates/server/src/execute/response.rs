@@ -154,7 +154,7 @@ impl ExecuteResult {
     pub fn new(outcome: Outcome, stdout: Vec<u8>, stderr: Vec<u8>) -> ExecuteResult {
         let JsonText { text: stdout, exact_base64: stdout_base64 } = JsonText::new(stdout);
         let JsonText { text: stderr, exact_base64: stderr_base64 } = JsonText::new(stderr);
-        let (exit_code, signal) = outcome.exit.ending.parts();
+        let (exit_code, signal) = outcome.exit.reason.code_and_signal();
         ExecuteResult {
             id: outcome.id,
             status: outcome.status,
@@ -169,8 +169,8 @@ impl ExecuteResult {
                 status: compiled.status,
                 output: compiled.output,
                 truncated: compiled.truncated,
-                wall_ms: milliseconds(compiled.exit.wall),
-                cpu_ms: milliseconds(compiled.exit.cpu),
+                wall_ms: milliseconds(compiled.exit.wall_time),
+                cpu_ms: milliseconds(compiled.exit.cpu_time),
                 peak_memory_bytes: compiled.exit.peak_memory_bytes,
             }),
             files: outcome.files.into_iter().map(|(path, bytes)| File::encode(path, bytes)).collect(),
@@ -181,8 +181,8 @@ impl ExecuteResult {
             usage: Usage {
                 queue_ms: milliseconds(outcome.queue_time),
                 start_ms: milliseconds(outcome.start_time),
-                wall_ms: milliseconds(outcome.exit.wall),
-                cpu_ms: milliseconds(outcome.exit.cpu),
+                wall_ms: milliseconds(outcome.exit.wall_time),
+                cpu_ms: milliseconds(outcome.exit.cpu_time),
                 peak_memory_bytes: outcome.exit.peak_memory_bytes,
             },
             verdict: None,

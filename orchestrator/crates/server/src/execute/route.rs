@@ -9,8 +9,8 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::post;
 use flashpan_backend::Stdin;
 use flashpan_eval::{Judgement, judge};
-use flashpan_host::sized;
-use flashpan_runtime::{AdmittedRun, Cells, Error, Permit, Queueing, Runner};
+use flashpan_host::block_in_place_if_large;
+use flashpan_runtime::{AdmittedRun, Cells, Permit, Queueing, Runner, RuntimeError};
 
 use super::request::ExecuteRequest;
 use super::response::{CapturedOutput, ExecuteResult, StreamEvent};
@@ -60,7 +60,7 @@ pub async fn execute(
     // 1. Shed load. Under overload most requests end here, so nothing is spent on them first.
     if !api.runner.scheduler.has_place_for(principal) {
         body::discard(request);
-        return Err(Error::QueueFull.into());
+        return Err(RuntimeError::QueueFull.into());
     }
 
     // 2. Read and parse the body.
@@ -68,18 +68,18 @@ pub async fn execute(
     let BufferedBody { bytes, permit } = api.bodies.read(principal, request).await?;
     let body_size = bytes.len();
     let rules = principal.rules()?;
-    let mut request: ExecuteRequest = sized(body_size, move || body::parse(&bytes))?;
+    let mut request: ExecuteRequest = block_in_place_if_large(body_size, move || body::parse(&bytes))?;
     let tier = request.tier.take();
 
     // A request with test cases is graded, which runs each case in a cell of its own.
     if request.cases.is_some() || request.judge.is_some() {
-        let trial = sized(body_size, || request.into_trial(rules))?;
+        let trial = block_in_place_if_large(body_size, || request.into_trial(rules))?;
         let judgement = judge(&mut Cells::for_request(&api.runner, principal, tier)?, &trial).await?;
         return Ok(answer_with_verdict(judgement, is_streaming, permit));
     }
 
     // 3. Validate the request against the caller's defaults and ceilings.
-    let (spec, stdin) = sized(body_size, || request.into_job(rules))?;
+    let (spec, stdin) = block_in_place_if_large(body_size, || request.into_run_spec(rules))?;
 
     // 4. Wait for a slot, and take a sandbox.
     let run = api.runner.admit(principal, tier, spec, Queueing::Bounded).await?;
@@ -98,14 +98,16 @@ pub async fn execute(
 async fn run_to_end(mut run: AdmittedRun, stdin: Vec<u8>, permit: Permit) -> Result<Response, ApiError> {
     let mut output = CapturedOutput::default();
     let outcome = run.execute(Stdin::Bytes(stdin), &mut |stream, bytes| output.push(stream, bytes)).await?;
-    Ok(sized(output.size_with_files(&outcome), || body::json_response(&output.into_result(outcome), permit)))
+    Ok(block_in_place_if_large(output.size_with_files(&outcome), || {
+        body::json_response(&output.into_result(outcome), permit)
+    }))
 }
 
 /// Answers a graded request. If the caller asked for a stream, its only line is the result.
 fn answer_with_verdict(judgement: Judgement, is_streaming: bool, permit: Permit) -> Response {
     let receipt = [(RECEIPT, judgement.outcome.id.clone())];
     let size = judgement.stdout.len() + judgement.stderr.len() + 1024 * judgement.cases.len();
-    let response = sized(size, || {
+    let response = block_in_place_if_large(size, || {
         let result = ExecuteResult::from(judgement);
         if is_streaming { stream::result_only(result, permit) } else { body::json_response(&result, permit) }
     });

@@ -10,16 +10,16 @@ use axum::body::Body;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use flashpan_backend::Stdin;
-use flashpan_host::{lock, sized};
-use flashpan_protocol::{CHUNK, Stream};
-use flashpan_runtime::{AdmittedRun, Error, Outcome, Permit};
+use flashpan_host::{block_in_place_if_large, lock};
+use flashpan_protocol::{CHUNK_BYTES, Stream};
+use flashpan_runtime::{AdmittedRun, Outcome, Permit, RuntimeError};
 use tokio::sync::mpsc;
 
 use super::response::{CapturedOutput, Chunk, ExecuteResult, StreamEvent};
 use crate::body::charged_bytes;
 use crate::error::ApiError;
 use crate::headers::NDJSON;
-use crate::text::{json_line, whole_characters};
+use crate::text::{complete_utf8_len, json_line};
 
 /// A `Transcript` is a run's output so far, and how much of it has been sent.
 struct Transcript {
@@ -28,7 +28,7 @@ struct Transcript {
     stderr_sent: usize,
     /// This stream is looked at first. The two take turns, so that neither starves the other.
     next_stream: Stream,
-    ending: Option<Result<Outcome, Error>>,
+    ending: Option<Result<Outcome, RuntimeError>>,
     /// The permit counts the transcript against the server's memory.
     permit: Permit,
 }
@@ -86,7 +86,7 @@ async fn next_line(transcript: &Mutex<Transcript>, wakeups: &mut mpsc::Receiver<
         match event {
             Some(event) => {
                 let size = if let StreamEvent::Result(result) = &event { result.text_bytes() } else { 0 };
-                return Some(sized(size, || json_line(&event)));
+                return Some(block_in_place_if_large(size, || json_line(&event)));
             }
             None if is_running => is_running = wakeups.recv().await.is_some(),
             None => return None,
@@ -107,7 +107,7 @@ impl Transcript {
         self.output.push(stream, bytes);
     }
 
-    fn finish(&mut self, ending: Result<Outcome, Error>) {
+    fn finish(&mut self, ending: Result<Outcome, RuntimeError>) {
         if let Ok(outcome) = &ending {
             for (_, content) in &outcome.files {
                 self.permit.force_grow(content.len());
@@ -137,7 +137,7 @@ impl Transcript {
                 let output = std::mem::take(&mut self.output);
                 self.stdout_sent = 0;
                 self.stderr_sent = 0;
-                sized(output.size_with_files(&outcome), || {
+                block_in_place_if_large(output.size_with_files(&outcome), || {
                     StreamEvent::Result(Box::new(output.into_result(outcome)))
                 })
             }
@@ -148,9 +148,9 @@ impl Transcript {
     /// Returns a piece of one stream. Only the last piece may end in the middle of a character.
     fn next_chunk(&mut self, stream: Stream) -> Option<StreamEvent> {
         let unsent = self.unsent(stream);
-        let is_last = self.ending.is_some() && unsent.len() <= CHUNK;
+        let is_last = self.ending.is_some() && unsent.len() <= CHUNK_BYTES;
         let length =
-            if is_last { unsent.len() } else { whole_characters(&unsent[..unsent.len().min(CHUNK)]) };
+            if is_last { unsent.len() } else { complete_utf8_len(&unsent[..unsent.len().min(CHUNK_BYTES)]) };
         if length == 0 {
             return None;
         }

@@ -7,7 +7,7 @@ use axum::extract::Request;
 use axum::http::{HeaderMap, StatusCode};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use flashpan_host::sized;
+use flashpan_host::block_in_place_if_large;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::sync::mpsc;
@@ -87,7 +87,7 @@ pub fn frame(flags: u8, message: &Value) -> Vec<u8> {
 
 /// Parses a JSON message.
 pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, GatewayError> {
-    Ok(sized(bytes.len(), || body::parse(bytes))?)
+    Ok(block_in_place_if_large(bytes.len(), || body::parse(bytes))?)
 }
 
 /// Returns the error for a method that does not exist, or that was called in the wrong way.

@@ -3,10 +3,10 @@
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use flashpan_backend::agent::Refused;
-use flashpan_protocol::Blame;
-use flashpan_runtime::Error;
-use flashpan_runtime::long_lived::Line;
+use flashpan_backend::agent::AgentError;
+use flashpan_protocol::FailureKind;
+use flashpan_runtime::RuntimeError;
+use flashpan_runtime::long_lived::SandboxConnection;
 use flashpan_types::policy::InvalidRequest;
 use serde_json::{Value, json};
 
@@ -46,7 +46,7 @@ impl GatewayError {
     }
 
     /// Returns this error, unless the sandbox has ended in the meantime, which is then the real cause.
-    pub fn or_disconnected(self, agent: &Line) -> GatewayError {
+    pub fn or_disconnected(self, agent: &SandboxConnection) -> GatewayError {
         if agent.is_connected() {
             return self;
         }
@@ -83,8 +83,8 @@ impl From<ApiError> for GatewayError {
     }
 }
 
-impl From<Error> for GatewayError {
-    fn from(error: Error) -> GatewayError {
+impl From<RuntimeError> for GatewayError {
+    fn from(error: RuntimeError) -> GatewayError {
         ApiError::from(error).into()
     }
 }
@@ -97,20 +97,21 @@ impl From<InvalidRequest> for GatewayError {
 
 impl From<anyhow::Error> for GatewayError {
     fn from(error: anyhow::Error) -> GatewayError {
-        let Some(Refused { blame, message }) = error.downcast_ref() else {
+        let Some(AgentError { blame, message }) = error.downcast_ref() else {
             return GatewayError::new(StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}"));
         };
         let status = match blame {
-            Blame::NotFound => StatusCode::NOT_FOUND,
-            Blame::Exists => StatusCode::CONFLICT,
-            Blame::Denied => StatusCode::FORBIDDEN,
-            Blame::Invalid | Blame::Policy | Blame::Image => StatusCode::BAD_REQUEST,
-            Blame::NoUser => StatusCode::UNAUTHORIZED,
-            Blame::Busy => StatusCode::TOO_MANY_REQUESTS,
-            Blame::DiskFull => StatusCode::INSUFFICIENT_STORAGE,
-            Blame::Sandbox => StatusCode::INTERNAL_SERVER_ERROR,
+            FailureKind::NotFound => StatusCode::NOT_FOUND,
+            FailureKind::Exists => StatusCode::CONFLICT,
+            FailureKind::Denied => StatusCode::FORBIDDEN,
+            FailureKind::Invalid | FailureKind::Policy | FailureKind::Image => StatusCode::BAD_REQUEST,
+            FailureKind::NoUser => StatusCode::UNAUTHORIZED,
+            FailureKind::Busy => StatusCode::TOO_MANY_REQUESTS,
+            FailureKind::DiskFull => StatusCode::INSUFFICIENT_STORAGE,
+            FailureKind::Sandbox => StatusCode::INTERNAL_SERVER_ERROR,
         };
-        let cure = if *blame == Blame::DiskFull { "; remove files, or raise `limits.disk_mib`" } else { "" };
+        let cure =
+            if *blame == FailureKind::DiskFull { "; remove files, or raise `limits.disk_mib`" } else { "" };
         GatewayError::new(status, format!("{message}{cure}"))
     }
 }

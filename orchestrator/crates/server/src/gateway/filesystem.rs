@@ -6,11 +6,13 @@ use axum::Json;
 use axum::body::Body;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
-use flashpan_backend::agent::{Channel, Event};
+use flashpan_backend::agent::{Channel, ChannelEvent};
 use flashpan_host::{random, scaled_timeout};
 use flashpan_protocol::Reply;
-use flashpan_protocol::long_lived::{Ask, Entry, FileTask, MAX_LISTED, Tell};
-use flashpan_runtime::long_lived::next_tell;
+use flashpan_protocol::long_lived::{
+    FileInfo, FileOperation, LongLivedReply, LongLivedRequest, MAX_LISTED_ENTRIES,
+};
+use flashpan_runtime::long_lived::next_message;
 use futures_util::{StreamExt, stream};
 use rustix::fs::FileType;
 use serde::Deserialize;
@@ -49,17 +51,21 @@ pub fn check_path(path: &str) -> Result<(), GatewayError> {
 }
 
 /// Returns the request that has the agent do `task` to `path` as `user`.
-pub fn file_request(user: Option<&str>, path: &str, task: FileTask) -> Result<Ask, GatewayError> {
+pub fn file_request(
+    user: Option<&str>,
+    path: &str,
+    task: FileOperation,
+) -> Result<LongLivedRequest, GatewayError> {
     check_path(path)?;
     check_path(user.unwrap_or_default())?;
-    if let FileTask::Move { to } = &task {
+    if let FileOperation::Move { to } = &task {
         check_path(to)?;
     }
-    Ok(Ask::File { user: user.map(String::from), path: path.into(), task })
+    Ok(LongLivedRequest::File { user: user.map(String::from), path: path.into(), operation: task })
 }
 
 /// Returns the last component of an entry's path.
-pub fn file_name(entry: &Entry) -> &str {
+pub fn file_name(entry: &FileInfo) -> &str {
     entry.path.rsplit('/').next().filter(|name| !name.is_empty()).unwrap_or("/")
 }
 
@@ -75,17 +81,17 @@ pub async fn call_unary(
         file_request(call.user.as_deref(), &request.path, task).map(|request| session.agent.open(request))
     };
     let reply = match method {
-        FilesystemMethod::Stat => entry_reply(open(FileTask::Stat)?).await?,
-        FilesystemMethod::MakeDir => entry_reply(open(FileTask::MakeDir)?).await?,
+        FilesystemMethod::Stat => entry_reply(open(FileOperation::Stat)?).await?,
+        FilesystemMethod::MakeDir => entry_reply(open(FileOperation::MakeDir)?).await?,
         FilesystemMethod::Move => {
-            entry_reply(open(FileTask::Move { to: request.destination.clone() })?).await?
+            entry_reply(open(FileOperation::Move { to: request.destination.clone() })?).await?
         }
         FilesystemMethod::Remove if request.path.is_empty() => {
             return Err(GatewayError::invalid("`path` is empty; name what is to be removed"));
         }
-        FilesystemMethod::Remove => entry_reply(open(FileTask::Remove)?).await?,
+        FilesystemMethod::Remove => entry_reply(open(FileOperation::Remove)?).await?,
         FilesystemMethod::ListDir => {
-            return stream_listing(open(FileTask::List { depth: request.depth })?).await;
+            return stream_listing(open(FileOperation::List { depth: request.depth })?).await;
         }
         FilesystemMethod::CreateWatcher => {
             let id = watchers.add(session, start_watch(call, &request).await?)?;
@@ -113,7 +119,7 @@ pub async fn watch(
 ) -> Result<(), GatewayError> {
     let mut channel = start_watch(call, &request).await?;
     sender.send(json!({"start": {}})).await;
-    while let Event::Reply(Reply::Resident(reply)) = channel.next().await? {
+    while let ChannelEvent::Reply(Reply::LongLived(reply)) = channel.next().await? {
         sender.send(json!({"filesystem": describe_change(reply)})).await;
     }
     Ok(())
@@ -121,21 +127,21 @@ pub async fn watch(
 
 /// Waits for the agent's answer, and returns the reply with the entry that it describes, if any.
 async fn entry_reply(mut channel: Channel) -> Result<Value, GatewayError> {
-    Ok(match next_tell(&mut channel).await? {
-        Some(Tell::Entry(entry)) => json!({"entry": describe_entry(&entry)}),
+    Ok(match next_message(&mut channel).await? {
+        Some(LongLivedReply::Entry(entry)) => json!({"entry": describe_entry(&entry)}),
         _ => json!({}),
     })
 }
 
 /// Streams a listing, so that a large one takes no memory here. A failure after its first entry cuts the response short.
 async fn stream_listing(mut channel: Channel) -> Result<Response, GatewayError> {
-    let Some(Tell::Entry(first)) = next_tell(&mut channel).await? else {
+    let Some(LongLivedReply::Entry(first)) = next_message(&mut channel).await? else {
         return Ok(Json(json!({"entries": []})).into_response());
     };
     let opening = format!(r#"{{"entries":[{}"#, describe_entry(&first));
     let other_entries = stream::try_unfold((channel, 1), async |(mut channel, count)| {
-        let Some(Tell::Entry(entry)) = next_tell(&mut channel).await? else { return Ok(None) };
-        anyhow::ensure!(count < MAX_LISTED, "the agent sent more than it may");
+        let Some(LongLivedReply::Entry(entry)) = next_message(&mut channel).await? else { return Ok(None) };
+        anyhow::ensure!(count < MAX_LISTED_ENTRIES, "the agent sent more than it may");
         Ok(Some((format!(",{}", describe_entry(&entry)), (channel, count + 1))))
     });
     let pieces = stream::iter([Ok(opening)]).chain(other_entries).chain(stream::iter([Ok("]}".into())]));
@@ -143,8 +149,8 @@ async fn stream_listing(mut channel: Channel) -> Result<Response, GatewayError> 
 }
 
 async fn start_watch(call: &RpcCall, request: &FilesystemRequest) -> Result<Channel, GatewayError> {
-    let task = FileTask::Watch { recursive: request.recursive, entries: request.include_entry };
-    Ok(call.session.agent.ask(file_request(call.user.as_deref(), &request.path, task)?).await?)
+    let task = FileOperation::Watch { recursive: request.recursive, entries: request.include_entry };
+    Ok(call.session.agent.request(file_request(call.user.as_deref(), &request.path, task)?).await?)
 }
 
 /// Returns the changes so far. It sends the agent a marker, which the agent echoes after the changes that came before it.
@@ -156,8 +162,8 @@ async fn poll_changes(channel: &mut Channel) -> Result<Vec<Value>, GatewayError>
     let mut events = Vec::new();
     let mut bytes = 0;
     while bytes < MAX_POLLED_BYTES
-        && let Some(reply) = next_tell(channel).await?
-        && reply != Tell::CaughtUp(marker[0])
+        && let Some(reply) = next_message(channel).await?
+        && reply != LongLivedReply::CaughtUp(marker[0])
     {
         let event = describe_change(reply);
         bytes += event.as_ref().map_or(64, |event| event.to_string().len());
@@ -166,8 +172,8 @@ async fn poll_changes(channel: &mut Channel) -> Result<Vec<Value>, GatewayError>
     Ok(events)
 }
 
-fn describe_change(reply: Tell) -> Option<Value> {
-    let Tell::Change { name, kind, entry } = reply else { return None };
+fn describe_change(reply: LongLivedReply) -> Option<Value> {
+    let LongLivedReply::Change { name, kind, entry } = reply else { return None };
     let mut event = json!({"name": name, "type": format!("EVENT_TYPE_{kind:?}").to_uppercase()});
     if let Some(entry) = entry {
         event["entry"] = describe_entry(&entry);
@@ -175,7 +181,7 @@ fn describe_change(reply: Tell) -> Option<Value> {
     Some(event)
 }
 
-fn describe_entry(entry: &Entry) -> Value {
+fn describe_entry(entry: &FileInfo) -> Value {
     let file_type = match entry.is_dir {
         Some(true) => "FILE_TYPE_DIRECTORY",
         Some(false) if entry.target.is_some() || FileType::from_raw_mode(entry.mode).is_file() => {
@@ -198,7 +204,7 @@ fn describe_entry(entry: &Entry) -> Value {
 }
 
 /// Returns the mode as Go prints it, for example `drwxr-xr-x`.
-fn permissions_text(entry: &Entry) -> String {
+fn permissions_text(entry: &FileInfo) -> String {
     let mut text = String::from(match entry.is_dir {
         _ if entry.target.is_some() => 'L',
         Some(true) => 'd',

@@ -7,9 +7,11 @@ use axum::Json;
 use axum::extract::Request;
 use axum::http::{Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use flashpan_protocol::{CHUNK, Stream};
+use flashpan_protocol::{CHUNK_BYTES, Stream};
 use flashpan_runtime::Permit;
-use flashpan_runtime::long_lived::interpreter::{Cell, Context, Language, Output};
+use flashpan_runtime::long_lived::interpreter::{
+    CellOutput, CodeCell, InterpreterContext, InterpreterLanguage,
+};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
@@ -22,7 +24,7 @@ use super::filesystem::check_path;
 use super::session::SandboxSession;
 use crate::body::BufferedBody;
 use crate::headers::NDJSON;
-use crate::text::{json_line, whole_characters};
+use crate::text::{complete_utf8_len, json_line};
 
 /// Keepalives are frequent, because behind some proxies writing is the only way to notice a hang-up.
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(5);
@@ -59,7 +61,7 @@ pub async fn serve(
         (Method::POST, InterpreterPath::Contexts) => {
             let NewContext { language, cwd } = parse(&bytes)?;
             check_path(cwd.as_deref().unwrap_or_default())?;
-            let context = sandbox.add_context(Language::named(language.as_deref())?, cwd).await?;
+            let context = sandbox.add_context(InterpreterLanguage::named(language.as_deref())?, cwd).await?;
             Ok(Json(describe_context(&context)).into_response())
         }
         (method @ Method::POST, InterpreterPath::RestartContext { id })
@@ -73,7 +75,7 @@ pub async fn serve(
     }
 }
 
-fn describe_context(context: &Context) -> Value {
+fn describe_context(context: &InterpreterContext) -> Value {
     json!({"id": context.id, "language": context.language, "cwd": context.cwd.as_deref().unwrap_or("/home/user")})
 }
 
@@ -84,9 +86,9 @@ fn run_cell(session: SandboxSession, request: CellRequest, permit: Permit) -> Re
             return Err(GatewayError::invalid("give either `context_id` or `language`, not both"));
         }
         (Some(id), None) => session.sandbox.context(id)?,
-        (None, language) => session.sandbox.default_context(Language::named(language)?),
+        (None, language) => session.sandbox.default_context(InterpreterLanguage::named(language)?),
     };
-    let cell = Cell::new(context, request.code, request.env_vars.unwrap_or_default())?;
+    let cell = CodeCell::new(context, request.code, request.env_vars.unwrap_or_default())?;
 
     let (output_sender, outputs) = mpsc::channel(1);
     tokio::spawn(async move {
@@ -109,28 +111,28 @@ fn run_cell(session: SandboxSession, request: CellRequest, permit: Permit) -> Re
 
 /// Writes a cell's outputs as JSON lines. The bytes of an incomplete character wait for the rest of it.
 async fn render_outputs(
-    mut outputs: mpsc::Receiver<Output>,
+    mut outputs: mpsc::Receiver<CellOutput>,
     pieces: &mpsc::Sender<BodyPiece>,
 ) -> Result<(), SendError<BodyPiece>> {
     let mut stdout = Vec::new();
     let mut stderr = Vec::new();
     while let Some(output) = outputs.recv().await {
         match output {
-            Output::Data(stream, bytes) => {
+            CellOutput::Data(stream, bytes) => {
                 let pending = if stream == Stream::Stderr { &mut stderr } else { &mut stdout };
                 pending.extend(bytes);
-                let length = whole_characters(pending);
+                let length = complete_utf8_len(pending);
                 let line = output_line(stream, &pending[..length]);
                 pending.drain(..length);
                 pieces.send(BodyPiece::Bytes(line.into_bytes())).await?;
             }
-            Output::Json(line, _permit) => {
+            CellOutput::Json(line, _permit) => {
                 // The line goes in pieces, so that its permit is held until nearly all of it has been sent.
-                for piece in (line + "\n").as_bytes().chunks(CHUNK) {
+                for piece in (line + "\n").as_bytes().chunks(CHUNK_BYTES) {
                     pieces.send(BodyPiece::Bytes(piece.to_vec())).await?;
                 }
             }
-            Output::End => {
+            CellOutput::End => {
                 let lines = output_line(Stream::Main, &stdout)
                     + &output_line(Stream::Stderr, &stderr)
                     + &json_line(&json!({"type": "end_of_execution"}));

@@ -6,7 +6,7 @@ use axum::extract::{Request, State};
 use axum::http::StatusCode;
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use flashpan_runtime::long_lived::Line;
+use flashpan_runtime::long_lived::SandboxConnection;
 
 use super::authorize::{AuthorizedTarget, SandboxGateway};
 use super::endpoint::Endpoint;
@@ -75,12 +75,12 @@ async fn serve(
 }
 
 /// Returns the connection to the sandbox's agent, and first resumes a paused sandbox that traffic may resume.
-async fn connect_to_agent(target: &AuthorizedTarget) -> Result<Line, GatewayError> {
+async fn connect_to_agent(target: &AuthorizedTarget) -> Result<SandboxConnection, GatewayError> {
     // Asking whether a sandbox is running must not resume it.
     let agent = if target.endpoint == Endpoint::EnvdHealth {
-        target.sandbox.line()
+        target.sandbox.connection()
     } else {
-        target.sandbox.reach().await?
+        target.sandbox.connection_with_auto_resume().await?
     };
     agent.ok_or_else(GatewayError::sandbox_not_found)
 }

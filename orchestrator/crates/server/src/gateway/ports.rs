@@ -3,9 +3,9 @@
 use axum::extract::Request;
 use axum::http::{StatusCode, header};
 use axum::response::Response;
-use flashpan_backend::agent::{Channel, Event, Refused};
-use flashpan_protocol::long_lived::Ask;
-use flashpan_protocol::{Blame, CHUNK};
+use flashpan_backend::agent::{AgentError, Channel, ChannelEvent};
+use flashpan_protocol::long_lived::LongLivedRequest;
+use flashpan_protocol::{CHUNK_BYTES, FailureKind};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 
 use super::address::SANDBOX_HEADERS;
@@ -25,13 +25,15 @@ pub async fn forward(
         GatewayError::new(StatusCode::BAD_GATEWAY, format!("The sandbox is running, but {cause}"))
     };
     let channel =
-        session.agent.ask(Ask::Dial { port }).await.map_err(|error| match error.downcast_ref() {
-            Some(Refused { blame: Blame::NotFound, .. }) => {
-                bad_gateway(format!("the port is not open: nothing listens on {port}"))
+        session.agent.request(LongLivedRequest::Connect { port }).await.map_err(|error| {
+            match error.downcast_ref() {
+                Some(AgentError { blame: FailureKind::NotFound, .. }) => {
+                    bad_gateway(format!("the port is not open: nothing listens on {port}"))
+                }
+                _ => error.into(),
             }
-            _ => error.into(),
         })?;
-    let (http_end, agent_end) = tokio::io::duplex(CHUNK);
+    let (http_end, agent_end) = tokio::io::duplex(CHUNK_BYTES);
     tokio::spawn(copy_both_ways(channel, agent_end));
 
     let headers = request.headers_mut();
@@ -53,13 +55,13 @@ async fn copy_both_ways(mut channel: Channel, stream: DuplexStream) {
     let input = channel.input();
     let (mut reader, mut writer) = tokio::io::split(stream);
     let to_guest = async {
-        let mut bytes = vec![0; CHUNK];
+        let mut bytes = vec![0; CHUNK_BYTES];
         while let Ok(length @ 1..) = reader.read(&mut bytes).await
             && input.send(&bytes[..length]).await.is_ok()
         {}
     };
     let from_guest = async {
-        while let Ok(Event::Data(_, bytes)) = channel.next().await
+        while let Ok(ChannelEvent::Data(_, bytes)) = channel.next().await
             && writer.write_all(&bytes).await.is_ok()
         {}
         let _ = writer.shutdown().await;

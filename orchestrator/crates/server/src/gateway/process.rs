@@ -8,9 +8,11 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use flashpan_backend::agent::{Channel, Event};
-use flashpan_protocol::long_lived::{Ask, MAX_LABEL, Signal, Size, Spawn, Tell, Wiring};
-use flashpan_protocol::{Ending, Reply, Stream};
+use flashpan_backend::agent::{Channel, ChannelEvent};
+use flashpan_protocol::long_lived::{
+    CommandSignal, LongLivedReply, LongLivedRequest, MAX_LABEL_BYTES, SpawnRequest, StdioMode, TerminalSize,
+};
+use flashpan_protocol::{ExitReason, Reply, Stream};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -75,9 +77,9 @@ struct Input {
 }
 
 impl Pty {
-    fn size(&self) -> Size {
+    fn size(&self) -> TerminalSize {
         let side = |name| self.size.get(name).copied().unwrap_or(0);
-        Size { cols: side("cols"), rows: side("rows") }
+        TerminalSize { cols: side("cols"), rows: side("rows") }
     }
 }
 
@@ -93,7 +95,7 @@ impl CommandLabel {
                 }
             }
             let text = json!(self).to_string();
-            if text.len() <= MAX_LABEL {
+            if text.len() <= MAX_LABEL_BYTES {
                 return Ok(text);
             }
         }
@@ -120,7 +122,7 @@ impl Input {
     async fn feed(self, call: &RpcCall, pid: u32) -> Result<(), GatewayError> {
         let bytes = STANDARD.decode(self.stdin.or(self.pty).unwrap_or_default());
         let bytes = bytes.map_err(|_| GatewayError::invalid("`input` must be standard, padded base64"))?;
-        Ok(call.session.agent.feed(pid, &bytes).await?)
+        Ok(call.session.agent.write_stdin(pid, &bytes).await?)
     }
 }
 
@@ -147,21 +149,21 @@ pub async fn call_unary(
         }
         ProcessMethod::SendInput => input.feed(call, process.pid(call).await?).await?,
         ProcessMethod::CloseStdin => {
-            agent.ask(Ask::CloseInput { pid: process.pid(call).await? }).await?;
+            agent.request(LongLivedRequest::CloseInput { pid: process.pid(call).await? }).await?;
         }
         ProcessMethod::Update => {
             let pid = process.pid(call).await?;
             if let Some(pty) = pty {
-                agent.ask(Ask::Resize { pid, size: pty.size() }).await?;
+                agent.request(LongLivedRequest::Resize { pid, size: pty.size() }).await?;
             }
         }
         ProcessMethod::SendSignal => {
             let signal = match (signal.as_str(), signal.as_u64()) {
-                (Some("SIGNAL_SIGKILL"), _) | (_, Some(9)) => Signal::Kill,
-                (Some("SIGNAL_SIGTERM"), _) | (_, Some(15)) => Signal::Terminate,
+                (Some("SIGNAL_SIGKILL"), _) | (_, Some(9)) => CommandSignal::Kill,
+                (Some("SIGNAL_SIGTERM"), _) | (_, Some(15)) => CommandSignal::Terminate,
                 _ => return Err(GatewayError::invalid("`signal` must be SIGNAL_SIGKILL or SIGNAL_SIGTERM")),
             };
-            agent.ask(Ask::Signal { pid: process.pid(call).await?, signal }).await?;
+            agent.request(LongLivedRequest::Signal { pid: process.pid(call).await?, signal }).await?;
         }
         _ => return Err(connect::unimplemented()),
     }
@@ -177,15 +179,15 @@ pub async fn start(
     let StartRequest { process, pty, tag, stdin } = request;
     let label = CommandLabel { config: process.clone(), tag }.encode()?;
     let wiring = match pty {
-        Some(pty) => Wiring::Terminal(pty.size()),
-        None => Wiring::Pipes { input: stdin.unwrap_or(true) },
+        Some(pty) => StdioMode::Terminal(pty.size()),
+        None => StdioMode::Pipes { input: stdin.unwrap_or(true) },
     };
-    let spawn = Spawn {
+    let spawn = SpawnRequest {
         argv: [vec![process.cmd], process.args].concat(),
         env: process.envs,
         user: call.user.clone(),
         cwd: process.cwd,
-        wiring,
+        stdio: wiring,
         lifetime: call.timeout,
         label,
     };
@@ -200,7 +202,7 @@ pub async fn follow(
     sender: &MessageSender,
 ) -> Result<(), GatewayError> {
     let pid = request.process.pid(call).await?;
-    stream_events(call, call.session.agent.open(Ask::Follow { pid }), sender).await
+    stream_events(call, call.session.agent.open(LongLivedRequest::Follow { pid }), sender).await
 }
 
 /// Serves `StreamInput`: feeds each message of the request to the command that its first message names.
@@ -233,28 +235,30 @@ async fn stream_events(
     let mut has_terminal = false;
     let ending = loop {
         match channel.next().await? {
-            Event::Data(stream, bytes) => sender.send(data_event(stream, has_terminal, &bytes)).await,
-            Event::Reply(Reply::Resident(Tell::Spawned { pid, is_terminal })) => {
+            ChannelEvent::Data(stream, bytes) => sender.send(data_event(stream, has_terminal, &bytes)).await,
+            ChannelEvent::Reply(Reply::LongLived(LongLivedReply::Spawned { pid, is_terminal })) => {
                 has_terminal |= is_terminal;
                 sender.send(json!({"event": {"start": {"pid": pid}}})).await;
             }
-            Event::Reply(Reply::Resident(Tell::Ended { timed_out: true, .. })) => {
+            ChannelEvent::Reply(Reply::LongLived(LongLivedReply::Ended { timed_out: true, .. })) => {
                 return Err(connect::deadline_exceeded());
             }
-            Event::Reply(Reply::Resident(Tell::Ended { ending, .. })) => break ending,
-            Event::Reply(_) => {}
+            ChannelEvent::Reply(Reply::LongLived(LongLivedReply::Ended { reason: ending, .. })) => {
+                break ending;
+            }
+            ChannelEvent::Reply(_) => {}
         }
     };
     let mut end = match ending {
-        Ending::Code(code) => {
+        ExitReason::Code(code) => {
             json!({"exitCode": code, "exited": true, "status": format!("exit status {code}")})
         }
-        Ending::Signal(9) => json!({"exitCode": -1, "exited": false, "status": "signal: killed"}),
-        Ending::Signal(signal) => {
+        ExitReason::Signal(9) => json!({"exitCode": -1, "exited": false, "status": "signal: killed"}),
+        ExitReason::Signal(signal) => {
             json!({"exitCode": -1, "exited": false, "status": format!("signal: {signal}")})
         }
     };
-    if ending != Ending::Code(0) {
+    if ending != ExitReason::Code(0) {
         end["error"] = end["status"].clone();
         let denials = call.session.sandbox.explain_failure(started).await;
         if !denials.is_empty() {
@@ -283,6 +287,6 @@ pub fn fuzz(message: &[u8]) {
         pty.size();
     }
     if let Ok(text) = (CommandLabel { config, tag }).encode() {
-        assert!(text.len() <= MAX_LABEL && serde_json::from_str::<CommandLabel>(&text).is_ok());
+        assert!(text.len() <= MAX_LABEL_BYTES && serde_json::from_str::<CommandLabel>(&text).is_ok());
     }
 }

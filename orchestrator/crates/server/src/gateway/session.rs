@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::extract::Request;
 use flashpan_runtime::Principal;
-use flashpan_runtime::long_lived::{Line, LongLivedSandbox};
+use flashpan_runtime::long_lived::{LongLivedSandbox, SandboxConnection};
 
 use crate::body::{BodyBudget, BufferedBody};
 use crate::error::ApiError;
@@ -16,7 +16,7 @@ pub struct SandboxSession {
     pub owner: Arc<Principal>,
     pub sandbox: Arc<LongLivedSandbox>,
     /// This is the connection to the sandbox's agent. It ends when the sandbox is paused or killed.
-    pub agent: Line,
+    pub agent: SandboxConnection,
     pub bodies: BodyBudget,
 }
 

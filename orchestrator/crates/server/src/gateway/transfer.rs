@@ -11,11 +11,11 @@ use axum::body::{Body, Bytes};
 use axum::extract::{Query, Request};
 use axum::http::{HeaderMap, Method, header};
 use axum::response::{IntoResponse, Response};
-use flashpan_backend::agent::{Channel, Event};
+use flashpan_backend::agent::{Channel, ChannelEvent};
 use flashpan_host::scaled_timeout;
-use flashpan_protocol::long_lived::{FileTask, Tell};
-use flashpan_protocol::{CHUNK, Reply};
-use flashpan_runtime::long_lived::next_tell;
+use flashpan_protocol::long_lived::{FileOperation, LongLivedReply};
+use flashpan_protocol::{CHUNK_BYTES, Reply};
+use flashpan_runtime::long_lived::next_message;
 use flashpan_types::policy::InvalidRequest;
 use flate2::write::MultiGzDecoder;
 use serde_json::{Value, json};
@@ -55,14 +55,14 @@ pub fn file_query(request: &Request) -> Result<FileQuery, GatewayError> {
 
 async fn download(session: &SandboxSession, query: &FileQuery) -> Result<Response, GatewayError> {
     let path = query.path.as_deref().unwrap_or_default();
-    let mut channel = session.agent.open(file_request(query.username.as_deref(), path, FileTask::Read)?);
-    next_tell(&mut channel).await?;
+    let mut channel = session.agent.open(file_request(query.username.as_deref(), path, FileOperation::Read)?);
+    next_message(&mut channel).await?;
     let content =
         futures_util::stream::try_unfold(channel, async |mut channel| {
             match tokio::time::timeout(scaled_timeout(120), channel.next()).await?? {
-                Event::Data(_, bytes) => Ok(Some((bytes, channel))),
-                Event::Reply(Reply::Done) => Ok(None),
-                Event::Reply(_) => bail!("the agent answered out of turn"),
+                ChannelEvent::Data(_, bytes) => Ok(Some((bytes, channel))),
+                ChannelEvent::Reply(Reply::Done) => Ok(None),
+                ChannelEvent::Reply(_) => bail!("the agent answered out of turn"),
             }
         });
     // A browser must never render a guest's file as a page of this server's.
@@ -168,7 +168,7 @@ impl UploadDestination<'_> {
     fn open(&self, part_path: Option<String>) -> Result<Channel, GatewayError> {
         let path = self.query.path.clone().filter(|path| !path.is_empty()).or(part_path);
         let path = path.ok_or_else(|| GatewayError::invalid("name the file, as `path` in the query"))?;
-        let task = FileTask::Write { metadata: self.metadata.clone() };
+        let task = FileOperation::Write { metadata: self.metadata.clone() };
         Ok(self.session.agent.open(file_request(self.query.username.as_deref(), &path, task)?))
     }
 }
@@ -208,7 +208,7 @@ impl DecodedBody {
             self.compressed = self.body.next().await?.unwrap_or_default();
         }
         let is_at_end = self.compressed.is_empty();
-        while !self.compressed.is_empty() && inflater.get_ref().len() < CHUNK {
+        while !self.compressed.is_empty() && inflater.get_ref().len() < CHUNK_BYTES {
             let step = self.compressed.split_to(self.compressed.len().min(INFLATE_STEP_BYTES));
             inflater.write_all(&step).map_err(damaged)?;
         }
@@ -230,7 +230,7 @@ async fn write_piece(channel: &mut Channel, bytes: &[u8]) -> anyhow::Result<()> 
 /// Ends a file's content, and describes the file that the agent wrote.
 async fn finish_file(mut channel: Channel) -> anyhow::Result<Value> {
     channel.input().end();
-    let Some(Tell::Entry(entry)) = next_tell(&mut channel).await? else {
+    let Some(LongLivedReply::Entry(entry)) = next_message(&mut channel).await? else {
         bail!("the agent answered out of turn")
     };
     let metadata = Some(&entry.metadata).filter(|metadata| !metadata.is_empty());

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use axum::http::StatusCode;
 use flashpan_backend::agent::Channel;
 use flashpan_host::lock;
-use flashpan_runtime::long_lived::Line;
+use flashpan_runtime::long_lived::SandboxConnection;
 
 use super::error::GatewayError;
 use super::session::SandboxSession;
@@ -20,7 +20,7 @@ pub struct Watchers(Mutex<HashMap<String, Watcher>>);
 #[derive(Debug)]
 struct Watcher {
     sandbox_id: String,
-    agent: Line,
+    agent: SandboxConnection,
     channel: Arc<tokio::sync::Mutex<Channel>>,
 }
 

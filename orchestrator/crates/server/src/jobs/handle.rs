@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use flashpan_cluster::jobs as cluster;
-use flashpan_eval::{Batch, Jobs, Record, Rejection, Row, State, JobSummary};
+use flashpan_eval::{JobError, JobRecord, JobState, JobSummary, LocalJob, LocalJobs, Row};
 use flashpan_runtime::Principal;
 use tokio::task::block_in_place;
 
@@ -14,16 +14,16 @@ use super::stream::{stream_cluster_results, stream_local_results};
 /// `JobsApi` is the state of the job routes: the places where jobs are stored.
 #[derive(Debug)]
 pub struct JobsApi {
-    pub local: Arc<Jobs>,
+    pub local: Arc<LocalJobs>,
     /// On a node of a cluster, new jobs go here.
-    pub cluster: Option<Arc<cluster::Jobs>>,
+    pub cluster: Option<Arc<cluster::ClusterJobs>>,
 }
 
 /// A `JobHandle` is a job that the caller may see.
 #[derive(Debug)]
 pub enum JobHandle {
-    Local(Arc<Batch>),
-    Cluster { jobs: Arc<cluster::Jobs>, job: Box<cluster::Job> },
+    Local(Arc<LocalJob>),
+    Cluster { jobs: Arc<cluster::ClusterJobs>, job: Box<cluster::ClusterJob> },
 }
 
 /// A `SubmittedJob` is the result of a submission.
@@ -44,14 +44,14 @@ pub struct ResultsPage {
 }
 
 /// Runs blocking work on the local store.
-fn in_local_store<T>(work: impl FnOnce() -> anyhow::Result<T>) -> Result<T, Rejection> {
-    block_in_place(work).map_err(Rejection::Unstored)
+fn in_local_store<T>(work: impl FnOnce() -> anyhow::Result<T>) -> Result<T, JobError> {
+    block_in_place(work).map_err(JobError::Storage)
 }
 
 /// Runs a change to the cluster's store in a task of its own, so that a caller who hangs up cannot leave it half done.
 async fn run_to_completion<T: Send + 'static>(
-    change: impl Future<Output = Result<T, Rejection>> + Send + 'static,
-) -> Result<T, Rejection> {
+    change: impl Future<Output = Result<T, JobError>> + Send + 'static,
+) -> Result<T, JobError> {
     tokio::spawn(change).await.map_err(anyhow::Error::from)?
 }
 
@@ -62,12 +62,12 @@ impl JobsApi {
         owner: &Arc<Principal>,
         body: impl io::Read + Send + 'static,
         idempotency_key: Option<String>,
-    ) -> Result<SubmittedJob, Rejection> {
+    ) -> Result<SubmittedJob, JobError> {
         let Some(jobs) = self.cluster.clone() else {
             let (job, is_new) = self.local.submit(body, owner, idempotency_key).await?;
             return Ok(SubmittedJob { job: JobHandle::Local(job), is_new });
         };
-        let (validated, tier, upload_permit) = self.local.take(body, owner, idempotency_key).await?;
+        let (validated, tier, upload_permit) = self.local.stage_upload(body, owner, idempotency_key).await?;
         let owner = Arc::clone(owner);
         run_to_completion(async move {
             let _upload_permit = upload_permit;
@@ -78,12 +78,12 @@ impl JobsApi {
     }
 
     /// Returns the job with this id. A job from before the server joined a cluster is still in its home.
-    pub async fn find(&self, viewer: &Principal, id: &str) -> Result<Option<JobHandle>, Rejection> {
+    pub async fn find(&self, viewer: &Principal, id: &str) -> Result<Option<JobHandle>, JobError> {
         if let Some(job) = block_in_place(|| self.local.get(id, viewer))? {
             return Ok(Some(JobHandle::Local(job)));
         }
         let Some(jobs) = &self.cluster else { return Ok(None) };
-        let job = jobs.get(id, viewer).await.map_err(Rejection::Unreached)?;
+        let job = jobs.get(id, viewer).await.map_err(JobError::ClusterUnavailable)?;
         Ok(job.map(|job| JobHandle::Cluster { jobs: Arc::clone(jobs), job: job.into() }))
     }
 
@@ -93,10 +93,10 @@ impl JobsApi {
         viewer: &Principal,
         before: Option<&str>,
         limit: usize,
-    ) -> Result<Vec<Record>, Rejection> {
+    ) -> Result<Vec<JobRecord>, JobError> {
         let mut records = self.local.list(viewer, before, limit);
         if let Some(jobs) = &self.cluster {
-            let in_cluster = jobs.list(viewer, before, limit).await.map_err(Rejection::Unreached)?;
+            let in_cluster = jobs.list(viewer, before, limit).await.map_err(JobError::ClusterUnavailable)?;
             records.extend(in_cluster.into_iter().map(|job| job.value.record));
             records.sort_by(|a, b| b.id.cmp(&a.id));
         }
@@ -104,11 +104,14 @@ impl JobsApi {
     }
 
     /// Stops the job, and removes it with its results.
-    pub async fn delete(&self, job: JobHandle) -> Result<(), Rejection> {
+    pub async fn delete(&self, job: JobHandle) -> Result<(), JobError> {
         match job {
             JobHandle::Local(job) => in_local_store(|| self.local.delete(&job)),
             JobHandle::Cluster { jobs, job } => {
-                run_to_completion(async move { jobs.delete(&job).await.map_err(Rejection::Unreached) }).await
+                run_to_completion(
+                    async move { jobs.delete(&job).await.map_err(JobError::ClusterUnavailable) },
+                )
+                .await
             }
         }
     }
@@ -116,7 +119,7 @@ impl JobsApi {
 
 impl JobHandle {
     /// Returns the job's state and progress.
-    pub fn record(&self) -> Record {
+    pub fn record(&self) -> JobRecord {
         match self {
             JobHandle::Local(job) => job.record(),
             JobHandle::Cluster { job, .. } => job.value.record.clone(),
@@ -124,23 +127,25 @@ impl JobHandle {
     }
 
     /// Returns the job's scores, with pass@k for each of `ks`.
-    pub async fn summary(&self, ks: &[u64]) -> Result<JobSummary, Rejection> {
+    pub async fn summary(&self, ks: &[u64]) -> Result<JobSummary, JobError> {
         match self {
             JobHandle::Local(job) => in_local_store(|| job.summary(ks)),
-            JobHandle::Cluster { jobs, job } => jobs.summary(job, ks).await.map_err(Rejection::Unreached),
+            JobHandle::Cluster { jobs, job } => {
+                jobs.summary(job, ks).await.map_err(JobError::ClusterUnavailable)
+            }
         }
     }
 
     /// Stops the job, and returns it as it then is.
-    pub async fn cancel(self) -> Result<JobHandle, Rejection> {
+    pub async fn cancel(self) -> Result<JobHandle, JobError> {
         match self {
             JobHandle::Local(job) => {
-                in_local_store(|| job.end(State::Cancelled, None))?;
+                in_local_store(|| job.end(JobState::Cancelled, None))?;
                 Ok(JobHandle::Local(job))
             }
             JobHandle::Cluster { jobs, job } => {
                 run_to_completion(async move {
-                    let cancelled = jobs.cancel(*job).await.map_err(Rejection::Unreached)?;
+                    let cancelled = jobs.cancel(*job).await.map_err(JobError::ClusterUnavailable)?;
                     Ok(JobHandle::Cluster { jobs, job: cancelled.into() })
                 })
                 .await
@@ -149,28 +154,32 @@ impl JobHandle {
     }
 
     /// Returns up to `limit` results, starting at the sample `from`.
-    pub async fn results_page(&self, from: u64, limit: usize) -> Result<ResultsPage, Rejection> {
-        let Record { state, progress, .. } = self.record();
-        let has_ended = state != State::Running;
+    pub async fn results_page(&self, from: u64, limit: usize) -> Result<ResultsPage, JobError> {
+        let JobRecord { state, progress, .. } = self.record();
+        let has_ended = state != JobState::Running;
         let rows = match self {
-            JobHandle::Local(job) => in_local_store(|| job.store()?.results(from, limit, has_ended))?,
+            JobHandle::Local(job) => {
+                in_local_store(|| job.open_store()?.result_page(from, limit, has_ended))?
+            }
             JobHandle::Cluster { jobs, job } => {
-                jobs.results(job, from, limit).await.map_err(Rejection::Unreached)?
+                jobs.results(job, from, limit).await.map_err(JobError::ClusterUnavailable)?
             }
         };
         let next = rows.last().map_or(from, |(index, _)| index + 1);
         let has_more = match self {
             _ if !has_ended => next < progress.samples,
-            JobHandle::Local(job) => !in_local_store(|| job.store()?.results(next, 1, has_ended))?.is_empty(),
-            JobHandle::Cluster { job, .. } => next < job.value.readable,
+            JobHandle::Local(job) => {
+                !in_local_store(|| job.open_store()?.result_page(next, 1, has_ended))?.is_empty()
+            }
+            JobHandle::Cluster { job, .. } => next < job.value.readable_end,
         };
         Ok(ResultsPage { rows, next: has_more.then_some(next) })
     }
 
     /// Returns a body that streams the results from the sample `from` until the job ends.
-    pub fn stream_results(self, from: u64) -> Result<Body, Rejection> {
+    pub fn stream_results(self, from: u64) -> Result<Body, JobError> {
         Ok(match self {
-            JobHandle::Local(job) => stream_local_results(in_local_store(|| job.store())?, &job, from),
+            JobHandle::Local(job) => stream_local_results(in_local_store(|| job.open_store())?, &job, from),
             JobHandle::Cluster { jobs, job } => stream_cluster_results(jobs, *job, from),
         })
     }

@@ -7,7 +7,7 @@ use axum::extract::{Request, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
-use flashpan_eval::{JobOptions, Record, Rejection, JobSummary, parse_ks};
+use flashpan_eval::{JobError, JobOptions, JobRecord, JobSummary, parse_ks};
 use flashpan_runtime::Principal;
 use flashpan_types::policy::{InvalidRequest, quote};
 use serde::{Deserialize, Serialize};
@@ -51,7 +51,7 @@ pub enum JobLine<'a> {
 #[derive(Debug, Serialize, ToSchema)]
 pub struct JobStatus {
     #[serde(flatten)]
-    record: Record,
+    record: JobRecord,
     /// Once it has ended
     #[schema(required)]
     summary: Option<JobSummary>,
@@ -60,7 +60,7 @@ pub struct JobStatus {
 // A `JobList` is one page of jobs.
 #[derive(Debug, Serialize, ToSchema)]
 pub struct JobList {
-    jobs: Vec<Record>,
+    jobs: Vec<JobRecord>,
     /// Pass it as `before` for the next page; null on the last
     #[schema(required)]
     next: Option<String>,
@@ -97,14 +97,14 @@ pub struct ResultsQuery {
     limit: Option<usize>,
 }
 
-impl From<Rejection> for ApiError {
-    fn from(rejection: Rejection) -> ApiError {
+impl From<JobError> for ApiError {
+    fn from(rejection: JobError) -> ApiError {
         let (status, code) = match rejection {
-            Rejection::Refused(error) => return error.into(),
-            Rejection::Full(_) => return ApiError::overloaded(rejection.to_string()),
-            Rejection::Conflict(_) => (StatusCode::CONFLICT, "idempotency_conflict"),
-            Rejection::Unreached(_) => (StatusCode::SERVICE_UNAVAILABLE, "cluster_unavailable"),
-            Rejection::Unstored(_) => {
+            JobError::Refused(error) => return error.into(),
+            JobError::Overloaded(_) => return ApiError::overloaded(rejection.to_string()),
+            JobError::IdempotencyConflict(_) => (StatusCode::CONFLICT, "idempotency_conflict"),
+            JobError::ClusterUnavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, "cluster_unavailable"),
+            JobError::Storage(_) => {
                 tracing::error!("{rejection}");
                 (StatusCode::INTERNAL_SERVER_ERROR, "store_failed")
             }
@@ -269,6 +269,6 @@ async fn describe(job: &JobHandle, k: Option<&str>) -> Result<Json<JobStatus>, A
     let record = job.record();
     let ks = parse_ks(k.unwrap_or("1,10,100"))?;
     let summary =
-        if record.state == flashpan_eval::State::Running { None } else { Some(job.summary(&ks).await?) };
+        if record.state == flashpan_eval::JobState::Running { None } else { Some(job.summary(&ks).await?) };
     Ok(Json(JobStatus { record, summary }))
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use axum::body::Body;
 use flashpan_cluster::jobs as cluster;
-use flashpan_eval::{Batch, Record, Row, State};
+use flashpan_eval::{JobRecord, JobState, LocalJob, Row};
 use flashpan_host::scaled_timeout;
 use tokio::task::block_in_place;
 
@@ -24,15 +24,15 @@ fn json_lines(page: &[(u64, Row)]) -> String {
 }
 
 /// Streams the results of a job in this server's home.
-pub fn stream_local_results(store: flashpan_eval::Store, job: &Batch, from: u64) -> Body {
+pub fn stream_local_results(store: flashpan_eval::JobStore, job: &LocalJob, from: u64) -> Body {
     Body::from_stream(futures_util::stream::try_unfold(
         (store, job.watch(), from),
         async |(store, mut record, from)| {
             loop {
-                let Record { state, is_idle, .. } = record.borrow_and_update().clone();
-                let has_ended = state != State::Running;
-                let page =
-                    block_in_place(|| store.results(from, MAX_PAGE, has_ended)).map_err(io::Error::other)?;
+                let JobRecord { state, is_idle, .. } = record.borrow_and_update().clone();
+                let has_ended = state != JobState::Running;
+                let page = block_in_place(|| store.result_page(from, MAX_PAGE, has_ended))
+                    .map_err(io::Error::other)?;
                 if let Some((last, _)) = page.last() {
                     return Ok(Some((json_lines(&page), (store, record, last + 1))));
                 } else if has_ended {
@@ -46,7 +46,7 @@ pub fn stream_local_results(store: flashpan_eval::Store, job: &Batch, from: u64)
 }
 
 /// Streams the results of a job in the cluster, by polling.
-pub fn stream_cluster_results(jobs: Arc<cluster::Jobs>, job: cluster::Job, from: u64) -> Body {
+pub fn stream_cluster_results(jobs: Arc<cluster::ClusterJobs>, job: cluster::ClusterJob, from: u64) -> Body {
     Body::from_stream(futures_util::stream::try_unfold(
         (jobs, job, from),
         |(jobs, mut job, from)| async move {
@@ -56,12 +56,12 @@ pub fn stream_cluster_results(jobs: Arc<cluster::Jobs>, job: cluster::Job, from:
                     last_read = Instant::now();
                     if let Some((last, _)) = page.last() {
                         return Ok(Some((json_lines(&page), (jobs, job, last + 1))));
-                    } else if job.value.record.state != State::Running {
+                    } else if job.value.record.state != JobState::Running {
                         return Ok(None);
                     }
                 }
                 tokio::time::sleep(Duration::from_millis(100)).await;
-                match jobs.again(&job).await {
+                match jobs.reload(&job).await {
                     Ok(Some(current)) => job = current,
                     Ok(None) => break,
                     Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,

@@ -6,7 +6,7 @@ use axum::Extension;
 use axum::extract::{Request, State};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use flashpan_cluster::calls::Question;
+use flashpan_cluster::queries::NodeQuery;
 use flashpan_host::lock;
 use flashpan_types::OwnerId;
 
@@ -82,28 +82,32 @@ pub(super) fn credential_owner(local: &LocalNode, request: &Request) -> Option<O
 }
 
 /// Returns the question that shows another node every part of the request that may hold a credential.
-fn credential_question(request: &Request) -> Question {
+fn credential_question(request: &Request) -> NodeQuery {
     let header = |name: &str| Some((name.to_owned(), header_text(request.headers(), name)?.to_owned()));
     let headers =
         ["host", "authorization", API_KEY].into_iter().chain(SANDBOX_HEADERS).filter_map(header).collect();
-    Question::Admits { method: request.method().to_string(), uri: request.uri().to_string(), headers }
+    NodeQuery::AuthorizeRequest {
+        method: request.method().to_string(),
+        uri: request.uri().to_string(),
+        headers,
+    }
 }
 
 /// Finds the node from the sandbox's id if it can, and otherwise asks every node.
 async fn find_credential_holder(
     relay: &Relay,
     sandbox_id: Option<&str>,
-    question: &Question,
+    question: &NodeQuery,
     needs_owner: bool,
 ) -> Option<CredentialHolder> {
     if let Some(node) = sandbox_id.and_then(|id| relay.peer_that_made(id)) {
-        let owner = if needs_owner { relay.node.ask(&node, question).await.flatten() } else { None };
+        let owner = if needs_owner { relay.node.query(&node, question).await.flatten() } else { None };
         return Some(CredentialHolder { node, owner });
     }
-    let was_made_here = sandbox_id.and_then(flashpan_audit::mark_of) == Some(&relay.node.id);
-    if was_made_here || !lock(&relay.credential_searches).take() {
+    let was_made_here = sandbox_id.and_then(flashpan_audit::node_id_of) == Some(&relay.node.id);
+    if was_made_here || !lock(&relay.credential_searches).try_take() {
         return None;
     }
-    let (owner, node) = relay.node.find(question).await.pop()?;
+    let (owner, node) = relay.node.query_peers(question).await.pop()?;
     Some(CredentialHolder { node, owner: Some(owner) })
 }

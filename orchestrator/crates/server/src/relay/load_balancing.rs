@@ -9,10 +9,10 @@ use axum::http::request::Parts;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use flashpan_cluster::calls::Needs;
-use flashpan_host::{lock, scaled_timeout, sized};
+use flashpan_cluster::queries::NodeRequirements;
+use flashpan_host::{block_in_place_if_large, lock, scaled_timeout};
 use flashpan_image::{BASE, shipped};
-use flashpan_runtime::{Error, Principal, Scheduler};
+use flashpan_runtime::{Principal, RuntimeError, Scheduler};
 use flashpan_types::policy::{RequestedPolicy, RunOptions, Tier};
 use serde::Deserialize;
 
@@ -64,7 +64,7 @@ struct RunCodePlacementFields {
 
 /// `Requirements` is what another node must offer to serve a request.
 struct Requirements {
-    needs: Needs,
+    needs: NodeRequirements,
     /// Whether the request may run again after a node that had it is lost.
     is_repeatable: bool,
 }
@@ -99,8 +99,9 @@ impl ClusterRouter {
                 }
                 buffered => buffered?,
             };
-        let requirements =
-            sized(bytes.len(), || read_requirements(workload, caller, &self.local.scheduler, &bytes));
+        let requirements = block_in_place_if_large(bytes.len(), || {
+            read_requirements(workload, caller, &self.local.scheduler, &bytes)
+        });
         let request = BufferedRequest { workload, head, body: bytes.into(), requirements };
         if request.head.extensions.get::<FromPeer>().is_some() {
             drop(permit);
@@ -110,7 +111,7 @@ impl ClusterRouter {
         // A sandbox must start where its snapshot is, and a repeated request must go where the first one went.
         let mut must_stay = false;
         if workload == Workload::Sandbox {
-            let request_key = request.head.headers.get(IDEMPOTENCY_KEY).map(flashpan_audit::digest);
+            let request_key = request.head.headers.get(IDEMPOTENCY_KEY).map(flashpan_audit::sha256_hex);
             let image = request.custom_image();
             if (request_key.is_some() || image.is_some())
                 && let Some(node) =
@@ -144,7 +145,7 @@ impl ClusterRouter {
 
 /// Returns the load below which another node should get the request first, or `None` if this node should.
 fn load_worth_moving_to(relay: &Relay, workload: Workload) -> Option<f64> {
-    if !relay.jobs.is_open() {
+    if !relay.jobs.accepts_work() {
         return Some(f64::INFINITY);
     }
     let load = relay.load_factor();
@@ -155,9 +156,10 @@ fn load_worth_moving_to(relay: &Relay, workload: Workload) -> Option<f64> {
 async fn run_here(relay: &Relay, request: &BufferedRequest, next: Next) -> Response {
     let _accepted = AcceptedRun::new(&relay.accepted_runs);
     if let Some(name) = request.custom_image()
-        && !relay.mirror().has_image(name, scaled_timeout(5)).await
+        && !relay.mirror().wait_for_image(name, scaled_timeout(5)).await
     {
-        let error = Error::ImagePreparing { name: name.into(), work: "copied from another node".into() };
+        let error =
+            RuntimeError::ImagePreparing { name: name.into(), work: "copied from another node".into() };
         return ApiError::from(error).into_response();
     }
     next.run(request.to_request()).await
@@ -175,9 +177,9 @@ async fn run_elsewhere(
         if lock(&relay.last_failed_search).is_some_and(|time| time.elapsed() < SEARCH_BACKOFF) {
             return None;
         }
-        relay.node.offers(needs, NODES_TO_PROBE, scaled_timeout(1) / 4).await
+        relay.node.capable_peers(needs, NODES_TO_PROBE, scaled_timeout(1) / 4).await
     } else {
-        relay.node.offers(needs, 8 * NODES_TO_PROBE, scaled_timeout(2)).await
+        relay.node.capable_peers(needs, 8 * NODES_TO_PROBE, scaled_timeout(2)).await
     };
     for (_, node) in offers.iter().filter(|(load, _)| *load < max_load).take(NODES_TO_TRY) {
         let Ok(tunnel) = relay.node.dial(node).await else { continue };
@@ -207,7 +209,7 @@ async fn run_for_peer(relay: &Relay, request: &BufferedRequest, next: Next) -> R
     let Some(max_load) = number(MAX_LOAD) else { return run_here(relay, request, next).await };
     let sender_may_repeat = number(REPEATABLE) != Some(0.0);
     let is_safe = request.requirements.as_ref().is_some_and(|own| own.is_repeatable || !sender_may_repeat);
-    if is_safe && relay.jobs.is_open() && relay.load_factor() < max_load {
+    if is_safe && relay.jobs.accepts_work() && relay.load_factor() < max_load {
         let response = run_here(relay, request, next).await;
         if !may_succeed_elsewhere(&response) {
             return response;
@@ -232,7 +234,8 @@ fn read_requirements(
     let fields = match workload {
         Workload::Run(RunFormat::RunCode) => {
             let RunCodePlacementFields { language, rerun } =
-                serde_json::from_str(&flashpan_eval::mend(&String::from_utf8_lossy(body))).ok()?;
+                serde_json::from_str(&flashpan_eval::repair_python_json(&String::from_utf8_lossy(body)))
+                    .ok()?;
             PlacementFields {
                 language: Some(language.replace("go_test", "go")),
                 rerun,
@@ -255,9 +258,9 @@ fn read_requirements(
     };
     let tier = scheduler.resolve_tier(fields.tier).ok()?;
     Some(Requirements {
-        needs: Needs {
+        needs: NodeRequirements {
             owner: caller.id().clone(),
-            is_created: !caller.is_operator(),
+            is_api_key: !caller.is_operator(),
             tier,
             images: vec![image],
         },

@@ -8,13 +8,13 @@ use anyhow::Result;
 use axum::extract::Request;
 use axum::http::{StatusCode, Version};
 use axum::response::Response;
-use flashpan_cluster::jobs::Jobs;
+use flashpan_cluster::jobs::ClusterJobs;
 use flashpan_cluster::nodes::Node;
-use flashpan_cluster::{Cluster, Host, Mirror};
+use flashpan_cluster::{Cluster, NodeServices, Replicator};
 use flashpan_eval::GradingContext;
 use flashpan_host::store::home::Home;
-use flashpan_image::Images;
-use flashpan_types::policy::Rate;
+use flashpan_image::ImageCatalog;
+use flashpan_types::policy::TokenBucket;
 use tokio::io::DuplexStream;
 
 use crate::body;
@@ -30,13 +30,13 @@ const CREDENTIAL_SEARCHES_PER_MINUTE: u32 = 6000;
 #[derive(Debug)]
 pub struct Relay {
     pub node: Arc<Node>,
-    pub jobs: Arc<Jobs>,
-    pub(super) host: Host,
+    pub jobs: Arc<ClusterJobs>,
+    pub(super) host: NodeServices,
     /// This counts the runs that this node has accepted and has not begun to answer.
     pub(super) accepted_runs: AtomicUsize,
     /// This is when a search for a less busy node last found none.
     pub(super) last_failed_search: Mutex<Option<Instant>>,
-    pub(super) credential_searches: Mutex<Rate>,
+    pub(super) credential_searches: Mutex<TokenBucket>,
 }
 
 impl Relay {
@@ -45,25 +45,25 @@ impl Relay {
         node: Arc<Node>,
         grading: GradingContext,
         home: Home,
-        images: Arc<Images>,
+        images: Arc<ImageCatalog>,
         job_retention: Duration,
     ) -> Result<Arc<Relay>> {
-        let mirror = Mirror::start(Arc::clone(&node.cluster), home, images, grading.disk.clone()).await?;
-        let host = Host { grading, mirror };
-        let jobs = Jobs::start(Arc::clone(&node), host.clone(), job_retention);
+        let mirror = Replicator::start(Arc::clone(&node.cluster), home, images, grading.disk.clone()).await?;
+        let host = NodeServices { grading, replicator: mirror };
+        let jobs = ClusterJobs::start(Arc::clone(&node), host.clone(), job_retention);
         Ok(Arc::new(Relay {
             node,
             jobs,
             host,
             accepted_runs: AtomicUsize::new(0),
             last_failed_search: Mutex::new(None),
-            credential_searches: Mutex::new(Rate::new(CREDENTIAL_SEARCHES_PER_MINUTE)),
+            credential_searches: Mutex::new(TokenBucket::new(CREDENTIAL_SEARCHES_PER_MINUTE)),
         }))
     }
 
     /// Returns the mirror that keeps this node's keys and images in step with the cluster's.
-    pub(crate) fn mirror(&self) -> &Arc<Mirror> {
-        &self.host.mirror
+    pub(crate) fn mirror(&self) -> &Arc<Replicator> {
+        &self.host.replicator
     }
 
     /// Returns the connection to NATS.
@@ -83,8 +83,8 @@ impl Relay {
 
     /// Returns the other node that made the sandbox or receipt with this id, if the id says which.
     pub(super) fn peer_that_made(&self, id: &str) -> Option<String> {
-        let node = flashpan_audit::mark_of(id).filter(|node| *node != self.node.id)?;
-        self.cluster().name_of(node).map(|_| node.into())
+        let node = flashpan_audit::node_id_of(id).filter(|node| *node != self.node.id)?;
+        self.cluster().name_of_node(node).map(|_| node.into())
     }
 
     /// Sends the request through a tunnel that is open to `node`.

@@ -7,7 +7,7 @@ use axum::http::Method;
 use axum::middleware::Next;
 use axum::response::Response;
 use axum::{Extension, RequestExt};
-use flashpan_cluster::nodes::choose;
+use flashpan_cluster::nodes::responsible_node;
 use flashpan_host::scaled_timeout;
 use flashpan_types::OwnerId;
 
@@ -92,9 +92,9 @@ async fn place_template_request(
     }
 
     if !is_here {
-        let mut candidates = relay.node.up().await.to_vec();
+        let mut candidates = relay.node.live_nodes().await.to_vec();
         candidates.retain(|node| !relay.cluster().is_draining(node));
-        while let Some(node) = choose(&candidates, owner.as_str()).cloned()
+        while let Some(node) = responsible_node(&candidates, owner.as_str()).cloned()
             && node != relay.node.id
         {
             match relay.node.dial(&node).await {
@@ -110,8 +110,8 @@ async fn place_template_request(
 /// template that it reports as ready can be found from every node.
 async fn run_with_current_images(router: &ClusterRouter, request: Request, next: Next) -> Response {
     let mirror = router.relay.mirror();
-    mirror.has_images(scaled_timeout(5)).await;
+    mirror.wait_for_all_images(scaled_timeout(5)).await;
     let response = next.run(request).await;
-    mirror.has_images(scaled_timeout(30)).await;
+    mirror.wait_for_all_images(scaled_timeout(30)).await;
     response
 }

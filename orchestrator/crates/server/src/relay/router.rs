@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use flashpan_builder::templates::Templates;
-use flashpan_cluster::calls::Question;
+use flashpan_builder::templates::TemplateService;
+use flashpan_cluster::queries::NodeQuery;
 use flashpan_runtime::long_lived::LongLivedSandboxes;
 use flashpan_runtime::{MemoryMonitor, Principals, Scheduler};
 use flashpan_types::OwnerId;
@@ -28,7 +28,7 @@ pub struct LocalNode {
     pub memory: Arc<MemoryMonitor>,
     pub principals: Arc<Principals>,
     pub sandboxes: Arc<LongLivedSandboxes>,
-    pub templates: Option<Arc<Templates>>,
+    pub templates: Option<Arc<TemplateService>>,
     pub gateway: Arc<SandboxGateway>,
 }
 
@@ -41,7 +41,8 @@ impl LocalNode {
         name: Option<&str>,
         request_key: Option<&str>,
     ) -> Option<String> {
-        if let Some(sandbox) = request_key.and_then(|key| self.sandboxes.made_with(owner, key)) {
+        if let Some(sandbox) = request_key.and_then(|key| self.sandboxes.find_by_idempotency_key(owner, key))
+        {
             return Some(sandbox.id.clone());
         }
         let name = name?;
@@ -66,14 +67,14 @@ impl ClusterRouter {
         if local_id.is_some() && local_id == name {
             return None;
         }
-        if let Some(maker) = name.as_deref().and_then(flashpan_audit::mark_of)
-            && node.cluster.name_of(maker).is_some()
+        if let Some(maker) = name.as_deref().and_then(flashpan_audit::node_id_of)
+            && node.cluster.name_of_node(maker).is_some()
         {
             return (maker != node.id).then(|| maker.into());
         }
-        let question = Question::Has { owner: owner.clone(), name, request_key };
+        let question = NodeQuery::FindResource { owner: owner.clone(), name, request_key };
         // Ids sort by the time at which they were made.
-        let (newest_id, holder) = node.find::<String>(&question).await.into_iter().max()?;
+        let (newest_id, holder) = node.query_peers::<String>(&question).await.into_iter().max()?;
         local_id.is_none_or(|local_id| local_id < newest_id).then_some(holder)
     }
 }

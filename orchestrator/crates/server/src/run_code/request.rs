@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use flashpan_eval::{mend, with_its_packages};
+use flashpan_eval::{repair_python_json, with_image_for_imports};
 use flashpan_types::RunRules;
 use flashpan_types::policy::{InvalidRequest, RequestedCompile, RunOptions, RunSpec};
 use serde::Deserialize;
@@ -53,7 +53,8 @@ pub fn workspace_relative(path: &str) -> &str {
 impl RunCodeRequest {
     /// Parses a request. Python's clients send half of a surrogate pair as it is, so such text is repaired.
     pub fn parse(bytes: &[u8]) -> Result<RunCodeRequest, InvalidRequest> {
-        body::parse(bytes).or_else(|_| body::parse(mend(&String::from_utf8_lossy(bytes)).as_bytes()))
+        body::parse(bytes)
+            .or_else(|_| body::parse(repair_python_json(&String::from_utf8_lossy(bytes)).as_bytes()))
     }
 
     /// Validates the request against the caller's defaults and ceilings.
@@ -61,13 +62,13 @@ impl RunCodeRequest {
         let RunRules { constraints, languages } = rules;
         let language = match &*self.language {
             "go_test" => Arc::new(languages.named("go")?.for_tests()),
-            name => with_its_packages(languages.named(name)?, &self.code),
+            name => with_image_for_imports(languages.named(name)?, &self.code),
         };
 
         let mut options = RunOptions { timeout: self.run_timeout, ..RunOptions::default() };
         options.limits.memory_mib =
             self.memory_limit.filter(|mib| *mib > 0).map(|mib| mib.try_into().unwrap_or(u32::MAX));
-        let options = constraints.suggest(options, DEFAULT_TIMEOUT_SECONDS, DEFAULT_MEMORY_MIB);
+        let options = constraints.with_fallback_limits(options, DEFAULT_TIMEOUT_SECONDS, DEFAULT_MEMORY_MIB);
         let (limits, policy) = constraints.apply(options)?;
         let mut compile_limits = None;
         if language.compile.is_some() {
@@ -77,7 +78,7 @@ impl RunCodeRequest {
 
         let mut spec = RunSpec::new(&language, self.code.into_bytes(), limits, policy)?;
         spec.compile = compile_limits;
-        spec.excuse_waiting();
+        spec.allow_cpu_wait();
 
         let mut files = Vec::new();
         for (path, content) in self.files.into_iter().flatten() {
@@ -88,10 +89,10 @@ impl RunCodeRequest {
         let fetch_files = self.fetch_files.unwrap_or_default();
         let patterns: Vec<_> =
             fetch_files.iter().map(|path| glob::Pattern::escape(workspace_relative(path))).collect();
-        let spec = spec.with_files(files)?.with_patterns(&patterns)?;
+        let spec = spec.with_files(files)?.with_collect_patterns(&patterns)?;
 
         let stdin = self.stdin.unwrap_or_default();
-        spec.validate(stdin.as_bytes())?;
+        spec.validate_input(stdin.as_bytes())?;
         let compile_seconds = self.compile_timeout.unwrap_or(DEFAULT_TIMEOUT_SECONDS).clamp(0.0, 3600.0);
         Ok(ValidRunCode {
             spec,

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use flashpan_protocol::{Ending, Exit, WorkspacePath};
-use flashpan_runtime::{Error, Outcome};
+use flashpan_protocol::{ExitReason, ExitReport, WorkspacePath};
+use flashpan_runtime::{Outcome, RuntimeError};
 use flashpan_types::Status;
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -43,16 +43,16 @@ pub struct RunCodeStage {
 }
 
 impl RunCodeStage {
-    fn new(status: Status, exit: &Exit, stdout: &[u8], stderr: &[u8]) -> RunCodeStage {
-        let code = match exit.ending {
-            Ending::Code(0) if status != Status::Ok => -9,
-            Ending::Code(code) => code.into(),
-            Ending::Signal(signal) => -i16::from(signal),
+    fn new(status: Status, exit: &ExitReport, stdout: &[u8], stderr: &[u8]) -> RunCodeStage {
+        let code = match exit.reason {
+            ExitReason::Code(0) if status != Status::Ok => -9,
+            ExitReason::Code(code) => code.into(),
+            ExitReason::Signal(signal) => -i16::from(signal),
         };
         RunCodeStage {
             status: if status == Status::Timeout { "TimeLimitExceeded" } else { "Finished" },
-            execution_time: exit.wall.as_secs_f64(),
-            cpu_time: exit.cpu.as_secs_f64(),
+            execution_time: exit.wall_time.as_secs_f64(),
+            cpu_time: exit.cpu_time.as_secs_f64(),
             return_code: (status != Status::Timeout).then_some(code),
             stdout: String::from_utf8_lossy(stdout).into(),
             stderr: String::from_utf8_lossy(stderr).into(),
@@ -82,7 +82,7 @@ impl RunCodeResult {
     }
 
     /// Returns the result for a sandbox that failed through no fault of the program.
-    pub fn sandbox_error(error: &Error) -> RunCodeResult {
+    pub fn sandbox_error(error: &RuntimeError) -> RunCodeResult {
         RunCodeResult { status: "SandboxError", message: error.to_string(), ..RunCodeResult::default() }
     }
 }

@@ -9,8 +9,8 @@ use axum::extract::{Request, State};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use flashpan_backend::Stdin;
-use flashpan_host::{lock, scaled_timeout, sized};
-use flashpan_runtime::{Error, Outcome, Principal, Queueing, Quota, Runner};
+use flashpan_host::{block_in_place_if_large, lock, scaled_timeout};
+use flashpan_runtime::{Outcome, Principal, Queueing, Quota, Runner, RuntimeError};
 use flashpan_types::policy::{InvalidRequest, RunSpec};
 use flashpan_types::{OwnerId, Status};
 use tokio::time::{Instant, sleep, timeout_at};
@@ -89,7 +89,7 @@ pub async fn run_code(
         api.bodies.read(principal, request).await.map_err(ApiError::for_sandbox_fusion)?;
     let rules = principal.rules()?;
     let slicer = &*api.time_slicer(principal);
-    let validated = sized(bytes.len(), move || {
+    let validated = block_in_place_if_large(bytes.len(), move || {
         let request = RunCodeRequest::parse(&bytes)?;
         let code_hash = slicer.hash_code(&request.code);
         Ok::<_, InvalidRequest>((code_hash, request.validate(rules)?))
@@ -104,12 +104,12 @@ pub async fn run_code(
     let running = run_in_slices(&api.runner, principal, slicer, code_hash, &spec, &stdin);
     match timeout_at(deadline, running).await {
         Ok(Ok(FinishedRun { outcome, output })) => {
-            let response = sized(output.stdout.len() + output.stderr.len(), || {
+            let response = block_in_place_if_large(output.stdout.len() + output.stderr.len(), || {
                 body::json_response(&RunCodeResult::new(&outcome, &output, fetch_files), permit)
             });
             Ok(([(RECEIPT, outcome.id)], response).into_response())
         }
-        Ok(Err(error @ (Error::Broken(_) | Error::Unrecorded(_)))) => {
+        Ok(Err(error @ (RuntimeError::SandboxFailed(_) | RuntimeError::Unrecorded(_)))) => {
             tracing::error!("{error}");
             Ok(Json(RunCodeResult::sandbox_error(&error)).into_response())
         }
@@ -142,7 +142,7 @@ async fn run_in_slices(
     code_hash: u64,
     spec: &RunSpec,
     stdin: &str,
-) -> Result<FinishedRun, Error> {
+) -> Result<FinishedRun, RuntimeError> {
     let mut exceeded_limit = None;
     loop {
         let slice = slicer.next_slice(code_hash, exceeded_limit).await;
@@ -171,12 +171,12 @@ async fn run_with_retries(
     principal: &Principal,
     spec: &RunSpec,
     stdin: &str,
-) -> Result<FinishedRun, Error> {
+) -> Result<FinishedRun, RuntimeError> {
     let mut retries = if is_repeatable(spec) { 2 } else { 0 };
     loop {
         match run_once(runner, principal, spec, stdin).await {
             Err(error) if error.is_transient() => sleep(Duration::from_millis(250)).await,
-            Err(Error::Broken(_)) if retries > 0 => retries -= 1,
+            Err(RuntimeError::SandboxFailed(_)) if retries > 0 => retries -= 1,
             result => return result,
         }
     }
@@ -187,7 +187,7 @@ async fn run_once(
     principal: &Principal,
     spec: &RunSpec,
     stdin: &str,
-) -> Result<FinishedRun, Error> {
+) -> Result<FinishedRun, RuntimeError> {
     let mut run = runner.admit(principal, None, spec.clone(), Queueing::Unbounded).await?;
     let mut output = CapturedOutput::default();
     let outcome =

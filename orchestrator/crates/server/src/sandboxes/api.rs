@@ -29,7 +29,7 @@ impl SandboxesApi {
         default_seconds: u32,
     ) -> Result<Duration, InvalidRequest> {
         let default_seconds = default_seconds.min(self.sandboxes.settings.max_lifetime);
-        self.sandboxes.lifetime(requested_seconds.unwrap_or(default_seconds))
+        self.sandboxes.validate_timeout(requested_seconds.unwrap_or(default_seconds))
     }
 
     /// Returns the domain that the operator has set for reaching sandboxes.

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use axum::Json;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
-use flashpan_runtime::Error;
+use flashpan_runtime::RuntimeError;
 use flashpan_runtime::long_lived::LongLivedSandbox;
-use flashpan_types::policy::{InvalidRequest, within};
+use flashpan_types::policy::{InvalidRequest, check_range};
 use serde_json::{Value, json};
 
 use super::api::{JsonOrDefault, SandboxesApi};
@@ -58,7 +58,7 @@ pub async fn connect(
     JsonOrDefault(change): JsonOrDefault<Change>,
 ) -> Result<(StatusCode, Json<Value>), ApiError> {
     let sandbox = api.sandboxes.get(&id, caller.id())?;
-    let facts = sandbox.record().facts.clone();
+    let facts = sandbox.record().granted.clone();
     if change.cpu_count.is_some_and(|cpus| cpus != facts.cpus)
         || change.memory_mb.is_some_and(|mib| mib != facts.memory_mib)
     {
@@ -97,7 +97,7 @@ pub async fn set_timeout(
         return Err(InvalidRequest::new("missing_field", "`timeout` is missing; give it in seconds").into());
     };
     let sandbox = api.sandboxes.get(&id, caller.id())?;
-    sandbox.set_timeout(api.sandboxes.lifetime(seconds)?).await?;
+    sandbox.set_timeout(api.sandboxes.validate_timeout(seconds)?).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -113,7 +113,7 @@ pub async fn pause(
     let with_memory = change.memory.unwrap_or(true);
     let was_running = api.sandboxes.get(&id, caller.id())?.pause(with_memory).await?;
     if !was_running {
-        return Err(Error::Conflict("already_paused", "the sandbox is paused already".into()).into());
+        return Err(RuntimeError::Conflict("already_paused", "the sandbox is paused already".into()).into());
     }
     Ok(StatusCode::NO_CONTENT)
 }
@@ -128,11 +128,11 @@ pub async fn fork(
     headers: HeaderMap,
     JsonOrDefault(change): JsonOrDefault<Change>,
 ) -> Result<(StatusCode, Json<Value>), ApiError> {
-    let count = within("count", change.count, 1..=100)?.unwrap_or(1);
+    let count = check_range("count", change.count, 1..=100)?.unwrap_or(1);
     let lifetime = api.lifetime(change.timeout, DEFAULT_FORK_LIFETIME_SECONDS)?;
     let parent = api.sandboxes.get(&id, caller.id())?;
     let forks = api.sandboxes.fork(parent, count, lifetime, change.memory).await?;
-    let describe = |fork: Result<Arc<LongLivedSandbox>, Error>| match fork {
+    let describe = |fork: Result<Arc<LongLivedSandbox>, RuntimeError>| match fork {
         Ok(fork) => json!({"sandbox": sandbox_detail(&fork, api.domain(), &headers)}),
         Err(error) => json!({"error": ApiError::from(error).body}),
     };

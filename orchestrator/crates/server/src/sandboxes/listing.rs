@@ -7,8 +7,8 @@ use axum::Json;
 use axum::extract::{Query, State};
 use axum::http::HeaderMap;
 use axum::response::{IntoResponse, Response};
-use flashpan_runtime::long_lived::{self, Sample};
-use flashpan_types::policy::{InvalidRequest, within};
+use flashpan_runtime::long_lived::{self, UsageSample};
+use flashpan_types::policy::{InvalidRequest, check_range};
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -107,9 +107,9 @@ pub async fn metrics(
 ) -> Result<Json<Value>, ApiError> {
     let sandbox = api.sandboxes.get(&id, caller.id())?;
     let query = SandboxQuery::validate(query)?;
-    let samples = sandbox.samples().await;
-    let facts = sandbox.record().facts.clone();
-    let describe = |Sample { at, usage, busy_cpus }: Sample| {
+    let samples = sandbox.usage_samples().await;
+    let facts = sandbox.record().granted.clone();
+    let describe = |UsageSample { at, usage, busy_cpus }: UsageSample| {
         json!({
             "timestamp": rfc3339(at), "timestampUnix": at / 1000, "cpuCount": cpu_count(facts.cpus),
             "cpuUsedPct": (100.0 * busy_cpus / facts.cpus).min(100.0), "memUsed": usage.memory_bytes,
@@ -144,10 +144,10 @@ impl SandboxQuery {
         query.map(|Query(query)| query).map_err(|error| invalid(&error.body_text()))
     }
 
-    fn states(&self) -> Result<Vec<long_lived::State>, InvalidRequest> {
+    fn states(&self) -> Result<Vec<long_lived::ReportedState>, InvalidRequest> {
         let parse = |name| match name {
-            "running" => Ok(long_lived::State::Running),
-            "paused" => Ok(long_lived::State::Paused),
+            "running" => Ok(long_lived::ReportedState::Running),
+            "paused" => Ok(long_lived::ReportedState::Paused),
             _ => Err(invalid("`state` must be running, paused, or both with a comma")),
         };
         let names = self.state.as_deref().filter(|names| !names.is_empty()).unwrap_or("running,paused");
@@ -161,7 +161,7 @@ impl SandboxQuery {
         id_of: fn(&T) -> &String,
         describe: fn(&T) -> Value,
     ) -> Result<Response, ApiError> {
-        let limit = within("limit", self.limit, 1..=MAX_PAGE)?.unwrap_or(MAX_PAGE);
+        let limit = check_range("limit", self.limit, 1..=MAX_PAGE)?.unwrap_or(MAX_PAGE);
         let is_ascending = match self.order.as_deref() {
             Some("asc") => true,
             Some("desc") | None => false,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use axum::http::{HeaderMap, HeaderValue};
-use flashpan_runtime::long_lived::{Egress, Lifecycle, Plan, Record};
+use flashpan_runtime::long_lived::{EgressRules, Lifecycle, RequestedSandbox, SandboxRecord};
 use flashpan_types::OwnerId;
 use flashpan_types::policy::{
     InvalidRequest, RequestedLimits, RequestedPolicy, RequestedSecret, Tier, null_as_default, quote,
@@ -140,7 +140,7 @@ fn refuse_misspelt(fields: &BTreeMap<String, Value>) -> Result<(), InvalidReques
 
 impl Network {
     /// Returns the rules for outgoing traffic. `default_internet` applies unless they set `allow_internet_access`.
-    pub fn into_egress(self, default_internet: Option<bool>) -> Result<Egress, InvalidRequest> {
+    pub fn into_egress(self, default_internet: Option<bool>) -> Result<EgressRules, InvalidRequest> {
         refuse_unsupported(&self.unknown_fields, &["egressProxy", "dnsServers", "httpsPorts"])?;
         let mut secrets = Vec::new();
         for (host, rules) in self.rules {
@@ -148,7 +148,7 @@ impl Network {
                 secrets.push(RequestedSecret { host: host.clone(), header, value, plain_http: None });
             }
         }
-        Ok(Egress {
+        Ok(EgressRules {
             internet: self.allow_internet_access.or(default_internet),
             secrets,
             allow: self.allow_out.unwrap_or_default(),
@@ -159,7 +159,7 @@ impl Network {
 
 impl NewSandbox {
     /// Validates the request, and returns the record of the sandbox that it asks for.
-    pub fn into_record(self, owner: &OwnerId, headers: &HeaderMap) -> Result<Record, InvalidRequest> {
+    pub fn into_record(self, owner: &OwnerId, headers: &HeaderMap) -> Result<SandboxRecord, InvalidRequest> {
         let refuse = |message| Err(InvalidRequest::new("invalid_field", message));
         refuse_unsupported(&self.unknown_fields, &["volumeMounts", "iam"])?;
         refuse_misspelt(&self.unknown_fields)?;
@@ -197,7 +197,7 @@ impl NewSandbox {
             );
         }
 
-        let plan = Plan {
+        let plan = RequestedSandbox {
             tier: self.tier,
             root: self.root,
             limits,
@@ -205,8 +205,8 @@ impl NewSandbox {
             egress: network.into_egress(self.allow_internet_access)?,
             env: self.env_vars.unwrap_or_default(),
         };
-        let record = Record::new(owner.clone(), self.template_id.unwrap_or("base".into()), plan);
-        let request_key = header_text(headers, IDEMPOTENCY_KEY).map(flashpan_audit::digest);
-        Ok(Record { metadata, lifecycle, is_public, masked_host, request_key, ..record })
+        let record = SandboxRecord::new(owner.clone(), self.template_id.unwrap_or("base".into()), plan);
+        let request_key = header_text(headers, IDEMPOTENCY_KEY).map(flashpan_audit::sha256_hex);
+        Ok(SandboxRecord { metadata, lifecycle, is_public, masked_host, request_key, ..record })
     }
 }

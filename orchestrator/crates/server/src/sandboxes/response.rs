@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, UNIX_EPOCH};
 
 use axum::http::HeaderMap;
-use flashpan_runtime::long_lived::{LongLivedSandbox, Snapshot, State};
+use flashpan_runtime::long_lived::{LongLivedSandbox, ReportedState, Snapshot};
 use serde_json::{Value, json};
 
 use crate::headers::header_text;
@@ -28,12 +28,12 @@ pub fn sandbox_summary(sandbox: &LongLivedSandbox) -> Value {
     let record = sandbox.record();
     json!({
         "sandboxID": record.id, "templateID": record.template, "alias": record.template, "clientID": "flashpan",
-        "envdVersion": ENVD_VERSION, "state": if state == State::Paused { "paused" } else { "running" },
+        "envdVersion": ENVD_VERSION, "state": if state == ReportedState::Paused { "paused" } else { "running" },
         "startedAt": rfc3339(record.started_at), "endAt": rfc3339(record.end_at), "expiresAt": record.expires_at().map(rfc3339),
         "pausedRetentionSeconds": record.lifecycle.retention, "metadata": record.metadata,
-        "cpuCount": cpu_count(record.facts.cpus), "memoryMB": record.facts.memory_mib, "diskSizeMB": record.facts.disk_mib,
-        "tier": record.plan.tier, "root": record.plan.root, "enforced": record.facts.enforced,
-        "memoryKept": record.facts.memory_kept,
+        "cpuCount": cpu_count(record.granted.cpus), "memoryMB": record.granted.memory_mib, "diskSizeMB": record.granted.disk_mib,
+        "tier": record.requested.tier, "root": record.requested.root, "enforced": record.granted.enforced,
+        "memoryKept": record.granted.memory_kept,
     })
 }
 
@@ -45,7 +45,7 @@ pub fn sandbox_detail(
 ) -> Value {
     let mut detail = sandbox_summary(sandbox);
     let record = sandbox.record();
-    let egress = &record.plan.egress;
+    let egress = &record.requested.egress;
 
     let mut network = json!({"allowOut": egress.allow, "denyOut": egress.deny});
     if let Some(is_public) = record.is_public {
@@ -67,7 +67,7 @@ pub fn sandbox_detail(
     detail["network"] = network;
     detail["lifecycle"] = json!({"autoResume": record.lifecycle.auto_resume, "onTimeout": on_timeout});
     if record.paused_at.is_some() {
-        detail["pauseMode"] = json!(if record.facts.memory_kept { "full" } else { "filesystem" });
+        detail["pauseMode"] = json!(if record.granted.memory_kept { "full" } else { "filesystem" });
     }
     detail
 }

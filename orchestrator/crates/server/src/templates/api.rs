@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use axum::extract::Request;
 use axum::http::StatusCode;
-use flashpan_builder::templates::{Error, Name, Templates};
-use flashpan_host::store::disk_reserve::Room;
+use flashpan_builder::templates::{TemplateError, TemplateName, TemplateService};
+use flashpan_host::store::disk_reserve::DiskReserve;
 use flashpan_runtime::Principal;
 use flashpan_runtime::long_lived::LongLivedSandboxes;
 use flashpan_types::policy::InvalidRequest;
@@ -22,17 +22,17 @@ const MAX_BODY_BYTES: usize = 8 << 20;
 #[derive(Debug)]
 pub struct TemplatesApi {
     /// This is `None` if the operator has turned templates off.
-    pub templates: Option<Arc<Templates>>,
+    pub templates: Option<Arc<TemplateService>>,
     /// E2B deletes a sandbox's snapshot through the route that deletes a template.
     pub sandboxes: Arc<LongLivedSandboxes>,
     pub authenticator: Arc<Authenticator>,
-    pub disk: Room,
+    pub disk: DiskReserve,
     pub bodies: BodyBudget,
 }
 
 impl TemplatesApi {
     /// Returns the templates, or the error that says how to turn them on.
-    pub(super) fn templates(&self) -> Result<&Arc<Templates>, ApiError> {
+    pub(super) fn templates(&self) -> Result<&Arc<TemplateService>, ApiError> {
         let message = "this server builds no templates; the operator can set `images.templates = true` in its configuration";
         self.templates.as_ref().ok_or_else(|| ApiError::new(StatusCode::FORBIDDEN, "templates_off", message))
     }
@@ -51,16 +51,16 @@ impl TemplatesApi {
     }
 }
 
-impl From<Error> for ApiError {
-    fn from(error: Error) -> ApiError {
+impl From<TemplateError> for ApiError {
+    fn from(error: TemplateError) -> ApiError {
         let (status, code) = match error {
-            Error::Invalid(invalid) => return invalid.into(),
-            Error::NotFound(_) => (StatusCode::NOT_FOUND, "template_not_found"),
-            Error::Forbidden(_) => (StatusCode::FORBIDDEN, "template_forbidden"),
-            Error::Taken(_) => (StatusCode::CONFLICT, "name_taken"),
-            Error::Busy(_) => return ApiError::overloaded(error.to_string()),
-            Error::TooLarge => return ApiError::body_too_large(error.to_string()),
-            Error::Broken(_) => {
+            TemplateError::Invalid(invalid) => return invalid.into(),
+            TemplateError::NotFound(_) => (StatusCode::NOT_FOUND, "template_not_found"),
+            TemplateError::Forbidden(_) => (StatusCode::FORBIDDEN, "template_forbidden"),
+            TemplateError::NameTaken(_) => (StatusCode::CONFLICT, "name_taken"),
+            TemplateError::Busy(_) => return ApiError::overloaded(error.to_string()),
+            TemplateError::UploadTooLarge => return ApiError::body_too_large(error.to_string()),
+            TemplateError::Internal(_) => {
                 tracing::error!("{error}");
                 (StatusCode::INTERNAL_SERVER_ERROR, "store_failed")
             }
@@ -70,12 +70,15 @@ impl From<Error> for ApiError {
 }
 
 /// Parses the name in a path. No template can have an invalid name, so that is reported as not found.
-pub fn name_in_path(id: &str) -> Result<Name, Error> {
-    Name::parse(id).map_err(|invalid| Error::NotFound(invalid.message))
+pub fn name_in_path(id: &str) -> Result<TemplateName, TemplateError> {
+    TemplateName::parse(id).map_err(|invalid| TemplateError::NotFound(invalid.message))
 }
 
 /// Returns the template's name with each of `tags`, without duplicates.
-pub fn names_with_tags(template: &Name, tags: &[String]) -> Result<Vec<Name>, InvalidRequest> {
+pub fn names_with_tags(
+    template: &TemplateName,
+    tags: &[String],
+) -> Result<Vec<TemplateName>, InvalidRequest> {
     if !(1..=64).contains(&tags.len()) {
         return Err(InvalidRequest::new("invalid_name", "give from 1 to 64 tags"));
     }

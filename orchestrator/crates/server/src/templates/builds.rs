@@ -6,7 +6,10 @@ use axum::Json;
 use axum::extract::{Request, State};
 use axum::http::StatusCode;
 use axum::response::Response;
-use flashpan_builder::templates::{Error, Job, Name, RequestedPlan, Size, Status, Tagged, timestamp};
+use flashpan_builder::templates::{
+    BuildStatus, RequestedPlan, TemplateBuild, TemplateError, TemplateName, TemplateResources, TemplateTag,
+    timestamp,
+};
 use flashpan_types::policy::{DEFAULT_MEMORY_MIB, null_as_default};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -70,22 +73,22 @@ pub async fn open(
         api.read_json(&caller.principal, request).await?;
     let templates = api.templates()?;
     let name_text = name.or(alias).unwrap_or_default();
-    let name = Name::parse(&name_text)?;
+    let name = TemplateName::parse(&name_text)?;
     if name_text.contains(':') || tags.is_empty() {
         tags.insert(0, name.tag().into());
     }
     let names = names_with_tags(&name, &tags)?;
-    let size = Size { cpus: cpu_count, memory_mib: memory_mb };
-    let build = block_in_place(|| templates.open(&caller.principal, names, size))?;
+    let size = TemplateResources { cpus: cpu_count, memory_mib: memory_mb };
+    let build = block_in_place(|| templates.open_build(&caller.principal, names, size))?;
     let reply = json!({
         "templateID": template_id(&build), "buildID": build.id, "public": false, "names": [name.template],
-        "aliases": [name.template], "tags": build.names.iter().map(Name::tag).collect::<Vec<_>>(),
+        "aliases": [name.template], "tags": build.names.iter().map(TemplateName::tag).collect::<Vec<_>>(),
     });
     Ok((StatusCode::ACCEPTED, Json(reply)))
 }
 
 /// Returns a name that will lead to this build, and prefers one without a tag.
-fn template_id(build: &Job) -> String {
+fn template_id(build: &TemplateBuild) -> String {
     build.names.iter().find(|name| name.tag.is_none()).unwrap_or(&build.names[0]).to_string()
 }
 
@@ -100,8 +103,8 @@ pub async fn start(
 ) -> Result<StatusCode, ApiError> {
     let plan = api.read_json(&caller.principal, request).await?;
     let templates = api.templates()?;
-    let build = templates.build(caller.id(), &name_in_path(&id)?, &build_id)?;
-    templates.launch(build, plan)?;
+    let build = templates.find_build(caller.id(), &name_in_path(&id)?, &build_id)?;
+    templates.start_build(build, plan)?;
     Ok(StatusCode::ACCEPTED)
 }
 
@@ -116,10 +119,10 @@ pub async fn status(
     query: QueryResult<LogQuery>,
 ) -> Result<Json<Value>, ApiError> {
     let LogQuery { logs_offset, limit } = valid_query(query)?;
-    let build = api.templates()?.build(caller.id(), &name_in_path(&id)?, &build_id)?;
+    let build = api.templates()?.find_build(caller.id(), &name_in_path(&id)?, &build_id)?;
     let state = build.state();
     let limit = limit.unwrap_or(MAX_LOG_ENTRIES).min(MAX_LOG_ENTRIES);
-    let entries: Vec<_> = state.journal.entries.iter().skip(logs_offset.unwrap_or(0)).take(limit).collect();
+    let entries: Vec<_> = state.log.entries.iter().skip(logs_offset.unwrap_or(0)).take(limit).collect();
     let logs: Vec<_> =
         entries.iter().map(|entry| format!("[{}] {}", entry.timestamp, entry.message)).collect();
     let mut reply = json!({
@@ -145,9 +148,9 @@ pub async fn list(
     let templates = api.templates()?;
     let name = name_in_path(&id)?;
     let filter = valid_query(filter)?;
-    let recent = templates.builds(caller.id(), &name);
-    let tags = match block_in_place(|| templates.shelf(caller.id()).tags(&name)) {
-        Err(Error::NotFound(_)) if !recent.is_empty() => Vec::new(),
+    let recent = templates.list_builds(caller.id(), &name);
+    let tags = match block_in_place(|| templates.catalog(caller.id()).tags(&name)) {
+        Err(TemplateError::NotFound(_)) if !recent.is_empty() => Vec::new(),
         tags => tags?,
     };
     let mut builds: Vec<_> = recent.iter().map(|build| describe_recent_build(build)).collect();
@@ -157,7 +160,7 @@ pub async fn list(
 }
 
 /// Adds the builds that only the store remembers, and gives every stored build its tags and its size.
-fn merge_stored_builds(builds: &mut Vec<Value>, tags: &[Tagged]) {
+fn merge_stored_builds(builds: &mut Vec<Value>, tags: &[TemplateTag]) {
     for tagged in tags {
         let index =
             builds.iter().position(|build| build["buildID"] == tagged.build_id).unwrap_or(builds.len());
@@ -182,14 +185,15 @@ impl BuildFilter {
     }
 }
 
-fn describe_recent_build(build: &Job) -> Value {
+fn describe_recent_build(build: &TemplateBuild) -> Value {
     let state = build.state();
     // Once a build is ready, the store says which tags it has.
-    let tags: Vec<_> = build.names.iter().filter(|_| state.status != Status::Ready).map(Name::tag).collect();
+    let tags: Vec<_> =
+        build.names.iter().filter(|_| state.status != BuildStatus::Ready).map(TemplateName::tag).collect();
     let mut described = json!({
         "buildID": build.id, "status": state.status, "tags": tags, "createdAt": timestamp(build.created),
         "updatedAt": timestamp(state.finished.unwrap_or(build.created)),
-        "cpuCount": build.size.cpus.unwrap_or(1), "memoryMB": build.size.memory_mib.unwrap_or(DEFAULT_MEMORY_MIB),
+        "cpuCount": build.resources.cpus.unwrap_or(1), "memoryMB": build.resources.memory_mib.unwrap_or(DEFAULT_MEMORY_MIB),
     });
     if let Some(finished) = state.finished {
         described["finishedAt"] = json!(timestamp(finished));

@@ -7,7 +7,7 @@ use axum::Json;
 use axum::extract::{Request, State};
 use axum::http::StatusCode;
 use axum::response::Response;
-use flashpan_builder::templates::{Error, Name, Tagged};
+use flashpan_builder::templates::{TemplateError, TemplateName, TemplateTag};
 use flashpan_types::OwnerId;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -37,7 +37,7 @@ pub struct OldTags {
 }
 
 /// Describes the finished build that a tag points to.
-pub(super) fn describe_stored_build(tagged: &Tagged) -> Value {
+pub(super) fn describe_stored_build(tagged: &TemplateTag) -> Value {
     json!({
         "buildID": tagged.build_id, "status": "ready", "cpuCount": tagged.cpus, "memoryMB": tagged.memory_mib,
         "createdAt": tagged.added, "updatedAt": tagged.added, "finishedAt": tagged.added,
@@ -45,7 +45,7 @@ pub(super) fn describe_stored_build(tagged: &Tagged) -> Value {
 }
 
 /// Describes a template with the fields of both of E2B's shapes. The first of `tags` stands for the template.
-fn describe_template(tags: &[Tagged]) -> Value {
+fn describe_template(tags: &[TemplateTag]) -> Value {
     let first = &tags[0];
     let times = || tags.iter().map(|tagged| &tagged.added);
     let builds: HashSet<_> = tags.iter().map(|tagged| &tagged.build_id).collect();
@@ -62,8 +62,8 @@ fn describe_template(tags: &[Tagged]) -> Value {
     reply
 }
 
-fn tags_of(api: &TemplatesApi, owner: &OwnerId, id: &str) -> Result<Vec<Tagged>, ApiError> {
-    let catalog = api.templates()?.shelf(owner);
+fn tags_of(api: &TemplatesApi, owner: &OwnerId, id: &str) -> Result<Vec<TemplateTag>, ApiError> {
+    let catalog = api.templates()?.catalog(owner);
     let name = name_in_path(id)?;
     Ok(block_in_place(|| catalog.tags(&name))?)
 }
@@ -76,9 +76,9 @@ pub async fn list(
     caller: Caller,
     page: QueryResult<PageQuery>,
 ) -> Result<Response, ApiError> {
-    let catalog = api.templates()?.shelf(caller.id());
+    let catalog = api.templates()?.catalog(caller.id());
     let page = valid_query(page)?;
-    let templates = block_in_place(|| catalog.all())?;
+    let templates = block_in_place(|| catalog.list_own())?;
     Ok(page.respond_with(templates.values().map(|tags| describe_template(tags)).collect()))
 }
 
@@ -101,7 +101,7 @@ pub async fn alias(
     caller: Caller,
     PathParams(name): PathParams<String>,
 ) -> Result<Json<Value>, ApiError> {
-    let catalog = api.templates()?.shelf(caller.id());
+    let catalog = api.templates()?.catalog(caller.id());
     let name = name_in_path(&name)?;
     let found = block_in_place(|| catalog.find(&name))?;
     Ok(Json(json!({"templateID": found.name.to_string(), "public": !found.is_own})))
@@ -121,11 +121,11 @@ pub async fn delete(
     }
     let Some(templates) = &api.templates else {
         let message = "there is no such snapshot, and this server builds no templates";
-        return Err(Error::NotFound(message.into()).into());
+        return Err(TemplateError::NotFound(message.into()).into());
     };
     let name = name_in_path(&id)?;
     let removes_every_tag = !id.contains(':');
-    block_in_place(|| templates.remove(caller.id(), &name, |tag| removes_every_tag || *tag == name))?;
+    block_in_place(|| templates.remove_tags(caller.id(), &name, |tag| removes_every_tag || *tag == name))?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -137,7 +137,7 @@ pub async fn tags(
     caller: Caller,
     PathParams(id): PathParams<String>,
 ) -> Result<Json<Value>, ApiError> {
-    let describe = |tagged: &Tagged| json!({"tag": tagged.name.tag(), "buildID": tagged.build_id, "createdAt": tagged.added});
+    let describe = |tagged: &TemplateTag| json!({"tag": tagged.name.tag(), "buildID": tagged.build_id, "createdAt": tagged.added});
     Ok(Json(tags_of(&api, caller.id(), &id)?.iter().map(describe).collect()))
 }
 
@@ -150,10 +150,10 @@ pub async fn add_tags(
     request: Request,
 ) -> Result<(StatusCode, Json<Value>), ApiError> {
     let NewTags { target, tags } = api.read_json(&caller.principal, request).await?;
-    let catalog = api.templates()?.shelf(caller.id());
-    let target = Name::parse(&target)?;
+    let catalog = api.templates()?.catalog(caller.id());
+    let target = TemplateName::parse(&target)?;
     let names = names_with_tags(&target, &tags)?;
-    let build_id = block_in_place(|| catalog.tag(&target, &names))?;
+    let build_id = block_in_place(|| catalog.add_tags(&target, &names))?;
     Ok((StatusCode::CREATED, Json(json!({"tags": tags, "buildID": build_id}))))
 }
 
@@ -167,8 +167,8 @@ pub async fn remove_tags(
 ) -> Result<StatusCode, ApiError> {
     let OldTags { name, tags } = api.read_json(&caller.principal, request).await?;
     let templates = api.templates()?;
-    let name = Name::parse(&name)?;
+    let name = TemplateName::parse(&name)?;
     let names = names_with_tags(&name, &tags)?;
-    block_in_place(|| templates.remove(caller.id(), &name, |tag| names.contains(tag)))?;
+    block_in_place(|| templates.remove_tags(caller.id(), &name, |tag| names.contains(tag)))?;
     Ok(StatusCode::NO_CONTENT)
 }

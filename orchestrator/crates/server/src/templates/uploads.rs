@@ -9,7 +9,7 @@ use axum::extract::{Query, Request, State};
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
-use flashpan_builder::templates::{Error, MAX_UPLOAD};
+use flashpan_builder::templates::{MAX_UPLOAD_BYTES, TemplateError};
 use flashpan_host::{random, since_epoch};
 use flashpan_types::OwnerId;
 use flashpan_types::policy::InvalidRequest;
@@ -156,10 +156,10 @@ async fn store_archive(
 fn check_limits(api: &TemplatesApi, caller: &Caller, request: &Request) -> Result<(), ApiError> {
     caller.charge_request(request)?;
     let declared_bytes = request.body().size_hint().lower();
-    if declared_bytes > MAX_UPLOAD {
-        return Err(Error::TooLarge.into());
+    if declared_bytes > MAX_UPLOAD_BYTES {
+        return Err(TemplateError::UploadTooLarge.into());
     }
-    api.disk.in_cache(declared_bytes >> 20).map_err(flashpan_runtime::Error::from)?;
+    api.disk.check_cache(declared_bytes >> 20).map_err(flashpan_runtime::RuntimeError::from)?;
     Ok(())
 }
 

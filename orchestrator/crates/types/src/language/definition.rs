@@ -82,8 +82,7 @@ impl Language {
     }
 
     /// Finds the names of the classes in `code`, if this language's commands need them.
-    // RENAME: class_placeholders
-    pub fn names(&self, code: &[u8]) -> ClassPlaceholders {
+    pub fn class_placeholders(&self, code: &[u8]) -> ClassPlaceholders {
         let is_needed = self
             .texts_with_placeholders()
             .any(|word| CLASS_PLACEHOLDERS.iter().any(|placeholder| word.contains(placeholder)));

@@ -6,5 +6,5 @@ mod placeholders;
 mod table;
 
 pub use self::definition::{Language, Tests};
-pub use self::placeholders::{ClassPlaceholders, END_MARK_PLACEHOLDER, Sizes};
-pub use self::table::{DEFAULT, Languages, UnknownLanguage, python};
+pub use self::placeholders::{ClassPlaceholders, END_MARK_PLACEHOLDER, SandboxPlaceholders};
+pub use self::table::{DEFAULT_LANGUAGE, Languages, UnknownLanguage, python};

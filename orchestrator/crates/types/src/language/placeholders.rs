@@ -27,17 +27,15 @@ impl ClassPlaceholders {
 
 /// `SandboxPlaceholders` holds the facts about a sandbox from which the remaining placeholders are filled in.
 #[derive(Debug)]
-// RENAME: SandboxPlaceholders
-pub struct Sizes<'a> {
+pub struct SandboxPlaceholders<'a> {
     pub memory_mib: u32,
     pub stack_mib: u32,
     pub cpus: f64,
     /// This is the directory in the sandbox that has Flashpan's own files, such as `harness.py`.
-    // RENAME: support_dir
-    pub support: &'a str,
+    pub support_dir: &'a str,
 }
 
-impl Sizes<'_> {
+impl SandboxPlaceholders<'_> {
     /// Returns `text` with the sizes, the number of CPUs and the support directory filled in.
     pub fn fill(&self, mut text: String) -> String {
         if !text.contains('{') {
@@ -53,7 +51,7 @@ impl Sizes<'_> {
             stack_kib.to_string(),
             stack_kib.min(max_thread_stack_kib).to_string(),
             self.cpus.ceil().to_string(),
-            self.support.into(),
+            self.support_dir.into(),
         ];
         for (placeholder, value) in SANDBOX_PLACEHOLDERS.iter().zip(values) {
             text = text.replace(placeholder, &value);

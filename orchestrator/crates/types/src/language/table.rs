@@ -9,13 +9,12 @@ use anyhow::{Context, Result, bail};
 use super::definition::Language;
 
 /// This is the language of a request that names none.
-// RENAME: DEFAULT_LANGUAGE
-pub const DEFAULT: &str = "python";
+pub const DEFAULT_LANGUAGE: &str = "python";
 
 static BUILT_IN: LazyLock<Languages> = LazyLock::new(|| {
     let table =
         toml::from_str(include_str!("../../../../../images/languages.toml")).expect("the table is tested");
-    Languages(BTreeMap::new()).with(table).expect("the table is tested")
+    Languages(BTreeMap::new()).extended_with(table).expect("the table is tested")
 });
 
 /// `Languages` holds every language that a server knows, by name. The default holds the built-in languages.
@@ -40,8 +39,7 @@ impl Languages {
     /// Returns the table with the operator's languages added.
     ///
     /// An added language replaces an existing one of the same name, and takes over every alias that it lists.
-    // RENAME: extended_with
-    pub fn with(mut self, added: BTreeMap<String, Language>) -> Result<Languages> {
+    pub fn extended_with(mut self, added: BTreeMap<String, Language>) -> Result<Languages> {
         let mut language_by_word = BTreeMap::new();
         for (name, mut language) in added {
             language.name.clone_from(&name);
@@ -110,7 +108,7 @@ impl Languages {
 
 /// Returns the built-in definition of Python, which is the interpreter that images preload.
 pub fn python() -> &'static Arc<Language> {
-    &BUILT_IN.0[DEFAULT]
+    &BUILT_IN.0[DEFAULT_LANGUAGE]
 }
 
 #[cfg(test)]
@@ -118,7 +116,7 @@ mod tests {
     use super::*;
 
     fn with(text: &str) -> Result<Languages> {
-        Languages::default().with(toml::from_str(text).unwrap())
+        Languages::default().extended_with(toml::from_str(text).unwrap())
     }
 
     #[test]

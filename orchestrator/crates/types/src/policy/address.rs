@@ -51,12 +51,10 @@ static PARSED_RANGES: LazyLock<[(IpNet, &str); CLOSED_RANGES.len()]> = LazyLock:
 
 /// A `ClosedRange` is a range of addresses that no sandbox may reach, unless the operator lists it or a part of it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-// RENAME: ClosedRange
-pub struct Closed {
+pub struct ClosedRange {
     pub range: IpNet,
     /// This describes an address in the range, for a message.
-    // RENAME: description
-    pub what: &'static str,
+    pub description: &'static str,
 }
 
 /// Returns the IPv4 address that an IPv6 address stands for, by mapping or by NAT64, or else the address itself.
@@ -71,21 +69,22 @@ pub(super) fn unwrap_ipv4(address: IpAddr) -> IpAddr {
 }
 
 /// Returns the narrowest closed range that contains all of `net`, if there is one.
-pub(super) fn closed_range_containing(net: IpNet) -> Option<Closed> {
+pub(super) fn closed_range_containing(net: IpNet) -> Option<ClosedRange> {
     let containing = PARSED_RANGES.iter().filter(|(range, _)| range.contains(&net));
-    containing.max_by_key(|(range, _)| range.prefix_len()).map(|&(range, what)| Closed { range, what })
+    containing
+        .max_by_key(|(range, _)| range.prefix_len())
+        .map(|&(range, what)| ClosedRange { range, description: what })
 }
 
 /// Returns the closed range that `address` is in, or `None` if the address is public.
 ///
 /// `is_hosts_own` says that this host has the address, which closes it even if it would otherwise be public.
-// RENAME: closed_range_of
-pub fn closed(address: IpAddr, is_hosts_own: bool) -> Option<Closed> {
+pub fn closed_range_of(address: IpAddr, is_hosts_own: bool) -> Option<ClosedRange> {
     let single = IpNet::from(unwrap_ipv4(address));
     let found = closed_range_containing(single);
     if is_hosts_own && !address.is_loopback() {
-        let is_metadata = found.is_some_and(|closed| closed.what == METADATA);
-        return Some(Closed { range: single, what: if is_metadata { METADATA } else { HOST } });
+        let is_metadata = found.is_some_and(|closed| closed.description == METADATA);
+        return Some(ClosedRange { range: single, description: if is_metadata { METADATA } else { HOST } });
     }
     found
 }
@@ -95,7 +94,7 @@ mod tests {
     use super::*;
 
     fn description(address: &str) -> Option<&'static str> {
-        closed(address.parse().unwrap(), false).map(|closed| closed.what)
+        closed_range_of(address.parse().unwrap(), false).map(|closed| closed.description)
     }
 
     #[test]
@@ -135,14 +134,17 @@ mod tests {
     fn no_sandbox_has_an_open_address() {
         use flashpan_protocol::network::{FIRST_ALIAS, IPV4, IPV6};
         for address in [IPV4.guest, IPV4.gateway, IPV6.guest, IPV6.gateway, FIRST_ALIAS.into()] {
-            assert!(closed(address, false).is_some(), "{address}");
+            assert!(closed_range_of(address, false).is_some(), "{address}");
         }
     }
 
     #[test]
     fn the_hosts_own_address_is_closed_by_itself() {
         for address in ["203.0.113.7", "10.0.0.5"].map(|text| text.parse::<IpAddr>().unwrap()) {
-            assert_eq!(closed(address, true), Some(Closed { range: address.into(), what: HOST }));
+            assert_eq!(
+                closed_range_of(address, true),
+                Some(ClosedRange { range: address.into(), description: HOST })
+            );
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Checks that, for any defaults, ceilings, key and request, what is granted is within the server's and the key's
 //! ceilings.
 
-use flashpan_protocol::Access;
+use flashpan_protocol::ShareAccess;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -64,7 +64,7 @@ fn assert_within_ceilings(
     let assert_at_most =
         |value: f64, max: Option<f64>| assert!(max.is_none_or(|max| value <= max), "{value} > {max:?}");
     let max = &ceilings.limits;
-    let named = ceilings.policy.clone().expanded();
+    let named = ceilings.policy.clone().with_level_expanded();
     assert_at_most(limits.timeout.as_secs_f64(), ceilings.timeout);
     assert_at_most(limits.cpu_time.as_secs_f64(), max.cpu_time);
     assert_at_most(limits.cpus, max.cpus);
@@ -101,17 +101,21 @@ fn assert_within_ceilings(
     if let Some(listed) = &ceiling_policy.commands {
         assert!(policy.commands.as_ref().is_some_and(|names| names.iter().all(|name| listed.contains(name))));
     }
-    for rule in
-        policy.network.allow.iter().chain(&policy.network.opened).filter(|_| named.network.allow.is_some())
+    for rule in policy
+        .network
+        .allow
+        .iter()
+        .chain(&policy.network.operator_allow)
+        .filter(|_| named.network.allow.is_some())
     {
         assert!(ceiling_policy.network.allow.iter().any(|listed| listed.covers(rule)), "{rule}");
     }
     for share in &policy.shares {
-        let is_writable = share.access == Access::ReadWrite;
+        let is_writable = share.access == ShareAccess::ReadWrite;
         let is_named =
             named.filesystem.read_only.is_some() || (is_writable && named.filesystem.read_write.is_some());
         let holds = |root: &Share| {
-            share.host.starts_with(&root.host) && (!is_writable || root.access == Access::ReadWrite)
+            share.host.starts_with(&root.host) && (!is_writable || root.access == ShareAccess::ReadWrite)
         };
         assert!(!is_named || ceiling_policy.shares.iter().any(holds), "{share:?}");
     }
@@ -125,11 +129,11 @@ proptest! {
         let Ok(constraints) = Constraints::new(defaults, server.clone(), false).or_else(|_| Constraints::new(RunOptions::default(), server.clone(), false)) else {
             return Ok(());
         };
-        let Ok(for_key) = Constraints::new(RunOptions::default(), key.clone(), false).map(|_| constraints.narrowed(&key).unwrap()) else {
+        let Ok(for_key) = Constraints::new(RunOptions::default(), key.clone(), false).map(|_| constraints.for_key(&key).unwrap()) else {
             return Ok(());
         };
         // A server that names no hosts or roots allows none.
-        server.policy = server.policy.expanded();
+        server.policy = server.policy.with_level_expanded();
         server.policy.network.allow.get_or_insert_default();
         server.policy.filesystem.read_only.get_or_insert_default();
         let granted_by_default = for_key.apply(RunOptions::default()).unwrap();
@@ -142,6 +146,6 @@ proptest! {
         }
         // A key with no ceilings loses nothing.
         let granted = |constraints: &Constraints| constraints.apply(requested.clone()).map(|(limits, policy)| (limits, serde_json::json!(policy))).ok();
-        prop_assert_eq!(granted(&constraints.narrowed(&RunOptions::default()).unwrap()), granted(&constraints));
+        prop_assert_eq!(granted(&constraints.for_key(&RunOptions::default()).unwrap()), granted(&constraints));
     }
 }

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::error::InvalidRequest;
-use super::limits::{MEMORY_RANGE, TIMEOUT_RANGE, within};
+use super::limits::{MEMORY_RANGE_MIB, TIMEOUT_RANGE, check_range};
 
 /// By default a compiler gets the image's memory, but at least this much.
 pub(super) const MIN_DEFAULT_MEMORY_MIB: u32 = 1024;
@@ -34,8 +34,8 @@ impl RequestedCompile {
 
     /// Refuses a value that no server accepts.
     pub(super) fn check_ranges(&self) -> Result<(), InvalidRequest> {
-        within("compile.timeout", self.timeout, TIMEOUT_RANGE)?;
-        within("compile.memory_mib", self.memory_mib, MEMORY_RANGE)?;
+        check_range("compile.timeout", self.timeout, TIMEOUT_RANGE)?;
+        check_range("compile.memory_mib", self.memory_mib, MEMORY_RANGE_MIB)?;
         Ok(())
     }
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use regex::bytes::Regex;
 
 use super::compile::RequestedCompile;
-use super::egress_rule::Rule;
+use super::egress_rule::EgressRule;
 use super::error::InvalidRequest;
 use super::limit_ceilings::{compiler_limits, program_limits};
 use super::limits::Limits;
@@ -22,16 +22,13 @@ pub struct Constraints {
     /// This is the parsed form of `ceilings.policy`.
     pub(super) policy_ceiling: PolicyCeiling,
     /// Long-lived sandboxes may reach public hosts unless their requests say otherwise.
-    // RENAME: internet_by_default
-    pub is_online: bool,
+    pub internet_by_default: bool,
     /// These are the operator's secrets. A run gets each one whose host it may reach.
     pub secrets: Vec<Secret>,
     /// Scrubbing removes whatever matches one of these from a run's output.
-    // RENAME: scrub_patterns
-    pub patterns: Vec<Regex>,
+    pub scrub_patterns: Vec<Regex>,
     /// No share may contain one of these host paths, or lie inside one.
-    // RENAME: unshareable_paths
-    pub guarded: Vec<PathBuf>,
+    pub unshareable_paths: Vec<PathBuf>,
 }
 
 impl Constraints {
@@ -50,7 +47,7 @@ impl Constraints {
         let in_ceilings = |error: InvalidRequest| error.prefixed("in `ceilings`");
         Limits::new(ceilings.timeout, &ceilings.limits).map_err(in_ceilings)?;
         ceilings.compile.check_ranges().map_err(in_ceilings)?;
-        ceilings.policy = ceilings.policy.expanded();
+        ceilings.policy = ceilings.policy.with_level_expanded();
         let policy_ceiling = PolicyCeiling::new(ceilings.policy.clone(), is_local).map_err(in_ceilings)?;
         let constraints = Constraints { defaults, ceilings, policy_ceiling, ..Constraints::default() };
 
@@ -68,7 +65,7 @@ impl Constraints {
         let reachable = self.secrets.iter().filter(|secret| secret.is_reachable(&policy.network.allow));
         policy.network.secrets.extend(reachable.cloned());
         if policy.scrub {
-            policy.patterns.clone_from(&self.patterns);
+            policy.scrub_patterns.clone_from(&self.scrub_patterns);
         }
         Ok((limits, policy))
     }
@@ -85,8 +82,12 @@ impl Constraints {
     /// Fills in a timeout and a memory limit where the request has none, such as the ones that a benchmark prescribes.
     ///
     /// The caller did not ask for these values, so they are lowered to the ceilings and not refused.
-    // RENAME: with_fallback_limits
-    pub fn suggest(&self, mut requested: RunOptions, timeout: f64, memory_mib: u32) -> RunOptions {
+    pub fn with_fallback_limits(
+        &self,
+        mut requested: RunOptions,
+        timeout: f64,
+        memory_mib: u32,
+    ) -> RunOptions {
         let timeout = timeout.min(self.ceilings.timeout.unwrap_or(timeout));
         let memory_mib = memory_mib.min(self.ceilings.limits.memory_mib.unwrap_or(memory_mib));
         requested.timeout.get_or_insert(timeout);
@@ -100,13 +101,12 @@ impl Constraints {
     }
 
     /// Returns the host directories that shares may come from.
-    // RENAME: share_roots
-    pub fn roots(&self) -> impl Iterator<Item = &PathBuf> {
+    pub fn share_roots(&self) -> impl Iterator<Item = &PathBuf> {
         self.policy_ceiling.resolved.shares.iter().map(|root| &root.host)
     }
 
     /// Says whether a request could allow these hosts or, for `None`, any host at all.
-    pub fn could_allow(&self, hosts: Option<&Rule>) -> bool {
+    pub fn could_allow(&self, hosts: Option<&EgressRule>) -> bool {
         self.policy_ceiling.could_allow(hosts)
     }
 }
@@ -152,7 +152,7 @@ mod tests {
             ask(tighter).unwrap();
             let error = ask(wider).unwrap_err();
             assert!(
-                error.code == InvalidRequest::CEILING
+                error.code == InvalidRequest::CEILING_EXCEEDED
                     && error.message.contains(&format!("`ceilings.{field}`")),
                 "{error}"
             );
@@ -213,7 +213,7 @@ mod tests {
                 .unwrap()
                 .apply(options(requested))
         };
-        assert_eq!(local("").unwrap().1.network.opened.len(), 1);
+        assert_eq!(local("").unwrap().1.network.operator_allow.len(), 1);
         local("policy.network.allow = []").unwrap_err();
         local("policy.filesystem.read_only = ['/srv']").unwrap_err();
     }

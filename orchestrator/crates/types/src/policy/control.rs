@@ -1,6 +1,6 @@
 //! The controls that a policy can ask a backend to enforce.
 
-use flashpan_protocol::Access;
+use flashpan_protocol::ShareAccess;
 
 use super::request::Syscalls;
 use super::resolved::Policy;
@@ -9,17 +9,13 @@ use super::resolved::Policy;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Control {
     /// Network traffic goes through the egress proxy.
-    // RENAME: EgressProxy
-    Proxy,
+    EgressProxy,
     ReadOnlyShares,
-    // RENAME: BlockedPaths
-    Blocked,
+    BlockedPaths,
     ReadOnlyRoot,
-    // RENAME: CommandAllowlist
-    Commands,
+    CommandAllowlist,
     NoSpawn,
-    // RENAME: StrictSyscalls
-    StrictFilter,
+    StrictSyscalls,
     Trace,
 }
 
@@ -27,13 +23,13 @@ impl Control {
     /// Returns the control's name in a result's `enforced` list, and then the policy field that asks for it.
     pub fn names(self) -> (&'static str, &'static str) {
         match self {
-            Control::Proxy => ("egress_proxy", "network.allow"),
+            Control::EgressProxy => ("egress_proxy", "network.allow"),
             Control::ReadOnlyShares => ("read_only_shares", "filesystem.read_only"),
-            Control::Blocked => ("blocked_paths", "filesystem.blocked"),
+            Control::BlockedPaths => ("blocked_paths", "filesystem.blocked"),
             Control::ReadOnlyRoot => ("read_only_root", "filesystem.read_only_root"),
-            Control::Commands => ("command_allowlist", "commands.allow"),
+            Control::CommandAllowlist => ("command_allowlist", "commands.allow"),
             Control::NoSpawn => ("no_spawn", "spawn: false"),
-            Control::StrictFilter => ("seccomp_strict", "syscalls: strict"),
+            Control::StrictSyscalls => ("seccomp_strict", "syscalls: strict"),
             Control::Trace => ("trace", "trace"),
         }
     }
@@ -43,13 +39,13 @@ impl Policy {
     /// Returns the controls that this policy needs.
     pub fn controls(&self) -> impl Iterator<Item = Control> + use<> {
         [
-            (Control::Proxy, self.has_network()),
-            (Control::ReadOnlyShares, self.shares.iter().any(|share| share.access == Access::ReadOnly)),
-            (Control::Blocked, !self.blocked.is_empty()),
+            (Control::EgressProxy, self.has_network()),
+            (Control::ReadOnlyShares, self.shares.iter().any(|share| share.access == ShareAccess::ReadOnly)),
+            (Control::BlockedPaths, !self.blocked.is_empty()),
             (Control::ReadOnlyRoot, self.read_only_root),
-            (Control::Commands, self.commands.is_some()),
+            (Control::CommandAllowlist, self.commands.is_some()),
             (Control::NoSpawn, !self.spawn),
-            (Control::StrictFilter, self.syscalls == Syscalls::Strict),
+            (Control::StrictSyscalls, self.syscalls == Syscalls::Strict),
             (Control::Trace, self.trace),
         ]
         .into_iter()

@@ -8,23 +8,21 @@ use std::str::FromStr;
 use ipnet::IpNet;
 use serde::{Serialize, Serializer};
 
-use super::address::{self, Closed};
+use super::address::{self, ClosedRange};
 use super::error::{InvalidRequest, quote};
 
 const EVERY_PORT: RangeInclusive<u16> = 1..=u16::MAX;
 
 /// An `EgressRule` matches some hosts on a range of ports. It is written like `*.example.com:443` or `10.0.0.0/8`.
 #[derive(Debug, Clone, PartialEq, Eq)]
-// RENAME: EgressRule
-pub struct Rule {
-    pub host: Host,
+pub struct EgressRule {
+    pub host: HostPattern,
     ports: RangeInclusive<u16>,
 }
 
 /// A `HostPattern` is the part of an [`EgressRule`] that matches names or addresses.
 #[derive(Debug, Clone, PartialEq, Eq)]
-// RENAME: HostPattern
-pub enum Host {
+pub enum HostPattern {
     /// `*` matches any name or address that is on the public internet.
     Public,
     /// This matches one normalised name.
@@ -37,8 +35,7 @@ pub enum Host {
 
 /// Returns a host name in the spelling that rules compare: lower case, with no final dot. Returns `None` if it is no
 /// name.
-// RENAME: normalize_host_name
-pub fn plain_name(text: &str) -> Option<String> {
+pub fn normalize_host_name(text: &str) -> Option<String> {
     let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
     let is_label = |label: &str| {
         (1..=63).contains(&label.len())
@@ -50,33 +47,30 @@ pub fn plain_name(text: &str) -> Option<String> {
     (name.len() <= 253 && name.split('.').all(is_label) && !ends_in_number).then_some(name)
 }
 
-impl Rule {
+impl EgressRule {
     /// This is the rule `*`, which matches every public host on every port.
-    pub const PUBLIC: Rule = Rule { host: Host::Public, ports: EVERY_PORT };
+    pub const PUBLIC: EgressRule = EgressRule { host: HostPattern::Public, ports: EVERY_PORT };
 
     /// Says whether the rule matches `port`. Every rule matches `None`, which stands for any port.
-    // RENAME: matches_port
-    pub fn has_port(&self, port: Option<u16>) -> bool {
+    pub fn matches_port(&self, port: Option<u16>) -> bool {
         port.is_none_or(|port| self.ports.contains(&port))
     }
 
     /// Says whether the rule matches a normalised host name.
-    // RENAME: matches_name
-    pub fn has_name(&self, name: &str) -> bool {
+    pub fn matches_name(&self, name: &str) -> bool {
         match &self.host {
-            Host::Public => true,
-            Host::Name(own) => own == name,
-            Host::Suffix(suffix) => name.ends_with(suffix),
-            Host::Net(_) => false,
+            HostPattern::Public => true,
+            HostPattern::Name(own) => own == name,
+            HostPattern::Suffix(suffix) => name.ends_with(suffix),
+            HostPattern::Net(_) => false,
         }
     }
 
     /// Says whether the rule matches `address`, without regard to closed ranges.
-    // RENAME: matches_address
-    pub fn has_address(&self, address: IpAddr) -> bool {
+    pub fn matches_address(&self, address: IpAddr) -> bool {
         match &self.host {
-            Host::Net(net) => net.contains(&address::unwrap_ipv4(address)),
-            host => *host == Host::Public,
+            HostPattern::Net(net) => net.contains(&address::unwrap_ipv4(address)),
+            host => *host == HostPattern::Public,
         }
     }
 
@@ -84,64 +78,69 @@ impl Rule {
     ///
     /// A rule that is wider than the closed range does not: whoever lists `0.0.0.0/0` does not mean the metadata
     /// service.
-    pub fn opens(&self, address: IpAddr, closed: Closed) -> bool {
-        matches!(&self.host, Host::Net(net) if closed.range.contains(net)) && self.has_address(address)
+    pub fn opens(&self, address: IpAddr, closed: ClosedRange) -> bool {
+        matches!(&self.host, HostPattern::Net(net) if closed.range.contains(net))
+            && self.matches_address(address)
     }
 
     /// Returns the rule for what both rules allow, if the hosts of one are among the other's and their ports overlap.
-    pub(super) fn intersection(&self, other: &Rule) -> Option<Rule> {
+    pub(super) fn intersection(&self, other: &EgressRule) -> Option<EgressRule> {
         let ports = *self.ports.start().max(other.ports.start())..=*self.ports.end().min(other.ports.end());
         if ports.is_empty() {
             return None;
         }
-        let candidates = [self, other].map(|rule| Rule { host: rule.host.clone(), ports: ports.clone() });
+        let candidates =
+            [self, other].map(|rule| EgressRule { host: rule.host.clone(), ports: ports.clone() });
         candidates.into_iter().find(|rule| self.covers(rule) && other.covers(rule))
     }
 
     /// Says whether this rule allows everything that `other` allows.
-    pub fn covers(&self, other: &Rule) -> bool {
+    pub fn covers(&self, other: &EgressRule) -> bool {
         let covers_hosts = match (&self.host, &other.host) {
-            (Host::Net(own), Host::Net(net)) => {
+            (HostPattern::Net(own), HostPattern::Net(net)) => {
                 own.contains(net)
                     && address::closed_range_containing(*net).is_none_or(|closed| closed.range.contains(own))
             }
-            (own, Host::Net(net)) => *own == Host::Public && address::closed_range_containing(*net).is_none(),
-            (own, Host::Public) => *own == Host::Public,
-            (_, Host::Name(name) | Host::Suffix(name)) => self.has_name(name),
+            (own, HostPattern::Net(net)) => {
+                *own == HostPattern::Public && address::closed_range_containing(*net).is_none()
+            }
+            (own, HostPattern::Public) => *own == HostPattern::Public,
+            (_, HostPattern::Name(name) | HostPattern::Suffix(name)) => self.matches_name(name),
         };
         covers_hosts && self.ports.contains(other.ports.start()) && self.ports.contains(other.ports.end())
     }
 }
 
-fn parse_host(text: &str) -> Option<Host> {
+fn parse_host(text: &str) -> Option<HostPattern> {
     let net = text.parse::<IpNet>().ok().map(|net| net.trunc());
     let net = net.or_else(|| text.parse().ok().map(address::unwrap_ipv4).map(IpNet::from));
     Some(match (net, text.strip_prefix("*.")) {
-        _ if text == "*" => Host::Public,
-        (Some(net), _) => Host::Net(net),
-        (None, Some(suffix)) => Host::Suffix(format!(".{}", plain_name(suffix)?)),
-        (None, None) => Host::Name(plain_name(text)?),
+        _ if text == "*" => HostPattern::Public,
+        (Some(net), _) => HostPattern::Net(net),
+        (None, Some(suffix)) => HostPattern::Suffix(format!(".{}", normalize_host_name(suffix)?)),
+        (None, None) => HostPattern::Name(normalize_host_name(text)?),
     })
 }
 
-fn parse_rule(text: &str) -> Option<Rule> {
+fn parse_rule(text: &str) -> Option<EgressRule> {
     let parse_bracketed_host = |host: &str| {
         parse_host(host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host))
     };
     if let Some(host) = parse_bracketed_host(text) {
-        return Some(Rule { host, ports: EVERY_PORT });
+        return Some(EgressRule { host, ports: EVERY_PORT });
     }
     let (host, ports) =
         text.rsplit_once(':').filter(|(host, _)| !host.contains(':') || host.starts_with('['))?;
     let (first, last) = ports.split_once('-').unwrap_or((ports, ports));
     let ports = first.parse().ok()?..=last.parse().ok()?;
-    (*ports.start() > 0 && !ports.is_empty()).then_some(Rule { host: parse_bracketed_host(host)?, ports })
+    (*ports.start() > 0 && !ports.is_empty())
+        .then_some(EgressRule { host: parse_bracketed_host(host)?, ports })
 }
 
-impl FromStr for Rule {
+impl FromStr for EgressRule {
     type Err = InvalidRequest;
 
-    fn from_str(text: &str) -> Result<Rule, InvalidRequest> {
+    fn from_str(text: &str) -> Result<EgressRule, InvalidRequest> {
         parse_rule(text).ok_or_else(|| {
             InvalidRequest::policy(format!(
                 "{} is no host; write an ASCII name, `*.suffix`, an address or a CIDR, with no scheme or path, and \
@@ -152,14 +151,14 @@ impl FromStr for Rule {
     }
 }
 
-impl fmt::Display for Rule {
+impl fmt::Display for EgressRule {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let host = match &self.host {
-            Host::Public => "*".into(),
-            Host::Name(name) => name.clone(),
-            Host::Suffix(suffix) => format!("*{suffix}"),
-            Host::Net(net) if net.prefix_len() == net.max_prefix_len() => net.addr().to_string(),
-            Host::Net(net) => net.to_string(),
+            HostPattern::Public => "*".into(),
+            HostPattern::Name(name) => name.clone(),
+            HostPattern::Suffix(suffix) => format!("*{suffix}"),
+            HostPattern::Net(net) if net.prefix_len() == net.max_prefix_len() => net.addr().to_string(),
+            HostPattern::Net(net) => net.to_string(),
         };
         if self.ports == EVERY_PORT {
             return out.write_str(&host);
@@ -171,7 +170,7 @@ impl fmt::Display for Rule {
     }
 }
 
-impl Serialize for Rule {
+impl Serialize for EgressRule {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(self)
     }
@@ -181,7 +180,7 @@ impl Serialize for Rule {
 mod tests {
     use super::*;
 
-    fn rule(text: &str) -> Rule {
+    fn rule(text: &str) -> EgressRule {
         text.parse().unwrap()
     }
 
@@ -200,14 +199,14 @@ mod tests {
         let texts = ",https://a.test,a.test/x,a.test:0,a.test:9-1,a.test:65536,*a.test,a.*.test,*.,a..test,a b,é.test,\
             2130706433,0x7f.1,127.1,10.0.0.0/33,fd00::/8:80";
         for text in texts.split(',') {
-            assert_eq!(text.parse::<Rule>().unwrap_err().code, "invalid_policy", "{text}");
+            assert_eq!(text.parse::<EgressRule>().unwrap_err().code, "invalid_policy", "{text}");
         }
     }
 
     #[test]
     fn a_suffix_matches_whole_labels_below_it() {
         let matches = ["x.a.test", "y.x.a.test", "a.test", "xa.test", "a.test.x"]
-            .map(|name| rule("*.a.test").has_name(name));
+            .map(|name| rule("*.a.test").matches_name(name));
         assert_eq!(matches, [true, true, false, false, false]);
     }
 
@@ -232,7 +231,7 @@ mod tests {
     fn only_a_listing_within_a_closed_range_opens_it() {
         let opens = |listed: &str, address: &str, is_own| {
             let address = address.parse().unwrap();
-            rule(listed).opens(address, address::closed(address, is_own).unwrap())
+            rule(listed).opens(address, address::closed_range_of(address, is_own).unwrap())
         };
         assert!(opens("10.0.0.0/8", "10.0.0.5", false) && opens("10.0.0.0/24", "::ffff:10.0.0.5", false));
         assert!(opens("169.254.169.254", "169.254.169.254", false) && opens("10.0.0.5", "10.0.0.5", true));

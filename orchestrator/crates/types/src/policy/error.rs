@@ -16,8 +16,7 @@ pub struct InvalidRequest {
 
 impl InvalidRequest {
     /// This is the code of a request that is well formed, but asks for more than the operator allows.
-    // RENAME: CEILING_EXCEEDED
-    pub const CEILING: &str = "ceiling_exceeded";
+    pub const CEILING_EXCEEDED: &str = "ceiling_exceeded";
 
     /// Returns an error with the given code and message.
     pub fn new(code: &'static str, message: impl Into<String>) -> InvalidRequest {
@@ -32,7 +31,7 @@ impl InvalidRequest {
     /// Returns the error for `what` being above the ceiling on `field`.
     pub(super) fn above_ceiling(what: impl Display, field: &str, advice: impl Display) -> InvalidRequest {
         let message = format!("{what} exceeds the ceiling `ceilings.{field}`; {advice}");
-        InvalidRequest::new(InvalidRequest::CEILING, message)
+        InvalidRequest::new(InvalidRequest::CEILING_EXCEEDED, message)
     }
 
     /// Returns the same error with `location`, such as "line 3", and a colon before its message.

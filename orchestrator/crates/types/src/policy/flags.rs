@@ -33,8 +33,7 @@ const SCRIPT_EXTENSIONS: [&str; 14] =
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[schema(as = Flag)]
-// RENAME: FileFlag
-pub enum Flag {
+pub enum FileFlag {
     Executable,
     Script,
     EncodedExecutable,
@@ -42,19 +41,19 @@ pub enum Flag {
 }
 
 /// Returns the flags that a file earns by its content or by its extension.
-pub fn of_file(path: &str, content: &[u8]) -> Vec<Flag> {
+pub fn of_file(path: &str, content: &[u8]) -> Vec<FileFlag> {
     let mut flags = of_content(content);
     let extension = path.rsplit_once('.').map(|(_, extension)| extension.to_ascii_lowercase());
     if extension.is_some_and(|extension| SCRIPT_EXTENSIONS.contains(&extension.as_str()))
-        && !flags.contains(&Flag::Script)
+        && !flags.contains(&FileFlag::Script)
     {
-        flags.insert(0, Flag::Script);
+        flags.insert(0, FileFlag::Script);
     }
     flags
 }
 
 /// Returns the flags that a file's content earns, whatever its name.
-pub(super) fn of_content(content: &[u8]) -> Vec<Flag> {
+pub(super) fn of_content(content: &[u8]) -> Vec<FileFlag> {
     let flags = program_kind(content).into_iter().collect();
     let mut search = EncodedSearch { flags, gzip_streams_left: MAX_GZIP_STREAMS };
     search.search(content, MAX_NESTED_ENCODINGS);
@@ -63,11 +62,11 @@ pub(super) fn of_content(content: &[u8]) -> Vec<Flag> {
 }
 
 /// Says whether bytes that start with `head` are an executable, a script, or neither.
-fn program_kind(head: &[u8]) -> Option<Flag> {
+fn program_kind(head: &[u8]) -> Option<FileFlag> {
     let is_windows =
         head.starts_with(b"MZ") && head.get(2..4).is_some_and(|size| size[1] <= 2) && head.len() >= 64;
     if is_windows || EXECUTABLE_MAGIC.iter().any(|magic| head.starts_with(magic) && head.len() >= 8) {
-        return Some(Flag::Executable);
+        return Some(FileFlag::Executable);
     }
     let interpreter = head
         .strip_prefix(b"\xef\xbb\xbf")
@@ -75,12 +74,12 @@ fn program_kind(head: &[u8]) -> Option<Flag> {
         .strip_prefix(b"#!")?
         .trim_ascii_start()
         .strip_prefix(b"/")?;
-    interpreter.get(..3)?.iter().all(u8::is_ascii_alphanumeric).then_some(Flag::Script)
+    interpreter.get(..3)?.iter().all(u8::is_ascii_alphanumeric).then_some(FileFlag::Script)
 }
 
 /// An `EncodedSearch` looks through one file for programs in gzip, base64 or hex.
 struct EncodedSearch {
-    flags: Vec<Flag>,
+    flags: Vec<FileFlag>,
     gzip_streams_left: u8,
 }
 
@@ -125,7 +124,8 @@ impl EncodedSearch {
     /// Flags `decoded` if it is a program, and searches it for further encodings.
     fn inspect(&mut self, decoded: &[u8], depth_left: u8) {
         if let Some(kind) = program_kind(decoded) {
-            let flag = if kind == Flag::Script { Flag::EncodedScript } else { Flag::EncodedExecutable };
+            let flag =
+                if kind == FileFlag::Script { FileFlag::EncodedScript } else { FileFlag::EncodedExecutable };
             if !self.flags.contains(&flag) {
                 self.flags.push(flag);
             }
@@ -163,9 +163,10 @@ mod tests {
 
     #[test]
     fn programs_are_found_plain_and_encoded() {
-        for (content, plain, encoded) in
-            [(ELF, Flag::Executable, Flag::EncodedExecutable), (SCRIPT, Flag::Script, Flag::EncodedScript)]
-        {
+        for (content, plain, encoded) in [
+            (ELF, FileFlag::Executable, FileFlag::EncodedExecutable),
+            (SCRIPT, FileFlag::Script, FileFlag::EncodedScript),
+        ] {
             assert_eq!(of_content(content), [plain]);
             for text in [
                 STANDARD.encode(content),
@@ -189,6 +190,6 @@ mod tests {
 
     #[test]
     fn a_scripts_name_is_enough() {
-        assert_eq!(of_file("out/Run.BAT", b"echo"), [Flag::Script]);
+        assert_eq!(of_file("out/Run.BAT", b"echo"), [FileFlag::Script]);
     }
 }

@@ -4,11 +4,11 @@
 
 use std::collections::BTreeSet;
 
-use flashpan_protocol::Access;
+use flashpan_protocol::ShareAccess;
 
 use super::compile::RequestedCompile;
 use super::constraints::Constraints;
-use super::egress_rule::Rule;
+use super::egress_rule::EgressRule;
 use super::error::InvalidRequest;
 use super::limits::RequestedLimits;
 use super::request::{Level, RequestedFilesystem, RequestedNetwork, RequestedPolicy, Syscalls};
@@ -33,17 +33,16 @@ macro_rules! combine_limits {
 
 impl Constraints {
     /// Returns the constraints for a key that has `key_ceilings`, on a server that has these constraints.
-    // RENAME: for_key
-    pub fn narrowed(&self, key_ceilings: &RunOptions) -> Result<Constraints, InvalidRequest> {
+    pub fn for_key(&self, key_ceilings: &RunOptions) -> Result<Constraints, InvalidRequest> {
         let is_local = false;
         let key = Constraints::new(RunOptions::default(), key_ceilings.clone(), is_local)?;
         let mut merged = Constraints::new(RunOptions::default(), merge_ceilings(self, &key), is_local)?;
         merged.defaults = lower_defaults(&self.defaults, &merged)?;
-        merged.policy_ceiling.server_roots = self.roots().cloned().collect();
-        merged.is_online = self.is_online;
+        merged.policy_ceiling.server_roots = self.share_roots().cloned().collect();
+        merged.internet_by_default = self.internet_by_default;
         merged.secrets.clone_from(&self.secrets);
-        merged.patterns.clone_from(&self.patterns);
-        merged.guarded.clone_from(&self.guarded);
+        merged.scrub_patterns.clone_from(&self.scrub_patterns);
+        merged.unshareable_paths.clone_from(&self.unshareable_paths);
         Ok(merged)
     }
 }
@@ -94,10 +93,16 @@ fn merge_filesystem(merged: &mut RequestedFilesystem, server: &Constraints, key:
     // A key that may read only some roots must not be able to read the others by asking to write them.
     let limits_writing = limits_reading || key_written.read_write.is_some();
 
-    let writable =
-        common_roots(server_roots, if limits_writing { key_roots } else { server_roots }, Access::ReadWrite);
-    let mut readable =
-        common_roots(server_roots, if limits_reading { key_roots } else { server_roots }, Access::ReadOnly);
+    let writable = common_roots(
+        server_roots,
+        if limits_writing { key_roots } else { server_roots },
+        ShareAccess::ReadWrite,
+    );
+    let mut readable = common_roots(
+        server_roots,
+        if limits_reading { key_roots } else { server_roots },
+        ShareAccess::ReadOnly,
+    );
     // Listing a root twice could exceed the limit on the length of a list.
     readable.retain(|root| !writable.contains(root));
     merged.read_write = Some(writable);
@@ -137,7 +142,7 @@ fn lower_default_policy(
     merged: &Constraints,
 ) -> Result<RequestedPolicy, InvalidRequest> {
     let ceiling = &merged.policy_ceiling;
-    let default_hosts = Policy::new(policy.clone().expanded())?.network.allow;
+    let default_hosts = Policy::new(policy.clone().with_level_expanded())?.network.allow;
     add_restrictions(&mut policy, &ceiling.resolved);
 
     let network = &mut policy.network;
@@ -154,10 +159,10 @@ fn lower_default_policy(
         Share::new(text, access).and_then(|mut share| ceiling.apply_to_share(&mut share)).is_ok()
     };
     if let Some(shares) = &mut policy.filesystem.read_only {
-        shares.retain(|text| is_permitted(text, Access::ReadOnly));
+        shares.retain(|text| is_permitted(text, ShareAccess::ReadOnly));
     }
     if let Some(shares) = &mut policy.filesystem.read_write {
-        shares.retain(|text| is_permitted(text, Access::ReadWrite));
+        shares.retain(|text| is_permitted(text, ShareAccess::ReadWrite));
     }
     Ok(policy)
 }
@@ -208,14 +213,14 @@ fn effective_compile_ceilings(ceilings: &RunOptions) -> RequestedCompile {
 }
 
 /// Returns the entries of a `network.allow` that allows only what both lists allow.
-fn common_hosts(one: &[Rule], other: &[Rule]) -> Vec<String> {
+fn common_hosts(one: &[EgressRule], other: &[EgressRule]) -> Vec<String> {
     let common = one.iter().flat_map(|rule| other.iter().filter_map(|other| rule.intersection(other)));
     let distinct: BTreeSet<_> = common.map(|rule| rule.to_string()).collect();
     distinct.into_iter().collect()
 }
 
 /// Returns the roots below which both lists permit `access`. Where one root lies below another, that is the inner one.
-fn common_roots(server_roots: &[Share], key_roots: &[Share], access: Access) -> Vec<String> {
+fn common_roots(server_roots: &[Share], key_roots: &[Share], access: ShareAccess) -> Vec<String> {
     let mut common = BTreeSet::new();
     for server_root in server_roots.iter().filter(|root| root.permits(access)) {
         for key_root in key_roots.iter().filter(|root| root.permits(access)) {

@@ -60,7 +60,7 @@ pub(super) fn program_limits(
         output_bytes: limit!(output_bytes, built_in.output_bytes),
     };
     let mut limits = Limits::new(timeout, &granted)?;
-    limits.memory_ceiling = ceilings.limits.memory_mib;
+    limits.memory_ceiling_mib = ceilings.limits.memory_mib;
     // The default CPU time follows from the timeout and the CPUs, so it can be lowered only now.
     if let Some(ceiling) = ceilings.limits.cpu_time {
         limits.cpu_time = limits.cpu_time.min(Duration::from_secs_f64(ceiling));
@@ -101,5 +101,5 @@ pub(super) fn compiler_limits(
         output_bytes: None,
     };
     let limits = Limits::new(timeout.or(Some(compile::DEFAULT_TIMEOUT_SECONDS)), &granted)?;
-    Ok(Limits { memory_ceiling, ..limits })
+    Ok(Limits { memory_ceiling_mib: memory_ceiling, ..limits })
 }

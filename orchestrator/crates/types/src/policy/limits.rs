@@ -19,8 +19,7 @@ const MAX_TIMEOUT_SECONDS: f64 = 3600.0;
 /// These are the timeouts, in seconds, that any server accepts.
 pub(super) const TIMEOUT_RANGE: RangeInclusive<f64> = 0.001..=MAX_TIMEOUT_SECONDS;
 /// These are the memory limits, in MiB, that any server accepts.
-// RENAME: MEMORY_RANGE_MIB
-pub const MEMORY_RANGE: RangeInclusive<u32> = 16..=16384;
+pub const MEMORY_RANGE_MIB: RangeInclusive<u32> = 16..=16384;
 
 /// These are the limits that a caller asks for. Each may be left out.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, clap::Args, utoipa::ToSchema)]
@@ -63,16 +62,14 @@ pub struct Limits {
     pub timeout: Duration,
     pub cpu_time: Duration,
     /// Up to this much time spent waiting for a CPU does not count towards the timeout.
-    // RENAME: cpu_wait_allowance
-    pub excused: Duration,
+    pub cpu_wait_allowance: Duration,
     pub cpus: f64,
     /// The caller named `cpus`, so a backend that cannot enforce it must refuse the run.
     pub cpus_requested: bool,
     /// If this is `None`, the image's default applies.
     pub memory_mib: Option<u32>,
     /// If `memory_mib` is left to the image, the image's default is lowered to this many MiB.
-    // RENAME: memory_ceiling_mib
-    pub memory_ceiling: Option<u32>,
+    pub memory_ceiling_mib: Option<u32>,
     pub disk_mib: u32,
     pub processes: u32,
     pub stack_mib: u32,
@@ -83,37 +80,36 @@ impl Limits {
     /// Checks each value against its range, and fills in the built-in defaults. The operator's ceilings are not
     /// applied.
     pub fn new(timeout: Option<f64>, requested: &RequestedLimits) -> Result<Limits, InvalidRequest> {
-        let timeout = within("timeout", timeout, TIMEOUT_RANGE)?.unwrap_or(30.0);
-        let cpus = within("limits.cpus", requested.cpus, 0.05..=MAX_CPUS)?.unwrap_or(1.0);
-        let cpu_time = within("limits.cpu_time", requested.cpu_time, 0.001..=MAX_TIMEOUT_SECONDS * MAX_CPUS)?;
+        let timeout = check_range("timeout", timeout, TIMEOUT_RANGE)?.unwrap_or(30.0);
+        let cpus = check_range("limits.cpus", requested.cpus, 0.05..=MAX_CPUS)?.unwrap_or(1.0);
+        let cpu_time =
+            check_range("limits.cpu_time", requested.cpu_time, 0.001..=MAX_TIMEOUT_SECONDS * MAX_CPUS)?;
         Ok(Limits {
             timeout: Duration::from_secs_f64(timeout),
             cpu_time: Duration::from_secs_f64(cpu_time.unwrap_or(timeout * cpus)),
-            excused: Duration::ZERO,
+            cpu_wait_allowance: Duration::ZERO,
             cpus,
             cpus_requested: requested.cpus.is_some(),
-            memory_mib: within("limits.memory_mib", requested.memory_mib, MEMORY_RANGE)?,
-            memory_ceiling: None,
-            disk_mib: within("limits.disk_mib", requested.disk_mib, 1..=16384)?.unwrap_or(1024),
-            processes: within("limits.processes", requested.processes, 1..=4096)?.unwrap_or(128),
-            stack_mib: within("limits.stack_mib", requested.stack_mib, 1..=4096)?
+            memory_mib: check_range("limits.memory_mib", requested.memory_mib, MEMORY_RANGE_MIB)?,
+            memory_ceiling_mib: None,
+            disk_mib: check_range("limits.disk_mib", requested.disk_mib, 1..=16384)?.unwrap_or(1024),
+            processes: check_range("limits.processes", requested.processes, 1..=4096)?.unwrap_or(128),
+            stack_mib: check_range("limits.stack_mib", requested.stack_mib, 1..=4096)?
                 .unwrap_or(DEFAULT_STACK_MIB),
-            output_bytes: within("limits.output_bytes", requested.output_bytes, 0..=64 << 20)?
+            output_bytes: check_range("limits.output_bytes", requested.output_bytes, 0..=64 << 20)?
                 .unwrap_or(16 << 20),
         })
     }
 
     /// Lowers the default memory limit, which is the image's, to the ceiling if it exceeds that.
-    // RENAME: cap_default_memory
-    pub fn hold_default(&mut self, image_mib: u32) {
-        self.memory_mib = self.memory_mib.or(self.memory_ceiling.filter(|ceiling| *ceiling < image_mib));
+    pub fn cap_default_memory(&mut self, image_mib: u32) {
+        self.memory_mib = self.memory_mib.or(self.memory_ceiling_mib.filter(|ceiling| *ceiling < image_mib));
     }
 
     /// Stops time spent waiting for a CPU from counting towards the timeout, up to a bound, so that a verdict does not
     /// depend on what else the host is doing.
-    // RENAME: allow_cpu_wait
-    pub fn excuse_waiting(&mut self) {
-        self.excused = (self.timeout * 8).min(Duration::from_secs(300));
+    pub fn allow_cpu_wait(&mut self) {
+        self.cpu_wait_allowance = (self.timeout * 8).min(Duration::from_secs(300));
     }
 
     /// Returns the disk limit in bytes.
@@ -141,8 +137,11 @@ impl Default for Limits {
 }
 
 /// Returns `value` unchanged if it is absent or in `range`, and otherwise an error that names the field and the range.
-// RENAME: check_range
-pub fn within<T>(name: &str, value: Option<T>, range: RangeInclusive<T>) -> Result<Option<T>, InvalidRequest>
+pub fn check_range<T>(
+    name: &str,
+    value: Option<T>,
+    range: RangeInclusive<T>,
+) -> Result<Option<T>, InvalidRequest>
 where
     T: PartialOrd + Debug + Display,
 {

@@ -39,20 +39,20 @@ pub use self::compile::RequestedCompile;
 pub use self::constraints::Constraints;
 pub use self::control::Control;
 pub use self::denial::Denial;
-pub use self::egress_rule::{Host, Rule, plain_name};
+pub use self::egress_rule::{EgressRule, HostPattern, normalize_host_name};
 pub use self::error::{InvalidRequest, quote};
-pub use self::flags::Flag;
+pub use self::flags::FileFlag;
 pub use self::limits::{
-    DEFAULT_MEMORY_MIB, DEFAULT_STACK_MIB, Limits, MEMORY_RANGE, RequestedLimits, within,
+    DEFAULT_MEMORY_MIB, DEFAULT_STACK_MIB, Limits, MEMORY_RANGE_MIB, RequestedLimits, check_range,
 };
 pub use self::request::{
     Level, RequestedCommands, RequestedFilesystem, RequestedNetwork, RequestedPolicy, RequestedSecret,
     Syscalls, null_as_default,
 };
-pub use self::resolved::{Network, Policy};
+pub use self::resolved::{NetworkPolicy, Policy};
 pub use self::run_options::RunOptions;
-pub use self::run_spec::{Command, MAX_COLLECTED_BYTES, MAX_COLLECTED_FILES, RunSpec, check_command};
+pub use self::run_spec::{MAX_COLLECTED_BYTES, MAX_COLLECTED_FILES, ProgramCommand, RunSpec, check_command};
 pub use self::secret::Secret;
 pub use self::share::Share;
 pub use self::tier::Tier;
-pub use self::token_bucket::Rate;
+pub use self::token_bucket::TokenBucket;

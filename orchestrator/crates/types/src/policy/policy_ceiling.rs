@@ -3,11 +3,11 @@
 use std::fmt::Display;
 use std::path::PathBuf;
 
-use super::egress_rule::Rule;
+use super::egress_rule::EgressRule;
 use super::error::{InvalidRequest, quote};
 use super::limit_ceilings::apply_ceiling;
 use super::request::{Level, RequestedFilesystem, RequestedNetwork, RequestedPolicy, Syscalls};
-use super::resolved::{Network, Policy};
+use super::resolved::{NetworkPolicy, Policy};
 use super::share::Share;
 
 /// A `PolicyCeiling` is the most permissive policy that a caller can be granted.
@@ -43,7 +43,7 @@ impl PolicyCeiling {
         let mut policy = Policy::new(requested.clone())?;
         policy.blocked.extend(self.resolved.blocked.iter().cloned());
         policy.blocked_on_host.clone_from(&self.resolved.blocked);
-        policy.counts_on_wall |= self.resolved.counts_on_wall;
+        policy.requires_isolation |= self.resolved.requires_isolation;
         policy.check_consistency()?;
         self.check_restrictions(&policy)?;
         self.check_commands(&policy)?;
@@ -59,7 +59,7 @@ impl PolicyCeiling {
     fn fill_in(&self, requested: RequestedPolicy, mut defaults: RequestedPolicy) -> RequestedPolicy {
         match requested.level {
             // The default level counts only if the caller names none.
-            None => defaults = defaults.expanded(),
+            None => defaults = defaults.with_level_expanded(),
             // This level's traffic limits are not in its preset, so that a ceiling lowers them and does not refuse
             // them. The defaults' limits would therefore override them.
             Some(Level::Light) => defaults.network = RequestedNetwork::default(),
@@ -74,7 +74,7 @@ impl PolicyCeiling {
             },
             ..self.written.clone()
         };
-        requested.expanded().over(defaults).over(imposed)
+        requested.with_level_expanded().with_fallback(defaults).with_fallback(imposed)
     }
 
     /// Refuses a policy that switches off a restriction that the ceiling imposes.
@@ -105,7 +105,7 @@ impl PolicyCeiling {
     }
 
     /// Says whether a request could allow these hosts or, for `None`, any host at all.
-    pub fn could_allow(&self, hosts: Option<&Rule>) -> bool {
+    pub fn could_allow(&self, hosts: Option<&EgressRule>) -> bool {
         let listed = &self.resolved.network.allow;
         self.permits_any_host() || listed.iter().any(|rule| hosts.is_none_or(|hosts| rule.covers(hosts)))
     }
@@ -115,26 +115,34 @@ impl PolicyCeiling {
     }
 
     /// Refuses hosts that the ceiling does not permit, and records in `network` which hosts it does permit.
-    fn apply_to_hosts(&self, network: &mut Network, level: Option<Level>) -> Result<(), InvalidRequest> {
+    fn apply_to_hosts(
+        &self,
+        network: &mut NetworkPolicy,
+        level: Option<Level>,
+    ) -> Result<(), InvalidRequest> {
         let listed = &self.resolved.network.allow;
-        network.opened = if self.permits_any_host() { network.allow.clone() } else { listed.clone() };
-        let is_permitted = |rule: &Rule| network.opened.iter().any(|permitted| permitted.covers(rule));
+        network.operator_allow = if self.permits_any_host() { network.allow.clone() } else { listed.clone() };
+        let is_permitted =
+            |rule: &EgressRule| network.operator_allow.iter().any(|permitted| permitted.covers(rule));
         let Some(rule) = network.allow.iter().find(|rule| !is_permitted(rule)) else { return Ok(()) };
 
-        let what = if level == Some(Level::Light) && *rule == Rule::PUBLIC {
+        let what = if level == Some(Level::Light) && *rule == EgressRule::PUBLIC {
             "level light, which allows all public hosts,".into()
         } else {
             format!("the host {rule}")
         };
-        let or_flag =
-            if Rule::PUBLIC.covers(rule) { ", or start the server with `--allow-internet`" } else { "" };
+        let or_flag = if EgressRule::PUBLIC.covers(rule) {
+            ", or start the server with `--allow-internet`"
+        } else {
+            ""
+        };
         let advice = format!("{}. The operator can list it there{or_flag}", describe_list(listed));
         Err(InvalidRequest::above_ceiling(what, "policy.network.allow", advice))
     }
 
     fn apply_to_traffic_limits(
         &self,
-        network: &mut Network,
+        network: &mut NetworkPolicy,
         requested: &RequestedNetwork,
     ) -> Result<(), InvalidRequest> {
         // On a server, or under a level, a limit that the ceiling leaves out cannot be raised above its default.
@@ -171,7 +179,7 @@ impl PolicyCeiling {
             );
             return Err(InvalidRequest::above_ceiling(
                 what,
-                &format!("policy.{}", Share::field(access)),
+                &format!("policy.{}", Share::policy_field(access)),
                 advice,
             ));
         };

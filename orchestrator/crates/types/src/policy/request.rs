@@ -146,15 +146,13 @@ impl Level {
 
 impl RequestedPolicy {
     /// Returns the policy with its level's preset in the fields that it leaves out.
-    // RENAME: with_level_expanded
-    pub fn expanded(self) -> RequestedPolicy {
+    pub fn with_level_expanded(self) -> RequestedPolicy {
         let preset = self.level.map(Level::preset).unwrap_or_default();
-        self.over(preset)
+        self.with_fallback(preset)
     }
 
     /// Returns the policy with the values of `fallback` in the fields that it leaves out.
-    // RENAME: with_fallback
-    pub fn over(self, fallback: RequestedPolicy) -> RequestedPolicy {
+    pub fn with_fallback(self, fallback: RequestedPolicy) -> RequestedPolicy {
         let network = self.network;
         let filesystem = self.filesystem;
         RequestedPolicy {

@@ -1,12 +1,12 @@
 //! A policy that has been parsed, and in which every field has a value.
 
-use flashpan_protocol::{Access, GuestPath};
+use flashpan_protocol::{GuestPath, ShareAccess};
 use regex::bytes::Regex;
 use serde::Serialize;
 
-use super::egress_rule::Rule;
+use super::egress_rule::EgressRule;
 use super::error::{InvalidRequest, quote};
-use super::limits::within;
+use super::limits::check_range;
 use super::request::{Level, RequestedNetwork, RequestedPolicy, Syscalls};
 use super::secret::Secret;
 use super::share::{Share, guest_path};
@@ -19,7 +19,7 @@ const MAX_SECRETS: usize = 16;
 #[derive(Debug, Clone, Serialize)]
 pub struct Policy {
     pub level: Level,
-    pub network: Network,
+    pub network: NetworkPolicy,
     /// Only these programs may be started. `None` allows every program.
     pub commands: Option<Vec<String>>,
     /// The program may start new processes.
@@ -38,27 +38,24 @@ pub struct Policy {
     pub validate: bool,
     /// Scrubbing removes whatever matches one of these.
     #[serde(skip)]
-    // RENAME: scrub_patterns
-    pub patterns: Vec<Regex>,
+    pub scrub_patterns: Vec<Regex>,
     /// These are the operator's blocked paths. They are blocked as host paths too, wherever a share puts them.
     #[serde(skip)]
     pub blocked_on_host: Vec<GuestPath>,
     /// A level or a list of hosts was named. Either relies on the rest of the network being closed, so a tier that
     /// isolates nothing must refuse the run.
     #[serde(skip)]
-    // RENAME: requires_isolation
-    pub counts_on_wall: bool,
+    pub requires_isolation: bool,
 }
 
 /// A `NetworkPolicy` says which hosts a sandbox may reach through the egress proxy, and how much traffic it may cause.
 #[derive(Debug, Clone, Serialize)]
-// RENAME: NetworkPolicy
-pub struct Network {
+pub struct NetworkPolicy {
     /// If this is empty, the sandbox has no network.
-    pub allow: Vec<Rule>,
+    pub allow: Vec<EgressRule>,
     /// These addresses are left out of `*`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub deny: Vec<Rule>,
+    pub deny: Vec<EgressRule>,
     pub max_connections: u32,
     pub max_bytes: u64,
     pub requests_per_minute: u32,
@@ -66,8 +63,7 @@ pub struct Network {
     pub secrets: Vec<Secret>,
     /// These are the hosts that the operator permits. Only a rule in this list can open an address that is not public.
     #[serde(skip)]
-    // RENAME: operator_allow
-    pub opened: Vec<Rule>,
+    pub operator_allow: Vec<EgressRule>,
 }
 
 impl Policy {
@@ -75,13 +71,13 @@ impl Policy {
     pub(super) fn new(requested: RequestedPolicy) -> Result<Policy, InvalidRequest> {
         let level = requested.level.unwrap_or_default();
         let filesystem = requested.filesystem;
-        let mut shares = parse_shares(filesystem.read_only, Access::ReadOnly)?;
-        shares.extend(parse_shares(filesystem.read_write, Access::ReadWrite)?);
+        let mut shares = parse_shares(filesystem.read_only, ShareAccess::ReadOnly)?;
+        shares.extend(parse_shares(filesystem.read_write, ShareAccess::ReadWrite)?);
         shares.sort_by(|one, other| one.guest.cmp(&other.guest));
         Ok(Policy {
             level,
-            counts_on_wall: requested.level.is_some() || requested.network.allow.is_some(),
-            network: Network::new(requested.network, level)?,
+            requires_isolation: requested.level.is_some() || requested.network.allow.is_some(),
+            network: NetworkPolicy::new(requested.network, level)?,
             commands: match requested.commands.allow {
                 None => None,
                 names => {
@@ -98,7 +94,7 @@ impl Policy {
             trace: requested.trace.unwrap_or(false),
             scrub: requested.scrub.unwrap_or(false),
             validate: requested.validate.unwrap_or(false),
-            patterns: Vec::new(),
+            scrub_patterns: Vec::new(),
             blocked_on_host: Vec::new(),
         })
     }
@@ -111,7 +107,9 @@ impl Policy {
                 quote(share.guest.as_str())
             )));
         }
-        if self.level == Level::Minimal && self.shares.iter().any(|share| share.access == Access::ReadWrite) {
+        if self.level == Level::Minimal
+            && self.shares.iter().any(|share| share.access == ShareAccess::ReadWrite)
+        {
             return Err(InvalidRequest::policy(
                 "level minimal has no writable shares; use level standard with `scrub` and `validate`",
             ));
@@ -139,7 +137,7 @@ impl Policy {
 
     /// Says whether `path` is a blocked path, or lies below one.
     pub fn blocks(&self, path: &GuestPath) -> bool {
-        self.blocked.iter().any(|blocked| path.below(blocked).is_some())
+        self.blocked.iter().any(|blocked| path.relative_to(blocked).is_some())
     }
 }
 
@@ -149,16 +147,16 @@ impl Default for Policy {
     }
 }
 
-impl Network {
-    fn new(requested: RequestedNetwork, level: Level) -> Result<Network, InvalidRequest> {
+impl NetworkPolicy {
+    fn new(requested: RequestedNetwork, level: Level) -> Result<NetworkPolicy, InvalidRequest> {
         let is_light = level == Level::Light;
-        Ok(Network {
+        Ok(NetworkPolicy {
             allow: parse_list("network.allow", requested.allow, MAX_LIST_ENTRIES, |text| text.parse())?,
-            max_connections: within("network.max_connections", requested.max_connections, 1..=4096)?
+            max_connections: check_range("network.max_connections", requested.max_connections, 1..=4096)?
                 .unwrap_or(if is_light { 16 } else { 64 }),
-            max_bytes: within("network.max_bytes", requested.max_bytes, 1..=1 << 40)?
+            max_bytes: check_range("network.max_bytes", requested.max_bytes, 1..=1 << 40)?
                 .unwrap_or(if is_light { 256 << 20 } else { 1 << 30 }),
-            requests_per_minute: within(
+            requests_per_minute: check_range(
                 "network.requests_per_minute",
                 requested.requests_per_minute,
                 1..=1_000_000,
@@ -168,7 +166,7 @@ impl Network {
                 Secret::new(secret, "")
             })?,
             deny: Vec::new(),
-            opened: Vec::new(),
+            operator_allow: Vec::new(),
         })
     }
 }
@@ -190,8 +188,8 @@ fn parse_list<S, T>(
     entries.iter().map(parse).collect()
 }
 
-fn parse_shares(entries: Option<Vec<String>>, access: Access) -> Result<Vec<Share>, InvalidRequest> {
-    parse_list(Share::field(access), entries, MAX_SHARES, |text| Share::new(text, access))
+fn parse_shares(entries: Option<Vec<String>>, access: ShareAccess) -> Result<Vec<Share>, InvalidRequest> {
+    parse_list(Share::policy_field(access), entries, MAX_SHARES, |text| Share::new(text, access))
 }
 
 fn parse_command(name: &str) -> Result<String, InvalidRequest> {

@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use flashpan_protocol::{CPU_COUNTS, WorkspacePath};
+use flashpan_protocol::{CPU_COUNT_VARIABLES, WorkspacePath};
 
 use super::compile::MIN_DEFAULT_MEMORY_MIB;
 use super::error::{InvalidRequest, quote};
 use super::limits::Limits;
 use super::resolved::Policy;
 use super::validate;
-use crate::language::{ClassPlaceholders, Language, Sizes};
+use crate::language::{ClassPlaceholders, Language, SandboxPlaceholders};
 
 /// A run returns at most this many of its workspace's files.
 pub const MAX_COLLECTED_FILES: usize = 1000;
@@ -34,8 +34,7 @@ pub struct RunSpec {
     /// These are the compiler's limits, if the program has yet to be compiled.
     pub compile: Option<Limits>,
     /// This is the path that the code is written to.
-    // RENAME: code_path
-    pub file: WorkspacePath,
+    pub code_path: WorkspacePath,
     classes: ClassPlaceholders,
     args: Vec<String>,
     env: BTreeMap<String, String>,
@@ -46,8 +45,7 @@ pub struct RunSpec {
 
 /// A `ProgramCommand` is the command line that starts a program or its compiler, with every placeholder filled in.
 #[derive(Debug, Default)]
-// RENAME: ProgramCommand
-pub struct Command {
+pub struct ProgramCommand {
     pub argv: Vec<String>,
     pub env: BTreeMap<String, String>,
     /// This program is started if `argv[0]` is not found.
@@ -64,7 +62,7 @@ impl RunSpec {
         limits: Limits,
         policy: Policy,
     ) -> Result<RunSpec, InvalidRequest> {
-        let classes = language.names(&code);
+        let classes = language.class_placeholders(&code);
         let file = parse_path("code", &classes.fill(&language.file))?;
         Ok(RunSpec {
             limits,
@@ -73,7 +71,7 @@ impl RunSpec {
             image: None,
             compile: None,
             files: BTreeMap::from([(file.clone(), code)]),
-            file,
+            code_path: file,
             classes,
             args: Vec::new(),
             env: BTreeMap::new(),
@@ -87,15 +85,14 @@ impl RunSpec {
     }
 
     /// Sets the memory limits that depend on the image's default, which is `image_mib`.
-    // RENAME: apply_image_memory
-    pub fn fit(&mut self, image_mib: u32) {
+    pub fn apply_image_memory(&mut self, image_mib: u32) {
         if let Some(limits) = &mut self.compile {
             if image_mib < MIN_DEFAULT_MEMORY_MIB {
                 limits.memory_mib.get_or_insert(MIN_DEFAULT_MEMORY_MIB);
             }
-            limits.hold_default(image_mib);
+            limits.cap_default_memory(image_mib);
         }
-        self.limits.hold_default(image_mib);
+        self.limits.cap_default_memory(image_mib);
     }
 
     /// Sets the program's arguments and environment variables, after checking them.
@@ -119,7 +116,7 @@ impl RunSpec {
         }
         for (text, content) in files {
             let path = parse_path("files", &text)?;
-            if path == self.file {
+            if path == self.code_path {
                 return Err(path_error("files", &text, "is where `code` is written; choose another name"));
             }
             if self.files.insert(path, content).is_some() {
@@ -134,8 +131,7 @@ impl RunSpec {
     }
 
     /// Adds glob patterns for the files to return after the run, after checking them.
-    // RENAME: with_collect_patterns
-    pub fn with_patterns(mut self, patterns: &[String]) -> Result<RunSpec, InvalidRequest> {
+    pub fn with_collect_patterns(mut self, patterns: &[String]) -> Result<RunSpec, InvalidRequest> {
         if patterns.len() > MAX_PATTERNS {
             let message = format!("`collect` has more than {MAX_PATTERNS} patterns; use wildcards");
             return Err(InvalidRequest::new("invalid_field", message));
@@ -151,8 +147,7 @@ impl RunSpec {
     }
 
     /// Refuses input that hides text or brings in a program. Does nothing unless the policy has `validate` set.
-    // RENAME: validate_input
-    pub fn validate(&self, stdin: &[u8]) -> Result<(), InvalidRequest> {
+    pub fn validate_input(&self, stdin: &[u8]) -> Result<(), InvalidRequest> {
         if !self.policy.validate {
             return Ok(());
         }
@@ -173,7 +168,7 @@ impl RunSpec {
     /// Returns a copy of the run with `text` after its code. Class placeholders in `text` are filled in.
     pub fn with_code_appended(&self, text: &str) -> RunSpec {
         let mut spec = self.clone();
-        spec.files.entry(self.file.clone()).or_default().extend(self.classes.fill(text).into_bytes());
+        spec.files.entry(self.code_path.clone()).or_default().extend(self.classes.fill(text).into_bytes());
         spec
     }
 
@@ -184,21 +179,20 @@ impl RunSpec {
     }
 
     /// Stops time spent waiting for a CPU from counting towards the program's and the compiler's timeouts.
-    // RENAME: allow_cpu_wait
-    pub fn excuse_waiting(&mut self) {
-        self.limits.excuse_waiting();
+    pub fn allow_cpu_wait(&mut self) {
+        self.limits.allow_cpu_wait();
         if let Some(limits) = &mut self.compile {
-            limits.excuse_waiting();
+            limits.allow_cpu_wait();
         }
     }
 
     /// Returns the program's source code.
     pub fn code(&self) -> &[u8] {
-        &self.files[&self.file]
+        &self.files[&self.code_path]
     }
 
     /// Returns the command that runs the program. The caller's variables override the language's.
-    pub fn run_command(&self, placeholders: &Sizes) -> Command {
+    pub fn run_command(&self, placeholders: &SandboxPlaceholders) -> ProgramCommand {
         let mut command = self.command(&self.language.run, placeholders);
         command.argv.extend_from_slice(&self.args);
         command.env.extend(self.env.clone());
@@ -209,16 +203,16 @@ impl RunSpec {
     /// Returns the command that compiles the program.
     ///
     /// The compiler is free of some restrictions, so it gets none of the caller's variables, which could steer it.
-    pub fn compile_command(&self, placeholders: &Sizes) -> Command {
+    pub fn compile_command(&self, placeholders: &SandboxPlaceholders) -> ProgramCommand {
         self.command(self.language.compile.as_deref().unwrap_or_default(), placeholders)
     }
 
-    fn command(&self, words: &[String], placeholders: &Sizes) -> Command {
+    fn command(&self, words: &[String], placeholders: &SandboxPlaceholders) -> ProgramCommand {
         let fill = |word: &String| placeholders.fill(self.classes.fill(word));
         let cpu_count_variables =
-            CPU_COUNTS.map(|name| (name.to_owned(), placeholders.cpus.ceil().to_string()));
+            CPU_COUNT_VARIABLES.map(|name| (name.to_owned(), placeholders.cpus.ceil().to_string()));
         let language_variables = self.language.env.iter().map(|(name, value)| (name.clone(), fill(value)));
-        Command {
+        ProgramCommand {
             argv: words.iter().map(fill).collect(),
             env: cpu_count_variables.into_iter().chain(language_variables).collect(),
             fallback: None,
@@ -232,8 +226,7 @@ impl RunSpec {
     }
 
     /// Returns the glob patterns for the files to return after the run.
-    // RENAME: collect_patterns
-    pub fn patterns(&self) -> &[String] {
+    pub fn collect_patterns(&self) -> &[String] {
         &self.collect_patterns
     }
 }

@@ -3,7 +3,7 @@
 use hyper::header::{HeaderName, HeaderValue};
 use serde::Serialize;
 
-use super::egress_rule::{Host, Rule};
+use super::egress_rule::{EgressRule, HostPattern};
 use super::error::{InvalidRequest, quote};
 use super::request::RequestedSecret;
 
@@ -16,7 +16,7 @@ const FRAMING_HEADERS: [&str; 5] = ["host", "content-length", "transfer-encoding
 /// A `Secret` is a header that is added to requests for one host. Neither `Debug` nor `Serialize` shows its value.
 #[derive(Debug, Clone, Serialize)]
 pub struct Secret {
-    pub host: Rule,
+    pub host: EgressRule,
     #[serde(serialize_with = "serialize_header_name")]
     pub header: HeaderName,
     #[serde(skip)]
@@ -38,11 +38,11 @@ impl Secret {
         let invalid = |problem: &str| {
             InvalidRequest::policy(format!("the secret for {} {problem}", quote(&requested.host)))
         };
-        let host: Rule = requested.host.parse()?;
+        let host: EgressRule = requested.host.parse()?;
         let is_one_host = match &host.host {
-            Host::Name(_) => true,
-            Host::Net(net) => net.prefix_len() == net.max_prefix_len(),
-            Host::Public | Host::Suffix(_) => false,
+            HostPattern::Name(_) => true,
+            HostPattern::Net(net) => net.prefix_len() == net.max_prefix_len(),
+            HostPattern::Public | HostPattern::Suffix(_) => false,
         };
         if !is_one_host {
             return Err(invalid("would go to many hosts; name one"));
@@ -71,16 +71,16 @@ impl Secret {
 
     /// Says whether the secret goes to this host and port. `host` is a normalised name, or an address.
     pub fn is_for(&self, host: &str, port: u16) -> bool {
-        self.host.has_port(Some(port))
-            && host.parse().map_or(self.host.has_name(host), |address| self.host.has_address(address))
+        self.host.matches_port(Some(port))
+            && host.parse().map_or(self.host.matches_name(host), |address| self.host.matches_address(address))
     }
 
     /// Says whether a program that may reach the hosts in `allow` could reach this secret's host.
-    pub fn is_reachable(&self, allow: &[Rule]) -> bool {
+    pub fn is_reachable(&self, allow: &[EgressRule]) -> bool {
         allow.iter().any(|rule| match &self.host.host {
-            Host::Name(name) => rule.has_name(name),
-            Host::Net(net) => rule.has_address(net.addr()),
-            Host::Public | Host::Suffix(_) => false,
+            HostPattern::Name(name) => rule.matches_name(name),
+            HostPattern::Net(net) => rule.matches_address(net.addr()),
+            HostPattern::Public | HostPattern::Suffix(_) => false,
         })
     }
 

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use flashpan_protocol::{Access, GuestPath, WorkspacePath};
+use flashpan_protocol::{GuestPath, ShareAccess, WorkspacePath};
 use serde::Serialize;
 
 use super::error::{InvalidRequest, quote};
@@ -15,7 +15,7 @@ const KERNEL_DIRS: [&str; 3] = ["/proc", "/sys", "/dev"];
 pub struct Share {
     pub host: PathBuf,
     pub guest: GuestPath,
-    pub access: Access,
+    pub access: ShareAccess,
     /// These are the server's root and then the key's, which `host` must stay below once its links are followed.
     #[serde(skip)]
     pub roots: Vec<PathBuf>,
@@ -33,14 +33,13 @@ pub(super) fn guest_path(field: &str, text: &str) -> Result<GuestPath, InvalidRe
 
 impl Share {
     /// Returns the name of the policy field that lists shares with this access.
-    // RENAME: policy_field
-    pub fn field(access: Access) -> &'static str {
-        if access == Access::ReadOnly { "filesystem.read_only" } else { "filesystem.read_write" }
+    pub fn policy_field(access: ShareAccess) -> &'static str {
+        if access == ShareAccess::ReadOnly { "filesystem.read_only" } else { "filesystem.read_write" }
     }
 
     /// Parses a share that is written as `PATH` or as `HOST:GUEST`.
-    pub fn new(text: &str, access: Access) -> Result<Share, InvalidRequest> {
-        let field = Share::field(access);
+    pub fn new(text: &str, access: ShareAccess) -> Result<Share, InvalidRequest> {
+        let field = Share::policy_field(access);
         let (host, guest) = text.rsplit_once(':').unwrap_or((text, text));
         let invalid =
             |problem: &str| InvalidRequest::policy(format!("{} in `{field}` {problem}", quote(text)));
@@ -56,18 +55,17 @@ impl Share {
     }
 
     /// Says whether this share, as a root in a ceiling, permits shares with `access`. What may be written may be read.
-    pub(super) fn permits(&self, access: Access) -> bool {
-        self.access == Access::ReadWrite || access == Access::ReadOnly
+    pub(super) fn permits(&self, access: ShareAccess) -> bool {
+        self.access == ShareAccess::ReadWrite || access == ShareAccess::ReadOnly
     }
 
     /// Says whether the share has the same path in the sandbox as on the host.
-    // RENAME: keeps_host_path
-    pub fn is_in_place(&self) -> bool {
+    pub fn keeps_host_path(&self) -> bool {
         self.host == Path::new(self.guest.as_str())
     }
 
     /// Says whether the share lies in the sandbox's workspace.
     pub fn is_in_workspace(&self) -> bool {
-        self.guest.below(&GuestPath::workspace()).is_some()
+        self.guest.relative_to(&GuestPath::workspace()).is_some()
     }
 }

@@ -1,7 +1,7 @@
 //! The checks of `policy.validate`, which is for a caller who passes on input that nobody has read.
 
 use super::error::{InvalidRequest, quote};
-use super::flags::{self, Flag};
+use super::flags::{self, FileFlag};
 
 /// A variable whose name starts with one of these makes a loader or an interpreter run code that is not the request's.
 const CODE_LOADING_VARIABLES: [&str; 10] = [
@@ -59,7 +59,7 @@ pub(super) fn check_variable(name: &str, value: &str) -> Result<(), InvalidReque
 pub(super) fn check_file(path: &str, content: &[u8]) -> Result<(), InvalidRequest> {
     check_text("a path in `files`", path.as_bytes())?;
     match flags::of_content(content).first() {
-        Some(flag) if *flag != Flag::Script => {
+        Some(flag) if *flag != FileFlag::Script => {
             refuse(format!("the file {} is or holds a program", quote(path)))
         }
         _ if str::from_utf8(content).is_ok() => check_text(&format!("the file {}", quote(path)), content),
