@@ -15,7 +15,7 @@ pub enum TreeOperation {
     Apply(UnpackLimits),
     /// Writes the whole tree to the stream.
     Pack,
-    /// Writes the sources of a `COPY` to the stream. The answer is [`crate::select::CopySources::is_one_file`].
+    /// Writes the sources of a `COPY` to the stream. The answer is [`crate::select::MatchedSources::is_one_file`].
     Copy(Vec<String>),
     /// Asks which of these paths are directories. The answer is [`crate::is_dir`] of each.
     AreDirs(Vec<PathBuf>),

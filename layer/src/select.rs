@@ -90,16 +90,16 @@ fn is_opaque(dir: &Path) -> bool {
     })
 }
 
-/// `CopySources` holds the files that the patterns of a `COPY` select.
+/// `MatchedSources` holds the files that the patterns of a `COPY` select.
 #[derive(Debug)]
-pub struct CopySources {
+pub struct MatchedSources {
     pub items: Vec<PackEntry>,
     /// The patterns matched exactly one path, and it is not a directory.
     pub is_one_file: bool,
 }
 
 /// Selects the sources of a `COPY`. A file is packed under its last component, and a directory gives its content.
-pub fn copy_sources(root: &Path, patterns: &[String], ignore: &DockerIgnore) -> Result<CopySources> {
+pub fn copy_sources(root: &Path, patterns: &[String], ignore: &DockerIgnore) -> Result<MatchedSources> {
     let mut items = Vec::new();
     let mut matches = 0;
     let mut is_one_file = false;
@@ -131,7 +131,7 @@ pub fn copy_sources(root: &Path, patterns: &[String], ignore: &DockerIgnore) -> 
             "the source {pattern:?} does not exist, or .dockerignore leaves it out"
         );
     }
-    Ok(CopySources { items, is_one_file })
+    Ok(MatchedSources { items, is_one_file })
 }
 
 /// Adds what is below `dir` and is not ignored. An ignored directory is added too, once something in it is included.

@@ -70,7 +70,7 @@ pub async fn start(config: Config, audience: Audience) -> Result<StartedServer> 
     let proxy = config.proxy(&home, callers)?;
     let tls = server.tls_acceptor()?;
     let job_retention = config.jobs.retention()?;
-    let key = OperatorKey::find(&mut home)?;
+    let key = OperatorSecret::find(&mut home)?;
     // The socket is bound first, so that a port in use is found before any build. Listening comes last.
     let socket = bind(server.address())
         .await
@@ -159,19 +159,19 @@ pub async fn start(config: Config, audience: Audience) -> Result<StartedServer> 
     })
 }
 
-/// An `OperatorKey` is the server's own API key.
-struct OperatorKey {
+/// An `OperatorSecret` is the secret of the server's own API key, and where it came from.
+struct OperatorSecret {
     secret: String,
     /// The key is in `FLASHPAN_HOME`, rather than in `FLASHPAN_API_KEY`.
     is_stored: bool,
 }
 
-impl OperatorKey {
+impl OperatorSecret {
     /// Takes the environment's key, or else the stored one, which is made if there is none.
-    fn find(home: &mut Home) -> Result<OperatorKey> {
+    fn find(home: &mut Home) -> Result<OperatorSecret> {
         let key = match std::env::var("FLASHPAN_API_KEY") {
-            Ok(secret) => OperatorKey { secret, is_stored: false },
-            Err(_) => OperatorKey { secret: home.key_or_create()?, is_stored: true },
+            Ok(secret) => OperatorSecret { secret, is_stored: false },
+            Err(_) => OperatorSecret { secret: home.key_or_create()?, is_stored: true },
         };
         ensure!(
             !key.secret.is_empty() && key.secret.bytes().all(|byte| byte.is_ascii_graphic()),
