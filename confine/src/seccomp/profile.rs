@@ -153,12 +153,13 @@ mod tests {
     fn no_profile_allows_a_call_that_the_default_does_not() {
         let default = SeccompProfile::default().rules();
         for bits in 1..32 {
-            let [strict, on_host, no_spawn, commands, trace] = [1, 2, 4, 8, 16].map(|bit| bits & bit != 0);
+            let [strict, on_host, no_spawn, limits_commands, trace] =
+                [1, 2, 4, 8, 16].map(|bit| bits & bit != 0);
             let rules = SeccompProfile {
                 strict,
                 on_host,
                 no_spawn,
-                limits_commands: commands,
+                limits_commands,
                 trace,
                 long_lived_or_build: false,
             }

@@ -37,8 +37,8 @@ pub struct RunningCommand {
     /// This is `None` once the reaper has gone.
     reaper_reports: Option<IpcSocket>,
     /// How the first process ended, once it has.
-    ending: Option<ExitReason>,
-    wiring: StdioMode,
+    exit_reason: Option<ExitReason>,
+    stdio_mode: StdioMode,
     /// The host's description of the command, which it gets back in a listing.
     label: String,
     deadline: Option<Instant>,
@@ -74,8 +74,8 @@ impl RunningCommand {
             pid: None,
             reaper_pid: reaper.pid,
             reaper_reports: Some(reaper.reports),
-            ending: None,
-            wiring: request.stdio,
+            exit_reason: None,
+            stdio_mode: request.stdio,
             label: request.label,
             deadline: request.lifetime.and_then(|lifetime| Instant::now().checked_add(lifetime)),
             timed_out: false,
@@ -98,7 +98,7 @@ impl RunningCommand {
     }
 
     fn is_terminal(&self) -> bool {
-        matches!(self.wiring, StdioMode::Terminal(_))
+        matches!(self.stdio_mode, StdioMode::Terminal(_))
     }
 
     /// Returns the command's entry in a listing, once it has started.
@@ -206,7 +206,7 @@ impl RunningCommand {
 
     /// Returns an interpreter's control socket, unless text from it is waiting already.
     fn readable_control_socket(&self) -> Option<&OwnedFd> {
-        if self.wiring == StdioMode::Interpreter && self.control_text.is_none() {
+        if self.stdio_mode == StdioMode::Interpreter && self.control_text.is_none() {
             self.input.as_ref()
         } else {
             None
@@ -235,8 +235,8 @@ impl RunningCommand {
             self.drop_lagging_followers(connection);
         }
         // An ordinary command lasts while any process holds its pipes, since that process may still write.
-        let waits_for_pipes = matches!(self.wiring, StdioMode::Pipes { .. }) && !self.was_killed;
-        let ends_when_drained = self.ending.is_some() && !waits_for_pipes;
+        let waits_for_pipes = matches!(self.stdio_mode, StdioMode::Pipes { .. }) && !self.was_killed;
+        let ends_when_drained = self.exit_reason.is_some() && !waits_for_pipes;
         while self.can_send_output(connection.as_deref()) {
             let read_control = self.read_control_socket();
             let sent_output = self.send_one_chunk_each(connection.as_deref_mut());
@@ -246,12 +246,12 @@ impl RunningCommand {
             {
                 self.broadcast_reply(connection.as_deref_mut(), LongLivedReply::InterpreterMessage(text));
             }
-            if let Some(ending) = self.ending
+            if let Some(exit_reason) = self.exit_reason
                 && (self.outputs.is_empty() || (ends_when_drained && !made_progress))
             {
                 self.broadcast_reply(
                     connection,
-                    LongLivedReply::Ended { reason: ending, timed_out: self.timed_out },
+                    LongLivedReply::Ended { reason: exit_reason, timed_out: self.timed_out },
                 );
                 return true;
             }
@@ -283,7 +283,7 @@ impl RunningCommand {
                     let spawned = LongLivedReply::Spawned { pid, is_terminal: self.is_terminal() };
                     self.broadcast_reply(connection.as_deref_mut(), spawned);
                 }
-                Ok(ReaperReport::Ended(ending)) => self.ending = Some(ending),
+                Ok(ReaperReport::Ended(exit_reason)) => self.exit_reason = Some(exit_reason),
                 Ok(ReaperReport::FailedToStart { kind, message }) => bail!(GuestError::new(kind, message)),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 Err(_) if self.pid.is_none() => {
@@ -292,7 +292,7 @@ impl RunningCommand {
                 Err(_) => {
                     self.reaper_reports = None;
                     // A reaper that goes without reporting an end has been killed.
-                    self.ending.get_or_insert(ExitReason::Signal(9));
+                    self.exit_reason.get_or_insert(ExitReason::Signal(9));
                 }
             }
         }

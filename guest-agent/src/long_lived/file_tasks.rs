@@ -22,7 +22,7 @@ use crate::error::GuestError;
 use crate::guest::Guest;
 use crate::sys::files::set_owner;
 
-/// Starts a file worker for `task`, and returns its socket.
+/// Starts a file worker for `operation`, and returns its socket.
 ///
 /// In a sandbox that has root, the user could become root anyway. So nothing is out of the worker's reach,
 /// and `user` only decides who owns what is created.
@@ -31,17 +31,17 @@ pub fn start(
     setup: &LongLivedSetup,
     user: Option<&str>,
     path: &str,
-    task: FileOperation,
+    operation: FileOperation,
 ) -> Result<OwnedFd> {
     let user = ActingUser::find(&guest.config, &setup.settings, user)?;
     let access = if setup.settings.root { FileAccess::AllFiles } else { FileAccess::AsUser(user.ids) };
     file_worker::start(access, None, |channel| {
         let runner = FileTaskRunner { channel, user: &user, names: AccountNames::read() };
-        runner.run(&user.resolve(path), task)
+        runner.run(&user.resolve(path), operation)
     })
 }
 
-/// A `FileTaskRunner` holds what every task needs, inside the worker.
+/// A `FileTaskRunner` holds what every operation needs, inside the worker.
 struct FileTaskRunner<'a> {
     channel: &'a WorkerChannel,
     user: &'a ActingUser,
@@ -49,8 +49,8 @@ struct FileTaskRunner<'a> {
 }
 
 impl FileTaskRunner<'_> {
-    fn run(&self, path: &Path, task: FileOperation) -> Result<()> {
-        match task {
+    fn run(&self, path: &Path, operation: FileOperation) -> Result<()> {
+        match operation {
             FileOperation::Stat => self.send_entry(path),
             FileOperation::List { depth } => {
                 require_dir(path)?;

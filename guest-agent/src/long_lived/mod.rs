@@ -126,18 +126,16 @@ impl LongLivedHandler {
                     handler.commands.iter().filter_map(RunningCommand::describe).collect(),
                 ))
             })?,
-            LongLivedRequest::File { user, path, operation: task } => {
-                self.open_relay(channel, |handler| {
-                    let setup = &handler.active()?.setup;
-                    ChannelRelay::to_file_worker(file_tasks::start(
-                        guest,
-                        setup,
-                        user.as_deref(),
-                        &path,
-                        task,
-                    )?)
-                })?
-            }
+            LongLivedRequest::File { user, path, operation } => self.open_relay(channel, |handler| {
+                let setup = &handler.active()?.setup;
+                ChannelRelay::to_file_worker(file_tasks::start(
+                    guest,
+                    setup,
+                    user.as_deref(),
+                    &path,
+                    operation,
+                )?)
+            })?,
             LongLivedRequest::Connect { port } => {
                 self.open_relay(channel, |_| ChannelRelay::to_port(port))?;
                 connection.reply(channel, Reply::Started);

@@ -90,8 +90,8 @@ impl PythonWorker {
         confinement: &WorkerConfinement<'_>,
     ) -> Result<SpawnedProcess> {
         let message = encode_program(run, confinement)?;
-        let answer_tubes = if confinement.filter.is_some() { Some(IpcSocket::pair()?) } else { None };
-        let (agent_end, worker_end) = answer_tubes.unzip();
+        let answer_sockets = if confinement.filter.is_some() { Some(IpcSocket::pair()?) } else { None };
+        let (agent_end, worker_end) = answer_sockets.unzip();
         let mut descriptors = stdio.in_order().map(AsFd::as_fd).to_vec();
         descriptors.extend(worker_end.as_ref().map(AsFd::as_fd));
         descriptors.extend(confinement.landlock_ruleset.map(AsFd::as_fd));

@@ -53,8 +53,12 @@ impl HostSyscallGuard {
 
     /// Returns the answer to a call, after making the call for the program if a path decides it. An error is
     /// the errno that the call fails with.
-    pub fn decide(&self, notice: &SeccompNotification, caller: &CallingThread) -> Result<SeccompResponse> {
-        match notice.call {
+    pub fn decide(
+        &self,
+        notification: &SeccompNotification,
+        caller: &CallingThread,
+    ) -> Result<SeccompResponse> {
+        match notification.call {
             Syscall::TargetsProcess(target) => check_target_process(target),
             Syscall::Chown => Err(Errno::PERM),
             Syscall::Chmod { path, mode } => {
@@ -74,14 +78,14 @@ impl HostSyscallGuard {
             }
             Syscall::Change { mode, .. } if mode & SETUID_OR_SETGID != 0 => Err(Errno::PERM),
             Syscall::Change { .. }
-                if notice.name == "truncate" && landlock::version() < LANDLOCK_WITH_TRUNCATE =>
+                if notification.name == "truncate" && landlock::version() < LANDLOCK_WITH_TRUNCATE =>
             {
                 Err(Errno::PERM)
             }
             Syscall::Change { ref paths, .. } => {
                 let redirected: Option<Vec<_>> =
                     paths.iter().map(|path| self.redirect_shared_memory(caller, *path)).collect();
-                match (notice.name.trim_end_matches("at"), redirected.as_deref()) {
+                match (notification.name.trim_end_matches("at"), redirected.as_deref()) {
                     ("unlink", Some([file])) => rustix::fs::unlink(file).map(|()| SeccompResponse::Done),
                     ("link", Some([from, to])) => rustix::fs::link(from, to).map(|()| SeccompResponse::Done),
                     _ => Ok(SeccompResponse::Proceed),

@@ -78,7 +78,7 @@ fn make_bundle(config: &OciConfig) -> Result<()> {
     Ok(fs::write(format!("{BUNDLE}/config.json"), &config.spec)?)
 }
 
-/// Runs as the container's PID 1, and serves the host on standard input. `config` is an [`OciGuest`] as JSON.
+/// Runs as the container's PID 1, and serves the host on standard input. `config` is an [`OciGuestConfig`] as JSON.
 pub fn init(config: &OsStr) -> Result<u8> {
     let config: OciGuestConfig = serde_json::from_slice(config.as_encoded_bytes())?;
     let host_socket = IpcSocket::from_stdin()?.into();

@@ -76,7 +76,7 @@ enum ProgramState {
     Killed,
     /// The first process has ended, though others may not have.
     FirstProcessEnded {
-        ending: ExitReason,
+        exit_reason: ExitReason,
         ended_at: Instant,
     },
     /// No process is left, and only output remains to be sent.
@@ -267,8 +267,8 @@ impl RunningProgram {
         let has_ended =
             matches!(self.state, ProgramState::FirstProcessEnded { .. } | ProgramState::Finished(_));
         if child.pid == self.pid && !has_ended {
-            let ending = spawn::ending_of(child.status);
-            self.state = ProgramState::FirstProcessEnded { ending, ended_at: Instant::now() };
+            let exit_reason = spawn::ending_of(child.status);
+            self.state = ProgramState::FirstProcessEnded { exit_reason, ended_at: Instant::now() };
         }
     }
 
@@ -285,8 +285,8 @@ impl RunningProgram {
                 guest.kill_all()?;
                 self.state = ProgramState::Killed;
             }
-            ProgramState::FirstProcessEnded { ending, ended_at } => {
-                self.finish(guest, reaper, ending, ended_at)?
+            ProgramState::FirstProcessEnded { exit_reason, ended_at } => {
+                self.finish(guest, reaper, exit_reason, ended_at)?
             }
             _ => {}
         }
@@ -324,7 +324,7 @@ impl RunningProgram {
         &mut self,
         guest: &Guest,
         reaper: &Reaper,
-        ending: ExitReason,
+        exit_reason: ExitReason,
         ended_at: Instant,
     ) -> Result<()> {
         self.meter.sample(guest, &self.run.limits, meter::FirstProcess::Ended)?;
@@ -332,7 +332,8 @@ impl RunningProgram {
             return Ok(());
         }
         guest.kill_and_reap_all(reaper, |child| self.meter.add_reaped(&child))?;
-        let exit = self.meter.to_exit(&self.run, ending, ended_at - self.started_at, self.exceeded_limit);
+        let exit =
+            self.meter.to_exit(&self.run, exit_reason, ended_at - self.started_at, self.exceeded_limit);
         self.state = ProgramState::Finished(exit);
         Ok(())
     }

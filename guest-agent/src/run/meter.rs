@@ -90,15 +90,15 @@ impl UsageMeter {
 
     fn sample_cgroup(
         &mut self,
-        gauges: &CgroupCounters,
+        counters: &CgroupCounters,
         memory_limit: u64,
         first: FirstProcess,
     ) -> Result<()> {
-        self.cpu = gauges.cpu()?.saturating_sub(self.baseline.cpu);
-        self.out_of_memory |= gauges.memory_kills()? > self.baseline.memory_kills;
-        self.out_of_processes = gauges.refused_forks()? > self.baseline.refused_forks;
+        self.cpu = counters.cpu()?.saturating_sub(self.baseline.cpu);
+        self.out_of_memory |= counters.memory_kills()? > self.baseline.memory_kills;
+        self.out_of_processes = counters.refused_forks()? > self.baseline.refused_forks;
         if first == FirstProcess::Running {
-            let memory = gauges.anonymous_bytes()?;
+            let memory = counters.anonymous_bytes()?;
             self.peak_memory_bytes = self.peak_memory_bytes.max(memory);
             // A container's cgroup has extra room for its files, which the program may not use as memory.
             self.out_of_memory |= memory > memory_limit;
@@ -151,12 +151,12 @@ impl UsageMeter {
     pub fn to_exit(
         &self,
         run: &RunRequest,
-        ending: ExitReason,
+        reason: ExitReason,
         elapsed: Duration,
         stopped_for: Option<ExceededLimit>,
     ) -> ExitReport {
         ExitReport {
-            reason: ending,
+            reason,
             exceeded_limit: stopped_for.or_else(|| self.exceeded_limit(run, elapsed)),
             met_disk_limit: self.out_of_disk,
             met_process_limit: self.out_of_processes,

@@ -39,7 +39,7 @@ pub struct SyscallSupervisor {
 
 /// An `ObservedCall` is what there is to report about one call.
 struct ObservedCall {
-    act: ObservationKind,
+    kind: ObservationKind,
     /// The command line, path or address that the call is about.
     target: String,
     refused: bool,
@@ -82,11 +82,11 @@ impl SyscallSupervisor {
             return Ok(());
         }
         // Receiving and answering both fail if the calling thread has been killed.
-        let Ok(notice) = listener.receive() else { return Ok(()) };
-        let caller = CallingThread::open(notice.thread);
-        let answer = self.decide(&notice, &caller);
-        let observation = self.observe(&notice, &caller, &answer);
-        if listener.answer(&notice, answer).is_err() {
+        let Ok(notification) = listener.receive() else { return Ok(()) };
+        let caller = CallingThread::open(notification.thread);
+        let response = self.decide(&notification, &caller);
+        let observation = self.observe(&notification, &caller, &response);
+        if listener.answer(&notification, response).is_err() {
             return Ok(());
         }
         self.first_exec = None;
@@ -114,17 +114,19 @@ impl SyscallSupervisor {
         self.observed_count.saturating_sub(MAX_OBSERVATIONS) as u64
     }
 
-    fn decide(&self, notice: &SeccompNotification, caller: &CallingThread) -> SeccompResponse {
-        match (&notice.call, &self.restrictions.host_guard) {
+    fn decide(&self, notification: &SeccompNotification, caller: &CallingThread) -> SeccompResponse {
+        match (&notification.call, &self.restrictions.host_guard) {
             // Tools take this for a file system without attributes, and carry on quietly.
-            (Syscall::Unlisted, _) if notice.name.ends_with("xattr") => SeccompResponse::Fail(Errno::NOTSUP),
+            (Syscall::Unlisted, _) if notification.name.ends_with("xattr") => {
+                SeccompResponse::Fail(Errno::NOTSUP)
+            }
             (Syscall::Unlisted, _) | (Syscall::Forbidden, None) => SeccompResponse::Fail(Errno::NOSYS),
             // A program on the host has no terminal or device, so this is what nearly all would get anyway.
-            (Syscall::Forbidden, _) if notice.name == "ioctl" => SeccompResponse::Fail(Errno::NOTTY),
+            (Syscall::Forbidden, _) if notification.name == "ioctl" => SeccompResponse::Fail(Errno::NOTTY),
             (Syscall::Spawn | Syscall::InternetSocket | Syscall::Forbidden, _) => {
                 SeccompResponse::Fail(Errno::PERM)
             }
-            (_, Some(guard)) => guard.decide(notice, caller).unwrap_or_else(SeccompResponse::Fail),
+            (_, Some(guard)) => guard.decide(notification, caller).unwrap_or_else(SeccompResponse::Fail),
             (_, None) => SeccompResponse::Proceed,
         }
     }
@@ -136,18 +138,18 @@ impl SyscallSupervisor {
     /// Returns what to tell the host about a call, if anything.
     fn observe(
         &self,
-        notice: &SeccompNotification,
+        notification: &SeccompNotification,
         caller: &CallingThread,
-        answer: &SeccompResponse,
+        response: &SeccompResponse,
     ) -> Option<Observation> {
-        let ObservedCall { act, mut target, refused } = self.describe(notice, caller, answer)?;
+        let ObservedCall { kind, mut target, refused } = self.describe(notification, caller, response)?;
         target.truncate(
             (0..=MAX_OBSERVATION_BYTES).rev().find(|&end| target.is_char_boundary(end)).unwrap_or(0),
         );
         Some(Observation {
             at: self.started_at.elapsed(),
-            kind: act,
-            call: notice.name.to_string(),
+            kind,
+            call: notification.name.to_string(),
             target,
             refused,
         })
@@ -156,14 +158,14 @@ impl SyscallSupervisor {
     /// Without a trace, only what the policy itself refused is worth describing.
     fn describe(
         &self,
-        notice: &SeccompNotification,
+        notification: &SeccompNotification,
         caller: &CallingThread,
-        answer: &SeccompResponse,
+        response: &SeccompResponse,
     ) -> Option<ObservedCall> {
-        let refused = matches!(answer, SeccompResponse::Fail(_));
-        let observed = |act: ObservationKind, target: String| Some(ObservedCall { act, target, refused });
+        let refused = matches!(response, SeccompResponse::Fail(_));
+        let observed = |kind: ObservationKind, target: String| Some(ObservedCall { kind, target, refused });
         let read_path = |path: &PathArgument| display_path(caller.read_path(*path).as_deref());
-        match &notice.call {
+        match &notification.call {
             Syscall::Spawn => observed(ObservationKind::Spawn, String::new()),
             Syscall::Exec { path, argv } => match &self.first_exec {
                 Some(command) if self.is_tracing() => observed(ObservationKind::Exec, command.clone()),
@@ -171,7 +173,7 @@ impl SyscallSupervisor {
                 None => self.describe_exec(caller, *path, *argv),
             },
             Syscall::InternetSocket => observed(ObservationKind::Connect, String::new()),
-            _ if !self.is_tracing() || FEATURE_PROBES.contains(&&*notice.name) => None,
+            _ if !self.is_tracing() || FEATURE_PROBES.contains(&&*notification.name) => None,
             Syscall::Open { path, .. } => {
                 let path = read_path(path);
                 if path == "/dev/null" { None } else { observed(ObservationKind::Write, path) }
@@ -203,7 +205,7 @@ impl SyscallSupervisor {
         } else if !refused {
             return None;
         }
-        Some(ObservedCall { act: ObservationKind::Exec, target, refused })
+        Some(ObservedCall { kind: ObservationKind::Exec, target, refused })
     }
 }
 

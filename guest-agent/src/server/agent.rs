@@ -169,12 +169,10 @@ impl GuestAgent {
             }
             Request::Write { path, executable } => {
                 let mode = if executable { 0o755 } else { 0o644 };
-                let node = ShareEntry::File { mode, modified: Duration::ZERO };
-                self.start_upload(session, channel, &(&path).into(), &node)?;
+                let entry = ShareEntry::File { mode, modified: Duration::ZERO };
+                self.start_upload(session, channel, &(&path).into(), &entry)?;
             }
-            Request::WriteShareEntry { path, entry: node } => {
-                self.start_upload(session, channel, &path, &node)?
-            }
+            Request::WriteShareEntry { path, entry } => self.start_upload(session, channel, &path, &entry)?,
             Request::Collect(request) => {
                 session
                     .downloads
@@ -220,9 +218,9 @@ impl GuestAgent {
         session: &mut HostSession,
         channel: u32,
         path: &GuestPath,
-        node: &ShareEntry,
+        entry: &ShareEntry,
     ) -> Result<()> {
-        let upload = FileUpload::create(&self.guest, path, node);
+        let upload = FileUpload::create(&self.guest, path, entry);
         self.upload_failed |= upload.is_err();
         session.uploads.insert(channel, upload?);
         Ok(())

@@ -63,8 +63,8 @@ pub fn serve_vsock(guest: Guest, listener: VsockListener) -> Result<CellHandover
             agent.long_lived.close_all_channels();
             session = Some(HostSession::new(socket)?);
         }
-        if let Some(parked) = session.take_if(|session| session.snapshot_channel.is_some()) {
-            session = wait_for_snapshot(&mut agent, parked, &listener)?;
+        if let Some(suspended) = session.take_if(|session| session.snapshot_channel.is_some()) {
+            session = wait_for_snapshot(&mut agent, suspended, &listener)?;
         }
         if let Some(ended) = session.take_if(|session| session.is_ready_for_next_cell()) {
             drop(listener);
@@ -156,14 +156,14 @@ fn wait_for_events(
 
 /// Freezes the sandbox, tells the host, and does nothing more until the snapshot has been taken.
 ///
-/// In the original VM the host then connects to the rejoin port, and the session is returned to continue
+/// In the original VM the host then connects to the reconnect port, and the session is returned to continue
 /// there. In a clone the host connects to `listener`, and the session ends.
 fn wait_for_snapshot(
     agent: &mut GuestAgent,
     mut session: HostSession,
     listener: &VsockListener,
 ) -> Result<Option<HostSession>> {
-    let rejoin_listener = VsockListener::bind_with_cid_port(VMADDR_CID_ANY, RECONNECT_PORT)?;
+    let reconnect_listener = VsockListener::bind_with_cid_port(VMADDR_CID_ANY, RECONNECT_PORT)?;
     agent.long_lived.freeze(&agent.guest, FreezeScope::DeadlinesAndProcesses)?;
     // A disk that cannot be frozen is still consistent with the memory that is saved beside it.
     let is_disk_frozen = mount::set_frozen(agent.guest.scratch()?.as_fd(), true).is_ok();
@@ -173,13 +173,13 @@ fn wait_for_snapshot(
     // If the host has gone, its next connection is waited for all the same.
     let _ = session.connection.flush_all();
 
-    let mut polled = [listener, &rejoin_listener].map(|socket| PollFd::new(socket, PollFlags::IN));
+    let mut polled = [listener, &reconnect_listener].map(|socket| PollFd::new(socket, PollFlags::IN));
     rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, None))?;
     if is_disk_frozen {
         mount::set_frozen(agent.guest.scratch()?.as_fd(), false)?;
     }
     if !polled[1].revents().is_empty()
-        && let Some(socket) = accept_host(&rejoin_listener)
+        && let Some(socket) = accept_host(&reconnect_listener)
     {
         session.connection.replace_socket(socket)?;
         return Ok(Some(session));

@@ -49,8 +49,8 @@ pub struct OutputPipe {
 }
 
 /// Makes the standard streams for a process that runs as `owner`, or with `None` as the agent's own user.
-pub fn open(wiring: StdioMode, owner: Option<User>) -> Result<(AgentStdio, ChildStdio)> {
-    let (agent, child) = match wiring {
+pub fn open(mode: StdioMode, owner: Option<User>) -> Result<(AgentStdio, ChildStdio)> {
+    let (agent, child) = match mode {
         StdioMode::Terminal(size) => terminal(size, owner)?,
         StdioMode::Pipes { input: false } => with_output_pipes(File::open("/dev/null")?.into(), None, owner)?,
         StdioMode::Pipes { input: true } => {

@@ -95,8 +95,8 @@ fn describe_change(
     state: Option<&EntryState>,
 ) -> Option<DownloadEntry> {
     let from_root = path.strip_prefix(guest.root()).ok()?.to_str()?;
-    let node = match state {
-        Some(state) => Some(state.to_node()?),
+    let entry = match state {
+        Some(state) => Some(state.to_share_entry()?),
         None => None,
     };
     let content = match state {
@@ -104,7 +104,7 @@ fn describe_change(
         _ => None,
     };
     let path = share.join(path.strip_prefix(share_dir).ok()?.to_str()?).ok()?;
-    Some(DownloadEntry { header: Reply::Changed { path, entry: node }, content })
+    Some(DownloadEntry { header: Reply::Changed { path, entry }, content })
 }
 
 /// An `EntryState` holds enough about a directory entry to tell whether it has changed.
@@ -149,7 +149,7 @@ impl EntryState {
         matches!(self, EntryState::Dir { .. })
     }
 
-    fn to_node(&self) -> Option<ShareEntry> {
+    fn to_share_entry(&self) -> Option<ShareEntry> {
         Some(match *self {
             EntryState::Dir { mode } => ShareEntry::Dir { mode },
             EntryState::File { mode, modified, .. } => ShareEntry::File { mode, modified },

@@ -31,8 +31,8 @@ pub struct FileUpload {
 impl FileUpload {
     /// Creates an entry and its missing parents, owned by the program's user. It replaces what is at `path`,
     /// unless that is a directory. A file's modification time of zero stands for now.
-    pub fn create(guest: &Guest, path: &GuestPath, node: &ShareEntry) -> Result<FileUpload> {
-        FileUpload::create_relative(guest, &guest.relative_path(path), node).map_err(|error| match error {
+    pub fn create(guest: &Guest, path: &GuestPath, entry: &ShareEntry) -> Result<FileUpload> {
+        FileUpload::create_relative(guest, &guest.relative_path(path), entry).map_err(|error| match error {
             Errno::NOTDIR | Errno::LOOP | Errno::EXIST | Errno::ROFS => GuestError::policy(format!(
                 "{:?} cannot be made in the sandbox, since something else is at or above it; choose another path",
                 path.as_str()
@@ -43,16 +43,16 @@ impl FileUpload {
     }
 
     /// Does what [`FileUpload::create`] does, for a path that is relative to [`Guest::root`].
-    pub fn create_relative(guest: &Guest, path: &Path, node: &ShareEntry) -> rustix::io::Result<FileUpload> {
+    pub fn create_relative(guest: &Guest, path: &Path, entry: &ShareEntry) -> rustix::io::Result<FileUpload> {
         let owner = guest.program_user();
         let mut components = path.iter();
         let name = components.next_back().unwrap_or_default();
         let dir = open_or_create_dirs(guest, components)?;
-        if !matches!(node, ShareEntry::Dir { .. }) {
+        if !matches!(entry, ShareEntry::Dir { .. }) {
             // If something stays in the way, the next call reports it.
             let _ = rustix::fs::unlinkat(&dir, name, AtFlags::empty());
         }
-        match *node {
+        match *entry {
             ShareEntry::Link { ref target } => {
                 rustix::fs::symlinkat(target, &dir, name)?;
                 let uid = owner.map(|user| Uid::from_raw(user.uid));

@@ -366,13 +366,13 @@ impl Channel {
             connection.send(*id, &Frame::Credit(u32::try_from(amount)?));
         }
         match event {
-            ChannelEvent::Reply(Reply::Failed { message, kind: blame }) => {
+            ChannelEvent::Reply(Reply::Failed { message, kind }) => {
                 let mut message = last_lines(message.as_bytes(), 3);
-                // Every other blame says what went wrong, and its cure is not the operator's.
-                if blame == FailureKind::Sandbox {
+                // Every other kind of failure says what went wrong, and its cure is not the operator's.
+                if kind == FailureKind::Sandbox {
                     message = with_cure(&FlatError::from_other_process(message).into());
                 }
-                Err(AgentError { message, blame }.into())
+                Err(AgentError { message, blame: kind }.into())
             }
             event => Ok(event),
         }

@@ -135,7 +135,7 @@ impl OciBackend {
         helper.ids = Some(*IMAGE_ID_MAP);
         helper.command.stderr(stderr);
         helper.confinement.cgroup =
-            cgroup.as_ref().map(|lease| lease.0.open_join_files()).transpose()?.unwrap_or_default();
+            cgroup.as_ref().map(|cgroup| cgroup.0.open_join_files()).transpose()?.unwrap_or_default();
         let helper = helper.start()?;
         let network_namespace = helper.network_namespace().context("opening the container's network")?;
 
@@ -194,7 +194,7 @@ impl OciContainer {
         controls.extend(self.backend.is_gvisor.then_some("gvisor"));
         controls.extend(["namespaces", "seccomp", "no_new_privs", "uid_range"]);
         controls.extend(SandboxCgroup::enforced_controls(None));
-        controls.extend(self.cgroup.iter().flat_map(|lease| SandboxCgroup::enforced_controls(Some(lease))));
+        controls.extend(self.cgroup.iter().flat_map(|cgroup| SandboxCgroup::enforced_controls(Some(cgroup))));
         controls.extend(self.backend.image.guest.label.as_ref().map(label::name));
         controls
     }
@@ -206,7 +206,7 @@ impl OciContainer {
         let backstop =
             GuestLimits { memory_bytes, processes: 2 * limits.processes + RUNTIME_TASKS, ..*limits };
         match &self.cgroup {
-            Some(lease) => lease.set_limits(&backstop),
+            Some(cgroup) => cgroup.set_limits(&backstop),
             None => Ok(()),
         }
     }
@@ -214,14 +214,14 @@ impl OciContainer {
     /// Returns the cgroup's count of CPU time under gVisor, which itself counts waiting for the host's CPUs as use.
     pub fn host_cpu_time(&self) -> Option<Duration> {
         let SandboxCgroup(group) =
-            self.cgroup.as_ref().filter(|lease| self.backend.is_gvisor && lease.0.limits_cpu())?;
-        group.open_counters().and_then(|gauges| gauges.cpu()).ok()
+            self.cgroup.as_ref().filter(|cgroup| self.backend.is_gvisor && cgroup.0.limits_cpu())?;
+        group.open_counters().and_then(|counters| counters.cpu()).ok()
     }
 
     /// Returns whether the kernel has killed a process in the container for its memory.
     pub fn was_oom_killed(&self) -> bool {
-        self.cgroup.as_ref().is_some_and(|lease| {
-            lease.0.open_counters().and_then(|gauges| gauges.memory_kills()).is_ok_and(|kills| kills > 0)
+        self.cgroup.as_ref().is_some_and(|cgroup| {
+            cgroup.0.open_counters().and_then(|counters| counters.memory_kills()).is_ok_and(|kills| kills > 0)
         })
     }
 }

@@ -193,13 +193,16 @@ impl ProcessBackend {
         }
 
         let cgroup = self.run_dir.create_cgroup("process")?;
-        let gauges = cgroup.as_ref().map(|lease| lease.0.open_counters()).transpose()?;
-        let entrances =
-            cgroup.as_ref().map(|lease| lease.0.open_join_files()).transpose()?.unwrap_or_default();
+        let counters = cgroup.as_ref().map(|cgroup| cgroup.0.open_counters()).transpose()?;
+        let join_files =
+            cgroup.as_ref().map(|cgroup| cgroup.0.open_join_files()).transpose()?.unwrap_or_default();
         let (ours, theirs) = UnixStream::pair()?;
         let mut descriptors = vec![theirs.as_fd()];
         descriptors.extend(
-            gauges.iter().flat_map(|gauges| gauges.descriptors()).chain(entrances.iter().map(AsFd::as_fd)),
+            counters
+                .iter()
+                .flat_map(|counters| counters.descriptors())
+                .chain(join_files.iter().map(AsFd::as_fd)),
         );
         let config = ProcessConfig {
             dir: dir.path().canonicalize()?,
@@ -231,7 +234,7 @@ impl ProcessSandbox {
     /// Sets the limits of the sandbox's cgroup, if it has one.
     pub fn apply_limits(&self, limits: &GuestLimits) -> Result<()> {
         match &self.cgroup {
-            Some(lease) => lease.set_limits(limits),
+            Some(cgroup) => cgroup.set_limits(limits),
             None => Ok(()),
         }
     }

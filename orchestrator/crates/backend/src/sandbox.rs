@@ -201,7 +201,7 @@ impl Sandbox {
 
     /// Returns the cgroup that is charged for the sandbox's memory, if the host has cgroups.
     pub fn cgroup(&self) -> Option<&ControlGroup> {
-        let lease = match self.isolation() {
+        let cgroup = match self.isolation() {
             Isolation::Process(process) => &process.cgroup,
             Isolation::Container(container) => &container.cgroup,
             Isolation::Oci(container) => &container.cgroup,
@@ -209,7 +209,7 @@ impl Sandbox {
             #[cfg(feature = "fake")]
             Isolation::Fake(_) => return None,
         };
-        lease.as_ref().map(|lease| &lease.0)
+        cgroup.as_ref().map(|cgroup| &cgroup.0)
     }
 
     /// Returns whether the host's disk is so full that it may have failed writes that the program's limit allowed.

@@ -56,9 +56,9 @@ impl Cgroups {
 
     /// Creates the cgroup of one sandbox.
     pub fn create_child(&self, name: &str) -> Result<SandboxCgroup> {
-        let lease = SandboxCgroup(self.top.child(name));
-        lease.0.create()?;
-        Ok(lease)
+        let cgroup = SandboxCgroup(self.top.child(name));
+        cgroup.0.create()?;
+        Ok(cgroup)
     }
 
     fn release(&self) -> Result<()> {
@@ -82,9 +82,9 @@ impl SandboxCgroup {
     }
 
     /// Returns the names that a result lists in `enforced` for a program that has this cgroup, or has none.
-    pub fn enforced_controls(lease: Option<&SandboxCgroup>) -> &'static [&'static str] {
-        match lease {
-            Some(lease) if lease.0.limits_cpu() => &["cgroup", "cpu_quota"],
+    pub fn enforced_controls(cgroup: Option<&SandboxCgroup>) -> &'static [&'static str] {
+        match cgroup {
+            Some(cgroup) if cgroup.0.limits_cpu() => &["cgroup", "cpu_quota"],
             Some(_) => &["cgroup"],
             None => &["rlimits", "memory_watchdog"],
         }

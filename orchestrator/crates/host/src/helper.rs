@@ -86,7 +86,7 @@ impl Helper {
         self.confinement.apply_to(&mut self.command);
         self.command.stdin(OwnedFd::from(theirs));
         let process = ChildProcess::spawn(&mut self.command, Some(ours)).context("starting the agent")?;
-        // The command holds the helper's end of the tube, which would hide the helper's exit.
+        // The command holds the helper's end of the socket pair, which would hide the helper's exit.
         drop(self.command);
         let Some(ids) = self.ids else { return Ok(process) };
 

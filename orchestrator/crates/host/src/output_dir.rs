@@ -79,7 +79,8 @@ impl OutputDir {
         if is_root() {
             let owner = rustix::fs::statat(&parent, name, AtFlags::SYMLINK_NOFOLLOW)
                 .or_else(|_| rustix::fs::fstat(&parent))?;
-            let (uid, gid) = (Uid::from_raw(owner.st_uid), Gid::from_raw(owner.st_gid));
+            let uid = Uid::from_raw(owner.st_uid);
+            let gid = Gid::from_raw(owner.st_gid);
             rustix::fs::chownat(CWD, &staged.0, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?;
         }
         match rustix::fs::renameat(CWD, &staged.0, &parent, name) {

@@ -10,15 +10,15 @@ use rustix::process::{Pid, Signal};
 #[derive(Debug)]
 pub struct ChildProcess {
     child: Child,
-    /// Only a helper has a tube, and it is ended by closing that. It then kills its namespace and waits for it, which a
-    /// signal would not let it do.
-    tube: Option<IpcSocket>,
+    /// Only a helper has a socket, and closing it ends the helper. The helper then kills its namespace and waits for it,
+    /// which a signal would not let it do.
+    socket: Option<IpcSocket>,
 }
 
 impl ChildProcess {
-    /// Starts `command`. For a helper, `tube` is this process's end of the socket pair that the helper was given.
-    pub fn spawn(command: &mut Command, tube: Option<IpcSocket>) -> io::Result<ChildProcess> {
-        Ok(ChildProcess { child: command.spawn()?, tube })
+    /// Starts `command`. For a helper, `socket` is this process's end of the socket pair that the helper was given.
+    pub fn spawn(command: &mut Command, socket: Option<IpcSocket>) -> io::Result<ChildProcess> {
+        Ok(ChildProcess { child: command.spawn()?, socket })
     }
 
     /// Returns the process id.
@@ -33,7 +33,7 @@ impl ChildProcess {
 
     /// Returns the socket to a helper, and fails for any other process.
     pub fn tube(&self) -> io::Result<&IpcSocket> {
-        self.tube.as_ref().ok_or_else(|| io::Error::other("the process is no helper"))
+        self.socket.as_ref().ok_or_else(|| io::Error::other("the process is no helper"))
     }
 
     /// Returns the exit status if the process has ended. It does not block.
@@ -50,10 +50,10 @@ impl ChildProcess {
 impl Drop for ChildProcess {
     fn drop(&mut self) {
         // These calls fail only if the process has been reaped already.
-        if self.tube.take().is_none() {
+        if self.socket.take().is_none() {
             let _ = self.child.kill();
         } else if self.status().is_none() {
-            // A helper that someone has stopped would never see its tube close.
+            // A helper that someone has stopped would never see its socket close.
             let _ = rustix::process::kill_process(Pid::from_child(&self.child), Signal::CONT);
         }
         let _ = self.child.wait();

@@ -104,10 +104,9 @@ pub(crate) fn report_failure(spec: &RunSpec, mut failed: Execution, output: Outp
 
 /// A compiler starts other programs and writes to caches, so only the restrictions that hide or guard files bind it.
 fn compiler_restrictions(spec: &RunSpec, program_restrictions: &Restrictions) -> Restrictions {
-    let Restrictions { copied_shares: copied, in_place_shares: lent, blocked, .. } =
-        program_restrictions.clone();
+    let Restrictions { copied_shares, in_place_shares, blocked, .. } = program_restrictions.clone();
     let mut restrictions =
-        Restrictions { copied_shares: copied, in_place_shares: lent, blocked, ..Restrictions::default() };
+        Restrictions { copied_shares, in_place_shares, blocked, ..Restrictions::default() };
     if restrictions != *program_restrictions {
         // The compiler is freer than the program, so the agent must not let it execute a file that the caller sent.
         let shares = restrictions.copied_shares.iter().map(|(share, _)| share.clone());

@@ -56,8 +56,8 @@ struct WatchedSandbox {
 
 impl WatchedSandbox {
     fn used_mib(&self) -> Option<u64> {
-        let gauges = self.group.open_counters().ok()?;
-        Some((gauges.anonymous_bytes().ok()? + gauges.shared_bytes().ok()?) >> 20)
+        let counters = self.group.open_counters().ok()?;
+        Some((counters.anonymous_bytes().ok()? + counters.shared_bytes().ok()?) >> 20)
     }
 }
 

@@ -37,8 +37,8 @@ impl Proxy {
         id: &str,
         network: &NetworkPolicy,
     ) -> Result<ProxySession> {
-        let judge = EgressFilter::new(id, network.clone(), self.log.clone());
-        let session = ProxySession::start(sandbox.open_gateway().await?, judge, &self.tls)?;
+        let filter = EgressFilter::new(id, network.clone(), self.log.clone());
+        let session = ProxySession::start(sandbox.open_gateway().await?, filter, &self.tls)?;
         self.configure_guest(sandbox, network).await?;
         Ok(session)
     }

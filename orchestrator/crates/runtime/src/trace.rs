@@ -33,9 +33,9 @@ pub struct TraceEvent {
 impl Trace {
     /// Returns the trace of `observations`, after which the agent `dropped` some more.
     pub fn new(observations: Vec<Observation>, dropped: u64) -> Trace {
-        let event = |Observation { at, kind: act, call, target, refused }| TraceEvent {
+        let event = |Observation { at, kind, call, target, refused }| TraceEvent {
             at_us: at.as_micros().try_into().unwrap_or(u64::MAX),
-            kind: act,
+            kind,
             call,
             target,
             refused,

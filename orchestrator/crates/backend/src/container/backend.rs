@@ -81,7 +81,7 @@ impl ContainerBackend {
         let cgroup = self.run_dir.create_cgroup("container")?;
         let (ours, theirs) = UnixStream::pair()?;
         let Launched { agent, scratch, network_namespace } =
-            launcher.launch(theirs.as_fd(), cgroup.as_ref().map(|lease| &lease.0), spec.cells)?;
+            launcher.launch(theirs.as_fd(), cgroup.as_ref().map(|cgroup| &cgroup.0), spec.cells)?;
         Ok((
             ours,
             Container {
@@ -128,16 +128,16 @@ impl Container {
     /// Sets the cgroup's limits. The files that a compiler wrote are charged to the cgroup, but are not the program's
     /// memory, so they are added to the limit.
     pub fn apply_limits(&self, limits: &GuestLimits) -> Result<()> {
-        let Some(lease) = &self.cgroup else { return Ok(()) };
+        let Some(cgroup) = &self.cgroup else { return Ok(()) };
         let before = lock(&self.limits).replace(*limits);
         if self.has_cells && before == Some(*limits) {
             return Ok(());
         }
         let has_run = before.is_some() && !self.has_cells;
         let files =
-            if has_run { memory_limit::charged_for_files(&lease.0, self.scratch.as_fd())? } else { 0 };
+            if has_run { memory_limit::charged_for_files(&cgroup.0, self.scratch.as_fd())? } else { 0 };
         let files = if self.is_long_lived { limits.disk_bytes } else { files };
-        lease.set_limits(&GuestLimits {
+        cgroup.set_limits(&GuestLimits {
             memory_bytes: limits.memory_bytes.map(|bytes| bytes + files),
             ..*limits
         })
@@ -154,7 +154,7 @@ impl Container {
     }
 
     fn group(&self) -> Option<&ControlGroup> {
-        self.cgroup.as_ref().map(|lease| &lease.0)
+        self.cgroup.as_ref().map(|cgroup| &cgroup.0)
     }
 
     fn freezer(&self) -> Option<&ControlGroup> {

@@ -63,15 +63,15 @@ impl Launcher {
         helper.command.stderr(stderr);
         let process = helper.start()?;
 
-        let tube = process.tube()?;
-        set_socket_timeout(tube, Timeout::Send, Some(scaled_timeout(30)))?;
+        let socket = process.tube()?;
+        set_socket_timeout(socket, Timeout::Send, Some(scaled_timeout(30)))?;
         let config = LauncherConfig {
             tree: image.tree(),
             single_id: *IMAGE_ID_MAP == IdMap::Single,
             inherits_filter: seccomp == Seccomp::Filtered,
             guest: image.guest.clone(),
         };
-        if let Err(error) = tube.send(&config, &[]).and_then(|()| tube.receive::<()>()) {
+        if let Err(error) = socket.send(&config, &[]).and_then(|()| socket.receive::<()>()) {
             drop(process);
             let mut text = Vec::new();
             stderr_reader.take(8192).read_to_end(&mut text)?;
@@ -94,15 +94,15 @@ impl Launcher {
         group: Option<&ControlGroup>,
         cells: bool,
     ) -> Result<Launched> {
-        let gauges = group.map(ControlGroup::open_counters).transpose()?;
-        let entrances = group.map(ControlGroup::open_join_files).transpose()?.unwrap_or_default();
+        let counters = group.map(ControlGroup::open_counters).transpose()?;
+        let join_files = group.map(ControlGroup::open_join_files).transpose()?.unwrap_or_default();
         let reopen = group.map_or(Ok(false), ControlGroup::allow_reopening_join_files)?;
         let (reply, theirs) = IpcSocket::pair()?;
         set_socket_timeout(&reply, Timeout::Recv, Some(scaled_timeout(30)))?;
 
         let mut descriptors = vec![theirs.as_fd(), socket];
-        descriptors.extend(gauges.iter().flat_map(|gauges| gauges.descriptors()));
-        descriptors.extend(entrances.iter().map(AsFd::as_fd));
+        descriptors.extend(counters.iter().flat_map(|counters| counters.descriptors()));
+        descriptors.extend(join_files.iter().map(AsFd::as_fd));
         let sent = self
             .process
             .tube()?

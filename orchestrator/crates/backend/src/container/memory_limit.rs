@@ -52,7 +52,7 @@ pub async fn follow_files(
     let initial = file_usage(scratch)?;
     let mut before = initial.content + initial.inodes;
     let mut lead = 0;
-    let mut gauges = None;
+    let mut counters = None;
     loop {
         tokio::time::sleep(INTERVAL).await;
         let FileUsage { mut content, inodes } = file_usage(scratch)?;
@@ -63,11 +63,11 @@ pub async fn follow_files(
         before = content + inodes;
         if lead == 0 {
             // The caller's own files were written by the agent, and are not charged here.
-            let gauges = match &mut gauges {
-                Some(gauges) => gauges,
+            let counters = match &mut counters {
+                Some(counters) => counters,
                 empty => empty.insert(group.open_counters()?),
             };
-            content = content.min(gauges.shared_bytes()?);
+            content = content.min(counters.shared_bytes()?);
         }
         match group.set_memory(memory + inodes + disk.min(content + lead)) {
             Err(error) if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::ResourceBusy) => {

@@ -225,15 +225,15 @@ async fn report_run(
 ) -> Result<()> {
     replier.data(Stream::Main, &exit.stdout).await?;
     replier.data(Stream::Stderr, &exit.stderr).await?;
-    let wall = exit.duration.min(run.timeout);
+    let wall_time = exit.duration.min(run.timeout);
     let reported = tokio::select! {
         biased;
         _ = kills.changed() => ExitReport::killed(Duration::ZERO),
-        () = tokio::time::sleep(wall) => {
+        () = tokio::time::sleep(wall_time) => {
             if exit.duration > run.timeout {
-                ExitReport { exceeded_limit: Some(ExceededLimit::Time), ..ExitReport::killed(wall) }
+                ExitReport { exceeded_limit: Some(ExceededLimit::Time), ..ExitReport::killed(wall_time) }
             } else {
-                ExitReport { reason: ExitReason::Code(exit.code), ..ExitReport::killed(wall) }
+                ExitReport { reason: ExitReason::Code(exit.code), ..ExitReport::killed(wall_time) }
             }
         }
     };

@@ -182,15 +182,15 @@ impl FirecrackerBackend {
         if self.cache.get(SNAPSHOTS, &key).and_then(age) > Some(SNAPSHOT_LIFETIME) {
             self.remove_base_snapshot(machine)?;
         }
-        let staging = match self.cache.claim(SNAPSHOTS, &key).await? {
+        let staged = match self.cache.claim(SNAPSHOTS, &key).await? {
             CacheClaim::Ready(entry) => {
                 entry.touch()?;
                 return Ok(entry);
             }
-            CacheClaim::Vacant(staging) => staging,
+            CacheClaim::Vacant(staged) => staged,
         };
-        self.make_base_snapshot(machine, &staging.dir).await?;
-        let entry = staging.commit().await?;
+        self.make_base_snapshot(machine, &staged.dir).await?;
+        let entry = staged.commit().await?;
         self.cache.trim(SNAPSHOTS, MAX_SNAPSHOTS, MAX_SNAPSHOT_BYTES)?;
         Ok(entry)
     }

@@ -100,8 +100,8 @@ pub async fn resume(vmm: &mut Vmm, agent: &mut AgentClient) -> Result<()> {
 
 /// Sets the guest's clock and reseeds its kernel, after which the agent lets the guest's processes run again.
 async fn renew_clock_and_entropy(agent: &AgentClient) -> Result<()> {
-    let ask = LongLivedRequest::ResumeAfterSnapshot { entropy: random(), since_epoch: since_epoch() };
-    agent.open(Request::LongLived(ask)).expect(&Reply::Done).await
+    let request = LongLivedRequest::ResumeAfterSnapshot { entropy: random(), since_epoch: since_epoch() };
+    agent.open(Request::LongLived(request)).expect(&Reply::Done).await
 }
 
 /// A `SavedMicroVm` is what [`save`] wrote, with the image that the microVM ran on. All its files are in the cache.

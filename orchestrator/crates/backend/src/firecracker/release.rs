@@ -117,7 +117,7 @@ impl FirecrackerRelease {
     async fn install(cache: &Cache) -> Result<FirecrackerRelease> {
         let entry = match cache.claim(RELEASES, CACHE_KEY).await? {
             CacheClaim::Ready(entry) => entry,
-            CacheClaim::Vacant(staging) => {
+            CacheClaim::Vacant(staged) => {
                 let official = "https://github.com/firecracker-microvm/firecracker/releases/download";
                 let url = env_var("FLASHPAN_FIRECRACKER_URL")
                     .unwrap_or_else(|| format!("{official}/{TAG}/firecracker-{TAG}-{ARCH}.tgz"));
@@ -132,8 +132,8 @@ impl FirecrackerRelease {
                     HostError::new(format!("Firecracker could not be fetched ({error:#})"), cure)
                         .caused_by(error.as_ref())
                 })?;
-                unpack(&archive, &staging.dir)?;
-                staging.commit().await?
+                unpack(&archive, &staged.dir)?;
+                staged.commit().await?
             }
         };
         Ok(FirecrackerRelease::official(entry))

@@ -144,7 +144,7 @@ impl Vmm {
 
     /// Returns Firecracker's cgroup, if the host has cgroups.
     pub fn cgroup(&self) -> Option<&ControlGroup> {
-        self.jail.cgroup.as_ref().map(|lease| &lease.0)
+        self.jail.cgroup.as_ref().map(|cgroup| &cgroup.0)
     }
 
     /// Returns the free space on the host's disk that the scratch disk grows on.

@@ -111,16 +111,16 @@ impl Cache {
                 return Ok(CacheClaim::Ready(entry));
             }
             let dir = self.kind_dir(kind)?.join(key);
-            if let Some(staging) = StagedEntry::reserve(&dir)? {
+            if let Some(staged) = StagedEntry::reserve(&dir)? {
                 // A damaged entry is removed even while it is in use, since its users cannot rely on it.
                 if let Some(file) = seal::find_damaged_file(&dir) {
                     tracing::warn!("{} is damaged, and is being made again", dir.join(file).display());
-                    fs::rename(&dir, &staging.dir)?;
-                    remove_tree(&staging.dir)?;
+                    fs::rename(&dir, &staged.dir)?;
+                    remove_tree(&staged.dir)?;
                 }
                 if !dir.exists() {
-                    fs::create_dir(&staging.dir)?;
-                    return Ok(CacheClaim::Vacant(staging));
+                    fs::create_dir(&staged.dir)?;
+                    return Ok(CacheClaim::Vacant(staged));
                 }
             }
             if waiting.is_none() && started.elapsed() > Duration::from_secs(5) {
@@ -134,11 +134,11 @@ impl Cache {
     /// Removes an entry unless it is in use. Returns whether it is gone.
     pub fn remove(&self, kind: &str, key: &str) -> Result<bool> {
         let dir = self.kind_dir(kind)?.join(key);
-        let Some(staging) = StagedEntry::reserve(&dir)? else { return Ok(false) };
+        let Some(staged) = StagedEntry::reserve(&dir)? else { return Ok(false) };
         let Ok(entry) = File::open(&dir) else { return Ok(true) };
         let Ok(_unused) = FileLock::on(entry, File::try_lock) else { return Ok(false) };
-        // Dropping `staging` deletes the files.
-        fs::rename(&dir, &staging.dir)?;
+        // Dropping `staged` deletes the files.
+        fs::rename(&dir, &staged.dir)?;
         Ok(true)
     }
 
@@ -251,7 +251,7 @@ mod tests {
 
     async fn vacant(cache: &Cache, key: &str) -> StagedEntry {
         match cache.claim("things", key).await.unwrap() {
-            CacheClaim::Vacant(staging) => staging,
+            CacheClaim::Vacant(staged) => staged,
             CacheClaim::Ready(entry) => panic!("{entry:?} exists"),
         }
     }
@@ -260,9 +260,9 @@ mod tests {
     async fn an_abandoned_build_leaves_no_entry() {
         let dir = tempfile::tempdir().unwrap();
         let cache = Cache::at(dir.path()).unwrap();
-        let staging = vacant(&cache, "a").await;
-        fs::write(staging.dir.join("half"), "").unwrap();
-        drop(staging);
+        let staged = vacant(&cache, "a").await;
+        fs::write(staged.dir.join("half"), "").unwrap();
+        drop(staged);
         assert_eq!(cache.keys("things").unwrap(), [""; 0]);
     }
 
@@ -288,9 +288,9 @@ mod tests {
     async fn a_damaged_entry_is_built_again_though_it_is_in_use() {
         let dir = tempfile::tempdir().unwrap();
         let cache = Cache::at(dir.path()).unwrap();
-        let staging = vacant(&cache, "a").await;
-        fs::write(staging.dir.join("file"), "whole").unwrap();
-        let held = staging.commit().await.unwrap();
+        let staged = vacant(&cache, "a").await;
+        fs::write(staged.dir.join("file"), "whole").unwrap();
+        let held = staged.commit().await.unwrap();
         assert!(matches!(cache.claim("things", "a").await.unwrap(), CacheClaim::Ready(_)));
         fs::write(held.dir.join("file"), "cut").unwrap();
         vacant(&cache, "a").await;

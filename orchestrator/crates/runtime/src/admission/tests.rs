@@ -31,8 +31,16 @@ fn event() -> impl Strategy<Value = QueueEvent> {
 /// A `QueueModel` tracks who runs and waits, independently of the queue. Waiters are known by their numbers.
 struct QueueModel {
     queue: FairQueue<usize>,
-    waiting: Vec<(usize, u64, SlotRequest)>,
+    waiting: Vec<ModelWaiter>,
     running: Vec<SlotRequest>,
+}
+
+/// A `ModelWaiter` is a request that waits in the model.
+struct ModelWaiter {
+    /// The number of the event that made the request.
+    number: usize,
+    ticket: u64,
+    request: SlotRequest,
 }
 
 impl QueueModel {
@@ -41,7 +49,7 @@ impl QueueModel {
     }
 
     fn places(&self, owner: Option<&OwnerId>) -> usize {
-        let all = self.running.iter().chain(self.waiting.iter().map(|(_, _, request)| request));
+        let all = self.running.iter().chain(self.waiting.iter().map(|waiter| &waiter.request));
         all.filter(|request| {
             request.wait == Wait::Bounded && owner.is_none_or(|owner| request.owner == *owner)
         })
@@ -56,7 +64,8 @@ impl QueueModel {
             let is_next = |request: &SlotRequest| {
                 request.owner == owner && (request.wait != Wait::Job || workers < LIMITS.workers)
             };
-            let (number, _, request) = self.waiting.iter().find(|(_, _, request)| is_next(request))?;
+            let ModelWaiter { number, request, .. } =
+                self.waiting.iter().find(|waiter| is_next(&waiter.request))?;
             (self.count(&owner) < max_running && self.running.len() < LIMITS.running)
                 .then_some((*number, request))
         };
@@ -79,8 +88,8 @@ impl QueueModel {
     }
 
     fn take(&mut self, number: usize) -> SlotRequest {
-        let at = self.waiting.iter().position(|(own, ..)| *own == number).expect("it is waiting");
-        self.waiting.remove(at).2
+        let at = self.waiting.iter().position(|waiter| waiter.number == number).expect("it is waiting");
+        self.waiting.remove(at).request
     }
 
     fn arrive(&mut self, number: usize, request: SlotRequest) {
@@ -90,7 +99,7 @@ impl QueueModel {
             let is_greedier = |other: &SlotRequest| {
                 other.wait == Wait::Bounded && self.places(Some(&other.owner)) > own + 1
             };
-            let could_displace = self.waiting.iter().any(|(_, _, other)| is_greedier(other));
+            let could_displace = self.waiting.iter().any(|other| is_greedier(&other.request));
             match self.queue.take_place(&request.owner) {
                 PlaceTaken::Refused => {
                     return assert!(is_full && !could_displace, "it was refused though there was a place");
@@ -103,7 +112,8 @@ impl QueueModel {
                 }
             }
         }
-        self.waiting.push((number, self.queue.join(request.clone(), number), request));
+        let ticket = self.queue.join(request.clone(), number);
+        self.waiting.push(ModelWaiter { number, ticket, request });
     }
 
     fn apply(&mut self, number: usize, event: QueueEvent) {
@@ -118,7 +128,8 @@ impl QueueModel {
                 self.forget(&request);
             }
             QueueEvent::HangUp(which) if !self.waiting.is_empty() => {
-                let (number, ticket, request) = self.waiting.remove(which.index(self.waiting.len()));
+                let ModelWaiter { number, ticket, request } =
+                    self.waiting.remove(which.index(self.waiting.len()));
                 assert_eq!(self.queue.leave(&request.owner, ticket), Some(number));
                 self.forget(&request);
             }

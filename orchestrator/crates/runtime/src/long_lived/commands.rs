@@ -56,8 +56,8 @@ impl LongLivedSandbox {
     pub async fn denials(&self, within: Option<Duration>) -> Vec<Denial> {
         let Some(connection) = self.connection() else { return Vec::new() };
         let mut denials = match (&connection.judge, within) {
-            (Some(judge), Some(within)) => judge.denials_within(within),
-            (Some(judge), None) => judge.denials(),
+            (Some(filter), Some(within)) => filter.denials_within(within),
+            (Some(filter), None) => filter.denials(),
             (None, _) => failed_lookups(&connection, within.unwrap_or(Duration::MAX)).await,
         };
         let owner = self.principals.resolve(&self.record().owner);

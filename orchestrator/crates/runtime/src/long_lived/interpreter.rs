@@ -316,8 +316,8 @@ impl KernelReader {
                         }
                     }
                 }
-                ChannelEvent::Reply(Reply::LongLived(LongLivedReply::Ended { reason: ending, .. })) => {
-                    let how = match ending {
+                ChannelEvent::Reply(Reply::LongLived(LongLivedReply::Ended { reason, .. })) => {
+                    let how = match reason {
                         ExitReason::Signal(9) => "was killed, perhaps for its memory".into(),
                         ExitReason::Signal(signal) => format!("died of signal {signal}"),
                         ExitReason::Code(code) => format!("exited with {code}"),

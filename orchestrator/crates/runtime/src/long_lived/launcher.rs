@@ -69,7 +69,7 @@ impl InstanceLauncher {
         self.is_stopping.store(true, Ordering::Relaxed);
     }
 
-    /// Starts an instance for `record`. It fills in what the record's plan leaves open, and what the instance got.
+    /// Starts an instance for `record`. It fills in what the request leaves open, and what the instance got.
     pub async fn launch(
         &self,
         record: &mut SandboxRecord,
@@ -129,17 +129,17 @@ impl InstanceLauncher {
         let backend = pool.backend();
         let image = SandboxImage::of(backend, pool_key.source).ok_or_else(|| ImageCatalog::unknown(name))?;
 
-        let plan = &mut record.requested;
-        plan.limits.cpus = plan.limits.cpus.or_else(|| image.label("flashpan.cpus")?.parse().ok());
-        let mut spec = plan.resolve(constraints)?;
+        let requested = &mut record.requested;
+        requested.limits.cpus = requested.limits.cpus.or_else(|| image.label("flashpan.cpus")?.parse().ok());
+        let mut spec = requested.resolve(constraints)?;
         spec.limits.cap_default_memory(image.default_memory_mib());
         let shares = Shares::open(&mut spec.policy, backend.capabilities(), &constraints.unshareable_paths)?;
         backend.check(&spec.limits, &spec.policy).map_err(RuntimeError::Unenforceable)?;
-        plan.root = Some(plan.decide_root(&spec, backend.capabilities(), &self.settings)?);
+        requested.root = Some(requested.decide_root(&spec, backend.capabilities(), &self.settings)?);
 
         let sandbox_spec = SandboxSpec {
             long_lived: true,
-            network: spec.policy.has_network() || plan.may_go_online(constraints),
+            network: spec.policy.has_network() || requested.may_go_online(constraints),
             ..SandboxSpec::new(&spec.limits, &spec.policy)
         };
         let permit = self.admit(&owner, backend.memory_mib(&sandbox_spec)).await?;

@@ -232,11 +232,11 @@ mod tests {
             Constraints::new(RunOptions::default(), ceilings, false).expect("valid constraints");
         constraints.internet_by_default = is_online;
         let [allow, deny] = [allow, deny].map(|list| list.iter().copied().map(String::from).collect());
-        let plan = RequestedSandbox {
+        let requested = RequestedSandbox {
             egress: EgressRules { internet, allow, deny, secrets: Vec::new() },
             ..RequestedSandbox::default()
         };
-        let rules = plan.resolve(&constraints).ok()?.policy.network.allow;
+        let rules = requested.resolve(&constraints).ok()?.policy.network.allow;
         Some(rules.iter().map(EgressRule::to_string).collect::<Vec<_>>().join(" "))
     }
 

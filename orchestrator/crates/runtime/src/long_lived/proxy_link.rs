@@ -34,7 +34,7 @@ impl ProxyLink {
 
     /// Returns the host names that have been resolved, which the next session must take over.
     pub fn resolved_names(&self) -> ResolvedNames {
-        self.judge().map_or_else(|| self.earlier_names.clone(), |judge| judge.names())
+        self.judge().map_or_else(|| self.earlier_names.clone(), |filter| filter.names())
     }
 
     /// Ends the session, which cuts every connection.
@@ -53,9 +53,9 @@ impl ProxyLink {
         if !network.secrets.is_empty() {
             self.proxy.configure_guest(sandbox, network).await?;
         }
-        let judge = EgressFilter::new(&self.sandbox_id, network.clone(), self.proxy.log.clone())
+        let filter = EgressFilter::new(&self.sandbox_id, network.clone(), self.proxy.log.clone())
             .for_long_lived(self.resolved_names());
-        self.session = Some(ProxySession::start(gateway, judge, &self.proxy.tls)?);
+        self.session = Some(ProxySession::start(gateway, filter, &self.proxy.tls)?);
         Ok(())
     }
 }

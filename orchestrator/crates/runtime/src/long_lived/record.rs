@@ -94,13 +94,13 @@ impl Granted {
 
 impl SandboxRecord {
     /// Returns the record of a sandbox that has yet to start, with a new id and new tokens.
-    pub fn new(owner: OwnerId, template: String, plan: RequestedSandbox) -> SandboxRecord {
+    pub fn new(owner: OwnerId, template: String, requested: RequestedSandbox) -> SandboxRecord {
         let new_token = || hex::encode(random::<16>());
         SandboxRecord {
             id: flashpan_audit::new_id(),
             owner,
             template,
-            requested: plan,
+            requested,
             metadata: BTreeMap::new(),
             lifecycle: Lifecycle::default(),
             access_token: new_token(),

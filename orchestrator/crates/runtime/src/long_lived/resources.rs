@@ -367,11 +367,11 @@ impl SandboxResources {
     pub async fn amend_running(&mut self, amendment: Amendment) -> Result<(), RuntimeError> {
         let change = match amendment {
             Amendment::Network(egress) => {
-                let (plan, network) = self.plan_network(egress)?;
+                let (requested, network) = self.resolve_network(egress)?;
                 if let Some(instance) = &mut self.instance {
                     instance.apply_network(network).await?;
                 }
-                self.plan_change(plan)
+                self.requested_change(requested)
             }
             other => self.prepare_change(other)?,
         };
@@ -404,32 +404,36 @@ impl SandboxResources {
                 Box::new(move |record| record.contexts.retain(|context| context.id != id))
             }
             Amendment::Network(egress) => {
-                let (plan, network) = self.plan_network(egress)?;
+                let (requested, network) = self.resolve_network(egress)?;
                 if let Some(frozen) = &mut self.instance {
                     frozen.set_network_rules(network);
                 }
-                self.plan_change(plan)
+                self.requested_change(requested)
             }
         })
     }
 
-    /// Returns the plan with new network rules and what they come to under the owner's ceilings, and records them.
-    fn plan_network(&self, egress: EgressRules) -> Result<(RequestedSandbox, NetworkPolicy), RuntimeError> {
-        let plan = self.record.requested.clone().with_egress(egress);
+    /// Returns the request with new network rules, and what they come to under the owner's ceilings. It records the
+    /// result in the audit log.
+    fn resolve_network(
+        &self,
+        egress: EgressRules,
+    ) -> Result<(RequestedSandbox, NetworkPolicy), RuntimeError> {
+        let requested = self.record.requested.clone().with_egress(egress);
         let owner = self.context.principals.resolve(&self.record.owner)?;
-        let network = plan.resolve(&owner.rules()?.constraints)?.policy.network;
+        let network = requested.resolve(&owner.rules()?.constraints)?.policy.network;
         self.audit.record("network", json!({"network": network}))?;
-        Ok((plan, network))
+        Ok((requested, network))
     }
 
-    /// Returns the change that gives a record `plan`, and the controls that the instance now has enforced.
-    fn plan_change(&self, plan: RequestedSandbox) -> RecordChange {
+    /// Returns the change that stores `requested` in a record, and the controls that the instance now has enforced.
+    fn requested_change(&self, requested: RequestedSandbox) -> RecordChange {
         let enforced = match &self.instance {
             Some(instance) => instance.enforced_names(&self.record),
             None => self.record.granted.enforced.clone(),
         };
         Box::new(move |record| {
-            record.requested = plan.clone();
+            record.requested = requested.clone();
             record.granted.enforced = enforced.clone();
         })
     }

@@ -79,8 +79,8 @@ fn spawn_script(
 async fn wait_for_end(command: &mut Channel) -> Result<ExitReason, RuntimeError> {
     loop {
         let event = command.next().await.map_err(RuntimeError::SandboxFailed)?;
-        if let ChannelEvent::Reply(Reply::LongLived(LongLivedReply::Ended { reason: ending, .. })) = event {
-            return Ok(ending);
+        if let ChannelEvent::Reply(Reply::LongLived(LongLivedReply::Ended { reason, .. })) = event {
+            return Ok(reason);
         }
     }
 }

@@ -86,11 +86,11 @@ impl TestServer {
 }
 
 async fn write_note(sandbox: &LongLivedSandbox, text: &str) {
-    let task = FileOperation::Write { metadata: Default::default() };
+    let operation = FileOperation::Write { metadata: Default::default() };
     let mut channel = sandbox.connection().unwrap().open(LongLivedRequest::File {
         user: None,
         path: "note".into(),
-        operation: task,
+        operation,
     });
     channel.send(text.as_bytes()).await.unwrap();
     channel.input().end();

@@ -62,7 +62,7 @@ impl ShareSender<'_> {
         &mut self,
         opened: &mut OpenedShare,
         path: &GuestPath,
-        node: ShareEntry,
+        entry: ShareEntry,
         mut content: impl Read,
     ) -> Result<()> {
         self.entries += 1;
@@ -72,7 +72,7 @@ impl ShareSender<'_> {
                 format!("has over {MAX_SHARED_ENTRIES} entries; share less, or an archive")
             ));
         }
-        let mut channel = self.agent.open(Request::WriteShareEntry { path: path.clone(), entry: node });
+        let mut channel = self.agent.open(Request::WriteShareEntry { path: path.clone(), entry });
         let mut chunk = Vec::new();
         // The sandbox's disk ends an endless file.
         while content

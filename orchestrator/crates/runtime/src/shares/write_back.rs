@@ -23,7 +23,7 @@ struct StagedChange {
     /// The path relative to the directory that is written to.
     name: String,
     /// What the path has become. `None` means that it was removed.
-    node: Option<ShareEntry>,
+    entry: Option<ShareEntry>,
     staged: Option<StagedOutput>,
 }
 
@@ -33,7 +33,7 @@ struct WriteBack<'a> {
     policy: &'a Policy,
     request_files: &'a BTreeSet<GuestPath>,
     /// It is opened at the first change, so that a run which changes nothing touches nothing.
-    landing: Option<OutputDir>,
+    output_dir: Option<OutputDir>,
     changes: Vec<StagedChange>,
     /// The staged file whose content is arriving.
     writing: Option<File>,
@@ -54,7 +54,7 @@ pub fn receive(
         opened,
         policy,
         request_files,
-        landing: None,
+        output_dir: None,
         changes: Vec::new(),
         writing: None,
         denials: Vec::new(),
@@ -63,12 +63,12 @@ pub fn receive(
     let mut entries = 0;
     loop {
         let result = match Handle::current().block_on(channel.next())? {
-            ChannelEvent::Reply(Reply::Changed { path, entry: node }) => {
+            ChannelEvent::Reply(Reply::Changed { path, entry }) => {
                 entries += 1;
                 ensure!(entries <= 4 * MAX_SHARED_ENTRIES, "the agent sent more than a share can hold");
                 let relative =
                     path.relative_to(share).context("the agent sent a path outside the share")?.to_owned();
-                write_back.stage(path, relative, node)
+                write_back.stage(path, relative, entry)
             }
             // Holes and hard links take no room in the sandbox, but would here.
             ChannelEvent::Data(_, bytes) if bytes.len() as u64 > bytes_left => {
@@ -104,7 +104,7 @@ impl WriteBack<'_> {
     }
 
     /// Checks one change, and prepares the file or link that it needs.
-    fn stage(&mut self, path: GuestPath, mut name: String, node: Option<ShareEntry>) -> io::Result<()> {
+    fn stage(&mut self, path: GuestPath, mut name: String, entry: Option<ShareEntry>) -> io::Result<()> {
         self.writing = None;
         let OpenedShare { share, top, real_path, copied_in } = self.opened;
         let is_dir = top.metadata()?.is_dir();
@@ -114,11 +114,11 @@ impl WriteBack<'_> {
         let is_permitted = if is_dir {
             !name.is_empty()
         } else {
-            name.is_empty() && matches!(node, Some(ShareEntry::File { .. }))
+            name.is_empty() && matches!(entry, Some(ShareEntry::File { .. }))
         };
         if !is_permitted
             || !belongs_to(self.policy, share, &path)
-            || (node.is_none() && !copied_in.contains(&path))
+            || (entry.is_none() && !copied_in.contains(&path))
         {
             return Ok(());
         }
@@ -129,7 +129,7 @@ impl WriteBack<'_> {
                 "the code or one of `files` took this file's place in the sandbox; rename one".into(),
             );
             return Ok(());
-        } else if matches!(&node, Some(ShareEntry::Link { target }) if !link_stays_inside(&name, target)) {
+        } else if matches!(&entry, Some(ShareEntry::Link { target }) if !link_stays_inside(&name, target)) {
             self.deny(
                 &path,
                 "link_leaves_share",
@@ -137,8 +137,8 @@ impl WriteBack<'_> {
             );
             return Ok(());
         }
-        let landing = match &mut self.landing {
-            Some(landing) => landing,
+        let output_dir = match &mut self.output_dir {
+            Some(output_dir) => output_dir,
             vacant if is_dir => vacant.insert(OutputDir::new(top.try_clone()?.into())?),
             vacant => {
                 let parent = real_path.parent().unwrap_or(real_path);
@@ -159,16 +159,16 @@ impl WriteBack<'_> {
                 .ok_or(io::ErrorKind::InvalidFilename)?
                 .into();
         }
-        let staged = match &node {
+        let staged = match &entry {
             Some(ShareEntry::File { mode, .. }) => {
-                let (staged, file) = landing.stage_file(*mode)?;
+                let (staged, file) = output_dir.stage_file(*mode)?;
                 self.writing = Some(file);
                 Some(staged)
             }
-            Some(ShareEntry::Link { target }) => Some(landing.stage_link(target)?),
+            Some(ShareEntry::Link { target }) => Some(output_dir.stage_link(target)?),
             Some(ShareEntry::Dir { .. }) | None => None,
         };
-        self.changes.push(StagedChange { path, name, node, staged });
+        self.changes.push(StagedChange { path, name, entry, staged });
         Ok(())
     }
 
@@ -177,16 +177,16 @@ impl WriteBack<'_> {
     /// A removal may be half of a move. So unless it makes way for something, it comes last, and only if all other
     /// changes have been made.
     fn commit(mut self, mut is_complete: bool) -> Vec<Denial> {
-        let Some(landing) = self.landing.take() else { return self.denials };
+        let Some(output_dir) = self.output_dir.take() else { return self.denials };
         let mut changes = std::mem::take(&mut self.changes);
         let (removals, additions): (Vec<_>, Vec<_>) =
-            changes.iter().partition(|change| change.node.is_none());
+            changes.iter().partition(|change| change.entry.is_none());
         let names = |changes: Vec<&StagedChange>| -> HashSet<_> {
             changes.into_iter().map(|change| PathBuf::from(&change.name)).collect()
         };
         let replaced = &names(removals) & &names(additions);
         let can_wait = |change: &StagedChange| {
-            change.node.is_none() && !Path::new(&change.name).ancestors().any(|path| replaced.contains(path))
+            change.entry.is_none() && !Path::new(&change.name).ancestors().any(|path| replaced.contains(path))
         };
         changes.sort_by_cached_key(can_wait);
 
@@ -199,15 +199,15 @@ impl WriteBack<'_> {
                 );
                 continue;
             }
-            let StagedChange { path, name, node, staged } = change;
-            let is_removal = node.is_none();
-            let done = match (node, &staged) {
+            let StagedChange { path, name, entry, staged } = change;
+            let is_removal = entry.is_none();
+            let done = match (entry, &staged) {
                 (Some(ShareEntry::File { modified, .. }), Some(staged)) => {
-                    landing.commit(&name, staged, Some(modified))
+                    output_dir.commit(&name, staged, Some(modified))
                 }
-                (_, Some(staged)) => landing.commit(&name, staged, None),
-                (Some(ShareEntry::Dir { mode }), _) => landing.make_dir(&name, Some(mode)),
-                _ => landing.remove(&name),
+                (_, Some(staged)) => output_dir.commit(&name, staged, None),
+                (Some(ShareEntry::Dir { mode }), _) => output_dir.make_dir(&name, Some(mode)),
+                _ => output_dir.remove(&name),
             };
             if let Err(error) = done {
                 is_complete &= is_removal;
