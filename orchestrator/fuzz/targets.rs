@@ -1,6 +1,7 @@
-//! What `scripts/fuzz` feeds: one target for each kind of input that Flashpan parses itself. A panic is a finding.
+//! Defines a fuzz target for each kind of input that Flashpan parses itself. `scripts/fuzz` runs them, and a panic is a
+//! finding.
 //!
-//! `orchestrator/fuzz/TARGET` has each one's seeds and past findings, which every test run replays.
+//! `orchestrator/fuzz/TARGET` holds each target's seeds and past findings, which every test run replays.
 
 use std::fs;
 use std::io::Read;
@@ -15,8 +16,10 @@ use flashpan_types::RunRules;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+/// A `Target` feeds one input to a parser, and panics if the parser misbehaves.
 type Target = fn(&[u8]);
 
+/// This lists every target with its name, which is also the name of its directory of seeds.
 pub const TARGETS: [(&str, Target); 7] = [
     ("frames", frames),
     ("connect", flashpan_server::fuzz_connect),
@@ -29,28 +32,39 @@ pub const TARGETS: [(&str, Target); 7] = [
 
 static RULES: LazyLock<RunRules> = LazyLock::new(RunRules::default);
 
-/// With whether the stream was refused.
-fn decode<M: DeserializeOwned>(bytes: &[u8], step: usize) -> (Vec<(u32, Frame<M>)>, bool) {
-    let (mut decoder, mut frames) = (FrameDecoder::new(4096), Vec::new());
-    for piece in bytes.chunks(step) {
+/// A `DecodedStream` is what a `FrameDecoder` made of a stream of bytes.
+struct DecodedStream<M> {
+    /// These are the frames before any error, each with its channel.
+    frames: Vec<(u32, Frame<M>)>,
+    is_refused: bool,
+}
+
+/// Decodes `bytes`, which the decoder gets in pieces of `piece_bytes`.
+fn decode<M: DeserializeOwned>(bytes: &[u8], piece_bytes: usize) -> DecodedStream<M> {
+    let mut decoder = FrameDecoder::new(4096);
+    let mut frames = Vec::new();
+    for piece in bytes.chunks(piece_bytes) {
         decoder.push(piece);
         loop {
             match decoder.pop() {
                 Ok(Some((channel, frame, _))) => frames.push((channel, frame)),
                 Ok(None) => break,
-                Err(_) => return (frames, true),
+                Err(_) => return DecodedStream { frames, is_refused: true },
             }
         }
     }
-    (frames, false)
+    DecodedStream { frames, is_refused: false }
 }
 
+/// Checks that a stream decodes to the same frames whether it arrives whole or in pieces.
 fn frames(bytes: &[u8]) {
     fn read<M: DeserializeOwned + Serialize>(bytes: &[u8]) {
-        let written = |(frames, is_refused): (Vec<(u32, Frame<M>)>, bool)| {
+        let written = |stream: DecodedStream<M>| {
             let mut wire = Vec::new();
-            frames.iter().for_each(|(channel, frame)| _ = frame.encode(*channel, &mut wire));
-            (wire, is_refused)
+            for (channel, frame) in &stream.frames {
+                let _ = frame.encode(*channel, &mut wire);
+            }
+            (wire, stream.is_refused)
         };
         assert_eq!(
             written(decode(bytes, usize::MAX)),
@@ -62,7 +76,7 @@ fn frames(bytes: &[u8]) {
     read::<Request>(bytes);
 }
 
-/// Otherwise nearly every mutation would be refused at its header's checksum.
+/// Returns the tar with correct header checksums, without which nearly every mutation would be refused at once.
 fn with_checksums(bytes: &[u8]) -> Vec<u8> {
     let mut bytes = bytes.to_vec();
     for block in bytes.chunks_exact_mut(512).filter(|block| block[257..262] == *b"ustar") {
@@ -73,35 +87,43 @@ fn with_checksums(bytes: &[u8]) -> Vec<u8> {
     bytes
 }
 
-/// It is applied twice, so that the second meets the links of the first.
+/// Checks that unpacking a layer changes nothing outside its root.
+///
+/// The layer is applied twice, so that the second pass meets the links that the first made.
 fn layers(bytes: &[u8]) {
-    let (top, tar) = (tempfile::tempdir().expect("a directory"), with_checksums(bytes));
-    let (root, canary) = (top.path().join("root"), top.path().join("canary"));
+    let top = tempfile::tempdir().expect("a directory");
+    let tar = with_checksums(bytes);
+    let root = top.path().join("root");
+    let canary = top.path().join("canary");
     fs::create_dir(&root).and(fs::write(&canary, "x")).expect("a root and a canary");
     let state = || {
         canary.symlink_metadata().map(|file| (file.mode(), file.nlink(), file.len(), file.mtime_nsec())).ok()
     };
     let before = state();
     for _ in 0..2 {
-        drop(decompress(&tar[..]).and_then(|tar| {
-            flashpan_layer::apply(&root, tar.take(1 << 20), UnpackLimits { bytes: 1 << 20 })
-        }));
+        let _ = decompress(&tar[..])
+            .and_then(|tar| flashpan_layer::apply(&root, tar.take(1 << 20), UnpackLimits { bytes: 1 << 20 }));
     }
     let beside = fs::read_dir(top.path()).expect("the directory").count();
     assert_eq!((state(), beside), (before, 2), "the layer reached outside its root");
 }
 
+/// Feeds the input to the parsers of evaluation jobs.
 fn eval(bytes: &[u8]) {
     flashpan_eval::fuzz(bytes, &RULES);
 }
 
+/// Parses the input as a Dockerfile, as a `.dockerignore` file and as an image reference.
 fn dockerfile(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     flashpan_builder::fuzz(&text);
-    drop(DockerIgnore::parse(&text).map(|ignore| ignore.is_ignored("a/b.c".as_ref())));
-    drop(text.parse::<flashpan_image::name::Reference>());
+    if let Ok(ignore) = DockerIgnore::parse(&text) {
+        let _ = ignore.is_ignored("a/b.c".as_ref());
+    }
+    let _ = text.parse::<flashpan_image::name::Reference>();
 }
 
+/// Parses and validates the input as the body of a request to execute code.
 fn request(bytes: &[u8]) {
     match flashpan_server::parse_body::<ExecuteRequest>(bytes) {
         Ok(request) if request.cases.is_some() => drop(request.into_trial(&RULES)),
@@ -121,7 +143,9 @@ mod tests {
                 fs::read_dir(format!("{}/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap().collect();
             assert!(!files.is_empty(), "{name} has no seeds");
             for bytes in files.into_iter().map(|file| fs::read(file.unwrap().path()).unwrap()) {
-                (1..=16).for_each(|part| target(&bytes[..bytes.len() * part / 16]));
+                for sixteenths in 1..=16 {
+                    target(&bytes[..bytes.len() * sixteenths / 16]);
+                }
             }
         }
     }

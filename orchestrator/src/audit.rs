@@ -71,7 +71,7 @@ fn print_public_key(home: &Home) -> Result<()> {
     Ok(())
 }
 
-/// Returns a description of what was verified. Tampering is an error of the type [`Fault`].
+/// Returns a description of what was verified. Tampering is an error of the type [`IntegrityError`].
 fn verify_log_or_receipt(args: VerifyArgs) -> Result<String> {
     // The key that came with a copy is never used: whoever forged the copy could have replaced that too.
     let key = match &args.public_key {

@@ -85,8 +85,8 @@ pub async fn start(config: Config, audience: Audience) -> Result<StartedServer> 
     let key_copy_path = tiers.scratch_dir().join("api-key");
     let scheduler = start_scheduler(&config, &server, audience, &tiers, &mut home, &resources).await?;
     let runner = Runner::new(scheduler, proxy);
-    let mut own_key = OperatorKey::new(key.secret.as_bytes());
-    let principals = Principals::for_server(&home, own_key.id().clone(), rules)?;
+    let mut operator_key = OperatorKey::new(key.secret.as_bytes());
+    let principals = Principals::for_server(&home, operator_key.id().clone(), rules)?;
     let grading = GradingContext {
         runner: runner.clone(),
         principals: Arc::clone(&principals),
@@ -110,7 +110,7 @@ pub async fn start(config: Config, audience: Audience) -> Result<StartedServer> 
     // A private server takes a new key, since whoever has the usual one is held to ceilings that it lacks.
     let private_secret = (audience == Audience::Parent).then(keys::new_secret);
     if let Some(secret) = &private_secret {
-        own_key = own_key.replaced_by(secret.as_bytes());
+        operator_key = operator_key.replaced_by(secret.as_bytes());
     }
     let mut relay = None;
     let mut tunnels = None;
@@ -119,7 +119,7 @@ pub async fn start(config: Config, audience: Audience) -> Result<StartedServer> 
         tunnels = Some(node.listen().await?);
         relay = Some(Relay::start(node, grading.clone(), Home::open()?, images, job_retention).await?);
     }
-    let links = ConnectionTable::new(server.max_connections());
+    let connections = ConnectionTable::new(server.max_connections());
     let router = flashpan_server::router(flashpan_server::ServerParts {
         runner,
         principals,
@@ -128,8 +128,8 @@ pub async fn start(config: Config, audience: Audience) -> Result<StartedServer> 
         sandboxes: Arc::clone(&sandboxes),
         templates,
         relay: relay.clone(),
-        operator_key: own_key,
-        connections: Arc::clone(&links),
+        operator_key,
+        connections: Arc::clone(&connections),
         logs_requests: server.log_requests,
     })
     .await?;
@@ -147,7 +147,7 @@ pub async fn start(config: Config, audience: Audience) -> Result<StartedServer> 
         };
         greet(if tls.is_some() { "https" } else { "http" }, address, &key.secret, location)?;
     }
-    let listener = HttpListener { router, connections: links, tls, idle_timeout: server.idle_timeout() };
+    let listener = HttpListener { router, connections, tls, idle_timeout: server.idle_timeout() };
     Ok(StartedServer {
         socket,
         listener,

@@ -53,25 +53,25 @@ fn count_fields(json: &[u8]) -> usize {
 /// Verifies the whole log. With a `checkpoint`, it also finds out whether the end was cut off.
 pub fn verify_log(dir: &Path, key: &PublicKey, checkpoint: Option<&Value>) -> Result<VerifiedRange> {
     let checkpoint = checkpoint.map(SignedEnd::parse).transpose()?;
-    let mut span = VerifiedRange { first: 1, last: 0 };
+    let mut range = VerifiedRange { first: 1, last: 0 };
     let mut last_hash = GENESIS_HASH.to_owned();
     // The log may start as late as the records of pruning say.
     let mut first_kept = 1;
     for line in read_lines(dir)? {
         let LogLine { place, bytes } = line?;
-        let expected = span.last + 1;
+        let expected = range.last + 1;
         let record = verify_line(&bytes, key)
             .map_err(|why| IntegrityError(format!("record {expected} ({place}) was changed: {why}")))?;
         let seq = record["seq"].as_u64().unwrap_or(0);
         if seq > expected {
-            check_gap(dir, span.last, seq, &place)?;
-            span.first = seq;
+            check_gap(dir, range.last, seq, &place)?;
+            range.first = seq;
         } else {
             ensure!(
                 seq == expected,
                 IntegrityError(format!(
                     "record {seq} was reordered or repeated: it follows record {} ({place})",
-                    span.last
+                    range.last
                 ))
             );
             ensure!(
@@ -81,7 +81,7 @@ pub fn verify_log(dir: &Path, key: &PublicKey, checkpoint: Option<&Value>) -> Re
                 ))
             );
         }
-        span.last = seq;
+        range.last = seq;
         last_hash = sha256_hex(bytes.trim_ascii_end());
         if record["kind"] == "prune" {
             first_kept = first_kept.max(record["first_kept"].as_u64().unwrap_or(0));
@@ -94,13 +94,13 @@ pub fn verify_log(dir: &Path, key: &PublicKey, checkpoint: Option<&Value>) -> Re
         );
     }
     ensure!(
-        span.first <= first_kept,
-        IntegrityError(format!("record {first_kept} was removed: the log starts at record {}", span.first))
+        range.first <= first_kept,
+        IntegrityError(format!("record {first_kept} was removed: the log starts at record {}", range.first))
     );
     if let Some(end) = checkpoint {
-        end.check_within(&span)?;
+        end.check_within(&range)?;
     }
-    Ok(span)
+    Ok(range)
 }
 
 /// A `SignedEnd` is the record that was last in the log when a checkpoint was signed.
@@ -119,17 +119,17 @@ impl SignedEnd<'_> {
     }
 
     /// Fails unless the log still has this record.
-    fn check_within(self, span: &VerifiedRange) -> Result<()> {
+    fn check_within(self, range: &VerifiedRange) -> Result<()> {
         let seq = self.seq;
         ensure!(
-            seq <= span.last,
+            seq <= range.last,
             IntegrityError(format!(
                 "record {} was removed: the log ends before the checkpoint's record {seq}",
-                span.last + 1
+                range.last + 1
             ))
         );
         ensure!(
-            seq >= span.first || span.first == 1,
+            seq >= range.first || range.first == 1,
             "the checkpoint's record {seq} has been pruned; use a newer checkpoint"
         );
         Ok(())

@@ -142,9 +142,9 @@ impl StepExecutor<'_> {
         last_lines(line.as_bytes(), 1)
     }
 
-    fn describe_failure(&self, status: Status, ending: ExitReason, needs_root: bool) -> anyhow::Error {
+    fn describe_failure(&self, status: Status, exit_reason: ExitReason, needs_root: bool) -> anyhow::Error {
         let limits = self.sandboxes.limits;
-        match (status, ending) {
+        match (status, exit_reason) {
             (Status::Timeout, _) => {
                 anyhow!("it ran out of time; {}", self.advice("--timeout raises the limit", "split it"))
             }

@@ -17,7 +17,7 @@ const CREDENTIALS_SETTING: &str = "nats_creds";
 
 /// `ClusterSettings` say how to reach NATS and how this node behaves in its cluster.
 #[derive(Clone, Default, Deserialize, clap::Args)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default, deny_unknown_fields, expecting = "struct Settings")]
 pub struct ClusterSettings {
     /// The cluster's NATS servers, joined by commas. A user and a password, or a token, may stand before an `@`
     #[arg(long, value_name = "URL", env = "FLASHPAN_NATS", hide_env_values = true, global = true)]

@@ -1,4 +1,4 @@
-//! The sandbox's end of a connection, with every byte counted against its allowance.
+//! The sandbox's end of a connection, with every byte counted against its limit.
 
 use std::io;
 use std::pin::Pin;

@@ -86,7 +86,7 @@ fn list_members(file: &File) -> Result<HashMap<PathBuf, Member>> {
 
 impl ImageArchive {
     /// Opens a directory or a tar, which may be compressed. The path `-` is standard input.
-    pub fn open(path: &Path, store: &ImageStore, allowance: UnpackLimit) -> Result<ImageArchive> {
+    pub fn open(path: &Path, store: &ImageStore, unpack_limit: UnpackLimit) -> Result<ImageArchive> {
         if path.is_dir() {
             return Ok(ImageArchive::Dir(path.into()));
         }
@@ -94,7 +94,7 @@ impl ImageArchive {
         if !file.metadata()?.is_file() || compression::sniff(&file)?.0 != Compression::None {
             // Only a regular file was read from, and only that can be wound back.
             let _ = file.rewind();
-            file = ImageArchive::spool(file, store, allowance)?;
+            file = ImageArchive::spool(file, store, unpack_limit)?;
         }
         let members = list_members(&file)?;
         ensure!(
@@ -105,19 +105,19 @@ impl ImageArchive {
     }
 
     /// Decompresses a file or a stream into an unnamed file in the store, within the limit.
-    fn spool(mut input: File, store: &ImageStore, allowance: UnpackLimit) -> Result<File> {
+    fn spool(mut input: File, store: &ImageStore, unpack_limit: UnpackLimit) -> Result<File> {
         let compressed = if input.metadata()?.is_file() {
             input
         } else {
             let mut copy = store.stage()?.into_file();
-            let fits = compression::copy_within(&mut input, &copy, allowance.total())?;
-            ensure!(fits, UnpackLimit::exceeded(allowance.total()));
+            let fits = compression::copy_within(&mut input, &copy, unpack_limit.total())?;
+            ensure!(fits, UnpackLimit::exceeded(unpack_limit.total()));
             copy.rewind()?;
             copy
         };
         let size = compressed.metadata()?.len();
         let mut tar = store.stage()?.into_file();
-        let max_bytes = allowance.for_compressed(size);
+        let max_bytes = unpack_limit.for_compressed(size);
         let fits = compression::copy_within(&mut compression::decompress(compressed)?, &mut tar, max_bytes);
         ensure!(fits.context("it cannot be decompressed")?, UnpackLimit::exceeded(max_bytes));
         Ok(tar)

@@ -241,14 +241,14 @@ impl ImageCatalog {
         &self,
         digest: &Digest,
         contents: &ImageContents,
-        mut allowance: UnpackLimit,
+        mut unpack_limit: UnpackLimit,
     ) -> Result<CacheEntry> {
         let staging = match self.cache.claim(TREES, &tree::key(digest)).await? {
             CacheClaim::Ready(entry) => return Ok(entry),
             CacheClaim::Vacant(staging) => staging,
         };
         let tree = Tree::within(&staging.dir);
-        tree.unpack(&self.store, &contents.layers, &mut allowance).await?;
+        tree.unpack(&self.store, &contents.layers, &mut unpack_limit).await?;
         tree.finish(&contents.config).await?;
         staging.commit().await
     }
@@ -281,11 +281,12 @@ impl ImageCatalog {
         name: &Reference,
         mut manifest: Descriptor,
         is_trusted: bool,
-        allowance: UnpackLimit,
+        unpack_limit: UnpackLimit,
     ) -> Result<ResolvedImage> {
         ImageCatalog::check_name(name)?;
         stale::unmark(&self.cache, &manifest.digest);
-        let _tree = self.unpack(&manifest.digest, &self.store.contents(&manifest.digest)?, allowance).await?;
+        let _tree =
+            self.unpack(&manifest.digest, &self.store.contents(&manifest.digest)?, unpack_limit).await?;
         let added = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
         manifest.annotations =
             [(oci::NAME_ANNOTATION.into(), name.to_string()), (ADDED_ANNOTATION.into(), added)].into();

@@ -45,14 +45,14 @@ pub async fn import(
     store: &ImageStore,
     path: &Path,
     name: Option<Reference>,
-    allowance: UnpackLimit,
+    unpack_limit: UnpackLimit,
 ) -> Result<Vec<(Reference, Descriptor)>> {
     let store = store.clone();
     let archive_path = path.to_owned();
     let importing = spawn_detached(move || {
         let stem = file_stem(&archive_path)?;
-        let archive = ImageArchive::open(&archive_path, &store, allowance)?;
-        let images = store_images(&archive, &store, &stem, allowance)?;
+        let archive = ImageArchive::open(&archive_path, &store, unpack_limit)?;
+        let images = store_images(&archive, &store, &stem, unpack_limit)?;
         let first = &images.first().context("it holds no image")?.manifest;
         let Some(name) = name else { return name_images(images, &stem) };
         ensure!(
@@ -101,7 +101,7 @@ fn store_images(
     archive: &ImageArchive,
     store: &ImageStore,
     stem: &str,
-    allowance: UnpackLimit,
+    unpack_limit: UnpackLimit,
 ) -> Result<Vec<ImportedImage>> {
     // A root tarball may have a `manifest.json` of its own. Docker's index may list platforms that it left out.
     let saved = archive
@@ -109,9 +109,12 @@ fn store_images(
         .and_then(|bytes| oci::parse::<Vec<DockerSaveEntry>>("manifest.json", &bytes));
     if let Some(saved) = saved.as_ref().ok().filter(|saved| !saved.is_empty()) {
         ensure!(saved.len() <= MAX_IMAGES, "it holds more than {MAX_IMAGES} images");
-        return saved.iter().map(|image| store_docker_save_entry(archive, store, image, allowance)).collect();
+        return saved
+            .iter()
+            .map(|image| store_docker_save_entry(archive, store, image, unpack_limit))
+            .collect();
     } else if archive.has("oci-layout") {
-        return store_oci_layout(archive, store, stem, allowance);
+        return store_oci_layout(archive, store, stem, unpack_limit);
     }
     let ImageArchive::Tar { file, members } = archive else {
         bail!("it is no OCI layout; to import a directory as a root, pack it with `tar`");
@@ -133,7 +136,7 @@ fn store_oci_layout(
     archive: &ImageArchive,
     store: &ImageStore,
     stem: &str,
-    allowance: UnpackLimit,
+    unpack_limit: UnpackLimit,
 ) -> Result<Vec<ImportedImage>> {
     let bytes = archive.read("index.json")?;
     let index: Index = oci::parse("index.json", &bytes)?;
@@ -154,7 +157,7 @@ fn store_oci_layout(
     }
     let mut images = Vec::new();
     for (name, group) in groups {
-        let manifest = store_image(archive, store, serde_json::to_vec(&group)?, None, allowance)?;
+        let manifest = store_image(archive, store, serde_json::to_vec(&group)?, None, unpack_limit)?;
         images.push(ImportedImage { manifest, names: name.into_iter().collect() });
     }
     Ok(images)
@@ -164,7 +167,7 @@ fn store_docker_save_entry(
     archive: &ImageArchive,
     store: &ImageStore,
     image: &DockerSaveEntry,
-    allowance: UnpackLimit,
+    unpack_limit: UnpackLimit,
 ) -> Result<ImportedImage> {
     // The configuration's file name holds its digest. The layers' digests are in the configuration, and are
     // checked as the layers are unpacked.
@@ -172,7 +175,7 @@ fn store_docker_save_entry(
     let expected = format!("sha256:{}", named.trim_start_matches("sha256:")).try_into().ok();
     let config = store.put(oci::CONFIG, &archive.read(&image.config)?, expected.as_ref())?;
     let mut layers = Vec::new();
-    let mut bytes_left = allowance.total();
+    let mut bytes_left = unpack_limit.total();
     ensure!(
         image.layers.len() <= oci::MAX_LAYERS,
         "it has more than {} layers; squash some",
@@ -180,8 +183,9 @@ fn store_docker_save_entry(
     );
     for name in &image.layers {
         let member = archive.member(name)?;
-        bytes_left =
-            bytes_left.checked_sub(member.limit()).ok_or_else(|| UnpackLimit::exceeded(allowance.total()))?;
+        bytes_left = bytes_left
+            .checked_sub(member.limit())
+            .ok_or_else(|| UnpackLimit::exceeded(unpack_limit.total()))?;
         let (compression, member) = compression::sniff(member)?;
         layers.push(store_blob(store, member, &format!("{}{}", oci::LAYER, compression.suffix()), None)?);
     }

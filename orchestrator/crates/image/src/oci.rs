@@ -171,6 +171,7 @@ pub fn parse<T: DeserializeOwned>(what: &str, bytes: &[u8]) -> Result<T> {
 
 /// An `ImageConfig` is an image's configuration.
 #[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(expecting = "struct Config")]
 pub struct ImageConfig {
     #[serde(flatten)]
     platform: Platform,
@@ -181,7 +182,7 @@ pub struct ImageConfig {
 
 /// A `ContainerConfig` is the part of the configuration that says how programs run in the image.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-#[serde(default, rename_all = "PascalCase")]
+#[serde(default, rename_all = "PascalCase", expecting = "struct Settings")]
 pub struct ContainerConfig {
     #[serde(deserialize_with = "null_as_default")]
     pub user: String,

@@ -31,7 +31,7 @@ pub fn store_image(
     store: &ImageStore,
     mut document: Vec<u8>,
     mut expected: Option<Digest>,
-    allowance: UnpackLimit,
+    unpack_limit: UnpackLimit,
 ) -> Result<Descriptor> {
     for _ in 0..=MAX_NESTED_INDEXES {
         if let Some(digest) = expected.filter(|digest| *digest != Digest::of(&document)) {
@@ -39,7 +39,7 @@ pub fn store_image(
         }
         match Document::parse(&document)? {
             Document::Manifest(manifest) => {
-                return store_parts(origin, store, &manifest, &document, allowance);
+                return store_parts(origin, store, &manifest, &document, unpack_limit);
             }
             Document::Index(index) => {
                 let entry = index.choose()?;
@@ -57,11 +57,11 @@ fn store_parts(
     store: &ImageStore,
     manifest: &Manifest,
     document: &[u8],
-    allowance: UnpackLimit,
+    unpack_limit: UnpackLimit,
 ) -> Result<Descriptor> {
     ensure!(manifest.config.size <= oci::MAX_DOCUMENT_BYTES, "its configuration exceeds 4 MiB");
     let size = manifest.layers.iter().fold(0u64, |sum, layer| sum.saturating_add(layer.size));
-    ensure!(size <= allowance.total(), UnpackLimit::exceeded(allowance.total()));
+    ensure!(size <= unpack_limit.total(), UnpackLimit::exceeded(unpack_limit.total()));
     fetch_missing(origin, store, std::slice::from_ref(&manifest.config))?;
     let media_type = if manifest.media_type.is_empty() { oci::MANIFEST } else { &manifest.media_type };
     let stored = store.put(media_type, document, None)?;

@@ -24,9 +24,9 @@ pub async fn pull(
     store: &ImageStore,
     reference: &Reference,
     allow_plain_http: bool,
-    allowance: UnpackLimit,
+    unpack_limit: UnpackLimit,
 ) -> Result<Descriptor> {
-    pull_as(None, store, reference, allow_plain_http, allowance).await
+    pull_as(None, store, reference, allow_plain_http, unpack_limit).await
 }
 
 /// Pulls an image as [`pull`] does, but with a caller's `restriction` if there is one.
@@ -35,14 +35,14 @@ pub async fn pull_as(
     store: &ImageStore,
     reference: &Reference,
     allow_plain_http: bool,
-    allowance: UnpackLimit,
+    unpack_limit: UnpackLimit,
 ) -> Result<Descriptor> {
     let store = store.clone();
     let wanted = reference.clone();
     let pulling = spawn_detached(move || {
         let registry = RegistryClient::connect(&wanted, allow_plain_http, restriction)?;
         let document = registry.fetch_manifest(wanted.tag_or_digest())?;
-        store_image(&registry, &store, document, wanted.digest, allowance)
+        store_image(&registry, &store, document, wanted.digest, unpack_limit)
     });
     pulling.await.with_context(|| format!("pulling {reference}"))
 }

@@ -65,22 +65,22 @@ impl Tree {
         Tree { path: dir.join("tree") }
     }
 
-    /// Has a helper do `task` on the tree, with `stream` as the tar that the task reads or writes. Dropping the future
+    /// Has a helper do `operation` on the tree, with `stream` as the tar that it reads or writes. Dropping the future
     /// stops the work.
     pub async fn run_task<T: DeserializeOwned>(
         &self,
-        task: TreeOperation,
+        operation: TreeOperation,
         stream: Option<OwnedFd>,
     ) -> Result<T> {
-        // The task and its result travel in files, since either may be too large for the tube.
-        let mut task_file = tempfile::tempfile()?;
+        // The operation and its result travel in files, since either may be too large for the socket.
+        let mut operation_file = tempfile::tempfile()?;
         let mut result_file = tempfile::tempfile()?;
-        task_file.write_all(&serde_json::to_vec(&task)?)?;
-        task_file.rewind()?;
+        operation_file.write_all(&serde_json::to_vec(&operation)?)?;
+        operation_file.rewind()?;
         let mut helper = Helper::as_image_root("tree")?;
         helper.command.arg(&self.path);
         let process = helper.start()?;
-        let files: Vec<_> = [task_file.as_fd(), result_file.as_fd()]
+        let files: Vec<_> = [operation_file.as_fd(), result_file.as_fd()]
             .into_iter()
             .chain(stream.as_ref().map(AsFd::as_fd))
             .collect();
@@ -103,7 +103,7 @@ impl Tree {
         &self,
         store: &ImageStore,
         layers: &[Layer],
-        allowance: &mut UnpackLimit,
+        unpack_limit: &mut UnpackLimit,
     ) -> Result<()> {
         let compressed_bytes: u64 = layers.iter().map(|layer| layer.blob.size).sum();
         let mut step =
@@ -112,12 +112,12 @@ impl Tree {
             if let Some(step) = &mut step {
                 step.report(format!("layer {number} of {}", layers.len()));
             }
-            let max_bytes = allowance.for_compressed(layer.blob.size);
-            let applied = self.apply(store.open(&layer.blob.digest)?, layer, max_bytes).await;
-            let applied =
-                applied.with_context(|| format!("the layer {} is refused", layer.blob.digest.short()))?;
-            allowance.spend(layer.blob.size, applied.bytes);
-            for (note, count) in applied.notes {
+            let max_bytes = unpack_limit.for_compressed(layer.blob.size);
+            let report = self.apply(store.open(&layer.blob.digest)?, layer, max_bytes).await;
+            let report =
+                report.with_context(|| format!("the layer {} is refused", layer.blob.digest.short()))?;
+            unpack_limit.spend(layer.blob.size, report.bytes);
+            for (note, count) in report.notes {
                 notice(&format!("layer {}: {note} ({count})", layer.blob.digest.short()));
             }
         }
@@ -132,19 +132,19 @@ impl Tree {
             TreeOperation::Apply(UnpackLimits { bytes: max_bytes }),
             Some(reader.into()),
         );
-        let (applied, fed) = tokio::join!(applying, feeding);
+        let (report, fed) = tokio::join!(applying, feeding);
         // A fault in the layer itself explains any fault that the helper then met.
         fed?;
-        let applied = applied?;
-        ensure!(!applied.is_too_large, UnpackLimit::exceeded(max_bytes));
-        Ok(applied)
+        let report = report?;
+        ensure!(!report.is_too_large, UnpackLimit::exceeded(max_bytes));
+        Ok(report)
     }
 
     /// Makes the tree ready for sandboxes once it has all its layers: it gets its user, its working directory and
     /// Flashpan's own files.
     pub async fn finish(&self, config: &oci::ImageConfig) -> Result<()> {
         let settings = &config.config;
-        let plan = PrepareConfig {
+        let prepare_config = PrepareConfig {
             user: settings.user.clone(),
             working_dir: settings.working_dir.clone(),
             env: settings.env(),
@@ -153,7 +153,7 @@ impl Tree {
                 .into(),
         };
         let info = TreeInfo {
-            defaults: self.run_task(TreeOperation::Prepare(plan), None).await?,
+            defaults: self.run_task(TreeOperation::Prepare(prepare_config), None).await?,
             bytes: self.run_task(TreeOperation::Measure, None).await?,
         };
         Ok(std::fs::write(self.path.with_file_name(TreeInfo::FILE), serde_json::to_vec(&info)?)?)

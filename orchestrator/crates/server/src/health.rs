@@ -44,7 +44,7 @@ pub fn routes(scheduler: Arc<Scheduler>, relay: Option<Arc<Relay>>) -> Vec<Route
 ))]
 pub async fn health(State(api): State<HealthApi>) -> (StatusCode, Json<Health>) {
     let (code, status) = match &api.relay {
-        Some(relay) if relay.mirror().has_stale_keys() => (StatusCode::SERVICE_UNAVAILABLE, "cut_off"),
+        Some(relay) if relay.replicator().has_stale_keys() => (StatusCode::SERVICE_UNAVAILABLE, "cut_off"),
         Some(relay) if relay.node.is_draining() => (StatusCode::SERVICE_UNAVAILABLE, "draining"),
         _ => (StatusCode::OK, "ok"),
     };

@@ -89,8 +89,8 @@ pub async fn router(parts: ServerParts) -> anyhow::Result<Router> {
     let sandboxes = parts.sandboxes;
     let scheduler = Arc::clone(&runner.scheduler);
     let cluster_jobs = relay.as_ref().map(|relay| Arc::clone(&relay.jobs));
-    let mirror = relay.as_ref().map(|relay| Arc::clone(relay.mirror()));
-    let authenticator = Arc::new(Authenticator::new(parts.operator_key, Arc::clone(&principals), mirror));
+    let replicator = relay.as_ref().map(|relay| Arc::clone(relay.replicator()));
+    let authenticator = Arc::new(Authenticator::new(parts.operator_key, Arc::clone(&principals), replicator));
     let bodies = BodyBudget::default();
     let gateway =
         Arc::new(SandboxGateway::new(Arc::clone(&sandboxes), Arc::clone(&authenticator), bodies.clone()));

@@ -93,14 +93,14 @@ impl BuildEnvironment {
     ) -> Result<ImageContents> {
         let store = &self.tiers.images.store;
         let prefix = cache_key_prefix(&build.owner) + "pulled-";
-        let proven = store
+        let fetched_before = store
             .step_keys(&prefix)
             .into_iter()
             .filter_map(|key| Some(store.cached_step(&key)?.blob.digest))
             .collect();
         let egress = HostEgress::new(&build.audit_id, &build.constraints.network, &self.audit_log);
         let login = login.map(|login| (login.username.clone(), login.password.clone()));
-        let access = RestrictedAccess { client: egress.client(), login, fetched_before: proven };
+        let access = RestrictedAccess { client: egress.client(), login, fetched_before };
         let pulled = pull::pull_as(Some(access), store, reference, false, unpack_limit).await;
         let manifest = pulled.map_err(|error| {
             let Some(denial) = egress.denials().pop() else { return error };

@@ -70,7 +70,7 @@ impl TemplateBuild {
     pub(super) fn new(
         owner: &OwnerId,
         names: Vec<TemplateName>,
-        size: TemplateResources,
+        resources: TemplateResources,
         constraints: StepConstraints,
     ) -> TemplateBuild {
         let audit_id = flashpan_audit::new_id();
@@ -86,7 +86,7 @@ impl TemplateBuild {
             audit_id,
             owner: owner.clone(),
             names,
-            resources: size,
+            resources,
             constraints,
             created: SystemTime::now(),
             cancellation: Notify::new(),

@@ -85,23 +85,25 @@ impl TemplateCatalog<'_> {
         let mut found = Vec::new();
         for entry in self.images.store.index()?.manifests.iter().rev().filter(|entry| is_wanted(entry)) {
             let config = self.images.store.contents(&entry.digest)?.config;
-            let mut tagged = TemplateTag::from_image(name_of(entry), &entry.digest, &config);
-            tagged.is_own = self.owns(entry);
-            tagged.build_id = entry.annotations.get(BUILD_ANNOTATION).cloned().unwrap_or(tagged.build_id);
-            tagged.added = entry.annotations.get(ADDED_ANNOTATION).cloned().unwrap_or(tagged.added);
+            let mut template_tag = TemplateTag::from_image(name_of(entry), &entry.digest, &config);
+            template_tag.is_own = self.owns(entry);
+            template_tag.build_id =
+                entry.annotations.get(BUILD_ANNOTATION).cloned().unwrap_or(template_tag.build_id);
+            template_tag.added =
+                entry.annotations.get(ADDED_ANNOTATION).cloned().unwrap_or(template_tag.added);
             if self.can_see(&config) {
-                found.push(tagged);
+                found.push(template_tag);
             }
         }
-        found.sort_by_key(|tagged| tagged.name.tag.is_some());
+        found.sort_by_key(|template_tag| template_tag.name.tag.is_some());
         Ok(found)
     }
 
     /// Returns the tags of each of the owner's templates, by the template's name.
     pub fn list_own(&self) -> Result<BTreeMap<String, Vec<TemplateTag>>, TemplateError> {
         let mut templates = BTreeMap::<_, Vec<_>>::new();
-        for tagged in self.select(|entry| self.owns(entry))? {
-            templates.entry(tagged.name.template.clone()).or_default().push(tagged);
+        for template_tag in self.select(|entry| self.owns(entry))? {
+            templates.entry(template_tag.name.template.clone()).or_default().push(template_tag);
         }
         Ok(templates)
     }
@@ -122,7 +124,8 @@ impl TemplateCatalog<'_> {
 
     /// Returns the tag that `name` has. For a name without a tag, returns the default tag or else the newest.
     pub fn find(&self, name: &TemplateName) -> Result<TemplateTag, TemplateError> {
-        let is_selected = |tagged: &TemplateTag| name.tag.is_none() || tagged.name.tag == name.tag;
+        let is_selected =
+            |template_tag: &TemplateTag| name.tag.is_none() || template_tag.name.tag == name.tag;
         self.tags(name)?.into_iter().find(is_selected).ok_or_else(|| not_found(name))
     }
 
@@ -250,7 +253,7 @@ impl TemplateCatalog<'_> {
     }
 
     fn require_own(&self, name: &TemplateName) -> Result<(), TemplateError> {
-        if self.tags(name)?.iter().any(|tagged| tagged.is_own) {
+        if self.tags(name)?.iter().any(|template_tag| template_tag.is_own) {
             return Ok(());
         }
         Err(TemplateError::Forbidden(format!(

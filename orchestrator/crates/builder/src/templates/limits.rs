@@ -37,7 +37,7 @@ impl StepConstraints {
     /// Returns the limits that the ceilings leave for a step, with all the hosts that any request could allow.
     pub fn new(
         constraints: &Constraints,
-        size: TemplateResources,
+        resources: TemplateResources,
     ) -> Result<StepConstraints, InvalidRequest> {
         let RunOptions { timeout, limits: max_limits, policy: widest, .. } = constraints.ceilings();
         if let Some(field) = unenforceable_ceiling(widest) {
@@ -46,17 +46,17 @@ impl StepConstraints {
             );
             return Err(InvalidRequest::new(InvalidRequest::CEILING_EXCEEDED, message));
         }
-        if size.memory_mib.is_some_and(|mib| mib < MIN_MEMORY_MIB) {
+        if resources.memory_mib.is_some_and(|mib| mib < MIN_MEMORY_MIB) {
             let message = format!("`memoryMB` must be from {MIN_MEMORY_MIB} to {}", MEMORY_RANGE_MIB.end());
             return Err(InvalidRequest::new("invalid_limit", message));
         }
         let limits = RequestedLimits {
-            cpus: size
+            cpus: resources
                 .cpus
                 .map(f64::from)
                 .or(capped(if flashpan_host::cpus() > 1 { 2.0 } else { 1.0 }, max_limits.cpus)),
             cpu_time: None,
-            memory_mib: size.memory_mib.or(capped(2048, max_limits.memory_mib)),
+            memory_mib: resources.memory_mib.or(capped(2048, max_limits.memory_mib)),
             disk_mib: capped(8192, max_limits.disk_mib),
             processes: capped(1024, max_limits.processes),
             stack_mib: capped(8, max_limits.stack_mib),

@@ -87,7 +87,7 @@ impl TemplateService {
         &self,
         caller: &Principal,
         names: Vec<TemplateName>,
-        size: TemplateResources,
+        resources: TemplateResources,
     ) -> Result<Arc<TemplateBuild>, TemplateError> {
         let owner = caller.id();
         if !self.environment.tiers.can_build(self.environment.tier) {
@@ -96,9 +96,9 @@ impl TemplateService {
             return Err(InvalidRequest::new("unenforceable", message).into());
         }
         let constraints =
-            StepConstraints::new(&caller.rules().map_err(anyhow::Error::from)?.constraints, size)?;
+            StepConstraints::new(&caller.rules().map_err(anyhow::Error::from)?.constraints, resources)?;
         self.catalog(owner).check_available(&names)?;
-        let build = Arc::new(TemplateBuild::new(owner, names, size, constraints));
+        let build = Arc::new(TemplateBuild::new(owner, names, resources, constraints));
         let mut builds = self.lock_builds();
         if builds.iter().filter(|build| build.owner == *owner).count() >= MAX_RETAINED_BUILDS
             && let Some(oldest) =

@@ -52,8 +52,8 @@ impl OperatorKey {
 pub struct Authenticator {
     operator_key: OperatorKey,
     principals: Arc<Principals>,
-    /// In a cluster, the mirror keeps this node's file of keys up to date.
-    mirror: Option<Arc<Replicator>>,
+    /// In a cluster, the replicator keeps this node's file of keys up to date.
+    replicator: Option<Arc<Replicator>>,
     key_states: Mutex<HashMap<OwnerId, Arc<KeyState>>>,
 }
 
@@ -62,9 +62,9 @@ impl Authenticator {
     pub fn new(
         operator_key: OperatorKey,
         principals: Arc<Principals>,
-        mirror: Option<Arc<Replicator>>,
+        replicator: Option<Arc<Replicator>>,
     ) -> Authenticator {
-        Authenticator { operator_key, principals, mirror, key_states: Mutex::default() }
+        Authenticator { operator_key, principals, replicator, key_states: Mutex::default() }
     }
 
     /// Returns the caller whose key the request carries. A key in force wins over a revoked one.
@@ -147,7 +147,7 @@ impl Authenticator {
 
     /// Says whether the list of keys is known to be up to date, so that no revocation can have been missed.
     fn has_current_keys(&self) -> bool {
-        let is_cut_off = self.mirror.as_ref().is_some_and(|mirror| mirror.has_stale_keys());
+        let is_cut_off = self.replicator.as_ref().is_some_and(|replicator| replicator.has_stale_keys());
         self.principals.refresh().is_ok() && !is_cut_off
     }
 

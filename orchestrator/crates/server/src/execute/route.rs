@@ -73,8 +73,8 @@ pub async fn execute(
 
     // A request with test cases is graded, which runs each case in a cell of its own.
     if request.cases.is_some() || request.judge.is_some() {
-        let trial = block_in_place_if_large(body_size, || request.into_trial(rules))?;
-        let judgement = judge(&mut Cells::for_request(&api.runner, principal, tier)?, &trial).await?;
+        let spec = block_in_place_if_large(body_size, || request.into_trial(rules))?;
+        let judgement = judge(&mut Cells::for_request(&api.runner, principal, tier)?, &spec).await?;
         return Ok(answer_with_verdict(judgement, is_streaming, permit));
     }
 

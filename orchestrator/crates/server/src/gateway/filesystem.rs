@@ -50,18 +50,18 @@ pub fn check_path(path: &str) -> Result<(), GatewayError> {
     Ok(())
 }
 
-/// Returns the request that has the agent do `task` to `path` as `user`.
+/// Returns the request that has the agent do `operation` to `path` as `user`.
 pub fn file_request(
     user: Option<&str>,
     path: &str,
-    task: FileOperation,
+    operation: FileOperation,
 ) -> Result<LongLivedRequest, GatewayError> {
     check_path(path)?;
     check_path(user.unwrap_or_default())?;
-    if let FileOperation::Move { to } = &task {
+    if let FileOperation::Move { to } = &operation {
         check_path(to)?;
     }
-    Ok(LongLivedRequest::File { user: user.map(String::from), path: path.into(), operation: task })
+    Ok(LongLivedRequest::File { user: user.map(String::from), path: path.into(), operation })
 }
 
 /// Returns the last component of an entry's path.
@@ -77,8 +77,9 @@ pub async fn call_unary(
     request: FilesystemRequest,
 ) -> Result<Response, GatewayError> {
     let session = &call.session;
-    let open = |task| {
-        file_request(call.user.as_deref(), &request.path, task).map(|request| session.agent.open(request))
+    let open = |operation| {
+        file_request(call.user.as_deref(), &request.path, operation)
+            .map(|request| session.agent.open(request))
     };
     let reply = match method {
         FilesystemMethod::Stat => entry_reply(open(FileOperation::Stat)?).await?,
@@ -149,8 +150,8 @@ async fn stream_listing(mut channel: Channel) -> Result<Response, GatewayError> 
 }
 
 async fn start_watch(call: &RpcCall, request: &FilesystemRequest) -> Result<Channel, GatewayError> {
-    let task = FileOperation::Watch { recursive: request.recursive, entries: request.include_entry };
-    Ok(call.session.agent.request(file_request(call.user.as_deref(), &request.path, task)?).await?)
+    let operation = FileOperation::Watch { recursive: request.recursive, entries: request.include_entry };
+    Ok(call.session.agent.request(file_request(call.user.as_deref(), &request.path, operation)?).await?)
 }
 
 /// Returns the changes so far. It sends the agent a marker, which the agent echoes after the changes that came before it.

@@ -178,7 +178,7 @@ pub async fn start(
 ) -> Result<(), GatewayError> {
     let StartRequest { process, pty, tag, stdin } = request;
     let label = CommandLabel { config: process.clone(), tag }.encode()?;
-    let wiring = match pty {
+    let stdio = match pty {
         Some(pty) => StdioMode::Terminal(pty.size()),
         None => StdioMode::Pipes { input: stdin.unwrap_or(true) },
     };
@@ -187,7 +187,7 @@ pub async fn start(
         env: process.envs,
         user: call.user.clone(),
         cwd: process.cwd,
-        stdio: wiring,
+        stdio,
         lifetime: call.timeout,
         label,
     };
@@ -233,7 +233,7 @@ async fn stream_events(
 ) -> Result<(), GatewayError> {
     let started = Instant::now();
     let mut has_terminal = false;
-    let ending = loop {
+    let reason = loop {
         match channel.next().await? {
             ChannelEvent::Data(stream, bytes) => sender.send(data_event(stream, has_terminal, &bytes)).await,
             ChannelEvent::Reply(Reply::LongLived(LongLivedReply::Spawned { pid, is_terminal })) => {
@@ -243,13 +243,13 @@ async fn stream_events(
             ChannelEvent::Reply(Reply::LongLived(LongLivedReply::Ended { timed_out: true, .. })) => {
                 return Err(connect::deadline_exceeded());
             }
-            ChannelEvent::Reply(Reply::LongLived(LongLivedReply::Ended { reason: ending, .. })) => {
-                break ending;
+            ChannelEvent::Reply(Reply::LongLived(LongLivedReply::Ended { reason, .. })) => {
+                break reason;
             }
             ChannelEvent::Reply(_) => {}
         }
     };
-    let mut end = match ending {
+    let mut end = match reason {
         ExitReason::Code(code) => {
             json!({"exitCode": code, "exited": true, "status": format!("exit status {code}")})
         }
@@ -258,7 +258,7 @@ async fn stream_events(
             json!({"exitCode": -1, "exited": false, "status": format!("signal: {signal}")})
         }
     };
-    if ending != ExitReason::Code(0) {
+    if reason != ExitReason::Code(0) {
         end["error"] = end["status"].clone();
         let denials = call.session.sandbox.explain_failure(started).await;
         if !denials.is_empty() {

@@ -52,10 +52,10 @@ pub async fn forward_to_credential_holder(
     // An anonymous connection must be charged to the owner here. Otherwise it would be closed in the middle of a stream.
     let connection = request.extensions().get::<Arc<ClientConnection>>();
     let anonymous = connection.filter(|connection| !connection.is_authenticated()).cloned();
-    let question = credential_question(&request);
+    let query = credential_query(&request);
     let needs_owner = anonymous.is_some();
     let Some(holder) =
-        find_credential_holder(&router.relay, sandbox_id.as_deref(), &question, needs_owner).await
+        find_credential_holder(&router.relay, sandbox_id.as_deref(), &query, needs_owner).await
     else {
         return next.run(request).await;
     };
@@ -81,8 +81,8 @@ pub(super) fn credential_owner(local: &LocalNode, request: &Request) -> Option<O
     }
 }
 
-/// Returns the question that shows another node every part of the request that may hold a credential.
-fn credential_question(request: &Request) -> NodeQuery {
+/// Returns the query that shows another node every part of the request that may hold a credential.
+fn credential_query(request: &Request) -> NodeQuery {
     let header = |name: &str| Some((name.to_owned(), header_text(request.headers(), name)?.to_owned()));
     let headers =
         ["host", "authorization", API_KEY].into_iter().chain(SANDBOX_HEADERS).filter_map(header).collect();
@@ -97,17 +97,17 @@ fn credential_question(request: &Request) -> NodeQuery {
 async fn find_credential_holder(
     relay: &Relay,
     sandbox_id: Option<&str>,
-    question: &NodeQuery,
+    query: &NodeQuery,
     needs_owner: bool,
 ) -> Option<CredentialHolder> {
     if let Some(node) = sandbox_id.and_then(|id| relay.peer_that_made(id)) {
-        let owner = if needs_owner { relay.node.query(&node, question).await.flatten() } else { None };
+        let owner = if needs_owner { relay.node.query(&node, query).await.flatten() } else { None };
         return Some(CredentialHolder { node, owner });
     }
     let was_made_here = sandbox_id.and_then(flashpan_audit::node_id_of) == Some(&relay.node.id);
     if was_made_here || !lock(&relay.credential_searches).try_take() {
         return None;
     }
-    let (owner, node) = relay.node.query_peers(question).await.pop()?;
+    let (owner, node) = relay.node.query_peers(query).await.pop()?;
     Some(CredentialHolder { node, owner: Some(owner) })
 }

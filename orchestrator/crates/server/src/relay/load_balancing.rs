@@ -64,7 +64,7 @@ struct RunCodePlacementFields {
 
 /// `Requirements` is what another node must offer to serve a request.
 struct Requirements {
-    needs: NodeRequirements,
+    node_requirements: NodeRequirements,
     /// Whether the request may run again after a node that had it is lost.
     is_repeatable: bool,
 }
@@ -156,7 +156,7 @@ fn load_worth_moving_to(relay: &Relay, workload: Workload) -> Option<f64> {
 async fn run_here(relay: &Relay, request: &BufferedRequest, next: Next) -> Response {
     let _accepted = AcceptedRun::new(&relay.accepted_runs);
     if let Some(name) = request.custom_image()
-        && !relay.mirror().wait_for_image(name, scaled_timeout(5)).await
+        && !relay.replicator().wait_for_image(name, scaled_timeout(5)).await
     {
         let error =
             RuntimeError::ImagePreparing { name: name.into(), work: "copied from another node".into() };
@@ -171,15 +171,15 @@ async fn run_elsewhere(
     request: &BufferedRequest,
     max_load: f64,
 ) -> Option<Result<Response, ApiError>> {
-    let Requirements { needs, is_repeatable } = request.requirements.as_ref()?;
+    let Requirements { node_requirements, is_repeatable } = request.requirements.as_ref()?;
     let offers = if max_load.is_finite() {
         // This node is only busy, so the search must be cheap.
         if lock(&relay.last_failed_search).is_some_and(|time| time.elapsed() < SEARCH_BACKOFF) {
             return None;
         }
-        relay.node.capable_peers(needs, NODES_TO_PROBE, scaled_timeout(1) / 4).await
+        relay.node.capable_peers(node_requirements, NODES_TO_PROBE, scaled_timeout(1) / 4).await
     } else {
-        relay.node.capable_peers(needs, 8 * NODES_TO_PROBE, scaled_timeout(2)).await
+        relay.node.capable_peers(node_requirements, 8 * NODES_TO_PROBE, scaled_timeout(2)).await
     };
     for (_, node) in offers.iter().filter(|(load, _)| *load < max_load).take(NODES_TO_TRY) {
         let Ok(tunnel) = relay.node.dial(node).await else { continue };
@@ -258,7 +258,7 @@ fn read_requirements(
     };
     let tier = scheduler.resolve_tier(fields.tier).ok()?;
     Some(Requirements {
-        needs: NodeRequirements {
+        node_requirements: NodeRequirements {
             owner: caller.id().clone(),
             is_api_key: !caller.is_operator(),
             tier,
@@ -277,7 +277,7 @@ impl BufferedRequest {
 
     /// Returns the image or snapshot that the request names, unless it is an image that Flashpan ships.
     fn custom_image(&self) -> Option<&str> {
-        let name = self.requirements.as_ref()?.needs.images.first()?;
+        let name = self.requirements.as_ref()?.node_requirements.images.first()?;
         shipped::find(name).is_none().then_some(name)
     }
 }

@@ -7,7 +7,7 @@ mod lists;
 mod load_balancing;
 mod node;
 mod placement;
-mod questions;
+mod queries;
 mod router;
 
 pub use self::credentials::forward_to_credential_holder;

@@ -31,7 +31,7 @@ const CREDENTIAL_SEARCHES_PER_MINUTE: u32 = 6000;
 pub struct Relay {
     pub node: Arc<Node>,
     pub jobs: Arc<ClusterJobs>,
-    pub(super) host: NodeServices,
+    pub(super) services: NodeServices,
     /// This counts the runs that this node has accepted and has not begun to answer.
     pub(super) accepted_runs: AtomicUsize,
     /// This is when a search for a less busy node last found none.
@@ -40,7 +40,7 @@ pub struct Relay {
 }
 
 impl Relay {
-    /// Starts mirroring the cluster's keys and images, and working on its jobs, which are kept for `job_retention`.
+    /// Starts replicating the cluster's keys and images, and working on its jobs, which are kept for `job_retention`.
     pub async fn start(
         node: Arc<Node>,
         grading: GradingContext,
@@ -48,22 +48,23 @@ impl Relay {
         images: Arc<ImageCatalog>,
         job_retention: Duration,
     ) -> Result<Arc<Relay>> {
-        let mirror = Replicator::start(Arc::clone(&node.cluster), home, images, grading.disk.clone()).await?;
-        let host = NodeServices { grading, replicator: mirror };
-        let jobs = ClusterJobs::start(Arc::clone(&node), host.clone(), job_retention);
+        let replicator =
+            Replicator::start(Arc::clone(&node.cluster), home, images, grading.disk.clone()).await?;
+        let services = NodeServices { grading, replicator };
+        let jobs = ClusterJobs::start(Arc::clone(&node), services.clone(), job_retention);
         Ok(Arc::new(Relay {
             node,
             jobs,
-            host,
+            services,
             accepted_runs: AtomicUsize::new(0),
             last_failed_search: Mutex::new(None),
             credential_searches: Mutex::new(TokenBucket::new(CREDENTIAL_SEARCHES_PER_MINUTE)),
         }))
     }
 
-    /// Returns the mirror that keeps this node's keys and images in step with the cluster's.
-    pub(crate) fn mirror(&self) -> &Arc<Replicator> {
-        &self.host.replicator
+    /// Returns the replicator that keeps this node's keys and images in step with the cluster's.
+    pub(crate) fn replicator(&self) -> &Arc<Replicator> {
+        &self.services.replicator
     }
 
     /// Returns the connection to NATS.
@@ -73,7 +74,7 @@ impl Relay {
 
     /// Returns how busy this node is. At 1 every slot is taken, and at 2 as many runs again are waiting.
     pub(super) fn load_factor(&self) -> f64 {
-        let scheduler = self.host.scheduler();
+        let scheduler = self.services.scheduler();
         let accepted_runs = self.accepted_runs.load(Ordering::Relaxed);
         let load = scheduler.load();
         // When many runs come at once, none has reached the scheduler yet.

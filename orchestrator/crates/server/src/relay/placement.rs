@@ -109,9 +109,9 @@ async fn place_template_request(
 /// Synchronises the images before the handler, so that it answers by the cluster's names, and after it, so that a
 /// template that it reports as ready can be found from every node.
 async fn run_with_current_images(router: &ClusterRouter, request: Request, next: Next) -> Response {
-    let mirror = router.relay.mirror();
-    mirror.wait_for_all_images(scaled_timeout(5)).await;
+    let replicator = router.relay.replicator();
+    replicator.wait_for_all_images(scaled_timeout(5)).await;
     let response = next.run(request).await;
-    mirror.wait_for_all_images(scaled_timeout(30)).await;
+    replicator.wait_for_all_images(scaled_timeout(30)).await;
     response
 }

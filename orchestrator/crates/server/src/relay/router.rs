@@ -72,9 +72,9 @@ impl ClusterRouter {
         {
             return (maker != node.id).then(|| maker.into());
         }
-        let question = NodeQuery::FindResource { owner: owner.clone(), name, request_key };
+        let query = NodeQuery::FindResource { owner: owner.clone(), name, request_key };
         // Ids sort by the time at which they were made.
-        let (newest_id, holder) = node.query_peers::<String>(&question).await.into_iter().max()?;
+        let (newest_id, holder) = node.query_peers::<String>(&query).await.into_iter().max()?;
         local_id.is_none_or(|local_id| local_id < newest_id).then_some(holder)
     }
 }

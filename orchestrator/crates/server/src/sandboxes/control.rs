@@ -58,9 +58,9 @@ pub async fn connect(
     JsonOrDefault(change): JsonOrDefault<Change>,
 ) -> Result<(StatusCode, Json<Value>), ApiError> {
     let sandbox = api.sandboxes.get(&id, caller.id())?;
-    let facts = sandbox.record().granted.clone();
-    if change.cpu_count.is_some_and(|cpus| cpus != facts.cpus)
-        || change.memory_mb.is_some_and(|mib| mib != facts.memory_mib)
+    let granted = sandbox.record().granted.clone();
+    if change.cpu_count.is_some_and(|cpus| cpus != granted.cpus)
+        || change.memory_mb.is_some_and(|mib| mib != granted.memory_mib)
     {
         let message = "a sandbox keeps its CPUs and memory; create another for more";
         return Err(InvalidRequest::new("unsupported", message).into());

@@ -108,13 +108,13 @@ pub async fn metrics(
     let sandbox = api.sandboxes.get(&id, caller.id())?;
     let query = SandboxQuery::validate(query)?;
     let samples = sandbox.usage_samples().await;
-    let facts = sandbox.record().granted.clone();
+    let granted = sandbox.record().granted.clone();
     let describe = |UsageSample { at, usage, busy_cpus }: UsageSample| {
         json!({
-            "timestamp": rfc3339(at), "timestampUnix": at / 1000, "cpuCount": cpu_count(facts.cpus),
-            "cpuUsedPct": (100.0 * busy_cpus / facts.cpus).min(100.0), "memUsed": usage.memory_bytes,
-            "memCache": usage.cache_bytes, "memTotal": u64::from(facts.memory_mib) << 20, "diskUsed": usage.disk_bytes,
-            "diskTotal": u64::from(facts.disk_mib) << 20,
+            "timestamp": rfc3339(at), "timestampUnix": at / 1000, "cpuCount": cpu_count(granted.cpus),
+            "cpuUsedPct": (100.0 * busy_cpus / granted.cpus).min(100.0), "memUsed": usage.memory_bytes,
+            "memCache": usage.cache_bytes, "memTotal": u64::from(granted.memory_mib) << 20,
+            "diskUsed": usage.disk_bytes, "diskTotal": u64::from(granted.disk_mib) << 20,
         })
     };
     let range = query.start.unwrap_or(0)..=query.end.unwrap_or(u64::MAX);

@@ -197,7 +197,7 @@ impl NewSandbox {
             );
         }
 
-        let plan = RequestedSandbox {
+        let requested = RequestedSandbox {
             tier: self.tier,
             root: self.root,
             limits,
@@ -205,7 +205,7 @@ impl NewSandbox {
             egress: network.into_egress(self.allow_internet_access)?,
             env: self.env_vars.unwrap_or_default(),
         };
-        let record = SandboxRecord::new(owner.clone(), self.template_id.unwrap_or("base".into()), plan);
+        let record = SandboxRecord::new(owner.clone(), self.template_id.unwrap_or("base".into()), requested);
         let request_key = header_text(headers, IDEMPOTENCY_KEY).map(flashpan_audit::sha256_hex);
         Ok(SandboxRecord { metadata, lifecycle, is_public, masked_host, request_key, ..record })
     }

@@ -78,8 +78,8 @@ pub async fn open(
         tags.insert(0, name.tag().into());
     }
     let names = names_with_tags(&name, &tags)?;
-    let size = TemplateResources { cpus: cpu_count, memory_mib: memory_mb };
-    let build = block_in_place(|| templates.open_build(&caller.principal, names, size))?;
+    let resources = TemplateResources { cpus: cpu_count, memory_mib: memory_mb };
+    let build = block_in_place(|| templates.open_build(&caller.principal, names, resources))?;
     let reply = json!({
         "templateID": template_id(&build), "buildID": build.id, "public": false, "names": [name.template],
         "aliases": [name.template], "tags": build.names.iter().map(TemplateName::tag).collect::<Vec<_>>(),

@@ -37,18 +37,18 @@ pub struct OldTags {
 }
 
 /// Describes the finished build that a tag points to.
-pub(super) fn describe_stored_build(tagged: &TemplateTag) -> Value {
+pub(super) fn describe_stored_build(tag: &TemplateTag) -> Value {
     json!({
-        "buildID": tagged.build_id, "status": "ready", "cpuCount": tagged.cpus, "memoryMB": tagged.memory_mib,
-        "createdAt": tagged.added, "updatedAt": tagged.added, "finishedAt": tagged.added,
+        "buildID": tag.build_id, "status": "ready", "cpuCount": tag.cpus, "memoryMB": tag.memory_mib,
+        "createdAt": tag.added, "updatedAt": tag.added, "finishedAt": tag.added,
     })
 }
 
 /// Describes a template with the fields of both of E2B's shapes. The first of `tags` stands for the template.
 fn describe_template(tags: &[TemplateTag]) -> Value {
     let first = &tags[0];
-    let times = || tags.iter().map(|tagged| &tagged.added);
-    let builds: HashSet<_> = tags.iter().map(|tagged| &tagged.build_id).collect();
+    let times = || tags.iter().map(|tag| &tag.added);
+    let builds: HashSet<_> = tags.iter().map(|tag| &tag.build_id).collect();
     let mut reply = json!({
         "templateID": first.name.to_string(), "names": [first.name.template], "aliases": [first.name.template],
         "public": !first.is_own, "isDefault": !first.is_own, "createdAt": times().min(), "updatedAt": times().max(),
@@ -137,7 +137,8 @@ pub async fn tags(
     caller: Caller,
     PathParams(id): PathParams<String>,
 ) -> Result<Json<Value>, ApiError> {
-    let describe = |tagged: &TemplateTag| json!({"tag": tagged.name.tag(), "buildID": tagged.build_id, "createdAt": tagged.added});
+    let describe =
+        |tag: &TemplateTag| json!({"tag": tag.name.tag(), "buildID": tag.build_id, "createdAt": tag.added});
     Ok(Json(tags_of(&api, caller.id(), &id)?.iter().map(describe).collect()))
 }
 

@@ -54,7 +54,7 @@ impl UploadGrant {
     }
 }
 
-/// Returns the owner for whom this process signed the URL, if it did. The URL may come from another node's question.
+/// Returns the owner for whom this process signed the URL, if it did. The URL may come from another node's query.
 pub fn upload_owner(uri: &Uri) -> Option<OwnerId> {
     let Query(grant) = Query::<UploadGrant>::try_from_uri(uri).ok()?;
     let hash = uri.path().strip_prefix(UPLOAD_PATH_PREFIX)?;

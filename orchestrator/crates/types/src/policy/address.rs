@@ -73,7 +73,7 @@ pub(super) fn closed_range_containing(net: IpNet) -> Option<ClosedRange> {
     let containing = PARSED_RANGES.iter().filter(|(range, _)| range.contains(&net));
     containing
         .max_by_key(|(range, _)| range.prefix_len())
-        .map(|&(range, what)| ClosedRange { range, description: what })
+        .map(|&(range, description)| ClosedRange { range, description })
 }
 
 /// Returns the closed range that `address` is in, or `None` if the address is public.

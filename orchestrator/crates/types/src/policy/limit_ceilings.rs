@@ -79,7 +79,7 @@ pub(super) fn compiler_limits(
 ) -> Result<Limits, InvalidRequest> {
     requested.check_ranges()?;
     let timeout_ceiling = ceilings.compile.timeout.or(ceilings.timeout);
-    let memory_ceiling = ceilings.compile.memory_mib.or(ceilings.limits.memory_mib);
+    let memory_ceiling_mib = ceilings.compile.memory_mib.or(ceilings.limits.memory_mib);
     let timeout = requested.timeout.or(defaults.compile.timeout);
     let timeout =
         apply_ceiling("compile.timeout", timeout, compile::DEFAULT_TIMEOUT_SECONDS, timeout_ceiling)?;
@@ -92,7 +92,7 @@ pub(super) fn compiler_limits(
             "compile.memory_mib",
             memory_mib,
             compile::MIN_DEFAULT_MEMORY_MIB,
-            memory_ceiling,
+            memory_ceiling_mib,
         )?,
         disk_mib: Some(program.disk_mib),
         processes: Some(compile::PROCESSES.min(ceilings.limits.processes.unwrap_or(u32::MAX))),
@@ -101,5 +101,5 @@ pub(super) fn compiler_limits(
         output_bytes: None,
     };
     let limits = Limits::new(timeout.or(Some(compile::DEFAULT_TIMEOUT_SECONDS)), &granted)?;
-    Ok(Limits { memory_ceiling_mib: memory_ceiling, ..limits })
+    Ok(Limits { memory_ceiling_mib, ..limits })
 }

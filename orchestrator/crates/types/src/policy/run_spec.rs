@@ -63,15 +63,15 @@ impl RunSpec {
         policy: Policy,
     ) -> Result<RunSpec, InvalidRequest> {
         let classes = language.class_placeholders(&code);
-        let file = parse_path("code", &classes.fill(&language.file))?;
+        let code_path = parse_path("code", &classes.fill(&language.file))?;
         Ok(RunSpec {
             limits,
             policy,
             language: Arc::clone(language),
             image: None,
             compile: None,
-            files: BTreeMap::from([(file.clone(), code)]),
-            code_path: file,
+            files: BTreeMap::from([(code_path.clone(), code)]),
+            code_path,
             classes,
             args: Vec::new(),
             env: BTreeMap::new(),

@@ -44,12 +44,12 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn the_rate_allows_a_minutes_burst_and_then_a_steady_flow() {
-        let mut rate = TokenBucket::new(60);
-        assert_eq!((0..100).filter(|_| rate.try_take()).count(), 60);
+        let mut bucket = TokenBucket::new(60);
+        assert_eq!((0..100).filter(|_| bucket.try_take()).count(), 60);
         tokio::time::advance(Duration::from_millis(5500)).await;
-        assert_eq!((0..100).filter(|_| rate.try_take()).count(), 5);
-        assert_eq!(rate.time_to_next_token(), Duration::from_millis(500));
+        assert_eq!((0..100).filter(|_| bucket.try_take()).count(), 5);
+        assert_eq!(bucket.time_to_next_token(), Duration::from_millis(500));
         tokio::time::advance(Duration::from_secs(3600)).await;
-        assert_eq!((0..100).filter(|_| rate.try_take()).count(), 60);
+        assert_eq!((0..100).filter(|_| bucket.try_take()).count(), 60);
     }
 }

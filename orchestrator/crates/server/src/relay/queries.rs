@@ -1,4 +1,4 @@
-//! What a node tells the others: its load, and the answers to their questions.
+//! Reports this node's load to the other nodes, and answers their queries.
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
@@ -15,11 +15,11 @@ use super::credentials::credential_owner;
 use super::router::ClusterRouter;
 
 impl ClusterRouter {
-    /// Starts answering other nodes' questions and reporting this node's load, for as long as the router lives.
+    /// Starts answering other nodes' queries and reporting this node's load, for as long as the router lives.
     pub async fn answer_peers(self: &Arc<Self>) -> Result<()> {
         let node = &self.relay.node;
         let router = Arc::downgrade(self);
-        node.serve_queries(move |question| answer(router.clone(), question)).await?;
+        node.serve_queries(move |query| answer(router.clone(), query)).await?;
 
         node.send_heartbeat(&self.load_report()).await?;
         let router = Arc::downgrade(self);
@@ -32,8 +32,8 @@ impl ClusterRouter {
 
     fn load_report(&self) -> LoadReport {
         let ClusterRouter { relay, local, .. } = self;
-        // The order is read before the load, so that a report that acknowledges it counts all earlier work.
-        let drain_order = relay.cluster().drain_revision(&relay.node.id);
+        // The revision is read before the load, so that a report that acknowledges a drain counts all earlier work.
+        let drain_revision = relay.cluster().drain_revision(&relay.node.id);
         let load = local.scheduler.load();
         let sandboxes = local.sandboxes.known();
         let count = |state| sandboxes.iter().filter(|sandbox| sandbox.state() == state).count();
@@ -48,18 +48,19 @@ impl ClusterRouter {
             sandboxes: count(ReportedState::Running),
             paused: count(ReportedState::Paused),
             memory_available_mib: local.memory.available_mib.load(Ordering::Relaxed),
-            drain_revision: drain_order,
+            drain_revision,
         }
     }
 }
 
-async fn answer(router: Weak<ClusterRouter>, question: NodeQuery) -> Value {
+async fn answer(router: Weak<ClusterRouter>, query: NodeQuery) -> Value {
     let Some(router) = router.upgrade() else { return Value::Null };
     let ClusterRouter { relay, local, .. } = &*router;
-    match question {
+    match query {
         NodeQuery::Ping => json!(relay.node.process_id),
-        NodeQuery::Capacity(needs) => {
-            let can_serve = relay.jobs.accepts_work() && relay.host.check_requirements(&needs).await.is_ok();
+        NodeQuery::Capacity(requirements) => {
+            let can_serve =
+                relay.jobs.accepts_work() && relay.services.check_requirements(&requirements).await.is_ok();
             json!(can_serve.then(|| relay.load_factor()))
         }
         NodeQuery::FindResource { owner, name, request_key } => {
