@@ -126,7 +126,7 @@ fn dockerfile(bytes: &[u8]) {
 /// Parses and validates the input as the body of a request to execute code.
 fn request(bytes: &[u8]) {
     match flashpan_server::parse_body::<ExecuteRequest>(bytes) {
-        Ok(request) if request.cases.is_some() => drop(request.into_trial(&RULES)),
+        Ok(request) if request.cases.is_some() => drop(request.into_judge_spec(&RULES)),
         Ok(request) => drop(request.into_run_spec(&RULES)),
         Err(invalid) => assert!(invalid.message.len() < 4096, "the error repeats too much of the request"),
     }

@@ -6,10 +6,10 @@ use flashpan_types::policy::Tier;
 
 /// Says which tier was chosen, why, and what it lacks on this host.
 pub fn announce_tier(tiers: &Tiers, choice: &TierChoice) {
-    match (choice.tier, &choice.passed_over) {
+    match (choice.tier, &choice.vm_error) {
         (Tier::Vm, _) => notice("tier vm: a jailed Firecracker microVM, restored from a snapshot"),
         (tier, Some(reason)) => notice(&format!("tier {tier}, because vm does not work here: {reason:#}")),
-        (Tier::None, _) => notice("tier none: there is no wall, and programs can do whatever you can"),
+        (Tier::None, _) => notice("tier none: there is no isolation, and programs can do whatever you can"),
         (tier, None) => notice(&format!("tier {tier}")),
     }
     warn_of_weak_limits(tiers, choice);

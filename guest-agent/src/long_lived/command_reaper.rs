@@ -108,7 +108,7 @@ fn start_and_reap(process: ProcessSpec, reports: &IpcSocket) -> io::Result<()> {
     while let Some(child) = reaper.next_to_end() {
         if child.pid == pid {
             // The agent may have lost interest, which is no reason to stop reaping.
-            let _ = reports.send(&ReaperReport::Ended(spawn::ending_of(child.status)), &[]);
+            let _ = reports.send(&ReaperReport::Ended(spawn::exit_reason_of(child.status)), &[]);
         }
     }
     Ok(())

@@ -177,7 +177,7 @@ fn run_request(client: &IpcSocket, config: &GuestConfig, confinement: Confinemen
 fn wait_for_exit(client: &IpcSocket, reaper: &Reaper, pid: u32, deadline: Instant) -> Result<NestedCellExit> {
     loop {
         if let Some(child) = reaper.ended().find(|child| child.pid == pid) {
-            let (exit_code, signal) = spawn::ending_of(child.status).code_and_signal();
+            let (exit_code, signal) = spawn::exit_reason_of(child.status).code_and_signal();
             return Ok(NestedCellExit { exit_code, signal, timed_out: false });
         }
         let mut polled = [PollFd::new(client, PollFlags::RDHUP), PollFd::new(reaper, PollFlags::IN)];

@@ -267,7 +267,7 @@ impl RunningProgram {
         let has_ended =
             matches!(self.state, ProgramState::FirstProcessEnded { .. } | ProgramState::Finished(_));
         if child.pid == self.pid && !has_ended {
-            let exit_reason = spawn::ending_of(child.status);
+            let exit_reason = spawn::exit_reason_of(child.status);
             self.state = ProgramState::FirstProcessEnded { exit_reason, ended_at: Instant::now() };
         }
     }

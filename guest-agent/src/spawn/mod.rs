@@ -73,7 +73,7 @@ pub fn find_on_image_path(config: &GuestConfig, program: &str) -> Option<PathBuf
 }
 
 /// Converts a wait status to the protocol's form: an exit code or a signal.
-pub fn ending_of(status: ExitStatus) -> ExitReason {
+pub fn exit_reason_of(status: ExitStatus) -> ExitReason {
     let to_byte = |number: Option<i32>| number.and_then(|number| u8::try_from(number).ok());
     match to_byte(status.code()) {
         Some(code) => ExitReason::Code(code),

@@ -101,8 +101,8 @@ async fn run_test_program(tier: Tier, tiers: Tiers) -> Result<Vec<&'static str>>
     let (spec, _) = ExecuteRequest { code: "print(6*7)".into(), ..ExecuteRequest::default() }
         .into_run_spec(caller.rules()?)?;
     let mut output = Vec::new();
-    let mut lease = runner.admit(&caller, None, spec, Queueing::Bounded).await?;
-    let outcome = lease.execute(Stdin::EMPTY, &mut |_, bytes| output.extend(bytes)).await?;
+    let mut run = runner.admit(&caller, None, spec, Queueing::Bounded).await?;
+    let outcome = run.execute(Stdin::EMPTY, &mut |_, bytes| output.extend(bytes)).await?;
     let output = String::from_utf8_lossy(&output);
     ensure!(
         outcome.status == Status::Ok && output == "42\n",

@@ -120,9 +120,9 @@ async fn build_dockerfile(args: BuildArgs, images: &Arc<ImageCatalog>) -> Result
 
     let tiers = Tiers::new(Arc::clone(images), Default::default())?;
     let (limits, network) = args.step_limits_and_network()?;
-    let (tier, passed_over) = args.tier.map_or_else(|| tiers.likeliest(), |tier| (tier, None));
+    let (tier, vm_error) = args.tier.map_or_else(|| tiers.likeliest(), |tier| (tier, None));
     ensure!(tier.has_image(), "tier {tier} has no images; use vm or container");
-    if let Some(reason) = passed_over {
+    if let Some(reason) = vm_error {
         eprintln!("flashpan: tier {tier}, because vm does not work here: {reason:#}");
     }
     let build = DockerfileBuild {

@@ -47,7 +47,7 @@ pub async fn run(
     let tiers = Tiers::new(ImageCatalog::new(&home, cache), config.backend_settings(&home)?)?;
     let scheduler = start_scheduler(tiers, requested_tier, spec.image_name(), &refusals).await?;
     let runner = Runner::new(scheduler, proxy);
-    let mut lease =
+    let mut run =
         runner.admit(&caller, None, spec, Queueing::Bounded).await.map_err(|error| refusals.record(error))?;
 
     let input = match validated_input {
@@ -61,7 +61,7 @@ pub async fn run(
         (None, Stream::Main) => stdout.extend(bytes),
         (None, Stream::Stderr) => stderr.extend(bytes),
     };
-    let outcome = lease.execute(input, &mut on_output).await?;
+    let outcome = run.execute(input, &mut on_output).await?;
     Ok(ExecuteResult::new(outcome, stdout, stderr))
 }
 

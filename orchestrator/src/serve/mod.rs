@@ -62,9 +62,13 @@ pub async fn main(args: ServeArgs, interrupts: &mut Interrupts) -> Result<u8> {
         code = interrupts.next() => return Ok(code),
     };
     let (keep_accepting, stop_accepting) = oneshot::channel::<()>();
-    let serving = tokio::spawn(listener.serve(socket, tunnels, async {
-        let _ = stop_accepting.await;
-    }));
+    let serving = tokio::spawn(listener.serve(
+        socket,
+        tunnels,
+        Box::pin(async {
+            let _ = stop_accepting.await;
+        }),
+    ));
     tokio::spawn(return_free_memory());
 
     tokio::select! {

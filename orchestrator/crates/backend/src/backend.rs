@@ -7,6 +7,7 @@ use flashpan_host::HostError;
 use flashpan_host::store::process_dir::ProcessDir;
 use flashpan_image::Image;
 use flashpan_types::policy::{DEFAULT_MEMORY_MIB, Limits, Policy, RunSpec, Tier};
+use futures_util::future::BoxFuture;
 use serde_json::{Value, json};
 
 use crate::capabilities::Capabilities;
@@ -107,12 +108,12 @@ impl Backend {
         match &self.kind {
             BackendKind::Process(backend) => {
                 backend.check(limits, policy)?;
-                check_cpu_limit(&backend.run_dir, limits)
+                check_cpu_limit(&backend.process_dir, limits)
             }
-            BackendKind::Container(backend) => check_cpu_limit(&backend.run_dir, limits),
+            BackendKind::Container(backend) => check_cpu_limit(&backend.process_dir, limits),
             BackendKind::Oci(backend) => {
                 backend.check(policy)?;
-                check_cpu_limit(&backend.run_dir, limits)
+                check_cpu_limit(&backend.process_dir, limits)
             }
             BackendKind::Firecracker(_) => Ok(()),
             #[cfg(feature = "fake")]
@@ -142,31 +143,33 @@ impl Backend {
     }
 
     /// Starts a sandbox, and returns once its agent is connected.
-    pub async fn create(&self, spec: &SandboxSpec) -> Result<Sandbox> {
-        let (agent, isolation) = match &self.kind {
-            BackendKind::Process(backend) => {
-                let (agent, process) = backend.create().await?;
-                (agent, Isolation::Process(process))
-            }
-            BackendKind::Container(backend) => {
-                let (agent, container) = backend.create(spec).await?;
-                (agent, Isolation::Container(container))
-            }
-            BackendKind::Oci(backend) => {
-                let (agent, container) = backend.create(spec).await?;
-                (agent, Isolation::Oci(container))
-            }
-            BackendKind::Firecracker(backend) => {
-                let (agent, vmm) = backend.create(spec).await?;
-                (agent, Isolation::MicroVm(Box::new(vmm)))
-            }
-            #[cfg(feature = "fake")]
-            BackendKind::Fake(backend) => {
-                let (agent, guest) = backend.create().await?;
-                (agent, Isolation::Fake(guest))
-            }
-        };
-        Ok(Sandbox::new(agent, isolation, self.tier, self.capabilities, self.default_memory_mib()))
+    pub fn create<'a>(&'a self, spec: &'a SandboxSpec) -> BoxFuture<'a, Result<Sandbox>> {
+        Box::pin(async move {
+            let (agent, isolation) = match &self.kind {
+                BackendKind::Process(backend) => {
+                    let (agent, process) = backend.create().await?;
+                    (agent, Isolation::Process(process))
+                }
+                BackendKind::Container(backend) => {
+                    let (agent, container) = backend.create(spec).await?;
+                    (agent, Isolation::Container(container))
+                }
+                BackendKind::Oci(backend) => {
+                    let (agent, container) = backend.create(spec).await?;
+                    (agent, Isolation::Oci(container))
+                }
+                BackendKind::Firecracker(backend) => {
+                    let (agent, vmm) = backend.create(spec).await?;
+                    (agent, Isolation::MicroVm(Box::new(vmm)))
+                }
+                #[cfg(feature = "fake")]
+                BackendKind::Fake(backend) => {
+                    let (agent, guest) = backend.create().await?;
+                    (agent, Isolation::Fake(guest))
+                }
+            };
+            Ok(Sandbox::new(agent, isolation, self.tier, self.capabilities, self.default_memory_mib()))
+        })
     }
 
     /// Pays the first-use costs of a new sandbox of `spec`, so that the caller who takes it from a pool does not.
@@ -179,12 +182,12 @@ impl Backend {
 }
 
 /// Refuses a CPU limit that the caller named, unless this process has the cgroup controller to enforce it.
-fn check_cpu_limit(run_dir: &ProcessDir, limits: &Limits) -> Result<(), HostError> {
+fn check_cpu_limit(process_dir: &ProcessDir, limits: &Limits) -> Result<(), HostError> {
     if !limits.cpus_requested {
         return Ok(());
     }
     let cause = "`limits.cpus` cannot be enforced, since this server has no cpu cgroup controller";
-    match &run_dir.cgroups {
+    match &process_dir.cgroups {
         Ok(cgroups) if cgroups.top.limits_cpu() => Ok(()),
         Ok(_) => Err(HostError::new(cause, "leave it out, or delegate that controller to the server")),
         Err(error) => Err(HostError::new(cause, format!("leave it out, or {}", error.cure))),

@@ -49,7 +49,7 @@ enum Provider {
 
 #[derive(Debug)]
 struct HostProvider {
-    run_dir: Arc<ProcessDir>,
+    process_dir: Arc<ProcessDir>,
     spare_vmm: Arc<SpareVmm>,
     settings: BackendSettings,
 }
@@ -79,8 +79,8 @@ pub struct Restored {
 impl BackendFactory {
     /// Claims a directory in the cache and a cgroup for this process's sandboxes.
     pub fn new(images: Arc<ImageCatalog>, settings: BackendSettings) -> Result<BackendFactory> {
-        let run_dir = Arc::new(ProcessDir::create(&images.cache)?);
-        let provider = Provider::Host(HostProvider { run_dir, spare_vmm: Arc::default(), settings });
+        let process_dir = Arc::new(ProcessDir::create(&images.cache)?);
+        let provider = Provider::Host(HostProvider { process_dir, spare_vmm: Arc::default(), settings });
         Ok(BackendFactory { images, provider, packing: Default::default() })
     }
 
@@ -101,7 +101,7 @@ impl BackendFactory {
     /// Returns a directory in the cache that is removed when this process ends, however it ends.
     pub fn scratch_dir(&self) -> &Path {
         match &self.provider {
-            Provider::Host(host) => &host.run_dir.dir,
+            Provider::Host(host) => &host.process_dir.dir,
             #[cfg(feature = "fake")]
             Provider::Fake(_, dir) => dir.path(),
         }
@@ -180,7 +180,7 @@ impl BackendFactory {
                         restore.info.compatibility_key.as_deref().filter(|_| restore.keep.has_memory());
                     let saved =
                         SavedMicroVm { dir: restore.dir, root_disk: path, machine, guest, compatibility_key };
-                    let vm = saved.restore(&self.images.cache, &host.run_dir, &host.spare_vmm).await?;
+                    let vm = saved.restore(&self.images.cache, &host.process_dir, &host.spare_vmm).await?;
                     let isolation = Isolation::MicroVm(Box::new(vm.vmm));
                     let memory_mib = restore.image.default_memory_mib();
                     let sandbox = Sandbox::new(vm.agent, isolation, tier, Capabilities::MICROVM, memory_mib);
@@ -318,7 +318,7 @@ impl HostProvider {
     }
 
     fn missing_enforcement(&self, tier: Tier) -> Option<HostError> {
-        match &self.run_dir.cgroups {
+        match &self.process_dir.cgroups {
             Err(error) => Some(error.clone()),
             Ok(cgroups) if cgroups.top.limits_cpu() || tier == Tier::Vm => None,
             Ok(_) => Some(HostError::new(
@@ -334,22 +334,24 @@ impl HostProvider {
             label::check(label)?;
         }
         let image = image.context("this tier needs an image");
-        let run_dir = Arc::clone(&self.run_dir);
+        let process_dir = Arc::clone(&self.process_dir);
         Ok(match tier {
             Tier::None | Tier::Process => {
-                BackendKind::Process(Arc::new(ProcessBackend::open(tier, run_dir, settings)?))
+                BackendKind::Process(Arc::new(ProcessBackend::open(tier, process_dir, settings)?))
             }
             Tier::Container => {
                 let mut image = image?;
                 image.guest.label.clone_from(&settings.label);
                 match &settings.runtime {
-                    Some(runtime) => BackendKind::Oci(Arc::new(OciBackend::open(image, runtime, run_dir)?)),
-                    None => BackendKind::Container(Arc::new(ContainerBackend::new(image, run_dir))),
+                    Some(runtime) => {
+                        BackendKind::Oci(Arc::new(OciBackend::open(image, runtime, process_dir)?))
+                    }
+                    None => BackendKind::Container(Arc::new(ContainerBackend::new(image, process_dir))),
                 }
             }
             Tier::Vm => {
                 let spare_vmm = Arc::clone(&self.spare_vmm);
-                let backend = FirecrackerBackend::open(image?, cache, run_dir, spare_vmm).await?;
+                let backend = FirecrackerBackend::open(image?, cache, process_dir, spare_vmm).await?;
                 BackendKind::Firecracker(Box::new(backend))
             }
         })

@@ -50,7 +50,7 @@ pub struct OciBackend {
     /// The first line of the runtime's `--version`.
     pub version: String,
     is_gvisor: bool,
-    pub run_dir: Arc<ProcessDir>,
+    pub process_dir: Arc<ProcessDir>,
 }
 
 /// An `OciContainer` owns the helper that runs the OCI runtime. Dropping it blocks until all of it has gone; the fields
@@ -66,7 +66,7 @@ pub struct OciContainer {
 
 impl OciBackend {
     /// Finds the runtime, and checks that it can be used on this host.
-    pub fn open(image: Image, runtime: &OciRuntime, run_dir: Arc<ProcessDir>) -> Result<OciBackend> {
+    pub fn open(image: Image, runtime: &OciRuntime, process_dir: Arc<ProcessDir>) -> Result<OciBackend> {
         let missing = || {
             HostError::new(
                 format!("the OCI runtime {:?} cannot be run", runtime.program),
@@ -87,7 +87,7 @@ impl OciBackend {
             .into());
         }
         let runtime = OciRuntime { program: program.display().to_string(), flags: runtime.flags.clone() };
-        Ok(OciBackend { image, runtime, version, is_gvisor, run_dir })
+        Ok(OciBackend { image, runtime, version, is_gvisor, process_dir })
     }
 
     /// Returns whether a container that was started with the spec `started` can serve a caller who has `asked`.
@@ -129,7 +129,7 @@ impl OciBackend {
     }
 
     fn launch(self: Arc<Self>, spec: &SandboxSpec) -> Result<(UnixStream, OciContainer)> {
-        let cgroup = self.run_dir.create_cgroup("container")?;
+        let cgroup = self.process_dir.create_cgroup("container")?;
         let (stderr_reader, stderr) = std::io::pipe()?;
         let mut helper = Helper::new("runtime")?;
         helper.ids = Some(*IMAGE_ID_MAP);
@@ -155,7 +155,7 @@ impl OciBackend {
             disk_bytes: spec.limits.disk_bytes(),
         };
         let (ours, theirs) = UnixStream::pair()?;
-        helper.tube()?.send(&config, &[theirs.as_fd()])?;
+        helper.ipc_socket()?.send(&config, &[theirs.as_fd()])?;
         Ok((ours, OciContainer { helper, stderr_reader, network_namespace, cgroup, backend: self }))
     }
 

@@ -37,7 +37,7 @@ pub struct ProcessBackend {
     tier: Tier,
     guest: GuestConfig,
     private: Vec<PathBuf>,
-    pub run_dir: Arc<ProcessDir>,
+    pub process_dir: Arc<ProcessDir>,
 }
 
 /// A `ProcessSandbox` owns an agent on the host and its directory. Dropping it blocks until all of it has gone; the
@@ -56,7 +56,7 @@ impl ProcessBackend {
     /// Opens the backend, if the kernel has what `tier` needs.
     pub fn open(
         tier: Tier,
-        run_dir: Arc<ProcessDir>,
+        process_dir: Arc<ProcessDir>,
         settings: &BackendSettings,
     ) -> Result<ProcessBackend, HostError> {
         let is_confined = tier == Tier::Process;
@@ -78,7 +78,7 @@ impl ProcessBackend {
             is_build: false,
         };
         let private = settings.private.iter().cloned().chain(std::env::home_dir()).collect();
-        Ok(ProcessBackend { tier, guest, private, run_dir })
+        Ok(ProcessBackend { tier, guest, private, process_dir })
     }
 
     /// Refuses limits or a policy that this tier cannot enforce.
@@ -192,7 +192,7 @@ impl ProcessBackend {
             fs::set_permissions(path, Permissions::from_mode(0o711))?;
         }
 
-        let cgroup = self.run_dir.create_cgroup("process")?;
+        let cgroup = self.process_dir.create_cgroup("process")?;
         let counters = cgroup.as_ref().map(|cgroup| cgroup.0.open_counters()).transpose()?;
         let join_files =
             cgroup.as_ref().map(|cgroup| cgroup.0.open_join_files()).transpose()?.unwrap_or_default();
@@ -214,7 +214,7 @@ impl ProcessBackend {
         };
         let socket = ours.try_clone()?;
         let agent = Helper::new("process")?.start()?;
-        agent.tube()?.send(&config, &descriptors)?;
+        agent.ipc_socket()?.send(&config, &descriptors)?;
         Ok((ours, ProcessSandbox { socket, _agent: agent, cgroup, dir, uid, backend: self }))
     }
 }

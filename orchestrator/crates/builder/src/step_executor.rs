@@ -4,8 +4,6 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
 use flashpan_backend::OutputSink;
-use flashpan_confine::idmap::IdMap;
-use flashpan_host::helper::IMAGE_ID_MAP;
 use flashpan_host::last_lines;
 use flashpan_host::progress::notice;
 use flashpan_host::store::cache::CacheEntry;
@@ -18,7 +16,7 @@ use flashpan_protocol::{ExitReason, User};
 use flashpan_runtime::{BuildSandboxes, Tiers};
 use flashpan_types::OwnerId;
 use flashpan_types::Status;
-use flashpan_types::policy::{Denial, Tier};
+use flashpan_types::policy::Denial;
 
 use crate::copy_sources::{CopySources, Placement};
 use crate::stage::Stage;
@@ -95,8 +93,7 @@ impl StepExecutor<'_> {
             return Ok(());
         }
         let needs_root = !user.is_empty()
-            && self.sandboxes.tier != Tier::Vm
-            && *IMAGE_ID_MAP == IdMap::Single
+            && !self.tiers.has_root(self.sandboxes.tier)
             && argv.iter().any(|word| word.split_whitespace().any(|word| word == "sudo"));
         let image = Image::unfinished(&stage.tree().await?, stage.guest_config(user).await?);
         let step = self.sandboxes.run(self.tiers, image, argv, self.output).await?;

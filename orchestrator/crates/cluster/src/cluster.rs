@@ -8,6 +8,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use async_nats::jetstream::object_store::{self, ObjectStore};
 use async_nats::jetstream::{self, stream};
 use futures_util::StreamExt;
+use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 
 use crate::cipher::{DecryptError, MessageCipher};
@@ -51,25 +52,30 @@ pub struct Cluster {
 
 impl Cluster {
     /// Connects to NATS. The server's own `api_key` is the cluster's secret unless the settings give another.
-    pub async fn connect(settings: &ClusterSettings, api_key: Option<String>) -> Result<Arc<Cluster>> {
-        let secret = settings.secret()?.or(api_key);
-        let secret = secret.context("the cluster's secret is not known; set FLASHPAN_CLUSTER_SECRET or FLASHPAN_API_KEY as its nodes have it")?;
-        let client = settings.connect().await?;
-        let cipher = MessageCipher::new(secret.as_bytes());
-        let jetstream =
-            jetstream::ContextBuilder::new().timeout(settings.node_timeout()).build(client.clone());
-        let default_replicas = if client.server_info().cluster.is_some() { 3 } else { 1 };
-        Ok(Arc::new(Cluster {
-            shared: SharedState::new(KvStream::new(&jetstream, &cipher, "shared")),
-            heartbeats: KvStream::new(&jetstream, &cipher, "alive"),
-            job_records: KvStream::new(&jetstream, &cipher, "jobs"),
-            replicas: settings.replicas.unwrap_or(default_replicas),
-            node_timeout: settings.node_timeout(),
-            node_name: settings.node_name(),
-            client,
-            jetstream,
-            cipher,
-        }))
+    pub fn connect<'a>(
+        settings: &'a ClusterSettings,
+        api_key: Option<String>,
+    ) -> BoxFuture<'a, Result<Arc<Cluster>>> {
+        Box::pin(async move {
+            let secret = settings.secret()?.or(api_key);
+            let secret = secret.context("the cluster's secret is not known; set FLASHPAN_CLUSTER_SECRET or FLASHPAN_API_KEY as its nodes have it")?;
+            let client = settings.connect().await?;
+            let cipher = MessageCipher::new(secret.as_bytes());
+            let jetstream =
+                jetstream::ContextBuilder::new().timeout(settings.node_timeout()).build(client.clone());
+            let default_replicas = if client.server_info().cluster.is_some() { 3 } else { 1 };
+            Ok(Arc::new(Cluster {
+                shared: SharedState::new(KvStream::new(&jetstream, &cipher, "shared")),
+                heartbeats: KvStream::new(&jetstream, &cipher, "alive"),
+                job_records: KvStream::new(&jetstream, &cipher, "jobs"),
+                replicas: settings.replicas.unwrap_or(default_replicas),
+                node_timeout: settings.node_timeout(),
+                node_name: settings.node_name(),
+                client,
+                jetstream,
+                cipher,
+            }))
+        })
     }
 
     /// Creates the cluster's streams, unless another node has created them.

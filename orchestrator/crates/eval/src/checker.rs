@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use flashpan_protocol::ExitReason;
-use flashpan_runtime::{Cells, Role, RuntimeError};
+use flashpan_runtime::{CellPurpose, Cells, RuntimeError};
 use flashpan_types::policy::{InvalidRequest, RequestedCompile, RequestedPolicy, RunOptions, RunSpec};
 use flashpan_types::{RunRules, Status, language};
 use serde::{Deserialize, Serialize};
@@ -95,10 +95,10 @@ impl Checker {
         let convention = self.requested.convention.unwrap_or_default();
         let run = match convention {
             Convention::Testlib => {
-                cells.run(Role::Checker, &with_case_files(spec, case, Some(output))?, b"").await?
+                cells.run(CellPurpose::Checker, &with_case_files(spec, case, Some(output))?, b"").await?
             }
             Convention::Kattis => {
-                cells.run(Role::Checker, &with_case_files(spec, case, None)?, output).await?
+                cells.run(CellPurpose::Checker, &with_case_files(spec, case, None)?, output).await?
             }
         };
         let printed = output_head([&run.stderr[..], &run.stdout].concat().trim_ascii());
@@ -122,13 +122,13 @@ impl Checker {
 
     async fn compile(&self, cells: &mut Cells) -> Result<CompiledChecker, RuntimeError> {
         let mut spec = self.run_spec(cells.rules()?)?;
-        cells.prepare(Role::Checker, &mut spec).await?;
+        cells.prepare(CellPurpose::Checker, &mut spec).await?;
         if spec.compile.is_some() {
-            let run = cells.run(Role::Checker, &spec, b"").await?;
+            let run = cells.run(CellPurpose::Checker, &spec, b"").await?;
             if run.status != Status::Ok {
                 return Ok(CompiledChecker::Failed { diagnostics: output_head(&run.stderr) });
             }
-            spec = spec.compiled(run.products);
+            spec = spec.compiled(run.compiled_files);
         }
         Ok(CompiledChecker::Ready(Box::new(spec)))
     }

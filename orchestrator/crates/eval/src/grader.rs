@@ -7,6 +7,7 @@ use flashpan_host::store::disk_reserve::DiskReserve;
 use flashpan_runtime::{Cells, Principal, Principals, Runner, RuntimeError};
 use flashpan_types::OwnerId;
 use flashpan_types::policy::Tier;
+use futures_util::future::BoxFuture;
 use tokio::time::sleep;
 
 use crate::formats::Problem;
@@ -59,27 +60,29 @@ impl Grader {
     ///
     /// This waits as long as it takes for a transient error to clear, for room on the disk, and for the operator to
     /// repair an owner that is unknown or whose ceilings cannot be applied.
-    pub async fn grade(
-        &mut self,
-        problem: &Problem,
-        sample: &Row,
-        options: &JobOptions,
-    ) -> Result<Row, RuntimeError> {
-        loop {
-            if let Ok(owner) = self.context.principals.resolve(&self.owner)
-                && owner.rules().is_ok()
-                && !self.context.is_disk_full()
-            {
-                match self.judge_sample(&owner, problem, sample, options).await {
-                    Ok(judgement) => return Ok(judgement.result_fields(problem.case_count())),
-                    Err(error) if !self.is_worth_retrying(&error) => return Err(error),
-                    Err(_) => {}
+    pub fn grade<'a>(
+        &'a mut self,
+        problem: &'a Problem,
+        sample: &'a Row,
+        options: &'a JobOptions,
+    ) -> BoxFuture<'a, Result<Row, RuntimeError>> {
+        Box::pin(async move {
+            loop {
+                if let Ok(owner) = self.context.principals.resolve(&self.owner)
+                    && owner.rules().is_ok()
+                    && !self.context.is_disk_full()
+                {
+                    match self.judge_sample(&owner, problem, sample, options).await {
+                        Ok(judgement) => return Ok(judgement.result_fields(problem.case_count())),
+                        Err(error) if !self.is_worth_retrying(&error) => return Err(error),
+                        Err(_) => {}
+                    }
                 }
+                // Others may use the slot while an image is built, or room is made.
+                self.release_slot();
+                sleep(RETRY_INTERVAL).await;
             }
-            // Others may use the slot while an image is built, or room is made.
-            self.release_slot();
-            sleep(RETRY_INTERVAL).await;
-        }
+        })
     }
 
     async fn judge_sample(

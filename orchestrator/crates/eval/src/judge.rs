@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use flashpan_host::{block_in_place_if_large, milliseconds};
-use flashpan_runtime::{CellRun, Cells, Receipt, Role, RuntimeError, Scrubber};
+use flashpan_runtime::{CellPurpose, CellRun, Cells, Receipt, RuntimeError, Scrubber};
 use flashpan_types::policy::{InvalidRequest, RunSpec};
 use flashpan_types::{RunRules, Status};
+use futures_util::future::BoxFuture;
 use serde_json::json;
 
 use crate::case::TestCase;
@@ -48,33 +49,38 @@ impl JudgeSpec {
 /// Judges a program, and writes one receipt for all of its cases.
 ///
 /// A sandbox that breaks is not the program's fault, so judging then starts again in a new one.
-pub async fn judge(cells: &mut Cells, spec: &JudgeSpec) -> Result<Judgement, RuntimeError> {
-    let mut attempt = 1;
-    loop {
-        match judge_once(cells, spec).await {
-            Err(RuntimeError::SandboxFailed(error)) if attempt < MAX_ATTEMPTS => {
-                tracing::warn!("trying again in a new sandbox: {error:#}")
+pub fn judge<'a>(
+    cells: &'a mut Cells,
+    spec: &'a JudgeSpec,
+) -> BoxFuture<'a, Result<Judgement, RuntimeError>> {
+    Box::pin(async move {
+        let mut attempt = 1;
+        loop {
+            match judge_once(cells, spec).await {
+                Err(RuntimeError::SandboxFailed(error)) if attempt < MAX_ATTEMPTS => {
+                    tracing::warn!("trying again in a new sandbox: {error:#}")
+                }
+                judged => return judged,
             }
-            judged => return judged,
+            cells.discard_sandboxes();
+            tokio::time::sleep(Duration::from_millis(100) * attempt * attempt).await;
+            attempt += 1;
         }
-        cells.discard_sandboxes();
-        tokio::time::sleep(Duration::from_millis(100) * attempt * attempt).await;
-        attempt += 1;
-    }
+    })
 }
 
 async fn judge_once(cells: &mut Cells, spec: &JudgeSpec) -> Result<Judgement, RuntimeError> {
     let mut program = spec.program.clone();
     program.allow_cpu_wait();
-    cells.prepare(Role::Program, &mut program).await?;
+    cells.prepare(CellPurpose::Program, &mut program).await?;
     let program = Arc::new(program);
     let mut receipt = cells.open_receipt(&program).await?;
     let judged = compile_and_run_cases(cells, spec, &program, &mut receipt).await;
-    let judgement = judged.inspect_err(|error| receipt.abandon(error.code()))?;
+    let judgement = judged.inspect_err(|error| receipt.write_failure(error.code()))?;
     receipt.judgement = Some(json!({
         "verdict": judgement.verdict, "cases": spec.suite.cases.len(), "passed": judgement.cases_passed(),
     }));
-    receipt.conclude(&judgement.outcome, 0).map_err(RuntimeError::Unrecorded)?;
+    receipt.write_outcome(&judgement.outcome, 0).map_err(RuntimeError::AuditLogFailed)?;
     Ok(judgement)
 }
 
@@ -88,11 +94,11 @@ async fn compile_and_run_cases(
     let mut program = marker.add_to_program(program);
     let mut compilation = None;
     if program.compile.is_some() {
-        let compiler_run = cells.run(Role::Program, &program, b"").await?;
+        let compiler_run = cells.run(CellPurpose::Program, &program, b"").await?;
         if compiler_run.status != Status::Ok {
             return Ok(compile_error(cells, receipt, compiler_run));
         }
-        program = program.compiled(compiler_run.products);
+        program = program.compiled(compiler_run.compiled_files);
         compilation = compiler_run.compilation;
     }
 
@@ -141,7 +147,8 @@ async fn run_case(
 ) -> Result<(CaseResult, CellRun), RuntimeError> {
     let with_case_tests = case.tests.as_ref().map(|tests| program.with_code_appended(tests));
     let stdin = marker.add_to_stdin(&case.stdin);
-    let mut run = cells.run(Role::Program, with_case_tests.as_ref().unwrap_or(program), &stdin).await?;
+    let mut run =
+        cells.run(CellPurpose::Program, with_case_tests.as_ref().unwrap_or(program), &stdin).await?;
     let run_verdict = marker.assess(&program.language, &mut run);
     let (verdict, mut message) = check_output(cells, suite, case, run_verdict, &run).await?;
 

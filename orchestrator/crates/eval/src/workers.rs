@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use flashpan_host::lock;
+use futures_util::future::BoxFuture;
 use tokio::sync::mpsc;
 use tokio::task::{JoinSet, block_in_place};
 use tokio::time::sleep;
@@ -33,17 +34,19 @@ pub const MAX_INTERNAL_ERRORS_IN_A_ROW: usize = 50;
 /// Grades every sample of `job` that has no result, and then ends the job as done or failed.
 ///
 /// Returns early if the job is cancelled or suspended. Dropping the future leaves the job to be resumed.
-pub async fn run_job(job: &Arc<LocalJob>, context: &GradingContext) -> Result<()> {
-    let mut record = job.watch();
-    let graded = tokio::select! {
-        graded = grade_pending_samples(job, context) => graded,
-        _ = record.wait_for(|record| record.is_idle) => return Ok(()),
-    };
-    block_in_place(|| match &graded {
-        Ok(()) => job.end(JobState::Done, None),
-        Err(error) => job.end(JobState::Failed, Some(format!("{error:#}"))),
-    })?;
-    graded
+pub fn run_job<'a>(job: &'a Arc<LocalJob>, context: &'a GradingContext) -> BoxFuture<'a, Result<()>> {
+    Box::pin(async move {
+        let mut record = job.watch();
+        let graded = tokio::select! {
+            graded = grade_pending_samples(job, context) => graded,
+            _ = record.wait_for(|record| record.is_idle) => return Ok(()),
+        };
+        block_in_place(|| match &graded {
+            Ok(()) => job.end(JobState::Done, None),
+            Err(error) => job.end(JobState::Failed, Some(format!("{error:#}"))),
+        })?;
+        graded
+    })
 }
 
 /// Starts the workers, and stores their results until the last worker has ended.

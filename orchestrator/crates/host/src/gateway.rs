@@ -37,9 +37,9 @@ impl Gateway {
     /// For a microVM, `tap_owner` is the uid that may open the tap device that this also makes.
     pub fn open(namespace: BorrowedFd<'_>, tap_owner: Option<u32>) -> Result<Gateway> {
         let process = Helper::new("gateway")?.start()?;
-        process.tube()?.send(&GatewayConfig { tap_owner }, &[namespace])?;
+        process.ipc_socket()?.send(&GatewayConfig { tap_owner }, &[namespace])?;
         let (outcome, sockets) =
-            process.tube()?.receive::<Result<(), String>>().context("setting up the network")?;
+            process.ipc_socket()?.receive::<Result<(), String>>().context("setting up the network")?;
         if let Err(message) = outcome {
             let error = FlatError::from_other_process(message);
             let cause = format!("`network.allow` cannot be enforced on this host ({error})");

@@ -90,10 +90,11 @@ impl Helper {
         drop(self.command);
         let Some(ids) = self.ids else { return Ok(process) };
 
-        let (entered, _) = process.tube()?.receive::<Result<(), String>>().context("starting the agent")?;
+        let (entered, _) =
+            process.ipc_socket()?.receive::<Result<(), String>>().context("starting the agent")?;
         entered.map_err(|message| user_namespace_error(&FlatError::from_other_process(message).into()))?;
         ids.apply(process.id(), self.maps_own_ids).map_err(|error| user_namespace_error(&error))?;
-        process.tube()?.send(&(), &[])?;
+        process.ipc_socket()?.send(&(), &[])?;
         Ok(process)
     }
 

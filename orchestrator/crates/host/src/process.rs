@@ -32,7 +32,7 @@ impl ChildProcess {
     }
 
     /// Returns the socket to a helper, and fails for any other process.
-    pub fn tube(&self) -> io::Result<&IpcSocket> {
+    pub fn ipc_socket(&self) -> io::Result<&IpcSocket> {
         self.socket.as_ref().ok_or_else(|| io::Error::other("the process is no helper"))
     }
 

@@ -84,15 +84,16 @@ impl Tree {
             .into_iter()
             .chain(stream.as_ref().map(AsFd::as_fd))
             .collect();
-        process.tube()?.send(&(), &files)?;
+        process.ipc_socket()?.send(&(), &files)?;
         drop(files);
         // The other end of the stream must see it close when the helper ends.
         drop(stream);
 
-        let watched = std::os::unix::net::UnixStream::from(process.tube()?.as_fd().try_clone_to_owned()?);
+        let watched =
+            std::os::unix::net::UnixStream::from(process.ipc_socket()?.as_fd().try_clone_to_owned()?);
         watched.set_nonblocking(true)?;
         tokio::net::UnixStream::from_std(watched)?.readable().await?;
-        process.tube()?.receive::<()>().context("the work on the image's files broke off")?;
+        process.ipc_socket()?.receive::<()>().context("the work on the image's files broke off")?;
         result_file.rewind()?;
         let outcome: Result<T, String> = serde_json::from_reader(BufReader::new(result_file))?;
         Ok(outcome.map_err(|message| FlatError::from_other_process(last_lines(message.as_bytes(), 5)))?)

@@ -30,23 +30,23 @@ use crate::shares::Shares;
 /// A job keeps its slot for this long while others wait. Giving the slot up costs a new sandbox.
 const TIME_SLICE_SECONDS: u32 = 1;
 
-/// A `Role` says which of a caller's two sandboxes a program runs in.
+/// A `CellPurpose` says which of a caller's two sandboxes a program runs in.
 ///
 /// The program under test never shares a sandbox with its checker, because the checker is shown the expected output.
 #[derive(Debug, Clone, Copy)]
-pub enum Role {
+pub enum CellPurpose {
     Program,
     Checker,
 }
 
-/// `Cells` holds one caller's slot, and a sandbox for each [`Role`]. Dropping it destroys the sandboxes.
+/// `Cells` holds one caller's slot, and a sandbox for each [`CellPurpose`]. Dropping it destroys the sandboxes.
 #[derive(Debug)]
 pub struct Cells {
     scheduler: Arc<Scheduler>,
     log: AuditLog,
     caller: Arc<Principal>,
     tier: Tier,
-    /// This array and the next are indexed by [`Role`].
+    /// This array and the next are indexed by [`CellPurpose`].
     sandboxes: [Option<CellSandbox>; 2],
     reservations_mib: [u64; 2],
     /// The slot is not asked for until the first run shows how much memory to reserve.
@@ -87,7 +87,7 @@ pub struct CellRun {
     pub stderr: Vec<u8>,
     pub compilation: Option<Compilation>,
     /// These are the paths and contents of the files that a compiler left.
-    pub products: Vec<(WorkspacePath, Vec<u8>)>,
+    pub compiled_files: Vec<(WorkspacePath, Vec<u8>)>,
     pub observations: Vec<Observation>,
     pub is_agent_lost: bool,
 }
@@ -139,21 +139,21 @@ impl Cells {
     /// Fills in the limits whose defaults come from the image, and refuses what the backend cannot enforce.
     ///
     /// Call this before running `spec`, or any spec that is derived from it.
-    pub async fn prepare(&mut self, role: Role, spec: &mut RunSpec) -> Result<(), RuntimeError> {
-        let pool = match &self.sandboxes[role as usize] {
+    pub async fn prepare(&mut self, purpose: CellPurpose, spec: &mut RunSpec) -> Result<(), RuntimeError> {
+        let pool = match &self.sandboxes[purpose as usize] {
             Some(current) if current.image == spec.image_name() => Arc::clone(&current.pool),
             _ => self.scheduler.pool_for_run(&self.caller, self.tier, spec).await?,
         };
         spec.apply_image_memory(pool.backend().default_memory_mib());
-        self.reservations_mib[role as usize] = self.scheduler.memory_reservation(&pool, spec);
+        self.reservations_mib[purpose as usize] = self.scheduler.memory_reservation(&pool, spec);
         pool.backend().check_run(spec).map_err(RuntimeError::Unenforceable)
     }
 
     /// Opens the one receipt for a program that may then be run many times, once for each case.
     pub async fn open_receipt(&mut self, spec: &Arc<RunSpec>) -> Result<Receipt, RuntimeError> {
-        let taken = self.take_sandbox(Role::Program, spec).await?;
-        let current = self.sandboxes[Role::Program as usize].insert(taken);
-        self.log.check_writable().map_err(RuntimeError::Unrecorded)?;
+        let taken = self.take_sandbox(CellPurpose::Program, spec).await?;
+        let current = self.sandboxes[CellPurpose::Program as usize].insert(taken);
+        self.log.check_writable().map_err(RuntimeError::AuditLogFailed)?;
         let platform = Arc::clone(&current.pool.platform);
         let mut receipt =
             Receipt::new(&self.log, self.caller.id(), &current.sandbox, platform, Arc::clone(spec));
@@ -164,9 +164,14 @@ impl Cells {
     }
 
     /// Runs the compiler in a fresh cell if `spec` has not been compiled yet, and otherwise the program.
-    pub async fn run(&mut self, role: Role, spec: &RunSpec, stdin: &[u8]) -> Result<CellRun, RuntimeError> {
+    pub async fn run(
+        &mut self,
+        purpose: CellPurpose,
+        spec: &RunSpec,
+        stdin: &[u8],
+    ) -> Result<CellRun, RuntimeError> {
         loop {
-            let mut current = self.take_sandbox(role, spec).await?;
+            let mut current = self.take_sandbox(purpose, spec).await?;
             let was_used = current.previous_cell.is_some();
             let run = match current.run(spec, stdin).await {
                 Ok(run) => run,
@@ -181,7 +186,7 @@ impl Cells {
             if current.spec.cells && !run.is_agent_lost && status != Status::MemoryLimit {
                 let leaving = current.sandbox.agent.open(Request::NextCell);
                 current.previous_cell = Some(PreviousCell { leaving, memory_mib: memory_limit_mib(spec) });
-                self.sandboxes[role as usize] = Some(current);
+                self.sandboxes[purpose as usize] = Some(current);
             }
             return Ok(run);
         }
@@ -233,10 +238,14 @@ impl Cells {
         Ok(Arc::clone(self.slot.insert(Arc::new(slot))))
     }
 
-    /// Takes the role's sandbox if it suits `spec`, and otherwise a new one from the pool.
-    async fn take_sandbox(&mut self, role: Role, spec: &RunSpec) -> Result<CellSandbox, RuntimeError> {
+    /// Takes the purpose's sandbox if it suits `spec`, and otherwise a new one from the pool.
+    async fn take_sandbox(
+        &mut self,
+        purpose: CellPurpose,
+        spec: &RunSpec,
+    ) -> Result<CellSandbox, RuntimeError> {
         let slot = self.hold_slot().await?;
-        if let Some(current) = self.sandboxes[role as usize].take().filter(|current| current.suits(spec)) {
+        if let Some(current) = self.sandboxes[purpose as usize].take().filter(|current| current.suits(spec)) {
             return Ok(current);
         }
         let pool = self.scheduler.pool_for_image(&self.caller, self.tier, spec.image_name()).await?;
@@ -299,7 +308,7 @@ impl CellSandbox {
             stdout,
             stderr,
             compilation,
-            products: files,
+            compiled_files: files,
             observations,
             is_agent_lost,
         })

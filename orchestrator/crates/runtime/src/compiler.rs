@@ -15,7 +15,7 @@ use crate::workspace::{self, CollectedFiles};
 const MAX_COMPILER_OUTPUT: usize = 256 << 10;
 
 /// Returns the values that a language's command line may refer to, such as the heap size for a JVM.
-pub(crate) fn command_sizes<'a>(
+pub(crate) fn sandbox_placeholders<'a>(
     sandbox: &Sandbox,
     limits: &Limits,
     support_dir: &'a str,
@@ -37,7 +37,7 @@ pub(crate) async fn compile(
     pending_writes: Vec<Channel>,
 ) -> Result<Execution> {
     let request = CommandRequest {
-        command: spec.compile_command(&command_sizes(sandbox, limits, &sandbox.support_dir())),
+        command: spec.compile_command(&sandbox_placeholders(sandbox, limits, &sandbox.support_dir())),
         limits,
         restrictions: compiler_restrictions(spec, program_restrictions),
         pending_writes,

@@ -52,7 +52,7 @@ pub enum RuntimeError {
     DiskFull(#[from] DiskFull),
     /// The audit log could not be written.
     #[error("nothing is run or answered without a receipt, and {}", with_cure(.0))]
-    Unrecorded(anyhow::Error),
+    AuditLogFailed(anyhow::Error),
     /// The sandbox or the host failed.
     #[error("the sandbox failed, through no fault of the program: {}", with_cure(&flatten_error(.0).into()))]
     SandboxFailed(anyhow::Error),
@@ -111,7 +111,7 @@ impl RuntimeError {
             RuntimeError::Unenforceable(_) => "unenforceable",
             RuntimeError::DiskTooSmall => "files_too_large",
             RuntimeError::DiskFull(_) => "disk_full",
-            RuntimeError::Unrecorded(_) => "audit_failed",
+            RuntimeError::AuditLogFailed(_) => "audit_failed",
             RuntimeError::SandboxFailed(_) => "sandbox_failed",
         }
     }

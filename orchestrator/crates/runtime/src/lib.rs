@@ -47,7 +47,7 @@ mod workspace;
 
 pub use self::admission::Load;
 pub use self::build_step::{BuildSandboxes, BuildStep, LayerTooLarge};
-pub use self::cells::{CellRun, Cells, Role};
+pub use self::cells::{CellPurpose, CellRun, Cells};
 pub use self::error::RuntimeError;
 pub use self::memory_monitor::MemoryMonitor;
 pub use self::outcome::{Compilation, Outcome};

@@ -146,7 +146,7 @@ impl Receipt {
     }
 
     /// Records the run's outcome, in the metrics and in the audit log.
-    pub fn conclude(&mut self, outcome: &Outcome, network_bytes: u64) -> Result<()> {
+    pub fn write_outcome(&mut self, outcome: &Outcome, network_bytes: u64) -> Result<()> {
         self.count(json!(outcome.status).as_str().unwrap_or_default());
         observe_metrics(outcome);
         let Some(log) = &self.log else { return Ok(()) };
@@ -166,7 +166,7 @@ impl Receipt {
     }
 
     /// Records a run that has no outcome, with the code of its error as its `status`.
-    pub fn abandon(&mut self, status: &str) {
+    pub fn write_failure(&mut self, status: &str) {
         self.count(status);
         if let Err(error) = self.write(json!({"status": status})) {
             tracing::error!("{error:#}");
@@ -210,6 +210,6 @@ fn observe_metrics(outcome: &Outcome) {
 
 impl Drop for Receipt {
     fn drop(&mut self) {
-        self.abandon("cancelled");
+        self.write_failure("cancelled");
     }
 }

@@ -85,7 +85,7 @@ impl Runner {
             &caller.rules()?.constraints.unshareable_paths,
         )?;
         pool.backend().check_run(&spec).map_err(RuntimeError::Unenforceable)?;
-        self.log.check_writable().map_err(RuntimeError::Unrecorded)?;
+        self.log.check_writable().map_err(RuntimeError::AuditLogFailed)?;
 
         let (place, wait) = match queueing {
             Queueing::Bounded => (Some(scheduler.admission.enqueue(caller)?), Wait::Bounded),
@@ -132,12 +132,12 @@ impl AdmittedRun {
         }
         match self.run_under_policy(stdin, output).await {
             Ok(Finished { outcome, network_bytes }) => {
-                self.receipt.conclude(&outcome, network_bytes).map_err(RuntimeError::Unrecorded)?;
+                self.receipt.write_outcome(&outcome, network_bytes).map_err(RuntimeError::AuditLogFailed)?;
                 Ok(outcome)
             }
             Err(error) => {
                 let error = RuntimeError::from_run(error, &self.receipt.subject.spec, &self.sandbox);
-                self.receipt.abandon(error.code());
+                self.receipt.write_failure(error.code());
                 Err(error)
             }
         }
@@ -236,7 +236,7 @@ pub(crate) async fn compile_and_run(
     }
 
     let mut command =
-        spec.run_command(&compiler::command_sizes(sandbox, &spec.limits, &sandbox.support_dir()));
+        spec.run_command(&compiler::sandbox_placeholders(sandbox, &spec.limits, &sandbox.support_dir()));
     if !spec.policy.network.secrets.is_empty() {
         for (name, value) in TRUST_VARIABLES {
             command.env.entry(name.into()).or_insert_with(|| value.into());

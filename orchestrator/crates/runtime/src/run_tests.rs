@@ -9,7 +9,7 @@ use flashpan_types::policy::{Limits, Policy, RunSpec};
 use flashpan_types::{Status, language};
 use tokio::time::{Instant, sleep};
 
-use crate::{Capacity, Cells, Principal, Queueing, Role, Runner, RuntimeError};
+use crate::{Capacity, CellPurpose, Cells, Principal, Queueing, Runner, RuntimeError};
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -65,7 +65,7 @@ async fn a_job_reuses_its_sandbox_and_yields_its_slot_to_a_waiting_run() {
     let job = async {
         let mut cells = Cells::for_job(&runner, &caller("b"), runner.scheduler.default_tier());
         for _ in 0..40 {
-            cells.run(Role::Program, &spec(), b"").await.unwrap();
+            cells.run(CellPurpose::Program, &spec(), b"").await.unwrap();
         }
     };
     let request = async {

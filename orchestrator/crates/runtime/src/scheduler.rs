@@ -6,6 +6,7 @@ use flashpan_backend::{BackendFactory, Capabilities, Sandbox, SandboxSpec, Teard
 use flashpan_host::store::disk_reserve::DiskReserve;
 use flashpan_image::{BASE, ImageCatalog};
 use flashpan_types::policy::{InvalidRequest, RunSpec, Tier};
+use futures_util::future::BoxFuture;
 
 use crate::admission::{Admission, AdmissionLimits, Load};
 use crate::error::RuntimeError;
@@ -36,24 +37,26 @@ pub struct Scheduler {
 
 impl Scheduler {
     /// Starts serving the chosen tier, any stronger one that works, and the `allowed_tiers`, which must all work.
-    pub async fn start(
+    pub fn start<'a>(
         tiers: Tiers,
         choice: TierChoice,
-        allowed_tiers: &[Tier],
+        allowed_tiers: &'a [Tier],
         capacity: Capacity,
         resources: HostResources,
-    ) -> anyhow::Result<Arc<Scheduler>> {
-        let default_tier = choice.tier;
-        let pools = Pools::new(tiers.clone(), capacity);
-        pools.add(choice.proven).await?;
-        for &tier in allowed_tiers.iter().filter(|tier| **tier != default_tier) {
-            pools.add(tiers.prove(tier, BASE).await?).await?;
-        }
-        let Capacity { running, queued, workers, .. } = capacity;
-        let admission = Admission::new(AdmissionLimits { running, queued, workers });
-        resources.memory.start(admission.clone());
-        let allowed_tiers = allowed_tiers.to_vec();
-        Ok(Arc::new(Scheduler { default_tier, allowed_tiers, capacity, admission, pools, resources }))
+    ) -> BoxFuture<'a, anyhow::Result<Arc<Scheduler>>> {
+        Box::pin(async move {
+            let default_tier = choice.tier;
+            let pools = Pools::new(tiers.clone(), capacity);
+            pools.add(choice.proven).await?;
+            for &tier in allowed_tiers.iter().filter(|tier| **tier != default_tier) {
+                pools.add(tiers.prove(tier, BASE).await?).await?;
+            }
+            let Capacity { running, queued, workers, .. } = capacity;
+            let admission = Admission::new(AdmissionLimits { running, queued, workers });
+            resources.memory.start(admission.clone());
+            let allowed_tiers = allowed_tiers.to_vec();
+            Ok(Arc::new(Scheduler { default_tier, allowed_tiers, capacity, admission, pools, resources }))
+        })
     }
 
     /// Returns the tier that a request gets unless it names another.
@@ -77,8 +80,8 @@ impl Scheduler {
     }
 
     /// Says whether the queue would take a request, so that one can be refused before its body is read.
-    pub fn has_place_for(&self, caller: &Principal) -> bool {
-        self.admission.has_place_for(caller)
+    pub fn has_queue_room_for(&self, caller: &Principal) -> bool {
+        self.admission.has_queue_room_for(caller)
     }
 
     /// Returns the tier that a request for `asked` gets, or refuses a tier that is too weak.

@@ -11,6 +11,7 @@ use flashpan_host::with_cure;
 use flashpan_host::{HostError, cpus};
 use flashpan_image::{BASE, ImageCatalog, ResolvedImage};
 use flashpan_types::policy::Tier;
+use futures_util::future::BoxFuture;
 
 /// `Tiers` opens the backends of this host's tiers. Its clones share one directory in the cache and one cgroup.
 #[derive(Debug, Clone)]
@@ -40,7 +41,7 @@ pub(crate) struct ProvenBackend {
 pub struct TierChoice {
     pub tier: Tier,
     /// Why no stronger tier was chosen, if one was tried.
-    pub passed_over: Option<anyhow::Error>,
+    pub vm_error: Option<anyhow::Error>,
     pub(crate) proven: ProvenBackend,
 }
 
@@ -80,40 +81,54 @@ impl Tiers {
         self.backends.capabilities(tier).exports_layers
     }
 
+    /// Says whether a user in a sandbox of `tier` can become its root.
+    pub fn has_root(&self, tier: Tier) -> bool {
+        self.backends.capabilities(tier).has_root
+    }
+
     /// Chooses the `named` tier, or else the strongest that works with `image`, provided that it is at least `floor`.
-    pub async fn choose(&self, named: Option<Tier>, floor: Option<Tier>, image: &str) -> Result<TierChoice> {
-        if let Some(tier) = named {
-            let proven =
-                self.prove(tier, image).await.with_context(|| format!("tier {tier} does not work here"))?;
-            return Ok(TierChoice { tier, passed_over: None, proven });
-        }
-        let requires_vm = floor == Some(Tier::Vm);
-        let prove_vm = async |image| {
-            if !requires_vm {
-                self.backends.check_recent_failure(Tier::Vm)?;
+    pub fn choose<'a>(
+        &'a self,
+        named: Option<Tier>,
+        floor: Option<Tier>,
+        image: &'a str,
+    ) -> BoxFuture<'a, Result<TierChoice>> {
+        Box::pin(async move {
+            if let Some(tier) = named {
+                let proven = self
+                    .prove(tier, image)
+                    .await
+                    .with_context(|| format!("tier {tier} does not work here"))?;
+                return Ok(TierChoice { tier, vm_error: None, proven });
             }
-            self.prove(Tier::Vm, image).await
-        };
-        let vm_error = match prove_vm(image).await {
-            Ok(proven) => return Ok(TierChoice { tier: Tier::Vm, passed_over: None, proven }),
-            // An image that is at fault must not get itself weaker isolation.
-            Err(error) if image != BASE && prove_vm(BASE).await.is_ok() => return Err(error),
-            Err(error) => error,
-        };
-        if requires_vm {
-            bail!(
-                "this server has run on tier vm, and will not start on less unless `--tier container` says so. \
+            let requires_vm = floor == Some(Tier::Vm);
+            let prove_vm = async |image| {
+                if !requires_vm {
+                    self.backends.check_recent_failure(Tier::Vm)?;
+                }
+                self.prove(Tier::Vm, image).await
+            };
+            let vm_error = match prove_vm(image).await {
+                Ok(proven) => return Ok(TierChoice { tier: Tier::Vm, vm_error: None, proven }),
+                // An image that is at fault must not get itself weaker isolation.
+                Err(error) if image != BASE && prove_vm(BASE).await.is_ok() => return Err(error),
+                Err(error) => error,
+            };
+            if requires_vm {
+                bail!(
+                    "this server has run on tier vm, and will not start on less unless `--tier container` says so. \
                  Tier vm does not work now: {vm_error:#}"
-            );
-        }
-        match self.prove(Tier::Container, image).await {
-            Ok(proven) => Ok(TierChoice { tier: Tier::Container, passed_over: Some(vm_error), proven }),
-            Err(error) => Err(anyhow!(
-                "no tier works here.\nvm: {}\ncontainer: {}",
-                with_cure(&vm_error),
-                with_cure(&error)
-            )),
-        }
+                );
+            }
+            match self.prove(Tier::Container, image).await {
+                Ok(proven) => Ok(TierChoice { tier: Tier::Container, vm_error: Some(vm_error), proven }),
+                Err(error) => Err(anyhow!(
+                    "no tier works here.\nvm: {}\ncontainer: {}",
+                    with_cure(&vm_error),
+                    with_cure(&error)
+                )),
+            }
+        })
     }
 
     /// Returns the tier that most likely works, for a build that has no image yet to prove one with. If that is not

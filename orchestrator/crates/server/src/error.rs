@@ -138,7 +138,7 @@ impl From<RuntimeError> for ApiError {
             RuntimeError::KeyUnavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, Other),
             RuntimeError::DiskFull(_) => (StatusCode::INSUFFICIENT_STORAGE, HostCannotServe),
             RuntimeError::DiskTooSmall => (StatusCode::PAYLOAD_TOO_LARGE, Other),
-            RuntimeError::Unrecorded(_) | RuntimeError::SandboxFailed(_) => {
+            RuntimeError::AuditLogFailed(_) | RuntimeError::SandboxFailed(_) => {
                 tracing::error!("{error}");
                 (StatusCode::INTERNAL_SERVER_ERROR, Other)
             }

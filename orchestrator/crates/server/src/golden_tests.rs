@@ -32,6 +32,6 @@ fn errors_keep_their_codes_and_statuses() {
     assert_answer(RuntimeError::ImageUnavailable(String::new()), 503, "image_unavailable");
     assert_answer(RuntimeError::Unenforceable(host_error), 400, "unenforceable");
     assert_answer(RuntimeError::DiskTooSmall, 413, "files_too_large");
-    assert_answer(RuntimeError::Unrecorded(anyhow!("a cause")), 500, "audit_failed");
+    assert_answer(RuntimeError::AuditLogFailed(anyhow!("a cause")), 500, "audit_failed");
     assert_answer(RuntimeError::SandboxFailed(anyhow!("a cause")), 500, "sandbox_failed");
 }

@@ -44,6 +44,7 @@ use flashpan_builder::templates::TemplateService;
 use flashpan_eval::LocalJobs;
 use flashpan_runtime::long_lived::LongLivedSandboxes;
 use flashpan_runtime::{HostResources, Principals, Runner, Toolchains};
+use futures_util::future::BoxFuture;
 
 use self::auth::Authenticator;
 pub use self::auth::OperatorKey;
@@ -84,73 +85,76 @@ pub struct ServerParts {
 }
 
 /// Returns the router with every route, and starts the background tasks that live as long as it does.
-pub async fn router(parts: ServerParts) -> anyhow::Result<Router> {
-    let ServerParts { runner, principals, resources, jobs, templates, relay, .. } = parts;
-    let sandboxes = parts.sandboxes;
-    let scheduler = Arc::clone(&runner.scheduler);
-    let cluster_jobs = relay.as_ref().map(|relay| Arc::clone(&relay.jobs));
-    let replicator = relay.as_ref().map(|relay| Arc::clone(relay.replicator()));
-    let authenticator = Arc::new(Authenticator::new(parts.operator_key, Arc::clone(&principals), replicator));
-    let bodies = BodyBudget::default();
-    let gateway =
-        Arc::new(SandboxGateway::new(Arc::clone(&sandboxes), Arc::clone(&authenticator), bodies.clone()));
+pub fn router(parts: ServerParts) -> BoxFuture<'static, anyhow::Result<Router>> {
+    Box::pin(async move {
+        let ServerParts { runner, principals, resources, jobs, templates, relay, .. } = parts;
+        let sandboxes = parts.sandboxes;
+        let scheduler = Arc::clone(&runner.scheduler);
+        let cluster_jobs = relay.as_ref().map(|relay| Arc::clone(&relay.jobs));
+        let replicator = relay.as_ref().map(|relay| Arc::clone(relay.replicator()));
+        let authenticator =
+            Arc::new(Authenticator::new(parts.operator_key, Arc::clone(&principals), replicator));
+        let bodies = BodyBudget::default();
+        let gateway =
+            Arc::new(SandboxGateway::new(Arc::clone(&sandboxes), Arc::clone(&authenticator), bodies.clone()));
 
-    let revoked_key_cleaner = RevokedKeyCleaner {
-        principals: Arc::clone(&principals),
-        jobs: Arc::clone(&jobs),
-        cluster_jobs: cluster_jobs.clone(),
-        sandboxes: Arc::clone(&sandboxes),
-        templates: templates.clone(),
-    }
-    .start();
-
-    let mut cluster = None;
-    if let Some(relay) = &relay {
-        let local = LocalNode {
-            scheduler: Arc::clone(&scheduler),
-            memory: Arc::clone(&resources.memory),
+        let revoked_key_cleaner = RevokedKeyCleaner {
             principals: Arc::clone(&principals),
+            jobs: Arc::clone(&jobs),
+            cluster_jobs: cluster_jobs.clone(),
             sandboxes: Arc::clone(&sandboxes),
             templates: templates.clone(),
-            gateway: Arc::clone(&gateway),
-        };
-        let router = Arc::new(ClusterRouter { relay: Arc::clone(relay), local, bodies: bodies.clone() });
-        router.answer_peers().await?;
-        cluster = Some(router);
-    }
+        }
+        .start();
 
-    let routes = [
-        execute::routes(runner.clone(), bodies.clone()),
-        run_code::routes(runner.clone(), bodies.clone()),
-        jobs::routes(JobsApi { local: Arc::clone(&jobs), cluster: cluster_jobs }),
-        sandboxes::routes(SandboxesApi { sandboxes: Arc::clone(&sandboxes), bodies: bodies.clone() }),
-        templates::routes(TemplatesApi {
-            templates,
-            sandboxes: Arc::clone(&sandboxes),
-            authenticator: Arc::clone(&authenticator),
-            disk: resources.disk.clone(),
-            bodies,
-        }),
-        receipts::routes(runner.log.clone(), Arc::clone(&principals)),
-        languages::routes(Toolchains::new(Arc::clone(&scheduler), Arc::clone(principals.server_rules()))),
-        health::routes(Arc::clone(&scheduler), relay.clone()),
-        metrics::routes(MetricSources {
-            scheduler,
-            resources,
-            jobs,
-            sandboxes,
-            connections: parts.connections,
-            relay,
-        }),
-        openapi::routes(),
-    ];
-    let layers = Layers {
-        logs_requests: parts.logs_requests,
-        refusal_log: Arc::new(RefusalRecorder::new(runner.log)),
-        gateway,
-        authenticator,
-        cluster,
-        revoked_key_cleaner,
-    };
-    Ok(layers.into_router(routes.into_iter().flatten()))
+        let mut cluster = None;
+        if let Some(relay) = &relay {
+            let local = LocalNode {
+                scheduler: Arc::clone(&scheduler),
+                memory: Arc::clone(&resources.memory),
+                principals: Arc::clone(&principals),
+                sandboxes: Arc::clone(&sandboxes),
+                templates: templates.clone(),
+                gateway: Arc::clone(&gateway),
+            };
+            let router = Arc::new(ClusterRouter { relay: Arc::clone(relay), local, bodies: bodies.clone() });
+            router.answer_peers().await?;
+            cluster = Some(router);
+        }
+
+        let routes = [
+            execute::routes(runner.clone(), bodies.clone()),
+            run_code::routes(runner.clone(), bodies.clone()),
+            jobs::routes(JobsApi { local: Arc::clone(&jobs), cluster: cluster_jobs }),
+            sandboxes::routes(SandboxesApi { sandboxes: Arc::clone(&sandboxes), bodies: bodies.clone() }),
+            templates::routes(TemplatesApi {
+                templates,
+                sandboxes: Arc::clone(&sandboxes),
+                authenticator: Arc::clone(&authenticator),
+                disk: resources.disk.clone(),
+                bodies,
+            }),
+            receipts::routes(runner.log.clone(), Arc::clone(&principals)),
+            languages::routes(Toolchains::new(Arc::clone(&scheduler), Arc::clone(principals.server_rules()))),
+            health::routes(Arc::clone(&scheduler), relay.clone()),
+            metrics::routes(MetricSources {
+                scheduler,
+                resources,
+                jobs,
+                sandboxes,
+                connections: parts.connections,
+                relay,
+            }),
+            openapi::routes(),
+        ];
+        let layers = Layers {
+            logs_requests: parts.logs_requests,
+            refusal_log: Arc::new(RefusalRecorder::new(runner.log)),
+            gateway,
+            authenticator,
+            cluster,
+            revoked_key_cleaner,
+        };
+        Ok(layers.into_router(routes.into_iter().flatten()))
+    })
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use axum::Router;
 use axum::http::{HeaderValue, Request};
 use flashpan_host::{scaled_timeout, with_cure};
+use futures_util::future::BoxFuture;
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
@@ -47,13 +48,20 @@ impl std::fmt::Debug for HttpListener {
 
 impl HttpListener {
     /// Serves until `stop`. It then takes no new request, and returns once those in progress have been answered.
-    pub async fn serve(self, socket: TcpListener, tunnels: Option<Tunnels>, stop: impl Future<Output = ()>) {
-        let (stopping, _) = watch::channel(());
-        let accepting =
-            async { tokio::join!(self.accept(socket, &stopping), self.accept_peers(tunnels, &stopping)) };
-        tokio::select! { _ = accepting => {}, () = stop => {} }
-        stopping.send_replace(());
-        stopping.closed().await;
+    pub fn serve(
+        self,
+        socket: TcpListener,
+        tunnels: Option<Tunnels>,
+        stop: BoxFuture<'static, ()>,
+    ) -> BoxFuture<'static, ()> {
+        Box::pin(async move {
+            let (stopping, _) = watch::channel(());
+            let accepting =
+                async { tokio::join!(self.accept(socket, &stopping), self.accept_peers(tunnels, &stopping)) };
+            tokio::select! { _ = accepting => {}, () = stop => {} }
+            stopping.send_replace(());
+            stopping.closed().await;
+        })
     }
 
     async fn accept(&self, socket: TcpListener, stopping: &watch::Sender<()>) {

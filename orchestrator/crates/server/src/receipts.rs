@@ -44,7 +44,7 @@ impl ReceiptsApi {
             let Ok(fields) = serde_json::from_str::<serde_json::Value>(record) else { return false };
             self.principals.may_see(viewer, &fields["key"].as_str().unwrap_or_default().into())
         };
-        Ok(block_in_place(|| self.log.find(id)).map_err(RuntimeError::Unrecorded)?.filter(is_visible))
+        Ok(block_in_place(|| self.log.find(id)).map_err(RuntimeError::AuditLogFailed)?.filter(is_visible))
     }
 }
 

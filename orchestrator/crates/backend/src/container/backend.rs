@@ -30,7 +30,7 @@ pub struct ContainerBackend {
     pub image: Image,
     filtered_launcher: Mutex<Option<Arc<Launcher>>>,
     unfiltered_launcher: Mutex<Option<Arc<Launcher>>>,
-    pub run_dir: Arc<ProcessDir>,
+    pub process_dir: Arc<ProcessDir>,
 }
 
 /// A `Container` owns one container's processes, files and cgroup. Dropping it blocks until all of it has gone; the
@@ -55,12 +55,12 @@ pub struct Container {
 
 impl ContainerBackend {
     /// Returns a backend whose launchers start when they are first needed.
-    pub fn new(image: Image, run_dir: Arc<ProcessDir>) -> ContainerBackend {
+    pub fn new(image: Image, process_dir: Arc<ProcessDir>) -> ContainerBackend {
         ContainerBackend {
             image,
             filtered_launcher: Mutex::default(),
             unfiltered_launcher: Mutex::default(),
-            run_dir,
+            process_dir,
         }
     }
 
@@ -78,7 +78,7 @@ impl ContainerBackend {
         let may_run_sudo = spec.long_lived || (self.image.guest.is_build && *IMAGE_ID_MAP != IdMap::Single);
         let seccomp = if spec.trace || may_run_sudo { Seccomp::Unfiltered } else { Seccomp::Filtered };
         let launcher = self.launcher(seccomp)?;
-        let cgroup = self.run_dir.create_cgroup("container")?;
+        let cgroup = self.process_dir.create_cgroup("container")?;
         let (ours, theirs) = UnixStream::pair()?;
         let Launched { agent, scratch, network_namespace } =
             launcher.launch(theirs.as_fd(), cgroup.as_ref().map(|cgroup| &cgroup.0), spec.cells)?;

@@ -63,7 +63,7 @@ impl Launcher {
         helper.command.stderr(stderr);
         let process = helper.start()?;
 
-        let socket = process.tube()?;
+        let socket = process.ipc_socket()?;
         set_socket_timeout(socket, Timeout::Send, Some(scaled_timeout(30)))?;
         let config = LauncherConfig {
             tree: image.tree(),
@@ -105,7 +105,7 @@ impl Launcher {
         descriptors.extend(join_files.iter().map(AsFd::as_fd));
         let sent = self
             .process
-            .tube()?
+            .ipc_socket()?
             .send(&LaunchRequest { cgroup: group.is_some(), reopen, cells }, &descriptors);
         drop(theirs);
 

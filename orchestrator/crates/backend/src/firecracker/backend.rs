@@ -45,7 +45,7 @@ pub struct FirecrackerBackend {
     empty_disks: EmptyDisks,
     /// A digest of all that a base snapshot depends on, except the machine configuration.
     compatibility_key: String,
-    run_dir: Arc<ProcessDir>,
+    process_dir: Arc<ProcessDir>,
     spare_vmm: Arc<SpareVmm>,
 }
 
@@ -54,7 +54,7 @@ impl FirecrackerBackend {
     pub async fn open(
         image: Image,
         cache: &Cache,
-        run_dir: Arc<ProcessDir>,
+        process_dir: Arc<ProcessDir>,
         spare_vmm: Arc<SpareVmm>,
     ) -> Result<FirecrackerBackend> {
         probe::check_host()?;
@@ -71,7 +71,7 @@ impl FirecrackerBackend {
             kernel,
             empty_disks: EmptyDisks::default(),
             compatibility_key,
-            run_dir,
+            process_dir,
             spare_vmm,
         })
     }
@@ -138,7 +138,7 @@ impl FirecrackerBackend {
 
     /// Boots a microVM of an image that will never be used again, for which a snapshot would be wasted.
     async fn boot_without_snapshot(&self, machine: MachineConfig) -> Result<(AgentClient, Vmm)> {
-        let dir = tempfile::tempdir_in(&self.run_dir.dir)?;
+        let dir = tempfile::tempdir_in(&self.process_dir.dir)?;
         let mut vmm = self.prepare_cold_boot(machine, dir.path(), machine.memory_bytes()).await?;
         let booting = async { boot::wake(boot::boot(&mut vmm, machine).await?, CellMode::Disabled).await };
         let outcome = timeout(start_timeout(machine), booting).await;
@@ -148,13 +148,18 @@ impl FirecrackerBackend {
     /// Starts a Firecracker that has all the files it needs to boot. The initramfs is written in `dir`.
     async fn prepare_cold_boot(&self, machine: MachineConfig, dir: &Path, memory_bytes: u64) -> Result<Vmm> {
         let scratch_disk =
-            ScratchDisk::Empty(self.empty_disks.get(machine.disk_mib, &self.run_dir.dir).await?);
+            ScratchDisk::Empty(self.empty_disks.get(machine.disk_mib, &self.process_dir.dir).await?);
         let files = self.with_root_disk(boot::files(&self.kernel.path, &self.image.guest, dir)?);
         Vmm::start(self.jail_spec(machine, memory_bytes)).await?.provide_files(files, scratch_disk).await
     }
 
     fn jail_spec(&self, machine: MachineConfig, memory_bytes: u64) -> JailSpec {
-        JailSpec { release: self.release.clone(), machine, memory_bytes, run_dir: Arc::clone(&self.run_dir) }
+        JailSpec {
+            release: self.release.clone(),
+            machine,
+            memory_bytes,
+            process_dir: Arc::clone(&self.process_dir),
+        }
     }
 
     fn with_root_disk(&self, mut files: Vec<JailFile>) -> Vec<JailFile> {
@@ -197,7 +202,7 @@ impl FirecrackerBackend {
 
     async fn make_base_snapshot(&self, machine: MachineConfig, dir: &Path) -> Result<()> {
         // The disk is formatted before the clock starts, so that the clock times the boot alone.
-        self.empty_disks.get(machine.disk_mib, &self.run_dir.dir).await?;
+        self.empty_disks.get(machine.disk_mib, &self.process_dir.dir).await?;
 
         let started = Instant::now();
         // Writing the snapshot is charged to the VM's cgroup too.

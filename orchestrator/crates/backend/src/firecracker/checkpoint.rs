@@ -129,7 +129,7 @@ impl SavedMicroVm<'_> {
     pub async fn restore(
         self,
         cache: &Cache,
-        run_dir: &Arc<ProcessDir>,
+        process_dir: &Arc<ProcessDir>,
         spare_vmm: &Arc<SpareVmm>,
     ) -> Result<RestoredMicroVm> {
         probe::check_host()?;
@@ -137,7 +137,7 @@ impl SavedMicroVm<'_> {
         let release = FirecrackerRelease::get(cache).await?;
         let has_memory = self.compatibility_key == Some(&compatibility::checkpoint_key(release.version()?)?);
         let kernel = if has_memory { None } else { Some(kernel::get(cache).await?) };
-        let initramfs_dir = tempfile::tempdir_in(&run_dir.dir)?;
+        let initramfs_dir = tempfile::tempdir_in(&process_dir.dir)?;
         let mut files = match &kernel {
             Some(kernel) => {
                 let guest = GuestConfig { python: None, ..self.guest.clone() };
@@ -147,8 +147,12 @@ impl SavedMicroVm<'_> {
         };
         files.push(JailFile { name: ROOT_DISK, source: self.root_disk });
         let scratch_disk = ScratchDisk::Saved(self.dir.join(SCRATCH_DISK));
-        let jail =
-            JailSpec { release, machine, memory_bytes: machine.memory_bytes(), run_dir: Arc::clone(run_dir) };
+        let jail = JailSpec {
+            release,
+            machine,
+            memory_bytes: machine.memory_bytes(),
+            process_dir: Arc::clone(process_dir),
+        };
         let mut vmm = spare_vmm.take(jail).await?.provide_files(files, scratch_disk).await?;
 
         let starting = async {

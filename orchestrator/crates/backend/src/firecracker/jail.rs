@@ -60,7 +60,7 @@ pub struct JailSpec {
     pub machine: MachineConfig,
     /// The memory that its cgroup allows, besides Firecracker's own overhead.
     pub memory_bytes: u64,
-    pub run_dir: Arc<ProcessDir>,
+    pub process_dir: Arc<ProcessDir>,
 }
 
 /// A `Jail` is a running Firecracker with its root directory and cgroup. Dropping it blocks until all of it has gone;
@@ -93,13 +93,13 @@ impl JailSpec {
     /// Starts Firecracker. Also returns the pipe that carries its log and the guest's console.
     pub fn start(self) -> Result<(Jail, PipeReader)> {
         let id = format!("vm-{}", hex::encode(random::<6>()));
-        let dir = tempfile::Builder::new().prefix(&id).rand_bytes(0).tempdir_in(&self.run_dir.dir)?;
+        let dir = tempfile::Builder::new().prefix(&id).rand_bytes(0).tempdir_in(&self.process_dir.dir)?;
         // The layout is the jailer's.
         let program = self.release.firecracker.file_name().context("Firecracker's path has no file name")?;
         let root = dir.path().join(program).join(&id).join("root");
         fs::create_dir_all(&root)?;
 
-        let cgroup = self.run_dir.create_cgroup("vm")?;
+        let cgroup = self.process_dir.create_cgroup("vm")?;
         let confinement = self.confinement(cgroup.as_ref())?;
         let (output, log) = std::io::pipe()?;
         let (process, jailer) = if is_root() {
@@ -127,7 +127,7 @@ impl JailSpec {
                 gateway,
                 version: self.release.version()?,
                 release: self.release,
-                _run_dir: self.run_dir,
+                _run_dir: self.process_dir,
             },
             output,
         ))
@@ -198,7 +198,7 @@ impl Jail {
             mounts.push(("firecracker", self.release.firecracker.clone()));
             let mut devices = vec!["dev/kvm", "dev/urandom"];
             devices.extend(self.machine.has_network.then_some("dev/net/tun"));
-            return Ok(self.process.tube()?.send(&(&self.root_path, devices, mounts), &[])?);
+            return Ok(self.process.ipc_socket()?.send(&(&self.root_path, devices, mounts), &[])?);
         };
         std::os::unix::fs::lchown(self.path(SCRATCH_DISK), Some(uid.id), Some(uid.id))?;
         for JailFile { name, source } in &files {

@@ -98,7 +98,7 @@ async fn build_and_tag(
         current.is_same_as(&build.constraints),
         "the key's ceilings have changed since this build was opened; build it again"
     );
-    environment.resources.disk.check_both(0)?;
+    environment.resources.disk.check_home_and_cache(0)?;
     let _hold = block_in_place(|| environment.tiers.images.store.hold())?;
     let image = tokio::time::timeout(BUILD_TIMEOUT, execute_plan(environment, build, plan, dir))
         .await

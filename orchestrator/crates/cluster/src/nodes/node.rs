@@ -8,6 +8,7 @@ use async_nats::Request;
 use flashpan_host::store::home::Home;
 use flashpan_host::{lock, random, scaled_timeout};
 use flashpan_types::policy::quote;
+use futures_util::future::BoxFuture;
 use serde::de::DeserializeOwned;
 use tokio::time::{timeout, timeout_at};
 
@@ -57,32 +58,34 @@ impl Node {
     /// Joins the cluster, and creates it if this is its first node.
     ///
     /// The node keeps its id from one start to the next, since the ids of its paused sandboxes and receipts contain it.
-    pub async fn join(cluster: Arc<Cluster>, home: &Home) -> Result<Arc<Node>> {
-        let id_path = home.dir().join("node-id");
-        home.write_once(&id_path, &hex::encode(random::<4>()))?;
-        let id = std::fs::read_to_string(&id_path)?.trim().to_owned();
-        let mut id_bytes = [0; 4];
-        hex::decode_to_slice(&id, &mut id_bytes)
-            .ok()
-            .with_context(|| format!("{} is damaged; remove it", id_path.display()))?;
-        cluster.create_streams().await?;
-        cluster.shared.catch_up().await?;
-        let node = Arc::new(Node {
-            cluster,
-            id,
-            process_id: hex::encode(random::<8>()),
-            tunnels: TunnelRegistry::default(),
-            live_cache: Mutex::default(),
-        });
-        ensure!(
-            node.query::<String>(&node.id, &NodeQuery::Ping).await.is_none(),
-            "the node {} is running with the same id; give this one a FLASHPAN_HOME of its own, or if that is a copy, remove {}",
-            quote(&node.cluster.name_of_node(&node.id).unwrap_or_default()),
-            id_path.display()
-        );
-        flashpan_audit::set_node_id(id_bytes);
-        tokio::spawn(Arc::clone(&node.cluster).follow_shared_state());
-        Ok(node)
+    pub fn join<'a>(cluster: Arc<Cluster>, home: &'a Home) -> BoxFuture<'a, Result<Arc<Node>>> {
+        Box::pin(async move {
+            let id_path = home.dir().join("node-id");
+            home.write_once(&id_path, &hex::encode(random::<4>()))?;
+            let id = std::fs::read_to_string(&id_path)?.trim().to_owned();
+            let mut id_bytes = [0; 4];
+            hex::decode_to_slice(&id, &mut id_bytes)
+                .ok()
+                .with_context(|| format!("{} is damaged; remove it", id_path.display()))?;
+            cluster.create_streams().await?;
+            cluster.shared.catch_up().await?;
+            let node = Arc::new(Node {
+                cluster,
+                id,
+                process_id: hex::encode(random::<8>()),
+                tunnels: TunnelRegistry::default(),
+                live_cache: Mutex::default(),
+            });
+            ensure!(
+                node.query::<String>(&node.id, &NodeQuery::Ping).await.is_none(),
+                "the node {} is running with the same id; give this one a FLASHPAN_HOME of its own, or if that is a copy, remove {}",
+                quote(&node.cluster.name_of_node(&node.id).unwrap_or_default()),
+                id_path.display()
+            );
+            flashpan_audit::set_node_id(id_bytes);
+            tokio::spawn(Arc::clone(&node.cluster).follow_shared_state());
+            Ok(node)
+        })
     }
 
     /// Returns whether this node has been told to take no new work.

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use async_nats::{Message, Request, Subscriber};
 use flashpan_host::{random, scaled_timeout};
 use futures_util::StreamExt;
+use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, ReadHalf, WriteHalf};
 use tokio::sync::{Mutex, Semaphore, mpsc};
@@ -205,14 +206,16 @@ impl Node {
     }
 
     /// Starts to receive frames, and returns the queue of the tunnels that other nodes open to this one.
-    pub async fn listen(self: &Arc<Self>) -> Result<mpsc::Receiver<DuplexStream>> {
-        let client = &self.cluster.client;
-        let frames = client.subscribe(format!("flashpan.node.{}.tunnel.*", self.id)).await?;
-        let dials = client.subscribe(format!("flashpan.node.{}.dial", self.id)).await?;
-        let (backlog, accepted) = mpsc::channel(64);
-        tokio::spawn(Arc::clone(self).route_frames(frames));
-        tokio::spawn(Arc::clone(self).accept_tunnels(dials, backlog));
-        Ok(accepted)
+    pub fn listen<'a>(self: &'a Arc<Self>) -> BoxFuture<'a, Result<mpsc::Receiver<DuplexStream>>> {
+        Box::pin(async move {
+            let client = &self.cluster.client;
+            let frames = client.subscribe(format!("flashpan.node.{}.tunnel.*", self.id)).await?;
+            let dials = client.subscribe(format!("flashpan.node.{}.dial", self.id)).await?;
+            let (backlog, accepted) = mpsc::channel(64);
+            tokio::spawn(Arc::clone(self).route_frames(frames));
+            tokio::spawn(Arc::clone(self).accept_tunnels(dials, backlog));
+            Ok(accepted)
+        })
     }
 
     async fn route_frames(self: Arc<Self>, mut frames: Subscriber) {

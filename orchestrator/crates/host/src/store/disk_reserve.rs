@@ -42,7 +42,7 @@ impl DiskReserve {
     }
 
     /// Fails unless each of the two disks has `more_mib` free beyond the reserve.
-    pub fn check_both(&self, more_mib: u64) -> Result<(), DiskFull> {
+    pub fn check_home_and_cache(&self, more_mib: u64) -> Result<(), DiskFull> {
         self.check_home(more_mib)?;
         self.check_cache(more_mib)
     }

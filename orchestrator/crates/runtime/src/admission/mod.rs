@@ -56,8 +56,8 @@ impl Admission {
     }
 
     /// Returns whether [`Admission::enqueue`] would succeed.
-    pub fn has_place_for(&self, caller: &Principal) -> bool {
-        lock(&self.0).has_place_for(caller.id())
+    pub fn has_queue_room_for(&self, caller: &Principal) -> bool {
+        lock(&self.0).has_queue_room_for(caller.id())
     }
 
     /// Returns whether `memory_mib` more can be reserved.

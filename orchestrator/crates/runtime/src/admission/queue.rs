@@ -140,7 +140,7 @@ impl<W> FairQueue<W> {
     }
 
     /// Returns whether [`FairQueue::take_place`] would succeed.
-    pub fn has_place_for(&self, owner: &OwnerId) -> bool {
+    pub fn has_queue_room_for(&self, owner: &OwnerId) -> bool {
         !self.is_full() || self.displaceable(owner).is_some()
     }
 

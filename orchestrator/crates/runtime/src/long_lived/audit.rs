@@ -26,11 +26,11 @@ impl SandboxAudit {
         fields["event"] = json!(event);
         fields["sandbox"] = json!(self.sandbox_id);
         fields["key"] = json!(self.owner);
-        self.log.append("sandbox", fields).map_err(RuntimeError::Unrecorded)
+        self.log.append("sandbox", fields).map_err(RuntimeError::AuditLogFailed)
     }
 
     /// Records an event that has happened already, and so cannot be refused.
-    pub fn record_past(&self, event: &str, fields: Value) {
+    pub fn record_best_effort(&self, event: &str, fields: Value) {
         if let Err(error) = self.record(event, fields) {
             tracing::error!("{error}");
         }

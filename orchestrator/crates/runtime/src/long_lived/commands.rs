@@ -55,7 +55,7 @@ impl LongLivedSandbox {
     /// Returns the network denials of the last `within`, or with `None` all that are remembered.
     pub async fn denials(&self, within: Option<Duration>) -> Vec<Denial> {
         let Some(connection) = self.connection() else { return Vec::new() };
-        let mut denials = match (&connection.judge, within) {
+        let mut denials = match (&connection.egress_filter, within) {
             (Some(filter), Some(within)) => filter.denials_within(within),
             (Some(filter), None) => filter.denials(),
             (None, _) => failed_lookups(&connection, within.unwrap_or(Duration::MAX)).await,

@@ -17,7 +17,7 @@ use super::plan::InstanceSpec;
 pub struct SandboxConnection {
     pub(super) agent: AgentHandle,
     /// The egress proxy's record of the instance's traffic, if the instance is connected to the proxy.
-    pub(super) judge: Option<Arc<EgressFilter>>,
+    pub(super) egress_filter: Option<Arc<EgressFilter>>,
     pub(super) spec: Arc<InstanceSpec>,
 }
 

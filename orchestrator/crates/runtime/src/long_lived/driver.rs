@@ -43,7 +43,7 @@ pub async fn start_new(
     let mut driver = StateDriver::new(context, resources, LifecycleState::Running);
     if let (Origin::Template, Some(instance)) = (origin, driver.resources.instance()) {
         if let Err(error) = template::start(&driver.sandbox, &instance.image).await {
-            driver.sandbox.audit.record_past("start_failed", json!({}));
+            driver.sandbox.audit.record_best_effort("start_failed", json!({}));
             return Err(error);
         }
         driver.resources.set_timeout(timeout);
@@ -320,7 +320,7 @@ impl StateDriver {
     async fn continue_instance(&mut self) -> bool {
         let result = self.resources.continue_instance().await;
         // The agent could not answer while it was suspended.
-        self.sandbox.usage.forgive_silence();
+        self.sandbox.usage.reset_liveness_timer();
         result.inspect_err(|error| tracing::error!("sandbox {} is lost: {error:#}", self.sandbox.id)).is_ok()
     }
 
@@ -357,7 +357,7 @@ impl StateDriver {
         if self.state != LifecycleState::Running {
             self.sampler = None;
         } else if self.sampler.is_none() {
-            self.sandbox.usage.forgive_silence();
+            self.sandbox.usage.reset_liveness_timer();
             self.sampler.insert(JoinSet::new()).spawn(sample_usage(Arc::clone(&self.sandbox)));
         }
     }

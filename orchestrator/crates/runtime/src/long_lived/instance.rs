@@ -41,7 +41,7 @@ impl Instance {
     pub fn connection(&self) -> SandboxConnection {
         SandboxConnection {
             agent: self.sandbox.agent.handle(),
-            judge: self.proxy.judge(),
+            egress_filter: self.proxy.egress_filter(),
             spec: Arc::clone(&self.spec),
         }
     }

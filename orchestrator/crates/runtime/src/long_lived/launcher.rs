@@ -81,7 +81,7 @@ impl InstanceLauncher {
             let cause = format!("tier {tier} has no long-lived sandboxes");
             return Err(RuntimeError::Unenforceable(HostError::new(cause, "ask for tier container or vm")));
         }
-        self.log.check_writable().map_err(RuntimeError::Unrecorded)?;
+        self.log.check_writable().map_err(RuntimeError::AuditLogFailed)?;
         let (started, checkpoint) = match origin {
             Origin::Template => (self.start_from_template(record, tier).await?, None),
             Origin::Checkpoint(checkpoint) => {

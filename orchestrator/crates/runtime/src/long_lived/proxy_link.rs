@@ -28,13 +28,13 @@ impl ProxyLink {
     }
 
     /// Returns the current session's record of what it allowed and denied.
-    pub fn judge(&self) -> Option<Arc<EgressFilter>> {
+    pub fn egress_filter(&self) -> Option<Arc<EgressFilter>> {
         self.session.as_ref().map(|session| Arc::clone(&session.filter))
     }
 
     /// Returns the host names that have been resolved, which the next session must take over.
     pub fn resolved_names(&self) -> ResolvedNames {
-        self.judge().map_or_else(|| self.earlier_names.clone(), |filter| filter.names())
+        self.egress_filter().map_or_else(|| self.earlier_names.clone(), |filter| filter.names())
     }
 
     /// Ends the session, which cuts every connection.

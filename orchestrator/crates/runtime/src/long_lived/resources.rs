@@ -184,7 +184,7 @@ impl SandboxResources {
         } else {
             self.instance = None;
         }
-        self.audit.record_past("pause", json!({"memory_kept": keep.has_memory()}));
+        self.audit.record_best_effort("pause", json!({"memory_kept": keep.has_memory()}));
         Ok(())
     }
 
@@ -355,7 +355,7 @@ impl SandboxResources {
             None => Ok(Vec::new()),
         };
         let denials = written_back.as_ref().map_or(0, Vec::len);
-        self.audit.record_past(reason.audit_event(), json!({"denials": denials}));
+        self.audit.record_best_effort(reason.audit_event(), json!({"denials": denials}));
         let denials = written_back.map_err(RuntimeError::SandboxFailed)?;
         let Some(denial) = denials.first() else { return Ok(()) };
         let message =

@@ -54,7 +54,7 @@ impl CheckpointStorage {
     /// Makes the directory for a checkpoint of at least `size_mib`. It is called before the sandbox is suspended, so that
     /// a full disk is found while the sandbox still runs.
     pub fn make_checkpoint_dir(&self, size_mib: u32) -> Result<TempDir, RuntimeError> {
-        self.scheduler.resources.disk.check_both(size_mib.into())?;
+        self.scheduler.resources.disk.check_home_and_cache(size_mib.into())?;
         tempfile::tempdir_in(self.scheduler.backends().scratch_dir())
             .map_err(|error| RuntimeError::SandboxFailed(error.into()))
     }

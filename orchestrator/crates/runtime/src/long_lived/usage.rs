@@ -56,7 +56,7 @@ impl UsageHistory {
         let Ok(answer) = tokio::time::timeout(scaled_timeout(ANSWER_SECONDS), asking).await else {
             return false;
         };
-        self.forgive_silence();
+        self.reset_liveness_timer();
         if let Ok(LongLivedReply::Usage(usage)) = answer {
             self.push(usage);
         }
@@ -76,7 +76,7 @@ impl UsageHistory {
     }
 
     /// Forgets the requests that the agent has not answered.
-    pub fn forgive_silence(&self) {
+    pub fn reset_liveness_timer(&self) {
         self.unanswered.store(0, Ordering::Relaxed);
     }
 

@@ -83,7 +83,7 @@ impl ExecuteRequest {
     }
 
     /// Validates a request that has `cases`, and returns the program with the cases to grade it on.
-    pub fn into_trial(mut self, rules: &RunRules) -> Result<JudgeSpec, InvalidRequest> {
+    pub fn into_judge_spec(mut self, rules: &RunRules) -> Result<JudgeSpec, InvalidRequest> {
         let refuse = |message| Err(InvalidRequest::new("invalid_field", message));
         let Some(cases) = self.cases.take() else {
             return refuse("`judge` needs `cases`; add them, or leave it out");

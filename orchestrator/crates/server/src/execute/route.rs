@@ -58,7 +58,7 @@ pub async fn execute(
     let principal = &caller.principal;
 
     // 1. Shed load. Under overload most requests end here, so nothing is spent on them first.
-    if !api.runner.scheduler.has_place_for(principal) {
+    if !api.runner.scheduler.has_queue_room_for(principal) {
         body::discard(request);
         return Err(RuntimeError::QueueFull.into());
     }
@@ -73,7 +73,7 @@ pub async fn execute(
 
     // A request with test cases is graded, which runs each case in a cell of its own.
     if request.cases.is_some() || request.judge.is_some() {
-        let spec = block_in_place_if_large(body_size, || request.into_trial(rules))?;
+        let spec = block_in_place_if_large(body_size, || request.into_judge_spec(rules))?;
         let judgement = judge(&mut Cells::for_request(&api.runner, principal, tier)?, &spec).await?;
         return Ok(answer_with_verdict(judgement, is_streaming, permit));
     }

@@ -15,6 +15,7 @@ use flashpan_eval::GradingContext;
 use flashpan_host::store::home::Home;
 use flashpan_image::ImageCatalog;
 use flashpan_types::policy::TokenBucket;
+use futures_util::future::BoxFuture;
 use tokio::io::DuplexStream;
 
 use crate::body;
@@ -41,25 +42,27 @@ pub struct Relay {
 
 impl Relay {
     /// Starts replicating the cluster's keys and images, and working on its jobs, which are kept for `job_retention`.
-    pub async fn start(
+    pub fn start(
         node: Arc<Node>,
         grading: GradingContext,
         home: Home,
         images: Arc<ImageCatalog>,
         job_retention: Duration,
-    ) -> Result<Arc<Relay>> {
-        let replicator =
-            Replicator::start(Arc::clone(&node.cluster), home, images, grading.disk.clone()).await?;
-        let services = NodeServices { grading, replicator };
-        let jobs = ClusterJobs::start(Arc::clone(&node), services.clone(), job_retention);
-        Ok(Arc::new(Relay {
-            node,
-            jobs,
-            services,
-            accepted_runs: AtomicUsize::new(0),
-            last_failed_search: Mutex::new(None),
-            credential_searches: Mutex::new(TokenBucket::new(CREDENTIAL_SEARCHES_PER_MINUTE)),
-        }))
+    ) -> BoxFuture<'static, Result<Arc<Relay>>> {
+        Box::pin(async move {
+            let replicator =
+                Replicator::start(Arc::clone(&node.cluster), home, images, grading.disk.clone()).await?;
+            let services = NodeServices { grading, replicator };
+            let jobs = ClusterJobs::start(Arc::clone(&node), services.clone(), job_retention);
+            Ok(Arc::new(Relay {
+                node,
+                jobs,
+                services,
+                accepted_runs: AtomicUsize::new(0),
+                last_failed_search: Mutex::new(None),
+                credential_searches: Mutex::new(TokenBucket::new(CREDENTIAL_SEARCHES_PER_MINUTE)),
+            }))
+        })
     }
 
     /// Returns the replicator that keeps this node's keys and images in step with the cluster's.

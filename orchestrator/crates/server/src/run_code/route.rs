@@ -109,7 +109,7 @@ pub async fn run_code(
             });
             Ok(([(RECEIPT, outcome.id)], response).into_response())
         }
-        Ok(Err(error @ (RuntimeError::SandboxFailed(_) | RuntimeError::Unrecorded(_)))) => {
+        Ok(Err(error @ (RuntimeError::SandboxFailed(_) | RuntimeError::AuditLogFailed(_)))) => {
             tracing::error!("{error}");
             Ok(Json(RunCodeResult::sandbox_error(&error)).into_response())
         }

@@ -39,23 +39,23 @@ pub fn routes(api: SandboxesApi) -> Vec<Route> {
     let api = Arc::new(api);
     let route =
         |path: &str, handlers: MethodRouter<_>| Route::new(path, handlers.with_state(Arc::clone(&api)));
-    let at_holder = |path: &str, handlers| route(path, handlers).placement(NodePlacement::SandboxHolder);
+    let on_owning_node = |path: &str, handlers| route(path, handlers).placement(NodePlacement::SandboxHolder);
     let mut routes = vec![
-        at_holder("/sandboxes/{id}", get(listing::detail).delete(control::kill)),
-        at_holder("/sandboxes/{id}/fork", post(control::fork)),
-        at_holder("/sandboxes/{id}/metrics", get(listing::metrics)),
-        at_holder("/sandboxes/{id}/network", put(control::set_network)),
-        at_holder("/sandboxes/{id}/pause", post(control::pause)),
-        at_holder("/sandboxes/{id}/paused-retention", put(control::set_retention)),
-        at_holder("/sandboxes/{id}/resume", post(control::connect)),
-        at_holder("/sandboxes/{id}/snapshots", post(control::snapshot)),
-        at_holder("/sandboxes/{id}/timeout", post(control::set_timeout)),
+        on_owning_node("/sandboxes/{id}", get(listing::detail).delete(control::kill)),
+        on_owning_node("/sandboxes/{id}/fork", post(control::fork)),
+        on_owning_node("/sandboxes/{id}/metrics", get(listing::metrics)),
+        on_owning_node("/sandboxes/{id}/network", put(control::set_network)),
+        on_owning_node("/sandboxes/{id}/pause", post(control::pause)),
+        on_owning_node("/sandboxes/{id}/paused-retention", put(control::set_retention)),
+        on_owning_node("/sandboxes/{id}/resume", post(control::connect)),
+        on_owning_node("/sandboxes/{id}/snapshots", post(control::snapshot)),
+        on_owning_node("/sandboxes/{id}/timeout", post(control::set_timeout)),
         route("/snapshots", get(listing::snapshots)).placement(NodePlacement::SnapshotCollection),
     ];
     for version in ["", "/v2"] {
         let collection = route(&format!("{version}/sandboxes"), post(control::create).get(listing::list));
         routes.push(collection.placement(NodePlacement::SandboxCollection));
-        routes.push(at_holder(&format!("{version}/sandboxes/{{id}}/connect"), post(control::connect)));
+        routes.push(on_owning_node(&format!("{version}/sandboxes/{{id}}/connect"), post(control::connect)));
     }
     routes
 }
