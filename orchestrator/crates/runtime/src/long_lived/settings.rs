@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 /// `LongLivedSettings` is the `[sandboxes]` table of the configuration.
 #[derive(Debug, Clone, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default, deny_unknown_fields, expecting = "struct Settings")]
 pub struct LongLivedSettings {
     /// The most sandboxes that may be running or frozen.
     pub max_running: u16,

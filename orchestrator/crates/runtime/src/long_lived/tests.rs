@@ -444,5 +444,8 @@ async fn a_stored_sandbox_that_another_server_resumes_is_gone_from_this_one() {
     sandbox.pause(true).await.unwrap();
     let other = server.sibling().await;
     other.sandboxes.find(&sandbox.id).unwrap().connect(MINUTE, true).await.unwrap();
-    assert!(server.sandboxes.find(&sandbox.id).is_none() && server.sandboxes.known().is_empty());
+    assert!(server.sandboxes.find(&sandbox.id).is_none());
+    // The driver unregisters the sandbox when it next runs.
+    sleep(SECOND).await;
+    assert!(server.sandboxes.known().is_empty());
 }
