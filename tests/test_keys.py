@@ -208,8 +208,8 @@ def test_a_key_that_fills_the_queue_makes_way_for_another(target):
             quick = modest.send({"code": "print(1)"})
             [displaced], _, _ = select.select(list(naps), [], [], 20)
             assert receive(naps.pop(displaced)).status == 429
-        # Any of the three ahead of it would have kept the only slot for ten minutes.
-        assert receive(quick).json["stdout"] == "1\n"
+            # The greedy key still holds the only slot, and its other requests still wait.
+            assert receive(quick).json["stdout"] == "1\n" and server.metric("queued") == 3
         for nap in naps.values():
             nap.close()
 

@@ -2,12 +2,20 @@
 //!
 //! A free slot goes to the owner who has the fewest running, and among those to the one who was served longest ago. One
 //! owner's requests are served in the order that they came in.
+//!
+//! A lone owner gets every slot, and a run is never preempted. So an owner who has less than its fair share does not wait
+//! for the others' runs to end: it gets an extra slot beyond the limit. The excess drains away as those runs end, since
+//! nobody else is admitted meanwhile, and until then the cgroups share the CPUs between the owners.
 
 use std::collections::{BTreeMap, HashMap};
 
 use flashpan_types::OwnerId;
 
-/// `AdmissionLimits` limits how many programs may run, and how many more requests may wait.
+/// A run that reserves no more than this may always be an owner's first beside one other owner's runs.
+const SMALL_RUN_MIB: u64 = 512;
+
+/// `AdmissionLimits` limits how many programs may run, and how many more requests may wait. Extra slots can double
+/// `running` and `workers`.
 #[derive(Debug, Clone, Copy)]
 pub struct AdmissionLimits {
     pub running: usize,
@@ -65,12 +73,40 @@ pub struct Load {
 #[derive(Debug)]
 struct OwnerQueue<W> {
     running: usize,
+    workers: usize,
+    reserved_mib: u64,
     places: usize,
     last_served: u64,
     /// The waiters by their tickets, which rise in order of arrival.
     requests: BTreeMap<u64, Waiter<W>>,
     /// Jobs' samples wait apart, since the limit on workers may hold them up when it holds up no other request.
     samples: BTreeMap<u64, Waiter<W>>,
+}
+
+impl<W> OwnerQueue<W> {
+    fn has_or_wants_slot(&self) -> bool {
+        self.running > 0 || !self.requests.is_empty() || !self.samples.is_empty()
+    }
+
+    fn has_or_wants_worker(&self) -> bool {
+        self.workers > 0 || !self.samples.is_empty()
+    }
+}
+
+/// A `SharedLimit` is a limit on slots, as it stands between the owners who hold or want them now.
+#[derive(Debug, Clone, Copy)]
+struct SharedLimit {
+    limit: usize,
+    in_use: usize,
+    owners: usize,
+}
+
+impl SharedLimit {
+    /// Returns whether an owner who holds `held` of these slots may have one more.
+    fn admits(self, held: usize) -> bool {
+        let fair_share = (self.limit / self.owners.max(1)).max(1);
+        self.in_use < self.limit || (held < fair_share && self.in_use < 2 * self.limit)
+    }
 }
 
 #[derive(Debug)]
@@ -98,6 +134,8 @@ impl<W> FairQueue<W> {
     fn owner_queue(&mut self, owner: &OwnerId) -> &mut OwnerQueue<W> {
         let new = OwnerQueue {
             running: 0,
+            workers: 0,
+            reserved_mib: 0,
             places: 0,
             last_served: self.clock,
             requests: BTreeMap::new(),
@@ -107,11 +145,8 @@ impl<W> FairQueue<W> {
     }
 
     fn forget_if_idle(&mut self, owner: &OwnerId) {
-        let is_idle = |owner_queue: &OwnerQueue<W>| {
-            owner_queue.running + owner_queue.places == 0
-                && owner_queue.requests.is_empty()
-                && owner_queue.samples.is_empty()
-        };
+        let is_idle =
+            |owner_queue: &OwnerQueue<W>| owner_queue.places == 0 && !owner_queue.has_or_wants_slot();
         if self.owners.get(owner).is_some_and(is_idle) {
             self.owners.remove(owner);
         }
@@ -139,17 +174,27 @@ impl<W> FairQueue<W> {
         self.load.places >= self.limits.running + self.limits.queued
     }
 
-    /// Returns whether [`FairQueue::take_place`] would succeed.
-    pub fn has_queue_room_for(&self, owner: &OwnerId) -> bool {
-        !self.is_full() || self.displaceable(owner).is_some()
+    /// Returns whether `owner` may have the place that goes with an extra slot. Without it, an owner whose runs held
+    /// every place would keep the others out.
+    fn has_extra_place_for(&self, owner: &OwnerId) -> bool {
+        self.owners.get(owner).is_none_or(|owner_queue| owner_queue.places == 0)
+            && self.load.places < 2 * self.limits.running + self.limits.queued
     }
 
-    /// Gives `owner` a place. If the queue is full, that is another owner's waiter's place, or none.
+    /// Returns whether [`FairQueue::take_place`] would succeed.
+    pub fn has_queue_room_for(&self, owner: &OwnerId) -> bool {
+        !self.is_full() || self.displaceable(owner).is_some() || self.has_extra_place_for(owner)
+    }
+
+    /// Gives `owner` a place. If the queue is full, that is another owner's waiter's place, an extra one, or none.
     pub fn take_place(&mut self, owner: &OwnerId) -> PlaceTaken<W> {
         let mut displaced = None;
         if self.is_full() {
-            let Some((other, ticket)) = self.displaceable(owner) else { return PlaceTaken::Refused };
-            displaced = self.leave(&other.clone(), ticket);
+            match self.displaceable(owner) {
+                Some((other, ticket)) => displaced = self.leave(&other.clone(), ticket),
+                None if self.has_extra_place_for(owner) => {}
+                None => return PlaceTaken::Refused,
+            }
         }
         self.load.places += 1;
         self.owner_queue(owner).places += 1;
@@ -194,52 +239,93 @@ impl<W> FairQueue<W> {
         self.load.reserved_mib + memory_mib <= self.free_mib
     }
 
-    /// Returns the ticket and the request of the owner's next waiter, unless a limit on running holds it up.
-    fn next_waiter<'a>(&self, owner_queue: &'a OwnerQueue<W>) -> Option<(u64, &'a SlotRequest)> {
-        let sample =
-            owner_queue.samples.first_key_value().filter(|_| self.load.workers < self.limits.workers);
-        let candidates = owner_queue.requests.first_key_value().into_iter().chain(sample);
-        let (ticket, Waiter { request, .. }) = candidates.min_by_key(|(ticket, _)| **ticket)?;
-        (owner_queue.running < request.max_running).then_some((*ticket, request))
+    /// Returns whether there is memory for the run of an owner who has nothing running.
+    ///
+    /// The largest reservation is disregarded, or one owner could reserve everything. If that owner then uses what it
+    /// reserved and the host runs short, the memory monitor makes it pay. So a large run does this only to a larger one.
+    fn has_memory_for_first_run(&self, memory_mib: u64) -> bool {
+        let largest_mib = self.owners.values().map(|owner_queue| owner_queue.reserved_mib).max().unwrap_or(0);
+        let others_mib = self.load.reserved_mib - largest_mib;
+        // A run that never fits runs alone, so that it is not shut out for good.
+        self.load.running == 0
+            || self.has_memory_for(memory_mib)
+            || (memory_mib <= largest_mib.max(SMALL_RUN_MIB)
+                && (others_mib == 0 || others_mib + memory_mib <= self.free_mib))
+    }
+
+    /// Returns the next waiter of each owner that no limit on slots holds up.
+    fn ready_waiters(&self) -> impl Iterator<Item = (&OwnerQueue<W>, u64, &SlotRequest)> {
+        let owners = || self.owners.values();
+        let slots = SharedLimit {
+            limit: self.limits.running,
+            in_use: self.load.running,
+            owners: owners().filter(|owner_queue| owner_queue.has_or_wants_slot()).count(),
+        };
+        let workers = SharedLimit {
+            limit: self.limits.workers,
+            in_use: self.load.workers,
+            owners: owners().filter(|owner_queue| owner_queue.has_or_wants_worker()).count(),
+        };
+        owners().filter(move |owner_queue| slots.admits(owner_queue.running)).filter_map(move |owner_queue| {
+            let sample =
+                owner_queue.samples.first_key_value().filter(|_| workers.admits(owner_queue.workers));
+            let candidates = owner_queue.requests.first_key_value().into_iter().chain(sample);
+            let (ticket, Waiter { request, .. }) = candidates.min_by_key(|(ticket, _)| **ticket)?;
+            (owner_queue.running < request.max_running).then_some((owner_queue, *ticket, request))
+        })
+    }
+
+    /// Returns the ticket and the request of the waiter who may run now.
+    fn next_waiter(&self) -> Option<(u64, &SlotRequest)> {
+        let mut ready: Vec<_> = self.ready_waiters().collect();
+        ready.sort_unstable_by_key(|(owner_queue, ticket, _)| {
+            (owner_queue.running, owner_queue.last_served, *ticket)
+        });
+        // Smaller requests wait behind a large one, so that it is not shut out. Only an owner's first run may pass it.
+        let (_, (_, ticket, request)) =
+            ready.into_iter().enumerate().find(|(turn, (owner_queue, _, request))| {
+                if owner_queue.running == 0 {
+                    self.has_memory_for_first_run(request.memory_mib)
+                } else {
+                    *turn == 0 && self.has_memory_for(request.memory_mib)
+                }
+            })?;
+        Some((ticket, request))
     }
 
     /// Removes and returns the next waiter, if any may run. Its request must be given back to [`FairQueue::release`].
     pub fn grant(&mut self) -> Option<(SlotRequest, W)> {
-        if self.load.waiting == 0 || self.load.running >= self.limits.running {
+        if self.load.waiting == 0 {
             return None;
         }
-        let ready = self
-            .owners
-            .values()
-            .filter_map(|owner_queue| Some((owner_queue, self.next_waiter(owner_queue)?)));
-        let (_, (ticket, request)) = ready.min_by_key(|(owner_queue, (ticket, _))| {
-            (owner_queue.running, owner_queue.last_served, *ticket)
-        })?;
-        // Smaller requests wait behind a large one, which runs alone if it must, so that it is not shut out for good.
-        if self.load.running > 0 && !self.has_memory_for(request.memory_mib) {
-            return None;
-        }
+        let (ticket, request) = self.next_waiter()?;
         let request = request.clone();
+        let workers = usize::from(request.wait == Wait::Job);
         let now = self.tick();
         let owner_queue = self.owner_queue(&request.owner);
         owner_queue.running += 1;
+        owner_queue.workers += workers;
+        owner_queue.reserved_mib += request.memory_mib;
         owner_queue.last_served = now;
         self.load.running += 1;
-        self.load.workers += usize::from(request.wait == Wait::Job);
+        self.load.workers += workers;
         self.load.reserved_mib += request.memory_mib;
         self.leave(&request.owner, ticket).map(|waiter| (request, waiter))
     }
 
     /// Frees the slot and the memory of a request that was granted.
     pub fn release(&mut self, request: &SlotRequest) {
+        let workers = usize::from(request.wait == Wait::Job);
         self.load.running -= 1;
-        self.load.workers -= usize::from(request.wait == Wait::Job);
+        self.load.workers -= workers;
         self.load.reserved_mib -= request.memory_mib;
         // The end of a run counts as service too. Otherwise an owner who arrived during the run would count as served
         // later, and would wait for another run.
         let now = self.tick();
         let owner_queue = self.owner_queue(&request.owner);
         owner_queue.running -= 1;
+        owner_queue.workers -= workers;
+        owner_queue.reserved_mib -= request.memory_mib;
         owner_queue.last_served = now;
         self.forget_if_idle(&request.owner);
     }

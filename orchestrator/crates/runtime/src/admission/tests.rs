@@ -1,5 +1,7 @@
 //! Tests of admission, among them a model that any order of events is checked against.
 
+use std::collections::HashSet;
+
 use futures_util::FutureExt;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -56,25 +58,44 @@ impl QueueModel {
         .count()
     }
 
+    /// Returns whether `owner` may have one more of the `limit` slots that the requests matching `counts` share.
+    fn has_slot(&self, owner: &OwnerId, limit: usize, counts: fn(&&SlotRequest) -> bool) -> bool {
+        let running: Vec<_> = self.running.iter().filter(counts).collect();
+        let waiting = self.waiting.iter().map(|waiter| &waiter.request).filter(counts);
+        let owners: HashSet<_> =
+            running.iter().copied().chain(waiting).map(|request| &request.owner).collect();
+        let held = running.iter().filter(|request| request.owner == *owner).count();
+        let is_within_share = held == 0 || (held + 1) * owners.len() <= limit;
+        running.len() < if is_within_share { 2 * limit } else { limit }
+    }
+
     /// Returns the number and request of each owner's first waiter, if nothing but memory holds that waiter up.
     fn entitled(&self) -> Vec<(usize, &SlotRequest)> {
-        let workers = self.running.iter().filter(|request| request.wait == Wait::Job).count();
         let first = |(owner, max_running): (&str, usize)| {
             let owner = OwnerId::from(owner);
-            let is_next = |request: &SlotRequest| {
-                request.owner == owner && (request.wait != Wait::Job || workers < LIMITS.workers)
-            };
+            let has_worker = self.has_slot(&owner, LIMITS.workers, |request| request.wait == Wait::Job);
+            let is_next =
+                |request: &SlotRequest| request.owner == owner && (request.wait != Wait::Job || has_worker);
             let ModelWaiter { number, request, .. } =
                 self.waiting.iter().find(|waiter| is_next(&waiter.request))?;
-            (self.count(&owner) < max_running && self.running.len() < LIMITS.running)
+            (self.count(&owner) < max_running && self.has_slot(&owner, LIMITS.running, |_| true))
                 .then_some((*number, request))
         };
         OWNERS.into_iter().filter_map(first).collect()
     }
 
     fn fits(&self, request: &SlotRequest) -> bool {
-        let reserved: u64 = self.running.iter().map(|request| request.memory_mib).sum();
-        self.running.is_empty() || reserved + request.memory_mib <= self.queue.free_mib
+        let reservations = OWNERS.map(|(owner, _)| {
+            let own = self.running.iter().filter(|request| request.owner.as_str() == owner);
+            own.map(|request| request.memory_mib).sum::<u64>()
+        });
+        let (reserved, largest) =
+            (reservations.iter().sum::<u64>(), reservations.into_iter().fold(0, u64::max));
+        let fits_beside = |reserved| reserved + request.memory_mib <= self.queue.free_mib;
+        let may_disregard_largest = self.count(&request.owner) == 0 && request.memory_mib <= largest.max(512);
+        self.running.is_empty()
+            || fits_beside(reserved)
+            || (may_disregard_largest && (reserved == largest || fits_beside(reserved - largest)))
     }
 
     fn is_fair(&self, request: &SlotRequest) -> bool {
@@ -94,17 +115,18 @@ impl QueueModel {
 
     fn arrive(&mut self, number: usize, request: SlotRequest) {
         if request.wait == Wait::Bounded {
-            let is_full = self.places(None) == LIMITS.running + LIMITS.queued;
+            let is_full = self.places(None) >= LIMITS.running + LIMITS.queued;
             let own = self.places(Some(&request.owner));
+            let has_place = !is_full || (own == 0 && self.places(None) < 2 * LIMITS.running + LIMITS.queued);
             let is_greedier = |other: &SlotRequest| {
                 other.wait == Wait::Bounded && self.places(Some(&other.owner)) > own + 1
             };
             let could_displace = self.waiting.iter().any(|other| is_greedier(&other.request));
             match self.queue.take_place(&request.owner) {
                 PlaceTaken::Refused => {
-                    return assert!(is_full && !could_displace, "it was refused though there was a place");
+                    return assert!(!has_place && !could_displace, "it was refused though there was a place");
                 }
-                PlaceTaken::Free => assert!(!is_full, "the queue has outgrown its bound"),
+                PlaceTaken::Free => assert!(has_place, "the queue has outgrown its bound"),
                 PlaceTaken::Displaced(displaced) => {
                     let other = self.take(displaced);
                     assert!(is_full && self.places(Some(&other.owner)) > own, "a modest key lost its place");
@@ -146,6 +168,11 @@ impl QueueModel {
         let left = self.entitled();
         let lacks_memory = left.iter().any(|(_, request)| self.is_fair(request) && !self.fits(request));
         assert!(left.is_empty() || lacks_memory, "one that could run is left waiting");
+        let is_held_up = |request: &SlotRequest| self.count(&request.owner) > 0 || !self.fits(request);
+        assert!(
+            left.iter().all(|(_, request)| is_held_up(request)),
+            "a key with nothing running is left waiting"
+        );
     }
 }
 
@@ -167,14 +194,23 @@ proptest! {
     }
 }
 
+fn request(owner: &str, wait: Wait, memory_mib: u64) -> SlotRequest {
+    SlotRequest { owner: owner.into(), wait, memory_mib, max_running: usize::MAX }
+}
+
+/// Queues `count` requests, and returns all that are then granted.
+fn offer(queue: &mut FairQueue<()>, count: usize, request: &SlotRequest) -> Vec<SlotRequest> {
+    for _ in 0..count {
+        queue.join(request.clone(), ());
+    }
+    std::iter::from_fn(|| queue.grant()).map(|(request, ())| request).collect()
+}
+
 #[test]
 fn keys_take_turns_however_long_their_queues() {
     let mut queue = FairQueue::new(AdmissionLimits { running: 1, queued: 0, workers: 1 });
     for owner in ["a", "a", "a", "a", "b", "b", "c"] {
-        queue.join(
-            SlotRequest { owner: owner.into(), wait: Wait::Unbounded, memory_mib: 1, max_running: 1 },
-            (),
-        );
+        queue.join(request(owner, Wait::Unbounded, 1), ());
     }
     let next = || {
         let (request, ()) = queue.grant()?;
@@ -185,25 +221,51 @@ fn keys_take_turns_however_long_their_queues() {
 }
 
 #[test]
+fn a_lone_key_gets_every_slot_and_a_second_its_share_at_once() {
+    for wait in [Wait::Unbounded, Wait::Job] {
+        let running = if wait == Wait::Job { 8 } else { 4 };
+        let mut queue = FairQueue::new(AdmissionLimits { running, queued: 0, workers: 4 });
+        let first = offer(&mut queue, 9, &request("first", wait, 1));
+        assert_eq!((first.len(), offer(&mut queue, 9, &request("second", wait, 1)).len()), (4, 2));
+
+        // The first key's runs are not replaced until it is down to its own share.
+        let replaced = first.iter().map(|ended| {
+            queue.release(ended);
+            queue.grant().is_some()
+        });
+        assert_eq!(replaced.collect::<Vec<_>>(), [false, false, true, true]);
+        assert_eq!(queue.load.running, 4);
+    }
+}
+
+#[test]
+fn extra_slots_at_most_double_the_limit() {
+    let mut queue = FairQueue::new(AdmissionLimits { running: 2, queued: 0, workers: 1 });
+    let granted =
+        ["a", "b", "c", "d"].map(|owner| offer(&mut queue, 2, &request(owner, Wait::Unbounded, 1)).len());
+    assert_eq!(granted, [2, 1, 1, 0]);
+}
+
+#[test]
+fn a_key_that_has_reserved_all_the_memory_holds_up_no_other_keys_first_run() {
+    let mut queue = FairQueue::new(AdmissionLimits { running: 8, queued: 0, workers: 1 });
+    queue.free_mib = 4096;
+    assert_eq!(offer(&mut queue, 3, &request("greedy", Wait::Unbounded, 2048)).len(), 2);
+    queue.free_mib = 0;
+    assert_eq!(offer(&mut queue, 2, &request("modest", Wait::Unbounded, 256)).len(), 1);
+}
+
+#[test]
 fn a_stream_of_small_runs_does_not_shut_a_large_one_out() {
     let mut queue = FairQueue::new(AdmissionLimits { running: 8, queued: 0, workers: 1 });
-    queue.free_mib = 2;
-    let request = |owner: &str, memory_mib| SlotRequest {
-        owner: owner.into(),
-        wait: Wait::Unbounded,
-        memory_mib,
-        max_running: 8,
-    };
-    for _ in 0..4 {
-        queue.join(request("small", 1), ());
-    }
-    let running = [(); 2].map(|()| queue.grant().unwrap().0);
-    queue.join(request("large", 2), ());
-    let next = running.map(|request| {
-        queue.release(&request);
+    queue.free_mib = 1024;
+    let running = offer(&mut queue, 8, &request("small", Wait::Unbounded, 500));
+    queue.join(request("large", Wait::Unbounded, 1024), ());
+    let next = running.iter().map(|request| {
+        queue.release(request);
         queue.grant().map(|(request, ())| request.owner)
     });
-    assert_eq!(next, [None, Some("large".into())]);
+    assert_eq!(next.collect::<Vec<_>>(), [None, Some("large".into())]);
 }
 
 #[tokio::test(start_paused = true)]
