@@ -9,8 +9,9 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 
-from . import cluster, container, density, grading, overload, soak, vm
+from . import cluster, container, crashes, density, grading, neighbours, overload, soak, vm
 from .figures import Figure
+from .neighbour_ways import WAYS
 
 PARTS: dict[str, list[Callable[[], Iterator[Figure]]]] = {
     "container": [
@@ -23,6 +24,8 @@ PARTS: dict[str, list[Callable[[], Iterator[Figure]]]] = {
     "eval": [grading.speed, grading.scale],
     "density": [density.containers],
     "overload": [overload.tenfold],
+    "neighbours": [neighbours.measurement(way) for way in WAYS],
+    "crashes": [crashes.kills],
     "soak": [soak.mixed],
     "cluster": [cluster.overhead, cluster.scaling],
     "vm": [vm.empty, vm.pooled, vm.fork, vm.memory, grading.cells],

@@ -6,13 +6,17 @@ import json
 import os
 import re
 import secrets
+import shutil
 import struct
 import subprocess
+import tarfile
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from .figures import EMULATED
 
 REPO = Path(__file__).parents[3]
 FLASHPAN = str(REPO / "target/release/flashpan")
@@ -30,26 +34,51 @@ class JobResults(NamedTuple):
     seconds: float
 
 
+class Answer(NamedTuple):
+    """An `Answer` is an HTTP response, read to its end."""
+
+    status: int
+    content: bytes
+
+    def json(self) -> Any:
+        """Returns the body's JSON."""
+        return json.loads(self.content)
+
+
 class Server:
     """A `Server` is a running server, with one kept-alive connection to it."""
 
-    def __init__(self, pid: int, port: int, log: Path) -> None:
+    def __init__(self, pid: int, port: int, log: Path, key: str = KEY) -> None:
         self.pid = pid
         self.port = port
         self.log = log
+        self.key = key
         self.connection = http.client.HTTPConnection("127.0.0.1", port, timeout=300)
 
     def with_new_connection(self) -> "Server":
         """Returns the same server with a connection of its own, for another thread."""
-        return Server(self.pid, self.port, self.log)
+        return Server(self.pid, self.port, self.log, self.key)
+
+    def cli(self, *args: str) -> str:
+        """Runs a command on the home of a server that `serve` started, and returns its output."""
+        env = {**os.environ, "FLASHPAN_HOME": str(self.log.parent)}
+        return subprocess.run([FLASHPAN, *args], env=env, check=True, capture_output=True, text=True).stdout
+
+    def with_new_key(self, name: str) -> "Server":
+        """Creates an API key with the default limits, and returns the same server as that key reaches it."""
+        return Server(self.pid, self.port, self.log, self.cli("key", "create", name).strip())
+
+    def exchange(self, method: str, path: str, body: bytes = b"", headers: Any = ()) -> Answer:
+        """Sends a request and returns its answer, whatever the status."""
+        self.connection.request(method, path, body, {"X-API-Key": self.key, **dict(headers)})
+        response = self.connection.getresponse()
+        return Answer(response.status, response.read())
 
     def request(self, method: str, path: str, body: bytes = b"", headers: Any = ()) -> bytes:
         """Sends a request and returns the answer's body, or exits if the request failed."""
-        self.connection.request(method, path, body, {"X-API-Key": KEY, **dict(headers)})
-        response = self.connection.getresponse()
-        content = response.read()
-        if response.status >= 300:
-            raise SystemExit(f"{method} {path}: {response.status} {content[:500]!r}")
+        status, content = self.exchange(method, path, body, headers)
+        if status >= 300:
+            raise SystemExit(f"{method} {path}: {status} {content[:500]!r}")
         return content
 
     def post(self, path: str, **fields: object) -> Any:
@@ -76,9 +105,9 @@ class Server:
         self.request("DELETE", path)
         return JobResults(results, seconds)
 
-    def create_sandbox(self) -> "LongLivedSandbox":
+    def create_sandbox(self, **fields: object) -> "LongLivedSandbox":
         """Creates a long-lived sandbox."""
-        return LongLivedSandbox(self, self.post("/v2/sandboxes", timeout=3600))
+        return LongLivedSandbox(self, self.post("/v2/sandboxes", timeout=3600, **fields))
 
 
 class LongLivedSandbox:
@@ -86,9 +115,10 @@ class LongLivedSandbox:
 
     def __init__(self, server: Server, description: dict[str, str]) -> None:
         self.server = server
-        self.route = f"/sandboxes/{description['sandboxID']}"
+        self.id = description["sandboxID"]
+        self.route = f"/sandboxes/{self.id}"
         self.headers = {
-            "E2b-Sandbox-Id": description["sandboxID"],
+            "E2b-Sandbox-Id": self.id,
             "E2b-Sandbox-Port": "49983",
             "X-Access-Token": description["envdAccessToken"],
         }
@@ -115,9 +145,9 @@ class LongLivedSandbox:
 
 
 @contextlib.contextmanager
-def serve(tier: str, pool: int, config: str = "", **env: str) -> Iterator[Server]:
-    """Runs a server with this tier, pool size, configuration and environment for the length of the block."""
-    command = [FLASHPAN, "serve", "--listen", "127.0.0.1:0", "--tier", tier, "--pool", str(pool)]
+def serve(tier: str, pool: int, config: str = "", prefix: Sequence[str] = (), **env: str) -> Iterator[Server]:
+    """Runs a server for the length of the block. A `prefix` must end by executing its arguments."""
+    command = [*prefix, FLASHPAN, "serve", "--listen", "127.0.0.1:0", "--tier", tier, "--pool", str(pool)]
     with tempfile.TemporaryDirectory() as home:
         Path(home, "config.toml").write_text(config)
         command += ["--config", f"{home}/config.toml"]
@@ -125,13 +155,28 @@ def serve(tier: str, pool: int, config: str = "", **env: str) -> Iterator[Server
         env = {**os.environ, "FLASHPAN_HOME": home, "FLASHPAN_API_KEY": KEY, **env}
         with log.open("w") as file, subprocess.Popen(command, env=env, stdout=file, stderr=file) as process:
             try:
-                while not (found := re.search(r"listening on http://[\d.]+:(\d+)\D", log.read_text())):
-                    if process.poll() is not None:
-                        raise SystemExit(log.read_text())
-                    time.sleep(0.1)
-                yield Server(process.pid, int(found[1]), log)
+                yield wait_until_listening(process, log)
             finally:
                 process.terminate()
+
+
+def wait_until_listening(process: "subprocess.Popen[bytes]", log: Path) -> Server:
+    """Returns the server that a process becomes, or exits with its log if it ends first."""
+    while not (found := re.search(r"listening on http://[\d.]+:(\d+)\D", log.read_text())):
+        if process.poll() is not None:
+            raise SystemExit(log.read_text())
+        time.sleep(0.1 if EMULATED else 0.01)
+    return Server(process.pid, int(found[1]), log)
+
+
+def write_small_image(path: Path) -> None:
+    """Writes a root tarball with only a static BusyBox. No two are alike, so none shares a pool."""
+    with tarfile.open(path, "w", dereference=True) as archive:
+        archive.add(shutil.which("busybox") or "busybox", "bin/busybox")
+        shell = tarfile.TarInfo("bin/sh")
+        shell.type, shell.linkname = tarfile.SYMTYPE, "busybox"
+        archive.addfile(shell)
+        archive.addfile(tarfile.TarInfo(secrets.token_hex()))
 
 
 def descendants(pid: int) -> list[int]:
