@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from support.cluster import LOST_SECONDS, Cluster, client
+from support.cluster import LOST_SECONDS, Cluster, client, data_stream
 from support.grading import ADD, ANYTHING, RIGHT, WRONG, Job, job_body, samples_of
 from support.host import IS_ROOT, descendants, fill, read, wait_until
 from support.images import member, tar
@@ -122,18 +122,62 @@ def test_pages_lists_idempotency_and_deleting_are_the_same_from_every_node(clust
         wait_until(lambda: stranger.get("/jobs").json.get("jobs") == []) and stranger.get(path).status == 404
     )
     assert other.request(method="DELETE", path=path).status == 204
-    assert one.get(path).status == 404 and wait_until(lambda: cluster.nats.streams() <= streams)
+    assert one.get(path).status == 404 and wait_until(lambda: not cluster.nats.subjects(path))
+    assert cluster.nats.streams() == streams
 
 
-def test_large_problems_and_samples_go_through_the_object_store_and_nats_can_read_none(cluster):
+def test_large_problems_and_samples_are_stored_in_chunks_that_nats_cannot_read_and_that_deleting_frees(
+    cluster,
+):
+    before = cluster.nats.used_bytes()
     padding = "# plain-marker " + "x" * 2_000_000
     problem = {**ADD, "test": ADD["test"] + padding}
     job = Job(cluster.nodes[0], [problem], samples_of(problem, RIGHT + padding, WRONG), timeout=30)
     rows = Job.at(cluster.nodes[1], job.path).rows()
     assert [(row["passed"], row["completion"]) for row in rows] == [(True, RIGHT + padding), (False, WRONG)]
     stored = cluster.nats.stored()
-    assert f"OBJ_flashpan-{job.path[6:]}" in cluster.nats.streams() and len(stored) > 4_000_000
-    assert b"flashpan.job." in stored and b"plain-marker" not in stored and b"return a" not in stored
+    assert cluster.nats.used_bytes() > before + 4_000_000 and len(stored) > 4_000_000
+    assert b"flashpan.data." in stored and b"plain-marker" not in stored and b"return a" not in stored
+    assert cluster.nodes[2].request(method="DELETE", path=job.path).status == 204
+    wait_until(lambda: cluster.nats.used_bytes() < before + 100_000)
+
+
+def test_kept_jobs_add_no_stream_and_no_consumer_and_deleting_one_leaves_the_others_whole(cluster):
+    streams, node = cluster.nats.streams(), cluster.nodes[0]
+    # There are more jobs than shards, so some of them share their streams.
+    jobs = [Job(node, [ADD], samples_of(ADD, *[RIGHT] * count, WRONG)) for count in range(6)]
+    rows = [job.rows() for job in jobs]
+    assert [[row["passed"] for row in own] for own in rows] == [[True] * at + [False] for at in range(6)]
+    assert cluster.nats.streams() == streams
+    wait_until(lambda: cluster.nats.ask("INFO", {})["consumers"] == 0)
+    while jobs:
+        assert [job.rows() for job in jobs] == rows[: len(jobs)]
+        assert node.request(method="DELETE", path=jobs.pop().path).status == 204
+
+
+def test_a_key_gets_only_its_share_of_the_storage_and_deleting_gives_it_back(target):
+    with Cluster(target, 1, config="cluster.job_storage_mib = 4") as cluster:
+        greedy, other = cluster.nodes[0].tenant(), cluster.nodes[0].tenant()
+        samples = samples_of(ANYTHING, "pass #" + "x" * 800_000)
+        first = Job(greedy, [ANYTHING], samples)
+        assert first.rows()[0]["passed"]
+        refused = greedy.request(job_body([ANYTHING], samples), path="/jobs")
+        assert refused.status == 429 and "this key's jobs may take 2 MiB" in refused.json["message"]
+        assert Job(other, [ANYTHING], samples).rows()[0]["passed"]
+        assert greedy.request(method="DELETE", path=first.path).status == 204
+        assert Job(greedy, [ANYTHING], samples).rows()[0]["passed"]
+
+
+def test_a_job_that_is_deleted_while_a_node_is_cut_off_leaves_nothing(cluster):
+    one, other, _ = cluster.nodes
+    job = Job(one, [ANYTHING], samples_of(ANYTHING, *["import time; time.sleep(1)"] * 60), timeout=30)
+    wait_until(lambda: other.metric("running"))
+    graded = other.graded()
+    with other.cut_off():
+        wait_until(lambda: other.graded() > graded)
+        assert one.request(method="DELETE", path=job.path).status == 204
+    wait_until(lambda: not cluster.total("cluster_jobs_running"), seconds=60)
+    wait_until(lambda: not cluster.nats.subjects(job.path), seconds=60)
 
 
 def test_cancelling_reaches_every_node_and_keeps_what_was_graded(cluster):
@@ -157,11 +201,14 @@ def test_while_nats_refuses_a_jobs_results_nodes_keep_some_and_go_on_with_other_
     before, most = cluster.total("runs_total"), 3 * 2 * 32
     codes = ["import time; time.sleep(2)"] * 6 + ["pass"] * (most + 50)
     job = Job(cluster.nodes[0], [ANYTHING], samples_of(ANYTHING, *codes), timeout=30)
-    with cluster.nats.refusing(f"FLASHPAN_JOB_{job.path[6:].upper()}"):
+    with cluster.nats.refusing(data_stream(job.path)):
         wait_until(lambda: cluster.total("cluster_samples") >= most, seconds=60)
         time.sleep(LOST_SECONDS + 1)
         assert cluster.total("cluster_samples") <= most + 6 and job.done() < len(codes)
-        assert Job(cluster.nodes[1], [ADD], samples_of(ADD, RIGHT)).rows()[0]["passed"]
+        # A job that falls into the same shard is refused.
+        body = job_body([ADD], samples_of(ADD, RIGHT))
+        path = wait_until(lambda: cluster.nodes[1].request(body, path="/jobs").headers.get("Location"))
+        assert Job.at(cluster.nodes[1], path).rows()[0]["passed"]
     assert [row["passed"] for row in job.rows()] == [True] * len(codes)
     assert cluster.total("runs_total") == before + len(codes) + 1
 
@@ -169,7 +216,7 @@ def test_while_nats_refuses_a_jobs_results_nodes_keep_some_and_go_on_with_other_
 def test_a_large_result_waits_until_nats_takes_it(cluster):
     before, code = cluster.total("runs_total"), "import time; time.sleep(3) #" + "x" * 300_000
     job = Job(cluster.nodes[0], [ANYTHING], samples_of(ANYTHING, code), timeout=30)
-    with cluster.nats.refusing(f"OBJ_flashpan-{job.path[6:]}"):
+    with cluster.nats.refusing(data_stream(job.path)):
         wait_until(lambda: cluster.total("runs_total") > before)
         time.sleep(2)
         assert job.done() == 0

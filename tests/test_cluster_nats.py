@@ -7,6 +7,7 @@ import pytest
 from support.cluster import NATS, Cluster, Nats
 from support.grading import ANYTHING, Job, samples_of
 from support.host import IS_ROOT, wait_until
+from support.images import member, tar
 from support.network import certify
 from support.nkeys import UNLIMITED, NKey
 from support.sandboxes import Box
@@ -75,7 +76,7 @@ def test_a_file_of_credentials_gets_in_and_another_does_not(target, tmp_path, wa
         assert "cannot use NATS" in cluster.attempt("nodes", flags=(*url, "--nats-creds", str(other))).stderr
 
 
-def test_a_job_outlives_the_leader_of_three_nats_servers(target):
+def test_jobs_and_images_go_on_while_one_of_three_nats_servers_is_down_and_outlive_a_restart(target, images):
     def config(at):
         routes = ", ".join(f"'nats://{NATS}:{6222 + other}'" for other in range(3))
         return f"server_name: n{at}\ncluster {{name: all, listen: {NATS}:{6222 + at}, routes: [{routes}]}}"
@@ -98,3 +99,22 @@ def test_a_job_outlives_the_leader_of_three_nats_servers(target):
         assert one.graded() + other.graded() < 60
         wait_until(lambda: other.get(job.path).json.get("state") == "done", seconds=90)
         assert [row["passed"] for row in Job.at(other, job.path).rows()] == [at % 3 > 0 for at in range(60)]
+
+        # Whichever shard a new job falls into, it needs no new stream, not even for a large text.
+        large = samples_of(ANYTHING, "pass #" + "x" * 300_000)
+        kept, deleted = (Job(node, [ANYTHING], large, timeout=30) for node in (one, other))
+        rows = kept.rows()
+        assert rows[0]["passed"] and deleted.rows()[0]["passed"]
+        images.add("small", tar(member("marker", "whole")))
+        one.cli("image", "import", str(images.dir / "image.tar"), "--name", "small")
+        wait_until(lambda: "small" in other.cli("image", "list"), seconds=60)
+
+        # NATS 2.9 empties a stream at a restart if one of its subjects has been purged.
+        assert one.request(method="DELETE", path=deleted.path).status == 204
+        for server in servers:
+            server.kill()
+        for server in servers:
+            server.start()
+        listed = wait_until(lambda: other.get("/jobs").json.get("jobs"), seconds=90)
+        assert [f"/jobs/{record['id']}" for record in listed] == [kept.path, job.path]
+        assert wait_until(lambda: other.get(f"{kept.path}/results").json.get("results"), seconds=60) == rows

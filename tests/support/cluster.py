@@ -25,10 +25,15 @@ print(next(line for line in link.makefile() if line.startswith("{")))
 """
 
 
+def data_stream(job):
+    """Returns the name of the stream that has the problems and results of the job with this path."""
+    return f"FLASHPAN_DATA_{int(job[-1], 16) % 4}"
+
+
 class Nats:
     """A nats-server with JetStream. Its namespace has a bridge, or is shared with the server `beside` it."""
 
-    def __init__(self, config="", beside=None, port=4222):
+    def __init__(self, config="", beside=None, port=4222, archive=None):
         self.netns = beside.netns if beside else Namespace()
         if not beside:
             # By default a bridge takes its lowest port's address, so a new port could cut every node off.
@@ -41,6 +46,8 @@ class Nats:
             f"listen: {NATS}:{port}\njetstream {{store_dir: '{self.dir}/store'}}\n{config}"
         )
         self.links = 0
+        if archive:
+            subprocess.run(["tar", "--zstd", "--no-same-owner", "-xf", archive, "-C", self.dir], check=True)
         self.start()
 
     def start(self):
@@ -98,6 +105,16 @@ class Nats:
                 blocks.append(path.read_bytes())
         return b"".join(blocks)
 
+    def subjects(self, job):
+        """Returns the subjects on which anything of the job with this path is stored."""
+        answers = (self.ask(f"STREAM.INFO.{name}", {"subjects_filter": ">"}) for name in self.streams())
+        subjects = (subject for answer in answers for subject in answer["state"].get("subjects", {}))
+        return {name for name in subjects if job[6:] in name and not name.startswith("flashpan.shared.")}
+
+    def used_bytes(self):
+        """Returns how much storage NATS counts against the account."""
+        return self.ask("INFO", {})["storage"]
+
     def streams(self):
         """Returns the names of the streams on disk."""
         return {path.name for path in matching(self.dir / "store", "jetstream/*/streams/*")}
@@ -119,7 +136,7 @@ class Node(Server):
 
     def start(self):
         """Starts the node, or starts it again with the same home and network namespace."""
-        config = f"{self.config}\ncluster = {{name = '{self.label}', lost_seconds = {LOST_SECONDS}}}"
+        config = f"cluster.name = '{self.label}'\ncluster.lost_seconds = {LOST_SECONDS}\n{self.config}"
         flags = "--pool", "1", "--max-running", "2", "--job-workers", "2", *self.cluster.flags, *self.flags
         super().__init__(
             self.target,
@@ -153,10 +170,10 @@ class Node(Server):
 class Cluster:
     """A nats-server and `count` nodes, named a, b, c and d. Leaving its `with` block stops them all."""
 
-    def __init__(self, target, count=3, nats_config="", flags=None, config=""):
+    def __init__(self, target, count=3, nats_config="", flags=None, config="", archive=None):
         self.target = target
         self.key = f"e2b_{secrets.token_hex(20)}"
-        self.nats = Nats(nats_config)
+        self.nats = Nats(nats_config, archive=archive)
         self.flags = flags or ("--nats", f"nats://{NATS}")
         self.nodes = []
         try:

@@ -1,35 +1,26 @@
-//! Connects to NATS, creates the cluster's streams, and keeps the cache of the shared state current.
+//! Connects to NATS, and keeps the cache of the shared state current.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use async_nats::jetstream::object_store::{self, ObjectStore};
-use async_nats::jetstream::{self, stream};
+use anyhow::{Context, Result};
+use async_nats::jetstream;
 use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use crate::cipher::{DecryptError, MessageCipher};
+use crate::blob_store::BlobStore;
+use crate::cipher::MessageCipher;
 use crate::heartbeat::HEARTBEAT_INTERVAL;
-use crate::kv::{KvStream, NEW_KEY};
+use crate::kv::KvStream;
+use crate::layout::{SHARD_COUNT, Shard};
 use crate::settings::ClusterSettings;
 use crate::shared_state::SharedState;
 use crate::throttled_log::ThrottledLog;
 
-/// This version covers everything that is stored in NATS or sent between nodes.
-const FORMAT_VERSION: u32 = 1;
-/// The shared state holds the [`FormatVersion`] under this key.
-const FORMAT_VERSION_KEY: &str = "charter";
 /// A message on this subject makes every node read the shared state early. Nodes also poll, so it may be lost.
 const CHANGE_HINT_SUBJECT: &str = "flashpan.nudge";
-
-/// A `FormatVersion` is stored by a cluster's first node. Decrypting it also proves that a node has the right secret.
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct FormatVersion {
-    version: u32,
-}
 
 /// A `Cluster` is a connection to the cluster, for a node or for a command.
 #[derive(Debug)]
@@ -42,6 +33,10 @@ pub struct Cluster {
     pub(crate) heartbeats: KvStream,
     /// This stream holds each job's record, and the idempotency keys that lead to those records.
     pub(crate) job_records: KvStream,
+    pub(crate) shards: [Shard; SHARD_COUNT],
+    pub(crate) image_blobs: BlobStore,
+    /// All jobs together may take this much in NATS, not counting replicas.
+    pub(crate) job_storage_bytes: u64,
     /// JetStream keeps this many copies of each stream.
     pub(crate) replicas: usize,
     /// A node that is silent for this long counts as lost, and its work goes to others.
@@ -64,10 +59,17 @@ impl Cluster {
             let jetstream =
                 jetstream::ContextBuilder::new().timeout(settings.node_timeout()).build(client.clone());
             let default_replicas = if client.server_info().cluster.is_some() { 3 } else { 1 };
+            let stream = |path: &str| KvStream::new(&jetstream, &cipher, path);
             Ok(Arc::new(Cluster {
-                shared: SharedState::new(KvStream::new(&jetstream, &cipher, "shared")),
-                heartbeats: KvStream::new(&jetstream, &cipher, "alive"),
-                job_records: KvStream::new(&jetstream, &cipher, "jobs"),
+                shards: std::array::from_fn(|number| Shard {
+                    data: stream(&format!("data.{number}")).with_direct_reads(),
+                    queue: stream(&format!("queue.{number}")).with_direct_reads(),
+                }),
+                image_blobs: BlobStore::new(&stream("shared"), "flashpan-images"),
+                job_storage_bytes: settings.job_storage_bytes(),
+                shared: SharedState::new(stream("shared")),
+                heartbeats: stream("alive"),
+                job_records: stream("jobs"),
                 replicas: settings.replicas.unwrap_or(default_replicas),
                 node_timeout: settings.node_timeout(),
                 node_name: settings.node_name(),
@@ -76,45 +78,6 @@ impl Cluster {
                 cipher,
             }))
         })
-    }
-
-    /// Creates the cluster's streams, unless another node has created them.
-    pub(crate) async fn create_streams(&self) -> Result<()> {
-        let advice = "start nats-server with `--jetstream`, and with as many servers as `cluster.replicas`";
-        let config =
-            |kv: &KvStream| stream::Config { max_messages_per_subject: 1, ..kv.config(self.replicas) };
-        for kv in [&self.shared.kv, &self.job_records] {
-            let created = self.jetstream.get_or_create_stream(config(kv)).await;
-            created.map_err(|error| anyhow!("JetStream cannot be used: {error}; {advice}"))?;
-        }
-        let version = FormatVersion { version: FORMAT_VERSION };
-        self.shared.kv.put(FORMAT_VERSION_KEY, &version, Some(NEW_KEY)).await?;
-        self.check_compatible().await?;
-        let heartbeats = stream::Config {
-            max_age: self.node_timeout,
-            duplicate_window: HEARTBEAT_INTERVAL,
-            ..config(&self.heartbeats)
-        };
-        self.jetstream.create_or_update_stream(heartbeats).await?;
-        Ok(())
-    }
-
-    /// Checks that the NATS account holds a cluster with this secret, in a format that this version can read.
-    pub async fn check_compatible(&self) -> Result<()> {
-        ensure!(
-            self.shared.kv.info().await?.is_some(),
-            "no node has used this NATS account; start one with `flashpan serve --nats URL`"
-        );
-        match self.shared.kv.get::<FormatVersion>(FORMAT_VERSION_KEY).await {
-            Err(error) if error.is::<DecryptError>() => Err(anyhow!(
-                "the cluster on this NATS account has another secret; give every node the same FLASHPAN_API_KEY, and the same FLASHPAN_CLUSTER_SECRET if any has one"
-            )),
-            stored => {
-                let is_supported = stored?.is_none_or(|entry| entry.value.version <= FORMAT_VERSION);
-                ensure!(is_supported, "the cluster is of a newer Flashpan; upgrade this one");
-                Ok(())
-            }
-        }
     }
 
     /// Returns whether the connection to NATS is up at this moment.
@@ -132,16 +95,6 @@ impl Cluster {
         let counts = self.client.statistics();
         [[&counts.out_messages, &counts.in_messages], [&counts.out_bytes, &counts.in_bytes]]
             .map(|pair| pair.map(|count| count.load(Ordering::Relaxed)))
-    }
-
-    /// Opens the object store with this bucket name, and creates it if it does not exist.
-    pub(crate) async fn open_or_create_bucket(&self, name: &str) -> Result<ObjectStore> {
-        if let Ok(bucket) = self.jetstream.get_object_store(name).await {
-            return Ok(bucket);
-        }
-        let config =
-            object_store::Config { bucket: name.into(), num_replicas: self.replicas, ..Default::default() };
-        Ok(self.jetstream.create_object_store(config).await?)
     }
 
     /// Writes to the shared state as [`KvStream::put`] does, tells the other nodes, and updates this node's cache.
@@ -163,6 +116,8 @@ impl Cluster {
         let mut log = ThrottledLog::default();
         let mut seen_connections = 1;
         let mut needs_reload = false;
+        // This task is apart, so that a shard without a leader holds up no revocation.
+        let mut restoring = tokio::task::JoinSet::new();
         loop {
             let _ = tokio::time::timeout(HEARTBEAT_INTERVAL, hints.next()).await;
             let connections = self.connection_count();
@@ -171,7 +126,9 @@ impl Cluster {
             let refresh = async {
                 // NATS may have come back empty, and the nodes must then see that their keys and images are missing.
                 if needs_reload {
-                    self.create_streams().await?;
+                    self.create_control_streams().await?;
+                    restoring.shutdown().await;
+                    restoring.spawn(Arc::clone(&self).restore_bulk_streams());
                     self.shared.reload().await?;
                 }
                 self.shared.catch_up().await

@@ -4,7 +4,7 @@ use flashpan_host::store::keys::ApiKey;
 use serde_json::{Value, json};
 
 use crate::cipher::MessageCipher;
-use crate::cluster::FormatVersion;
+use crate::layout::FormatVersion;
 use crate::nodes::LoadReport;
 use crate::nodes::membership::NodeRegistration;
 use crate::nodes::tunnel::TunnelAddress;

@@ -4,14 +4,16 @@
 //!   Stream or subject   What it holds                                                  Module
 //!   FLASHPAN_SHARED     keys, images, nodes and running jobs; every node caches it     shared_state, replication
 //!   FLASHPAN_ALIVE      each node's heartbeat, which expires unless it is renewed      nodes
-//!   FLASHPAN_JOBS       each job's record                                              jobs
-//!   FLASHPAN_WORK_ID    one job's samples that have no result, as a work queue         jobs
-//!   FLASHPAN_JOB_ID     that job's problems and results                                jobs
+//!   FLASHPAN_JOBS       each job's record, and the space that it takes                 jobs
+//!   FLASHPAN_QUEUE_N    one shard's samples that have no result, as a work queue       jobs
+//!   FLASHPAN_DATA_N     that shard's problems and results                              jobs
+//!   OBJ_flashpan-images the blobs of the named images                                  blob_store, replication
 //!   flashpan.node.ID.>  queries and tunnels to one node, which are not stored          calls, nodes
 //! ```
 
 #![forbid(unsafe_code)]
 
+mod blob_store;
 mod cipher;
 mod cluster;
 #[cfg(test)]
@@ -19,10 +21,12 @@ mod golden_tests;
 mod heartbeat;
 pub mod jobs;
 mod kv;
+mod layout;
 mod node_services;
 pub mod nodes;
 pub mod queries;
 mod replication;
+mod scan;
 mod settings;
 mod shared_state;
 mod throttled_log;

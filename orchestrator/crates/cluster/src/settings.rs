@@ -13,6 +13,7 @@ use serde::Deserialize;
 /// This is set by the first connection, so that only reconnections are logged.
 static HAS_CONNECTED: AtomicBool = AtomicBool::new(false);
 
+const DEFAULT_JOB_STORAGE_MIB: u32 = 64 << 10;
 const CREDENTIALS_SETTING: &str = "nats_creds";
 
 /// `ClusterSettings` say how to reach NATS and how this node behaves in its cluster.
@@ -46,6 +47,9 @@ pub struct ClusterSettings {
     /// A node that is silent for this many seconds counts as lost.
     #[arg(skip)]
     lost_seconds: Option<u32>,
+    /// All jobs together may take this many MiB in NATS.
+    #[arg(skip)]
+    job_storage_mib: Option<u32>,
 }
 
 /// Shows no field, because a URL may hold a password.
@@ -97,6 +101,7 @@ impl ClusterSettings {
     fn validate_connection(&self) -> Result<ConnectionInputs> {
         check_range("cluster.replicas", self.replicas, 1..=5)?;
         check_range("cluster.lost_seconds", self.lost_seconds, 3..=600)?;
+        check_range("cluster.job_storage_mib", self.job_storage_mib, 1..=u32::MAX)?;
         if let Some(name) = &self.name {
             ensure!(
                 (1..=64).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_graphic()),
@@ -120,6 +125,11 @@ impl ClusterSettings {
     /// Returns how long a node may be silent before its work goes to others.
     pub(crate) fn node_timeout(&self) -> Duration {
         scaled_timeout(self.lost_seconds.unwrap_or(15))
+    }
+
+    /// Returns how much all jobs together may take in NATS.
+    pub(crate) fn job_storage_bytes(&self) -> u64 {
+        u64::from(self.job_storage_mib.unwrap_or(DEFAULT_JOB_STORAGE_MIB)) << 20
     }
 
     /// Returns the name under which this node is listed.

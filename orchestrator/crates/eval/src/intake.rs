@@ -54,6 +54,8 @@ pub struct StagedJob {
     pub id: String,
     /// This is the SHA-256 of the options, the problems and the samples.
     pub digest: String,
+    /// The options, the problems and the samples take this many bytes as JSON.
+    pub input_bytes: u64,
     /// For each image that the job uses, this holds one of its runs, so that a host can check that it can run them.
     pub run_per_image: BTreeMap<String, RunSpec>,
 }
@@ -76,6 +78,7 @@ impl<'a> Intake<'a> {
             _dir_lock: dir_lock,
             id: flashpan_audit::new_id(),
             digest: String::new(),
+            input_bytes: 0,
             run_per_image: BTreeMap::new(),
         };
         let intake = Intake {
@@ -195,6 +198,7 @@ impl<'a> Intake<'a> {
         if self.sample_count == 0 {
             bail!(invalid_field("there are no samples; give at least one"));
         }
+        self.staged.input_bytes = self.total_bytes;
         self.staged.digest = hex::encode(self.digest.finalize());
         let record = JobRecord {
             id: self.staged.id.clone(),

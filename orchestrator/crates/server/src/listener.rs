@@ -1,5 +1,6 @@
 //! Accepting connections, and closing those that are slow, idle or dead.
 
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -84,21 +85,29 @@ impl HttpListener {
         }
     }
 
-    /// Serves the tunnels with no limit or timeout: the other node has applied both to its caller, and a tunnel has its own.
+    /// Serves the tunnels. Each counts as a connection, so that a key gets no more of this node by coming through others.
+    ///
+    /// There is no timeout: the other node applies that to its caller, and a tunnel has its own.
     async fn accept_peers(&self, tunnels: Option<Tunnels>, stopping: &watch::Sender<()>) {
         let Some(mut tunnels) = tunnels else { return };
         while let Some(tunnel) = tunnels.recv().await {
             let router = TowerToHyperService::new(self.router.clone());
             let stopping = stopping.subscribe();
+            let client = self.connections.register(SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0))).await;
+            let evicted = Arc::clone(&client.evicted);
             let service = service_fn(move |mut request: Request<Incoming>| {
                 request.extensions_mut().insert(FromPeer);
+                request.extensions_mut().insert(Arc::clone(&client));
                 router.call(request)
             });
-            let connection =
-                http1::Builder::new().serve_connection(TokioIo::new(tunnel), service).with_upgrades();
+            // The other node adds a few headers to what it was sent.
+            let connection = http1::Builder::new()
+                .max_buf_size(MAX_BUFFER + (4 << 10))
+                .serve_connection(TokioIo::new(tunnel), service)
+                .with_upgrades();
             // A tunnel carries one request. Holding `stopping` makes a stop wait for it.
             tokio::spawn(async move {
-                let _ = connection.await;
+                tokio::select! { _ = connection => {}, () = evicted.notified() => {} }
                 drop(stopping);
             });
         }

@@ -11,6 +11,7 @@ use flashpan_host::lock;
 use flashpan_types::OwnerId;
 use tokio::sync::{OnceCell, watch};
 
+use super::record::record_key;
 use super::streams::JobStreams;
 use crate::queries::NodeRequirements;
 use crate::shared_state::SharedEntries;
@@ -22,6 +23,8 @@ pub struct ActiveJob {
     pub requirements: NodeRequirements,
     pub streams: JobStreams,
     pub has_ended: watch::Sender<bool>,
+    /// This is the revision of the job's start marker, once this node has read it.
+    pub start_revision: OnceCell<u64>,
     /// This is set once this node has been found capable of the job.
     pub worker_inputs: OnceCell<WorkerInputs>,
     /// This caches the problems that have been fetched and parsed.
@@ -45,10 +48,16 @@ impl ActiveJob {
             requirements,
             streams,
             has_ended: watch::Sender::new(false),
+            start_revision: OnceCell::new(),
             worker_inputs: OnceCell::new(),
             problems: Mutex::default(),
             lease_count: AtomicUsize::new(0),
         }
+    }
+
+    /// Returns the key of the job's record.
+    pub fn record_key(&self) -> String {
+        record_key(self.requirements.is_api_key.then_some(&self.requirements.owner), &self.id)
     }
 }
 

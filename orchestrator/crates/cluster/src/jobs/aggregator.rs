@@ -4,15 +4,21 @@
 //! harm, since the record is changed only by a compare-and-swap on the revision that was read.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
 
 use anyhow::Result;
 use flashpan_eval::{JobProgress, JobState, MAX_INTERNAL_ERRORS_IN_A_ROW, Verdict, now_rfc3339};
-use futures_util::{StreamExt, TryStreamExt};
 
 use super::messages::SampleResult;
-use super::record::{ClusterJob, StoredJob};
+use super::record::{ClusterJob, StoredJob, api_key_of};
 use super::service::ClusterJobs;
-use super::streams::{JobStreams, MAX_CONCURRENT_REQUESTS, scores_key};
+use super::space::NoSpace;
+use super::streams::{ALL_RESULTS, JobStreams, scores_key};
+use crate::heartbeat::HEARTBEAT_INTERVAL;
+use crate::scan::Scan;
+
+/// A job whose results have outgrown its space reserves a quarter more than they take, and this much beyond that.
+const MIN_GROWTH_BYTES: u64 = 256 << 10;
 
 /// An `Announcement` says whether a job is still meant to run.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -27,8 +33,12 @@ pub enum Announcement {
 pub struct ResultAggregator {
     /// The totals were counted on the connection to NATS with this number.
     connection: u64,
-    /// The totals cover the job's stream up to this revision.
+    /// The shard has been searched for results up to this revision. It is `None` until the job's start has been found.
+    scanned_revision: Option<u64>,
+    /// This is the revision of the last result in the totals.
     counted_revision: u64,
+    result_bytes: u64,
+    queue_checked_at: Option<Instant>,
     progress: JobProgress,
     scores_by_problem: BTreeMap<u64, ProblemScore>,
     /// This is the index of the first sample that has no result.
@@ -36,7 +46,7 @@ pub struct ResultAggregator {
     /// These samples come after `first_missing` and have results.
     out_of_order: BTreeSet<u64>,
     consecutive_host_errors: usize,
-    /// This is set once too many samples in a row have not been graded.
+    /// This is set once too many samples in a row have not been graded, or the results have no more room.
     abort_reason: Option<String>,
 }
 
@@ -64,21 +74,31 @@ impl ResultAggregator {
                     ..ResultAggregator::default()
                 };
             }
+            let samples = job.value.record.progress.samples;
             // A sample leaves the queue only after its result is stored, so the results are counted again afterwards.
             let is_exhausted = !self.count_new_results(&streams).await?
-                && (self.counted_revision == 0 || is_queue_exhausted(&streams).await?)
+                && self.next_state(samples, announcement, false).0 == JobState::Running
+                && self.is_queue_exhausted(&streams).await?
                 && !self.count_new_results(&streams).await?;
-            let (state, error) =
-                self.next_state(job.value.record.progress.samples, announcement, is_exhausted);
+            if self.next_state(samples, announcement, is_exhausted).0 == JobState::Running {
+                self.grow_space(jobs, &mut job).await?;
+            }
+            let (state, error) = self.next_state(samples, announcement, is_exhausted);
             let has_ended = state != JobState::Running;
-            if !has_ended && self.counted_revision == job.value.counted_revision {
+            if !has_ended
+                && self.counted_revision == job.value.counted_revision
+                && self.progress.done == job.value.record.progress.done
+            {
                 return Ok(false);
             }
             job.value.record.state = state;
             job.value.record.error = error;
             self.copy_totals_to(&mut job.value);
-            if has_ended && streams.data.info().await?.is_some() {
-                self.store_scores(&streams).await?;
+            if has_ended {
+                let space = job.value.space.get_or_insert_default();
+                space.reserved_bytes = space.problem_bytes + self.result_bytes;
+                let settle_space = cluster.set_space(&job.key, Some(space.reserved_bytes));
+                tokio::try_join!(self.store_scores(&streams), settle_space)?;
             }
             job.value.record.ended = has_ended.then(now_rfc3339);
             let is_stored = cluster.job_records.put(&job.key, &job.value, Some(job.revision)).await?;
@@ -87,34 +107,65 @@ impl ResultAggregator {
             }
         }
         jobs.withdraw(&job.value.record.id).await?;
-        streams.queue.delete_stream().await?;
+        jobs.sweeper.remove_queue(streams);
         Ok(true)
     }
 
-    /// Counts the results that have been stored since the last call. Returns whether the stream had anything new.
+    /// Counts the results that have been stored since the last call. Returns whether there were any.
     async fn count_new_results(&mut self, streams: &JobStreams) -> Result<bool> {
-        let counted_before = self.counted_revision;
-        let last_revision = streams.data.info().await?.map_or(0, |info| info.state.last_sequence);
-        let read = |revision| async move { anyhow::Ok((revision, streams.data.message_at(revision).await?)) };
-        let mut messages = futures_util::stream::iter(counted_before + 1..=last_revision)
-            .map(read)
-            .buffered(MAX_CONCURRENT_REQUESTS);
-        while let Some((revision, message)) = messages.try_next().await? {
-            if let Some(message) = message
-                && message.subject.contains(".result.")
-                && let Ok(entry) = streams.data.decode(&message)
-            {
-                self.add(entry.value);
-            }
-            self.counted_revision = revision;
+        if self.scanned_revision.is_none() {
+            self.scanned_revision = streams.start_revision().await?;
         }
+        let Some(scanned_revision) = self.scanned_revision else { return Ok(false) };
+        let counted_before = self.counted_revision;
+        let mut results = Scan::after(&streams.data, ALL_RESULTS, scanned_revision).await?;
+        while let Some(batch) = results.next_batch().await? {
+            for entry in batch.iter().filter_map(|message| streams.data.decode(message).ok()) {
+                self.add(entry.value);
+                self.counted_revision = entry.revision;
+            }
+            self.scanned_revision = Some(results.revision());
+        }
+        self.scanned_revision = Some(results.revision());
         Ok(self.counted_revision > counted_before)
     }
 
-    fn add(&mut self, SampleResult { index, problem, verdict, host_error, .. }: SampleResult) {
+    /// Returns whether no more results can come. NATS is asked about the queue at most once a second.
+    async fn is_queue_exhausted(&mut self, streams: &JobStreams) -> Result<bool> {
+        if self.scanned_revision.is_none() {
+            return Ok(true);
+        }
+        if self.queue_checked_at.is_some_and(|time| time.elapsed() < HEARTBEAT_INTERVAL) {
+            return Ok(false);
+        }
+        self.queue_checked_at = Some(Instant::now());
+        streams.is_queue_exhausted().await
+    }
+
+    /// Reserves more space if the results have outgrown the job's, and aborts the job if its key has no more.
+    async fn grow_space(&mut self, jobs: &ClusterJobs, job: &mut ClusterJob) -> Result<()> {
+        let space = job.value.space.get_or_insert_default();
+        if space.problem_bytes + self.result_bytes <= space.reserved_bytes {
+            return Ok(());
+        }
+        let principals = &jobs.services.grading.principals;
+        let owner = match api_key_of(&job.key) {
+            Some(key) => principals.resolve(&key)?,
+            None => principals.operator().clone(),
+        };
+        let wanted = space.problem_bytes + self.result_bytes + self.result_bytes / 4 + MIN_GROWTH_BYTES;
+        match jobs.node.cluster.reserve_space(&owner, &job.key, wanted).await {
+            Ok(()) => space.reserved_bytes = wanted,
+            Err(error) => self.abort_reason = Some(error.downcast::<NoSpace>()?.to_string()),
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, SampleResult { index, problem, verdict, host_error, row }: SampleResult) {
         if index < self.first_missing || !self.out_of_order.insert(index) {
             return;
         }
+        self.result_bytes += row.bytes();
         self.progress.add_results(verdict, 1);
         if verdict.is_scored() {
             let score = self.scores_by_problem.entry(problem).or_default();
@@ -172,13 +223,4 @@ impl ResultAggregator {
             self.scores_by_problem.values().map(|score| (score.scored, score.passed)).collect();
         streams.put_text(&scores_key(self.counted_revision), serde_json::to_string(&scores)?).await
     }
-}
-
-/// Returns whether the work queue can deliver no more samples, because it is empty, has no consumer or is gone.
-async fn is_queue_exhausted(streams: &JobStreams) -> Result<bool> {
-    Ok(streams
-        .queue
-        .info()
-        .await?
-        .is_none_or(|info| info.state.messages == 0 || info.state.consumer_count == 0))
 }

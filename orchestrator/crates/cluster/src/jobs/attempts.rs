@@ -26,6 +26,9 @@ pub struct SampleAttempts {
     runner: Option<NodeProcess>,
     /// The sandboxes of these nodes have failed on the sample.
     failed_on: Vec<String>,
+    /// The last node returned the sample itself, and no node has been lost with it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub handed_back: bool,
 }
 
 /// A `NodeProcess` identifies one start of one node. Its wire form is a pair.

@@ -31,16 +31,19 @@ impl ClusterJobs {
     /// Deletes `job`, and frees its `Idempotency-Key`.
     pub async fn delete(&self, job: &ClusterJob) -> Result<()> {
         if let Some(entry_key) = &job.value.idempotency_entry {
-            self.node.cluster.job_records.purge(entry_key).await?;
+            self.node.cluster.job_records.remove(entry_key).await?;
         }
         self.discard(job).await
     }
 
-    /// Removes the job's announcement, record and streams. Its idempotency entry stays, as it may be another job's.
+    /// Removes the job's announcement, record and data. Its idempotency entry stays, as it may be another job's.
     pub(super) async fn discard(&self, job: &ClusterJob) -> Result<()> {
         let is_withdrawn = self.withdraw(&job.value.record.id).await.is_ok();
-        self.node.cluster.job_records.purge(&job.key).await?;
-        self.streams_of(job).delete().await?;
+        self.node.cluster.job_records.remove(&job.key).await?;
+        let counted_revision = job.value.record.ended.is_some().then_some(job.value.counted_revision);
+        let removal = self.sweeper.remove_job(self.streams_of(job), job.key.clone(), counted_revision);
+        // A caller who deletes a job to make room has that room on return, unless the job is very large.
+        let _ = tokio::time::timeout(scaled_timeout(10), removal).await;
         // A NATS that is full takes the withdrawal only after there is room.
         if !is_withdrawn {
             self.withdraw(&job.value.record.id).await?;

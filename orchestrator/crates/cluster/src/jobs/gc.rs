@@ -9,16 +9,20 @@ use flashpan_audit::time_of;
 use futures_util::TryStreamExt;
 
 use super::aggregator::{Announcement, ResultAggregator};
-use super::record::{ALL_RECORDS, StoredJob};
+use super::record::{ALL_RECORDS, StoredJob, job_id_of};
 use super::service::{ANNOUNCEMENT_PREFIX, ClusterJobs};
+use super::space::SpaceEntry;
 use super::streams::JobStreams;
 use crate::nodes::responsible_node;
 use crate::throttled_log::ThrottledLog;
 
 /// Every node hashes this name to find the collector, so it must be the same in every version.
 const COLLECTOR_DUTY: &str = "janitor";
-/// This is longer than any pause in storing a job, and than any lag in a node's shared state that it would not notice.
+/// This is longer than any lag in a node's shared state that it would not notice.
 const GRACE_PERIOD: Duration = Duration::from_secs(3600);
+
+/// A job that has no record and has not renewed its space for this long is no longer being stored.
+const ABANDONED_AGE: Duration = Duration::from_secs(600);
 
 fn is_older_than(time: impl Into<SystemTime>, age: Duration) -> bool {
     time.into().elapsed().is_ok_and(|elapsed| elapsed > age)
@@ -46,11 +50,11 @@ impl ClusterJobs {
         let cluster = &self.node.cluster;
         let is_collector =
             responsible_node(&*self.node.live_nodes().await, COLLECTOR_DUTY) == Some(&self.node.id);
-        // Every node drops old withdrawals from its own cache, because a purge sends no message.
+        // Every node drops old withdrawals from its own cache, because a removal sends no message.
         for entry in cluster.shared.with_prefix(ANNOUNCEMENT_PREFIX).into_values() {
             if entry.value.is_null() && is_older_than(entry.stored_at, GRACE_PERIOD) {
                 if is_collector {
-                    cluster.shared.kv.purge(&entry.key).await?;
+                    cluster.shared.kv.remove(&entry.key).await?;
                 }
                 cluster.shared.evict(&entry.key);
             }
@@ -59,22 +63,22 @@ impl ClusterJobs {
             unreferenced_blobs.clear();
             return Ok(());
         }
-        let stream_names: HashSet<_> = cluster.jetstream.stream_names().try_collect().await?;
-        // A stream's name has its job's id in upper case.
-        let mut recorded_ids = HashSet::new();
-        for key in cluster.job_records.keys(ALL_RECORDS).await? {
-            let id = key.rsplit('.').next().unwrap_or_default();
-            recorded_ids.insert(id.to_uppercase());
-            if stream_names.contains(&format!("FLASHPAN_WORK_{}", id.to_uppercase())) {
-                self.end_if_withdrawn(&key, id).await?;
-            }
-            self.delete_if_expired(&key, id, retention).await?;
+        // A job has a consumer until the last of its queue has been removed.
+        let mut queued_ids = HashSet::new();
+        for shard in &cluster.shards {
+            queued_ids.extend(shard.queue.stream().await?.consumer_names().try_collect::<Vec<_>>().await?);
         }
-        for name in stream_names {
-            if let Some(id) = name.strip_prefix("FLASHPAN_JOB_")
-                && !recorded_ids.contains(id)
-            {
-                self.delete_streams_if_abandoned(&id.to_lowercase()).await?;
+        let record_keys: HashSet<_> = cluster.job_records.keys(ALL_RECORDS).await?.into_iter().collect();
+        for key in &record_keys {
+            let id = job_id_of(key);
+            if queued_ids.contains(id) {
+                self.end_if_withdrawn(key, id).await?;
+            }
+            self.delete_if_expired(key, id, retention).await?;
+        }
+        for entry in cluster.space_entries().await? {
+            if !record_keys.contains(&entry.record_key) {
+                self.remove_if_abandoned(entry).await?;
             }
         }
         self.services.replicator.collect_blobs(unreferenced_blobs).await
@@ -104,16 +108,15 @@ impl ClusterJobs {
         Ok(())
     }
 
-    /// Deletes the streams of a job that has no record, unless its submission may still be writing to them.
-    async fn delete_streams_if_abandoned(&self, id: &str) -> Result<()> {
-        let streams = JobStreams::new(&self.node.cluster, id);
-        let infos = [streams.data.info().await?, streams.queue.info().await?];
-        let is_abandoned = infos
-            .iter()
-            .flatten()
-            .all(|info| is_older_than(info.created.max(info.state.last_timestamp), GRACE_PERIOD));
-        if is_abandoned {
-            streams.delete().await?;
+    /// Removes what a job without a record has stored, unless its submission may still be under way.
+    async fn remove_if_abandoned(&self, entry: SpaceEntry) -> Result<()> {
+        let cluster = &self.node.cluster;
+        let renewal = cluster.job_records.last_message(&entry.key).await?;
+        if renewal.is_some_and(|message| is_older_than(message.time, ABANDONED_AGE))
+            && cluster.job_records.revision_of(&entry.record_key).await?.is_none()
+        {
+            let streams = JobStreams::new(cluster, job_id_of(&entry.record_key));
+            self.sweeper.remove_job(streams, entry.record_key, None);
         }
         Ok(())
     }

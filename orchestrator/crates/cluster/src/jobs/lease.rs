@@ -1,6 +1,6 @@
 //! Holds a sample that this node has pulled, until JetStream is told what became of it.
 
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
@@ -22,6 +22,7 @@ pub struct SampleLease {
     jobs: Arc<ClusterJobs>,
     job: Arc<ActiveJob>,
     message: Message,
+    is_suspect: AtomicBool,
 }
 
 impl SampleLease {
@@ -29,12 +30,18 @@ impl SampleLease {
     pub fn new(jobs: &Arc<ClusterJobs>, job: &Arc<ActiveJob>, message: Message) -> SampleLease {
         jobs.lease_count.fetch_add(1, Ordering::Relaxed);
         job.lease_count.fetch_add(1, Ordering::Relaxed);
-        SampleLease { jobs: Arc::clone(jobs), job: Arc::clone(job), message }
+        let is_suspect = message.info().is_ok_and(|info| info.delivered > 1).into();
+        SampleLease { jobs: Arc::clone(jobs), job: Arc::clone(job), message, is_suspect }
     }
 
-    /// Returns whether the sample has been delivered before, to this node or another.
-    pub fn is_redelivered(&self) -> bool {
-        self.message.info().is_ok_and(|info| info.delivered > 1)
+    /// Returns whether the sample may have killed a node. That is so for any that has been delivered before.
+    pub fn is_suspect(&self) -> bool {
+        self.is_suspect.load(Ordering::Relaxed)
+    }
+
+    /// Notes that the sample's last node handed it back, and so was not killed by it.
+    pub fn clear_suspicion(&self) {
+        self.is_suspect.store(false, Ordering::Relaxed);
     }
 
     /// Keeps the sample from other nodes for as long as `is_wanted` returns true.

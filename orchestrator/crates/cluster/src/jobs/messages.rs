@@ -9,9 +9,23 @@ pub enum TextPayload {
     /// The text is in the message.
     #[serde(rename = "text")]
     Inline(String),
-    /// The text is in the job's object store, under this name.
+    /// The text is in this many other messages of the job.
+    #[serde(rename = "chunks")]
+    Chunks { name: String, chunks: u64, bytes: u64 },
+    /// In format 1 the text was in the job's object store, under this name. After the move, it is one that was lost.
     #[serde(rename = "object")]
     Object(String),
+}
+
+impl TextPayload {
+    /// Returns the length of the text.
+    pub fn bytes(&self) -> u64 {
+        match self {
+            TextPayload::Inline(text) => text.len() as u64,
+            TextPayload::Chunks { bytes, .. } => *bytes,
+            TextPayload::Object(_) => 0,
+        }
+    }
 }
 
 /// A `QueuedSample` is a message in a job's work queue.

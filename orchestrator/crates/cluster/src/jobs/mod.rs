@@ -6,7 +6,8 @@
 //! ```
 //!
 //! A job's announcement in the shared state says that it is running, and what a node needs for it. Each node's
-//! `supervisor` follows the announcements, and withdrawing one stops every worker on that job.
+//! `supervisor` follows the announcements, and withdrawing one stops every worker on that job. `space` shares
+//! NATS's storage among keys, and `sweeper` and `gc` give it back.
 
 mod active;
 mod aggregator;
@@ -17,15 +18,19 @@ mod gc;
 mod golden_tests;
 mod lease;
 mod messages;
+mod migration;
 mod puller;
 mod read;
 mod record;
 mod service;
+mod space;
 mod start;
 mod streams;
 mod submit;
 mod supervisor;
+mod sweeper;
 mod worker;
 
+pub(crate) use self::migration::migrate_jobs;
 pub use self::record::{ClusterJob, StoredJob};
 pub use self::service::ClusterJobs;

@@ -7,7 +7,7 @@ use futures_util::{StreamExt, TryStreamExt};
 
 use super::record::{ClusterJob, StoredJob, record_key_for};
 use super::service::ClusterJobs;
-use super::streams::{MAX_CONCURRENT_REQUESTS, scores_key};
+use super::streams::{MAX_CONCURRENT_REQUESTS, MissingJobData, scores_key};
 
 /// A page of results ends once it has this many bytes.
 const PAGE_BYTES: usize = 4 << 20;
@@ -53,7 +53,7 @@ impl ClusterJobs {
         let streams = self.streams_of(job);
         let scores: Vec<(u64, u64)> = match streams.get_json(&scores_key(*counted_revision)).await {
             // The job has failed because NATS lost its results, so it has no scores.
-            Err(_) if record.state != JobState::Done && streams.data.info().await?.is_none() => Vec::new(),
+            Err(error) if record.state != JobState::Done && error.is::<MissingJobData>() => Vec::new(),
             scores => scores?,
         };
         Ok(JobSummary::new(record.progress.clone(), &scores, *problems_without_samples, ks))
@@ -77,6 +77,8 @@ impl ClusterJobs {
         {
             ensure!(row.is_some() || may_have_gaps, "NATS has lost result {index}");
             if let Some(row) = row {
+                // Large rows are read one at a time, so that a page holds at most one beyond its size.
+                let row = Row::parse(&streams.read_payload(row).await?)?;
                 bytes += row.approximate_bytes();
                 page.push((index, row));
             }

@@ -12,6 +12,7 @@ use tokio::sync::{Notify, RwLock, watch};
 use super::active::ActiveJobs;
 use super::record::ClusterJob;
 use super::streams::JobStreams;
+use super::sweeper::Sweeper;
 use crate::node_services::NodeServices;
 use crate::nodes::Node;
 use crate::queries::NodeRequirements;
@@ -25,6 +26,7 @@ pub struct ClusterJobs {
     pub(super) node: Arc<Node>,
     pub(super) services: NodeServices,
     pub(super) active: ActiveJobs,
+    pub(super) sweeper: Sweeper,
     /// This wakes the idle workers when a job may have become available.
     pub(super) wake_workers: Notify,
     /// This lock is shared while a sample runs, and is taken exclusively for a sample that must run alone.

@@ -8,6 +8,7 @@ use tokio::sync::{Notify, RwLock, watch};
 
 use super::active::ActiveJobs;
 use super::service::ClusterJobs;
+use super::sweeper::Sweeper;
 use crate::node_services::NodeServices;
 use crate::nodes::Node;
 
@@ -15,6 +16,7 @@ impl ClusterJobs {
     /// Starts the supervisor, the garbage collector and the workers. A job is kept for `retention` after it ends.
     pub fn start(node: Arc<Node>, services: NodeServices, retention: Duration) -> Arc<ClusterJobs> {
         let jobs = Arc::new(ClusterJobs {
+            sweeper: Sweeper::new(&node.cluster),
             node,
             services,
             active: ActiveJobs::default(),

@@ -1,47 +1,54 @@
-//! Stores one job's samples, problems and results in JetStream.
+//! Stores one job's samples, problems and results, on subjects of its own in one shard's two streams.
 //!
-//! A result's subject has its sample's index, and only the first message on that subject is accepted.
+//! A result's subject has its sample's index, and only the first message on that subject is accepted. A job's data lies
+//! between its start marker and its scores, which bounds every search for it.
 
 use std::sync::Arc;
 
 use anyhow::Result;
 use async_nats::jetstream::consumer::{PullConsumer, pull};
-use async_nats::jetstream::object_store::GetErrorKind;
-use async_nats::jetstream::stream::{self, RetentionPolicy};
-use flashpan_eval::{JobOptions, JobStore, Row};
+use async_nats::jetstream::context::ConsumerInfoErrorKind;
+use flashpan_eval::{JobOptions, JobStore};
+use flashpan_host::block_in_place_if_large;
 use futures_util::{StreamExt, TryStreamExt};
 use serde::de::DeserializeOwned;
-use tokio::io::AsyncReadExt;
 use tokio::task::block_in_place;
 
 use super::messages::{QueuedSample, SampleResult, TextPayload};
 use crate::cluster::Cluster;
 use crate::heartbeat::HEARTBEAT_INTERVAL;
 use crate::kv::{KvStream, NEW_KEY};
+use crate::layout::retry_during_election;
+use crate::scan::Scan;
 use crate::throttled_log::ThrottledLog;
 
-/// The workers of every node pull from the one durable consumer with this name.
-const CONSUMER_NAME: &str = "workers";
+/// This is the first key that a job stores, and the last that is removed.
+const START_KEY: &str = "start";
 const OPTIONS_KEY: &str = "options";
+/// This is the key of every sample in the job's queue.
+pub const SAMPLE_KEY: &str = "sample";
+/// This pattern matches the key of every result.
+pub const ALL_RESULTS: &str = "result.>";
 const MAX_INLINE_BYTES: usize = 256 << 10;
 /// One operation has this many requests to JetStream under way at once.
 pub const MAX_CONCURRENT_REQUESTS: usize = 64;
+const MAX_CONCURRENT_CHUNKS: usize = 4;
 
 /// A `MissingJobData` error means that NATS no longer has a part of a job, so that no retry can help.
 #[derive(Debug, thiserror::Error)]
 #[error("NATS has lost the job's {0}; send the job again")]
 pub struct MissingJobData(String);
 
-/// `JobStreams` is a handle to the two streams and the object store of one job.
+/// `JobStreams` is a handle to one job's part of its shard.
 #[derive(Debug, Clone)]
 pub struct JobStreams {
     cluster: Arc<Cluster>,
-    /// This stream holds the options, the problems, the results, the attempts and the final scores.
+    /// This is also the name of the durable consumer from which the workers of every node pull.
+    pub job_id: String,
+    /// This holds the options, the problems, the results, the attempts, the chunks of large texts and the final scores.
     pub data: KvStream,
     /// This work queue holds the samples that have no result yet.
     pub queue: KvStream,
-    /// The object store with this name holds the texts that are too large for a message.
-    bucket: String,
 }
 
 /// Returns the key of each problem's scores, as they were counted up to `counted_revision`.
@@ -57,40 +64,65 @@ fn result_key(index: u64) -> String {
     format!("result.{index}")
 }
 
+fn chunk_key(name: &str, number: u64) -> String {
+    format!("text.{name}.{number}")
+}
+
 impl JobStreams {
-    /// Returns a handle to the streams of the job with this id, which need not exist.
+    /// Returns a handle for the job with this id, which need not exist.
     pub fn new(cluster: &Arc<Cluster>, job_id: &str) -> JobStreams {
+        let shard = cluster.shard_of(job_id);
         JobStreams {
             cluster: Arc::clone(cluster),
-            data: KvStream::new(&cluster.jetstream, &cluster.cipher, &format!("job.{job_id}")),
-            queue: KvStream::new(&cluster.jetstream, &cluster.cipher, &format!("work.{job_id}")),
-            bucket: format!("flashpan-{job_id}"),
+            job_id: job_id.into(),
+            data: shard.data.below(job_id),
+            queue: shard.queue.below(job_id),
         }
     }
 
-    /// Creates the streams, and copies an uploaded job into them from `store`.
-    pub async fn create(&self, store: &mut JobStore, options: &JobOptions) -> Result<()> {
-        let Cluster { jetstream, replicas, node_timeout, .. } = &*self.cluster;
-        jetstream.create_stream(stream::Config { allow_direct: true, ..self.data.config(*replicas) }).await?;
-        let queue = stream::Config { retention: RetentionPolicy::WorkQueue, ..self.queue.config(*replicas) };
-        let consumer = pull::Config {
-            durable_name: Some(CONSUMER_NAME.into()),
-            ack_wait: *node_timeout,
+    /// Copies an uploaded job from `store`. Returns how many bytes its problems take.
+    pub async fn create(&self, store: &mut JobStore, options: &JobOptions) -> Result<u64> {
+        self.mark_start().await?;
+        self.create_consumer().await?;
+        self.put_text(OPTIONS_KEY, serde_json::to_string(options)?).await?;
+        let problem_bytes = self.copy_problems(store).await?;
+        self.enqueue_samples(store).await?;
+        Ok(problem_bytes)
+    }
+
+    /// Stores the start marker, unless it is there.
+    pub async fn mark_start(&self) -> Result<()> {
+        self.data.put(START_KEY, &(), Some(NEW_KEY)).await?;
+        Ok(())
+    }
+
+    /// Returns the revision of the start marker, or `None` if the job has been removed or lost.
+    pub async fn start_revision(&self) -> Result<Option<u64>> {
+        self.data.revision_of(START_KEY).await
+    }
+
+    /// Creates the job's consumer. Unlike a stream, a consumer can be created while a minority of its servers is down.
+    pub async fn create_consumer(&self) -> Result<()> {
+        let config = pull::Config {
+            durable_name: Some(self.job_id.clone()),
+            filter_subject: self.queue.subject(SAMPLE_KEY),
+            ack_wait: self.cluster.node_timeout,
             max_ack_pending: -1,
             ..Default::default()
         };
-        jetstream.create_stream(queue).await?.create_consumer(consumer).await?;
-        self.put_text(OPTIONS_KEY, serde_json::to_string(options)?).await?;
-        self.copy_problems(store).await?;
-        self.enqueue_samples(store).await
+        let stream = self.queue.stream().await?;
+        retry_during_election(|| stream.create_consumer(config.clone())).await?;
+        Ok(())
     }
 
-    async fn copy_problems(&self, store: &mut JobStore) -> Result<()> {
+    async fn copy_problems(&self, store: &mut JobStore) -> Result<u64> {
         let mut from = 0;
+        let mut bytes = 0;
         while let page = block_in_place(|| store.problem_page(from))?
             && let Some((last, _)) = page.last()
         {
             from = last + 1;
+            bytes += page.iter().map(|(_, text)| text.len() as u64).sum::<u64>();
             let put = |(number, text): (u64, String)| async move {
                 self.put_text(&problem_key(number), text).await
             };
@@ -100,7 +132,7 @@ impl JobStreams {
                 .try_collect::<()>()
                 .await?;
         }
-        Ok(())
+        Ok(bytes)
     }
 
     async fn enqueue_samples(&self, store: &mut JobStore) -> Result<()> {
@@ -115,7 +147,7 @@ impl JobStreams {
                     problem: sample.problem_id,
                     sample: self.make_payload(sample.row.to_string()).await?,
                 };
-                self.queue.put("sample", &queued, None).await?;
+                self.queue.put(SAMPLE_KEY, &queued, None).await?;
                 anyhow::Ok(())
             };
             futures_util::stream::iter(page)
@@ -127,39 +159,48 @@ impl JobStreams {
         Ok(())
     }
 
-    /// Returns a payload for `text`, and uploads the text to the object store if it is too large for a message.
+    /// Returns a payload for `text`, and stores the text in chunks if it is too large for a message.
     pub async fn make_payload(&self, text: String) -> Result<TextPayload> {
-        // Quoting the text as JSON may double its size.
-        if text.len() <= MAX_INLINE_BYTES.min(self.cluster.client.max_payload() / 4) {
-            return Ok(TextPayload::Inline(text));
-        }
-        let name = hex::encode(flashpan_host::random::<16>());
-        let encrypted = flashpan_host::block_in_place_if_large(text.len(), || {
-            self.cluster.cipher.encrypt(&name, text.into())
-        });
-        self.cluster.open_or_create_bucket(&self.bucket).await?.put(&*name, &mut &*encrypted).await?;
-        Ok(TextPayload::Object(name))
+        self.make_named_payload(&hex::encode(flashpan_host::random::<16>()), &text).await
     }
 
-    /// Returns the text of `payload`, and downloads it if it is in the object store.
+    /// Does what [`JobStreams::make_payload`] does. Another attempt with the same `name` and text stores nothing twice.
+    pub async fn make_named_payload(&self, name: &str, text: &str) -> Result<TextPayload> {
+        // Quoting the text as JSON may double its size.
+        let max_bytes = MAX_INLINE_BYTES.min(self.cluster.client.max_payload() / 4);
+        if text.len() <= max_bytes {
+            return Ok(TextPayload::Inline(text.into()));
+        }
+        let chunks = text.len().div_ceil(max_bytes);
+        let put = |number: usize| async move {
+            let rest = &text.as_bytes()[number * max_bytes..];
+            let chunk = rest[..max_bytes.min(rest.len())].to_vec();
+            self.data.put_bytes(&chunk_key(name, number as u64), chunk).await
+        };
+        futures_util::stream::iter(0..chunks)
+            .map(put)
+            .buffered(MAX_CONCURRENT_CHUNKS)
+            .try_collect::<()>()
+            .await?;
+        Ok(TextPayload::Chunks { name: name.into(), chunks: chunks as u64, bytes: text.len() as u64 })
+    }
+
+    /// Returns the text of `payload`, and downloads it if it is in chunks.
     pub async fn read_payload(&self, payload: TextPayload) -> Result<String> {
-        let name = match payload {
+        let missing = || MissingJobData("large text".into());
+        let (name, chunks) = match payload {
             TextPayload::Inline(text) => return Ok(text),
-            TextPayload::Object(name) => name,
+            TextPayload::Object(_) => return Err(missing().into()),
+            TextPayload::Chunks { name, chunks, .. } => (name, chunks),
         };
-        let bucket = self.cluster.jetstream.get_object_store(&self.bucket).await?;
-        let mut object = match bucket.get(&name).await {
-            Err(error) if error.kind() == GetErrorKind::NotFound => {
-                return Err(MissingJobData("large text".into()).into());
-            }
-            object => object?,
-        };
-        let mut encrypted = Vec::new();
-        tokio::time::timeout(self.cluster.node_timeout * 8, object.read_to_end(&mut encrypted)).await??;
-        let bytes = flashpan_host::block_in_place_if_large(encrypted.len(), || {
-            self.cluster.cipher.decrypt(&name, &encrypted)
-        })?;
-        Ok(String::from_utf8(bytes)?)
+        let name = &name;
+        let get = |number| async move { self.data.get_bytes(&chunk_key(name, number)).await };
+        let mut reads = futures_util::stream::iter(0..chunks).map(get).buffered(MAX_CONCURRENT_CHUNKS);
+        let mut bytes = Vec::new();
+        while let Some(chunk) = reads.try_next().await? {
+            bytes.extend(chunk.ok_or_else(missing)?);
+        }
+        Ok(block_in_place_if_large(bytes.len(), || String::from_utf8(bytes))?)
     }
 
     /// Stores `text` under `key`, unless the key has a value already.
@@ -190,7 +231,20 @@ impl JobStreams {
 
     /// Returns the consumer from which workers pull the job's samples.
     pub async fn consumer(&self) -> Result<PullConsumer> {
-        self.queue.stream().await?.get_consumer(CONSUMER_NAME).await.map_err(anyhow::Error::from_boxed)
+        self.queue.stream().await?.get_consumer(&self.job_id).await.map_err(anyhow::Error::from_boxed)
+    }
+
+    async fn has_consumer(&self) -> Result<bool> {
+        match self.queue.stream().await?.consumer_info(&self.job_id).await {
+            Ok(_) => Ok(true),
+            Err(error) if error.kind() == ConsumerInfoErrorKind::NotFound => Ok(false),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Returns whether the queue can deliver no more samples, because it is empty or has no consumer.
+    pub async fn is_queue_exhausted(&self) -> Result<bool> {
+        Ok(self.queue.first_message_after(SAMPLE_KEY, 0).await?.is_none() || !self.has_consumer().await?)
     }
 
     /// Stores a result, unless its sample has one. The work is done already, so this retries until NATS answers.
@@ -208,20 +262,36 @@ impl JobStreams {
     }
 
     /// Returns the row of a sample's result, or `None` if it has none or got it after `counted_revision`.
-    pub async fn result_row(&self, index: u64, counted_revision: u64) -> Result<Option<Row>> {
-        match self.data.get_immutable::<SampleResult>(&result_key(index)).await? {
-            Some(entry) if entry.revision <= counted_revision => {
-                Ok(Some(Row::parse(&self.read_payload(entry.value.row).await?)?))
-            }
-            _ => Ok(None),
-        }
+    pub async fn result_row(&self, index: u64, counted_revision: u64) -> Result<Option<TextPayload>> {
+        let entry = self.data.get_immutable::<SampleResult>(&result_key(index)).await?;
+        Ok(entry.filter(|entry| entry.revision <= counted_revision).map(|entry| entry.value.row))
     }
 
-    /// Deletes both streams and the object store.
-    pub async fn delete(&self) -> Result<()> {
-        self.queue.delete_stream().await?;
-        // Most jobs have no object store.
-        let _ = self.cluster.jetstream.delete_object_store(&self.bucket).await;
-        self.data.delete_stream().await
+    /// Removes the samples that are still queued, and then the consumer, which shows that some may be left.
+    pub async fn remove_queue(&self) -> Result<()> {
+        Scan::after(&self.queue, SAMPLE_KEY, 0).await?.remove_all().await?;
+        if let Err(error) = self.queue.stream().await?.delete_consumer(&self.job_id).await
+            && self.has_consumer().await?
+        {
+            return Err(error.into());
+        }
+        Ok(())
+    }
+
+    /// Removes what the job has stored after `revision`.
+    pub async fn remove_data_after(&self, revision: u64) -> Result<()> {
+        Scan::after(&self.data, ">", revision).await?.remove_all().await
+    }
+
+    /// Removes everything of the job. If it has ended, `counted_revision` names its scores.
+    pub async fn remove(&self, counted_revision: Option<u64>) -> Result<()> {
+        let start = self.start_revision().await?;
+        let end = match counted_revision {
+            Some(counted) => self.data.revision_of(&scores_key(counted)).await?,
+            None => None,
+        };
+        let data = Scan::after(&self.data, ">", start.unwrap_or(0)).await?;
+        tokio::try_join!(data.until(end.unwrap_or(u64::MAX)).remove_all(), self.remove_queue())?;
+        self.data.remove(START_KEY).await
     }
 }

@@ -1,6 +1,6 @@
 //! Accepts a job: checks it, copies it into JetStream, and announces it.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use flashpan_eval::{JobCount, JobError, JobOptions, JobStore, StagedJob};
@@ -11,8 +11,12 @@ use tokio::task::block_in_place;
 
 use super::record::{ALL_RECORDS, ClusterJob, StoredJob, record_key_for};
 use super::service::ClusterJobs;
+use super::space::{JobSpace, NoSpace, expected_bytes};
 use crate::kv::NEW_KEY;
 use crate::queries::NodeRequirements;
+
+/// While a job is being copied its space is renewed this often, so that the garbage collector leaves it alone.
+const RENEWAL_INTERVAL: Duration = Duration::from_secs(60);
 
 /// An `IdempotencyLookup` is what an `Idempotency-Key` leads to.
 struct IdempotencyLookup {
@@ -48,8 +52,17 @@ impl ClusterJobs {
         }
         self.check_job_counts(owner).await?;
 
-        let job = ClusterJob {
-            key: record_key_for(owner, &record.id),
+        let key = record_key_for(owner, &record.id);
+        let reserved_bytes = expected_bytes(upload.input_bytes, record.progress.samples);
+        self.node.cluster.reserve_space(owner, &key, reserved_bytes).await.map_err(|error| match error
+            .downcast::<NoSpace>()
+        {
+            Ok(no_space) => JobError::Overloaded(no_space.to_string()),
+            Err(error) => JobError::ClusterUnavailable(error),
+        })?;
+
+        let mut job = ClusterJob {
+            key,
             revision: NEW_KEY,
             stored_at: SystemTime::now(),
             value: StoredJob {
@@ -59,10 +72,11 @@ impl ClusterJobs {
                 problems_without_samples,
                 counted_revision: 0,
                 readable_end: 0,
+                space: Some(JobSpace { problem_bytes: 0, reserved_bytes }),
             },
         };
         let published =
-            self.publish(&job, &mut store, &submission.options, &requirements, lookup.revision).await;
+            self.publish(&mut job, &mut store, &submission.options, &requirements, lookup.revision).await;
         if matches!(published, Ok(true)) {
             return Ok((job, true));
         }
@@ -131,17 +145,33 @@ impl ClusterJobs {
         }
     }
 
+    /// Returns only if a renewal fails.
+    async fn keep_renewing_space(&self, record_key: &str, bytes: u64) -> anyhow::Error {
+        loop {
+            tokio::time::sleep(RENEWAL_INTERVAL).await;
+            if let Err(error) = self.node.cluster.renew_space(record_key, bytes).await {
+                return error;
+            }
+        }
+    }
+
     /// Stores and announces the job. Returns false if a concurrent submission has claimed its `Idempotency-Key`.
     async fn publish(
         &self,
-        job: &ClusterJob,
+        job: &mut ClusterJob,
         store: &mut JobStore,
         options: &JobOptions,
         requirements: &NodeRequirements,
         idempotency_revision: u64,
     ) -> Result<bool> {
         let records = &self.node.cluster.job_records;
-        self.streams_of(job).create(store, options).await?;
+        let streams = self.streams_of(job);
+        let space = job.value.space.get_or_insert_default();
+        let problem_bytes = tokio::select! {
+            copied = streams.create(store, options) => copied?,
+            error = self.keep_renewing_space(&job.key, space.reserved_bytes) => return Err(error),
+        };
+        space.problem_bytes = problem_bytes;
         self.announce(&job.value.record.id, requirements).await?;
         records.put(&job.key, &job.value, Some(NEW_KEY)).await?;
         match &job.value.idempotency_entry {

@@ -10,7 +10,6 @@ use tokio::time::{sleep, timeout};
 
 use super::active::{ActiveJob, WorkerInputs};
 use super::aggregator::{Announcement, ResultAggregator};
-use super::record::record_key;
 use super::service::{ANNOUNCEMENT_PREFIX, ClusterJobs};
 use super::streams::JobStreams;
 use crate::heartbeat::HEARTBEAT_INTERVAL;
@@ -51,11 +50,19 @@ impl ClusterJobs {
             sleep(POLL_INTERVAL).await;
         }
         self.active.remove(&job.id);
+        if let Some(start) = job.start_revision.get() {
+            self.sweeper.remove_late_writes(job.streams.clone(), job.record_key(), *start);
+        }
     }
 
     async fn keep_checking_requirements(&self, job: &ActiveJob) {
         let mut log = ThrottledLog::default();
         loop {
+            if !job.start_revision.initialized()
+                && let Ok(Some(revision)) = job.streams.start_revision().await
+            {
+                job.start_revision.get_or_init(async || revision).await;
+            }
             let fetch_inputs = async || {
                 anyhow::Ok(WorkerInputs {
                     options: job.streams.options().await?,
@@ -111,8 +118,7 @@ impl ClusterJobs {
         announcement: Announcement,
         first_seen: Instant,
     ) -> Result<bool> {
-        let api_key = job.requirements.is_api_key.then_some(&job.requirements.owner);
-        match self.node.cluster.job_records.get(&record_key(api_key, &job.id)).await? {
+        match self.node.cluster.job_records.get(&job.record_key()).await? {
             Some(stored) => aggregator.update_record(self, stored, announcement).await,
             None if announcement == Announcement::Withdrawn => Ok(true),
             None if first_seen.elapsed() > MISSING_RECORD_TIMEOUT => {

@@ -1,7 +1,7 @@
 //! Pulls samples from the jobs' queues, one at a time, and grades them.
 //!
 //! A sample stays in its queue until its result is stored. JetStream hands it to another node if this one stops renewing
-//! its lease. A redelivered sample runs alone, so that if the node dies it is known which sample killed it.
+//! its lease. A sample whose node was lost runs alone, so that if this node dies too, it is known which sample killed it.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -181,8 +181,15 @@ impl ClusterJobs {
             Ok(SampleOutcome::Graded(result)) => lease.complete_in_background(result),
             Ok(SampleOutcome::Stored) => lease.ack().await?,
             Ok(SampleOutcome::Requeue) | Err(_) => {
-                if lease.is_redelivered() {
-                    SampleAttempts::read(job, index).await?.write(job, index, None).await?;
+                let note = async {
+                    let mut attempts = SampleAttempts::read(job, index).await?;
+                    attempts.handed_back = !lease.is_suspect();
+                    attempts.write(job, index, None).await
+                };
+                // Without the note, a sample that is no suspect merely runs alone next time.
+                match note.await {
+                    Err(error) if lease.is_suspect() => return Err(error),
+                    _ => {}
                 }
                 lease.nak().await?;
                 outcome?;
@@ -192,7 +199,7 @@ impl ClusterJobs {
         Ok(None)
     }
 
-    /// Grades a leased sample: beside others under `shared_guard` on its first delivery, and alone on any later one.
+    /// Grades a leased sample: alone if it may have killed a node, and else beside others under `shared_guard`.
     async fn run_sample(
         &self,
         job: &ActiveJob,
@@ -202,16 +209,23 @@ impl ClusterJobs {
         sample: QueuedSample,
         shared_guard: RwLockReadGuard<'_, ()>,
     ) -> Result<SampleOutcome> {
-        if !lease.is_redelivered() {
-            let result = self.grade_sample(job, grader, options, sample, &SampleAttempts::default()).await?;
+        let mut attempts = SampleAttempts::default();
+        if lease.is_suspect() {
+            if job.streams.has_result(sample.index).await? {
+                return Ok(SampleOutcome::Stored);
+            }
+            attempts = SampleAttempts::read(job, sample.index).await?;
+            if std::mem::take(&mut attempts.handed_back) {
+                lease.clear_suspicion();
+                attempts.write(job, sample.index, None).await?;
+            }
+        }
+        if !lease.is_suspect() {
+            let result = self.grade_sample(job, grader, options, sample, &attempts).await?;
             return Ok(result.map_or(SampleOutcome::Requeue, SampleOutcome::Graded));
         }
         drop(shared_guard);
-        if job.streams.has_result(sample.index).await? {
-            return Ok(SampleOutcome::Stored);
-        }
         grader.release_slot();
-        let mut attempts = SampleAttempts::read(job, sample.index).await?;
         attempts.count_lost_runner(&self.node).await?;
         let _exclusive_guard = self.run_lock.write().await;
         attempts.write(job, sample.index, Some(&self.node)).await?;
@@ -272,9 +286,10 @@ impl ClusterJobs {
 /// Returns the payload for a result's row. A large row waits here for NATS, so that a worker holds only one such row.
 async fn make_result_payload(job: &ActiveJob, grader: &mut Grader, text: String) -> TextPayload {
     let mut log = ThrottledLog::default();
+    let name = hex::encode(flashpan_host::random::<16>());
     loop {
         if let Some(payload) =
-            log.ok_or_warn("storing a result", job.streams.make_payload(text.clone()).await)
+            log.ok_or_warn("storing a result", job.streams.make_named_payload(&name, &text).await)
         {
             return payload;
         }

@@ -16,6 +16,7 @@ use super::membership::LoadReport;
 use super::tunnel_registry::TunnelRegistry;
 use crate::cluster::Cluster;
 use crate::heartbeat::HEARTBEAT_INTERVAL;
+use crate::jobs::migrate_jobs;
 use crate::queries::NodeQuery;
 use crate::throttled_log::ThrottledLog;
 
@@ -67,8 +68,11 @@ impl Node {
             hex::decode_to_slice(&id, &mut id_bytes)
                 .ok()
                 .with_context(|| format!("{} is damaged; remove it", id_path.display()))?;
-            cluster.create_streams().await?;
+            cluster.create_control_streams().await?;
+            cluster.create_bulk_streams().await?;
             cluster.shared.catch_up().await?;
+            cluster.raise_format_version().await?;
+            migrate_jobs(&cluster).await?;
             let node = Arc::new(Node {
                 cluster,
                 id,
@@ -157,6 +161,6 @@ impl Node {
 
     /// Removes this node's heartbeat, so that the others need not wait for it to expire.
     pub async fn leave(&self) {
-        let _ = timeout(Duration::from_secs(2), self.cluster.heartbeats.purge(&self.id)).await;
+        let _ = timeout(Duration::from_secs(2), self.cluster.heartbeats.remove(&self.id)).await;
     }
 }

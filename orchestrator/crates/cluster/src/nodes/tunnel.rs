@@ -20,8 +20,8 @@ use crate::cluster::Cluster;
 use crate::heartbeat::HEARTBEAT_INTERVAL;
 
 const MAX_FRAME_BYTES: usize = 64 << 10;
-/// An endpoint may have this many data frames in flight.
-const WINDOW_FRAMES: usize = 8;
+/// An endpoint may have this many data frames in flight, which is also the most that waits for a slow reader.
+const WINDOW_FRAMES: usize = 4;
 
 /// A frame of this kind carries bytes of the stream.
 const DATA: u8 = 0;
@@ -66,11 +66,11 @@ impl Drop for TunnelEndpoint {
 }
 
 impl TunnelEndpoint {
-    fn register(node: &Arc<Node>) -> Result<TunnelEndpoint> {
+    fn register(node: &Arc<Node>) -> TunnelEndpoint {
         let name = hex::encode(random::<12>());
         let (frame_queue, incoming_frames) = mpsc::channel(64 + 2 * WINDOW_FRAMES);
-        node.tunnels.insert(name.clone(), frame_queue)?;
-        Ok(TunnelEndpoint { node: Arc::clone(node), name, incoming_frames })
+        node.tunnels.insert(name.clone(), frame_queue);
+        TunnelEndpoint { node: Arc::clone(node), name, incoming_frames }
     }
 
     fn address(&self) -> TunnelAddress {
@@ -194,7 +194,7 @@ impl Node {
     /// Opens a tunnel to another node. If this fails, nothing has reached that node's HTTP server.
     pub async fn dial(self: &Arc<Self>, node_id: &str) -> Result<DuplexStream> {
         let cluster = &self.cluster;
-        let endpoint = TunnelEndpoint::register(self)?;
+        let endpoint = TunnelEndpoint::register(self);
         let subject = format!("flashpan.node.{node_id}.dial");
         ensure!(cluster.is_connected(), "this node has lost NATS");
         let request = Request::new().payload(cluster.cipher.encrypt_json(&subject, &endpoint.address()));
@@ -235,8 +235,8 @@ impl Node {
             let Ok(backlog_permit) = backlog.reserve().await else { return };
             if let Ok(peer) = cipher.decrypt_json::<TunnelAddress>(&subject, &payload)
                 && let Some(reply_subject) = reply
-                && let Ok(endpoint) = TunnelEndpoint::register(&self)
             {
+                let endpoint = TunnelEndpoint::register(&self);
                 let address = cipher.encrypt_json(&peer.endpoint, &endpoint.address());
                 let _ = self.cluster.client.publish(reply_subject, address).await;
                 backlog_permit.send(endpoint.connect(peer));

@@ -3,23 +3,19 @@
 use std::collections::HashMap;
 use std::sync::Mutex;
 
-use anyhow::{Result, ensure};
 use flashpan_host::lock;
 use tokio::sync::mpsc;
 
-const MAX_TUNNELS: usize = 16_384;
-
 /// A `TunnelRegistry` maps the name of each endpoint on this node to the queue of its incoming frames.
+///
+/// It needs no limit of its own, since the server counts each tunnel against a key's connections or lists.
 #[derive(Debug, Default)]
 pub struct TunnelRegistry(Mutex<HashMap<String, mpsc::Sender<Vec<u8>>>>);
 
 impl TunnelRegistry {
-    /// Adds an endpoint, unless the node has as many as it may.
-    pub fn insert(&self, name: String, frames: mpsc::Sender<Vec<u8>>) -> Result<()> {
-        let mut endpoints = lock(&self.0);
-        ensure!(endpoints.len() < MAX_TUNNELS, "this node has {MAX_TUNNELS} connections to others already");
-        endpoints.insert(name, frames);
-        Ok(())
+    /// Adds an endpoint.
+    pub fn insert(&self, name: String, frames: mpsc::Sender<Vec<u8>>) {
+        lock(&self.0).insert(name, frames);
     }
 
     /// Returns the queue of the endpoint with this name.

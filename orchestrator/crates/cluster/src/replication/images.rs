@@ -1,17 +1,14 @@
 //! Replicates named images. The shared state maps each name to a manifest, and an object store holds the blobs by digest.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
-use async_nats::jetstream::object_store::{ObjectInfo, ObjectStore};
+use anyhow::{Context, Result, ensure};
 use flashpan_host::lock;
 use flashpan_image::name::Reference;
 use flashpan_image::oci::{self, Descriptor};
 use flashpan_image::shipped;
-use futures_util::TryStreamExt;
 use serde_json::{Value, json};
-use tokio::io::AsyncWriteExt;
 use tokio::task::block_in_place;
 
 use super::plan::{SyncAction, digest, plan_sync};
@@ -20,7 +17,6 @@ use crate::shared_state::SharedEntries;
 
 /// The shared state holds each named image under this prefix.
 pub(super) const IMAGE_PREFIX: &str = "image.";
-const BUCKET: &str = "flashpan-images";
 /// A blob is stored before the name that refers to it, so an unreferenced blob is kept this long.
 const UNREFERENCED_GRACE: Duration = Duration::from_secs(3600);
 /// An upload that has stored no chunk for this long has failed.
@@ -118,41 +114,35 @@ impl Replicator {
 
     /// Uploads each blob of `image` that the bucket lacks.
     async fn upload_image(&self, image: &Descriptor) -> Result<()> {
-        let bucket = self.cluster.open_or_create_bucket(BUCKET).await?;
+        let bucket = &self.cluster.image_blobs;
         for blob in self.blobs_of(image)? {
-            if !bucket.info(blob.digest.hex()).await.is_ok_and(|stored| !stored.deleted) {
-                let mut file = tokio::fs::File::from_std(self.images.store.open(&blob.digest)?);
-                bucket.put(blob.digest.hex(), &mut file).await?;
+            if !bucket.has(blob.digest.hex()).await? {
+                let file = tokio::fs::File::from_std(self.images.store.open(&blob.digest)?);
+                bucket.put(blob.digest.hex(), file, self.cluster.client.max_payload()).await?;
             }
         }
         Ok(())
     }
 
     async fn download_image(&self, image: &Descriptor) -> Result<()> {
-        let bucket = self.cluster.open_or_create_bucket(BUCKET).await?;
-        self.download_blob(&bucket, image).await?;
+        self.download_blob(image).await?;
         for blob in self.blobs_of(image)? {
-            self.download_blob(&bucket, &blob).await?;
+            self.download_blob(&blob).await?;
         }
         Ok(())
     }
 
     /// Downloads a blob that the local store lacks. Nothing is kept that does not match its digest.
-    async fn download_blob(&self, bucket: &ObjectStore, blob: &Descriptor) -> Result<()> {
+    async fn download_blob(&self, blob: &Descriptor) -> Result<()> {
         let store = &self.images.store;
         if store.has(blob) {
             return Ok(());
         }
-        let size_mib = blob.size >> 20;
-        self.disk.check_home(size_mib)?;
-        let object = bucket.get(blob.digest.hex()).await?;
+        self.disk.check_home(blob.size >> 20)?;
         let staged = store.stage()?;
         let mut file = tokio::fs::File::from_std(staged.reopen()?);
-        // Even a slow link does a mebibyte a second.
-        let time_limit = self.cluster.node_timeout * 4 + Duration::from_secs(size_mib);
-        let mut content = tokio::io::AsyncReadExt::take(object, blob.size + 1);
-        tokio::time::timeout(time_limit, tokio::io::copy(&mut content, &mut file)).await??;
-        file.flush().await?;
+        let is_whole = self.cluster.image_blobs.read(blob.digest.hex(), &mut file, blob.size).await?;
+        ensure!(is_whole, "NATS lacks its blob {}", blob.digest);
         block_in_place(|| store.commit_blob(staged, &blob.media_type, Some(&blob.digest)))?;
         Ok(())
     }
@@ -189,39 +179,17 @@ impl Replicator {
         &self,
         unreferenced_since: &mut HashMap<String, Instant>,
     ) -> Result<()> {
-        let Ok(bucket) = self.cluster.jetstream.get_object_store(BUCKET).await else { return Ok(()) };
-        let objects: Vec<_> = bucket.list().await?.try_collect().await?;
-        self.purge_stalled_uploads(&objects).await?;
+        let bucket = &self.cluster.image_blobs;
+        let mut blobs = bucket.list().await?;
+        bucket.remove_stray_chunks(&blobs, STALLED_UPLOAD_AGE.max(4 * self.cluster.node_timeout)).await?;
 
         let referenced = self.referenced_blobs()?;
-        *unreferenced_since = objects
-            .into_iter()
-            .filter(|object| !referenced.contains(&object.name))
-            .map(|object| {
-                let since = unreferenced_since.get(&object.name).copied().unwrap_or_else(Instant::now);
-                (object.name, since)
-            })
-            .collect();
-        for (name, since) in unreferenced_since.iter() {
-            if since.elapsed() > UNREFERENCED_GRACE {
-                bucket.delete(name).await?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Purges the old chunks that belong to none of the bucket's complete `objects`.
-    async fn purge_stalled_uploads(&self, objects: &[ObjectInfo]) -> Result<()> {
-        let stream = self.cluster.jetstream.get_stream_no_info(format!("OBJ_{BUCKET}")).await?;
-        let chunk_subjects: Vec<_> =
-            stream.info_with_subjects(format!("$O.{BUCKET}.C.*")).await?.try_collect().await?;
-        let complete: HashSet<_> =
-            objects.iter().map(|object| format!("$O.{BUCKET}.C.{}", object.nuid)).collect();
-        let max_age = STALLED_UPLOAD_AGE.max(4 * self.cluster.node_timeout);
-        for (subject, _) in chunk_subjects.iter().filter(|(subject, _)| !complete.contains(subject)) {
-            let last_chunk_at = SystemTime::from(stream.get_last_raw_message_by_subject(subject).await?.time);
-            if last_chunk_at.elapsed().is_ok_and(|age| age > max_age) {
-                stream.purge().filter(subject).await?;
+        blobs.retain(|blob| !referenced.contains(&blob.name));
+        let since = |name: &String| unreferenced_since.get(name).copied().unwrap_or_else(Instant::now);
+        *unreferenced_since = blobs.iter().map(|blob| (blob.name.clone(), since(&blob.name))).collect();
+        for blob in &blobs {
+            if unreferenced_since[&blob.name].elapsed() > UNREFERENCED_GRACE {
+                bucket.remove(blob).await?;
             }
         }
         Ok(())

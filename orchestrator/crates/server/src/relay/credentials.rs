@@ -8,11 +8,13 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use flashpan_cluster::queries::NodeQuery;
 use flashpan_host::lock;
+use flashpan_runtime::Principal;
 use flashpan_types::OwnerId;
 
 use super::node::Relay;
 use super::router::{ClusterRouter, LocalNode};
 use crate::connections::{ClientConnection, FromPeer};
+use crate::error::ApiError;
 use crate::gateway::{self, SANDBOX_HEADERS};
 use crate::headers::{API_KEY, header_text};
 use crate::observe::Diverted;
@@ -54,23 +56,30 @@ pub async fn forward_to_credential_holder(
     let anonymous = connection.filter(|connection| !connection.is_authenticated()).cloned();
     let query = credential_query(&request);
     let needs_owner = anonymous.is_some();
-    let Some(holder) =
-        find_credential_holder(&router.relay, sandbox_id.as_deref(), &query, needs_owner).await
-    else {
-        return next.run(request).await;
-    };
-    let mut response = if let Some(connection) = anonymous
-        && let Some(owner) = &holder.owner
-        && let Ok(principal) = router.local.principals.resolve(owner)
-        && let Err(error) = connection.charge_to(&principal)
-    {
-        body::discard(request);
-        error.into_response()
-    } else {
-        router.relay.forward(&holder.node, request).await.into_response()
+    let found = find_credential_holder(&router.relay, sandbox_id.as_deref(), &query, needs_owner).await;
+    let Some(holder) = found.transpose() else { return next.run(request).await };
+    let charged = holder.and_then(|holder| {
+        if let Some((connection, owner)) = anonymous.zip(holder.owner) {
+            connection.charge_to(&*resolve_owner(&router.local, &owner)?)?;
+        }
+        Ok(holder.node)
+    });
+    let mut response = match charged {
+        Ok(node) => router.relay.forward(&node, request).await.into_response(),
+        Err(error) => {
+            body::discard(request);
+            error.into_response()
+        }
     };
     response.extensions_mut().insert(Diverted);
     response
+}
+
+/// Returns the principal of an owner that another node has named. Its key may have only just reached this node.
+fn resolve_owner(local: &LocalNode, owner: &OwnerId) -> Result<Arc<Principal>, ApiError> {
+    // A failure is logged, and the keys that were read before still serve for counting.
+    let _ = local.principals.refresh();
+    Ok(local.principals.resolve(owner)?)
 }
 
 /// Returns the owner on whose behalf this node would accept the request's token or signature.
@@ -99,15 +108,18 @@ async fn find_credential_holder(
     sandbox_id: Option<&str>,
     query: &NodeQuery,
     needs_owner: bool,
-) -> Option<CredentialHolder> {
+) -> Result<Option<CredentialHolder>, ApiError> {
     if let Some(node) = sandbox_id.and_then(|id| relay.peer_that_made(id)) {
-        let owner = if needs_owner { relay.node.query(&node, query).await.flatten() } else { None };
-        return Some(CredentialHolder { node, owner });
+        let mut owner = None;
+        if needs_owner {
+            owner = relay.node.query(&node, query).await.ok_or_else(|| relay.holder_unreachable(&node))?;
+        }
+        return Ok(Some(CredentialHolder { node, owner }));
     }
     let was_made_here = sandbox_id.and_then(flashpan_audit::node_id_of) == Some(&relay.node.id);
     if was_made_here || !lock(&relay.credential_searches).try_take() {
-        return None;
+        return Ok(None);
     }
-    let (owner, node) = relay.node.query_peers(query).await.pop()?;
-    Some(CredentialHolder { node, owner: Some(owner) })
+    let accepted = relay.node.query_peers(query).await.pop();
+    Ok(accepted.map(|(owner, node)| CredentialHolder { node, owner: Some(owner) }))
 }

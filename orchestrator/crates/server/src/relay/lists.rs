@@ -6,6 +6,7 @@ use axum::extract::{Query, Request};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use flashpan_host::scaled_timeout;
+use flashpan_runtime::Principal;
 use futures_util::StreamExt;
 use serde::Deserialize;
 use serde_json::Value;
@@ -32,7 +33,14 @@ struct ListPage {
 /// Answers a list request from every node, and names in a header the nodes that did not answer.
 ///
 /// The pages can be merged because every node orders its items by `id_field`, and takes the last id as its token.
-pub(super) async fn merge_pages(relay: &Relay, id_field: &str, request: Request, next: Next) -> Response {
+pub(super) async fn merge_pages(
+    relay: &Relay,
+    caller: &Principal,
+    id_field: &str,
+    request: Request,
+    next: Next,
+) -> Response {
+    let _turn = relay.merged_lists.acquire(caller).await;
     let (head, _) = request.into_parts();
     let copy_request = || Request::from_parts(head.clone(), Body::empty());
     let local_response = next.run(copy_request()).await;

@@ -14,6 +14,7 @@ use flashpan_cluster::{Cluster, NodeServices, Replicator};
 use flashpan_eval::GradingContext;
 use flashpan_host::store::home::Home;
 use flashpan_image::ImageCatalog;
+use flashpan_runtime::Quota;
 use flashpan_types::policy::TokenBucket;
 use futures_util::future::BoxFuture;
 use tokio::io::DuplexStream;
@@ -26,6 +27,8 @@ use crate::observe::RequestId;
 
 /// This limits the requests that must be shown to every node before their credential is known to be good.
 const CREDENTIAL_SEARCHES_PER_MINUTE: u32 = 6000;
+/// A list holds a tunnel to many nodes and a page from each, so only this many are merged at once.
+const MAX_MERGED_LISTS: usize = 16;
 
 /// The `Relay` connects this server to the other nodes of its cluster.
 #[derive(Debug)]
@@ -38,6 +41,7 @@ pub struct Relay {
     /// This is when a search for a less busy node last found none.
     pub(super) last_failed_search: Mutex<Option<Instant>>,
     pub(super) credential_searches: Mutex<TokenBucket>,
+    pub(super) merged_lists: Quota,
 }
 
 impl Relay {
@@ -60,6 +64,7 @@ impl Relay {
                 services,
                 accepted_runs: AtomicUsize::new(0),
                 last_failed_search: Mutex::new(None),
+                merged_lists: Quota::new(MAX_MERGED_LISTS),
                 credential_searches: Mutex::new(TokenBucket::new(CREDENTIAL_SEARCHES_PER_MINUTE)),
             }))
         })
@@ -110,10 +115,15 @@ impl Relay {
     pub(super) async fn forward(&self, node: &str, request: Request) -> Result<Response, ApiError> {
         let Ok(tunnel) = self.node.dial(node).await else {
             body::discard(request);
-            let consequence = "what it holds is out of reach. If it returns, it has its paused sandboxes, snapshots and receipts";
-            return Err(self.unreachable(node, consequence));
+            return Err(self.holder_unreachable(node));
         };
         self.send(node, tunnel, request).await
+    }
+
+    /// Returns the error for a request that only `node` can answer, and that has not reached it.
+    pub(super) fn holder_unreachable(&self, node: &str) -> ApiError {
+        let consequence = "what it holds is out of reach. If it returns, it has its paused sandboxes, snapshots and receipts";
+        self.unreachable(node, consequence)
     }
 
     fn unreachable(&self, node: &str, consequence: &str) -> ApiError {

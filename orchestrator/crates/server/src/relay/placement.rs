@@ -37,10 +37,10 @@ pub async fn place_request(
             return router.balance(Workload::Sandbox, &caller.principal, request, next).await;
         }
         (NodePlacement::SandboxCollection, &Method::GET) if is_from_client => {
-            return Ok(merge_pages(relay, "sandboxID", request, next).await);
+            return Ok(merge_pages(relay, &caller.principal, "sandboxID", request, next).await);
         }
         (NodePlacement::SnapshotCollection, &Method::GET) if is_from_client => {
-            return Ok(merge_pages(relay, "snapshotID", request, next).await);
+            return Ok(merge_pages(relay, &caller.principal, "snapshotID", request, next).await);
         }
         (NodePlacement::TemplateBuilder, _) if is_from_client => {
             return place_template_request(&router, caller.id(), request, next).await;
