@@ -9,7 +9,7 @@ use flashpan_host::read_text;
 use flashpan_image::name::Reference;
 use flashpan_image::{ImageCatalog, ResolvedImage, shipped};
 use flashpan_protocol::Stream;
-use flashpan_runtime::{BuildSandboxes, Proxy, Tiers};
+use flashpan_runtime::{BuildSandboxes, Proxy, TenantId, Tiers};
 use flashpan_types::policy::{
     Constraints, Limits, NetworkPolicy, RequestedLimits, RequestedNetwork, RequestedPolicy, RunOptions, Tier,
 };
@@ -137,6 +137,7 @@ async fn build_dockerfile(args: BuildArgs, images: &Arc<ImageCatalog>) -> Result
         tiers: &tiers,
         sandboxes: BuildSandboxes {
             id: &flashpan_audit::new_id(),
+            tenant: TenantId::Operator,
             tier,
             limits: &limits,
             network: &network,

@@ -30,6 +30,7 @@ use crate::sandbox::{Isolation, Sandbox};
 use crate::sandbox_image::{ImageLocation, PinnedForm, PinnedImage, SandboxImage};
 use crate::settings::BackendSettings;
 use crate::spec::SandboxSpec;
+use crate::tenant::TenantId;
 
 /// A `BackendFactory` holds what all of a process's backends share.
 #[derive(Debug)]
@@ -57,6 +58,7 @@ struct HostProvider {
 /// `Restore` holds the arguments of [`BackendFactory::restore`].
 #[derive(Debug, Clone, Copy)]
 pub struct Restore<'a> {
+    pub tenant: &'a TenantId,
     /// The checkpoint's directory, which must be in the cache.
     pub dir: &'a Path,
     pub info: &'a CheckpointInfo,

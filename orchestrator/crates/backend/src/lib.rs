@@ -27,6 +27,7 @@ mod sandbox;
 mod sandbox_image;
 mod settings;
 mod spec;
+mod tenant;
 
 pub use self::backend::{Backend, RunPlatform};
 pub use self::blocking::run_blocking;
@@ -39,3 +40,4 @@ pub use self::sandbox::{Sandbox, TeardownGuard};
 pub use self::sandbox_image::{PinnedImage, SandboxImage};
 pub use self::settings::{BackendSettings, OciRuntime};
 pub use self::spec::SandboxSpec;
+pub use self::tenant::TenantId;

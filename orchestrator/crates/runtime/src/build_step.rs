@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use flashpan_backend::agent::ChannelEvent;
-use flashpan_backend::{CommandRequest, OutputSink, Sandbox, SandboxSpec, Stdin};
+use flashpan_backend::{CommandRequest, OutputSink, Sandbox, SandboxSpec, Stdin, TenantId};
 use flashpan_host::scaled_timeout;
 use flashpan_image::Image;
 use flashpan_protocol::{ExitReason, Reply, Request};
@@ -22,6 +22,7 @@ use crate::tiers::Tiers;
 pub struct BuildSandboxes<'a> {
     /// This is the build's id in the audit log.
     pub id: &'a str,
+    pub tenant: TenantId,
     pub tier: Tier,
     pub limits: &'a Limits,
     pub network: &'a NetworkPolicy,

@@ -45,6 +45,8 @@ mod toolchains;
 mod trace;
 mod workspace;
 
+pub use flashpan_backend::TenantId;
+
 pub use self::admission::Load;
 pub use self::build_step::{BuildSandboxes, BuildStep, LayerTooLarge};
 pub use self::cells::{CellPurpose, CellRun, Cells};

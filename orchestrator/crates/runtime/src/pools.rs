@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use flashpan_backend::TenantId;
 use flashpan_host::{lock, scaled_timeout, with_cure};
 use flashpan_image::shipped::Recipe;
 use flashpan_image::{BASE, ImageLookup, ResolvedImage, stale};
@@ -110,22 +111,33 @@ impl Pools {
 
     /// Returns the key of the pool for what the name `image` stands for now. If that is a shipped image that has not
     /// been built, its build is started where the capacity allows that, but is not waited for.
-    pub fn key(&self, tier: Tier, image: &str) -> Result<BackendKey, RuntimeError> {
+    pub fn key(&self, tenant: TenantId, tier: Tier, image: &str) -> Result<BackendKey, RuntimeError> {
         let if_unbuilt = if self.capacity.builds_missing { IfUnbuilt::StartBuild } else { IfUnbuilt::Refuse };
-        self.look_up(tier, image, if_unbuilt)
+        self.look_up(tenant, tier, image, if_unbuilt)
     }
 
     /// Returns the key as [`Pools::key`] does, but never starts a build.
-    pub fn key_if_built(&self, tier: Tier, image: &str) -> Result<BackendKey, RuntimeError> {
-        self.look_up(tier, image, IfUnbuilt::Refuse)
+    pub fn key_if_built(
+        &self,
+        tenant: TenantId,
+        tier: Tier,
+        image: &str,
+    ) -> Result<BackendKey, RuntimeError> {
+        self.look_up(tenant, tier, image, IfUnbuilt::Refuse)
     }
 
-    fn look_up(&self, tier: Tier, image: &str, if_unbuilt: IfUnbuilt) -> Result<BackendKey, RuntimeError> {
+    fn look_up(
+        &self,
+        tenant: TenantId,
+        tier: Tier,
+        image: &str,
+        if_unbuilt: IfUnbuilt,
+    ) -> Result<BackendKey, RuntimeError> {
         if !self.tiers.backends.capabilities(tier).uses_images {
-            return Ok(BackendKey { tier, source: None });
+            return Ok(BackendKey { tenant, tier, source: None });
         }
         match self.tiers.images.find(image) {
-            Ok(ImageLookup::Built(source)) => Ok(BackendKey { tier, source: Some(source) }),
+            Ok(ImageLookup::Built(source)) => Ok(BackendKey { tenant, tier, source: Some(source) }),
             Ok(ImageLookup::Unbuilt(recipe)) => Err(self.unbuilt_error(recipe, if_unbuilt)),
             Err(error) => Err(match error.downcast() {
                 Ok(invalid) => RuntimeError::Invalid(invalid),

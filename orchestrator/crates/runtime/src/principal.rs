@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use flashpan_backend::TenantId;
 use flashpan_host::store::keys::{ApiKey, KeyLimits};
 use flashpan_types::{OwnerId, RunRules};
 
@@ -49,6 +50,14 @@ impl Principal {
     /// Returns the id that receipts and stored things carry.
     pub fn id(&self) -> &OwnerId {
         &self.id
+    }
+
+    /// Returns the tenant that this caller's sandboxes belong to.
+    pub fn tenant(&self) -> TenantId {
+        match self.kind {
+            PrincipalKind::Operator => TenantId::Operator,
+            PrincipalKind::Key(_) => TenantId::Key(self.id.clone()),
+        }
     }
 
     /// Says whether this is the operator, and not a created key.

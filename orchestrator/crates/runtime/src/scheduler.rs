@@ -128,7 +128,7 @@ impl Scheduler {
         tier: Tier,
         name: &str,
     ) -> Result<BackendKey, RuntimeError> {
-        let pool_key = self.pools.key(tier, name)?;
+        let pool_key = self.pools.key(caller.tenant(), tier, name)?;
         let Some(source) = &pool_key.source else { return Ok(pool_key) };
         let images = &self.pools.tiers.images;
         let owner =

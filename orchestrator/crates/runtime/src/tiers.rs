@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail};
-use flashpan_backend::{Backend, BackendFactory, BackendSettings, Sandbox};
+use flashpan_backend::{Backend, BackendFactory, BackendSettings, Sandbox, TenantId};
 use flashpan_host::with_cure;
 use flashpan_host::{HostError, cpus};
 use flashpan_image::{BASE, ImageCatalog, ResolvedImage};
@@ -20,9 +20,10 @@ pub struct Tiers {
     pub(crate) backends: Arc<BackendFactory>,
 }
 
-/// A `BackendKey` names a backend by its tier and its image. Each has its own pool.
+/// A `BackendKey` names a backend by its tenant, its tier and its image. Each has its own pool.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) struct BackendKey {
+    pub tenant: TenantId,
     pub tier: Tier,
     /// It is `None` on the tiers that use no images.
     pub source: Option<ResolvedImage>,
@@ -140,12 +141,12 @@ impl Tiers {
         }
     }
 
-    /// Opens the backend of `tier` and the named image, and starts a sandbox. A shipped image is built if it is missing.
+    /// Opens the operator's backend of `tier` and the named image, and starts a sandbox. A shipped image is built if it is missing.
     pub(crate) async fn prove(&self, tier: Tier, image: &str) -> Result<ProvenBackend> {
         self.backends.check_host(tier)?;
         let uses_images = self.backends.capabilities(tier).uses_images;
         let source = if uses_images { Some(self.images.resolve_or_build(image).await?) } else { None };
-        self.open(BackendKey { tier, source }).await
+        self.open(BackendKey { tenant: TenantId::Operator, tier, source }).await
     }
 
     /// Opens a backend, and starts its first sandbox.

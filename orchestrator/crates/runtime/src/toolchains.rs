@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 
 use anyhow::{Result, bail};
 use flashpan_backend::agent::AgentError;
-use flashpan_backend::{CommandRequest, SandboxSpec, Stdin};
+use flashpan_backend::{CommandRequest, SandboxSpec, Stdin, TenantId};
 use flashpan_host::{last_lines, lock, scaled_timeout};
 use flashpan_types::language::Language;
 use flashpan_types::policy::Limits;
@@ -95,7 +95,8 @@ impl Toolchains {
 
     /// Returns the image's answers, and starts asking for them if they are missing, failed or out of date.
     fn probe(&self, image: &str) -> Result<SharedTask<VersionsByLanguage>, RuntimeError> {
-        let pool_key = self.scheduler.pools.key_if_built(self.scheduler.default_tier(), image)?;
+        let pool_key =
+            self.scheduler.pools.key_if_built(TenantId::Operator, self.scheduler.default_tier(), image)?;
         let mut probes = lock(&self.probes_by_image);
         if let Some(known) = probes.get(image)
             && known.pool_key == pool_key

@@ -50,6 +50,7 @@ pub(super) async fn execute_plan(
         tiers: &environment.tiers,
         sandboxes: &BuildSandboxes {
             id: &build.audit_id,
+            tenant: environment.principals.resolve(&build.owner)?.tenant(),
             tier: environment.tier,
             limits: &build.constraints.limits,
             network: &build.constraints.network,

@@ -161,6 +161,7 @@ impl InstanceLauncher {
         let permit = self.admit(&owner, spec.limits.memory_mib.unwrap_or(image.default_memory_mib())).await?;
 
         let restore = Restore {
+            tenant: &owner.tenant(),
             dir: checkpoint.dir.path(),
             info: &checkpoint.manifest.info,
             image: &image,

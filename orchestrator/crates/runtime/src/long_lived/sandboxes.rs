@@ -51,7 +51,12 @@ impl LongLivedSandboxes {
     ) -> Arc<LongLivedSandboxes> {
         let context = Arc::new(DriverContext {
             settings: settings.clone(),
-            storage: CheckpointStorage::open(home, settings.max_stored, Arc::clone(&runner.scheduler)),
+            storage: CheckpointStorage::open(
+                home,
+                settings.max_stored,
+                Arc::clone(&runner.scheduler),
+                Arc::clone(&principals),
+            ),
             registry: SandboxRegistry::default(),
             log: runner.log.clone(),
             launcher: InstanceLauncher::new(runner, Arc::clone(&principals), settings.clone()),

@@ -12,6 +12,7 @@ use super::record::SandboxRecord;
 use super::store::{SandboxStore, StoreLock, StoredSandbox};
 use crate::error::RuntimeError;
 use crate::principal::Principal;
+use crate::principals::Principals;
 use crate::scheduler::Scheduler;
 
 /// `CheckpointStorage` holds the home's paused sandboxes and snapshots.
@@ -20,17 +21,24 @@ pub struct CheckpointStorage {
     pub paused: SandboxStore,
     pub snapshots: SandboxStore,
     scheduler: Arc<Scheduler>,
+    principals: Arc<Principals>,
     /// The most entries in each of the two stores.
     max_stored: u32,
 }
 
 impl CheckpointStorage {
     /// Opens the two stores in `home`.
-    pub fn open(home: &Path, max_stored: u32, scheduler: Arc<Scheduler>) -> CheckpointStorage {
+    pub fn open(
+        home: &Path,
+        max_stored: u32,
+        scheduler: Arc<Scheduler>,
+        principals: Arc<Principals>,
+    ) -> CheckpointStorage {
         CheckpointStorage {
             paused: SandboxStore::open(home.join("sandboxes"), max_stored),
             snapshots: SandboxStore::open(home.join("snapshots"), max_stored),
             scheduler,
+            principals,
             max_stored,
         }
     }
@@ -101,7 +109,10 @@ impl CheckpointStorage {
         if !stored.image.is_interchangeable() || !pools.is_current(source) {
             return Ok(None);
         }
-        let Ok(pool) = pools.get(&pools.key_if_built(tier, &source.name)?).await else { return Ok(None) };
+        let Ok(owner) = self.principals.resolve(&stored.record.owner) else { return Ok(None) };
+        let Ok(pool) = pools.get(&pools.key_if_built(owner.tenant(), tier, &source.name)?).await else {
+            return Ok(None);
+        };
         if pool.backend().image().is_none_or(|image| image.digest != source.digest) {
             return Ok(None);
         }
