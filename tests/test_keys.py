@@ -234,7 +234,7 @@ def test_revoking_stops_what_a_key_runs_and_purging_deletes_what_it_stored(targe
         server.cli("key", "revoke", client.name)
         assert running.call("List").status == 502
         wait_until(lambda: (server.metric("jobs_running"), server.metric("sandboxes", "running")) == (0, 1))
-        assert stored() == [1, 1, 1, True]
+        wait_until(lambda: stored() == [1, 2, 1, True])
         server.cli("key", "revoke", client.name, "--purge")
         wait_until(lambda: stored() == [0, 0, 0, False])
         assert bystander.call("List").status == 200

@@ -102,16 +102,67 @@ def test_runs_wait_for_memory_and_none_is_killed(target, account, host_mib, is_s
 
 @limits_memory
 @pytest.mark.cgroup
-def test_a_sandbox_whose_files_would_fill_the_memory_is_given_up_alone(target, account):
-    fill = "for n in $(seq 100); do head -c 4M /dev/zero >$n; sleep 0.01; done"
+def test_a_sandbox_whose_files_would_fill_the_memory_gives_it_up_alone(target, account, images):
+    fill = "for n in $(seq 100); do head -c 4000000 /dev/zero >$n; sleep 0.05; done"
+    images.add("small")
     account.memory_mib = 300
-    with (
-        Server(target, "--pool", "0", account=account) as server,
-        Box(server, limits={"memory_mib": 32}) as modest,
-    ):
+    small = {"templateID": "small", "limits": {"memory_mib": 32}}
+    with Server(target, "--pool", "0", account=account) as server, Box(server, **small) as modest:
         status, code, message = server.refusal(fill, language="bash", timeout=60 * SCALE)
         assert (status, code) == (500, "sandbox_failed") and "short of memory" in message
-        with Box(server, limits={"memory_mib": 32}) as greedy:
-            assert greedy.run(fill).error
+        with Box(server, **small) as greedy:
+            assert "short of memory, so the sandbox was stored" in greedy.run(fill).error["message"]
+            assert (greedy.info()["state"], greedy.info()["memoryKept"]) == ("running", False)
         assert (modest.sh("echo 1"), server.output("print(1)"), memory_kills(account)) == ("1\n", "1\n", 0)
-        assert server.metric("sandboxes_lost_total", "host_memory") == 2
+        assert modest.info()["memoryKept"] and server.metric("sandboxes_lost_total", "host_memory") == 1
+
+
+# It fills the buffers of socket pairs, which are the kernel's memory and in no process's.
+FILL_SOCKETS = """
+import contextlib, socket, time
+pairs = []
+for _ in range(480):
+    pairs.append(socket.socketpair())
+    for end in pairs[-1]:
+        end.setblocking(False)
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                end.send(bytes(65536))
+    time.sleep(0.005)
+"""
+
+
+@limits_memory
+@pytest.mark.cgroup
+def test_the_key_that_holds_kernel_memory_pays_and_keeps_its_files(target, account, images):
+    images.add("small")
+    account.memory_mib = 300
+    limits = {"memory_mib": 64}
+    with Server(target, "--pool", "0", account=account) as server:
+        with (
+            Box(server.tenant(), templateID="small", limits=limits) as modest,
+            Box(server.tenant(), limits=limits) as greedy,
+        ):
+            modest.sh("head -c 60000000 /dev/zero >held")
+            greedy.transfer("fill.py", FILL_SOCKETS.encode())
+            assert "short of memory" in greedy.run("python3 fill.py; sleep 20").error["message"]
+            assert greedy.transfer("fill.py") == (200, FILL_SOCKETS.encode())
+            assert modest.info()["memoryKept"] and not greedy.info()["memoryKept"]
+            assert server.metric("sandboxes_lost_total") == memory_kills(account) == 0
+
+
+@limits_memory
+@pytest.mark.native
+def test_a_paused_container_gives_its_memory_to_a_new_one(target, account, images):
+    images.add("small")
+    account.memory_mib = 400
+    with Server(target, "--pool", "0", account=account) as server:
+        with Box(server, templateID="small", memoryMB=256) as paused:
+            # The buffer stays full, since nothing reads what it writes.
+            paused.background("touch ready; dd if=/dev/zero bs=200000000 count=1 | sleep 600")
+            wait_until(lambda: server.metric("memory_available_bytes") < 200 << 20)
+            assert server.request({"templateID": "small"}, path="/sandboxes").status == 429
+            paused.pause()
+            with Box(server, templateID="small"):
+                assert not paused.info()["memoryKept"]
+            assert (paused.resume(), paused.transfer("ready")[0]) == (False, 200)

@@ -54,7 +54,7 @@ def test_any_calls_act_as_if_in_some_order_and_no_file_is_lost(target, account, 
     images.add("small", tar(member("marker")))
     with Server(target, "--pool", "0", account=account) as server:
         for seed in range(8):
-            chance, state, written = random.Random(seed), "running", b"first"
+            chance, state, written, was_paused = random.Random(seed), "running", b"first", False
             with Box(server, templateID="small") as box:
                 box.transfer("/workspace/file", written)
                 for step in range(10):
@@ -68,7 +68,8 @@ def test_any_calls_act_as_if_in_some_order_and_no_file_is_lost(target, account, 
                         after,
                     )
                     state = after
-                    assert (account.home / "sandboxes" / box.id).exists() == (state == "paused")
+                    was_paused |= ("pause", 204) in calls
+                    assert (account.home / "sandboxes" / box.id).exists() == (was_paused and state != "gone")
                     status, content = box.transfer("/workspace/file")
                     assert (status, content) == (200, written) if state == "running" else status == 502
                     if state == "running":

@@ -122,6 +122,14 @@ class Server:
         _expected_to_run.pop(self.process, None)
         self.process.send_signal(number)
 
+    def stop(self):
+        """Stops the server on purpose, and returns its exit code, which may be any."""
+        self.send_signal(signal.SIGTERM)
+        code = self.process.wait(60 * SCALE)
+        footprint, self._footprint_at_stop = self._footprint_at_stop, None
+        assert footprint.remains() == []
+        return code
+
     def kill(self):
         """Kills the server on purpose. The next server on the same cache clears up what it leaves."""
         self.send_signal(signal.SIGKILL)

@@ -5,12 +5,14 @@ mod startup;
 
 use std::io;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use flashpan_host::progress::notice;
 use flashpan_host::spawn_detached;
 use flashpan_host::store::home::Home;
+use flashpan_runtime::long_lived::StopMode;
 use tokio::sync::oneshot;
 
 use self::startup::{Audience, StartedServer};
@@ -70,6 +72,9 @@ pub async fn main(args: ServeArgs, interrupts: &mut Interrupts) -> Result<u8> {
         }),
     ));
     tokio::spawn(return_free_memory());
+    if audience == Audience::KeyHolders {
+        sandboxes.wake_suspended();
+    }
 
     tokio::select! {
         () = wait_for_stop_signal(interrupts, audience) => {}
@@ -89,10 +94,29 @@ pub async fn main(args: ServeArgs, interrupts: &mut Interrupts) -> Result<u8> {
         }
     };
     let drain = tokio::time::timeout(drain_timeout, serving);
-    tokio::select! {
-        _ = async { tokio::join!(leave_cluster, sandboxes.stop(), drain) } => {}
-        _ = interrupts.next() => {}
-    }
+    let mode = if audience == Audience::Parent { StopMode::End } else { StopMode::Suspend };
+    // A task of its own goes on storing through a second signal, which only ends the wait for requests.
+    let storing = tokio::spawn({
+        let sandboxes = Arc::clone(&sandboxes);
+        async move { sandboxes.stop(mode).await }
+    });
+    let is_hurried = tokio::select! {
+        _ = async { tokio::join!(leave_cluster, drain) } => false,
+        _ = interrupts.next() => true,
+    };
+    let abandoned = async {
+        if !is_hurried {
+            interrupts.next().await;
+        }
+        notice("sandboxes are still being stored; another signal gives up their work");
+        interrupts.next().await;
+    };
+    let unstored = tokio::select! {
+        biased;
+        unstored = storing => unstored?,
+        () = abandoned => sandboxes.unstored(),
+    };
+    ensure!(unstored.is_empty(), "these sandboxes could not be stored whole: {}", unstored.join(", "));
     Ok(0)
 }
 

@@ -26,6 +26,10 @@ const MAX_UNREAD: usize = WINDOW_BYTES + 2 * window_cost(CHUNK_BYTES);
 /// reaches it.
 const MAX_UNSENT: usize = 256 << 20;
 
+/// A long-lived sandbox has any number of callers, who may hang up and leave their bytes behind. Data waits while this
+/// much is unsent, and requests are refused while twice as much is. So an agent that has hung costs little memory.
+const MAX_BACKLOG: usize = 2 << 20;
+
 /// An `AgentClient` owns the connection to a sandbox's agent. Dropping it hangs up.
 #[derive(Debug)]
 pub struct AgentClient {
@@ -84,6 +88,8 @@ struct Connection {
     state: Mutex<ConnectionState>,
     wake_writer: Notify,
     ended: Notify,
+    /// It is notified when the writer takes what was unsent, and when the connection ends.
+    drained: Notify,
 }
 
 #[derive(Debug, Default)]
@@ -95,8 +101,8 @@ struct ConnectionState {
     broken: Option<FlatError>,
     /// How much of `unsent` may still go out on this socket, once the agent has been asked to park.
     bytes_until_park: Option<usize>,
-    /// Whether a channel's close is sent at once.
-    closes_promptly: bool,
+    /// Whether a channel's close is sent at once, and the backlog is bounded.
+    is_long_lived: bool,
     /// How much may still arrive for closed channels. Without a bound, an agent could keep a core busy for good.
     stray_budget: usize,
 }
@@ -140,9 +146,9 @@ impl AgentClient {
         task.abort_handle()
     }
 
-    /// Sends each channel's close at once from now on. A command in a long-lived sandbox may be waiting for it.
-    pub fn close_promptly(&self) {
-        self.connection.state().closes_promptly = true;
+    /// Sends each channel's close at once from now on, since a command may be waiting for it, and bounds the backlog.
+    pub fn make_long_lived(&self) {
+        self.connection.state().is_long_lived = true;
     }
 
     /// Gives up the socket with nothing in flight, so that every channel can go on after [`AgentClient::rejoin`].
@@ -218,6 +224,25 @@ impl AgentHandle {
         self.connection.is_connected()
     }
 
+    /// Does as [`AgentHandle::open`], unless the agent is far behind with its reading. The channel then fails at once.
+    pub fn open_unless_backlogged(&self, request: Request) -> Channel {
+        if self.connection.state().unsent.len() < 2 * MAX_BACKLOG || !self.is_connected() {
+            return self.open(request);
+        }
+        let message = "the sandbox is not keeping up with its requests; retry shortly".into();
+        let (sender, events) = mpsc::unbounded_channel();
+        let event = ChannelEvent::Reply(Reply::Failed { message, kind: FailureKind::Busy });
+        let _ = sender.send(Received { event, cost: 0 });
+        // No channel that the agent knows has the id 0, and without credit nothing is ever sent on this one.
+        let credit = Arc::new(Semaphore::new(0));
+        credit.close();
+        Channel {
+            input: ChannelInput { id: 0, connection: Arc::clone(&self.connection), credit },
+            events,
+            consumed: 0,
+        }
+    }
+
     /// Sends `request` on a new channel. Requests reach the agent in the order that they are opened in.
     pub fn open(&self, request: Request) -> Channel {
         let (sender, events) = mpsc::unbounded_channel();
@@ -278,6 +303,22 @@ impl Connection {
             channel.credit.close();
         }
         self.ended.notify_waiters();
+        self.drained.notify_waiters();
+    }
+
+    /// Waits until more data may be queued.
+    async fn wait_for_room(&self) {
+        let is_full = || {
+            let state = self.state();
+            state.is_long_lived && state.broken.is_none() && state.unsent.len() >= MAX_BACKLOG
+        };
+        loop {
+            let drained = self.drained.notified();
+            if !is_full() {
+                return;
+            }
+            drained.await;
+        }
     }
 
     fn broken(&self) -> anyhow::Error {
@@ -290,6 +331,7 @@ impl Connection {
     async fn write(&self, mut writer: impl AsyncWrite + Unpin) -> Result<Infallible> {
         loop {
             let batch = self.state().take_batch();
+            self.drained.notify_waiters();
             writer.write_all(&batch).await?;
             self.wake_writer.notified().await;
         }
@@ -406,7 +448,7 @@ impl Drop for Channel {
             state.stray_budget = state.stray_budget.saturating_add(2 * MAX_UNREAD);
             // The close goes out with the next frame: waking the guest for it alone would be a waste.
             Frame::<Request>::Close.encode(*id, &mut state.unsent);
-            if state.closes_promptly {
+            if state.is_long_lived {
                 connection.wake_writer.notify_one();
             }
         }
@@ -418,7 +460,9 @@ impl ChannelInput {
     pub async fn send(&self, bytes: &[u8]) -> Result<()> {
         for chunk in bytes.chunks(CHUNK_BYTES) {
             let permits = self.credit.acquire_many(u32::try_from(window_cost(chunk.len()))?).await;
-            permits.map_err(|_| self.connection.broken())?.forget();
+            let permits = permits.map_err(|_| self.connection.broken())?;
+            self.connection.wait_for_room().await;
+            permits.forget();
             self.connection.send(self.id, &Frame::Data(Stream::Main, chunk.to_vec()));
         }
         Ok(())
@@ -426,7 +470,9 @@ impl ChannelInput {
 
     /// Tells the agent that there is no more data.
     pub fn end(self) {
-        self.connection.send(self.id, &Frame::End);
+        if !self.credit.is_closed() {
+            self.connection.send(self.id, &Frame::End);
+        }
     }
 }
 
@@ -478,6 +524,23 @@ mod tests {
     #[tokio::test]
     async fn an_oversized_frame_ends_the_connection() {
         assert!(last_error(&[data(CHUNK_BYTES + 1)]).await.contains("exceeds the limit"));
+    }
+
+    #[tokio::test]
+    async fn callers_cannot_grow_the_backlog_of_a_long_lived_agent_that_does_not_read() {
+        let (connection, _theirs) = UnixStream::pair().unwrap();
+        let agent = AgentClient::new(connection);
+        agent.make_long_lived();
+        let open = || agent.handle().open_unless_backlogged(Request::Hello);
+        for _ in 0..100 {
+            let channel = open();
+            let content = vec![0; WINDOW_BYTES / 2];
+            let _ = tokio::time::timeout(std::time::Duration::ZERO, channel.input().send(&content)).await;
+        }
+        (0..200_000).for_each(|_| drop(open()));
+        assert!(agent.connection.state().unsent.len() < 2 * MAX_BACKLOG + 1024);
+        let error = open().next().await.unwrap_err();
+        assert!(matches!(error.downcast_ref(), Some(AgentError { blame: FailureKind::Busy, .. })));
     }
 
     #[tokio::test]

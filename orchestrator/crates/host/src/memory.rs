@@ -38,11 +38,18 @@ struct CgroupFiles {
     usage: &'static str,
     /// In `memory.stat`, this starts the name of a sum over the cgroup and all below it.
     total_prefix: &'static str,
+    /// This file has the sockets' buffers, if `usage` leaves them out.
+    sockets_apart: Option<&'static str>,
 }
 
-const V1_FILES: CgroupFiles =
-    CgroupFiles { limit: "memory.limit_in_bytes", usage: "memory.usage_in_bytes", total_prefix: "total_" };
-const V2_FILES: CgroupFiles = CgroupFiles { limit: "memory.max", usage: "memory.current", total_prefix: "" };
+const V1_FILES: CgroupFiles = CgroupFiles {
+    limit: "memory.limit_in_bytes",
+    usage: "memory.usage_in_bytes",
+    total_prefix: "total_",
+    sockets_apart: Some("memory.kmem.tcp.usage_in_bytes"),
+};
+const V2_FILES: CgroupFiles =
+    CgroupFiles { limit: "memory.max", usage: "memory.current", total_prefix: "", sockets_apart: None };
 
 /// Returns the number after `name` in the text of `/proc/meminfo` or `memory.stat`.
 fn field(text: &str, name: &str) -> Option<u64> {
@@ -53,6 +60,46 @@ fn field(text: &str, name: &str) -> Option<u64> {
         }
         words.next()?.parse().ok()
     })
+}
+
+/// `HeldMemory` is what a cgroup holds that the kernel cannot take back.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct HeldMemory {
+    /// This includes the kernel's own memory for the group: pipes, sockets, page tables, inodes and so on.
+    pub total_bytes: u64,
+    /// This is the part that is in tmpfs files and shared mappings.
+    pub shared_bytes: u64,
+}
+
+/// Returns what `group` and the groups below it hold, which is all that they are charged for but the cache of files.
+pub fn held_by(group: &ControlGroup) -> Option<HeldMemory> {
+    match group {
+        ControlGroup::V1 { memory, .. } => V1_FILES.read_held(memory),
+        ControlGroup::V2 { dir, .. } => V2_FILES.read_held(dir),
+    }
+}
+
+/// Has the kernel count the buffers of the TCP and UDP sockets that `group` opens from now on. Cgroup v2 always does, and
+/// v1 only once a limit on them has been written.
+pub fn count_sockets(group: &ControlGroup) {
+    if let ControlGroup::V1 { memory, .. } = group {
+        // A kernel that lacks the file cannot count them.
+        let _ = fs::write(memory.join("memory.kmem.tcp.limit_in_bytes"), "-1");
+    }
+}
+
+impl CgroupFiles {
+    fn read_held(&self, dir: &Path) -> Option<HeldMemory> {
+        let stat = fs::read_to_string(dir.join("memory.stat")).ok()?;
+        let sum = |name| field(&stat, &format!("{}{name}", self.total_prefix));
+        let used = read_number(dir, self.usage)?.saturating_sub(sum("active_file")? + sum("inactive_file")?);
+        let sockets = self.sockets_apart.and_then(|name| read_number(dir, name)).unwrap_or(0);
+        Some(HeldMemory { total_bytes: used + sockets, shared_bytes: sum("shmem").unwrap_or(0) })
+    }
+}
+
+fn read_number(dir: &Path, name: &str) -> Option<u64> {
+    fs::read_to_string(dir.join(name)).ok()?.trim().parse().ok()
 }
 
 impl MemoryMeter {
@@ -82,8 +129,8 @@ impl MemoryMeter {
 
     /// Returns the memory of one cgroup, or `None` if it has no limit below the host's total.
     fn read_cgroup(&self, dir: &Path, host_mib: u64) -> Option<MemoryReading> {
-        let CgroupFiles { limit, usage, total_prefix: prefix } = self.files;
-        let number = |name| fs::read_to_string(dir.join(name)).ok()?.trim().parse::<u64>().ok();
+        let CgroupFiles { limit, usage, total_prefix: prefix, .. } = self.files;
+        let number = |name| read_number(dir, name);
         let limit = number(limit).filter(|bytes| bytes >> 20 < host_mib)?;
         let stat = fs::read_to_string(dir.join("memory.stat")).ok()?;
         let cache =
@@ -96,6 +143,19 @@ impl MemoryMeter {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_group_holds_its_kernel_memory_and_sockets_but_not_its_cache_of_files() {
+        let dir = tempfile::tempdir().unwrap();
+        let write = |name: &str, text: &str| fs::write(dir.path().join(name), text).unwrap();
+        write("memory.current", "1000");
+        write("memory.stat", "anon 10\nshmem 5\nactive_file 20\ninactive_file 80\n");
+        assert_eq!(V2_FILES.read_held(dir.path()), Some(HeldMemory { total_bytes: 900, shared_bytes: 5 }));
+        write("memory.usage_in_bytes", "700");
+        write("memory.kmem.tcp.usage_in_bytes", "300");
+        write("memory.stat", "shmem 0\ntotal_shmem 5\ntotal_active_file 20\ntotal_inactive_file 80\n");
+        assert_eq!(V1_FILES.read_held(dir.path()), Some(HeldMemory { total_bytes: 900, shared_bytes: 5 }));
+    }
 
     #[test]
     fn a_groups_limit_counts_and_its_cache_of_files_does_not() {

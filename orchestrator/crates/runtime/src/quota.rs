@@ -47,6 +47,11 @@ impl Quota {
         lock(&self.0.usage).total
     }
 
+    /// Returns the amount that `owner` holds.
+    pub fn held_by(&self, owner: &OwnerId) -> usize {
+        lock(&self.0.usage).by_owner.get(owner).copied().unwrap_or(0)
+    }
+
     /// Opens an empty permit that can grow until the caller holds `owner_limit`.
     pub fn open(&self, caller: &Principal, owner_limit: usize) -> Permit {
         Permit { quota: self.clone(), owner: caller.id().clone(), owner_limit, amount: 0 }

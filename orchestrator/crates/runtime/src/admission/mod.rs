@@ -65,6 +65,11 @@ impl Admission {
         lock(&self.0).has_memory_for(memory_mib)
     }
 
+    /// Returns how much memory must be free for the next waiter, if nothing else holds that waiter up.
+    pub fn memory_wanted_mib(&self) -> Option<u64> {
+        lock(&self.0).memory_wanted_mib()
+    }
+
     /// Sets how much memory the host could give now, and admits those whom that allows.
     pub fn set_free(&self, memory_mib: u64) {
         lock(&self.0).free_mib = memory_mib;

@@ -293,6 +293,14 @@ impl<W> FairQueue<W> {
         Some((ticket, request))
     }
 
+    /// Returns how much memory must be free for one more waiter to run, if only memory holds some waiter up.
+    pub fn memory_wanted_mib(&self) -> Option<u64> {
+        let ready = self.ready_waiters();
+        let (_, _, request) = ready
+            .min_by_key(|(owner_queue, ticket, _)| (owner_queue.running, owner_queue.last_served, *ticket))?;
+        Some(self.load.reserved_mib + request.memory_mib)
+    }
+
     /// Removes and returns the next waiter, if any may run. Its request must be given back to [`FairQueue::release`].
     pub fn grant(&mut self) -> Option<(SlotRequest, W)> {
         if self.load.waiting == 0 {

@@ -10,6 +10,9 @@ use flashpan_host::store::copy::link_or_copy;
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
+/// A checkpoint of a sandbox with shares has this file, which says what the shares held when they were copied in.
+pub const SHARES_FILE: &str = "shares.json";
+
 /// A `Checkpoint` is a sandbox's saved state, in a temporary directory in the cache. Storing it makes it durable.
 #[derive(Debug)]
 pub struct Checkpoint {
@@ -29,6 +32,14 @@ pub struct CheckpointManifest {
     files: Vec<String>,
 }
 
+impl Checkpoint {
+    /// Returns the size of the checkpoint's files together.
+    pub fn size_mib(&self) -> u32 {
+        let sizes = self.manifest.files.iter().filter_map(|name| self.dir.path().join(name).metadata().ok());
+        u32::try_from(sizes.map(|metadata| metadata.len()).sum::<u64>() >> 20).unwrap_or(u32::MAX)
+    }
+}
+
 impl CheckpointManifest {
     /// Returns the manifest of the checkpoint that a backend has just written to `dir`.
     pub fn new(
@@ -39,6 +50,11 @@ impl CheckpointManifest {
         let files =
             fs::read_dir(dir)?.flatten().filter_map(|file| file.file_name().into_string().ok()).collect();
         Ok(CheckpointManifest { info, resolved_names, files })
+    }
+
+    /// Returns whether the sandbox has writable shares, whose changes are yet to be written back.
+    pub fn has_writable_shares(&self) -> bool {
+        self.files.iter().any(|name| name == SHARES_FILE)
     }
 
     /// Links or copies the checkpoint's files from one directory to another. It may block for a long time.

@@ -1,6 +1,6 @@
 //! Requests to the agent of a running long-lived sandbox.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, bail, ensure};
 use flashpan_backend::agent::{AgentHandle, Channel, ChannelEvent};
@@ -19,6 +19,7 @@ pub struct SandboxConnection {
     /// The egress proxy's record of the instance's traffic, if the instance is connected to the proxy.
     pub(super) egress_filter: Option<Arc<EgressFilter>>,
     pub(super) spec: Arc<InstanceSpec>,
+    pub(super) eviction_cause: Arc<OnceLock<&'static str>>,
 }
 
 /// Returns the agent's next message on `channel`, or `None` once the agent has answered `Done` or `Started`. It waits
@@ -40,14 +41,19 @@ impl SandboxConnection {
         self.agent.is_connected()
     }
 
+    /// Returns why the server has stored the sandbox and ended this instance, if it has. A new call wakes the sandbox.
+    pub fn eviction_cause(&self) -> Option<&'static str> {
+        self.eviction_cause.get().copied()
+    }
+
     /// Gives the instance up. Its open channels fail with `why`.
     pub(super) fn disconnect(&self, why: &str) {
         self.agent.disconnect(why);
     }
 
-    /// Sends a request on a new channel.
+    /// Sends a request on a new channel. The channel fails at once while the agent is far behind with its reading.
     pub fn open(&self, request: LongLivedRequest) -> Channel {
-        self.agent.open(Request::LongLived(request))
+        self.agent.open_unless_backlogged(Request::LongLived(request))
     }
 
     /// Sends a request, and returns its channel once the agent has answered `Done` or `Started`.

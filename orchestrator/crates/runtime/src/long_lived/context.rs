@@ -16,7 +16,7 @@ pub struct DriverContext {
     pub settings: LongLivedSettings,
     pub launcher: InstanceLauncher,
     pub storage: CheckpointStorage,
-    pub registry: SandboxRegistry,
+    pub registry: Arc<SandboxRegistry>,
     pub principals: Arc<Principals>,
     pub log: AuditLog,
 }

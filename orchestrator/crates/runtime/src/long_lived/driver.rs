@@ -3,6 +3,7 @@
 //! It waits for a request, a timer or the loss of the agent, asks [`transition`] what that means, publishes the new
 //! state, and performs the action. It finishes one event, with all that follows from it, before it takes the next.
 
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -17,20 +18,21 @@ use tokio::task::JoinSet;
 
 use super::clock::{millis, now_millis};
 use super::context::DriverContext;
-use super::handle::{DriverReply, DriverRequest, LongLivedSandbox, Published};
+use super::handle::{DriverReply, DriverRequest, LongLivedSandbox, Published, RequestQueue};
 use super::launcher::Origin;
 use super::record::SandboxRecord;
 use super::resources::SandboxResources;
 use super::state::{
-    Action, Amendment, CheckpointRequest, EndReason, Event, LifecycleState, PauseCause, ReportedState,
-    Transition, transition,
+    Action, Amendment, CheckpointRequest, EndReason, Event, LifecycleState, PauseCause, Transition,
+    WrongState, transition,
 };
+use super::store::StoredSandbox;
 use super::template;
 use super::usage::{SAMPLE_INTERVAL, UsageHistory};
 use crate::error::RuntimeError;
 
-/// How long after a failure to delete an expired sandbox that is tried again.
-const DELETE_RETRY: Duration = Duration::from_secs(60);
+/// How long after a failure to act on a stored sandbox's timer that is tried again.
+const TIMER_RETRY: Duration = Duration::from_secs(60);
 
 /// Starts a new sandbox and its state driver. The sandbox times out `timeout` after it is ready.
 pub async fn start_new(
@@ -49,12 +51,15 @@ pub async fn start_new(
         driver.resources.set_timeout(timeout);
         driver.publish();
     }
+    driver.watch_memory();
     Ok(driver.spawn())
 }
 
-/// Starts a state driver for a paused sandbox that was found in the home.
-pub fn start_stored(context: &Arc<DriverContext>, record: SandboxRecord) -> Arc<LongLivedSandbox> {
-    StateDriver::new(context, SandboxResources::stored(context, record), LifecycleState::Stored).spawn()
+/// Starts a state driver for a sandbox that was found in the home.
+pub fn start_stored(context: &Arc<DriverContext>, stored: &StoredSandbox) -> Arc<LongLivedSandbox> {
+    let resources = SandboxResources::stored(context, stored);
+    let state = resources.settled_state();
+    StateDriver::new(context, resources, state).spawn()
 }
 
 struct StateDriver {
@@ -63,12 +68,12 @@ struct StateDriver {
     resources: SandboxResources,
     sandbox: Arc<LongLivedSandbox>,
     requests: mpsc::UnboundedReceiver<DriverRequest>,
-    timeout_requests: mpsc::UnboundedReceiver<DriverRequest>,
+    urgent_requests: mpsc::UnboundedReceiver<DriverRequest>,
     publisher: watch::Sender<Published>,
     /// The task that samples the sandbox's usage while it runs. Dropping the set stops the task.
     sampler: Option<JoinSet<()>>,
-    /// The end of the retention is not acted on before this time.
-    retry_delete_at: u64,
+    /// The timers of a sandbox that is not running are not acted on before this time.
+    retry_timer_at: u64,
 }
 
 /// An `ActionResult` is the answer for whoever caused an action, and the event that the action ended in, if any.
@@ -85,13 +90,16 @@ struct Timer {
 
 impl StateDriver {
     fn new(context: &Arc<DriverContext>, resources: SandboxResources, state: LifecycleState) -> StateDriver {
-        let (request_sender, requests) = mpsc::unbounded_channel();
-        let (timeout_sender, timeout_requests) = mpsc::unbounded_channel();
+        let (request_sender, requests) = RequestQueue::new();
+        let (urgent_sender, urgent_requests) = RequestQueue::new();
         let (publisher, published) = watch::channel(view(state, &resources));
         let sandbox = Arc::new(LongLivedSandbox {
             id: resources.record().id.clone(),
             requests: request_sender,
-            timeout_requests: timeout_sender,
+            urgent_requests: urgent_sender,
+            wake_turn: Default::default(),
+            is_leaving: false.into(),
+            is_created_here: state == LifecycleState::Running,
             published,
             audit: resources.audit().clone(),
             principals: Arc::clone(&context.principals),
@@ -105,10 +113,10 @@ impl StateDriver {
             resources,
             sandbox,
             requests,
-            timeout_requests,
+            urgent_requests,
             publisher,
             sampler: None,
-            retry_delete_at: 0,
+            retry_timer_at: 0,
         }
     }
 
@@ -140,7 +148,7 @@ impl StateDriver {
         let agent = self.resources.instance().map(|instance| instance.sandbox.agent.handle());
         tokio::select! {
             biased;
-            request = self.timeout_requests.recv() => request,
+            request = self.urgent_requests.recv() => request,
             request = self.requests.recv() => request,
             () = tokio::time::sleep(sleep) => None,
             Some(()) = OptionFuture::from(agent.as_ref().map(AgentHandle::disconnected)) => None,
@@ -148,23 +156,35 @@ impl StateDriver {
     }
 
     fn next_timer(&self) -> Option<Timer> {
-        let record = self.resources.record();
-        if self.state == LifecycleState::Running {
-            let event = Event::TimedOut { auto_pause: record.lifecycle.auto_pause() };
-            return Some(Timer { at: record.end_at, event });
+        // A sandbox must not time out while it waits for its turn to be stored.
+        if self.context.launcher.stopping_since().is_some() {
+            return None;
         }
-        let retention = record
-            .expires_at()
-            .map(|at| Timer { at: at.max(self.retry_delete_at), event: Event::RetentionEnded });
-        let freeze = record.paused_at.filter(|_| self.state == LifecycleState::Frozen).map(|at| Timer {
-            at: at + self.context.settings.max_lifetime_millis(),
-            event: Event::FreezeEnded,
-        });
-        retention.into_iter().chain(freeze).min_by_key(|timer| timer.at)
+        let record = self.resources.record();
+        let timeout = |at| Timer { at, event: Event::TimedOut { auto_pause: record.pause_at_timeout() } };
+        match self.state {
+            LifecycleState::Running => Some(timeout(record.end_at)),
+            LifecycleState::Evicted => Some(timeout(record.end_at.max(self.retry_timer_at))),
+            _ => {
+                let retention = record
+                    .expires_at()
+                    .map(|at| Timer { at: at.max(self.retry_timer_at), event: Event::RetentionEnded });
+                let frozen_at = record.paused_at.filter(|_| self.state == LifecycleState::Frozen);
+                let freeze = frozen_at.map(|at| Timer {
+                    at: at + self.context.settings.max_lifetime_millis(),
+                    event: Event::Unload,
+                });
+                retention.into_iter().chain(freeze).min_by_key(|timer| timer.at)
+            }
+        }
+    }
+
+    fn is_agent_lost(&self) -> bool {
+        self.resources.instance().is_some_and(|instance| !instance.sandbox.agent.is_connected())
     }
 
     fn due_event(&self) -> Option<Event> {
-        if self.resources.instance().is_some_and(|instance| !instance.sandbox.agent.is_connected()) {
+        if self.is_agent_lost() {
             return Some(Event::AgentLost);
         }
         self.next_timer().filter(|timer| timer.at <= now_millis()).map(|timer| timer.event)
@@ -174,23 +194,29 @@ impl StateDriver {
     /// Later requests wait, so that no stream of requests can put a timer off for ever.
     async fn handle_due_event(&mut self) {
         for _ in 0..self.requests.len() {
-            self.serve_new_timeouts().await;
+            self.serve_urgent().await;
             if let Ok(request) = self.requests.try_recv() {
                 self.serve(request).await;
             }
         }
-        self.serve_new_timeouts().await;
+        self.serve_urgent().await;
         if self.state != LifecycleState::Gone
             && let Some(event) = self.due_event()
-            && let Err(error) = self.drive(event).await
         {
-            tracing::warn!("sandbox {}: {error}", self.sandbox.id);
+            self.drive_or_log(event).await;
         }
     }
 
-    async fn serve_new_timeouts(&mut self) {
-        for _ in 0..self.timeout_requests.len() {
-            if let Ok(request) = self.timeout_requests.try_recv() {
+    async fn drive_or_log(&mut self, event: Event) {
+        if let Err(error) = self.drive(event).await {
+            tracing::warn!("sandbox {}: {error}", self.sandbox.id);
+            self.retry_timer_at = now_millis() + millis(TIMER_RETRY);
+        }
+    }
+
+    async fn serve_urgent(&mut self) {
+        for _ in 0..self.urgent_requests.len() {
+            if let Ok(request) = self.urgent_requests.try_recv() {
                 self.serve(request).await;
             }
         }
@@ -208,25 +234,36 @@ impl StateDriver {
         if is_obsolete {
             return;
         }
+        // A request must not be answered for an instance that has died.
+        if self.is_agent_lost() {
+            self.drive_or_log(Event::AgentLost).await;
+        }
+        let frees_instance = matches!(request.event, Event::Unload | Event::Evict { .. });
         let reply = self.drive(request.event).await;
+        if frees_instance {
+            self.sandbox.is_leaving.store(false, Ordering::Relaxed);
+        }
         // The caller may have hung up.
         let _ = request.reply.send(reply);
     }
 
-    /// Handles `event` and all that follows from it, until the sandbox is at rest. Returns the first action's reply.
+    /// Handles `event` and all that follows from it, until the sandbox is at rest. Returns the first error, or else the
+    /// first action's reply.
     async fn drive(&mut self, event: Event) -> Result<DriverReply, RuntimeError> {
         let Some(action) = self.apply(event)? else { return Ok(DriverReply::SameState) };
-        let ActionResult { reply, mut event } = self.perform(action).await;
+        let ActionResult { mut reply, mut event } = self.perform(action).await;
         while let Some(result_event) = event.take()
             && let Some(action) = self.apply(result_event)?
         {
             let follow_up = self.perform(action).await;
-            if let Err(error) = follow_up.reply {
-                tracing::error!("sandbox {}: {error}", self.sandbox.id);
+            match follow_up.reply {
+                Err(error) if reply.is_ok() => reply = Err(error),
+                Err(error) => tracing::error!("sandbox {}: {error}", self.sandbox.id),
+                Ok(_) => {}
             }
             event = follow_up.event;
         }
-        self.resources.release_lock_unless_frozen();
+        self.resources.release_lock_if_idle();
         self.publish();
         reply
     }
@@ -251,22 +288,40 @@ impl StateDriver {
         let result = match action {
             Action::Pause { keep, cause } => return self.pause(keep, cause).await,
             Action::Resume { timeout, keep } => return self.resume(timeout, keep).await,
+            Action::Evict { reason, keep } => return self.evict(reason, keep).await,
             Action::Checkpoint(request) => return self.checkpoint(request).await,
-            Action::Delete => return self.delete(),
-            Action::DeleteIfExpired => return self.delete_if_expired(),
+            Action::Delete(reason) => return self.delete(reason).await,
+            Action::DeleteIfExpired => return self.delete_if_expired().await,
+            Action::GiveUp(reason) => return self.give_up(reason).await,
+            Action::PauseStored(keep) => {
+                let reply = self.resources.pause_stored(keep).map(reply_for_change);
+                return self.settled(reply);
+            }
+            Action::AmendStored(amendment) => {
+                let reply = self.resources.amend_stored(amendment).map(|()| DriverReply::SameState);
+                return self.settled(reply);
+            }
+            Action::SetStoredTimeout(timeout) => {
+                let reply = match self.resources.set_stored_timeout(timeout) {
+                    Ok(false) => Err(self.sandbox.refusal(WrongState::Paused)),
+                    result => result.map(|_| DriverReply::SameState),
+                };
+                return self.settled(reply);
+            }
             Action::AmendRunning(amendment) => self.resources.amend_running(amendment).await,
-            Action::AmendPaused(amendment) => self.resources.amend_paused(amendment),
             Action::Destroy(reason) => self.resources.destroy(reason).await,
             Action::SetTimeout(timeout) => {
                 self.resources.set_timeout(timeout);
+                self.resources.save_time_left();
                 Ok(())
             }
             Action::ExtendTimeout(timeout) => {
                 self.resources.extend_timeout(timeout);
+                self.resources.save_time_left();
                 Ok(())
             }
-            Action::Unload => {
-                self.resources.unload();
+            Action::Release => {
+                self.resources.release();
                 Ok(())
             }
         };
@@ -274,10 +329,7 @@ impl StateDriver {
     }
 
     async fn pause(&mut self, keep: Keep, cause: PauseCause) -> ActionResult {
-        let Err(error) = self.try_pause(keep).await else {
-            let event = Event::Paused { is_frozen: self.resources.instance().is_some() };
-            return ActionResult { reply: Ok(DriverReply::NewState), event: Some(event) };
-        };
+        let Err(error) = self.try_pause(keep).await else { return self.settled(Ok(DriverReply::NewState)) };
         let was_suspended = matches!(self.state, LifecycleState::Pausing(_));
         let event = if was_suspended && !self.continue_instance().await {
             Event::AgentLost
@@ -294,14 +346,53 @@ impl StateDriver {
     async fn try_pause(&mut self, keep: Keep) -> Result<(), RuntimeError> {
         let prepared = self.resources.prepare_pause()?;
         self.apply(Event::PauseBegan)?;
+        self.sandbox.usage.excuse();
         self.resources.pause(prepared, keep).await
     }
 
-    async fn resume(&mut self, timeout: Duration, keep: Keep) -> ActionResult {
-        match self.resources.resume(timeout, keep).await {
-            Ok(()) => ActionResult { reply: Ok(DriverReply::NewState), event: Some(Event::Resumed) },
-            Err(error) => self.still_paused(Err(error)),
+    async fn resume(&mut self, timeout: Option<Duration>, keep: Keep) -> ActionResult {
+        let reply = self.resources.resume(timeout, keep).await.map(reply_for_change);
+        if !self.resources.is_running() {
+            return self.settled(reply);
         }
+        self.watch_memory();
+        self.sandbox.usage.end_excuse();
+        ActionResult { reply, event: Some(Event::Resumed) }
+    }
+
+    /// Has the memory monitor ask this driver for the instance's memory, where it would otherwise destroy the instance.
+    fn watch_memory(&self) {
+        if let Some(instance) = self.resources.instance() {
+            let sandbox = Arc::downgrade(&self.sandbox);
+            self.context.launcher.memory_monitor().ask_first(&instance.sandbox.agent.handle(), sandbox);
+        }
+    }
+
+    async fn evict(&mut self, reason: EndReason, keep: Keep) -> ActionResult {
+        self.sandbox.usage.excuse();
+        let reply = self.resources.evict(reason, keep).await.map(|()| DriverReply::NewState);
+        if let Err(error) = &reply {
+            tracing::error!("sandbox {} could not be stored: {error}", self.sandbox.id);
+        }
+        if self.resources.instance().is_none() {
+            return self.settled(reply);
+        }
+        if reason == EndReason::HostMemory {
+            METRICS.sandboxes_lost.get_or_create(&labels([("cause", &"host_memory")])).inc();
+        }
+        // Its shares can be written back only if its agent runs.
+        if self.resources.instance().is_some_and(|instance| !instance.spec.policy.shares.is_empty()) {
+            let _ = self.resources.continue_instance().await;
+        }
+        ActionResult { reply, event: Some(Event::Abandoned(reason)) }
+    }
+
+    async fn give_up(&mut self, reason: EndReason) -> ActionResult {
+        if !self.resources.has_copy() {
+            return deleted(reason);
+        }
+        self.resources.fall_back(reason).await;
+        self.settled(Ok(DriverReply::NewState))
     }
 
     async fn checkpoint(&mut self, request: CheckpointRequest) -> ActionResult {
@@ -309,6 +400,7 @@ impl StateDriver {
             Ok(prepared) => prepared,
             Err(error) => return ActionResult { reply: Err(error), event: Some(Event::Continued) },
         };
+        self.sandbox.usage.excuse();
         let taken = self.resources.checkpoint(prepared).await;
         let event = if self.continue_instance().await { Event::Continued } else { Event::AgentLost };
         let reply =
@@ -319,37 +411,32 @@ impl StateDriver {
     /// Lets the instance run on after a checkpoint, and returns whether it does.
     async fn continue_instance(&mut self) -> bool {
         let result = self.resources.continue_instance().await;
-        // The agent could not answer while it was suspended.
-        self.sandbox.usage.reset_liveness_timer();
+        self.sandbox.usage.end_excuse();
         result.inspect_err(|error| tracing::error!("sandbox {} is lost: {error:#}", self.sandbox.id)).is_ok()
     }
 
-    fn delete(&mut self) -> ActionResult {
-        match self.resources.delete_stored() {
-            Ok(()) => deleted(EndReason::Killed),
-            Err(error) => self.still_paused(Err(error)),
+    async fn delete(&mut self, reason: EndReason) -> ActionResult {
+        let Err(error) = self.resources.delete_stored().await else { return deleted(reason) };
+        if !self.resources.is_running() {
+            return self.settled(Err(error));
         }
+        // A kill that fails can be repeated. Otherwise the instance goes now, and the copy when that is tried again.
+        let event = if reason == EndReason::Killed { Event::Continued } else { Event::Abandoned(reason) };
+        ActionResult { reply: Err(error), event: Some(event) }
     }
 
-    fn delete_if_expired(&mut self) -> ActionResult {
-        match self.resources.delete_stored_if_expired() {
+    async fn delete_if_expired(&mut self) -> ActionResult {
+        match self.resources.delete_stored_if_expired().await {
             Ok(true) => deleted(EndReason::RetentionEnded),
-            Ok(false) => self.still_paused(Ok(DriverReply::SameState)),
             Err(RuntimeError::NotFound(..)) => {
                 ActionResult { reply: Ok(DriverReply::NewState), event: Some(Event::StoredCopyGone) }
             }
-            Err(error) => {
-                self.retry_delete_at = now_millis() + millis(DELETE_RETRY);
-                self.still_paused(Err(error))
-            }
+            result => self.settled(result.map(|_| DriverReply::SameState)),
         }
     }
 
-    fn still_paused(&self, reply: Result<DriverReply, RuntimeError>) -> ActionResult {
-        ActionResult {
-            reply,
-            event: Some(Event::StillPaused { is_frozen: self.resources.instance().is_some() }),
-        }
+    fn settled(&self, reply: Result<DriverReply, RuntimeError>) -> ActionResult {
+        ActionResult { reply, event: Some(Event::Settled(self.resources.settled_state())) }
     }
 
     /// Starts the usage sampler if the sandbox is running, and stops it otherwise.
@@ -357,7 +444,6 @@ impl StateDriver {
         if self.state != LifecycleState::Running {
             self.sampler = None;
         } else if self.sampler.is_none() {
-            self.sandbox.usage.reset_liveness_timer();
             self.sampler.insert(JoinSet::new()).spawn(sample_usage(Arc::clone(&self.sandbox)));
         }
     }
@@ -371,17 +457,23 @@ impl Drop for StateDriver {
     }
 }
 
+fn reply_for_change(has_changed: bool) -> DriverReply {
+    if has_changed { DriverReply::NewState } else { DriverReply::SameState }
+}
+
 fn deleted(reason: EndReason) -> ActionResult {
     ActionResult { reply: Ok(DriverReply::NewState), event: Some(Event::Deleted(reason)) }
 }
 
 /// Returns what callers are to see of a sandbox in `state`.
 fn view(state: LifecycleState, resources: &SandboxResources) -> Published {
-    let instance = resources.instance().filter(|_| state.reported() == ReportedState::Running);
+    let instance = resources.instance().filter(|_| state.takes_calls());
     Published {
         state,
         record: Arc::clone(resources.record()),
         connection: instance.map(|instance| instance.connection()),
+        has_copy: resources.has_copy()
+            || matches!(state, LifecycleState::Pausing(_) | LifecycleState::Evicting),
     }
 }
 
@@ -392,8 +484,7 @@ async fn sample_usage(sandbox: Arc<LongLivedSandbox>) {
         tokio::time::sleep(SAMPLE_INTERVAL).await;
         let Some(connection) = sandbox.connection() else { continue };
         sandbox.usage.sample_or_count_silence(&connection).await;
-        // In any other state the agent may be suspended.
-        if sandbox.lifecycle_state() == LifecycleState::Running && sandbox.usage.is_unresponsive() {
+        if sandbox.usage.is_unresponsive() {
             tracing::warn!("sandbox {} has stopped answering, and is given up", sandbox.id);
             METRICS.sandboxes_lost.get_or_create(&labels([("cause", &"mute")])).inc();
             connection.disconnect("it stopped answering");

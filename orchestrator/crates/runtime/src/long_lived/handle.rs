@@ -1,13 +1,14 @@
 //! A caller's handle on a long-lived sandbox.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::anyhow;
 use flashpan_backend::Keep;
 use flashpan_types::policy::quote;
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
 
 use super::audit::SandboxAudit;
 use super::checkpoint::Checkpoint;
@@ -19,10 +20,39 @@ use super::state::{
 };
 use super::usage::{UsageHistory, UsageSample};
 use crate::error::RuntimeError;
+use crate::memory_monitor::{Evictable, Residence};
 use crate::principals::Principals;
 
 /// The timeout that a sandbox gets when traffic resumes it.
 const AUTO_RESUME_TIMEOUT: Duration = Duration::from_secs(300);
+
+/// The most callers' requests in each of a driver's two queues. A request keeps its place when its caller hangs up.
+pub const MAX_QUEUED: usize = 128;
+
+/// A `RequestQueue` is the sending end of one of a state driver's queues.
+#[derive(Debug)]
+pub struct RequestQueue {
+    sender: mpsc::UnboundedSender<DriverRequest>,
+    /// Only callers need a place. The server's own requests must not be refused, and are one at a time for each cause.
+    places: Arc<Semaphore>,
+}
+
+impl RequestQueue {
+    /// Returns both ends of an empty queue.
+    pub fn new() -> (RequestQueue, mpsc::UnboundedReceiver<DriverRequest>) {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        (RequestQueue { sender, places: Arc::new(Semaphore::new(MAX_QUEUED)) }, receiver)
+    }
+
+    fn push(&self, event: Event, place: Option<OwnedSemaphorePermit>) -> Answer {
+        let (reply, answer) = oneshot::channel();
+        // A driver that has ended drops the request, and so closes the answer's channel.
+        let _ = self.sender.send(DriverRequest { event, reply, _place: place });
+        answer
+    }
+}
+
+type Answer = oneshot::Receiver<Result<DriverReply, RuntimeError>>;
 
 /// A `LongLivedSandbox` is the handle through which callers read one sandbox and ask its state driver for changes.
 ///
@@ -30,9 +60,15 @@ const AUTO_RESUME_TIMEOUT: Duration = Duration::from_secs(300);
 #[derive(Debug)]
 pub struct LongLivedSandbox {
     pub id: String,
-    pub(super) requests: mpsc::UnboundedSender<DriverRequest>,
-    /// New timeouts have a queue of their own, so that they never wait behind slow requests.
-    pub(super) timeout_requests: mpsc::UnboundedSender<DriverRequest>,
+    pub(super) requests: RequestQueue,
+    /// New timeouts, kills and evictions have a queue of their own, so that they never wait behind slow requests.
+    pub(super) urgent_requests: RequestQueue,
+    /// Calls that find the sandbox without an instance take turns, so that however many they are, one request is queued.
+    pub(super) wake_turn: tokio::sync::Mutex<()>,
+    /// Whether a request to free the instance for others is queued or under way.
+    pub(super) is_leaving: AtomicBool,
+    /// Whether this server created the sandbox, rather than found it in the home.
+    pub(super) is_created_here: bool,
     pub(super) published: watch::Receiver<Published>,
     pub(super) audit: SandboxAudit,
     pub(super) principals: Arc<Principals>,
@@ -46,8 +82,10 @@ pub struct LongLivedSandbox {
 pub struct Published {
     pub state: LifecycleState,
     pub record: Arc<SandboxRecord>,
-    /// It is present while the sandbox is reported as running.
+    /// It is present while the sandbox has an instance that takes calls.
     pub connection: Option<SandboxConnection>,
+    /// Whether the sandbox has a stored copy, or is getting one.
+    pub has_copy: bool,
 }
 
 /// A `DriverRequest` is an event for the state driver, with the way to answer its sender.
@@ -55,6 +93,7 @@ pub struct Published {
 pub struct DriverRequest {
     pub event: Event,
     pub reply: oneshot::Sender<Result<DriverReply, RuntimeError>>,
+    _place: Option<OwnedSemaphorePermit>,
 }
 
 /// A `DriverReply` is the state driver's answer to a request that succeeded.
@@ -83,27 +122,67 @@ impl LongLivedSandbox {
         self.published.borrow().state
     }
 
-    /// Returns whether this server has the sandbox in memory, or is changing it.
-    pub(super) fn is_loaded(&self) -> bool {
-        !matches!(self.lifecycle_state(), LifecycleState::Stored | LifecycleState::Gone)
+    /// Returns whether this server holds the sandbox, so that no other server on this home can change it.
+    pub(super) fn is_held(&self) -> bool {
+        use LifecycleState::*;
+        !matches!(self.lifecycle_state(), Stored | Suspended | Gone)
     }
 
-    /// Returns the connection to the sandbox's agent, if the sandbox is running.
+    /// Returns whether the sandbox counts towards the limits on what is stored.
+    pub(super) fn has_copy(&self) -> bool {
+        self.published.borrow().has_copy
+    }
+
+    /// Returns the connection to the sandbox's agent, if the sandbox has an instance that takes calls.
     pub fn connection(&self) -> Option<SandboxConnection> {
         self.published.borrow().connection.clone().filter(SandboxConnection::is_connected)
     }
 
-    /// Returns the connection to the sandbox's agent, after resuming the sandbox if it is paused and has `autoResume`.
+    /// Returns the connection to the agent if the sandbox is reported as running. A sandbox that the server has stored
+    /// unasked is woken first.
+    pub async fn wake(&self) -> Result<Option<SandboxConnection>, RuntimeError> {
+        self.connection_after(|| (self.state() == ReportedState::Running).then_some(Event::Wake)).await
+    }
+
+    /// Does as [`LongLivedSandbox::wake`], and also resumes a paused sandbox that has `autoResume`.
     pub async fn connection_with_auto_resume(&self) -> Result<Option<SandboxConnection>, RuntimeError> {
-        if self.state() == ReportedState::Paused && self.record().lifecycle.auto_resume {
-            self.connect(AUTO_RESUME_TIMEOUT, true).await?;
+        if let Some(connection) = self.wake().await? {
+            return Ok(Some(connection));
         }
-        Ok(self.connection())
+        let resume = Event::Connect { timeout: AUTO_RESUME_TIMEOUT, keep: Keep::FilesAndMemory };
+        let may_resume = || self.state() == ReportedState::Paused && self.record().lifecycle.auto_resume;
+        self.connection_after(|| may_resume().then(|| resume.clone())).await
+    }
+
+    /// Returns the connection to the agent. If there is none, it first makes the request that `remedy` returns.
+    async fn connection_after(
+        &self,
+        remedy: impl Fn() -> Option<Event>,
+    ) -> Result<Option<SandboxConnection>, RuntimeError> {
+        if self.connection().is_none() && remedy().is_some() {
+            let _turn = self.wake_turn.lock().await;
+            if let Some(event) = remedy().filter(|_| self.connection().is_none()) {
+                match self.request(event).await {
+                    Err(RuntimeError::NotFound(..)) => return Ok(None),
+                    result => result?,
+                };
+            }
+        }
+        let published = self.published.borrow();
+        match &published.connection {
+            None if published.state.reported() == ReportedState::Running
+                && published.state != LifecycleState::Ending =>
+            {
+                Err(self.refusal(WrongState::Evicted))
+            }
+            connection => Ok(connection.clone().filter(SandboxConnection::is_connected)),
+        }
     }
 
     /// Returns the last hour's usage samples, after taking a new one unless the last is under a second old.
     pub async fn usage_samples(&self) -> Vec<UsageSample> {
         if self.usage.is_stale()
+            && !self.usage.is_overdue()
             && let Some(connection) = self.connection()
         {
             self.usage.sample(&connection).await;
@@ -133,7 +212,7 @@ impl LongLivedSandbox {
     /// Makes a running sandbox time out `timeout` from now, or at the end of its maximum lifetime if that is sooner.
     pub async fn set_timeout(&self, timeout: Duration) -> Result<(), RuntimeError> {
         let is_checkpointing = self.lifecycle_state() == LifecycleState::Checkpointing;
-        let answer = self.send(Event::SetTimeout(timeout));
+        let answer = self.send(Event::SetTimeout(timeout))?;
         // A checkpoint can take long, and the driver applies the timeout before anything else that follows it.
         if !is_checkpointing {
             answer.await.unwrap_or_else(|_| Err(self.refusal(WrongState::Gone)))?;
@@ -151,7 +230,7 @@ impl LongLivedSandbox {
         self.amend(Amendment::Network(egress)).await
     }
 
-    /// Changes the sandbox's record, and its stored copy too if it is paused.
+    /// Changes the sandbox's record, and its stored copy if it has one.
     pub(super) async fn amend(&self, amendment: Amendment) -> Result<(), RuntimeError> {
         self.request(Event::Amend(amendment)).await?;
         Ok(())
@@ -162,33 +241,69 @@ impl LongLivedSandbox {
         &self,
         request: CheckpointRequest,
     ) -> Result<(Checkpoint, SandboxRecord), RuntimeError> {
+        self.wake().await?;
         match self.request(Event::Checkpoint(request)).await? {
             DriverReply::Checkpoint(checkpoint, record) => Ok((*checkpoint, *record)),
             _ => Err(RuntimeError::SandboxFailed(anyhow!("no checkpoint was taken"))),
         }
     }
 
-    /// Has this server let go of the sandbox. A running one is paused if it has `autoPause`, and destroyed otherwise.
-    pub(super) async fn stop(&self, reason: EndReason) {
-        let auto_pause = self.record().lifecycle.auto_pause();
-        match self.request(Event::Stop { reason, auto_pause }).await {
-            Ok(_) | Err(RuntimeError::NotFound(..)) => {}
-            Err(error) => tracing::error!("sandbox {}: {error}", self.id),
+    /// Stores the sandbox if it is running, and leaves it to the next server. An error means that something was lost.
+    pub(super) async fn suspend(&self) -> Result<(), RuntimeError> {
+        let evict = Event::Evict { reason: EndReason::Shutdown, keep: Keep::FilesAndMemory };
+        let evicted = self.command(evict).await;
+        evicted.and(self.command(Event::Release).await)
+    }
+
+    /// Stores the sandbox as paused, whatever the quotas, and leaves nothing of it in memory. If it cannot be stored, it
+    /// stops running all the same.
+    pub(super) async fn force_pause(&self, reason: EndReason, keep: Keep) -> Result<(), RuntimeError> {
+        let evicted = self.command(Event::Evict { reason, keep }).await;
+        evicted.and(self.command(Event::Pause(keep)).await)
+    }
+
+    /// Lets go of the sandbox for a private server, which no later server stands in for. What that server created is
+    /// treated as at its timeout.
+    pub(super) async fn stop_private(&self) -> Result<(), RuntimeError> {
+        // The program that started the server expects the changes to its shares now.
+        let has_shares =
+            self.connection().is_some_and(|connection| !connection.spec.policy.shares.is_empty());
+        match self.record().pause_at_timeout() {
+            _ if !self.is_created_here && self.record().paused_before.is_none() => self.suspend().await,
+            Some(keep) if !has_shares => self.force_pause(EndReason::Shutdown, keep).await,
+            _ => self.command(Event::Stop).await,
         }
     }
 
-    /// Queues `event` for the state driver, and returns where its answer will arrive.
-    pub(super) fn send(&self, event: Event) -> oneshot::Receiver<Result<DriverReply, RuntimeError>> {
-        let (reply, answer) = oneshot::channel();
-        // A driver that has ended drops the request, and so closes the answer's channel.
-        let queue =
-            if matches!(event, Event::SetTimeout(_)) { &self.timeout_requests } else { &self.requests };
-        let _ = queue.send(DriverRequest { event, reply });
-        answer
+    /// Makes a request of the server's own, which is never refused and has nothing to do if the sandbox has gone.
+    async fn command(&self, event: Event) -> Result<(), RuntimeError> {
+        match self.urgent_requests.push(event, None).await {
+            Ok(Ok(_) | Err(RuntimeError::NotFound(..))) | Err(_) => Ok(()),
+            Ok(Err(error)) => Err(error),
+        }
+    }
+
+    /// Asks the driver to free the instance, unless it has been asked already. Returns whether this call did.
+    fn ask_to_leave(&self, event: Event) -> bool {
+        let is_first = !self.is_leaving.swap(true, Ordering::Relaxed);
+        if is_first {
+            drop(self.urgent_requests.push(event, None));
+        }
+        is_first
+    }
+
+    /// Queues a caller's `event` for the state driver, and returns where its answer will arrive.
+    pub(super) fn send(&self, event: Event) -> Result<Answer, RuntimeError> {
+        let is_urgent = matches!(event, Event::SetTimeout(_) | Event::Kill);
+        let queue = if is_urgent { &self.urgent_requests } else { &self.requests };
+        let place = Arc::clone(&queue.places).try_acquire_owned().map_err(|_| {
+            RuntimeError::Full(format!("{MAX_QUEUED} requests are waiting for this sandbox; retry shortly"))
+        })?;
+        Ok(queue.push(event, Some(place)))
     }
 
     async fn request(&self, event: Event) -> Result<DriverReply, RuntimeError> {
-        self.send(event).await.unwrap_or_else(|_| Err(self.refusal(WrongState::Gone)))
+        self.send(event)?.await.unwrap_or_else(|_| Err(self.refusal(WrongState::Gone)))
     }
 
     /// Returns the caller's error for a request that the sandbox's state does not allow.
@@ -197,7 +312,32 @@ impl LongLivedSandbox {
             WrongState::Paused => {
                 RuntimeError::Conflict("sandbox_paused", "the sandbox is paused; connect to it first".into())
             }
+            WrongState::Evicted => RuntimeError::Full(
+                "the server has stored the sandbox, since it is stopping or short of memory; retry shortly"
+                    .into(),
+            ),
             WrongState::Gone => RuntimeError::NotFound("sandbox", quote(&self.id)),
         }
+    }
+}
+
+impl Evictable for LongLivedSandbox {
+    fn residence(&self) -> Residence {
+        let Published { state, record, .. } = &*self.published.borrow();
+        let is_leaving = self.is_leaving.load(Ordering::Relaxed);
+        match state {
+            LifecycleState::Frozen if is_leaving => Residence::Dying,
+            LifecycleState::Frozen => Residence::Frozen { since: record.paused_at.unwrap_or_default() },
+            _ if is_leaving => Residence::BeingStored,
+            _ => Residence::Active,
+        }
+    }
+
+    fn unload(&self) -> bool {
+        self.ask_to_leave(Event::Unload)
+    }
+
+    fn evict(&self) {
+        self.ask_to_leave(Event::Evict { reason: EndReason::HostMemory, keep: Keep::FilesAndMemory });
     }
 }

@@ -1,6 +1,6 @@
 //! The running sandbox behind a long-lived one.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
 use flashpan_backend::{CheckpointSupport, Keep, Sandbox, SandboxImage};
@@ -34,6 +34,8 @@ pub struct Instance {
     pub spec: Arc<InstanceSpec>,
     pub image: SandboxImage,
     pub shares: Shares,
+    /// Why the instance was evicted, for the calls that were under way.
+    pub eviction_cause: Arc<OnceLock<&'static str>>,
 }
 
 impl Instance {
@@ -43,12 +45,23 @@ impl Instance {
             agent: self.sandbox.agent.handle(),
             egress_filter: self.proxy.egress_filter(),
             spec: Arc::clone(&self.spec),
+            eviction_cause: Arc::clone(&self.eviction_cause),
         }
     }
 
     /// Returns what a checkpoint of this instance can keep.
     pub fn checkpoint_support(&self) -> CheckpointSupport {
         self.sandbox.capabilities().checkpoints
+    }
+
+    /// Returns whether a checkpoint of this instance can hold its processes.
+    pub fn can_store_memory(&self) -> bool {
+        self.checkpoint_support() == CheckpointSupport::FilesAndMemory
+    }
+
+    /// Tells the calls that are under way that the sandbox outlives this instance, and why the instance ends.
+    pub fn explain_end(&self, cause: &'static str) {
+        self.eviction_cause.get_or_init(|| cause);
     }
 
     /// Returns whether the agent reports that no command or interpreter is running.

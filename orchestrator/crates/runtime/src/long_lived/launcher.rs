@@ -1,30 +1,38 @@
 //! Starting an instance, from a template or from a checkpoint.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use flashpan_audit::AuditLog;
-use flashpan_backend::{Keep, Restore, Restored, Sandbox, SandboxImage, SandboxSpec, TeardownGuard};
+use flashpan_backend::{
+    CheckpointSupport, Keep, Restore, Restored, Sandbox, SandboxImage, SandboxSpec, TeardownGuard,
+};
 use flashpan_host::{HostError, scaled_timeout};
 use flashpan_image::ImageCatalog;
+use flashpan_types::OwnerId;
 use flashpan_types::policy::Tier;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::checkpoint::Checkpoint;
+use super::clock::now_millis;
 use super::instance::Instance;
 use super::plan::InstanceSpec;
 use super::proxy_link::ProxyLink;
 use super::record::{CODE_INTERPRETER_TEMPLATE, Granted, SandboxRecord};
+use super::registry::SandboxRegistry;
 use super::settings::LongLivedSettings;
 use crate::error::RuntimeError;
+use crate::memory_monitor::MemoryMonitor;
 use crate::principal::Principal;
 use crate::principals::Principals;
 use crate::proxy::Proxy;
-use crate::quota::Quota;
+use crate::quota::{Permit, Quota};
 use crate::run::Runner;
 use crate::scheduler::Scheduler;
 use crate::shares::{self, Shares};
+
+/// How long a start waits for a sandbox that has just been killed, before it takes a frozen one's place.
+const TEARDOWN_GRACE: Duration = Duration::from_millis(50);
 
 /// An `Origin` is what an instance starts from.
 #[derive(Debug, Clone, Copy)]
@@ -44,7 +52,8 @@ pub struct InstanceLauncher {
     settings: LongLivedSettings,
     /// It counts the instances, each until it has been destroyed.
     running: Quota,
-    is_stopping: AtomicBool,
+    registry: Arc<SandboxRegistry>,
+    stopping_since: OnceLock<u64>,
 }
 
 /// A `StartedSandbox` is a sandbox that is not yet connected to the proxy or, unless it has its memory, set up.
@@ -58,15 +67,42 @@ struct StartedSandbox {
 
 impl InstanceLauncher {
     /// Returns a launcher that takes its sandboxes from `runner`'s scheduler.
-    pub fn new(runner: Runner, principals: Arc<Principals>, settings: LongLivedSettings) -> InstanceLauncher {
+    pub fn new(
+        runner: Runner,
+        principals: Arc<Principals>,
+        registry: Arc<SandboxRegistry>,
+        settings: LongLivedSettings,
+    ) -> InstanceLauncher {
         let Runner { scheduler, log, proxy } = runner;
         let running = Quota::new(settings.max_running.into());
-        InstanceLauncher { scheduler, principals, log, proxy, settings, running, is_stopping: false.into() }
+        let stopping_since = OnceLock::new();
+        InstanceLauncher { scheduler, principals, log, proxy, settings, running, registry, stopping_since }
     }
 
     /// Refuses to start any more instances.
     pub fn stop(&self) {
-        self.is_stopping.store(true, Ordering::Relaxed);
+        self.stopping_since.get_or_init(now_millis);
+    }
+
+    /// Returns when the server began to stop, if it has.
+    pub fn stopping_since(&self) -> Option<u64> {
+        self.stopping_since.get().copied()
+    }
+
+    /// Returns the monitor that watches the instances' memory.
+    pub fn memory_monitor(&self) -> &MemoryMonitor {
+        &self.scheduler.resources.memory
+    }
+
+    /// Refuses to let a sandbox run while the server is stopping, or once its key has been revoked.
+    pub fn check_may_start(&self, record: &SandboxRecord) -> Result<(), RuntimeError> {
+        if self.stopping_since().is_some() {
+            return Err(RuntimeError::Full("the server is stopping; retry shortly".into()));
+        }
+        if self.principals.resolve(&record.owner)?.is_revoked() {
+            return Err(RuntimeError::KeyUnavailable("the sandbox's key has been revoked".into()));
+        }
+        Ok(())
     }
 
     /// Starts an instance for `record`. It fills in what the request leaves open, and what the instance got.
@@ -75,6 +111,7 @@ impl InstanceLauncher {
         record: &mut SandboxRecord,
         origin: Origin<'_>,
     ) -> Result<Instance, RuntimeError> {
+        self.check_may_start(record)?;
         let tier = self.scheduler.resolve_tier(record.requested.tier)?;
         record.requested.tier = Some(tier);
         if !self.scheduler.backends().capabilities(tier).has_long_lived {
@@ -90,11 +127,12 @@ impl InstanceLauncher {
         };
 
         let StartedSandbox { sandbox, spec, image, shares, has_memory } = started;
-        sandbox.agent.close_promptly();
+        sandbox.agent.make_long_lived();
         let names =
             checkpoint.map(|checkpoint| checkpoint.manifest.resolved_names.clone()).unwrap_or_default();
         let proxy = ProxyLink::new(self.proxy.clone(), record.id.clone(), names);
-        let mut instance = Instance { proxy, sandbox, spec: Arc::new(spec), image, shares };
+        let mut instance =
+            Instance { proxy, sandbox, spec: Arc::new(spec), image, shares, eviction_cause: Arc::default() };
         instance.connect_proxy().await.map_err(|error| instance.classify(error))?;
         if !has_memory {
             instance.set_up(record, checkpoint).await.map_err(|error| instance.classify(error))?;
@@ -158,7 +196,11 @@ impl InstanceLauncher {
         let spec = self.spec_for_restore(record, &image)?;
         let backends = self.scheduler.backends();
         self.scheduler.check_disk_for(backends.capabilities(tier))?;
-        let permit = self.admit(&owner, spec.limits.memory_mib.unwrap_or(image.default_memory_mib())).await?;
+        // A backend that keeps only files unpacks them into memory.
+        let has_files_in_memory = backends.capabilities(tier).checkpoints == CheckpointSupport::Files;
+        let files_mib = if has_files_in_memory { checkpoint.size_mib() } else { 0 };
+        let memory_mib = spec.limits.memory_mib.unwrap_or(image.default_memory_mib());
+        let permit = self.admit(&owner, memory_mib.saturating_add(files_mib)).await?;
 
         let restore = Restore {
             tenant: &owner.tenant(),
@@ -191,25 +233,21 @@ impl InstanceLauncher {
     }
 
     /// Admits one more instance of `owner`, and returns the permit that it holds until it has been destroyed.
-    ///
-    /// An instance that was just killed keeps its permit and its memory until it has gone, so this waits a moment.
     async fn admit(&self, owner: &Principal, memory_mib: u32) -> Result<TeardownGuard, RuntimeError> {
         let server_limit = usize::from(self.settings.max_running);
         let owner_limit =
             owner.limits().max_sandboxes.map_or(owner.share_of(server_limit), |limit| limit as usize);
         let mut permit = self.running.open(owner, owner_limit);
-        let has_permit = timeout(scaled_timeout(1), permit.grow_by_one()).await.is_ok();
+        let has_permit = self.wait_for_place(&mut permit, owner.id(), owner_limit).await;
         let has_memory = has_permit && self.wait_for_memory(memory_mib).await;
 
-        let refusal = if self.is_stopping.load(Ordering::Relaxed) {
-            "the server is stopping; retry shortly".into()
-        } else if !has_permit && owner_limit < server_limit && self.running.in_use() < server_limit {
+        let refusal = if !has_permit && owner_limit < server_limit && self.running.in_use() < server_limit {
             format!(
-                "this key may have {owner_limit} running or frozen sandboxes; kill one, or have `--max-sandboxes` raised"
+                "this key may have {owner_limit} running sandboxes; kill or pause one, or have `--max-sandboxes` raised"
             )
         } else if !has_permit {
             format!(
-                "the server has {server_limit} running or frozen sandboxes; kill one, or raise `sandboxes.max_running`"
+                "the server has {server_limit} running sandboxes; kill or pause one, or raise `sandboxes.max_running`"
             )
         } else if !has_memory {
             format!(
@@ -221,15 +259,39 @@ impl InstanceLauncher {
         Err(RuntimeError::Full(refusal))
     }
 
-    /// Returns whether the host has memory for an instance of this size, within a second.
+    /// Adds a place to `permit`, and returns whether there was one. Frozen sandboxes give theirs up for it: the owner's
+    /// own if the owner is at its limit, and otherwise those of the owner who holds the most places.
+    ///
+    /// An instance keeps its place until it has gone, so this waits a moment for one that was just killed or unloaded.
+    async fn wait_for_place(&self, permit: &mut Permit, owner: &OwnerId, owner_limit: usize) -> bool {
+        let mut wait = TEARDOWN_GRACE;
+        while timeout(wait, permit.grow_by_one()).await.is_err() {
+            let is_at_own_limit = self.running.held_by(owner) >= owner_limit;
+            let rank =
+                |other: &OwnerId| (!is_at_own_limit || other == owner).then(|| self.running.held_by(other));
+            if !self.registry.unload_one_frozen(rank) {
+                return timeout(scaled_timeout(2), permit.grow_by_one()).await.is_ok();
+            }
+            wait = scaled_timeout(2);
+        }
+        true
+    }
+
+    /// Returns whether the host has memory for an instance of this size, after a moment's wait. Frozen sandboxes give
+    /// theirs up if that is enough.
     async fn wait_for_memory(&self, memory_mib: u32) -> bool {
-        let reservation = self.scheduler.resources.memory.reservation_for(memory_mib);
-        let deadline = Instant::now() + scaled_timeout(1);
-        while !self.scheduler.admission.has_memory_for(reservation) {
-            if Instant::now() >= deadline {
+        let admission = &self.scheduler.admission;
+        let reservation = self.memory_monitor().reservation_for(memory_mib);
+        let started = Instant::now();
+        let mut patience = scaled_timeout(1);
+        while !admission.has_memory_for(reservation) {
+            if started.elapsed() >= patience {
                 return false;
             }
-            sleep(Duration::from_millis(20)).await;
+            if self.memory_monitor().make_room_for(admission.load().reserved_mib + reservation) {
+                patience = scaled_timeout(10);
+            }
+            sleep(Duration::from_millis(50)).await;
         }
         true
     }

@@ -43,6 +43,12 @@ pub struct SandboxRecord {
     /// When it times out, or when it was paused.
     pub end_at: u64,
     pub paused_at: Option<u64>,
+    /// If it has ever been paused, whether its memory was to be kept.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub paused_before: Option<bool>,
+    /// If it has lost its instance and gone back to a stored copy, when that copy was stored.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rolled_back_to: Option<u64>,
     #[serde(rename = "facts")]
     pub granted: Granted,
     /// Its interpreter contexts, besides the default ones.
@@ -75,13 +81,6 @@ pub struct Granted {
     pub memory_kept: bool,
 }
 
-impl Lifecycle {
-    /// Returns what is kept when the sandbox times out or the server stops, or `None` if it is then destroyed.
-    pub(super) fn auto_pause(self) -> Option<Keep> {
-        self.pause.map(Keep::with_memory)
-    }
-}
-
 impl Granted {
     /// Returns whether `spec` would grant all this again. Saved processes keep what they were given, so they may run on
     /// only if it would. Processes whose restrictions are not known never may.
@@ -112,6 +111,8 @@ impl SandboxRecord {
             started_at: now_millis(),
             end_at: now_millis(),
             paused_at: None,
+            paused_before: None,
+            rolled_back_to: None,
             granted: Granted::default(),
             contexts: Vec::new(),
         }
@@ -128,6 +129,20 @@ impl SandboxRecord {
             contexts: self.contexts.clone(),
             ..SandboxRecord::new(self.owner.clone(), self.template.clone(), self.requested.clone())
         }
+    }
+
+    /// Returns what is kept when the sandbox times out, or `None` if it then ends. An owner who has paused a sandbox
+    /// has shown that it holds work to keep, so it is paused again.
+    pub fn pause_at_timeout(&self) -> Option<Keep> {
+        let is_paused = self.paused_at.map(|_| true);
+        self.lifecycle.pause.or(self.paused_before).or(is_paused).map(Keep::with_memory)
+    }
+
+    /// Makes this the record of a sandbox that was paused just now.
+    pub(super) fn mark_paused(&mut self, keep: Keep) {
+        self.end_at = now_millis();
+        self.paused_at = Some(self.end_at);
+        self.paused_before = Some(keep.has_memory());
     }
 
     /// Returns when a paused sandbox is deleted, if it has a retention.

@@ -1,5 +1,6 @@
 //! The long-lived sandboxes that have a state driver in this process.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
@@ -7,6 +8,7 @@ use flashpan_host::lock;
 use flashpan_types::OwnerId;
 
 use super::handle::LongLivedSandbox;
+use crate::memory_monitor::{Evictable, Residence};
 
 /// A `SandboxRegistry` finds a sandbox's handle by its id.
 #[derive(Debug, Default)]
@@ -28,6 +30,18 @@ impl SandboxRegistry {
         let mut sandboxes = self.all();
         sandboxes.retain(|sandbox| sandbox.record().owner == *owner);
         sandboxes
+    }
+
+    /// Has one frozen sandbox give up its instance, and returns false if there is none. It is the one that was paused
+    /// first, of the owner with the highest `rank`. An owner without a rank is left alone.
+    pub fn unload_one_frozen(&self, rank: impl Fn(&OwnerId) -> Option<usize>) -> bool {
+        let rank_frozen = |sandbox: Arc<LongLivedSandbox>| {
+            let Residence::Frozen { since } = sandbox.residence() else { return None };
+            Some(((Reverse(rank(&sandbox.record().owner)?), since), sandbox))
+        };
+        let mut frozen: Vec<_> = self.all().into_iter().filter_map(rank_frozen).collect();
+        frozen.sort_unstable_by_key(|(order, _)| *order);
+        frozen.iter().any(|(_, sandbox)| sandbox.unload())
     }
 
     /// Adds `sandbox` unless its id is taken. Returns the handle that has the id afterwards.

@@ -9,7 +9,7 @@ use flashpan_host::cpus;
 use flashpan_types::OwnerId;
 use flashpan_types::policy::{InvalidRequest, quote};
 use serde_json::json;
-use tokio::task::JoinSet;
+use tokio::sync::RwLock;
 
 use super::context::DriverContext;
 use super::driver;
@@ -18,9 +18,11 @@ use super::idempotency::IdempotencyLocks;
 use super::launcher::{InstanceLauncher, Origin};
 use super::record::SandboxRecord;
 use super::registry::SandboxRegistry;
+use super::restart::{self, StopMode};
 use super::settings::LongLivedSettings;
-use super::snapshots::{self, Snapshot};
-use super::state::{CheckpointPurpose, CheckpointRequest, EndReason, Event};
+use super::snapshot_index::Snapshot;
+use super::snapshots;
+use super::state::{CheckpointPurpose, CheckpointRequest, EndReason, Event, LifecycleState, ReportedState};
 use super::storage::CheckpointStorage;
 use crate::error::RuntimeError;
 use crate::principals::Principals;
@@ -32,23 +34,19 @@ pub struct LongLivedSandboxes {
     pub settings: LongLivedSettings,
     context: Arc<DriverContext>,
     idempotency: IdempotencyLocks,
-}
-
-/// Runs `work` in a task of its own, so that it is finished even if the caller hangs up.
-async fn run_to_completion<T: Send + 'static>(
-    work: impl Future<Output = Result<T, RuntimeError>> + Send + 'static,
-) -> Result<T, RuntimeError> {
-    tokio::spawn(work).await.map_err(|error| RuntimeError::SandboxFailed(error.into()))?
+    /// Work that makes sandboxes or snapshots holds this for reading, so that a stop can wait for what it makes.
+    making: Arc<RwLock<()>>,
 }
 
 impl LongLivedSandboxes {
-    /// Opens the stores in `home`, and starts a state driver for each paused sandbox there.
+    /// Opens the stores in `home`, and starts a state driver for each sandbox there.
     pub fn start(
         runner: Runner,
         principals: Arc<Principals>,
         home: &Path,
         settings: LongLivedSettings,
     ) -> Arc<LongLivedSandboxes> {
+        let registry = Arc::<SandboxRegistry>::default();
         let context = Arc::new(DriverContext {
             settings: settings.clone(),
             storage: CheckpointStorage::open(
@@ -57,26 +55,49 @@ impl LongLivedSandboxes {
                 Arc::clone(&runner.scheduler),
                 Arc::clone(&principals),
             ),
-            registry: SandboxRegistry::default(),
+            registry: Arc::clone(&registry),
             log: runner.log.clone(),
-            launcher: InstanceLauncher::new(runner, Arc::clone(&principals), settings.clone()),
+            launcher: InstanceLauncher::new(runner, Arc::clone(&principals), registry, settings.clone()),
             principals,
         });
-        let sandboxes = LongLivedSandboxes { settings, context, idempotency: IdempotencyLocks::default() };
+        let sandboxes = LongLivedSandboxes {
+            settings,
+            context,
+            idempotency: IdempotencyLocks::default(),
+            making: Arc::default(),
+        };
         // A paused sandbox needs its driver for its retention to end.
         sandboxes.all();
         Arc::new(sandboxes)
     }
 
+    /// Wakes the sandboxes that earlier servers have suspended, in the background. Without this, only a call wakes one.
+    pub fn wake_suspended(&self) {
+        tokio::spawn(restart::keep_waking(Arc::downgrade(&self.context)));
+    }
+
+    /// Runs `work` in a task of its own, so that it is finished even if the caller hangs up.
+    async fn run_to_completion<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T, RuntimeError>> + Send + 'static,
+    ) -> Result<T, RuntimeError> {
+        let making = Arc::clone(&self.making).read_owned().await;
+        let task = tokio::spawn(async move {
+            let _making = making;
+            work.await
+        });
+        task.await.map_err(|error| RuntimeError::SandboxFailed(error.into()))?
+    }
+
     /// Returns the sandbox with this id, whoever owns it.
     ///
     /// Another server on this home may have paused, resumed or killed it, so the home has the last word on any sandbox
-    /// that this server does not have in memory.
+    /// that this server does not hold.
     pub fn find(&self, id: &str) -> Option<Arc<LongLivedSandbox>> {
         let DriverContext { registry, storage, .. } = &*self.context;
         if let Some(sandbox) = registry.get(id) {
             // The state is read again, since this server's own driver may have just resumed the sandbox.
-            if sandbox.is_loaded() || storage.paused.contains(id) || sandbox.is_loaded() {
+            if sandbox.is_held() || storage.paused.contains(id) || sandbox.is_held() {
                 return Some(sandbox);
             }
             // Only the driver unregisters the sandbox, because a request that is queued already may yet resume it.
@@ -84,7 +105,7 @@ impl LongLivedSandboxes {
             return None;
         }
         let stored = storage.paused.read(id).inspect_err(|error| tracing::warn!("{error:#}")).ok()??;
-        Some(driver::start_stored(&self.context, stored.record))
+        Some(driver::start_stored(&self.context, &stored))
     }
 
     /// Returns `owner`'s sandbox with this id. Another owner's sandbox is reported as not found.
@@ -143,7 +164,7 @@ impl LongLivedSandboxes {
             None => None,
         };
         let context = Arc::clone(&self.context);
-        run_to_completion(async move {
+        self.run_to_completion(async move {
             let _idempotency_lock = idempotency_lock;
             if let Some(key) = &record.request_key
                 && let Some(existing) = find_by_idempotency_key(&context.registry, &record.owner, key)
@@ -169,7 +190,7 @@ impl LongLivedSandboxes {
         let context = Arc::clone(&self.context);
         let request =
             CheckpointRequest { keep: memory.map(Keep::with_memory), purpose: CheckpointPurpose::Fork };
-        run_to_completion(async move {
+        self.run_to_completion(async move {
             let (checkpoint, original) = sandbox.checkpoint(request).await?;
             let records: Vec<_> = (0..count).map(|_| original.fork()).collect();
             let ids: Vec<_> = records.iter().map(|record| &record.id).collect();
@@ -199,7 +220,7 @@ impl LongLivedSandboxes {
         }
         let context = Arc::clone(&self.context);
         let keep = memory.map(Keep::with_memory);
-        run_to_completion(async move { snapshots::create(&context, &sandbox, name, keep).await }).await
+        self.run_to_completion(async move { snapshots::create(&context, &sandbox, name, keep).await }).await
     }
 
     /// Returns `owner`'s snapshots, newest first.
@@ -217,22 +238,23 @@ impl LongLivedSandboxes {
         snapshots::delete(&self.context.storage, id_or_name, owner)
     }
 
-    /// Stops the sandboxes of a key that has been revoked, as if the server were stopping. With `purge`, its sandboxes
-    /// and snapshots are deleted instead.
+    /// Pauses the sandboxes of a key that has been revoked. With `purge`, its sandboxes and snapshots are deleted instead.
     pub async fn revoke(&self, owner: &OwnerId, purge: bool) -> Result<(), RuntimeError> {
         if purge {
             return self.purge(owner).await;
         }
+        let mut result = Ok(());
         for sandbox in self.context.registry.owned_by(owner) {
-            if sandbox.is_loaded() {
-                sandbox.stop(EndReason::KeyRevoked).await;
+            if sandbox.lifecycle_state() != LifecycleState::Stored {
+                let keep = sandbox.record().pause_at_timeout().unwrap_or(Keep::FilesAndMemory);
+                result = result.and(sandbox.force_pause(EndReason::KeyRevoked, keep).await);
             }
         }
-        Ok(())
+        result
     }
 
     async fn purge(&self, owner: &OwnerId) -> Result<(), RuntimeError> {
-        // A sandbox that was stopped earlier is no longer registered, though it may be stored.
+        // Another server on this home may have stored some.
         run_blocking(|| self.all());
         for sandbox in self.context.registry.owned_by(owner) {
             sandbox.kill().await?;
@@ -243,14 +265,26 @@ impl LongLivedSandboxes {
         Ok(())
     }
 
-    /// Prepares for the server's exit. Running sandboxes that have `autoPause` are paused, and the others destroyed.
-    pub async fn stop(&self) {
+    /// Prepares for the server's exit, and returns the ids of the sandboxes that could not be stored whole.
+    pub async fn stop(&self, mode: StopMode) -> Vec<String> {
         self.context.launcher.stop();
-        let mut stopping = JoinSet::new();
-        for sandbox in self.known() {
-            stopping.spawn(async move { sandbox.stop(EndReason::Shutdown).await });
-        }
-        stopping.join_all().await;
+        let mut unstored = restart::stop_all(&self.context, mode).await;
+        // A sandbox that was being created has been acknowledged by now, and so must be stored too.
+        drop(self.making.write().await);
+        unstored.extend(restart::stop_all(&self.context, mode).await);
+        unstored.sort_unstable();
+        unstored.dedup();
+        unstored
+    }
+
+    /// Returns the ids of the sandboxes whose work would be lost if the server exited now.
+    pub fn unstored(&self) -> Vec<String> {
+        let is_unstored = |sandbox: &Arc<LongLivedSandbox>| match sandbox.lifecycle_state() {
+            LifecycleState::Evicted | LifecycleState::Suspended | LifecycleState::Waking => false,
+            LifecycleState::Pausing(_) => true,
+            state => state.reported() == ReportedState::Running,
+        };
+        self.known().into_iter().filter(is_unstored).map(|sandbox| sandbox.id.clone()).collect()
     }
 }
 

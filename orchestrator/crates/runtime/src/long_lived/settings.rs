@@ -6,9 +6,9 @@ use serde::Deserialize;
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "struct Settings")]
 pub struct LongLivedSettings {
-    /// The most sandboxes that may be running or frozen.
+    /// The most sandboxes that may be running. Frozen ones give up their places when those are needed.
     pub max_running: u16,
-    /// The most paused sandboxes that may be stored, and also the most snapshots.
+    /// The most sandboxes that may have a stored copy, and also the most snapshots.
     pub max_stored: u32,
     /// The most seconds that a sandbox may run from its creation, or from when it was last resumed.
     pub max_lifetime: u32,

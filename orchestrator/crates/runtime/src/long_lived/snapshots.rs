@@ -9,27 +9,12 @@ use super::checkpoint::Checkpoint;
 use super::context::DriverContext;
 use super::handle::LongLivedSandbox;
 use super::record::{CODE_INTERPRETER_TEMPLATE, SandboxRecord};
+use super::snapshot_index::Snapshot;
 use super::state::{CheckpointPurpose, CheckpointRequest};
-use super::storage::CheckpointStorage;
-use super::store::StoredSandbox;
+use super::storage::{CheckpointStorage, NewEntry};
 use crate::error::RuntimeError;
 
 const MAX_NAME_BYTES: usize = 128;
-
-/// A `Snapshot` describes a stored snapshot to its owner.
-#[derive(Debug)]
-pub struct Snapshot {
-    pub id: String,
-    pub name: Option<String>,
-    /// The id of the sandbox that it was taken of.
-    pub sandbox: String,
-}
-
-/// A `StoredSnapshot` is an entry of the store of snapshots.
-struct StoredSnapshot {
-    id: String,
-    stored: StoredSandbox,
-}
 
 /// Returns whether `name` always means an image that Flashpan ships.
 fn is_shipped_template(name: &str) -> bool {
@@ -59,6 +44,7 @@ pub async fn create(
     let id = flashpan_audit::new_id();
     let owner = sandbox.record().owner.clone();
     storage.check_quota(&*context.principals.resolve(&owner)?, || list(storage, &owner).len())?;
+    storage.snapshots.check_room(0)?;
     let mut lock = storage.snapshots.begin(&id)?;
     let request = CheckpointRequest { keep, purpose: CheckpointPurpose::Snapshot };
     let (checkpoint, mut record) = sandbox.checkpoint(request).await?;
@@ -67,50 +53,32 @@ pub async fn create(
     record.requested.policy.network = Default::default();
     let replaced = name.as_ref().and_then(|name| find_id(storage, name, &owner));
     sandbox.audit.record("snapshot", json!({"snapshot": id, "memory_kept": record.granted.memory_kept}))?;
-    storage.store(&checkpoint, &mut lock, record, name.clone()).await.map_err(RuntimeError::SandboxFailed)?;
+    let entry = NewEntry { record, name: name.clone(), time_left: None };
+    storage.store(&checkpoint, entry, &mut lock, None).await.map_err(RuntimeError::SandboxFailed)?;
     if let Some(replaced) = replaced {
         delete(storage, &replaced, &owner)?;
     }
     Ok(Snapshot { id, name, sandbox: sandbox.id.clone() })
 }
 
-/// Reads `owner`'s snapshots, newest first.
-fn read_owned(storage: &CheckpointStorage, owner: &OwnerId) -> impl Iterator<Item = StoredSnapshot> {
-    let read = |id: String| {
-        let stored = storage.snapshots.read(&id).inspect_err(|error| tracing::warn!("{error:#}")).ok()??;
-        Some(StoredSnapshot { id, stored })
-    };
-    let snapshots = storage.snapshots.ids().into_iter().rev().filter_map(read);
-    snapshots.filter(move |snapshot| snapshot.stored.record.owner == *owner)
-}
-
 /// Returns `owner`'s snapshots, newest first.
 pub fn list(storage: &CheckpointStorage, owner: &OwnerId) -> Vec<Snapshot> {
-    let describe =
-        |StoredSnapshot { id, stored }| Snapshot { id, name: stored.name, sandbox: stored.record.id };
-    run_blocking(|| read_owned(storage, owner).map(describe).collect())
-}
-
-fn find(storage: &CheckpointStorage, id_or_name: &str, owner: &OwnerId) -> Option<StoredSnapshot> {
-    if is_shipped_template(id_or_name) {
-        return None;
-    }
-    let is_meant = |snapshot: &StoredSnapshot| {
-        snapshot.id == id_or_name || snapshot.stored.name.as_deref() == Some(id_or_name)
-    };
-    run_blocking(|| read_owned(storage, owner).find(is_meant))
+    run_blocking(|| storage.snapshot_index.list(&storage.snapshots, owner))
 }
 
 /// Returns the id of `owner`'s snapshot with this id or name.
 pub fn find_id(storage: &CheckpointStorage, id_or_name: &str, owner: &OwnerId) -> Option<String> {
-    find(storage, id_or_name, owner).map(|snapshot| snapshot.id)
+    if is_shipped_template(id_or_name) {
+        return None;
+    }
+    run_blocking(|| storage.snapshot_index.find_id(&storage.snapshots, id_or_name, owner))
 }
 
 /// Deletes `owner`'s snapshot with this id or name, and returns whether there was one.
 pub fn delete(storage: &CheckpointStorage, id_or_name: &str, owner: &OwnerId) -> Result<bool, RuntimeError> {
     let Some(id) = find_id(storage, id_or_name, owner) else { return Ok(false) };
-    let lock = storage.snapshots.lock(&id)?;
-    run_blocking(|| lock.delete()).map_err(RuntimeError::SandboxFailed)?;
+    let mut lock = storage.snapshots.lock(&id)?;
+    run_blocking(move || lock.delete()).map_err(RuntimeError::SandboxFailed)?;
     Ok(true)
 }
 
@@ -120,7 +88,8 @@ pub async fn load_template(
     storage: &CheckpointStorage,
     record: &mut SandboxRecord,
 ) -> Result<Option<Checkpoint>, RuntimeError> {
-    let Some(StoredSnapshot { id, stored }) = find(storage, &record.template, &record.owner) else {
+    let Some(id) = find_id(storage, &record.template, &record.owner) else { return Ok(None) };
+    let Some(stored) = storage.snapshots.read(&id).map_err(RuntimeError::SandboxFailed)? else {
         return Ok(None);
     };
     record.requested = std::mem::take(&mut record.requested).on_snapshot(stored.record.requested.clone())?;

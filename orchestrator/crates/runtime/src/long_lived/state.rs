@@ -1,38 +1,45 @@
 //! The states of a long-lived sandbox, and the plain function that moves it between them.
 //!
 //! ```text
-//!                   create, fork
-//!                        │
-//!                        ▼       Pause, or TimedOut or Stop
-//!                   ┌─────────┐  with `autoPause`    ┌────────────────┐ PauseBegan ┌─────────┐
-//!    Checkpoint ┌───│         │─────────────────────▶│ PreparingPause │───────────▶│ Pausing │
-//!               ▼   │         │                      └────────────────┘            └─────────┘
-//!   ┌─────────────┐ │ Running │◀─────────────────────────────┴──── PauseFailed ──────┘  │
-//!   │Checkpointing│ │         │                                                         │ Paused
-//!   └─────────────┘ │         │ Resumed ┌──────────┐   Connect   ┌──────────────────────▼──────┐
-//!     Continued └──▶│         │◀────────│ Resuming │◀───────────▶│ Frozen ───────────▶ Stored  │
-//!                   └─────────┘         └──────────┘ StillPaused │    FreezeEnded, AgentLost   │
-//!                        │                                       └─────────────────────────────┘
-//!        Kill, TimedOut, │                                  Kill, │      ▲              │
-//!        Stop, AgentLost ▼      Deleted ┌──────────┐ RetentionEnded      │ StillPaused  │ Stop,
-//!                   ┌─────────┐◀────────│ Deleting │◀─────────────┴──────┘              │ StoredCopyGone
-//!                   │  Gone   │         └──────────┘                                    │
-//!                   └─────────┘◀────────────────────────────────────────────────────────┘
+//!                     create, fork
+//!                          │            Pause, or TimedOut
+//!                          ▼            if it pauses then   ┌────────────────┐ PauseBegan ┌─────────┐
+//! ┌─────────────┐     ┌─────────┐──────────────────────────▶│ PreparingPause │───────────▶│ Pausing │
+//! │Checkpointing│◀───▶│         │◀────── PauseFailed ───────┴────────────────┴────────────┴────┬────┘
+//! └─────────────┘     │         │                                                              ▼
+//!                     │ Running │ Resumed ┌──────────┐   Connect   ┌─────────────────────────────┐
+//!                     │         │◀────────│ Resuming │◀────────────│ Frozen ──Unload───▶ Stored  │
+//!                     │         │         └──────────┘             └─────────────────────────────┘
+//!                     │         │ Evict   ┌──────────┐               ▲ Pause, TimedOut         │
+//!                     │         │────────▶│ Evicting │────────────▶┌─┴───────────────────────┐ │
+//!                     │         │ Resumed ├──────────┤ Wake,       │ Evicted ───▶ Suspended  │ │
+//!                     │         │◀────────│  Waking  │◀─Connect────│        Release          │ │
+//!                     └────┬────┘         └──────────┘             └─┬───────────────────────┘ │
+//!    Kill, Stop, TimedOut, ▼                                         │ Kill, TimedOut          │ Kill,
+//!    AgentLost        ┌─────────┐◀───────────────────────────────────┘                         ▼ RetentionEnded
+//!                     │ Ending  │────── Deleted ─────▶ Gone ◀────── Deleted ──────────────┌──────────┐
+//!                     └─────────┘                                                         │ Deleting │
+//!                                                                                         └──────────┘
 //! ```
 //!
-//! A sandbox rests in `Running`, `Frozen` or `Stored`, and only there does its driver take a request or look at its
-//! timers. Each other state lasts for one [`Action`], whose result is the next [`Event`]. So requests act as if they had
-//! come one after another, and a caller who hangs up cannot leave a change half made.
+//! A sandbox rests in `Running`, `Frozen`, `Stored`, `Evicted` or `Suspended`, and only there does its driver take a
+//! request or look at its timers. Each other state lasts for one [`Action`], whose result is the next [`Event`]. So
+//! requests act as if they had come one after another, and a caller who hangs up cannot leave a change half made.
 //!
+//! - **The stored copy** outlives a resume. Only a newer copy, a kill, a timeout that kills, or the end of the retention
+//!   removes it.
 //! - **Pausing.** `PreparingPause` checks quotas and disk space while the sandbox still serves calls. `Pausing` writes
 //!   the checkpoint. If the backend cannot write memory that was to be kept, the instance stays in memory, `Frozen`,
-//!   beside its stored files. It is dropped once it has been frozen for the maximum lifetime.
+//!   beside its stored files. It is dropped when its place or its memory is needed, or after the maximum lifetime.
 //! - **A failed pause** leaves the sandbox running. After a timeout, the pause is tried again each minute until the
-//!   maximum lifetime ends. When the server is stopping, the sandbox is destroyed.
-//! - **An instance that cannot run on** after a checkpoint or a failed pause is lost: `Checkpointing` and `Pausing` also
-//!   lead to `Gone`, by `AgentLost`.
-//! - **A failed resume or deletion** leaves the sandbox paused, though perhaps no longer frozen.
-//! - **`Gone`** means gone from this server. After `Stop`, a stored sandbox stays in the home for the next server.
+//!   maximum lifetime ends.
+//! - **Evicting** stores a sandbox for the server's own reasons. Its owner still sees it as running, and any call wakes
+//!   it. While it is `Evicted` it belongs to this server, and its time runs. A stopping server releases it: it is then
+//!   `Suspended`, and its time stands still until some server wakes it.
+//! - **An instance that is lost or cannot be stored** is given up, in `Ending`. The sandbox goes back to its stored copy,
+//!   paused or evicted as that copy was, and is gone only if it has none.
+//! - **An action on the stored copy** ends in `Settled`, which names the state that matches what now exists. That covers
+//!   its failure, and whatever another server on this home has done to the copy.
 
 use std::time::Duration;
 
@@ -61,10 +68,19 @@ pub enum LifecycleState {
     Pausing(PauseCause),
     /// It is stored, and its suspended instance is still in memory.
     Frozen,
-    /// It is stored, and has no instance.
+    /// It is paused, and has no instance.
     Stored,
     Resuming,
+    /// Its paused copy is being deleted.
     Deleting,
+    Evicting,
+    /// This server has stored it unasked, and keeps its time.
+    Evicted,
+    /// A server has stored it unasked and let go of it. Its time stands still.
+    Suspended,
+    Waking,
+    /// It was not paused, and its instance or its stored copy is being disposed of.
+    Ending,
     Gone,
 }
 
@@ -73,10 +89,9 @@ pub enum LifecycleState {
 pub enum PauseCause {
     Request,
     Timeout,
-    Stop(EndReason),
 }
 
-/// An `EndReason` says why a sandbox ends.
+/// An `EndReason` says why a sandbox, or its instance, ends.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum EndReason {
     Killed,
@@ -85,6 +100,7 @@ pub enum EndReason {
     Lost,
     Shutdown,
     KeyRevoked,
+    HostMemory,
 }
 
 /// A `CheckpointRequest` asks for a checkpoint of a sandbox that then runs on.
@@ -126,38 +142,43 @@ pub enum Event {
     Checkpoint(CheckpointRequest),
     Amend(Amendment),
     Kill,
-    /// This server is letting go of the sandbox. With `auto_pause`, a running sandbox is stored first.
-    Stop {
+    /// Gives an instance to a sandbox that is reported as running and has none.
+    Wake,
+    /// Frees the sandbox's instance, after storing it if it is running.
+    Evict {
         reason: EndReason,
-        auto_pause: Option<Keep>,
+        keep: Keep,
     },
+    /// Frees the sandbox's instance if that is frozen.
+    Unload,
+    /// Leaves an evicted sandbox to the next server.
+    Release,
+    /// A private server is exiting, and ends the sandbox unless it is paused.
+    Stop,
 
     // What is noticed.
     TimedOut {
         auto_pause: Option<Keep>,
     },
     RetentionEnded,
-    /// The instance has been frozen for the maximum lifetime.
-    FreezeEnded,
     AgentLost,
-    /// Another server on this home has resumed or killed the sandbox.
+    /// Another server on this home has killed the sandbox.
     StoredCopyGone,
 
     // Results.
     PauseBegan,
-    Paused {
-        is_frozen: bool,
-    },
     /// `has_time_left` says that the maximum lifetime has not ended.
     PauseFailed {
         has_time_left: bool,
     },
-    /// The instance runs again after its checkpoint.
+    /// The instance runs on.
     Continued,
     Resumed,
-    StillPaused {
-        is_frozen: bool,
-    },
+    /// The sandbox has a stored copy and no running instance, and rests in this state.
+    Settled(LifecycleState),
+    /// The instance must go, though it could not be stored or its copy could not be deleted.
+    Abandoned(EndReason),
+    /// The sandbox has no stored copy, or has none any more.
     Deleted(EndReason),
 }
 
@@ -172,21 +193,32 @@ pub enum Action {
         keep: Keep,
         cause: PauseCause,
     },
+    /// Makes a paused sandbox of one that is stored already.
+    PauseStored(Keep),
+    /// Starts or thaws the instance. Without a `timeout`, a paused sandbox stays paused.
     Resume {
-        timeout: Duration,
+        timeout: Option<Duration>,
+        keep: Keep,
+    },
+    Evict {
+        reason: EndReason,
         keep: Keep,
     },
     Checkpoint(CheckpointRequest),
-    /// Changes the record and the instance of a running sandbox.
+    /// Changes the record, the instance and any stored copy of a running sandbox.
     AmendRunning(Amendment),
-    /// Changes the record and the stored copy of a paused sandbox.
-    AmendPaused(Amendment),
-    /// Deletes the stored copy.
-    Delete,
+    /// Changes the record and the stored copy of a sandbox that has no running instance.
+    AmendStored(Amendment),
+    /// Sets the timeout of a sandbox that is evicted or suspended.
+    SetStoredTimeout(Duration),
+    /// Deletes the stored copy, if there is one.
+    Delete(EndReason),
     /// Deletes the stored copy, unless another server has extended its retention.
     DeleteIfExpired,
-    /// Drops the frozen instance, if there is one, and leaves the stored copy.
-    Unload,
+    /// Drops the frozen instance, if there is one, and leaves the stored copy to any server.
+    Release,
+    /// Drops the instance and goes back to the stored copy, if there is one.
+    GiveUp(EndReason),
     /// Writes the shares back, destroys the instance, and records the end.
     Destroy(EndReason),
 }
@@ -202,6 +234,8 @@ pub struct Transition {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum WrongState {
     Paused,
+    /// It has been evicted since the caller woke it.
+    Evicted,
     Gone,
 }
 
@@ -212,7 +246,7 @@ impl EndReason {
             EndReason::Killed => "kill",
             EndReason::TimedOut => "timeout",
             EndReason::RetentionEnded => "expire",
-            EndReason::Lost => "lost",
+            EndReason::Lost | EndReason::HostMemory => "lost",
             EndReason::Shutdown => "shutdown",
             EndReason::KeyRevoked => "revoke",
         }
@@ -225,9 +259,16 @@ impl LifecycleState {
         use LifecycleState::*;
         match self {
             Running | Checkpointing | PreparingPause(_) => ReportedState::Running,
+            Evicting | Evicted | Suspended | Waking | Ending => ReportedState::Running,
             Pausing(_) | Frozen | Stored | Resuming | Deleting => ReportedState::Paused,
             Gone => ReportedState::Gone,
         }
+    }
+
+    /// Returns whether the sandbox has an instance that takes calls.
+    pub fn takes_calls(self) -> bool {
+        use LifecycleState::*;
+        matches!(self, Running | Checkpointing | PreparingPause(_))
     }
 }
 
@@ -237,51 +278,65 @@ pub fn transition(state: LifecycleState, event: Event) -> Result<Transition, Wro
     let enter = |next| Transition { next, action: None };
     let perform = |next, action| Transition { next, action: Some(action) };
     let pause = |keep, cause| perform(PreparingPause(cause), Action::Pause { keep, cause });
-    let destroy = |reason| perform(Gone, Action::Destroy(reason));
-    let paused = |is_frozen| enter(if is_frozen { Frozen } else { Stored });
+    let end = |reason| perform(Ending, Action::Delete(reason));
+    let give_up = |reason| perform(Ending, Action::GiveUp(reason));
 
     Ok(match (state, event) {
+        (Gone, _) => return Err(WrongState::Gone),
+
         (Running, Event::Connect { timeout, .. }) => perform(Running, Action::ExtendTimeout(timeout)),
         (Running, Event::SetTimeout(timeout)) => perform(Running, Action::SetTimeout(timeout)),
         (Running, Event::Amend(amendment)) => perform(Running, Action::AmendRunning(amendment)),
         (Running, Event::Checkpoint(request)) => perform(Checkpointing, Action::Checkpoint(request)),
         (Running, Event::Pause(keep)) => pause(keep, PauseCause::Request),
         (Running, Event::TimedOut { auto_pause: Some(keep) }) => pause(keep, PauseCause::Timeout),
-        (Running, Event::TimedOut { auto_pause: None }) => destroy(EndReason::TimedOut),
-        (Running, Event::Stop { reason, auto_pause: Some(keep) }) => pause(keep, PauseCause::Stop(reason)),
-        (Running, Event::Stop { reason, auto_pause: None }) => destroy(reason),
-        (Running, Event::Kill) => destroy(EndReason::Killed),
-        (Running | Checkpointing | Pausing(_), Event::AgentLost) => destroy(EndReason::Lost),
-
-        (Checkpointing, Event::Continued) => enter(Running),
+        (Running, Event::Evict { reason, keep }) => perform(Evicting, Action::Evict { reason, keep }),
+        (Running | Evicted, Event::TimedOut { auto_pause: None }) => end(EndReason::TimedOut),
+        (Running | Evicted, Event::Stop) => end(EndReason::Shutdown),
+        (Running | Evicted | Suspended, Event::Kill) => end(EndReason::Killed),
+        (Running | Checkpointing | Pausing(_), Event::AgentLost) => give_up(EndReason::Lost),
+        (Evicting | Ending, Event::Abandoned(reason)) => give_up(reason),
+        (Checkpointing | Ending, Event::Continued) | (Resuming | Waking, Event::Resumed) => enter(Running),
 
         (PreparingPause(cause), Event::PauseBegan) => enter(Pausing(cause)),
-        (Pausing(PauseCause::Stop(_)), Event::Paused { .. }) => perform(Gone, Action::Unload),
-        (Pausing(_), Event::Paused { is_frozen }) => paused(is_frozen),
         (PreparingPause(cause) | Pausing(cause), Event::PauseFailed { has_time_left }) => match cause {
             PauseCause::Request => enter(Running),
             // Its owner wanted it kept, so it runs on for as long as any sandbox may.
             PauseCause::Timeout if has_time_left => perform(Running, Action::SetTimeout(PAUSE_RETRY)),
-            PauseCause::Timeout => destroy(EndReason::TimedOut),
-            PauseCause::Stop(reason) => destroy(reason),
+            PauseCause::Timeout => give_up(EndReason::TimedOut),
         },
 
         (Frozen | Stored, Event::Connect { timeout, keep }) => {
-            perform(Resuming, Action::Resume { timeout, keep })
+            perform(Resuming, Action::Resume { timeout: Some(timeout), keep })
         }
-        (Frozen | Stored, Event::Amend(amendment)) => perform(state, Action::AmendPaused(amendment)),
-        (Frozen | Stored, Event::Kill) => perform(Deleting, Action::Delete),
+        (Frozen | Stored, Event::Kill) => perform(Deleting, Action::Delete(EndReason::Killed)),
         (Frozen | Stored, Event::RetentionEnded) => perform(Deleting, Action::DeleteIfExpired),
-        (Frozen | Stored, Event::Stop { .. }) => perform(Gone, Action::Unload),
         (Frozen | Stored, Event::SetTimeout(_) | Event::Checkpoint(_)) => return Err(WrongState::Paused),
-        (Frozen, Event::FreezeEnded | Event::AgentLost) => perform(Stored, Action::Unload),
-        (Stored | Deleting, Event::StoredCopyGone) => perform(Gone, Action::Unload),
+        (Frozen, Event::Unload | Event::Evict { .. } | Event::Release | Event::Stop | Event::AgentLost) => {
+            perform(Stored, Action::Release)
+        }
 
-        (Resuming, Event::Resumed) => enter(Running),
-        (Resuming | Deleting, Event::StillPaused { is_frozen }) => paused(is_frozen),
-        (Deleting, Event::Deleted(reason)) => destroy(reason),
+        (Evicted | Suspended, Event::Connect { timeout, keep }) => {
+            perform(Waking, Action::Resume { timeout: Some(timeout), keep })
+        }
+        (Evicted | Suspended, Event::Wake) => {
+            perform(Waking, Action::Resume { timeout: None, keep: Keep::FilesAndMemory })
+        }
+        (Evicted | Suspended, Event::Pause(keep)) | (Evicted, Event::TimedOut { auto_pause: Some(keep) }) => {
+            perform(state, Action::PauseStored(keep))
+        }
+        (Evicted | Suspended, Event::SetTimeout(timeout)) => {
+            perform(state, Action::SetStoredTimeout(timeout))
+        }
+        (Evicted | Suspended, Event::Checkpoint(_)) => return Err(WrongState::Evicted),
+        (Evicted, Event::Release) => perform(Suspended, Action::Release),
 
-        (Gone, _) => return Err(WrongState::Gone),
+        (Frozen | Stored | Evicted | Suspended, Event::Amend(amendment)) => {
+            perform(state, Action::AmendStored(amendment))
+        }
+        (Stored | Suspended | Deleting, Event::StoredCopyGone) => perform(Gone, Action::Release),
+        (Ending | Deleting, Event::Deleted(reason)) => perform(Gone, Action::Destroy(reason)),
+        (_, Event::Settled(next)) => enter(next),
         (state, _) => enter(state),
     })
 }
@@ -304,9 +359,9 @@ mod tests {
     }
 
     #[test]
-    fn a_timeout_destroys_a_sandbox_without_auto_pause() {
+    fn a_timeout_ends_a_sandbox_that_does_not_pause() {
         let result = after(Running, Event::TimedOut { auto_pause: None });
-        assert!(matches!(result, (Gone, Some(Action::Destroy(EndReason::TimedOut)))));
+        assert!(matches!(result, (Ending, Some(Action::Delete(EndReason::TimedOut)))));
     }
 
     #[test]
@@ -325,7 +380,7 @@ mod tests {
         let early = after(state, Event::PauseFailed { has_time_left: true });
         let late = after(state, Event::PauseFailed { has_time_left: false });
         assert!(matches!(early, (Running, Some(Action::SetTimeout(PAUSE_RETRY)))));
-        assert!(matches!(late, (Gone, Some(Action::Destroy(EndReason::TimedOut)))));
+        assert!(matches!(late, (Ending, Some(Action::GiveUp(EndReason::TimedOut)))));
     }
 
     #[test]
@@ -340,7 +395,7 @@ mod tests {
 
     #[test]
     fn a_frozen_sandbox_that_loses_its_agent_keeps_its_stored_copy() {
-        assert!(matches!(after(Frozen, Event::AgentLost), (Stored, Some(Action::Unload))));
+        assert!(matches!(after(Frozen, Event::AgentLost), (Stored, Some(Action::Release))));
     }
 
     #[test]
@@ -353,7 +408,8 @@ mod tests {
     struct DriverModel {
         state: LifecycleState,
         has_instance: bool,
-        is_stored: bool,
+        /// The state that the stored copy would rest in, if there is a copy.
+        copy: Option<LifecycleState>,
         ends_recorded: u32,
     }
 
@@ -373,39 +429,57 @@ mod tests {
             transition.action
         }
 
+        fn settled(&self) -> Option<Event> {
+            self.copy.map(|state| Event::Settled(if self.has_instance { Frozen } else { state }))
+        }
+
+        fn store(&mut self, copy: LifecycleState, is_frozen: bool) -> Option<Event> {
+            self.copy = Some(copy);
+            self.has_instance = is_frozen;
+            self.settled()
+        }
+
         fn perform(&mut self, action: Action, luck: u8) -> Option<Event> {
             let coin = luck >= 128;
-            let still_paused = Event::StillPaused { is_frozen: self.has_instance };
             match (action, luck % 5) {
                 (Action::Pause { .. }, 0) => Some(Event::PauseFailed { has_time_left: coin }),
                 (Action::Pause { .. }, outcome) => {
                     self.apply(Event::PauseBegan);
-                    Some(match outcome {
-                        1 => Event::PauseFailed { has_time_left: coin },
-                        2 => Event::AgentLost,
-                        _ => {
-                            self.is_stored = true;
-                            self.has_instance = coin;
-                            Event::Paused { is_frozen: coin }
-                        }
-                    })
+                    match outcome {
+                        1 => Some(Event::PauseFailed { has_time_left: coin }),
+                        2 => Some(Event::AgentLost),
+                        _ => self.store(Stored, coin),
+                    }
                 }
+                (Action::Evict { reason, .. }, 0) => Some(Event::Abandoned(reason)),
+                (Action::Evict { .. }, _) => self.store(Evicted, false),
                 (Action::Checkpoint(_), 0) => Some(Event::AgentLost),
                 (Action::Checkpoint(_), _) => Some(Event::Continued),
-                (Action::Resume { .. } | Action::Delete | Action::DeleteIfExpired, 0) => Some(still_paused),
+                (Action::Delete(reason), 0) if self.state == Ending && self.has_instance => {
+                    Some(if coin { Event::Continued } else { Event::Abandoned(reason) })
+                }
+                (
+                    Action::Resume { .. }
+                    | Action::Delete(_)
+                    | Action::DeleteIfExpired
+                    | Action::PauseStored(_),
+                    0,
+                ) => self.settled(),
+                (Action::PauseStored(_), _) => self.store(Stored, false),
                 (Action::Resume { .. }, _) => {
-                    self.is_stored = false;
+                    self.copy = self.copy.map(|copy| if copy == Stored { Stored } else { Evicted });
                     self.has_instance = true;
                     Some(Event::Resumed)
                 }
-                (Action::Delete | Action::DeleteIfExpired, _) => {
-                    self.is_stored = false;
+                (Action::Delete(_) | Action::DeleteIfExpired, _) => {
+                    self.copy = None;
                     Some(Event::Deleted(EndReason::Killed))
                 }
-                (Action::Unload, _) => {
+                (Action::GiveUp(reason), _) => {
                     self.has_instance = false;
-                    None
+                    self.settled().or(Some(Event::Deleted(reason)))
                 }
+                (Action::Release, _) => self.store(self.state, false),
                 (Action::Destroy(_), _) => {
                     self.has_instance = false;
                     self.ends_recorded += 1;
@@ -419,8 +493,7 @@ mod tests {
     fn outside_event() -> impl Strategy<Value = Event> {
         let rare = vec![
             Event::Kill,
-            Event::Stop { reason: EndReason::Shutdown, auto_pause: None },
-            Event::Stop { reason: EndReason::Shutdown, auto_pause: Some(KEEP) },
+            Event::Stop,
             Event::TimedOut { auto_pause: None },
             Event::RetentionEnded,
             Event::AgentLost,
@@ -432,7 +505,10 @@ mod tests {
             Event::Checkpoint(FORK),
             Event::Amend(Amendment::Retention(None)),
             Event::TimedOut { auto_pause: Some(KEEP) },
-            Event::FreezeEnded,
+            Event::Evict { reason: EndReason::Shutdown, keep: KEEP },
+            Event::Wake,
+            Event::Unload,
+            Event::Release,
         ];
         prop_oneof![5 => prop::sample::select(usual), 1 => prop::sample::select(rare)]
     }
@@ -444,24 +520,27 @@ mod tests {
         fn any_history_rests_in_a_state_that_matches_what_exists(
             history in prop::collection::vec((outside_event(), any::<u8>()), 0..30),
         ) {
-            let mut model = DriverModel { state: Running, has_instance: true, is_stored: false, ends_recorded: 0 };
+            let mut model = DriverModel { state: Running, has_instance: true, copy: None, ends_recorded: 0 };
             for (event, luck) in history {
-                let is_stop = matches!(event, Event::Stop { .. });
-                let may_delete = matches!(event, Event::Kill | Event::RetentionEnded | Event::Connect { .. });
-                let was_stored = model.is_stored;
+                let is_eviction = matches!(event, Event::Evict { .. });
+                let may_delete = matches!(
+                    event,
+                    Event::Kill | Event::RetentionEnded | Event::Stop | Event::TimedOut { auto_pause: None }
+                );
+                let had_copy = model.copy.is_some();
                 model.drive(event, luck);
 
                 let is_consistent = match model.state {
-                    Running => model.has_instance && !model.is_stored && model.ends_recorded == 0,
-                    Frozen => model.has_instance && model.is_stored && model.ends_recorded == 0,
-                    Stored => !model.has_instance && model.is_stored && model.ends_recorded == 0,
-                    // It is either left for the next server, or its end has been recorded once.
-                    Gone => !model.has_instance && model.ends_recorded == u32::from(!model.is_stored),
+                    Running => model.has_instance,
+                    Frozen => model.has_instance && model.copy == Some(Stored),
+                    Stored | Evicted | Suspended => !model.has_instance && model.copy == Some(model.state),
+                    Gone => !model.has_instance && model.copy.is_none(),
                     _ => false,
                 };
                 prop_assert!(is_consistent, "{model:?}");
-                prop_assert!(!is_stop || model.state == Gone);
-                prop_assert!(!was_stored || model.is_stored || may_delete);
+                prop_assert_eq!(model.ends_recorded, u32::from(model.state == Gone));
+                prop_assert!(!is_eviction || !model.has_instance);
+                prop_assert!(!had_copy || model.copy.is_some() || may_delete);
             }
         }
     }

@@ -5,21 +5,33 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use flashpan_backend::{SandboxImage, run_blocking};
+use flashpan_host::store::disk_reserve::DiskReserve;
 use tempfile::TempDir;
 
 use super::checkpoint::Checkpoint;
+use super::clock::now_millis;
 use super::record::SandboxRecord;
-use super::store::{SandboxStore, StoreLock, StoredSandbox};
+use super::snapshot_index::SnapshotIndex;
+use super::store::{SandboxStore, StoreLock, StoredSandbox, TimeLeft};
 use crate::error::RuntimeError;
 use crate::principal::Principal;
 use crate::principals::Principals;
 use crate::scheduler::Scheduler;
 
-/// `CheckpointStorage` holds the home's paused sandboxes and snapshots.
+/// A `NewEntry` is what is stored with a checkpoint. Its fields are those of [`StoredSandbox`].
+#[derive(Debug)]
+pub struct NewEntry {
+    pub record: SandboxRecord,
+    pub name: Option<String>,
+    pub time_left: Option<TimeLeft>,
+}
+
+/// `CheckpointStorage` holds the home's stored copies of sandboxes, and its snapshots.
 #[derive(Debug)]
 pub struct CheckpointStorage {
     pub paused: SandboxStore,
     pub snapshots: SandboxStore,
+    pub snapshot_index: SnapshotIndex,
     scheduler: Arc<Scheduler>,
     principals: Arc<Principals>,
     /// The most entries in each of the two stores.
@@ -37,6 +49,7 @@ impl CheckpointStorage {
         CheckpointStorage {
             paused: SandboxStore::open(home.join("sandboxes"), max_stored),
             snapshots: SandboxStore::open(home.join("snapshots"), max_stored),
+            snapshot_index: SnapshotIndex::default(),
             scheduler,
             principals,
             max_stored,
@@ -61,26 +74,32 @@ impl CheckpointStorage {
 
     /// Makes the directory for a checkpoint of at least `size_mib`. It is called before the sandbox is suspended, so that
     /// a full disk is found while the sandbox still runs.
-    pub fn make_checkpoint_dir(&self, size_mib: u32) -> Result<TempDir, RuntimeError> {
-        self.scheduler.resources.disk.check_home_and_cache(size_mib.into())?;
+    pub fn make_checkpoint_dir(&self, size_mib: u32, may_use_spare: bool) -> Result<TempDir, RuntimeError> {
+        let disk = &self.scheduler.resources.disk;
+        let spare_mib = if may_use_spare { 0 } else { disk.spare_mib };
+        DiskReserve { spare_mib, ..disk.clone() }.check_home_and_cache(size_mib.into())?;
         tempfile::tempdir_in(self.scheduler.backends().scratch_dir())
             .map_err(|error| RuntimeError::SandboxFailed(error.into()))
     }
 
-    /// Fills the partial entry that `lock` holds with the checkpoint, its image and `record`, and makes it durable.
-    /// `name` is a snapshot's name.
+    /// Fills the partial entry that `lock` holds with the checkpoint, its image and `entry`, and makes it durable in the
+    /// place of `replaced`.
     pub async fn store(
         &self,
         checkpoint: &Checkpoint,
+        entry: NewEntry,
         lock: &mut StoreLock,
-        record: SandboxRecord,
-        name: Option<String>,
+        replaced: Option<&mut StoreLock>,
     ) -> Result<()> {
         let image =
             self.scheduler.backends().pin_image(&checkpoint.image, lock.dir(), || self.entry_dirs()).await?;
+        let NewEntry { record, name, time_left } = entry;
+        let manifest = checkpoint.manifest.clone();
+        let stored_at = Some(now_millis());
+        let stored = StoredSandbox { record, manifest, image, name, stored_at, time_left, is_in_use: false };
         run_blocking(|| {
             checkpoint.manifest.copy_files(checkpoint.dir.path(), lock.dir())?;
-            lock.commit(&StoredSandbox { record, manifest: checkpoint.manifest.clone(), image, name })
+            lock.commit(&stored, replaced)
         })
     }
 

@@ -2,11 +2,13 @@
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
+use flashpan_backend::agent::ChannelEvent;
 use flashpan_host::{lock, scaled_timeout};
 use flashpan_protocol::long_lived::{GuestUsage, LongLivedReply, LongLivedRequest};
+use flashpan_protocol::{Reply, Request};
 
 use super::clock::now_millis;
 use super::connection::SandboxConnection;
@@ -37,6 +39,8 @@ pub struct UsageHistory {
     samples: Mutex<VecDeque<UsageSample>>,
     /// How many periodic requests in a row the agent has not answered.
     unanswered: AtomicU32,
+    /// Whether the agent is suspended for a checkpoint, and so cannot answer.
+    is_excused: AtomicBool,
 }
 
 impl UsageHistory {
@@ -50,14 +54,20 @@ impl UsageHistory {
         lock(&self.samples).back().is_none_or(|last| now_millis().saturating_sub(last.at) >= 1000)
     }
 
+    /// Returns whether the agent left the last periodic request unanswered.
+    pub fn is_overdue(&self) -> bool {
+        self.unanswered.load(Ordering::Relaxed) > 0
+    }
+
     /// Asks the agent for a sample. Returns false if the request timed out.
     pub async fn sample(&self, connection: &SandboxConnection) -> bool {
-        let asking = connection.query(LongLivedRequest::Usage);
-        let Ok(answer) = tokio::time::timeout(scaled_timeout(ANSWER_SECONDS), asking).await else {
+        // This request is sent whatever the backlog, since only the agent's own answer shows that it is alive.
+        let mut channel = connection.agent.open(Request::LongLived(LongLivedRequest::Usage));
+        let Ok(answer) = tokio::time::timeout(scaled_timeout(ANSWER_SECONDS), channel.next()).await else {
             return false;
         };
         self.reset_liveness_timer();
-        if let Ok(LongLivedReply::Usage(usage)) = answer {
+        if let Ok(ChannelEvent::Reply(Reply::LongLived(LongLivedReply::Usage(usage)))) = answer {
             self.push(usage);
         }
         true
@@ -72,11 +82,22 @@ impl UsageHistory {
 
     /// Returns whether the agent has left so many requests unanswered that it should be given up.
     pub fn is_unresponsive(&self) -> bool {
-        self.unanswered.load(Ordering::Relaxed) >= MAX_UNANSWERED
+        !self.is_excused.load(Ordering::Relaxed) && self.unanswered.load(Ordering::Relaxed) >= MAX_UNANSWERED
+    }
+
+    /// Holds no silence against the agent until [`UsageHistory::end_excuse`].
+    pub fn excuse(&self) {
+        self.is_excused.store(true, Ordering::Relaxed);
+    }
+
+    /// Expects answers again, of an agent that has just given one.
+    pub fn end_excuse(&self) {
+        self.reset_liveness_timer();
+        self.is_excused.store(false, Ordering::Relaxed);
     }
 
     /// Forgets the requests that the agent has not answered.
-    pub fn reset_liveness_timer(&self) {
+    fn reset_liveness_timer(&self) {
         self.unanswered.store(0, Ordering::Relaxed);
     }
 

@@ -50,6 +50,10 @@ impl GatewayError {
         if agent.is_connected() {
             return self;
         }
+        if let Some(cause) = agent.eviction_cause() {
+            let message = format!("{cause}, so the sandbox was stored with its files; retry shortly");
+            return GatewayError::new(StatusCode::SERVICE_UNAVAILABLE, message);
+        }
         let message =
             "The sandbox was not found: the sandbox was killed or reached its end of life, or was paused";
         GatewayError::new(StatusCode::BAD_GATEWAY, message)

@@ -76,9 +76,9 @@ async fn serve(
 
 /// Returns the connection to the sandbox's agent, and first resumes a paused sandbox that traffic may resume.
 async fn connect_to_agent(target: &AuthorizedTarget) -> Result<SandboxConnection, GatewayError> {
-    // Asking whether a sandbox is running must not resume it.
+    // Asking whether a sandbox is running must not resume one that is paused.
     let agent = if target.endpoint == Endpoint::EnvdHealth {
-        target.sandbox.connection()
+        target.sandbox.wake().await?
     } else {
         target.sandbox.connection_with_auto_resume().await?
     };

@@ -33,7 +33,7 @@ pub fn sandbox_summary(sandbox: &LongLivedSandbox) -> Value {
         "pausedRetentionSeconds": record.lifecycle.retention, "metadata": record.metadata,
         "cpuCount": cpu_count(record.granted.cpus), "memoryMB": record.granted.memory_mib, "diskSizeMB": record.granted.disk_mib,
         "tier": record.requested.tier, "root": record.requested.root, "enforced": record.granted.enforced,
-        "memoryKept": record.granted.memory_kept,
+        "memoryKept": record.granted.memory_kept, "rolledBackTo": record.rolled_back_to.map(rfc3339),
     })
 }
 
@@ -58,7 +58,7 @@ pub fn sandbox_detail(
     if record.is_public.is_none() {
         domain = format!("{}.{domain}", record.host_token);
     }
-    let on_timeout = if record.lifecycle.pause.is_some() { "pause" } else { "kill" };
+    let on_timeout = if record.pause_at_timeout().is_some() { "pause" } else { "kill" };
 
     detail["envdAccessToken"] = json!(record.access_token);
     detail["trafficAccessToken"] = json!(record.traffic_token);

@@ -1,5 +1,8 @@
 //! Whole lifecycles on the fake backend. The clock is paused, so no test waits.
 
+mod keeping;
+mod limits;
+
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -50,8 +53,12 @@ impl TestServer {
     async fn start(backend: FakeBackend, home: Arc<TempDir>) -> TestServer {
         let runner = Runner::fake(&backend, Capacity::ONE).await;
         let principals = Principals::for_command_line(Default::default());
-        let settings =
-            LongLivedSettings { max_lifetime: 600, max_running: 4, ..LongLivedSettings::default() };
+        let settings = LongLivedSettings {
+            max_lifetime: 600,
+            max_running: 4,
+            max_stored: 6,
+            ..LongLivedSettings::default()
+        };
         let sandboxes = LongLivedSandboxes::start(runner, Arc::clone(&principals), home.path(), settings);
         TestServer { backend, sandboxes, principals, home }
     }
@@ -143,7 +150,7 @@ async fn auto_pause_stores_a_sandbox_at_its_timeout_and_traffic_resumes_it() {
     assert!(first.unwrap().is_some() && second.unwrap().is_some());
     assert_eq!(server.backend.attempts(Operation::Restore), 1);
     assert_eq!(read_note(&sandbox).await, "kept");
-    assert!(sandbox.record().granted.memory_kept && !server.stored_dir(&sandbox).exists());
+    assert!(sandbox.record().granted.memory_kept && server.stored_dir(&sandbox).exists());
 }
 
 #[tokio::test(start_paused = true)]
@@ -408,26 +415,6 @@ async fn requests_with_one_idempotency_key_create_one_sandbox() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_shutdown_stores_sandboxes_with_auto_pause_for_the_next_server() {
-    let server = TestServer::keeping_files().await;
-    let kept = server.create(AUTO_PAUSE).await;
-    let lost = server.create(Lifecycle::default()).await;
-    write_note(&kept, "kept").await;
-    server.sandboxes.stop().await;
-    assert!(server.backend.guests().is_empty() && server.sandboxes.known().is_empty());
-    assert_eq!(
-        server.sandboxes.create(server.record("base"), MINUTE).await.unwrap_err().code(),
-        "overloaded"
-    );
-
-    let next = server.sibling().await;
-    assert!(next.sandboxes.find(&lost.id).is_none());
-    let found = next.sandboxes.find(&kept.id).unwrap();
-    found.connect(MINUTE, true).await.unwrap();
-    assert_eq!(read_note(&found).await, "kept");
-}
-
-#[tokio::test(start_paused = true)]
 async fn a_frozen_sandbox_cannot_be_resumed_by_another_server() {
     let server = TestServer::keeping_files().await;
     let sandbox = server.create(Lifecycle::default()).await;
@@ -438,12 +425,15 @@ async fn a_frozen_sandbox_cannot_be_resumed_by_another_server() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_stored_sandbox_that_another_server_resumes_is_gone_from_this_one() {
+async fn a_sandbox_that_another_server_runs_is_not_started_twice_and_is_gone_once_that_one_kills_it() {
     let server = TestServer::new().await;
     let sandbox = server.create(Lifecycle::default()).await;
     sandbox.pause(true).await.unwrap();
     let other = server.sibling().await;
-    other.sandboxes.find(&sandbox.id).unwrap().connect(MINUTE, true).await.unwrap();
+    let there = other.sandboxes.find(&sandbox.id).unwrap();
+    there.connect(MINUTE, true).await.unwrap();
+    assert_eq!(sandbox.connect(MINUTE, true).await.unwrap_err().code(), "in_use");
+    there.kill().await.unwrap();
     assert!(server.sandboxes.find(&sandbox.id).is_none());
     // The driver unregisters the sandbox when it next runs.
     sleep(SECOND).await;

@@ -1,0 +1,225 @@
+//! Keeps the host from running out of memory.
+//!
+//! Admission sets aside each run's limit. A container's files and a long-lived sandbox's growth are not set aside, or
+//! few would fit. So memory is also measured. Frozen sandboxes give theirs up whenever it is needed, and when it is nearly
+//! gone the key that holds the most gives up its largest sandbox. That is better than the kernel's choice, which may be
+//! the server and would read as some program's `memory_limit`.
+
+mod victims;
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::Duration;
+
+use flashpan_backend::Sandbox;
+use flashpan_backend::agent::AgentHandle;
+use flashpan_confine::cgroup::ControlGroup;
+use flashpan_host::memory::{self, MemoryMeter, MemoryReading};
+use flashpan_host::metrics::{METRICS, labels};
+use flashpan_host::{cpus, lock};
+
+pub(crate) use self::victims::Residence;
+use self::victims::{Holder, Shortage};
+use crate::admission::Admission;
+
+/// About how much memory one core can fill in a millisecond.
+const MIB_PER_MILLISECOND: u64 = 3;
+
+const EVICTION_MESSAGE: &str = "the host ran short of memory, and this sandbox's key held the most, counting its files on \
+                       tier container; use less, or retry when the host is less busy";
+
+/// An `Evictable` is a long-lived sandbox, which can give its memory up without losing its files. Its methods only ask,
+/// and do not wait.
+pub(crate) trait Evictable: Send + Sync {
+    /// Returns what the sandbox is doing with its memory.
+    fn residence(&self) -> Residence;
+    /// Has the instance dropped if it is still frozen. Returns false if the sandbox has been asked already.
+    fn unload(&self) -> bool;
+    /// Has the sandbox stored, or else given up.
+    fn evict(&self);
+}
+
+/// A `MemoryMonitor` measures the host's memory, tells admission how much is free, and evicts a sandbox when too little
+/// is. The default one measures and reserves nothing.
+#[derive(Debug, Default)]
+pub struct MemoryMonitor {
+    budget: Option<MemoryBudget>,
+    watched: Mutex<Vec<Weak<WatchedSandbox>>>,
+    /// What was available when the last sandbox was evicted.
+    available_at_eviction_mib: AtomicU64,
+    /// The host's available memory, as it was last measured.
+    pub available_mib: AtomicU64,
+}
+
+#[derive(Debug)]
+struct MemoryBudget {
+    meter: MemoryMeter,
+    total_mib: u64,
+    spare_mib: u64,
+    overcommit: u32,
+    cpus: u64,
+}
+
+/// A `WatchedSandbox` is the monitor's view of one sandbox. It lives until that sandbox has been destroyed.
+#[derive(Debug)]
+struct WatchedSandbox {
+    owner: String,
+    group: ControlGroup,
+    agent: AgentHandle,
+    long_lived: OnceLock<Weak<dyn Evictable>>,
+}
+
+impl WatchedSandbox {
+    fn long_lived(&self) -> Option<Arc<dyn Evictable>> {
+        self.long_lived.get()?.upgrade()
+    }
+
+    fn residence(&self) -> Residence {
+        if !self.agent.is_connected() {
+            return Residence::Dying;
+        }
+        self.long_lived().map_or(Residence::Active, |sandbox| sandbox.residence())
+    }
+
+    fn measure(&self) -> Holder<'_> {
+        // A cgroup that cannot be read is being removed.
+        let held_bytes = memory::held_by(&self.group).map_or(0, |held| held.total_bytes);
+        Holder { owner: &self.owner, held_mib: held_bytes.div_ceil(1 << 20), residence: self.residence() }
+    }
+}
+
+impl MemoryMonitor {
+    /// Returns a monitor that keeps `spare_mib` free, and lets the limits of running programs add up to `overcommit`
+    /// times the rest.
+    pub fn new(spare_mib: Option<u32>, overcommit: u32) -> anyhow::Result<MemoryMonitor> {
+        let meter = MemoryMeter::of_this_process();
+        let MemoryReading { total_mib, available_mib } = meter.read()?;
+        let spare_mib = spare_mib.map_or((total_mib / 20).max(256).min(total_mib / 4), u64::from);
+        anyhow::ensure!(
+            spare_mib < total_mib,
+            "`server.spare_memory_mib` must be below the {total_mib} MiB that there is"
+        );
+        let budget = Some(MemoryBudget { meter, total_mib, spare_mib, overcommit, cpus: cpus() as u64 });
+        Ok(MemoryMonitor { budget, available_mib: available_mib.into(), ..MemoryMonitor::default() })
+    }
+
+    /// Returns how many MiB admission reserves for a memory limit. One run never reserves more than half of the budget,
+    /// so it cannot keep all others out.
+    pub(crate) fn reservation_for(&self, limit_mib: u32) -> u64 {
+        let Some(budget) = &self.budget else { return 0 };
+        u64::from(limit_mib.div_ceil(budget.overcommit)).min((budget.total_mib - budget.spare_mib) / 2)
+    }
+
+    /// Makes `sandbox` a candidate for eviction, and counts its memory as `owner`'s. Without a cgroup there is no
+    /// telling what it holds, so it is not watched.
+    pub(crate) fn watch(&self, sandbox: &mut Sandbox, owner: &str) {
+        let Some(group) = sandbox.cgroup().filter(|_| self.budget.is_some()).cloned() else { return };
+        memory::count_sockets(&group);
+        let agent = sandbox.agent.handle();
+        let watched =
+            Arc::new(WatchedSandbox { owner: owner.into(), group, agent, long_lived: OnceLock::new() });
+        let mut all = lock(&self.watched);
+        // Destroyed sandboxes are cleared out only when the list would otherwise have to grow.
+        if all.len() == all.capacity() {
+            all.retain(|watched| watched.strong_count() > 0);
+        }
+        all.push(Arc::downgrade(&watched));
+        sandbox.hold_until_destroyed(watched);
+    }
+
+    /// Makes the monitor ask `sandbox` for the memory of the watched instance that has this agent.
+    pub(crate) fn ask_first(&self, agent: &AgentHandle, sandbox: Weak<dyn Evictable>) {
+        if let Some(watched) = self.watched().iter().find(|watched| watched.agent.is_same(agent)) {
+            watched.long_lived.get_or_init(|| sandbox);
+        }
+    }
+
+    fn watched(&self) -> Vec<Arc<WatchedSandbox>> {
+        lock(&self.watched).iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Unloads frozen sandboxes until `wanted_mib` will be free beyond the spare, and returns whether it unloaded any.
+    /// If all of them together would not be enough, they are left alone.
+    pub(crate) fn make_room_for(&self, wanted_mib: u64) -> bool {
+        let Some(budget) = &self.budget else { return false };
+        let available = self.available_mib.load(Ordering::Relaxed);
+        self.unload_frozen((wanted_mib + budget.spare_mib).saturating_sub(available), false)
+    }
+
+    fn unload_frozen(&self, missing_mib: u64, does_less_help: bool) -> bool {
+        let all = if missing_mib > 0 { self.watched() } else { Vec::new() };
+        if !all.iter().any(|watched| matches!(watched.residence(), Residence::Frozen { .. })) {
+            return false;
+        }
+        let holders: Vec<_> = all.iter().map(|watched| watched.measure()).collect();
+        let (chosen, is_enough) = victims::choose_frozen(&holders, missing_mib);
+        if !is_enough && !does_less_help {
+            return false;
+        }
+        for sandbox in chosen.iter().filter_map(|&index| all[index].long_lived()) {
+            sandbox.unload();
+        }
+        !chosen.is_empty()
+    }
+
+    /// Starts measuring, on a thread of its own that a busy async runtime cannot delay.
+    pub(crate) fn start(self: &Arc<Self>, admission: Admission) {
+        if self.measure(&admission).is_some() {
+            let memory_monitor = Arc::downgrade(self);
+            std::thread::spawn(move || {
+                while let Some(pause) =
+                    memory_monitor.upgrade().and_then(|memory_monitor| memory_monitor.measure(&admission))
+                {
+                    std::thread::sleep(pause);
+                }
+            });
+        }
+    }
+
+    /// Measures the memory and acts on the result. Returns when to measure next, which is before the memory that is
+    /// left could be filled.
+    fn measure(&self, admission: &Admission) -> Option<Duration> {
+        let MemoryBudget { meter, spare_mib, cpus, .. } = self.budget.as_ref()?;
+        // With no descriptor to read it by, the last figure stands.
+        let available =
+            meter.read().map_or(self.available_mib.load(Ordering::Relaxed), |memory| memory.available_mib);
+        self.available_mib.store(available, Ordering::Relaxed);
+        memory::IS_SHORT.store(available < *spare_mib, Ordering::Relaxed);
+        admission.set_free(available.saturating_sub(*spare_mib));
+        self.unload_frozen(spare_mib.saturating_sub(available), true);
+        if let Some(wanted_mib) = admission.memory_wanted_mib() {
+            self.make_room_for(wanted_mib);
+        }
+        if available < spare_mib / 2 {
+            self.evict(available, *spare_mib);
+        }
+        let left = available.saturating_sub(spare_mib / 2) / (MIB_PER_MILLISECOND * cpus);
+        Some(Duration::from_millis(left.clamp(5, 250)))
+    }
+
+    /// Takes a sandbox from the owner who holds the most, unless enough is on its way back already.
+    fn evict(&self, available_mib: u64, spare_mib: u64) {
+        let all = self.watched();
+        let holders: Vec<_> = all.iter().map(|watched| watched.measure()).collect();
+        let available_at_eviction_mib = self.available_at_eviction_mib.load(Ordering::Relaxed);
+        let shortage = Shortage { available_mib, spare_mib, available_at_eviction_mib };
+        let Some(index) = victims::choose_running(&holders, shortage) else { return };
+        self.available_at_eviction_mib.store(available_mib, Ordering::Relaxed);
+
+        let Holder { owner, held_mib, residence } = holders[index];
+        let fate = match all[index].long_lived().filter(|_| residence == Residence::Active) {
+            Some(sandbox) => {
+                sandbox.evict();
+                "is being stored"
+            }
+            None => {
+                all[index].agent.disconnect(EVICTION_MESSAGE);
+                METRICS.sandboxes_lost.get_or_create(&labels([("cause", &"host_memory")])).inc();
+                "was given up"
+            }
+        };
+        tracing::warn!(
+            "the host is short of memory, so a sandbox of {owner} that held {held_mib} MiB {fate}"
+        );
+    }
+}
