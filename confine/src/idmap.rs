@@ -9,12 +9,17 @@ use rustix::process::{getegid, geteuid};
 /// An image may use this many ids.
 pub const RANGE_SIZE: u32 = 65536;
 
-/// The containers that root starts get host ids from here upwards, above the ranges that `useradd` and systemd
-/// hand out.
-const ROOT_BASE: u32 = 1_900_000_000;
+/// The files of root's images have host ids from here upwards, above the ranges that `useradd` and systemd hand out.
+pub const ROOT_BASE: u32 = 1_900_000_000;
 
 /// Each jailed microVM and each confined process leases one host id, from here upwards.
 pub const LEASED_BASE: u32 = ROOT_BASE + 2 * RANGE_SIZE;
+
+/// Each tenant of a server that runs as root leases one of [`TENANT_RANGES`] ranges, from here upwards.
+pub const TENANT_BASE: u32 = LEASED_BASE + RANGE_SIZE;
+
+/// The last range ends below 2^31, from where some programs take an id for a negative number.
+pub const TENANT_RANGES: u32 = 3072;
 
 /// An `IdMap` says which of the host's ids stand for the ids in a user namespace.
 ///

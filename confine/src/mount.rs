@@ -6,10 +6,10 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use rustix::fs::StatVfsMountFlags;
+use rustix::fs::{CWD, StatVfsMountFlags};
 use rustix::io::Errno;
 pub use rustix::mount::MountFlags;
-use rustix::mount::{MountPropagationFlags, UnmountFlags};
+use rustix::mount::{MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
 use rustix::thread::LinkNameSpaceType;
 
 use crate::errno::check;
@@ -51,6 +51,44 @@ pub fn bind_recursive(source: &str, target: &str) -> Result<()> {
 /// Bind-mounts `path` and the mounts below it onto itself, so that it can be given flags of its own.
 pub fn bind_to_itself(path: &Path) -> Result<()> {
     rustix::mount::mount_bind_recursive(path, path).with_context(|| format!("binding {}", path.display()))
+}
+
+/// Returns a detached mount of `dir`, in which the files' owners are translated by the id maps of `user_namespace`.
+/// This takes the host's root, and a file system that supports it.
+pub fn id_mapped(dir: &Path, user_namespace: BorrowedFd<'_>) -> std::io::Result<OwnedFd> {
+    const MOUNT_ATTR_IDMAP: u64 = 0x0010_0000;
+    let mount = rustix::mount::open_tree(
+        CWD,
+        dir,
+        OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC,
+    )?;
+    // This is a `mount_attr`: flags to set, flags to clear, the propagation and the namespace. The copy of a shared
+    // mount would otherwise pass whatever is mounted on it back to the host.
+    let attributes: [u64; 4] = [
+        MOUNT_ATTR_IDMAP,
+        0,
+        MountPropagationFlags::PRIVATE.bits().into(),
+        user_namespace.as_raw_fd().unsigned_abs().into(),
+    ];
+    // SAFETY: the kernel only reads the path and the attributes, which outlive the call. It has no safe binding.
+    check(unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            mount.as_raw_fd(),
+            c"".as_ptr(),
+            libc::AT_EMPTY_PATH,
+            attributes.as_ptr(),
+            size_of_val(&attributes),
+        )
+    })?;
+    Ok(mount)
+}
+
+/// Attaches a detached mount at `target`.
+pub fn attach(mount: &OwnedFd, target: &Path) -> Result<()> {
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
+    rustix::mount::move_mount(mount, "", CWD, target, flags)
+        .with_context(|| format!("attaching a mount at {}", target.display()))
 }
 
 /// Unmounts `target` lazily.

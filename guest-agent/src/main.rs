@@ -48,6 +48,7 @@ fn main() -> ExitCode {
     let outcome = match arguments.split_first().map(|(role, rest)| (role.to_str(), rest)) {
         Some((Some("vm"), [])) if std::process::id() == 1 => role::vm::init(),
         Some((Some("launcher"), [])) => role::launcher::serve(),
+        Some((Some("userns"), [])) => role::tenant::make_user_namespace(),
         Some((Some("process"), [])) => role::process::supervise(),
         Some((Some("runtime"), [])) => role::oci::run_runtime(),
         Some((Some("oci"), [config])) if std::process::id() == 1 => role::oci::init(config),

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use flashpan_backend::agent::{Channel, ChannelEvent};
-use flashpan_backend::{Backend, BackendFactory, Sandbox};
+use flashpan_backend::{Backend, BackendFactory, Sandbox, TenantId};
 use flashpan_image::{BASE, ImageCatalog};
 use flashpan_protocol::{ExitReason, Reply, Request, RunRequest};
 use flashpan_types::policy::{Limits, Tier};
@@ -47,7 +47,7 @@ async fn an_unread_channel_stalls_no_other() -> Result<()> {
     let images = ImageCatalog::open()?;
     let image = images.get(&images.resolve_or_build(BASE).await?).await?;
     let backends = BackendFactory::new(images, Default::default())?;
-    let backend = backends.open(Tier::Container, Some(image)).await?;
+    let backend = backends.open(backends.tenant(&TenantId::Operator), Tier::Container, Some(image)).await?;
 
     let (sandbox, unread) = start(&backend, "head -c 5000000 /dev/zero").await?;
     for _ in 0..20 {

@@ -57,7 +57,25 @@ pub struct PreloadConfig {
     pub stack_bytes: u64,
 }
 
-/// A `LauncherConfig` is the first message to a launcher, the process that forks an image's containers.
+/// A `UserNamespaceConfig` asks a helper process for a user namespace, which the host then maps and keeps open.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct UserNamespaceConfig {
+    /// The kernel charges the namespace's use of its per-user quotas to this uid. With `None` it charges the server's
+    /// own, and the namespace is held to half of each quota.
+    pub owner: Option<u32>,
+}
+
+/// A `TenantEntry` has a helper process make its namespaces inside its tenant's user namespace. It comes with these
+/// descriptors: that namespace, then an id-mapped mount of the image if the tenant has ids of its own.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct TenantEntry {
+    /// The helper gets this many of the tenant's ids, from 0 upwards.
+    pub id_count: u32,
+    /// The tenant draws on the server's own per-user quotas, and is held to half of each.
+    pub shares_quotas: bool,
+}
+
+/// A `LauncherConfig` follows the [`TenantEntry`] to a launcher, the process that forks an image's containers.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct LauncherConfig {
     /// The image is unpacked in this directory.
@@ -104,7 +122,7 @@ pub struct ProcessConfig {
     pub guest: GuestConfig,
 }
 
-/// An `OciConfig` is the first message to the helper process that runs an OCI runtime. It comes with one
+/// An `OciConfig` follows the [`TenantEntry`] to the helper process that runs an OCI runtime. It comes with one
 /// descriptor, the agent's socket.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct OciConfig {

@@ -27,7 +27,7 @@ pub use exit::{ExceededLimit, ExitReason, ExitReport};
 pub use frame::{Frame, FrameDecoder, FrameError, Stream, window_cost};
 pub use launch::{
     GatewayConfig, GuestConfig, LaunchRequest, LaunchResult, LauncherConfig, OCI_AGENT, OciConfig,
-    OciGuestConfig, PreloadConfig, ProcessConfig, SecurityLabel, User,
+    OciGuestConfig, PreloadConfig, ProcessConfig, SecurityLabel, TenantEntry, User, UserNamespaceConfig,
 };
 pub use message::{CollectRequest, FailureKind, Reply, Request, RunRequest};
 pub use path::{GuestPath, MAX_PATH, PathError, WorkspacePath};

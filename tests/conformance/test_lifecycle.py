@@ -25,7 +25,7 @@ def narrow(target):
 
 
 def is_idle(server):
-    groups = [path for top in server.cgroups() for path in top.glob("*-*") if path.is_dir()]
+    groups = [path for top in server.cgroups() for path in top.glob("tenants/*/*-*") if path.is_dir()]
     jails = list(server.run_dir().glob("vm-*"))
     # One spare may stay, with its cgroup, provided that it has never had a disk.
     is_used = any(matching(jail, "*/*/root/*.ext4") for jail in jails)

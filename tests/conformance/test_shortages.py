@@ -99,7 +99,9 @@ def test_with_too_few_descriptors_each_answer_is_right_or_says_so(target):
         assert failures and server.output("print(1)") == run()["stdout"] == "1\n"
         # One spare jail may stay.
         groups = [path for path in footprint.paths if "cgroup" in path.parts]
-        wait_until(lambda: all(len(list(top.glob("*-*/"))) <= (target.tier == "vm") for top in groups))
+        wait_until(
+            lambda: all(len(list(top.glob("tenants/*/*-*/"))) <= (target.tier == "vm") for top in groups)
+        )
 
 
 @pytest.mark.only("vm")

@@ -120,6 +120,18 @@ impl ControlGroup {
         }
     }
 
+    /// Entitles the group to `multiple` times the CPU of an ordinary sibling, while both want more than there is. It
+    /// does nothing unless [`ControlGroup::limits_cpu`].
+    pub fn set_cpu_weight(&self, multiple: u32) -> Result<()> {
+        match self {
+            ControlGroup::V1 { cpu: Some(dir), .. } => {
+                write(dir, "cpu.shares", &(1024 * multiple).to_string())
+            }
+            ControlGroup::V2 { dir, cpu: true } => write(dir, "cpu.weight", &(100 * multiple).to_string()),
+            _ => Ok(()),
+        }
+    }
+
     /// Opens the files through which a single-threaded process joins the group, by writing `0` to each.
     ///
     /// Unlike a descriptor of the directory, these give their holder no path to the host's files.

@@ -1,4 +1,4 @@
-//! The launcher forks containers of one image.
+//! The launcher forks one tenant's containers of one image.
 //!
 //! It is PID 1 of namespaces that hold only the image. Every container's namespaces nest inside those, so all
 //! containers end when the orchestrator does. The launcher never sees a caller's data.
@@ -19,7 +19,7 @@ use flashpan_protocol::{LaunchRequest, LaunchResult, LauncherConfig};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
-use super::namespaces;
+use super::{namespaces, tenant};
 use crate::cell_spawner::CellSpawner;
 use crate::guest::{Guest, GuestIsolation, ProgramCgroup};
 use crate::python::zygote::{PythonZygote, WorkerPlacement};
@@ -32,10 +32,10 @@ use crate::sys::signal::own_pidfd;
 /// Enters the image, then forks a container for each of the host's messages.
 pub fn serve() -> Result<u8> {
     let host = IpcSocket::from_stdin()?;
-    namespaces::enter_private(&host)?;
+    let image_mount = tenant::enter(&host)?;
     let (config, _) = host.receive::<LauncherConfig>()?;
 
-    shared::enter_image(&config.tree)?;
+    shared::enter_image(&config.tree, image_mount)?;
     if let ForkSide::Outside(code) = namespace::fork_init(&host)? {
         return Ok(code);
     }

@@ -4,6 +4,7 @@
 //! |---|---|---|
 //! | `vm` | [`vm`] | Boots a microVM and serves it |
 //! | `launcher` | [`launcher`] | Forks containers of one image, each of which then serves itself |
+//! | `userns` | [`tenant`] | Makes a user namespace for a tenant's containers |
 //! | `process` | [`process`] | Serves a program that runs on the host |
 //! | `runtime`, `oci` | [`oci`] | Runs an OCI runtime, and serves the container that it builds |
 //! | `jail` | [`jail`] | Confines and executes Firecracker |
@@ -21,4 +22,5 @@ pub mod launcher;
 mod namespaces;
 pub mod oci;
 pub mod process;
+pub mod tenant;
 pub mod vm;

@@ -7,10 +7,13 @@ use flashpan_confine::ipc::IpcSocket;
 use flashpan_confine::namespace::{self, ForkSide, Namespaces};
 use flashpan_confine::{mount, seccomp};
 
-/// Enters a user namespace with its own mounts, network, IPC objects and host name.
+/// These give a process its own mounts, network, IPC objects and host name.
+pub const PRIVATE: Namespaces =
+    Namespaces::NEWNS.union(Namespaces::NEWNET).union(Namespaces::NEWIPC).union(Namespaces::NEWUTS);
+
+/// Enters a user namespace and the [`PRIVATE`] namespaces.
 pub fn enter_private(host: &IpcSocket) -> Result<()> {
-    let private = Namespaces::NEWNS | Namespaces::NEWNET | Namespaces::NEWIPC | Namespaces::NEWUTS;
-    namespace::enter_mapped(host, private)
+    namespace::enter_mapped(host, PRIVATE)
 }
 
 /// Keeps this user namespace's processes from making others. In a user namespace of its own a program would

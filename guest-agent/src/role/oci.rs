@@ -16,7 +16,7 @@ use flashpan_confine::net::route::Interface;
 use flashpan_confine::process::Reaper;
 use flashpan_protocol::{OCI_AGENT, OciConfig, OciGuestConfig, inode_limit};
 
-use super::namespaces;
+use super::tenant;
 use crate::guest::{Guest, GuestIsolation};
 use crate::rootfs::scratch::ScratchSpace;
 use crate::rootfs::{private, shared};
@@ -27,10 +27,10 @@ const BUNDLE: &str = "/run/bundle";
 /// Makes a bundle of the image, has the runtime start a container from it, and waits until that has ended.
 pub fn run_runtime() -> Result<u8> {
     let host = IpcSocket::from_stdin()?;
-    namespaces::enter_private(&host)?;
+    let image_mount = tenant::enter(&host)?;
     let (config, mut descriptors) = host.receive::<OciConfig>()?;
     let agent_socket = descriptors.pop().context("the agent's socket is missing")?;
-    shared::enter_image(&config.tree)?;
+    shared::enter_image(&config.tree, image_mount)?;
     if let ForkSide::Outside(code) = namespace::fork_init(&host)? {
         return Ok(code);
     }

@@ -1,6 +1,7 @@
 //! The shared root is the read-only image with `/dev`, `/proc` and `/run` mounted on it.
 
 use std::fs;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
@@ -22,9 +23,14 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
 
 /// Mounts the image's tree read-only and enters it, then becomes root of the user namespace. The order
 /// matters, because the path to the image is open only to the ids that this process started with.
-pub fn enter_image(tree: &Path) -> Result<()> {
+///
+/// `id_mapped` is a detached mount of the tree, for a namespace whose ids are not those of the tree's files.
+pub fn enter_image(tree: &Path, id_mapped: Option<OwnedFd>) -> Result<()> {
     mount::make_private()?;
-    mount::bind(tree, tree)?;
+    match id_mapped {
+        Some(detached) => mount::attach(&detached, tree)?,
+        None => mount::bind(tree, tree)?,
+    }
     mount::make_read_only(tree)?;
     std::env::set_current_dir(tree)?;
     namespace::set_ids(0)?;

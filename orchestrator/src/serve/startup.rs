@@ -87,6 +87,7 @@ pub async fn start(config: Config, audience: Audience) -> Result<StartedServer> 
     let runner = Runner::new(scheduler, proxy);
     let mut operator_key = OperatorKey::new(key.secret.as_bytes());
     let principals = Principals::for_server(&home, operator_key.id().clone(), rules)?;
+    runner.scheduler.prepare_for_keys(Arc::clone(&principals));
     let grading = GradingContext {
         runner: runner.clone(),
         principals: Arc::clone(&principals),

@@ -1,4 +1,4 @@
-//! The backend of one tier and one image, which starts sandboxes.
+//! The backend of one tenant, one tier and one image, which starts sandboxes.
 
 use std::sync::Arc;
 
@@ -19,13 +19,15 @@ use crate::oci::OciBackend;
 use crate::process::ProcessBackend;
 use crate::sandbox::{Isolation, Sandbox};
 use crate::spec::SandboxSpec;
+use crate::tenant::Tenant;
 
-/// A `Backend` starts sandboxes of one tier from one image.
+/// A `Backend` starts one tenant's sandboxes of one tier from one image.
 #[derive(Debug)]
 pub struct Backend {
     pub(crate) kind: BackendKind,
     pub(crate) tier: Tier,
     pub(crate) capabilities: Capabilities,
+    pub(crate) tenant: Arc<Tenant>,
 }
 
 /// `BackendKind` is the implementation behind a [`Backend`].
@@ -108,12 +110,12 @@ impl Backend {
         match &self.kind {
             BackendKind::Process(backend) => {
                 backend.check(limits, policy)?;
-                check_cpu_limit(&backend.process_dir, limits)
+                check_cpu_limit(&backend.resources.process_dir, limits)
             }
-            BackendKind::Container(backend) => check_cpu_limit(&backend.process_dir, limits),
+            BackendKind::Container(backend) => check_cpu_limit(&backend.resources.process_dir, limits),
             BackendKind::Oci(backend) => {
                 backend.check(policy)?;
-                check_cpu_limit(&backend.process_dir, limits)
+                check_cpu_limit(&backend.resources.process_dir, limits)
             }
             BackendKind::Firecracker(_) => Ok(()),
             #[cfg(feature = "fake")]
@@ -168,7 +170,10 @@ impl Backend {
                     (agent, Isolation::Fake(guest))
                 }
             };
-            Ok(Sandbox::new(agent, isolation, self.tier, self.capabilities, self.default_memory_mib()))
+            let mut sandbox =
+                Sandbox::new(agent, isolation, self.tier, self.capabilities, self.default_memory_mib());
+            sandbox.hold_until_destroyed(self.tenant.clone());
+            Ok(sandbox)
         })
     }
 

@@ -9,6 +9,7 @@ use flashpan_host::helper::IMAGE_ID_MAP;
 use flashpan_host::store::copy::link_or_copy;
 use flashpan_host::store::process_dir::ProcessDir;
 use flashpan_host::store::{cache, make_private_dir};
+use flashpan_host::tenant::TenantResources;
 use flashpan_host::{HostError, label};
 use flashpan_image::{BASE, Image, ImageCatalog};
 use flashpan_protocol::GuestConfig;
@@ -21,22 +22,23 @@ use crate::checkpoint::{CheckpointInfo, Keep};
 use crate::container::ContainerBackend;
 #[cfg(feature = "fake")]
 use crate::fake::FakeBackend;
+use crate::firecracker::FirecrackerBackend;
 use crate::firecracker::checkpoint::SavedMicroVm;
 use crate::firecracker::probe::{self, BootFailureRecord};
-use crate::firecracker::{FirecrackerBackend, SpareVmm};
 use crate::oci::OciBackend;
 use crate::process::ProcessBackend;
 use crate::sandbox::{Isolation, Sandbox};
 use crate::sandbox_image::{ImageLocation, PinnedForm, PinnedImage, SandboxImage};
 use crate::settings::BackendSettings;
 use crate::spec::SandboxSpec;
-use crate::tenant::TenantId;
+use crate::tenant::{Tenant, TenantId, TenantRegistry};
 
 /// A `BackendFactory` holds what all of a process's backends share.
 #[derive(Debug)]
 pub struct BackendFactory {
     images: Arc<ImageCatalog>,
     provider: Provider,
+    tenants: TenantRegistry,
     /// A shipped image is packed into a layer once, while any others who need that layer wait.
     packing: tokio::sync::Mutex<()>,
 }
@@ -51,7 +53,6 @@ enum Provider {
 #[derive(Debug)]
 struct HostProvider {
     process_dir: Arc<ProcessDir>,
-    spare_vmm: Arc<SpareVmm>,
     settings: BackendSettings,
 }
 
@@ -82,8 +83,8 @@ impl BackendFactory {
     /// Claims a directory in the cache and a cgroup for this process's sandboxes.
     pub fn new(images: Arc<ImageCatalog>, settings: BackendSettings) -> Result<BackendFactory> {
         let process_dir = Arc::new(ProcessDir::create(&images.cache)?);
-        let provider = Provider::Host(HostProvider { process_dir, spare_vmm: Arc::default(), settings });
-        Ok(BackendFactory { images, provider, packing: Default::default() })
+        let provider = Provider::Host(HostProvider { process_dir, settings });
+        Ok(BackendFactory { images, provider, tenants: Default::default(), packing: Default::default() })
     }
 
     /// Returns a factory that opens `backend` for every tier. It keeps its files in a temporary directory.
@@ -92,7 +93,12 @@ impl BackendFactory {
         let dir = tempfile::tempdir()?;
         let home = flashpan_host::store::home::Home::at(dir.path().join("home"))?;
         let images = ImageCatalog::new(&home, cache::Cache::at(dir.path())?);
-        Ok(BackendFactory { images, provider: Provider::Fake(backend, dir), packing: Default::default() })
+        Ok(BackendFactory {
+            images,
+            provider: Provider::Fake(backend, dir),
+            tenants: Default::default(),
+            packing: Default::default(),
+        })
     }
 
     /// Returns the images that backends are opened on.
@@ -149,21 +155,41 @@ impl BackendFactory {
         Ok(())
     }
 
+    /// Returns the tenant that `id` has, or else a new one.
+    pub fn tenant(&self, id: &TenantId) -> Arc<Tenant> {
+        self.tenants.get_or_claim(id, || self.unclaimed_tenant())
+    }
+
+    /// Returns a tenant whose backends can be opened before it is known whom they will serve.
+    pub fn unclaimed_tenant(&self) -> Arc<Tenant> {
+        Tenant::new(match &self.provider {
+            Provider::Host(host) => Some(Arc::new(TenantResources::new(Arc::clone(&host.process_dir)))),
+            #[cfg(feature = "fake")]
+            Provider::Fake(..) => None,
+        })
+    }
+
+    /// Gives an `unclaimed` tenant to `id` for good, unless `id` has one already. Returns whether it did.
+    pub fn claim_tenant(&self, id: &TenantId, unclaimed: &Arc<Tenant>) -> bool {
+        Arc::ptr_eq(&self.tenants.get_or_claim(id, || Arc::clone(unclaimed)), unclaimed)
+    }
+
     /// Opens a backend, finding or building what it needs. `image` is `None` for a tier that uses no images.
-    pub async fn open(&self, tier: Tier, image: Option<Image>) -> Result<Backend> {
+    pub async fn open(&self, tenant: Arc<Tenant>, tier: Tier, image: Option<Image>) -> Result<Backend> {
         let kind = match &self.provider {
-            Provider::Host(host) => host.open(tier, image, &self.images.cache).await?,
+            Provider::Host(host) => host.open(&tenant, tier, image, &self.images.cache).await?,
             #[cfg(feature = "fake")]
             Provider::Fake(backend, _) => BackendKind::Fake(backend.clone()),
         };
-        Ok(Backend { kind, tier, capabilities: self.capabilities(tier) })
+        Ok(Backend { kind, tier, capabilities: self.capabilities(tier), tenant })
     }
 
     /// Starts a backend's first sandbox, which alone shows that the backend works, and remembers a failed boot.
     pub async fn create_first(&self, backend: &Backend) -> Result<Sandbox> {
         let sandbox = backend.create(&SandboxSpec::default()).await;
-        // Any other image may fail for reasons of its own.
+        // Any other image may fail for reasons of its own, and a key's first boot may meet a busy host.
         if self.boots_microvms(backend.tier)
+            && backend.tenant.id() == Some(&TenantId::Operator)
             && backend.image().is_some_and(|image| image.name == BASE)
             && let Some(record) = BootFailureRecord::open(&self.images.cache)?
         {
@@ -175,20 +201,25 @@ impl BackendFactory {
     /// Starts a long-lived sandbox of `tier` from a checkpoint. If its memory cannot be loaded on this host, the sandbox
     /// starts on its files alone.
     pub async fn restore(&self, tier: Tier, restore: Restore<'_>) -> Result<Restored> {
+        let tenant = self.tenant(restore.tenant);
         match &self.provider {
-            Provider::Host(host) => match (restore.info.machine, self.root_disk(restore.image)) {
+            Provider::Host(_) => match (restore.info.machine, self.root_disk(restore.image)) {
                 (Some(machine), Some(RootDisk { path, guest })) => {
                     let compatibility_key =
                         restore.info.compatibility_key.as_deref().filter(|_| restore.keep.has_memory());
                     let saved =
                         SavedMicroVm { dir: restore.dir, root_disk: path, machine, guest, compatibility_key };
-                    let vm = saved.restore(&self.images.cache, &host.process_dir, &host.spare_vmm).await?;
+                    let vm = saved
+                        .restore(&self.images.cache, host_resources(&tenant)?, &tenant.spare_vmm)
+                        .await?;
                     let isolation = Isolation::MicroVm(Box::new(vm.vmm));
                     let memory_mib = restore.image.default_memory_mib();
-                    let sandbox = Sandbox::new(vm.agent, isolation, tier, Capabilities::MICROVM, memory_mib);
+                    let mut sandbox =
+                        Sandbox::new(vm.agent, isolation, tier, Capabilities::MICROVM, memory_mib);
+                    sandbox.hold_until_destroyed(tenant);
                     Ok(Restored { sandbox, kept: Keep::with_memory(vm.has_memory) })
                 }
-                _ => self.restore_container(restore).await,
+                _ => self.restore_container(tenant, restore).await,
             },
             #[cfg(feature = "fake")]
             Provider::Fake(backend, _) => {
@@ -202,16 +233,17 @@ impl BackendFactory {
         }
     }
 
-    async fn restore_container(&self, restore: Restore<'_>) -> Result<Restored> {
+    async fn restore_container(&self, tenant: Arc<Tenant>, restore: Restore<'_>) -> Result<Restored> {
         let backend = match &restore.image.0 {
             ImageLocation::Open { backend, .. } => Arc::clone(backend),
             ImageLocation::Pinned(pinned) => {
                 let PinnedForm::Layers(contents) = &pinned.form else { bail!("it is a microVM's") };
                 let image =
                     self.images.open_from_copies(&pinned.source, contents, &self.pinned_files_dir()).await?;
-                Arc::new(self.open(Tier::Container, Some(image)).await?)
+                Arc::new(self.open(tenant, Tier::Container, Some(image)).await?)
             }
         };
+        ensure!(backend.tenant.id() == Some(restore.tenant), "the image was opened for another key");
         ensure!(
             backend.capabilities.checkpoints != CheckpointSupport::Unsupported,
             HostError::new(
@@ -306,6 +338,10 @@ struct RootDisk<'a> {
     guest: &'a GuestConfig,
 }
 
+fn host_resources(tenant: &Tenant) -> Result<&Arc<TenantResources>> {
+    tenant.resources.as_ref().context("the tenant is the fake backend's")
+}
+
 impl HostProvider {
     fn capabilities(&self, tier: Tier) -> Capabilities {
         match tier {
@@ -330,30 +366,33 @@ impl HostProvider {
         }
     }
 
-    async fn open(&self, tier: Tier, image: Option<Image>, cache: &cache::Cache) -> Result<BackendKind> {
+    async fn open(
+        &self,
+        tenant: &Arc<Tenant>,
+        tier: Tier,
+        image: Option<Image>,
+        cache: &cache::Cache,
+    ) -> Result<BackendKind> {
         let settings = &self.settings;
         if let (Tier::Process | Tier::Container, Some(label)) = (tier, &settings.label) {
             label::check(label)?;
         }
         let image = image.context("this tier needs an image");
-        let process_dir = Arc::clone(&self.process_dir);
+        let resources = Arc::clone(host_resources(tenant)?);
         Ok(match tier {
             Tier::None | Tier::Process => {
-                BackendKind::Process(Arc::new(ProcessBackend::open(tier, process_dir, settings)?))
+                BackendKind::Process(Arc::new(ProcessBackend::open(tier, resources, settings)?))
             }
             Tier::Container => {
                 let mut image = image?;
                 image.guest.label.clone_from(&settings.label);
                 match &settings.runtime {
-                    Some(runtime) => {
-                        BackendKind::Oci(Arc::new(OciBackend::open(image, runtime, process_dir)?))
-                    }
-                    None => BackendKind::Container(Arc::new(ContainerBackend::new(image, process_dir))),
+                    Some(runtime) => BackendKind::Oci(Arc::new(OciBackend::open(image, runtime, resources)?)),
+                    None => BackendKind::Container(Arc::new(ContainerBackend::new(image, resources))),
                 }
             }
             Tier::Vm => {
-                let spare_vmm = Arc::clone(&self.spare_vmm);
-                let backend = FirecrackerBackend::open(image?, cache, process_dir, spare_vmm).await?;
+                let backend = FirecrackerBackend::open(image?, cache, Arc::clone(tenant), resources).await?;
                 BackendKind::Firecracker(Box::new(backend))
             }
         })

@@ -1,6 +1,6 @@
 //! The backends that isolate a sandbox: Firecracker microVMs, containers and processes.
 //!
-//! A [`BackendFactory`] opens a [`Backend`] for a tier and an image. The backend starts a [`Sandbox`], which is a
+//! A [`BackendFactory`] opens a [`Backend`] for a [`Tenant`], a tier and an image. The backend starts a [`Sandbox`], a
 //! connection to the guest agent together with whatever isolates it. A sandbox writes its own checkpoint, and the
 //! factory restores one.
 //!
@@ -40,4 +40,4 @@ pub use self::sandbox::{Sandbox, TeardownGuard};
 pub use self::sandbox_image::{PinnedImage, SandboxImage};
 pub use self::settings::{BackendSettings, OciRuntime};
 pub use self::spec::SandboxSpec;
-pub use self::tenant::TenantId;
+pub use self::tenant::{Tenant, TenantId};

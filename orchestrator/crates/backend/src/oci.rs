@@ -13,7 +13,7 @@ use flashpan_host::cgroups::SandboxCgroup;
 use flashpan_host::helper::{Helper, IMAGE_ID_MAP};
 use flashpan_host::process::ChildProcess;
 use flashpan_host::shortage::FlatError;
-use flashpan_host::store::process_dir::ProcessDir;
+use flashpan_host::tenant::TenantResources;
 use flashpan_host::{HostError, label, last_lines, scaled_timeout, setup_host_cure, tools};
 use flashpan_image::Image;
 use flashpan_protocol::{GuestLimits, OCI_AGENT, OciConfig, OciGuestConfig};
@@ -50,7 +50,7 @@ pub struct OciBackend {
     /// The first line of the runtime's `--version`.
     pub version: String,
     is_gvisor: bool,
-    pub process_dir: Arc<ProcessDir>,
+    pub resources: Arc<TenantResources>,
 }
 
 /// An `OciContainer` owns the helper that runs the OCI runtime. Dropping it blocks until all of it has gone; the fields
@@ -66,7 +66,7 @@ pub struct OciContainer {
 
 impl OciBackend {
     /// Finds the runtime, and checks that it can be used on this host.
-    pub fn open(image: Image, runtime: &OciRuntime, process_dir: Arc<ProcessDir>) -> Result<OciBackend> {
+    pub fn open(image: Image, runtime: &OciRuntime, resources: Arc<TenantResources>) -> Result<OciBackend> {
         let missing = || {
             HostError::new(
                 format!("the OCI runtime {:?} cannot be run", runtime.program),
@@ -87,7 +87,7 @@ impl OciBackend {
             .into());
         }
         let runtime = OciRuntime { program: program.display().to_string(), flags: runtime.flags.clone() };
-        Ok(OciBackend { image, runtime, version, is_gvisor, process_dir })
+        Ok(OciBackend { image, runtime, version, is_gvisor, resources })
     }
 
     /// Returns whether a container that was started with the spec `started` can serve a caller who has `asked`.
@@ -129,14 +129,13 @@ impl OciBackend {
     }
 
     fn launch(self: Arc<Self>, spec: &SandboxSpec) -> Result<(UnixStream, OciContainer)> {
-        let cgroup = self.process_dir.create_cgroup("container")?;
+        let cgroup = self.resources.create_cgroup("container")?;
         let (stderr_reader, stderr) = std::io::pipe()?;
         let mut helper = Helper::new("runtime")?;
-        helper.ids = Some(*IMAGE_ID_MAP);
         helper.command.stderr(stderr);
         helper.confinement.cgroup =
             cgroup.as_ref().map(|cgroup| cgroup.0.open_join_files()).transpose()?.unwrap_or_default();
-        let helper = helper.start()?;
+        let helper = self.resources.start_container_helper(helper, &self.image.tree())?;
         let network_namespace = helper.network_namespace().context("opening the container's network")?;
 
         // The cgroup and the network namespace are ours. To gVisor, that namespace is the host's network.

@@ -14,7 +14,7 @@ use flashpan_confine::landlock;
 use flashpan_host::cgroups::SandboxCgroup;
 use flashpan_host::helper::Helper;
 use flashpan_host::process::ChildProcess;
-use flashpan_host::store::process_dir::ProcessDir;
+use flashpan_host::tenant::TenantResources;
 use flashpan_host::uid::LeasedUid;
 use flashpan_host::{HostError, env_var, is_root, label};
 use flashpan_image::{BASE, SUPPORT_FILES};
@@ -37,7 +37,7 @@ pub struct ProcessBackend {
     tier: Tier,
     guest: GuestConfig,
     private: Vec<PathBuf>,
-    pub process_dir: Arc<ProcessDir>,
+    pub resources: Arc<TenantResources>,
 }
 
 /// A `ProcessSandbox` owns an agent on the host and its directory. Dropping it blocks until all of it has gone; the
@@ -56,7 +56,7 @@ impl ProcessBackend {
     /// Opens the backend, if the kernel has what `tier` needs.
     pub fn open(
         tier: Tier,
-        process_dir: Arc<ProcessDir>,
+        resources: Arc<TenantResources>,
         settings: &BackendSettings,
     ) -> Result<ProcessBackend, HostError> {
         let is_confined = tier == Tier::Process;
@@ -78,7 +78,7 @@ impl ProcessBackend {
             is_build: false,
         };
         let private = settings.private.iter().cloned().chain(std::env::home_dir()).collect();
-        Ok(ProcessBackend { tier, guest, private, process_dir })
+        Ok(ProcessBackend { tier, guest, private, resources })
     }
 
     /// Refuses limits or a policy that this tier cannot enforce.
@@ -192,7 +192,7 @@ impl ProcessBackend {
             fs::set_permissions(path, Permissions::from_mode(0o711))?;
         }
 
-        let cgroup = self.process_dir.create_cgroup("process")?;
+        let cgroup = self.resources.create_cgroup("process")?;
         let counters = cgroup.as_ref().map(|cgroup| cgroup.0.open_counters()).transpose()?;
         let join_files =
             cgroup.as_ref().map(|cgroup| cgroup.0.open_join_files()).transpose()?.unwrap_or_default();
@@ -213,7 +213,9 @@ impl ProcessBackend {
             guest: self.guest.clone(),
         };
         let socket = ours.try_clone()?;
-        let agent = Helper::new("process")?.start()?;
+        let mut helper = Helper::new("process")?;
+        helper.confinement.cgroup = self.resources.helper_join_files()?;
+        let agent = helper.start()?;
         agent.ipc_socket()?.send(&config, &descriptors)?;
         Ok((ours, ProcessSandbox { socket, _agent: agent, cgroup, dir, uid, backend: self }))
     }

@@ -1,4 +1,13 @@
 //! The cgroup that holds one process's sandboxes. It is always below the process's own.
+//!
+//! ```text
+//!   flashpan-ID ─┬─ orchestrator               this process, on v2
+//!                └─ tenants ── tenant-ID ─┬─ helpers    launchers, zygotes and agents
+//!                                         └─ KIND-ID    one sandbox
+//! ```
+//!
+//! The kernel divides the CPUs evenly among busy siblings. So they go first to this process and to all tenants together,
+//! then to each tenant, and only then to each sandbox.
 
 use std::process::Command;
 use std::time::Duration;
@@ -9,14 +18,29 @@ use flashpan_protocol::GuestLimits;
 
 use crate::environment::is_root;
 use crate::error::HostError;
+use crate::random::random;
+
+/// A tenant's helpers weigh as much as this many of its sandboxes. They start those sandboxes and enforce their time
+/// limits, however busy the sandboxes are.
+const HELPERS_WEIGHT: u32 = 16;
 
 /// A `Cgroups` owns the subtree that holds this process's sandboxes. Dropping it removes the subtree.
 #[derive(Debug)]
 pub struct Cgroups {
-    /// This is the parent of every sandbox's cgroup.
+    /// This is the root of the subtree.
     pub top: ControlGroup,
+    /// This is the parent of every tenant's cgroup.
+    tenants: ControlGroup,
     /// This is the cgroup that this process had to leave, and must return to.
     vacated: Option<ControlGroup>,
+}
+
+/// A `TenantCgroup` holds all the processes that work for one tenant. Dropping it kills them, and removes it.
+#[derive(Debug)]
+pub struct TenantCgroup {
+    pub group: ControlGroup,
+    /// This is the cgroup of the tenant's processes that belong in no sandbox's.
+    pub helpers: ControlGroup,
 }
 
 /// A `SandboxCgroup` is one sandbox's cgroup. Dropping it kills the processes in the cgroup, and removes it.
@@ -40,7 +64,7 @@ impl Cgroups {
 
     fn claim_below(own: ControlGroup, name: &str) -> Result<Cgroups> {
         let top = own.child(name);
-        let mut cgroups = Cgroups { top: top.clone(), vacated: None };
+        let mut cgroups = Cgroups { top: top.clone(), tenants: top.child("tenants"), vacated: None };
         top.create()?;
         if own.delegate().is_err() {
             // On v2 a group that holds a process cannot pass controllers down.
@@ -51,17 +75,24 @@ impl Cgroups {
             own.delegate().context("other processes share Flashpan's cgroup")?;
         }
         top.delegate()?;
+        cgroups.tenants.create()?;
+        cgroups.tenants.delegate()?;
         Ok(cgroups)
     }
 
-    /// Creates the cgroup of one sandbox.
-    pub fn create_child(&self, name: &str) -> Result<SandboxCgroup> {
-        let cgroup = SandboxCgroup(self.top.child(name));
-        cgroup.0.create()?;
+    /// Creates the cgroup of one tenant.
+    pub fn create_tenant(&self) -> Result<TenantCgroup> {
+        let group = self.tenants.child(&unique_name("tenant"));
+        let cgroup = TenantCgroup { helpers: group.child("helpers"), group };
+        cgroup.group.create()?;
+        cgroup.group.delegate()?;
+        cgroup.helpers.create()?;
+        cgroup.helpers.set_cpu_weight(HELPERS_WEIGHT)?;
         Ok(cgroup)
     }
 
     fn release(&self) -> Result<()> {
+        self.tenants.remove()?;
         if let Some(own) = &self.vacated {
             self.top.undelegate()?;
             own.undelegate()?;
@@ -69,6 +100,19 @@ impl Cgroups {
         }
         self.top.remove()
     }
+}
+
+impl TenantCgroup {
+    /// Creates the cgroup of one sandbox, whose name starts with `kind`.
+    pub fn create_child(&self, kind: &str) -> Result<SandboxCgroup> {
+        let cgroup = SandboxCgroup(self.group.child(&unique_name(kind)));
+        cgroup.0.create()?;
+        Ok(cgroup)
+    }
+}
+
+fn unique_name(kind: &str) -> String {
+    format!("{kind}-{}", hex::encode(random::<6>()))
 }
 
 impl SandboxCgroup {
@@ -94,6 +138,14 @@ impl SandboxCgroup {
 impl Drop for Cgroups {
     fn drop(&mut self) {
         if let Err(error) = self.release() {
+            tracing::warn!("{error:#}");
+        }
+    }
+}
+
+impl Drop for TenantCgroup {
+    fn drop(&mut self) {
+        if let Err(error) = self.group.remove() {
             tracing::warn!("{error:#}");
         }
     }

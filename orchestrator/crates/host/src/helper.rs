@@ -90,9 +90,7 @@ impl Helper {
         drop(self.command);
         let Some(ids) = self.ids else { return Ok(process) };
 
-        let (entered, _) =
-            process.ipc_socket()?.receive::<Result<(), String>>().context("starting the agent")?;
-        entered.map_err(|message| user_namespace_error(&FlatError::from_other_process(message).into()))?;
+        wait_for_user_namespace(&process)?;
         ids.apply(process.id(), self.maps_own_ids).map_err(|error| user_namespace_error(&error))?;
         process.ipc_socket()?.send(&(), &[])?;
         Ok(process)
@@ -110,6 +108,12 @@ impl Helper {
         }
         Ok(())
     }
+}
+
+/// Waits until a helper reports that it has entered a new user namespace.
+pub(crate) fn wait_for_user_namespace(helper: &ChildProcess) -> Result<()> {
+    let (entered, _) = helper.ipc_socket()?.receive::<Result<(), String>>().context("starting the agent")?;
+    Ok(entered.map_err(|message| user_namespace_error(&FlatError::from_other_process(message).into()))?)
 }
 
 /// Fails unless this user can make a user namespace and mount in it. Ubuntu allows only the first by default.
@@ -132,7 +136,7 @@ pub fn apparmor_restricts_namespaces() -> bool {
 }
 
 /// Explains a failure to use a user namespace, with the cure that fits this host.
-fn user_namespace_error(error: &anyhow::Error) -> HostError {
+pub(crate) fn user_namespace_error(error: &anyhow::Error) -> HostError {
     let cure = if sysctl_is("user/max_user_namespaces", "0") {
         "run `sudo sysctl user.max_user_namespaces=65536`".into()
     } else if !is_root() && sysctl_is("kernel/unprivileged_userns_clone", "0") {

@@ -21,6 +21,8 @@ pub mod progress;
 mod random;
 pub mod shortage;
 pub mod store;
+pub mod tenant;
+mod tenant_ids;
 mod text;
 mod threads;
 mod time;

@@ -63,7 +63,8 @@ impl BuildSandboxes<'_> {
             network: !self.network.allow.is_empty(),
             ..SandboxSpec::default()
         };
-        let mut sandbox = tiers.backends.open(self.tier, Some(image)).await?.create(&spec).await?;
+        let tenant = tiers.backends.tenant(&self.tenant);
+        let mut sandbox = tiers.backends.open(tenant, self.tier, Some(image)).await?.create(&spec).await?;
         self.memory_monitor.watch(&mut sandbox, self.id);
         let mut proxy_session = None;
         if spec.network {

@@ -27,6 +27,7 @@ pub mod long_lived;
 mod memory_monitor;
 mod outcome;
 mod pool;
+mod pool_table;
 mod pools;
 mod principal;
 mod principals;

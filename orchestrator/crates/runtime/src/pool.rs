@@ -4,6 +4,7 @@
 //! callers keep asking for them.
 
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -32,13 +33,11 @@ const MAX_OTHER_SPECS: usize = 3;
 const MIN_REQUESTS: u32 = 4;
 const IDLE_TIME: Duration = Duration::from_secs(120);
 
-/// A `Pool` holds the ready sandboxes of one tier and image.
+/// A `Pool` holds the ready sandboxes of one tenant, tier and image.
 #[derive(Debug)]
 pub struct Pool {
     pub platform: Arc<RunPlatform>,
     backend: Arc<Backend>,
-    /// How many sandboxes of each spec are kept ready.
-    size: usize,
     default_queue: ReadyQueue,
     /// The spec that was asked for most recently comes last.
     other_specs: Mutex<Vec<SpecDemand>>,
@@ -57,7 +56,9 @@ struct SpecDemand {
 #[derive(Debug)]
 struct ReadyQueue {
     ready: ReadySandboxes,
-    size: usize,
+    /// How many sandboxes are kept ready.
+    size: AtomicUsize,
+    vacancies: Arc<Semaphore>,
     task: AbortHandle,
 }
 
@@ -81,7 +82,13 @@ impl Pool {
         let backend = Arc::new(backend);
         let default_queue = ReadyQueue::start(&backend, SandboxSpec::default(), size, Some(sandbox));
         let platform = Arc::new(backend.platform());
-        Ok(Pool { platform, backend, size, default_queue, other_specs: Mutex::default() })
+        Ok(Pool { platform, backend, default_queue, other_specs: Mutex::default() })
+    }
+
+    /// Keeps `size` sandboxes ready from now on, if that is more than before.
+    pub fn grow_to(&self, size: usize) {
+        let before = self.default_queue.size.fetch_max(size, Ordering::Relaxed);
+        self.default_queue.vacancies.add_permits(size.saturating_sub(before));
     }
 
     /// Returns the backend that starts this pool's sandboxes.
@@ -119,7 +126,8 @@ impl Pool {
         demand.requests = demand.requests.saturating_add(1);
         demand.last_request = Instant::now();
         if demand.requests >= MIN_REQUESTS && demand.queue.is_none() {
-            demand.queue = Some(ReadyQueue::start(&self.backend, demand.spec.clone(), self.size, None));
+            let size = self.default_queue.size.load(Ordering::Relaxed);
+            demand.queue = Some(ReadyQueue::start(&self.backend, demand.spec.clone(), size, None));
         }
         let sandbox = demand.queue.as_ref().and_then(ReadyQueue::pop);
         if demands.len() >= MAX_OTHER_SPECS {
@@ -153,9 +161,9 @@ impl ReadyQueue {
             let vacancy = Arc::clone(&vacancies).try_acquire_owned().ok();
             lock(&ready).push_back(ReadySandbox { sandbox, vacancy });
         }
-        let refilling = refill(Arc::clone(&ready), Arc::clone(backend), spec, vacancies);
+        let refilling = refill(Arc::clone(&ready), Arc::clone(backend), spec, Arc::clone(&vacancies));
         let task = tokio::spawn(join(refilling, check_health(Arc::clone(&ready))));
-        ReadyQueue { ready, size, task: task.abort_handle() }
+        ReadyQueue { ready, size: size.into(), vacancies, task: task.abort_handle() }
     }
 
     fn pop(&self) -> Option<Sandbox> {
@@ -170,7 +178,7 @@ impl ReadyQueue {
         let ReadySandbox { mut sandbox, vacancy } = ready.pop_front()?;
         // While the queue is at least half full, the replacement is started after the run, and does not compete with it.
         if let Some(vacancy) = vacancy
-            && ready.len() * 2 >= self.size
+            && ready.len() * 2 >= self.size.load(Ordering::Relaxed)
         {
             sandbox.hold_until_destroyed(Arc::new(vacancy));
         }

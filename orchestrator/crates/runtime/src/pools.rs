@@ -1,34 +1,36 @@
-//! A pool for each tier and image in use. Each starts at its first request, and is dropped once it is idle.
+//! A pool for each tenant, tier and image in use. Each starts at its first request, and is dropped once it is idle.
+//!
+//! So that a key's first request need not wait for that, one pool of the default image is kept in reserve. It belongs
+//! to nobody until a key claims it.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use flashpan_backend::TenantId;
-use flashpan_host::{lock, scaled_timeout, with_cure};
+use flashpan_backend::{Tenant, TenantId};
+use flashpan_host::{lock, memory, scaled_timeout, with_cure};
 use flashpan_image::shipped::Recipe;
 use flashpan_image::{BASE, ImageLookup, ResolvedImage, stale};
 use flashpan_types::policy::Tier;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use crate::error::RuntimeError;
 use crate::pool::Pool;
+use crate::pool_table::{NoRoom, PoolEntry, PoolTable};
 use crate::shared_task::{SharedTask, TaskFailure};
 use crate::tiers::{BackendKey, ProvenBackend, Tiers};
 
-const MAX_POOLS: usize = 16;
-
-/// A pool that has not been used for this long is dropped.
-const IDLE_TIME: Duration = Duration::from_secs(600);
+/// A caller whose pool has no room yet looks again this often.
+const ROOM_INTERVAL: Duration = Duration::from_millis(50);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(2);
 
-/// How long a failed build is reported before it is tried again.
+/// How long a failed build or reserve pool stays as it is before it is tried again.
 const BUILD_RETRY: Duration = Duration::from_secs(60);
 
 /// `Capacity` sizes the pools and the admission queue.
 #[derive(Debug, Clone, Copy)]
 pub struct Capacity {
-    /// This many clean sandboxes are kept ready for each tier and image in use.
+    /// This many clean sandboxes are kept ready for each tenant, tier and image in use.
     pub pool: usize,
     /// This many programs may run at once.
     pub running: usize,
@@ -45,27 +47,43 @@ impl Capacity {
     pub const ONE: Capacity = Capacity { pool: 0, running: 1, queued: 0, workers: 1, builds_missing: false };
 }
 
-/// `Pools` holds a pool for each tier and image in use.
+/// `Pools` holds a pool for each tenant, tier and image in use.
 #[derive(Debug)]
 pub struct Pools {
     pub tiers: Tiers,
     capacity: Capacity,
-    table: Mutex<PoolTable>,
+    state: Mutex<PoolsState>,
 }
 
 #[derive(Debug, Default)]
-struct PoolTable {
-    pools: HashMap<BackendKey, PoolEntry>,
+struct PoolsState {
+    table: PoolTable,
+    reserve: Option<ReservePool>,
     /// The builds of shipped images that requests have started, by the image's name.
     builds: HashMap<&'static str, SharedTask<()>>,
     /// The tiers that are known to work, so that a failure on one of them is the image's.
     proven_tiers: HashSet<Tier>,
 }
 
+/// A `ReservePool` is a pool of one sandbox, whose tenant nobody has claimed.
 #[derive(Debug)]
-struct PoolEntry {
+struct ReservePool {
+    tier: Tier,
+    source: Option<ResolvedImage>,
     pool: SharedTask<Arc<Pool>>,
-    last_used: Instant,
+    tenant: Arc<Tenant>,
+}
+
+impl ReservePool {
+    /// Returns whether the pool is of the tier and image in `key`, and is not known to be broken.
+    fn suits(&self, key: &BackendKey) -> bool {
+        let is_sound = self.pool.peek().is_none_or(|pool| pool.is_ok_and(|pool| pool.backend().is_intact()));
+        self.tier == key.tier && self.source == key.source && is_sound
+    }
+
+    fn has_just_failed(&self) -> bool {
+        matches!(self.pool.peek(), Some(Err(TaskFailure { at, .. })) if at.elapsed() < BUILD_RETRY)
+    }
 }
 
 /// `IfUnbuilt` says what to do about a shipped image that has not been built.
@@ -75,37 +93,28 @@ enum IfUnbuilt {
     Refuse,
 }
 
-/// Returns whether the pool of `key` is kept even while it is idle, which those of the default image are.
-fn is_permanent(key: &BackendKey) -> bool {
-    key.source.as_ref().is_none_or(|source| source.name == BASE)
-}
-
-impl PoolEntry {
-    fn new(pool: SharedTask<Arc<Pool>>) -> PoolEntry {
-        PoolEntry { pool, last_used: Instant::now() }
-    }
-
-    /// Returns the pool, if it has started.
-    fn started(&self) -> Option<Arc<Pool>> {
-        self.pool.peek()?.ok()
-    }
-}
-
 impl Pools {
     /// Returns an empty set of pools, and starts the task that drops the idle ones.
     pub fn new(tiers: Tiers, capacity: Capacity) -> Arc<Pools> {
-        let pools = Arc::new(Pools { tiers, capacity, table: Mutex::default() });
+        let pools = Arc::new(Pools { tiers, capacity, state: Mutex::default() });
         tokio::spawn(Pools::sweep_periodically(Arc::downgrade(&pools)));
         pools
     }
 
-    /// Starts the pool of a backend that has been opened already.
+    /// Starts the pool of a backend that the operator has opened already.
     pub async fn add(&self, proven: ProvenBackend) -> anyhow::Result<()> {
-        let key = proven.key.clone();
+        let key = BackendKey {
+            tenant: TenantId::Operator,
+            tier: proven.sandbox.tier(),
+            source: proven.source.clone(),
+        };
         let pool = Arc::new(Pool::start(proven, self.capacity.pool).await?);
-        let mut table = lock(&self.table);
-        table.proven_tiers.insert(key.tier);
-        table.pools.insert(key, PoolEntry::new(SharedTask::done(pool)));
+        let mut state = lock(&self.state);
+        state.proven_tiers.insert(key.tier);
+        state
+            .table
+            .entries
+            .insert(key, PoolEntry { has_served: true, ..PoolEntry::new(SharedTask::done(pool)) });
         Ok(())
     }
 
@@ -155,8 +164,8 @@ impl Pools {
     fn unbuilt_error(&self, recipe: &'static Recipe, if_unbuilt: IfUnbuilt) -> RuntimeError {
         let name = recipe.name;
         let cure = format!("run `flashpan image build {name}` on the server");
-        let mut table = lock(&self.table);
-        match table.builds.get(name).map(SharedTask::peek) {
+        let mut state = lock(&self.state);
+        match state.builds.get(name).map(SharedTask::peek) {
             // The build is under way.
             Some(None) => {}
             Some(Some(Err(TaskFailure { cause, at }))) if at.elapsed() < BUILD_RETRY => {
@@ -176,7 +185,7 @@ impl Pools {
                         .inspect_err(|error| tracing::error!("{error:#}"))?;
                     Ok(())
                 };
-                table.builds.insert(name, SharedTask::start(build));
+                state.builds.insert(name, SharedTask::start(build));
             }
         }
         RuntimeError::ImagePreparing {
@@ -190,17 +199,33 @@ impl Pools {
     /// Starting a pool may mean building a kernel or unpacking an image. The caller waits ten seconds for that, and then
     /// gets a transient error while the work goes on.
     pub async fn get(&self, key: &BackendKey) -> Result<Arc<Pool>, RuntimeError> {
-        let result = self.find_or_start(key).wait(scaled_timeout(10)).await;
-        let mut table = lock(&self.table);
+        let deadline = Instant::now() + scaled_timeout(10);
+        let result = loop {
+            match self.find_or_start(key) {
+                Ok(pool) => break pool.wait(deadline - Instant::now()).await,
+                Err(NoRoom) if Instant::now() < deadline => sleep(ROOM_INTERVAL).await,
+                Err(NoRoom) => break None,
+            }
+        };
+        let mut state = lock(&self.state);
         // On a tier that is known to work, the image is what is slow or at fault.
-        let image = key.source.as_ref().filter(|_| table.proven_tiers.contains(&key.tier));
+        let image = key.source.as_ref().filter(|_| state.proven_tiers.contains(&key.tier));
         match (result, image) {
             (Some(Ok(pool)), _) => {
-                table.proven_tiers.insert(key.tier);
+                state.proven_tiers.insert(key.tier);
+                if let Some(entry) = state.table.entries.get_mut(key) {
+                    entry.has_served |= entry.started().is_some();
+                }
+                // It may have been the reserve.
+                pool.grow_to(self.capacity.pool);
                 Ok(pool)
             }
             (Some(Err(TaskFailure { cause, .. })), image) => {
-                table.pools.remove(key);
+                // Another caller may have started the pool anew since.
+                if state.table.entries.get(key).is_some_and(|entry| matches!(entry.pool.peek(), Some(Err(_))))
+                {
+                    state.table.entries.remove(key);
+                }
                 Err(match image {
                     Some(ResolvedImage { name, .. }) => RuntimeError::ImageUnavailable(format!(
                         "no sandbox of the image {name} would start: {}\nIf it is damaged, the operator can `flashpan image remove` it and add it again",
@@ -217,47 +242,98 @@ impl Pools {
         }
     }
 
-    fn find_or_start(&self, key: &BackendKey) -> SharedTask<Arc<Pool>> {
-        let mut table = lock(&self.table);
-        if let Some(entry) = table.pools.get_mut(key)
+    fn find_or_start(&self, key: &BackendKey) -> Result<SharedTask<Arc<Pool>>, NoRoom> {
+        let mut state = lock(&self.state);
+        if let Some(entry) = state.table.entries.get_mut(key)
             && entry.started().is_none_or(|pool| pool.backend().is_intact())
         {
             entry.last_used = Instant::now();
-            return entry.pool.clone();
+            return Ok(entry.pool.clone());
         }
-        let evicted = table.evict_if_full();
+        let evicted = state.table.make_room(key)?;
 
-        let tiers = self.tiers.clone();
-        let size = self.capacity.pool;
-        let is_proven = table.proven_tiers.contains(&key.tier);
-        let new_key = key.clone();
-        let pool = SharedTask::start(async move {
-            if !is_proven {
-                tiers.backends.check_recent_failure(new_key.tier)?;
-            }
-            Pool::start(tiers.open(new_key).await?, size).await.map(Arc::new)
-        });
-        let damaged = table.pools.insert(key.clone(), PoolEntry::new(pool.clone()));
+        let backends = &self.tiers.backends;
+        let claimed = state
+            .reserve
+            .take_if(|reserve| reserve.suits(key) && backends.claim_tenant(&key.tenant, &reserve.tenant));
+        let pool = match claimed {
+            Some(reserve) => reserve.pool,
+            None => self.start_pool(&state, backends.tenant(&key.tenant), key, self.capacity.pool),
+        };
+        state.table.entries.insert(key.clone(), PoolEntry::new(pool.clone()));
         // Dropping a pool can be slow, so the lock is released first.
-        drop(table);
+        drop(state);
         drop(evicted);
-        drop(damaged);
-        pool
+        Ok(pool)
     }
 
-    /// Returns each started pool's tier, and how many sandboxes it has ready.
+    /// Starts a pool for `tenant`, of the tier and image in `key`.
+    fn start_pool(
+        &self,
+        state: &PoolsState,
+        tenant: Arc<Tenant>,
+        key: &BackendKey,
+        size: usize,
+    ) -> SharedTask<Arc<Pool>> {
+        let tiers = self.tiers.clone();
+        let BackendKey { tier, source, .. } = key.clone();
+        let is_proven = state.proven_tiers.contains(&tier);
+        SharedTask::start(async move {
+            if !is_proven {
+                tiers.backends.check_recent_failure(tier)?;
+            }
+            Pool::start(tiers.open(tenant, tier, source).await?, size).await.map(Arc::new)
+        })
+    }
+
+    /// Keeps a pool of `tier` in reserve from now on, whenever `is_wanted` says that a key may come for it.
+    pub fn keep_reserve(self: &Arc<Self>, tier: Tier, is_wanted: impl Fn() -> bool + Send + 'static) {
+        if self.capacity.pool == 0 {
+            return;
+        }
+        let pools = Arc::downgrade(self);
+        tokio::spawn(async move {
+            loop {
+                let Some(pools) = pools.upgrade() else { return };
+                if is_wanted() && !memory::is_short() {
+                    pools.renew_reserve(tier);
+                }
+                drop(pools);
+                sleep(SWEEP_INTERVAL).await;
+            }
+        });
+    }
+
+    /// Starts a reserve pool if the last has been claimed, has broken or is of an image that has been replaced.
+    fn renew_reserve(&self, tier: Tier) {
+        let Ok(key) = self.key_if_built(TenantId::Operator, tier, BASE) else { return };
+        let mut state = lock(&self.state);
+        if state.reserve.as_ref().is_some_and(|reserve| reserve.suits(&key) || reserve.has_just_failed()) {
+            return;
+        }
+        let tenant = self.tiers.backends.unclaimed_tenant();
+        let pool = self.start_pool(&state, Arc::clone(&tenant), &key, 1);
+        let replaced = state.reserve.replace(ReservePool { tier, source: key.source, pool, tenant });
+        drop(state);
+        drop(replaced);
+    }
+
+    /// Returns each tier that has a pool, and how many sandboxes its pools have ready, the reserve among them.
     pub fn ready_counts(&self) -> Vec<(Tier, usize)> {
-        let table = lock(&self.table);
-        table
-            .pools
-            .iter()
-            .filter_map(|(key, entry)| Some((key.tier, entry.started()?.ready_count())))
-            .collect()
+        let state = lock(&self.state);
+        let pools = state.table.entries.iter().map(|(key, entry)| (key.tier, &entry.pool));
+        let mut counts = BTreeMap::new();
+        for (tier, pool) in pools.chain(state.reserve.iter().map(|reserve| (reserve.tier, &reserve.pool))) {
+            if let Some(Ok(pool)) = pool.peek() {
+                *counts.entry(tier).or_default() += pool.ready_count();
+            }
+        }
+        counts.into_iter().collect()
     }
 
     async fn sweep_periodically(pools: Weak<Pools>) {
         loop {
-            tokio::time::sleep(SWEEP_INTERVAL).await;
+            sleep(SWEEP_INTERVAL).await;
             let Some(pools) = pools.upgrade() else { return };
             if let Ok(Err(error)) = tokio::task::spawn_blocking(move || pools.sweep()).await {
                 tracing::warn!("clearing the cache of an old image: {error:#}");
@@ -275,16 +351,13 @@ impl Pools {
             // A store that cannot be read just now proves nothing.
             Err(_) => false,
         };
-        let is_unwanted = |key: &BackendKey, entry: &mut PoolEntry| {
-            key.source.as_ref().is_some_and(is_replaced)
-                || (!is_permanent(key)
-                    && entry.last_used.elapsed() > IDLE_TIME
-                    && entry.pool.peek().is_some())
-        };
+        let is_outdated = |key: &BackendKey, _: &mut PoolEntry| key.source.as_ref().is_some_and(is_replaced);
         // They are collected so that they are dropped after the lock has been released.
-        let unwanted: Vec<_> = lock(&self.table).pools.extract_if(is_unwanted).collect();
-        drop(unwanted);
-        let started: Vec<_> = lock(&self.table).pools.values().filter_map(PoolEntry::started).collect();
+        let outdated: Vec<_> = lock(&self.state).table.entries.extract_if(is_outdated).collect();
+        let idle = lock(&self.state).table.remove_idle();
+        drop((outdated, idle));
+        let started: Vec<_> =
+            lock(&self.state).table.entries.values().filter_map(PoolEntry::started).collect();
         for pool in started {
             pool.drop_idle_specs();
         }
@@ -292,14 +365,55 @@ impl Pools {
     }
 }
 
-impl PoolTable {
-    /// If there is no room for another pool, removes the least recently used one that is not permanent.
-    fn evict_if_full(&mut self) -> Option<PoolEntry> {
-        if self.pools.len() < MAX_POOLS {
-            return None;
+#[cfg(test)]
+mod tests {
+    use flashpan_backend::BackendFactory;
+    use flashpan_backend::fake::{Behavior, FakeBackend, Operation};
+
+    use super::*;
+
+    const MOMENT: Duration = Duration::from_millis(1);
+
+    async fn pools_with_reserve(backend: &FakeBackend) -> Arc<Pools> {
+        let tiers = Tiers::on(BackendFactory::fake(backend.clone()).unwrap());
+        let pools = Pools::new(tiers, Capacity { pool: 3, ..Capacity::ONE });
+        pools.keep_reserve(Tier::Container, || true);
+        sleep(MOMENT).await;
+        pools
+    }
+
+    async fn pool_of(pools: &Pools, key: usize) -> Result<Arc<Pool>, RuntimeError> {
+        pools.get(&pools.key(TenantId::Key(key.to_string().as_str().into()), Tier::Container, BASE)?).await
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_reserve_serves_the_first_key_at_once_and_never_a_second() {
+        let backend = FakeBackend::default();
+        let pools = pools_with_reserve(&backend).await;
+        backend.script(Operation::Create, Behavior::Hang);
+        assert_eq!(pool_of(&pools, 1).await.unwrap().ready_count(), 1);
+        assert!(pool_of(&pools, 2).await.unwrap_err().is_transient());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_claimed_pool_fills_up_and_another_reserve_is_prepared() {
+        let backend = FakeBackend::default();
+        let pools = pools_with_reserve(&backend).await;
+        let first = pool_of(&pools, 1).await.unwrap();
+        sleep(SWEEP_INTERVAL + MOMENT).await;
+        assert_eq!((first.ready_count(), pools.ready_counts()), (3, vec![(Tier::Container, 4)]));
+        backend.script(Operation::Create, Behavior::Hang);
+        assert!(!Arc::ptr_eq(&pool_of(&pools, 2).await.unwrap(), &first));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn hundreds_of_keys_are_served_by_a_bounded_number_of_sandboxes() {
+        let backend = FakeBackend::default();
+        let pools = pools_with_reserve(&backend).await;
+        for key in 0..300 {
+            pool_of(&pools, key).await.unwrap();
         }
-        let candidates = self.pools.iter().filter(|(key, _)| !is_permanent(key));
-        let (oldest, _) = candidates.min_by_key(|(_, entry)| entry.last_used)?;
-        self.pools.remove(&oldest.clone())
+        sleep(MOMENT).await;
+        assert_eq!(backend.guests().len(), 32 * 3);
     }
 }

@@ -167,6 +167,11 @@ impl Principals {
         viewer.id() == owner || (viewer.is_operator() && !self.is_created_key(owner))
     }
 
+    /// Says whether any key has been created and not revoked.
+    pub fn has_live_keys(&self) -> bool {
+        lock(&self.keys).by_id.values().any(|principal| !principal.is_revoked())
+    }
+
     /// Returns the keys that have been revoked.
     pub fn revoked(&self) -> Vec<Arc<Principal>> {
         lock(&self.keys).by_id.values().filter(|principal| principal.is_revoked()).cloned().collect()

@@ -14,6 +14,7 @@ use crate::memory_monitor::MemoryMonitor;
 use crate::pool::Pool;
 use crate::pools::{Capacity, Pools};
 use crate::principal::Principal;
+use crate::principals::Principals;
 use crate::tiers::{BackendKey, TierChoice, Tiers};
 
 /// `HostResources` guards the host's disk and memory. The default guards nothing, which suits a one-off command.
@@ -59,6 +60,11 @@ impl Scheduler {
         })
     }
 
+    /// Keeps a pool ready for the next key's first request, whenever `principals` has a key that may call.
+    pub fn prepare_for_keys(&self, principals: Arc<Principals>) {
+        self.pools.keep_reserve(self.default_tier, move || principals.has_live_keys());
+    }
+
     /// Returns the tier that a request gets unless it names another.
     pub fn default_tier(&self) -> Tier {
         self.default_tier
@@ -74,7 +80,7 @@ impl Scheduler {
         self.admission.load()
     }
 
-    /// Returns how many clean sandboxes each pool has ready.
+    /// Returns how many clean sandboxes are ready on each tier.
     pub fn ready_sandboxes(&self) -> Vec<(Tier, usize)> {
         self.pools.ready_counts()
     }

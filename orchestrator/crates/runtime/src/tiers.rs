@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail};
-use flashpan_backend::{Backend, BackendFactory, BackendSettings, Sandbox, TenantId};
+use flashpan_backend::{Backend, BackendFactory, BackendSettings, Sandbox, Tenant, TenantId};
 use flashpan_host::with_cure;
 use flashpan_host::{HostError, cpus};
 use flashpan_image::{BASE, ImageCatalog, ResolvedImage};
@@ -32,7 +32,7 @@ pub(crate) struct BackendKey {
 /// A `ProvenBackend` is a backend together with the first sandbox that it started.
 #[derive(Debug)]
 pub(crate) struct ProvenBackend {
-    pub key: BackendKey,
+    pub source: Option<ResolvedImage>,
     pub sandbox: Sandbox,
     pub backend: Backend,
 }
@@ -146,17 +146,22 @@ impl Tiers {
         self.backends.check_host(tier)?;
         let uses_images = self.backends.capabilities(tier).uses_images;
         let source = if uses_images { Some(self.images.resolve_or_build(image).await?) } else { None };
-        self.open(BackendKey { tenant: TenantId::Operator, tier, source }).await
+        self.open(self.backends.tenant(&TenantId::Operator), tier, source).await
     }
 
     /// Opens a backend, and starts its first sandbox.
-    pub(crate) async fn open(&self, key: BackendKey) -> Result<ProvenBackend> {
-        let image = match &key.source {
+    pub(crate) async fn open(
+        &self,
+        tenant: Arc<Tenant>,
+        tier: Tier,
+        source: Option<ResolvedImage>,
+    ) -> Result<ProvenBackend> {
+        let image = match &source {
             Some(source) => Some(self.images.get(source).await?),
             None => None,
         };
-        let backend = self.backends.open(key.tier, image).await?;
+        let backend = self.backends.open(tenant, tier, image).await?;
         let sandbox = self.backends.create_first(&backend).await?;
-        Ok(ProvenBackend { key, sandbox, backend })
+        Ok(ProvenBackend { source, sandbox, backend })
     }
 }

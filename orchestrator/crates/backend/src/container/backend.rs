@@ -9,7 +9,7 @@ use flashpan_confine::cgroup::ControlGroup;
 use flashpan_confine::idmap::IdMap;
 use flashpan_host::cgroups::SandboxCgroup;
 use flashpan_host::helper::{self, IMAGE_ID_MAP};
-use flashpan_host::store::process_dir::ProcessDir;
+use flashpan_host::tenant::TenantResources;
 use flashpan_host::{label, lock, scaled_timeout};
 use flashpan_image::Image;
 use flashpan_protocol::long_lived::LongLivedRequest;
@@ -24,13 +24,13 @@ use super::memory_limit;
 use crate::agent::AgentClient;
 use crate::spec::SandboxSpec;
 
-/// A `ContainerBackend` starts the containers of one image.
+/// A `ContainerBackend` starts one tenant's containers of one image.
 #[derive(Debug)]
 pub struct ContainerBackend {
     pub image: Image,
     filtered_launcher: Mutex<Option<Arc<Launcher>>>,
     unfiltered_launcher: Mutex<Option<Arc<Launcher>>>,
-    pub process_dir: Arc<ProcessDir>,
+    pub resources: Arc<TenantResources>,
 }
 
 /// A `Container` owns one container's processes, files and cgroup. Dropping it blocks until all of it has gone; the
@@ -55,12 +55,12 @@ pub struct Container {
 
 impl ContainerBackend {
     /// Returns a backend whose launchers start when they are first needed.
-    pub fn new(image: Image, process_dir: Arc<ProcessDir>) -> ContainerBackend {
+    pub fn new(image: Image, resources: Arc<TenantResources>) -> ContainerBackend {
         ContainerBackend {
             image,
             filtered_launcher: Mutex::default(),
             unfiltered_launcher: Mutex::default(),
-            process_dir,
+            resources,
         }
     }
 
@@ -78,7 +78,7 @@ impl ContainerBackend {
         let may_run_sudo = spec.long_lived || (self.image.guest.is_build && *IMAGE_ID_MAP != IdMap::Single);
         let seccomp = if spec.trace || may_run_sudo { Seccomp::Unfiltered } else { Seccomp::Filtered };
         let launcher = self.launcher(seccomp)?;
-        let cgroup = self.process_dir.create_cgroup("container")?;
+        let cgroup = self.resources.create_cgroup("container")?;
         let (ours, theirs) = UnixStream::pair()?;
         let Launched { agent, scratch, network_namespace } =
             launcher.launch(theirs.as_fd(), cgroup.as_ref().map(|cgroup| &cgroup.0), spec.cells)?;
@@ -109,7 +109,7 @@ impl ContainerBackend {
             return Ok(Arc::clone(launcher));
         }
         // The likeliest cause of a failure is that user namespaces are forbidden, and that error names its cure.
-        let started = Launcher::start(&self.image, seccomp)
+        let started = Launcher::start(&self.image, seccomp, &self.resources)
             .map_err(|error| helper::check_namespaces().err().unwrap_or(error))?;
         Ok(Arc::clone(current.insert(Arc::new(started))))
     }

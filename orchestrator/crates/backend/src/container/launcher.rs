@@ -12,6 +12,7 @@ use flashpan_confine::ipc::IpcSocket;
 use flashpan_host::helper::{Helper, IMAGE_ID_MAP};
 use flashpan_host::process::ChildProcess;
 use flashpan_host::shortage::FlatError;
+use flashpan_host::tenant::TenantResources;
 use flashpan_host::{last_lines, scaled_timeout};
 use flashpan_image::Image;
 use flashpan_protocol::{LaunchRequest, LaunchResult, LauncherConfig};
@@ -56,12 +57,12 @@ impl Launched {
 
 impl Launcher {
     /// Starts a launcher for `image`, and blocks until it is ready.
-    pub fn start(image: &Image, seccomp: Seccomp) -> Result<Launcher> {
+    pub fn start(image: &Image, seccomp: Seccomp, resources: &TenantResources) -> Result<Launcher> {
         let (stderr_reader, stderr) = std::io::pipe()?;
         let mut helper = Helper::new("launcher")?;
-        helper.ids = Some(*IMAGE_ID_MAP);
+        helper.confinement.cgroup = resources.helper_join_files()?;
         helper.command.stderr(stderr);
-        let process = helper.start()?;
+        let process = resources.start_container_helper(helper, &image.tree())?;
 
         let socket = process.ipc_socket()?;
         set_socket_timeout(socket, Timeout::Send, Some(scaled_timeout(30)))?;

@@ -1,18 +1,21 @@
 //! Starting microVMs from base snapshots, and making those snapshots.
 //!
-//! A base snapshot holds a started agent that has run Python once. The cache keeps one for each machine configuration.
+//! A base snapshot holds a started agent that has run Python once. Its clones share the layout of its kernel and of that
+//! Python, so the cache keeps one for each tenant and machine configuration.
 
 use std::fs;
 use std::path::Path;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
+use flashpan_host::lock;
 use flashpan_host::store::cache::{Cache, CacheClaim, CacheEntry};
 use flashpan_host::store::copy::copy_sparse;
-use flashpan_host::store::process_dir::ProcessDir;
+use flashpan_host::tenant::TenantResources;
 use flashpan_image::{CachedFile, Image, SNAPSHOTS, kernel};
 use flashpan_protocol::{Reply, Request};
+use tempfile::TempDir;
 use tokio::time::timeout;
 
 use super::api::SnapshotType;
@@ -21,19 +24,14 @@ use super::jail::{self, JailFile, JailSpec, MEMORY, ROOT_DISK, SCRATCH_DISK, STA
 use super::machine::MachineConfig;
 use super::release::FirecrackerRelease;
 use super::scratch_disk::{EmptyDisks, ScratchDisk};
-use super::spare::SpareVmm;
+use super::snapshot_budget::{self, SNAPSHOT_LIFETIME};
 use super::vmm::{Vmm, start_timeout};
 use super::{compatibility, probe, warm_up};
 use crate::agent::AgentClient;
 use crate::spec::SandboxSpec;
+use crate::tenant::Tenant;
 
-const MAX_SNAPSHOTS: usize = 16;
-const MAX_SNAPSHOT_BYTES: u64 = 16 << 30;
-
-/// Clones share their snapshot's address layout and hash secret, so no snapshot serves for long.
-const SNAPSHOT_LIFETIME: Duration = Duration::from_secs(24 * 3600);
-
-/// A `FirecrackerBackend` starts the microVMs of one image.
+/// A `FirecrackerBackend` starts one tenant's microVMs of one image.
 #[derive(Debug)]
 pub struct FirecrackerBackend {
     cache: Cache,
@@ -45,8 +43,26 @@ pub struct FirecrackerBackend {
     empty_disks: EmptyDisks,
     /// A digest of all that a base snapshot depends on, except the machine configuration.
     compatibility_key: String,
-    process_dir: Arc<ProcessDir>,
-    spare_vmm: Arc<SpareVmm>,
+    /// The snapshot that was made before anyone claimed the tenant. It is not in the cache, where another would find it.
+    unclaimed_snapshot: Mutex<Option<(MachineConfig, Arc<TempDir>)>>,
+    tenant: Arc<Tenant>,
+    resources: Arc<TenantResources>,
+}
+
+/// A `BaseSnapshot` keeps a snapshot's files from being removed.
+#[derive(Debug)]
+enum BaseSnapshot {
+    Cached(CacheEntry),
+    Unclaimed(Arc<TempDir>),
+}
+
+impl BaseSnapshot {
+    fn dir(&self) -> &Path {
+        match self {
+            BaseSnapshot::Cached(entry) => &entry.dir,
+            BaseSnapshot::Unclaimed(dir) => dir.path(),
+        }
+    }
 }
 
 impl FirecrackerBackend {
@@ -54,8 +70,8 @@ impl FirecrackerBackend {
     pub async fn open(
         image: Image,
         cache: &Cache,
-        process_dir: Arc<ProcessDir>,
-        spare_vmm: Arc<SpareVmm>,
+        tenant: Arc<Tenant>,
+        resources: Arc<TenantResources>,
     ) -> Result<FirecrackerBackend> {
         probe::check_host()?;
         let release = FirecrackerRelease::get(cache).await?;
@@ -71,8 +87,9 @@ impl FirecrackerBackend {
             kernel,
             empty_disks: EmptyDisks::default(),
             compatibility_key,
-            process_dir,
-            spare_vmm,
+            unclaimed_snapshot: Mutex::default(),
+            tenant,
+            resources,
         })
     }
 
@@ -124,21 +141,22 @@ impl FirecrackerBackend {
         result
     }
 
-    async fn restore(&self, snapshot: CacheEntry, spec: &SandboxSpec) -> Result<(AgentClient, Vmm)> {
+    async fn restore(&self, snapshot: BaseSnapshot, spec: &SandboxSpec) -> Result<(AgentClient, Vmm)> {
         let machine = self.machine_for(spec);
         let jail = self.jail_spec(machine, machine.memory_bytes());
-        let vmm = if spec.is_awaited { self.spare_vmm.take(jail).await? } else { Vmm::start(jail).await? };
-        let files = self.with_root_disk(jail::snapshot_files(&snapshot.dir));
-        let mut vmm = vmm.provide_files(files, ScratchDisk::Saved(snapshot.dir.join(SCRATCH_DISK))).await?;
+        let vmm =
+            if spec.is_awaited { self.tenant.spare_vmm.take(jail).await? } else { Vmm::start(jail).await? };
+        let files = self.with_root_disk(jail::snapshot_files(snapshot.dir()));
+        let mut vmm = vmm.provide_files(files, ScratchDisk::Saved(snapshot.dir().join(SCRATCH_DISK))).await?;
         let cells = if spec.cells { CellMode::Enabled } else { CellMode::Disabled };
-        let restoring = async { boot::wake(vmm.load_snapshot(&snapshot.dir).await?, cells).await };
+        let restoring = async { boot::wake(vmm.load_snapshot(snapshot.dir()).await?, cells).await };
         let outcome = timeout(start_timeout(machine), restoring).await;
         Ok((vmm.check_start("restore", outcome).await?, vmm))
     }
 
     /// Boots a microVM of an image that will never be used again, for which a snapshot would be wasted.
     async fn boot_without_snapshot(&self, machine: MachineConfig) -> Result<(AgentClient, Vmm)> {
-        let dir = tempfile::tempdir_in(&self.process_dir.dir)?;
+        let dir = tempfile::tempdir_in(&self.resources.process_dir.dir)?;
         let mut vmm = self.prepare_cold_boot(machine, dir.path(), machine.memory_bytes()).await?;
         let booting = async { boot::wake(boot::boot(&mut vmm, machine).await?, CellMode::Disabled).await };
         let outcome = timeout(start_timeout(machine), booting).await;
@@ -147,8 +165,9 @@ impl FirecrackerBackend {
 
     /// Starts a Firecracker that has all the files it needs to boot. The initramfs is written in `dir`.
     async fn prepare_cold_boot(&self, machine: MachineConfig, dir: &Path, memory_bytes: u64) -> Result<Vmm> {
-        let scratch_disk =
-            ScratchDisk::Empty(self.empty_disks.get(machine.disk_mib, &self.process_dir.dir).await?);
+        let scratch_disk = ScratchDisk::Empty(
+            self.empty_disks.get(machine.disk_mib, &self.resources.process_dir.dir).await?,
+        );
         let files = self.with_root_disk(boot::files(&self.kernel.path, &self.image.guest, dir)?);
         Vmm::start(self.jail_spec(machine, memory_bytes)).await?.provide_files(files, scratch_disk).await
     }
@@ -158,7 +177,7 @@ impl FirecrackerBackend {
             release: self.release.clone(),
             machine,
             memory_bytes,
-            process_dir: Arc::clone(&self.process_dir),
+            resources: Arc::clone(&self.resources),
         }
     }
 
@@ -167,42 +186,75 @@ impl FirecrackerBackend {
         files
     }
 
-    fn cache_key(&self, machine: MachineConfig) -> String {
+    /// Returns the key of a base snapshot in the cache. An unclaimed tenant has none there.
+    fn cache_key(&self, machine: MachineConfig) -> Option<String> {
         let MachineConfig { vcpus, memory_mib, disk_mib, has_network } = machine;
         let network = if has_network { "net-" } else { "" };
         let image = self.image.digest.short();
-        format!("{network}{vcpus}cpu-{memory_mib}mib-{disk_mib}disk-{image}-{}", self.compatibility_key)
+        let key =
+            format!("{network}{vcpus}cpu-{memory_mib}mib-{disk_mib}disk-{image}-{}", self.compatibility_key);
+        Some(snapshot_budget::key_for(self.tenant.id()?, &key))
     }
 
     fn remove_base_snapshot(&self, machine: MachineConfig) -> Result<()> {
-        self.cache.remove(SNAPSHOTS, &self.cache_key(machine))?;
+        self.take_unclaimed_snapshot(machine);
+        if let Some(key) = self.cache_key(machine) {
+            self.cache.remove(SNAPSHOTS, &key)?;
+        }
         Ok(())
     }
 
     /// Returns the base snapshot for `machine`, making it if it is missing or too old.
-    async fn base_snapshot(&self, machine: MachineConfig) -> Result<CacheEntry> {
-        let key = self.cache_key(machine);
+    async fn base_snapshot(&self, machine: MachineConfig) -> Result<BaseSnapshot> {
+        let Some(key) = self.cache_key(machine) else { return self.unclaimed_snapshot(machine).await };
         let age =
             |entry: CacheEntry| fs::metadata(entry.dir.join(STATE)).ok()?.modified().ok()?.elapsed().ok();
         if self.cache.get(SNAPSHOTS, &key).and_then(age) > Some(SNAPSHOT_LIFETIME) {
-            self.remove_base_snapshot(machine)?;
+            self.cache.remove(SNAPSHOTS, &key)?;
         }
-        let staged = match self.cache.claim(SNAPSHOTS, &key).await? {
+        let claim = self.cache.claim(SNAPSHOTS, &key).await?;
+        let unclaimed = self.take_unclaimed_snapshot(machine);
+        let staged = match claim {
             CacheClaim::Ready(entry) => {
                 entry.touch()?;
-                return Ok(entry);
+                return Ok(BaseSnapshot::Cached(entry));
             }
             CacheClaim::Vacant(staged) => staged,
         };
-        self.make_base_snapshot(machine, &staged.dir).await?;
+        match unclaimed {
+            // The files are linked and not moved, since a restore may be about to open them.
+            Some(dir) => {
+                for file in fs::read_dir(dir.path())? {
+                    let file = file?;
+                    fs::hard_link(file.path(), staged.dir.join(file.file_name()))?;
+                }
+            }
+            None => self.make_base_snapshot(machine, &staged.dir).await?,
+        }
         let entry = staged.commit().await?;
-        self.cache.trim(SNAPSHOTS, MAX_SNAPSHOTS, MAX_SNAPSHOT_BYTES)?;
-        Ok(entry)
+        snapshot_budget::trim(&self.cache)?;
+        Ok(BaseSnapshot::Cached(entry))
+    }
+
+    /// Returns the snapshot of a tenant that nobody has claimed, making it if it is missing.
+    async fn unclaimed_snapshot(&self, machine: MachineConfig) -> Result<BaseSnapshot> {
+        let known = lock(&self.unclaimed_snapshot).clone().filter(|(made_for, _)| *made_for == machine);
+        if let Some((_, dir)) = known {
+            return Ok(BaseSnapshot::Unclaimed(dir));
+        }
+        let dir = Arc::new(tempfile::tempdir_in(&self.resources.process_dir.dir)?);
+        self.make_base_snapshot(machine, dir.path()).await?;
+        *lock(&self.unclaimed_snapshot) = Some((machine, Arc::clone(&dir)));
+        Ok(BaseSnapshot::Unclaimed(dir))
+    }
+
+    fn take_unclaimed_snapshot(&self, machine: MachineConfig) -> Option<Arc<TempDir>> {
+        lock(&self.unclaimed_snapshot).take_if(|(made_for, _)| *made_for == machine).map(|(_, dir)| dir)
     }
 
     async fn make_base_snapshot(&self, machine: MachineConfig, dir: &Path) -> Result<()> {
         // The disk is formatted before the clock starts, so that the clock times the boot alone.
-        self.empty_disks.get(machine.disk_mib, &self.process_dir.dir).await?;
+        self.empty_disks.get(machine.disk_mib, &self.resources.process_dir.dir).await?;
 
         let started = Instant::now();
         // Writing the snapshot is charged to the VM's cgroup too.

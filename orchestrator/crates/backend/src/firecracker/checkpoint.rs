@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use flashpan_host::store::cache::Cache;
 use flashpan_host::store::copy::copy_sparse;
-use flashpan_host::store::process_dir::ProcessDir;
+use flashpan_host::tenant::TenantResources;
 use flashpan_host::{random, scaled_timeout, since_epoch, spawn_detached};
 use flashpan_image::kernel;
 use flashpan_protocol::long_lived::LongLivedRequest;
@@ -129,7 +129,7 @@ impl SavedMicroVm<'_> {
     pub async fn restore(
         self,
         cache: &Cache,
-        process_dir: &Arc<ProcessDir>,
+        resources: &Arc<TenantResources>,
         spare_vmm: &Arc<SpareVmm>,
     ) -> Result<RestoredMicroVm> {
         probe::check_host()?;
@@ -137,7 +137,7 @@ impl SavedMicroVm<'_> {
         let release = FirecrackerRelease::get(cache).await?;
         let has_memory = self.compatibility_key == Some(&compatibility::checkpoint_key(release.version()?)?);
         let kernel = if has_memory { None } else { Some(kernel::get(cache).await?) };
-        let initramfs_dir = tempfile::tempdir_in(&process_dir.dir)?;
+        let initramfs_dir = tempfile::tempdir_in(&resources.process_dir.dir)?;
         let mut files = match &kernel {
             Some(kernel) => {
                 let guest = GuestConfig { python: None, ..self.guest.clone() };
@@ -151,7 +151,7 @@ impl SavedMicroVm<'_> {
             release,
             machine,
             memory_bytes: machine.memory_bytes(),
-            process_dir: Arc::clone(process_dir),
+            resources: Arc::clone(resources),
         };
         let mut vmm = spare_vmm.take(jail).await?.provide_files(files, scratch_disk).await?;
 

@@ -16,7 +16,7 @@ use flashpan_host::cgroups::SandboxCgroup;
 use flashpan_host::gateway::Gateway;
 use flashpan_host::helper::Helper;
 use flashpan_host::process::ChildProcess;
-use flashpan_host::store::process_dir::ProcessDir;
+use flashpan_host::tenant::TenantResources;
 use flashpan_host::uid::LeasedUid;
 use flashpan_host::{is_root, random};
 use rustix::process::{Resource, getegid, geteuid};
@@ -60,7 +60,7 @@ pub struct JailSpec {
     pub machine: MachineConfig,
     /// The memory that its cgroup allows, besides Firecracker's own overhead.
     pub memory_bytes: u64,
-    pub process_dir: Arc<ProcessDir>,
+    pub resources: Arc<TenantResources>,
 }
 
 /// A `Jail` is a running Firecracker with its root directory and cgroup. Dropping it blocks until all of it has gone;
@@ -79,7 +79,7 @@ pub struct Jail {
     pub release: FirecrackerRelease,
     /// The version of the Firecracker that runs, whatever has since become of its file.
     pub version: [u32; 3],
-    _run_dir: Arc<ProcessDir>,
+    _resources: Arc<TenantResources>,
 }
 
 /// A `JailerLease` holds the uid that the jailer gave Firecracker, and the pipe whose closing kills it.
@@ -93,13 +93,14 @@ impl JailSpec {
     /// Starts Firecracker. Also returns the pipe that carries its log and the guest's console.
     pub fn start(self) -> Result<(Jail, PipeReader)> {
         let id = format!("vm-{}", hex::encode(random::<6>()));
-        let dir = tempfile::Builder::new().prefix(&id).rand_bytes(0).tempdir_in(&self.process_dir.dir)?;
+        let dir =
+            tempfile::Builder::new().prefix(&id).rand_bytes(0).tempdir_in(&self.resources.process_dir.dir)?;
         // The layout is the jailer's.
         let program = self.release.firecracker.file_name().context("Firecracker's path has no file name")?;
         let root = dir.path().join(program).join(&id).join("root");
         fs::create_dir_all(&root)?;
 
-        let cgroup = self.process_dir.create_cgroup("vm")?;
+        let cgroup = self.resources.create_cgroup("vm")?;
         let confinement = self.confinement(cgroup.as_ref())?;
         let (output, log) = std::io::pipe()?;
         let (process, jailer) = if is_root() {
@@ -127,7 +128,7 @@ impl JailSpec {
                 gateway,
                 version: self.release.version()?,
                 release: self.release,
-                _run_dir: self.process_dir,
+                _resources: self.resources,
             },
             output,
         ))

@@ -1,6 +1,6 @@
 //! The `vm` tier, whose sandboxes are Firecracker microVMs.
 //!
-//! For each image and machine configuration, one cold boot makes a base snapshot. Every sandbox is a restore of that.
+//! For each tenant, image and machine configuration, one cold boot makes a base snapshot, and sandboxes are its restores.
 
 mod api;
 mod backend;
@@ -14,6 +14,7 @@ mod machine;
 pub mod probe;
 pub mod release;
 mod scratch_disk;
+mod snapshot_budget;
 mod spare;
 mod vmm;
 mod warm_up;

@@ -10,7 +10,8 @@ use tokio::task::spawn_blocking;
 use super::jail::JailSpec;
 use super::vmm::Vmm;
 
-/// A `SpareVmm` holds at most one jailed Firecracker that has never had a guest.
+/// A `SpareVmm` holds at most one jailed Firecracker that has never had a guest. Each tenant has its own, since a
+/// Firecracker starts in its tenant's cgroup.
 #[derive(Debug, Default)]
 pub struct SpareVmm {
     vmm: Mutex<Option<Vmm>>,

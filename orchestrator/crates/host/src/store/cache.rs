@@ -167,28 +167,6 @@ impl Cache {
         found.sort_by(|a, b| b.cmp(a));
         Ok(found.into_iter().map(|(_, key)| key).collect())
     }
-
-    /// Removes the least recently used entries that are not in use, down to both bounds.
-    pub fn trim(&self, kind: &str, max_entries: usize, max_bytes: u64) -> Result<()> {
-        let mut entries = 0;
-        let mut bytes = 0;
-        for key in self.keys(kind)? {
-            let size = fs::read_dir(self.root.join(kind).join(&key)).map(|files| {
-                files.flatten().filter_map(|file| Some(file.metadata().ok()?.blocks() * 512)).sum::<u64>()
-            });
-            match size {
-                // An entry that is too large by itself does not push out the rest.
-                Ok(size) if entries < max_entries && bytes + size <= max_bytes => {
-                    entries += 1;
-                    bytes += size;
-                }
-                _ => {
-                    self.remove(kind, &key)?;
-                }
-            }
-        }
-        Ok(())
-    }
 }
 
 impl CacheEntry {
@@ -198,7 +176,7 @@ impl CacheEntry {
         (fs::metadata(&dir).ok()?.ino() == lock.metadata().ok()?.ino()).then_some(CacheEntry { dir, lock })
     }
 
-    /// Marks the entry as just used, so that [`Cache::trim`] removes others first.
+    /// Marks the entry as just used, so that [`Cache::keys`] lists it first.
     pub fn touch(&self) -> Result<()> {
         Ok(self.lock.set_modified(SystemTime::now())?)
     }
@@ -297,12 +275,12 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn trimming_spares_an_entry_in_use() {
+    async fn removal_spares_an_entry_in_use() {
         let dir = tempfile::tempdir().unwrap();
         let cache = Cache::at(dir.path()).unwrap();
         let _held = vacant(&cache, "held").await.commit().await.unwrap();
         vacant(&cache, "idle").await.commit().await.unwrap();
-        cache.trim("things", 0, 0).unwrap();
+        assert_eq!(cache.remove_where("things", |_| true).unwrap(), 1);
         assert_eq!(cache.keys("things").unwrap(), ["held"]);
     }
 }

@@ -11,7 +11,7 @@ use flashpan_confine::cgroup::ControlGroup;
 
 use super::cache::Cache;
 use super::dirs::{make_private_dir, remove_tree};
-use crate::cgroups::{Cgroups, SandboxCgroup};
+use crate::cgroups::Cgroups;
 use crate::error::HostError;
 use crate::file_lock::FileLock;
 use crate::random::random;
@@ -50,12 +50,6 @@ impl ProcessDir {
             fs::write(dir.join(CGROUP_RECORD), serde_json::to_vec(&cgroups.top)?)?;
         }
         Ok(ProcessDir { dir, cgroups, _lock: lock })
-    }
-
-    /// Creates a cgroup for one sandbox, or returns `None` if this process has no cgroups.
-    pub fn create_cgroup(&self, kind: &str) -> Result<Option<SandboxCgroup>> {
-        let Ok(cgroups) = &self.cgroups else { return Ok(None) };
-        cgroups.create_child(&format!("{kind}-{}", hex::encode(random::<6>()))).map(Some)
     }
 }
 
