@@ -8,6 +8,7 @@ import socket
 import pytest
 
 from support.host import IS_ROOT, SCALE, read, wait_until
+from support.images import member, tar
 from support.sandboxes import Box
 from support.server import Server, at_once
 
@@ -104,7 +105,7 @@ def test_runs_wait_for_memory_and_none_is_killed(target, account, host_mib, is_s
 @pytest.mark.cgroup
 def test_a_sandbox_whose_files_would_fill_the_memory_gives_it_up_alone(target, account, images):
     fill = "for n in $(seq 100); do head -c 4000000 /dev/zero >$n; sleep 0.05; done"
-    images.add("small")
+    images.add("small", tar(member("overload")))
     account.memory_mib = 300
     small = {"templateID": "small", "limits": {"memory_mib": 32}}
     with Server(target, "--pool", "0", account=account) as server, Box(server, **small) as modest:
@@ -133,9 +134,9 @@ for _ in range(480):
 
 
 @limits_memory
-@pytest.mark.cgroup
+@pytest.mark.native
 def test_the_key_that_holds_kernel_memory_pays_and_keeps_its_files(target, account, images):
-    images.add("small")
+    images.add("small", tar(member("overload")))
     account.memory_mib = 300
     limits = {"memory_mib": 64}
     with Server(target, "--pool", "0", account=account) as server:
@@ -154,7 +155,7 @@ def test_the_key_that_holds_kernel_memory_pays_and_keeps_its_files(target, accou
 @limits_memory
 @pytest.mark.native
 def test_a_paused_container_gives_its_memory_to_a_new_one(target, account, images):
-    images.add("small")
+    images.add("small", tar(member("overload")))
     account.memory_mib = 400
     with Server(target, "--pool", "0", account=account) as server:
         with Box(server, templateID="small", memoryMB=256) as paused:

@@ -209,7 +209,10 @@ impl StateDriver {
 
     async fn drive_or_log(&mut self, event: Event) {
         if let Err(error) = self.drive(event).await {
-            tracing::warn!("sandbox {}: {error}", self.sandbox.id);
+            // A timer of a sandbox that another server on this home is running is that server's business.
+            if error.code() != "in_use" {
+                tracing::warn!("sandbox {}: {error}", self.sandbox.id);
+            }
             self.retry_timer_at = now_millis() + millis(TIMER_RETRY);
         }
     }

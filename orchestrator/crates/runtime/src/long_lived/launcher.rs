@@ -270,7 +270,7 @@ impl InstanceLauncher {
             let rank =
                 |other: &OwnerId| (!is_at_own_limit || other == owner).then(|| self.running.held_by(other));
             if !self.registry.unload_one_frozen(rank) {
-                return timeout(scaled_timeout(2), permit.grow_by_one()).await.is_ok();
+                return timeout(scaled_timeout(1), permit.grow_by_one()).await.is_ok();
             }
             wait = scaled_timeout(2);
         }

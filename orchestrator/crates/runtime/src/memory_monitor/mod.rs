@@ -17,6 +17,7 @@ use flashpan_confine::cgroup::ControlGroup;
 use flashpan_host::memory::{self, MemoryMeter, MemoryReading};
 use flashpan_host::metrics::{METRICS, labels};
 use flashpan_host::{cpus, lock};
+use flashpan_types::policy::DEFAULT_MEMORY_MIB;
 
 pub(crate) use self::victims::Residence;
 use self::victims::{Holder, Shortage};
@@ -64,7 +65,7 @@ struct MemoryBudget {
 #[derive(Debug)]
 struct WatchedSandbox {
     owner: String,
-    group: ControlGroup,
+    group: Option<ControlGroup>,
     agent: AgentHandle,
     long_lived: OnceLock<Weak<dyn Evictable>>,
 }
@@ -82,9 +83,15 @@ impl WatchedSandbox {
     }
 
     fn measure(&self) -> Holder<'_> {
-        // A cgroup that cannot be read is being removed.
-        let held_bytes = memory::held_by(&self.group).map_or(0, |held| held.total_bytes);
-        Holder { owner: &self.owner, held_mib: held_bytes.div_ceil(1 << 20), residence: self.residence() }
+        let residence = self.residence();
+        let held_mib = match &self.group {
+            // A cgroup that cannot be read is being removed.
+            Some(group) => memory::held_by(group).map_or(0, |held| held.total_bytes).div_ceil(1 << 20),
+            // A guess is good enough for unloading frozen sandboxes one by one, but not for blaming a running one.
+            None if residence == Residence::Active => 0,
+            None => DEFAULT_MEMORY_MIB.into(),
+        };
+        Holder { owner: &self.owner, held_mib, residence }
     }
 }
 
@@ -111,10 +118,12 @@ impl MemoryMonitor {
     }
 
     /// Makes `sandbox` a candidate for eviction, and counts its memory as `owner`'s. Without a cgroup there is no
-    /// telling what it holds, so it is not watched.
+    /// telling what it holds, so it is never evicted while it runs.
     pub(crate) fn watch(&self, sandbox: &mut Sandbox, owner: &str) {
-        let Some(group) = sandbox.cgroup().filter(|_| self.budget.is_some()).cloned() else { return };
-        memory::count_sockets(&group);
+        if self.budget.is_none() {
+            return;
+        }
+        let group = sandbox.cgroup().cloned().inspect(memory::count_sockets);
         let agent = sandbox.agent.handle();
         let watched =
             Arc::new(WatchedSandbox { owner: owner.into(), group, agent, long_lived: OnceLock::new() });
@@ -142,8 +151,9 @@ impl MemoryMonitor {
     /// If all of them together would not be enough, they are left alone.
     pub(crate) fn make_room_for(&self, wanted_mib: u64) -> bool {
         let Some(budget) = &self.budget else { return false };
-        let available = self.available_mib.load(Ordering::Relaxed);
-        self.unload_frozen((wanted_mib + budget.spare_mib).saturating_sub(available), false)
+        // The last figure may not yet show the memory of a sandbox that was unloaded a moment ago.
+        let Ok(MemoryReading { available_mib, .. }) = budget.meter.read() else { return false };
+        self.unload_frozen((wanted_mib + budget.spare_mib).saturating_sub(available_mib), false)
     }
 
     fn unload_frozen(&self, missing_mib: u64, does_less_help: bool) -> bool {
