@@ -154,6 +154,25 @@ def test_the_key_that_holds_kernel_memory_pays_and_keeps_its_files(target, accou
 
 @limits_memory
 @pytest.mark.native
+def test_the_key_that_uploads_pays_for_its_files(target, account, images):
+    images.add("small", tar(member("overload")))
+    account.memory_mib = 300
+    small = {"templateID": "small", "limits": {"memory_mib": 32}}
+    with Server(target, "--pool", "0", account=account) as server:
+        with Box(server.tenant(), **small) as modest, Box(server.tenant(), **small) as greedy:
+            modest.sh("head -c 50000000 /dev/zero >held")
+            for index in range(150):
+                # The server may refuse before it has read the whole body.
+                with contextlib.suppress(ConnectionError):
+                    greedy.transfer(str(index), bytes(2 << 20))
+                if not greedy.info()["memoryKept"]:
+                    break
+            assert modest.info()["memoryKept"] and not greedy.info()["memoryKept"]
+            assert server.metric("sandboxes_lost_total") == memory_kills(account) == 0
+
+
+@limits_memory
+@pytest.mark.native
 def test_a_paused_container_gives_its_memory_to_a_new_one(target, account, images):
     images.add("small", tar(member("overload")))
     account.memory_mib = 400

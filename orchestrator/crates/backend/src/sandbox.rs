@@ -1,6 +1,6 @@
 //! One running sandbox, of any backend.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -210,6 +210,15 @@ impl Sandbox {
             Isolation::Fake(_) => return None,
         };
         cgroup.as_ref().map(|cgroup| &cgroup.0)
+    }
+
+    /// Returns the file system in the host's memory that has the sandbox's files, if its agent writes to that from
+    /// outside of [`Sandbox::cgroup`].
+    pub fn files_in_memory(&self) -> Option<BorrowedFd<'_>> {
+        match self.isolation() {
+            Isolation::Container(container) => Some(container.scratch()),
+            _ => None,
+        }
     }
 
     /// Returns whether the host's disk is so full that it may have failed writes that the program's limit allowed.

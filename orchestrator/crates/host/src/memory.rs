@@ -63,7 +63,7 @@ fn field(text: &str, name: &str) -> Option<u64> {
 }
 
 /// `HeldMemory` is what a cgroup holds that the kernel cannot take back.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct HeldMemory {
     /// This includes the kernel's own memory for the group: pipes, sockets, page tables, inodes and so on.
     pub total_bytes: u64,

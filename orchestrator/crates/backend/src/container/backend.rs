@@ -1,6 +1,6 @@
 //! Starting, limiting, freezing and destroying containers.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 
@@ -151,6 +151,11 @@ impl Container {
             }
             _ => std::future::pending().await,
         }
+    }
+
+    /// Returns the tmpfs that holds all that the container writes.
+    pub fn scratch(&self) -> BorrowedFd<'_> {
+        self.scratch.as_fd()
     }
 
     fn group(&self) -> Option<&ControlGroup> {

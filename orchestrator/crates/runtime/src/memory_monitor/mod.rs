@@ -7,6 +7,7 @@
 
 mod victims;
 
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
@@ -66,6 +67,7 @@ struct MemoryBudget {
 struct WatchedSandbox {
     owner: String,
     group: Option<ControlGroup>,
+    files: Option<OwnedFd>,
     agent: AgentHandle,
     long_lived: OnceLock<Weak<dyn Evictable>>,
 }
@@ -82,11 +84,19 @@ impl WatchedSandbox {
         self.long_lived().map_or(Residence::Active, |sandbox| sandbox.residence())
     }
 
+    /// Returns what the cgroup holds, and the files that it is not charged for: uploads, shares and restored files.
+    fn held_bytes(&self, group: &ControlGroup) -> u64 {
+        // A cgroup that cannot be read is being removed.
+        let held = memory::held_by(group).unwrap_or_default();
+        let space = self.files.as_ref().and_then(|files| rustix::fs::fstatvfs(files).ok());
+        let file_bytes = space.map_or(0, |space| (space.f_blocks - space.f_bfree) * space.f_frsize);
+        held.total_bytes + file_bytes.saturating_sub(held.shared_bytes)
+    }
+
     fn measure(&self) -> Holder<'_> {
         let residence = self.residence();
         let held_mib = match &self.group {
-            // A cgroup that cannot be read is being removed.
-            Some(group) => memory::held_by(group).map_or(0, |held| held.total_bytes).div_ceil(1 << 20),
+            Some(group) => self.held_bytes(group).div_ceil(1 << 20),
             // A guess is good enough for unloading frozen sandboxes one by one, but not for blaming a running one.
             None if residence == Residence::Active => 0,
             None => DEFAULT_MEMORY_MIB.into(),
@@ -124,9 +134,15 @@ impl MemoryMonitor {
             return;
         }
         let group = sandbox.cgroup().cloned().inspect(memory::count_sockets);
+        let files = sandbox.files_in_memory().and_then(|files| files.try_clone_to_owned().ok());
         let agent = sandbox.agent.handle();
-        let watched =
-            Arc::new(WatchedSandbox { owner: owner.into(), group, agent, long_lived: OnceLock::new() });
+        let watched = Arc::new(WatchedSandbox {
+            owner: owner.into(),
+            group,
+            files,
+            agent,
+            long_lived: OnceLock::new(),
+        });
         let mut all = lock(&self.watched);
         // Destroyed sandboxes are cleared out only when the list would otherwise have to grow.
         if all.len() == all.capacity() {
