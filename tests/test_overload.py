@@ -7,7 +7,7 @@ import socket
 
 import pytest
 
-from support.host import IS_ROOT, SCALE, read, wait_until
+from support.host import IN_LAB, IS_ROOT, SCALE, read, wait_until
 from support.images import member, tar
 from support.sandboxes import Box
 from support.server import Server, at_once
@@ -112,10 +112,13 @@ def test_a_sandbox_whose_files_would_fill_the_memory_gives_it_up_alone(target, a
         status, code, message = server.refusal(fill, language="bash", timeout=60 * SCALE)
         assert (status, code) == (500, "sandbox_failed") and "short of memory" in message
         with Box(server, **small) as greedy:
-            assert "short of memory, so the sandbox was stored" in greedy.run(fill).error["message"]
-            assert (greedy.info()["state"], greedy.info()["memoryKept"]) == ("running", False)
+            message = greedy.run(fill).error["message"]
+            # The lab's homes are in memory, where storing a sandbox would free none.
+            assert ("short of memory, so the sandbox was stored" in message) != IN_LAB
+            assert greedy.info().get("state") == (None if IN_LAB else "running")
         assert (modest.sh("echo 1"), server.output("print(1)"), memory_kills(account)) == ("1\n", "1\n", 0)
-        assert modest.info()["memoryKept"] and server.metric("sandboxes_lost_total", "host_memory") == 1
+        assert modest.info()["memoryKept"]
+        assert server.metric("sandboxes_lost_total", "host_memory") == 1 + IN_LAB
 
 
 # It fills the buffers of socket pairs, which are the kernel's memory and in no process's.

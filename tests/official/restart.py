@@ -1,4 +1,4 @@
-"""Uses one sandbox through E2B's own SDK before and after its server restarts, which happens while this waits."""
+"""Uses one sandbox through E2B's own SDK before and after a restart, which happens while this waits."""
 
 from e2b import Sandbox
 

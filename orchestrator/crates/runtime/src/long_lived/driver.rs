@@ -373,13 +373,14 @@ impl StateDriver {
 
     async fn evict(&mut self, reason: EndReason, keep: Keep) -> ActionResult {
         self.sandbox.usage.excuse();
-        let reply = self.resources.evict(reason, keep).await.map(|()| DriverReply::NewState);
-        if let Err(error) = &reply {
+        let evicted = self.resources.evict(reason, keep).await;
+        if let Ok(Some(error)) | Err(error) = &evicted {
             tracing::error!("sandbox {} could not be stored: {error}", self.sandbox.id);
         }
-        if self.resources.instance().is_none() {
-            return self.settled(reply);
-        }
+        let reply = match evicted {
+            Ok(loss) => return self.settled(loss.map_or(Ok(DriverReply::NewState), Err)),
+            Err(error) => Err(error),
+        };
         if reason == EndReason::HostMemory {
             METRICS.sandboxes_lost.get_or_create(&labels([("cause", &"host_memory")])).inc();
         }

@@ -72,6 +72,20 @@ impl CheckpointStorage {
         Ok(())
     }
 
+    /// Fails if the home or the cache is itself in memory, so that storing a sandbox there would free none.
+    pub fn check_on_disk(&self) -> Result<(), RuntimeError> {
+        const TMPFS_MAGIC: rustix::fs::FsWord = 0x0102_1994;
+        let DiskReserve { home, cache, .. } = &self.scheduler.resources.disk;
+        if [home, cache]
+            .into_iter()
+            .any(|dir| rustix::fs::statfs(dir).is_ok_and(|space| space.f_type == TMPFS_MAGIC))
+        {
+            let message = "FLASHPAN_HOME or FLASHPAN_CACHE is in memory, so storing would free none; put both on a disk";
+            return Err(RuntimeError::Full(message.into()));
+        }
+        Ok(())
+    }
+
     /// Makes the directory for a checkpoint of at least `size_mib`. It is called before the sandbox is suspended, so that
     /// a full disk is found while the sandbox still runs.
     pub fn make_checkpoint_dir(&self, size_mib: u32, may_use_spare: bool) -> Result<TempDir, RuntimeError> {

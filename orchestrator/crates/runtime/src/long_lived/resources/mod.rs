@@ -92,7 +92,7 @@ impl SandboxResources {
 
     /// Returns whether the sandbox has a stored copy.
     pub fn has_copy(&self) -> bool {
-        self.lock.is_some() || self.instance.is_none()
+        self.lock.is_some() || (self.instance.is_none() && !self.keeps_time)
     }
 
     /// Returns the state that matches what a sandbox has, given that it has no running instance.

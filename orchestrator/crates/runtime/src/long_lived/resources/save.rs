@@ -23,6 +23,8 @@ use crate::long_lived::store::{StoreLock, TimeLeft};
 pub struct PreparedCopy {
     lock: StoreLock,
     dir: TempDir,
+    /// Whether the instance is dropped as soon as its checkpoint is written, rather than once that is durable.
+    frees_memory_early: bool,
 }
 
 /// A `PreparedCheckpoint` is the room in the cache for a checkpoint, and what the checkpoint will keep.
@@ -76,7 +78,11 @@ impl SandboxResources {
 
     fn prepare_copy(&self, size_mib: u32, may_use_spare_disk: bool) -> Result<PreparedCopy, RuntimeError> {
         let dir = self.context.storage.make_checkpoint_dir(size_mib, may_use_spare_disk)?;
-        Ok(PreparedCopy { lock: self.context.storage.paused.begin(&self.record.id)?, dir })
+        Ok(PreparedCopy {
+            lock: self.context.storage.paused.begin(&self.record.id)?,
+            dir,
+            frees_memory_early: false,
+        })
     }
 
     /// Checks that the sandbox can be paused and that there is room for it. The sandbox is not disturbed.
@@ -96,13 +102,18 @@ impl SandboxResources {
         time_left: Option<TimeLeft>,
         keep: Keep,
     ) -> anyhow::Result<()> {
-        let PreparedCopy { mut lock, dir } = prepared;
+        let PreparedCopy { mut lock, dir, frees_memory_early } = prepared;
         let instance = self.instance.as_mut().ok_or_else(|| not_found(&self.record))?;
         record.granted.memory_kept = keep.has_memory() && instance.can_store_memory();
         let checkpoint = instance.checkpoint(dir, keep).await?;
+        if frees_memory_early {
+            self.drop_evicted(EndReason::HostMemory).await;
+        }
         let entry = NewEntry { record: record.clone(), name: None, time_left };
         self.context.storage.store(&checkpoint, entry, &mut lock, self.lock.as_mut()).await?;
-        instance.proxy.disconnect();
+        if let Some(instance) = &mut self.instance {
+            instance.proxy.disconnect();
+        }
         self.record = Arc::new(record);
         let replaced = self.lock.replace(lock);
         run_blocking(|| drop(replaced));
@@ -130,14 +141,22 @@ impl SandboxResources {
 
     /// Stores the sandbox as suspended, and drops its instance. If that fails, the files alone are tried.
     ///
-    /// After an error the instance is still there if nothing was stored, and has gone if only its processes were lost.
-    pub async fn evict(&mut self, reason: EndReason, keep: Keep) -> Result<(), RuntimeError> {
+    /// An error means that nothing was stored. If only the processes were lost, the result says why.
+    pub async fn evict(
+        &mut self,
+        reason: EndReason,
+        keep: Keep,
+    ) -> Result<Option<RuntimeError>, RuntimeError> {
         let instance = self.checkpointable()?;
         let wants_memory = keep.has_memory() && instance.can_store_memory();
         let size_mib = if wants_memory { instance.sandbox.checkpoint_size_mib() } else { 0 };
+        // Making the checkpoint durable can take long, and a host that is short of memory cannot wait. Only an instance can
+        // write shares back, should that step fail.
+        let frees_memory_early = reason == EndReason::HostMemory && instance.spec.policy.shares.is_empty();
         // A stop or a revocation happens once, but a key could cause one shortage of memory after another.
         if reason == EndReason::HostMemory {
             self.check_quotas(self.context.settings.max_running.into())?;
+            self.context.storage.check_on_disk()?;
         }
         let may_use_spare_disk = reason == EndReason::Shutdown;
         let record = SandboxRecord::clone(&self.record);
@@ -146,8 +165,9 @@ impl SandboxResources {
         let mut first_error = None;
         match self.prepare_copy(size_mib, may_use_spare_disk) {
             Ok(prepared) => {
+                let prepared = PreparedCopy { frees_memory_early, ..prepared };
                 if let Err(error) = self.store_copy(prepared, record.clone(), time_left, keep).await {
-                    if self.continue_instance().await.is_err() {
+                    if self.instance.is_none() || self.continue_instance().await.is_err() {
                         return Err(RuntimeError::SandboxFailed(error));
                     }
                     first_error = Some(error);
@@ -156,7 +176,7 @@ impl SandboxResources {
             Err(error) => first_error = Some(error.into()),
         }
         if first_error.is_some() {
-            let prepared = self.prepare_copy(0, may_use_spare_disk)?;
+            let prepared = PreparedCopy { frees_memory_early, ..self.prepare_copy(0, may_use_spare_disk)? };
             self.store_copy(prepared, record, time_left, Keep::Files)
                 .await
                 .map_err(RuntimeError::SandboxFailed)?;
@@ -166,10 +186,8 @@ impl SandboxResources {
         let cause = if reason == EndReason::HostMemory { "host_memory" } else { reason.audit_event() };
         self.audit.record_best_effort("suspend", json!({"cause": cause, "memory_kept": memory_kept}));
         self.drop_evicted(reason).await;
-        match first_error.filter(|_| wants_memory) {
-            Some(error) => Err(RuntimeError::SandboxFailed(anyhow!("only its files were stored: {error:#}"))),
-            None => Ok(()),
-        }
+        let explain = |error| RuntimeError::SandboxFailed(anyhow!("only its files were stored: {error:#}"));
+        Ok(first_error.filter(|_| wants_memory).map(explain))
     }
 
     async fn drop_evicted(&mut self, reason: EndReason) {
