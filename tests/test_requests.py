@@ -167,6 +167,7 @@ def test_the_description_is_valid_and_matches_real_answers(server):
         "/openapi.json",
         "/receipts/{id}",
         "/receipts/{id}/trace",
+        "/receipts/{id}/write-back",
         "/run_code",
         "/v1/ping",
     }

@@ -277,6 +277,17 @@ def test_no_link_leads_a_copy_out_of_its_destination(cli, box, tmp_path):
     assert os.listdir(outside) == []
 
 
+def test_a_copy_that_replaces_a_file_keeps_its_mode_and_one_that_fails_keeps_the_file(cli, box, tmp_path):
+    cli.sh(box, "echo new >small; head -c 2M /dev/zero >large")
+    file = tmp_path / "private"
+    file.write_text("old")
+    file.chmod(0o600)
+    cli.failure("cp", "--max-mib=1", f"{box}:large", file)
+    assert file.read_text() == "old"
+    cli.out("cp", f"{box}:small", file)
+    assert (file.read_text(), file.stat().st_mode & 0o777) == ("new\n", 0o600)
+
+
 def test_a_pipe_is_left_out_of_a_copy(cli, box, tmp_path):
     cli.sh(box, "mkdir d; mkfifo d/pipe; touch d/rest")
     assert "left out pipe" in cli.run("cp", f"{box}:d/.", tmp_path).stderr

@@ -112,7 +112,7 @@ fn start(command: Command) -> Result<u8> {
 /// Runs `command`. Those that must act on a signal get `interrupts`, and a signal simply drops any other.
 async fn dispatch(command: Command) -> Result<u8> {
     let mut interrupts = Interrupts::new()?;
-    match command {
+    let code = match command {
         Command::Run(args) => interrupts.cancel_on_signal(run::main(*args)).await,
         Command::Eval(args) => interrupts.cancel_on_signal(eval::main(*args)).await,
         Command::Serve(args) => serve::main(*args, &mut interrupts).await,
@@ -125,7 +125,13 @@ async fn dispatch(command: Command) -> Result<u8> {
         Command::Key(command) => interrupts.cancel_on_signal(spawn_detached(|| key::main(command))).await,
         Command::Nodes(args) => interrupts.cancel_on_signal(nodes::main(*args)).await,
         Command::Completions { shell } => print_completions(shell),
+    };
+    // A run that was cut short still writes its shares back, unless another signal comes.
+    tokio::select! {
+        () = flashpan_runtime::AdmittedRun::write_back_all() => {}
+        _ = interrupts.next() => {}
     }
+    code
 }
 
 fn print_completions(shell: clap_complete::Shell) -> Result<u8> {

@@ -62,7 +62,13 @@ pub enum Request {
     /// Fetches what the program changed in a writable share. The replies are `Changed` for each entry, then
     /// `Collected`. Removals come first, deepest first; after them a directory comes before its content.
     #[serde(rename = "changes")]
-    CollectShareChanges { share: GuestPath },
+    CollectShareChanges {
+        share: GuestPath,
+        /// Every entry counts as changed, and none as removed. The agent of a restored sandbox cannot know what
+        /// changed before it started, so the host compares.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        everything: bool,
+    },
     /// Fetches all that a build step changed. The replies are a layer's tar as data, then `Collected`.
     #[serde(rename = "export")]
     ExportLayer,

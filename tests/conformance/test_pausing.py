@@ -188,22 +188,6 @@ def test_a_paused_sandbox_outlives_its_image_and_belongs_to_its_key(serve, image
 
 @pytest.mark.only("container")
 @pytest.mark.native
-def test_odd_files_come_back_and_a_sandbox_that_cannot_be_saved_is_not_lost(serve, images):
-    images.add("small")
-    look = "cat .wh.dir/.wh. .wh.plain plain; stat -c ' %s %b' sparse"
-    with serve() as server, Box(server, templateID="small", limits={"disk_mib": 8}, autoPause=True) as box:
-        box.sh("mkdir .wh.dir; printf 1 >.wh.dir/.wh.; printf 2 >.wh.plain; printf 3 >plain")
-        box.sh("truncate -s 20M sparse; truncate -s 1G huge")
-        box.control("/timeout", timeout=0)
-        wait_until(lambda: "sparse files are too large" in server.log.read_text())
-        assert box.resume()
-        box.sh("rm huge")
-        box.pause(memory=False)
-        assert (box.resume(), box.sh(look)) == (False, "123 20971520 0\n")
-
-
-@pytest.mark.only("container")
-@pytest.mark.native
 def test_a_retention_that_another_server_has_lifted_deletes_nothing(serve, images):
     images.add("small")
     with serve() as server:

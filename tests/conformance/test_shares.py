@@ -90,7 +90,7 @@ def test_a_link_that_appears_on_the_host_meanwhile_is_not_followed(server, share
         (share / "dir").rmdir()
         (share / "dir").symlink_to(outside.parent)
         [denial] = list(events)[-1]["denials"]
-    assert (outside.read_text(), denial["reason"]) == ("untouched", "not_written")
+    assert (outside.read_text(), denial["reason"]) == ("untouched", "conflict")
 
 
 @pytest.mark.native
@@ -107,11 +107,12 @@ def test_what_comes_back_is_plain_and_the_directorys_owners(server, share):
 
 @pytest.mark.native
 @pytest.mark.needs("image")
-def test_a_sparse_file_cannot_fill_the_host(server, share):
-    result = server.execute(
-        "cd data; echo >a; truncate -s 9M b", language="bash", policy=writable(share), limits={"disk_mib": 8}
-    )
-    assert (listing(share), [denial["reason"] for denial in result["denials"]]) == ({}, ["not_written"])
+def test_holes_and_hard_links_cannot_fill_the_host_nor_cost_the_other_changes(server, share):
+    code = "cd data; yes | head -c 5M >a; ln a b; truncate -s 9M sparse; truncate -s 1T vast; echo >z"
+    result = server.execute(code, language="bash", policy=writable(share), limits={"disk_mib": 8})
+    assert listing(share) == {"a": b"y\n" * (5 << 19), "sparse": bytes(9 << 20), "z": b"\n"}
+    assert (share / "sparse").stat().st_blocks == 0
+    assert [denial["reason"] for denial in result["denials"]] == ["not_written"] * 2
 
 
 @pytest.mark.needs("linux")

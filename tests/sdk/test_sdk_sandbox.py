@@ -72,8 +72,9 @@ def test_a_command_fails_or_times_out_with_a_typed_exception(sandbox):
     with pytest.raises(sdk.CommandExitException, match="why") as failed:
         sandbox.commands.run(r"printf '\303'; sleep 0.05; printf '\251'; echo why >&2; exit 3")
     assert (failed.value.exit_code, failed.value.stdout, failed.value.stderr) == (3, "é", "why\n")
-    with pytest.raises(sdk.TimeoutException):
-        sandbox.commands.run("sleep 600", timeout=0.2)
+    with pytest.raises(sdk.TimeoutException) as timed_out:
+        sandbox.commands.run("echo so far; sleep 600", timeout=1.5)
+    assert timed_out.value.stdout == "so far\n"
 
 
 @here

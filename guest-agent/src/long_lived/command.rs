@@ -18,6 +18,7 @@ use super::process_tree::ProcessTree;
 use crate::connection::HostConnection;
 use crate::error::{GuestError, failure_reply};
 use crate::guest::Guest;
+use crate::spawn::output_batcher::OutputBatcher;
 use crate::spawn::stdio::{self, AgentStdio, OutputPipe};
 use crate::sys::signal;
 
@@ -47,6 +48,7 @@ pub struct RunningCommand {
     /// The agent's end of standard input. For an interpreter this is its control socket.
     input: Option<OwnedFd>,
     outputs: Vec<CommandOutput>,
+    batcher: OutputBatcher,
     /// Text from an interpreter's control socket, which waits for the output that was written before it.
     control_text: Option<String>,
     /// The channels that the output goes to.
@@ -86,6 +88,7 @@ impl RunningCommand {
                 .into_iter()
                 .map(|pipe| CommandOutput { pipe, bytes_before_control: 0 })
                 .collect(),
+            batcher: OutputBatcher::default(),
             control_text: None,
             followers: vec![channel],
             lagging_since: None,
@@ -179,10 +182,11 @@ impl RunningCommand {
         }
     }
 
-    /// Returns when the command needs attention even if nothing happens: at its deadline, or when a follower
-    /// has lagged for too long.
+    /// Returns when the command needs attention even if nothing happens: at its deadline, when a follower has
+    /// lagged for too long, or when a batch of output is due.
     pub fn next_timer(&self) -> Option<Instant> {
-        self.deadline.into_iter().chain(self.lagging_since.map(|since| since + MAX_FOLLOWER_LAG)).min()
+        let lag_ends = self.lagging_since.map(|since| since + MAX_FOLLOWER_LAG);
+        [self.deadline, lag_ends, self.batcher.timer()].into_iter().flatten().min()
     }
 
     /// Kills the command if its deadline has passed.
@@ -216,7 +220,7 @@ impl RunningCommand {
     /// Adds what the event loop must poll for.
     pub fn add_poll_fds<'a>(&'a self, connection: Option<&HostConnection>, polled: &mut Vec<PollFd<'a>>) {
         polled.extend(self.reaper_reports.iter().map(|reports| PollFd::new(reports, PollFlags::IN)));
-        if self.can_send_output(connection) {
+        if self.can_send_output(connection) && self.batcher.timer().is_none() {
             let outputs = self.outputs.iter().map(|output| &output.pipe.reader);
             polled.extend(
                 outputs.chain(self.readable_control_socket()).map(|fd| PollFd::new(fd, PollFlags::IN)),
@@ -237,7 +241,12 @@ impl RunningCommand {
         // An ordinary command lasts while any process holds its pipes, since that process may still write.
         let waits_for_pipes = matches!(self.stdio_mode, StdioMode::Pipes { .. }) && !self.was_killed;
         let ends_when_drained = self.exit_reason.is_some() && !waits_for_pipes;
+        let is_batched = waits_for_pipes && self.exit_reason.is_none();
+        self.batcher.check_timer();
         while self.can_send_output(connection.as_deref()) {
+            if is_batched && !self.batcher.should_read(self.outputs.iter().map(|output| &output.pipe)) {
+                break;
+            }
             let read_control = self.read_control_socket();
             let sent_output = self.send_one_chunk_each(connection.as_deref_mut());
             let made_progress = read_control || sent_output;

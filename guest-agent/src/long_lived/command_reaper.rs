@@ -80,7 +80,12 @@ pub fn start(
 fn build_command(setup: &LongLivedSetup, user: &ActingUser, request: &SpawnRequest) -> Result<Command> {
     let (program, arguments) = request.argv.split_first().context("the command is empty")?;
     let mut command = Command::new(if program == "/bin/bash" { &setup.shell } else { program });
-    command.args(arguments).env_clear().envs(&user.env).envs(&request.env);
+    command.env_clear();
+    // On a terminal Python writes each line at once, and an interpreter sets its streams up itself.
+    if matches!(request.stdio, StdioMode::Pipes { .. }) {
+        command.env(spawn::PYTHON_UNBUFFERED, "1");
+    }
+    command.args(arguments).envs(&user.env).envs(&request.env);
     let is_login_shell = arguments.iter().take(2).any(|word| word == "-l");
     if is_login_shell && let Some(path) = request.env.get("PATH").or(user.env.get("PATH")) {
         command.env(LOGIN_PATH_VARIABLE, path);

@@ -1,9 +1,8 @@
 //! A file worker watches a directory with inotify, and sends the host each change.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
 use std::fs::Metadata;
-use std::io::Read;
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
@@ -19,7 +18,7 @@ use rustix::io::Errno;
 use super::file_entry::AccountNames;
 use super::file_worker::WorkerChannel;
 use crate::error::GuestError;
-use crate::sys::files;
+use crate::sys::files::{self, StagedName};
 
 /// These are the inotify events that are watched for, each with the change that it is reported as.
 const EVENT_KINDS: [(ReadFlags, FileChangeKind); 6] = [
@@ -46,9 +45,10 @@ pub struct WatchOptions<'a> {
 /// Reports the changes in `top` until the channel closes.
 ///
 /// When the host sends a byte, the byte comes back after every change that happened before it.
-pub fn watch(mut channel: &WorkerChannel, top: &Path, options: WatchOptions<'_>) -> Result<()> {
+pub fn watch(channel: &WorkerChannel, top: &Path, options: WatchOptions<'_>) -> Result<()> {
     let inotify = inotify::init(CreateFlags::NONBLOCK).with_context(too_many_watches)?;
-    let mut watcher = DirWatcher { channel, top, options, inotify, dirs: HashMap::new() };
+    let mut watcher =
+        DirWatcher { channel, top, options, inotify, dirs: HashMap::new(), replacing: HashSet::new() };
     if options.recursive {
         // With a trailing slash, a link at the top is followed.
         watcher.add_tree(&top.join(""), TreeAge::Existing)?;
@@ -62,13 +62,20 @@ pub fn watch(mut channel: &WorkerChannel, top: &Path, options: WatchOptions<'_>)
         let host_has_sent = !polled[0].revents().is_empty();
         watcher.report_queued_events()?;
         if host_has_sent {
-            let mut marker = [0];
-            if channel.read(&mut marker)? == 0 {
-                return Ok(());
+            let Some(markers) = channel.receive()? else { return Ok(()) };
+            for marker in markers {
+                channel.reply_long_lived(LongLivedReply::CaughtUp(marker))?;
             }
-            channel.reply_long_lived(LongLivedReply::CaughtUp(marker[0]))?;
         }
     }
+}
+
+/// Returns whether a change is to a file that has no name yet, such as an upload. Inotify calls that `#INODE`.
+fn is_unnamed(path: &Path, kind: FileChangeKind) -> bool {
+    let inode = path.file_name().and_then(OsStr::to_str).and_then(|name| name.strip_prefix('#'));
+    matches!(kind, FileChangeKind::Write | FileChangeKind::Chmod)
+        && inode.is_some_and(|inode| inode.parse::<u64>().is_ok())
+        && path.symlink_metadata().is_err()
 }
 
 fn too_many_watches() -> GuestError {
@@ -82,6 +89,8 @@ struct DirWatcher<'a> {
     inotify: OwnedFd,
     /// The watched directories, by inotify's watch descriptor.
     dirs: HashMap<i32, PathBuf>,
+    /// These are the cookies of the renames by which uploads are replacing files. To the caller those are writes.
+    replacing: HashSet<u32>,
 }
 
 /// A `TreeAge` says whether a directory was there when the watch began.
@@ -121,7 +130,7 @@ impl DirWatcher<'_> {
         if metadata.is_dir() {
             self.add_dir(path)?;
         }
-        if age == TreeAge::New {
+        if age == TreeAge::New && StagedName::of(path).is_none() {
             if path != root {
                 self.report(path, FileChangeKind::Create)?;
             }
@@ -170,6 +179,17 @@ impl DirWatcher<'_> {
             return Ok(());
         };
         let path = dir.join(OsStr::from_bytes(name.to_bytes()));
+        if let Some(staged) = StagedName::of(&path) {
+            if staged == StagedName::Replacement && kind == FileChangeKind::Rename {
+                self.replacing.insert(event.cookie());
+            }
+            return Ok(());
+        }
+        if is_unnamed(&path, kind)
+            || (flags.contains(ReadFlags::MOVED_TO) && self.replacing.remove(&event.cookie()))
+        {
+            return Ok(());
+        }
         self.report(&path, kind)?;
         if self.options.recursive && kind == FileChangeKind::Create && flags.contains(ReadFlags::ISDIR) {
             self.add_tree(&path, TreeAge::New)?;

@@ -11,6 +11,8 @@ use flashpan_layer::account;
 use flashpan_protocol::long_lived::{FileInfo, MAX_LABEL_BYTES};
 use rustix::fs::XattrFlags;
 
+use crate::sys::files;
+
 /// Metadata is kept in extended attributes with this prefix, where E2B keeps it and its programs look for it.
 const XATTR_PREFIX: &str = "user.e2b.";
 
@@ -74,14 +76,13 @@ fn read_metadata(path: &Path) -> BTreeMap<String, String> {
     names[..names_length].split(|&byte| byte == 0).filter_map(read_pair).collect()
 }
 
-/// Replaces all the metadata of `file`, which is open at `path`.
-pub fn replace_metadata(
-    file: &File,
-    path: &Path,
-    metadata: &BTreeMap<String, String>,
-) -> rustix::io::Result<()> {
-    for key in read_metadata(path).keys() {
-        rustix::fs::fremovexattr(file, format!("{XATTR_PREFIX}{key}"))?;
+/// Replaces all the metadata of `file`.
+pub fn replace_metadata(file: &File, metadata: &BTreeMap<String, String>) -> io::Result<()> {
+    // The user may be allowed to write the file but not to read its attributes, and has then been shown none.
+    for (name, _) in files::read_xattrs(file).unwrap_or_default() {
+        if name.starts_with(XATTR_PREFIX.as_bytes()) {
+            rustix::fs::fremovexattr(file, &name[..])?;
+        }
     }
     for (key, value) in metadata {
         rustix::fs::fsetxattr(file, format!("{XATTR_PREFIX}{key}"), value.as_bytes(), XattrFlags::empty())?;

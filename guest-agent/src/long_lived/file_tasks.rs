@@ -1,26 +1,27 @@
 //! These are the things that a caller can do to a long-lived sandbox's files. Each runs in a file worker.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs::{self, File, Metadata};
 use std::io::ErrorKind;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{OpenOptionsExt, lchown};
+use std::os::unix::fs::lchown;
 use std::path::Path;
 
 use anyhow::{Result, bail};
 use flashpan_protocol::FailureKind;
 use flashpan_protocol::long_lived::{FileOperation, LongLivedReply, MAX_LISTED_ENTRIES};
-use rustix::fs::OFlags;
 use rustix::io::Errno;
 
 use super::acting_user::ActingUser;
+use super::change_lock::ChangeLock;
 use super::dir_watch::{self, WatchOptions};
 use super::file_entry::{self, AccountNames};
 use super::file_worker::{self, FileAccess, WorkerChannel};
 use super::setup::LongLivedSetup;
+use super::staged_file::{StagedFile, open_without_blocking};
 use crate::error::GuestError;
 use crate::guest::Guest;
-use crate::sys::files::set_owner;
+use crate::sys::files::StagedName;
 
 /// Starts a file worker for `operation`, and returns its socket.
 ///
@@ -35,8 +36,11 @@ pub fn start(
 ) -> Result<OwnedFd> {
     let user = ActingUser::find(&guest.config, &setup.settings, user)?;
     let access = if setup.settings.root { FileAccess::AllFiles } else { FileAccess::AsUser(user.ids) };
-    file_worker::start(access, None, |channel| {
-        let runner = FileTaskRunner { channel, user: &user, names: AccountNames::read() };
+    let change_lock = &setup.change_lock;
+    file_worker::start(access, None, Some(change_lock), |channel| {
+        let workspace = &guest.config.workspace;
+        let runner =
+            FileTaskRunner { channel, user: &user, names: AccountNames::read(), change_lock, workspace };
         runner.run(&user.resolve(path), operation)
     })
 }
@@ -46,6 +50,8 @@ struct FileTaskRunner<'a> {
     channel: &'a WorkerChannel,
     user: &'a ActingUser,
     names: AccountNames,
+    change_lock: &'a ChangeLock,
+    workspace: &'a Path,
 }
 
 impl FileTaskRunner<'_> {
@@ -58,7 +64,7 @@ impl FileTaskRunner<'_> {
             }
             FileOperation::MakeDir => self.make_dir(path),
             FileOperation::Move { to } => self.rename(path, &self.user.resolve(&to)),
-            FileOperation::Remove => remove(path),
+            FileOperation::Remove => self.change_lock.during(|| remove(path)),
             FileOperation::Read => self.read(path),
             FileOperation::Write { metadata } => self.write(path, &metadata),
             FileOperation::Watch { recursive, entries } => {
@@ -88,6 +94,7 @@ impl FileTaskRunner<'_> {
                 format!("there are over {MAX_LISTED_ENTRIES} entries; list less deeply, or use a command");
             bail!(GuestError::new(FailureKind::Invalid, message));
         }
+        paths.retain(|path| StagedName::of(path).is_none());
         paths.sort_unstable();
         for path in paths {
             let Ok(entry) = self.names.describe(&path) else { continue };
@@ -112,24 +119,32 @@ impl FileTaskRunner<'_> {
     fn rename(&self, from: &Path, to: &Path) -> Result<()> {
         fs::symlink_metadata(from).map_err(|error| GuestError::at_path(from, error))?;
         self.create_missing_dirs(to.parent().unwrap_or(to))?;
-        fs::rename(from, to).map_err(|error| GuestError::at_path(from, error))?;
+        self.change_lock
+            .during(|| Ok(fs::rename(from, to).map_err(|error| GuestError::at_path(from, error))?))?;
         self.send_entry(to)
     }
 
     fn read(&self, path: &Path) -> Result<()> {
-        let file = open_regular(File::options().read(true), path)?;
+        let file = open_without_blocking(File::options().read(true), path)
+            .map_err(|error| GuestError::at_path(path, error))?;
+        require_regular(path, &file.metadata()?)?;
         self.send_entry(path)?;
         Ok(self.channel.send_all(file).map_err(|error| GuestError::at_path(path, error))?)
     }
 
+    /// Replaces or creates a file once all of its content has arrived.
     fn write(&self, path: &Path, metadata: &BTreeMap<String, String>) -> Result<()> {
+        let at_path = |error| GuestError::at_path(path, error);
         self.create_missing_dirs(path.parent().unwrap_or(path))?;
-        let file = open_regular(File::options().write(true).create(true).truncate(true), path)?;
-        // A file that the user may write to, but does not own, keeps its owner.
-        let _ = set_owner(&file, Some(self.user.ids));
-        self.channel.receive_all(&file).map_err(|error| GuestError::at_path(path, error))?;
-        file_entry::replace_metadata(&file, path, metadata)
-            .map_err(|error| GuestError::at_path(path, error))?;
+        match fs::metadata(path) {
+            Ok(old) => require_regular(path, &old)?,
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            Err(error) => bail!(at_path(error)),
+        }
+        let staged = StagedFile::create(path, &["/tmp".as_ref(), self.workspace]).map_err(at_path)?;
+        self.channel.receive_all(staged.file()).map_err(at_path)?;
+        let label = |file: &File| file_entry::replace_metadata(file, metadata);
+        self.change_lock.during(|| Ok(staged.commit(self.user.ids, label).map_err(at_path)?))?;
         self.send_entry(path)
     }
 
@@ -138,7 +153,8 @@ impl FileTaskRunner<'_> {
         let owner = self.user.ids;
         let missing: Vec<_> = dir.ancestors().take_while(|ancestor| !ancestor.exists()).collect();
         for dir in missing.into_iter().rev() {
-            let created = fs::create_dir(dir).and_then(|()| lchown(dir, Some(owner.uid), Some(owner.gid)));
+            let create = || fs::create_dir(dir).and_then(|()| lchown(dir, Some(owner.uid), Some(owner.gid)));
+            let created = self.change_lock.during(|| Ok(create()))?;
             // Another request may have created the directory first.
             if let Err(error) = created
                 && !dir.is_dir()
@@ -165,15 +181,11 @@ fn require_dir(path: &Path) -> Result<(), GuestError> {
     if metadata.is_dir() { Ok(()) } else { Err(GuestError::at_path(path, Errno::NOTDIR)) }
 }
 
-/// Opens a regular file and refuses any other kind, since a pipe or a device could block for ever or
-/// never end.
-fn open_regular(options: &mut fs::OpenOptions, path: &Path) -> Result<File> {
-    let flags = (OFlags::NONBLOCK | OFlags::NOCTTY).bits().cast_signed();
-    let file = options.custom_flags(flags).open(path).map_err(|error| GuestError::at_path(path, error))?;
-    let kind = file.metadata()?.file_type();
-    if !kind.is_file() {
-        let what = if kind.is_dir() { "a directory" } else { "no regular file" };
-        bail!(GuestError::new(FailureKind::Invalid, format!("{} is {what}; name a file", path.display())));
+/// Refuses any but a regular file, since a pipe or a device could block for ever or never end.
+fn require_regular(path: &Path, metadata: &Metadata) -> Result<(), GuestError> {
+    if metadata.is_file() {
+        return Ok(());
     }
-    Ok(file)
+    let what = if metadata.is_dir() { "a directory" } else { "no regular file" };
+    Err(GuestError::new(FailureKind::Invalid, format!("{} is {what}; name a file", path.display())))
 }

@@ -5,9 +5,11 @@
 
 mod acting_user;
 mod background;
+mod change_lock;
 mod command;
 mod command_reaper;
 mod dir_watch;
+mod file_archive;
 mod file_checkpoint;
 mod file_entry;
 mod file_tasks;
@@ -17,6 +19,7 @@ mod offline_resolver;
 mod process_tree;
 mod relay;
 mod setup;
+mod staged_file;
 mod usage;
 
 use std::collections::HashMap;
@@ -80,11 +83,6 @@ impl LongLivedHandler {
         let background = BackgroundTasks::start(guest, &setup)?;
         self.active = Some(ActiveSandbox { setup, background });
         Ok(())
-    }
-
-    /// Returns whether the sandbox is a long-lived one.
-    pub fn is_set_up(&self) -> bool {
-        self.active.is_some()
     }
 
     fn active(&self) -> Result<&ActiveSandbox> {
@@ -195,9 +193,13 @@ impl LongLivedHandler {
         Ok(())
     }
 
-    /// Holds the sandbox still until the host thaws it. The background tasks rest meanwhile.
+    /// Holds the sandbox still until the host thaws it. The background tasks rest meanwhile, and the file
+    /// workers change nothing.
     pub fn freeze(&mut self, guest: &Guest, scope: FreezeScope) -> Result<()> {
         if self.frozen.is_none() {
+            if let Some(active) = &self.active {
+                active.setup.change_lock.hold();
+            }
             self.frozen = Some(Freeze { since: Instant::now(), scope });
         }
         if scope == FreezeScope::DeadlinesAndProcesses {
@@ -206,8 +208,22 @@ impl LongLivedHandler {
         Ok(())
     }
 
+    /// Kills every process, but no file worker in the middle of a change, since the shares are written back next.
+    pub fn kill_all(&self, guest: &Guest) -> Result<()> {
+        let Some(active) = &self.active else { return Ok(()) };
+        active.setup.change_lock.hold();
+        let killed = guest.kill_all();
+        if self.frozen.is_none() {
+            active.setup.change_lock.release();
+        }
+        killed
+    }
+
     fn thaw(&mut self, guest: &Guest) -> Result<()> {
         let Some(freeze) = self.frozen.take() else { return Ok(()) };
+        if let Some(active) = &self.active {
+            active.setup.change_lock.release();
+        }
         for command in &mut self.commands {
             command.postpone_deadline(freeze.since.elapsed());
         }

@@ -88,13 +88,19 @@ impl ChannelRelay {
     }
 
     /// Queues a data frame from the host.
-    pub fn queue_input(&mut self, bytes: Vec<u8>) {
+    pub fn queue_input(&mut self, mut bytes: Vec<u8>) {
+        if self.peer == RelayPeer::FileWorker {
+            bytes.push(file_worker::DATA_PACKET);
+        }
         self.queued_input.push_back(bytes);
     }
 
     /// Notes that the host has sent its last data frame.
     pub fn end_input(&mut self) {
         self.is_input_ended = true;
+        if self.peer == RelayPeer::FileWorker {
+            self.queued_input.push_back(vec![file_worker::END_PACKET]);
+        }
     }
 
     /// Returns what the event loop must poll for. `has_room` says whether the channel can take output.
@@ -145,7 +151,12 @@ impl ChannelRelay {
                 Err(_) => self.written = bytes.len(),
             }
             if self.written == bytes.len() {
-                connection.acknowledge(channel, self.written);
+                match (&self.peer, bytes.last()) {
+                    // The host has spent no credit on its end frame, nor on the byte that marks a packet's kind.
+                    (RelayPeer::FileWorker, Some(&file_worker::END_PACKET)) => {}
+                    (RelayPeer::FileWorker, _) => connection.acknowledge(channel, self.written - 1),
+                    _ => connection.acknowledge(channel, self.written),
+                }
                 self.written = 0;
                 self.queued_input.pop_front();
             }

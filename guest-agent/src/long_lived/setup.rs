@@ -15,6 +15,7 @@ use flashpan_protocol::{User, network};
 use rustix::io::Errno;
 use rustix::process::Signal;
 
+use super::change_lock::ChangeLock;
 use super::offline_resolver;
 use crate::guest::{Guest, GuestIsolation};
 use crate::restrictions::allowed_commands::AllowedCommands;
@@ -33,6 +34,7 @@ pub struct LongLivedSetup {
     pub settings: LongLivedConfig,
     /// This is `/bin/bash`, or `/bin/sh` if the image has no bash.
     pub shell: String,
+    pub change_lock: ChangeLock,
     filter: SyscallFilter,
     /// A second filter, which refuses new processes, if the policy forbids them.
     no_spawn_filter: Option<SyscallFilter>,
@@ -56,8 +58,13 @@ impl LongLivedSetup {
         }
         write_support_files(settings);
         guest.scratch()?.record_initial_size()?;
+        if settings.is_restored
+            && let Some(scratch) = &mut guest.scratch
+        {
+            scratch.keep_restored_files()?;
+        }
         match guest.apply_limits(&settings.limits) {
-            // Files that filled the disk before they were saved do so again.
+            // Files that filled a microVM's disk before they were saved do so again.
             Err(error) if settings.is_restored && error.downcast_ref() == Some(&Errno::NOSPC) => {}
             applied => applied?,
         }
@@ -85,6 +92,7 @@ impl LongLivedSetup {
         Ok(LongLivedSetup {
             settings: settings.clone(),
             shell,
+            change_lock: ChangeLock::new()?,
             filter: SyscallFilter::for_profile(&profile, false)?,
             no_spawn_filter: if restrictions.no_spawn { Some(SyscallFilter::no_spawn()?) } else { None },
             landlock_ruleset: commands.as_ref().map(AllowedCommands::landlock_ruleset).transpose()?,

@@ -31,7 +31,9 @@ CAPABILITY_VERSION_3 = 0x20080522
 SECCOMP_SET_MODE_FILTER = 1
 LANDLOCK_RESTRICT_SELF = 446
 USER_HOOK = "usercustomize"
-TIME_UP_SIGNAL = _signal.SIGPWR
+LIMIT_SIGNAL = _signal.SIGPWR
+# A graded case makes this many writes to standard output before it starts to buffer.
+UNBUFFERED_WRITES = 20_000
 # These modules keep a random generator, and have a `seed()` that reseeds it from the system.
 SEEDED_MODULES = ("random", "numpy.random", "sympy.core.random", "torch")
 
@@ -107,6 +109,7 @@ def fork_workers(control: _socket.socket) -> _socket.socket:
         agent_socket, agent_pidfd, *cgroup_procs = descriptors
         if kind == FORK_CELL_WORKER and not serves_cells:
             serves_cells = True
+            buffer_heavy_output()
             forbid_new_privileges()
         # A failure here means that the sandbox has gone. Its agent, if any, sees the socket close.
         if namespaces and setns(agent_pidfd, CLONE_NEWPID) != 0:
@@ -198,8 +201,33 @@ def restrict_self(seccomp_call: str, bpf: bytes, reply_socket: int, ruleset: int
     socket.close()
 
 
+def buffer_heavy_output() -> None:
+    """Has standard output start to buffer once a program has written to it many times.
+
+    Unbuffered output survives any kill. But a system call for each write would change the verdict of a graded
+    case that prints a great deal against a time limit.
+    """
+    text = sys.stdout
+    raw = text.buffer
+    write = raw.write
+    writes_left = UNBUFFERED_WRITES
+
+    def count_and_write(data: bytes) -> int:
+        nonlocal writes_left
+        writes_left -= 1
+        if writes_left <= 0 and raw.__dict__.pop("write", None):
+            try:
+                text.reconfigure(write_through=False)  # type: ignore[union-attr]
+            except ValueError:
+                # The program has detached the stream, and writes to the file by another way.
+                pass
+        return write(data)
+
+    raw.__dict__["write"] = count_and_write
+
+
 def flush_and_die(_number: int, _frame: object) -> None:
-    """Handles the agent's signal that time is up, by saving what was printed from the buffer."""
+    """Handles the agent's signal that a limit has struck, by saving what was printed from the buffer."""
     try:
         sys.stdout.flush()
     finally:
@@ -212,7 +240,7 @@ def await_program(socket: _socket.socket, workspace: str) -> None:
 
     `encode_program` in `worker.rs` describes the message.
     """
-    _signal.signal(TIME_UP_SIGNAL, flush_and_die)
+    _signal.signal(LIMIT_SIGNAL, flush_and_die)
     socket.send(b"%d" % os.getpid())
     message, descriptors = receive(socket)
     if len(descriptors) < 3:

@@ -17,6 +17,9 @@ pub const SCRATCH_DIR: &str = "/run/scratch";
 /// On ext4 a write can fail with this many blocks left.
 const EXT4_SLACK_BLOCKS: u64 = 8;
 
+/// A restore gets this much more room than the saved files were limited to.
+const RESTORE_SLACK_BYTES: u64 = 64 << 20;
+
 /// This file on a saved disk records how many blocks were free when the disk was new.
 const INITIAL_FREE_BLOCKS_FILE: &str = "first-free-blocks";
 const EXT4_RESERVED_CLUSTERS: &str = "/sys/fs/ext4/vdb/reserved_clusters";
@@ -30,8 +33,8 @@ pub struct ScratchSpace {
 
 #[derive(Debug)]
 enum Backing {
-    /// A tmpfs, with the file system context through which it is resized.
-    Memory { fs_context: OwnedFd },
+    /// A tmpfs, with the file system context through which it is resized, and the least that it is cut to.
+    Memory { fs_context: OwnedFd, min_bytes: u64, min_inodes: u64 },
     /// A microVM's ext4 disk.
     Disk { initial_free_blocks: u64, block_bytes: u64 },
     /// A directory that the host made, and that the agent does not resize.
@@ -51,7 +54,7 @@ impl ScratchSpace {
             let root =
                 rustix::mount::fsmount(&fs_context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?;
             rustix::mount::move_mount(&root, "", CWD, SCRATCH_DIR, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
-            Ok(ScratchSpace { root, backing: Backing::Memory { fs_context } })
+            Ok(ScratchSpace { root, backing: Backing::Memory { fs_context, min_bytes: 0, min_inodes: 0 } })
         };
         mount().context("mounting the scratch space")
     }
@@ -87,13 +90,8 @@ impl ScratchSpace {
     pub fn set_limit(&self, bytes: u64) -> Result<()> {
         match &self.backing {
             Backing::Presized => Ok(()),
-            Backing::Memory { fs_context } => {
-                rustix::mount::fsconfig_set_string(fs_context, "size", bytes.to_string())?;
-                rustix::mount::fsconfig_set_string(fs_context, "nr_inodes", inode_limit(bytes).to_string())?;
-                match rustix::mount::fsconfig_reconfigure(fs_context) {
-                    Err(Errno::INVAL) => Err(Errno::NOSPC.into()),
-                    resized => Ok(resized?),
-                }
+            Backing::Memory { fs_context, min_bytes, min_inodes } => {
+                resize_tmpfs(fs_context, bytes.max(*min_bytes), inode_limit(bytes).max(*min_inodes))
             }
             Backing::Disk { initial_free_blocks, block_bytes } => {
                 // Reserving the excess takes no I/O, unlike resizing.
@@ -106,6 +104,25 @@ impl ScratchSpace {
                 Ok(())
             }
         }
+    }
+
+    /// Makes room for files that may have filled a space of `bytes`, and for what the overlay needs while they are
+    /// written. [`ScratchSpace::set_limit`] takes it back.
+    pub fn make_room_to_restore(&self, bytes: u64) -> Result<()> {
+        let Backing::Memory { fs_context, .. } = &self.backing else { return Ok(()) };
+        resize_tmpfs(fs_context, bytes + RESTORE_SLACK_BYTES, 4 * inode_limit(bytes))
+    }
+
+    /// Has every later limit leave room for the restored files, since they can exceed the limit that they were saved
+    /// under by the agent's own files.
+    pub fn keep_restored_files(&mut self) -> Result<()> {
+        let space = rustix::fs::fstatvfs(&self.root)?;
+        let used_bytes = self.used_bytes()?;
+        if let Backing::Memory { min_bytes, min_inodes, .. } = &mut self.backing {
+            *min_bytes = used_bytes;
+            *min_inodes = space.f_files - space.f_ffree;
+        }
+        Ok(())
     }
 
     /// Returns how much has been written.
@@ -125,6 +142,15 @@ impl ScratchSpace {
         // Some file systems count no inodes.
         Ok(space.f_bavail <= slack || (space.f_ffree == 0 && space.f_files > 0))
     }
+}
+
+fn resize_tmpfs(fs_context: &OwnedFd, bytes: u64, inodes: u64) -> Result<()> {
+    rustix::mount::fsconfig_set_string(fs_context, "size", bytes.to_string())?;
+    rustix::mount::fsconfig_set_string(fs_context, "nr_inodes", inodes.to_string())?;
+    Ok(rustix::mount::fsconfig_reconfigure(fs_context).map_err(|error| match error {
+        Errno::INVAL => Errno::NOSPC,
+        other => other,
+    })?)
 }
 
 impl AsFd for ScratchSpace {

@@ -34,7 +34,7 @@ use crate::spawn::{self, ProcessSpec, SpawnedProcess};
 use crate::sys::procfs;
 use crate::transfer::share_changes::ShareBaselines;
 
-/// Output that is already on its way is waited for this long. It may be in Python's buffer at a timeout, or
+/// Output that is already on its way is waited for this long. It may be in Python's buffer at a limit, or
 /// in a filter such as `tee` that outlives the first process.
 const OUTPUT_GRACE: Duration = Duration::from_millis(100);
 const OUTPUT_GRACE_STEP: Duration = Duration::from_millis(2);
@@ -201,6 +201,10 @@ fn start_by_exec(
     let explain = |error: io::Error| explain_start_failure(run, program, error);
     let file = find_program(guest, program).ok_or_else(|| explain(Errno::NOENT.into()))?;
     let mut command = spawn::image_command(&guest.config, &file);
+    // A graded case's time decides its verdict, and a cold Python could not start to buffer as a worker does.
+    if guest.cell.is_some() && !guest.config.env.contains_key(spawn::PYTHON_UNBUFFERED) {
+        command.env_remove(spawn::PYTHON_UNBUFFERED);
+    }
     command.args(arguments).envs(&run.env).current_dir(guest.workspace());
 
     let base = confinement::base(guest, &run.limits, guest.program_user())?;
@@ -248,17 +252,36 @@ impl RunningProgram {
 
     /// Returns how long the event loop may sleep, or `None` if only an event can change anything.
     pub fn poll_timeout(&self) -> Option<Duration> {
-        let until = |moment: Instant| moment.saturating_duration_since(Instant::now());
+        let next_step = match self.state {
+            ProgramState::Running => self.next_check(),
+            ProgramState::Stopping { kill_at } => kill_at,
+            ProgramState::FirstProcessEnded { .. } => return Some(OUTPUT_GRACE_STEP),
+            ProgramState::Killed | ProgramState::Finished(_) => return None,
+        };
+        let next = self.pipes.batcher.timer().map_or(next_step, |due| due.min(next_step));
+        Some(next.saturating_duration_since(Instant::now()))
+    }
+
+    /// Returns when the limits are next checked.
+    fn next_check(&self) -> Instant {
+        (self.sampled_at + meter::SAMPLE_INTERVAL).min(self.started_at + self.run.timeout)
+    }
+
+    /// Kills the program for the host, which has found it over a limit or no longer wants it.
+    pub fn kill(&mut self, guest: &Guest) -> Result<()> {
         match self.state {
-            ProgramState::Running => {
-                let next_sample = self.sampled_at + meter::SAMPLE_INTERVAL;
-                let deadline = self.started_at + self.run.timeout;
-                Some(until(next_sample.min(deadline)))
-            }
-            ProgramState::Stopping { kill_at } => Some(until(kill_at)),
-            ProgramState::FirstProcessEnded { .. } => Some(OUTPUT_GRACE_STEP),
-            ProgramState::Killed | ProgramState::Finished(_) => None,
+            // Only in a cell does a worker buffer its output unasked.
+            ProgramState::Running if guest.cell.is_some() => self.stop(true),
+            _ => guest.kill_all()?,
         }
+        Ok(())
+    }
+
+    /// Has the program killed, after a worker has had a moment to flush its output if it `may_flush`.
+    fn stop(&mut self, may_flush: bool) {
+        let is_flushing = may_flush && self.is_preloaded && worker::ask_to_flush_and_die(self.pid);
+        let grace = if is_flushing { OUTPUT_GRACE } else { Duration::ZERO };
+        self.state = ProgramState::Stopping { kill_at: Instant::now() + grace };
     }
 
     /// Counts the usage of a process that has ended, and notes whether it was the first process.
@@ -277,10 +300,9 @@ impl RunningProgram {
         if let Some(syscalls) = &mut self.syscalls {
             syscalls.answer_one()?;
         }
+        self.pipes.batcher.check_timer();
         match self.state {
-            ProgramState::Running if self.poll_timeout() == Some(Duration::ZERO) => {
-                self.check_limits(guest)?
-            }
+            ProgramState::Running if self.next_check() <= Instant::now() => self.check_limits(guest)?,
             ProgramState::Stopping { kill_at } if kill_at <= Instant::now() => {
                 guest.kill_all()?;
                 self.state = ProgramState::Killed;
@@ -299,10 +321,8 @@ impl RunningProgram {
         self.extend_timeout_by_cpu_wait();
         self.exceeded_limit = self.meter.exceeded_limit(&self.run, self.sampled_at - self.started_at);
         if let Some(limit) = self.exceeded_limit {
-            let is_flushing =
-                limit == ExceededLimit::Time && self.is_preloaded && worker::ask_to_flush_and_die(self.pid);
-            let grace = if is_flushing { OUTPUT_GRACE } else { Duration::ZERO };
-            self.state = ProgramState::Stopping { kill_at: self.sampled_at + grace };
+            // Without a cgroup, nothing would bound what a program takes in the meantime.
+            self.stop(limit != ExceededLimit::Memory || guest.cgroup.is_some());
         }
         Ok(())
     }

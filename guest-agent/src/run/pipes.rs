@@ -12,6 +12,7 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 
 use crate::connection::HostConnection;
+use crate::spawn::output_batcher::{OutputBatcher, unread_bytes};
 use crate::spawn::stdio::{self, ChildStdio, OutputPipe};
 
 /// This much of the end of standard error is kept, to look for complaints about limits.
@@ -26,6 +27,7 @@ pub struct ProgramPipes {
     is_input_ended: bool,
     /// The outputs that have not reached their end.
     outputs: Vec<OutputPipe>,
+    pub batcher: OutputBatcher,
     stderr_tail: Vec<u8>,
 }
 
@@ -52,6 +54,7 @@ impl ProgramPipes {
             queued_input: VecDeque::new(),
             is_input_ended: false,
             outputs: agent.outputs,
+            batcher: OutputBatcher::default(),
             stderr_tail: Vec::new(),
         };
         Ok((pipes, child))
@@ -60,7 +63,7 @@ impl ProgramPipes {
     /// Returns what the event loop must poll for, which is nothing unless the channel `has_room`.
     pub fn poll_fds(&self, has_room: bool) -> impl Iterator<Item = PollFd<'_>> {
         let input = self.input.iter().filter(move |_| has_room && !self.queued_input.is_empty());
-        let outputs = self.outputs.iter().filter(move |_| has_room);
+        let outputs = self.outputs.iter().filter(move |_| has_room && self.batcher.timer().is_none());
         input
             .map(|pipe| PollFd::new(pipe, PollFlags::OUT))
             .chain(outputs.map(|output| PollFd::new(&output.reader, PollFlags::IN)))
@@ -100,8 +103,9 @@ impl ProgramPipes {
 
     /// Sends up to one chunk from each output of a program that is still running.
     pub fn send_output(&mut self, connection: &mut HostConnection, channel: u32) -> Result<()> {
-        self.send_one_chunk_each(connection, channel, EmptyPipe::Keep)?;
-        self.rotate_outputs();
+        if connection.has_room(channel) && self.batcher.should_read(self.outputs.iter()) {
+            self.send_one_chunk_each(connection, channel, EmptyPipe::Keep)?;
+        }
         Ok(())
     }
 
@@ -113,13 +117,14 @@ impl ProgramPipes {
         while !self.outputs.is_empty() && connection.has_room(channel) {
             self.send_one_chunk_each(connection, channel, EmptyPipe::Close)?;
         }
-        self.rotate_outputs();
         Ok(self.outputs.is_empty())
     }
 
-    /// Lets the other output go first next time, so that one flooded stream cannot starve the other.
-    fn rotate_outputs(&mut self) {
+    /// Puts the output that holds less first, so that a flood on the other does not use up the output limit ahead of
+    /// it. Two that are both full take turns.
+    fn order_outputs(&mut self) {
         self.outputs.reverse();
+        self.outputs.sort_by_key(unread_bytes);
     }
 
     fn send_one_chunk_each(
@@ -128,6 +133,7 @@ impl ProgramPipes {
         channel: u32,
         when_empty: EmptyPipe,
     ) -> Result<()> {
+        self.order_outputs();
         let mut index = 0;
         while index < self.outputs.len() && connection.has_room(channel) {
             let output = &self.outputs[index];

@@ -131,8 +131,9 @@ impl GuestAgent {
                 session.connection.reply(channel, Reply::Started);
             }
             Request::Kill => {
-                if self.program.is_some() || self.long_lived.is_set_up() {
-                    self.guest.kill_all()?;
+                match &mut self.program {
+                    Some(program) => program.kill(&self.guest)?,
+                    None => self.long_lived.kill_all(&self.guest)?,
                 }
                 session.connection.reply(channel, Reply::Done);
             }
@@ -178,8 +179,8 @@ impl GuestAgent {
                     .downloads
                     .insert(channel, FileDownload::of_matches(&self.guest.workspace(), &request)?);
             }
-            Request::CollectShareChanges { share } => {
-                session.downloads.insert(channel, self.shares.changes(&self.guest, &share)?);
+            Request::CollectShareChanges { share, everything } => {
+                session.downloads.insert(channel, self.shares.changes(&self.guest, &share, everything)?);
             }
             Request::ExportLayer => {
                 ensure!(self.program.is_none(), "the step is still running");

@@ -2,6 +2,7 @@
 //! [`ProcessSpec::spawn`]: a run's program, a long-lived sandbox's commands, the command of a nested cell,
 //! and the preloaded Python.
 
+pub mod output_batcher;
 pub mod rlimits;
 pub mod stdio;
 
@@ -16,6 +17,9 @@ use flashpan_confine::seccomp::SyscallFilter;
 use flashpan_protocol::{ExitReason, GuestConfig};
 
 use self::stdio::ChildStdio;
+
+/// This variable makes Python write its output at once. What it holds in a buffer is lost when a limit kills it.
+pub const PYTHON_UNBUFFERED: &str = "PYTHONUNBUFFERED";
 
 /// A `ProcessSpec` is everything that is needed to start one confined process.
 #[derive(Debug)]
@@ -63,7 +67,11 @@ impl ProcessSpec {
 /// Returns a command that has the image's environment and working directory, and nothing of the agent's.
 pub fn image_command(config: &GuestConfig, program: &Path) -> Command {
     let mut command = Command::new(program);
-    command.env_clear().envs(&config.env).current_dir(&config.workspace);
+    command.env_clear();
+    if !config.is_build {
+        command.env(PYTHON_UNBUFFERED, "1");
+    }
+    command.envs(&config.env).current_dir(&config.workspace);
     command
 }
 

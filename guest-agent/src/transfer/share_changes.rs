@@ -11,7 +11,10 @@ use flashpan_protocol::{GuestPath, MAX_SHARED_ENTRIES, Reply, Restrictions, Shar
 
 use super::download::{DownloadContent, DownloadEntry, FileDownload};
 use crate::guest::Guest;
-use crate::sys::files;
+use crate::sys::files::{self, StagedName};
+
+/// Holes are sent as zeroes. Files with more than this between them are left out, so that the rest arrive in time.
+const MAX_HOLE_BYTES: u64 = 2 << 30;
 
 /// A `ShareListing` maps every path in a share to its state at one moment.
 type ShareListing = BTreeMap<PathBuf, EntryState>;
@@ -40,10 +43,12 @@ impl ShareBaselines {
         Ok(ShareBaselines { baselines })
     }
 
-    /// Returns a download of what has changed in `share`. Removals come first, and deepest first.
-    pub fn changes(&self, guest: &Guest, share: &GuestPath) -> Result<FileDownload> {
+    /// Returns a download of what has changed in `share`, or of `everything` in it. Removals come first, and
+    /// deepest first.
+    pub fn changes(&self, guest: &Guest, share: &GuestPath, everything: bool) -> Result<FileDownload> {
         let baseline = self.baselines.iter().find(|baseline| baseline.share == *share);
-        let before = &baseline.context("no such share")?.listing;
+        let nothing = ShareListing::new();
+        let before = if everything { &nothing } else { &baseline.context("no such share")?.listing };
         let root = File::open(guest.root())?;
         // What could not be read must not be taken for removed.
         let Ok(after) = list_share(guest, share) else {
@@ -63,7 +68,15 @@ impl ShareBaselines {
         let share_dir = guest.resolve(share);
         let mut entries = Vec::new();
         let mut truncated = false;
+        let mut holes_left = MAX_HOLE_BYTES;
         for (path, state) in removed.chain(changed) {
+            if let Some(&EntryState::File { hole_bytes, .. }) = state {
+                if hole_bytes > holes_left {
+                    truncated = true;
+                    continue;
+                }
+                holes_left -= hole_bytes;
+            }
             match describe_change(guest, share, &share_dir, path, state) {
                 Some(entry) => entries.push(entry),
                 None => truncated = true,
@@ -77,7 +90,7 @@ fn list_share(guest: &Guest, share: &GuestPath) -> Result<ShareListing> {
     let mut listing = ShareListing::new();
     // The limit is doubled because the request's own files may lie in the share too.
     files::walk(&guest.resolve(share), 2 * MAX_SHARED_ENTRIES, |path, metadata| {
-        if let Some(state) = EntryState::of(path, metadata) {
+        if let Some(state) = EntryState::of(path, metadata).filter(|_| StagedName::of(path).is_none()) {
             listing.insert(path.to_owned(), state);
         }
     })
@@ -117,6 +130,7 @@ enum EntryState {
     File {
         mode: u32,
         size: u64,
+        hole_bytes: u64,
         modified: Duration,
         ctime_seconds: i64,
         ctime_nanoseconds: i64,
@@ -139,6 +153,7 @@ impl EntryState {
         Some(EntryState::File {
             mode,
             size: metadata.len(),
+            hole_bytes: metadata.len().saturating_sub(metadata.blocks() * 512),
             modified: metadata.modified().ok()?.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default(),
             ctime_seconds: metadata.ctime(),
             ctime_nanoseconds: metadata.ctime_nsec(),

@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::*;
 use flashpan_client::{CodeOutput, RemoteExit, RemoteProcessEvent, RemoteProcessSpec, RemoteSandbox};
+use flashpan_host::scaled_timeout;
 use flashpan_server::text::complete_utf8_len;
 use rmcp::model::{CallToolResult, JsonObject, Tool};
 use serde::Deserialize;
@@ -76,7 +77,10 @@ impl Tools {
         }
         let timeout = self.timeout_of(&call)?;
         let sandbox = self.sandbox.get().await?;
-        match tokio::time::timeout(timeout, self.call_in(&sandbox, call, timeout, output)).await {
+        // The server times a command, and its answer brings the last of the output.
+        let grace =
+            if matches!(call, ToolCall::RunCommand { .. }) { scaled_timeout(10) } else { Duration::ZERO };
+        match tokio::time::timeout(timeout + grace, self.call_in(&sandbox, call, timeout, output)).await {
             Ok(Err(_)) if self.sandbox.forget_if_lost(&sandbox).await => {
                 bail!(
                     "The sandbox has ended, and its files and variables are lost. The next call gets a fresh one."

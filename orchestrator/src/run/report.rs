@@ -60,7 +60,7 @@ pub fn print_diagnostics(result: &ExecuteResult) {
     }
 }
 
-/// Saves the collected files below `dir`. None of them is made executable.
+/// Saves the collected files below `dir`. One that replaces a file keeps that file's mode, but none is executable.
 pub fn save_files(files: Vec<wire::File>, dir: &Path) -> Result<()> {
     fs::create_dir_all(dir)?;
     let mut destination = OutputDir::new(File::open(dir)?.into())?;
@@ -68,7 +68,8 @@ pub fn save_files(files: Vec<wire::File>, dir: &Path) -> Result<()> {
         let (path, content) = file.decode()?;
         // The path may have come from a server, so it is checked again.
         let path = WorkspacePath::new(&path)?;
-        let (staged_name, mut staged_file) = destination.stage_file(0o644)?;
+        let mode = destination.file_mode(path.as_str()).unwrap_or(0o644) & 0o666;
+        let (staged_name, mut staged_file) = destination.stage_file(mode)?;
         staged_file.write_all(&content)?;
         destination.commit(path.as_str(), &staged_name, None)?;
     }

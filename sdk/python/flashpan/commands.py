@@ -16,7 +16,7 @@ from ._io import Awaiting, Blocking
 from ._process import SERVICE, OutputChunk, Process
 from ._sandbox_client import SandboxComponent
 from ._sync_async import Callback, Coro, IOMode, SyncOrAsyncIterable, sync_or_async
-from .errors import CommandExitException, InvalidArgumentException, SandboxException
+from .errors import CommandExitException, InvalidArgumentException, SandboxException, TimeoutException
 from .models import ProcessInfo, PtySize, from_json
 
 if TYPE_CHECKING:
@@ -71,10 +71,15 @@ class CommandHandle(SandboxComponent[IOMode], SyncOrAsyncIterable[IOMode, Output
 
     async def _read_output(self) -> None:
         """Reads the command's output to its end, keeping it and passing it to the callbacks."""
-        while chunk := await self._process.read():
-            self._keep(chunk)
-            await self._io.invoke_callback(self._callbacks.get(chunk.stream), chunk.data)
-            self._wake_readers()
+        try:
+            while chunk := await self._process.read():
+                self._keep(chunk)
+                await self._io.invoke_callback(self._callbacks.get(chunk.stream), chunk.data)
+                self._wake_readers()
+        except TimeoutException as error:
+            error.stdout = self.stdout
+            error.stderr = self.stderr
+            raise
 
     def _keep(self, chunk: OutputChunk) -> None:
         """Stores a chunk, and drops the oldest chunks while the total is over `max_bytes`."""

@@ -9,7 +9,11 @@ class SandboxException(Exception):
     """Every other exception derives from this one.
 
     If the server refused a request, `status_code` is the HTTP status and `error_code` is the server's code.
+    If a program or a command was cut short, `stdout` and `stderr` are what it had written.
     """
+
+    stdout: str = ""
+    stderr: str = ""
 
     def __init__(self, message: str, status_code: int | None = None, error_code: str | None = None) -> None:
         # Messages quote what a sandbox sent, and end up on a terminal.
@@ -81,8 +85,6 @@ class OutputLimitException(SandboxException):
 class CommandExitException(SandboxException):
     """A command ended with an exit code other than 0. It has the fields of a `CommandResult`."""
 
-    stdout: str
-    stderr: str
     exit_code: int
     error: str | None
     truncated: bool
@@ -142,4 +144,7 @@ def exception_from_response(status: int, body: object) -> SandboxException:
         return SandboxNotRunningException("the sandbox is paused or has ended", status, code)
     if exception_type is None:
         exception_type = InvalidArgumentException if 400 <= status < 500 else ServerException
-    return exception_type(message, status, code)
+    error = exception_type(message, status, code)
+    error.stdout = str(fields.get("stdout", ""))
+    error.stderr = str(fields.get("stderr", ""))
+    return error

@@ -121,8 +121,17 @@ impl AuditLog {
 
     /// Returns the record of the run or refusal that has this id. It reads files, so it blocks.
     pub fn find(&self, id: &str) -> Result<Option<String>> {
+        self.find_by_fields(id, &[("id", id)])
+    }
+
+    /// Returns the first record of this `event` in the life of a long-lived sandbox. It blocks too.
+    pub fn find_event(&self, sandbox_id: &str, event: &str) -> Result<Option<String>> {
+        self.find_by_fields(sandbox_id, &[("sandbox", sandbox_id), ("event", event)])
+    }
+
+    fn find_by_fields(&self, id: &str, fields: &[(&str, &str)]) -> Result<Option<String>> {
         match (&self.0, time_of(id)) {
-            (Some(log), Some(made)) => segments::find_record(&log.dir, id, made),
+            (Some(log), Some(made)) => segments::find_record(&log.dir, fields, made),
             _ => Ok(None),
         }
     }

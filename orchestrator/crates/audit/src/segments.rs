@@ -82,11 +82,12 @@ pub fn last_line(file: &File) -> io::Result<LastLine> {
     Err(io::Error::other("its last line is too long to be a record"))
 }
 
-/// Returns the record that has this id. It skips files that were last written well before the id was `made`.
-pub fn find_record(dir: &Path, id: &str, made: SystemTime) -> Result<Option<String>> {
+/// Returns the first record that has all of `fields`, each a name and a plain string. It skips files that were last
+/// written well before the id among them was `made`.
+pub fn find_record(dir: &Path, fields: &[(&str, &str)], made: SystemTime) -> Result<Option<String>> {
     // Inside a string the quotes would be escaped, so only the field itself matches.
-    let needle = format!("\"id\":\"{id}\"");
-    let finder = memchr::memmem::Finder::new(&needle);
+    let needles: Vec<_> = fields.iter().map(|(name, value)| format!("\"{name}\":\"{value}\"")).collect();
+    let finders: Vec<_> = needles.iter().map(memchr::memmem::Finder::new).collect();
     for segment in list(dir)? {
         // The file may have been pruned since.
         let Ok(file) = File::open(segment.path) else { continue };
@@ -96,7 +97,7 @@ pub fn find_record(dir: &Path, id: &str, made: SystemTime) -> Result<Option<Stri
         }
         for line in lines(file) {
             let line = line?;
-            if line.ends_with(b"\n") && finder.find(&line).is_some() {
+            if line.ends_with(b"\n") && finders.iter().all(|finder| finder.find(&line).is_some()) {
                 return Ok(Some(String::from_utf8(line)?));
             }
         }

@@ -81,6 +81,49 @@ struct Termination {
     host_limit: Option<Status>,
 }
 
+/// An `OutputBudget` passes a program's output on until the two streams together have reached their limit.
+///
+/// The streams are separate pipes, so what was written to one before the other flooded may arrive after the flood.
+/// From the first piece that does not fit, output is therefore held until the program has ended, and the stream that
+/// has less then gets the remaining room first.
+struct OutputBudget<'a> {
+    sink: OutputSink<'a>,
+    bytes_left: usize,
+    /// These are the held standard output and standard error. Neither is longer than `bytes_left`.
+    held: Option<[Vec<u8>; 2]>,
+}
+
+impl OutputBudget<'_> {
+    /// Takes the next bytes of a stream, and returns whether the output is still within its limit.
+    fn add(&mut self, stream: Stream, bytes: Vec<u8>) -> bool {
+        if self.held.is_none() && bytes.len() <= self.bytes_left {
+            self.pass_on(stream, bytes);
+            return true;
+        }
+        let held = &mut self.held.get_or_insert_default()[usize::from(stream == Stream::Stderr)];
+        held.extend_from_slice(&bytes[..bytes.len().min(self.bytes_left - held.len())]);
+        false
+    }
+
+    /// Passes on as much of the held output as fits.
+    fn finish(mut self) {
+        let [stdout, stderr] = self.held.take().unwrap_or_default();
+        let mut held = [(Stream::Main, stdout), (Stream::Stderr, stderr)];
+        held.sort_by_key(|(_, bytes)| bytes.len());
+        for (stream, mut bytes) in held {
+            bytes.truncate(self.bytes_left);
+            self.pass_on(stream, bytes);
+        }
+    }
+
+    fn pass_on(&mut self, stream: Stream, bytes: Vec<u8>) {
+        self.bytes_left -= bytes.len();
+        if !bytes.is_empty() {
+            (self.sink)(stream, bytes);
+        }
+    }
+}
+
 impl Sandbox {
     /// Applies the limits, starts the command, and moves its input and output until it has ended.
     pub async fn run_command(
@@ -127,16 +170,12 @@ impl Sandbox {
         // The agent stops the program on time. This deadline is for an agent that does not.
         let deadline = limits.timeout + limits.cpu_wait_allowance + scaled_timeout(5);
         let mut observations = Vec::new();
-        let streaming = self.stream_until_exit(
-            &mut program,
-            unsent_stdin,
-            limits,
-            &guest_limits,
-            output,
-            &mut observations,
-        );
+        let mut output = OutputBudget { sink: output, bytes_left: limits.output_bytes, held: None };
+        let streaming =
+            self.stream_until_exit(&mut program, unsent_stdin, &guest_limits, &mut output, &mut observations);
         let termination =
             timeout(deadline, streaming).await.context("the agent missed the deadline").flatten();
+        output.finish();
         let is_agent_lost = termination.is_err();
         let kernel_limit = self.was_oom_killed().then_some(Status::MemoryLimit);
         let Termination { mut exit, host_limit } = match termination {
@@ -165,12 +204,10 @@ impl Sandbox {
         &self,
         program: &mut Channel,
         stdin: Option<Stdin>,
-        limits: &Limits,
         guest_limits: &GuestLimits,
-        output: OutputSink<'_>,
+        output: &mut OutputBudget<'_>,
         observations: &mut Vec<Observation>,
     ) -> Result<Termination> {
-        let mut output_left = limits.output_bytes;
         let mut sending_stdin = pin!(send_stdin(program.input(), stdin));
         let mut out_of_memory = pin!(self.out_of_memory(guest_limits));
         let mut host_limit = None;
@@ -187,14 +224,8 @@ impl Sandbox {
                         continue;
                     }
                     ChannelEvent::Reply(_) => bail!("the agent answered out of turn"),
-                    ChannelEvent::Data(stream, mut bytes) => {
-                        let fits = bytes.len() <= output_left;
-                        bytes.truncate(output_left);
-                        output_left -= bytes.len();
-                        if !bytes.is_empty() {
-                            output(stream, bytes);
-                        }
-                        if fits { continue } else { Status::OutputLimit }
+                    ChannelEvent::Data(stream, bytes) => {
+                        if output.add(stream, bytes) { continue } else { Status::OutputLimit }
                     }
                 },
             };

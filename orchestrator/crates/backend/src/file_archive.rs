@@ -1,4 +1,4 @@
-//! A container's checkpoint: a tar of all that differs from its image, which the agent writes and reads.
+//! A container's checkpoint: an archive of all that differs from its image, which the agent writes and reads.
 
 use std::fs::File;
 use std::io::{Read, Write};
@@ -13,15 +13,17 @@ use tokio::time::timeout;
 use crate::agent::{AgentClient, ChannelEvent};
 use crate::blocking::run_blocking;
 
-const ARCHIVE: &str = "files.tar";
+const ARCHIVE: &str = "files.archive";
+/// An archive in version 1 has this name. The agent tells the versions apart by their content.
+const ARCHIVE_VERSION_1: &str = "files.tar";
 
-/// The room allowed for the archive's headers.
-const HEADER_BYTES: u64 = 256 << 20;
+/// The room allowed for `/dev/shm`, and for the names and attributes that a small disk can hold.
+const EXTRA_BYTES: u64 = 512 << 20;
 
 /// Writes the archive of a sandbox whose disk holds `disk_bytes` to `dir`.
 pub async fn save(agent: &AgentClient, dir: &Path, disk_bytes: u64) -> Result<()> {
-    // Sparse files and headers take more room in an archive than on the sandbox's disk.
-    let mut bytes_left = 2 * disk_bytes + HEADER_BYTES;
+    // The archive has no holes and no second copy of a file, so only an agent that lies can exceed this.
+    let mut bytes_left = 2 * disk_bytes + EXTRA_BYTES;
     let mut channel = agent.open(Request::LongLived(LongLivedRequest::Save));
     let mut archive = File::create(dir.join(ARCHIVE))?;
     loop {
@@ -29,7 +31,7 @@ pub async fn save(agent: &AgentClient, dir: &Path, disk_bytes: u64) -> Result<()
             ChannelEvent::Data(_, bytes) => {
                 bytes_left = bytes_left
                     .checked_sub(bytes.len() as u64)
-                    .context("its sparse files are too large to save; remove them")?;
+                    .context("the agent sent more than its disk can hold")?;
                 archive.write_all(&bytes)?;
             }
             ChannelEvent::Reply(Reply::Done) => return Ok(()),
@@ -41,7 +43,8 @@ pub async fn save(agent: &AgentClient, dir: &Path, disk_bytes: u64) -> Result<()
 /// Unpacks the archive in `dir` in a new sandbox whose disk holds `disk_bytes`.
 pub async fn restore(agent: &AgentClient, dir: &Path, disk_bytes: u64) -> Result<()> {
     let mut channel = agent.open(Request::LongLived(LongLivedRequest::Restore { disk_bytes }));
-    let mut archive = File::open(dir.join(ARCHIVE))?;
+    let name = if dir.join(ARCHIVE_VERSION_1).exists() { ARCHIVE_VERSION_1 } else { ARCHIVE };
+    let mut archive = File::open(dir.join(name))?;
     let mut buffer = vec![0; 16 * CHUNK_BYTES];
     while let length @ 1.. = run_blocking(|| archive.read(&mut buffer))? {
         let sending = channel.send(&buffer[..length]);

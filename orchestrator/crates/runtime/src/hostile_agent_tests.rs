@@ -42,6 +42,7 @@ enum AgentStep {
 struct RunReport {
     ended: Result<Status, String>,
     output: usize,
+    stderr: Vec<u8>,
     took: Duration,
 }
 
@@ -120,13 +121,17 @@ fn run_against(script: Vec<AgentStep>, code_bytes: usize) -> RunReport {
         let sandbox = Sandbox::with_agent(AgentClient::new(ours));
         let began = Instant::now();
         let mut output = 0;
+        let mut stderr = Vec::new();
         let ended =
-            compile_and_run(&sandbox, &spec, Restrictions::default(), Stdin::EMPTY, &mut |_, bytes| {
-                output += bytes.len()
+            compile_and_run(&sandbox, &spec, Restrictions::default(), Stdin::EMPTY, &mut |stream, bytes| {
+                output += bytes.len();
+                if stream == Stream::Stderr {
+                    stderr.extend(bytes);
+                }
             })
             .await;
         let ended = ended.map(|executed| executed.result.status).map_err(|error| format!("{error:#}"));
-        RunReport { ended, output, took: began.elapsed() }
+        RunReport { ended, output, stderr, took: began.elapsed() }
     })
 }
 
@@ -139,6 +144,14 @@ fn the_scripted_agent_is_believed_while_it_keeps_to_the_protocol() {
     ];
     let report = run_against(started([AgentStep::Send(RUN, data(5))].into_iter().chain(rest)), 1);
     assert_eq!((report.ended, report.output), (Ok(Status::Ok), 5));
+}
+
+#[test]
+fn a_line_that_arrives_after_the_other_streams_flood_is_kept() {
+    let line = AgentStep::Send(RUN, Frame::Data(Stream::Stderr, b"before".into()));
+    let flood = AgentStep::Send(RUN, data(CHUNK_BYTES));
+    let report = run_against(started([flood.clone(), flood, line]), 1);
+    assert_eq!((report.output, &report.stderr[..]), (OUTPUT_BYTES, &b"before"[..]));
 }
 
 #[test]
@@ -179,7 +192,7 @@ fn each_breach_ends_the_run_in_time_with_its_cause() {
             scaled_timeout(60),
         ),
     ] {
-        let RunReport { ended, output, took } = run_against(script, 1);
+        let RunReport { ended, output, took, .. } = run_against(script, 1);
         assert!(ended.as_ref().is_err_and(|error| error.contains(cause)), "{cause}: {ended:?}");
         assert!(
             output <= OUTPUT_BYTES && took <= time_limit + Duration::from_millis(20),

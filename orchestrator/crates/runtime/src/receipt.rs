@@ -15,6 +15,7 @@ use sha2::{Digest, Sha256};
 
 use crate::enforced::Enforced;
 use crate::outcome::{HostReport, Outcome};
+use crate::shares;
 
 /// A `Receipt` is the record of a run that has been admitted. If it is dropped unfinished, the run is recorded as
 /// cancelled.
@@ -28,6 +29,8 @@ pub struct Receipt {
     pub(crate) output: OutputDigests,
     /// How the run was judged, if it was.
     pub judgement: Option<Value>,
+    /// The changes to shares that were in conflict, or were not written back.
+    pub(crate) share_denials: Vec<Value>,
 }
 
 /// A `RunDescription` is what is known of a run from its start.
@@ -124,6 +127,7 @@ impl Receipt {
             is_counted: false,
             output: OutputDigests::default(),
             judgement: None,
+            share_denials: Vec::new(),
         }
     }
 
@@ -154,6 +158,7 @@ impl Receipt {
         if let Some(trace) = &trace {
             log.store_trace(&self.subject.id, trace)?;
         }
+        self.share_denials = shares::audit_entries(&outcome.denials);
         let (exit_code, signal) = outcome.exit.reason.code_and_signal();
         self.write(json!({
             "status": outcome.status, "exit_code": exit_code, "signal": signal, "truncated": outcome.truncated,
@@ -185,6 +190,9 @@ impl Receipt {
         let OutputDigests { stdout, stderr } = std::mem::take(&mut self.output);
         outcome["stdout_sha256"] = json!(hex::encode(stdout.finalize()));
         outcome["stderr_sha256"] = json!(hex::encode(stderr.finalize()));
+        if !self.share_denials.is_empty() {
+            outcome["share_denials"] = json!(self.share_denials);
+        }
         let mut fields = self.subject.fields.take().unwrap_or_else(|| self.subject.describe());
         if let Some(judgement) = self.judgement.take() {
             fields["judgement"] = judgement;

@@ -19,7 +19,8 @@ use crate::{execute, health, jobs, languages, metrics, receipts, run_code, sandb
     paths(
         execute::route::execute, run_code::route::run_code, jobs::routes::submit, jobs::routes::list,
         jobs::routes::status, jobs::routes::results, jobs::routes::cancel, jobs::routes::delete,
-        languages::languages, run_code::route::ping, receipts::receipt, receipts::trace, metrics::metrics,
+        languages::languages, run_code::route::ping, receipts::receipt, receipts::trace, receipts::write_back,
+        metrics::metrics,
         health::health, document
     ),
     security(("bearer" = []), ("api_key" = [])),

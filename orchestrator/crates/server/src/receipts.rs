@@ -33,18 +33,26 @@ pub fn routes(log: AuditLog, principals: Arc<Principals>) -> Vec<Route> {
     let route = |path, handlers: MethodRouter<_>| {
         Route::new(path, handlers.with_state(Arc::clone(&api))).placement(NodePlacement::ReceiptWriter)
     };
-    vec![route("/receipts/{id}", get(receipt)), route("/receipts/{id}/trace", get(trace))]
+    vec![
+        route("/receipts/{id}", get(receipt)),
+        route("/receipts/{id}/trace", get(trace)),
+        route("/receipts/{id}/write-back", get(write_back)),
+    ]
 }
 
 impl ReceiptsApi {
-    /// Returns the record with this id. Another key's record is treated as one that does not exist.
-    async fn find_record(&self, viewer: &Principal, id: &str) -> Result<Option<String>, RuntimeError> {
+    /// Returns the record that `find` finds. Another key's record is treated as one that does not exist.
+    async fn find_record(
+        &self,
+        viewer: &Principal,
+        find: impl FnOnce(&AuditLog) -> anyhow::Result<Option<String>>,
+    ) -> Result<Option<String>, RuntimeError> {
         let _permit = self.searches.acquire(viewer).await;
         let is_visible = |record: &String| {
             let Ok(fields) = serde_json::from_str::<serde_json::Value>(record) else { return false };
             self.principals.may_see(viewer, &fields["key"].as_str().unwrap_or_default().into())
         };
-        Ok(block_in_place(|| self.log.find(id)).map_err(RuntimeError::AuditLogFailed)?.filter(is_visible))
+        Ok(block_in_place(|| find(&self.log)).map_err(RuntimeError::AuditLogFailed)?.filter(is_visible))
     }
 }
 
@@ -69,8 +77,27 @@ pub async fn receipt(
     caller: Caller,
     PathParams(id): PathParams<String>,
 ) -> Result<Response, ApiError> {
-    let record = api.find_record(&caller.principal, &id).await?;
+    let record = api.find_record(&caller.principal, |log| log.find(&id)).await?;
     json_or_not_found("receipt", &id, record.map(String::into_bytes))
+}
+
+/// Returns the signed record of the conflicts and lost changes in a long-lived sandbox's shares
+#[utoipa::path(get, path = "/receipts/{id}/write-back", tag = "audit", params(("id" = String, Path)), responses(
+    (status = 200, description = "The record, whose `share_denials` has each path and reason", body = Object),
+    (status = 401, description = "The key is missing or wrong", body = ErrorBody),
+    (status = 404, description = "There has been none, or it has been pruned", body = ErrorBody),
+))]
+pub async fn write_back(
+    State(api): State<Arc<ReceiptsApi>>,
+    caller: Caller,
+    PathParams(id): PathParams<String>,
+) -> Result<Response, ApiError> {
+    let Some(record) = api.find_record(&caller.principal, |log| log.find_event(&id, "write_back")).await?
+    else {
+        let message = format!("no conflict or lost change is recorded for a sandbox {}", quote(&id));
+        return Err(ApiError::new(StatusCode::NOT_FOUND, "receipt_not_found", message));
+    };
+    json_or_not_found("receipt", &id, Some(record.into_bytes()))
 }
 
 /// Returns a run's stored trace
@@ -85,7 +112,7 @@ pub async fn trace(
     PathParams(id): PathParams<String>,
 ) -> Result<Response, ApiError> {
     // Only the receipt says whose a trace is.
-    let receipt = api.find_record(&caller.principal, &id).await?;
+    let receipt = api.find_record(&caller.principal, |log| log.find(&id)).await?;
     let trace = receipt.and_then(|_| block_in_place(|| api.log.find_trace(&id)));
     json_or_not_found("trace", &id, trace)
 }

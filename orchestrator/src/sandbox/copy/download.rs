@@ -147,7 +147,13 @@ impl CopyOut<'_> {
 
     async fn copy_file(&mut self, source: &str, path: &str, entry: &RemoteEntry) -> Result<()> {
         let mut content = self.sandbox.read_file(source).await?;
-        let (staged, mut file) = self.destination.stage_file(entry.mode & 0o755 | 0o600)?;
+        // A file that is replaced keeps its mode, and becomes executable for its readers if the copy is executable.
+        let mode = match self.destination.file_mode(path) {
+            Some(old) if entry.mode & 0o100 != 0 && old & 0o100 == 0 => old | (old & 0o444) >> 2,
+            Some(old) => old,
+            None => entry.mode & 0o755 | 0o600,
+        };
+        let (staged, mut file) = self.destination.stage_file(mode)?;
         while let Some(chunk) = content.chunk().await? {
             let left = self.bytes_left.checked_sub(chunk.len() as u64);
             self.bytes_left = left.context("the copy met its size limit; --max-mib raises it")?;

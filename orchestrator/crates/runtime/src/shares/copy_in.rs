@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use anyhow::{Result, bail};
 use flashpan_backend::agent::{AgentHandle, Channel};
-use flashpan_host::output_dir::STAGING_PREFIX;
+use flashpan_host::output_dir::{STAGING_PREFIX, remove_if_abandoned};
 use flashpan_protocol::{
     CHUNK_BYTES, GuestPath, MAX_SHARED_ENTRIES, Reply, Request, ShareAccess, ShareEntry,
 };
@@ -17,6 +17,7 @@ use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags};
 use tokio::runtime::Handle;
 
 use super::opened::{OpenedShare, belongs_to, invalid_share};
+use super::version::{ContentHasher, EntryVersion};
 
 /// The most entries that may be on their way to the agent. Waiting for each would cost more than copying it.
 const MAX_IN_FLIGHT: usize = 64;
@@ -32,7 +33,7 @@ struct ShareSender<'a> {
 /// Sends every entry of `shares` that `policy` does not block, and waits until the agent has written them.
 pub fn send_all(shares: &mut [OpenedShare], agent: &AgentHandle, policy: &Policy) -> Result<()> {
     let mut sender = ShareSender { agent, policy, unconfirmed: VecDeque::new(), entries: 0 };
-    for opened in shares {
+    for opened in shares.iter_mut().filter(|opened| !opened.is_restored) {
         sender.entries = 0;
         sender.send_tree(opened, opened.top.try_clone()?, opened.share.guest.clone())?;
     }
@@ -72,7 +73,10 @@ impl ShareSender<'_> {
                 format!("has over {MAX_SHARED_ENTRIES} entries; share less, or an archive")
             ));
         }
-        let mut channel = self.agent.open(Request::WriteShareEntry { path: path.clone(), entry });
+        let mut channel =
+            self.agent.open(Request::WriteShareEntry { path: path.clone(), entry: entry.clone() });
+        let is_writable = opened.share.access == ShareAccess::ReadWrite;
+        let mut hasher = ContentHasher::default();
         let mut chunk = Vec::new();
         // The sandbox's disk ends an endless file.
         while content
@@ -83,12 +87,22 @@ impl ShareSender<'_> {
             > 0
         {
             Handle::current().block_on(channel.send(&chunk))?;
+            if is_writable {
+                hasher.add(&chunk);
+            }
             chunk.clear();
         }
         channel.input().end();
         self.unconfirmed.push_back(channel);
-        if opened.share.access == ShareAccess::ReadWrite {
-            opened.copied_in.insert(path.clone());
+        if is_writable {
+            let version = match entry {
+                ShareEntry::Dir { mode } => EntryVersion::dir(mode),
+                ShareEntry::File { mode, modified } => {
+                    EntryVersion::File { mode, modified, content: hasher.finish() }
+                }
+                ShareEntry::Link { target } => EntryVersion::Link { target },
+            };
+            opened.copied_in.insert(path.clone(), version);
         }
         self.wait_for_confirmations(MAX_IN_FLIGHT)
     }
@@ -110,6 +124,9 @@ impl ShareSender<'_> {
                 invalid_share(&opened.share, format!("has a name in {} that {problem}", quote(path.as_str())))
             };
             let name = child.file_name().to_str().map_err(|_| bad_name("is not UTF-8; rename it".into()))?;
+            if opened.share.access == ShareAccess::ReadWrite {
+                remove_if_abandoned(&entry, name);
+            }
             if matches!(name, "." | "..") || name.starts_with(STAGING_PREFIX) {
                 continue;
             }
@@ -153,7 +170,7 @@ impl ShareSender<'_> {
 }
 
 /// A `Child` is an entry of a directory.
-enum Child {
+pub enum Child {
     /// A regular file or a directory.
     Opened(File),
     /// A symbolic link, with its target.
@@ -162,7 +179,8 @@ enum Child {
     Special,
 }
 
-fn open_child(dir: &File, name: &str) -> rustix::io::Result<Child> {
+/// Opens an entry of `dir`, and follows no link.
+pub fn open_child(dir: &File, name: &str) -> rustix::io::Result<Child> {
     let mode = rustix::fs::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode;
     Ok(match FileType::from_raw_mode(mode) {
         FileType::Symlink => {

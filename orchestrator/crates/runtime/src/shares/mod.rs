@@ -1,10 +1,13 @@
 //! Host paths in a sandbox. They are copied in before the program starts, and their changes are written back after it.
 
+mod commit;
 mod copy_in;
 mod opened;
+mod pending;
+mod version;
 mod write_back;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -15,9 +18,14 @@ use flashpan_backend::agent::AgentHandle;
 use flashpan_host::scaled_timeout;
 use flashpan_protocol::{GuestPath, Restrictions, ShareAccess};
 use flashpan_types::policy::{Denial, InvalidRequest, Limits, Policy, Syscalls, quote};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 use tokio::task::spawn_blocking;
 
 use self::opened::OpenedShare;
+pub use self::pending::PendingWriteBack;
+use self::version::EntryVersion;
+use crate::error::RuntimeError;
 
 /// `Shares` holds the opened shares of one run or long-lived sandbox.
 #[derive(Debug, Default)]
@@ -25,6 +33,32 @@ pub struct Shares {
     copied: Vec<OpenedShare>,
     /// The shares that a program on the host uses where they lie.
     in_place: Vec<OpenedShare>,
+}
+
+/// `ShareBaselines` is what was copied into a sandbox's writable shares. A stored sandbox keeps it, to tell its own
+/// changes from the host's when it ends.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct ShareBaselines(BTreeMap<GuestPath, BTreeMap<GuestPath, EntryVersion>>);
+
+/// Returns the paths and reasons of a write-back's `denials`, as the audit log records them.
+pub fn audit_entries<'a>(denials: impl IntoIterator<Item = &'a Denial>) -> Vec<Value> {
+    let of_shares = denials.into_iter().filter(|denial| denial.kind == "share");
+    of_shares.map(|denial| json!({"target": denial.target, "reason": denial.reason})).collect()
+}
+
+/// Returns the error for a long-lived sandbox whose write-back had these `denials`, if it had any. A change that was
+/// lost outranks a conflict, in which both versions are kept.
+pub fn ending_error(denials: &[Denial]) -> Option<RuntimeError> {
+    let first = denials.iter().min_by_key(|denial| denial.reason == commit::CONFLICT)?;
+    let (code, problem) = match &*first.reason {
+        commit::CONFLICT => ("share_conflict", "is in conflict"),
+        _ => ("share_refused", "did not come back"),
+    };
+    let mut message = format!("it has ended, but {} {problem}: {}", quote(&first.target), first.message);
+    if denials.len() > 1 {
+        message += &format!(". `GET /receipts/ID/write-back` lists {} more", denials.len() - 1);
+    }
+    Some(RuntimeError::Conflict(code, message))
 }
 
 /// Returns how long copying shares in, or writing them back, may take.
@@ -101,6 +135,28 @@ impl Shares {
         restrictions
     }
 
+    fn writable(&self) -> impl Iterator<Item = &OpenedShare> {
+        self.copied.iter().filter(|opened| opened.share.access == ShareAccess::ReadWrite)
+    }
+
+    /// Returns what a stored copy of the sandbox must keep for [`Shares::restore`].
+    #[allow(dead_code)]
+    pub fn baselines(&self) -> ShareBaselines {
+        ShareBaselines(
+            self.writable().map(|opened| (opened.share.guest.clone(), opened.copied_in.clone())).collect(),
+        )
+    }
+
+    /// Makes these the shares of a restored sandbox, which has their files already. Nothing is copied in again, and
+    /// the write-back includes what earlier instances changed.
+    #[allow(dead_code)]
+    pub fn restore(&mut self, mut baselines: ShareBaselines) {
+        for opened in &mut self.copied {
+            opened.copied_in = baselines.0.remove(&opened.share.guest).unwrap_or_default();
+            opened.is_restored = true;
+        }
+    }
+
     /// Copies the shares into the sandbox, leaving out what `policy` blocks.
     pub async fn copy_in(&mut self, agent: AgentHandle, policy: &Policy) -> Result<()> {
         if self.copied.is_empty() {
@@ -114,7 +170,8 @@ impl Shares {
         Ok(())
     }
 
-    /// Writes the changes to writable shares back to the host, and returns those that could not be written.
+    /// Writes the changes to writable shares back to the host, and returns the conflicts and the changes that
+    /// could not be written.
     ///
     /// `request_files` are the files that the request put in the sandbox, over any file of a share at the same path.
     pub async fn write_back(

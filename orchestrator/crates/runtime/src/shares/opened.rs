@@ -1,6 +1,6 @@
 //! Opening one share on the host, without following a link out of the roots that the operator allows.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
@@ -11,6 +11,8 @@ use flashpan_types::policy::{InvalidRequest, Policy, Share, quote};
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
+use super::version::EntryVersion;
+
 /// An `OpenedShare` is a share whose host path has been opened and checked.
 #[derive(Debug)]
 pub struct OpenedShare {
@@ -19,8 +21,10 @@ pub struct OpenedShare {
     pub top: File,
     /// Its path with no links in it.
     pub real_path: PathBuf,
-    /// The paths that were copied in, which are all that the program can remove on the host.
-    pub copied_in: BTreeSet<GuestPath>,
+    /// What was copied into a writable share. It is all that the program can replace or remove on the host.
+    pub copied_in: BTreeMap<GuestPath, EntryVersion>,
+    /// The share was copied into an earlier instance of the sandbox.
+    pub is_restored: bool,
 }
 
 impl OpenedShare {
@@ -66,7 +70,8 @@ fn open_beneath_roots(share: &Share) -> io::Result<OpenedShare> {
         share: share.clone(),
         top: File::open(&link)?,
         real_path: fs::read_link(link)?,
-        copied_in: BTreeSet::new(),
+        copied_in: BTreeMap::new(),
+        is_restored: false,
     })
 }
 

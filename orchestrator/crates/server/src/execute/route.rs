@@ -11,6 +11,7 @@ use flashpan_backend::Stdin;
 use flashpan_eval::{Judgement, judge};
 use flashpan_host::block_in_place_if_large;
 use flashpan_runtime::{AdmittedRun, Cells, Permit, Queueing, Runner, RuntimeError};
+use serde_json::json;
 
 use super::request::ExecuteRequest;
 use super::response::{CapturedOutput, ExecuteResult, StreamEvent};
@@ -97,10 +98,26 @@ pub async fn execute(
 /// Runs the program, and answers with one JSON object.
 async fn run_to_end(mut run: AdmittedRun, stdin: Vec<u8>, permit: Permit) -> Result<Response, ApiError> {
     let mut output = CapturedOutput::default();
-    let outcome = run.execute(Stdin::Bytes(stdin), &mut |stream, bytes| output.push(stream, bytes)).await?;
+    let outcome =
+        match run.execute(Stdin::Bytes(stdin), &mut |stream, bytes| output.push(stream, bytes)).await {
+            Ok(outcome) => outcome,
+            Err(error) if output.stdout.is_empty() && output.stderr.is_empty() => return Err(error.into()),
+            Err(error) => return Ok(answer_with_failure(error.into(), &output, permit)),
+        };
     Ok(block_in_place_if_large(output.size_with_files(&outcome), || {
         body::json_response(&output.into_result(outcome), permit)
     }))
+}
+
+/// Answers a run whose sandbox was lost with the error, and beside it what the program had written by then.
+fn answer_with_failure(error: ApiError, output: &CapturedOutput, permit: Permit) -> Response {
+    let mut fields = json!(error.body);
+    let body = block_in_place_if_large(output.stdout.len() + output.stderr.len(), || {
+        fields["stdout"] = String::from_utf8_lossy(&output.stdout).into();
+        fields["stderr"] = String::from_utf8_lossy(&output.stderr).into();
+        body::json_response(&fields, permit).into_body()
+    });
+    error.into_response().map(|_| body)
 }
 
 /// Answers a graded request. If the caller asked for a stream, its only line is the result.

@@ -1,7 +1,7 @@
 //! envd's `process.Process` service: commands and terminals.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use axum::Json;
 use axum::http::StatusCode;
@@ -9,6 +9,7 @@ use axum::response::{IntoResponse, Response};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use flashpan_backend::agent::{Channel, ChannelEvent};
+use flashpan_host::scaled_timeout;
 use flashpan_protocol::long_lived::{
     CommandSignal, LongLivedReply, LongLivedRequest, MAX_LABEL_BYTES, SpawnRequest, StdioMode, TerminalSize,
 };
@@ -234,7 +235,10 @@ async fn stream_events(
     let started = Instant::now();
     let mut has_terminal = false;
     let reason = loop {
-        match channel.next().await? {
+        // This deadline is for an agent that misses its own. Time spent waiting for a slow reader does not count.
+        let time_left = call.timeout.unwrap_or(Duration::MAX).saturating_sub(started.elapsed());
+        let event = tokio::time::timeout(time_left.saturating_add(scaled_timeout(5)), channel.next()).await;
+        match event.map_err(|_| connect::deadline_exceeded())?? {
             ChannelEvent::Data(stream, bytes) => sender.send(data_event(stream, has_terminal, &bytes)).await,
             ChannelEvent::Reply(Reply::LongLived(LongLivedReply::Spawned { pid, is_terminal })) => {
                 has_terminal |= is_terminal;

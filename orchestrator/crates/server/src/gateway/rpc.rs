@@ -79,10 +79,12 @@ async fn serve_streaming(call: RpcCall, method: RpcMethod, request: Request) -> 
         connect::body_with_keepalives(pieces, call.keepalive_interval, frame(MESSAGE_FLAGS, &keepalive));
     tokio::spawn(async move {
         let sender = MessageSender(sender);
+        // The agent times a command that this call starts, and says so only after the command's last output.
+        let timeout = call.timeout.filter(|_| method != RpcMethod::Process(ProcessMethod::Start));
         let result = tokio::select! {
             result = call_streaming(&call, method, message, &sender) => result,
             () = sender.0.closed() => return,
-            () = tokio::time::sleep(call.timeout.unwrap_or(Duration::MAX)) => Err(connect::deadline_exceeded()),
+            () = tokio::time::sleep(timeout.unwrap_or(Duration::MAX)) => Err(connect::deadline_exceeded()),
         };
         let end = match result {
             Ok(()) => json!({}),

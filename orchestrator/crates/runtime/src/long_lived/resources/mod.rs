@@ -9,7 +9,7 @@ mod save;
 use std::sync::Arc;
 use std::time::Duration;
 
-use flashpan_types::policy::quote;
+use flashpan_types::policy::{Denial, quote};
 use serde_json::json;
 
 use super::audit::SandboxAudit;
@@ -21,6 +21,7 @@ use super::record::SandboxRecord;
 use super::state::{EndReason, LifecycleState};
 use super::store::{StoreLock, TimeLeft};
 use crate::error::RuntimeError;
+use crate::shares;
 
 /// `SandboxResources` holds one long-lived sandbox's record, its instance and the lock on its stored copy.
 ///
@@ -154,7 +155,8 @@ impl SandboxResources {
         self.lifetime_ends_at > now_millis()
     }
 
-    /// Writes the shares back, destroys the instance, and records the end. It fails if a change to a share was lost.
+    /// Writes the shares back, destroys the instance, and records the end. It fails if a change to a share was lost, or
+    /// is in conflict.
     pub async fn destroy(&mut self, reason: EndReason) -> Result<(), RuntimeError> {
         let written_back = match self.instance.take() {
             Some(instance) => instance.write_back_shares().await,
@@ -163,10 +165,17 @@ impl SandboxResources {
         let denials = written_back.as_ref().map_or(0, Vec::len);
         self.audit.record_best_effort(reason.audit_event(), json!({"denials": denials}));
         let denials = written_back.map_err(RuntimeError::SandboxFailed)?;
-        let Some(denial) = denials.first() else { return Ok(()) };
-        let message =
-            format!("it has ended, but {} did not come back: {}", quote(&denial.target), denial.message);
-        Err(RuntimeError::Conflict("share_refused", message))
+        self.record_share_denials(&denials);
+        shares::ending_error(&denials).map_or(Ok(()), Err)
+    }
+
+    /// Records what a write-back could not simply write. The owner can fetch the record, which matters when no
+    /// request was there to be told.
+    fn record_share_denials(&self, denials: &[Denial]) {
+        if !denials.is_empty() {
+            let fields = json!({"share_denials": shares::audit_entries(denials)});
+            self.audit.record_best_effort("write_back", fields);
+        }
     }
 }
 

@@ -209,8 +209,9 @@ impl SandboxResources {
         let id = &self.record.id;
         match async { instance?.write_back_shares().await }.await {
             Ok(denials) => {
+                self.record_share_denials(&denials);
                 for denial in denials {
-                    tracing::warn!("sandbox {id}: {:?} did not come back: {}", denial.target, denial.message);
+                    tracing::warn!("sandbox {id}: writing back {:?}: {}", denial.target, denial.message);
                 }
             }
             Err(error) => tracing::error!("sandbox {id}: {error:#}"),
