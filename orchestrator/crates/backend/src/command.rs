@@ -84,25 +84,35 @@ struct Termination {
 /// An `OutputBudget` passes a program's output on until the two streams together have reached their limit.
 ///
 /// The streams are separate pipes, so what was written to one before the other flooded may arrive after the flood.
-/// From the first piece that does not fit, output is therefore held until the program has ended, and the stream that
-/// has less then gets the remaining room first.
+/// From the first piece that reaches into the reserve, output is therefore held until the program has ended, and the
+/// stream that has less then gets the remaining room first.
 struct OutputBudget<'a> {
     sink: OutputSink<'a>,
     bytes_left: usize,
+    reserve_bytes: usize,
+    /// This is how much has arrived since the holding began.
+    arrived_bytes: usize,
     /// These are the held standard output and standard error. Neither is longer than `bytes_left`.
     held: Option<[Vec<u8>; 2]>,
 }
 
 impl OutputBudget<'_> {
+    /// The reserve holds what Python flushes at a limit. It is a small part of a small limit, so that output streams.
+    fn new(sink: OutputSink<'_>, limit: usize) -> OutputBudget<'_> {
+        let reserve_bytes = (limit / 16).min(16 << 10);
+        OutputBudget { sink, bytes_left: limit, reserve_bytes, arrived_bytes: 0, held: None }
+    }
+
     /// Takes the next bytes of a stream, and returns whether the output is still within its limit.
     fn add(&mut self, stream: Stream, bytes: Vec<u8>) -> bool {
-        if self.held.is_none() && bytes.len() <= self.bytes_left {
+        if self.held.is_none() && bytes.len() + self.reserve_bytes <= self.bytes_left {
             self.pass_on(stream, bytes);
             return true;
         }
         let held = &mut self.held.get_or_insert_default()[usize::from(stream == Stream::Stderr)];
         held.extend_from_slice(&bytes[..bytes.len().min(self.bytes_left - held.len())]);
-        false
+        self.arrived_bytes += bytes.len();
+        self.arrived_bytes <= self.bytes_left
     }
 
     /// Passes on as much of the held output as fits.
@@ -170,7 +180,7 @@ impl Sandbox {
         // The agent stops the program on time. This deadline is for an agent that does not.
         let deadline = limits.timeout + limits.cpu_wait_allowance + scaled_timeout(5);
         let mut observations = Vec::new();
-        let mut output = OutputBudget { sink: output, bytes_left: limits.output_bytes, held: None };
+        let mut output = OutputBudget::new(output, limits.output_bytes);
         let streaming =
             self.stream_until_exit(&mut program, unsent_stdin, &guest_limits, &mut output, &mut observations);
         let termination =
