@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::value_parser;
+use flashpan_host::memory::MemoryMeter;
 use flashpan_types::policy::{InvalidRequest, Tier, check_range};
 use rustix::process::Resource;
 use serde::Deserialize;
@@ -119,10 +120,13 @@ impl ServerTable {
         }
     }
 
-    /// Returns the limit on connections. By default it is low enough to leave sandboxes most of the descriptors.
+    /// Returns the limit on connections. By default it is low enough to leave sandboxes most of the descriptors, and
+    /// most of the memory: a connection's own buffers can take a quarter of a MiB.
     pub fn max_connections(&self) -> usize {
         let descriptors = rustix::process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        let default = u32::try_from((descriptors / 4).min(8192)).unwrap_or(u32::MAX);
+        let memory_mib = MemoryMeter::of_this_process().read().map_or(u64::MAX, |memory| memory.total_mib);
+        let default =
+            u32::try_from((descriptors / 4).min(memory_mib.max(1024)).min(8192)).unwrap_or(u32::MAX);
         self.max_connections.unwrap_or(default) as usize
     }
 

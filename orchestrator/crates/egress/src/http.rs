@@ -23,6 +23,9 @@ use crate::filter::{Denied, Destination, EgressFilter};
 use crate::tls::TlsInterceptor;
 use crate::{mask, upstream};
 
+/// A message's line and headers must fit in this many bytes, and no more of a body is read ahead in either direction.
+const MAX_BUFFER: usize = 128 << 10;
+
 type Body = UnsyncBoxBody<Bytes, hyper::Error>;
 
 /// An `HttpRelay` checks and forwards the requests of one connection.
@@ -81,7 +84,7 @@ impl HttpRelay {
         let service =
             hyper::service::service_fn(|request| async { Ok::<_, Infallible>(self.answer(request).await) });
         let mut server = hyper::server::conn::http1::Builder::new();
-        server.preserve_header_case(true).auto_date_header(false);
+        server.preserve_header_case(true).auto_date_header(false).max_buf_size(MAX_BUFFER);
         // However the connection ends, the program sees that on its socket.
         let _ = server.serve_connection(TokioIo::new(client), service).with_upgrades().await;
         let upgrade = self.state.lock().await.upgrade.take();
@@ -201,6 +204,7 @@ async fn handshake(
 ) -> Result<SendRequest<Incoming>> {
     let (sender, connection) = hyper::client::conn::http1::Builder::new()
         .preserve_header_case(true)
+        .max_buf_size(MAX_BUFFER)
         .handshake(TokioIo::new(stream))
         .await?;
     state.drivers.spawn(async {

@@ -24,7 +24,7 @@ fn check_limit(caller: &Principal, count: JobCount, limit: usize, advice: &str) 
     if count.total >= limit {
         return Err(JobError::Overloaded(format!("the server has {limit} jobs {advice}")));
     }
-    let caller_limit = caller.share_of(limit);
+    let caller_limit = caller.share_beside(limit, count.total.saturating_sub(count.owned_by_caller));
     if count.owned_by_caller >= caller_limit {
         return Err(JobError::Overloaded(format!("this key has {caller_limit} jobs {advice}")));
     }

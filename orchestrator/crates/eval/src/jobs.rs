@@ -30,6 +30,8 @@ use crate::upload::read_upload;
 use crate::workers::run_job;
 
 const MAX_CONCURRENT_UPLOADS: usize = 16;
+/// The rows that uploads have in hand may take this much memory, and each key may have one more row beyond it.
+const ROW_BUDGET_BYTES: usize = 128 << 20;
 
 /// A `JobsTable` is the `[jobs]` table of the configuration.
 #[derive(Debug, Default, Deserialize)]
@@ -62,6 +64,7 @@ pub struct LocalJobs {
     /// Ids sort by age, so the oldest job comes first.
     by_id: Mutex<BTreeMap<String, Arc<LocalJob>>>,
     uploads: Quota,
+    rows: Quota,
     /// This is held while a job is added or removed, so that two uploads with one idempotency key make one job.
     membership: Mutex<()>,
     is_stopping: AtomicBool,
@@ -82,6 +85,7 @@ impl LocalJobs {
             is_private,
             by_id: Mutex::default(),
             uploads: Quota::new(MAX_CONCURRENT_UPLOADS),
+            rows: Quota::new(ROW_BUDGET_BYTES),
             membership: Mutex::default(),
             is_stopping: AtomicBool::new(false),
         });
@@ -122,10 +126,12 @@ impl LocalJobs {
         let Some(permit) = self.uploads.try_acquire(caller) else {
             return Err(JobError::Overloaded("too many jobs are being sent already; retry shortly".into()));
         };
+        let row_permit = self.rows.open_share(caller, 1);
         let jobs = Arc::clone(self);
         let caller = Arc::clone(caller);
         let reading = spawn_blocking(move || {
-            let (staged, tier) = read_upload(body, &jobs.root, &jobs.context, &caller, idempotency_key)?;
+            let (staged, tier) =
+                read_upload(body, &jobs.root, &jobs.context, &caller, idempotency_key, row_permit)?;
             Ok((staged, tier, permit))
         });
         reading.await.map_err(anyhow::Error::from)?

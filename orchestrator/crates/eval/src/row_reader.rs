@@ -2,12 +2,20 @@
 
 use std::io::{self, BufRead, BufReader, Read};
 
+use flashpan_runtime::Permit;
 use flashpan_types::policy::InvalidRequest;
+use tokio::runtime::Handle;
 
 use crate::json::{Nesting, describe_error};
 use crate::row::Row;
 
 const MAX_ROW_BYTES: usize = 256 << 20;
+/// A row may have this many fields and items in its three outer levels. Each takes many times its text once parsed.
+const MAX_OUTER_VALUES: usize = 1_000_000;
+/// A row up to this size is not counted. An upload holds only one, and uploads are counted.
+const SMALL_ROW_BYTES: usize = 8 << 10;
+/// A row's compressed test cases can unpack to this many times its size.
+const MAX_EXPANSION: usize = 1000;
 const BYTE_ORDER_MARK: [u8; 3] = *b"\xef\xbb\xbf";
 
 /// A `Position` says what kind of input is being read, and so what may come next.
@@ -29,18 +37,30 @@ pub struct RowReader<R> {
     current_line: u64,
     /// This is the line on which the last row began or, after an error, the line that is at fault.
     pub line: u64,
+    /// This counts the latest row, and what may be made from it.
+    permit: Option<Permit>,
 }
 
 impl<R: Read> RowReader<R> {
     /// Returns a reader that tells the layout of `input` from its first byte.
     pub fn new(input: R) -> RowReader<R> {
         let input = BufReader::with_capacity(128 << 10, input);
-        RowReader { input, position: Position::Start, current_line: 1, line: 1 }
+        RowReader { input, position: Position::Start, current_line: 1, line: 1, permit: None }
+    }
+
+    /// Returns a reader that counts each row against `permit` until the next is read, and waits for its turn to do so.
+    ///
+    /// It must be used on one of the runtime's blocking threads.
+    pub(crate) fn counted(input: R, permit: Permit) -> RowReader<R> {
+        RowReader { permit: Some(permit), ..RowReader::new(input) }
     }
 
     /// Returns the next row, or `None` at the end of the input.
     pub fn read(&mut self) -> Result<Option<Row>, InvalidRequest> {
         use Position::{AfterArray, InArrayAfterRow, InArrayBeforeRow, InLines, Start};
+        if let Some(permit) = &mut self.permit {
+            permit.resize(0);
+        }
         loop {
             self.position = match (self.position, self.skip_white_space()?) {
                 (InArrayBeforeRow | InArrayAfterRow, None) => {
@@ -114,6 +134,7 @@ impl<R: Read> RowReader<R> {
         let mut may_span_lines = is_in_array;
         let mut bytes = Vec::new();
         let mut nesting = Nesting::default();
+        let mut outer_values = 0;
         let mut has_ended = false;
         while !has_ended {
             let buffer = self.input.fill_buf().map_err(unreadable)?;
@@ -127,6 +148,7 @@ impl<R: Read> RowReader<R> {
                     self.current_line += 1;
                 }
                 nesting.step(byte);
+                outer_values += usize::from(byte == b',' && !nesting.in_string && nesting.depth <= 3);
                 consumed += 1;
                 has_ended |= nesting.depth == 0;
                 if has_ended {
@@ -138,6 +160,14 @@ impl<R: Read> RowReader<R> {
                 return Err(invalid_json(format!(
                     "the row exceeds the limit of {limit_mib} MiB; make it smaller"
                 )));
+            }
+            if outer_values >= MAX_OUTER_VALUES {
+                return Err(invalid_json(format!(
+                    "the row has over {MAX_OUTER_VALUES} values; make it smaller"
+                )));
+            }
+            if let Some(permit) = self.permit.as_mut().filter(|_| bytes.len() + consumed > SMALL_ROW_BYTES) {
+                Handle::current().block_on(permit.grow_in_turn(consumed * MAX_EXPANSION));
             }
             bytes.extend_from_slice(&buffer[..consumed]);
             self.input.consume(consumed);

@@ -13,7 +13,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use flashpan_image::compression::decompress;
-use flashpan_runtime::{Principal, RuntimeError};
+use flashpan_runtime::{Permit, Principal, RuntimeError};
 use flashpan_types::policy::{InvalidRequest, Tier};
 
 use crate::error::{JobError, invalid_field};
@@ -25,17 +25,18 @@ use crate::row_reader::RowReader;
 
 /// Reads and checks a whole upload, staging it below `root`. Returns the staged job and the tier that it will run on.
 ///
-/// This blocks until the caller has sent the last line.
+/// This blocks until the caller has sent the last line. The line in hand counts against `row_permit`.
 pub fn read_upload(
     body: impl Read,
     root: &Path,
     context: &GradingContext,
     caller: &Principal,
     idempotency_key: Option<String>,
+    row_permit: Permit,
 ) -> Result<(StagedJob, Tier), JobError> {
     let body = decompress(body)
         .map_err(|error| RuntimeError::from(invalid_field(format!("the body cannot be read: {error:#}"))))?;
-    let mut reader = RowReader::new(body);
+    let mut reader = RowReader::counted(body, row_permit);
     let mut next = read_line(&mut reader)?;
 
     let mut options = JobOptions::default();

@@ -10,6 +10,8 @@ use crate::error::RuntimeError;
 
 /// A key may use this percentage of each shared limit, unless it was given another.
 const DEFAULT_SHARE_PERCENT: u32 = 50;
+/// A key may take this percentage of what the other keys leave of a shared limit, unless its share is larger.
+const PERCENT_OF_REST: u32 = 75;
 
 /// A `Principal` is a caller whose identity is established, with the rules and limits that bind it.
 ///
@@ -95,7 +97,29 @@ impl Principal {
 
     /// Returns how much of a limit that all callers share this caller may use.
     pub fn share_of(&self, server_limit: usize) -> usize {
-        let percent = self.key().map_or(100, |key| key.quota.share.unwrap_or(DEFAULT_SHARE_PERCENT));
-        server_limit.saturating_mul(percent as usize).div_ceil(100)
+        server_limit.saturating_mul(self.share_percent() as usize).div_ceil(100)
     }
+
+    /// Returns the caller's share of a limit, of which other callers hold `held_by_others` now.
+    ///
+    /// Shares may add up to more than the limit. So a key also leaves a part of whatever the others have left, and
+    /// several keys that take all they can still leave some for the next.
+    pub fn share_beside(&self, server_limit: usize, held_by_others: usize) -> usize {
+        let rest = server_limit.saturating_sub(held_by_others);
+        self.share_of(server_limit).min(part_of_rest(rest, self.percent_of_rest()))
+    }
+
+    /// Returns the percentage that this caller may take of what the others leave.
+    pub(crate) fn percent_of_rest(&self) -> u32 {
+        self.share_percent().max(PERCENT_OF_REST)
+    }
+
+    fn share_percent(&self) -> u32 {
+        self.key().map_or(100, |key| key.quota.share.unwrap_or(DEFAULT_SHARE_PERCENT))
+    }
+}
+
+/// Returns `percent` of `rest`, rounded down. The last unit can be had too.
+pub(crate) fn part_of_rest(rest: usize, percent: u32) -> usize {
+    (rest.saturating_mul(percent as usize) / 100).max(rest.min(1))
 }

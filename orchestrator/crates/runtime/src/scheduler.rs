@@ -15,6 +15,7 @@ use crate::pool::Pool;
 use crate::pools::{Capacity, Pools};
 use crate::principal::Principal;
 use crate::principals::Principals;
+use crate::quota::Quota;
 use crate::tiers::{BackendKey, TierChoice, Tiers};
 
 /// `HostResources` guards the host's disk and memory. The default guards nothing, which suits a one-off command.
@@ -88,6 +89,16 @@ impl Scheduler {
     /// Says whether the queue would take a request, so that one can be refused before its body is read.
     pub fn has_queue_room_for(&self, caller: &Principal) -> bool {
         self.admission.has_queue_room_for(caller)
+    }
+
+    /// Returns how many slots the caller can count on, beside the other keys that hold or want some now.
+    pub fn fair_share(&self, caller: &Principal) -> usize {
+        self.admission.fair_share(caller)
+    }
+
+    /// Starts no request of a key while that key has overdrawn `quota`. This bounds the results that it leaves unread.
+    pub fn hold_back_overdrawn(&self, quota: &Quota) {
+        self.admission.hold_back_overdrawn(quota);
     }
 
     /// Returns the tier that a request for `asked` gets, or refuses a tier that is too weak.

@@ -9,16 +9,26 @@ use axum::response::Response;
 use hyper_util::rt::TokioIo;
 use tokio::io::DuplexStream;
 
+use crate::body::{Counted, StreamPermit};
 use crate::connections::ClientConnection;
 
+/// A response's line and headers must fit in this many bytes, and no more of a body is read ahead.
+const MAX_BUFFER: usize = 132 << 10;
 const HOP_BY_HOP_HEADERS: [&str; 5] =
     ["keep-alive", "proxy-authorization", "proxy-connection", "te", "expect"];
 
 /// Sends `request` as HTTP/1.1 on `stream`, and returns the response. After an upgrade, it copies bytes both ways.
-pub async fn forward_request(stream: DuplexStream, mut request: Request) -> hyper::Result<Response> {
+///
+/// `permit` is held for as long as the response or the upgraded connection lasts.
+pub async fn forward_request(
+    stream: DuplexStream,
+    mut request: Request,
+    permit: Option<StreamPermit>,
+) -> hyper::Result<Response> {
     // Simple servers look for `Host` as it is usually spelt.
     let mut client = hyper::client::conn::http1::Builder::new();
-    let (mut sender, upstream) = client.title_case_headers(true).handshake(TokioIo::new(stream)).await?;
+    let (mut sender, upstream) =
+        client.title_case_headers(true).max_buf_size(MAX_BUFFER).handshake(TokioIo::new(stream)).await?;
     tokio::spawn(upstream.with_upgrades());
 
     let connection = request.extensions_mut().remove::<Arc<ClientConnection>>();
@@ -38,8 +48,9 @@ pub async fn forward_request(stream: DuplexStream, mut request: Request) -> hype
         && response.status() == StatusCode::SWITCHING_PROTOCOLS
     {
         let server_upgrade = hyper::upgrade::on(&mut response);
+        let counted = (connection, permit.clone());
         tokio::spawn(async move {
-            let _still_counted = connection;
+            let _still_counted = counted;
             if let Ok((client, server)) = tokio::try_join!(client_upgrade, server_upgrade) {
                 let _ =
                     tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(server)).await;
@@ -48,7 +59,11 @@ pub async fn forward_request(stream: DuplexStream, mut request: Request) -> hype
     } else {
         remove_upgrade_headers(response.headers_mut());
     }
-    Ok(response.map(Body::new))
+    response.extensions_mut().insert(Counted);
+    Ok(response.map(|body| match permit {
+        Some(permit) => permit.hold_for(Body::new(body)),
+        None => Body::new(body),
+    }))
 }
 
 fn remove_hop_by_hop_headers(headers: &mut HeaderMap) {

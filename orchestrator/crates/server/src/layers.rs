@@ -9,19 +9,22 @@
 //! | `forward_to_credential_holder` | In a cluster, sends a request on if only another node can check its credential |
 //! | `divert_to_sandbox` | Takes a request that is addressed to a long-lived sandbox, whatever its path |
 //! | `require_key` | Finds the [`Caller`](crate::auth::Caller), and applies its limits |
+//! | `count_answer` | Counts a large answer against its caller's share of memory until it has been read |
 //! | `place_request` | In a cluster, sends the request to the node that should answer it |
 
 use std::sync::Arc;
 
-use axum::extract::State;
+use axum::extract::{Request, State};
 use axum::handler::Handler;
 use axum::http::{Method, StatusCode, Uri};
-use axum::middleware::from_fn_with_state;
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::Response;
 use axum::routing::{MethodRouter, any};
 use axum::{Extension, Router};
 use flashpan_types::policy::quote;
 
-use crate::auth::{Authenticator, require_key};
+use crate::auth::{Authenticator, Caller, require_key};
+use crate::body::BodyBudget;
 use crate::error::ApiError;
 use crate::gateway::{SandboxGateway, divert_to_sandbox};
 use crate::observe::{ObserveOptions, observe};
@@ -35,6 +38,7 @@ use crate::route::{KeyInPath, NodePlacement, Route, RoutePolicy};
 pub struct Layers {
     pub logs_requests: bool,
     pub refusal_log: Arc<RefusalRecorder>,
+    pub bodies: BodyBudget,
     pub gateway: Arc<SandboxGateway>,
     pub authenticator: Arc<Authenticator>,
     pub cluster: Option<Arc<ClusterRouter>>,
@@ -67,10 +71,13 @@ impl Layers {
         {
             handlers = handlers.layer(from_fn_with_state(Arc::clone(cluster), place_request));
         }
+        handlers = handlers.layer(from_fn_with_state(self.bodies.clone(), count_answer));
         handlers = handlers.layer(from_fn_with_state(Arc::clone(&self.authenticator), require_key));
         handlers = handlers.layer(from_fn_with_state(Arc::clone(&self.gateway), divert_to_sandbox));
         if let Some(cluster) = &self.cluster {
             handlers = handlers.layer(from_fn_with_state(Arc::clone(cluster), forward_to_credential_holder));
+            // Whichever layer relays a request pays for its tunnel from this budget.
+            handlers = handlers.layer(Extension(self.bodies.clone()));
         }
         handlers = handlers.layer(from_fn_with_state(Arc::clone(&self.refusal_log), record_refusals));
         let options =
@@ -78,6 +85,12 @@ impl Layers {
         handlers = handlers.layer(from_fn_with_state(options, observe));
         handlers.layer(Extension(policy))
     }
+}
+
+async fn count_answer(State(bodies): State<BodyBudget>, request: Request, next: Next) -> Response {
+    let Some(caller) = request.extensions().get::<Caller>().cloned() else { return next.run(request).await };
+    let is_repeatable = request.method().is_safe();
+    bodies.count_answer(&caller.principal, is_repeatable, next.run(request).await).await
 }
 
 async fn not_found(State(authenticator): State<Arc<Authenticator>>, uri: Uri) -> ApiError {

@@ -32,6 +32,7 @@ mod revoked_keys;
 mod route;
 mod run_code;
 mod sandboxes;
+mod source;
 mod templates;
 pub mod text;
 pub mod tls;
@@ -42,6 +43,7 @@ use std::sync::Arc;
 use axum::Router;
 use flashpan_builder::templates::TemplateService;
 use flashpan_eval::LocalJobs;
+use flashpan_host::memory::MemoryMeter;
 use flashpan_runtime::long_lived::LongLivedSandboxes;
 use flashpan_runtime::{HostResources, Principals, Runner, Toolchains};
 use futures_util::future::BoxFuture;
@@ -94,7 +96,7 @@ pub fn router(parts: ServerParts) -> BoxFuture<'static, anyhow::Result<Router>> 
         let replicator = relay.as_ref().map(|relay| Arc::clone(relay.replicator()));
         let authenticator =
             Arc::new(Authenticator::new(parts.operator_key, Arc::clone(&principals), replicator));
-        let bodies = BodyBudget::default();
+        let bodies = BodyBudget::start(MemoryMeter::of_this_process().read()?.total_mib, &scheduler);
         let gateway =
             Arc::new(SandboxGateway::new(Arc::clone(&sandboxes), Arc::clone(&authenticator), bodies.clone()));
 
@@ -125,14 +127,14 @@ pub fn router(parts: ServerParts) -> BoxFuture<'static, anyhow::Result<Router>> 
         let routes = [
             execute::routes(runner.clone(), bodies.clone()),
             run_code::routes(runner.clone(), bodies.clone()),
-            jobs::routes(JobsApi { local: Arc::clone(&jobs), cluster: cluster_jobs }),
+            jobs::routes(JobsApi { local: Arc::clone(&jobs), cluster: cluster_jobs, bodies: bodies.clone() }),
             sandboxes::routes(SandboxesApi { sandboxes: Arc::clone(&sandboxes), bodies: bodies.clone() }),
             templates::routes(TemplatesApi {
                 templates,
                 sandboxes: Arc::clone(&sandboxes),
                 authenticator: Arc::clone(&authenticator),
                 disk: resources.disk.clone(),
-                bodies,
+                bodies: bodies.clone(),
             }),
             receipts::routes(runner.log.clone(), Arc::clone(&principals)),
             languages::routes(Toolchains::new(Arc::clone(&scheduler), Arc::clone(principals.server_rules()))),
@@ -150,6 +152,7 @@ pub fn router(parts: ServerParts) -> BoxFuture<'static, anyhow::Result<Router>> 
         let layers = Layers {
             logs_requests: parts.logs_requests,
             refusal_log: Arc::new(RefusalRecorder::new(runner.log)),
+            bodies,
             gateway,
             authenticator,
             cluster,

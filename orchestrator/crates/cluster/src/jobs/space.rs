@@ -94,7 +94,9 @@ impl Cluster {
         self.renew_space(record_key, bytes).await?;
         let (entries, limit) = tokio::try_join!(self.space_entries(), self.job_storage_limit())?;
         let owner_prefix = &record_key[..=record_key.rfind('.').unwrap_or(0)];
-        let owner_limit = owner.share_of(usize::try_from(limit)?) as u64;
+        let held_by_others = usage(&entries, "").saturating_sub(usage(&entries, owner_prefix));
+        let owner_limit =
+            owner.share_beside(usize::try_from(limit)?, usize::try_from(held_by_others)?) as u64;
         for (whose, prefix, limit) in
             [("this key's", owner_prefix, owner_limit), ("the cluster's", "", limit)]
         {

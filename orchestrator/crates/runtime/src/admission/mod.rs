@@ -16,6 +16,7 @@ pub use self::queue::{AdmissionLimits, Load, Wait};
 use self::queue::{FairQueue, PlaceTaken, SlotRequest};
 use crate::error::RuntimeError;
 use crate::principal::Principal;
+use crate::quota::Quota;
 
 const MAX_WAIT: Duration = Duration::from_secs(300);
 
@@ -74,6 +75,24 @@ impl Admission {
     pub fn set_free(&self, memory_mib: u64) {
         lock(&self.0).free_mib = memory_mib;
         self.dispatch();
+    }
+
+    /// Returns how many slots the caller can count on now.
+    pub fn fair_share(&self, caller: &Principal) -> usize {
+        lock(&self.0).fair_share(caller.id())
+    }
+
+    /// Keeps an owner's requests waiting whenever it has overdrawn `quota`, for as long as the quota lives.
+    pub fn hold_back_overdrawn(&self, quota: &Quota) {
+        let admission = self.clone();
+        let mut overdrawn = quota.watch_overdrawn();
+        tokio::spawn(async move {
+            while overdrawn.changed().await.is_ok() {
+                let owners = overdrawn.borrow_and_update().clone();
+                lock(&admission.0).held_back = owners;
+                admission.dispatch();
+            }
+        });
     }
 
     /// Takes a place in the bounded queue.

@@ -7,7 +7,7 @@
 //! for the others' runs to end: it gets an extra slot beyond the limit. The excess drains away as those runs end, since
 //! nobody else is admitted meanwhile, and until then the cgroups share the CPUs between the owners.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use flashpan_types::OwnerId;
 
@@ -52,6 +52,8 @@ pub struct FairQueue<W> {
     limits: AdmissionLimits,
     /// The memory that the host could give now, beyond what it keeps spare.
     pub free_mib: u64,
+    /// These owners' requests wait even for a free slot. Their jobs' samples do not.
+    pub held_back: BTreeSet<OwnerId>,
     pub load: Load,
     /// A counter that orders both arrivals and grants.
     clock: u64,
@@ -128,7 +130,14 @@ pub enum PlaceTaken<W> {
 impl<W> FairQueue<W> {
     /// Returns an empty queue, which has no limit on memory until `free_mib` is set.
     pub fn new(limits: AdmissionLimits) -> FairQueue<W> {
-        FairQueue { limits, free_mib: u64::MAX, load: Load::default(), clock: 0, owners: HashMap::new() }
+        FairQueue {
+            limits,
+            free_mib: u64::MAX,
+            held_back: BTreeSet::new(),
+            load: Load::default(),
+            clock: 0,
+            owners: HashMap::new(),
+        }
     }
 
     fn owner_queue(&mut self, owner: &OwnerId) -> &mut OwnerQueue<W> {
@@ -253,6 +262,13 @@ impl<W> FairQueue<W> {
                 && (others_mib == 0 || others_mib + memory_mib <= self.free_mib))
     }
 
+    /// Returns how many slots `owner` can count on, beside the other owners who hold or want some now.
+    pub fn fair_share(&self, owner: &OwnerId) -> usize {
+        let others =
+            self.owners.iter().filter(|(id, owner_queue)| *id != owner && owner_queue.has_or_wants_slot());
+        (self.limits.running / (others.count() + 1)).max(1)
+    }
+
     /// Returns the next waiter of each owner that no limit on slots holds up.
     fn ready_waiters(&self) -> impl Iterator<Item = (&OwnerQueue<W>, u64, &SlotRequest)> {
         let owners = || self.owners.values();
@@ -269,7 +285,11 @@ impl<W> FairQueue<W> {
         owners().filter(move |owner_queue| slots.admits(owner_queue.running)).filter_map(move |owner_queue| {
             let sample =
                 owner_queue.samples.first_key_value().filter(|_| workers.admits(owner_queue.workers));
-            let candidates = owner_queue.requests.first_key_value().into_iter().chain(sample);
+            let request = owner_queue
+                .requests
+                .first_key_value()
+                .filter(|(_, waiter)| !self.held_back.contains(&waiter.request.owner));
+            let candidates = request.into_iter().chain(sample);
             let (ticket, Waiter { request, .. }) = candidates.min_by_key(|(ticket, _)| **ticket)?;
             (owner_queue.running < request.max_running).then_some((owner_queue, *ticket, request))
         })

@@ -283,3 +283,22 @@ async fn nobody_waits_for_ever_and_one_who_leaves_holds_nothing() {
     drop(places);
     assert_eq!(admission.load(), Load::default());
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_overdrawn_owner_waits_for_a_free_slot_and_holds_nobody_else_up() {
+    let admission = Admission::new(LIMITS);
+    let quota = Quota::new(10);
+    admission.hold_back_overdrawn(&quota);
+    let [deaf, other] = ["a", "b"].map(|id| Principal::operator(id.into(), Arc::default()));
+    let mut unread = quota.open(&deaf, 5);
+    unread.force_grow(6);
+    tokio::time::sleep(Duration::from_millis(1)).await;
+
+    let mut waiting = std::pin::pin!(admission.admit(&deaf, 1, Wait::Bounded));
+    assert!(waiting.as_mut().now_or_never().is_none());
+    assert_eq!(admission.fair_share(&other), 2);
+    admission.admit(&other, 1, Wait::Bounded).await.expect("another owner's slot");
+    admission.admit(&deaf, 1, Wait::Job).await.expect("a slot for a sample");
+    drop(unread);
+    waiting.await.expect("a slot, once the answer has been read");
+}

@@ -235,8 +235,12 @@ impl InstanceLauncher {
     /// Admits one more instance of `owner`, and returns the permit that it holds until it has been destroyed.
     async fn admit(&self, owner: &Principal, memory_mib: u32) -> Result<TeardownGuard, RuntimeError> {
         let server_limit = usize::from(self.settings.max_running);
-        let owner_limit =
-            owner.limits().max_sandboxes.map_or(owner.share_of(server_limit), |limit| limit as usize);
+        let share = || {
+            // Frozen sandboxes give their places up, so those count as free. With none free, one may be soon.
+            let own_or_free = self.running.held_by(owner.id()) + self.registry.frozen_except(owner.id());
+            owner.share_beside(server_limit, self.running.in_use().saturating_sub(own_or_free)).max(1)
+        };
+        let owner_limit = owner.limits().max_sandboxes.map_or_else(share, |limit| limit as usize);
         let mut permit = self.running.open(owner, owner_limit);
         let has_permit = self.wait_for_place(&mut permit, owner.id(), owner_limit).await;
         let has_memory = has_permit && self.wait_for_memory(memory_mib).await;

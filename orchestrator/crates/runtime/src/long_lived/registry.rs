@@ -32,6 +32,12 @@ impl SandboxRegistry {
         sandboxes
     }
 
+    /// Returns how many sandboxes are frozen, other than those of `owner`.
+    pub fn frozen_except(&self, owner: &OwnerId) -> usize {
+        let is_frozen = |sandbox: &LongLivedSandbox| matches!(sandbox.residence(), Residence::Frozen { .. });
+        self.all().iter().filter(|sandbox| is_frozen(sandbox) && sandbox.record().owner != *owner).count()
+    }
+
     /// Has one frozen sandbox give up its instance, and returns false if there is none. It is the one that was paused
     /// first, of the owner with the highest `rank`. An owner without a rank is left alone.
     pub fn unload_one_frozen(&self, rank: impl Fn(&OwnerId) -> Option<usize>) -> bool {

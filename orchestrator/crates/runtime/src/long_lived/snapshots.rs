@@ -43,7 +43,9 @@ pub async fn create(
     let storage = &context.storage;
     let id = flashpan_audit::new_id();
     let owner = sandbox.record().owner.clone();
-    storage.check_quota(&*context.principals.resolve(&owner)?, || list(storage, &owner).len())?;
+    storage.check_quota(&*context.principals.resolve(&owner)?, storage.snapshots.ids().len(), || {
+        list(storage, &owner).len()
+    })?;
     storage.snapshots.check_room(0)?;
     let mut lock = storage.snapshots.begin(&id)?;
     let request = CheckpointRequest { keep, purpose: CheckpointPurpose::Snapshot };

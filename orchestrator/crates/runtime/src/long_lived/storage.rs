@@ -56,17 +56,23 @@ impl CheckpointStorage {
         }
     }
 
-    /// Refuses one more entry if `owner` has used up its share of a store. `count_owned` counts its entries there.
+    /// Refuses one more entry if `owner` has used up its share of a store. `count_owned` counts its entries there, of
+    /// `total` in all.
     pub fn check_quota(
         &self,
         owner: &Principal,
+        total: usize,
         count_owned: impl FnOnce() -> usize,
     ) -> Result<(), RuntimeError> {
         let server_limit = self.max_stored as usize;
-        let limit = owner.share_of(server_limit);
-        if limit < server_limit && count_owned() >= limit {
+        if owner.share_of(server_limit) >= server_limit {
+            return Ok(());
+        }
+        let owned = count_owned();
+        // A store that is full says so itself.
+        if owned >= owner.share_beside(server_limit, total.saturating_sub(owned)).max(1) {
             let message =
-                format!("this key has {limit} stored already; delete some, or have its `--share` raised");
+                format!("this key has {owned} stored already; delete some, or have its `--share` raised");
             return Err(RuntimeError::Full(message));
         }
         Ok(())

@@ -1,26 +1,32 @@
-//! The limit on the memory that buffered request bodies and unread answers may take together.
+//! The limit on the memory that requests, streams and unread answers may take together.
+//!
+//! Whatever can be refused is refused at a key's share. A run's output cannot be, so it may overdraw the share, and the
+//! scheduler then starts no more of that key's runs until its caller has read enough.
 
 use std::sync::Arc;
 
 use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::Request;
-use axum::http::header;
-use axum::response::{IntoResponse, Response};
 use flashpan_host::scaled_timeout;
-use flashpan_runtime::{Permit, Principal, Quota};
+use flashpan_runtime::{Permit, Principal, Quota, Scheduler};
 use flashpan_types::policy::InvalidRequest;
 use http_body_util::BodyExt;
-use serde::Serialize;
 
+use super::parse_cost::ParseCost;
 use super::stream::{discard, drain};
 use crate::error::ApiError;
 
 const MAX_BODY_BYTES: usize = 64 << 20;
-const BUDGET_BYTES: usize = 16 * MAX_BODY_BYTES;
+/// A body's values may take this much once they are parsed, beside their text.
+const MAX_PARSE_COST: usize = 16 << 20;
+const MIN_BUDGET_MIB: u64 = 128;
+const MAX_BUDGET_MIB: u64 = 4096;
+/// This covers a stream's fixed buffers: a window to the agent or to another node, and the pieces on their way.
+const STREAM_BYTES: usize = 1 << 20;
 
 /// The `BodyBudget` counts the bytes that the server holds for its callers. Its clones share the count.
 #[derive(Debug, Clone)]
-pub struct BodyBudget(Arc<Quota>);
+pub struct BodyBudget(Quota);
 
 /// A `BufferedBody` is a request's whole body.
 #[derive(Debug)]
@@ -30,16 +36,33 @@ pub struct BufferedBody {
     pub permit: Permit,
 }
 
-impl Default for BodyBudget {
-    fn default() -> BodyBudget {
-        BodyBudget(Arc::new(Quota::new(BUDGET_BYTES)))
-    }
+/// A `StreamPermit` counts one stream's fixed buffers, until its last clone is dropped.
+#[derive(Debug, Clone)]
+pub struct StreamPermit {
+    _permit: Arc<Permit>,
 }
 
 impl BodyBudget {
-    /// Opens an empty permit that can grow to the caller's share of the budget.
+    /// Returns the budget for a host with `memory_mib` in all, and has `scheduler` hold back the keys that overdraw it.
+    ///
+    /// It is an eighth of the memory, because a request is copied a few times while it is parsed and run.
+    pub fn start(memory_mib: u64, scheduler: &Scheduler) -> BodyBudget {
+        let bytes = (memory_mib / 8).clamp(MIN_BUDGET_MIB, MAX_BUDGET_MIB) << 20;
+        let quota = Quota::new(usize::try_from(bytes).unwrap_or(usize::MAX));
+        scheduler.hold_back_overdrawn(&quota);
+        BodyBudget(quota)
+    }
+
+    /// Opens an empty permit that can grow to the caller's share of the budget. Any share fits the largest body.
     pub fn open_permit(&self, caller: &Principal) -> Permit {
-        self.0.open(caller, caller.share_of(BUDGET_BYTES).max(MAX_BODY_BYTES))
+        self.0.open_share(caller, MAX_BODY_BYTES + MAX_PARSE_COST + STREAM_BYTES)
+    }
+
+    /// Counts one more stream against the caller, or refuses it.
+    pub fn open_stream(&self, caller: &Principal) -> Result<StreamPermit, ApiError> {
+        let mut permit = self.open_permit(caller);
+        reserve(&mut permit, STREAM_BYTES)?;
+        Ok(StreamPermit { _permit: Arc::new(permit) })
     }
 
     /// Reads the request's body into memory, at the caller's expense.
@@ -61,8 +84,38 @@ impl BodyBudget {
     }
 }
 
+impl StreamPermit {
+    /// Returns `body`, which holds the permit until it has been sent or dropped.
+    pub fn hold_for(self, body: Body) -> Body {
+        // Unlike the other adapters, this one keeps the body's length.
+        Body::new(body.map_err(move |error| {
+            let _held = &self;
+            error
+        }))
+    }
+}
+
+/// Grows `permit` to at least `bytes`, or returns the refusal.
+pub fn reserve(permit: &mut Permit, bytes: usize) -> Result<(), ApiError> {
+    if permit.try_grow_to(bytes) {
+        return Ok(());
+    }
+    Err(ApiError::overloaded(
+        "this key's requests, streams and unread answers fill its share of the server's memory; finish some, and retry",
+    ))
+}
+
+/// Grows `permit` to cover `bytes` of JSON and the values that are parsed from them, or returns the refusal.
+pub fn reserve_json(permit: &mut Permit, bytes: usize, cost: &ParseCost) -> Result<(), ApiError> {
+    if cost.bytes() > MAX_PARSE_COST {
+        return Err(ApiError::body_too_large("the request has too many JSON values; send fewer"));
+    }
+    reserve(permit, bytes + cost.bytes())
+}
+
 async fn read_to_end(body: &mut Body, mut permit: Permit) -> Result<BufferedBody, ApiError> {
     let mut bytes = Vec::new();
+    let mut cost = ParseCost::default();
     while let Some(frame) = body.frame().await {
         let frame = frame.map_err(|_| {
             InvalidRequest::new("invalid_body", "the request body was cut short; send it again")
@@ -71,10 +124,8 @@ async fn read_to_end(body: &mut Body, mut permit: Permit) -> Result<BufferedBody
         if bytes.len() + data.len() > MAX_BODY_BYTES {
             return Err(too_large());
         }
-        if !permit.try_grow(data.len()) {
-            let message = "the server is holding too many large requests and unread answers; retry shortly";
-            return Err(ApiError::overloaded(message));
-        }
+        cost.add(data);
+        reserve_json(&mut permit, bytes.len() + data.len(), &cost)?;
         bytes.extend_from_slice(data);
     }
     Ok(BufferedBody { bytes, permit })
@@ -85,10 +136,10 @@ fn too_large() -> ApiError {
     ApiError::body_too_large(format!("the request body exceeds the limit of {limit} MiB; send less"))
 }
 
-/// Returns the bytes of an answer, which count against `permit` until the caller has read them.
-pub fn charged_bytes(bytes: Vec<u8>, mut permit: Permit) -> Bytes {
+/// Returns the bytes of an answer, which are all that `permit` counts from now until the caller has read them.
+pub fn charged_bytes(bytes: impl Into<Bytes>, mut permit: Permit) -> Bytes {
     struct Charged {
-        bytes: Vec<u8>,
+        bytes: Bytes,
         _permit: Permit,
     }
     impl AsRef<[u8]> for Charged {
@@ -96,12 +147,7 @@ pub fn charged_bytes(bytes: Vec<u8>, mut permit: Permit) -> Bytes {
             &self.bytes
         }
     }
-    permit.force_grow(bytes.len());
+    let bytes = bytes.into();
+    permit.resize(bytes.len());
     Bytes::from_owner(Charged { bytes, _permit: permit })
-}
-
-/// Returns a JSON response that counts against `permit` until the caller has read it.
-pub fn json_response(value: &impl Serialize, permit: Permit) -> Response {
-    let bytes = serde_json::to_vec(value).expect("an answer's keys are all strings");
-    ([(header::CONTENT_TYPE, "application/json")], charged_bytes(bytes, permit)).into_response()
 }

@@ -6,6 +6,8 @@ use flashpan_types::policy::{FileFlag, InvalidRequest, flags, quote};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::body::JsonAnswer;
+
 // A `File` is a path below /workspace, with its content.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -35,6 +37,16 @@ impl File {
         let (content, encoding) = match String::from_utf8(bytes) {
             Ok(text) => (text, Encoding::Utf8),
             Err(error) => (STANDARD.encode(error.as_bytes()), Encoding::Base64),
+        };
+        File { path, content, encoding: Some(encoding), flags }
+    }
+
+    /// Does as [`File::encode`], but leaves long content to `answer`.
+    pub(super) fn encode_in(answer: &mut JsonAnswer, path: String, bytes: Vec<u8>) -> File {
+        let flags = flags::of_file(&path, &bytes);
+        let (content, encoding) = match str::from_utf8(&bytes) {
+            Ok(_) => (answer.text(bytes), Encoding::Utf8),
+            Err(_) => (answer.base64(bytes.into()), Encoding::Base64),
         };
         File { path, content, encoding: Some(encoding), flags }
     }

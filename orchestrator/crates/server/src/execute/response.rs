@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::file::File;
+use crate::body::JsonAnswer;
 use crate::error::ErrorBody;
 use crate::text::JsonText;
 
@@ -123,9 +124,14 @@ impl CapturedOutput {
         self.stdout.len() + self.stderr.len() + files
     }
 
-    /// Returns the result of the run that wrote this output.
-    pub fn into_result(self, outcome: Outcome) -> ExecuteResult {
-        ExecuteResult::new(outcome, self.stdout, self.stderr)
+    /// Returns the result of the run that wrote this output. Its long strings are left to `answer`.
+    pub(crate) fn into_result(self, mut outcome: Outcome, answer: &mut JsonAnswer) -> ExecuteResult {
+        let JsonText { text: stdout, exact_base64: stdout_base64 } = answer.exact_text(self.stdout);
+        let JsonText { text: stderr, exact_base64: stderr_base64 } = answer.exact_text(self.stderr);
+        let files = std::mem::take(&mut outcome.files).into_iter();
+        let files = files.map(|(path, bytes)| File::encode_in(answer, path, bytes)).collect();
+        let rest = ExecuteResult::new(outcome, Vec::new(), Vec::new());
+        ExecuteResult { stdout, stderr, stdout_base64, stderr_base64, files, ..rest }
     }
 }
 
@@ -143,13 +149,6 @@ impl Chunk {
 }
 
 impl ExecuteResult {
-    /// Returns the length of the output and the files, which is roughly the size of the result as JSON.
-    pub fn text_bytes(&self) -> usize {
-        self.stdout.len()
-            + self.stderr.len()
-            + self.files.iter().map(|file| file.content.len()).sum::<usize>()
-    }
-
     /// Returns the result of a run that ended with `outcome`.
     pub fn new(outcome: Outcome, stdout: Vec<u8>, stderr: Vec<u8>) -> ExecuteResult {
         let JsonText { text: stdout, exact_base64: stdout_base64 } = JsonText::new(stdout);
@@ -190,15 +189,15 @@ impl ExecuteResult {
             cases: None,
         }
     }
-}
 
-impl From<Judgement> for ExecuteResult {
-    fn from(Judgement { verdict, cases, outcome, stdout, stderr, .. }: Judgement) -> ExecuteResult {
+    /// Returns the result of a graded request. Its long strings are left to `answer`.
+    pub(super) fn of_judgement(judgement: Judgement, answer: &mut JsonAnswer) -> ExecuteResult {
+        let Judgement { verdict, cases, outcome, stdout, stderr, .. } = judgement;
         ExecuteResult {
             verdict: Some(verdict),
             passed: Some(verdict == Verdict::Accepted),
             cases: Some(cases),
-            ..ExecuteResult::new(outcome, stdout, stderr)
+            ..CapturedOutput { stdout, stderr }.into_result(outcome, answer)
         }
     }
 }

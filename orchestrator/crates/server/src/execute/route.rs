@@ -4,6 +4,7 @@
 
 use std::sync::Arc;
 
+use axum::Extension;
 use axum::extract::{Request, State};
 use axum::response::{IntoResponse, Response};
 use axum::routing::post;
@@ -17,7 +18,7 @@ use super::request::ExecuteRequest;
 use super::response::{CapturedOutput, ExecuteResult, StreamEvent};
 use super::stream;
 use crate::auth::Caller;
-use crate::body::{self, BodyBudget, BufferedBody};
+use crate::body::{self, BodyBudget, BufferedBody, Counted, JsonAnswer};
 use crate::error::{ApiError, ErrorBody};
 use crate::headers::{RECEIPT, accepts_ndjson};
 use crate::route::{NodePlacement, Route, RunFormat};
@@ -96,28 +97,32 @@ pub async fn execute(
 }
 
 /// Runs the program, and answers with one JSON object.
-async fn run_to_end(mut run: AdmittedRun, stdin: Vec<u8>, permit: Permit) -> Result<Response, ApiError> {
+async fn run_to_end(mut run: AdmittedRun, stdin: Vec<u8>, mut permit: Permit) -> Result<Response, ApiError> {
     let mut output = CapturedOutput::default();
-    let outcome =
-        match run.execute(Stdin::Bytes(stdin), &mut |stream, bytes| output.push(stream, bytes)).await {
-            Ok(outcome) => outcome,
-            Err(error) if output.stdout.is_empty() && output.stderr.is_empty() => return Err(error.into()),
-            Err(error) => return Ok(answer_with_failure(error.into(), &output, permit)),
-        };
+    let mut capture = |stream, bytes: Vec<u8>| {
+        permit.force_grow(bytes.len());
+        output.push(stream, bytes);
+    };
+    let outcome = match run.execute(Stdin::Bytes(stdin), &mut capture).await {
+        Ok(outcome) => outcome,
+        Err(error) if output.stdout.is_empty() && output.stderr.is_empty() => return Err(error.into()),
+        Err(error) => return Ok(answer_with_failure(error.into(), output, permit)),
+    };
     Ok(block_in_place_if_large(output.size_with_files(&outcome), || {
-        body::json_response(&output.into_result(outcome), permit)
+        let mut answer = JsonAnswer::default();
+        let result = output.into_result(outcome, &mut answer);
+        answer.into_response(&result, permit)
     }))
 }
 
 /// Answers a run whose sandbox was lost with the error, and beside it what the program had written by then.
-fn answer_with_failure(error: ApiError, output: &CapturedOutput, permit: Permit) -> Response {
+fn answer_with_failure(error: ApiError, output: CapturedOutput, permit: Permit) -> Response {
     let mut fields = json!(error.body);
-    let body = block_in_place_if_large(output.stdout.len() + output.stderr.len(), || {
-        fields["stdout"] = String::from_utf8_lossy(&output.stdout).into();
-        fields["stderr"] = String::from_utf8_lossy(&output.stderr).into();
-        body::json_response(&fields, permit).into_body()
-    });
-    error.into_response().map(|_| body)
+    let mut answer = JsonAnswer::default();
+    fields["stdout"] = answer.text(output.stdout).into();
+    fields["stderr"] = answer.text(output.stderr).into();
+    let body = answer.into_response(&fields, permit).into_body();
+    (Extension(Counted), error.into_response().map(|_| body)).into_response()
 }
 
 /// Answers a graded request. If the caller asked for a stream, its only line is the result.
@@ -125,8 +130,13 @@ fn answer_with_verdict(judgement: Judgement, is_streaming: bool, permit: Permit)
     let receipt = [(RECEIPT, judgement.outcome.id.clone())];
     let size = judgement.stdout.len() + judgement.stderr.len() + 1024 * judgement.cases.len();
     let response = block_in_place_if_large(size, || {
-        let result = ExecuteResult::from(judgement);
-        if is_streaming { stream::result_only(result, permit) } else { body::json_response(&result, permit) }
+        let mut answer = JsonAnswer::default();
+        let result = ExecuteResult::of_judgement(judgement, &mut answer);
+        if is_streaming {
+            stream::result_only(result, answer, permit)
+        } else {
+            answer.into_response(&result, permit)
+        }
     });
     (receipt, response).into_response()
 }

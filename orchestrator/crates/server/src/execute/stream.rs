@@ -6,7 +6,7 @@
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
 
-use axum::body::Body;
+use axum::body::{Body, Bytes};
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use flashpan_backend::Stdin;
@@ -16,7 +16,7 @@ use flashpan_runtime::{AdmittedRun, Outcome, Permit, RuntimeError};
 use tokio::sync::mpsc;
 
 use super::response::{CapturedOutput, Chunk, ExecuteResult, StreamEvent};
-use crate::body::charged_bytes;
+use crate::body::{AnswerPieces, JsonAnswer};
 use crate::error::ApiError;
 use crate::headers::NDJSON;
 use crate::text::{complete_utf8_len, json_line};
@@ -29,6 +29,8 @@ struct Transcript {
     /// This stream is looked at first. The two take turns, so that neither starves the other.
     next_stream: Stream,
     ending: Option<Result<Outcome, RuntimeError>>,
+    /// This is what is left to send of the result's line.
+    result: Option<AnswerPieces>,
     /// The permit counts the transcript against the server's memory.
     permit: Permit,
 }
@@ -41,21 +43,22 @@ pub fn run_and_stream(run: AdmittedRun, stdin: Vec<u8>, permit: Permit) -> Respo
         stderr_sent: 0,
         next_stream: Stream::Main,
         ending: None,
+        result: None,
         permit,
     }));
     let (wake_reader, wakeups) = mpsc::channel(1);
     tokio::spawn(record_run(run, stdin, Arc::clone(&transcript), wake_reader));
     let lines = futures_util::stream::unfold((transcript, wakeups), async |(transcript, mut wakeups)| {
-        let line = next_line(&transcript, &mut wakeups).await?;
+        let line = next_piece(&transcript, &mut wakeups).await?;
         Some((Ok::<_, Infallible>(line), (transcript, wakeups)))
     });
     ([(header::CONTENT_TYPE, NDJSON)], Body::from_stream(lines)).into_response()
 }
 
 /// Returns a stream whose only line is `result`.
-pub fn result_only(result: ExecuteResult, permit: Permit) -> Response {
-    let line = json_line(&StreamEvent::Result(Box::new(result)));
-    ([(header::CONTENT_TYPE, NDJSON)], charged_bytes(line.into(), permit)).into_response()
+pub fn result_only(result: ExecuteResult, answer: JsonAnswer, permit: Permit) -> Response {
+    let line = answer.into_line(&StreamEvent::Result(Box::new(result)), permit);
+    ([(header::CONTENT_TYPE, NDJSON)], line.into_body()).into_response()
 }
 
 /// Runs the program into the transcript, until it ends or the reader has gone.
@@ -78,16 +81,13 @@ async fn record_run(
     drop(wake_reader);
 }
 
-/// Waits for the next line of the answer. Returns `None` after the last.
-async fn next_line(transcript: &Mutex<Transcript>, wakeups: &mut mpsc::Receiver<()>) -> Option<String> {
+/// Waits for the next piece of the answer. Returns `None` after the last.
+async fn next_piece(transcript: &Mutex<Transcript>, wakeups: &mut mpsc::Receiver<()>) -> Option<Bytes> {
     let mut is_running = true;
     loop {
-        let event = lock(transcript).next_event();
-        match event {
-            Some(event) => {
-                let size = if let StreamEvent::Result(result) = &event { result.text_bytes() } else { 0 };
-                return Some(block_in_place_if_large(size, || json_line(&event)));
-            }
+        let piece = lock(transcript).next_piece();
+        match piece {
+            Some(piece) => return Some(piece),
             None if is_running => is_running = wakeups.recv().await.is_some(),
             None => return None,
         }
@@ -124,25 +124,31 @@ impl Transcript {
         }
     }
 
-    /// Returns the next piece of output, or the ending once all output has been sent.
-    fn next_event(&mut self) -> Option<StreamEvent> {
+    /// Returns the next line of output, or a piece of the ending once all output has been sent.
+    fn next_piece(&mut self) -> Option<Bytes> {
         for stream in [self.next_stream, other_stream(self.next_stream)] {
             if let Some(event) = self.next_chunk(stream) {
                 self.next_stream = other_stream(stream);
-                return Some(event);
+                return Some(json_line(&event).into());
             }
         }
-        Some(match self.ending.take()? {
-            Ok(outcome) => {
+        match self.ending.take() {
+            Some(Ok(outcome)) => {
                 let output = std::mem::take(&mut self.output);
                 self.stdout_sent = 0;
                 self.stderr_sent = 0;
-                block_in_place_if_large(output.size_with_files(&outcome), || {
-                    StreamEvent::Result(Box::new(output.into_result(outcome)))
-                })
+                self.result = Some(block_in_place_if_large(output.size_with_files(&outcome), || {
+                    let mut answer = JsonAnswer::default();
+                    let result = output.into_result(outcome, &mut answer);
+                    answer.into_line(&StreamEvent::Result(Box::new(result)), self.permit.split_off())
+                }));
             }
-            Err(error) => StreamEvent::Error(ApiError::from(error).body),
-        })
+            Some(Err(error)) => {
+                return Some(json_line(&StreamEvent::Error(ApiError::from(error).body)).into());
+            }
+            None => {}
+        }
+        self.result.as_mut()?.next()
     }
 
     /// Returns a piece of one stream. Only the last piece may end in the middle of a character.

@@ -90,18 +90,21 @@ impl SignedFileUrl {
         query.signature.is_some().then_some(SignedFileUrl { query, operation })
     }
 
-    /// Says whether the URL was signed with this access token.
-    pub fn is_signed_with(&self, access_token: &str) -> bool {
+    /// Returns a test of whether the URL was signed with an access token, or `None` if no token can have signed it.
+    ///
+    /// Many tokens may be tried, so whatever comes before the token is hashed only once.
+    pub fn verifier(&self) -> Option<impl Fn(&str) -> bool> {
+        let digest = STANDARD_NO_PAD.decode(self.query.signature.as_deref()?.strip_prefix("v1_")?).ok()?;
+        let digest: [u8; 32] = digest.try_into().ok()?;
         let path = self.query.path.as_deref().unwrap_or_default();
         let user = self.query.username.as_deref().unwrap_or_default();
-        // Every sandbox's token is tried, so the text to hash must be short.
-        if path.len() + user.len() >= 8192 {
-            return false;
-        }
+        let start = Sha256::new_with_prefix(format!("{path}:{}:{user}:", self.operation));
         let expiry = self.query.signature_expiration.map(|time| format!(":{time}")).unwrap_or_default();
-        let text = format!("{path}:{}:{user}:{access_token}{expiry}", self.operation);
-        let expected = format!("v1_{}", STANDARD_NO_PAD.encode(Sha256::digest(text)));
-        matches_secret(self.query.signature.as_deref(), &expected)
+        Some(move |access_token: &str| {
+            start.clone().chain_update(access_token).chain_update(&expiry).finalize()[..]
+                .ct_eq(&digest)
+                .into()
+        })
     }
 
     /// Says whether the URL has an expiry that has passed.

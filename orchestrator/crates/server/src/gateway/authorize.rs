@@ -1,17 +1,20 @@
 //! Deciding whether a request's credential lets it into the sandbox that it addresses.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use axum::extract::Request;
 use axum::http::{HeaderMap, StatusCode};
-use flashpan_runtime::long_lived::{LongLivedSandbox, LongLivedSandboxes};
+use flashpan_runtime::long_lived::{LongLivedSandbox, LongLivedSandboxes, ReportedState};
 
 use super::address::{ACCESS_TOKEN, SandboxAddress, SignedFileUrl, TRAFFIC_TOKEN, matches_secret};
 use super::endpoint::{ENVD_PORT, Endpoint, INTERPRETER_PORT};
 use super::error::GatewayError;
+use super::signers::SignerSearch;
 use super::watchers::Watchers;
 use crate::auth::Authenticator;
 use crate::body::BodyBudget;
+use crate::connections::source_of;
 use crate::error::ApiError;
 use crate::headers::header_text;
 
@@ -22,6 +25,7 @@ pub struct SandboxGateway {
     pub(super) authenticator: Arc<Authenticator>,
     pub(super) bodies: BodyBudget,
     pub(super) watchers: Watchers,
+    signers: SignerSearch<LongLivedSandbox>,
 }
 
 /// An `AuthorizedTarget` is the sandbox and the endpoint that a request may reach.
@@ -38,7 +42,13 @@ impl SandboxGateway {
         authenticator: Arc<Authenticator>,
         bodies: BodyBudget,
     ) -> SandboxGateway {
-        SandboxGateway { sandboxes, authenticator, bodies, watchers: Watchers::default() }
+        SandboxGateway {
+            sandboxes,
+            authenticator,
+            bodies,
+            watchers: Watchers::start(),
+            signers: SignerSearch::default(),
+        }
     }
 
     /// Checks the credential of a request for a sandbox. Returns `None` if the request is for the server itself.
@@ -47,19 +57,36 @@ impl SandboxGateway {
         if address.as_ref().is_none_or(|address| address.port == Some(ENVD_PORT))
             && let Some(url) = SignedFileUrl::parse(request)
         {
-            return Some(self.authorize_signed_url(&url));
+            return Some(self.authorize_signed_url(&url, address.as_ref(), request));
         }
         Some(self.authorize_address(&address?, request))
     }
 
-    /// The URL names no sandbox, so each sandbox's token is tried.
-    fn authorize_signed_url(&self, url: &SignedFileUrl) -> Result<AuthorizedTarget, GatewayError> {
+    fn authorize_signed_url(
+        &self,
+        url: &SignedFileUrl,
+        address: Option<&SandboxAddress<'_>>,
+        request: &Request,
+    ) -> Result<AuthorizedTarget, GatewayError> {
         let refuse = |message| Err(GatewayError::new(StatusCode::UNAUTHORIZED, message));
-        let signer = self
-            .sandboxes
-            .known()
-            .into_iter()
-            .find(|sandbox| url.is_signed_with(&sandbox.record().access_token));
+        let verifier = url.verifier();
+        let has_signed = |sandbox: &LongLivedSandbox| {
+            verifier.as_ref().is_some_and(|is_signed_with| is_signed_with(&sandbox.record().access_token))
+        };
+        let rank = |sandbox: &LongLivedSandbox| {
+            (sandbox.state() != ReportedState::Running, Reverse(sandbox.record().started_at))
+        };
+        let id = match address {
+            _ if verifier.is_none() => None,
+            Some(address) => Some(address.id.to_owned()),
+            None => {
+                let source = source_of(request.extensions());
+                let found = self.signers.find(&source, has_signed, || self.sandboxes.known(), rank)?;
+                found.map(|sandbox| sandbox.id.clone())
+            }
+        };
+        // A remembered handle may be of a sandbox that has gone, so even that is looked up.
+        let signer = id.and_then(|id| self.sandboxes.find(&id)).filter(|sandbox| has_signed(sandbox));
         match signer {
             None => refuse("the signature is wrong, or its sandbox has gone"),
             Some(_) if url.is_expired() => refuse("signature is already expired"),

@@ -8,13 +8,14 @@ use axum::http::{HeaderMap, StatusCode};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use flashpan_host::block_in_place_if_large;
+use flashpan_runtime::Permit;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::sync::mpsc;
 
 use super::error::GatewayError;
 use super::session::SandboxSession;
-use crate::body::{self, BodyStream};
+use crate::body::{self, BodyStream, BufferedBody, ParseCost};
 use crate::headers::header_text;
 
 /// A frame starts with a byte of flags and four bytes of length.
@@ -53,6 +54,8 @@ pub struct MessageSender(pub mpsc::Sender<BodyPiece>);
 pub struct MessageReader {
     body: BodyStream,
     buffer: Vec<u8>,
+    /// This covers the buffer, or the last message and whatever has been made from it.
+    permit: Permit,
 }
 
 impl RpcCall {
@@ -144,19 +147,27 @@ pub fn pop_message(buffer: &mut Vec<u8>) -> Result<Option<Vec<u8>>, GatewayError
 }
 
 impl MessageReader {
-    /// Takes the request's body.
-    pub fn new(request: Request) -> MessageReader {
-        MessageReader { body: BodyStream::new(request), buffer: Vec::new() }
+    /// Takes the request's body. Its messages count against `permit`.
+    pub fn new(request: Request, permit: Permit) -> MessageReader {
+        MessageReader { body: BodyStream::new(request), buffer: Vec::new(), permit }
     }
 
-    /// Returns the next message, or `None` at the end of the request.
+    /// Returns the next message, or `None` at the end of the request. It is counted until the next call.
     pub async fn next(&mut self) -> Result<Option<Vec<u8>>, GatewayError> {
+        self.permit.resize(self.buffer.len());
         loop {
             if let Some(message) = pop_message(&mut self.buffer)? {
+                self.buffer.shrink_to_fit();
+                let mut cost = ParseCost::default();
+                cost.add(&message);
+                body::reserve_json(&mut self.permit, self.buffer.len() + message.len(), &cost)?;
                 return Ok(Some(message));
             }
             match self.body.next().await? {
-                Some(bytes) => self.buffer.extend(bytes),
+                Some(bytes) => {
+                    body::reserve(&mut self.permit, self.buffer.len() + bytes.len())?;
+                    self.buffer.extend_from_slice(&bytes);
+                }
                 None if self.buffer.is_empty() => return Ok(None),
                 None => return Err(GatewayError::invalid("the last message is cut short")),
             }
@@ -164,11 +175,12 @@ impl MessageReader {
     }
 
     /// Returns the message of a request that has only one.
-    pub async fn single(&mut self) -> Result<Vec<u8>, GatewayError> {
+    pub async fn single(mut self) -> Result<BufferedBody, GatewayError> {
         let first = self.next().await?.ok_or_else(|| GatewayError::invalid("the request has no message"))?;
+        let permit = self.permit.split_off();
         // The server hears of a hang-up only once the body has been read to its end.
         self.next().await?;
-        Ok(first)
+        Ok(BufferedBody { bytes: first, permit })
     }
 }
 

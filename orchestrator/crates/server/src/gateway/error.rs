@@ -77,6 +77,14 @@ impl GatewayError {
     }
 }
 
+impl std::fmt::Display for GatewayError {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for GatewayError {}
+
 impl From<ApiError> for GatewayError {
     fn from(error: ApiError) -> GatewayError {
         GatewayError {

@@ -8,10 +8,11 @@ use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use flashpan_backend::agent::{Channel, ChannelEvent};
 use flashpan_host::{random, scaled_timeout};
-use flashpan_protocol::Reply;
 use flashpan_protocol::long_lived::{
     FileInfo, FileOperation, LongLivedReply, LongLivedRequest, MAX_LISTED_ENTRIES,
 };
+use flashpan_protocol::{CHUNK_BYTES, Reply};
+use flashpan_runtime::Permit;
 use flashpan_runtime::long_lived::next_message;
 use futures_util::{StreamExt, stream};
 use rustix::fs::FileType;
@@ -100,8 +101,8 @@ pub async fn call_unary(
         }
         FilesystemMethod::GetWatcherEvents => {
             let channel = watchers.channel(session, &request.watcher_id)?;
-            let events = poll_changes(&mut *channel.lock().await).await?;
-            json!({"events": events})
+            let reply = poll_changes(&mut *channel.lock().await, session.open_permit()).await?;
+            return Ok(([(header::CONTENT_TYPE, "application/json")], reply).into_response());
         }
         FilesystemMethod::RemoveWatcher => {
             watchers.remove(session, &request.watcher_id)?;
@@ -154,23 +155,26 @@ async fn start_watch(call: &RpcCall, request: &FilesystemRequest) -> Result<Chan
     Ok(call.session.agent.request(file_request(call.user.as_deref(), &request.path, operation)?).await?)
 }
 
-/// Returns the changes so far. It sends the agent a marker, which the agent echoes after the changes that came before it.
-async fn poll_changes(channel: &mut Channel) -> Result<Vec<Value>, GatewayError> {
+/// Returns the reply with the changes so far, or with as many as `permit` can cover.
+///
+/// It sends the agent a marker, which the agent echoes after the changes that came before it.
+async fn poll_changes(channel: &mut Channel, mut permit: Permit) -> Result<String, GatewayError> {
     // The marker is random, because an earlier poll may have returned before its own marker came back.
     let marker = random::<1>();
     // If the watch has failed, reading from the channel reports that.
     let _ = tokio::time::timeout(scaled_timeout(1), channel.input().send(&marker)).await;
-    let mut events = Vec::new();
+    let mut events = String::new();
     let mut bytes = 0;
     while bytes < MAX_POLLED_BYTES
+        && permit.try_grow_to(bytes.saturating_sub(CHUNK_BYTES))
         && let Some(reply) = next_message(channel).await?
         && reply != LongLivedReply::CaughtUp(marker[0])
     {
-        let event = describe_change(reply);
-        bytes += event.as_ref().map_or(64, |event| event.to_string().len());
+        let event = describe_change(reply).map(|event| format!("{event},"));
+        bytes += event.as_ref().map_or(64, String::len);
         events.extend(event);
     }
-    Ok(events)
+    Ok(format!(r#"{{"events":[{}]}}"#, events.trim_end_matches(',')))
 }
 
 fn describe_change(reply: LongLivedReply) -> Option<Value> {

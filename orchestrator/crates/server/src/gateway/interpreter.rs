@@ -92,7 +92,7 @@ fn run_cell(session: SandboxSession, request: CellRequest, permit: Permit) -> Re
 
     let (output_sender, outputs) = mpsc::channel(1);
     tokio::spawn(async move {
-        let output_permit = session.bodies.open_permit(&session.owner);
+        let output_permit = session.open_permit();
         // If the sandbox has gone, the output lacks its end, and that aborts the response.
         let _ = session.sandbox.run_cell(&session.agent, cell, &output_sender, output_permit).await;
         drop(permit);

@@ -51,6 +51,10 @@ async fn serve(
     if let Err(error) = owner.charge_request(&request) {
         return refuse(error.into(), request);
     }
+    let stream_permit = match gateway.bodies.open_stream(&owner.principal) {
+        Ok(permit) => permit,
+        Err(error) => return refuse(error.into(), request),
+    };
     let agent = match connect_to_agent(&target).await {
         Ok(agent) => agent,
         Err(error) => return refuse(error, request),
@@ -61,7 +65,20 @@ async fn serve(
         sandbox,
         agent,
         bodies: gateway.bodies.clone(),
+        stream_permit: stream_permit.clone(),
     };
+    let is_repeatable = request.method().is_safe();
+    let response = serve_endpoint(gateway, session, endpoint, request).await;
+    let response = gateway.bodies.count_answer(&owner.principal, is_repeatable, response).await;
+    response.map(|body| stream_permit.hold_for(body))
+}
+
+async fn serve_endpoint(
+    gateway: &SandboxGateway,
+    session: SandboxSession,
+    endpoint: Endpoint,
+    request: Request,
+) -> Response {
     let result = match endpoint {
         Endpoint::EnvdHealth | Endpoint::InterpreterHealth => Ok(StatusCode::NO_CONTENT.into_response()),
         Endpoint::Rpc(method) => return rpc::serve(session, &gateway.watchers, method, request).await,

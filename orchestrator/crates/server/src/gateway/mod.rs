@@ -16,6 +16,7 @@ mod ports;
 mod process;
 mod rpc;
 mod session;
+mod signers;
 mod transfer;
 mod watchers;
 
@@ -24,3 +25,4 @@ pub use self::authorize::SandboxGateway;
 pub use self::layer::divert_to_sandbox;
 #[cfg(feature = "fuzz")]
 pub use self::rpc::fuzz as fuzz_connect;
+pub use self::signers::too_many_searches;

@@ -46,7 +46,7 @@ pub async fn forward(
     {
         headers.insert(header::HOST, host);
     }
-    let response = forward_request(http_end, request).await;
+    let response = forward_request(http_end, request, Some(session.stream_permit.clone())).await;
     response.map_err(|error| bad_gateway(format!("the server on port {port} gave no HTTP answer: {error}")))
 }
 

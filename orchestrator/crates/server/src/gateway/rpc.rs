@@ -17,6 +17,7 @@ use super::error::GatewayError;
 use super::session::SandboxSession;
 use super::watchers::Watchers;
 use super::{filesystem, process};
+use crate::body::BufferedBody;
 use crate::headers::header_text;
 
 const STREAM_CONTENT_TYPE: &str = "application/connect+json";
@@ -63,9 +64,10 @@ async fn call_unary(
 
 async fn serve_streaming(call: RpcCall, method: RpcMethod, request: Request) -> Response {
     // The whole request is read first, because some clients stop sending once the answer has begun.
-    let mut reader = MessageReader::new(request);
+    let mut reader = MessageReader::new(request, call.session.open_permit());
     let message = if method == RpcMethod::Process(ProcessMethod::StreamInput) {
-        process::stream_input(&call, &mut reader).await.map(|()| Vec::new())
+        let fed = process::stream_input(&call, &mut reader).await;
+        fed.map(|()| BufferedBody { bytes: Vec::new(), permit: call.session.open_permit() })
     } else {
         reader.single().await
     };
@@ -98,9 +100,14 @@ async fn serve_streaming(call: RpcCall, method: RpcMethod, request: Request) -> 
 async fn call_streaming(
     call: &RpcCall,
     method: RpcMethod,
-    message: Result<Vec<u8>, GatewayError>,
+    message: Result<BufferedBody, GatewayError>,
     sender: &MessageSender,
 ) -> Result<(), GatewayError> {
+    // The message stays counted until the call ends, for the sake of what is parsed from it.
+    let (message, _permit) = match message {
+        Ok(BufferedBody { bytes, permit }) => (Ok(bytes), Some(permit)),
+        Err(error) => (Err(error), None),
+    };
     match method {
         RpcMethod::Process(ProcessMethod::Start) => process::start(call, parse(&message?)?, sender).await,
         RpcMethod::Process(ProcessMethod::Connect) => process::follow(call, parse(&message?)?, sender).await,

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, bail};
-use axum::Json;
 use axum::body::{Body, Bytes};
 use axum::extract::{Query, Request};
 use axum::http::{HeaderMap, Method, header};
@@ -24,7 +23,7 @@ use super::address::FileQuery;
 use super::error::GatewayError;
 use super::filesystem::{file_name, file_request};
 use super::session::SandboxSession;
-use crate::body::BodyStream;
+use crate::body::{self, BodyStream};
 use crate::headers::header_text;
 
 const MAX_FILES: usize = 10_000;
@@ -32,6 +31,8 @@ const MAX_FILES: usize = 10_000;
 const MAX_METADATA_BYTES: usize = 3072;
 /// This many bytes are inflated at a time. At gzip's highest ratio they become a mebibyte.
 const INFLATE_STEP_BYTES: usize = 1024;
+/// The inflater's window and one step's output, twice over while it is passed on, fit in this much.
+const INFLATER_BYTES: usize = 2 << 20;
 /// The multipart parser may buffer this much without passing any of it on.
 const MAX_PARSER_BUFFER_BYTES: usize = 4 << 20;
 
@@ -89,11 +90,13 @@ async fn upload(
     };
     let destination = UploadDestination { session, query, metadata: metadata_in(headers)? };
     let body = DecodedBody { body: BodyStream::new(request), inflater, compressed: Bytes::new() };
+    let mut inflater_permit = session.open_permit();
+    body::reserve(&mut inflater_permit, body.inflater.as_ref().map_or(0, |_| INFLATER_BYTES))?;
     let written = match boundary {
-        Some(boundary) => upload_parts(&destination, body, boundary).await?,
-        None => vec![upload_single(&destination, body).await?],
+        Some(boundary) => upload_parts(&destination, body, boundary).await?.join(","),
+        None => upload_single(&destination, body).await?.to_string(),
     };
-    Ok(Json(written).into_response())
+    Ok(([(header::CONTENT_TYPE, "application/json")], format!("[{written}]")).into_response())
 }
 
 async fn upload_single(
@@ -110,31 +113,38 @@ async fn upload_single(
     Ok(finish_file(channel).await?)
 }
 
+/// Writes each part to a file, and returns the JSON that describes each.
 async fn upload_parts(
     destination: &UploadDestination<'_>,
     body: DecodedBody,
     boundary: String,
-) -> Result<Vec<Value>, GatewayError> {
+) -> Result<Vec<String>, GatewayError> {
     // This counts what the parser has been given since it last produced anything.
     let buffered = Arc::new(AtomicUsize::new(0));
-    let pieces =
-        futures_util::stream::try_unfold((body, Arc::clone(&buffered)), async |(mut body, buffered)| {
+    let pieces = futures_util::stream::try_unfold(
+        (body, Arc::clone(&buffered), destination.session.open_permit()),
+        async |(mut body, buffered, mut permit)| {
             // Without a yield, the parser would take everything that is ready before it returned anything.
             tokio::task::yield_now().await;
             let Some(bytes) = body.next().await? else { return Ok(None) };
-            if buffered.fetch_add(bytes.len(), Ordering::Relaxed) >= MAX_PARSER_BUFFER_BYTES {
-                return Err(InvalidRequest::new("invalid_body", "a part's headers never end"));
+            let held = buffered.fetch_add(bytes.len(), Ordering::Relaxed);
+            if held >= MAX_PARSER_BUFFER_BYTES {
+                return Err(GatewayError::invalid("a part's headers never end"));
             }
-            Ok(Some((bytes, (body, buffered))))
-        });
-    let malformed = |error| GatewayError::invalid(format!("the multipart body is wrong: {error}"));
+            body::reserve(&mut permit, held)?;
+            Ok(Some((bytes, (body, buffered, permit))))
+        },
+    );
     let mut parts = multer::Multipart::new(pieces, boundary);
     let mut written = Vec::new();
+    let mut written_bytes = 0;
+    let mut written_permit = destination.session.open_permit();
     while let Some(mut part) = parts.next_field().await.map_err(malformed)? {
         if written.len() == MAX_FILES {
             let message = format!("only the first {MAX_FILES} files were written; send the rest apart");
             return Err(GatewayError::invalid(message));
         }
+        body::reserve(&mut written_permit, written_bytes)?;
         let mut channel = None;
         if part.name() == Some("file") {
             channel = Some(destination.open(part.file_name().map(|name| name.replace("%22", "\"")))?);
@@ -147,13 +157,27 @@ async fn upload_parts(
         }
         buffered.store(0, Ordering::Relaxed);
         if let Some(channel) = channel {
-            written.push(finish_file(channel).await?);
+            let description = finish_file(channel).await?.to_string();
+            written_bytes += description.len();
+            written.push(description);
         }
     }
     if written.is_empty() {
         return Err(GatewayError::invalid("no part is named `file`"));
     }
     Ok(written)
+}
+
+/// Returns the error for a multipart body that could not be parsed, or the one that stopped its reading.
+fn malformed(error: multer::Error) -> GatewayError {
+    let cause = match error {
+        multer::Error::StreamReadFailed(cause) => match cause.downcast() {
+            Ok(error) => return *error,
+            Err(cause) => cause,
+        },
+        other => other.into(),
+    };
+    GatewayError::invalid(format!("the multipart body is wrong: {cause}"))
 }
 
 /// An `UploadDestination` says where an upload's files go, and which metadata they get.

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
 use axum::http::StatusCode;
 use flashpan_backend::agent::Channel;
@@ -10,21 +11,37 @@ use flashpan_runtime::long_lived::SandboxConnection;
 
 use super::error::GatewayError;
 use super::session::SandboxSession;
+use crate::body::StreamPermit;
 
 const MAX_WATCHERS_PER_SANDBOX: usize = 64;
+const SWEEP_INTERVAL: Duration = Duration::from_secs(2);
 
 /// `Watchers` holds every sandbox's polled watches, by id. Between polls, the changes wait in a channel's window.
-#[derive(Debug, Default)]
-pub struct Watchers(Mutex<HashMap<String, Watcher>>);
+#[derive(Debug)]
+pub struct Watchers(Arc<Mutex<HashMap<String, Watcher>>>);
 
 #[derive(Debug)]
 struct Watcher {
     sandbox_id: String,
     agent: SandboxConnection,
     channel: Arc<tokio::sync::Mutex<Channel>>,
+    /// This counts the channel's window against the sandbox's owner.
+    _permit: StreamPermit,
 }
 
 impl Watchers {
+    /// Returns an empty table. A task sweeps it, so that the watchers of a sandbox that has gone soon cost nothing.
+    pub fn start() -> Watchers {
+        let table = Arc::default();
+        let swept = Arc::downgrade(&table);
+        tokio::spawn(async move {
+            while swept.upgrade().map(|table| drop(Watchers(table).lock_connected())).is_some() {
+                tokio::time::sleep(SWEEP_INTERVAL).await;
+            }
+        });
+        Watchers(table)
+    }
+
     /// Keeps the channel of a watch that has been started, and returns the watcher's id.
     pub fn add(&self, session: &SandboxSession, channel: Channel) -> Result<String, GatewayError> {
         let sandbox_id = session.sandbox.id.clone();
@@ -38,7 +55,12 @@ impl Watchers {
         let id = flashpan_audit::new_id();
         watchers.insert(
             id.clone(),
-            Watcher { sandbox_id, agent: session.agent.clone(), channel: Arc::new(channel.into()) },
+            Watcher {
+                sandbox_id,
+                agent: session.agent.clone(),
+                channel: Arc::new(channel.into()),
+                _permit: session.stream_permit.clone(),
+            },
         );
         Ok(id)
     }

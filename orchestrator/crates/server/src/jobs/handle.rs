@@ -6,10 +6,11 @@ use std::sync::Arc;
 use axum::body::Body;
 use flashpan_cluster::jobs as cluster;
 use flashpan_eval::{JobError, JobRecord, JobState, JobSummary, LocalJob, LocalJobs, Row};
-use flashpan_runtime::Principal;
+use flashpan_runtime::{Permit, Principal};
 use tokio::task::block_in_place;
 
 use super::stream::{stream_cluster_results, stream_local_results};
+use crate::body::BodyBudget;
 
 /// `JobsApi` is the state of the job routes: the places where jobs are stored.
 #[derive(Debug)]
@@ -17,6 +18,7 @@ pub struct JobsApi {
     pub local: Arc<LocalJobs>,
     /// On a node of a cluster, new jobs go here.
     pub cluster: Option<Arc<cluster::ClusterJobs>>,
+    pub bodies: BodyBudget,
 }
 
 /// A `JobHandle` is a job that the caller may see.
@@ -176,11 +178,13 @@ impl JobHandle {
         Ok(ResultsPage { rows, next: has_more.then_some(next) })
     }
 
-    /// Returns a body that streams the results from the sample `from` until the job ends.
-    pub fn stream_results(self, from: u64) -> Result<Body, JobError> {
+    /// Returns a body that streams the results from the sample `from` until the job ends. Each page counts against `permit`.
+    pub fn stream_results(self, from: u64, permit: Permit) -> Result<Body, JobError> {
         Ok(match self {
-            JobHandle::Local(job) => stream_local_results(in_local_store(|| job.open_store())?, &job, from),
-            JobHandle::Cluster { jobs, job } => stream_cluster_results(jobs, *job, from),
+            JobHandle::Local(job) => {
+                stream_local_results(in_local_store(|| job.open_store())?, &job, from, permit)
+            }
+            JobHandle::Cluster { jobs, job } => stream_cluster_results(jobs, *job, from, permit),
         })
     }
 }

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
+use axum::{Extension, Json};
 use flashpan_eval::{JobError, JobOptions, JobRecord, JobSummary, parse_ks};
 use flashpan_runtime::Principal;
 use flashpan_types::policy::{InvalidRequest, quote};
@@ -14,9 +14,9 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::handle::{JobHandle, JobsApi, ResultsPage, SubmittedJob};
-use super::stream::MAX_PAGE;
+use super::stream::{MAX_PAGE, PAGE_WORK_BYTES};
 use crate::auth::Caller;
-use crate::body::BodyReader;
+use crate::body::{BodyReader, Counted, charged_bytes};
 use crate::error::{ApiError, ErrorBody};
 use crate::extract::{PathParams, QueryResult, valid_query};
 use crate::headers::{IDEMPOTENCY_KEY, NDJSON, accepts_ndjson};
@@ -229,13 +229,16 @@ pub async fn results(
     let ResultsQuery { from, limit } = valid_query(query)?;
     let from = from.unwrap_or(0).into();
     let limit = page_size(limit)?;
+    let mut permit = api.bodies.open_permit(&caller.principal);
     if accepts_ndjson(&headers) {
-        return Ok(([(header::CONTENT_TYPE, NDJSON)], job.stream_results(from)?).into_response());
+        return Ok(([(header::CONTENT_TYPE, NDJSON)], job.stream_results(from, permit)?).into_response());
     }
+    permit.grow_in_turn(PAGE_WORK_BYTES).await;
     let ResultsPage { rows, next } = job.results_page(from, limit).await?;
     let rows: Vec<_> = rows.iter().map(|(_, row)| row.to_string()).collect();
     let text = format!(r#"{{"results": [{}], "next": {}}}"#, rows.join(", "), serde_json::json!(next));
-    Ok(([(header::CONTENT_TYPE, "application/json")], text).into_response())
+    Ok(([(header::CONTENT_TYPE, "application/json")], Extension(Counted), charged_bytes(text, permit))
+        .into_response())
 }
 
 fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>, InvalidRequest> {

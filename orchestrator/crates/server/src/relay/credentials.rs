@@ -7,18 +7,18 @@ use axum::extract::{Request, State};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use flashpan_cluster::queries::NodeQuery;
-use flashpan_host::lock;
 use flashpan_runtime::Principal;
 use flashpan_types::OwnerId;
 
 use super::node::Relay;
 use super::router::{ClusterRouter, LocalNode};
-use crate::connections::{ClientConnection, FromPeer};
+use crate::connections::{ClientConnection, FromPeer, source_of};
 use crate::error::ApiError;
 use crate::gateway::{self, SANDBOX_HEADERS};
 use crate::headers::{API_KEY, header_text};
 use crate::observe::Diverted;
 use crate::route::RoutePolicy;
+use crate::source::Source;
 use crate::{body, templates};
 
 /// A `CredentialHolder` is the other node that can check a request's credential.
@@ -56,11 +56,13 @@ pub async fn forward_to_credential_holder(
     let anonymous = connection.filter(|connection| !connection.is_authenticated()).cloned();
     let query = credential_query(&request);
     let needs_owner = anonymous.is_some();
-    let found = find_credential_holder(&router.relay, sandbox_id.as_deref(), &query, needs_owner).await;
+    let source = source_of(request.extensions());
+    let found =
+        find_credential_holder(&router.relay, sandbox_id.as_deref(), &query, &source, needs_owner).await;
     let Some(holder) = found.transpose() else { return next.run(request).await };
     let charged = holder.and_then(|holder| {
         if let Some((connection, owner)) = anonymous.zip(holder.owner) {
-            connection.charge_to(&*resolve_owner(&router.local, &owner)?)?;
+            connection.charge_to(&resolve_owner(&router.local, &owner)?)?;
         }
         Ok(holder.node)
     });
@@ -107,6 +109,7 @@ async fn find_credential_holder(
     relay: &Relay,
     sandbox_id: Option<&str>,
     query: &NodeQuery,
+    source: &Source,
     needs_owner: bool,
 ) -> Result<Option<CredentialHolder>, ApiError> {
     if let Some(node) = sandbox_id.and_then(|id| relay.peer_that_made(id)) {
@@ -117,8 +120,11 @@ async fn find_credential_holder(
         return Ok(Some(CredentialHolder { node, owner }));
     }
     let was_made_here = sandbox_id.and_then(flashpan_audit::node_id_of) == Some(&relay.node.id);
-    if was_made_here || !lock(&relay.credential_searches).try_take() {
+    if was_made_here {
         return Ok(None);
+    }
+    if !relay.credential_searches.try_take(source) {
+        return Err(gateway::too_many_searches());
     }
     let accepted = relay.node.query_peers(query).await.pop();
     Ok(accepted.map(|(owner, node)| CredentialHolder { node, owner: Some(owner) }))

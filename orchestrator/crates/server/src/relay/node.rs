@@ -15,17 +15,19 @@ use flashpan_eval::GradingContext;
 use flashpan_host::store::home::Home;
 use flashpan_image::ImageCatalog;
 use flashpan_runtime::Quota;
-use flashpan_types::policy::TokenBucket;
 use futures_util::future::BoxFuture;
 use tokio::io::DuplexStream;
 
-use crate::body;
+use crate::auth::Caller;
+use crate::body::{self, BodyBudget, StreamPermit};
+use crate::connections::ClientConnection;
 use crate::error::ApiError;
 use crate::forward::forward_request;
 use crate::headers::REQUEST_ID;
 use crate::observe::RequestId;
+use crate::source::SourceRateLimit;
 
-/// This limits the requests that must be shown to every node before their credential is known to be good.
+/// This limits each source's requests that must be shown to every node before their credential is known to be good.
 const CREDENTIAL_SEARCHES_PER_MINUTE: u32 = 6000;
 /// A list holds a tunnel to many nodes and a page from each, so only this many are merged at once.
 const MAX_MERGED_LISTS: usize = 16;
@@ -40,7 +42,7 @@ pub struct Relay {
     pub(super) accepted_runs: AtomicUsize,
     /// This is when a search for a less busy node last found none.
     pub(super) last_failed_search: Mutex<Option<Instant>>,
-    pub(super) credential_searches: Mutex<TokenBucket>,
+    pub(super) credential_searches: SourceRateLimit,
     pub(super) merged_lists: Quota,
 }
 
@@ -65,7 +67,7 @@ impl Relay {
                 accepted_runs: AtomicUsize::new(0),
                 last_failed_search: Mutex::new(None),
                 merged_lists: Quota::new(MAX_MERGED_LISTS),
-                credential_searches: Mutex::new(TokenBucket::new(CREDENTIAL_SEARCHES_PER_MINUTE)),
+                credential_searches: SourceRateLimit::new(CREDENTIAL_SEARCHES_PER_MINUTE),
             }))
         })
     }
@@ -103,11 +105,18 @@ impl Relay {
         tunnel: DuplexStream,
         mut request: Request,
     ) -> Result<Response, ApiError> {
+        let permit = match count_tunnel(&request).transpose() {
+            Ok(permit) => permit,
+            Err(refusal) => {
+                body::discard(request);
+                return Err(refusal);
+            }
+        };
         *request.version_mut() = Version::HTTP_11;
         if let Some(id) = request.extensions().get::<RequestId>().and_then(|id| id.0.parse().ok()) {
             request.headers_mut().insert(REQUEST_ID, id);
         }
-        let response = forward_request(tunnel, request).await;
+        let response = forward_request(tunnel, request, permit).await;
         response.map_err(|_| self.unreachable(node, "it had the request, and may have carried it out"))
     }
 
@@ -135,4 +144,13 @@ impl Relay {
         }
         ApiError::new(StatusCode::BAD_GATEWAY, "node_gone", format!("the node {node} is gone; {consequence}"))
     }
+}
+
+/// Counts a tunnel's buffers against the request's caller. Nobody pays for a request whose credential is wrong, since
+/// the other node refuses that at once.
+fn count_tunnel(request: &Request) -> Option<Result<StreamPermit, ApiError>> {
+    let extensions = request.extensions();
+    let caller = extensions.get::<Caller>().map(|caller| &*caller.principal);
+    let payer = caller.or_else(|| extensions.get::<Arc<ClientConnection>>()?.payer())?;
+    Some(extensions.get::<BodyBudget>()?.open_stream(payer))
 }

@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
+use axum::body::Bytes;
 use flashpan_protocol::{ExitReason, ExitReport, WorkspacePath};
 use flashpan_runtime::{Outcome, RuntimeError};
 use flashpan_types::Status;
@@ -11,6 +10,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::request::workspace_relative;
+use crate::body::JsonAnswer;
 use crate::execute::response::CapturedOutput;
 
 // A `RunCodeResult` reports the compiler, the program and the fetched files.
@@ -43,7 +43,7 @@ pub struct RunCodeStage {
 }
 
 impl RunCodeStage {
-    fn new(status: Status, exit: &ExitReport, stdout: &[u8], stderr: &[u8]) -> RunCodeStage {
+    fn new(status: Status, exit: &ExitReport, stdout: String, stderr: String) -> RunCodeStage {
         let code = match exit.reason {
             ExitReason::Code(0) if status != Status::Ok => -9,
             ExitReason::Code(code) => code.into(),
@@ -54,28 +54,36 @@ impl RunCodeStage {
             execution_time: exit.wall_time.as_secs_f64(),
             cpu_time: exit.cpu_time.as_secs_f64(),
             return_code: (status != Status::Timeout).then_some(code),
-            stdout: String::from_utf8_lossy(stdout).into(),
-            stderr: String::from_utf8_lossy(stderr).into(),
+            stdout,
+            stderr,
         }
     }
 }
 
 impl RunCodeResult {
-    /// Returns the result of a finished run, with those of `fetch_files` that it left.
-    pub fn new(outcome: &Outcome, output: &CapturedOutput, fetch_files: Vec<String>) -> RunCodeResult {
+    /// Returns the result of a finished run, with those of `fetch_files` that it left. Its long strings are left to
+    /// `answer`.
+    pub fn new(
+        outcome: Outcome,
+        output: CapturedOutput,
+        fetch_files: Vec<String>,
+        answer: &mut JsonAnswer,
+    ) -> RunCodeResult {
+        let files: BTreeMap<_, _> =
+            outcome.files.into_iter().map(|(path, bytes)| (path, Bytes::from(bytes))).collect();
+        let stdout = answer.text(output.stdout);
+        let stderr = answer.text(output.stderr);
         let fetch = |requested: String| {
             let path = WorkspacePath::new(workspace_relative(&requested)).ok()?;
-            let (_, content) = outcome.files.iter().find(|(collected, _)| collected == path.as_str())?;
-            Some((requested, STANDARD.encode(content)))
+            Some((requested, answer.base64(files.get(path.as_str())?.clone())))
         };
         RunCodeResult {
             status: if outcome.status == Status::Ok { "Success" } else { "Failed" },
             compile_result: outcome
                 .compilation
-                .as_ref()
-                .map(|step| RunCodeStage::new(step.status, &step.exit, b"", step.output.as_bytes())),
+                .map(|step| RunCodeStage::new(step.status, &step.exit, String::new(), step.output)),
             run_result: (outcome.status != Status::CompileError)
-                .then(|| RunCodeStage::new(outcome.status, &outcome.exit, &output.stdout, &output.stderr)),
+                .then(|| RunCodeStage::new(outcome.status, &outcome.exit, stdout, stderr)),
             files: fetch_files.into_iter().filter_map(fetch).collect(),
             ..RunCodeResult::default()
         }

@@ -19,7 +19,7 @@ use super::request::{RunCodeRequest, ValidRunCode};
 use super::response::RunCodeResult;
 use super::time_slices::TimeSlicer;
 use crate::auth::{Caller, KEY_SEGMENT};
-use crate::body::{self, BodyBudget, BufferedBody};
+use crate::body::{BodyBudget, BufferedBody, JsonAnswer};
 use crate::error::{ApiError, ErrorBody};
 use crate::execute::response::CapturedOutput;
 use crate::headers::RECEIPT;
@@ -104,10 +104,10 @@ pub async fn run_code(
     let running = run_in_slices(&api.runner, principal, slicer, code_hash, &spec, &stdin);
     match timeout_at(deadline, running).await {
         Ok(Ok(FinishedRun { outcome, output })) => {
-            let response = block_in_place_if_large(output.stdout.len() + output.stderr.len(), || {
-                body::json_response(&RunCodeResult::new(&outcome, &output, fetch_files), permit)
-            });
-            Ok(([(RECEIPT, outcome.id)], response).into_response())
+            let receipt = [(RECEIPT, outcome.id.clone())];
+            let mut answer = JsonAnswer::default();
+            let result = RunCodeResult::new(outcome, output, fetch_files, &mut answer);
+            Ok((receipt, answer.into_response(&result, permit)).into_response())
         }
         Ok(Err(error @ (RuntimeError::SandboxFailed(_) | RuntimeError::AuditLogFailed(_)))) => {
             tracing::error!("{error}");
@@ -145,7 +145,8 @@ async fn run_in_slices(
 ) -> Result<FinishedRun, RuntimeError> {
     let mut exceeded_limit = None;
     loop {
-        let slice = slicer.next_slice(code_hash, exceeded_limit).await;
+        let slice =
+            slicer.next_slice(code_hash, exceeded_limit, runner.scheduler.fair_share(principal)).await;
         let mut attempt = spec.clone();
         if let Some(limit) = slice.limit
             && is_repeatable(spec)

@@ -71,7 +71,9 @@ impl SandboxResources {
         };
         // A sandbox whose owner has become unknown is still stored, so that its work is there when the keys are restored.
         if let Ok(owner) = principals.resolve(&self.record.owner) {
-            storage.check_quota(&owner, count_stored)?;
+            // A refusal of a pause that nobody asked for would lose work, so other keys' entries do not count then.
+            let total = if allowance == 0 { storage.paused.ids().len() } else { 0 };
+            storage.check_quota(&owner, total, count_stored)?;
         }
         storage.paused.check_room(allowance)
     }
