@@ -63,7 +63,7 @@ async fn a_job_reuses_its_sandbox_and_yields_its_slot_to_a_waiting_run() {
     let runner = Runner::fake(&backend, Capacity::ONE).await;
     let started = Instant::now();
     let job = async {
-        let mut cells = Cells::for_job(&runner, &caller("b"), runner.scheduler.default_tier());
+        let mut cells = Cells::for_job(&runner, &caller("a"), runner.scheduler.default_tier());
         for _ in 0..40 {
             cells.run(CellPurpose::Program, &spec(), b"").await.unwrap();
         }
