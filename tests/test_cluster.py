@@ -1,6 +1,7 @@
 """Three nodes as one service: overflow, sandboxes, keys, images and draining."""
 
 import base64
+import concurrent.futures
 import contextlib
 import hashlib
 import json
@@ -238,6 +239,87 @@ def test_a_template_built_through_any_nodes_reaches_all_by_its_digest(cluster, i
     assert all((node.account.home / "images/blobs/sha256" / digest[7:]).exists() for node in cluster.nodes)
     third.cli("image", "remove", "made")
     wait_until(lambda: digests("made") == [None] * 3)
+
+
+def test_two_keys_have_their_own_template_of_one_name_on_every_node(cluster, images):
+    one, other, _ = cluster.nodes
+    images.add("small", tar(member("marker")))
+    one.cli("image", "import", str(images.dir / "image.tar"), "--name", "common")
+    keys = {"first": one.tenant().key, "second": other.tenant().key}
+    for (word, key), node in zip(keys.items(), (one, other), strict=True):
+        builder = client(node, key)
+        wait_until(lambda key=key: all(client(at, key).get("/jobs").status == 200 for at in cluster.nodes))
+        build = builder.request({"name": "same"}, path="/v3/templates").json["buildID"]
+        route = f"/templates/same/builds/{build}"
+        steps = {"fromImage": "common", "steps": [{"type": "ENV", "args": ["WORD", word]}]}
+        assert builder.request(steps, path=f"/v2{route}").status == 202
+        wait_until(lambda at=builder, route=route: at.get(f"{route}/status").json["status"] == "ready")
+
+    def words(key):
+        return {
+            client(at, key).execute("echo $WORD", language="sh", image="same")["stdout"]
+            for at in cluster.nodes
+        }
+
+    assert [words(key) for key in keys.values()] == [{"first\n"}, {"second\n"}]
+    assert client(one, keys["first"]).request(method="DELETE", path="/templates/same").status == 204
+    assert client(other, keys["first"]).refusal(language="sh", image="same")[1] == "unknown_image"
+    assert words(keys["second"]) == {"second\n"}
+
+
+def test_a_build_is_ready_only_once_nats_has_it_and_holds_up_no_other_key(cluster, images):
+    node = cluster.nodes[0]
+    images.add("small", tar(member("marker")))
+    node.cli("image", "import", str(images.dir / "image.tar"), "--name", "origin")
+    wait_until(lambda: all("origin" in other.cli("image", "list") for other in cluster.nodes))
+    other_key = node.tenant().key
+    wait_until(lambda: all(client(at, other_key).get("/jobs").status == 200 for at in cluster.nodes))
+    route = f"/templates/late/builds/{node.request({'name': 'late'}, path='/v3/templates').json['buildID']}"
+    steps = {"fromImage": "origin", "steps": [{"type": "ENV", "args": ["A", "b"]}]}
+    with cluster.nats.refusing("OBJ_flashpan-images"):
+        assert node.request(steps, path=f"/v2{route}").status == 202
+        wait_until(lambda: any("late@" in other.cli("image", "list") for other in cluster.nodes))
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            asking = pool.submit(node.get, f"{route}/status")
+            assert all(client(at, other_key).get("/v2/templates").json == [] for at in cluster.nodes)
+            assert not asking.done() and asking.result().json["status"] == "building"
+    wait_until(lambda: node.get(f"{route}/status").json["status"] == "ready", seconds=60)
+
+
+def test_a_joining_nodes_image_is_kept_if_the_cluster_has_another_of_its_name(cluster, images):
+    one, other, _ = cluster.nodes
+
+    def add(node, text):
+        images.add("small", tar(member("marker", text)))
+        return node.cli("image", "import", str(images.dir / "image.tar"), "--name", "both").split()[1]
+
+    other.__exit__()
+    own = add(other, "own")
+    add(one, "shared")
+    one.execute_when_ready("", language="sh", image="both")
+    wait_until(lambda: "both" in cluster.nodes[2].cli("image", "list"))
+    other.start()
+    kept = f"both:kept-{own[7:19]}"
+    wait_until(lambda: kept in one.cli("image", "list"))
+    for node in one, other:
+        runs = [node.execute_when_ready("cat /marker", language="sh", image=name) for name in ("both", kept)]
+        assert [run["stdout"] for run in runs] == ["shared", "own"]
+
+
+def test_a_key_has_no_more_connections_to_a_node_by_coming_through_others(target):
+    with Cluster(target, 2, config="server.max_connections = 16") as cluster:
+        holder, entry = cluster.nodes
+        greedy = holder.tenant("--share", "25")
+        with Box(greedy) as own, Box(holder) as others, contextlib.ExitStack() as streams:
+            relayed = Box(client(entry, greedy.key), own.about)
+            wait_until(lambda: relayed.server.get("/jobs").status == 200)
+            for box in own, own, relayed, relayed:
+                next(streams.enter_context(box.start("sleep 600")))
+            assert relayed.server.get("/jobs").status == 200
+            assert relayed.server.get(f"/sandboxes/{own.id}").status == 429
+            assert Box(entry, others.about).sh("echo 1") == "1\n"
+            streams.close()
+            wait_until(lambda: relayed.server.get(f"/sandboxes/{own.id}").status == 200)
 
 
 def test_a_drained_node_finishes_what_it_has_and_takes_no_more(cluster):

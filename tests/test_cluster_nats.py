@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from support.cluster import NATS, Cluster, Nats
-from support.grading import ANYTHING, Job, samples_of
+from support.grading import ANYTHING, Job, job_body, samples_of
 from support.host import IS_ROOT, wait_until
 from support.images import member, tar
 from support.network import certify
@@ -101,8 +101,14 @@ def test_jobs_and_images_go_on_while_one_of_three_nats_servers_is_down_and_outli
         assert [row["passed"] for row in Job.at(other, job.path).rows()] == [at % 3 > 0 for at in range(60)]
 
         # Whichever shard a new job falls into, it needs no new stream, not even for a large text.
-        large = samples_of(ANYTHING, "pass #" + "x" * 300_000)
-        kept, deleted = (Job(node, [ANYTHING], large, timeout=30) for node in (one, other))
+        body = job_body([ANYTHING], samples_of(ANYTHING, "pass #" + "x" * 300_000), timeout=30)
+
+        def submit(node):
+            """A shard may still be electing its leader."""
+            sent = wait_until(lambda: node.request(body, path="/jobs").headers.get("Location"), seconds=60)
+            return Job.at(node, sent)
+
+        kept, deleted = submit(one), submit(other)
         rows = kept.rows()
         assert rows[0]["passed"] and deleted.rows()[0]["passed"]
         images.add("small", tar(member("marker", "whole")))

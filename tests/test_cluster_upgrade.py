@@ -47,9 +47,12 @@ def test_jobs_keys_and_templates_are_whole_even_after_an_interrupted_migration(t
         repeated = node.request(facts["body"].encode(), path="/jobs", headers=headers)
         assert (repeated.status, repeated.headers["Location"]) == (200, next(iter(facts["ended"])))
 
-        wait_until(lambda: node.get("/templates").json)
+        wait_until(lambda: node.get("/v2/templates").json)
         with Box(node, templateID="template") as box:
             assert box.transfer("/marker") == (200, b"from the image")
+        # The name is no longer taken for other keys.
+        assert cluster.nodes[0].request({"name": "template"}, path="/v3/templates").status == 202
+        assert node.cli("image", "list").count("template") == 1
 
         for path in *facts["ended"], facts["running"]:
             assert node.request(method="DELETE", path=path).status == 204

@@ -128,7 +128,7 @@ def test_a_store_from_a_newer_flashpan_or_a_damaged_one_is_left_alone(images, ac
     images.add("app")
     index = account.home / "images/index.json"
     text, blobs = index.read_text(), images.blobs()
-    for changed, cause in [(text.replace('version": "1"', 'version": "2"'), "newer"), (text[:50], "damaged")]:
+    for changed, cause in [(text.replace('version": "2"', 'version": "3"'), "newer"), (text[:50], "damaged")]:
         index.write_text(changed)
         ran = images.attempt("import", images.file(busybox()))
         assert (ran.returncode, index.read_text(), images.blobs()) == (

@@ -10,6 +10,7 @@ import urllib.parse
 import pytest
 from e2b import BuildException, Sandbox, Template, TemplateException, wait_for_file, wait_for_port
 
+from support.grading import Job, samples_of
 from support.host import wait_until
 from support.images import Blobs, busybox, hard_link, member, symlink, tar, write
 from support.registry import BASIC, PASSWORD, USER, Registry, front
@@ -190,8 +191,8 @@ def test_a_template_hands_on_its_commands_and_an_image_only_its_files(api, image
     assert "  /home/user" in build(Template().from_image("parent").run_cmd("pwd"))
     assert labels(images) == owned
 
-    assert "made with an API key" in images.refusal(*images.building("FROM parent"))
-    assert "write its digest" in images.flashpan("run", "--image", "parent", "-l", "sh", "-c", "pwd").stderr
+    assert "unknown image" in images.flashpan("run", "--image", "parent", "-l", "sh", "-c", "pwd").stderr
+    assert images.sh(f"parent@key-{record['key'][7:]}", "pwd") == "/app\n"
     assert images.sh(images.names()["parent"], "pwd") == "/app\n"
     images.do(*images.building(f"FROM {images.names()['parent']}"))
     assert "flashpan.owner" not in labels(images, "built")
@@ -249,7 +250,7 @@ def test_a_key_changes_neither_the_operators_images_nor_another_keys(serve, imag
         build(small(), "theirs")
         images.add("labelled", Labels=labels(images, "theirs"))
         before = images.names()
-        for name in ("small", "small:v2", "labelled", "app", "base", before["small"][7:19]):
+        for name in ("small", "small:v2", "labelled", "base", before["small"][7:19]):
             assert "taken or reserved" in failure(small(), name)
         for name in ("small", "labelled", "base"):
             assert server.request(method="DELETE", path=f"/templates/{name}").status == 403
@@ -262,6 +263,64 @@ def test_a_key_changes_neither_the_operators_images_nor_another_keys(serve, imag
             assert server.refusal(language="sh", image=name)[:2] == (400, "unknown_image")
     assert images.names() == before
     assert '"trusted": true' not in json.dumps(json.loads(images.do("list", "--json").stdout)["images"][3:])
+
+
+def test_each_key_has_its_own_template_of_one_name(api, images, monkeypatch):
+    def acting_as(client):
+        monkeypatch.setenv("E2B_API_KEY", client.key)
+        return client
+
+    keys = {"one": api.tenant(), "other": api.tenant()}
+    stranger = api.tenant()
+    for word, client in keys.items():
+        acting_as(client)
+        build(small().run_cmd(f"echo {word} >v"), tags=["default", word])
+    for word, client in keys.items():
+        acting_as(client)
+        assert sh(client, "cat ~/v") == sh(client, "cat ~/v", f"app:{word}") == f"{word}\n"
+        receipt = client.get(f"/receipts/{client.execute('', language='sh', image='app')['id']}").json
+        assert '"name": "app"' in json.dumps(receipt)
+        with Sandbox.create("app") as sandbox:
+            assert sandbox.commands.run("cat ~/v").stdout == f"{word}\n"
+        problem = {"task_id": 1, "tests": f"grep -qx {word} ~/v"}
+        job = Job(client, [problem], samples_of(problem, "true"), image="app", language="sh")
+        assert job.rows()[0]["passed"]
+        assert f"  {word}" in build(Template().from_template("app").run_cmd("cat ~/v"), "child")
+        assert {tag.tag for tag in Template.get_tags("app")} == {"default", word}
+
+    # A key that has no such template gets the same answers as for a name that nobody has.
+    full_names = [
+        line.split()[0] for line in images.do("list").stdout.splitlines() if line.startswith("app@")
+    ]
+    assert len(full_names) == 2
+    acting_as(stranger)
+    for name in "app", "app:one", *full_names, "absent":
+        assert stranger.refusal(language="sh", image=name)[:2] == (400, "unknown_image")
+        assert "no template" in failure(Template().from_template(name), "copy")
+        assert stranger.get(f"/templates/aliases/{name}").status == 404
+        assert stranger.request(method="DELETE", path=f"/templates/{name}").status == 404
+
+    # The operator's new image takes nothing from a key that had the name first.
+    assert "several keys" in images.refusal("remove", "app")
+    images.add("app", tar(member("operators")))
+    assert (sh(keys["one"], "cat ~/v"), sh(stranger, "ls /operators")) == ("one\n", "/operators\n")
+    acting_as(keys["one"])
+    build(small().run_cmd("echo again >v"))
+    assert (sh(keys["one"], "cat ~/v"), sh(keys["other"], "cat ~/v")) == ("again\n", "other\n")
+    assert Template.delete("app")
+    assert (sh(keys["one"], "ls /operators"), sh(keys["other"], "cat ~/v")) == ("/operators\n", "other\n")
+    assert Template.delete("child")
+    images.do("remove", full_names[1], "app", "child")
+    assert keys["other"].refusal(language="sh", image="app")[:2] == (400, "unknown_image")
+
+
+def test_a_key_leaves_a_place_for_anothers_build(api):
+    busy, other = api.tenant(), api.tenant()
+    slow = {"type": "RUN", "args": ["echo begun; sleep 600"]}
+    started = [launch(busy, f"app{number}", slow)[0] for number in range(3)]
+    wait_until(lambda: "  begun" in str(status(busy, started[0])["logs"][-1:]))
+    assert finish(other, launch(other, "app0")[0])["status"] == "ready"
+    assert [status(busy, opened)["status"] for opened in started] == ["building"] * 3
 
 
 def test_an_upload_needs_its_own_signature_and_a_bounded_size(api):

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use flashpan_host::env_var;
 use flashpan_image::name::Reference;
 use flashpan_image::oci::Descriptor;
-use flashpan_image::{ImageCatalog, ImageListing, ResolvedImage, import, pull, stale};
+use flashpan_image::{ImageCatalog, ImageListing, ResolvedImage, import, pull, stale, template};
 use flashpan_server::text::json_line;
 use indicatif::HumanBytes;
 
@@ -87,7 +87,7 @@ pub async fn main(command: ImageCommand) -> Result<u8> {
         ImageCommand::Remove { images: names } => {
             // A mistyped name leaves the others as they are.
             for name in &names {
-                images.find(name)?;
+                images.find_among_all_keys(name)?;
             }
             collect_garbage_after(remove_all(&images, &names), &images)?;
         }
@@ -175,7 +175,7 @@ fn table_row(image: &ImageListing) -> [String; 5] {
     };
     let or_dash = |text: Option<String>| text.unwrap_or("-".into());
     [
-        one_line(&image.name),
+        one_line(&image.key.as_ref().map_or(image.name.clone(), |key| template::qualify(&image.name, key))),
         or_dash(image.digest.as_ref().map(|digest| digest.short().into())),
         or_dash(image.unpacked_bytes.map(|bytes| HumanBytes(bytes).to_string())),
         or_dash(image.memory_mib.map(|mib| format!("{mib} MiB"))),

@@ -304,9 +304,11 @@ impl BuildRun<'_> {
         }
         let source = images.resolve_or_build(name).await?;
         let contents = images.contents(&source).await?;
-        // Otherwise an API key could choose what the operator builds on, by taking a well-known name first.
+        // What an API key made is built on only if the operator asks for that very image.
         ensure!(
-            !contents.config.config.labels.contains_key(OWNER_LABEL) || source.digest.is_named_by(name),
+            !contents.config.config.labels.contains_key(OWNER_LABEL)
+                || source.digest.is_named_by(name)
+                || flashpan_image::template::key_of(name).is_some(),
             "{name} was made with an API key; to build on it, write its digest, {}",
             source.digest.short()
         );

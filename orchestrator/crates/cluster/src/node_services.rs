@@ -33,7 +33,7 @@ impl NodeServices {
             return Err(RuntimeError::Full("this node does not serve that key".into()));
         }
         for image in &requirements.images {
-            if !self.replicator.wait_for_image(image, Duration::ZERO).await {
+            if !self.replicator.wait_for_image(&requirements.owner, image, Duration::ZERO).await {
                 return Err(RuntimeError::ImagePreparing {
                     name: image.clone(),
                     work: "copied from another node".into(),

@@ -36,7 +36,7 @@ struct ReadCursor {
 }
 
 /// A `PrefixVersion` changes whenever an entry under some prefix does.
-#[derive(Debug, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct PrefixVersion {
     entries: usize,
     last_revision: u64,

@@ -9,17 +9,19 @@ use anyhow::{Context, Result, ensure};
 use flashpan_host::lock;
 use flashpan_host::store::cache::{self, Cache, CacheClaim, CacheEntry};
 use flashpan_host::store::home::Home;
+use flashpan_types::OwnerId;
 use flashpan_types::policy::{InvalidRequest, quote};
 use serde::Serialize;
 
 use crate::cache_kinds::{DISKS, SNAPSHOTS, TREES};
 use crate::image::Image;
-use crate::name::{Digest, Reference};
+use crate::name::{Digest, Reference, canonical_name};
 use crate::oci::{self, Descriptor};
 use crate::shipped::{self, RECIPES, Recipe, SHIPPED};
 use crate::source::ResolvedImage;
 use crate::stale;
 use crate::store::{ImageContents, ImageStore, Layer};
+use crate::template::{self, UnpackedTemplate};
 use crate::tree::{self, Tree, TreeInfo};
 use crate::unpack_limit::UnpackLimit;
 
@@ -37,6 +39,8 @@ pub enum ImageLookup {
 #[derive(Debug, Serialize)]
 pub struct ImageListing {
     pub name: String,
+    /// This is the id of the API key whose template this is.
+    pub key: Option<OwnerId>,
     /// This is `None` for a shipped image that is not built.
     pub digest: Option<Digest>,
     pub shipped: bool,
@@ -130,7 +134,7 @@ impl ImageCatalog {
                 None => ImageLookup::Unbuilt(recipe),
             }));
         }
-        let name = text.parse::<Reference>().map_or(text.into(), |reference| reference.to_string());
+        let name = canonical_name(text);
         if let Some(source) = self.stored()?.iter().find(|source| source.name == name) {
             return Ok(Some(ImageLookup::Built(source.clone())));
         }
@@ -139,6 +143,36 @@ impl ImageCatalog {
         // Two images could share the start of a digest.
         let first = matching.next().filter(|first| matching.all(|other| other.digest == first.digest));
         Ok(first.map(ImageLookup::Built))
+    }
+
+    /// Returns what to look up when `owner` writes `text`: its own template of that name if it has one, or else `text`.
+    pub fn name_for(&self, owner: &OwnerId, text: &str) -> Result<String> {
+        if shipped::find(text).is_some() {
+            return Ok(text.into());
+        }
+        let own = template::qualify(&canonical_name(text), owner);
+        Ok(if self.stored()?.iter().any(|source| source.name == own) { own } else { text.into() })
+    }
+
+    /// Does what `find` does, but also finds a template by its bare name if only one key has that name.
+    ///
+    /// It is for the operator to remove templates with, and shows every key's names.
+    pub fn find_among_all_keys(&self, text: &str) -> Result<ImageLookup> {
+        if let Some(found) = self.look_up(text)? {
+            return Ok(found);
+        }
+        let name = canonical_name(text);
+        let stored = self.stored()?;
+        let mut matching = stored.iter().filter(|source| template::unqualified(&source.name) == name);
+        let first = matching.next().ok_or_else(|| ImageCatalog::unknown(text))?;
+        if let Some(second) = matching.next() {
+            anyhow::bail!(
+                "several keys have a template {name}; write {} or {}, as `flashpan image list` does",
+                first.name,
+                second.name
+            );
+        }
+        Ok(ImageLookup::Built(first.clone()))
     }
 
     /// Does what `look_up` does, but fails if there is no such image.
@@ -324,7 +358,7 @@ impl ImageCatalog {
 
     /// Removes a name, or every name of the image if `text` is a digest, and returns the image.
     pub fn remove(&self, text: &str) -> Result<ResolvedImage> {
-        let source = match self.find(text)? {
+        let source = match self.find_among_all_keys(text)? {
             ImageLookup::Built(source) => source,
             ImageLookup::Unbuilt(recipe) => {
                 anyhow::bail!("{} is not built, so there is nothing to remove", recipe.name)
@@ -362,16 +396,39 @@ impl ImageCatalog {
         Ok((unwanted.saturating_sub(busy), busy))
     }
 
+    /// Returns the size of the image's tree, if the cache has it.
+    fn unpacked_bytes(&self, digest: &Digest) -> Option<u64> {
+        Some(TreeInfo::read(&self.cache.get(TREES, &tree::key(digest))?).ok()?.bytes)
+    }
+
+    /// Leaves in the cache only each key's newest templates that fit `max_bytes`, and those that are in use.
+    ///
+    /// Templates that share a base take little room in the store, but each has a whole tree. One that has lost its tree is
+    /// unpacked again at its next use.
+    pub fn trim_unpacked_templates(&self, max_bytes: u64) -> Result<()> {
+        let stored = self.stored()?;
+        let unpacked = stored.iter().rev().filter_map(|ResolvedImage { name, digest, .. }| {
+            Some(UnpackedTemplate {
+                key: template::key_of(name)?,
+                digest,
+                bytes: self.unpacked_bytes(digest)?,
+            })
+        });
+        template::beyond_limit(unpacked, max_bytes)
+            .into_iter()
+            .try_for_each(|digest| stale::retire(&self.cache, digest))
+    }
+
     /// Lists the shipped images, built or not, and then the stored images.
     pub fn list(&self) -> Result<Vec<ImageListing>> {
-        let size =
-            |digest: &Digest| Some(TreeInfo::read(&self.cache.get(TREES, &tree::key(digest))?).ok()?.bytes);
+        let size = |digest: &Digest| self.unpacked_bytes(digest);
         let shipped = RECIPES.iter().map(|recipe| {
             let digest = recipe.current(&self.cache).ok().flatten();
             let unpacked_bytes = digest.as_ref().and_then(size);
             let memory_mib = recipe.config.memory_mib().ok();
             ImageListing {
                 name: recipe.name.into(),
+                key: None,
                 digest,
                 shipped: true,
                 trusted: true,
@@ -383,7 +440,8 @@ impl ImageCatalog {
         let stored = self.store.index()?.manifests.into_iter().map(|mut entry| {
             let ResolvedImage { name, digest, is_trusted } = ResolvedImage::stored(&entry);
             ImageListing {
-                name,
+                name: template::unqualified(&name).into(),
+                key: entry.annotations.get(template::OWNER_ANNOTATION).map(|id| id.as_str().into()),
                 shipped: false,
                 trusted: is_trusted,
                 unpacked_bytes: size(&digest),

@@ -14,6 +14,7 @@ use crate::name::Digest;
 use crate::oci;
 use crate::source::ResolvedImage;
 use crate::support::{HARNESS, SUPPORT_DIR};
+use crate::template;
 use crate::tree::{Tree, TreeInfo};
 
 /// An `Image` is an unpacked image, which is kept from removal while this value lives.
@@ -48,7 +49,7 @@ impl Image {
             stack_bytes: u64::from(DEFAULT_STACK_MIB) << 20,
         });
         Ok(Image {
-            name: source.name.clone(),
+            name: template::unqualified(&source.name).into(),
             digest: source.digest.clone(),
             memory_mib: config.memory_mib()?,
             guest: GuestConfig { env, python, label: None, user, workspace, home, is_build: false },

@@ -28,6 +28,7 @@ mod source;
 pub mod stale;
 pub mod store;
 mod support;
+pub mod template;
 pub mod tree;
 mod unpack_limit;
 

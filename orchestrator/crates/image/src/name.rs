@@ -120,6 +120,11 @@ impl Reference {
     }
 }
 
+/// Returns the shortest spelling of a reference. Text that is no reference is returned as it is.
+pub fn canonical_name(text: &str) -> String {
+    text.parse::<Reference>().map_or(text.into(), |reference| reference.to_string())
+}
+
 impl FromStr for Reference {
     type Err = anyhow::Error;
 

@@ -19,9 +19,11 @@ use tempfile::NamedTempFile;
 
 use crate::name::{Digest, HashingReader};
 use crate::oci::{self, Descriptor, Document, ImageConfig, Index, Manifest};
+use crate::template;
 
 const VERSION_KEY: &str = "flashpan.store.version";
-const VERSION: u32 = 1;
+/// In version 1, a template's name did not say whose it was.
+const VERSION: u32 = 2;
 const MAX_NAMES: usize = 4096;
 
 /// An `ImageStore` holds blobs by digest, the index of named images, and the layers that build steps made.
@@ -206,7 +208,7 @@ impl ImageStore {
     /// Reads the index of named images, which is empty in a new store.
     pub fn index(&self) -> Result<Index> {
         let path = self.index_path();
-        let index: Index = match fs::read(&path) {
+        let mut index: Index = match fs::read(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Index::default()),
             bytes => oci::parse("content", &bytes?).with_context(|| {
                 format!("{} is damaged; restore it, or remove it to forget every image", path.display())
@@ -218,6 +220,8 @@ impl ImageStore {
             "{} is from a newer Flashpan; upgrade this one",
             path.display()
         );
+        // The file itself is upgraded by the next change.
+        index.manifests.iter_mut().for_each(template::upgrade_entry);
         Ok(index)
     }
 

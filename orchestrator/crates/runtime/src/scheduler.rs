@@ -137,26 +137,27 @@ impl Scheduler {
 
     /// Resolves an image's name to the key of its pool, if the caller may use that image.
     ///
-    /// An image that a key built serves no other key. The command line must name such an image by its digest;
-    /// otherwise a key could choose the operator's image by taking a well-known name first.
+    /// A key's own template comes before the operator's image of that name, and serves no other key. The command line
+    /// must name a key's image by its digest, or by the name that says whose it is.
     pub(crate) fn resolve_image(
         &self,
         caller: &Principal,
         tier: Tier,
         name: &str,
     ) -> Result<BackendKey, RuntimeError> {
-        let pool_key = self.pools.key(caller.tenant(), tier, name)?;
-        let Some(source) = &pool_key.source else { return Ok(pool_key) };
         let images = &self.pools.tiers.images;
-        let owner =
-            images.owner(source).map_err(|error| RuntimeError::ImageUnavailable(format!("{error:#}")))?;
+        let unavailable = |error| RuntimeError::ImageUnavailable(format!("{error:#}"));
+        let stored_name = images.name_for(caller.id(), name).map_err(unavailable)?;
+        let pool_key = self.pools.key(caller.tenant(), tier, &stored_name)?;
+        let Some(source) = &pool_key.source else { return Ok(pool_key) };
+        let owner = images.owner(source).map_err(unavailable)?;
         if owner.is_none_or(|owner| owner == caller.id().as_str()) {
             return Ok(pool_key);
         }
         if !caller.id().is_local_user() {
             return Err(ImageCatalog::unknown(name).into());
         }
-        if !source.digest.is_named_by(name) {
+        if !source.digest.is_named_by(name) && flashpan_image::template::key_of(name).is_none() {
             let message = format!(
                 "{} was made with an API key; to run it, write its digest, {}",
                 source.name,

@@ -66,7 +66,7 @@ impl BuildEnvironment {
     /// Returns the image `name` if it is on this server. Another owner's image counts as absent.
     async fn find_local(&self, build: &TemplateBuild, name: &str) -> Result<Option<ImageContents>> {
         let images = &self.tiers.images;
-        let source = match images.look_up(name)? {
+        let source = match images.look_up(&images.name_for(&build.owner, name)?)? {
             None => return Ok(None),
             Some(ImageLookup::Built(source)) => source,
             Some(ImageLookup::Unbuilt(recipe)) => {

@@ -99,6 +99,8 @@ async fn build_and_tag(
         "the key's ceilings have changed since this build was opened; build it again"
     );
     environment.resources.disk.check_home_and_cache(0)?;
+    // The key's other builds may have used up its room since this one was opened.
+    block_in_place(|| environment.check_room(&build.owner, &build.names))?;
     let _hold = block_in_place(|| environment.tiers.images.store.hold())?;
     let image = tokio::time::timeout(BUILD_TIMEOUT, execute_plan(environment, build, plan, dir))
         .await

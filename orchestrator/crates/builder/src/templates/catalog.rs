@@ -1,13 +1,14 @@
 //! Lists, tags and removes the templates of one owner, in the image store's index.
 //!
 //! The owner's label decides who sees an image. Only an annotation in the index, which no image can bring with it,
-//! lets a key change a name.
+//! lets a key change a name. Another key's entries are never looked at, so its names neither block nor show.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::time::SystemTime;
 
 use flashpan_image::name::Digest;
 use flashpan_image::oci::{self, CPUS_LABEL, Descriptor, ImageConfig, OWNER_LABEL};
+use flashpan_image::template::{self, OWNER_ANNOTATION};
 use flashpan_image::{ImageCatalog, shipped, stale};
 use flashpan_types::OwnerId;
 use flashpan_types::policy::{DEFAULT_MEMORY_MIB, quote};
@@ -20,7 +21,6 @@ use super::name::TemplateName;
 const MAX_NAMES: usize = 256;
 const MAX_STORED_BYTES: u64 = 32 << 30;
 
-const OWNER_ANNOTATION: &str = "flashpan.template.owner";
 const BUILD_ANNOTATION: &str = "flashpan.template.build";
 const ADDED_ANNOTATION: &str = "flashpan.added";
 
@@ -59,7 +59,12 @@ impl TemplateTag {
 }
 
 fn name_of(entry: &Descriptor) -> TemplateName {
-    TemplateName::from_stored(entry.annotations.get(oci::NAME_ANNOTATION).map_or("", String::as_str))
+    let name = entry.annotations.get(oci::NAME_ANNOTATION).map_or("", String::as_str);
+    TemplateName::from_stored(template::unqualified(name))
+}
+
+fn is_the_operators(entry: &Descriptor) -> bool {
+    !entry.annotations.contains_key(OWNER_ANNOTATION)
 }
 
 fn not_found(name: &impl ToString) -> TemplateError {
@@ -79,7 +84,9 @@ impl TemplateCatalog<'_> {
         config.config.labels.get(OWNER_LABEL).is_none_or(|owner| owner == self.owner.as_str())
     }
 
-    /// Returns the visible tags among the wanted entries: the default tag first, and then the newest.
+    /// Returns the visible tags among the wanted entries: the owner's first, then the default tag, then the newest.
+    ///
+    /// If the operator has since given an image the name of one of the owner's tags, the owner keeps its own.
     fn select(&self, is_wanted: impl Fn(&Descriptor) -> bool) -> Result<Vec<TemplateTag>, TemplateError> {
         let _hold = self.images.store.hold()?;
         let mut found = Vec::new();
@@ -95,7 +102,9 @@ impl TemplateCatalog<'_> {
                 found.push(template_tag);
             }
         }
-        found.sort_by_key(|template_tag| template_tag.name.tag.is_some());
+        found.sort_by_key(|template_tag| (!template_tag.is_own, template_tag.name.tag.is_some()));
+        let mut names = HashSet::new();
+        found.retain(|template_tag| names.insert(template_tag.name.to_string()));
         Ok(found)
     }
 
@@ -118,7 +127,9 @@ impl TemplateCatalog<'_> {
                 &recipe.config,
             )]);
         }
-        let found = self.select(|entry| name_of(entry).template == name.template)?;
+        let found = self.select(|entry| {
+            (self.owns(entry) || is_the_operators(entry)) && name_of(entry).template == name.template
+        })?;
         if found.is_empty() { Err(not_found(&name.template)) } else { Ok(found) }
     }
 
@@ -129,34 +140,39 @@ impl TemplateCatalog<'_> {
         self.tags(name)?.into_iter().find(is_selected).ok_or_else(|| not_found(name))
     }
 
-    /// Refuses names that the owner may not take, or has no room for. The names are tags of one template.
-    pub(super) fn check_available(&self, names: &[TemplateName]) -> Result<(), TemplateError> {
+    /// Returns the size of each layer of the owner's templates, leaving out the tags in `except`.
+    pub(super) fn layer_sizes(&self, except: &[TemplateName]) -> anyhow::Result<BTreeMap<Digest, u64>> {
         let store = &self.images.store;
         let _hold = store.hold()?;
-        let entries = store.index()?.manifests;
-        let mut blobs = BTreeMap::new();
-        for entry in entries.iter().filter(|entry| self.owns(entry) && !names.contains(&name_of(entry))) {
-            blobs.extend(
-                store
-                    .contents(&entry.digest)?
-                    .layers
-                    .into_iter()
-                    .map(|layer| (layer.blob.digest, layer.blob.size)),
-            );
+        let mut sizes = BTreeMap::new();
+        for entry in store.index()?.manifests {
+            if self.owns(&entry) && !except.contains(&name_of(&entry)) {
+                sizes.extend(
+                    store.manifest(&entry.digest)?.layers.into_iter().map(|blob| (blob.digest, blob.size)),
+                );
+            }
         }
-        if blobs.values().sum::<u64>() > MAX_STORED_BYTES {
+        Ok(sizes)
+    }
+
+    /// Refuses names that the owner may not take, or has no room for. The names are tags of one template.
+    pub(super) fn check_available(&self, names: &[TemplateName]) -> Result<(), TemplateError> {
+        if self.layer_sizes(names)?.values().sum::<u64>() > MAX_STORED_BYTES {
             return Err(TemplateError::Forbidden(format!(
                 "this key's templates take over {} GiB; delete some",
                 MAX_STORED_BYTES >> 30
             )));
         }
-        self.check_names(&entries, names)
+        self.check_names(&self.images.store.index()?.manifests, names)
     }
 
     fn check_names(&self, entries: &[Descriptor], names: &[TemplateName]) -> Result<(), TemplateError> {
         let Some(first) = names.first() else { return Ok(()) };
-        let (own, others): (Vec<_>, Vec<_>) = entries.iter().partition(|entry| self.owns(entry));
-        if first.is_reserved() || others.iter().any(|entry| name_of(entry).template == first.template) {
+        let own: Vec<_> = entries.iter().filter(|entry| self.owns(entry)).collect();
+        let has_this_name = |entry: &Descriptor| name_of(entry).template == first.template;
+        let is_taken = entries.iter().any(|entry| is_the_operators(entry) && has_this_name(entry))
+            && !own.iter().any(|entry| has_this_name(entry));
+        if first.is_reserved() || is_taken {
             return Err(TemplateError::NameTaken(format!(
                 "the name {} is taken or reserved; choose another",
                 quote(&first.template)
@@ -196,11 +212,11 @@ impl TemplateCatalog<'_> {
         build_id: &str,
     ) -> Result<(), TemplateError> {
         self.check_names(entries, names)?;
-        entries.retain(|entry| !names.contains(&name_of(entry)));
+        entries.retain(|entry| !(self.owns(entry) && names.contains(&name_of(entry))));
         let added = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
         entries.extend(names.iter().map(|name| {
             let pairs = [
-                (oci::NAME_ANNOTATION, &*name.to_string()),
+                (oci::NAME_ANNOTATION, &*template::qualify(&name.to_string(), self.owner)),
                 (ADDED_ANNOTATION, &added),
                 (OWNER_ANNOTATION, self.owner.as_str()),
                 (BUILD_ANNOTATION, build_id),

@@ -15,7 +15,7 @@ pub enum TemplateError {
     /// The template is the operator's, or the owner has no room for more.
     #[error("{0}")]
     Forbidden(String),
-    /// The name is reserved, or belongs to someone else.
+    /// The name is reserved, or is that of one of the operator's images.
     #[error("{0}")]
     NameTaken(String),
     /// The owner's builds under way use up a limit, so a retry may succeed.

@@ -17,6 +17,7 @@ mod limits;
 mod name;
 mod plan;
 mod service;
+mod uncollected;
 mod uploads;
 
 pub use self::build::{BuildStatus, TemplateBuild};

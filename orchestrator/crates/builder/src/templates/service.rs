@@ -56,6 +56,7 @@ impl TemplateService {
             audit_log: runner.log.clone(),
             proxy: runner.proxy.clone(),
             running_builds: Quota::new(MAX_RUNNING_BUILDS),
+            uncollected: Default::default(),
         });
         let templates = Arc::new(TemplateService { environment, uploads, all_builds: Mutex::default() });
         tokio::spawn(TemplateService::expire_periodically(Arc::downgrade(&templates)));
@@ -67,6 +68,12 @@ impl TemplateService {
             tokio::time::sleep(EXPIRY_INTERVAL).await;
             let Some(templates) = templates.upgrade() else { return };
             tokio::task::block_in_place(|| templates.uploads.expire());
+            // Using a template unpacks it, so trimming after builds is not enough.
+            if let Err(error) =
+                tokio::task::block_in_place(|| templates.environment.trim_unpacked_templates())
+            {
+                tracing::warn!("trimming the unpacked templates: {error:#}");
+            }
             templates.lock_builds().retain(|build| {
                 build.is_building() || build.created.elapsed().unwrap_or_default() < BUILD_RETENTION
             });

@@ -97,7 +97,7 @@ impl ClusterJobs {
     ) -> Result<(), RuntimeError> {
         let owner = self.services.grading.principals.resolve(&requirements.owner)?;
         for (image, spec) in std::mem::take(&mut upload.run_per_image) {
-            self.services.replicator.wait_for_image(&image, scaled_timeout(10)).await;
+            self.services.replicator.wait_for_image(&requirements.owner, &image, scaled_timeout(10)).await;
             if let Err(error) = self.services.scheduler().check(&owner, Some(requirements.tier), spec).await
                 && (matches!(error, RuntimeError::Unenforceable(_))
                     || self.node.capable_peers(requirements, usize::MAX, scaled_timeout(2)).await.is_empty())

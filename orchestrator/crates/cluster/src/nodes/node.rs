@@ -18,6 +18,7 @@ use crate::cluster::Cluster;
 use crate::heartbeat::HEARTBEAT_INTERVAL;
 use crate::jobs::migrate_jobs;
 use crate::queries::NodeQuery;
+use crate::replication::migrate_templates;
 use crate::throttled_log::ThrottledLog;
 
 /// A `Node` is this server as a member of the cluster.
@@ -73,6 +74,8 @@ impl Node {
             cluster.shared.catch_up().await?;
             cluster.raise_format_version().await?;
             migrate_jobs(&cluster).await?;
+            cluster.shared.catch_up().await?;
+            migrate_templates(&cluster).await?;
             let node = Arc::new(Node {
                 cluster,
                 id,

@@ -5,15 +5,15 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use flashpan_host::lock;
-use flashpan_image::name::Reference;
+use flashpan_image::name::canonical_name;
 use flashpan_image::oci::{self, Descriptor};
-use flashpan_image::shipped;
+use flashpan_image::{shipped, template};
+use flashpan_types::OwnerId;
 use serde_json::{Value, json};
 use tokio::task::block_in_place;
 
 use super::plan::{SyncAction, digest, plan_sync};
 use super::replicator::Replicator;
-use crate::shared_state::SharedEntries;
 
 /// The shared state holds each named image under this prefix.
 pub(super) const IMAGE_PREFIX: &str = "image.";
@@ -22,11 +22,33 @@ const UNREFERENCED_GRACE: Duration = Duration::from_secs(3600);
 /// An upload that has stored no chunk for this long has failed.
 const STALLED_UPLOAD_AGE: Duration = Duration::from_secs(120);
 
-fn shared_name(image: &Descriptor) -> String {
+/// An `ImageOwner` is the digits that identify a template's key, or `None` for the operator's images.
+pub(super) type ImageOwner = Option<String>;
+
+/// A `ChangedImage` is a name on which the home and the cluster have yet to agree. Null stands for no image.
+pub(super) struct ChangedImage {
+    pub owner: ImageOwner,
+    shared_name: String,
+    display_name: String,
+    action: SyncAction,
+    local: Value,
+    shared: Value,
+}
+
+/// Returns the image's key in the shared state, without its prefix.
+pub(super) fn shared_name(image: &Descriptor) -> String {
     let name =
         image.annotations.get(oci::NAME_ANNOTATION).cloned().unwrap_or_else(|| image.digest.to_string());
     // A name may have dots, and a token of a subject may not.
     flashpan_audit::sha256_hex(name)
+}
+
+/// Returns `name` with the tag under which an image that has lost that name is kept.
+fn kept_name(name: &str, short_digest: &str) -> String {
+    let name = name.split('@').next().unwrap_or(name);
+    let repository =
+        name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).map_or(name, |(rest, _)| rest);
+    format!("{repository}:kept-{short_digest}")
 }
 
 /// Parses an image's entry, in which null stands for an image that has been removed.
@@ -35,29 +57,40 @@ fn parse_image(value: &Value) -> serde_json::Result<Option<Descriptor>> {
 }
 
 impl Replicator {
-    /// Makes one pass that brings the home's images and the cluster's `shared` images into agreement.
-    ///
-    /// An image that fails does not keep the others back.
-    pub(super) async fn sync_images(&self, shared: &SharedEntries) -> Result<()> {
+    /// Compares the home's images with the cluster's.
+    pub(super) fn changed_images(&self) -> Result<Vec<ChangedImage>> {
         let index = block_in_place(|| self.images.store.index())?.manifests;
-        let local: BTreeMap<_, _> = index.iter().map(|image| (shared_name(image), json!(image))).collect();
+        let mut local: BTreeMap<_, _> =
+            index.iter().map(|image| (shared_name(image), json!(image))).collect();
         // An index that has been lost must not pass for the removal of every image.
         if !self.images.store.index_path().exists() {
-            lock(&self.synced).images.clear();
+            let absent = digest(&Value::Null);
+            lock(&self.synced).images.retain(|_, synced| *synced == absent);
             self.save_sync_state()?;
         }
-        let synced = lock(&self.synced).images.clone();
+        let mut shared = self.cluster.shared.with_prefix(IMAGE_PREFIX);
+        let actions = plan_sync(&local, &shared, &lock(&self.synced).images);
+        let describe = |(shared_name, action): (String, SyncAction)| {
+            let local = local.remove(&shared_name).unwrap_or_default();
+            let shared = shared.remove(&shared_name).map(|entry| entry.value).unwrap_or_default();
+            let names = [&local, &shared].map(|value| value["annotations"][oci::NAME_ANNOTATION].as_str());
+            let display_name = names[0].or(names[1]).unwrap_or_default().to_owned();
+            let owner = template::key_of(&display_name).map(String::from);
+            ChangedImage { owner, shared_name, display_name, action, local, shared }
+        };
+        Ok(actions.into_iter().map(describe).collect())
+    }
+
+    /// Makes one pass that brings the home and the cluster into agreement on one owner's images.
+    ///
+    /// An image that fails does not keep the others back.
+    pub(super) async fn sync_images(&self, owner: &ImageOwner) -> Result<()> {
         let mut result = Ok(());
         let mut has_pulled = false;
-        for (name, action) in plan_sync(&local, shared, &synced) {
-            let local_value = local.get(&name).unwrap_or(&Value::Null);
-            let shared_value = shared.get(&name).map_or(&Value::Null, |entry| &entry.value);
-            let display_name = [local_value, shared_value]
-                .into_iter()
-                .find_map(|value| value["annotations"][oci::NAME_ANNOTATION].as_str())
-                .unwrap_or_default();
+        for image in self.changed_images()?.into_iter().filter(|image| image.owner == *owner) {
+            let ChangedImage { shared_name: name, display_name, action, local, shared, .. } = image;
             has_pulled |= action == SyncAction::Pull;
-            let applied = self.apply_image_action(&name, action, local_value, shared_value).await;
+            let applied = self.apply_image_action(&name, action, &local, &shared).await;
             match applied.with_context(|| format!("the image {display_name}")) {
                 Ok(synced_digest) => {
                     if let Some(digest) = synced_digest {
@@ -100,10 +133,31 @@ impl Replicator {
                 if let Some(image) = &image {
                     self.download_image(image).await?;
                 }
-                block_in_place(|| self.images.mirror(|entry| shared_name(entry) == name, image))?;
+                block_in_place(|| {
+                    self.keep_unshared_image(name, image.as_ref())?;
+                    self.images.mirror(|entry| shared_name(entry) == name, image)
+                })?;
                 Ok(Some(digest(shared)))
             }
         }
+    }
+
+    /// Gives another tag to the home's image of this name, if the cluster has never had it and `winner` is to replace it.
+    fn keep_unshared_image(&self, name: &str, winner: Option<&Descriptor>) -> Result<()> {
+        let local = self.images.store.index()?.manifests.into_iter().find(|entry| shared_name(entry) == name);
+        let Some(mut local) = local.filter(|local| {
+            winner.is_none_or(|winner| winner.digest != local.digest)
+                && lock(&self.synced).images.get(name) != Some(&digest(&json!(local)))
+        }) else {
+            return Ok(());
+        };
+        let Some(old_name) = local.annotations.get(oci::NAME_ANNOTATION) else { return Ok(()) };
+        let new_name = kept_name(old_name, local.digest.short());
+        tracing::warn!("the cluster has another {old_name}, so this node's image is now {new_name}");
+        local.annotations.insert(oci::NAME_ANNOTATION.into(), new_name);
+        template::upgrade_entry(&mut local);
+        let kept = shared_name(&local);
+        self.images.mirror(|entry| shared_name(entry) == kept, Some(local))
     }
 
     /// Returns the blobs of `image`, with its manifest first. The manifest must be in the local store.
@@ -147,29 +201,34 @@ impl Replicator {
         Ok(())
     }
 
-    /// Waits until this node has the cluster's image of this name, and returns whether it did so within `time_limit`.
+    /// Waits until this node has the image that `owner` means by this name, and returns whether it did so within `time_limit`.
     ///
     /// A name that the cluster does not know needs no wait. While NATS is unreachable, the cached state decides.
-    pub async fn wait_for_image(&self, name: &str, time_limit: Duration) -> bool {
+    pub async fn wait_for_image(&self, owner: &OwnerId, name: &str, time_limit: Duration) -> bool {
         if shipped::find(name).is_some() {
             return true;
         }
         if self.cluster.is_connected() && !time_limit.is_zero() {
             let _ = tokio::time::timeout(time_limit, self.cluster.shared.catch_up()).await;
         }
-        let canonical_name = name.parse::<Reference>().map_or(name.into(), |name| name.to_string());
-        let name = flashpan_audit::sha256_hex(canonical_name);
+        // A key that spells out another's template must learn nothing from the wait.
+        let name = canonical_name(template::unqualified(name));
+        let names = [template::qualify(&name, owner), name].map(flashpan_audit::sha256_hex);
         let deadline = Instant::now() + time_limit;
         loop {
-            let shared = self.cluster.shared.get::<Value>(&format!("{IMAGE_PREFIX}{name}"));
-            let synced =
-                lock(&self.synced).images.get(&name).cloned().unwrap_or_else(|| digest(&Value::Null));
-            let is_current = shared.is_none_or(|shared| digest(&shared) == synced);
+            let is_current = names.iter().all(|name| self.has_current_image(name));
             if is_current || Instant::now() >= deadline {
                 return is_current;
             }
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
+    }
+
+    fn has_current_image(&self, shared_name: &str) -> bool {
+        let shared = self.cluster.shared.get::<Value>(&format!("{IMAGE_PREFIX}{shared_name}"));
+        let synced =
+            lock(&self.synced).images.get(shared_name).cloned().unwrap_or_else(|| digest(&Value::Null));
+        shared.is_none_or(|shared| digest(&shared) == synced)
     }
 
     /// Removes from the bucket what failed uploads left, and the blobs that no name has referred to for long.

@@ -1,14 +1,17 @@
 //! Holds the state that the replication of keys and of images share.
 
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use anyhow::Result;
 use flashpan_host::lock;
+use flashpan_host::store::cache;
 use flashpan_host::store::disk_reserve::DiskReserve;
 use flashpan_host::store::home::Home;
 use flashpan_image::ImageCatalog;
 
+use super::image_sync::ImageSync;
 use super::sync_state::SyncState;
 use crate::cluster::Cluster;
 use crate::shared_state::PrefixVersion;
@@ -23,16 +26,11 @@ pub struct Replicator {
     pub(super) synced: Mutex<SyncState>,
     /// At this time the home last had every key of the cached shared state.
     pub(super) keys_pulled_at: Mutex<Instant>,
-    /// Keys have a lock of their own, so that a large image holds up no revocation.
-    pub(super) key_sync: SyncLock,
-    pub(super) image_sync: SyncLock,
+    pub(super) image_sync: ImageSync,
 }
 
-/// A `SyncLock` is held during a sync, and keeps the versions that both sides had before the last one that succeeded.
-pub(super) type SyncLock = tokio::sync::Mutex<Option<SideVersions>>;
-
 /// `SideVersions` change whenever the home's file or the cluster's entries do.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) struct SideVersions {
     /// This is the identity of the home's file, or `None` if the file cannot be examined.
     pub local: Option<String>,
@@ -49,6 +47,14 @@ impl Replicator {
     /// Removes the record of past syncs from a home whose server runs alone again.
     pub fn remove_sync_state(home: &Home) {
         SyncState::remove(home);
+    }
+
+    /// Returns the versions of the home's `file` and of the cluster's entries under `prefix`.
+    pub(super) fn side_versions(&self, file: &Path, prefix: &str) -> SideVersions {
+        SideVersions {
+            local: cache::file_identity(file).ok(),
+            shared: self.cluster.shared.prefix_version(prefix),
+        }
     }
 
     /// Writes the record of past syncs to the home.

@@ -7,7 +7,8 @@ use flashpan_host::store::home::Home;
 use serde::{Deserialize, Serialize};
 
 const FILE_NAME: &str = "cluster.json";
-const FORMAT_VERSION: u32 = 1;
+/// In version 1, a template's name did not say whose it was.
+const FORMAT_VERSION: u32 = 2;
 
 /// `Digests` map the name of each item in the shared state to the digest of its value.
 pub type Digests = BTreeMap<String, String>;
@@ -38,6 +39,11 @@ impl SyncState {
     /// Returns the home's state in the current format, or an empty state if it has none.
     pub fn read_or_new(home: &Home) -> Result<SyncState> {
         Ok(SyncState { version: FORMAT_VERSION, ..SyncState::read(home)?.unwrap_or_default() })
+    }
+
+    /// Returns whether the home has a state of an earlier format.
+    pub fn is_outdated(home: &Home) -> Result<bool> {
+        Ok(SyncState::read(home)?.is_some_and(|state| state.version < FORMAT_VERSION))
     }
 
     /// Replaces the file atomically. This blocks until the content is on the disk.

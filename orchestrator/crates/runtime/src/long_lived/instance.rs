@@ -89,7 +89,7 @@ impl Instance {
         let InstanceSpec { limits, policy } = &*self.spec;
         json!({
             "tier": self.sandbox.tier(),
-            "image": {"name": source.name, "digest": source.digest},
+            "image": {"name": flashpan_image::template::unqualified(&source.name), "digest": source.digest},
             "root": record.requested.root,
             "policy": policy,
             "enforced": self.enforced(record),

@@ -156,7 +156,8 @@ fn load_worth_moving_to(relay: &Relay, workload: Workload) -> Option<f64> {
 async fn run_here(relay: &Relay, request: &BufferedRequest, next: Next) -> Response {
     let _accepted = AcceptedRun::new(&relay.accepted_runs);
     if let Some(name) = request.custom_image()
-        && !relay.replicator().wait_for_image(name, scaled_timeout(5)).await
+        && let Some(Requirements { node_requirements, .. }) = &request.requirements
+        && !relay.replicator().wait_for_image(&node_requirements.owner, name, scaled_timeout(5)).await
     {
         let error =
             RuntimeError::ImagePreparing { name: name.into(), work: "copied from another node".into() };

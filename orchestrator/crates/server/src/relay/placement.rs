@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use axum::body::Body;
 use axum::extract::{RawPathParams, Request, State};
 use axum::http::Method;
 use axum::middleware::Next;
@@ -18,6 +19,7 @@ use crate::auth::Caller;
 use crate::connections::FromPeer;
 use crate::error::ApiError;
 use crate::route::{NodePlacement, RoutePolicy};
+use crate::templates::NotYetShared;
 
 /// Answers the request here, or forwards it to the node that should.
 pub async fn place_request(
@@ -46,7 +48,7 @@ pub async fn place_request(
             return place_template_request(&router, caller.id(), request, next).await;
         }
         (NodePlacement::TemplateBuilder, _) => {
-            return Ok(run_with_current_images(&router, request, next).await);
+            return Ok(run_with_current_images(&router, caller.id(), request, next).await);
         }
         (NodePlacement::ReceiptWriter, _) if is_from_client => {
             path_param(&mut request, "id").await.and_then(|id| relay.peer_that_made(&id))
@@ -103,15 +105,24 @@ async fn place_template_request(
             }
         }
     }
-    Ok(run_with_current_images(router, request, next).await)
+    Ok(run_with_current_images(router, owner, request, next).await)
 }
 
 /// Synchronises the images before the handler, so that it answers by the cluster's names, and after it, so that a
 /// template that it reports as ready can be found from every node.
-async fn run_with_current_images(router: &ClusterRouter, request: Request, next: Next) -> Response {
+async fn run_with_current_images(
+    router: &ClusterRouter,
+    owner: &OwnerId,
+    request: Request,
+    next: Next,
+) -> Response {
     let replicator = router.relay.replicator();
-    replicator.wait_for_all_images(scaled_timeout(5)).await;
-    let response = next.run(request).await;
-    replicator.wait_for_all_images(scaled_timeout(30)).await;
-    response
+    replicator.wait_for_usable_images(owner, scaled_timeout(5)).await;
+    let (mut head, body) = request.into_parts();
+    let response = next.clone().run(Request::from_parts(head.clone(), body)).await;
+    if replicator.wait_for_templates(owner, scaled_timeout(10)).await || head.method != Method::GET {
+        return response;
+    }
+    head.extensions.insert(NotYetShared);
+    next.run(Request::from_parts(head, Body::empty())).await
 }

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::{Request, State};
 use axum::http::StatusCode;
 use axum::response::Response;
+use axum::{Extension, Json};
 use flashpan_builder::templates::{
     BuildStatus, RequestedPlan, TemplateBuild, TemplateError, TemplateName, TemplateResources, TemplateTag,
     timestamp,
@@ -60,6 +60,12 @@ pub struct BuildFilter {
     /// Joined by commas
     tags: Option<String>,
 }
+
+/// `NotYetShared` marks a request whose key has a template that only this node of the cluster has.
+///
+/// No build is reported as ready then, since other nodes would still run the old template, and it could be lost.
+#[derive(Debug, Clone, Copy)]
+pub struct NotYetShared;
 
 /// Opens a build of a template
 #[utoipa::path(post, path = "/v3/templates", operation_id = "open_build", tag = "templates", request_body = NewTemplate,
@@ -116,6 +122,7 @@ pub async fn status(
     State(api): State<Arc<TemplatesApi>>,
     caller: Caller,
     PathParams((id, build_id)): PathParams<(String, String)>,
+    not_yet_shared: Option<Extension<NotYetShared>>,
     query: QueryResult<LogQuery>,
 ) -> Result<Json<Value>, ApiError> {
     let LogQuery { logs_offset, limit } = valid_query(query)?;
@@ -125,8 +132,12 @@ pub async fn status(
     let entries: Vec<_> = state.log.entries.iter().skip(logs_offset.unwrap_or(0)).take(limit).collect();
     let logs: Vec<_> =
         entries.iter().map(|entry| format!("[{}] {}", entry.timestamp, entry.message)).collect();
+    let status = match state.status {
+        BuildStatus::Ready if not_yet_shared.is_some() => BuildStatus::Building,
+        status => status,
+    };
     let mut reply = json!({
-        "templateID": template_id(&build), "buildID": build.id, "status": state.status, "logs": logs,
+        "templateID": template_id(&build), "buildID": build.id, "status": status, "logs": logs,
         "logEntries": entries,
     });
     if let Some(reason) = &state.reason {

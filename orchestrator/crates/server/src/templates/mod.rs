@@ -11,6 +11,7 @@ use std::sync::Arc;
 use axum::routing::{MethodRouter, delete, get, post, put};
 
 pub use self::api::TemplatesApi;
+pub use self::builds::NotYetShared;
 use self::uploads::UPLOAD_PATH_PREFIX;
 pub use self::uploads::upload_owner;
 use crate::route::{NodePlacement, Route, RouteAccess};
