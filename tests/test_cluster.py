@@ -245,6 +245,7 @@ def test_two_keys_have_their_own_template_of_one_name_on_every_node(cluster, ima
     one, other, _ = cluster.nodes
     images.add("small", tar(member("marker")))
     one.cli("image", "import", str(images.dir / "image.tar"), "--name", "common")
+    wait_until(lambda: all("common" in node.cli("image", "list") for node in cluster.nodes))
     keys = {"first": one.tenant().key, "second": other.tenant().key}
     for (word, key), node in zip(keys.items(), (one, other), strict=True):
         builder = client(node, key)
