@@ -171,7 +171,7 @@ def test_the_key_that_uploads_pays_for_its_files(target, account, images):
                 if not greedy.info()["memoryKept"]:
                     break
             assert modest.info()["memoryKept"] and not greedy.info()["memoryKept"]
-            assert server.metric("sandboxes_lost_total") == memory_kills(account) == 0
+            assert (greedy.info()["state"], memory_kills(account)) == ("running", 0)
 
 
 @limits_memory

@@ -170,14 +170,15 @@ def test_a_container_is_frozen_and_refuses_what_it_cannot_keep(serve, images):
 def test_a_paused_sandbox_outlives_its_image_and_belongs_to_its_key(serve, images):
     images.add("small")
     with serve() as server:
-        box = Box(server, templateID="small", autoPause=True)
+        box = Box(server, templateID="small")
         box.sh("echo mine >file")
+        box.pause()
     images.do("remove", "small")
     with serve(FLASHPAN_API_KEY="another") as box.server:
         assert box.server.get("/v2/sandboxes").json == []
         assert [box.control("/connect").status, box.control("", method="DELETE").status] == [404, 404]
     with serve() as box.server:
-        change_record(box.server, box, lambda stored: stored.update(version=2))
+        change_record(box.server, box, lambda stored: stored.update(version=1000))
         assert "newer Flashpan" in box.control("/connect").json["message"]
         change_record(box.server, box, lambda stored: stored.update(version=1))
         assert (box.resume(), box.sh("cat file")) == (False, "mine\n")

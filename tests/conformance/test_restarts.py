@@ -88,3 +88,27 @@ def test_a_paused_sandbox_gives_its_place_up_and_a_stop_ignores_the_quota(serve,
     with serve(config=config) as server:
         server.key = greedy.key
         assert [box["state"] for box in server.get("/v2/sandboxes").json] == ["running", "paused", "paused"]
+
+
+@pytest.mark.native
+def test_shares_outlive_a_restart_and_come_back_at_the_end(serve, template, account):
+    writable, readable = account.make_dir("writable"), account.make_dir("readable")
+    config = f"ceilings.policy.filesystem = {{read_write = ['{writable}'], read_only = ['{readable}']}}"
+    for path in writable / "removed", writable / "the host's", readable / "given":
+        path.write_text("given")
+    policy = {"filesystem": {"read_write": [f"{writable}:/data"], "read_only": [f"{readable}:/in"]}}
+    with serve(config=config) as server:
+        box = Box(server, templateID=template, policy=policy)
+        box.transfer("/data/before", b"1")
+        box.call("Remove", path="/data/removed")
+    (writable / "the host's").write_text("changed meanwhile")
+    with serve(config=config) as box.server:
+        assert (box.transfer("/in/given"), box.transfer("/in/new", b"")[0] != 200) == ((200, b"given"), True)
+        box.transfer("/data/after", b"2")
+    with serve(config=config) as box.server:
+        assert box.control("", method="DELETE").status == 204
+    assert {path.name: path.read_text() for path in writable.iterdir()} == {
+        "before": "1",
+        "after": "2",
+        "the host's": "changed meanwhile",
+    }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
-use flashpan_backend::{CheckpointSupport, Keep, Sandbox, SandboxImage};
+use flashpan_backend::{CheckpointSupport, Keep, Sandbox, SandboxImage, run_blocking};
 use flashpan_host::{random, scaled_timeout};
 use flashpan_protocol::long_lived::{LongLivedConfig, LongLivedRequest};
 use flashpan_protocol::{Reply, Request};
@@ -146,7 +146,9 @@ impl Instance {
     /// Writes a checkpoint to `dir`. Whether or not this fails, the instance is suspended until [`Instance::resume`].
     pub async fn checkpoint(&mut self, dir: TempDir, keep: Keep) -> Result<Checkpoint> {
         let info = self.sandbox.checkpoint(dir.path(), keep, &self.spec.limits).await?;
-        let manifest = CheckpointManifest::new(dir.path(), info, self.proxy.resolved_names())?;
+        let shares = (!self.spec.policy.shares.is_empty()).then(|| self.shares.baselines());
+        let names = self.proxy.resolved_names();
+        let manifest = run_blocking(|| CheckpointManifest::new(dir.path(), info, names, shares))?;
         Ok(Checkpoint { dir, manifest, image: self.image.clone() })
     }
 

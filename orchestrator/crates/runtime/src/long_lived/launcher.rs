@@ -6,6 +6,7 @@ use std::time::Duration;
 use flashpan_audit::AuditLog;
 use flashpan_backend::{
     CheckpointSupport, Keep, Restore, Restored, Sandbox, SandboxImage, SandboxSpec, TeardownGuard,
+    run_blocking,
 };
 use flashpan_host::{HostError, scaled_timeout};
 use flashpan_image::ImageCatalog;
@@ -193,8 +194,15 @@ impl InstanceLauncher {
     ) -> Result<StartedSandbox, RuntimeError> {
         let owner = self.principals.resolve(&record.owner)?;
         let image = checkpoint.image.clone();
-        let spec = self.spec_for_restore(record, &image)?;
+        let mut spec = self.spec_for_restore(record, &image)?;
         let backends = self.scheduler.backends();
+        let mut shares = Shares::default();
+        if checkpoint.manifest.has_shares {
+            let guarded = &owner.rules()?.constraints.unshareable_paths;
+            shares = Shares::open(&mut spec.policy, backends.capabilities(tier), guarded)?;
+            shares
+                .restore(run_blocking(|| checkpoint.share_baselines()).map_err(RuntimeError::SandboxFailed)?);
+        }
         self.scheduler.check_disk_for(backends.capabilities(tier))?;
         // A backend that keeps only files unpacks them into memory.
         let has_files_in_memory = backends.capabilities(tier).checkpoints == CheckpointSupport::Files;
@@ -216,7 +224,7 @@ impl InstanceLauncher {
             restored.map_err(|error| RuntimeError::from_sandbox(error, |error| error))?;
         sandbox.hold_until_destroyed(permit);
         self.scheduler.resources.memory.watch(&mut sandbox, owner.id().as_str());
-        Ok(StartedSandbox { sandbox, spec, image, shares: Shares::default(), has_memory: kept.has_memory() })
+        Ok(StartedSandbox { sandbox, spec, image, shares, has_memory: kept.has_memory() })
     }
 
     /// Returns what a sandbox that has run before may have under its owner's present ceilings.

@@ -40,6 +40,13 @@ pub struct Shares {
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct ShareBaselines(BTreeMap<GuestPath, BTreeMap<GuestPath, EntryVersion>>);
 
+impl ShareBaselines {
+    /// Returns whether the sandbox has no writable share.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
 /// Returns the paths and reasons of a write-back's `denials`, as the audit log records them.
 pub fn audit_entries<'a>(denials: impl IntoIterator<Item = &'a Denial>) -> Vec<Value> {
     let of_shares = denials.into_iter().filter(|denial| denial.kind == "share");
@@ -140,7 +147,6 @@ impl Shares {
     }
 
     /// Returns what a stored copy of the sandbox must keep for [`Shares::restore`].
-    #[allow(dead_code)]
     pub fn baselines(&self) -> ShareBaselines {
         ShareBaselines(
             self.writable().map(|opened| (opened.share.guest.clone(), opened.copied_in.clone())).collect(),
@@ -149,7 +155,6 @@ impl Shares {
 
     /// Makes these the shares of a restored sandbox, which has their files already. Nothing is copied in again, and
     /// the write-back includes what earlier instances changed.
-    #[allow(dead_code)]
     pub fn restore(&mut self, mut baselines: ShareBaselines) {
         for opened in &mut self.copied {
             opened.copied_in = baselines.0.remove(&opened.share.guest).unwrap_or_default();
