@@ -8,6 +8,7 @@ import pytest
 
 from support.host import descendants, wait_until
 from support.images import busybox, member, symlink, tar
+from support.sandboxes import Box
 from support.server import Server
 
 pytestmark = [pytest.mark.only("container"), pytest.mark.native]
@@ -34,6 +35,17 @@ def test_a_running_sandbox_keeps_its_image_and_the_old_pool_retires(images, targ
             assert list(events)[-1]["stdout"] == "ready\none"
         wait_until(lambda: not old.exists() and descendants(server.process.pid) == idle)
         assert images.blobs() == set()
+
+
+def test_a_sandbox_can_be_stored_after_its_image_has_been_removed(images, target, account):
+    images.add("app", version("one"))
+    with Server(target, "--pool", "0", account=account) as server, Box(server, templateID="app") as box:
+        assert box.transfer("/workspace/own", b"written")[0] == 200
+        images.do("remove", "app")
+        assert images.blobs() == set()
+        box.pause(memory=False)
+        box.resume()
+        assert [box.transfer(path)[1] for path in ("/version", "/workspace/own")] == [b"one", b"written"]
 
 
 def test_an_image_names_its_memory_and_a_ceiling_holds_it(images, target, account):

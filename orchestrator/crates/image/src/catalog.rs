@@ -2,13 +2,13 @@
 
 use std::collections::HashMap;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
-use flashpan_host::lock;
 use flashpan_host::store::cache::{self, Cache, CacheClaim, CacheEntry};
 use flashpan_host::store::home::Home;
+use flashpan_host::{lock, spawn_detached};
 use flashpan_types::OwnerId;
 use flashpan_types::policy::{InvalidRequest, quote};
 use serde::Serialize;
@@ -17,6 +17,7 @@ use crate::cache_kinds::{DISKS, SNAPSHOTS, TREES};
 use crate::image::Image;
 use crate::name::{Digest, Reference, canonical_name};
 use crate::oci::{self, Descriptor};
+use crate::open_layers::OpenLayers;
 use crate::shipped::{self, RECIPES, Recipe, SHIPPED};
 use crate::source::ResolvedImage;
 use crate::stale;
@@ -60,6 +61,8 @@ pub struct ImageCatalog {
     index: Mutex<CachedIndex>,
     /// This remembers each image's owner label, until the index changes.
     owners: Mutex<HashMap<Digest, Option<String>>>,
+    /// These are the layers of the stored images that are open.
+    open_layers: Mutex<HashMap<Digest, Weak<OpenLayers>>>,
 }
 
 /// A `CachedIndex` is the store's index as it was last read.
@@ -94,6 +97,7 @@ impl ImageCatalog {
             cache,
             index: Mutex::default(),
             owners: Mutex::default(),
+            open_layers: Mutex::default(),
         })
     }
 
@@ -224,13 +228,27 @@ impl ImageCatalog {
             }
             let _hold = self.store.hold()?;
             let contents = self.store.contents(&source.digest)?;
-            Image::open(
-                source,
-                &contents.config,
-                self.unpack(&source.digest, &contents, UnpackLimit::UNLIMITED).await?,
-            )
+            let tree = self.unpack(&source.digest, &contents, UnpackLimit::UNLIMITED).await?;
+            let image = Image::open(source, &contents.config, tree)?;
+            // An image whose tree has outlived a lost layer can still run.
+            if !contents.layers.iter().all(|layer| self.store.has(&layer.blob)) {
+                return Ok(image);
+            }
+            Ok(image.with_layers(self.open_layers(&source.digest, contents)?))
         };
         open.await.with_context(|| format!("the image {} cannot be used", source.name))
+    }
+
+    /// Opens an image's layers, unless they are open already.
+    fn open_layers(&self, digest: &Digest, contents: ImageContents) -> Result<Arc<OpenLayers>> {
+        let mut open = lock(&self.open_layers);
+        open.retain(|_, layers| layers.strong_count() > 0);
+        if let Some(layers) = open.get(digest).and_then(Weak::upgrade) {
+            return Ok(layers);
+        }
+        let layers = Arc::new(OpenLayers::open(&self.store, contents)?);
+        open.insert(digest.clone(), Arc::downgrade(&layers));
+        Ok(layers)
     }
 
     /// Opens an image that may have lost its name and its blobs. `dir` has copies of its layers, named by their
@@ -259,6 +277,11 @@ impl ImageCatalog {
     /// Returns the layers that a build on this image starts from. A shipped image is stored as a layer, so that the
     /// result does not depend on the cache.
     pub async fn contents(&self, source: &ResolvedImage) -> Result<ImageContents> {
+        let open = lock(&self.open_layers).get(&source.digest).and_then(Weak::upgrade);
+        if let Some(layers) = open {
+            let store = self.store.clone();
+            return spawn_detached(move || layers.restore(&store)).await;
+        }
         let Some(recipe) = shipped::find(&source.name) else { return self.store.contents(&source.digest) };
         let layer = match self.store.cached_step(source.digest.hex()) {
             Some(layer) => layer,

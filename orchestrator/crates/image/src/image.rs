@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::Result;
 use flashpan_host::store::cache::CacheEntry;
@@ -12,6 +13,7 @@ use flashpan_types::policy::{DEFAULT_MEMORY_MIB, DEFAULT_STACK_MIB};
 
 use crate::name::Digest;
 use crate::oci;
+use crate::open_layers::OpenLayers;
 use crate::source::ResolvedImage;
 use crate::support::{HARNESS, SUPPORT_DIR};
 use crate::template;
@@ -30,6 +32,7 @@ pub struct Image {
     tree: PathBuf,
     /// This is `None` while the image is being built.
     _entry: Option<CacheEntry>,
+    _layers: Option<Arc<OpenLayers>>,
 }
 
 impl Image {
@@ -56,7 +59,13 @@ impl Image {
             labels: config.config.labels.clone(),
             tree: Tree::within(&entry.dir).path,
             _entry: Some(entry),
+            _layers: None,
         })
+    }
+
+    /// Keeps `layers` open for as long as the image lives.
+    pub(crate) fn with_layers(self, layers: Arc<OpenLayers>) -> Image {
+        Image { _layers: Some(layers), ..self }
     }
 
     /// Returns the image that `tree` is between two steps of a build.
@@ -69,6 +78,7 @@ impl Image {
             labels: BTreeMap::new(),
             tree: tree.path.clone(),
             _entry: None,
+            _layers: None,
         }
     }
 

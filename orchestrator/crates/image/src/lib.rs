@@ -19,6 +19,7 @@ pub mod import;
 pub mod kernel;
 pub mod name;
 pub mod oci;
+mod open_layers;
 mod origin;
 pub mod pull;
 mod registry;
