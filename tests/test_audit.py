@@ -1,15 +1,20 @@
 """Receipts, and `flashpan audit`."""
 
+import contextlib
+import fcntl
 import hashlib
 import json
+import os
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.host import BINARY, wait_until
-from support.server import Server
+from support.grading import ANYTHING, Job, samples_of
+from support.host import BINARY, read, wait_until
+from support.sandboxes import Box
+from support.server import Server, receive
 
 pytestmark = [pytest.mark.only("container"), pytest.mark.native]
 
@@ -192,3 +197,96 @@ def test_nothing_runs_while_the_log_cannot_be_written(target):
         ] * 2
         file.write_text(whole)
         assert server.output("print(1)") == "1\n"
+
+
+def in_progress(account):
+    """Returns the journals' text."""
+    return "".join(read(path) for path in account.home.glob("in-progress/*"))
+
+
+def lost(server):
+    return [
+        record
+        for record in server.records()
+        if "lost" in (record.get("event"), record.get("outcome", {}).get("status"))
+    ]
+
+
+def test_what_a_killed_server_was_doing_is_recorded_as_lost_once(target, account):
+    with Server(target, "--pool", "0", account=account) as server:
+        owner = server.tenant()
+        key = owner.get(f"/receipts/{owner.execute('')['id']}").json["key"]
+        gone, fallen_back, paused, killed = (Box(owner) for _ in range(4))
+        fallen_back.pause()
+        fallen_back.resume()
+        paused.pause()
+        killed.control("", method="DELETE")
+        job = Job(owner, [ANYTHING], samples_of(ANYTHING, "import time; time.sleep(200)"), timeout=200)
+        with owner.running("'private-code'"):
+            wait_until(lambda: in_progress(account).count('"kind":"run"') == 2)
+            assert "private-code" not in in_progress(account)
+            server.cli("audit", "checkpoint")
+            assert lost(server) == []
+            server.kill()
+    with Server(target, "--pool", "0", account=account) as server:
+        owner.port = server.port
+        records = lost(server)
+        assert sorted(record["kind"] for record in records) == ["run", "run", "sandbox", "sandbox"]
+        assert {record.get("sandbox") for record in records} == {None, gone.id, fallen_back.id}
+        for record in records:
+            assert record["key"] == key and owner.get(f"/receipts/{record['id']}").json == record
+            assert server.get(f"/receipts/{record['id']}").status == 404
+        assert owner.get(f"/receipts/{paused.id}").json["event"] == "create"
+        assert fallen_back.info()["state"] == "paused"
+        events = [record["event"] for record in server.records() if record.get("sandbox") == fallen_back.id]
+        assert events == ["create", "pause", "resume", "lost", "roll_back"]
+        assert owner.request(method="DELETE", path=job.path).status == 204
+    assert audit(account.home, "checkpoint")[0] == audit(account.home, "verify")[0] == 0
+    assert lost(server) == records and list(account.home.glob("in-progress/*")) == []
+
+
+def test_a_running_server_records_a_killed_command_as_lost(target, account):
+    code = "import time; print(flush=True); time.sleep(200)"
+    command = account.command("run", "--tier", "container", "--timeout", "200", "-c", code)
+    with Server(target, "--pool", "0", account=account) as server:
+        with subprocess.Popen(command, env=account.env(), stdout=subprocess.PIPE) as run:
+            run.stdout.readline()
+            run.kill()
+        [record] = wait_until(lambda: lost(server))
+        assert server.get(f"/receipts/{record['id']}").json["code_sha256"] == sha256(code)
+        # The next command clears up the killed one's cgroups, and records nothing more.
+        server.cli("run", "--tier", "container", "-c", "")
+        assert lost(server) == [record]
+
+
+@contextlib.contextmanager
+def lock_held(account):
+    """Holds the log's lock, as a process would that was stopped while it wrote."""
+    directory = os.open(account.home / "audit", os.O_RDONLY)
+    try:
+        fcntl.flock(directory, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(directory)
+
+
+def test_a_held_lock_fails_runs_and_nothing_else(target, account):
+    with Server(target, "--pool", "0", account=account) as server:
+        first, second = Box(server), Box(server)
+        with lock_held(account):
+            job = Job(server, [ANYTHING], samples_of(ANYTHING, "pass"))
+            waiting = [server.send({"code": ""}) for _ in range(2 * os.cpu_count())]
+            assert [server.get(path).status for path in ("/health", "/v2/sandboxes")] == [200, 200]
+            assert "flashpan_" in server.metrics()
+            for answer in map(receive, waiting):
+                assert (answer.status, answer.json["error_code"]) == (500, "audit_failed")
+                assert "held the lock" in answer.json["message"]
+            assert first.control("", method="DELETE").status == 204
+            assert job.done() == 0
+        assert server.output("print(1)") == "1\n" and [row["passed"] for row in job.rows()] == [True]
+        events = [record["event"] for record in server.records() if record.get("sandbox") == first.id]
+        assert events == ["create", "kill"]
+        with lock_held(account):
+            assert server.stop() == 0
+    assert audit(account.home, "checkpoint")[0] == audit(account.home, "verify")[0] == 0
+    assert [record["id"] for record in lost(server)] == [second.id]

@@ -358,6 +358,16 @@ def test_builds_are_bounded_superseded_and_cancelled(serve):
     assert outcomes == ["cancelled"] * 17
 
 
+def test_a_build_that_a_crash_cut_short_is_recorded_as_lost(serve):
+    with serve() as server:
+        opened, _ = launch(server, "app", {"type": "RUN", "args": ["echo begun; sleep 600"]})
+        wait_until(lambda: "  begun" in str(status(server, opened)["logs"][-1:]))
+        server.kill()
+    with serve() as server:
+        receipt = server.get(f"/receipts/{opened['buildID'].replace('-', '')}").json
+        assert (receipt["kind"], receipt["outcome"]["status"]) == ("build", "lost")
+
+
 def test_the_operators_ceilings_and_switch_hold(serve):
     with serve("ceilings.timeout = 0.5\nceilings.limits.memory_mib = 300\ndefaults.timeout = 0.5"):
         assert "ceilings.limits.memory_mib" in failure(small(), memory_mb=301)

@@ -1,30 +1,34 @@
 //! Appends records to the chain, in which each record holds the hash of the record before it.
 //!
-//! A lock on the directory orders the processes that share it.
+//! The caller holds the lock on the directory, which orders the processes that share it.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use flashpan_host::file_lock::FileLock;
 use serde_json::{Value, json};
 
+use crate::archive::Archive;
 use crate::record::{Signer, sha256_hex};
-use crate::segments::{self, LastLine};
+use crate::segments::{self, LastLine, RecordPlace};
 use crate::settings::AuditSettings;
 
 /// The first record has this in place of the hash of a record before it.
 pub const GENESIS_HASH: &str = "0000000000000000000000000000000000000000000000000000000000000000";
 
+/// `RecordTooLarge` says that a record can never be written.
+#[derive(Debug, thiserror::Error)]
+#[error("a record is too large for the audit log")]
+pub struct RecordTooLarge;
+
 /// A `Chain` is this process's writer of the log.
 #[derive(Debug)]
 pub struct Chain {
     dir: PathBuf,
-    /// This is the open directory, which is locked for each change.
-    dir_file: File,
+    archive: Archive,
     signer: Signer,
     settings: AuditSettings,
     /// This is `None` after a failure, until the files have been read again.
@@ -36,6 +40,8 @@ pub struct Chain {
 #[derive(Debug)]
 struct Head {
     file: Arc<File>,
+    /// This is the number in the file's name.
+    first_seq: u64,
     size: u64,
     seq: u64,
     hash: String,
@@ -54,28 +60,43 @@ fn open_segment(path: &Path) -> Result<Arc<File>> {
 }
 
 impl Chain {
-    /// Opens the log in `dir`, and finds its end.
-    pub fn open(dir: &Path, signer: Signer, settings: AuditSettings) -> Result<Chain> {
-        let mut chain = Chain {
-            dir: dir.into(),
-            dir_file: File::open(dir)?,
-            signer,
-            settings,
-            head: None,
-            is_synced: true,
-        };
-        chain.with_head(|_, _| Ok(()))?;
-        Ok(chain)
+    /// Returns the writer of the log in `dir`, whose pruned files go to `archive`.
+    pub fn new(dir: &Path, archive: Archive, signer: Signer, settings: AuditSettings) -> Chain {
+        Chain { dir: dir.into(), archive, signer, settings, head: None, is_synced: true }
+    }
+
+    /// Returns a writer with a fixed key.
+    #[cfg(test)]
+    pub fn for_tests(dir: &Path, settings: AuditSettings) -> Chain {
+        let signer = Signer::new(&[7; 32]).unwrap();
+        let mut chain = Chain::new(dir, Archive::new(dir.join("receipts"), settings), signer, settings);
+        chain.find_end().unwrap();
+        chain
+    }
+
+    /// Finds the end of the chain, and repairs it if a crash has left half a record.
+    pub fn find_end(&mut self) -> Result<()> {
+        self.with_head(|_, _| Ok(()))
     }
 
     /// Appends a record, first starting a new file if the present one is full.
-    pub fn append(&mut self, kind: &str, fields: Value) -> Result<()> {
+    pub fn append(&mut self, kind: &str, mut fields: Value) -> Result<()> {
+        self.append_and_announce(kind, &mut fields, |_| {})
+    }
+
+    /// Does as [`Chain::append`], and tells `announce` the record's place just before writing it.
+    pub fn append_and_announce(
+        &mut self,
+        kind: &str,
+        fields: &mut Value,
+        announce: impl FnOnce(&RecordPlace),
+    ) -> Result<()> {
         self.is_synced = false;
         self.with_head(|chain, head| {
             if head.size >= chain.settings.rotate_kib << 10 {
                 chain.rotate(head)?;
             }
-            chain.write(head, kind, fields)
+            chain.announce_and_write(head, kind, fields, announce)
         })
     }
 
@@ -88,7 +109,7 @@ impl Chain {
     pub fn checkpoint(&mut self) -> Result<String> {
         self.with_head(|chain, head| {
             head.file.sync_data()?;
-            Ok(chain.signer.sign("checkpoint", json!({"last_seq": head.seq, "last_hash": head.hash})))
+            Ok(chain.signer.sign("checkpoint", &mut json!({"last_seq": head.seq, "last_hash": head.hash})))
         })
     }
 
@@ -98,9 +119,8 @@ impl Chain {
         self.head.as_ref().filter(|_| !was_synced).map(|head| Arc::clone(&head.file))
     }
 
-    /// Runs `work` at the true end of the chain, while no other process can write.
+    /// Runs `work` at the true end of the chain.
     fn with_head<T>(&mut self, work: impl FnOnce(&Chain, &mut Head) -> Result<T>) -> Result<T> {
-        let _lock = FileLock::on(&self.dir_file, File::lock)?;
         let mut head = match self.head.take() {
             Some(head) if head.is_current() => head,
             _ => self.read_head()?,
@@ -113,6 +133,7 @@ impl Chain {
     /// Finds the end of the chain in the files, and repairs a record that was left half written.
     fn read_head(&self) -> Result<Head> {
         let files = segments::list(&self.dir)?;
+        let first_seq = files.last().map_or(1, |segment| segment.first_seq);
         let newest = files.last().map_or(segments::path(&self.dir, 1), |segment| segment.path.clone());
         let file = open_segment(&newest)?;
         let LastLine { mut line, end: size } = segments::last_line(&file)?;
@@ -122,7 +143,7 @@ impl Chain {
         {
             line = segments::last_line(&File::open(&previous.path)?)?.line;
         }
-        let mut head = Head { file, size, seq: 0, hash: GENESIS_HASH.into() };
+        let mut head = Head { file, first_seq, size, seq: 0, hash: GENESIS_HASH.into() };
         if !line.is_empty() {
             let seq = serde_json::from_slice::<Value>(&line).ok().and_then(|record| record["seq"].as_u64());
             let cure = "`flashpan audit verify` says where; move the directory away to start a new log";
@@ -139,26 +160,38 @@ impl Chain {
     }
 
     fn write(&self, head: &mut Head, kind: &str, mut fields: Value) -> Result<()> {
+        self.announce_and_write(head, kind, &mut fields, |_| {})
+    }
+
+    fn announce_and_write(
+        &self,
+        head: &mut Head,
+        kind: &str,
+        fields: &mut Value,
+        announce: impl FnOnce(&RecordPlace),
+    ) -> Result<()> {
         fields["seq"] = json!(head.seq + 1);
         fields["prev"] = json!(head.hash);
         let mut line = self.signer.sign(kind, fields);
-        let hash = sha256_hex(&line);
+        let place = RecordPlace { file: head.first_seq, offset: head.size, sha256: sha256_hex(&line) };
         line.push('\n');
-        anyhow::ensure!(line.len() as u64 <= segments::MAX_RECORD_BYTES, "a record is too large");
+        anyhow::ensure!(line.len() as u64 <= segments::MAX_RECORD_BYTES, RecordTooLarge);
+        announce(&place);
         (&*head.file).write_all(line.as_bytes())?;
         head.size += line.len() as u64;
         head.seq += 1;
-        head.hash = hash;
+        head.hash = place.sha256;
         Ok(())
     }
 
-    /// Starts a new file, and removes the oldest beyond `keep_files`.
+    /// Starts a new file, and prunes the oldest beyond `keep_files`.
     fn rotate(&self, head: &mut Head) -> Result<()> {
         self.write(head, "rotate", json!({}))?;
         head.file.sync_data()?;
         head.file = open_segment(&segments::path(&self.dir, head.seq + 1))?;
+        head.first_seq = head.seq + 1;
         head.size = 0;
-        self.dir_file.sync_all()?;
+        File::open(&self.dir)?.sync_all()?;
 
         let files = segments::list(&self.dir)?;
         let excess = files.len().saturating_sub(self.settings.keep_files);
@@ -167,7 +200,7 @@ impl Chain {
             self.write(head, "prune", json!({"first_kept": files[excess].first_seq}))?;
             head.file.sync_data()?;
             for segment in &files[..excess] {
-                fs::remove_file(&segment.path)?;
+                self.archive.take(segment)?;
             }
         }
         Ok(())

@@ -44,12 +44,16 @@ impl Signer {
     }
 
     /// Adds the version, kind, time and signature to a record, and returns it as one line without a newline.
-    pub fn sign(&self, kind: &str, mut record: Value) -> String {
+    pub fn sign(&self, kind: &str, record: &mut Value) -> String {
+        // A record that could not be written is signed again.
+        if let Some(fields) = record.as_object_mut() {
+            fields.remove("signature");
+        }
         record["version"] = json!(VERSION);
         record["kind"] = json!(kind);
         record["time"] = json!(humantime::format_rfc3339_millis(SystemTime::now()).to_string());
-        record["signature"] = json!(hex::encode(self.0.sign(canonical(&mut record).as_bytes())));
-        canonical(&mut record)
+        record["signature"] = json!(hex::encode(self.0.sign(canonical(record).as_bytes())));
+        canonical(record)
     }
 }
 

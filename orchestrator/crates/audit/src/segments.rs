@@ -1,12 +1,15 @@
 //! The log's files. Each is named for the number of its first record.
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::record::sha256_hex;
 
 /// This limit is above the size of any record that a request can lead to.
 pub const MAX_RECORD_BYTES: u64 = 4 << 20;
@@ -26,6 +29,36 @@ pub struct LastLine {
     pub line: Vec<u8>,
     /// This is the offset just past that newline.
     pub end: u64,
+}
+
+/// A `RecordPlace` says where a record is in the log, or would have been.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct RecordPlace {
+    /// This is the number in the file's name.
+    pub file: u64,
+    pub offset: u64,
+    /// This is the hash of the record's line, without its newline.
+    pub sha256: String,
+}
+
+impl RecordPlace {
+    /// Returns whether the log in `dir` has that very record, whole, in this place. A pruned file is taken to have had it.
+    pub fn is_written(&self, dir: &Path) -> io::Result<bool> {
+        let mut file = match File::open(path(dir, self.file)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(true),
+            file => file?,
+        };
+        file.seek(SeekFrom::Start(self.offset))?;
+        let line = lines(file).next().transpose()?.unwrap_or_default();
+        Ok(line.strip_suffix(b"\n").is_some_and(|line| sha256_hex(line) == self.sha256))
+    }
+}
+
+/// A `Match` says which record a search returns if several fit.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Match {
+    First,
+    Last,
 }
 
 /// Returns the path of the file whose first record has this number.
@@ -82,15 +115,21 @@ pub fn last_line(file: &File) -> io::Result<LastLine> {
     Err(io::Error::other("its last line is too long to be a record"))
 }
 
-/// Returns the first record that has all of `fields`, each a name and a plain string. It skips files that were last
-/// written well before the id among them was `made`.
-pub fn find_record(dir: &Path, fields: &[(&str, &str)], made: SystemTime) -> Result<Option<String>> {
+/// Returns a record in the files at `paths` that has all of `fields`, each a name and a plain string. It skips files that
+/// were last written well before the id among them was `made`.
+pub fn find_record(
+    paths: Vec<PathBuf>,
+    fields: &[(&str, &str)],
+    made: SystemTime,
+    wanted: Match,
+) -> Result<Option<String>> {
     // Inside a string the quotes would be escaped, so only the field itself matches.
     let needles: Vec<_> = fields.iter().map(|(name, value)| format!("\"{name}\":\"{value}\"")).collect();
     let finders: Vec<_> = needles.iter().map(memchr::memmem::Finder::new).collect();
-    for segment in list(dir)? {
+    let mut found = None;
+    for path in paths {
         // The file may have been pruned since.
-        let Ok(file) = File::open(segment.path) else { continue };
+        let Ok(file) = File::open(path) else { continue };
         let last_written = file.metadata()?.modified()?;
         if last_written + Duration::from_secs(60) < made {
             continue;
@@ -98,9 +137,12 @@ pub fn find_record(dir: &Path, fields: &[(&str, &str)], made: SystemTime) -> Res
         for line in lines(file) {
             let line = line?;
             if line.ends_with(b"\n") && finders.iter().all(|finder| finder.find(&line).is_some()) {
-                return Ok(Some(String::from_utf8(line)?));
+                found = Some(String::from_utf8(line)?);
+                if wanted == Match::First {
+                    return Ok(found);
+                }
             }
         }
     }
-    Ok(None)
+    Ok(found)
 }

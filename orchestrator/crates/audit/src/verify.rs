@@ -176,8 +176,8 @@ struct LogLine {
 
 /// Returns every line that the log has now. A server may go on writing meanwhile.
 fn read_lines(dir: &Path) -> Result<impl Iterator<Item = Result<LogLine>> + use<>> {
-    let file = File::open(dir).with_context(|| format!("there is no audit log in {}", dir.display()))?;
-    let _lock = FileLock::on(file, File::lock_shared)?;
+    dir.metadata().with_context(|| format!("there is no audit log in {}", dir.display()))?;
+    let _lock = FileLock::wait(dir, File::try_lock_shared)?;
     let mut files = Vec::new();
     for Segment { path, .. } in segments::list(dir)? {
         let file = File::open(&path).with_context(|| format!("reading {}", path.display()))?;
@@ -208,7 +208,7 @@ mod tests {
     }
 
     fn fill(dir: &Path, settings: AuditSettings, count: u64) -> Chain {
-        let mut chain = Chain::open(dir, signer(), settings).unwrap();
+        let mut chain = Chain::for_tests(dir, settings);
         for number in 0..count {
             chain.append("run", json!({"number": number})).unwrap();
         }

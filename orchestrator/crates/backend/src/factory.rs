@@ -16,7 +16,6 @@ use flashpan_protocol::GuestConfig;
 use flashpan_types::policy::{Limits, Policy, Tier};
 
 use crate::backend::{Backend, BackendKind};
-use crate::blocking::run_blocking;
 use crate::capabilities::{Capabilities, CheckpointSupport};
 use crate::checkpoint::{CheckpointInfo, Keep};
 use crate::container::ContainerBackend;
@@ -27,6 +26,7 @@ use crate::firecracker::checkpoint::SavedMicroVm;
 use crate::firecracker::probe::{self, BootFailureRecord};
 use crate::oci::OciBackend;
 use crate::process::ProcessBackend;
+use crate::run_blocking;
 use crate::sandbox::{Isolation, Sandbox};
 use crate::sandbox_image::{ImageLocation, PinnedForm, PinnedImage, SandboxImage};
 use crate::settings::BackendSettings;

@@ -11,7 +11,7 @@ use flashpan_protocol::{CHUNK_BYTES, Reply, Request};
 use tokio::time::timeout;
 
 use crate::agent::{AgentClient, ChannelEvent};
-use crate::blocking::run_blocking;
+use crate::run_blocking;
 
 const ARCHIVE: &str = "files.archive";
 /// An archive in version 1 has this name. The agent tells the versions apart by their content.

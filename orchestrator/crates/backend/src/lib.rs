@@ -10,7 +10,6 @@
 
 pub mod agent;
 mod backend;
-mod blocking;
 mod capabilities;
 mod checkpoint;
 mod command;
@@ -29,8 +28,9 @@ mod settings;
 mod spec;
 mod tenant;
 
+pub use flashpan_host::run_blocking;
+
 pub use self::backend::{Backend, RunPlatform};
-pub use self::blocking::run_blocking;
 pub use self::capabilities::{Capabilities, CheckpointSupport};
 pub use self::checkpoint::{CheckpointInfo, Keep};
 pub use self::command::{CommandRequest, CommandResult, OutputSink, Stdin};

@@ -193,8 +193,7 @@ impl EgressFilter {
             ),
             _ => return Denied,
         };
-        // The denial stands even if it cannot be logged.
-        let _ = self.record(kind, target, Some(&denial.reason), &[]);
+        let reason = denial.reason.clone();
         state.recent.retain(|(known, _)| *known != denial);
         state.recent.push_front((denial.clone(), Instant::now()));
         state.recent.truncate(MAX_RECENT);
@@ -203,6 +202,10 @@ impl EgressFilter {
         } else {
             denial.add_to(&mut state.denials);
         }
+        // Logging may wait for another process, and this sandbox's other connections must not wait behind it.
+        drop(state);
+        // The denial stands even if it cannot be logged.
+        let _ = self.record(kind, target, Some(&reason), &[]);
         Denied
     }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use flashpan_host::file_lock::LockHeld;
 use flashpan_host::store::disk_reserve::DiskReserve;
 use flashpan_runtime::{Cells, Principal, Principals, Runner, RuntimeError};
 use flashpan_types::OwnerId;
@@ -58,8 +59,8 @@ impl Grader {
 
     /// Grades one sample, and returns the fields that its result row adds to the sample's own.
     ///
-    /// This waits as long as it takes for a transient error to clear, for room on the disk, and for the operator to
-    /// repair an owner that is unknown or whose ceilings cannot be applied.
+    /// This waits as long as it takes for a transient error to clear, for room on the disk, for the audit log's lock, and
+    /// for the operator to repair an owner that is unknown or whose ceilings cannot be applied.
     pub fn grade<'a>(
         &'a mut self,
         problem: &'a Problem,
@@ -106,6 +107,10 @@ impl Grader {
     }
 
     fn is_worth_retrying(&self, error: &RuntimeError) -> bool {
-        error.is_transient() || matches!(error, RuntimeError::DiskFull(_)) || self.context.is_disk_full()
+        let is_log_locked = matches!(error, RuntimeError::AuditLogFailed(cause) if cause.is::<LockHeld>());
+        is_log_locked
+            || error.is_transient()
+            || matches!(error, RuntimeError::DiskFull(_))
+            || self.context.is_disk_full()
     }
 }

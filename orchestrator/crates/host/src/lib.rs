@@ -33,5 +33,5 @@ pub use self::environment::{cpus, env_var, is_root};
 pub use self::error::{HostError, setup_host_cure, with_cure};
 pub use self::random::random;
 pub use self::text::{last_lines, read_text};
-pub use self::threads::{block_in_place_if_large, lock, spawn_detached};
+pub use self::threads::{block_in_place_if_large, lock, run_blocking, spawn_detached};
 pub use self::time::{milliseconds, scaled_timeout, since_epoch};

@@ -79,7 +79,7 @@ impl ImageStore {
     /// Keeps blobs from being removed until the guard is dropped. It fails if the index is damaged or too new.
     pub fn hold(&self) -> Result<StoreGuard> {
         self.index()?;
-        Ok(StoreGuard { _lock: FileLock::at(&self.make_dir("blobs")?, File::lock_shared)? })
+        Ok(StoreGuard { _lock: FileLock::wait(&self.make_dir("blobs")?, File::try_lock_shared)? })
     }
 
     /// Returns whether the blob is stored, with the right size.
@@ -227,7 +227,7 @@ impl ImageStore {
 
     /// Applies `change` to the list of named images, under a lock that other processes respect.
     pub fn edit<T>(&self, change: impl FnOnce(&mut Vec<Descriptor>) -> T) -> Result<T> {
-        let _lock = FileLock::at(&self.make_dir("")?, File::lock)?;
+        let _lock = FileLock::wait(&self.make_dir("")?, File::try_lock)?;
         let mut index = Index { schema_version: 2, ..self.index()? };
         let outcome = change(&mut index.manifests);
         ensure!(index.manifests.len() <= MAX_NAMES, "there are {MAX_NAMES} images already; remove some");

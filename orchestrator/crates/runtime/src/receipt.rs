@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use flashpan_audit::AuditLog;
+use flashpan_audit::{AuditLog, InProgress};
 use flashpan_backend::{RunPlatform, Sandbox};
 use flashpan_host::metrics::{METRICS, labels};
 use flashpan_protocol::Stream;
@@ -18,12 +18,13 @@ use crate::outcome::{HostReport, Outcome};
 use crate::shares;
 
 /// A `Receipt` is the record of a run that has been admitted. If it is dropped unfinished, the run is recorded as
-/// cancelled.
+/// cancelled, and if its process is killed, as lost.
 #[derive(Debug)]
 pub struct Receipt {
     pub(crate) subject: RunDescription,
+    log: AuditLog,
     /// It is `None` once the receipt has been written, or if there is no audit log.
-    log: Option<AuditLog>,
+    in_progress: Option<InProgress>,
     /// Whether the run has been counted in the metrics.
     is_counted: bool,
     pub(crate) output: OutputDigests,
@@ -42,6 +43,8 @@ pub(crate) struct RunDescription {
     owner: OwnerId,
     tier: Tier,
     platform: Arc<RunPlatform>,
+    /// It is empty if there is no audit log.
+    code_sha256: String,
     /// The description as the receipt's fields, once it has been prepared.
     fields: Option<Value>,
 }
@@ -82,6 +85,14 @@ impl RunDescription {
         self.fields = Some(self.describe());
     }
 
+    /// Returns the fields of the receipt should the run be lost. They must be few, and quick to find.
+    fn describe_as_lost(&self) -> Value {
+        json!({
+            "id": self.id, "key": self.owner, "tier": self.tier, "image": self.platform.image,
+            "language": self.spec.language.name, "code_sha256": self.code_sha256, "outcome": {"status": "lost"},
+        })
+    }
+
     fn describe(&self) -> Value {
         let spec = &self.spec;
         let limits = &spec.limits;
@@ -89,7 +100,7 @@ impl RunDescription {
         let request_files = spec.files().iter().filter(|(path, _)| **path != spec.code_path);
         json!({
             "id": self.id, "key": self.owner, "tier": self.tier, "image": image, "kernel": kernel,
-            "language": spec.language.name, "code_sha256": flashpan_audit::sha256_hex(spec.code()),
+            "language": spec.language.name, "code_sha256": self.code_sha256,
             "files_sha256": digest_of_files(request_files.map(|(path, content)| (path.as_str(), content))),
             "policy": spec.policy, "enforced": self.enforced,
             "limits": {
@@ -115,6 +126,11 @@ impl Receipt {
         let subject = RunDescription {
             id: flashpan_audit::new_id(),
             enforced: Enforced::new(sandbox, &spec.policy),
+            code_sha256: if log.is_enabled() {
+                flashpan_audit::sha256_hex(spec.code())
+            } else {
+                String::new()
+            },
             spec,
             owner: owner.clone(),
             tier: sandbox.tier(),
@@ -122,8 +138,9 @@ impl Receipt {
             fields: None,
         };
         Receipt {
+            in_progress: log.is_enabled().then(|| log.begin("run", subject.describe_as_lost())),
             subject,
-            log: log.is_enabled().then(|| log.clone()),
+            log: log.clone(),
             is_counted: false,
             output: OutputDigests::default(),
             judgement: None,
@@ -133,7 +150,7 @@ impl Receipt {
 
     /// Says whether this receipt is still to be written to an audit log.
     pub(crate) fn is_recorded(&self) -> bool {
-        self.log.is_some()
+        self.in_progress.is_some()
     }
 
     /// Returns the host's part of the run's outcome, with no denials yet.
@@ -153,10 +170,12 @@ impl Receipt {
     pub fn write_outcome(&mut self, outcome: &Outcome, network_bytes: u64) -> Result<()> {
         self.count(json!(outcome.status).as_str().unwrap_or_default());
         observe_metrics(outcome);
-        let Some(log) = &self.log else { return Ok(()) };
+        if !self.is_recorded() {
+            return Ok(());
+        }
         let trace = outcome.trace.as_ref().map(serde_json::to_vec).transpose()?;
         if let Some(trace) = &trace {
-            log.store_trace(&self.subject.id, trace)?;
+            self.log.store_trace(&self.subject.id, self.subject.owner.as_str(), trace)?;
         }
         self.share_denials = shares::audit_entries(&outcome.denials);
         let (exit_code, signal) = outcome.exit.reason.code_and_signal();
@@ -186,7 +205,7 @@ impl Receipt {
     }
 
     fn write(&mut self, mut outcome: Value) -> Result<()> {
-        let Some(log) = self.log.take() else { return Ok(()) };
+        let Some(in_progress) = self.in_progress.take() else { return Ok(()) };
         let OutputDigests { stdout, stderr } = std::mem::take(&mut self.output);
         outcome["stdout_sha256"] = json!(hex::encode(stdout.finalize()));
         outcome["stderr_sha256"] = json!(hex::encode(stderr.finalize()));
@@ -198,7 +217,7 @@ impl Receipt {
             fields["judgement"] = judgement;
         }
         fields["outcome"] = outcome;
-        log.append("run", fields)
+        in_progress.finish(fields)
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
-use flashpan_audit::AuditLog;
+use flashpan_audit::{AuditLog, InProgress};
 use flashpan_host::progress;
 use flashpan_host::store::remove_tree;
 use flashpan_image::name::Digest;
@@ -25,17 +25,22 @@ use super::plan::BuildPlan;
 const BUILD_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// A `PendingAuditRecord` is a build's audit record that still lacks its outcome. If it is dropped unwritten, as when
-/// the server stops, the build is recorded as cancelled.
-struct PendingAuditRecord {
-    log: AuditLog,
-    fields: Option<Value>,
-}
+/// the server stops, the build is recorded as cancelled, and if the server is killed, as lost.
+struct PendingAuditRecord(Option<(InProgress, Value)>);
 
 impl PendingAuditRecord {
+    fn begin(log: &AuditLog, fields: Value) -> PendingAuditRecord {
+        let if_lost = json!({
+            "id": fields["id"], "key": fields["key"], "tier": fields["tier"], "steps": fields["steps"],
+            "outcome": {"status": "lost", "digest": null},
+        });
+        PendingAuditRecord(Some((log.begin("build", if_lost), fields)))
+    }
+
     fn write(&mut self, status: &str, digest: Option<String>) -> Result<()> {
-        let Some(mut fields) = self.fields.take() else { return Ok(()) };
+        let Some((in_progress, mut fields)) = self.0.take() else { return Ok(()) };
         fields["outcome"] = json!({"status": status, "digest": digest});
-        self.log.append("build", fields)
+        in_progress.finish(fields)
     }
 }
 
@@ -53,7 +58,7 @@ pub(super) async fn run(environment: Arc<BuildEnvironment>, build: Arc<TemplateB
     fields["tier"] = json!(environment.tier);
     fields["base"] = json!(plan.base.name());
     fields["steps"] = json!(plan.steps.len());
-    let mut record = PendingAuditRecord { log: environment.audit_log.clone(), fields: Some(fields) };
+    let mut record = PendingAuditRecord::begin(&environment.audit_log, fields);
     let dir = environment.tiers.scratch_dir().join(format!("build-{}", build.audit_id));
 
     let listener = Arc::clone(&build);

@@ -7,6 +7,8 @@
 //! | `keys.json` | The hashes of the other keys |
 //! | `operator-ids.json` | The ids that the operator's key has had |
 //! | `audit`, `audit-key` | The audit log, and the key that signs it |
+//! | `in-progress` | A journal of the work in progress, for each process |
+//! | `receipts` | Receipts that have been pruned from the audit log |
 //! | `traces` | The traces of runs |
 //! | `images` | The images that were pulled, imported or built |
 //! | `jobs`, `evals` | A server's jobs, and the unfinished jobs of `flashpan eval` |
@@ -109,6 +111,16 @@ impl Home {
     /// Returns the audit log's directory.
     pub fn audit_dir(&self) -> PathBuf {
         self.dir.join("audit")
+    }
+
+    /// Returns the directory of the journals of work in progress.
+    pub fn journal_dir(&self) -> PathBuf {
+        self.dir.join("in-progress")
+    }
+
+    /// Returns the directory of the receipts that have been pruned from the audit log.
+    pub fn receipts_dir(&self) -> PathBuf {
+        self.dir.join("receipts")
     }
 
     /// Returns the image store's directory.

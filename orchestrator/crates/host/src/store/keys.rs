@@ -166,7 +166,7 @@ impl KeyFile {
     /// Applies `change` to the keys under a lock, and stores all of the result or none of it.
     pub fn edit<T>(home: &Home, change: impl FnOnce(&mut Vec<ApiKey>) -> Result<T>) -> Result<T> {
         make_private_dir(home.dir())?;
-        let home_lock = FileLock::at(home.dir(), File::lock)?;
+        let home_lock = FileLock::wait(home.dir(), File::try_lock)?;
         let file = KeyFile::of(home);
         let mut keys = file.read()?;
         let value = change(&mut keys)?;

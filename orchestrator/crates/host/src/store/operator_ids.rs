@@ -35,7 +35,7 @@ impl OperatorIdFile {
     pub fn record(home: &Home, id: &OwnerId) -> Result<OperatorIdFile> {
         let file = OperatorIdFile(home.dir().join("operator-ids.json"));
         make_private_dir(home.dir())?;
-        let _home_lock = FileLock::at(home.dir(), File::lock)?;
+        let _home_lock = FileLock::wait(home.dir(), File::try_lock)?;
         let mut ids = file.read()?;
         if !ids.contains(id) {
             ids.push(id.clone());

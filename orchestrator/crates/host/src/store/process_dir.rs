@@ -33,7 +33,7 @@ impl ProcessDir {
     pub fn create(cache: &Cache) -> Result<ProcessDir> {
         let parent = cache.kind_dir("running")?;
         // This is held so that nobody takes a new directory, not yet locked, for an abandoned one.
-        let parent_lock = FileLock::at(&parent, File::lock)?;
+        let parent_lock = FileLock::wait(&parent, File::try_lock)?;
         for other in fs::read_dir(&parent)?.flatten() {
             if let Err(error) = clear_if_abandoned(&other.path()) {
                 tracing::warn!("clearing up after an earlier Flashpan: {error:#}");

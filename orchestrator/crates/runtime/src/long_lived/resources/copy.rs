@@ -60,6 +60,8 @@ impl SandboxResources {
                 );
                 stored.roll_back();
                 self.write_stored_or_log(&stored);
+                let fields = json!({"cause": "lost", "rolled_back_to": stored.record.rolled_back_to});
+                self.audit.record_best_effort("roll_back", fields);
             }
             if !self.keeps_time {
                 self.adopt(&stored);
