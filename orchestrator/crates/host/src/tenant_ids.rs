@@ -10,7 +10,7 @@ use std::path::Path;
 use std::sync::{Arc, Once};
 
 use anyhow::{Context, Result};
-use flashpan_confine::idmap::{self, IdMap, RANGE_SIZE, ROOT_BASE};
+use flashpan_confine::idmap::{self, IdMap, RANGE_SIZE, ROOT_BASE, TENANT_BASE, TENANT_RANGES};
 use flashpan_confine::mount;
 use flashpan_protocol::UserNamespaceConfig;
 use rustix::io::Errno;
@@ -49,14 +49,15 @@ impl TenantIds {
         if is_root() && self.range.is_none() {
             self.range = Some(LeasedUid::take_range()?);
         }
-        let owner = self.range.as_ref().map(|range| range.id);
-        let mount = owner.map(|first_id| self.mount_for_range(tree, first_id)).transpose()?.flatten();
-        let (namespace, ids) = match owner.filter(|_| mount.is_some()) {
+        let first_id = self.range.as_ref().map(|range| range.id);
+        let mount = first_id.map(|first_id| self.mount_for_range(tree, first_id)).transpose()?.flatten();
+        let (namespace, ids) = match first_id.filter(|_| mount.is_some()) {
             Some(first_id) => (&mut self.with_leased_ids, IdMap::Range { uid: first_id, gid: first_id }),
             None => (&mut self.with_image_ids, *IMAGE_ID_MAP),
         };
         // A helper can make a namespace in this one only if its own ids are mapped here. It does not pass them on.
-        let user_namespace = get_or_make(namespace, owner, |pid| ids.apply(pid, true))?;
+        let user_namespace =
+            get_or_make(namespace, first_id.map(namespace_owner), |pid| ids.apply(pid, true))?;
         Ok(ImageAccess { user_namespace, mount })
     }
 
@@ -65,7 +66,7 @@ impl TenantIds {
         let release = rustix::system::uname().release().to_string_lossy().into_owned();
         if kernel_version(&release) >= Some(FIRST_WITH_ID_MAPPED_LAYERS) {
             let map = format!("{ROOT_BASE} {first_id} {RANGE_SIZE}");
-            let mapping = get_or_make(&mut self.image_mapping, Some(first_id), |pid| {
+            let mapping = get_or_make(&mut self.image_mapping, Some(namespace_owner(first_id)), |pid| {
                 idmap::write_maps(pid, &map, &map)
             })?;
             match mount::id_mapped(tree, mapping.as_fd()) {
@@ -82,6 +83,12 @@ impl TenantIds {
         });
         Ok(None)
     }
+}
+
+/// Returns the uid that owns the namespaces of the range from `first_id`. An owner has every capability in its
+/// namespace, in which the host's root is mapped, so it is a uid beyond all the ranges, which no process has.
+fn namespace_owner(first_id: u32) -> u32 {
+    TENANT_BASE + TENANT_RANGES * RANGE_SIZE + (first_id - TENANT_BASE) / RANGE_SIZE
 }
 
 fn is_unsupported(error: &std::io::Error) -> bool {

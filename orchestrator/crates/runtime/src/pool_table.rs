@@ -102,10 +102,12 @@ impl PoolTable {
             let is_kept = is_permanent(other) || is_last_to_go || entry.is_preparing();
             (gives_way && !is_kept).then_some((other, count, entry.last_used))
         });
-        let (evicted, ..) = candidates
-            .min_by_key(|&(_, count, last_used)| (std::cmp::Reverse(count), last_used))
-            .ok_or(NoRoom)?;
-        Ok(self.entries.remove(&evicted.clone()))
+        match candidates.min_by_key(|&(_, count, last_used)| (std::cmp::Reverse(count), last_used)) {
+            Some((evicted, ..)) => Ok(self.entries.remove(&evicted.clone())),
+            // A tenant's first pool does not wait for other tenants' preparations.
+            None if own_count == 0 && self.entries.len() < 2 * MAX_POOLS => Ok(None),
+            None => Err(NoRoom),
+        }
     }
 
     /// Removes the pools that are idle. The key that called last keeps those of the default image, so that a lone key
@@ -200,6 +202,17 @@ mod tests {
         }
         assert!(add(&mut table, key(0, 0), preparing()).await);
         assert!(add(&mut table, key(1, 1), preparing()).await);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_table_full_of_preparations_still_takes_a_tenants_first_pool() {
+        let mut table = PoolTable::default();
+        let preparing = || PoolEntry::new(SharedTask::start(std::future::pending()));
+        for number in 0..MAX_POOLS {
+            assert!(add(&mut table, key(number % 4, number + 1), preparing()).await);
+        }
+        assert!(add(&mut table, key(4, 1), preparing()).await);
+        assert!(!add(&mut table, key(4, 2), preparing()).await);
     }
 
     #[tokio::test(start_paused = true)]
