@@ -19,12 +19,12 @@ from . import bare
 from .figures import EMULATED, Figure, Times, compare, time_in_turns, timed, wait_until_idle
 from .server import CACHE, FLASHPAN, Server, descendants, serve, sum_mib
 
-SNAPSHOTS = "v1/snapshots/1cpu-256mib-1024disk-*/state"
+SNAPSHOTS = "v1/snapshots/1cpu-256mib-1024disk-*-operator/state"
 ALIVE = 50
 
 
 def latest_snapshot() -> Path:
-    """Returns the directory of the snapshot that was last used."""
+    """Returns the directory of the operator's snapshot that was last used."""
     return max((state.parent for state in CACHE.glob(SNAPSHOTS)), key=os.path.getmtime)
 
 
