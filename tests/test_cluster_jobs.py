@@ -168,6 +168,20 @@ def test_a_key_gets_only_its_share_of_the_storage_and_deleting_gives_it_back(tar
         assert Job(greedy, [ANYTHING], samples).rows()[0]["passed"]
 
 
+def test_a_keys_long_samples_do_not_hold_up_anothers_job(target):
+    with Cluster(target, 1) as cluster:
+        [node] = cluster.nodes
+        greedy, other = node.tenant(), node.tenant()
+        long = Job(greedy, [ANYTHING], LONG, timeout=900)
+        wait_until(lambda: node.metric("running") == 2)
+        short = Job(other, [ADD], samples_of(ADD, RIGHT), timeout=30)
+        short.wait_for(1)
+        assert short.rows()[0]["passed"] and long.done() == 0
+        # The extra worker does not pass to the key that has its share already.
+        wait_until(lambda: (node.metric("running"), node.metric("cluster_samples")) == (2, 2))
+        long.cancel()
+
+
 def test_a_job_that_is_deleted_while_a_node_is_cut_off_leaves_nothing(cluster):
     one, other, _ = cluster.nodes
     job = Job(one, [ANYTHING], samples_of(ANYTHING, *["import time; time.sleep(1)"] * 60), timeout=30)

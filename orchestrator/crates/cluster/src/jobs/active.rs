@@ -16,6 +16,9 @@ use super::streams::JobStreams;
 use crate::queries::NodeRequirements;
 use crate::shared_state::SharedEntries;
 
+/// With the extra workers of owners who have less than their share, this many times the limit may be at work.
+pub const MAX_OVERCOMMIT: usize = 2;
+
 /// An `ActiveJob` is this node's state for one job that has been announced.
 #[derive(Debug)]
 pub struct ActiveJob {
@@ -74,6 +77,10 @@ struct ScheduledJob {
 impl ScheduledJob {
     fn owner(&self) -> &OwnerId {
         &self.job.requirements.owner
+    }
+
+    fn wants_worker(&self, now: Instant) -> bool {
+        self.is_runnable && self.eligible_at <= now && !*self.job.has_ended.borrow()
     }
 }
 
@@ -146,20 +153,30 @@ impl ActiveJobs {
     /// Assigns a worker to a job whose owner has fewer than `max_workers`, if there is such a job.
     ///
     /// The owner with the fewest workers comes first, then its job with the fewest, then the job that has waited longest.
-    pub fn assign_worker(&self, max_workers: impl Fn(&OwnerId) -> usize) -> Option<WorkerAssignment<'_>> {
+    /// A sample is never preempted, so once `limit` workers are busy, an owner who has less than an even share of them
+    /// still gets one, as it gets an extra slot from admission.
+    pub fn assign_worker(
+        &self,
+        limit: usize,
+        max_workers: impl Fn(&OwnerId) -> usize,
+    ) -> Option<WorkerAssignment<'_>> {
         let mut jobs = lock(&self.0);
         let now = Instant::now();
         let mut workers_by_owner = BTreeMap::<OwnerId, usize>::new();
-        for scheduled in jobs.values() {
+        for scheduled in
+            jobs.values().filter(|scheduled| scheduled.workers > 0 || scheduled.wants_worker(now))
+        {
             *workers_by_owner.entry(scheduled.owner().clone()).or_default() += scheduled.workers;
         }
+        let busy: usize = workers_by_owner.values().sum();
+        let fair_share = (limit / workers_by_owner.len().max(1)).max(1);
         let chosen = jobs
             .values_mut()
             .filter(|scheduled| {
-                scheduled.is_runnable
-                    && scheduled.eligible_at <= now
-                    && !*scheduled.job.has_ended.borrow()
-                    && workers_by_owner[scheduled.owner()] < max_workers(scheduled.owner())
+                let Some(&held) = workers_by_owner.get(scheduled.owner()) else { return false };
+                scheduled.wants_worker(now)
+                    && (busy < limit || held < fair_share)
+                    && held < max_workers(scheduled.owner())
             })
             .min_by_key(|scheduled| {
                 (workers_by_owner[scheduled.owner()], scheduled.workers, scheduled.eligible_at)

@@ -62,7 +62,7 @@ impl ClusterJobs {
         self.services.grading.disk.check_home(0).is_ok()
     }
 
-    /// Returns how many workers this node runs.
+    /// Returns how many of this node's workers a lone owner may keep busy.
     pub(super) fn worker_count(&self) -> usize {
         self.services.scheduler().capacity().workers
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::sync::{Notify, RwLock, watch};
 
-use super::active::ActiveJobs;
+use super::active::{ActiveJobs, MAX_OVERCOMMIT};
 use super::service::ClusterJobs;
 use super::sweeper::Sweeper;
 use crate::node_services::NodeServices;
@@ -27,7 +27,7 @@ impl ClusterJobs {
         });
         tokio::spawn(Arc::clone(&jobs).follow_announcements());
         tokio::spawn(Arc::clone(&jobs).run_garbage_collector(retention));
-        for _ in 0..jobs.worker_count() {
+        for _ in 0..MAX_OVERCOMMIT * jobs.worker_count() {
             tokio::spawn(Arc::clone(&jobs).run_worker());
         }
         jobs

@@ -105,7 +105,9 @@ impl ClusterJobs {
             return None;
         }
         let principals = &self.services.grading.principals;
-        self.active.assign_worker(|owner| principals.resolve(owner).map_or(0, |owner| owner.max_running()))
+        self.active.assign_worker(self.worker_count(), |owner| {
+            principals.resolve(owner).map_or(0, |owner| owner.max_running())
+        })
     }
 
     /// Grades one job's samples for about a second, after which the worker is assigned again.
