@@ -130,6 +130,7 @@ def test_a_program_has_no_privileges_and_none_of_the_servers_environment(server)
         "HOME",
         "LANG",
         "PATH",
+        "PYTHONUNBUFFERED",
         "TMPDIR",
     ]
     assert ("0" in status["Uid"].split(), int(status["CapEff"], 16), status["NoNewPrivs"]) == (False, 0, "1")

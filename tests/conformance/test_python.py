@@ -51,7 +51,9 @@ ctypes.CDLL(None).printf(b'from C')
 """,
     "a simple unclosed file": "file = open('own.txt', 'w')\nfile.write('1')\nprint('a')",
     "frozen objects": "import gc\nfile = open('own.txt', 'w')\nfile.write('1')\ngc.freeze()",
-    "output that cannot be flushed": "import os\nprint('lost')\nos.close(1)",
+    "output that cannot be flushed": (
+        "import os, sys\nsys.stdout = sys.__stdout__ = open(1, 'w')\nprint('lost')\nos.close(1)"
+    ),
     "a replaced stream that cannot be flushed": "import sys\nsys.stdout = open('/dev/full', 'w')\nprint('x')",
     "fork": "import os\nif pid := os.fork():\n    print(os.waitpid(pid, 0)[1])\nelse:\n    print('child')",
 }
