@@ -52,6 +52,19 @@ def test_a_case_that_prints_much_buffers_and_is_flushed_at_a_limit(server):
 
 
 @pytest.mark.native
+@pytest.mark.needs("own wall")
+def test_a_case_that_writes_bytes_line_by_line_buffers_too(server):
+    code = """import os, sys
+write = sys.stdout.buffer.write
+for _ in range(20000): write(b'.')
+write(b'held')
+os.write(1, b'direct')
+"""
+    result = server.execute(code, cases=[{"expected_stdout": ""}])
+    assert (result["stdout"].count("."), result["stdout"].replace(".", "")) == (20000, "directheld")
+
+
+@pytest.mark.native
 @pytest.mark.parametrize("quiet, loud", [("stdout", "stderr"), ("stderr", "stdout")])
 def test_a_flood_on_one_stream_does_not_push_out_the_others_earlier_line(server, quiet, loud):
     code = f"import sys\nsys.{quiet}.write('before')\nsys.{loud}.write('x' * 60000)"

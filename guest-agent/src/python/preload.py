@@ -7,6 +7,7 @@ about running a script is imitated, so frames, tracebacks and exit codes are the
 Start reading at `preload`. The agent's side is in `zygote.rs` and `worker.rs`.
 """
 
+import _io
 import _signal  # type: ignore[import-not-found]
 import _socket
 import atexit
@@ -209,13 +210,22 @@ def buffer_heavy_output() -> None:
     """
     text = sys.stdout
     raw = text.buffer
+    # The image's environment may have turned buffering on.
+    if isinstance(raw, _io.BufferedWriter):
+        return
     write = raw.write
     writes_left = UNBUFFERED_WRITES
 
     def count_and_write(data: bytes) -> int:
-        nonlocal writes_left
+        nonlocal writes_left, write
         writes_left -= 1
-        if writes_left <= 0 and raw.__dict__.pop("write", None):
+        if writes_left <= 0 and "flush" not in raw.__dict__:
+            # Programs write bytes to the file too, and may have kept it or this function. So it gets a buffer
+            # in place, which closing it flushes.
+            buffered = _io.BufferedWriter(_io.FileIO(raw.fileno(), "w", closefd=False))
+            # Of threads that get here together, only the first has its buffer used.
+            flush = raw.__dict__.setdefault("flush", buffered.flush)
+            write = raw.__dict__["write"] = flush.__self__.write
             try:
                 text.reconfigure(write_through=False)  # type: ignore[union-attr]
             except ValueError:
