@@ -255,7 +255,10 @@ impl WriteBack<'_> {
 impl ArrivingFile {
     /// Writes the next bytes, with holes for zeroes. It fails if the file would take more than `max_bytes` of disk.
     fn append(&mut self, bytes: &[u8], max_bytes: u64) -> io::Result<()> {
-        let holes: Vec<_> = bytes.chunks(PAGE_BYTES).map(|page| page == [0; PAGE_BYTES]).collect();
+        // Zeroes that straddle two pages save no room. Were they free, an agent could fill a page for each byte counted.
+        let is_aligned = self.hasher.size.is_multiple_of(PAGE_BYTES as u64);
+        let holes: Vec<_> =
+            bytes.chunks(PAGE_BYTES).map(|page| is_aligned && page == [0; PAGE_BYTES]).collect();
         let mut start = 0;
         for pages in holes.chunk_by(bool::eq) {
             let end = bytes.len().min(start + pages.len() * PAGE_BYTES);
