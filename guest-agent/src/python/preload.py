@@ -210,8 +210,8 @@ def buffer_heavy_output() -> None:
     """
     text = sys.stdout
     raw = text.buffer
-    # The image's environment may have turned buffering on.
-    if isinstance(raw, _io.BufferedWriter):
+    # The image's environment may have turned buffering on, and a cell's worker has this from its zygote.
+    if isinstance(raw, _io.BufferedWriter) or "write" in raw.__dict__:
         return
     write = raw.write
     writes_left = UNBUFFERED_WRITES
@@ -265,7 +265,10 @@ def await_program(socket: _socket.socket, workspace: str) -> None:
         os.dup2(stream, target)
         os.close(stream)
 
-    process_limit, profile, seccomp_call, bpf_hex, word_count, *fields = message[4:].decode().split("\0")
+    fields = message[4:].decode().split("\0")
+    process_limit, profile, seccomp_call, bpf_hex, is_graded, word_count, *fields = fields
+    if is_graded == "1":
+        buffer_heavy_output()
     is_harness = fields[0] != sys.argv[0]
     sys.argv[:] = sys.orig_argv[1:] = fields[: int(word_count)]
     for pair in fields[int(word_count) :]:

@@ -124,7 +124,8 @@ fn is_read_at_startup(variable: &str) -> bool {
 /// Returns the message that `await_program` in `preload.py` reads: a length, then fields that NULs separate.
 ///
 /// The fields are the process limit, the AppArmor profile, the number and flags of the `seccomp` call, the
-/// filter in hex, how many words the command has, those words from the script on, and `NAME=value` pairs.
+/// filter in hex, whether the run is graded, how many words the command has, those words from the script on,
+/// and `NAME=value` pairs.
 fn encode_program(run: &RunRequest, confinement: &WorkerConfinement<'_>) -> Result<Vec<u8>> {
     let apparmor_profile = match confinement.label {
         Some(SecurityLabel::AppArmor(profile)) => profile.clone(),
@@ -142,6 +143,7 @@ fn encode_program(run: &RunRequest, confinement: &WorkerConfinement<'_>) -> Resu
         apparmor_profile,
         seccomp_call,
         filter_hex,
+        u8::from(crate::run::is_graded(run)).to_string(),
         arguments.len().to_string(),
     ];
     fields.extend_from_slice(arguments);

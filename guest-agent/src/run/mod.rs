@@ -5,3 +5,8 @@ pub mod handler;
 mod meter;
 mod pipes;
 mod syscall_supervisor;
+
+/// Returns whether the run's time decides a verdict. The host credits only such runs with their waits for a CPU.
+pub fn is_graded(run: &flashpan_protocol::RunRequest) -> bool {
+    !run.max_cpu_wait.is_zero()
+}
