@@ -4,7 +4,7 @@
 //! hangs while a server is down, and the second loses data (see [`KvStream::remove_at`]).
 
 use std::collections::HashSet;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use anyhow::Result;
 use base64::Engine;
@@ -137,12 +137,12 @@ impl BlobStore {
         Scan::after(&self.kv, &chunk_key(&blob.nuid), 0).await?.remove_all().await
     }
 
-    /// Removes the chunks that belong to none of `blobs`, unless their upload has stored one within `max_age`.
-    pub async fn remove_stray_chunks(&self, blobs: &[BlobInfo], max_age: Duration) -> Result<()> {
+    /// Removes the chunks that belong to none of `blobs`, unless their upload has stored one since `cutoff`.
+    pub async fn remove_stray_chunks(&self, blobs: &[BlobInfo], cutoff: SystemTime) -> Result<()> {
         let complete: HashSet<_> = blobs.iter().map(|blob| chunk_key(&blob.nuid)).collect();
         for key in self.kv.keys("C.*").await?.iter().filter(|key| !complete.contains(*key)) {
             let last_chunk_at = self.kv.last_message(key).await?.map(|chunk| SystemTime::from(chunk.time));
-            if last_chunk_at.is_none_or(|time| time.elapsed().is_ok_and(|age| age > max_age)) {
+            if last_chunk_at.is_none_or(|time| time < cutoff) {
                 Scan::after(&self.kv, key, 0).await?.remove_all().await?;
             }
         }

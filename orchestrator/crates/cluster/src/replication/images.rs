@@ -1,7 +1,7 @@
 //! Replicates named images. The shared state maps each name to a manifest, and an object store holds the blobs by digest.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use flashpan_host::lock;
@@ -239,8 +239,10 @@ impl Replicator {
         unreferenced_since: &mut HashMap<String, Instant>,
     ) -> Result<()> {
         let bucket = &self.cluster.image_blobs;
+        // The time is taken before the listing, so that an upload that ends after it is kept however long the removals take.
+        let cutoff = SystemTime::now() - STALLED_UPLOAD_AGE.max(4 * self.cluster.node_timeout);
         let mut blobs = bucket.list().await?;
-        bucket.remove_stray_chunks(&blobs, STALLED_UPLOAD_AGE.max(4 * self.cluster.node_timeout)).await?;
+        bucket.remove_stray_chunks(&blobs, cutoff).await?;
 
         let referenced = self.referenced_blobs()?;
         blobs.retain(|blob| !referenced.contains(&blob.name));
