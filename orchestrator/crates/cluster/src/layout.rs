@@ -139,15 +139,22 @@ impl Cluster {
 
     /// Raises the cluster's version to this one, which keeps older nodes out. It fails while such a node is up.
     pub(crate) async fn raise_format_version(&self) -> Result<()> {
+        while let Some(revision) = self.wait_for_older_nodes().await? {
+            let version = FormatVersion { version: FORMAT_VERSION };
+            self.shared.kv.put(FORMAT_VERSION_KEY, &version, Some(revision)).await?;
+        }
+        Ok(())
+    }
+
+    /// Fails if a node of an older version stays up. Returns the revision of the cluster's version, if that is older.
+    pub(crate) async fn wait_for_older_nodes(&self) -> Result<Option<u64>> {
         // The heartbeat of a node that was killed must have time to expire.
         let deadline = Instant::now() + 2 * self.node_timeout;
         while let Some(stored) = self.shared.kv.get::<FormatVersion>(FORMAT_VERSION_KEY).await?
             && stored.value.version < FORMAT_VERSION
         {
             let Some(old_node) = self.heartbeats.keys("*").await?.pop() else {
-                let version = FormatVersion { version: FORMAT_VERSION };
-                self.shared.kv.put(FORMAT_VERSION_KEY, &version, Some(stored.revision)).await?;
-                continue;
+                return Ok(Some(stored.revision));
             };
             ensure!(
                 Instant::now() < deadline,
@@ -156,6 +163,6 @@ impl Cluster {
             );
             tokio::time::sleep(HEARTBEAT_INTERVAL).await;
         }
-        Ok(())
+        Ok(None)
     }
 }

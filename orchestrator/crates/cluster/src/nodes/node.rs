@@ -70,8 +70,10 @@ impl Node {
                 .ok()
                 .with_context(|| format!("{} is damaged; remove it", id_path.display()))?;
             cluster.create_control_streams().await?;
-            cluster.create_bulk_streams().await?;
             cluster.shared.catch_up().await?;
+            // An older node could not store images in the bucket that this version creates.
+            cluster.wait_for_older_nodes().await?;
+            cluster.create_bulk_streams().await?;
             cluster.raise_format_version().await?;
             migrate_jobs(&cluster).await?;
             cluster.shared.catch_up().await?;
