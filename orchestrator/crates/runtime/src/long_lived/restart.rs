@@ -17,7 +17,9 @@ use super::state::LifecycleState;
 /// How many sandboxes start to be stored at once. More would only compete for the disk and fill the page cache.
 const STORED_AT_ONCE: usize = 8;
 /// A sandbox that takes longer than this lets the next one start, so that a few which hang hold up no others.
-const TURN: Duration = Duration::from_secs(10);
+/// It is enough for eight microVMs of 2 GiB at 100 MB/s. With less, they would pile up on a slow disk until each
+/// snapshot ran out of time.
+const TURN: Duration = Duration::from_secs(180);
 
 const FIRST_WAKE_RETRY: Duration = Duration::from_secs(2);
 const LONGEST_WAKE_RETRY: Duration = Duration::from_secs(600);
@@ -36,6 +38,8 @@ pub async fn stop_all(context: &DriverContext, mode: StopMode) -> Vec<String> {
     let turns = Arc::new(Semaphore::new(STORED_AT_ONCE));
     let mut stopping = JoinSet::new();
     for sandbox in context.registry.all().into_iter().filter(|sandbox| sandbox.is_held()) {
+        // A guest may stall while the others fill the disk's queue. Given up meanwhile, it would be lost and not named.
+        sandbox.usage.excuse();
         let turns = Arc::clone(&turns);
         stopping.spawn(async move {
             let turn = turns.acquire().await;

@@ -239,6 +239,26 @@ async fn a_stop_stores_a_sandbox_that_was_being_created() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_stop_on_a_slow_disk_stores_eight_sandboxes_at_a_time() {
+    let backend = FakeBackend::default();
+    let runner = Runner::fake(&backend, Capacity::ONE).await;
+    let principals = Principals::for_command_line(Default::default());
+    let home = Arc::new(tempfile::tempdir().unwrap());
+    let settings = LongLivedSettings::default();
+    let sandboxes = LongLivedSandboxes::start(runner, Arc::clone(&principals), home.path(), settings);
+    let server = TestServer { backend, sandboxes, principals, home };
+    for _ in 0..9 {
+        server.create(Lifecycle::default()).await;
+    }
+    server.backend.script(Operation::Checkpoint, Behavior::SucceedAfter(2 * MINUTE));
+    let (unstored, begun) = tokio::join!(server.sandboxes.stop(StopMode::Suspend), async {
+        sleep(MINUTE).await;
+        server.backend.attempts(Operation::Checkpoint)
+    });
+    assert_eq!((begun, unstored.len(), server.stored_count()), (8, 0, 9));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_stop_names_what_it_cannot_store_and_leaves_the_older_copy() {
     let server = TestServer::new().await;
     let resumed = server.create_resumed(Lifecycle::default()).await;
