@@ -22,6 +22,7 @@ use super::proxy_link::ProxyLink;
 use super::record::{CODE_INTERPRETER_TEMPLATE, Granted, SandboxRecord};
 use super::registry::SandboxRegistry;
 use super::settings::LongLivedSettings;
+use super::state::LifecycleState;
 use crate::error::RuntimeError;
 use crate::memory_monitor::MemoryMonitor;
 use crate::principal::Principal;
@@ -181,7 +182,7 @@ impl InstanceLauncher {
             network: spec.policy.has_network() || requested.may_go_online(constraints),
             ..SandboxSpec::new(&spec.limits, &spec.policy)
         };
-        let permit = self.admit(&owner, backend.memory_mib(&sandbox_spec)).await?;
+        let permit = self.admit(&owner, &record.id, backend.memory_mib(&sandbox_spec)).await?;
         let sandbox = self.scheduler.take_sandbox(&owner, &pool, sandbox_spec, permit).await?;
         Ok(StartedSandbox { sandbox, spec, image, shares, has_memory: false })
     }
@@ -208,7 +209,7 @@ impl InstanceLauncher {
         let has_files_in_memory = backends.capabilities(tier).checkpoints == CheckpointSupport::Files;
         let files_mib = if has_files_in_memory { checkpoint.size_mib() } else { 0 };
         let memory_mib = spec.limits.memory_mib.unwrap_or(image.default_memory_mib());
-        let permit = self.admit(&owner, memory_mib.saturating_add(files_mib)).await?;
+        let permit = self.admit(&owner, &record.id, memory_mib.saturating_add(files_mib)).await?;
 
         let restore = Restore {
             tenant: &owner.tenant(),
@@ -241,9 +242,21 @@ impl InstanceLauncher {
     }
 
     /// Admits one more instance of `owner`, and returns the permit that it holds until it has been destroyed.
-    async fn admit(&self, owner: &Principal, memory_mib: u32) -> Result<TeardownGuard, RuntimeError> {
+    async fn admit(
+        &self,
+        owner: &Principal,
+        id: &str,
+        memory_mib: u32,
+    ) -> Result<TeardownGuard, RuntimeError> {
         let server_limit = usize::from(self.settings.max_running);
+        let is_carried_over = self.registry.get(id).is_some_and(|sandbox| {
+            !sandbox.is_created_here && sandbox.lifecycle_state() == LifecycleState::Waking
+        });
         let share = || {
+            // It had a place before the restart, and gets that back in whatever order the keys' sandboxes wake.
+            if is_carried_over {
+                return owner.share_of(server_limit).max(1);
+            }
             // Frozen sandboxes give their places up, so those count as free. With none free, one may be soon.
             let own_or_free = self.running.held_by(owner.id()) + self.registry.frozen_except(owner.id());
             owner.share_beside(server_limit, self.running.in_use().saturating_sub(own_or_free)).max(1)
