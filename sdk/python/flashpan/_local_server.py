@@ -129,7 +129,8 @@ class _PrivateServer:
         try:
             self._process.wait(_STOP_SECONDS)
         except subprocess.TimeoutExpired:
-            self._process.kill()
+            # Killing it would lose the sandboxes that it has yet to store. It exits when it is done.
+            write_stderr(f"flashpan: the private server (pid {self._process.pid}) is still stopping\n")
         self._relay_thread.join(1)
 
 
