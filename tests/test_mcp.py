@@ -12,6 +12,8 @@ import pytest
 from mcp import Client, MCPError, StdioServerParameters
 
 from support.host import BINARY, SCALE, descendants, survivors, wait_until
+from support.images import member, tar
+from support.server import Server
 
 pytestmark = [pytest.mark.only("container"), pytest.mark.native, pytest.mark.anyio]
 
@@ -142,6 +144,20 @@ async def test_a_sandbox_is_kept_alive_and_replaced_when_reset_or_lost(agent):
         agent.server.request(method="DELETE", path=f"/sandboxes/{agent.sandboxes()[0]['sandboxID']}")
         assert "variables are lost" in await agent.error("list_files")
         assert await agent.text("run_command", command="echo again") == "again\n"
+
+
+async def test_each_loss_of_the_processes_is_reported_once(target, account, images):
+    images.add("small", tar(member("marker")))
+    with Server(target, "--pool", "0", account=account) as server:
+        agent = Agent(server)
+        async with agent.connected(image="small"):
+            assert await agent.text("write_file", path="/tmp/note", content="kept") == "Wrote 4 bytes."
+            path = f"/sandboxes/{agent.sandboxes()[0]['sandboxID']}"
+            for _ in range(2):
+                assert server.request({"memory": False}, path=f"{path}/pause").status == 204
+                assert server.request({"timeout": 300}, path=f"{path}/connect").status == 201
+                assert "variables are lost" in await agent.text("read_file", path="/tmp/note")
+                assert await agent.text("read_file", path="/tmp/note") == "kept"
 
 
 def request(method, **params):

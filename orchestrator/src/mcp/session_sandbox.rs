@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use flashpan_client::{ApiClient, RemoteSandbox};
+use flashpan_client::{ApiClient, Losses, RemoteSandbox};
 use flashpan_host::scaled_timeout;
 use flashpan_types::policy::Tier;
 use serde_json::Value;
@@ -52,6 +52,8 @@ struct SessionState {
 struct RenewedSandbox {
     sandbox: RemoteSandbox,
     renewals: JoinHandle<Infallible>,
+    /// The model has been told of these losses.
+    reported: Losses,
 }
 
 impl RenewedSandbox {
@@ -60,6 +62,7 @@ impl RenewedSandbox {
         RenewedSandbox {
             sandbox,
             renewals: tokio::spawn(async move { renewed.keep_alive(linger_seconds).await }),
+            reported: Losses::default(),
         }
     }
 }
@@ -100,6 +103,21 @@ impl SessionSandbox {
             state.current.take_if(|current| current.sandbox.id() == sandbox.id());
         }
         is_lost
+    }
+
+    /// Returns a note for each kind of loss that `sandbox` has had since the last notes. If the server does not answer,
+    /// they come with a later call.
+    pub async fn new_losses(&self, sandbox: &RemoteSandbox) -> Vec<String> {
+        let Ok(Ok(Some(losses))) = timeout(scaled_timeout(5), sandbox.losses()).await else {
+            return Vec::new();
+        };
+        let mut state = self.state.lock().await;
+        match &mut state.current {
+            Some(current) if current.sandbox.id() == sandbox.id() => {
+                describe_new_losses(losses, &mut current.reported)
+            }
+            _ => Vec::new(),
+        }
     }
 
     /// Kills the sandbox, so that the next call gets a new one.
@@ -159,5 +177,41 @@ impl SessionState {
         let Some(sandbox) = self.current.take().map(|current| current.sandbox.clone()) else { return Ok(()) };
         timeout(scaled_timeout(120), sandbox.kill()).await.context(FAILURE)?.context(FAILURE)?;
         Ok(())
+    }
+}
+
+/// Describes those of `losses` that are later than `reported`, and adds them to it.
+fn describe_new_losses(losses: Losses, reported: &mut Losses) -> Vec<String> {
+    let mut notes = Vec::new();
+    if losses.rolled_back_at > reported.rolled_back_at {
+        reported.rolled_back_at = losses.rolled_back_at;
+        let stored_at = losses.rolled_back_to.as_deref().unwrap_or("an earlier time");
+        notes.push(format!(
+            "The sandbox failed, and went back to a copy stored at {stored_at}. \
+             Changes to its files and variables between then and the failure are lost."
+        ));
+    }
+    if losses.rebooted_at > reported.rebooted_at {
+        reported.rebooted_at = losses.rebooted_at;
+        notes.push(String::from(
+            "The sandbox was restarted from its stored files. Its earlier processes and variables are lost.",
+        ));
+    }
+    notes
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_return_to_the_same_copy_is_described_once() {
+        let mut reported = Losses::default();
+        let notes = ["01:00", "01:00", "02:00", "01:00"].map(|at| {
+            let rolled_back_to = Some("00:30".to_owned());
+            let losses = Losses { rolled_back_at: Some(at.to_owned()), rolled_back_to, rebooted_at: None };
+            describe_new_losses(losses, &mut reported).concat()
+        });
+        assert_eq!(notes.map(|note| note.contains("stored at 00:30")), [true, false, true, false]);
     }
 }

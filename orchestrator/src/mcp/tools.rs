@@ -80,7 +80,13 @@ impl Tools {
         // The server times a command, and its answer brings the last of the output.
         let grace =
             if matches!(call, ToolCall::RunCommand { .. }) { scaled_timeout(10) } else { Duration::ZERO };
-        match tokio::time::timeout(timeout + grace, self.call_in(&sandbox, call, timeout, output)).await {
+        let outcome =
+            tokio::time::timeout(timeout + grace, self.call_in(&sandbox, call, timeout, output)).await;
+        // This comes after the call, which may be what wakes the sandbox.
+        for note in self.sandbox.new_losses(&sandbox).await {
+            output.add_note(note);
+        }
+        match outcome {
             Ok(Err(_)) if self.sandbox.forget_if_lost(&sandbox).await => {
                 bail!(
                     "The sandbox has ended, and its files and variables are lost. The next call gets a fresh one."

@@ -24,7 +24,7 @@ pub use self::error::{ClientError, RemoteError, TransportError};
 pub use self::files::RemoteEntry;
 pub use self::interpreter::{CodeExecution, CodeOutput};
 pub use self::jobs::{JobResults, RemoteJob};
-pub use self::lifecycle::{CreatedSandbox, ForkContents, ListFilter, Resumed};
+pub use self::lifecycle::{CreatedSandbox, ForkContents, ListFilter, Losses, Resumed};
 pub use self::process::{
     RemoteExit, RemoteProcess, RemoteProcessControl, RemoteProcessEvent, RemoteProcessSpec, WindowSize,
 };

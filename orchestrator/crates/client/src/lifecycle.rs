@@ -44,6 +44,18 @@ pub enum Resumed {
     FilesOnly,
 }
 
+/// `Losses` says when a sandbox that still exists last lost work. The times are RFC 3339 of one length, and so sort as
+/// text.
+#[derive(Debug, Default)]
+pub struct Losses {
+    /// When it last went back to a stored copy.
+    pub rolled_back_at: Option<String>,
+    /// When that copy was stored.
+    pub rolled_back_to: Option<String>,
+    /// When it last started from its files alone.
+    pub rebooted_at: Option<String>,
+}
+
 /// `ForkContents` says how much of a sandbox its forks get.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ForkContents {
@@ -126,6 +138,18 @@ impl RemoteSandbox {
     /// Returns whether the server has this sandbox, running or paused.
     pub async fn exists(&self) -> Result<bool> {
         Ok(self.send_if_exists(Method::GET).await?.is_some())
+    }
+
+    /// Returns when the sandbox last lost work, or `None` if there is no such sandbox.
+    pub async fn losses(&self) -> Result<Option<Losses>> {
+        let Some(response) = self.send_if_exists(Method::GET).await? else { return Ok(None) };
+        let description: Value = response.json().await?;
+        let time = |name: &str| description[name].as_str().map(printable);
+        Ok(Some(Losses {
+            rolled_back_at: time("rolledBackAt"),
+            rolled_back_to: time("rolledBackTo"),
+            rebooted_at: time("rebootedAt"),
+        }))
     }
 
     /// Kills the sandbox, and returns false if it had ended already.

@@ -49,6 +49,12 @@ pub struct SandboxRecord {
     /// If it has lost its instance and gone back to a stored copy, when that copy was stored.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rolled_back_to: Option<u64>,
+    /// When it last did so, which tells one return to the same copy from the next.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rolled_back_at: Option<u64>,
+    /// When it last started from its stored files alone, and so lost its processes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rebooted_at: Option<u64>,
     #[serde(rename = "facts")]
     pub granted: Granted,
     /// Its interpreter contexts, besides the default ones.
@@ -113,6 +119,8 @@ impl SandboxRecord {
             paused_at: None,
             paused_before: None,
             rolled_back_to: None,
+            rolled_back_at: None,
+            rebooted_at: None,
             granted: Granted::default(),
             contexts: Vec::new(),
         }

@@ -67,6 +67,7 @@ impl StoredSandbox {
         self.is_in_use = false;
         self.stored_at = self.stored_at.or(self.record.paused_at);
         self.record.rolled_back_to = self.stored_at;
+        self.record.rolled_back_at = Some(now_millis());
         self.record.paused_at = self.record.paused_at.map(|_| now_millis());
     }
 }

@@ -34,6 +34,7 @@ pub fn sandbox_summary(sandbox: &LongLivedSandbox) -> Value {
         "cpuCount": cpu_count(record.granted.cpus), "memoryMB": record.granted.memory_mib, "diskSizeMB": record.granted.disk_mib,
         "tier": record.requested.tier, "root": record.requested.root, "enforced": record.granted.enforced,
         "memoryKept": record.granted.memory_kept, "rolledBackTo": record.rolled_back_to.map(rfc3339),
+        "rolledBackAt": record.rolled_back_at.map(rfc3339), "rebootedAt": record.rebooted_at.map(rfc3339),
     })
 }
 

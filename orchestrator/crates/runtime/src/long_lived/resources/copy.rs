@@ -145,6 +145,9 @@ impl SandboxResources {
         self.audit.record("resume", instance.describe(&record))?;
 
         record.paused_before = record.paused_before.or(was_paused.then_some(true));
+        if !record.granted.memory_kept {
+            record.rebooted_at = Some(now_millis());
+        }
         record.end_at = self.record.end_at;
         self.record = Arc::new(record);
         match stored.time_left {

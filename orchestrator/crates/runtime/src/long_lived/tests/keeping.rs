@@ -82,8 +82,14 @@ async fn a_guest_that_dies_goes_back_to_the_last_pause() {
     let sandbox = server.create_resumed(Lifecycle::default()).await;
     server.backend.guests()[0].die();
     sleep(SECOND).await;
-    assert!(sandbox.record().rolled_back_to.is_some());
+    let first = sandbox.record();
+    assert!(first.rolled_back_to.is_some());
     assert_eq!(server.resume_and_read(&sandbox.id).await, "old");
+
+    server.backend.guests()[0].die();
+    sleep(SECOND).await;
+    let second = sandbox.record();
+    assert!(second.rolled_back_to == first.rolled_back_to && second.rolled_back_at > first.rolled_back_at);
 }
 
 #[tokio::test(start_paused = true)]
