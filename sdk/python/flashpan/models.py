@@ -26,7 +26,8 @@ def from_json(cls: type[D], reply: Mapping[str, Any], **values: Any) -> D:
     for each in dataclasses.fields(cls):
         key = each.name.replace("_", "")
         if each.name not in values and key in given:
-            values[each.name] = _parse_time(given[key]) if each.type == "datetime" else given[key]
+            is_time = each.type in ("datetime", "datetime | None")
+            values[each.name] = _parse_time(given[key]) if is_time else given[key]
     return cls(**values)
 
 
@@ -90,6 +91,9 @@ class SandboxInfo:
     root: bool | None = None
     enforced: list[str] = field(default_factory=list)
     denials: list[Denial] = field(default_factory=list)
+    rolled_back_to: datetime | None = None
+    rolled_back_at: datetime | None = None
+    rebooted_at: datetime | None = None
 
     @classmethod
     def _from_json(cls, reply: Mapping[str, Any]) -> SandboxInfo:
