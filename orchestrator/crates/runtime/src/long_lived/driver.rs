@@ -69,7 +69,6 @@ struct StateDriver {
     sandbox: Arc<LongLivedSandbox>,
     requests: mpsc::UnboundedReceiver<DriverRequest>,
     urgent_requests: mpsc::UnboundedReceiver<DriverRequest>,
-    publisher: watch::Sender<Published>,
     /// The task that samples the sandbox's usage while it runs. Dropping the set stops the task.
     sampler: Option<JoinSet<()>>,
     /// The timers of a sandbox that is not running are not acted on before this time.
@@ -92,7 +91,7 @@ impl StateDriver {
     fn new(context: &Arc<DriverContext>, resources: SandboxResources, state: LifecycleState) -> StateDriver {
         let (request_sender, requests) = RequestQueue::new();
         let (urgent_sender, urgent_requests) = RequestQueue::new();
-        let (publisher, published) = watch::channel(view(state, &resources));
+        let published = watch::Sender::new(view(state, &resources));
         let sandbox = Arc::new(LongLivedSandbox {
             id: resources.record().id.clone(),
             requests: request_sender,
@@ -101,6 +100,7 @@ impl StateDriver {
             is_leaving: false.into(),
             is_created_here: state == LifecycleState::Running,
             published,
+            last_stamp: Mutex::default(),
             audit: resources.audit().clone(),
             principals: Arc::clone(&context.principals),
             usage: UsageHistory::default(),
@@ -114,7 +114,6 @@ impl StateDriver {
             sandbox,
             requests,
             urgent_requests,
-            publisher,
             sampler: None,
             retry_timer_at: 0,
         }
@@ -226,6 +225,10 @@ impl StateDriver {
     }
 
     async fn serve(&mut self, request: DriverRequest) {
+        if matches!(request.event, Event::StoredCopyChanged) {
+            self.reread_stored();
+            return;
+        }
         let is_obsolete = match request.event {
             // A caller who has hung up will retry, and would otherwise add a context twice.
             Event::Amend(
@@ -248,6 +251,16 @@ impl StateDriver {
         }
         // The caller may have hung up.
         let _ = request.reply.send(reply);
+    }
+
+    /// Takes the state from the stored copy, unless this server holds the sandbox. A transition would first publish the
+    /// outdated state again.
+    fn reread_stored(&mut self) {
+        if matches!(self.state, LifecycleState::Stored | LifecycleState::Suspended) {
+            self.resources.reread_stored();
+            self.state = self.resources.settled_state();
+            self.publish();
+        }
     }
 
     /// Handles `event` and all that follows from it, until the sandbox is at rest. Returns the first error, or else the
@@ -284,7 +297,7 @@ impl StateDriver {
         if self.state == LifecycleState::Gone {
             self.context.registry.remove(&self.sandbox);
         }
-        self.publisher.send_replace(view(self.state, &self.resources));
+        self.sandbox.published.send_replace(view(self.state, &self.resources));
     }
 
     async fn perform(&mut self, action: Action) -> ActionResult {

@@ -7,17 +7,20 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 use flashpan_backend::Keep;
+use flashpan_host::lock;
 use flashpan_types::policy::quote;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
 
 use super::audit::SandboxAudit;
 use super::checkpoint::Checkpoint;
+use super::clock::now_millis;
 use super::connection::SandboxConnection;
 use super::plan::EgressRules;
 use super::record::SandboxRecord;
 use super::state::{
     Amendment, CheckpointRequest, EndReason, Event, LifecycleState, ReportedState, WrongState,
 };
+use super::store::{RecordStamp, SandboxStore, StoredSandbox};
 use super::usage::{UsageHistory, UsageSample};
 use crate::error::RuntimeError;
 use crate::memory_monitor::{Evictable, Residence};
@@ -69,7 +72,10 @@ pub struct LongLivedSandbox {
     pub(super) is_leaving: AtomicBool,
     /// Whether this server created the sandbox, rather than found it in the home.
     pub(super) is_created_here: bool,
-    pub(super) published: watch::Receiver<Published>,
+    /// Only the state driver writes this, apart from [`LongLivedSandbox::follow_stored_copy`].
+    pub(super) published: watch::Sender<Published>,
+    /// The stamp of the stored record when that was last checked for another server's changes.
+    pub(super) last_stamp: Mutex<Option<RecordStamp>>,
     pub(super) audit: SandboxAudit,
     pub(super) principals: Arc<Principals>,
     pub(super) usage: UsageHistory,
@@ -126,6 +132,36 @@ impl LongLivedSandbox {
     pub(super) fn is_held(&self) -> bool {
         use LifecycleState::*;
         !matches!(self.lifecycle_state(), Stored | Suspended | Gone)
+    }
+
+    /// Catches up with what another server on this home has done to a sandbox that this one does not hold. The caller
+    /// cannot wait for the state driver, so the change is published here too.
+    pub(super) fn follow_stored_copy(&self, store: &SandboxStore) {
+        let mut last_stamp = lock(&self.last_stamp);
+        let stamp = store.stamp(&self.id);
+        if stamp == *last_stamp {
+            return;
+        }
+        let Ok(Some(StoredSandbox { mut record, time_left, is_in_use, .. })) = store.read(&self.id) else {
+            return;
+        };
+        *last_stamp = stamp;
+        // The driver takes this before any request that is made on the strength of the new state.
+        drop(self.urgent_requests.push(Event::StoredCopyChanged, None));
+        // Only the driver can tell whether the server that uses the copy is still alive.
+        if is_in_use {
+            return;
+        }
+        if let Some(left) = time_left {
+            record.end_at = now_millis().saturating_add(left.timeout_ms);
+        }
+        let state = if time_left.is_some() { LifecycleState::Suspended } else { LifecycleState::Stored };
+        self.published.send_modify(|published| {
+            if matches!(published.state, LifecycleState::Stored | LifecycleState::Suspended) {
+                published.state = state;
+                published.record = Arc::new(record);
+            }
+        });
     }
 
     /// Returns whether the sandbox counts towards the limits on what is stored.

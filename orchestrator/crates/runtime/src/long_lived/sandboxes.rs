@@ -96,6 +96,9 @@ impl LongLivedSandboxes {
     pub fn find(&self, id: &str) -> Option<Arc<LongLivedSandbox>> {
         let DriverContext { registry, storage, .. } = &*self.context;
         if let Some(sandbox) = registry.get(id) {
+            if !sandbox.is_held() {
+                sandbox.follow_stored_copy(&storage.paused);
+            }
             // The state is read again, since this server's own driver may have just resumed the sandbox.
             if sandbox.is_held() || storage.paused.contains(id) || sandbox.is_held() {
                 return Some(sandbox);

@@ -164,6 +164,8 @@ pub enum Event {
     AgentLost,
     /// Another server on this home has killed the sandbox.
     StoredCopyGone,
+    /// Another server on this home may have changed the stored copy. The driver reads it again, with no transition.
+    StoredCopyChanged,
 
     // Results.
     PauseBegan,

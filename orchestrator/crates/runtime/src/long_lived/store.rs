@@ -80,6 +80,14 @@ pub struct Versioned<T> {
     content: T,
 }
 
+/// A `RecordStamp` changes whenever an entry's record is replaced, and is cheaper to get than the record.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct RecordStamp {
+    inode: u64,
+    size: u64,
+    changed_at: (i64, i64),
+}
+
 /// A `SandboxStore` is one directory of stored sandboxes.
 #[derive(Debug)]
 pub struct SandboxStore {
@@ -141,6 +149,16 @@ impl SandboxStore {
     /// Returns whether there is a whole entry `id`.
     pub fn contains(&self, id: &str) -> bool {
         is_id(id) && self.dir_of(id).exists()
+    }
+
+    /// Returns the stamp of the entry `id`, if there is one.
+    pub fn stamp(&self, id: &str) -> Option<RecordStamp> {
+        let file = self.dir_of(id).join(RECORD_FILE).metadata().ok()?;
+        Some(RecordStamp {
+            inode: file.ino(),
+            size: file.len(),
+            changed_at: (file.ctime(), file.ctime_nsec()),
+        })
     }
 
     /// Reads the entry `id`, if there is one.

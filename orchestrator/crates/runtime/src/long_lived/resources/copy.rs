@@ -22,13 +22,25 @@ impl SandboxResources {
     /// Returns the resources of a sandbox that was found in the home.
     pub fn stored(context: &Arc<DriverContext>, stored: &StoredSandbox) -> SandboxResources {
         let mut resources = SandboxResources::new(context, stored.record.clone());
-        resources.adopt(stored);
+        resources.adopt_unheld(stored);
+        resources
+    }
+
+    /// Catches up with the stored copy of a sandbox that this server does not hold. A copy that cannot be read is
+    /// reported by whichever request needs it.
+    pub fn reread_stored(&mut self) {
+        if let Ok(Some(stored)) = self.context.storage.paused.read(&self.record.id) {
+            self.adopt_unheld(&stored);
+        }
+    }
+
+    fn adopt_unheld(&mut self, stored: &StoredSandbox) {
+        self.adopt(stored);
         if stored.is_in_use {
             // This rolls the copy back. It fails if the server that runs the sandbox is still alive.
-            let _ = resources.read_stored();
-            resources.lock = None;
+            let _ = self.read_stored();
+            self.lock = None;
         }
-        resources
     }
 
     fn adopt(&mut self, stored: &StoredSandbox) {

@@ -328,3 +328,24 @@ async fn a_sandbox_that_is_evicted_for_memory_is_woken_by_calls_and_times_out_as
     sleep(31 * SECOND).await;
     assert_eq!((sandbox.state(), server.stored_count()), (ReportedState::Gone, 0));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_server_follows_what_another_does_to_a_sandbox_that_it_does_not_hold() {
+    let server = TestServer::new().await;
+    let sandbox = server.create(Lifecycle::default()).await;
+    sandbox.pause(true).await.unwrap();
+    let other = server.sibling().await;
+    assert_eq!(other.sandboxes.find(&sandbox.id).unwrap().state(), ReportedState::Paused);
+
+    sandbox.connect(MINUTE, true).await.unwrap();
+    write_note(&sandbox, "new").await;
+    assert_eq!(server.sandboxes.stop(StopMode::Suspend).await, [""; 0]);
+    let found = other.sandboxes.find(&sandbox.id).unwrap();
+    assert_eq!(found.state(), ReportedState::Running);
+    assert!(found.wake().await.unwrap().is_some());
+    assert_eq!(read_note(&found).await, "new");
+
+    assert_eq!(server.sandboxes.find(&sandbox.id).unwrap().state(), ReportedState::Running);
+    found.pause(true).await.unwrap();
+    assert_eq!(server.sandboxes.find(&sandbox.id).unwrap().state(), ReportedState::Paused);
+}
