@@ -309,8 +309,8 @@ impl StateDriver {
             Action::Delete(reason) => return self.delete(reason).await,
             Action::DeleteIfExpired => return self.delete_if_expired().await,
             Action::GiveUp(reason) => return self.give_up(reason).await,
-            Action::PauseStored(keep) => {
-                let reply = self.resources.pause_stored(keep).map(reply_for_change);
+            Action::PauseStored { keep, is_forced } => {
+                let reply = self.resources.pause_stored(keep, is_forced).map(reply_for_change);
                 return self.settled(reply);
             }
             Action::AmendStored(amendment) => {

@@ -295,7 +295,7 @@ impl LongLivedSandbox {
     /// stops running all the same.
     pub(super) async fn force_pause(&self, reason: EndReason, keep: Keep) -> Result<(), RuntimeError> {
         let evicted = self.command(Event::Evict { reason, keep }).await;
-        evicted.and(self.command(Event::Pause(keep)).await)
+        evicted.and(self.command(Event::ForcePause(keep)).await)
     }
 
     /// Lets go of the sandbox for a private server, which no later server stands in for. What that server created is

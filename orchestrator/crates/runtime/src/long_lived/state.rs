@@ -139,6 +139,8 @@ pub enum Event {
     },
     SetTimeout(Duration),
     Pause(Keep),
+    /// Pauses a sandbox that the server has just evicted, even one that its owner could not pause.
+    ForcePause(Keep),
     Checkpoint(CheckpointRequest),
     Amend(Amendment),
     Kill,
@@ -196,7 +198,10 @@ pub enum Action {
         cause: PauseCause,
     },
     /// Makes a paused sandbox of one that is stored already.
-    PauseStored(Keep),
+    PauseStored {
+        keep: Keep,
+        is_forced: bool,
+    },
     /// Starts or thaws the instance. Without a `timeout`, a paused sandbox stays paused.
     Resume {
         timeout: Option<Duration>,
@@ -290,7 +295,7 @@ pub fn transition(state: LifecycleState, event: Event) -> Result<Transition, Wro
         (Running, Event::SetTimeout(timeout)) => perform(Running, Action::SetTimeout(timeout)),
         (Running, Event::Amend(amendment)) => perform(Running, Action::AmendRunning(amendment)),
         (Running, Event::Checkpoint(request)) => perform(Checkpointing, Action::Checkpoint(request)),
-        (Running, Event::Pause(keep)) => pause(keep, PauseCause::Request),
+        (Running, Event::Pause(keep) | Event::ForcePause(keep)) => pause(keep, PauseCause::Request),
         (Running, Event::TimedOut { auto_pause: Some(keep) }) => pause(keep, PauseCause::Timeout),
         (Running, Event::Evict { reason, keep }) => perform(Evicting, Action::Evict { reason, keep }),
         (Running | Evicted, Event::TimedOut { auto_pause: None }) => end(EndReason::TimedOut),
@@ -324,8 +329,13 @@ pub fn transition(state: LifecycleState, event: Event) -> Result<Transition, Wro
         (Evicted | Suspended, Event::Wake) => {
             perform(Waking, Action::Resume { timeout: None, keep: Keep::FilesAndMemory })
         }
-        (Evicted | Suspended, Event::Pause(keep)) | (Evicted, Event::TimedOut { auto_pause: Some(keep) }) => {
-            perform(state, Action::PauseStored(keep))
+        (Evicted | Suspended, Event::Pause(keep)) => {
+            perform(state, Action::PauseStored { keep, is_forced: false })
+        }
+        // A refusal at the timeout would be repeated for ever.
+        (Evicted | Suspended, Event::ForcePause(keep))
+        | (Evicted, Event::TimedOut { auto_pause: Some(keep) }) => {
+            perform(state, Action::PauseStored { keep, is_forced: true })
         }
         (Evicted | Suspended, Event::SetTimeout(timeout)) => {
             perform(state, Action::SetStoredTimeout(timeout))
@@ -464,10 +474,10 @@ mod tests {
                     Action::Resume { .. }
                     | Action::Delete(_)
                     | Action::DeleteIfExpired
-                    | Action::PauseStored(_),
+                    | Action::PauseStored { .. },
                     0,
                 ) => self.settled(),
-                (Action::PauseStored(_), _) => self.store(Stored, false),
+                (Action::PauseStored { .. }, _) => self.store(Stored, false),
                 (Action::Resume { .. }, _) => {
                     self.copy = self.copy.map(|copy| if copy == Stored { Stored } else { Evicted });
                     self.has_instance = true;
@@ -504,6 +514,7 @@ mod tests {
             Event::Connect { timeout: MINUTE, keep: KEEP },
             Event::SetTimeout(MINUTE),
             Event::Pause(KEEP),
+            Event::ForcePause(KEEP),
             Event::Checkpoint(FORK),
             Event::Amend(Amendment::Retention(None)),
             Event::TimedOut { auto_pause: Some(KEEP) },

@@ -7,6 +7,7 @@ use flashpan_backend::{Keep, run_blocking};
 use flashpan_types::policy::NetworkPolicy;
 use serde_json::json;
 
+use super::save::cannot_keep_shares;
 use super::{SandboxResources, not_found};
 use crate::error::RuntimeError;
 use crate::long_lived::clock::now_millis;
@@ -118,10 +119,14 @@ impl SandboxResources {
     }
 
     /// Makes a paused sandbox of one that is evicted or suspended, and returns false if it was paused already.
-    pub fn pause_stored(&mut self, keep: Keep) -> Result<bool, RuntimeError> {
+    /// Unless the pause is forced, a sandbox with shares is refused, as it is while it runs.
+    pub fn pause_stored(&mut self, keep: Keep, is_forced: bool) -> Result<bool, RuntimeError> {
         let mut stored = self.read_stored()?;
         if stored.time_left.take().is_none() {
             return Ok(false);
+        }
+        if stored.manifest.has_shares && !is_forced {
+            return Err(cannot_keep_shares());
         }
         stored.record.mark_paused(keep);
         stored.record.granted.memory_kept &= keep.has_memory();

@@ -50,9 +50,7 @@ impl SandboxResources {
     fn copyable(&self) -> Result<&Instance, RuntimeError> {
         let instance = self.checkpointable()?;
         if !instance.spec.policy.shares.is_empty() {
-            return Err(cannot_keep(
-                "a sandbox with shares cannot be paused, forked or saved; copy the files in instead",
-            ));
+            return Err(cannot_keep_shares());
         }
         Ok(instance)
     }
@@ -274,4 +272,9 @@ impl SandboxResources {
 
 fn cannot_keep(message: &str) -> RuntimeError {
     InvalidRequest::new("cannot_keep", message).into()
+}
+
+/// Returns the refusal to pause, fork or save a sandbox that has shares.
+pub(super) fn cannot_keep_shares() -> RuntimeError {
+    cannot_keep("a sandbox with shares cannot be paused, forked or saved; copy the files in instead")
 }

@@ -349,3 +349,20 @@ async fn a_server_follows_what_another_does_to_a_sandbox_that_it_does_not_hold()
     found.pause(true).await.unwrap();
     assert_eq!(server.sandboxes.find(&sandbox.id).unwrap().state(), ReportedState::Paused);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_suspended_sandbox_with_shares_is_paused_by_a_revocation_but_not_by_its_owner() {
+    let server = TestServer::new().await;
+    let plain = server.create(Lifecycle::default()).await;
+    let sharing = server.create(Lifecycle::default()).await;
+    server.sandboxes.stop(StopMode::Suspend).await;
+    server.edit_stored(&sharing, |stored| stored["kept"]["has_shares"] = true.into());
+
+    let next = server.sibling().await;
+    let [plain, sharing] = [&plain, &sharing].map(|sandbox| next.sandboxes.find(&sandbox.id).unwrap());
+    assert!(plain.pause(true).await.unwrap());
+    assert_eq!(sharing.pause(true).await.unwrap_err().code(), "cannot_keep");
+    assert!(sharing.state() == ReportedState::Running && sharing.record().pause_at_timeout().is_none());
+    next.sandboxes.revoke(&sharing.record().owner, false).await.unwrap();
+    assert_eq!(sharing.state(), ReportedState::Paused);
+}
