@@ -154,9 +154,14 @@ def test_a_vm_that_fails_to_boot_shows_its_console_and_is_not_tried_twice(flashp
     assert "earlier, the microVM failed to boot" in second.stderr
 
 
-def test_a_damaged_snapshot_is_made_again(flashpan, server):
+def test_a_snapshot_that_is_damaged_unseen_is_made_again(flashpan, server):
+    assert flashpan("run", "--tier", "vm", "-c", "").returncode == 0
     state = default_snapshot()
-    state.unlink()
-    state.write_bytes(b"damaged")
+    sealed = state.stat()
+    state.chmod(0o644)
+    with state.open("r+b") as file:
+        file.write(b"damaged")
+    os.utime(state, ns=(sealed.st_atime_ns, sealed.st_mtime_ns))
     ran = flashpan("run", "--tier", "vm", "-c", "print(1)")
     assert (ran.returncode, ran.stdout) == (0, "1\n")
+    assert not state.read_bytes().startswith(b"damaged")

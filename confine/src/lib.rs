@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 pub mod cgroup;
+pub mod clock;
 pub mod entropy;
 mod errno;
 pub mod heap;

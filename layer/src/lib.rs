@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 pub mod account;
+mod flush;
 mod format;
 mod ignore;
 mod operation;
@@ -16,6 +17,7 @@ mod resolve;
 pub mod select;
 mod unpack;
 
+pub use self::flush::flush;
 pub use self::format::XATTR_KEY_PREFIX;
 pub use self::ignore::DockerIgnore;
 pub use self::operation::TreeOperation;

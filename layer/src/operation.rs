@@ -29,4 +29,6 @@ pub enum TreeOperation {
     Prepare(PrepareConfig),
     /// Asks for the tree's size. The answer is the bytes that its files take on disk.
     Measure,
+    /// Flushes the tree to the disk.
+    Flush,
 }

@@ -15,7 +15,7 @@ use crate::resolve::{climbs_out, resolve};
 
 /// Visits everything below `top` in a fixed order, by its path from `top`. `visit` returns whether to enter a
 /// directory.
-fn walk(top: &Path, mut visit: impl FnMut(&Path, &Metadata) -> bool) -> Result<()> {
+pub(crate) fn walk(top: &Path, mut visit: impl FnMut(&Path, &Metadata) -> bool) -> Result<()> {
     let mut remaining = vec![PathBuf::new()];
     while let Some(name) = remaining.pop() {
         let full_path = top.join(&name);

@@ -27,6 +27,9 @@ pub enum Request {
         /// The agent serves from a cell from now on, as it does after `NextCell`.
         cells: bool,
     },
+    /// Adds this much to a microVM's clock. Only an agent whose [`Reply::Hello`] has a time knows this request. The
+    /// reply is `Done`.
+    AdjustClock { micros: i64 },
     /// Ends this cell, and lets a fresh cell take over the connection. The reply is `Done`. Until then the host must
     /// send nothing, because whatever the old cell has read is lost.
     #[serde(rename = "leave")]
@@ -112,8 +115,12 @@ pub struct CollectRequest {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Reply {
-    /// Gives the agent's [`crate::VERSION`].
-    Hello { version: u32 },
+    /// Gives the agent's [`crate::VERSION`] and, in a microVM, its time.
+    Hello {
+        version: u32,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        since_epoch: Option<Duration>,
+    },
     /// The request has succeeded.
     Done,
     /// The program, connection or watch has started.

@@ -33,6 +33,9 @@ pub const FIRST_ALIAS: Ipv4Addr = Ipv4Addr::new(240, 1, 0, 1);
 /// This tap device is the host's end of a microVM's network interface.
 pub const TAP: &str = "tap0";
 
+/// Every tap has this locally administered address, since a restored guest remembers the address of its last one.
+pub const TAP_MAC: [u8; 6] = [0x02, 0xf1, 0xa5, 0, 0, 1];
+
 /// This file holds the CA certificates that programs trust, the proxy's among them.
 pub const CA_BUNDLE_PATH: &str = "/etc/ssl/certs/ca-certificates.crt";
 

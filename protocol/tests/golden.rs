@@ -175,6 +175,7 @@ fn a_paused_guest_keeps_its_addresses() {
     assert_eq!(describe(network::IPV6), "fdf1:a5a:a000::2/64 via fdf1:a5a:a000::1");
     assert_eq!(network::FIRST_ALIAS.to_string(), "240.1.0.1");
     assert_eq!(network::TAP, "tap0");
+    assert_eq!(network::TAP_MAC, [0x02, 0xf1, 0xa5, 0, 0, 1]);
 }
 
 /// The server spells its `EVENT_TYPE_…` values from this text.

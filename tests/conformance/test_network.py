@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.host import IS_ROOT, SCALE, wait_until
+from support.host import IS_ROOT, SCALE, sandbox_processes, wait_until
 from support.network import GREETER, HOST, LISTED, PRIVATE, PRIVATE_6, PUBLIC, PUBLIC_6, SINK, World
 from support.sandboxes import Box
 from support.server import Server
@@ -375,3 +375,30 @@ def test_a_long_lived_sandboxs_rules_change_while_it_runs(server, world):
         world.requests.clear()
         assert box.sh("curl -s https://web.test/") == "hello\n"
         assert [headers["X-Key"] for _, headers in world.requests] == ["added by the proxy"]
+
+
+# This prints whether the guest has the tap's usual address for both gateways, and a greeting through each.
+GREET = f"""python3 -IS -c "
+import socket, struct
+with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW) as kernel:
+    RTM_GETNEIGH, DUMP = 30, 0x301
+    kernel.send(struct.pack('IHH20x', 28, RTM_GETNEIGH, DUMP))
+    print(kernel.recv(1 << 16).count(bytes.fromhex('02f1a5000001')) >= 2)
+for host in '{PUBLIC}', '{PUBLIC_6}':
+    print(socket.create_connection((host, {GREETER})).recv(3).decode())
+"
+"""
+
+
+@pytest.mark.only("vm")
+def test_a_restored_microvm_knows_its_new_tap_before_it_sends(server):
+    before = sandbox_processes(server)
+    with Box(server) as box:
+        # The guest learns another address, as one does that an earlier release has paused.
+        for pid in sandbox_processes(server).keys() - before.keys():
+            ip = ["ip", "link", "set", "tap0", "address", "02:00:00:00:00:99"]
+            subprocess.run(["nsenter", f"--net=/proc/{pid}/ns/net", *ip], check=True)
+        assert box.sh(GREET).split() == ["False", "220", "220"]
+        box.pause()
+        assert box.resume()
+        assert box.sh(GREET).split() == ["True", "220", "220"]

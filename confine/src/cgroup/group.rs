@@ -77,8 +77,22 @@ impl ControlGroup {
         self.switch_controllers('+')
     }
 
-    /// Undoes [`ControlGroup::delegate`], so that the group can hold processes again.
+    /// Has the groups below this one share the disks evenly, where v2 has the `io` controller to give. The kernel does
+    /// that only on disks that use BFQ or `io.cost`.
+    pub fn delegate_io(&self) {
+        self.switch_io('+');
+    }
+
+    fn switch_io(&self, sign: char) {
+        if let ControlGroup::V2 { dir, .. } = self {
+            // The kernel may lack the controller, and systemd does not usually delegate it to a user.
+            let _ = write(dir, "cgroup.subtree_control", &format!("{sign}io"));
+        }
+    }
+
+    /// Undoes [`ControlGroup::delegate`] and [`ControlGroup::delegate_io`], so that the group can hold processes again.
     pub fn undelegate(&self) -> Result<()> {
+        self.switch_io('-');
         self.switch_controllers('-')
     }
 

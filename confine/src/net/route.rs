@@ -32,6 +32,13 @@ impl Interface {
         Ok(())
     }
 
+    /// Sets the interface's Ethernet address.
+    pub fn set_mac(self, mac: [u8; 6]) -> io::Result<()> {
+        let link = [0, self.0, 0, 0].map(u32::to_ne_bytes).concat();
+        exchange(None, &[message(libc::RTM_NEWLINK, ACK, &[link, attribute(libc::IFLA_ADDRESS, &mac)])])?;
+        Ok(())
+    }
+
     /// Gives the interface an address, in a subnet with this prefix length.
     pub fn add_address(self, address: IpAddr, prefix: u8) -> io::Result<()> {
         // Checking that no neighbour has the address would leave it unusable for a second.

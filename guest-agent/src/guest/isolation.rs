@@ -8,9 +8,10 @@ use anyhow::{Context, Result, ensure};
 use flashpan_confine::cgroup::{CgroupCounters, ControlGroup};
 use flashpan_confine::entropy;
 use flashpan_protocol::GuestLimits;
-use rustix::time::ClockId;
 
 use crate::python::zygote::PythonZygote;
+use crate::sys::clock;
+use crate::sys::steal::StealCounters;
 
 /// A `GuestIsolation` says what separates the sandbox from the host.
 #[derive(Debug)]
@@ -38,13 +39,13 @@ pub struct VmGuest {
     pub zygote: Option<PythonZygote>,
     /// How much of the VM's memory programs can have.
     pub spare_memory_bytes: u64,
+    pub steal: StealCounters,
 }
 
 impl VmGuest {
     /// Sets the clock and reseeds the kernel, which must both differ between the clones of one snapshot.
     pub fn refresh_after_restore(&self, entropy: &[u8; 32], since_epoch: Duration) -> Result<()> {
-        rustix::time::clock_settime(ClockId::Realtime, since_epoch.try_into()?)
-            .context("setting the clock")?;
+        clock::catch_up_with(since_epoch)?;
         entropy::reseed(entropy).context("reseeding the kernel")
     }
 

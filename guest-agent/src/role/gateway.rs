@@ -15,7 +15,8 @@ use flashpan_protocol::{GatewayConfig, network};
 use rustix::net::{AddressFamily, SocketType, ipproto};
 
 /// Sets up the network namespace that the host sends. It answers with the resolver's socket, a raw socket
-/// that sees all UDP, and a TCP listener for each address family.
+/// that sees all UDP, and a TCP listener for each address family. A tap that has IPv6 adds a UDP socket of that
+/// family.
 pub fn open() -> Result<u8> {
     let host = IpcSocket::from_stdin()?;
     let (config, descriptors) = host.receive::<GatewayConfig>()?;
@@ -37,6 +38,7 @@ fn open_sockets(config: &GatewayConfig, network_namespace: &OwnedFd) -> Result<V
     if let Some(owner) = config.tap_owner {
         net::make_tap(network::TAP, owner)?;
         let interface = Interface::find(network::TAP)?;
+        interface.set_mac(network::TAP_MAC)?;
         interface.up()?;
         tap = Some(interface);
     }
@@ -47,6 +49,9 @@ fn open_sockets(config: &GatewayConfig, network_namespace: &OwnedFd) -> Result<V
     // On a host without IPv6, the sandbox has none either.
     if let Ok(ipv6_listener) = listen_for_tcp(tap, network::IPV6) {
         sockets.push(ipv6_listener);
+        if tap.is_some() {
+            sockets.push(rustix::net::socket(AddressFamily::INET6, SocketType::DGRAM, None)?);
+        }
     }
     Ok(sockets)
 }

@@ -65,6 +65,10 @@ fn perform(operation: TreeOperation, stream: Option<File>) -> Result<Value> {
         TreeOperation::MakeMountPoints => json!(prepare::make_mount_points(root)?),
         TreeOperation::Prepare(config) => serde_json::to_value(prepare::prepare_tree(root, config)?)?,
         TreeOperation::Measure => json!(select::disk_usage(root)?),
+        TreeOperation::Flush => {
+            flashpan_layer::flush(root)?;
+            Value::Null
+        }
     })
 }
 

@@ -16,6 +16,7 @@ use crate::guest::{Guest, GuestIsolation, ProgramCgroup, VmGuest};
 use crate::python::zygote::PythonZygote;
 use crate::rootfs::{etc, shared};
 use crate::server::{self, CellHandover};
+use crate::sys::steal::StealCounters;
 
 /// This much memory is kept from programs, for the kernel's own needs, the agent and the preloaded Python.
 const RESERVED_MEMORY_BYTES: u64 = 32 << 20;
@@ -93,7 +94,8 @@ fn prepare_guest(config: GuestConfig) -> Result<Guest> {
         (system.totalram * u64::from(system.mem_unit)).saturating_sub(RESERVED_MEMORY_BYTES);
     let zygote = PythonZygote::start(&config, Some(SyscallFilter::inherited()?))?;
 
-    let isolation = GuestIsolation::Vm(VmGuest { cgroup, zygote, spare_memory_bytes });
+    let steal = StealCounters::open().context("opening /proc/stat")?;
+    let isolation = GuestIsolation::Vm(VmGuest { cgroup, zygote, spare_memory_bytes, steal });
     let mut guest = Guest::new(config, isolation, Some(cgroup_files));
     guest.shared_root_mounts = Some(mount::copy_namespace()?);
     // The worker is forked before the snapshot. The later pivot carries it into the private root.

@@ -55,6 +55,8 @@ pub struct RunningProgram {
     sampled_at: Instant,
     /// How much waiting for a CPU has been added to the run's timeout so far.
     timeout_extension: Duration,
+    /// How long the first process had waited in this kernel's run queues when it was last seen.
+    run_queue_wait: Duration,
     /// The limit that the program is being stopped for.
     exceeded_limit: Option<ExceededLimit>,
     pipes: ProgramPipes,
@@ -129,6 +131,7 @@ impl RunningProgram {
             started_at,
             sampled_at: started_at,
             timeout_extension: Duration::ZERO,
+            run_queue_wait: Duration::ZERO,
             exceeded_limit: None,
             pipes,
             meter,
@@ -316,8 +319,9 @@ impl RunningProgram {
     }
 
     fn check_limits(&mut self, guest: &Guest) -> Result<()> {
-        self.meter.sample(guest, &self.run.limits, meter::FirstProcess::Running)?;
+        // The time is read first, so that any wait that it includes is in the sample too.
         self.sampled_at = Instant::now();
+        self.meter.sample(guest, &self.run.limits, meter::FirstProcess::Running)?;
         self.extend_timeout_by_cpu_wait();
         self.exceeded_limit = self.meter.exceeded_limit(&self.run, self.sampled_at - self.started_at);
         if let Some(limit) = self.exceeded_limit {
@@ -334,7 +338,10 @@ impl RunningProgram {
         if self.run.max_cpu_wait.is_zero() {
             return;
         }
-        let waited = procfs::run_queue_wait(self.pid).min(self.run.max_cpu_wait);
+        if matches!(self.state, ProgramState::Running) {
+            self.run_queue_wait = procfs::run_queue_wait(self.pid);
+        }
+        let waited = (self.run_queue_wait + self.meter.host_cpu_wait()).min(self.run.max_cpu_wait);
         self.run.timeout += waited.saturating_sub(self.timeout_extension);
         self.timeout_extension = self.timeout_extension.max(waited);
     }
@@ -348,6 +355,7 @@ impl RunningProgram {
         ended_at: Instant,
     ) -> Result<()> {
         self.meter.sample(guest, &self.run.limits, meter::FirstProcess::Ended)?;
+        self.extend_timeout_by_cpu_wait();
         if self.exceeded_limit.is_none() && ended_at.elapsed() < OUTPUT_GRACE && self.pipes.have_writers()? {
             return Ok(());
         }

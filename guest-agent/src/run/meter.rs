@@ -10,6 +10,7 @@ use flashpan_protocol::{ExceededLimit, ExitReason, ExitReport, GuestLimits, RunR
 use super::disk_monitor::DiskMonitor;
 use crate::guest::{Guest, GuestIsolation};
 use crate::sys::procfs::ProcessStat;
+use crate::sys::steal::StealMeter;
 
 /// A running program's usage is sampled this often.
 pub const SAMPLE_INTERVAL: Duration = Duration::from_millis(20);
@@ -28,6 +29,8 @@ pub struct UsageMeter {
     /// The CPU time of the processes that the agent has reaped.
     reaped_cpu: Duration,
     cpu: Duration,
+    /// This counts nothing outside a microVM.
+    steal: StealMeter,
     peak_memory_bytes: u64,
     out_of_memory: bool,
     out_of_processes: bool,
@@ -60,7 +63,15 @@ impl UsageMeter {
         if let GuestIsolation::Host(host) = &guest.isolation {
             meter.disk_monitor = Some(DiskMonitor::start(host, run)?);
         }
+        if let GuestIsolation::Vm(vm) = &guest.isolation {
+            meter.steal = StealMeter::start(vm.steal.read()?);
+        }
         Ok(meter)
+    }
+
+    /// Returns how long a microVM had waited for the host's CPUs by the last sample.
+    pub fn host_cpu_wait(&self) -> Duration {
+        self.steal.longest_wait()
     }
 
     /// Counts the usage of a process that has ended.
@@ -84,6 +95,9 @@ impl UsageMeter {
         match &guest.cgroup {
             Some(cgroup) => self.sample_cgroup(&cgroup.gauges, memory_limit, first)?,
             None => self.sample_processes(&guest.processes()?, limits, memory_limit, first),
+        }
+        if let GuestIsolation::Vm(vm) = &guest.isolation {
+            self.cpu = self.steal.sample(self.cpu, vm.steal.read()?);
         }
         Ok(())
     }

@@ -15,6 +15,7 @@ use crate::rootfs::etc;
 use crate::rootfs::private::{self, RootKind};
 use crate::rootfs::scratch::ScratchSpace;
 use crate::run::handler::RunningProgram;
+use crate::sys::clock;
 use crate::transfer::download::FileDownload;
 use crate::transfer::export::LayerExport;
 use crate::transfer::share_changes::ShareBaselines;
@@ -116,7 +117,15 @@ impl GuestAgent {
     /// Handles the request that opens a channel.
     fn handle_request(&mut self, session: &mut HostSession, channel: u32, request: Request) -> Result<()> {
         match request {
-            Request::Hello => session.connection.reply(channel, Reply::Hello { version: VERSION }),
+            Request::Hello => {
+                let since_epoch = matches!(self.guest.isolation, GuestIsolation::Vm(_)).then(clock::now);
+                session.connection.reply(channel, Reply::Hello { version: VERSION, since_epoch });
+            }
+            Request::AdjustClock { micros } => {
+                ensure!(matches!(self.guest.isolation, GuestIsolation::Vm(_)), "this clock is the host's");
+                clock::adjust(micros)?;
+                session.connection.reply(channel, Reply::Done);
+            }
             Request::Run(run) => {
                 ensure!(self.program.is_none(), "a program is running already");
                 self.ensure_files_written(session)?;

@@ -44,6 +44,7 @@ pub struct Config {
     pub sandboxes: long_lived::LongLivedSettings,
     output: OutputTable,
     proxy: ProxyTable,
+    vm: VmTable,
     container: ContainerTable,
     confinement: ConfinementTable,
     pub audit: Option<flashpan_audit::AuditSettings>,
@@ -93,6 +94,12 @@ struct OutputTable {
 #[serde(default, deny_unknown_fields)]
 struct ProxyTable {
     ca_file: Option<PathBuf>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct VmTable {
+    disk_mib_per_second: Option<std::num::NonZeroU32>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -204,7 +211,12 @@ impl Config {
             bail!(self.name_file_in(anyhow!("`runtime_flags` needs `runtime`")));
         }
         let runtime = runtime.clone().map(|program| OciRuntime { program, flags: runtime_flags.clone() });
-        Ok(flashpan_backend::BackendSettings { runtime, label, private: self.secret_paths(home) })
+        Ok(flashpan_backend::BackendSettings {
+            runtime,
+            label,
+            private: self.secret_paths(home),
+            vm_disk_mib_per_second: self.vm.disk_mib_per_second,
+        })
     }
 
     /// Returns the languages, defaults and ceilings that requests are validated against.

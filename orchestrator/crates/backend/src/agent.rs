@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use flashpan_host::shortage::FlatError;
@@ -198,7 +199,15 @@ impl AgentClient {
 impl AgentHandle {
     /// Checks that the agent answers, and speaks this version of the protocol.
     pub async fn ping(&self) -> Result<()> {
-        self.open(Request::Hello).expect(&Reply::Hello { version: VERSION }).await
+        self.read_clock().await.map(drop)
+    }
+
+    /// Does as [`AgentHandle::ping`], and returns the agent's time since the Unix epoch if it reports that.
+    pub(crate) async fn read_clock(&self) -> Result<Option<Duration>> {
+        match self.open(Request::Hello).next().await? {
+            ChannelEvent::Reply(Reply::Hello { version: VERSION, since_epoch }) => Ok(since_epoch),
+            _ => bail!("the agent did not answer that it speaks version {VERSION} of the protocol"),
+        }
     }
 
     /// Returns whether both handles belong to one connection.
@@ -535,7 +544,7 @@ mod tests {
         for _ in 0..100 {
             let channel = open();
             let content = vec![0; WINDOW_BYTES / 2];
-            let _ = tokio::time::timeout(std::time::Duration::ZERO, channel.input().send(&content)).await;
+            let _ = tokio::time::timeout(Duration::ZERO, channel.input().send(&content)).await;
         }
         (0..200_000).for_each(|_| drop(open()));
         assert!(agent.connection.state().unsent.len() < 2 * MAX_BACKLOG + 1024);

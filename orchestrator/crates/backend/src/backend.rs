@@ -180,7 +180,7 @@ impl Backend {
     /// Pays the first-use costs of a new sandbox of `spec`, so that the caller who takes it from a pool does not.
     pub async fn warm_up(&self, sandbox: &Sandbox, spec: &SandboxSpec) -> Result<()> {
         match &self.kind {
-            BackendKind::Firecracker(backend) if !spec.cells => backend.warm_up(&sandbox.agent, spec).await,
+            BackendKind::Firecracker(backend) if !spec.cells => backend.warm_up(sandbox, spec).await,
             _ => Ok(()),
         }
     }

@@ -143,6 +143,7 @@ impl Sandbox {
         output: OutputSink<'_>,
     ) -> Result<CommandResult> {
         let CommandRequest { command, limits, restrictions, mut pending_writes } = request;
+        self.before_command().await?;
         let guest_limits = self.apply_limits(limits)?;
         let host_cpu_before = self.host_cpu_time();
         // Where the agent's count of CPU time is inflated, it would end the program early. The CPU quota and the

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use flashpan_confine::idmap::IdMap;
 use flashpan_host::helper::IMAGE_ID_MAP;
+use flashpan_host::store::cache;
 use flashpan_host::store::copy::link_or_copy;
 use flashpan_host::store::process_dir::ProcessDir;
-use flashpan_host::store::{cache, make_private_dir};
 use flashpan_host::tenant::TenantResources;
 use flashpan_host::{HostError, label};
 use flashpan_image::{BASE, Image, ImageCatalog};
@@ -21,10 +21,11 @@ use crate::checkpoint::{CheckpointInfo, Keep};
 use crate::container::ContainerBackend;
 #[cfg(feature = "fake")]
 use crate::fake::FakeBackend;
-use crate::firecracker::FirecrackerBackend;
 use crate::firecracker::checkpoint::SavedMicroVm;
 use crate::firecracker::probe::{self, BootFailureRecord};
+use crate::firecracker::{DiskBudget, FirecrackerBackend};
 use crate::oci::OciBackend;
+use crate::pinned_files::PinnedFiles;
 use crate::process::ProcessBackend;
 use crate::run_blocking;
 use crate::sandbox::{Isolation, Sandbox};
@@ -39,6 +40,7 @@ pub struct BackendFactory {
     images: Arc<ImageCatalog>,
     provider: Provider,
     tenants: TenantRegistry,
+    pinned_files: Arc<PinnedFiles>,
     /// A shipped image is packed into a layer once, while any others who need that layer wait.
     packing: tokio::sync::Mutex<()>,
 }
@@ -54,6 +56,7 @@ enum Provider {
 struct HostProvider {
     process_dir: Arc<ProcessDir>,
     settings: BackendSettings,
+    disk_budget: Arc<DiskBudget>,
 }
 
 /// `Restore` holds the arguments of [`BackendFactory::restore`].
@@ -83,8 +86,15 @@ impl BackendFactory {
     /// Claims a directory in the cache and a cgroup for this process's sandboxes.
     pub fn new(images: Arc<ImageCatalog>, settings: BackendSettings) -> Result<BackendFactory> {
         let process_dir = Arc::new(ProcessDir::create(&images.cache)?);
-        let provider = Provider::Host(HostProvider { process_dir, settings });
-        Ok(BackendFactory { images, provider, tenants: Default::default(), packing: Default::default() })
+        let disk_budget = Arc::new(DiskBudget::new(settings.vm_disk_mib_per_second));
+        let provider = Provider::Host(HostProvider { process_dir, settings, disk_budget });
+        Ok(BackendFactory {
+            images,
+            provider,
+            tenants: Default::default(),
+            pinned_files: Arc::default(),
+            packing: Default::default(),
+        })
     }
 
     /// Returns a factory that opens `backend` for every tier. It keeps its files in a temporary directory.
@@ -97,6 +107,7 @@ impl BackendFactory {
             images,
             provider: Provider::Fake(backend, dir),
             tenants: Default::default(),
+            pinned_files: Arc::default(),
             packing: Default::default(),
         })
     }
@@ -162,11 +173,14 @@ impl BackendFactory {
 
     /// Returns a tenant whose backends can be opened before it is known whom they will serve.
     pub fn unclaimed_tenant(&self) -> Arc<Tenant> {
-        Tenant::new(match &self.provider {
-            Provider::Host(host) => Some(Arc::new(TenantResources::new(Arc::clone(&host.process_dir)))),
+        match &self.provider {
+            Provider::Host(host) => {
+                let resources = Arc::new(TenantResources::new(Arc::clone(&host.process_dir)));
+                Tenant::new(Some(resources), host.disk_budget.share())
+            }
             #[cfg(feature = "fake")]
-            Provider::Fake(..) => None,
-        })
+            Provider::Fake(..) => Tenant::new(None, Arc::new(DiskBudget::new(None)).share()),
+        }
     }
 
     /// Gives an `unclaimed` tenant to `id` for good, unless `id` has one already. Returns whether it did.
@@ -209,9 +223,7 @@ impl BackendFactory {
                         restore.info.compatibility_key.as_deref().filter(|_| restore.keep.has_memory());
                     let saved =
                         SavedMicroVm { dir: restore.dir, root_disk: path, machine, guest, compatibility_key };
-                    let vm = saved
-                        .restore(&self.images.cache, host_resources(&tenant)?, &tenant.spare_vmm)
-                        .await?;
+                    let vm = saved.restore(&self.images.cache, host_resources(&tenant)?, &tenant).await?;
                     let isolation = Isolation::MicroVm(Box::new(vm.vmm));
                     let memory_mib = restore.image.default_memory_mib();
                     let mut sandbox =
@@ -236,7 +248,7 @@ impl BackendFactory {
     async fn restore_container(&self, tenant: Arc<Tenant>, restore: Restore<'_>) -> Result<Restored> {
         let backend = match &restore.image.0 {
             ImageLocation::Open { backend, .. } => Arc::clone(backend),
-            ImageLocation::Pinned(pinned) => {
+            ImageLocation::Pinned { pinned, .. } => {
                 let PinnedForm::Layers(contents) = &pinned.form else { bail!("it is a microVM's") };
                 let image =
                     self.images.open_from_copies(&pinned.source, contents, &self.pinned_files_dir()).await?;
@@ -269,7 +281,7 @@ impl BackendFactory {
                 let BackendKind::Firecracker(backend) = &backend.kind else { return None };
                 Some(RootDisk { path: backend.root_disk.path.clone(), guest: &backend.image.guest })
             }
-            ImageLocation::Pinned(pinned) => {
+            ImageLocation::Pinned { pinned, .. } => {
                 let PinnedForm::Disk { file, guest } = &pinned.form else { return None };
                 Some(RootDisk { path: self.pinned_files_dir().join(file), guest })
             }
@@ -306,7 +318,7 @@ impl BackendFactory {
         if let Provider::Fake(..) = self.provider {
             return Ok((PinnedForm::Fake, Vec::new()));
         }
-        if let ImageLocation::Pinned(pinned) = &image.0 {
+        if let ImageLocation::Pinned { pinned, .. } = &image.0 {
             let paths = pinned.file_names().iter().map(|name| self.pinned_files_dir().join(name)).collect();
             return Ok((pinned.form.clone(), paths));
         }
@@ -323,12 +335,10 @@ impl BackendFactory {
 
     /// Opens the image that [`BackendFactory::pin_image`] put in `dir`. It stays usable after `dir` has been removed.
     pub fn open_pinned_image(&self, pinned: &PinnedImage, dir: &Path) -> Result<SandboxImage> {
-        let pinned_files = self.pinned_files_dir();
-        make_private_dir(&pinned_files)?;
-        for name in pinned.file_names() {
-            run_blocking(|| link_or_copy(&dir.join(name), &pinned_files.join(name)))?;
-        }
-        Ok(SandboxImage(ImageLocation::Pinned(Arc::new(pinned.clone()))))
+        let pinned_dir = self.pinned_files_dir();
+        let hold = |name| run_blocking(|| self.pinned_files.hold(name, dir, &pinned_dir));
+        let files = pinned.file_names().into_iter().map(hold).collect::<Result<_>>()?;
+        Ok(SandboxImage(ImageLocation::Pinned { pinned: Arc::new(pinned.clone()), _files: files }))
     }
 }
 

@@ -21,6 +21,7 @@ pub mod fake;
 mod file_archive;
 pub mod firecracker;
 mod oci;
+mod pinned_files;
 mod process;
 mod sandbox;
 mod sandbox_image;

@@ -111,6 +111,14 @@ impl Sandbox {
         }
     }
 
+    /// Does what the backend has put off until the next command.
+    pub(crate) async fn before_command(&self) -> Result<()> {
+        match self.isolation() {
+            Isolation::MicroVm(vmm) => vmm.before_command(&self.agent).await,
+            _ => Ok(()),
+        }
+    }
+
     /// Sets the limits that the host enforces, and returns the limits to give the agent.
     pub fn apply_limits(&self, limits: &Limits) -> Result<GuestLimits> {
         let guest_limits = limits.for_guest(self.default_memory_mib());

@@ -11,6 +11,7 @@ use flashpan_protocol::GuestConfig;
 use serde::{Deserialize, Serialize};
 
 use crate::backend::Backend;
+use crate::pinned_files::PinnedFileGuard;
 
 /// A `SandboxImage` is the image that a long-lived sandbox runs on, and that its checkpoints are restored on.
 #[derive(Debug, Clone)]
@@ -22,7 +23,7 @@ pub(crate) enum ImageLocation {
     /// An open backend has them.
     Open { backend: Arc<Backend>, source: ResolvedImage },
     /// They came from a stored checkpoint, and are linked in the factory's directory of pinned files.
-    Pinned(Arc<PinnedImage>),
+    Pinned { pinned: Arc<PinnedImage>, _files: Arc<[PinnedFileGuard]> },
 }
 
 /// A `PinnedImage` describes the copy of an image that lies beside a stored checkpoint. The caller stores it.
@@ -60,7 +61,7 @@ impl SandboxImage {
     pub fn source(&self) -> &ResolvedImage {
         match &self.0 {
             ImageLocation::Open { source, .. } => source,
-            ImageLocation::Pinned(pinned) => &pinned.source,
+            ImageLocation::Pinned { pinned, .. } => &pinned.source,
         }
     }
 
@@ -68,7 +69,7 @@ impl SandboxImage {
     pub fn default_memory_mib(&self) -> u32 {
         match &self.0 {
             ImageLocation::Open { backend, .. } => backend.default_memory_mib(),
-            ImageLocation::Pinned(pinned) => pinned.memory_mib,
+            ImageLocation::Pinned { pinned, .. } => pinned.memory_mib,
         }
     }
 
@@ -76,7 +77,7 @@ impl SandboxImage {
     pub fn label(&self, name: &str) -> Option<&str> {
         match &self.0 {
             ImageLocation::Open { backend, .. } => backend.image()?.labels.get(name).map(String::as_str),
-            ImageLocation::Pinned(_) => None,
+            ImageLocation::Pinned { .. } => None,
         }
     }
 }

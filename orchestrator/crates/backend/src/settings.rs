@@ -1,5 +1,6 @@
 //! The operator's configuration of the backends.
 
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 
 use flashpan_protocol::SecurityLabel;
@@ -13,6 +14,8 @@ pub struct BackendSettings {
     pub label: Option<SecurityLabel>,
     /// Flashpan's own files, which a program on the host must not read.
     pub private: Vec<PathBuf>,
+    /// The disk bandwidth that microVMs divide while those of several keys are at work.
+    pub vm_disk_mib_per_second: Option<NonZeroU32>,
 }
 
 /// An `OciRuntime` is the command line of a runtime such as runc or gVisor.

@@ -10,7 +10,7 @@ use flashpan_host::lock;
 use flashpan_host::tenant::TenantResources;
 use flashpan_types::OwnerId;
 
-use crate::firecracker::SpareVmm;
+use crate::firecracker::{DiskShare, SpareVmm};
 
 /// A `TenantId` says whom a sandbox works for. The operator is one tenant, whichever of its ids it calls under.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -26,14 +26,15 @@ pub enum TenantId {
 pub struct Tenant {
     id: OnceLock<TenantId>,
     pub(crate) spare_vmm: Arc<SpareVmm>,
+    pub(crate) disk_share: DiskShare,
     /// Only the fake backend's tenants have none.
     pub(crate) resources: Option<Arc<TenantResources>>,
 }
 
 impl Tenant {
     /// Returns a tenant that nobody has claimed.
-    pub(crate) fn new(resources: Option<Arc<TenantResources>>) -> Arc<Tenant> {
-        Arc::new(Tenant { id: OnceLock::new(), spare_vmm: Arc::default(), resources })
+    pub(crate) fn new(resources: Option<Arc<TenantResources>>, disk_share: DiskShare) -> Arc<Tenant> {
+        Arc::new(Tenant { id: OnceLock::new(), spare_vmm: Arc::default(), disk_share, resources })
     }
 
     /// Returns whose this tenant is, once it has been claimed.

@@ -7,7 +7,7 @@
 //! ```
 //!
 //! The kernel divides the CPUs evenly among busy siblings. So they go first to this process and to all tenants together,
-//! then to each tenant, and only then to each sandbox.
+//! then to each tenant, and only then to each sandbox. Where the kernel weighs disk I/O, that goes likewise to each tenant.
 
 use std::process::Command;
 use std::time::Duration;
@@ -77,6 +77,9 @@ impl Cgroups {
         top.delegate()?;
         cgroups.tenants.create()?;
         cgroups.tenants.delegate()?;
+        for group in [&own, &top, &cgroups.tenants] {
+            group.delegate_io();
+        }
         Ok(cgroups)
     }
 

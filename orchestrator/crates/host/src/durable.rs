@@ -26,9 +26,8 @@ pub enum FileSync {
 /// A `DirSync` says what is flushed to the disk when a directory is committed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum DirSync {
-    /// The whole file system is flushed before the rename, which covers a tree of any depth and owner. After a power
-    /// cut the directory is whole or absent.
-    FileSystem,
+    /// The files that are directly in the directory are flushed too. The caller has flushed any subdirectories.
+    FilesEntriesAndName,
     /// The directory's list of entries is flushed before the rename, and its parent after. The caller has flushed the
     /// files themselves, for example with [`sync_files_in`].
     EntriesAndName,
@@ -79,16 +78,16 @@ fn commit_with<'a>(
 
 /// Renames the finished directory `staged` to `path`, which must be absent or empty.
 pub fn commit_dir(staged: &Path, path: &Path, sync: DirSync) -> io::Result<()> {
-    match sync {
-        DirSync::FileSystem => {
-            rustix::fs::syncfs(File::open(staged)?)?;
-            fs::rename(staged, path)
-        }
-        DirSync::EntriesAndName => {
-            sync_path(staged)?;
-            rename(staged, path)
+    if sync == DirSync::FilesEntriesAndName {
+        for entry in fs::read_dir(staged)? {
+            let entry = entry?;
+            if entry.file_type()?.is_file() {
+                sync_path(&entry.path())?;
+            }
         }
     }
+    sync_path(staged)?;
+    rename(staged, path)
 }
 
 /// Renames a file or directory and flushes its new parent, so that a power cut cannot undo the rename.

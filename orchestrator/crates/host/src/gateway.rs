@@ -4,7 +4,7 @@ use std::net::{TcpListener, UdpSocket};
 use std::os::fd::BorrowedFd;
 
 use anyhow::{Context, Result};
-use flashpan_protocol::GatewayConfig;
+use flashpan_protocol::{GatewayConfig, network};
 
 use crate::error::HostError;
 use crate::helper::Helper;
@@ -19,6 +19,8 @@ pub struct Gateway {
     pub datagrams: UdpSocket,
     /// These accept the sandbox's TCP connections, whatever address it dialled.
     pub listeners: Vec<TcpListener>,
+    /// A microVM's gateway has this socket until it has been announced.
+    ipv6_announcer: Option<UdpSocket>,
 }
 
 impl Gateway {
@@ -29,7 +31,20 @@ impl Gateway {
             resolver: self.resolver.try_clone()?,
             datagrams: self.datagrams.try_clone()?,
             listeners,
+            ipv6_announcer: None,
         })
+    }
+
+    /// Makes a restored guest learn the tap's MAC address, whichever it remembers. Call it once the guest runs.
+    ///
+    /// To deliver a datagram, the host asks for the guest's address, and the guest notes the address of whoever asks.
+    pub fn announce(&mut self) {
+        const DISCARD_PORT: u16 = 9;
+        // After a failure the guest finds the address by itself, some seconds later.
+        let _ = self.resolver.send_to(&[], (network::IPV4.guest, DISCARD_PORT));
+        if let Some(socket) = self.ipv6_announcer.take() {
+            let _ = socket.send_to(&[], (network::IPV6.guest, DISCARD_PORT));
+        }
     }
 
     /// Sets up the network in `namespace` and opens the sockets there. It blocks for a few milliseconds.
@@ -56,7 +71,8 @@ impl Gateway {
         Ok(Gateway {
             resolver: resolver.into(),
             datagrams: datagrams.into(),
-            listeners: sockets.map(Into::into).collect(),
+            listeners: sockets.by_ref().take(2).map(Into::into).collect(),
+            ipv6_announcer: sockets.next().map(Into::into),
         })
     }
 }

@@ -142,7 +142,7 @@ impl Tree {
     }
 
     /// Makes the tree ready for sandboxes once it has all its layers: it gets its user, its working directory and
-    /// Flashpan's own files.
+    /// Flashpan's own files, and is flushed to the disk.
     pub async fn finish(&self, config: &oci::ImageConfig) -> Result<()> {
         let settings = &config.config;
         let prepare_config = PrepareConfig {
@@ -157,6 +157,7 @@ impl Tree {
             defaults: self.run_task(TreeOperation::Prepare(prepare_config), None).await?,
             bytes: self.run_task(TreeOperation::Measure, None).await?,
         };
+        self.run_task::<()>(TreeOperation::Flush, None).await?;
         Ok(std::fs::write(self.path.with_file_name(TreeInfo::FILE), serde_json::to_vec(&info)?)?)
     }
 

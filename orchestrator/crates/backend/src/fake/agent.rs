@@ -148,7 +148,7 @@ impl FakeAgent {
             ) => {
                 return Some(request);
             }
-            Request::Hello => replier.reply(Reply::Hello { version: VERSION }),
+            Request::Hello => replier.reply(Reply::Hello { version: VERSION, since_epoch: None }),
             Request::Kill => {
                 self.kills.send_replace(());
                 replier.reply(Reply::Done);

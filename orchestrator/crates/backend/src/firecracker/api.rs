@@ -16,6 +16,9 @@ use super::machine::MachineConfig;
 
 const MAX_RESPONSE: usize = 64 << 10;
 
+/// The ids of the root drive and the scratch drive.
+pub const DRIVES: [&str; 2] = ["root", "scratch"];
+
 /// A `FirecrackerApi` is a client of one Firecracker's API.
 #[derive(Debug)]
 pub struct FirecrackerApi {
@@ -38,6 +41,30 @@ pub struct Drive<'a> {
     pub path_on_host: &'a str,
     pub is_read_only: bool,
     pub is_root_device: bool,
+    pub rate_limiter: RateLimiter,
+}
+
+/// A `RateLimiter` bounds a drive's bytes and requests. A snapshot keeps it.
+#[derive(Debug, Clone, Copy, Serialize)]
+pub struct RateLimiter {
+    bandwidth: TokenBucket,
+    ops: TokenBucket,
+}
+
+#[derive(Debug, Clone, Copy, Serialize)]
+struct TokenBucket {
+    size: u64,
+    /// This is in milliseconds.
+    refill_time: u64,
+}
+
+impl RateLimiter {
+    /// Returns a limiter for this bandwidth, with one request for each 16 KiB of it.
+    pub fn for_disk(bytes_per_second: u64) -> RateLimiter {
+        // Each new limiter starts full, so its buckets are small. One of size 0 would be no limit at all.
+        let bucket = |per_second: u64| TokenBucket { size: (per_second / 4).max(1), refill_time: 250 };
+        RateLimiter { bandwidth: bucket(bytes_per_second), ops: bucket(bytes_per_second / (16 << 10)) }
+    }
 }
 
 /// A `SnapshotType` says how much of the guest's memory a snapshot writes.
@@ -55,6 +82,10 @@ enum RequestBody<'a> {
         vcpu_count: u32,
         mem_size_mib: u32,
         smt: bool,
+    },
+    DriveLimit {
+        drive_id: &'a str,
+        rate_limiter: RateLimiter,
     },
     Interface {
         iface_id: &'a str,
@@ -115,6 +146,16 @@ impl FirecrackerApi {
     /// Adds a block device.
     pub async fn add_drive(&self, drive: &Drive<'_>) -> Result<()> {
         self.call(Method::PUT, &format!("/drives/{}", drive.drive_id), drive).await
+    }
+
+    /// Limits each drive of a guest that has started to this bandwidth.
+    pub async fn limit_drives(&self, bytes_per_second: u64) -> Result<()> {
+        let rate_limiter = RateLimiter::for_disk(bytes_per_second);
+        for drive_id in DRIVES {
+            let body = RequestBody::DriveLimit { drive_id, rate_limiter };
+            self.call(Method::PATCH, &format!("/drives/{drive_id}"), &body).await?;
+        }
+        Ok(())
     }
 
     /// Adds the guest's `eth0`, on the tap device `host_dev_name`.

@@ -9,10 +9,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use flashpan_host::lock;
 use flashpan_host::store::cache::{Cache, CacheClaim, CacheEntry};
 use flashpan_host::store::copy::copy_sparse;
 use flashpan_host::tenant::TenantResources;
+use flashpan_host::{lock, spawn_detached};
 use flashpan_image::{CachedFile, Image, SNAPSHOTS, kernel};
 use flashpan_protocol::{Reply, Request};
 use tempfile::TempDir;
@@ -25,9 +25,11 @@ use super::machine::MachineConfig;
 use super::release::FirecrackerRelease;
 use super::scratch_disk::{EmptyDisks, ScratchDisk};
 use super::snapshot_budget::{self, SNAPSHOT_LIFETIME};
+use super::upkeep::Upkeep;
 use super::vmm::{Vmm, start_timeout};
-use super::{compatibility, probe, warm_up};
+use super::{compatibility, damage, probe, warm_up};
 use crate::agent::AgentClient;
+use crate::sandbox::Sandbox;
 use crate::spec::SandboxSpec;
 use crate::tenant::Tenant;
 
@@ -45,6 +47,8 @@ pub struct FirecrackerBackend {
     compatibility_key: String,
     /// The snapshot that was made before anyone claimed the tenant. It is not in the cache, where another would find it.
     unclaimed_snapshot: Mutex<Option<(MachineConfig, Arc<TempDir>)>>,
+    /// Which snapshot was last checked for damage, and when that check ended.
+    last_damage_check: tokio::sync::Mutex<Option<(MachineConfig, Instant)>>,
     tenant: Arc<Tenant>,
     resources: Arc<TenantResources>,
 }
@@ -88,6 +92,7 @@ impl FirecrackerBackend {
             empty_disks: EmptyDisks::default(),
             compatibility_key,
             unclaimed_snapshot: Mutex::default(),
+            last_damage_check: Default::default(),
             tenant,
             resources,
         })
@@ -117,38 +122,80 @@ impl FirecrackerBackend {
             "the image's disk or the kernel has changed in the cache; retry, and it is made again"
         );
         let machine = self.machine_for(spec);
-        if self.image.guest.is_build {
-            return self.boot_without_snapshot(machine).await;
-        }
-        let error = match self.restore(self.base_snapshot(machine).await?, spec).await {
+        let (agent, mut vmm) = if self.image.guest.is_build {
+            self.boot_without_snapshot(machine).await?
+        } else {
+            self.restore_or_retry(spec).await?
+        };
+        let cells = CellMode::of(spec);
+        vmm.upkeep = Some(Upkeep::start(&vmm, &agent, cells, self.tenant.disk_share.clone()));
+        Ok((agent, vmm))
+    }
+
+    /// Restores the base snapshot, and after a failure tries once more: on a new snapshot if this one is damaged.
+    async fn restore_or_retry(&self, spec: &SandboxSpec) -> Result<(AgentClient, Vmm)> {
+        let machine = self.machine_for(spec);
+        let snapshot = self.base_snapshot(machine).await?;
+        let error = match self.restore(&snapshot, spec).await {
             Ok(restored) => return Ok(restored),
             Err(error) => error,
         };
-        // The snapshot may be at fault, and costs only a boot to make again.
         tracing::warn!("{error:#}");
-        self.remove_base_snapshot(machine)?;
-        self.restore(self.base_snapshot(machine).await?, spec).await
+        self.discard_if_damaged(snapshot, machine, &error).await?;
+        self.restore(&self.base_snapshot(machine).await?, spec).await
     }
 
     /// Runs the warm-up program in a new microVM of `spec`.
-    pub async fn warm_up(&self, agent: &AgentClient, spec: &SandboxSpec) -> Result<()> {
+    pub async fn warm_up(&self, sandbox: &Sandbox, spec: &SandboxSpec) -> Result<()> {
         let machine = self.machine_for(spec);
-        let result = warm_up::run(agent, &self.image.guest, machine).await;
-        if result.is_err() {
-            // A snapshot can load and yet be damaged. It costs only a boot to make again.
-            let _ = self.remove_base_snapshot(machine);
+        let Err(error) = warm_up::run(&sandbox.agent, &self.image.guest, machine).await else {
+            return Ok(());
+        };
+        let error = sandbox.explain(error);
+        // A snapshot can load and yet be damaged.
+        if let Some(snapshot) = self.existing_base_snapshot(machine) {
+            self.discard_if_damaged(snapshot, machine, &error).await?;
         }
-        result
+        Err(error)
     }
 
-    async fn restore(&self, snapshot: BaseSnapshot, spec: &SandboxSpec) -> Result<(AgentClient, Vmm)> {
+    /// Has `snapshot` made again if it is to blame for `failure`.
+    async fn discard_if_damaged(
+        &self,
+        snapshot: BaseSnapshot,
+        machine: MachineConfig,
+        failure: &anyhow::Error,
+    ) -> Result<()> {
+        if damage::is_shortage(failure) {
+            return Ok(());
+        }
+        // Restores that fail together share one reading of the files.
+        let failed_at = Instant::now();
+        let mut last_check = self.last_damage_check.lock().await;
+        if last_check.is_some_and(|(checked, ended_at)| checked == machine && ended_at > failed_at) {
+            return Ok(());
+        }
+        let dir = snapshot.dir().to_owned();
+        let is_damaged =
+            damage::is_guest_panic(failure) || spawn_detached(move || Ok(damage::has_changed(&dir))).await?;
+        if is_damaged {
+            match snapshot {
+                BaseSnapshot::Cached(entry) => entry.mark_damaged()?,
+                BaseSnapshot::Unclaimed(_) => drop(self.take_unclaimed_snapshot(machine)),
+            }
+        }
+        *last_check = Some((machine, Instant::now()));
+        Ok(())
+    }
+
+    async fn restore(&self, snapshot: &BaseSnapshot, spec: &SandboxSpec) -> Result<(AgentClient, Vmm)> {
         let machine = self.machine_for(spec);
         let jail = self.jail_spec(machine, machine.memory_bytes());
         let vmm =
             if spec.is_awaited { self.tenant.spare_vmm.take(jail).await? } else { Vmm::start(jail).await? };
         let files = self.with_root_disk(jail::snapshot_files(snapshot.dir()));
         let mut vmm = vmm.provide_files(files, ScratchDisk::Saved(snapshot.dir().join(SCRATCH_DISK))).await?;
-        let cells = if spec.cells { CellMode::Enabled } else { CellMode::Disabled };
+        let cells = CellMode::of(spec);
         let restoring = async { boot::wake(vmm.load_snapshot(snapshot.dir()).await?, cells).await };
         let outcome = timeout(start_timeout(machine), restoring).await;
         Ok((vmm.check_start("restore", outcome).await?, vmm))
@@ -196,12 +243,13 @@ impl FirecrackerBackend {
         Some(snapshot_budget::key_for(self.tenant.id()?, &key))
     }
 
-    fn remove_base_snapshot(&self, machine: MachineConfig) -> Result<()> {
-        self.take_unclaimed_snapshot(machine);
-        if let Some(key) = self.cache_key(machine) {
-            self.cache.remove(SNAPSHOTS, &key)?;
+    /// Returns the base snapshot for `machine`, if one has been made.
+    fn existing_base_snapshot(&self, machine: MachineConfig) -> Option<BaseSnapshot> {
+        let unclaimed = lock(&self.unclaimed_snapshot).clone().filter(|(made_for, _)| *made_for == machine);
+        match unclaimed {
+            Some((_, dir)) => Some(BaseSnapshot::Unclaimed(dir)),
+            None => self.cache.get(SNAPSHOTS, &self.cache_key(machine)?).map(BaseSnapshot::Cached),
         }
-        Ok(())
     }
 
     /// Returns the base snapshot for `machine`, making it if it is missing or too old.
@@ -238,9 +286,8 @@ impl FirecrackerBackend {
 
     /// Returns the snapshot of a tenant that nobody has claimed, making it if it is missing.
     async fn unclaimed_snapshot(&self, machine: MachineConfig) -> Result<BaseSnapshot> {
-        let known = lock(&self.unclaimed_snapshot).clone().filter(|(made_for, _)| *made_for == machine);
-        if let Some((_, dir)) = known {
-            return Ok(BaseSnapshot::Unclaimed(dir));
+        if let Some(snapshot) = self.existing_base_snapshot(machine) {
+            return Ok(snapshot);
         }
         let dir = Arc::new(tempfile::tempdir_in(&self.resources.process_dir.dir)?);
         self.make_base_snapshot(machine, dir.path()).await?;
@@ -278,6 +325,8 @@ impl FirecrackerBackend {
         copy_sparse(&vmm.jail.path(SCRATCH_DISK), &dir.join(SCRATCH_DISK))?;
         fs::remove_file(dir.join(INITRAMFS))?;
         fs::write(dir.join("boot.json"), format!("{{\"boot_ms\": {}}}\n", boot_time.as_millis()))?;
-        Ok(tokio::task::spawn_blocking(|| drop(vmm)).await?)
+        tokio::task::spawn_blocking(|| drop(vmm)).await?;
+        let dir = dir.to_owned();
+        spawn_detached(move || Ok(damage::record_checksums(&dir)?)).await
     }
 }

@@ -7,12 +7,14 @@ use anyhow::Result;
 use flashpan_host::{random, since_epoch};
 use flashpan_protocol::{GuestConfig, Reply, Request};
 
-use super::api::{BootSource, Drive};
+use super::api::{BootSource, DRIVES, Drive, RateLimiter};
+use super::disk_budget::MAX_BYTES_PER_SECOND;
 use super::initramfs;
 use super::jail::{JailFile, ROOT_DISK, SCRATCH_DISK, VSOCK, make_readable_by_jails};
 use super::machine::MachineConfig;
 use super::vmm::Vmm;
 use crate::agent::AgentClient;
+use crate::spec::SandboxSpec;
 
 const KERNEL: &str = "kernel";
 
@@ -20,14 +22,23 @@ const KERNEL: &str = "kernel";
 pub const INITRAMFS: &str = "initramfs";
 
 /// The guest kernel's command line. What follows `--` goes to the agent.
+///
+/// The agent takes steal time off a program's CPU time, so a kernel that could do that too is told not to.
 pub const BOOT_ARGS: &str = "console=ttyS0 quiet reboot=k panic=-1 nomodule swiotlb=noforce \
-    i8042.noaux i8042.nomux i8042.dumbkbd rdinit=/init -- vm";
+    i8042.noaux i8042.nomux i8042.dumbkbd no-steal-acc=1 rdinit=/init -- vm";
 
 /// `CellMode` says whether an agent runs each program in a cell of its own.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum CellMode {
     Enabled,
     Disabled,
+}
+
+impl CellMode {
+    /// Returns the mode that `spec` asks for.
+    pub fn of(spec: &SandboxSpec) -> CellMode {
+        if spec.cells { CellMode::Enabled } else { CellMode::Disabled }
+    }
 }
 
 /// Writes an initramfs in `dir`, and returns it and the kernel as files for a jail.
@@ -47,11 +58,12 @@ pub async fn boot(vmm: &mut Vmm, machine: MachineConfig) -> Result<AgentClient> 
     api.set_machine(machine).await?;
     let source = BootSource { kernel_image_path: KERNEL, initrd_path: INITRAMFS, boot_args: BOOT_ARGS };
     api.set_boot_source(&source).await?;
-    let root = Drive { drive_id: "root", path_on_host: ROOT_DISK, is_read_only: true, is_root_device: false };
-    api.add_drive(&root).await?;
-    let scratch =
-        Drive { drive_id: "scratch", path_on_host: SCRATCH_DISK, is_read_only: false, is_root_device: false };
-    api.add_drive(&scratch).await?;
+    let rate_limiter = RateLimiter::for_disk(MAX_BYTES_PER_SECOND);
+    for (drive_id, path_on_host) in DRIVES.into_iter().zip([ROOT_DISK, SCRATCH_DISK]) {
+        let is_read_only = path_on_host == ROOT_DISK;
+        api.add_drive(&Drive { drive_id, path_on_host, is_read_only, is_root_device: false, rate_limiter })
+            .await?;
+    }
     if machine.has_network {
         api.add_interface(flashpan_protocol::network::TAP).await?;
     }

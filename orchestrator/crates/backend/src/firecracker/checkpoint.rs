@@ -10,22 +10,23 @@ use anyhow::{Context, Result, ensure};
 use flashpan_host::store::cache::Cache;
 use flashpan_host::store::copy::copy_sparse;
 use flashpan_host::tenant::TenantResources;
-use flashpan_host::{random, scaled_timeout, since_epoch, spawn_detached};
+use flashpan_host::{scaled_timeout, spawn_detached};
 use flashpan_image::kernel;
-use flashpan_protocol::long_lived::LongLivedRequest;
-use flashpan_protocol::{GuestConfig, RECONNECT_PORT, Reply, Request};
+use flashpan_protocol::{GuestConfig, RECONNECT_PORT};
 use tokio::time::timeout;
 
 use super::api::SnapshotType;
 use super::boot::{self, CellMode};
+use super::disk_budget::MAX_BYTES_PER_SECOND;
 use super::jail::{self, JailFile, JailSpec, MEMORY, ROOT_DISK, SCRATCH_DISK, STATE};
 use super::machine::MachineConfig;
 use super::release::FirecrackerRelease;
 use super::scratch_disk::ScratchDisk;
-use super::spare::SpareVmm;
+use super::upkeep::Upkeep;
 use super::vmm::{Vmm, start_timeout};
-use super::{compatibility, probe};
+use super::{clock, compatibility, probe};
 use crate::agent::AgentClient;
+use crate::tenant::Tenant;
 
 /// The names under which a snapshot is written in the jail. The running guest's memory may be mapped from the file
 /// that has the plain name.
@@ -42,17 +43,27 @@ pub async fn save(
     dir: &Path,
     with_memory: bool,
 ) -> Result<Option<String>> {
+    if let Some(upkeep) = &mut vmm.upkeep {
+        upkeep.stop().await;
+    }
     vmm.may_be_paused = with_memory;
-    timeout(scaled_timeout(60), agent.park())
-        .await
-        .context("the guest did not get ready for its snapshot")??;
+    let parking = async {
+        // The guest flushes its disk now, which a small share of the disk could make it too slow for.
+        vmm.api().await?.limit_drives(MAX_BYTES_PER_SECOND).await?;
+        agent.park().await
+    };
+    timeout(scaled_timeout(60), parking).await.context("the guest did not get ready for its snapshot")??;
     if with_memory {
         save_memory(vmm, dir).await?;
     }
     let disk = vmm.jail.path(SCRATCH_DISK);
     let copy = dir.join(SCRATCH_DISK);
     spawn_detached(move || copy_sparse(&disk, &copy)).await?;
-    if with_memory { compatibility::checkpoint_key(vmm.jail.version).map(Some) } else { Ok(None) }
+    if with_memory {
+        compatibility::checkpoint_key(vmm.jail.version.snapshot_format).map(Some)
+    } else {
+        Ok(None)
+    }
 }
 
 /// Writes a snapshot to `dir`. Where the last snapshot's memory can be reflinked, only the changed pages are written.
@@ -92,16 +103,14 @@ pub async fn resume(vmm: &mut Vmm, agent: &mut AgentClient) -> Result<()> {
             let _ = vmm.jail.set_memory_limit(machine.memory_bytes());
         }
         agent.rejoin(vmm.connect_to_port(RECONNECT_PORT).await?);
-        renew_clock_and_entropy(agent).await
+        clock::set(&agent.handle()).await
     };
     let outcome = timeout(start_timeout(machine), resuming).await;
-    vmm.check_start("go on after its snapshot", outcome).await
-}
-
-/// Sets the guest's clock and reseeds its kernel, after which the agent lets the guest's processes run again.
-async fn renew_clock_and_entropy(agent: &AgentClient) -> Result<()> {
-    let request = LongLivedRequest::ResumeAfterSnapshot { entropy: random(), since_epoch: since_epoch() };
-    agent.open(Request::LongLived(request)).expect(&Reply::Done).await
+    vmm.check_start("go on after its snapshot", outcome).await?;
+    if let Some(stopped) = vmm.upkeep.take() {
+        vmm.upkeep = Some(Upkeep::start(vmm, agent, CellMode::Disabled, stopped.disk_share()));
+    }
+    Ok(())
 }
 
 /// A `SavedMicroVm` is what [`save`] wrote, with the image that the microVM ran on. All its files are in the cache.
@@ -130,12 +139,15 @@ impl SavedMicroVm<'_> {
         self,
         cache: &Cache,
         resources: &Arc<TenantResources>,
-        spare_vmm: &Arc<SpareVmm>,
+        tenant: &Tenant,
     ) -> Result<RestoredMicroVm> {
         probe::check_host()?;
         let machine = self.machine;
         let release = FirecrackerRelease::get(cache).await?;
-        let has_memory = self.compatibility_key == Some(&compatibility::checkpoint_key(release.version()?)?);
+        let has_memory = match self.compatibility_key {
+            Some(key) => compatibility::can_load(key, release.version()?)?,
+            None => false,
+        };
         let kernel = if has_memory { None } else { Some(kernel::get(cache).await?) };
         let initramfs_dir = tempfile::tempdir_in(&resources.process_dir.dir)?;
         let mut files = match &kernel {
@@ -153,14 +165,19 @@ impl SavedMicroVm<'_> {
             memory_bytes: machine.memory_bytes(),
             resources: Arc::clone(resources),
         };
-        let mut vmm = spare_vmm.take(jail).await?.provide_files(files, scratch_disk).await?;
+        let mut vmm = tenant.spare_vmm.take(jail).await?.provide_files(files, scratch_disk).await?;
 
         let starting = async {
             if !has_memory {
                 return boot::wake(boot::boot(&mut vmm, machine).await?, CellMode::Disabled).await;
             }
             let agent = vmm.load_snapshot(self.dir).await?;
-            renew_clock_and_entropy(&agent).await?;
+            // The drives have the limit that they were saved with, which may be none.
+            vmm.api().await?.limit_drives(MAX_BYTES_PER_SECOND).await?;
+            if let Some(gateway) = &mut vmm.jail.gateway {
+                gateway.announce();
+            }
+            clock::set(&agent.handle()).await?;
             Ok(agent)
         };
         let outcome = timeout(start_timeout(machine), starting).await;
@@ -170,6 +187,7 @@ impl SavedMicroVm<'_> {
             "boot"
         };
         let agent = vmm.check_start(attempt, outcome).await?;
+        vmm.upkeep = Some(Upkeep::start(&vmm, &agent, CellMode::Disabled, tenant.disk_share.clone()));
         Ok(RestoredMicroVm { agent, vmm, has_memory })
     }
 }

@@ -12,6 +12,7 @@ use tokio::net::unix::pipe;
 
 const TAIL_BYTES: usize = 8 << 10;
 const SHOWN_LINES: usize = 15;
+const KERNEL_PANIC: &str = "Kernel panic";
 
 /// The pause between reads, so that a guest which floods its console stalls itself rather than the host.
 const READ_INTERVAL: Duration = Duration::from_millis(10);
@@ -25,6 +26,13 @@ pub struct Console(Arc<Mutex<VecDeque<u8>>>);
 pub struct ConsoleError {
     pub cause: String,
     pub last_lines: String,
+}
+
+impl ConsoleError {
+    /// Returns whether the console shows that the guest's kernel crashed.
+    pub fn is_kernel_panic(&self) -> bool {
+        self.last_lines.contains(KERNEL_PANIC)
+    }
 }
 
 impl std::fmt::Display for ConsoleError {
@@ -62,7 +70,7 @@ impl Console {
         let mut tail = lock(&self.0);
         let text = String::from_utf8_lossy(tail.make_contiguous());
         // The dump that follows a panic would push out its reason.
-        let panic_end = text.find("Kernel panic").and_then(|start| Some(start + text[start..].find('\n')?));
+        let panic_end = text.find(KERNEL_PANIC).and_then(|start| Some(start + text[start..].find('\n')?));
         last_lines(text[..panic_end.unwrap_or(text.len())].as_bytes(), SHOWN_LINES)
     }
 }

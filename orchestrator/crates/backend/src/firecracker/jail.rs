@@ -23,7 +23,7 @@ use rustix::process::{Resource, getegid, geteuid};
 use tempfile::TempDir;
 
 use super::machine::MachineConfig;
-use super::release::FirecrackerRelease;
+use super::release::{FirecrackerRelease, FirecrackerVersion};
 use super::scratch_disk::ScratchDisk;
 
 /// The name of Firecracker's API socket in a jail.
@@ -78,7 +78,7 @@ pub struct Jail {
     pub gateway: Option<Gateway>,
     pub release: FirecrackerRelease,
     /// The version of the Firecracker that runs, whatever has since become of its file.
-    pub version: [u32; 3],
+    pub version: FirecrackerVersion,
     _resources: Arc<TenantResources>,
 }
 
@@ -184,7 +184,7 @@ fn start_rootless(confinement: Confinement, log: PipeWriter) -> Result<ChildProc
 
 impl Jail {
     /// Returns whether this Firecracker still runs, and is the one that `spec` would start, of that `version`.
-    pub fn matches(&mut self, spec: &JailSpec, version: [u32; 3]) -> bool {
+    pub fn matches(&mut self, spec: &JailSpec, version: FirecrackerVersion) -> bool {
         self.machine == spec.machine
             && self.release.firecracker == spec.release.firecracker
             && self.version == version

@@ -13,6 +13,7 @@ use flashpan_host::{HostError, setup_host_cure};
 use flashpan_image::kernel;
 
 use super::console::ConsoleError;
+use super::damage;
 use super::release::FirecrackerRelease;
 
 const LIFETIME: Duration = Duration::from_secs(3600);
@@ -70,6 +71,10 @@ impl BootFailureRecord {
     /// Records a failed boot, or with `None` clears the record.
     pub fn record(&self, failure: Option<&anyhow::Error>) -> Result<()> {
         // A failure that did not come from a running Firecracker is quick to find again, and may have been cured since.
+        // So may a shortage.
+        if failure.is_some_and(damage::is_shortage) {
+            return Ok(());
+        }
         match failure.and_then(|error| error.downcast_ref()) {
             Some(ConsoleError { cause, .. }) => fs::write(&self.0, cause)?,
             None if self.0.exists() => fs::remove_file(&self.0)?,

@@ -9,8 +9,9 @@ use std::process::Command;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use flashpan_host::progress::ProgressStep;
+use flashpan_host::shortage::Shortage;
 use flashpan_host::store::cache::{self, Cache, CacheClaim, CacheEntry};
 use flashpan_host::{HostError, env_var, lock, tools};
 use sha2::{Digest, Sha256};
@@ -34,6 +35,21 @@ pub struct FirecrackerRelease {
     pub firecracker: PathBuf,
     /// Whether it came from the pinned archive. Other builds may install a seccomp filter that allows everything.
     pub is_official: bool,
+}
+
+/// A `FirecrackerVersion` is what a Firecracker reports about itself.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct FirecrackerVersion {
+    pub release: [u32; 3],
+    pub snapshot_format: SnapshotFormat,
+}
+
+/// A `SnapshotFormat` is the version of the snapshots that a Firecracker writes. It also loads those of an earlier minor
+/// version, and ignores the patch number.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct SnapshotFormat {
+    pub major: u32,
+    pub minor: u32,
 }
 
 impl FirecrackerRelease {
@@ -85,10 +101,10 @@ impl FirecrackerRelease {
         })
     }
 
-    /// Returns Firecracker's version, and refuses one that is too old. Each file is run only once, since every fork of
-    /// a sandbox would otherwise wait for that.
-    pub fn version(&self) -> Result<[u32; 3]> {
-        static LAST_VERSION: Mutex<Option<(String, [u32; 3])>> = Mutex::new(None);
+    /// Returns Firecracker's versions, and refuses a release that is too old. Each file is asked only once, since every
+    /// fork of a sandbox would otherwise wait for that.
+    pub fn version(&self) -> Result<FirecrackerVersion> {
+        static LAST_VERSION: Mutex<Option<(String, FirecrackerVersion)>> = Mutex::new(None);
         let file = cache::file_identity(&self.firecracker)?;
         let mut last = lock(&LAST_VERSION);
         if let Some((identity, version)) = &*last
@@ -96,22 +112,31 @@ impl FirecrackerRelease {
         {
             return Ok(*version);
         }
-        let version = self.run_version_command()?;
+        let version = self.ask_version()?;
         *last = Some((file, version));
         Ok(version)
     }
 
-    fn run_version_command(&self) -> Result<[u32; 3], HostError> {
-        let output = Command::new(&self.firecracker).arg("--version").output();
-        let text =
-            output.map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).unwrap_or_default();
-        if let Some(version) = parse_version(&text).filter(|version| *version >= PINNED_VERSION) {
-            return Ok(version);
+    fn ask_version(&self) -> Result<FirecrackerVersion> {
+        if let Some(release) = parse_version(&self.ask("--version")?, "Firecracker v")
+            && release >= PINNED_VERSION
+            && let Some([major, minor, _]) = parse_version(&self.ask("--snapshot-version")?, "v")
+        {
+            return Ok(FirecrackerVersion { release, snapshot_format: SnapshotFormat { major, minor } });
         }
-        Err(HostError::new(
+        bail!(HostError::new(
             format!("{} is not Firecracker {TAG} or later", self.firecracker.display()),
             "upgrade it, or take it off PATH and FLASHPAN_FIRECRACKER so that the pinned release is fetched",
         ))
+    }
+
+    /// Returns what Firecracker prints for `flag`, which is nothing if the file is no program.
+    fn ask(&self, flag: &str) -> Result<String> {
+        match Command::new(&self.firecracker).arg(flag).output() {
+            Ok(output) => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
+            Err(error) if Shortage::of(&error).is_some() => Err(error).context("running Firecracker"),
+            Err(_) => Ok(String::new()),
+        }
     }
 
     async fn install(cache: &Cache) -> Result<FirecrackerRelease> {
@@ -140,8 +165,10 @@ impl FirecrackerRelease {
     }
 }
 
-fn parse_version(text: &str) -> Option<[u32; 3]> {
-    let mut numbers = text.strip_prefix("Firecracker v")?.split(|c: char| !c.is_ascii_digit());
+/// Returns the version that follows `prefix` at the start of a line. Firecracker's log may have lines there too.
+fn parse_version(text: &str, prefix: &str) -> Option<[u32; 3]> {
+    let mut numbers =
+        text.lines().find_map(|line| line.strip_prefix(prefix))?.split(|c: char| !c.is_ascii_digit());
     let mut next = || numbers.next()?.parse().ok();
     Some([next()?, next()?, next()?])
 }
@@ -224,7 +251,7 @@ mod tests {
 
     #[test]
     fn versions_compare_as_numbers() {
-        assert!(parse_version("Firecracker v1.9.1\n") < Some(PINNED_VERSION));
-        assert!(parse_version("Firecracker v1.17.0-dev\n") > Some(PINNED_VERSION));
+        assert!(parse_version("Firecracker v1.9.1\n", "Firecracker v") < Some(PINNED_VERSION));
+        assert!(parse_version("Firecracker v1.17.0-dev\n", "Firecracker v") > Some(PINNED_VERSION));
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs;
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
@@ -46,8 +47,10 @@ pub fn trim(cache: &Cache) -> Result<()> {
     let mut snapshots = Vec::new();
     for key in cache.keys(SNAPSHOTS)? {
         match size_if_current(&cache.dir().join(SNAPSHOTS).join(&key)) {
+            // A snapshot that cannot be read just now is left for the next time.
+            Err(error) if error.kind() != ErrorKind::NotFound => {}
             // A snapshot that is too large by itself does not push out the rest.
-            Some(bytes) if bytes <= MAX_SNAPSHOT_BYTES => snapshots.push(CachedSnapshot { key, bytes }),
+            Ok(Some(bytes)) if bytes <= MAX_SNAPSHOT_BYTES => snapshots.push(CachedSnapshot { key, bytes }),
             _ => {
                 cache.remove(SNAPSHOTS, &key)?;
             }
@@ -59,11 +62,12 @@ pub fn trim(cache: &Cache) -> Result<()> {
     Ok(())
 }
 
-/// Returns the size of the snapshot in `dir`, unless it is unfinished or has not been used for a whole lifetime.
-fn size_if_current(dir: &Path) -> Option<u64> {
-    let idle_time = fs::metadata(dir).ok()?.modified().ok()?.elapsed().unwrap_or_default();
-    let files = fs::read_dir(dir).ok().filter(|_| idle_time <= SNAPSHOT_LIFETIME)?;
-    Some(files.flatten().filter_map(|file| Some(file.metadata().ok()?.blocks() * 512)).sum())
+/// Returns the size of the snapshot in `dir`, unless it has not been used for a whole lifetime.
+fn size_if_current(dir: &Path) -> io::Result<Option<u64>> {
+    if fs::metadata(dir)?.modified()?.elapsed().unwrap_or_default() > SNAPSHOT_LIFETIME {
+        return Ok(None);
+    }
+    Ok(Some(fs::read_dir(dir)?.flatten().filter_map(|file| Some(file.metadata().ok()?.blocks() * 512)).sum()))
 }
 
 /// Returns the index of the snapshot that must go next, if any must. `snapshots` starts with the most recently used.

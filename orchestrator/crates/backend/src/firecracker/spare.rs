@@ -8,6 +8,7 @@ use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
 
 use super::jail::JailSpec;
+use super::release::FirecrackerVersion;
 use super::vmm::Vmm;
 
 /// A `SpareVmm` holds at most one jailed Firecracker that has never had a guest. Each tenant has its own, since a
@@ -40,7 +41,7 @@ impl SpareVmm {
         Ok(vmm)
     }
 
-    async fn refill(&self, spec: JailSpec, version: [u32; 3]) {
+    async fn refill(&self, spec: JailSpec, version: FirecrackerVersion) {
         let Ok(_refilling) = self.refilling.try_lock() else { return };
         if lock(&self.vmm).as_mut().is_some_and(|vmm| vmm.jail.matches(&spec, version)) {
             return;

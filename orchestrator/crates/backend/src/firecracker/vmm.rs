@@ -20,11 +20,14 @@ use super::console::{Console, ConsoleError};
 use super::jail::{API_SOCKET, Jail, JailFile, JailSpec, MEMORY, STATE, VSOCK};
 use super::machine::MachineConfig;
 use super::scratch_disk::ScratchDisk;
+use super::upkeep::Upkeep;
 use crate::agent::AgentClient;
 
 /// A `Vmm` is one jailed Firecracker process. Dropping it blocks until the process and its jail have gone.
 #[derive(Debug)]
 pub struct Vmm {
+    /// It is present once the guest runs for a sandbox.
+    pub(super) upkeep: Option<Upkeep>,
     pub(super) jail: Jail,
     console: Console,
     /// The guest's memory as it was when Firecracker began to track its writes, on which a diff snapshot can be laid.
@@ -45,6 +48,7 @@ impl Vmm {
     pub(super) async fn start(spec: JailSpec) -> Result<Vmm> {
         let (jail, output) = tokio::task::spawn_blocking(|| spec.start()).await??;
         Ok(Vmm {
+            upkeep: None,
             jail,
             console: Console::follow(output)?,
             diff_base: None,
@@ -135,6 +139,14 @@ impl Vmm {
     /// Adds the console's last lines to `error`.
     pub fn explain(&self, error: anyhow::Error) -> anyhow::Error {
         ConsoleError { cause: format!("{error:#}"), last_lines: self.console.last_lines() }.into()
+    }
+
+    /// Does what is due before a command is sent to `agent`.
+    pub async fn before_command(&self, agent: &AgentClient) -> Result<()> {
+        match &self.upkeep {
+            Some(upkeep) => upkeep.before_command(agent).await,
+            None => Ok(()),
+        }
     }
 
     /// Takes the sockets that receive the guest's traffic, if it has a network interface.

@@ -135,7 +135,10 @@ impl Cache {
     pub fn remove(&self, kind: &str, key: &str) -> Result<bool> {
         let dir = self.kind_dir(kind)?.join(key);
         let Some(staged) = StagedEntry::reserve(&dir)? else { return Ok(false) };
-        let Ok(entry) = File::open(&dir) else { return Ok(true) };
+        let entry = match File::open(&dir) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(true),
+            entry => entry?,
+        };
         let Ok(_unused) = FileLock::on(entry, File::try_lock) else { return Ok(false) };
         // Dropping `staged` deletes the files.
         fs::rename(&dir, &staged.dir)?;
@@ -176,6 +179,12 @@ impl CacheEntry {
         (fs::metadata(&dir).ok()?.ino() == lock.metadata().ok()?.ino()).then_some(CacheEntry { dir, lock })
     }
 
+    /// Has the next [`Cache::claim`] make this entry again, even while it is in use. An entry that has taken its place
+    /// is left alone.
+    pub fn mark_damaged(&self) -> Result<()> {
+        seal::void(&self.lock)
+    }
+
     /// Marks the entry as just used, so that [`Cache::keys`] lists it first.
     pub fn touch(&self) -> Result<()> {
         Ok(self.lock.set_modified(SystemTime::now())?)
@@ -202,13 +211,14 @@ impl StagedEntry {
         Ok(self)
     }
 
-    /// Seals the entry, flushes it to the disk and gives it its final name.
+    /// Seals the entry, flushes its files to the disk and gives it its final name. Whoever filled a subdirectory has
+    /// flushed it, since flushing the whole file system would wait for all that any sandbox has written.
     pub async fn commit(self) -> Result<CacheEntry> {
         tokio::task::spawn_blocking(move || {
             let lock = FileLock::at(&self.dir, File::lock_shared)?;
             seal::write(&self.dir)?;
             let dir = self.dir.with_extension("");
-            durable::commit_dir(&self.dir, &dir, DirSync::FileSystem)?;
+            durable::commit_dir(&self.dir, &dir, DirSync::FilesEntriesAndName)?;
             Ok(CacheEntry { dir, lock })
         })
         .await?
@@ -272,6 +282,17 @@ mod tests {
         assert!(matches!(cache.claim("things", "a").await.unwrap(), CacheClaim::Ready(_)));
         fs::write(held.dir.join("file"), "cut").unwrap();
         vacant(&cache, "a").await;
+    }
+
+    #[tokio::test]
+    async fn marking_an_entry_as_damaged_replaces_it_and_never_its_successor() {
+        let dir = tempfile::tempdir().unwrap();
+        let cache = Cache::at(dir.path()).unwrap();
+        let old = vacant(&cache, "a").await.commit().await.unwrap();
+        old.mark_damaged().unwrap();
+        vacant(&cache, "a").await.commit().await.unwrap();
+        old.mark_damaged().unwrap();
+        assert!(matches!(cache.claim("things", "a").await.unwrap(), CacheClaim::Ready(_)));
     }
 
     #[tokio::test]

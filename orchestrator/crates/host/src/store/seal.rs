@@ -3,12 +3,14 @@
 //! Reading each file in full would cost more than the restore that the file is for.
 
 use std::collections::BTreeMap;
-use std::fs::{self, Metadata};
+use std::fs::{self, File, Metadata};
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::Result;
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 const SEAL: &str = "seal.json";
@@ -47,6 +49,14 @@ pub fn write(dir: &Path) -> Result<()> {
         }
     }
     Ok(fs::write(dir.join(SEAL), serde_json::to_vec(&stamps)?)?)
+}
+
+/// Empties the seal of the open directory `dir`, which works on a full disk too.
+pub fn void(dir: &File) -> Result<()> {
+    match rustix::fs::openat(dir, SEAL, OFlags::WRONLY | OFlags::TRUNC | OFlags::CLOEXEC, Mode::empty()) {
+        Ok(_) | Err(Errno::NOENT) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
 }
 
 /// Returns the name of a file that is known to be damaged. A seal that cannot be read just now proves nothing.
