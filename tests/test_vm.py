@@ -31,7 +31,8 @@ def firecrackers(server):
 
 def default_snapshot():
     return max(
-        CACHE.glob("v1/snapshots/1cpu-256mib-1024disk-*/state"), key=lambda path: path.parent.stat().st_mtime
+        CACHE.glob("v1/snapshots/1cpu-256mib-1024disk-*-operator/state"),
+        key=lambda path: path.parent.stat().st_mtime,
     )
 
 

@@ -205,7 +205,7 @@ fn start_by_exec(
     let file = find_program(guest, program).ok_or_else(|| explain(Errno::NOENT.into()))?;
     let mut command = spawn::image_command(&guest.config, &file);
     // A graded case's time decides its verdict, and a cold Python could not start to buffer as a worker does.
-    if guest.cell.is_some() && !guest.config.env.contains_key(spawn::PYTHON_UNBUFFERED) {
+    if super::is_graded(run) && !guest.config.env.contains_key(spawn::PYTHON_UNBUFFERED) {
         command.env_remove(spawn::PYTHON_UNBUFFERED);
     }
     command.args(arguments).envs(&run.env).current_dir(guest.workspace());
