@@ -49,8 +49,14 @@ def test_watchers_are_counted_until_their_sandbox_has_gone(server):
     client = server.tenant(*SMALLEST_SHARE)
     with Box(client) as second:
         with Box(client) as first:
-            statuses = [box.call("CreateWatcher", path="/tmp").status for box in [first] * 60 + [second] * 30]
-            assert statuses == [200] * 80 + [429] * 10
+            answers = [box.call("CreateWatcher", path="/tmp") for box in [first] * 60 + [second] * 30]
+            assert [answer.status for answer in answers] == [200] * 81 + [429] * 9
+            # With its share full, the key can still keep a sandbox alive, and read and remove a watcher.
+            assert client.request({"timeout": 600}, path=f"/sandboxes/{first.id}/timeout").status == 204
+            for method in "GetWatcherEvents", "RemoveWatcher":
+                assert first.call(method, watcherId=answers[0].json["watcherId"]).status == 200
+            wait_until(lambda: second.call("CreateWatcher", path="/tmp").status == 200)
+            assert second.call("CreateWatcher", path="/tmp").status == 429
         wait_until(lambda: second.call("CreateWatcher", path="/tmp").status == 200)
 
 

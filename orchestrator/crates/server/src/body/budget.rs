@@ -23,6 +23,8 @@ const MIN_BUDGET_MIB: u64 = 128;
 const MAX_BUDGET_MIB: u64 = 4096;
 /// This covers a stream's fixed buffers: a window to the agent or to another node, and the pieces on their way.
 const STREAM_BYTES: usize = 1 << 20;
+/// A body that controls a sandbox is not counted up to this size. A connection holds only one, and those are counted.
+const SMALL_BODY_BYTES: usize = 8 << 10;
 
 /// The `BodyBudget` counts the bytes that the server holds for its callers. Its clones share the count.
 #[derive(Debug, Clone)]
@@ -65,14 +67,38 @@ impl BodyBudget {
         Ok(StreamPermit { _permit: Arc::new(permit) })
     }
 
+    /// Does as [`BodyBudget::open_stream`], but lets a caller whose share is full make such calls one at a time.
+    pub async fn open_stream_in_turn(&self, caller: &Principal) -> Result<StreamPermit, ApiError> {
+        let mut permit = self.open_permit(caller);
+        // If no turn came, the permit is still empty, and what follows refuses the call.
+        let _ = tokio::time::timeout(scaled_timeout(2), permit.grow_in_turn(STREAM_BYTES)).await;
+        reserve(&mut permit, STREAM_BYTES)?;
+        Ok(StreamPermit { _permit: Arc::new(permit) })
+    }
+
     /// Reads the request's body into memory, at the caller's expense.
     pub async fn read(&self, caller: &Principal, request: Request) -> Result<BufferedBody, ApiError> {
+        self.read_counting_over(0, caller, request).await
+    }
+
+    /// Does as [`BodyBudget::read`], but never refuses a small body, so that a key whose share is full can still keep
+    /// its sandboxes alive, and end what fills the share.
+    pub async fn read_control(&self, caller: &Principal, request: Request) -> Result<BufferedBody, ApiError> {
+        self.read_counting_over(SMALL_BODY_BYTES, caller, request).await
+    }
+
+    async fn read_counting_over(
+        &self,
+        free_bytes: usize,
+        caller: &Principal,
+        request: Request,
+    ) -> Result<BufferedBody, ApiError> {
         if request.body().size_hint().lower() > MAX_BODY_BYTES as u64 {
             discard(request);
             return Err(too_large());
         }
         let mut body = request.into_body();
-        let reading = read_to_end(&mut body, self.open_permit(caller));
+        let reading = read_to_end(&mut body, self.open_permit(caller), free_bytes);
         let Ok(buffered) = tokio::time::timeout(scaled_timeout(60), reading).await else {
             let message = "the request body did not arrive in time; send it faster";
             return Err(InvalidRequest::new("body_timeout", message).into());
@@ -113,7 +139,11 @@ pub fn reserve_json(permit: &mut Permit, bytes: usize, cost: &ParseCost) -> Resu
     reserve(permit, bytes + cost.bytes())
 }
 
-async fn read_to_end(body: &mut Body, mut permit: Permit) -> Result<BufferedBody, ApiError> {
+async fn read_to_end(
+    body: &mut Body,
+    mut permit: Permit,
+    free_bytes: usize,
+) -> Result<BufferedBody, ApiError> {
     let mut bytes = Vec::new();
     let mut cost = ParseCost::default();
     while let Some(frame) = body.frame().await {
@@ -125,7 +155,9 @@ async fn read_to_end(body: &mut Body, mut permit: Permit) -> Result<BufferedBody
             return Err(too_large());
         }
         cost.add(data);
-        reserve_json(&mut permit, bytes.len() + data.len(), &cost)?;
+        if bytes.len() + data.len() + cost.bytes() > free_bytes {
+            reserve_json(&mut permit, bytes.len() + data.len(), &cost)?;
+        }
         bytes.extend_from_slice(data);
     }
     Ok(BufferedBody { bytes, permit })

@@ -79,6 +79,19 @@ impl Endpoint {
         }
     }
 
+    /// Says whether this call ends a command, or reads or ends a watcher. These must work when streams fill a share.
+    pub fn frees_buffers(&self) -> bool {
+        matches!(
+            self,
+            Endpoint::Rpc(
+                RpcMethod::Process(ProcessMethod::SendSignal)
+                    | RpcMethod::Filesystem(
+                        FilesystemMethod::GetWatcherEvents | FilesystemMethod::RemoveWatcher
+                    )
+            )
+        )
+    }
+
     /// Says whether the sandbox's traffic token is enough to call this endpoint.
     ///
     /// That token is also given to those who may only reach a port, so it must never run code or touch files. E2B's

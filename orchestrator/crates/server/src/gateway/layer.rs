@@ -51,7 +51,12 @@ async fn serve(
     if let Err(error) = owner.charge_request(&request) {
         return refuse(error.into(), request);
     }
-    let stream_permit = match gateway.bodies.open_stream(&owner.principal) {
+    let opened = if target.endpoint.frees_buffers() {
+        gateway.bodies.open_stream_in_turn(&owner.principal).await
+    } else {
+        gateway.bodies.open_stream(&owner.principal)
+    };
+    let stream_permit = match opened {
         Ok(permit) => permit,
         Err(error) => return refuse(error.into(), request),
     };

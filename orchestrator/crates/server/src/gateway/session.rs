@@ -30,6 +30,6 @@ impl SandboxSession {
 
     /// Reads the request's body into memory, at the owner's expense.
     pub async fn read_body(&self, request: Request) -> Result<BufferedBody, ApiError> {
-        self.bodies.read(&self.owner, request).await
+        self.bodies.read_control(&self.owner, request).await
     }
 }

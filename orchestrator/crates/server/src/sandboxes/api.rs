@@ -47,7 +47,7 @@ impl<T: DeserializeOwned + Default> FromRequest<Arc<SandboxesApi>> for JsonOrDef
 
     async fn from_request(request: Request, api: &Arc<SandboxesApi>) -> Result<Self, ApiError> {
         let caller = Caller::from_extensions(request.extensions())?;
-        let bytes = api.bodies.read(&caller.principal, request).await?.bytes;
+        let bytes = api.bodies.read_control(&caller.principal, request).await?.bytes;
         if bytes.len() > MAX_BODY_BYTES {
             return Err(ApiError::body_too_large("the body exceeds 1 MiB; send files apart"));
         }
