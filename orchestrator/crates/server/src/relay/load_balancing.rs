@@ -190,6 +190,12 @@ async fn run_elsewhere(
         match relay.send(node, tunnel, offered).await {
             Ok(response) if response.headers().contains_key(DECLINED) => {}
             Ok(response) => return Some(Ok(response)),
+            // The key has no room for a tunnel, so nothing was sent. A node that is only busy answers for itself.
+            Err(error) if error.kind == ApiErrorKind::Overloaded => {
+                let is_run_code = request.workload == Workload::Run(RunFormat::RunCode);
+                let error = if is_run_code { error.for_sandbox_fusion() } else { error };
+                return max_load.is_infinite().then_some(Err(error));
+            }
             Err(_) if *is_repeatable => {}
             Err(mut error) => {
                 if request.workload != Workload::Sandbox {
