@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.host import SCALE, status_of
+from support.programs import spin
 
 pytestmark = pytest.mark.cgroup
 
@@ -72,7 +73,7 @@ def test_node_lives_by_the_sandboxs_limits(server, code, status):
 
 
 def test_cpu_time_is_shared_by_all_processes(server):
-    code = f"import os, time\nos.fork()\nos.fork()\n{SPIN.format(0.6)}\ntime.sleep(600)"
+    code = f"import os, time\nos.fork()\nos.fork()\n{spin(server, 0.6)}\ntime.sleep(600)"
     result = server.execute(code, limits={"cpu_time": 1})
     assert result["status"] == "timeout"
     assert 1000 <= result["usage"]["cpu_ms"] and result["usage"]["wall_ms"] < 30_000 * SCALE

@@ -8,6 +8,7 @@ import time
 import pytest
 
 from support.host import IS_ROOT, SCALE
+from support.programs import spin
 
 HELLO = {"python": "print('hello')", "bash": "echo hello", "javascript": "console.log('hello')"}
 
@@ -204,7 +205,7 @@ def test_the_image_has_its_tools_and_its_user(server):
 
 @pytest.mark.needs("linux")
 def test_usage_counts_children(server):
-    child = "import time\nblock = b'x' * (20 << 20)\nwhile time.process_time() < 0.3: pass"
+    child = f"block = b'x' * (20 << 20)\n{spin(server, 0.3)}"
     result = server.execute(f"import subprocess; subprocess.run(['python3', '-c', {child!r}], check=True)")
     assert result["status"] == "ok"
     assert 300 <= result["usage"]["cpu_ms"] <= result["usage"]["wall_ms"] * 1.5

@@ -1,4 +1,7 @@
-"""For each language, one program that does what its input says, and one that cannot be compiled or parsed."""
+"""For each language, one program that does what its input says, and one that cannot be compiled or parsed.
+
+There is also one that uses a given amount of CPU time.
+"""
 
 C = r"""
 #include <stdio.h>
@@ -96,3 +99,17 @@ SELECT 'hello ' || word FROM input;
 }
 
 COMPILED = {"typescript", "c", "cpp", "go", "rust", "java"}
+
+
+def spin(server, seconds):
+    """Returns Python that computes until the server has charged it this much CPU time."""
+    if server.tier != "vm":
+        return f"import time\nwhile time.process_time() < {seconds}: pass"
+    # A guest's own CPU clock includes its wait for the host's CPUs, which `cpu_ms` leaves out. That
+    # wait is counted in ticks, so the loop runs a few of them longer.
+    return f"""import time
+def charged():
+    with open("/proc/stat") as stat:
+        return time.process_time() - int(stat.readline().split()[8]) / 100
+end = charged() + {seconds} + 0.05
+while charged() < end: pass"""
