@@ -37,3 +37,12 @@ def test_a_slow_reader_costs_the_program_no_time(server, target):
         time.sleep(timeout + 0.5)
         *pieces, result = events
     assert (result["status"], sum(len(piece["data"]) for piece in pieces)) == ("ok", 12_000_000)
+
+
+@pytest.mark.native
+@pytest.mark.needs("linux")
+def test_a_line_that_is_written_in_pieces_comes_whole_and_a_prompt_still_comes(server):
+    pieces = [("one", 0.005), (" two\n", 1), ("prompt", 600)]
+    code = f"import time\nfor text, pause in {pieces}: print(end=text); time.sleep(pause)"
+    with server.stream(code) as events:
+        assert [next(events)["data"], next(events)["data"]] == ["one two\n", "prompt"]

@@ -205,7 +205,7 @@ fn start_by_exec(
     let file = find_program(guest, program).ok_or_else(|| explain(Errno::NOENT.into()))?;
     let mut command = spawn::image_command(&guest.config, &file);
     // A graded case's time decides its verdict, and a cold Python could not start to buffer as a worker does.
-    if super::is_graded(run) && !guest.config.env.contains_key(spawn::PYTHON_UNBUFFERED) {
+    if guest.cell.is_some() && !guest.config.env.contains_key(spawn::PYTHON_UNBUFFERED) {
         command.env_remove(spawn::PYTHON_UNBUFFERED);
     }
     command.args(arguments).envs(&run.env).current_dir(guest.workspace());
@@ -273,8 +273,8 @@ impl RunningProgram {
     /// Kills the program for the host, which has found it over a limit or no longer wants it.
     pub fn kill(&mut self, guest: &Guest) -> Result<()> {
         match self.state {
-            // Only in a cell does a worker buffer its output unasked.
-            ProgramState::Running if guest.cell.is_some() => self.stop(true),
+            // Only a graded run's worker buffers its output unasked.
+            ProgramState::Running if super::is_graded(&self.run) => self.stop(true),
             _ => guest.kill_all()?,
         }
         Ok(())
