@@ -157,6 +157,22 @@ def test_the_key_that_holds_kernel_memory_pays_and_keeps_its_files(target, accou
 
 @limits_memory
 @pytest.mark.native
+def test_a_key_that_holds_the_memory_makes_room_for_anothers_sandbox_and_not_its_own(target, account, images):
+    images.add("small", tar(member("overload")))
+    account.memory_mib = 400
+    with Server(target, "--pool", "0", account=account) as server:
+        small = {"templateID": "small", "limits": {"memory_mib": 100}}
+        with Box(server.tenant(), **small) as greedy:
+            greedy.sh("head -c 220000000 /dev/zero >held")
+            wait_until(lambda: server.metric("memory_available_bytes") < 190 << 20)
+            assert greedy.server.request(small, path="/v2/sandboxes").status == 429
+            with Box(server.tenant(), **small) as modest:
+                assert modest.sh("echo 1") == "1\n"
+            assert server.metric("sandboxes_lost_total") == 0 and "is being stored" in server.log.read_text()
+
+
+@limits_memory
+@pytest.mark.native
 def test_the_key_that_uploads_pays_for_its_files(target, account, images):
     images.add("small", tar(member("overload")))
     account.memory_mib = 300

@@ -4,7 +4,7 @@
 //! than the content, or is not permitted, the whole upload is copied into the old file instead.
 
 use std::fs::{self, File, Metadata, Permissions};
-use std::io::{self, ErrorKind, Seek};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
@@ -130,12 +130,7 @@ impl StagedFile {
             return Err(Errno::INVAL.into());
         }
         let size = self.file.metadata()?.len();
-        // Other errors mean that the file is empty, or that its file system cannot reserve.
-        if let Err(error @ (Errno::NOSPC | Errno::DQUOT | Errno::NOMEM | Errno::FBIG)) =
-            rustix::fs::fallocate(&destination, FallocateFlags::KEEP_SIZE, 0, size)
-        {
-            return Err(error.into());
-        }
+        reserve(&destination, size)?;
         label(&destination)?;
         self.file.rewind()?;
         io::copy(&mut self.file, &mut destination)?;
@@ -148,6 +143,24 @@ impl Drop for StagedFile {
         if let Some(name) = &self.name {
             // The sandbox's own code may have removed it.
             let _ = fs::remove_file(name);
+        }
+    }
+}
+
+/// Takes the room for `size` bytes of `file`. A failure leaves the file as it was.
+fn reserve(file: &File, size: u64) -> io::Result<()> {
+    match rustix::fs::fallocate(file, FallocateFlags::KEEP_SIZE, 0, size) {
+        Ok(()) => Ok(()),
+        Err(error @ (Errno::NOSPC | Errno::DQUOT | Errno::NOMEM | Errno::FBIG)) => Err(error.into()),
+        // The size is 0, or the file system cannot reserve, as gVisor's cannot. Zeroes then take the room.
+        Err(_) => {
+            let mut end = file;
+            let old_size = end.seek(SeekFrom::End(0))?;
+            if let Err(error) = io::copy(&mut io::repeat(0).take(size.saturating_sub(old_size)), &mut end) {
+                file.set_len(old_size)?;
+                return Err(error);
+            }
+            end.rewind()
         }
     }
 }

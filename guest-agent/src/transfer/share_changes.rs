@@ -69,8 +69,12 @@ impl ShareBaselines {
         let mut entries = Vec::new();
         let mut truncated = false;
         let mut holes_left = MAX_HOLE_BYTES;
+        // gVisor counts a file's holes among its blocks, but what exceeds the whole disk can only be holes.
+        let disk_bytes = rustix::fs::statvfs(&share_dir)
+            .map_or(u64::MAX, |space| space.f_blocks.saturating_mul(space.f_frsize));
         for (path, state) in removed.chain(changed) {
-            if let Some(&EntryState::File { hole_bytes, .. }) = state {
+            if let Some(&EntryState::File { size, hole_bytes, .. }) = state {
+                let hole_bytes = hole_bytes.max(size.saturating_sub(disk_bytes));
                 if hole_bytes > holes_left {
                     truncated = true;
                     continue;

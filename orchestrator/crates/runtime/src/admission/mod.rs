@@ -61,9 +61,9 @@ impl Admission {
         lock(&self.0).has_queue_room_for(caller.id())
     }
 
-    /// Returns whether `memory_mib` more can be reserved.
-    pub fn has_memory_for(&self, memory_mib: u64) -> bool {
-        lock(&self.0).has_memory_for(memory_mib)
+    /// Returns whether a long-lived sandbox of `owner` can have `memory_mib`.
+    pub fn has_memory_for(&self, owner: &OwnerId, memory_mib: u64) -> bool {
+        lock(&self.0).has_memory_for_sandbox(owner, memory_mib)
     }
 
     /// Returns how much memory must be free for the next waiter, if nothing else holds that waiter up.

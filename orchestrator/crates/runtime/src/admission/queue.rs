@@ -248,6 +248,15 @@ impl<W> FairQueue<W> {
         self.load.reserved_mib + memory_mib <= self.free_mib
     }
 
+    /// Returns whether there is memory for a long-lived sandbox of `owner`. What another owner has reserved counts for at
+    /// most half of the free memory, or its runs could keep every sandbox from starting.
+    pub fn has_memory_for_sandbox(&self, owner: &OwnerId, memory_mib: u64) -> bool {
+        let others = self.owners.iter().filter(|(other, _)| *other != owner);
+        let largest_mib = others.map(|(_, owner_queue)| owner_queue.reserved_mib).max().unwrap_or(0);
+        let disregarded_mib = largest_mib.saturating_sub(self.free_mib / 2);
+        self.load.reserved_mib - disregarded_mib + memory_mib <= self.free_mib
+    }
+
     /// Returns whether there is memory for the run of an owner who has nothing running.
     ///
     /// The largest reservation is disregarded, or one owner could reserve everything. If that owner then uses what it

@@ -251,6 +251,8 @@ fn a_key_that_has_reserved_all_the_memory_holds_up_no_other_keys_first_run() {
     let mut queue = FairQueue::new(AdmissionLimits { running: 8, queued: 0, workers: 1 });
     queue.free_mib = 4096;
     assert_eq!(offer(&mut queue, 3, &request("greedy", Wait::Unbounded, 2048)).len(), 2);
+    let fits = |owner: &str| queue.has_memory_for_sandbox(&owner.into(), 256);
+    assert_eq!((fits("modest"), fits("greedy")), (true, false));
     queue.free_mib = 0;
     assert_eq!(offer(&mut queue, 2, &request("modest", Wait::Unbounded, 256)).len(), 1);
 }

@@ -264,7 +264,7 @@ impl InstanceLauncher {
         let owner_limit = owner.limits().max_sandboxes.map_or_else(share, |limit| limit as usize);
         let mut permit = self.running.open(owner, owner_limit);
         let has_permit = self.wait_for_place(&mut permit, owner.id(), owner_limit).await;
-        let has_memory = has_permit && self.wait_for_memory(memory_mib).await;
+        let has_memory = has_permit && self.wait_for_memory(owner.id(), memory_mib).await;
 
         let refusal = if !has_permit && owner_limit < server_limit && self.running.in_use() < server_limit {
             format!(
@@ -303,17 +303,20 @@ impl InstanceLauncher {
     }
 
     /// Returns whether the host has memory for an instance of this size, after a moment's wait. Frozen sandboxes give
-    /// theirs up if that is enough.
-    async fn wait_for_memory(&self, memory_mib: u32) -> bool {
+    /// theirs up if that is enough, and else the running ones of an owner who has more than its share.
+    async fn wait_for_memory(&self, owner: &OwnerId, memory_mib: u32) -> bool {
         let admission = &self.scheduler.admission;
         let reservation = self.memory_monitor().reservation_for(memory_mib);
         let started = Instant::now();
         let mut patience = scaled_timeout(1);
-        while !admission.has_memory_for(reservation) {
+        while !admission.has_memory_for(owner, reservation) {
             if started.elapsed() >= patience {
                 return false;
             }
-            if self.memory_monitor().make_room_for(admission.load().reserved_mib + reservation) {
+            let monitor = self.memory_monitor();
+            if monitor.make_room_for(admission.load().reserved_mib + reservation)
+                || monitor.claim_for(owner.as_str(), reservation)
+            {
                 patience = scaled_timeout(10);
             }
             sleep(Duration::from_millis(50)).await;

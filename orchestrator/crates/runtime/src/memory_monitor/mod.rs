@@ -12,8 +12,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
-use flashpan_backend::Sandbox;
 use flashpan_backend::agent::AgentHandle;
+use flashpan_backend::{CheckpointSupport, Sandbox};
 use flashpan_confine::cgroup::ControlGroup;
 use flashpan_host::memory::{self, MemoryMeter, MemoryReading};
 use flashpan_host::metrics::{METRICS, labels};
@@ -69,6 +69,7 @@ struct WatchedSandbox {
     group: Option<ControlGroup>,
     files: Option<OwnedFd>,
     agent: AgentHandle,
+    has_checkpoints: bool,
     long_lived: OnceLock<Weak<dyn Evictable>>,
 }
 
@@ -141,6 +142,7 @@ impl MemoryMonitor {
             group,
             files,
             agent,
+            has_checkpoints: sandbox.capabilities().checkpoints != CheckpointSupport::Unsupported,
             long_lived: OnceLock::new(),
         });
         let mut all = lock(&self.watched);
@@ -170,6 +172,29 @@ impl MemoryMonitor {
         // The last figure may not yet show the memory of a sandbox that was unloaded a moment ago.
         let Ok(MemoryReading { available_mib, .. }) = budget.meter.read() else { return false };
         self.unload_frozen((wanted_mib + budget.spare_mib).saturating_sub(available_mib), false)
+    }
+
+    /// Has a sandbox of a greedier owner stored if `owner` is entitled to `wanted_mib` that the host lacks, and returns
+    /// whether it did. Otherwise one owner's sandboxes could keep every other's from starting.
+    pub(crate) fn claim_for(&self, owner: &str, wanted_mib: u64) -> bool {
+        let Some(budget) = &self.budget else { return false };
+        let Ok(MemoryReading { available_mib, .. }) = budget.meter.read() else { return false };
+        let all = self.watched();
+        let holders: Vec<_> = all.iter().map(|watched| watched.measure()).collect();
+        if available_mib + victims::returning_mib(&holders) >= wanted_mib + budget.spare_mib {
+            return false;
+        }
+        // Other processes on the host have their part of its memory, so only the rest is shared between owners.
+        let held_mib: u64 = holders.iter().map(|holder| holder.held_mib).sum();
+        let budget_mib = (held_mib + available_mib).saturating_sub(budget.spare_mib);
+        let can_be_stored = |index: usize| all[index].has_checkpoints && all[index].long_lived().is_some();
+        let chosen = victims::choose_for_claimant(&holders, can_be_stored, owner, wanted_mib, budget_mib);
+        let Some(index) = chosen else { return false };
+        let Holder { owner: greedier, held_mib, .. } = holders[index];
+        tracing::warn!(
+            "{owner} needs memory, so a sandbox of {greedier} that held {held_mib} MiB is being stored"
+        );
+        all[index].long_lived().inspect(|sandbox| sandbox.evict()).is_some()
     }
 
     fn unload_frozen(&self, missing_mib: u64, does_less_help: bool) -> bool {

@@ -45,7 +45,8 @@ fn totals<'a>(holders: &[Holder<'a>]) -> HashMap<&'a str, u64> {
     totals
 }
 
-fn returning_mib(holders: &[Holder<'_>]) -> u64 {
+/// Returns the memory that is on its way back from sandboxes that are being destroyed.
+pub fn returning_mib(holders: &[Holder<'_>]) -> u64 {
     holders.iter().filter(|holder| holder.residence == Residence::Dying).map(|holder| holder.held_mib).sum()
 }
 
@@ -101,6 +102,32 @@ pub fn choose_running(holders: &[Holder<'_>], shortage: Shortage) -> Option<usiz
     }
 }
 
+/// Returns the index of the sandbox to store so that `claimant` can start one of `wanted_mib`. That is done only for an
+/// owner who stays within an even share of `budget_mib`, at the cost of the owner who is furthest above it.
+pub fn choose_for_claimant(
+    holders: &[Holder<'_>],
+    can_be_stored: impl Fn(usize) -> bool,
+    claimant: &str,
+    wanted_mib: u64,
+    budget_mib: u64,
+) -> Option<usize> {
+    // What is on its way back may be enough.
+    if holders.iter().any(|holder| holder.residence == Residence::BeingStored) {
+        return None;
+    }
+    let mut totals = totals(holders);
+    let own_mib = totals.remove(claimant).unwrap_or(0);
+    let share_mib = budget_mib / (totals.len() as u64 + 1);
+    let (owner, _) = totals
+        .into_iter()
+        .filter(|(_, total)| own_mib + wanted_mib <= share_mib && *total > share_mib)
+        .max_by_key(|(owner, total)| (*total, *owner))?;
+    (0..holders.len())
+        .filter(|&index| holders[index].owner == owner && holders[index].residence == Residence::Active)
+        .filter(|&index| can_be_stored(index))
+        .max_by_key(|&index| holders[index].held_mib)
+}
+
 #[cfg(test)]
 mod tests {
     use super::Residence::*;
@@ -148,6 +175,20 @@ mod tests {
             [holder("greedy", 500, BeingStored), holder("greedy", 90, Active), holder("modest", 100, Active)];
         let choices = [110, 80].map(|available| choose_running(&holders, with_available(available)));
         assert_eq!(choices, [None, Some(1)]);
+    }
+
+    #[test]
+    fn only_an_owner_within_its_share_takes_memory_and_only_from_one_above_it() {
+        let holders =
+            [holder("greedy", 300, Active), holder("greedy", 500, Active), holder("modest", 100, Active)];
+        let choose =
+            |claimant, wanted, budget| choose_for_claimant(&holders, |_| true, claimant, wanted, budget);
+        assert_eq!([choose("modest", 400, 1000), choose("new", 300, 1000)], [Some(1); 2]);
+        assert_eq!(
+            [choose("modest", 401, 1000), choose("greedy", 1, 1000), choose("modest", 1, 1600)],
+            [None; 3]
+        );
+        assert_eq!(choose_for_claimant(&holders, |index| index != 1, "modest", 1, 1000), Some(0));
     }
 
     #[test]
