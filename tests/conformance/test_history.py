@@ -6,13 +6,13 @@ from bench.history.client import BrokenPromise, Tracked
 from bench.history.host import open_host
 from bench.history.steps import History
 
-from support.host import IS_ROOT
+from support.host import IN_LAB, IS_ROOT
 
 needs_root = pytest.mark.skipif(not IS_ROOT, reason="it needs root to mount a disk that can be filled")
 
 
 @needs_root
-@pytest.mark.only("container", "vm")
+@pytest.mark.only("vm", *([] if IN_LAB else ["container"]))
 @pytest.mark.idle
 def test_nothing_that_was_acknowledged_is_lost(target, account):
     rounds = 1 if target.tier == "vm" else 6

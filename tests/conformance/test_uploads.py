@@ -70,7 +70,7 @@ def test_a_full_disk_or_a_damaged_body_leaves_the_old_file(box):
     assert box.transfer("d/file", FORMS["gzip"][0][:-1], **FORMS["gzip"][1])[0] == 400
     # This fits once, but a file with two names has to be copied into.
     assert box.transfer("d/linked", NEW * 5)[0] == 507
-    assert box.sh("ls -A d; cat d/*") == "file\nlinked\nother\noldoldold"
+    assert box.sh("shopt -s dotglob; echo d/*; cat d/*") == "d/file d/linked d/other\noldoldold"
 
 
 @pytest.mark.needs("own wall")
