@@ -11,10 +11,18 @@ from support.host import IN_LAB, IS_ROOT, SCALE, read, wait_until
 from support.images import member, tar
 from support.sandboxes import Box
 from support.server import Server, at_once
+from support.targets import Account
 
 pytestmark = pytest.mark.only("container")
 
 limits_memory = pytest.mark.skipif(not IS_ROOT, reason="it needs root to put the server in a limited cgroup")
+
+
+@pytest.fixture
+def account(target):
+    # The lab's temporary files are in memory, where storing a sandbox would free none.
+    with contextlib.closing(Account(target, beside_cache=IN_LAB)) as account:
+        yield account
 
 
 def connect(server, sent=b""):
@@ -113,12 +121,11 @@ def test_a_sandbox_whose_files_would_fill_the_memory_gives_it_up_alone(target, a
         assert (status, code) == (500, "sandbox_failed") and "short of memory" in message
         with Box(server, **small) as greedy:
             message = greedy.run(fill).error["message"]
-            # The lab's homes are in memory, where storing a sandbox would free none.
-            assert ("short of memory, so the sandbox was stored" in message) != IN_LAB
-            assert greedy.info().get("state") == (None if IN_LAB else "running")
+            assert "short of memory, so the sandbox was stored" in message
+            assert greedy.info()["state"] == "running"
         assert (modest.sh("echo 1"), server.output("print(1)"), memory_kills(account)) == ("1\n", "1\n", 0)
         assert modest.info()["memoryKept"]
-        assert server.metric("sandboxes_lost_total", "host_memory") == 1 + IN_LAB
+        assert server.metric("sandboxes_lost_total", "host_memory") == 1
 
 
 # It fills the buffers of socket pairs, which are the kernel's memory and in no process's.

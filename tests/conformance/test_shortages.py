@@ -27,15 +27,22 @@ def scribble(path):
 @pytest.mark.skipif(not IS_ROOT, reason="it needs root to mount a small disk")
 @pytest.mark.only("container")
 @pytest.mark.native
-def test_a_full_home_is_named_fails_no_sample_and_is_recovered_from(target, account):
+@pytest.mark.parametrize("spare_mib", [4, 0])
+def test_a_full_home_is_named_fails_no_sample_and_is_recovered_from(target, account, spare_mib):
     mount = with_small_disk(account.home)
-    options = {"config": "server.spare_disk_mib = 4", "prefix": mount, "FLASHPAN_API_KEY": "key"}
+    options = {"config": f"server.spare_disk_mib = {spare_mib}", "prefix": mount, "FLASHPAN_API_KEY": "key"}
     with Server(target, "--pool", "1", account=account, **options) as server, Box(server) as box:
         home = server.home()
         job = Job(server, [ANYTHING], NAPS)
         job.wait_for(1)
         fill(home / "filler")
-        for answer in server.request(job_body([ANYTHING], NAPS), path="/jobs"), box.control("/pause"):
+        # With no spare, nothing is refused beforehand, and the job meets the full disk itself.
+        refused = (
+            [server.request(job_body([ANYTHING], NAPS), path="/jobs"), box.control("/pause")]
+            if spare_mib
+            else []
+        )
+        for answer in refused:
             assert (answer.status, answer.json["error_code"]) == (
                 507,
                 "disk_full",

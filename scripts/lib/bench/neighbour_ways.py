@@ -127,8 +127,10 @@ def kernel_memory(server: Server, ready: Ready) -> None:
         with contextlib.suppress(SystemExit):
             leave_running(sandbox, FILL_SOCKETS)
             filled += 1
-    running = len(server.exchange("GET", "/v2/sandboxes?state=running").json())
-    ready(f"{filled} sandboxes filled 183 MiB of socket buffers each, and {running} still run")
+    stored = server.log.read_text().count("is being stored")
+    ready(
+        f"{filled} sandboxes filled 183 MiB of socket buffers each, and the server stored one {stored} times"
+    )
     time.sleep(SECONDS)
 
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use flashpan_host::file_lock::LockHeld;
+use flashpan_host::shortage::Shortage;
 use flashpan_host::store::disk_reserve::DiskReserve;
 use flashpan_runtime::{Cells, Principal, Principals, Runner, RuntimeError};
 use flashpan_types::OwnerId;
@@ -33,6 +34,16 @@ impl GradingContext {
     /// Says whether the home's disk has less free space than the server keeps in reserve.
     pub(crate) fn is_disk_full(&self) -> bool {
         self.disk.check_home(0).is_err()
+    }
+
+    /// Says whether `error` is a full disk's doing. The disk may have room again by now, as it has once a checkpoint
+    /// that filled it has been discarded, so the error's own kind counts too.
+    pub(crate) fn is_for_lack_of_disk(&self, error: &anyhow::Error) -> bool {
+        let database_error = error.downcast_ref().and_then(rusqlite::Error::sqlite_error);
+        let is_database_full = database_error.is_some_and(|error| {
+            matches!(error.extended_code, rusqlite::ffi::SQLITE_FULL | rusqlite::ffi::SQLITE_IOERR_SHMSIZE)
+        });
+        is_database_full || Shortage::of(error.as_ref()) == Some(Shortage::DiskSpace) || self.is_disk_full()
     }
 }
 
@@ -107,8 +118,11 @@ impl Grader {
     }
 
     fn is_worth_retrying(&self, error: &RuntimeError) -> bool {
-        let is_log_locked = matches!(error, RuntimeError::AuditLogFailed(cause) if cause.is::<LockHeld>());
-        is_log_locked
+        let is_log_held_up = matches!(
+            error,
+            RuntimeError::AuditLogFailed(cause) if cause.is::<LockHeld>() || self.context.is_for_lack_of_disk(cause)
+        );
+        is_log_held_up
             || error.is_transient()
             || matches!(error, RuntimeError::DiskFull(_))
             || self.context.is_disk_full()

@@ -38,7 +38,7 @@ pub fn run_job<'a>(job: &'a Arc<LocalJob>, context: &'a GradingContext) -> BoxFu
     Box::pin(async move {
         let mut record = job.watch();
         let graded = tokio::select! {
-            graded = grade_pending_samples(job, context) => graded,
+            graded = grade_with_room(job, context) => graded,
             _ = record.wait_for(|record| record.is_idle) => return Ok(()),
         };
         block_in_place(|| match &graded {
@@ -47,6 +47,16 @@ pub fn run_job<'a>(job: &'a Arc<LocalJob>, context: &'a GradingContext) -> BoxFu
         })?;
         graded
     })
+}
+
+/// Grades the pending samples, and starts again if even opening or reading the database failed for lack of disk.
+async fn grade_with_room(job: &Arc<LocalJob>, context: &GradingContext) -> Result<()> {
+    loop {
+        match grade_pending_samples(job, context).await {
+            Err(error) if context.is_for_lack_of_disk(&error) => sleep(RETRY_INTERVAL).await,
+            graded => return graded,
+        }
+    }
 }
 
 /// Starts the workers, and stores their results until the last worker has ended.
@@ -106,7 +116,7 @@ async fn run_worker(
 /// Stores results, waiting while the disk is full. A full disk holds a job up, and fails none of its samples.
 async fn store_results(job: &LocalJob, context: &GradingContext, results: &[(u64, Row)]) -> Result<()> {
     while let Err(error) = block_in_place(|| job.add_results(results)) {
-        if !context.is_disk_full() {
+        if !context.is_for_lack_of_disk(&error) {
             return Err(error);
         }
         sleep(RETRY_INTERVAL).await;
