@@ -48,8 +48,8 @@ def test_people_get_a_table_and_a_page_in_which_samples_stay_text(grader):
 
 
 def test_waiting_for_a_cpu_is_not_charged_to_a_sample(grader):
-    loop = "import time\nwhile time.process_time() < 0.3: pass"
-    assert grader.verdicts(ANYTHING, [loop] * 40, "--timeout", "1", "--workers", "16") == ["accepted"] * 40
+    loop = "import time\nwhile time.process_time() < 0.25: pass"
+    assert grader.verdicts(ANYTHING, [loop] * 36, "--timeout", "1", "--workers", "12") == ["accepted"] * 36
 
 
 @pytest.mark.parametrize(

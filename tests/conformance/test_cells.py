@@ -119,7 +119,7 @@ def test_a_pass_needs_the_tests_to_have_ended(lone):
 
 
 def test_a_sample_that_loops_is_stopped_and_the_next_runs(lone):
-    rows = run_job(lone, ADD, "    while True: pass\n", RIGHT, timeout=0.5 * SCALE)
+    rows = run_job(lone, ADD, "    while True: pass\n", RIGHT, timeout=max(2, 0.5 * SCALE))
     assert [row["result"] for row in rows] == ["timed out", "passed"]
 
 

@@ -29,6 +29,7 @@ VM_FILES_IN_MIXED_LAB = {
     "test_apparmor.py",
     "test_commands.py",
     "test_files.py",
+    "test_history.py",
     "test_languages.py",
     "test_matrix.py",
     "test_python.py",
