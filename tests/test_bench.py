@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 import pytest
 from bench.chart import PANELS
 from bench.figures import Figure, compare
+from bench.workloads import python_cases
 
 pytestmark = pytest.mark.native
 
@@ -45,3 +46,14 @@ def test_the_chart_is_drawn_to_scale_and_only_from_a_whole_run(tmp_path):
     show(figures, "--chart", chart)
     _, ours, theirs, *_ = ElementTree.parse(chart).findall("{*}rect")
     assert float(theirs.get("width")) == 2 * float(ours.get("width"))
+
+
+@pytest.mark.parametrize("verdicts", [[True] * 4, [True] * 3, [True, True, True, None]])
+def test_a_wrong_or_missing_verdict_ends_a_measurement(verdicts):
+    def grade(verdicts):
+        with python_cases(problems=4, group=1, cases=2).files() as files:
+            files.results.write_text("".join(json.dumps({"passed": each}) + "\n" for each in verdicts))
+
+    grade([True, True, True, False])
+    with pytest.raises(SystemExit, match="`passed` should be False"):
+        grade(verdicts)

@@ -9,7 +9,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 
-from . import cluster, container, crashes, density, grading, neighbours, overload, soak, vm
+from . import cluster, container, crashes, density, grading, grading_scale, neighbours, overload, soak, vm
 from .figures import Figure
 from .neighbour_ways import WAYS
 
@@ -21,14 +21,21 @@ PARTS: dict[str, list[Callable[[], Iterator[Figure]]]] = {
         container.receipts,
         container.preload,
     ],
-    "eval": [grading.speed, grading.scale],
+    "eval": [
+        grading.cases,
+        grading.cpp,
+        grading.humaneval,
+        grading.rewards,
+        grading_scale.tenfold,
+        grading_scale.scale,
+    ],
     "density": [density.containers],
     "overload": [overload.tenfold],
     "neighbours": [neighbours.measurement(way) for way in WAYS],
     "crashes": [crashes.kills],
     "soak": [soak.mixed],
     "cluster": [cluster.overhead, cluster.scaling],
-    "vm": [vm.empty, vm.pooled, vm.fork, vm.memory, grading.cells],
+    "vm": [vm.empty, vm.pooled, vm.fork, vm.memory, grading.cases_on_vm, grading.humaneval_on_vm],
 }
 
 # Exiting through an exception stops the servers on the way out.

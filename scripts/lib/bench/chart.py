@@ -5,13 +5,15 @@ from typing import Any
 
 # Each panel shows the figure of this name, under this title.
 PANELS = {
+    "container, short cases in Python": "Grading Python, short cases: cases a second, higher is better",
+    "container, eval of HumanEval": "Grading HumanEval: samples a second, higher is better",
+    "container, short cases in C++": "Grading compiled C++, short cases: cases a second, higher is better",
     "container, pooled print(1)": "One pooled run of print(1): median milliseconds, lower is better",
     "container, sustained": "Sustained, a fresh sandbox each: runs a second, higher is better",
-    "container, eval of HumanEval": "Grading HumanEval: samples a second, higher is better",
 }
 WIDTH = 640
-BAR_LEFT = 110
-MAX_BAR_LENGTH = 460
+BAR_LEFT = 120
+MAX_BAR_LENGTH = 400
 ROW_HEIGHT = 22
 
 
@@ -35,11 +37,14 @@ def draw(figures: list[dict[str, Any]]) -> str | None:
         for side, amount in bars.items():
             y += ROW_HEIGHT
             length = MAX_BAR_LENGTH * amount / max(bars.values())
+            label = f"{amount:,.0f}" if amount >= 20 else f"{amount:.1f}"
+            if side == "Flashpan":
+                label += f" ({figure['value']:.{1 if figure['value'] >= 1 else 2}f} times)"
             colour = "#d9480f" if side == "Flashpan" else "#adb5bd"
             shapes += [
                 text(BAR_LEFT - 8, y, side, 'text-anchor="end"'),
                 f'<rect x="{BAR_LEFT}" y="{y - 13}" width="{length:.1f}" height="16" fill="{colour}"/>',
-                text(BAR_LEFT + length + 6, y, f"{amount:.0f}" if amount >= 20 else f"{amount:.1f}"),
+                text(BAR_LEFT + length + 6, y, label),
             ]
         y += 10
     size = f'width="{WIDTH}" height="{y + 8}"'

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .figures import Figure, wait_until_idle
-from .grading import humaneval_problems, reference_samples
 from .server import Server, serve
+from .workloads import humaneval_problems, reference_samples
 
 SAMPLES = 1640
 ROUNDS = 16
