@@ -50,6 +50,17 @@ json.stowaway.write('2')
 ctypes.CDLL(None).printf(b'from C')
 """,
     "a simple unclosed file": "file = open('own.txt', 'w')\nfile.write('1')\nprint('a')",
+    "plain data": "import json\nrows = [{'a': (1, 2.0)}, {b'b'}]\ndef f(): pass\nprint(rows, end='')",
+    "a finaliser outside the script": "import json\njson.file = open('own.txt', 'w')\njson.file.write('1')",
+    "an extension's object with an effect": """
+import ctypes, gc
+new = ctypes.pythonapi['PyCapsule_New']
+new.restype = ctypes.py_object
+holder = {'capsule': new(ctypes.c_void_p(1), None, ctypes.pythonapi['abort'])}
+del new
+gc.collect()
+print('the capsule aborts when it is freed')
+""",
     "frozen objects": "import gc\nfile = open('own.txt', 'w')\nfile.write('1')\ngc.freeze()",
     "output that cannot be flushed": (
         "import os, sys\nsys.stdout = sys.__stdout__ = open(1, 'w')\nprint('lost')\nos.close(1)"
@@ -80,6 +91,23 @@ def test_a_fork_behaves_as_a_cold_interpreter(server, name):
     cold = server.execute('exec python3 main.py "$@"', language="bash", files=script, **fields)
     assert cold["stdout"] or cold["stderr"] or cold["files"] or cold["exit_code"]
     assert observe(server.execute(PROGRAMS[name], **fields)) == observe(cold)
+
+
+@pytest.mark.core
+def test_a_worker_is_a_whole_fork_with_a_session_of_its_own(server):
+    """The C library keeps each thread's id, and only its own `fork` brings that up to date."""
+    code = """
+import os, signal, threading, time
+time.clock_gettime(time.pthread_getcpuclockid(threading.get_ident()))
+print(os.getsid(0) == os.getpgid(0) == os.getpid(), os.getppid(), signal.pthread_sigmask(0, []))
+"""
+    assert server.output(code) == "True 1 set()\n"
+
+
+@pytest.mark.native
+@pytest.mark.only("container")
+def test_an_ordinary_run_does_not_carry_the_harness(server):
+    assert server.output("import sys; print([name for name in sys.modules if 'flashpan' in name])") == "[]\n"
 
 
 def test_an_ordinary_run_is_preloaded(server):

@@ -1,8 +1,9 @@
 """Preloaded Python: a real `python3 main.py`, held just before it opens the script.
 
-The interpreter imports this file as `sitecustomize`, and stays here as a zygote that forks workers. A
-worker returns from the import once it has a program, and CPython carries on as it always does. Nothing
-about running a script is imitated, so frames, tracebacks and exit codes are the real ones.
+The interpreter imports this file as `sitecustomize`, which adds a path hook. When it has finished starting,
+it asks that hook whether the script is an archive, and stays there as a zygote that forks workers. A worker
+returns from the hook once it has a program, and CPython carries on as it always does. Nothing about running
+a script is imitated, so frames, tracebacks and exit codes are the real ones.
 
 Start reading at `preload`. The agent's side is in `zygote.rs` and `worker.rs`.
 """
@@ -16,12 +17,20 @@ import gc
 import json
 import os
 import resource
-import site
 import sys
+
+from flashpan_heap import fill_holes
+from flashpan_orphan import fork_orphan
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+    from typing import TextIO
 
 # What the agent can ask for besides an ordinary worker. `ForkKind` in `zygote.rs` has the same numbers.
 FORK_ZYGOTE = 1
 FORK_CELL_WORKER = 2
+FORK_HARNESS_ZYGOTE = 3
 
 CLONE_NEWCGROUP = 0x02000000
 CLONE_NEWPID = 0x20000000
@@ -37,11 +46,19 @@ LIMIT_SIGNAL = _signal.SIGPWR
 UNBUFFERED_WRITES = 20_000
 # These modules keep a random generator, and have a `seed()` that reseeds it from the system.
 SEEDED_MODULES = ("random", "numpy.random", "sympy.core.random", "torch")
+# Freeing an object of one of these types has no effect of its own.
+CONTAINER_TYPES = frozenset((tuple, list, dict, set, frozenset))
+PLAIN_TYPES = CONTAINER_TYPES.union(
+    map(type, (None, True, 0, 0.0, 0j, "", b"", range(0), sys, len, int, lambda: 0, globals()["__loader__"]))
+)
+# A script's data is searched this far for other objects, since a longer search would cost more than it saves.
+MAX_PLAIN_DEPTH = 4
+MAX_PLAIN_ITEMS = 2000
 
 libc = ctypes.PyDLL(None, use_errno=True)
 # These are looked up here so that no worker pays for the lookup.
-c_fork, c_exit, setns, unshare, prctl, capset = (
-    libc[name] for name in ("fork", "exit", "setns", "unshare", "prctl", "capset")
+c_exit, setns, unshare, prctl, capset = (
+    libc[name] for name in ("exit", "setns", "unshare", "prctl", "capset")
 )
 prctl.argtypes = [ctypes.c_int] + [ctypes.c_ulong] * 4
 CAPABILITY_HEADER = CAPABILITY_VERSION_3.to_bytes(4, sys.byteorder) + bytes(4)
@@ -61,31 +78,57 @@ def receive(socket: _socket.socket) -> tuple[bytes, list[int]]:
     return data, descriptors
 
 
-def load_modules(control: _socket.socket) -> None:
-    """Removes the traces of this hook, runs the image's own hook, and loads the modules and the harness."""
-    hook, _, rest = os.environ.pop("PYTHONPATH").partition(":")
+def take_over_start_up() -> None:
+    """Removes the traces of this module, runs the image's own `sitecustomize`, and adds the path hook."""
+    directory, _, rest = os.environ.pop("PYTHONPATH").partition(":")
     if rest:
         os.environ["PYTHONPATH"] = rest
-    sys.path.remove(hook)
-    sys.path_importer_cache.pop(hook, None)
+    sys.path.remove(directory)
+    sys.path_importer_cache.pop(directory, None)
+    del sys.modules["flashpan_heap"], sys.modules["flashpan_orphan"]
     this_module = sys.modules.pop(__name__)
     try:
         __import__(__name__)
     except ModuleNotFoundError:
         sys.modules[__name__] = this_module
-    # `site` looks for the user's hook next, and would search in vain in every worker.
-    # So the search is skipped once, by a stand-in that puts the real function back.
-    if site.ENABLE_USER_SITE and not any(finder.find_spec(USER_HOOK, None) for finder in sys.meta_path):
-        search = site.execusercustomize
-        site.execusercustomize = lambda: setattr(site, "execusercustomize", search)
-    # CPython would likewise try to open the script as a zip archive, and note that it is not one.
-    sys.path_importer_cache[os.path.abspath(sys.argv[0])] = None
-    harness_path, modules = json.loads(receive(control)[0])
+    sys.path_hooks.insert(0, hold_before_script)  # type: ignore[arg-type]
+
+
+def hold_before_script(path: str) -> None:
+    """Is the path hook. By returning `None` in a worker, it tells CPython that the script is a plain file."""
+    if os.path.abspath(path) != os.path.abspath(sys.argv[0]):
+        raise ImportError
+    sys.path_hooks.remove(hold_before_script)  # type: ignore[arg-type]
+    run_or_exit(preload)
+
+
+def load_modules(control: _socket.socket) -> None:
+    """Loads the modules that the agent names, and the harness if it asks for that."""
+    global harness_path
+    harness_path, loads_harness, modules = json.loads(receive(control)[0])
     for name in modules:
         __import__(name)
-    with open(harness_path, "rb") as file:
-        exec(compile(file.read(), harness_path, "exec"), vars(harness))
+    if loads_harness:
+        load_harness()
+
+
+def load_harness() -> None:
+    """Loads the harness, unless that has been done."""
+    if not hasattr(harness, "main"):
+        with open(harness_path, "rb") as file:
+            exec(compile(file.read(), harness_path, "exec"), vars(harness))
+
+
+def prepare_to_fork(kept: list[object]) -> None:
+    """Arranges the memory so that a worker writes to few pages, and adds the modules to `kept`."""
+    global preloaded_module_count
     warm_up()
+    preloaded_module_count = len(sys.modules)
+    kept += [module for module in sys.modules.values() if module is not main]
+    gc.collect()
+    fill_holes()
+    # The collector would otherwise write to every inherited object.
+    gc.freeze()
 
 
 def warm_up() -> None:
@@ -94,13 +137,11 @@ def warm_up() -> None:
     exec(code, {})
 
 
-def fork_workers(control: _socket.socket) -> _socket.socket:
+def fork_workers(control: _socket.socket, kept: list[object]) -> _socket.socket:
     """Forks for each request on `control`. Returns only in a worker, with its socket to the agent.
 
-    An ordinary worker is orphaned by a second fork, so that the agent reaps it. A cell's worker stays this
-    process's child, because a second fork would cost more than many programs do.
+    An ordinary worker is an orphan, so that the agent reaps it. A cell's worker stays this process's child.
     """
-    _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)
     serves_cells = False
     while True:
         request, descriptors = receive(control)
@@ -112,48 +153,59 @@ def fork_workers(control: _socket.socket) -> _socket.socket:
             serves_cells = True
             buffer_heavy_output()
             forbid_new_privileges()
+        child = 0
         # A failure here means that the sandbox has gone. Its agent, if any, sees the socket close.
-        if namespaces and setns(agent_pidfd, CLONE_NEWPID) != 0:
-            child = -1
-        elif serves_cells:
-            child = os.fork()
-        else:
-            # This child only forks again, so it can skip Python's handlers for a fork.
-            child = c_fork()
-        if child == 0:
-            break
+        if not namespaces or setns(agent_pidfd, CLONE_NEWPID) == 0:
+            if kind != FORK_CELL_WORKER:
+                if fork_orphan():
+                    break
+            elif not (child := os.fork()):
+                os.setsid()
+                break
         for descriptor in descriptors:
             os.close(descriptor)
-        if serves_cells and child > 0:
+        if child:
             _, status, usage = os.wait4(child, 0)
             control.send(b"[%d,%d,%d]" % (status, (usage.ru_utime + usage.ru_stime) * 1e6, usage.ru_maxrss))
 
-    control.close()
-    intermediate_pid = -1 if serves_cells else os.getpid()
-    if not serves_cells and os.fork():
-        os._exit(0)
-    socket = _socket.socket(fileno=agent_socket)
+    # This closes the zygote's socket, and costs less than a new object.
+    socket = control
+    os.dup2(agent_socket, socket.fileno(), inheritable=False)
+    os.close(agent_socket)
+    if kind == FORK_HARNESS_ZYGOTE:
+        os.close(agent_pidfd)
+        return become_harness_zygote(socket, kept)
     try:
         enter_sandbox(agent_pidfd, namespaces & ~CLONE_NEWPID, cgroup_procs)
         if not serves_cells:
             forbid_new_privileges()
         if kind != FORK_ZYGOTE:
             drop_privileges(uid, gid)
-        while os.getppid() == intermediate_pid:
-            os.sched_yield()
     except OSError as error:
-        socket.send(repr(error).encode())
+        socket.send(json.dumps(repr(error)).encode())
         raise
     if kind == FORK_ZYGOTE:
         socket.send(b"null")
-        return fork_workers(socket)
+        return fork_workers(socket, kept)
     if not serves_cells:
         warm_up()
     return socket
 
 
+def become_harness_zygote(control: _socket.socket, kept: list[object]) -> _socket.socket:
+    """Loads the harness, and goes on as `fork_workers`. Requests wait on `control` meanwhile."""
+    try:
+        load_harness()
+    except Exception as error:
+        # The first request comes with a socket on which someone is listening.
+        os.write(receive(control)[1][0], json.dumps(repr(error)).encode())
+        raise
+    prepare_to_fork(kept)
+    return fork_workers(control, kept)
+
+
 def enter_sandbox(agent_pidfd: int, namespaces: int, cgroup_procs: list[int]) -> None:
-    """Joins the programs' cgroup and the agent's namespaces, and starts a session."""
+    """Joins the programs' cgroup and the agent's namespaces."""
     for procs_file in cgroup_procs:
         os.write(procs_file, b"0")
         os.close(procs_file)
@@ -161,15 +213,13 @@ def enter_sandbox(agent_pidfd: int, namespaces: int, cgroup_procs: list[int]) ->
         check_errno(setns(agent_pidfd, namespaces))
     os.close(agent_pidfd)
     check_errno(unshare(CLONE_NEWCGROUP))
-    os.setsid()
 
 
 def forbid_new_privileges() -> None:
-    """Empties the bounding set, sets `no_new_privs` and restores SIGCHLD, but keeps the capabilities in hand.
+    """Empties the bounding set and sets `no_new_privs`, but keeps the capabilities in hand.
 
     Every worker needs this, and can inherit it from a zygote that serves only cells.
     """
-    _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
     capability = 0
     while prctl(PR_CAPBSET_DROP, capability, 0, 0, 0) == 0:
         capability += 1
@@ -296,6 +346,7 @@ def await_program(socket: _socket.socket, workspace: str) -> None:
         if module in sys.modules:
             sys.modules[module].seed()
     if is_harness:
+        load_harness()
         harness.main()
 
 
@@ -314,22 +365,44 @@ class QuickExit:
     def __del__(self) -> None:
         survivors = gc.get_objects()
         # The canary is missing if the program hid its objects with a `gc.freeze` of its own.
-        if self.flush_streams() and id(self.canary) in map(id, survivors):
+        if flush(self.streams) and id(self.canary) in map(id, survivors):
             if not any(hasattr(kind, "__del__") for kind in set(map(type, survivors)) - {QuickExit}):
                 c_exit(0)
         del survivors
         gc.unfreeze()
         gc.collect()
 
-    def flush_streams(self) -> bool:
-        """Flushes standard output and standard error, and returns whether that worked."""
-        try:
-            for stream in self.streams:
-                if stream:
-                    stream.flush()
-        except (OSError, ValueError):
+
+def flush(streams: "Iterable[TextIO | None]") -> bool:
+    """Flushes the streams, and returns whether that worked."""
+    try:
+        for stream in streams:
+            if stream:
+                stream.flush()
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def has_nothing_to_finalise(names: dict[str, object], canary: object) -> bool:
+    """Returns whether a script that has ended holds only data whose freeing has no effect."""
+    if len(sys.modules) != preloaded_module_count:
+        return False
+    survivors = gc.get_objects()
+    if not PLAIN_TYPES.issuperset(map(type, survivors)) or id(canary) not in map(id, survivors):
+        return False
+    # The collector does not list an extension's objects that hold no others, nor containers of only those.
+    level = list(names.values())
+    for _ in range(MAX_PLAIN_DEPTH):
+        if not PLAIN_TYPES.issuperset(map(type, level)):
             return False
-        return True
+        containers = [value for value in level if type(value) in CONTAINER_TYPES]
+        if not containers:
+            return True
+        if sum(map(len, containers)) > MAX_PLAIN_ITEMS:  # type: ignore[arg-type]
+            return False
+        level = gc.get_referents(*containers)
+    return False
 
 
 def at_exit(modules: list[object], canary: object) -> None:
@@ -344,6 +417,8 @@ def at_exit(modules: list[object], canary: object) -> None:
     # CPython is about to flush these, and a failure there changes the exit code.
     own_streams = sys.stdout is sys.__stdout__ and sys.stderr is sys.__stderr__
     if ended and own_streams and not (hasattr(sys, "last_value") or hasattr(sys, "last_exc")):
+        if has_nothing_to_finalise(names, canary) and flush((sys.stdout, sys.stderr)):
+            c_exit(0)
         holder = type(sys)("_quick_exit")
         modules.append(holder)
         vars(holder)["quick_exit"] = QuickExit(modules, canary)
@@ -353,44 +428,36 @@ def at_exit(modules: list[object], canary: object) -> None:
     del globals()["main"]
 
 
-def objects_to_keep_alive() -> list[object]:
-    """Returns what CPython would free as it ends this import, or as it exits.
-
-    Keeping those objects alive saves each worker from copying the pages that freeing them would write.
-    """
-    found: list[object] = [*sys.path_importer_cache.values(), *sys.path_hooks, *sys.meta_path]
-    frame = sys._getframe().f_back
-    while frame:
-        found += [frame.f_code, *(frame.f_locals.values() if frame.f_locals is not frame.f_globals else ())]
-        frame = frame.f_back
-    return found
-
-
 def preload() -> None:
     """Loads the modules and becomes the zygote. Returns only in a worker that has been given a program."""
     workspace = os.getcwd()
     control = _socket.socket(fileno=os.dup(0))
     load_modules(control)
-    modules = objects_to_keep_alive() + [module for module in sys.modules.values() if module is not main]
-    # The collector would otherwise write to every inherited object, and so copy its page.
-    gc.collect()
-    gc.freeze()
-    atexit.register(at_exit, modules, [])
+    # CPython would free these as it exits, and each worker would copy the pages that freeing them writes.
+    kept: list[object] = [*sys.path_importer_cache.values(), *sys.path_hooks, *sys.meta_path]
+    prepare_to_fork(kept)
+    atexit.register(at_exit, kept, [])
     control.send(b"null")
-    socket = fork_workers(control)
+    socket = fork_workers(control, kept)
     os.close(0)
     # Holding descriptor 0 keeps the program's streams from arriving on it.
     os.open(os.devnull, os.O_RDONLY)
     await_program(socket, workspace)
 
 
+def run_or_exit(step: "Callable[[], None]") -> None:
+    """Exits if `step` fails. CPython would go on to run the script, perhaps with privileges."""
+    try:
+        step()
+    except BaseException as failure:
+        try:
+            os.write(2, f"preloading failed: {failure!r}\n".encode())
+        finally:
+            os._exit(1)
+
+
 main = sys.modules["__main__"]
 harness = type(sys)("harness")
-try:
-    preload()
-except BaseException as failure:
-    # `site` would swallow this and run the script, perhaps with privileges.
-    try:
-        os.write(2, f"preloading failed: {failure!r}\n".encode())
-    finally:
-        os._exit(1)
+harness_path = ""
+preloaded_module_count = 0
+run_or_exit(take_over_start_up)

@@ -20,8 +20,13 @@ use crate::spawn::stdio::ChildStdio;
 use crate::spawn::{self, ProcessSpec, rlimits};
 use crate::sys::signal::own_pidfd;
 
-/// `preload.py` is written to this directory as `sitecustomize.py`.
+/// The zygote's code is written to this directory.
 const HOOK_DIR: &str = "/run/python";
+const HOOK_FILES: [(&str, &str); 3] = [
+    ("sitecustomize.py", include_str!("preload.py")),
+    ("flashpan_heap.py", include_str!("flashpan_heap.py")),
+    ("flashpan_orphan.py", include_str!("flashpan_orphan.py")),
+];
 
 /// A cell's worker always has this pid there, since the only process before it is the cell's agent.
 const CELL_WORKER_PID: u32 = 2;
@@ -49,18 +54,35 @@ enum ForkKind {
     Worker = 0,
     Zygote = 1,
     CellWorker = 2,
+    HarnessZygote = 3,
 }
 
 impl PythonZygote {
-    /// Starts the image's Python, and waits until it has loaded. Returns `None` if the image has none
-    /// to preload.
+    /// Starts the image's Python, and waits until it has loaded its modules and the harness. Returns `None` if the
+    /// image has none to preload.
     ///
     /// Workers must end up under the default seccomp filter, so pass it as `filter` unless this process is
     /// under it already.
     pub fn start(config: &GuestConfig, filter: Option<SyscallFilter>) -> Result<Option<PythonZygote>> {
+        PythonZygote::spawn(config, filter, true)
+    }
+
+    /// Starts a zygote that has no harness, and so is smaller and cheaper to fork. This process must be under the
+    /// default seccomp filter.
+    pub fn start_without_harness(config: &GuestConfig) -> Result<Option<PythonZygote>> {
+        PythonZygote::spawn(config, None, false)
+    }
+
+    fn spawn(
+        config: &GuestConfig,
+        filter: Option<SyscallFilter>,
+        loads_harness: bool,
+    ) -> Result<Option<PythonZygote>> {
         let Some(interpreter) = &config.python else { return Ok(None) };
         fs::create_dir(HOOK_DIR)?;
-        fs::write(format!("{HOOK_DIR}/sitecustomize.py"), include_str!("preload.py"))?;
+        for (name, code) in HOOK_FILES {
+            fs::write(format!("{HOOK_DIR}/{name}"), code)?;
+        }
         let (control, zygote_end) = IpcSocket::pair()?;
         // Python sets up its streams for what it finds now, so these must be like a program's: no files.
         let (output_reader, output) = std::io::pipe()?;
@@ -83,7 +105,7 @@ impl PythonZygote {
         ProcessSpec { command, stdio, confinement }.spawn().context("starting Python")?;
 
         let loaded = control
-            .send(&(&interpreter.harness, &interpreter.modules), &[])
+            .send(&(&interpreter.harness, loads_harness, &interpreter.modules), &[])
             .and_then(|()| control.receive::<()>());
         if loaded.is_err() {
             let mut text = String::new();
@@ -121,7 +143,17 @@ impl PythonZygote {
             zygote_end.into(),
             &[],
         )?;
-        control.receive::<()>().context("no Python arrived")?;
+        if let (Some(failure), _) = control.receive::<Option<String>>().context("no Python arrived")? {
+            bail!("Python failed to start: {failure}");
+        }
+        Ok(PythonZygote { control })
+    }
+
+    /// Returns a fork of this zygote that loads the harness. It does not wait for that, but the first request does.
+    pub fn fork_with_harness(&self) -> Result<PythonZygote> {
+        let (control, zygote_end) = IpcSocket::pair()?;
+        let root = User::with_uid_and_gid(0);
+        self.request_fork(ForkKind::HarnessZygote, Namespaces::NEWPID, root, zygote_end.into(), &[])?;
         Ok(PythonZygote { control })
     }
 

@@ -42,10 +42,10 @@ pub fn serve() -> Result<u8> {
 
     shared::mount_system_dirs()?;
     mount::pivot(".")?;
-    let mut zygote = None;
+    let mut zygotes = Zygotes::default();
     if config.inherits_filter {
         SyscallFilter::inherited()?.install().context("installing the seccomp filter")?;
-        zygote = PythonZygote::start(&config.guest, None)?;
+        zygotes.plain = PythonZygote::start_without_harness(&config.guest)?;
     }
     let reaper = Reaper::new()?;
     // Nothing of the host's may pass to a container, not even a pipe to its log.
@@ -64,16 +64,40 @@ pub fn serve() -> Result<u8> {
         let (launch, descriptors) = host.receive::<LaunchRequest>()?;
         let mut descriptors = descriptors.into_iter();
         let reply = IpcSocket::from(descriptors.next().context("a launch came without its socket")?);
-        match fork_container(&config) {
+        match zygotes.prepare_for(&launch).and_then(|()| fork_container(&config)) {
             Ok(LaunchSide::Launcher) => {}
             Ok(LaunchSide::Container) => {
                 drop(host);
                 drop(reaper);
+                let zygote = zygotes.into_zygote_for(&launch);
                 let served = serve_container(&config, &launch, zygote, reply, descriptors);
                 exit_forked(u8::from(served.is_err()));
             }
             Err(error) => report_failure(&reply, &error),
         }
+    }
+}
+
+/// `Zygotes` are the launcher's preloaded interpreters, if the image has any.
+#[derive(Default)]
+struct Zygotes {
+    plain: Option<PythonZygote>,
+    /// Only cells need the harness, which would make every other fork dearer.
+    with_harness: Option<PythonZygote>,
+}
+
+impl Zygotes {
+    /// Forks the zygote that has the harness, if this is the first launch to need it.
+    fn prepare_for(&mut self, launch: &LaunchRequest) -> Result<()> {
+        if launch.cells && self.with_harness.is_none() {
+            self.with_harness = self.plain.as_ref().map(PythonZygote::fork_with_harness).transpose()?;
+        }
+        Ok(())
+    }
+
+    /// Returns the zygote that serves this launch, and closes the other's socket.
+    fn into_zygote_for(self, launch: &LaunchRequest) -> Option<PythonZygote> {
+        if launch.cells { self.with_harness } else { self.plain }
     }
 }
 
