@@ -43,6 +43,8 @@ pub mod source;
 mod token_list;
 mod tokens;
 
+use std::sync::Arc;
+
 use flashpan_types::language::Language;
 
 /// A `TestCode` is what a problem says about its tests. It holds nothing of any sample.
@@ -125,7 +127,7 @@ pub enum Report {
     EndMarker { must_be_silent: bool },
     /// The Python harness reads the end marker and a request from its standard input, and writes the marker back with a
     /// report. There is a request for each case, and each is one line.
-    Harness { requests: Vec<String> },
+    Harness { requests: Arc<[String]> },
 }
 
 /// `Sides` are the two programs for one sample.

@@ -61,8 +61,9 @@ fn comments_and_literals(language: &str) -> &'static Regex {
 ///
 /// Every newline and every other byte stays where it was, so an offset in the result is an offset in `code`.
 pub fn mask(language: &str, code: &str) -> String {
-    let blank =
-        |text: &[u8]| text.iter().map(|byte| if *byte == b'\n' { '\n' } else { ' ' }).collect::<String>();
+    if matches!(language, "python" | "pytest") {
+        return mask_python(code);
+    }
     let masked = comments_and_literals(language).replace_all(code, |found: &regex::Captures<'_>| {
         let before = found.name("before").map_or("", |before| before.as_str());
         let text = &found[0].as_bytes()[before.len()..];
@@ -73,6 +74,25 @@ pub fn mask(language: &str, code: &str) -> String {
         }
     });
     masked.into_owned()
+}
+
+/// Tells Python's comments from its literals by their first bytes, because finding groups takes a far slower engine.
+fn mask_python(code: &str) -> String {
+    let mut masked = String::with_capacity(code.len());
+    for found in comments_and_literals("python").find_iter(code) {
+        masked += &code[masked.len()..found.start()];
+        match found.as_str().as_bytes() {
+            comment @ [b'#', ..] => masked += &blank(comment),
+            [b'"' | b'\'', inside @ .., _] => masked.extend(["\"", &blank(inside), "\""]),
+            _ => masked += found.as_str(),
+        }
+    }
+    masked += &code[masked.len()..];
+    masked
+}
+
+fn blank(text: &[u8]) -> String {
+    text.iter().map(|byte| if *byte == b'\n' { '\n' } else { ' ' }).collect()
 }
 
 /// Returns the offset of the bracket that closes the `(`, `[` or `{` at `open` in masked code.
@@ -108,6 +128,7 @@ mod tests {
             ("cpp", "f('}', \"é{\") /* }\n */ // }", "f(\" \", \"   \")     \n        "),
             ("rust", "fn f<'a>(x: &'a str) { '{' }", "fn f<'a>(x: &'a str) { \" \" }"),
             ("python", "'''a\n\"''' # it's", "\"   \n   \"       "),
+            ("python", r#"f('é', "") \' x"#, r#"f("  ", "") \' x"#),
             ("rust", "r#\"a\" é", "\"      \""),
             ("ruby", r#"/\"/ + "a""#, r#"/\"/ + " ""#),
             ("javascript", "f(/['a'\n1", "f(\"   \"\n1"),

@@ -6,10 +6,27 @@ use flashpan_image::BASE;
 use flashpan_types::language::Language;
 use regex::Regex;
 
+const DATASCIENCE: &str = "datascience";
+
 /// Returns `language`, with the `datascience` image in place of the base image if `code` imports one of its packages.
 ///
 /// Other harnesses have these packages, so a sample that uses one must not fail for want of it.
 pub fn with_image_for_imports(language: &Arc<Language>, code: &str) -> Arc<Language> {
+    let mut language = Arc::clone(language);
+    if needs_datascience(&language, code) {
+        Arc::make_mut(&mut language).image = DATASCIENCE.into();
+    }
+    language
+}
+
+/// Does as [`with_image_for_imports`], in place.
+pub(crate) fn choose_image_for_imports(language: &mut Language, code: &str) {
+    if needs_datascience(language, code) {
+        language.image = DATASCIENCE.into();
+    }
+}
+
+fn needs_datascience(language: &Language, code: &str) -> bool {
     static IMPORT: LazyLock<Regex> = LazyLock::new(|| {
         let names = "pandas|scipy|sympy|mpmath|sklearn|matplotlib|PIL";
         // Tests may lean on a sample's import of pandas, and must then have their own.
@@ -20,8 +37,5 @@ pub fn with_image_for_imports(language: &Arc<Language>, code: &str) -> Arc<Langu
         ))
         .expect("the pattern is fixed")
     });
-    if matches!(&*language.name, "python" | "pytest") && language.image == BASE && IMPORT.is_match(code) {
-        return Arc::new(Language { image: "datascience".into(), ..Language::clone(language) });
-    }
-    Arc::clone(language)
+    matches!(&*language.name, "python" | "pytest") && language.image == BASE && IMPORT.is_match(code)
 }

@@ -139,6 +139,7 @@ impl<'a> PythonTests<'a> {
 }
 
 impl Bridge for PythonTests<'_> {
+    /// The solution only becomes the sample's code, so a caller may put another in its place.
     fn separate(&self, solution: &str) -> Sides {
         let problem = &self.problem;
         let mut common = self.settings(false);

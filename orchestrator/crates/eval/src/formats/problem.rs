@@ -6,6 +6,7 @@ use flashpan_bridge::Inseparable;
 use flashpan_types::policy::InvalidRequest;
 
 use super::required_modules::RequiredModules;
+use super::separation::PythonSides;
 use crate::case::TestCase;
 use crate::compare::Comparison;
 use crate::error::invalid_field;
@@ -39,6 +40,7 @@ pub struct Problem {
     /// A problem with test code has a suite of one empty case.
     pub(super) suite: Arc<TestSuite>,
     pub(super) latest_tests: LatestTests,
+    pub(super) python_sides: PythonSides,
     /// The format knows that the tests cannot run apart from the sample, whatever the language's bridge can do.
     pub(super) inseparable: Option<Inseparable>,
     pub(super) required_modules: RequiredModules,
@@ -61,6 +63,7 @@ impl Problem {
             files: Vec::new(),
             suite: Arc::new(suite),
             latest_tests: LatestTests::default(),
+            python_sides: PythonSides::default(),
             postamble: String::new(),
             inseparable: None,
             required_modules: RequiredModules::default(),
@@ -101,7 +104,7 @@ impl Problem {
         self.test_code.is_none().then_some(self.suite.cases.len())
     }
 
-    /// Returns roughly how much memory the problem takes.
+    /// Returns roughly how much memory the problem takes, once it has had a sample.
     pub(crate) fn approximate_bytes(&self) -> usize {
         const PROBLEM_OVERHEAD: usize = 1024;
         let length = |text: &Option<String>| text.as_ref().map_or(0, String::len);
@@ -110,6 +113,10 @@ impl Problem {
         };
         let cases: usize = self.suite.cases.iter().map(case_bytes).sum();
         let files: usize = self.files.iter().map(|(_, content)| content.len()).sum();
-        PROBLEM_OVERHEAD + self.prompt.len() + length(&self.test_code) + cases + files
+        let shared = PROBLEM_OVERHEAD + self.preamble.len() + self.prompt.len() + length(&self.test_code);
+        // Each of `python_sides` has the files, and there is a request for each case.
+        let sides =
+            if self.has_test_code() { 2 * files + cases + self.suite.cases.len() * shared } else { 0 };
+        shared + cases + files + sides
     }
 }

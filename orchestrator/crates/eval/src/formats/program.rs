@@ -46,15 +46,16 @@ impl Problem {
             return Err(invalid_field(format!("{fault}; remove its samples, or give it tests")));
         }
         let language = self.language_of(sample, options, &rules.languages)?;
-        let solution = self.solution(sample, &language, options, &rules.languages)?;
+        let solution = self.solution(sample, language, options, &rules.languages)?;
         let Solution { source, sample_code } = &solution;
-        let single = || self.single_program(language.clone(), &solution, options, &rules.constraints);
+        let single =
+            || self.single_program(Language::clone(language), &solution, options, &rules.constraints);
         let method = if self.has_test_code() {
-            match self.separate(&language, source, sample_code, options, &rules.constraints)? {
+            match self.separate(language, source, sample_code, options, &rules.constraints)? {
                 Err(reason) => Method::Shared(single()?, reason),
                 // No compiler can reject Python's tests, and its samples are so cheap that a spare program would show.
-                Ok(programs) if is_python(&language) => {
-                    self.check_tests_would_run(&language, self.test_code.as_deref())?;
+                Ok(programs) if is_python(language) => {
+                    self.check_tests_would_run(language, self.test_code.as_deref())?;
                     Method::Isolated { programs: Box::new(programs), fallback: None }
                 }
                 Ok(programs) => Method::Isolated { programs: Box::new(programs), fallback: Some(single()?) },
@@ -92,18 +93,18 @@ impl Problem {
     }
 
     /// Returns the language that the sample names if its format allows that, else the problem's, else the job's.
-    fn language_of(
+    fn language_of<'a>(
         &self,
         sample: &Row,
         options: &JobOptions,
-        languages: &Languages,
-    ) -> Result<Language, InvalidRequest> {
+        languages: &'a Languages,
+    ) -> Result<&'a Arc<Language>, InvalidRequest> {
         let named_by_sample: Option<String> = match self.format {
             Format::Plain | Format::Verl | Format::Apps | Format::CodeContests => sample.get("language")?,
             _ => None,
         };
         let name = named_by_sample.as_deref().or(self.language.as_deref()).or(options.language.as_deref());
-        Ok(Language::clone(languages.named(name.unwrap_or(language::DEFAULT_LANGUAGE))?))
+        Ok(languages.named(name.unwrap_or(language::DEFAULT_LANGUAGE))?)
     }
 
     /// Puts the preamble, the prompt and the sample's code together.
@@ -262,6 +263,6 @@ impl Problem {
     }
 }
 
-fn is_python(language: &Language) -> bool {
+pub(super) fn is_python(language: &Language) -> bool {
     matches!(&*language.name, "python" | "pytest")
 }
