@@ -119,7 +119,7 @@ impl<'a> Intake<'a> {
 
     /// Checks and stores a problem. An exact repeat of an earlier problem is ignored.
     pub fn add_problem(&mut self, row: &Row) -> Result<()> {
-        parse_problem(row, &self.options)?;
+        let problem = parse_problem(row, &self.options)?;
         let task = task_id(row)?;
         let json = row.to_string();
         self.count_and_hash(&json)?;
@@ -136,6 +136,7 @@ impl<'a> Intake<'a> {
             bail!(job_too_large("a million problems"));
         }
         self.problem_has_sample.push(false);
+        self.problems.offer(self.problem_has_sample.len() as u64, problem);
         self.store.add_problem(&task, &json)
     }
 
@@ -270,8 +271,7 @@ impl StagedJob {
 
     /// Moves the job to `job_dir`, where it outlives this process and a power cut.
     pub fn commit(mut self, job_dir: &Path) -> Result<()> {
-        // SQLite has flushed the database itself.
-        durable::commit_dir(self.dir.path(), job_dir, DirSync::EntriesAndName)
+        durable::commit_dir(self.dir.path(), job_dir, DirSync::FilesEntriesAndName)
             .with_context(|| format!("making {}", job_dir.display()))?;
         self.dir.disable_cleanup(true);
         Ok(())

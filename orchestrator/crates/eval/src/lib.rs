@@ -8,7 +8,7 @@
 //! | `upload.rs` | Its line is read from the body of `POST /jobs` |
 //! | `intake.rs` | It is checked against its problem, and written to a staged job |
 //! | `store.rs` | It waits in the job's SQLite database, once `jobs.rs` has committed the job |
-//! | `workers.rs` | A worker takes it from the job's queue |
+//! | `workers.rs` | A worker takes it from the job's queue (`sample_queue.rs`) |
 //! | `grader.rs` | The worker looks up the job's owner, and retries while the host is not ready |
 //! | `formats/program.rs` | It is joined with its problem, as the benchmark's own harness would join them |
 //! | `judge.rs` | It is compiled once, and each test case runs in a fresh cell |
@@ -51,6 +51,7 @@ mod problem_cache;
 pub mod report;
 mod row;
 mod row_reader;
+mod sample_queue;
 mod score;
 mod store;
 mod suite;

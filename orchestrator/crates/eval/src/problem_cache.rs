@@ -12,6 +12,9 @@ use crate::store::JobStore;
 
 const MAX_BYTES: usize = 128 << 20;
 
+/// Problems that may never be asked for are kept only while the cache is smaller than this.
+const MAX_OFFERED_BYTES: usize = 16 << 20;
+
 /// A `ProblemCache` holds one job's parsed problems by id. It is emptied when it grows too large.
 #[derive(Debug, Default)]
 pub struct ProblemCache {
@@ -43,9 +46,20 @@ impl ProblemCache {
         if self.bytes > MAX_BYTES {
             *self = ProblemCache::default();
         }
-        let problem = Arc::new(parse_problem(row, options)?);
+        Ok(self.insert(id, parse_problem(row, options)?))
+    }
+
+    /// Keeps a problem that has been parsed for another reason, unless the cache holds many already.
+    pub(crate) fn offer(&mut self, id: u64, problem: Problem) {
+        if self.bytes < MAX_OFFERED_BYTES {
+            self.insert(id, problem);
+        }
+    }
+
+    fn insert(&mut self, id: u64, problem: Problem) -> Arc<Problem> {
+        let problem = Arc::new(problem);
         self.bytes += problem.approximate_bytes();
         self.by_id.insert(id, Arc::clone(&problem));
-        Ok(problem)
+        problem
     }
 }

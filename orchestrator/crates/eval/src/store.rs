@@ -26,7 +26,9 @@ const SCHEMA_VERSION: u32 = 2;
 const FILE_NAME: &str = "job.db";
 
 /// A page of rows ends once it has this much text.
-const PAGE_BYTES: usize = 4 << 20;
+pub(crate) const PAGE_BYTES: usize = 4 << 20;
+/// A page of pending samples has at most this many.
+pub(crate) const PAGE_ROWS: usize = 256;
 
 const SUBMISSION_FACT: &str = "order";
 const RECORD_FACT: &str = "record";
@@ -65,12 +67,14 @@ impl JobStore {
     pub(crate) fn create(dir: &Path) -> Result<JobStore> {
         let connection = Connection::open(dir.join(FILE_NAME))?;
         connection.execute_batch(&format!(
-            "PRAGMA journal_mode = OFF; PRAGMA user_version = {SCHEMA_VERSION}; BEGIN; {TABLES}"
+            "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA user_version = {SCHEMA_VERSION}; BEGIN; {TABLES}"
         ))?;
         Ok(JobStore { connection, is_from_first_release: false, missing_evidence: RefCell::default() })
     }
 
     /// Commits a new database, and switches it to the write-ahead log that lets it be read while results are added.
+    ///
+    /// Nothing is flushed to the disk. The caller does that once, where SQLite would do it for each step.
     pub(crate) fn commit_and_close(self) -> Result<()> {
         self.connection.execute_batch("COMMIT; PRAGMA journal_mode = WAL")?;
         self.connection.close().map_err(|(_, error)| error.into())
@@ -152,8 +156,8 @@ impl JobStore {
 
     /// Returns the row of the problem that has this id in the database.
     pub(crate) fn problem_row(&self, id: u64) -> Result<Row> {
-        let query = "SELECT json FROM problems WHERE id = ?";
-        let json: String = self.connection.query_row(query, [id], |row| row.get(0))?;
+        let mut statement = self.connection.prepare_cached("SELECT json FROM problems WHERE id = ?")?;
+        let json: String = statement.query_row([id], |row| row.get(0))?;
         Ok(Row::parse(&json)?)
     }
 
@@ -213,9 +217,9 @@ impl JobStore {
     /// Returns a page of the samples that have no result, from the index `from` on.
     pub fn pending_sample_page(&self, from: u64) -> Result<Vec<StoredSample>> {
         let query = "SELECT id, problem, json FROM samples s WHERE id >= ?
-            AND NOT EXISTS (SELECT 1 FROM results r WHERE r.id = s.id) ORDER BY id LIMIT 256";
+            AND NOT EXISTS (SELECT 1 FROM results r WHERE r.id = s.id) ORDER BY id LIMIT ?";
         let mut statement = self.connection.prepare_cached(query)?;
-        let mut rows = statement.query([from])?;
+        let mut rows = statement.query(params![from, PAGE_ROWS])?;
         let mut page = Vec::new();
         let mut bytes = 0;
         while let Some(row) = rows.next()?

@@ -1,6 +1,5 @@
 //! Runs a job: workers take its samples from one queue, and one task stores their results.
 
-use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -16,9 +15,9 @@ use crate::grader::{Grader, GradingContext, RETRY_INTERVAL};
 use crate::job::LocalJob;
 use crate::job_record::JobState;
 use crate::options::JobOptions;
-use crate::problem_cache::ProblemCache;
 use crate::row::Row;
-use crate::store::{JobStore, StoredSample};
+use crate::sample_queue::SampleQueue;
+use crate::store::StoredSample;
 use crate::verdict::Verdict;
 
 /// Results are stored together, this often. A crash loses only the unstored ones, and their samples run again.
@@ -55,8 +54,14 @@ async fn grade_pending_samples(job: &Arc<LocalJob>, context: &GradingContext) ->
     let queue = Arc::new(Mutex::new(SampleQueue::new(store)));
     let (sender, mut receiver) = mpsc::channel(MAX_UNSTORED_RESULTS);
     let mut workers = JoinSet::new();
-    for _ in 0..context.runner.scheduler.capacity().workers {
-        workers.spawn(run_worker(Arc::clone(job), context.clone(), Arc::clone(&queue), sender.clone()));
+    for worker in 0..context.runner.scheduler.capacity().workers {
+        workers.spawn(run_worker(
+            worker,
+            Arc::clone(job),
+            context.clone(),
+            Arc::clone(&queue),
+            sender.clone(),
+        ));
     }
     drop(sender);
 
@@ -86,6 +91,7 @@ async fn grade_pending_samples(job: &Arc<LocalJob>, context: &GradingContext) ->
 
 /// Grades samples from the queue until it is empty, and sends each sample's index with its result's fields.
 async fn run_worker(
+    worker: usize,
     job: Arc<LocalJob>,
     context: GradingContext,
     queue: Arc<Mutex<SampleQueue>>,
@@ -94,7 +100,7 @@ async fn run_worker(
     let options = &job.submission.options;
     let tier = context.runner.scheduler.resolve_tier(options.tier)?;
     let mut grader = Grader::new(&context, tier, &job.submission.owner);
-    while let Some((sample, problem)) = with_room(&context, || next_sample(&queue, options)).await? {
+    while let Some((sample, problem)) = with_room(&context, || next_sample(&queue, worker, options)).await? {
         let fields = match grader.grade(&problem, &sample.row, options).await {
             Ok(fields) => fields,
             Err(error) => grader.ungraded_fields(&problem, &sample.row, options, &error.to_string()),
@@ -120,43 +126,15 @@ async fn with_room<T>(context: &GradingContext, mut operation: impl FnMut() -> R
 /// Takes the next sample, and pays for `block_in_place` only if that could wait for the lock or the database.
 fn next_sample(
     queue: &Mutex<SampleQueue>,
+    worker: usize,
     options: &JobOptions,
 ) -> Result<Option<(StoredSample, Arc<Problem>)>> {
     if let Ok(mut queue) = queue.try_lock()
-        && queue.has_next_in_memory()
+        && let Some(next) = queue.pop_from_memory(worker)
     {
-        return queue.pop(options);
+        return Ok(Some(next));
     }
-    block_in_place(|| lock(queue).pop(options))
-}
-
-/// A `SampleQueue` hands out a job's samples that have no result, in input order. It reads them a page at a time.
-struct SampleQueue {
-    store: JobStore,
-    page: VecDeque<StoredSample>,
-    next_index: u64,
-    problems: ProblemCache,
-}
-
-impl SampleQueue {
-    fn new(store: JobStore) -> SampleQueue {
-        SampleQueue { store, page: VecDeque::new(), next_index: 0, problems: ProblemCache::default() }
-    }
-
-    /// Removes the next sample, and returns it with its problem. If this fails, the sample stays.
-    fn pop(&mut self, options: &JobOptions) -> Result<Option<(StoredSample, Arc<Problem>)>> {
-        if self.page.is_empty() {
-            self.page = self.store.pending_sample_page(self.next_index)?.into();
-        }
-        let Some(sample) = self.page.front() else { return Ok(None) };
-        let problem = self.problems.get_or_load(sample.problem_id, &self.store, options)?;
-        self.next_index = sample.index + 1;
-        Ok(self.page.pop_front().map(|sample| (sample, problem)))
-    }
-
-    fn has_next_in_memory(&self) -> bool {
-        self.page.front().is_some_and(|sample| self.problems.cached(sample.problem_id).is_some())
-    }
+    block_in_place(|| lock(queue).pop(worker, options))
 }
 
 /// An `InternalErrorStreak` counts the latest results that were all internal errors.
