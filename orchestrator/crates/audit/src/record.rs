@@ -1,5 +1,6 @@
 //! One signed record. What is signed is its canonical JSON, so it stays valid however it is laid out.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
 use std::time::SystemTime;
@@ -43,17 +44,19 @@ impl Signer {
         PublicKey(self.0.public_key().as_ref().into())
     }
 
-    /// Adds the version, kind, time and signature to a record, and returns it as one line without a newline.
+    /// Adds the version, kind and time to a record, and returns it with its signature as one line without a newline.
     pub fn sign(&self, kind: &str, record: &mut Value) -> String {
-        // A record that could not be written is signed again.
-        if let Some(fields) = record.as_object_mut() {
-            fields.remove("signature");
-        }
         record["version"] = json!(VERSION);
         record["kind"] = json!(kind);
         record["time"] = json!(humantime::format_rfc3339_millis(SystemTime::now()).to_string());
-        record["signature"] = json!(hex::encode(self.0.sign(canonical(record).as_bytes())));
-        canonical(record)
+        let mut line = canonical(record);
+        let signature = hex::encode(self.0.sign(line.as_bytes()));
+        // The signature goes before the few members whose names sort after it, so the rest is not written twice.
+        let members = record.as_object().into_iter().flatten();
+        let later: BTreeMap<_, _> = members.filter(|(name, _)| name.as_str() > "signature").collect();
+        let later_bytes = serde_json::to_vec(&later).expect("a value is plain data").len() - "{".len();
+        line.insert_str(line.len() - later_bytes, &format!("\"signature\":\"{signature}\","));
+        line
     }
 }
 
@@ -98,5 +101,21 @@ impl PublicKey {
 impl fmt::Display for PublicKey {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(&hex::encode(&self.0))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_signed_line_is_canonical_and_verifies() {
+        let signer = Signer::new(&[7; 32]).unwrap();
+        let mut record =
+            json!({"a": {"time": ",\"time\":"}, "seq": 1, "status": "é\n", "zone": {"signature": 2}});
+        let line = signer.sign("run", &mut record);
+        let mut parsed: Value = serde_json::from_str(&line).unwrap();
+        signer.public_key().verify(&parsed).unwrap();
+        assert_eq!(line, canonical(&mut parsed));
     }
 }
