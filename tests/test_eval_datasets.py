@@ -283,3 +283,6 @@ def test_a_library_that_the_image_lacks_is_refused_before_any_sample_runs(grader
         assert "Other problems lack other_module " in ran.stderr
     answer = server.request(job_body(problems, samples), path="/jobs?max_errors=9")
     assert answer.status == 400 and [each["line"] for each in answer.json["lines"]] == [4, 5]
+    # Under this limit the search can print nothing, and would fail again for each problem.
+    answer = server.request(job_body(problems, samples, limits={"output_bytes": 0}), path="/jobs")
+    assert answer.status == 400 and "could not be searched" in answer.json["message"]

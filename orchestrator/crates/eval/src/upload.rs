@@ -81,8 +81,21 @@ pub async fn check_modules(
     if staged.module_needs.is_empty() {
         return Ok(());
     }
-    let Ok(mut cells) = Cells::for_request(&context.runner, caller, Some(tier)) else { return Ok(()) };
-    let unmet = staged.module_needs.find_unmet(&mut cells, max_errors).await.unwrap_or_default();
+    let search = async {
+        let mut cells = Cells::for_request(&context.runner, caller, Some(tier))?;
+        staged.module_needs.find_unmet(&mut cells, max_errors).await
+    };
+    let unmet = match search.await {
+        Ok(unmet) => unmet,
+        // The search would fail in this way for each problem. But another node may have an image that this one lacks.
+        Err(RuntimeError::Invalid(fault)) if fault.code != "unknown_image" => {
+            return Err(RuntimeError::Invalid(fault).into());
+        }
+        Err(error) => {
+            tracing::info!("the modules that job {} needs are looked for later, because {error}", staged.id);
+            return Ok(());
+        }
+    };
     let mut refused = Vec::new();
     for UnmetNeed { problem_id, error, .. } in unmet {
         let position = usize::try_from(problem_id - 1).map_err(anyhow::Error::from)?;
