@@ -18,7 +18,9 @@ static QUOTED_VALUE: LazyLock<Regex> =
 
 /// Reads and parses a TOML file. An error gives the line's number and none of its values.
 pub fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    Ok(read_toml_with_digest(path)?.0)
+    read_text(path, MAX_FILE_MIB)
+        .and_then(|text| parse(&text))
+        .with_context(|| format!("in {}", path.display()))
 }
 
 /// Does as [`read_toml`], and also returns a digest of the file's values, which its comments and layout do not change.
