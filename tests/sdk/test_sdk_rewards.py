@@ -128,6 +128,13 @@ def test_a_column_that_is_not_json_matters_only_if_the_format_reads_it(caplog):
     assert "could not be sent as JSON: files" in caplog.text
 
 
+def test_adjacent_rows_share_a_problem_only_if_they_are_the_same_data(jobs):
+    outputs = [1, 1, True, 1.0, "1"]
+    problems = [{"fn_name": "f", "inputs": [[0]], "outputs": [[each]]} for each in outputs]
+    reward.score([fenced("def f(_):\n    return 1")] * len(outputs), problems)
+    assert [json.dumps(sent["outputs"]) for sent in jobs[0]] == ["[[1]]", "[[true]]", "[[1.0]]", '[["1"]]']
+
+
 def test_problems_keep_their_ids_and_may_share_one():
     prompt = 'def one():\n    """One."""\n'
     x = {"task_id": "Python/0", "prompts": prompt, "declaration": "def one():\n"}

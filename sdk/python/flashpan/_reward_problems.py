@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +33,11 @@ _SETTINGS = ("timeout", "memory_mib", "files", "judge", "language")
 _APPS_COLUMNS = ("input_output", "solutions", "starter_code", "url", "source")
 _EVALPLUS_INPUTS = ("base_input", "plus_input")
 _NAME_FIELDS = ("task_id", "question_id", "problem_id", "name", "id")
+# Rows with more values than this are compared as JSON, which is then the faster way.
+_MAX_COMPARED_VALUES = 1000
+
+# This returns the fields of the problem in a row or a ground truth, or raises if that holds no problem.
+ReadFields = Callable[[Any], Mapping[str, Any]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,15 +195,43 @@ def _with_settings(fields: Mapping[str, Any], job_timeout: float | None) -> dict
     return fields | {"judge": judge}
 
 
+def _is_plainly_same(first: object, second: object) -> bool:
+    """Returns True only if two values are the same data. `==` takes 1 for True, and fails on arrays."""
+    pairs: list[tuple[Any, Any]] = [(first, second)]
+    for one, other in pairs:
+        if one is other:
+            continue
+        kind = type(one)
+        if kind is not type(other):
+            return False
+        if kind in (list, dict):
+            if len(one) != len(other) or len(pairs) + len(one) > _MAX_COMPARED_VALUES:
+                return False
+            pairs += zip(one, other, strict=True)
+            if kind is dict:
+                pairs += zip(one.values(), other.values(), strict=True)
+        elif not ((kind in (str, int) and one == other) or (kind is float and repr(one) == repr(other))):
+            return False
+    return True
+
+
 class Problems:
     """`Problems` holds the distinct problems of one batch, so that each is sent once."""
 
-    def __init__(self, job_timeout: float | None) -> None:
+    def __init__(self, read_fields: ReadFields, job_timeout: float | None) -> None:
+        self._read_fields = read_fields
         self._job_timeout = job_timeout
         self._by_json: dict[tuple[tuple[str, str], ...], Problem] = {}
+        self._latest: tuple[object, Problem] | None = None
 
-    def add(self, fields: Mapping[str, Any], fallback_name: str) -> Problem:
-        """Returns the problem with these fields. `fallback_name` names it if it has no id."""
+    def add(self, source: object, fallback_name: str) -> Problem:
+        """Returns the problem in a row or a ground truth. `fallback_name` names it if it has no id."""
+        # A trainer repeats each row for a group of completions, and no sample runs until all have been read.
+        if not (self._latest and _is_plainly_same(source, self._latest[0])):
+            self._latest = source, self._add_fields(self._read_fields(source), fallback_name)
+        return self._latest[1]
+
+    def _add_fields(self, fields: Mapping[str, Any], fallback_name: str) -> Problem:
         fields = _with_settings(fields, self._job_timeout)
         columns_without_json = []
         encoded = {}

@@ -11,7 +11,7 @@ import asyncio
 import contextlib
 import difflib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from flashpan._code_prompt import message_text
@@ -19,7 +19,7 @@ from flashpan._display import escape_controls
 from flashpan._http import check_keys, without_none
 from flashpan._io import AWAITING, BLOCKING, IO, run_blocking
 from flashpan._reward_grader import Attempt, Grader, logger
-from flashpan._reward_problems import Problems, fields_from_columns, fields_from_ground_truth
+from flashpan._reward_problems import Problems, ReadFields, fields_from_columns, fields_from_ground_truth
 from flashpan._sync_async import sync_and_async
 from flashpan.errors import InvalidArgumentException, SandboxException
 from flashpan.jobs import JobOptions
@@ -29,8 +29,6 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 Completion = str | Sequence[Mapping[str, Any]]
-# This returns the fields of one completion's problem, or raises if the row holds no problem.
-_ReadProblem = Callable[[], Mapping[str, Any]]
 
 # TRL passes these beside the dataset's columns, with an item for each completion.
 _TRAINER_LISTS = ("completion_ids", "environments")
@@ -93,14 +91,15 @@ def _report(outcomes: Sequence[float | SandboxException]) -> list[float | None]:
 async def _rewards(
     io: IO,
     completions: Sequence[Completion],
-    readers: Sequence[_ReadProblem],
+    sources: Sequence[Any],
+    read_fields: ReadFields,
     options: Mapping[str, Any],
     names: Sequence[str] | None = None,
 ) -> list[float | None]:
-    """Grades each completion against its own problem. `names` name the problems that have no id."""
+    """Grades each completion against the problem in its source. `names` name the problems that have no id."""
     _check_options(options)
-    if len(completions) != len(readers):
-        raise InvalidArgumentException(f"{len(completions)} completions have {len(readers)} problems")
+    if len(completions) != len(sources):
+        raise InvalidArgumentException(f"{len(completions)} completions have {len(sources)} problems")
     job: Any = {"extract": True, **without_none(options)}
     partial = bool(job.pop("partial", False))
     allow_shared = bool(job.pop("allow_shared", False))
@@ -108,12 +107,12 @@ async def _rewards(
     job["judge"] = {"stop_at_failure": not partial, **without_none(job.get("judge", {}))}
 
     def read_rows() -> list[Attempt | SandboxException]:
-        problems = Problems(job.get("timeout"))
+        problems = Problems(read_fields, job.get("timeout"))
         rows: list[Attempt | SandboxException] = []
-        for index, (completion, read) in enumerate(zip(completions, readers, strict=True)):
+        for index, (completion, source) in enumerate(zip(completions, sources, strict=True)):
             name = names[index] if names else f"the problem of completion {index}"
             try:
-                rows.append(Attempt(problems.add(read(), name), _completion_text(completion)))
+                rows.append(Attempt(problems.add(source, name), _completion_text(completion)))
             except InvalidArgumentException as error:
                 rows.append(_naming(name, error))
         return rows
@@ -131,10 +130,6 @@ async def _rewards(
     return _report([outcome(row) for row in rows])
 
 
-def _ground_truth_readers(truths: Sequence[Any]) -> list[_ReadProblem]:
-    return [functools.partial(fields_from_ground_truth, truth) for truth in truths]
-
-
 async def _score(
     io: IO, completions: Sequence[Completion], problems: Sequence[Any], **options: Unpack[RewardOptions]
 ) -> list[float | None]:
@@ -142,7 +137,7 @@ async def _score(
 
     A completion whose problem is broken gets None, and the reason is logged. If all would, this raises.
     """
-    return await _rewards(io, completions, _ground_truth_readers(problems), options)
+    return await _rewards(io, completions, list(problems), fields_from_ground_truth, options)
 
 
 score, score_async = sync_and_async(_score)
@@ -185,8 +180,8 @@ class CodeReward:
                 f"there is no column {self._column!r}, but only {', '.join(columns)}"
             )
         rows = [{name: each[index] for name, each in columns.items()} for index in range(count)]
-        readers = [functools.partial(fields_from_columns, row, self._column) for row in rows]
-        return await _rewards(io, completions, readers, self._options)
+        read_fields = functools.partial(fields_from_columns, column=self._column)
+        return await _rewards(io, completions, rows, read_fields, self._options)
 
 
 code_reward = CodeReward()
@@ -234,10 +229,11 @@ async def _compute_score(
     It raises if the sample cannot be graded, and verl then trains without that rollout. verl has no value for
     "unscored": NaN would spread to the whole group's advantages.
     """
-    readers = _ground_truth_readers([ground_truth])
     names = [_verl_name(data_source, extra_info)]
     async with _turn_in_loop(io):
-        [reward] = await _rewards(io, [solution_str], readers, _verl_options(options), names)
+        [reward] = await _rewards(
+            io, [solution_str], [ground_truth], fields_from_ground_truth, _verl_options(options), names
+        )
     assert reward is not None
     return reward
 
@@ -252,7 +248,9 @@ async def _compute_score_batch(
     **options: Any,
 ) -> list[float | None]:
     """Scores a whole batch as one job, as `score` does, with the arguments and the defaults for verl."""
-    return await _rewards(io, solution_strs, _ground_truth_readers(ground_truths), _verl_options(options))
+    return await _rewards(
+        io, solution_strs, list(ground_truths), fields_from_ground_truth, _verl_options(options)
+    )
 
 
 compute_score, compute_score_async = sync_and_async(_compute_score)
