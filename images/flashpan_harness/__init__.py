@@ -3,7 +3,7 @@
 Start with a role: `sample_side`, `tests_side`, `shared` or `contest`. The two sides are each a `Peer` on a
 link.
 
-    running a sample    styles, livecodebench, report
+    running a sample    styles, livecodebench, report, rehearsal
     reading the tests   usage, plan, flow, purity
     whose names         ownership, standard_names, offers
     running the tests   ledger, runner, unittest_results, pytest_results, eval_guard

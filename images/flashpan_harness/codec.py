@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import sys
 
-from .values import CORE_KINDS, INTEGER_LIMIT, NOTHING, SCALARS
+from .values import CORE_KINDS, MAX_INTEGER_BITS, NOTHING, SCALARS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,6 +25,9 @@ if TYPE_CHECKING:
 
 # This much looking for changes in each message is not counted as work, in items.
 FREE_SCAN_COST = 4096
+
+# Up to this many values are quicker to look at one by one than in bulk.
+FEW_VALUES = 16
 
 count_references = getattr(sys, "getrefcount", lambda _: 3)
 
@@ -114,7 +117,7 @@ class Codec:
         def resolve(items: Any) -> list[Any]:
             if type(items) is not list:
                 raise TypeError("a list was expected")
-            if list not in map(type, items):
+            if not items or list not in map(type, items):
                 return items
             return [
                 item if type(item) is not list else (passing if item[0] < 0 else objects)[item[0]]
@@ -147,13 +150,21 @@ class Codec:
 
 def are_scalars(values: Sequence[Any]) -> bool:
     """Says whether JSON can carry all the values as they are. This is quick even for a long list."""
+    if len(values) <= FEW_VALUES:
+        for value in values:
+            if type(value) is int:
+                if value.bit_length() > MAX_INTEGER_BITS:
+                    return False
+            elif type(value) not in SCALARS:
+                return False
+        return True
     classes = set(map(type, values))
     if not classes <= SCALARS:
         return False
     if int not in classes:
         return True
     integers = values if len(classes) == 1 else [value for value in values if type(value) is int]
-    return bool(-INTEGER_LIMIT < min(integers) and max(integers) < INTEGER_LIMIT)
+    return bool(max(-min(integers), max(integers)).bit_length() <= MAX_INTEGER_BITS)
 
 
 class Encoder:
@@ -173,11 +184,18 @@ class Encoder:
     def item(self, value: Any) -> Any:
         """Returns the item for a value."""
         cls = type(value)
-        if cls in SCALARS and (cls is not int or -INTEGER_LIMIT < value < INTEGER_LIMIT):
+        if cls in SCALARS and (cls is not int or value.bit_length() <= MAX_INTEGER_BITS):
             return value
-        if not self.is_defined(value):
-            self.define(value)
-        number = self.codec.numbers.get(id(value)) or self.passing[id(value)][0]
+        key = id(value)
+        numbers = self.codec.numbers
+        if key not in numbers and key not in self.passing:
+            kind = CORE_KINDS.get(cls)
+            # A built-in container has no parts, and most tuples have none that need a node.
+            if kind and are_scalars(parts := kind.split(value)):
+                self.write_node(value, kind, parts)
+            else:
+                self.define(value)
+        number = numbers.get(key) or self.passing[key][0]
         self.codec.untouched.discard(number)
         return [number]
 
@@ -192,7 +210,8 @@ class Encoder:
         while stack:
             value = stack[-1]
             if id(value) in waiting:
-                self.write_node(value, *waiting.pop(id(value)))
+                ready, parts = waiting.pop(id(value))
+                self.write_node(value, ready, self.items(parts))
             elif not self.is_defined(value):
                 kind = CORE_KINDS.get(type(value))
                 kind, parts = (kind, kind.split(value)) if kind else self.codec.describe(value)
@@ -205,12 +224,11 @@ class Encoder:
                     stack += missing
                     continue
                 else:
-                    self.write_node(value, kind, parts)
+                    self.write_node(value, kind, self.items(parts))
             stack.pop()
 
-    def write_node(self, value: Any, kind: Any, parts: Sequence[Any]) -> None:
-        """Writes the node for a value whose parts are defined."""
-        items = self.items(parts)
+    def write_node(self, value: Any, kind: Any, items: Sequence[Any]) -> None:
+        """Writes the node for a value, given the items for its parts."""
         if not kind.is_remembered:
             number = -len(self.passing) - 1
             self.passing[id(value)] = number, value
@@ -229,11 +247,11 @@ class Encoder:
 
     def finish(self) -> list[list[Any]]:
         """Returns all the nodes, with those that fill containers last."""
-        fills = []
+        # A record must be whole before a set or a dictionary hashes it.
+        of_records: list[list[Any]] = []
+        of_others: list[list[Any]] = []
         # The list grows as containers are found inside others.
         for number, kind, contents in self.unfilled:
             self.codec.containers[number] = kind, kind.snapshot(self.codec.objects[number])
-            fills.append((kind.tag != "record", ["=", number, self.items(contents)]))
-        # A record must be whole before a set or a dictionary hashes it.
-        fills.sort(key=lambda fill: fill[0])
-        return self.nodes + [node for _, node in fills]
+            (of_records if kind.tag == "record" else of_others).append(["=", number, self.items(contents)])
+        return self.nodes + of_records + of_others

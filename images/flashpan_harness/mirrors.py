@@ -411,6 +411,7 @@ def object_mirror(
     members["__doc__"] = Documentation(members["__doc__"])
     members["__slots__"] = ()
     if members["_flashpan_fields"] is not None:
+        peer.note_import("dataclasses")
         members["__dataclass_fields__"] = dataclass_fields(members["_flashpan_fields"])
     if members["_flashpan_place"] == ("builtins", "module"):
         # `mock.patch` looks there, and the real one would bring the whole module across.

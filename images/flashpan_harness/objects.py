@@ -139,6 +139,12 @@ def find_data_class(path: str) -> Any:
     return cls
 
 
+def build_data_class(peer: Any, path: str) -> Any:
+    """Returns the class that the sample has named, whose module may have to be imported."""
+    peer.note_import(path.partition(".")[0])
+    return find_data_class(path)
+
+
 def find_loaded(module: str, qualified_name: str) -> Any:
     """Returns what has this name in a module that is already loaded, or `None`. No code runs to find it."""
     found: Any = sys.modules.get(module)
@@ -282,6 +288,6 @@ COMMON_TUPLE = PeerKind(
 )
 MEMBER = PeerKind("member", None, lambda peer, cls, value: checked_common(peer, cls, enum.Enum)(value))
 LIBRARY_MEMBER = PeerKind("library member", None, find_library_member)
-DATA_CLASS = PeerKind("data class", None, lambda _, path: find_data_class(path))
+DATA_CLASS = PeerKind("data class", None, build_data_class)
 IMPORTED = Reference("imported", None, import_place)
 COROUTINE = Reference("coroutine", None, build_coroutine)

@@ -144,12 +144,14 @@ class Ownership:
     def parse_prompt(self) -> list[Any]:
         """Returns the prompt's finished statements, and notes the definitions that it leaves open."""
         text = self.prompt
-        starts = [(found.start(), found[1]) for found in TOP_LEVEL_DEFINITION.finditer(text)][-3:]
+        starts = None
         while True:
             try:
                 statements = parse(text, PROMPT_FILE).body
                 break
             except (SyntaxError, ValueError):
+                if starts is None:
+                    starts = [(found.start(), found[1]) for found in TOP_LEVEL_DEFINITION.finditer(text)][-3:]
                 if not starts:
                     # The prompt is prose.
                     preamble = self.plan.settings["preamble"]

@@ -177,6 +177,9 @@ class Peer(Codec):
             from . import array_values  # noqa: F401
         return KINDS[tag]
 
+    def note_import(self, module: str) -> None:
+        """Notes that a value from the other side needs a library's module."""
+
     def find_operation(self, operation: str, arguments: list[Any]) -> Any:
         """Returns the function that performs an operation on these arguments.
 

@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 # The tests' globals have the runner under this name, which no source code can spell.
 RUNNER_NAME = "<runner>"
 
+# These attributes of a plan hold its syntax tree.
+TREE_ATTRIBUTES = ("tree", "statements", "definitions")
+
 FUNCTIONS = (_ast.FunctionDef, _ast.AsyncFunctionDef)
 DEFINITIONS = (*FUNCTIONS, _ast.ClassDef)
 IMPORTS = (_ast.Import, _ast.ImportFrom)
@@ -56,8 +59,10 @@ def walk(node: Any, enters_definitions: bool = True) -> Iterator[Any]:
         if enters_definitions or not isinstance(node, DEFINITIONS):
             for field in reversed(node._fields):
                 value = getattr(node, field, None)
-                children = reversed(value) if type(value) is list else (value,)
-                stack += [child for child in children if isinstance(child, _ast.AST)]
+                if isinstance(value, _ast.AST):
+                    stack.append(value)
+                elif value and type(value) is list:
+                    stack += [child for child in reversed(value) if isinstance(child, _ast.AST)]
 
 
 def name_of(node: Any) -> str:
@@ -73,9 +78,19 @@ def is_check(node: Any) -> bool:
     )
 
 
-def has_check(node: Any, enters_definitions: bool = True) -> bool:
+def has_check(node: Any) -> bool:
     """Says whether there is an assertion in a node."""
-    return any(map(is_check, walk(node, enters_definitions)))
+    is_plain = isinstance(node, FUNCTIONS) and _ast.Assert in map(type, node.body)
+    return is_plain or any(map(is_check, walk(node)))
+
+
+def in_assertion_block(statement: Any, index: int) -> Any:
+    """Returns `with RUNNER.assertion(index): statement`. Building that is far quicker than parsing it."""
+    line = statement.lineno
+    place = {"lineno": line, "end_lineno": line, "col_offset": 0, "end_col_offset": 0}
+    method = _ast.Attribute(_ast.Name(RUNNER_NAME, _ast.Load(), **place), "assertion", _ast.Load(), **place)
+    call = _ast.Call(method, [_ast.Constant(index, None, **place)], [], **place)
+    return _ast.With([_ast.withitem(call, None)], [statement], None, **place)
 
 
 def is_main_guard(node: Any) -> bool:
@@ -123,8 +138,12 @@ class Plan:
         self.source = source
         self.file = file
         self.settings = settings
+        # Each of these lines starts an assertion that is a test by itself.
+        self.assertion_lines: list[int] = []
         try:
             self.read()
+            if settings["counts_assertions"]:
+                self.count_assertions()
             self.code = self.compile()
             self.usage = Usage(self.code)
         except (SyntaxError, ValueError) as error:
@@ -132,10 +151,6 @@ class Plan:
         self.is_changed = False
         self.settle_check()
         self.find_named_tests()
-        # Each of these lines starts an assertion that is a test by itself.
-        self.assertion_lines: list[int] = []
-        if settings["counts_assertions"]:
-            self.count_assertions()
         if self.is_changed:
             self.code = self.compile()
             self.usage = Usage(self.code)
@@ -153,11 +168,12 @@ class Plan:
 
     def drop_tree(self) -> None:
         """Frees the syntax tree, which is far larger than the code, and which few tests need as they run."""
-        del self.tree, self.statements, self.definitions
+        for name in TREE_ATTRIBUTES:
+            vars(self).pop(name, None)
 
     def __getattr__(self, name: str) -> Any:
         """Parses the tests again after `drop_tree`."""
-        if name not in ("tree", "statements", "definitions"):
+        if name not in TREE_ATTRIBUTES:
             raise AttributeError(name)
         self.read()
         return vars(self)[name]
@@ -265,11 +281,7 @@ class Plan:
                 # `assert True` would be credit for nothing.
                 is_test = any(getattr(part.test, "value", None) is not True for part in asserts)
                 if is_test and not is_main_guard(node):
-                    block = self.snippet(
-                        f"with RUNNER.assertion({len(self.assertion_lines)}): pass", node.lineno
-                    )
-                    block.body = [node]
-                    body[index] = block
+                    body[index] = in_assertion_block(node, len(self.assertion_lines))
                     self.assertion_lines.append(node.lineno)
 
     def has_script_checks(self) -> bool:

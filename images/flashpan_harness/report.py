@@ -64,8 +64,12 @@ def traceback_lines(error: BaseException, file: str) -> list[int]:
 def quote_traceback(error: BaseException, file: str, source: str, label: str = "line") -> str:
     """Returns the part of the error's traceback that is in `file`, without the slow import of `traceback`."""
     numbers = traceback_lines(error, file)[-8:]
-    lines = dict(enumerate(source.split("\n"), 1)) if numbers else {}
-    return "".join(f"{label} {number}: {lines.get(number, '').strip()[:200]}\n" for number in numbers)
+    lines = source.split("\n") if numbers else []
+    quotes = []
+    for number in numbers:
+        line = lines[number - 1] if number in range(1, len(lines) + 1) else ""
+        quotes.append(f"{label} {number}: {line.strip()[:200]}\n")
+    return "".join(quotes)
 
 
 def is_failed_assertion(error: BaseException) -> bool:

@@ -140,6 +140,9 @@ class ExpectedValues:
         self.stated: set[str] = set()
         self.compared_loads: set[Any] = set()
         self.used_loads: set[Any] = set()
+        # The sample's classes and constants are known by their capitals.
+        if all(name == name.lower() and name not in SOLUTION_MODULES for name in flow.sample_names):
+            return
         for one, other, is_identity in self.comparisons():
             for expected, actual in (one, other), (other, one):
                 if self.is_written_out(actual) or self.is_as_made(actual) or not flow.depends_on(actual):

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 from functools import partial
-from posix import _exit, getpid
+from posix import _exit, register_at_fork
 
 from .codec import are_scalars, count_references
 from .handles import describe_function
@@ -15,7 +15,7 @@ from .link import Link
 from .operations import OPERATIONS, TASK_OPERATIONS, call
 from .peer import FunctionType, Peer
 from .report import describe_error, flush_streams, quote_traceback
-from .styles import finish_script, prepare_module, read_source
+from .styles import REHEARSAL_STYLE, finish_script, prepare_module, read_source
 from .usage import is_class_name
 from .values import CORE_KINDS, SCALARS
 
@@ -36,13 +36,16 @@ OWN_OPERATIONS = frozenset(
 class SamplePeer(Peer):
     """A `SamplePeer` is the sample's side of the link."""
 
-    def __init__(self, style: str, file: str) -> None:
-        super().__init__(Link(), is_tests=False)
+    def __init__(self, style: str, file: str, rehearsal: Any = None) -> None:
+        """A `rehearsal` takes the place of the link's pipes and of the file."""
+        super().__init__(Link(rehearsal) if rehearsal else Link(), is_tests=False)
         self.style = style
         self.file = file
-        self.source = read_source(file)
+        self.source = rehearsal.source if rehearsal else read_source(file)
         self.link.choose_nan(self.source)
-        self.pid = getpid()
+        self.is_forked = False
+        if not rehearsal:
+            register_at_fork(after_in_child=partial(setattr, self, "is_forked", True))
         self.has_pandas = False
         self.stdin = ""
         # The tests use these globals, and this has the value that they know for each.
@@ -110,9 +113,9 @@ class SamplePeer(Peer):
         for container in released:
             self.release(container)
         lists = [argument for argument in arguments if type(argument) is list]
-        contents = list(map(list.copy, lists))
+        contents = list(map(list.copy, lists)) if lists else lists
+        references = sum(map(count_references, lists)) if lists else 0
         self.unnumbered = first_number, lists, contents
-        references = sum(map(count_references, lists))
         self.turn.release()
         try:
             verb, values = "return", [self.objects[number](*arguments)]
@@ -144,7 +147,7 @@ class SamplePeer(Peer):
     def is_quiet(self) -> bool:
         """Flushes the sample's output, and says whether there can be no note of its surroundings."""
         flush_streams()
-        if getpid() != self.pid:
+        if self.is_forked:
             # The sample has forked, and this child has returned from its call.
             _exit(0)
         return not self.surroundings
@@ -303,11 +306,23 @@ class SamplePeer(Peer):
 
     def break_off(self, error: BaseException) -> NoReturn:
         """Exits, quietly if the tests are over."""
+        if self.style == REHEARSAL_STYLE:
+            raise error
         is_over = isinstance(error, (EOFError, BrokenPipeError))
         if not is_over:
             print(f"{type(error).__name__}: {error}", file=sys.__stderr__)
         flush_streams()
         _exit(0 if is_over else 1)
+
+
+def warm_up(style: str) -> None:
+    """Pays once, in a process that will be rewound for each sample, what each would pay on first use.
+
+    This uses neither descriptors 0 to 4 nor the workspace, and a sample only finds more modules loaded.
+    """
+    from .rehearsal import rehearse
+
+    rehearse(style, SamplePeer)
 
 
 def main(style: str, file: str) -> NoReturn:

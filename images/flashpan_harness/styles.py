@@ -26,16 +26,25 @@ HUMANEVAL_X_MODULES = """math re sys copy datetime itertools collections heapq s
 # human-eval and its descendants take these functions from a sample. This is not for isolation: it makes the
 # same samples fail.
 DISABLED_FUNCTIONS = {
-    "builtins": "quit help",
-    "os": "kill system putenv remove removedirs rmdir fchdir setuid fork forkpty killpg rename renames "
-    "truncate replace unlink fchmod fchown chmod chown chroot lchflags lchmod lchown getcwd chdir",
-    "shutil": "rmtree move chown",
-    "subprocess": "Popen",
+    "builtins": dict.fromkeys(("quit", "help")),
+    "os": dict.fromkeys(
+        """kill system putenv remove removedirs rmdir fchdir setuid fork forkpty killpg rename renames
+        truncate replace unlink fchmod fchown chmod chown chroot lchflags lchmod lchown getcwd
+        chdir""".split()
+    ),
+    "shutil": dict.fromkeys(("rmtree", "move", "chown")),
+    "subprocess": dict.fromkeys(("Popen",)),
 }
-BLOCKED_MODULES = "ipdb joblib resource psutil tkinter"
+BLOCKED_MODULES: dict[str, Any] = dict.fromkeys("ipdb joblib resource psutil tkinter".split())
 # Those harnesses have imported these modules before a sample runs. Here only a sample that names one pays for
 # the import.
 PRELOADED_MODULES = "multiprocessing numpy shutil subprocess tempfile"
+
+# A sample of this style is the harness's own, and changes nothing around it. See `rehearsal`.
+REHEARSAL_STYLE = "rehearsal"
+
+# Most programs are shorter than this. A larger buffer would have the heap grow.
+FIRST_READ_BYTES = 1 << 14
 
 
 class UnreadableStdin(io.StringIO):
@@ -66,8 +75,8 @@ def disable_functions(source: str) -> None:
         sys.modules["tempfile"].gettempdir()
     for module, names in DISABLED_FUNCTIONS.items():
         if module in sys.modules:
-            vars(sys.modules[module]).update(dict.fromkeys(names.split()))
-    sys.modules.update(dict.fromkeys(BLOCKED_MODULES.split()))  # type: ignore[arg-type]
+            vars(sys.modules[module]).update(names)
+    sys.modules.update(BLOCKED_MODULES)
 
 
 def import_all(modules: str, names: dict[str, Any]) -> None:
@@ -92,8 +101,9 @@ def new_module(name: str) -> ModuleType:
 def script_module(file: str, name: str = "__main__") -> ModuleType:
     """Returns the module in which `file` runs as a script, or as if it were imported by another name."""
     module = sys.modules[name] = new_module(name)
-    module.__file__ = os.path.abspath(file)
-    sys.path.insert(0, os.getcwd())
+    workspace = os.getcwd()
+    module.__file__ = os.path.normpath(os.path.join(workspace, file))
+    sys.path.insert(0, workspace)
     atexit._clear()
     return module
 
@@ -111,6 +121,8 @@ def prepare_module(style: str, file: str, source: str) -> ModuleType:
     # These harnesses run a sample in bare globals, where `__name__` is that of the built-ins.
     module = new_module("builtins")
     names = vars(module)
+    if style == REHEARSAL_STYLE:
+        return module
     if style == "humaneval-x":
         names.update(import_named(HUMANEVAL_X_MODULES, source))
         if "numpy" in names:
@@ -128,9 +140,11 @@ def read_source(file: str) -> str:
     sys.argv[:] = [file]
     # This touches far fewer of the zygote's pages than a buffered file would.
     descriptor = os.open(file, os.O_RDONLY)
-    data = b""
-    while chunk := os.read(descriptor, 1 << 14 if len(data) < 1 << 14 else 1 << 24):
-        data += chunk
+    data = os.read(descriptor, FIRST_READ_BYTES)
+    # Only the end of a regular file cuts such a read short.
+    if len(data) == FIRST_READ_BYTES:
+        while chunk := os.read(descriptor, 1 << 24):
+            data += chunk
     os.close(descriptor)
     return data.decode()
 

@@ -53,8 +53,14 @@ MUCH_DATA = 1 << 18
 # In one program, the tests would have had any higher limit that the sample set.
 RECURSION_LIMIT = 10_000
 
-# Values of these kinds leave nothing behind in this process.
-TRACELESS_KINDS = {*(kind.tag for kind in CORE_KINDS.values()), "function", "exception", "builtin exception"}
+# Values of these kinds leave nothing behind in this process, unless they call `note_import`. Most of the
+# others load a library or fill a cache.
+TRACELESS_KINDS = {
+    *(kind.tag for kind in CORE_KINDS.values()),
+    *("function", "exception", "builtin exception", "class", "object", "data class"),
+    *("singleton", "str", "float", "slice", "bytearray", "keys", "values", "items"),
+    *("deque", "counter", "ordered dict", "default dict", "date", "time", "datetime", "timedelta"),
+}
 
 # These operations and special methods only look at an object.
 QUESTIONS = frozenset(
@@ -148,6 +154,7 @@ class TestsPeer(Peer):
         self.has_started = False
         self.has_sample_spoken = False
         self.may_stay = problem.is_pure
+        self.has_mirrors = False
 
     def run(self) -> tuple[str, dict[str, Any], str]:
         """Starts the sample and runs the tests.
@@ -291,19 +298,19 @@ class TestsPeer(Peer):
             or type(function) is not FunctionHandle
         ):
             return super().call(function, arguments, keywords)
-        lists = [argument for argument in arguments if type(argument) is list]
-        if lists:
+        lists: Sequence[Any] = ()
+        is_flat = are_scalars(arguments)
+        if not is_flat:
+            lists = [argument for argument in arguments if type(argument) is list]
             items = [argument for argument in arguments if type(argument) is not list]
             for argument in lists:
                 items += argument
             is_flat = are_scalars(items) and (len(lists) == 1 or len({*map(id, lists)}) == len(lists))
-        else:
-            is_flat = are_scalars(arguments)
         if (
             not is_flat
             or self.start_failure
             or self.is_coding
-            or (released := self.release_all_unused()) is None
+            or (released := self.release_all_unused() if self.containers else []) is None
         ):
             return super().call(function, arguments, keywords)
         self.has_sample_spoken = True
@@ -398,7 +405,12 @@ class TestsPeer(Peer):
     def find_kind(self, tag: str) -> Any:
         """Returns the kind that a node names."""
         self.may_stay &= tag in TRACELESS_KINDS
+        self.has_mirrors |= tag in ("class", "object")
         return super().find_kind(tag)
+
+    def note_import(self, module: str) -> None:
+        """Keeps the next sample from finding a library loaded because of this one."""
+        self.may_stay &= module in sys.modules
 
     def find_operation(self, operation: str, arguments: list[Any]) -> Any:
         """Returns the function that performs an operation on these arguments.
@@ -502,6 +514,20 @@ class TestsPeer(Peer):
         self.runner.ledger.fail(None, failure)
         self.reporter.exit(self.marker, *self.runner.report())
 
+    def forget_sample(self, bytes_received: int) -> None:
+        """Leaves this process as the next sample must find it. The peer is of no use afterwards."""
+        plan = self.plan
+        # A mirror is a class, which only the collector frees.
+        has_garbage = self.has_mirrors or bytes_received > MUCH_DATA
+        # Without its cycles, all else that the sample has sent is freed at once.
+        self.names.clear()
+        vars(self).clear()
+        plan.drop_tree()
+        if has_garbage:
+            gc.collect()
+        if "random" in plan.usage.all_names and "random" in sys.modules:
+            sys.modules["random"].seed()
+
 
 def catches_assertions(value: Any) -> bool:
     """Says whether a value is a class that catches a failed assertion."""
@@ -548,10 +574,4 @@ def main() -> NoReturn:
         if not peer.may_stay:
             reporter.exit(marker, *report)
         reporter.write(marker, *report, b"%snext %d %d\n" % (marker, link.bytes_received, link.bytes_sent))
-        # Without its cycles, all that the sample has sent is freed at once.
-        peer.names.clear()
-        vars(peer).clear()
-        if link.bytes_received - received > MUCH_DATA:
-            gc.collect()
-        if "random" in problem.plan.usage.all_names and "random" in sys.modules:
-            sys.modules["random"].seed()
+        peer.forget_sample(link.bytes_received - received)

@@ -6,6 +6,7 @@ to walk.
 
 from __future__ import annotations
 
+import re
 import sys
 from opcode import EXTENDED_ARG, opmap
 
@@ -27,6 +28,10 @@ ROLES = {opmap[name]: role for role, names in ROLE_NAMES.items() for name in nam
 SHIFTED = {
     opmap[name] for name, since in (("LOAD_GLOBAL", 11), ("LOAD_ATTR", 12)) if sys.version_info[1] >= since
 }
+# Most instructions name nothing, and these skip them far faster than a loop can.
+find_roles = re.compile(b"[%s]" % re.escape(bytes(opcode for opcode in ROLES if opcode < 256))).finditer
+# An inline cache's opcode is 0.
+PADDING = bytes((0, EXTENDED_ARG))
 
 
 def is_class_name(name: str) -> bool:
@@ -59,20 +64,18 @@ class Usage:
         class_members: set[str] = set()
         read_here: set[str] = set()
         loaded = None
-        extension = 0
+        index = 0
         raw = code.co_code
-        for opcode, argument in zip(raw[::2], raw[1::2]):
-            if not opcode:
-                continue
-            if opcode == EXTENDED_ARG:
-                extension = (extension | argument) << 8
-                continue
-            role = ROLES.get(opcode)
+        opcodes, arguments = raw[::2], raw[1::2]
+        for found in find_roles(opcodes):
+            previous, index = index, found.start()
+            opcode, argument = opcodes[index], arguments[index]
+            prefixes = 0
+            while prefixes < index and opcodes[index - prefixes - 1] == EXTENDED_ARG:
+                prefixes += 1
+                argument |= arguments[index - prefixes] << 8 * prefixes
+            role = ROLES[opcode]
             owner, loaded = loaded, None
-            argument |= extension
-            extension = 0
-            if not role:
-                continue
             name = names[argument >> 1 if opcode in SHIFTED else argument]
             if role == "load" and name not in class_members:
                 self.loads.setdefault(name, set())
@@ -80,7 +83,7 @@ class Usage:
                 loaded = name
             elif role == "attribute":
                 self.attributes.add(name)
-                if owner:
+                if owner and not opcodes[previous + 1 : index].strip(PADDING):
                     self.loads[owner].add(name)
             elif role == "store" and not is_module:
                 class_members.add(name)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 # JSON carries these by itself, except for integers beyond the limit, which Python may refuse to write in
 # decimal.
 SCALARS = frozenset((type(None), bool, int, float, str))
-INTEGER_LIMIT = 1 << 256
+MAX_INTEGER_BITS = 256
 
 # Looking for changes in a container costs about as much as this many of its items do.
 CONTAINER_COST = 64

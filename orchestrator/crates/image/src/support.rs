@@ -12,7 +12,7 @@ macro_rules! support_files {
 }
 
 /// These are the path and the content of each file in that directory.
-pub const SUPPORT_FILES: [(&str, &str); 45] = support_files![
+pub const SUPPORT_FILES: [(&str, &str); 46] = support_files![
     "blocking-output.js",
     "es2023.d.ts",
     "harness.py",
@@ -45,6 +45,7 @@ pub const SUPPORT_FILES: [(&str, &str); 45] = support_files![
     "flashpan_harness/plan.py",
     "flashpan_harness/purity.py",
     "flashpan_harness/pytest_results.py",
+    "flashpan_harness/rehearsal.py",
     "flashpan_harness/report.py",
     "flashpan_harness/rewriting.py",
     "flashpan_harness/runner.py",
