@@ -10,6 +10,9 @@ chmod 440 /etc/sudoers.d/user
 # A sandbox is disposable, so pip has no system to protect.
 rm -f /usr/lib/python3*/EXTERNALLY-MANAGED
 
+# Compiling the harness would otherwise take most of each zygote's start. `harness.py` looks for these files.
+python3 -m compileall -q -o 2 --invalidation-mode checked-hash /usr/local/lib/flashpan/flashpan_harness
+
 git config --system user.name user
 git config --system user.email user@sandbox
 

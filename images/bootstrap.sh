@@ -1,5 +1,5 @@
 #!/bin/sh
-# Makes ./tree from Debian's signed archive, then runs ./finish.sh inside it.
+# Makes ./tree from Debian's signed archive, adds the harness's modules from ./support, then runs ./finish.sh inside it.
 # Usage: bootstrap.sh PACKAGES
 set -eu
 
@@ -13,6 +13,7 @@ mmdebstrap --mode=unshare --variant=apt --include="$1" \
     --dpkgopt='path-exclude=/usr/share/man/*/*' --dpkgopt='path-exclude=/usr/share/locale/*' \
     --dpkgopt='force-unsafe-io' \
     --extract-hook='for d in null zero urandom; do touch "$1/dev/$d"; mount --bind "/dev/$d" "$1/dev/$d"; done' \
+    --customize-hook='install -D -m 644 -t "$1/usr/local/lib/flashpan/flashpan_harness" support/flashpan_harness/*' \
     --customize-hook='chroot "$1" /bin/sh -c "$(cat finish.sh)"' \
     trixie tree ${FLASHPAN_DEBIAN_MIRROR:+"$FLASHPAN_DEBIAN_MIRROR"}
 

@@ -10,9 +10,12 @@ The code is in `flashpan_harness/`, and this file only loads it. Python 3.8 must
 
 from __future__ import annotations
 
+import _imp
 import builtins
 import os
 import sys
+from _frozen_importlib_external import MAGIC_NUMBER
+from marshal import loads
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,6 +30,35 @@ PRELOADED_MODULES = ("contest", "exceptions", "sample_side", "tests_side")
 
 # Samples and tests replace built-ins, so the harness has a copy of its own.
 OWN_BUILTINS = dict(vars(builtins))
+
+# A `.pyc` file starts with this if the hash of its source follows, and is to be checked (PEP 552).
+CHECKED_PYC = MAGIC_NUMBER + (3).to_bytes(4, "little")
+SOURCE_HASH_KEY = int.from_bytes(MAGIC_NUMBER, "little")
+PYC_HEADER_BYTES = 16
+
+
+def read_file(path: str) -> bytes:
+    """Returns the content of a file."""
+    with OWN_BUILTINS["open"](path, "rb", buffering=0) as file:
+        return file.read()  # type: ignore[no-any-return]
+
+
+def find_code(path: str) -> Any:
+    """Returns a module's code, without its docstrings.
+
+    The shipped images have it compiled, which `base.sh` does. An image that extends one may since have been
+    given another Python or another harness, and then the source is compiled here.
+    """
+    source = read_file(path)
+    directory, _, file = path.rpartition("/")
+    header = CHECKED_PYC + _imp.source_hash(SOURCE_HASH_KEY, source)
+    try:
+        compiled = read_file(f"{directory}/__pycache__/{file[:-3]}.{sys.implementation.cache_tag}.opt-2.pyc")
+    except OSError:
+        compiled = b""
+    if compiled[:PYC_HEADER_BYTES] == header:
+        return loads(compiled[PYC_HEADER_BYTES:])
+    return compile(source, path, "exec", dont_inherit=True, optimize=2)
 
 
 class Loader:
@@ -44,11 +76,9 @@ class Loader:
         """Leaves Python to make the module."""
 
     def exec_module(self, module: Any) -> None:
-        """Runs the module's code, without its docstrings."""
-        with OWN_BUILTINS["open"](module.__spec__.origin, "rb") as file:
-            code = compile(file.read(), file.name, "exec", dont_inherit=True, optimize=2)
+        """Runs the module's code."""
         module.__builtins__ = OWN_BUILTINS
-        exec(code, vars(module))
+        exec(find_code(module.__spec__.origin), vars(module))
 
 
 def load(name: str) -> Any:

@@ -16,6 +16,7 @@ use serde::Deserialize;
 use crate::cache_kinds::TREES;
 use crate::name::Digest;
 use crate::script::BuildScript;
+use crate::support::SUPPORT_FILES;
 use crate::tree::{self, Tree};
 use crate::{oci, stale};
 
@@ -169,10 +170,18 @@ impl Recipe {
         let dir = work.dir.join("entry");
         fs::create_dir(&dir)?;
         fs::write(dir.join("finish.sh"), &self.finish_script)?;
+        // The tree gets its support files last, but the script compiles the harness's modules.
+        let support = dir.join("support");
+        for (name, text) in SUPPORT_FILES {
+            let path = support.join(name);
+            fs::create_dir_all(path.parent().unwrap_or(&support))?;
+            fs::write(path, text)?;
+        }
         let what = format!("the {} image", self.name);
         BuildScript { what: &what, takes: &self.build_time, needs: tools::FOR_IMAGES, text: BOOTSTRAP }
             .run(&dir, &[self.packages.join(",").into()])
             .await?;
+        fs::remove_dir_all(support)?;
         let digest =
             Digest::try_from(format!("sha256:{}", fs::read_to_string(dir.join(DIGEST_FILE))?.trim()))?;
         Tree::within(&dir).finish(&self.config).await?;
