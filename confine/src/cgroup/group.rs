@@ -134,6 +134,22 @@ impl ControlGroup {
         }
     }
 
+    /// Removes the limits on memory, processes and CPU.
+    pub fn lift_limits(&self) -> Result<()> {
+        match self {
+            ControlGroup::V1 { memory, pids, cpu, .. } => {
+                write(memory, "memory.limit_in_bytes", "-1")?;
+                write(pids, "pids.max", "max")?;
+                cpu.as_ref().map_or(Ok(()), |dir| write(dir, "cpu.cfs_quota_us", "-1"))
+            }
+            ControlGroup::V2 { dir, cpu } => {
+                write(dir, "memory.max", "max")?;
+                write(dir, "pids.max", "max")?;
+                if *cpu { write(dir, "cpu.max", "max") } else { Ok(()) }
+            }
+        }
+    }
+
     /// Entitles the group to `multiple` times the CPU of an ordinary sibling, while both want more than there is. It
     /// does nothing unless [`ControlGroup::limits_cpu`].
     pub fn set_cpu_weight(&self, multiple: u32) -> Result<()> {
@@ -191,6 +207,15 @@ impl ControlGroup {
     pub fn processes(&self) -> Result<u32> {
         let (ControlGroup::V1 { pids: dir, .. } | ControlGroup::V2 { dir, .. }) = self;
         Ok(io::read_to_string(open_for_reading(dir, "pids.current")?)?.trim().parse()?)
+    }
+
+    /// Returns all the memory that counts towards the group's limit, including the kernel's caches.
+    pub fn charged_bytes(&self) -> Result<u64> {
+        let file = match self {
+            ControlGroup::V1 { memory, .. } => open_for_reading(memory, "memory.usage_in_bytes")?,
+            ControlGroup::V2 { dir, .. } => open_for_reading(dir, "memory.current")?,
+        };
+        Ok(io::read_to_string(file)?.trim().parse()?)
     }
 
     /// Kills every member at once, which only v2 can do.

@@ -18,8 +18,11 @@ MAX_BYTES_PER_SIZE = 256 << 10
 
 
 def fill_holes() -> None:
-    """Allocates the free blocks that lie among live ones, for good."""
+    """Gives back free pages, and allocates the free blocks that lie among live ones, for good."""
     libc = ctypes.PyDLL(None)
+    # Each fork would copy the entries of those pages. musl lacks this call, and gives them back unasked.
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
     libc.malloc.restype = libc.PyObject_Malloc.restype = ctypes.c_size_t
     # These are the sizes for which glibc and CPython keep lists of free blocks.
     for size in range(24, 1033, 16):

@@ -19,6 +19,7 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::process::Signal;
 use tokio::time::timeout;
 
+use super::cgroup_pool::{CgroupFiles, CgroupPool};
 use super::launcher::{Launched, Launcher, Seccomp};
 use super::memory_limit;
 use crate::agent::AgentClient;
@@ -30,6 +31,7 @@ pub struct ContainerBackend {
     pub image: Image,
     filtered_launcher: Mutex<Option<Arc<Launcher>>>,
     unfiltered_launcher: Mutex<Option<Arc<Launcher>>>,
+    spare_cgroups: CgroupPool,
     pub resources: Arc<TenantResources>,
 }
 
@@ -43,6 +45,8 @@ pub struct Container {
     scratch: OwnedFd,
     pub network_namespace: OwnedFd,
     pub cgroup: Option<SandboxCgroup>,
+    /// These are kept only if the cgroup may serve another container afterwards.
+    cgroup_files: Option<CgroupFiles>,
     /// A cell's files count as its memory, so with cells the limits stay as they are set.
     has_cells: bool,
     /// Following a long-lived container's files for hours would cost too much. Its cgroup has room for a full disk, and
@@ -60,6 +64,7 @@ impl ContainerBackend {
             image,
             filtered_launcher: Mutex::default(),
             unfiltered_launcher: Mutex::default(),
+            spare_cgroups: CgroupPool::default(),
             resources,
         }
     }
@@ -78,10 +83,17 @@ impl ContainerBackend {
         let may_run_sudo = spec.long_lived || (self.image.guest.is_build && *IMAGE_ID_MAP != IdMap::Single);
         let seccomp = if spec.trace || may_run_sudo { Seccomp::Unfiltered } else { Seccomp::Filtered };
         let launcher = self.launcher(seccomp)?;
-        let cgroup = self.resources.create_cgroup("container")?;
+        // Only a single run is over so soon that the cost of its cgroup matters.
+        let is_single_run = !spec.long_lived && !spec.cells;
+        let spare = if is_single_run { self.spare_cgroups.take() } else { None };
+        let (cgroup, cgroup_files) = match spare {
+            Some(spare) => Some(spare),
+            None => self.create_cgroup()?,
+        }
+        .unzip();
         let (ours, theirs) = UnixStream::pair()?;
         let Launched { agent, scratch, network_namespace } =
-            launcher.launch(theirs.as_fd(), cgroup.as_ref().map(|cgroup| &cgroup.0), spec.cells)?;
+            launcher.launch(theirs.as_fd(), cgroup_files.as_ref(), spec.cells)?;
         Ok((
             ours,
             Container {
@@ -89,6 +101,7 @@ impl ContainerBackend {
                 scratch,
                 network_namespace,
                 cgroup,
+                cgroup_files: cgroup_files.filter(|_| is_single_run),
                 has_cells: spec.cells,
                 is_long_lived: spec.long_lived,
                 limits: Mutex::default(),
@@ -96,6 +109,13 @@ impl ContainerBackend {
                 backend: Arc::clone(self),
             },
         ))
+    }
+
+    /// Returns a new cgroup with its open files, or `None` if this process has no cgroups.
+    fn create_cgroup(&self) -> Result<Option<(SandboxCgroup, CgroupFiles)>> {
+        let Some(cgroup) = self.resources.create_cgroup("container")? else { return Ok(None) };
+        let files = CgroupFiles::open(&cgroup.0)?;
+        Ok(Some((cgroup, files)))
     }
 
     /// Returns the current launcher, starting one if needed. A retired launcher lives on until its last container has
@@ -200,6 +220,10 @@ impl Drop for Container {
         let mut ended = [PollFd::new(&self.agent, PollFlags::IN)];
         if rustix::io::retry_on_intr(|| rustix::event::poll(&mut ended, limit.as_ref())) != Ok(1) {
             tracing::warn!("a container has been killed but has not ended");
+        } else if let Some(files) = self.cgroup_files.take()
+            && let Some(cgroup) = self.cgroup.take()
+        {
+            self.backend.spare_cgroups.put(cgroup, files);
         }
     }
 }

@@ -6,7 +6,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
-use flashpan_confine::cgroup::ControlGroup;
 use flashpan_confine::idmap::IdMap;
 use flashpan_confine::ipc::IpcSocket;
 use flashpan_host::helper::{Helper, IMAGE_ID_MAP};
@@ -17,6 +16,8 @@ use flashpan_host::{last_lines, scaled_timeout};
 use flashpan_image::Image;
 use flashpan_protocol::{LaunchRequest, LaunchResult, LauncherConfig};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
+
+use super::cgroup_pool::CgroupFiles;
 
 /// Forks share their parent's address layout and hash secret, so no parent serves for long.
 const LIFETIME: Duration = Duration::from_secs(3600);
@@ -88,26 +89,23 @@ impl Launcher {
         self.failed.load(Ordering::Relaxed) || self.started.elapsed() > LIFETIME
     }
 
-    /// Starts a container in the cgroup `group`, whose agent serves `socket`. It blocks until the container is ready.
+    /// Starts a container in this `cgroup`, whose agent serves `socket`. It blocks until the container is ready.
     pub fn launch(
         &self,
         socket: BorrowedFd<'_>,
-        group: Option<&ControlGroup>,
+        cgroup: Option<&CgroupFiles>,
         cells: bool,
     ) -> Result<Launched> {
-        let counters = group.map(ControlGroup::open_counters).transpose()?;
-        let join_files = group.map(ControlGroup::open_join_files).transpose()?.unwrap_or_default();
-        let reopen = group.map_or(Ok(false), ControlGroup::allow_reopening_join_files)?;
+        let reopen = cgroup.is_some_and(|files| files.must_reopen);
         let (reply, theirs) = IpcSocket::pair()?;
         set_socket_timeout(&reply, Timeout::Recv, Some(scaled_timeout(30)))?;
 
         let mut descriptors = vec![theirs.as_fd(), socket];
-        descriptors.extend(counters.iter().flat_map(|counters| counters.descriptors()));
-        descriptors.extend(join_files.iter().map(AsFd::as_fd));
+        descriptors.extend(cgroup.into_iter().flat_map(CgroupFiles::descriptors));
         let sent = self
             .process
             .ipc_socket()?
-            .send(&LaunchRequest { cgroup: group.is_some(), reopen, cells }, &descriptors);
+            .send(&LaunchRequest { cgroup: cgroup.is_some(), reopen, cells }, &descriptors);
         drop(theirs);
 
         match sent.and_then(|()| reply.receive::<LaunchResult>()) {
