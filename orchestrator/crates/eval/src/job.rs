@@ -15,7 +15,7 @@ use anyhow::{Context, Result};
 use flashpan_host::file_lock::FileLock;
 use flashpan_host::lock;
 use flashpan_host::store::remove_tree;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use crate::job_dir::{self, PARTIAL_PREFIX};
 use crate::job_record::{JobProgress, JobRecord, JobState, JobSubmission, now_rfc3339};
@@ -31,6 +31,8 @@ pub struct LocalJob {
     record: watch::Sender<JobRecord>,
     /// There is a writer only while this process is running the job.
     writer: Mutex<Option<JobWriter>>,
+    /// A server signals this once it has removed the job's files.
+    pub(crate) removed: Notify,
 }
 
 /// A `JobWriter` is the one connection that writes a job's results, with the lock that keeps other processes out.
@@ -85,6 +87,7 @@ impl LocalJob {
             submission,
             record: watch::Sender::new(record),
             writer: Mutex::new(writer),
+            removed: Notify::new(),
         })
     }
 

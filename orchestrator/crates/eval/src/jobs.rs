@@ -17,6 +17,7 @@ use flashpan_types::OwnerId;
 use flashpan_types::policy::Tier;
 use serde::Deserialize;
 use tokio::task::{block_in_place, spawn_blocking};
+use tokio::time::timeout;
 
 use crate::error::JobError;
 use crate::grader::GradingContext;
@@ -32,6 +33,9 @@ use crate::workers::run_job;
 const MAX_CONCURRENT_UPLOADS: usize = 16;
 /// The rows that uploads have in hand may take this much memory, and each key may have one more row beyond it.
 const ROW_BUDGET_BYTES: usize = 128 << 20;
+
+/// A job's database stays open for this long after the job is done, unless the job is deleted sooner.
+const CLOSE_DELAY: Duration = Duration::from_millis(250);
 
 /// A `JobsTable` is the `[jobs]` table of the configuration.
 #[derive(Debug, Default, Deserialize)]
@@ -182,13 +186,7 @@ impl LocalJobs {
             if let Err(error) = self.context.principals.resolve(&job.submission.owner) {
                 tracing::warn!("job {id} is waiting, because {error}");
             }
-            let job = Arc::clone(&job);
-            let context = self.context.clone();
-            tokio::spawn(async move {
-                if let Err(error) = run_job(&job, &context).await {
-                    tracing::error!("job {id}: {error:#}");
-                }
-            });
+            tokio::spawn(run_and_close(Arc::clone(&job), self.context.clone()));
         }
         job
     }
@@ -262,7 +260,9 @@ impl LocalJobs {
             lock(&self.by_id).remove(&job.record().id);
             job.rename_for_deletion()?
         };
-        remove_tree(&renamed)
+        remove_tree(&renamed)?;
+        job.removed.notify_one();
+        Ok(())
     }
 
     /// Cancels the jobs of a key that has been revoked or, with `purge`, deletes them.
@@ -307,6 +307,22 @@ impl LocalJobs {
             }
         }
     }
+}
+
+/// Runs a job, and closes its database where no caller waits for that.
+///
+/// The last connection to close has SQLite merge its log and flush three times, unless the files have gone. A trainer
+/// deletes each job as soon as it has the results, and would otherwise wait for that in every call.
+async fn run_and_close(job: Arc<LocalJob>, context: GradingContext) {
+    // If this fails, so does the job's own attempt, which is the one that is retried or reported.
+    let last_connection = block_in_place(|| job.open_store());
+    if let Err(error) = run_job(&job, &context).await {
+        tracing::error!("job {}: {error:#}", job.record().id);
+    }
+    if job.record().state == JobState::Done {
+        let _ = timeout(CLOSE_DELAY, job.removed.notified()).await;
+    }
+    spawn_blocking(move || drop(last_connection));
 }
 
 /// Reads the owner of the job in `dir`, without locking the job.
