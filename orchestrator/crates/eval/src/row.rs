@@ -33,9 +33,10 @@ impl Row {
         }
         let mut fields = Vec::new();
         for name_and_value in split_items(text).chunks_exact(2) {
-            // A value can be put on one line like this, because no JSON string holds a raw line break.
-            let json = name_and_value[1].split(['\n', '\r']).map(str::trim_ascii).collect();
-            fields.push(Field { name: parse_lenient(name_and_value[0])?, json });
+            fields.push(Field {
+                name: parse_lenient(name_and_value[0])?,
+                json: on_one_line(name_and_value[1]),
+            });
         }
         Ok(Row { fields })
     }
@@ -138,6 +139,14 @@ impl Row {
         }
         self.fields.extend(other.fields);
     }
+}
+
+/// Removes a JSON value's line breaks. That is safe because no JSON string holds a raw one.
+fn on_one_line(json: &str) -> String {
+    if memchr::memchr2(b'\n', b'\r', json.as_bytes()).is_none() {
+        return json.into();
+    }
+    json.split(['\n', '\r']).map(str::trim_ascii).collect()
 }
 
 /// Returns the error for a field whose JSON is not what it should be.

@@ -1,5 +1,8 @@
 //! Decides which of a problem's files the sample gets. The tests get them all.
 
+use std::collections::BTreeSet;
+use std::sync::LazyLock;
+
 use crate::TestCode;
 use crate::answer_files::holds_answers;
 use crate::source::words;
@@ -54,8 +57,9 @@ impl<'a> ProblemFiles<'a> {
 
     /// Says whether the two sides' files must be kept alike, given the masked tests.
     pub fn are_mirrored(&self, masked: &str) -> bool {
+        static KNOWN: LazyLock<BTreeSet<&str>> = LazyLock::new(|| FILE_WORDS.split(' ').collect());
         let has_withheld_data = self.withheld.iter().any(|path| !path.ends_with(".py"));
-        has_withheld_data || words(masked).any(|(_, word)| FILE_WORDS.split(' ').any(|known| known == word))
+        has_withheld_data || words(masked).any(|(_, word)| KNOWN.contains(word))
     }
 }
 

@@ -53,8 +53,8 @@ pub fn shared_command(problem: TestCode<'_>, solution: &str) -> (Language, Vec<S
 /// Returns the function that a prompt leaves for a completion to continue, which is the last at its top level.
 pub fn open_function(prompt: &str) -> Option<String> {
     static FUNCTION: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r"(?m)^(?:async +)?def +(\w+)").expect("the pattern is fixed"));
-    FUNCTION.captures_iter(&mask("python", prompt)).last().map(|found| found[1].into())
+        LazyLock::new(|| Regex::new(r"(?m)^(?:async +)?def +\w+").expect("the pattern is fixed"));
+    FUNCTION.find_iter(&mask("python", prompt)).last()?.as_str().rsplit(' ').next().map(String::from)
 }
 
 /// Says whether masked code imports a module or a package by this name.
