@@ -90,7 +90,7 @@ def prepare_vm(firecracker: Path, snapshot: Path) -> Iterator[BareVm]:
     """Yields a VM that is yet to be restored, with its disks in its jail, and kills it afterwards."""
     with tempfile.TemporaryDirectory(dir=CACHE) as base:
         vm = BareVm(firecracker, Path(base))
-        image = snapshot.name.split("-")[-2]
+        image = snapshot.name.split("-")[-3]
         root_disk = max(CACHE.glob(f"v1/disks/{image}-*/root.ext4"), key=os.path.getmtime)
         os.link(root_disk, vm.root / "root.ext4")
         subprocess.run(["cp", "--sparse=auto", snapshot / "scratch.ext4", vm.root], check=True)
