@@ -105,12 +105,14 @@ def test_forks_share_their_memory_and_the_original_never_notices(serve, reflinks
         assert [id for id, _ in seen] == [each.id for each in (box, *forks)] and len(
             {noise for _, noise in seen}
         ) == 3
-        maps = [
-            line.split()
+        # The pages that a guest gives back cut its mapping into many.
+        inodes = {
+            process: line.split()[4]
             for process in descendants(server.process.pid)
             for line in read(f"/proc/{process}/maps").splitlines()
-        ]
-        files = [words[4] for words in maps if len(words) > 5 and words[5].endswith("/memory")]
+            if "/memory" in line
+        }
+        files = list(inodes.values())
         assert sorted(map(files.count, set(files))) == [1, 2]
 
         # Where there are reflinks, a second snapshot holds only what has changed since the first.

@@ -27,6 +27,8 @@ pub struct Confinement {
     pub namespaces: Option<Namespaces>,
     /// Each entry is a resource, its soft limit and its hard limit.
     pub rlimits: Vec<(Resource, u64, u64)>,
+    /// The child and its descendants get no transparent huge pages, whatever the host's setting.
+    pub disables_huge_pages: bool,
     /// The child writes this request to this security module's file in `/proc`.
     pub label: Option<(CString, String)>,
     /// The child becomes this uid and gid, and can gain no capability unless `allows_setuid` is set.
@@ -85,6 +87,9 @@ impl Confinement {
         self.enter_cgroup_and_namespaces()?;
         for &(resource, soft, hard) in &self.rlimits {
             rustix::process::setrlimit(resource, Rlimit { current: Some(soft), maximum: Some(hard) })?;
+        }
+        if self.disables_huge_pages {
+            rustix::thread::disable_transparent_huge_pages(true)?;
         }
         if let Some((file, request)) = &self.label {
             let file = rustix::fs::open(file.as_c_str(), OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;

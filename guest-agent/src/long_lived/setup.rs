@@ -21,7 +21,7 @@ use crate::guest::{Guest, GuestIsolation};
 use crate::restrictions::allowed_commands::AllowedCommands;
 use crate::restrictions::{confinement, mounts};
 use crate::sys::files::replace;
-use crate::sys::signal;
+use crate::sys::{free_pages, signal};
 
 /// This variable carries `PATH` through a login shell's start-up. Debian's `/etc/profile` would otherwise
 /// replace the image's or the caller's.
@@ -49,7 +49,10 @@ impl LongLivedSetup {
             signal::send(worker.pid, Signal::KILL);
         }
         match &mut guest.isolation {
-            GuestIsolation::Vm(vm) => vm.zygote = None,
+            GuestIsolation::Vm(vm) => {
+                vm.zygote = None;
+                free_pages::report_small_blocks();
+            }
             GuestIsolation::Container { .. } => {
                 mounts::cover_with_text("/proc/sys/kernel/random/boot_id", &settings.boot_id)?;
             }

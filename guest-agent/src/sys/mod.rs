@@ -2,6 +2,7 @@
 
 pub mod clock;
 pub mod files;
+pub mod free_pages;
 pub mod procfs;
 pub mod signal;
 pub mod steal;

@@ -35,7 +35,7 @@ PARTS: dict[str, list[Callable[[], Iterator[Figure]]]] = {
     "crashes": [crashes.kills],
     "soak": [soak.mixed],
     "cluster": [cluster.overhead, cluster.scaling],
-    "vm": [vm.empty, vm.pooled, vm.fork, vm.memory, grading.cases_on_vm, grading.humaneval_on_vm],
+    "vm": [vm.empty, vm.pooled, vm.fork, vm.memory, vm.freed, grading.cases_on_vm, grading.humaneval_on_vm],
 }
 
 # Exiting through an exception stops the servers on the way out.

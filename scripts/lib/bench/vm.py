@@ -21,6 +21,8 @@ from .server import CACHE, FLASHPAN, Server, descendants, serve, sum_mib
 
 SNAPSHOTS = "v1/snapshots/1cpu-256mib-1024disk-*-operator/state"
 ALIVE = 50
+# A sandbox counts as idle this long after its last command.
+IDLE_SECONDS = 30
 
 
 def latest_snapshot() -> Path:
@@ -167,6 +169,11 @@ def private_memory(pid: int) -> PrivateMemory:
     return PrivateMemory(sum_mib(status, "RssAnon", "VmPTE"), int(subprocess.check_output(command)) / 2**20)
 
 
+def start_time(pid: int) -> int:
+    """Returns when a process started, in ticks since the boot."""
+    return int(Path(f"/proc/{pid}/stat").read_text().rsplit(") ", 1)[1].split()[19])
+
+
 def available_mib() -> float:
     """Returns the host's available memory once the machine is idle."""
     wait_until_idle()
@@ -181,9 +188,11 @@ def memory() -> Iterator[Figure]:
             # The wait makes each sandbox come from the pool, where it has touched more pages.
             wait_until_idle()
             server.create_sandbox().run("true")
+        time.sleep(IDLE_SECONDS)
         taken = (before - available_mib()) / ALIVE
-        # The two that still wait in the pool are the smallest.
-        sizes = sorted(map(private_memory, firecracker_pids(server)), key=sum)[-ALIVE:]
+        # The two that still wait in the pool are the newest.
+        pids = sorted(firecracker_pids(server), key=start_time)[:ALIVE]
+        sizes = sorted(map(private_memory, pids), key=sum)
     anonymous = statistics.mean(size.anonymous for size in sizes)
     executable = statistics.mean(size.executable for size in sizes)
     amounts = {
@@ -192,6 +201,24 @@ def memory() -> Iterator[Figure]:
         "both, at most": sum(sizes[-1]),
     }
     name = f"vm, private host memory of an idle sandbox, with {len(sizes)} alive"
-    yield Figure(name, anonymous + executable, "MiB", 8, amounts=amounts, amount_unit="MiB")
+    yield Figure(name, anonymous + executable, "MiB", 6, amounts=amounts, amount_unit="MiB")
     note = "this counts the host kernel's memory and the orchestrator's, and not what can be reclaimed"
     yield Figure("vm, fall in the host's available memory for each of them", taken, "MiB", note=note)
+
+
+def freed() -> Iterator[Figure]:
+    """Measures how much of the memory that a sandbox has used and freed it still holds a little later."""
+    with serve("vm", 0) as server:
+        sandbox = server.create_sandbox()
+        sandbox.run("true")
+        time.sleep(IDLE_SECONDS)
+        [pid] = firecracker_pids(server)
+        idle = sum(private_memory(pid))
+        sandbox.run("python3 -c 'used = b\"x\" * (150 << 20)'")
+        ended = time.monotonic()
+        at_exit = sum(private_memory(pid))
+        time.sleep(ended + IDLE_SECONDS - time.monotonic())
+        later = sum(private_memory(pid))
+    name = f"vm, memory above idle, {IDLE_SECONDS} s after using 150 MiB"
+    amounts = {"idle": idle, "as the program ended": at_exit, "later": later}
+    yield Figure(name, later - idle, "MiB", 30, amounts=amounts, amount_unit="MiB")

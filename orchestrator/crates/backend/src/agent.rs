@@ -210,6 +210,11 @@ impl AgentHandle {
         }
     }
 
+    /// Returns whether [`AgentClient::make_long_lived`] has been called.
+    pub(crate) fn is_long_lived(&self) -> bool {
+        self.connection.state().is_long_lived
+    }
+
     /// Returns whether both handles belong to one connection.
     pub fn is_same(&self, other: &AgentHandle) -> bool {
         Arc::ptr_eq(&self.connection, &other.connection)

@@ -20,7 +20,7 @@ const MAX_RESPONSE: usize = 64 << 10;
 pub const DRIVES: [&str; 2] = ["root", "scratch"];
 
 /// A `FirecrackerApi` is a client of one Firecracker's API.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct FirecrackerApi {
     socket: PathBuf,
     client: Client<UnixConnector, Full<Bytes>>,
@@ -94,6 +94,11 @@ enum RequestBody<'a> {
     Vsock {
         guest_cid: u32,
         uds_path: &'a str,
+    },
+    Balloon {
+        amount_mib: u32,
+        deflate_on_oom: bool,
+        free_page_reporting: bool,
     },
     Action {
         action_type: &'a str,
@@ -173,6 +178,15 @@ impl FirecrackerApi {
         self.call(Method::PUT, "/vsock", &RequestBody::Vsock { guest_cid: 3, uds_path }).await
     }
 
+    /// Adds a balloon that stays empty, through which the guest reports its free pages.
+    ///
+    /// Firecracker replaces a reported page with zeroes and does not mark it dirty, so a diff snapshot may keep what it
+    /// held before. That is harmless: the device promises nothing about such a page, so the guest writes before it reads.
+    pub async fn add_free_page_reporting(&self) -> Result<()> {
+        let body = RequestBody::Balloon { amount_mib: 0, deflate_on_oom: false, free_page_reporting: true };
+        self.call(Method::PUT, "/balloon", &body).await
+    }
+
     /// Boots the guest.
     pub async fn start(&self) -> Result<()> {
         self.call(Method::PUT, "/actions", &RequestBody::Action { action_type: "InstanceStart" }).await
@@ -196,18 +210,18 @@ impl FirecrackerApi {
     }
 
     /// Loads a snapshot and resumes it. The memory is mapped privately, so clones share the pages that they do not
-    /// write.
-    pub async fn load_snapshot(&self, snapshot_path: &str, backend_path: &str) -> Result<()> {
+    /// write. A diff snapshot needs `track_dirty_pages`, with which KVM maps no huge pages.
+    pub async fn load_snapshot(
+        &self,
+        snapshot_path: &str,
+        backend_path: &str,
+        track_dirty_pages: bool,
+    ) -> Result<()> {
         let mem_backend = MemoryBackend { backend_type: "File", backend_path };
         self.call(
             Method::PUT,
             "/snapshot/load",
-            &RequestBody::LoadSnapshot {
-                snapshot_path,
-                mem_backend,
-                track_dirty_pages: true,
-                resume_vm: true,
-            },
+            &RequestBody::LoadSnapshot { snapshot_path, mem_backend, track_dirty_pages, resume_vm: true },
         )
         .await
     }

@@ -20,13 +20,15 @@ use tokio::time::timeout;
 
 use super::api::SnapshotType;
 use super::boot::{self, CellMode, INITRAMFS};
-use super::jail::{self, JailFile, JailSpec, MEMORY, ROOT_DISK, SCRATCH_DISK, STATE};
+use super::disk_limiter::DriveLimit;
+use super::jail::{self, JailFile, JailSpec, Lifetime, MEMORY, ROOT_DISK, SCRATCH_DISK, STATE};
 use super::machine::MachineConfig;
 use super::release::FirecrackerRelease;
 use super::scratch_disk::{EmptyDisks, ScratchDisk};
 use super::snapshot_budget::{self, SNAPSHOT_LIFETIME};
 use super::upkeep::Upkeep;
 use super::vmm::{Vmm, start_timeout};
+use super::working_set::WorkingSets;
 use super::{compatibility, damage, probe, warm_up};
 use crate::agent::AgentClient;
 use crate::sandbox::Sandbox;
@@ -43,6 +45,7 @@ pub struct FirecrackerBackend {
     kernel: CachedFile,
     pub kernel_digest: String,
     empty_disks: EmptyDisks,
+    working_sets: WorkingSets,
     /// A digest of all that a base snapshot depends on, except the machine configuration.
     compatibility_key: String,
     /// The snapshot that was made before anyone claimed the tenant. It is not in the cache, where another would find it.
@@ -90,6 +93,7 @@ impl FirecrackerBackend {
             kernel_digest: kernel.digest()?,
             kernel,
             empty_disks: EmptyDisks::default(),
+            working_sets: WorkingSets::default(),
             compatibility_key,
             unclaimed_snapshot: Mutex::default(),
             last_damage_check: Default::default(),
@@ -128,7 +132,8 @@ impl FirecrackerBackend {
             self.restore_or_retry(spec).await?
         };
         let cells = CellMode::of(spec);
-        vmm.upkeep = Some(Upkeep::start(&vmm, &agent, cells, self.tenant.disk_share.clone()));
+        vmm.upkeep =
+            Some(Upkeep::start(&vmm, &agent, cells, self.tenant.disk_share.clone(), DriveLimit::Highest));
         Ok((agent, vmm))
     }
 
@@ -190,13 +195,19 @@ impl FirecrackerBackend {
 
     async fn restore(&self, snapshot: &BaseSnapshot, spec: &SandboxSpec) -> Result<(AgentClient, Vmm)> {
         let machine = self.machine_for(spec);
-        let jail = self.jail_spec(machine, machine.memory_bytes());
+        // A pooled microVM may be taken for a long-lived sandbox. Its warm-up writes the pages that a run will.
+        let is_awaited_run = spec.is_awaited && !spec.long_lived && !spec.cells;
+        let lifetime = if is_awaited_run || spec.cells { Lifetime::Short } else { Lifetime::MayBeLong };
+        let memory_file = if is_awaited_run { fs::metadata(snapshot.dir().join(MEMORY)).ok() } else { None };
+        let working_set = memory_file.map(|file| self.working_sets.of(file));
+        let jail = self.jail_spec(machine, machine.memory_bytes(), lifetime);
         let vmm =
             if spec.is_awaited { self.tenant.spare_vmm.take(jail).await? } else { Vmm::start(jail).await? };
         let files = self.with_root_disk(jail::snapshot_files(snapshot.dir()));
         let mut vmm = vmm.provide_files(files, ScratchDisk::Saved(snapshot.dir().join(SCRATCH_DISK))).await?;
         let cells = CellMode::of(spec);
-        let restoring = async { boot::wake(vmm.load_snapshot(snapshot.dir()).await?, cells).await };
+        let restoring =
+            async { boot::wake(vmm.load_snapshot(snapshot.dir(), working_set).await?, cells).await };
         let outcome = timeout(start_timeout(machine), restoring).await;
         Ok((vmm.check_start("restore", outcome).await?, vmm))
     }
@@ -216,14 +227,18 @@ impl FirecrackerBackend {
             self.empty_disks.get(machine.disk_mib, &self.resources.process_dir.dir).await?,
         );
         let files = self.with_root_disk(boot::files(&self.kernel.path, &self.image.guest, dir)?);
-        Vmm::start(self.jail_spec(machine, memory_bytes)).await?.provide_files(files, scratch_disk).await
+        Vmm::start(self.jail_spec(machine, memory_bytes, Lifetime::Short))
+            .await?
+            .provide_files(files, scratch_disk)
+            .await
     }
 
-    fn jail_spec(&self, machine: MachineConfig, memory_bytes: u64) -> JailSpec {
+    fn jail_spec(&self, machine: MachineConfig, memory_bytes: u64, lifetime: Lifetime) -> JailSpec {
         JailSpec {
             release: self.release.clone(),
             machine,
             memory_bytes,
+            lifetime,
             resources: Arc::clone(&self.resources),
         }
     }

@@ -22,8 +22,12 @@ const KERNEL: &str = "kernel";
 pub const INITRAMFS: &str = "initramfs";
 
 /// The guest kernel's command line. What follows `--` goes to the agent.
+///
+/// Freezing a disk waits for three RCU grace periods, which take several ticks each unless they are expedited. Free
+/// pages are reported in the largest blocks, of 4 MiB, until the agent asks for smaller ones.
 pub const BOOT_ARGS: &str = "console=ttyS0 quiet reboot=k panic=-1 nomodule swiotlb=noforce \
-    i8042.noaux i8042.nomux i8042.dumbkbd rdinit=/init -- vm";
+    i8042.noaux i8042.nomux i8042.dumbkbd rcupdate.rcu_expedited=1 page_reporting.page_reporting_order=10 \
+    rdinit=/init -- vm";
 
 /// `CellMode` says whether an agent runs each program in a cell of its own.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -66,8 +70,11 @@ pub async fn boot(vmm: &mut Vmm, machine: MachineConfig) -> Result<AgentClient> 
         api.add_interface(flashpan_protocol::network::TAP).await?;
     }
     api.set_vsock(VSOCK).await?;
+    api.add_free_page_reporting().await?;
     api.start().await?;
-    vmm.connect().await
+    let agent = vmm.connect().await?;
+    agent.ping().await?;
+    Ok(agent)
 }
 
 /// Gives a new guest fresh entropy and the time, and has it mount its scratch disk.

@@ -18,7 +18,8 @@ use tokio::time::timeout;
 use super::api::SnapshotType;
 use super::boot::{self, CellMode};
 use super::disk_budget::MAX_BYTES_PER_SECOND;
-use super::jail::{self, JailFile, JailSpec, MEMORY, ROOT_DISK, SCRATCH_DISK, STATE};
+use super::disk_limiter::DriveLimit;
+use super::jail::{self, JailFile, JailSpec, Lifetime, MEMORY, ROOT_DISK, SCRATCH_DISK, STATE};
 use super::machine::MachineConfig;
 use super::release::FirecrackerRelease;
 use super::scratch_disk::ScratchDisk;
@@ -43,13 +44,16 @@ pub async fn save(
     dir: &Path,
     with_memory: bool,
 ) -> Result<Option<String>> {
-    if let Some(upkeep) = &mut vmm.upkeep {
-        upkeep.stop().await;
-    }
+    let drive_limit = match &mut vmm.upkeep {
+        Some(upkeep) => upkeep.stop().await,
+        None => DriveLimit::Other,
+    };
     vmm.may_be_paused = with_memory;
     let parking = async {
         // The guest flushes its disk now, which a small share of the disk could make it too slow for.
-        vmm.api().await?.limit_drives(MAX_BYTES_PER_SECOND).await?;
+        if drive_limit != DriveLimit::Highest {
+            vmm.api().await?.limit_drives(MAX_BYTES_PER_SECOND).await?;
+        }
         agent.park().await
     };
     timeout(scaled_timeout(60), parking).await.context("the guest did not get ready for its snapshot")??;
@@ -108,7 +112,8 @@ pub async fn resume(vmm: &mut Vmm, agent: &mut AgentClient) -> Result<()> {
     let outcome = timeout(start_timeout(machine), resuming).await;
     vmm.check_start("go on after its snapshot", outcome).await?;
     if let Some(stopped) = vmm.upkeep.take() {
-        vmm.upkeep = Some(Upkeep::start(vmm, agent, CellMode::Disabled, stopped.disk_share()));
+        vmm.upkeep =
+            Some(Upkeep::start(vmm, agent, CellMode::Disabled, stopped.disk_share(), DriveLimit::Highest));
     }
     Ok(())
 }
@@ -163,6 +168,7 @@ impl SavedMicroVm<'_> {
             release,
             machine,
             memory_bytes: machine.memory_bytes(),
+            lifetime: Lifetime::MayBeLong,
             resources: Arc::clone(resources),
         };
         let mut vmm = tenant.spare_vmm.take(jail).await?.provide_files(files, scratch_disk).await?;
@@ -171,9 +177,7 @@ impl SavedMicroVm<'_> {
             if !has_memory {
                 return boot::wake(boot::boot(&mut vmm, machine).await?, CellMode::Disabled).await;
             }
-            let agent = vmm.load_snapshot(self.dir).await?;
-            // The drives have the limit that they were saved with, which may be none.
-            vmm.api().await?.limit_drives(MAX_BYTES_PER_SECOND).await?;
+            let agent = vmm.load_snapshot(self.dir, None).await?;
             if let Some(gateway) = &mut vmm.jail.gateway {
                 gateway.announce();
             }
@@ -187,7 +191,10 @@ impl SavedMicroVm<'_> {
             "boot"
         };
         let agent = vmm.check_start(attempt, outcome).await?;
-        vmm.upkeep = Some(Upkeep::start(&vmm, &agent, CellMode::Disabled, tenant.disk_share.clone()));
+        // The drives have the limit that they were saved with, which may be none.
+        let drive_limit = if has_memory { DriveLimit::Other } else { DriveLimit::Highest };
+        vmm.upkeep =
+            Some(Upkeep::start(&vmm, &agent, CellMode::Disabled, tenant.disk_share.clone(), drive_limit));
         Ok(RestoredMicroVm { agent, vmm, has_memory })
     }
 }

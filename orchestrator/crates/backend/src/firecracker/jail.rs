@@ -53,6 +53,16 @@ pub struct JailFile {
     pub source: PathBuf,
 }
 
+/// A `Lifetime` says whether a microVM can come to hold a long-lived sandbox, which decides how its memory is mapped.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Lifetime {
+    /// It serves one run, one job or one step of a build, and may have huge pages.
+    Short,
+    /// Its writes are tracked for diff snapshots. It has no huge pages, since the host would fill in the free pages
+    /// that the guest had given back to make them.
+    MayBeLong,
+}
+
 /// A `JailSpec` describes a Firecracker to be started.
 #[derive(Debug, Clone)]
 pub struct JailSpec {
@@ -60,6 +70,7 @@ pub struct JailSpec {
     pub machine: MachineConfig,
     /// The memory that its cgroup allows, besides Firecracker's own overhead.
     pub memory_bytes: u64,
+    pub lifetime: Lifetime,
     pub resources: Arc<TenantResources>,
 }
 
@@ -75,6 +86,7 @@ pub struct Jail {
     /// It is present if Firecracker's own jailer made the jail.
     pub jailer: Option<JailerLease>,
     pub machine: MachineConfig,
+    pub lifetime: Lifetime,
     pub gateway: Option<Gateway>,
     pub release: FirecrackerRelease,
     /// The version of the Firecracker that runs, whatever has since become of its file.
@@ -125,6 +137,7 @@ impl JailSpec {
                 cgroup,
                 jailer,
                 machine: self.machine,
+                lifetime: self.lifetime,
                 gateway,
                 version: self.release.version()?,
                 release: self.release,
@@ -140,13 +153,13 @@ impl JailSpec {
         // The disk's own tables come on top of its size.
         let largest_file = (u64::from(2 * self.machine.disk_mib) << 20).max(self.machine.memory_bytes());
         let rlimits = vec![(Resource::Fsize, largest_file, largest_file), (Resource::Core, 0, 0)];
-        let Some(SandboxCgroup(group)) = cgroup else {
-            return Ok(Confinement { rlimits, ..Confinement::default() });
-        };
+        let disables_huge_pages = self.lifetime == Lifetime::MayBeLong;
+        let confinement = Confinement { rlimits, disables_huge_pages, ..Confinement::default() };
+        let Some(SandboxCgroup(group)) = cgroup else { return Ok(confinement) };
         group.set_memory(with_vmm_overhead(self.memory_bytes))?;
         group.set_cpus(f64::from(self.machine.vcpus) + VMM_CPUS)?;
         group.set_processes(self.machine.vcpus + VMM_THREADS)?;
-        Ok(Confinement { cgroup: group.open_join_files()?, rlimits, ..Confinement::default() })
+        Ok(Confinement { cgroup: group.open_join_files()?, ..confinement })
     }
 
     fn start_jailer(
@@ -186,6 +199,7 @@ impl Jail {
     /// Returns whether this Firecracker still runs, and is the one that `spec` would start, of that `version`.
     pub fn matches(&mut self, spec: &JailSpec, version: FirecrackerVersion) -> bool {
         self.machine == spec.machine
+            && self.lifetime == spec.lifetime
             && self.release.firecracker == spec.release.firecracker
             && self.version == version
             && self.process.status().is_none()

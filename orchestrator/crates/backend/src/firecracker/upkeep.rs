@@ -1,6 +1,7 @@
-//! The work that the host does for a microVM for as long as it runs: keeping its clock, and sharing the disk.
+//! The work that the host does for a microVM for as long as it runs: keeping its clock, sharing the disk, and
+//! trimming its memory.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
 use flashpan_host::{lock, scaled_timeout};
@@ -10,9 +11,10 @@ use tokio::time::{Instant, timeout};
 use super::api::FirecrackerApi;
 use super::boot::CellMode;
 use super::disk_budget::DiskShare;
-use super::jail::API_SOCKET;
+use super::disk_limiter::DriveLimit;
+use super::jail::{API_SOCKET, Lifetime};
 use super::vmm::Vmm;
-use super::{clock, disk_limiter};
+use super::{clock, disk_limiter, idle_trim};
 use crate::agent::AgentClient;
 
 /// An `Upkeep` owns a microVM's background tasks. Dropping it stops them.
@@ -20,27 +22,41 @@ use crate::agent::AgentClient;
 pub struct Upkeep {
     tasks: JoinSet<()>,
     disk_share: DiskShare,
+    drive_limit: Arc<Mutex<DriveLimit>>,
     /// Nothing may be sent while one cell hands over to the next, so a microVM with cells has no task for its clock.
     /// It has the time of the last check instead.
     clock_checked_at: Option<Mutex<Instant>>,
 }
 
 impl Upkeep {
-    /// Starts the tasks for a guest whose clock has just been set, and whose drives have their highest limit.
-    pub fn start(vmm: &Vmm, agent: &AgentClient, cells: CellMode, disk_share: DiskShare) -> Upkeep {
+    /// Starts the tasks for a guest whose clock has just been set.
+    pub fn start(
+        vmm: &Vmm,
+        agent: &AgentClient,
+        cells: CellMode,
+        disk_share: DiskShare,
+        drive_limit: DriveLimit,
+    ) -> Upkeep {
         let mut tasks = JoinSet::new();
         let api = FirecrackerApi::new(vmm.jail.path(API_SOCKET));
-        tasks.spawn(disk_limiter::run(api, vmm.jail.process.id(), disk_share.join()));
+        let process = vmm.process();
+        let drive_limit = Arc::new(Mutex::new(drive_limit));
+        tasks.spawn(disk_limiter::run(api, process, disk_share.join(), Arc::clone(&drive_limit)));
+        // Without the jailer, all microVMs share one executable.
+        if vmm.jail.lifetime == Lifetime::MayBeLong && vmm.jail.jailer.is_some() {
+            tasks.spawn(idle_trim::run(process, agent.handle()));
+        }
         if cells == CellMode::Disabled {
             tasks.spawn(clock::keep(agent.handle()));
         }
         let clock_checked_at = (cells == CellMode::Enabled).then(|| Mutex::new(Instant::now()));
-        Upkeep { tasks, disk_share, clock_checked_at }
+        Upkeep { tasks, disk_share, drive_limit, clock_checked_at }
     }
 
-    /// Stops the tasks, and returns once they can send nothing more.
-    pub async fn stop(&mut self) {
+    /// Stops the tasks, and once they can send nothing more, returns the limit that they left the drives at.
+    pub async fn stop(&mut self) -> DriveLimit {
         self.tasks.shutdown().await;
+        *lock(&self.drive_limit)
     }
 
     /// Returns the share that the microVM's disk I/O counts against.

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
@@ -13,14 +14,17 @@ use flashpan_protocol::VSOCK_PORT;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::sync::oneshot;
+use tokio::task::spawn_blocking;
 use tokio::time::error::Elapsed;
 
 use super::api::FirecrackerApi;
 use super::console::{Console, ConsoleError};
-use super::jail::{API_SOCKET, Jail, JailFile, JailSpec, MEMORY, STATE, VSOCK};
+use super::jail::{API_SOCKET, Jail, JailFile, JailSpec, Lifetime, MEMORY, STATE, VSOCK};
 use super::machine::MachineConfig;
+use super::process::FirecrackerProcess;
 use super::scratch_disk::ScratchDisk;
 use super::upkeep::Upkeep;
+use super::working_set::{WorkingSet, WorkingSetSampler};
 use crate::agent::AgentClient;
 
 /// A `Vmm` is one jailed Firecracker process. Dropping it blocks until the process and its jail have gone.
@@ -28,7 +32,11 @@ use crate::agent::AgentClient;
 pub struct Vmm {
     /// It is present once the guest runs for a sandbox.
     pub(super) upkeep: Option<Upkeep>,
+    /// It reads Firecracker's memory map as it is dropped, and so comes before the jail.
+    sampler: Option<WorkingSetSampler>,
     pub(super) jail: Jail,
+    /// It is present once Firecracker listens.
+    api: Option<FirecrackerApi>,
     console: Console,
     /// The guest's memory as it was when Firecracker began to track its writes, on which a diff snapshot can be laid.
     pub(super) diff_base: Option<File>,
@@ -46,10 +54,12 @@ pub fn start_timeout(machine: MachineConfig) -> Duration {
 impl Vmm {
     /// Starts a Firecracker in a new jail, with no guest yet.
     pub(super) async fn start(spec: JailSpec) -> Result<Vmm> {
-        let (jail, output) = tokio::task::spawn_blocking(|| spec.start()).await??;
+        let (jail, output) = spawn_blocking(|| spec.start()).await??;
         Ok(Vmm {
             upkeep: None,
+            sampler: None,
             jail,
+            api: None,
             console: Console::follow(output)?,
             diff_base: None,
             may_be_paused: false,
@@ -59,32 +69,48 @@ impl Vmm {
 
     /// Puts `files` and the scratch disk in the jail.
     pub(super) async fn provide_files(self, files: Vec<JailFile>, scratch: ScratchDisk) -> Result<Vmm> {
-        tokio::task::spawn_blocking(move || self.jail.provide_files(files, &scratch).map(|()| self)).await?
+        spawn_blocking(move || self.jail.provide_files(files, &scratch).map(|()| self)).await?
     }
 
     /// Returns a client of Firecracker's API, once Firecracker listens.
     pub(super) async fn api(&mut self) -> Result<FirecrackerApi> {
+        if let Some(api) = &self.api {
+            return Ok(api.clone());
+        }
         let socket = self.jail.path(API_SOCKET);
         loop {
             if UnixStream::connect(&socket).await.is_ok() {
-                return Ok(FirecrackerApi::new(socket));
+                return Ok(self.api.insert(FirecrackerApi::new(socket)).clone());
             }
             self.sleep_while_alive(scaled_timeout(1) / 1000).await?;
         }
     }
 
     /// Restores the snapshot in `dir`, whose files must be in the jail, and connects to the agent.
-    pub(super) async fn load_snapshot(&mut self, dir: &Path) -> Result<AgentClient> {
-        self.api().await?.load_snapshot(STATE, MEMORY).await?;
-        self.diff_base = File::open(dir.join(MEMORY)).ok();
+    ///
+    /// The pages of a `working_set` are copied while the guest starts. If they are not known yet, it becomes a sample.
+    pub(super) async fn load_snapshot(
+        &mut self,
+        dir: &Path,
+        working_set: Option<Arc<WorkingSet>>,
+    ) -> Result<AgentClient> {
+        let track_dirty_pages = self.jail.lifetime == Lifetime::MayBeLong;
+        self.api().await?.load_snapshot(STATE, MEMORY, track_dirty_pages).await?;
+        if track_dirty_pages {
+            self.diff_base = File::open(dir.join(MEMORY)).ok();
+        }
+        self.sampler = working_set.and_then(|set| set.prefault_or_sample(self.process()));
         self.connect().await
     }
 
-    /// Connects to the agent, waiting until it answers.
+    /// Returns Firecracker's process. Call it only once Firecracker listens.
+    pub(super) fn process(&self) -> FirecrackerProcess {
+        FirecrackerProcess::in_jail(self.jail.process.id())
+    }
+
+    /// Connects to the agent, waiting until it listens.
     pub(super) async fn connect(&mut self) -> Result<AgentClient> {
-        let agent = AgentClient::new(self.connect_to_port(VSOCK_PORT).await?);
-        agent.ping().await?;
-        Ok(agent)
+        Ok(AgentClient::new(self.connect_to_port(VSOCK_PORT).await?))
     }
 
     /// Connects to a vsock port of the guest, waiting until the guest listens there.
