@@ -115,7 +115,20 @@ pub fn closing_bracket(masked: &str, open: usize) -> Option<usize> {
 
 /// Returns each word of masked code, with its offset. Keywords and numbers are words too.
 pub fn words(masked: &str) -> impl Iterator<Item = (usize, &str)> {
-    regex!(r"\w+").find_iter(masked).map(|word| (word.start(), word.as_str()))
+    // Starting a search costs more than scanning a short word does, so the pattern is kept for text that needs Unicode.
+    let is_ascii = masked.is_ascii();
+    let is_in_word = |byte: &u8| byte.is_ascii_alphanumeric() || *byte == b'_';
+    let mut end = 0;
+    std::iter::from_fn(move || {
+        let word = if is_ascii {
+            let start = end + masked.as_bytes()[end..].iter().position(is_in_word)?;
+            start..start + masked.as_bytes()[start..].iter().take_while(|byte| is_in_word(byte)).count()
+        } else {
+            regex!(r"\w+").find_at(masked, end)?.range()
+        };
+        end = word.end;
+        Some((word.start, &masked[word]))
+    })
 }
 
 #[cfg(test)]
@@ -138,6 +151,12 @@ mod tests {
         ] {
             assert_eq!(mask(language, code), masked);
         }
+    }
+
+    #[test]
+    fn words_have_their_offsets_in_any_script() {
+        assert_eq!(Vec::from_iter(words(" a_1.b(2")), [(1, "a_1"), (5, "b"), (7, "2")]);
+        assert_eq!(Vec::from_iter(words("né → b ")), [(0, "né"), (8, "b")]);
     }
 
     #[test]

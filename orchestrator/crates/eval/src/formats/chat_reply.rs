@@ -23,6 +23,7 @@ mod task;
 mod tests;
 
 use self::task::Task;
+pub use self::task::{LatestAnalysis, MAX_KEPT_QUESTION_BYTES};
 use crate::extract::{answer, code_blocks};
 
 /// A `Question` is what a problem says about the code that a reply should have.
@@ -42,9 +43,14 @@ pub struct Question<'a> {
 
 /// Joins the code in `reply` to its prompt, or returns `None` if the reply is to be used as it is.
 ///
-/// `is_language` says whether a fence's tag names the question's language.
-pub fn join_reply(question: Question<'_>, reply: &str, is_language: impl Fn(&str) -> bool) -> Option<String> {
-    let task = Task::new(question);
+/// `is_language` says whether a fence's tag names the question's language. `latest` belongs to the question's problem.
+pub fn join_reply(
+    question: Question<'_>,
+    latest: &LatestAnalysis,
+    reply: &str,
+    is_language: impl Fn(&str) -> bool,
+) -> Option<String> {
+    let task = Task::new(question, latest);
     let blocks = code_blocks(reply);
     let code = if blocks.is_empty() {
         selection::bare_code(&task, answer(reply))?

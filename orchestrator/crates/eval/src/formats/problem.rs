@@ -5,6 +5,7 @@ use std::sync::Arc;
 use flashpan_bridge::Inseparable;
 use flashpan_types::policy::InvalidRequest;
 
+use super::chat_reply::{LatestAnalysis, MAX_KEPT_QUESTION_BYTES};
 use super::required_modules::RequiredModules;
 use super::separation::PythonSides;
 use crate::case::TestCase;
@@ -41,6 +42,7 @@ pub struct Problem {
     pub(super) suite: Arc<TestSuite>,
     pub(super) latest_tests: LatestTests,
     pub(super) python_sides: PythonSides,
+    pub(super) latest_analysis: LatestAnalysis,
     /// The format knows that the tests cannot run apart from the sample, whatever the language's bridge can do.
     pub(super) inseparable: Option<Inseparable>,
     pub(super) required_modules: RequiredModules,
@@ -64,6 +66,7 @@ impl Problem {
             suite: Arc::new(suite),
             latest_tests: LatestTests::default(),
             python_sides: PythonSides::default(),
+            latest_analysis: LatestAnalysis::default(),
             postamble: String::new(),
             inseparable: None,
             required_modules: RequiredModules::default(),
@@ -117,6 +120,7 @@ impl Problem {
         // Each of `python_sides` has the files, and there is a request for each case.
         let sides =
             if self.has_test_code() { 2 * files + cases + self.suite.cases.len() * shared } else { 0 };
-        shared + cases + files + sides
+        let analysis = 4 * (self.prompt.len() + length(&self.test_code)).min(MAX_KEPT_QUESTION_BYTES);
+        shared + cases + files + sides + analysis
     }
 }

@@ -167,7 +167,7 @@ impl Problem {
             accepts_bare_code,
         };
         let is_language = |tag: &str| languages.find(tag).is_some_and(|found| found.name == language.name);
-        chat_reply::join_reply(question, reply, is_language)
+        chat_reply::join_reply(question, &self.latest_analysis, reply, is_language)
     }
 
     /// Changes the language's commands so that the program shows whether its tests ran to their end.

@@ -1,17 +1,36 @@
 //! Works out what a problem needs from a reply.
 
 use std::collections::HashSet;
+use std::ops::Deref;
+use std::sync::{Arc, Mutex};
 
 use flashpan_bridge::regex;
 use flashpan_bridge::source::words;
+use flashpan_host::lock;
 
 use super::Question;
 use super::outline::{Braces, Item, Kind, Syntax, outline};
+
+/// An analysis is kept only if the prompt and the tests have at most this many bytes, since it is several times larger.
+pub const MAX_KEPT_QUESTION_BYTES: usize = 16 << 10;
 
 /// A `Task` is a question, analysed.
 #[derive(Debug)]
 pub struct Task<'a> {
     pub question: Question<'a>,
+    analysis: Arc<Analysis>,
+}
+
+/// `LatestAnalysis` keeps the analysis of one problem's latest question, which its next reply usually has too.
+#[derive(Debug, Default)]
+pub struct LatestAnalysis(Mutex<Option<Arc<Analysis>>>);
+
+/// An `Analysis` is what follows from a question, whatever the reply.
+#[derive(Debug)]
+pub struct Analysis {
+    /// This and `is_whole_program` are all that can differ between the questions of one problem.
+    language: String,
+    is_whole_program: bool,
     pub syntax: Syntax,
     /// These are the prompt's items, without the open one.
     pub prompt: Vec<Item>,
@@ -26,8 +45,16 @@ pub struct Task<'a> {
     pub closed_by_tests: usize,
 }
 
-impl<'a> Task<'a> {
-    pub fn new(question: Question<'a>) -> Task<'a> {
+impl Deref for Task<'_> {
+    type Target = Analysis;
+
+    fn deref(&self) -> &Analysis {
+        &self.analysis
+    }
+}
+
+impl Analysis {
+    fn new(question: Question<'_>) -> Analysis {
         let syntax = Syntax::of(question.language);
         let mut prompt = outline(syntax, question.prompt);
         let mut open = prompt.pop_if(|item| is_open(syntax, item));
@@ -68,7 +95,32 @@ impl<'a> Task<'a> {
             Syntax::Java | Syntax::C | Syntax::Rust => Braces::of(&masked_tests).unopened,
             _ => usize::from(masked_tests.trim_start().starts_with('}')),
         };
-        Task { question, syntax, prompt, open, targets, wanted, defined_by_tests, closed_by_tests }
+        Analysis {
+            language: question.language.into(),
+            is_whole_program: question.is_whole_program,
+            syntax,
+            prompt,
+            open,
+            targets,
+            wanted,
+            defined_by_tests,
+            closed_by_tests,
+        }
+    }
+}
+
+impl<'a> Task<'a> {
+    /// Analyses a question, unless its problem's `latest` analysis fits it.
+    pub fn new(question: Question<'a>, latest: &LatestAnalysis) -> Task<'a> {
+        let fits = |kept: &Arc<Analysis>| {
+            kept.language == question.language && kept.is_whole_program == question.is_whole_program
+        };
+        let kept = lock(&latest.0).clone().filter(fits);
+        let analysis = kept.unwrap_or_else(|| Arc::new(Analysis::new(question)));
+        if question.prompt.len() + question.tests.map_or(0, str::len) <= MAX_KEPT_QUESTION_BYTES {
+            *lock(&latest.0) = Some(Arc::clone(&analysis));
+        }
+        Task { question, analysis }
     }
 
     /// Says whether the code is judged by calls, so that it is not run as a program.

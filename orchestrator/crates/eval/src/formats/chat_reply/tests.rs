@@ -1,4 +1,4 @@
-use super::{Question, join_reply};
+use super::{LatestAnalysis, Question, join_reply};
 
 /// Returns a question about a completion, which is judged by test code.
 pub fn question<'a>(language: &'a str, prompt: &'a str, tests: &'a str) -> Question<'a> {
@@ -14,7 +14,8 @@ pub fn question<'a>(language: &'a str, prompt: &'a str, tests: &'a str) -> Quest
 }
 
 pub fn join(question: Question<'_>, reply: &str) -> String {
-    join_reply(question, reply, |tag| tag == question.language).expect("the reply has code")
+    join_reply(question, &Default::default(), reply, |tag| tag == question.language)
+        .expect("the reply has code")
 }
 
 /// Asserts that a reply with these `blocks` gives the `expected` code, apart from the amounts of white space.
@@ -196,7 +197,7 @@ fn the_block_is_chosen_by_what_the_problem_needs() {
     ] {
         assert_eq!(join(cpp, reply).trim(), "int f() { 1; }", "{reply}");
     }
-    assert_eq!(join_reply(cpp, "  return 1;\n}", |_| true), None);
+    assert_eq!(join_reply(cpp, &Default::default(), "  return 1;\n}", |_| true), None);
 }
 
 #[test]
@@ -217,7 +218,22 @@ fn any_text_is_accepted() {
             };
             let (prompt, tests, code) = (text(4), text(3), text(30));
             let reply = format!("```{language}\n{code}");
-            assert!(join_reply(question(language, &prompt, &tests), &reply, |_| true).is_some());
+            assert!(
+                join_reply(question(language, &prompt, &tests), &Default::default(), &reply, |_| true)
+                    .is_some()
+            );
         }
+    }
+}
+
+#[test]
+fn a_kept_analysis_serves_only_the_same_kind_of_question() {
+    let completion = question("python", "import math\n\ndef f():\n", "assert f()");
+    let whole = Question { is_whole_program: true, ..completion };
+    let reply = "```python\ndef f():\n    return 1\n```";
+    let latest = LatestAnalysis::default();
+    for question in [completion, whole, whole, completion] {
+        let joined = join_reply(question, &latest, reply, |_| true).unwrap();
+        assert_eq!(joined.contains("import math"), !question.is_whole_program, "{joined}");
     }
 }
