@@ -1,6 +1,7 @@
-//! This module slews the system clock, for which there is no safe binding.
+//! This module has the calls on clocks for which there is no safe binding.
 
 use std::io;
+use std::time::Duration;
 
 use crate::errno::check;
 
@@ -14,4 +15,14 @@ pub fn slew(micros: i64) -> io::Result<()> {
     // SAFETY: `request` is a whole `timex`, and outlives the call.
     check(unsafe { libc::adjtimex(&raw mut request) })?;
     Ok(())
+}
+
+/// Returns the CPU time that a process has used, without its children's.
+pub fn cpu_time_of(pid: u32) -> io::Result<Duration> {
+    // This is the kernel's number for the process's clock. `clock_getcpuclockid` would make a system call to check it.
+    let clock = (!pid.cast_signed() << 3) | 2;
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `time` outlives the call.
+    check(unsafe { libc::clock_gettime(clock, &raw mut time) })?;
+    Ok(Duration::from_secs(time.tv_sec.unsigned_abs()) + Duration::from_nanos(time.tv_nsec.unsigned_abs()))
 }

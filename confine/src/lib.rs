@@ -15,3 +15,4 @@ pub mod namespace;
 pub mod net;
 pub mod process;
 pub mod seccomp;
+pub mod trace;

@@ -9,6 +9,7 @@
 
 #![forbid(unsafe_code)]
 
+mod cases;
 mod constants;
 mod exit;
 mod frame;
@@ -19,6 +20,7 @@ pub mod network;
 mod path;
 mod policy;
 
+pub use cases::{CasesRequest, LinkedTests};
 pub use constants::{
     CHUNK_BYTES, CPU_COUNT_VARIABLES, HOST_SUPPORT_DIR, MAX_REQUEST_BYTES, RECONNECT_PORT, USER_ID, VERSION,
     VSOCK_PORT, WINDOW_BYTES, WORKSPACE,
@@ -29,7 +31,7 @@ pub use launch::{
     GatewayConfig, GuestConfig, LaunchRequest, LaunchResult, LauncherConfig, OCI_AGENT, OciConfig,
     OciGuestConfig, PreloadConfig, ProcessConfig, SecurityLabel, TenantEntry, User, UserNamespaceConfig,
 };
-pub use message::{CollectRequest, FailureKind, LinkPlacement, Reply, Request, RunRequest};
+pub use message::{CollectRequest, FailureKind, LinkPlacement, Reply, Request, RunRequest, is_executable};
 pub use path::{GuestPath, MAX_PATH, PathError, WorkspacePath};
 pub use policy::{
     GuestLimits, MAX_OBSERVATION_BYTES, MAX_OBSERVATIONS, MAX_SHARED_ENTRIES, Observation, ObservationKind,

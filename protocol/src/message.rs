@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::cases::CasesRequest;
 use crate::exit::ExitReport;
 use crate::long_lived::{LongLivedReply, LongLivedRequest};
 use crate::path::{GuestPath, WorkspacePath};
@@ -62,6 +63,10 @@ pub enum Request {
     /// standard input. The agent refuses this if a `Write` has failed, so the host need not wait for its writes
     /// before it sends this.
     Run(Box<RunRequest>),
+    /// Runs a program on some of its cases, in a process that is rewound between them. Only a cell in which nothing else
+    /// has run takes this, and after it nothing else can run there. The replies for each case are its output and
+    /// `Exited`, and then the same for any tests. `NeedsCell` ends them early, and so does the host's next request.
+    RunCases(Box<CasesRequest>),
     /// Gives the running program its whole timeout and CPU time again, for another piece of work. There is no reply.
     RenewTimeLimits,
     /// Kills the program and every process that it started. The reply is `Done`.
@@ -84,6 +89,11 @@ pub enum Request {
     /// Carries a request to a long-lived sandbox.
     #[serde(rename = "resident")]
     LongLived(LongLivedRequest),
+}
+
+/// Says whether a program's file with this content is to be executable.
+pub fn is_executable(content: &[u8]) -> bool {
+    content.starts_with(b"#!") || content.starts_with(b"\x7fELF")
 }
 
 /// A `RunRequest` tells the agent which program to run, and under which limits and restrictions.
@@ -145,6 +155,8 @@ pub enum Reply {
     Observed(Observation),
     /// The program has ended.
     Exited(ExitReport),
+    /// The next case cannot run in a rewound process as it would in a fresh cell.
+    NeedsCell { reason: String },
     /// Names a file that was found. In answer to `Collect`, its content follows.
     File { path: WorkspacePath },
     /// Ends a series of files.

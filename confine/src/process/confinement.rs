@@ -49,6 +49,8 @@ pub struct Confinement {
     pub filter: Option<SyscallFilter>,
     /// These become the program's descriptors from 3 on. Their own numbers must be above those.
     pub inherited: Vec<OwnedFd>,
+    /// The parent traces the child, which stops once it has executed its program.
+    pub is_traced: bool,
 }
 
 impl Confinement {
@@ -115,6 +117,10 @@ impl Confinement {
         for (number, descriptor) in (3..).zip(&self.inherited) {
             // SAFETY: only `exec` follows, which would close the descriptor that this replaces.
             check(unsafe { libc::dup2(descriptor.as_raw_fd(), number) })?;
+        }
+        if self.is_traced {
+            // SAFETY: this request takes no pointer.
+            check(unsafe { libc::ptrace(libc::PTRACE_TRACEME, 0, 0, 0) })?;
         }
         if let Some(filter) = &self.deny_filter {
             filter.install()?;

@@ -35,9 +35,14 @@ impl Reaper {
 
     /// Reaps the children that have ended so far, without waiting.
     pub fn ended(&self) -> impl Iterator<Item = ReapedChild> + use<> {
+        self.clear();
+        std::iter::from_fn(|| wait(libc::WNOHANG))
+    }
+
+    /// Makes the descriptor unreadable until a child next ends, or stops for its tracer.
+    pub fn clear(&self) {
         // Signals coalesce, so one read clears them; it does not matter if none is pending.
         let _ = rustix::io::read(&self.0, &mut [0u8; size_of::<libc::signalfd_siginfo>()]);
-        std::iter::from_fn(|| wait(libc::WNOHANG))
     }
 
     /// Waits for a child to end and reaps it. Returns `None` if there is no child.

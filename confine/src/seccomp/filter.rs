@@ -54,7 +54,11 @@ impl SyscallFilter {
         SyscallFilter::new(rules, SeccompAction::Errno(libc::EPERM.unsigned_abs()), SeccompAction::Allow)
     }
 
-    fn new(rules: Rules, matched: SeccompAction, otherwise: SeccompAction) -> Result<SyscallFilter> {
+    pub(super) fn new(
+        rules: Rules,
+        matched: SeccompAction,
+        otherwise: SeccompAction,
+    ) -> Result<SyscallFilter> {
         let filter = SeccompFilter::new(rules, otherwise, matched, std::env::consts::ARCH.try_into()?)?;
         Ok(SyscallFilter { program: filter.try_into()?, listens: false })
     }

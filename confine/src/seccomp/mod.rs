@@ -4,6 +4,7 @@ mod call;
 mod filter;
 mod listener;
 mod profile;
+mod rewind;
 mod rules;
 mod syscall_groups;
 
@@ -11,3 +12,4 @@ pub use self::call::{PathArgument, Syscall};
 pub use self::filter::{SYSCALL, SyscallFilter, listening_flags, pretend_to_change_ids};
 pub use self::listener::{SeccompListener, SeccompNotification, SeccompResponse};
 pub use self::profile::SeccompProfile;
+pub use self::rewind::{FIRST_SPARE_DESCRIPTOR, MAX_CHOSEN_DESCRIPTOR, TracedCall};

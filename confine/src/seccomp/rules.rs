@@ -38,7 +38,7 @@ pub(super) fn rule(conditions: &[Condition]) -> SeccompRule {
             *argument,
             SeccompCmpArgLen::Dword,
             operator.clone(),
-            value.unsigned_abs().into(),
+            value.cast_unsigned().into(),
         )
         .expect("the argument numbers are below six")
     });
