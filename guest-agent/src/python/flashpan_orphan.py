@@ -21,12 +21,14 @@ CLONE_CHILD_SETTID = 0x1000000
 WAIT_CLONE = -0x80000000
 # The handlers that libraries have registered for a fork run on one of these stacks.
 STACK_BYTES = 256 << 10
+# On x86_64, the C library registers for restartable sequences with this call, length and signature.
+RSEQ_CALL, RSEQ_BYTES, RSEQ_SIGNATURE = 334, 32, 0x53053053
 
 libc = ctypes.PyDLL(None)
 
 
 class Context(ctypes.Structure):
-    """A `Context` is a `ucontext_t`. It starts alike on x86_64 and aarch64, and the rest is opaque."""
+    """A `Context` is a `ucontext_t`. Only its first fields are needed."""
 
     _fields_ = (
         ("flags", ctypes.c_ulong),
@@ -61,6 +63,14 @@ def wait_for_adoption(intermediate: int) -> None:
         os.sched_yield()
 
 
+def find_rseq_area() -> "ctypes.c_void_p | None":
+    """Returns the area that the C library has registered for this thread's restartable sequences, if any."""
+    if not hasattr(libc, "__rseq_size") or not ctypes.c_uint.in_dll(libc, "__rseq_size").value:
+        return None
+    libc.pthread_self.restype = ctypes.c_size_t
+    return ctypes.c_void_p(libc.pthread_self() + ctypes.c_long.in_dll(libc, "__rseq_offset").value)
+
+
 class SharedMemoryFork:
     """A `SharedMemoryFork` does the work of `fork_twice` through an intermediate that shares this memory."""
 
@@ -78,6 +88,7 @@ class SharedMemoryFork:
         arguments = (libc.setcontext, stack_top, flags, detach, None, None, ctypes.byref(self.intermediate))
         self.start_call = (self.start, libc.clone, len(arguments), *arguments)
         self.abandon = self.new_context()
+        self.syscall, self.rseq_area = libc.syscall, find_rseq_area()
 
     def new_context(self) -> object:
         """Returns a pointer to a context with a stack, which resumes Python when its function returns."""
@@ -101,6 +112,9 @@ class SharedMemoryFork:
             self.makecontext(self.abandon, libc._exit, 1, 1)
             ctypes.memmove(self.resume, self.abandon, ctypes.sizeof(Context))  # type: ignore[arg-type]
             os._exit(1)
+        # The kernel has dropped this registration with the shared memory, and the C library counts on it.
+        if self.rseq_area:
+            self.syscall(RSEQ_CALL, self.rseq_area, RSEQ_BYTES, 0, RSEQ_SIGNATURE)
         # The zygote has only one Python thread, so the first of these need not come before the fork.
         self.before_fork()
         self.after_fork()
@@ -120,4 +134,4 @@ class SharedMemoryFork:
 
 # musl has no contexts, and a tunable can turn on shadow stacks, which the intermediate would share too.
 can_share_memory = hasattr(libc, "makecontext") and "GLIBC_TUNABLES" not in os.environ
-fork_orphan = SharedMemoryFork() if can_share_memory else fork_twice
+fork_orphan = SharedMemoryFork() if can_share_memory and os.uname().machine == "x86_64" else fork_twice
