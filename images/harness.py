@@ -1,7 +1,7 @@
 """This program runs Python samples and their tests, and reports how far they got.
 
     harness.py sample STYLE FILE       the sample, which answers the tests' calls over the link
-    harness.py tests                   the tests, which call the sample over the link
+    harness.py tests [pure]            the tests, which call the sample over the link
     harness.py shared FILE SETTINGS    a sample and its tests in one process
     harness.py STYLE FILE [FUNCTION]   a sample whose output is judged, in a contest's style
 
@@ -19,6 +19,7 @@ from marshal import loads
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 PACKAGE = "flashpan_harness"
@@ -99,6 +100,19 @@ def main() -> None:
         load(MODULE_OF_ROLE[sys.argv[1]]).main(*sys.argv[2:])
     else:
         load("contest").main(*sys.argv[1:])
+
+
+def main_rewound(await_arguments: Callable[[], list[str]], await_case: Callable[[], None]) -> None:
+    """Does as `main`, in a process that is rewound to wherever it calls these functions.
+
+    None of a sample's code may run before `await_case`, which returns once for each case.
+    """
+    if sys.argv[1] == "sample":
+        load("sample_side").warm_up(sys.argv[2])
+        await_case()
+        main()
+    else:
+        load("contest").main_rewound(sys.argv[1], await_arguments, await_case)
 
 
 if __name__ == "__main__":

@@ -97,7 +97,7 @@ impl CellSpawner {
         let scratch_root = scratch.as_fd().try_clone_to_owned()?;
         let mut guest = Guest::new(sandbox.config, sandbox.isolation, sandbox.cgroup);
         guest.scratch = Some(scratch);
-        guest.cell = Some(CellState { zygote });
+        guest.cell = Some(CellState { zygote, has_run_program: false });
 
         if server::serve_socket(guest, host_socket)? == SessionEnd::NextCellWanted {
             let space = rustix::fs::fstatvfs(scratch_root)?;

@@ -13,6 +13,7 @@
 //! | [`role`] | The entry points, one for each first word of the command line |
 //! | [`cell_spawner`] | Forks one cell after another to serve the host's connection |
 //! | [`server`] | The event loop, and the dispatch of the host's requests |
+//! | [`rewind`] | The handler for many cases in one process, which is rewound between them |
 //! | [`run`], [`long_lived`] | The handlers for one run, and for a long-lived sandbox |
 //! | [`cell`] | Builds a cell: fresh namespaces and a fresh root inside a sandbox |
 //! | [`restrictions`] | Turns a policy into mounts, Landlock rules and seccomp filters |
@@ -32,6 +33,7 @@ mod guest;
 mod long_lived;
 mod python;
 mod restrictions;
+mod rewind;
 mod role;
 mod rootfs;
 mod run;

@@ -6,13 +6,16 @@ Standard input starts with the run's marker.
 from __future__ import annotations
 
 import atexit
+import gc
 import json
 import os
 import sys
+from functools import lru_cache
 
 from .livecodebench import FUNCTION, run_wrapped, wrap_in_function
 from .report import MARKER_BYTES, Reporter, describe_error, quote_traceback
 from .styles import (
+    DISABLED_FUNCTIONS,
     disable_functions,
     finish_script,
     import_all,
@@ -24,10 +27,14 @@ from .styles import (
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from types import ModuleType
     from typing import Any, NoReturn
 
 CONTEST_RECURSION_LIMIT = 50_000
+
+# A larger buffer would have the heap grow for each case.
+READ_BYTES = 1 << 14
 
 # The contests' harnesses import these for a sample.
 CONTEST_MODULES = """string re datetime collections heapq bisect copy math random statistics itertools
@@ -63,19 +70,32 @@ def allow_deep_c_calls(depth: int) -> None:
             state[indexes[0] + 1] += 3 * depth
 
 
+@lru_cache(None)
+def module_with_imports() -> ModuleType:
+    """Returns the module into which the contests' harnesses have imported for a sample.
+
+    Filling it writes to every object in it, so a process that is rewound does that once for all samples.
+    """
+    module = new_module("tmp_sol")
+    import_all(f"{CONTEST_MODULES} builtins typing", vars(module))
+    vars(module).update({name: sys.modules[name] for name in CONTEST_MODULES.split()})
+    return module
+
+
 def prepare_contest_module(style: str, file: str, source: str) -> ModuleType:
     """Sets the interpreter up as the harness `style` does, and returns the module for the sample's code."""
+    module = module_with_imports()
     if style == "livecodebench":
-        module = new_module("tmp_sol")
         disable_functions(source)
+        vars(module).update(DISABLED_FUNCTIONS["builtins"])
         sys.setrecursionlimit(CONTEST_RECURSION_LIMIT)
         if hasattr(sys, "set_int_max_str_digits"):
             sys.set_int_max_str_digits(50_000)
     else:
+        imported = {name: value for name, value in vars(module).items() if not name.startswith("__")}
         module = script_module(file)
+        vars(module).update(imported)
     allow_deep_c_calls(CONTEST_RECURSION_LIMIT)
-    import_all(f"{CONTEST_MODULES} builtins typing", vars(module))
-    vars(module).update({name: sys.modules[name] for name in CONTEST_MODULES.split()})
     if style == "verl":
         vars(module).update(import_named("traceback", source))
     atexit._clear()
@@ -152,52 +172,107 @@ def to_plain_number(value: Any) -> object:
     return int(value) if value == int(value) else float(value)
 
 
-def run_sample(style: str, file: str, source: str, function: str) -> tuple[str, object]:
-    """Runs the sample, and returns the outcome and its value. An exception in the sample is raised."""
-    is_wrapped = style == "livecodebench" and not function
-    try:
-        code = compile(
-            wrap_in_function(source, file) if is_wrapped else source, file, "exec", dont_inherit=True
-        )
-    except (SyntaxError, ValueError) as error:
-        return "syntax", str(error)
-    if style != "apps" and "__future__" in code.co_names:
-        return "syntax", "`from __future__` cannot follow the imports that this benchmark puts first"
-    if is_wrapped and "class Solution" in source:
-        return "error", "LiveCodeBench fails a program that reads its input and has a `class Solution`"
+class Sample:
+    """A `Sample` has been compiled, and the interpreter has been set up for it. None of its code has run."""
 
-    # Under verl, the sample's own code runs first, and may use the input up.
-    is_input_hidden = is_wrapped or (function and style != "verl")
-    stdin = sys.stdin.buffer.read().decode() if is_input_hidden else ""
-    if style == "apps":
-        names = vars(prepare_apps_module(file, source, is_script=not function))
-    else:
-        names = vars(prepare_contest_module(style, file, source))
-    if is_wrapped:
-        exec(code, names)
-        run_wrapped(names[FUNCTION], stdin)
-        return "passed", None
-    try:
-        exec(code, names)
-        if not function:
+    def __init__(self, style: str, file: str, function: str = "") -> None:
+        self.style = style
+        self.file = file
+        self.function = function
+        self.source = read_source(file)
+        self.is_wrapped = style == "livecodebench" and not function
+        # This is the outcome, its value and any traceback for a sample that cannot run.
+        self.failure: tuple[str, object, str] | None
+        try:
+            self.failure = self.prepare()
+        except BaseException as error:
+            self.failure = describe_error(error, "")
+
+    def prepare(self) -> tuple[str, str, str] | None:
+        """Compiles the sample and makes its globals. Returns why it cannot run, if it cannot."""
+        style, file, source = self.style, self.file, self.source
+        try:
+            parsed = wrap_in_function(source, file) if self.is_wrapped else source
+            self.code = compile(parsed, file, "exec", dont_inherit=True)
+        except (SyntaxError, ValueError) as error:
+            return "syntax", str(error), ""
+        if style != "apps" and "__future__" in self.code.co_names:
+            return "syntax", "`from __future__` cannot follow the imports that this benchmark puts first", ""
+        if self.is_wrapped and "class Solution" in source:
+            return (
+                "error",
+                "LiveCodeBench fails a program that reads its input and has a `class Solution`",
+                "",
+            )
+        if style == "apps":
+            self.names = vars(prepare_apps_module(file, source, is_script=not self.function))
+        else:
+            self.names = vars(prepare_contest_module(style, file, source))
+        if self.is_wrapped:
+            # Only what the sample writes to `sys.stdout` is its output.
+            os.dup2(2, 1)
+        return None
+
+    def run(self, real_stdout: int) -> tuple[str, object]:
+        """Runs the sample on its input, and returns the outcome and its value. Its exceptions are raised."""
+        style, function, names = self.style, self.function, self.names
+        # Under verl, the sample's own code runs first, and may use the input up.
+        is_input_hidden = self.is_wrapped or (function and style != "verl")
+        stdin = read_input() if is_input_hidden else ""
+        if self.is_wrapped:
+            exec(self.code, names)
+            run_wrapped(names[FUNCTION], stdin, real_stdout)
             return "passed", None
-        return call_function(style, names, function, source, stdin if is_input_hidden else sys.stdin.read())
-    except SystemExit as error:
-        if function or error.code:
-            raise
-        return "passed", None
-    finally:
-        finish_script(names)
+        try:
+            exec(self.code, names)
+            if not function:
+                return "passed", None
+            return call_function(
+                style, names, function, self.source, stdin if is_input_hidden else sys.stdin.read()
+            )
+        except SystemExit as error:
+            if function or error.code:
+                raise
+            return "passed", None
+        finally:
+            finish_script(names)
+
+    def run_and_exit(self, reporter: Reporter, real_stdout: int) -> NoReturn:
+        """Runs the sample, writes the report and exits."""
+        marker = os.read(0, MARKER_BYTES)
+        try:
+            report = self.failure or (*self.run(real_stdout), "")
+        except BaseException as error:
+            report = describe_error(error, quote_traceback(error, self.file, self.source))
+        reporter.exit(marker, *report)
 
 
-def main(style: str, file: str, function: str = "") -> NoReturn:
-    """Runs the sample, writes the report and exits."""
-    marker = os.read(0, MARKER_BYTES)
-    reporter = Reporter()
-    source = read_source(file)
-    try:
-        outcome, value = run_sample(style, file, source, function)
-        trace = ""
-    except BaseException as error:
-        outcome, value, trace = describe_error(error, quote_traceback(error, file, source))
-    reporter.exit(marker, outcome, value, trace)
+def read_input() -> str:
+    """Returns the rest of standard input."""
+    chunks = []
+    while chunk := os.read(0, READ_BYTES):
+        chunks.append(chunk)
+    return b"".join(chunks).decode()
+
+
+def main(*arguments: str) -> NoReturn:
+    """Runs the sample that the style, the file and any function name."""
+    reporter, real_stdout = Reporter(), os.dup(1)
+    Sample(*arguments).run_and_exit(reporter, real_stdout)
+
+
+def main_rewound(
+    style: str, await_arguments: Callable[[], list[str]], await_case: Callable[[], None]
+) -> NoReturn:
+    """Does as `main`, but imports once for all samples, and compiles once for all of a sample's cases."""
+    reporter, real_stdout = Reporter(), os.dup(1)
+    if style == "apps":
+        for name in APPS_IMPORTS:
+            __import__(name)
+    else:
+        module_with_imports()
+    # The collector would otherwise write to these objects in every case.
+    gc.freeze()
+    sample = Sample(*await_arguments())
+    await_case()
+    sample.run_and_exit(reporter, real_stdout)

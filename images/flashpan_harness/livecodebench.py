@@ -9,8 +9,8 @@ from __future__ import annotations
 import _ast
 import builtins
 import io
-import os
 import sys
+from posix import write
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -91,18 +91,18 @@ def replace_input(text: str) -> None:
     vars(builtins)["open"] = lambda *_, **__: io.StringIO(text)
 
 
-def run_wrapped(function: Callable[[], object], text: str) -> None:
-    """Calls the wrapped script on this input. Only what it writes to `sys.stdout` reaches standard output."""
-    with open(os.dup(1), "wb") as real_stdout:
-        os.dup2(2, 1)
-        replace_input(text)
-        sys.stdout = captured = StandInStdout()
-        try:
-            function()
-        except SystemExit:
-            pass
-        finally:
-            # The grader does not wait, so its verdict on a thread that outlives the script depends on timing.
-            if "threading" in sys.modules:
-                sys.modules["threading"]._shutdown()
-            real_stdout.write(captured.getvalue().encode(errors="replace"))
+def run_wrapped(function: Callable[[], object], text: str, real_stdout: int) -> None:
+    """Calls the wrapped script on this input, and passes what it prints on to a descriptor."""
+    replace_input(text)
+    sys.stdout = captured = StandInStdout()
+    try:
+        function()
+    except SystemExit:
+        pass
+    finally:
+        # The grader does not wait, so its verdict on a thread that outlives the script depends on timing.
+        if "threading" in sys.modules:
+            sys.modules["threading"]._shutdown()
+        rest = memoryview(captured.getvalue().encode(errors="replace"))
+        while rest:
+            rest = rest[write(real_stdout, rest) :]

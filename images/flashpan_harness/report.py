@@ -8,7 +8,7 @@ import sys
 from json import dumps
 
 # Samples close, replace and disable what is in `os`.
-from posix import _exit, dup, getpid, write
+from posix import _exit, dup, register_at_fork, write
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,13 +23,14 @@ class Reporter:
 
     def __init__(self) -> None:
         self.descriptor = dup(2)
-        self.pid = getpid()
+        self.is_forked = False
+        register_at_fork(after_in_child=lambda: setattr(self, "is_forked", True))
 
     def write(self, marker: bytes, outcome: str, value: object, trace: str = "", offer: bytes = b"") -> None:
         """Writes a traceback, the report and any offer to serve another sample."""
         flush_streams()
         # A child that was forked may get here too, and must not report.
-        if getpid() == self.pid:
+        if not self.is_forked:
             report = f"{outcome} {dumps(value)}".encode()
             rest = b"%s\n%s%s\n%s" % (trace.encode(errors="replace"), marker, report, offer)
             while rest:

@@ -68,6 +68,9 @@ QUESTIONS = frozenset(
     __str__ __repr__ __int__ __float__ __complex__ __index__ __abs__""".split()
 )
 
+# Tests that need a cell of their own exit with this, before they have run.
+NOT_PURE_EXIT_CODE = 75
+
 MISSING = object()
 
 
@@ -545,8 +548,8 @@ def read_request() -> tuple[bytes, bytes]:
     return data[:MARKER_BYTES], data[MARKER_BYTES:]
 
 
-def main() -> NoReturn:
-    """Tests one sample after another, for as long as that is safe."""
+def main(only: str = "") -> NoReturn:
+    """Tests one sample after another, for as long as that is safe. In the sample's cell, `only` is `pure`."""
     reporter = Reporter()
     link = Link()
     sys.argv[:] = [TESTS_FILE]
@@ -564,6 +567,8 @@ def main() -> NoReturn:
             reporter.exit(
                 marker, "broken", {"message": f"the tests cannot be loaded: {error!r}; correct them"}
             )
+        if only and not problem.is_pure:
+            os._exit(NOT_PURE_EXIT_CODE)
         if len(request) <= MAX_CACHED_BYTES:
             problems[request] = problem
         if len(problems) > CACHED_REQUESTS:

@@ -4,7 +4,6 @@ mod isolation;
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -50,6 +49,8 @@ pub struct Guest {
 pub struct CellState {
     /// The sandbox's zygote, which forks a worker when a run wants one and stays that worker's parent.
     pub zygote: Option<PythonZygote>,
+    /// An ordinary program has run in the cell, so nothing in it can be trusted to be fresh.
+    pub has_run_program: bool,
 }
 
 impl Guest {
@@ -235,11 +236,6 @@ impl Guest {
 
     /// Returns the bytes written by the agent and every process that has ended, where the kernel counts them.
     pub fn bytes_written(&self) -> Option<u64> {
-        let mut text = [0; 256];
-        let length = self.io_counters.as_ref()?.read_at(&mut text, 0).ok()?;
-        str::from_utf8(&text[..length])
-            .ok()?
-            .lines()
-            .find_map(|line| line.strip_prefix("wchar: ")?.parse().ok())
+        procfs::io_counter(self.io_counters.as_ref()?, "wchar")
     }
 }

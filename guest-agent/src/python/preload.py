@@ -16,6 +16,7 @@ import ctypes
 import gc
 import json
 import os
+import posix
 import resource
 import sys
 
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 FORK_ZYGOTE = 1
 FORK_CELL_WORKER = 2
 FORK_HARNESS_ZYGOTE = 3
+FORK_ORPHANED_CELL_WORKER = 4
 
 CLONE_NEWCGROUP = 0x02000000
 CLONE_NEWPID = 0x20000000
@@ -42,6 +44,9 @@ SECCOMP_SET_MODE_FILTER = 1
 LANDLOCK_RESTRICT_SELF = 446
 USER_HOOK = "usercustomize"
 LIMIT_SIGNAL = _signal.SIGPWR
+# A worker that is rewound announces its checkpoints with these. `rewind/template.rs` has the same.
+PROGRAM_CHECKPOINT = _signal.SIGUSR1
+CASE_CHECKPOINT = _signal.SIGTRAP
 # A graded case makes this many writes to standard output before it starts to buffer.
 UNBUFFERED_WRITES = 20_000
 # These modules keep a random generator, and have a `seed()` that reseeds it from the system.
@@ -121,7 +126,7 @@ def load_harness() -> None:
 
 def prepare_to_fork(kept: list[object]) -> None:
     """Arranges the memory so that a worker writes to few pages, and adds the modules to `kept`."""
-    global preloaded_module_count
+    global canary, preloaded_module_count
     warm_up()
     preloaded_module_count = len(sys.modules)
     kept += [module for module in sys.modules.values() if module is not main]
@@ -129,6 +134,8 @@ def prepare_to_fork(kept: list[object]) -> None:
     fill_holes()
     # The collector would otherwise write to every inherited object.
     gc.freeze()
+    # The collector lists this object unless a program freezes it too.
+    canary = []
 
 
 def warm_up() -> None:
@@ -149,7 +156,7 @@ def fork_workers(control: _socket.socket, kept: list[object]) -> _socket.socket:
             os._exit(0)
         kind, namespaces, uid, gid = map(int, request[1:-1].split(b","))
         agent_socket, agent_pidfd, *cgroup_procs = descriptors
-        if kind == FORK_CELL_WORKER and not serves_cells:
+        if kind in (FORK_CELL_WORKER, FORK_ORPHANED_CELL_WORKER) and not serves_cells:
             serves_cells = True
             buffer_heavy_output()
             forbid_new_privileges()
@@ -316,7 +323,9 @@ def await_program(socket: _socket.socket, workspace: str) -> None:
         os.close(stream)
 
     fields = message[4:].decode().split("\0")
-    process_limit, profile, seccomp_call, bpf_hex, is_graded, link_count, word_count, *fields = fields
+    process_limit, profile, seccomp_call, bpf_hex, is_graded, is_rewound, link_count, word_count, *fields = (
+        fields
+    )
     link_ends, for_filter = descriptors[3 : 3 + int(link_count)], descriptors[3 + int(link_count) :]
     if is_graded == "1":
         buffer_heavy_output()
@@ -341,13 +350,39 @@ def await_program(socket: _socket.socket, workspace: str) -> None:
     if any(name.partition(".")[0] in sys.modules or name.startswith(USER_HOOK) for name in os.listdir()):
         # The caller's file must win over the module that is already loaded, so a fresh interpreter runs.
         os.execv(sys.executable, sys.orig_argv)
-    # Each generator took its seed before the fork, or before a microVM's snapshot.
+    if is_harness:
+        load_harness()
+    if is_rewound == "0":
+        reseed()
+        if is_harness:
+            harness.main()
+    elif is_harness:
+        harness.main_rewound(await_arguments, await_case)
+    else:
+        await_case()
+
+
+def reseed() -> None:
+    """Reseeds each random generator, which took its seed before a fork, a snapshot or a checkpoint."""
     for module in SEEDED_MODULES:
         if module in sys.modules:
             sys.modules[module].seed()
-    if is_harness:
-        load_harness()
-        harness.main()
+
+
+def await_arguments() -> list[str]:
+    """Takes the checkpoint for programs. Returns once for each program, with the arguments of its script."""
+    posix.kill(0, PROGRAM_CHECKPOINT)
+    data = b""
+    while chunk := posix.read(0, 1 << 12):
+        data += chunk
+    sys.argv[:] = sys.orig_argv[1:] = data.decode().split("\0")
+    return sys.argv[1:]
+
+
+def await_case() -> None:
+    """Takes the checkpoint for cases. Returns once for each case, always in the same state."""
+    posix.kill(0, CASE_CHECKPOINT)
+    reseed()
 
 
 class QuickExit:
@@ -405,7 +440,7 @@ def has_nothing_to_finalise(names: dict[str, object], canary: object) -> bool:
     return False
 
 
-def at_exit(modules: list[object], canary: object) -> None:
+def at_exit(modules: list[object]) -> None:
     """Runs as the last atexit function, and arranges a `QuickExit` if the script ran off its end.
 
     Only such a script is known to be exiting with 0.
@@ -436,7 +471,7 @@ def preload() -> None:
     # CPython would free these as it exits, and each worker would copy the pages that freeing them writes.
     kept: list[object] = [*sys.path_importer_cache.values(), *sys.path_hooks, *sys.meta_path]
     prepare_to_fork(kept)
-    atexit.register(at_exit, kept, [])
+    atexit.register(at_exit, kept)
     control.send(b"null")
     socket = fork_workers(control, kept)
     os.close(0)
@@ -460,4 +495,5 @@ main = sys.modules["__main__"]
 harness = type(sys)("harness")
 harness_path = ""
 preloaded_module_count = 0
+canary: list[object] = []
 run_or_exit(take_over_start_up)

@@ -31,7 +31,7 @@ pub struct PythonWorker {
 }
 
 /// A `WorkerConfinement` holds the restrictions of one run, which a worker applies to itself.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct WorkerConfinement<'a> {
     /// The value for `RLIMIT_NPROC`, where no cgroup limits the processes.
     pub process_limit: Option<u64>,
@@ -39,6 +39,8 @@ pub struct WorkerConfinement<'a> {
     /// A filter to install on top of the default one, which the worker has inherited.
     pub filter: Option<SyscallFilter>,
     pub landlock_ruleset: Option<&'a OwnedFd>,
+    /// The agent traces the worker, which announces its checkpoints.
+    pub is_rewound: bool,
 }
 
 impl PythonWorker {
@@ -126,8 +128,8 @@ fn is_read_at_startup(variable: &str) -> bool {
 /// Returns the message that `await_program` in `preload.py` reads: a length, then fields that NULs separate.
 ///
 /// The fields are the process limit, the AppArmor profile, the number and flags of the `seccomp` call, the
-/// filter in hex, whether the run is graded, how many descriptors its link has, how many words the command has,
-/// those words from the script on, and `NAME=value` pairs.
+/// filter in hex, whether the run is graded, whether it is rewound, how many descriptors its link has, how many words
+/// the command has, those words from the script on, and `NAME=value` pairs.
 fn encode_program(
     run: &RunRequest,
     link_ends: usize,
@@ -150,6 +152,7 @@ fn encode_program(
         seccomp_call,
         filter_hex,
         u8::from(crate::run::is_graded(run)).to_string(),
+        u8::from(confinement.is_rewound).to_string(),
         link_ends.to_string(),
         arguments.len().to_string(),
     ];

@@ -29,7 +29,7 @@ const HOOK_FILES: [(&str, &str); 3] = [
 ];
 
 /// A cell's worker always has this pid there, since the only process before it is the cell's agent.
-const CELL_WORKER_PID: u32 = 2;
+pub const CELL_WORKER_PID: u32 = 2;
 
 /// A `PythonZygote` is an interpreter that has started and loaded its modules, and now only forks.
 #[derive(Debug)]
@@ -46,6 +46,8 @@ pub enum WorkerPlacement {
     Container,
     /// The worker enters the namespaces of the agent's cell, and stays the zygote's child.
     Cell,
+    /// The worker enters the namespaces of the agent's cell, and becomes the agent's child. A cell can have several.
+    RewindingCell,
 }
 
 /// A `ForkKind` is what the zygote is asked to fork. `preload.py` has the same numbers.
@@ -55,6 +57,7 @@ enum ForkKind {
     Zygote = 1,
     CellWorker = 2,
     HarnessZygote = 3,
+    OrphanedCellWorker = 4,
 }
 
 impl PythonZygote {
@@ -126,6 +129,7 @@ impl PythonZygote {
             WorkerPlacement::Vm => (ForkKind::Worker, Namespaces::empty()),
             WorkerPlacement::Container => (ForkKind::Worker, namespace::CONTAINER),
             WorkerPlacement::Cell => (ForkKind::CellWorker, namespace::CELL),
+            WorkerPlacement::RewindingCell => (ForkKind::OrphanedCellWorker, namespace::CELL),
         };
         let (socket, worker_end) = UnixStream::pair()?;
         self.request_fork(kind, namespaces, user, worker_end.into(), cgroup_procs)?;

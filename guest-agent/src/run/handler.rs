@@ -39,7 +39,7 @@ use crate::transfer::share_changes::ShareBaselines;
 
 /// Output that is already on its way is waited for this long. It may be in Python's buffer at a limit, or
 /// in a filter such as `tee` that outlives the first process.
-const OUTPUT_GRACE: Duration = Duration::from_millis(100);
+pub const OUTPUT_GRACE: Duration = Duration::from_millis(100);
 const OUTPUT_GRACE_STEP: Duration = Duration::from_millis(2);
 
 const KILLED_BY_SIGABRT: ExitReason = ExitReason::Signal(6);
@@ -197,6 +197,7 @@ fn start_in_worker(
         process_limit: confinement::process_rlimit(guest, &run.limits),
         label: guest.config.label.as_ref(),
         landlock_ruleset: restrictions.landlock_ruleset.as_ref(),
+        is_rewound: false,
     };
     worker.start_program(run, stdio, link_ends, &confinement)
 }
@@ -209,9 +210,21 @@ fn start_by_exec(
     stdio: ChildStdio,
     link_ends: Vec<OwnedFd>,
 ) -> Result<SpawnedProcess> {
+    let spec = process_spec(guest, run, restrictions, stdio, link_ends)?;
+    spec.spawn().map_err(|error| explain_start_failure(run, &run.argv[0], error))
+}
+
+/// Returns how to start the run's program as a fresh process.
+pub fn process_spec(
+    guest: &Guest,
+    run: &RunRequest,
+    restrictions: &mut PreparedRestrictions,
+    stdio: ChildStdio,
+    link_ends: Vec<OwnedFd>,
+) -> Result<ProcessSpec> {
     let (program, arguments) = run.argv.split_first().context("the command is empty")?;
-    let explain = |error: io::Error| explain_start_failure(run, program, error);
-    let file = find_program(guest, program).ok_or_else(|| explain(Errno::NOENT.into()))?;
+    let missing = || explain_start_failure(run, program, Errno::NOENT.into());
+    let file = find_program(guest, program).ok_or_else(missing)?;
     let mut command = spawn::image_command(&guest.config, &file);
     // A graded case's time decides its verdict, and a cold Python could not start to buffer as a worker does.
     if guest.cell.is_some() && !guest.config.env.contains_key(spawn::PYTHON_UNBUFFERED) {
@@ -237,7 +250,7 @@ fn start_by_exec(
         inherited: link_ends,
         ..base
     };
-    ProcessSpec { command, stdio, confinement }.spawn().map_err(explain)
+    Ok(ProcessSpec { command, stdio, confinement })
 }
 
 /// Attributes a failure to start to the policy, the image or the sandbox.

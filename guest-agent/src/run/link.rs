@@ -12,7 +12,7 @@ use crate::connection::HostConnection;
 use crate::spawn::stdio::ChildStdio;
 
 /// A call that crosses a link costs each side about this much, which it would not cost within one process.
-const CALL_ALLOWANCE: Duration = Duration::from_micros(100);
+pub const CALL_ALLOWANCE: Duration = Duration::from_micros(100);
 
 /// A `Link` holds the agent's ends of a link's two pipes, and their channel to the host.
 #[derive(Debug)]

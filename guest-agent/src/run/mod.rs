@@ -3,7 +3,7 @@
 mod disk_monitor;
 pub mod handler;
 pub mod link;
-mod meter;
+pub mod meter;
 mod pipes;
 mod syscall_supervisor;
 mod time_limits;

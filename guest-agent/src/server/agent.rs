@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use flashpan_confine::process::Reaper;
 use flashpan_protocol::long_lived::LongLivedRequest;
 use flashpan_protocol::{Frame, GuestPath, Reply, Request, ShareEntry, VERSION};
@@ -12,6 +12,7 @@ use super::ReadySources;
 use super::session::{HostSession, OpenExport};
 use crate::guest::{Guest, GuestIsolation};
 use crate::long_lived::LongLivedHandler;
+use crate::rewind::handler::{IncomingCases, RewindingCell};
 use crate::rootfs::etc;
 use crate::rootfs::private::{self, RootKind};
 use crate::rootfs::scratch::ScratchSpace;
@@ -29,6 +30,8 @@ pub struct GuestAgent {
     pub guest: Guest,
     pub reaper: Reaper,
     pub program: Option<RunningProgram>,
+    /// This is set once the cell has been asked to run cases.
+    rewinding: Option<RewindingCell>,
     pub long_lived: LongLivedHandler,
     /// Once an upload has failed nothing may start, since the host does not wait for its uploads before
     /// it asks.
@@ -45,6 +48,7 @@ impl GuestAgent {
             guest,
             reaper: Reaper::new()?,
             program: None,
+            rewinding: None,
             long_lived: LongLivedHandler::default(),
             upload_failed: false,
             shares: ShareBaselines::default(),
@@ -77,11 +81,18 @@ impl GuestAgent {
     /// Handles the frames that have arrived, and sends what every channel has ready. An error ends the
     /// connection.
     pub(super) fn exchange_frames(&mut self, session: &mut HostSession, ready: &ReadySources) -> Result<()> {
-        let frames = if ready.host { session.connection.receive()? } else { Vec::new() };
-        for (channel, frame) in frames {
-            if let Err(error) = self.handle_frame(session, channel, frame) {
-                self.abort_upload(session, channel);
-                session.connection.fail(channel, &error);
+        let mut frames = if ready.host { session.connection.receive()? } else { Vec::new() };
+        while !frames.is_empty() {
+            for (channel, frame) in frames.drain(..) {
+                if let Err(error) = self.handle_frame(session, channel, frame) {
+                    self.abort_upload(session, channel);
+                    session.connection.fail(channel, &error);
+                }
+            }
+            if let Some(cases) = session.cases.take_if(|cases| cases.is_complete) {
+                let connection = &mut session.connection;
+                frames =
+                    RewindingCell::serve(&mut self.rewinding, &self.guest, &self.reaper, connection, &cases);
             }
         }
         if let (Some(program), Some(channel)) = (&mut self.program, session.run_channel)
@@ -101,6 +112,7 @@ impl GuestAgent {
     fn handle_frame(&mut self, session: &mut HostSession, channel: u32, frame: Frame<Request>) -> Result<()> {
         let Some(frame) = self.long_lived.intercept_frame(channel, frame) else { return Ok(()) };
         let Some(frame) = session.intercept_link_frame(channel, frame) else { return Ok(()) };
+        let Some(frame) = session.intercept_cases_frame(channel, frame) else { return Ok(()) };
         let program = if session.run_channel == Some(channel) { self.program.as_mut() } else { None };
         match (frame, program) {
             (Frame::Message(request), _) => self.handle_request(session, channel, request)?,
@@ -136,7 +148,17 @@ impl GuestAgent {
             Request::Link(placement) => {
                 session.link = Some(Link::open(channel, placement, self.guest.program_user())?);
             }
+            Request::RunCases(request) => {
+                let cell = self.guest.cell.as_ref().context("this is no cell")?;
+                ensure!(!cell.has_run_program, "a program has run in this cell");
+                session.cases =
+                    Some(IncomingCases { channel, request: *request, data: Vec::new(), is_complete: false });
+            }
             Request::Run(run) => {
+                ensure!(self.rewinding.is_none(), "this cell runs only rewound cases");
+                if let Some(cell) = &mut self.guest.cell {
+                    cell.has_run_program = true;
+                }
                 ensure!(self.program.is_none(), "a program is running already");
                 self.ensure_files_written(session)?;
                 self.program = Some(RunningProgram::start(
@@ -158,6 +180,8 @@ impl GuestAgent {
             Request::Kill => {
                 match &mut self.program {
                     Some(program) => program.kill(&self.guest)?,
+                    // The request has ended the cases by arriving.
+                    None if self.rewinding.is_some() => {}
                     None => self.long_lived.kill_all(&self.guest)?,
                 }
                 session.connection.reply(channel, Reply::Done);

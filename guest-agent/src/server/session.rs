@@ -4,9 +4,10 @@ use std::collections::HashMap;
 use std::os::fd::OwnedFd;
 
 use anyhow::Result;
-use flashpan_protocol::{Frame, Reply, Request};
+use flashpan_protocol::{CHUNK_BYTES, Frame, Reply, Request};
 
 use crate::connection::HostConnection;
+use crate::rewind::handler::IncomingCases;
 use crate::run::link::Link;
 use crate::transfer::download::FileDownload;
 use crate::transfer::export::LayerExport;
@@ -25,6 +26,7 @@ pub struct HostSession {
     pub run_channel: Option<u32>,
     /// The link of the next or the latest program. It outlives that program, until the host closes its channel.
     pub link: Option<Link>,
+    pub cases: Option<IncomingCases>,
     /// The channel on which the host has asked the agent to get ready for a snapshot.
     pub snapshot_channel: Option<u32>,
     /// Whether a fresh cell is to take over the connection.
@@ -48,6 +50,7 @@ impl HostSession {
             export: None,
             run_channel: None,
             link: None,
+            cases: None,
             snapshot_channel: None,
             wants_next_cell: false,
         })
@@ -72,6 +75,26 @@ impl HostSession {
             Frame::Data(_, bytes) => link.queue_input(bytes),
             Frame::End => link.end_input(),
             Frame::Close => self.link = None,
+            Frame::Message(_) | Frame::Credit(_) => {}
+        }
+        None
+    }
+
+    /// Handles a frame that belongs to a request to run cases, and returns any other.
+    pub fn intercept_cases_frame(&mut self, channel: u32, frame: Frame<Request>) -> Option<Frame<Request>> {
+        let Some(cases) = self.cases.as_mut().filter(|cases| cases.channel == channel) else {
+            return Some(frame);
+        };
+        match frame {
+            Frame::Data(_, bytes) => {
+                cases.data.extend_from_slice(&bytes);
+                // A shorter frame is the last, and credit for it would wake the host in vain.
+                if bytes.len() == CHUNK_BYTES {
+                    self.connection.acknowledge(channel, bytes.len());
+                }
+            }
+            Frame::End => cases.is_complete = true,
+            Frame::Close => self.cases = None,
             Frame::Message(_) | Frame::Credit(_) => {}
         }
         None

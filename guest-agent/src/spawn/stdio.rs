@@ -119,7 +119,7 @@ fn terminal(size: TerminalSize, owner: Option<User>) -> Result<(AgentStdio, Chil
 
 /// Returns the reading and the writing end of a pipe that belongs to `owner`. Only a pipe's owner can open
 /// it again as `/dev/stdin` or `/dev/stdout`.
-fn owned_pipe(owner: Option<User>) -> Result<(OwnedFd, OwnedFd)> {
+pub fn owned_pipe(owner: Option<User>) -> Result<(OwnedFd, OwnedFd)> {
     let (reader, writer) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
     match set_owner(&reader, owner) {
         Ok(()) => Ok((reader, writer)),

@@ -1,7 +1,8 @@
 //! These functions read what `/proc` says about processes.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io;
+use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use rustix::process::Signal;
@@ -88,6 +89,19 @@ pub fn is_descendant(thread: u32) -> bool {
 pub fn catches_signal(pid: u32, signal: Signal) -> bool {
     let caught = status_field(pid, "SigCgt:").and_then(|mask| u64::from_str_radix(&mask, 16).ok());
     (caught.unwrap_or(0) >> (signal.as_raw() - 1)) & 1 == 1
+}
+
+/// Returns whether a process is waiting for something other than a CPU or a disk.
+pub fn is_sleeping(pid: u32) -> bool {
+    status_field(pid, "State:").is_some_and(|state| state.starts_with('S'))
+}
+
+/// Returns the counter with this name in an open `/proc/PID/io`.
+pub fn io_counter(file: &File, name: &str) -> Option<u64> {
+    let mut text = [0; 256];
+    let length = file.read_at(&mut text, 0).ok()?;
+    let mut lines = str::from_utf8(&text[..length]).ok()?.lines();
+    lines.find_map(|line| line.strip_prefix(name)?.strip_prefix(": ")?.parse().ok())
 }
 
 /// Returns the longest total time that any thread of a process has waited for a CPU, or zero where the

@@ -53,7 +53,7 @@ class JobOptions(GradingOptions, total=False):
     language: str | None
     extract: bool | None
     """Takes each sample's code out of its Markdown fences."""
-    isolate: Literal["cell", "sandbox"] | None
+    isolate: Literal["rewind", "cell", "sandbox"] | None
     idempotency_key: str | None
     """The same key and rows give the same job, for as long as the server keeps it."""
 

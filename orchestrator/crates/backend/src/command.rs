@@ -143,6 +143,27 @@ impl OutputBudget<'_> {
 }
 
 impl Sandbox {
+    /// Applies the limits that the host enforces, and returns the request that has the agent run the command.
+    pub async fn prepare_run(
+        &self,
+        ProgramCommand { argv, env, fallback, memory_error }: ProgramCommand,
+        limits: &Limits,
+        restrictions: Restrictions,
+    ) -> Result<RunRequest> {
+        self.before_command().await?;
+        Ok(RunRequest {
+            argv,
+            fallback,
+            memory_error,
+            env,
+            restrictions,
+            timeout: limits.timeout,
+            cpu_time: limits.cpu_time,
+            max_cpu_wait: limits.cpu_wait_allowance,
+            limits: self.apply_limits(limits)?,
+        })
+    }
+
     /// Applies the limits, starts the command, and moves its input and output until it has ended.
     pub async fn run_command(
         &self,
@@ -151,28 +172,18 @@ impl Sandbox {
         output: OutputSink<'_>,
     ) -> Result<CommandResult> {
         let CommandRequest { command, limits, restrictions, mut pending_writes } = request;
-        self.before_command().await?;
-        let guest_limits = self.apply_limits(limits)?;
+        let mut run = self.prepare_run(command, limits, restrictions).await?;
+        let guest_limits = run.limits;
         let host_cpu_before = self.host_cpu_time();
         // Where the agent's count of CPU time is inflated, it would end the program early. The CPU quota and the
         // deadline together enforce any limit this high, so the agent is given none.
         let is_cpu_time_implied =
             limits.cpu_time + Duration::from_micros(1) >= limits.timeout.mul_f64(limits.cpus);
-        let cpu_time =
-            if host_cpu_before.is_some() && is_cpu_time_implied { Duration::MAX } else { limits.cpu_time };
+        if host_cpu_before.is_some() && is_cpu_time_implied {
+            run.cpu_time = Duration::MAX;
+        }
+        let cpu_time = run.cpu_time;
 
-        let ProgramCommand { argv, env, fallback, memory_error } = command;
-        let run = RunRequest {
-            argv,
-            fallback,
-            memory_error,
-            env,
-            restrictions,
-            timeout: limits.timeout,
-            cpu_time,
-            max_cpu_wait: limits.cpu_wait_allowance,
-            limits: guest_limits,
-        };
         let mut program = self.agent.open(Request::Run(run.into()));
         let unsent_stdin = match stdin {
             Stdin::Bytes(bytes) if bytes.is_empty() => {

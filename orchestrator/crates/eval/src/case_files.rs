@@ -13,6 +13,11 @@ pub struct CaseFiles {
 }
 
 impl CaseFiles {
+    /// Says whether the standard streams are the only way in and out.
+    pub fn are_unused(&self) -> bool {
+        self.input.is_none() && self.output.is_none()
+    }
+
     /// Runs a compiled program on one input. If it writes to the output file, that becomes its standard output.
     pub async fn run(
         &self,
@@ -20,7 +25,7 @@ impl CaseFiles {
         program: &RunSpec,
         input: &[u8],
     ) -> Result<CellRun, RuntimeError> {
-        if self.input.is_none() && self.output.is_none() {
+        if self.are_unused() {
             return cells.run(CellPurpose::Program, program, input).await;
         }
         // A program whose compiler has left a file of that name must fail, and not go unscored.

@@ -186,6 +186,7 @@ impl Checker {
             placement: LinkPlacement::Stdio,
             stdin: b"",
             next_marker: None,
+            beside_argument: None,
             // A program that has said all the right things must still end well.
             waits_for_program: |checker| matches!(checker.exit.reason, ExitReason::Code(0 | 42)),
         };

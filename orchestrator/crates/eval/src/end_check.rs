@@ -69,6 +69,11 @@ impl EndMarker {
         EndMarker { check, text: hex::encode(random::<16>()) }
     }
 
+    /// Says whether the program holds tests, so that it does more than answer its input.
+    pub fn follows_tests(&self) -> bool {
+        matches!(self.check, EndCheck::TestsReport | EndCheck::AppendedCode { .. })
+    }
+
     /// Returns the random text.
     pub fn text(&self) -> &str {
         &self.text

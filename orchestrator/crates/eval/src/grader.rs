@@ -144,6 +144,9 @@ impl Grader {
             self.cells = None;
         }
         let cells = self.cells.get_or_insert_with(|| Cells::for_job(&self.context.runner, owner, self.tier));
+        if options.isolate.is_some_and(|isolate| isolate != Isolate::Rewind) {
+            cells.disable_rewinding();
+        }
         let spec = problem.judge_spec(sample, options, cells.rules()?)?;
         problem.check_modules(cells, options).await?;
         let judged = judge(cells, self.last_spec.insert(spec)).await;

@@ -20,6 +20,9 @@ use crate::verdict::Verdict;
 /// a message, but not the exit code of a process in another sandbox.
 const TESTS_ARE_BROKEN: ExitReason = ExitReason::Code(70);
 
+/// With this argument, Python's harness runs only tests that can share a cell with the sample.
+const ONLY_PURE_TESTS: &str = "pure";
+
 /// `IsolatedTests` is a sample and its tests, as two programs.
 #[derive(Debug)]
 pub struct IsolatedTests {
@@ -70,6 +73,11 @@ impl LatestTests {
 }
 
 impl IsolatedTests {
+    /// Returns the tests' run if they may be able to share a cell with the sample.
+    pub fn to_run_beside<'a>(&self, compiled: &'a CompiledTests) -> Option<&'a RunSpec> {
+        matches!(self.report, Report::Harness { .. }).then_some(&compiled.spec)
+    }
+
     /// Reserves room for the tests, and compiles them unless that has been done. The inner error is the run of a
     /// compiler that has failed.
     pub async fn compile_tests(
@@ -138,6 +146,7 @@ impl IsolatedTests {
             placement: LinkPlacement::Descriptors,
             stdin: &marker.add_to_stdin(request.as_deref().unwrap_or_default()),
             next_marker: request.is_some().then_some(marker.text()),
+            beside_argument: request.is_some().then_some(ONLY_PURE_TESTS),
             waits_for_program: |_| false,
         };
         let runtime = spec.files().iter().filter(|(path, _)| is_compiled_runtime(path.as_str()));

@@ -1,11 +1,11 @@
-//! Judges one program: it is compiled once, and each test case runs in a fresh cell.
+//! Judges one program: it is compiled once, and each test case starts afresh, in a new cell or a rewound process.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use flashpan_bridge::Inseparable;
 use flashpan_host::{block_in_place_if_large, milliseconds};
-use flashpan_runtime::{CellPurpose, CellRun, Cells, Receipt, RuntimeError, Scrubber};
+use flashpan_runtime::{CellPurpose, CellRun, Cells, Receipt, RuntimeError, Scrubber, UpcomingCases};
 use flashpan_types::policy::{InvalidRequest, RunSpec};
 use flashpan_types::{RunRules, Status};
 use futures_util::future::BoxFuture;
@@ -154,7 +154,9 @@ async fn judge_once(cells: &mut Cells, spec: &JudgeSpec) -> Result<Judgement, Ru
     program.allow_cpu_wait();
     cells.prepare(CellPurpose::Program, &mut program).await?;
     let program = Arc::new(program);
-    let mut receipt = cells.open_receipt(&program).await?;
+    let tests = runner.as_ref().ok().and_then(|runner| runner.tests);
+    let tests_beside = tests.and_then(|(isolated, compiled)| isolated.to_run_beside(compiled));
+    let mut receipt = cells.open_receipt(&program, tests_beside).await?;
     let judged = match runner {
         Err(run) => Ok(compile_error(cells, &mut receipt, run.clone(), evidence)),
         Ok(runner) => compile_and_run_cases(cells, &runner, &program, &mut receipt, evidence).await,
@@ -162,7 +164,7 @@ async fn judge_once(cells: &mut Cells, spec: &JudgeSpec) -> Result<Judgement, Ru
     let judgement = judged.inspect_err(|error| receipt.write_failure(error.code()))?;
     receipt.judgement = Some(json!({
         "verdict": judgement.verdict, "evidence": judgement.evidence.name(),
-        "cases": spec.suite.cases.len(), "passed": judgement.cases_passed(),
+        "cases": spec.suite.cases.len(), "passed": judgement.cases_passed(), "rewound": cells.rewound_cases(),
     }));
     receipt.write_outcome(&judgement.outcome, 0).map_err(RuntimeError::AuditLogFailed)?;
     Ok(judgement)
@@ -193,7 +195,7 @@ async fn compile_and_run_cases(
     let mut time_left = suite.total_timeout.unwrap_or(Duration::MAX);
     for (index, case) in suite.cases.iter().enumerate() {
         program.limits.timeout = program.limits.timeout.min(time_left);
-        let (mut result, run) = runner.run_case(cells, &program, (index, case)).await?;
+        let (mut result, run) = runner.run_case(cells, &program, (index, case), time_left).await?;
         time_left = time_left.saturating_sub(time_charged(&program, &run, result.verdict));
         if time_left.is_zero() && result.verdict == Verdict::Accepted {
             result.verdict = Verdict::TimeLimit;
@@ -209,6 +211,8 @@ async fn compile_and_run_cases(
             break;
         }
     }
+
+    cells.end_cases(receipt);
 
     let (index, run) = deciding.expect("a suite has a case");
     let verdict = cases[index].verdict;
@@ -254,12 +258,13 @@ fn compile_error(
 }
 
 impl CaseRunner<'_> {
-    /// Runs the compiled program on one case in a fresh cell. Returns the scrubbed result, and the raw run.
+    /// Runs the compiled program on one case, with `time_left` for it and all later ones. Returns the scrubbed result, and the raw run.
     async fn run_case(
         &self,
         cells: &mut Cells,
         program: &RunSpec,
         (index, case): (usize, &TestCase),
+        time_left: Duration,
     ) -> Result<(CaseResult, CellRun), RuntimeError> {
         let interactor = self.suite.checker.as_ref().filter(|checker| checker.is_interactive());
         let mut tests = None;
@@ -268,7 +273,7 @@ impl CaseRunner<'_> {
         } else {
             let (mut run_verdict, run) = match self.tests {
                 Some((isolated, tests)) => isolated.run_case(cells, tests, program, (index, case)).await?,
-                None => self.run_alone(cells, program, case).await?,
+                None => self.run_alone(cells, program, &self.suite.cases[index..], time_left).await?,
             };
             tests = run_verdict.tests.take();
             let (verdict, message) = check_output(cells, self.suite, case, run_verdict, &run).await?;
@@ -297,17 +302,27 @@ impl CaseRunner<'_> {
         Ok((result, run))
     }
 
-    /// Runs a program that has no link, with the case's own tests after its code.
+    /// Runs a program that has no link on the first of these cases, with that case's own tests after its code.
     async fn run_alone(
         &self,
         cells: &mut Cells,
         program: &RunSpec,
-        case: &TestCase,
+        cases: &[TestCase],
+        total_timeout: Duration,
     ) -> Result<(RunVerdict, CellRun), RuntimeError> {
-        let with_case_tests = case.tests.as_ref().map(|tests| program.with_code_appended(tests));
-        let stdin = self.marker.add_to_stdin(&case.stdin);
-        let mut run =
-            self.suite.case_files.run(cells, with_case_tests.as_ref().unwrap_or(program), &stdin).await?;
+        let input = |index: usize| self.marker.add_to_stdin(&cases[index].stdin);
+        let case_files = &self.suite.case_files;
+        let mut run = match &cases[0].tests {
+            Some(tests) => case_files.run(cells, &program.with_code_appended(tests), &input(0)).await?,
+            None if self.marker.follows_tests() || !case_files.are_unused() => {
+                case_files.run(cells, program, &input(0)).await?
+            }
+            None => {
+                cells
+                    .run_case(program, UpcomingCases { count: cases.len(), input: &input, total_timeout })
+                    .await?
+            }
+        };
         Ok((self.marker.assess(&program.language, &mut run), run))
     }
 }

@@ -29,8 +29,8 @@ pub struct JobOptions {
     /// A name or a digest (default: the language's)
     #[arg(long)]
     pub image: Option<String>,
-    /// What each sample gets to itself (default cell)
-    #[arg(long, value_name = "WHAT")]
+    /// How samples are kept apart (default rewind)
+    #[arg(long, value_name = "HOW")]
     pub isolate: Option<Isolate>,
     #[command(flatten, next_help_heading = "Judging")]
     #[serde(deserialize_with = "null_as_default")]
@@ -69,11 +69,13 @@ pub enum Format {
     Bigcodebench,
 }
 
-/// This says what each sample of a job gets to itself.
+/// This says how the samples of a job are kept apart.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Isolate {
-    /// A fresh cell, in a sandbox that serves this job alone
+    /// A process that is rewound for each case, or a fresh cell for a case that could tell the difference
+    Rewind,
+    /// A fresh cell for each case, in a sandbox that serves this job alone
     Cell,
     /// A fresh sandbox
     Sandbox,

@@ -1,21 +1,21 @@
 //! A sandbox that serves one cell after another.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use anyhow::{Context, Result};
 use flashpan_backend::agent::Channel;
 use flashpan_backend::{CommandResult, OutputSink, Sandbox, SandboxSpec, Stdin};
 use flashpan_host::scaled_timeout;
-use flashpan_protocol::{ExitReport, LinkPlacement, Observation, Reply, Request, Stream, WorkspacePath};
-use flashpan_types::Status;
+use flashpan_protocol::{LinkPlacement, Reply, Request, Stream};
 use flashpan_types::policy::RunSpec;
 use tokio::time::timeout;
 
+use crate::cell_run::CellRun;
 use crate::compiler;
 use crate::error::RuntimeError;
-use crate::outcome::{Compilation, Execution};
+use crate::outcome::Execution;
 use crate::pool::Pool;
+use crate::rewinding_cell::{RewindingCell, TestsBeside, UpcomingCases};
 use crate::run::compile_and_run;
 use crate::shares::Shares;
 
@@ -27,6 +27,8 @@ pub(crate) struct CellSandbox {
     pub image: String,
     pub spec: SandboxSpec,
     previous_cell: Option<PreviousCell>,
+    /// This is set while the current cell runs rewound cases. Such a cell stays until a program needs a fresh one.
+    rewinding: Option<RewindingCell>,
     /// Whether a program has run here before.
     pub is_used: bool,
 }
@@ -36,33 +38,6 @@ pub(crate) struct CellSandbox {
 struct PreviousCell {
     leaving: Channel,
     memory_mib: Option<u32>,
-}
-
-/// A `CellRun` says how one program, or one compiler, ended in its cell. Nothing in it has been scrubbed.
-#[derive(Debug, Clone)]
-pub struct CellRun {
-    pub status: Status,
-    pub exit: ExitReport,
-    pub started: Instant,
-    pub stdout: Vec<u8>,
-    pub stderr: Vec<u8>,
-    pub compilation: Option<Compilation>,
-    /// These are the paths and contents of all that a compiler left, or of the files that a program's spec collects.
-    pub files: Vec<(WorkspacePath, Vec<u8>)>,
-    pub observations: Vec<Observation>,
-    pub is_agent_lost: bool,
-}
-
-impl CellRun {
-    /// Adds to one of the output streams.
-    pub(crate) fn add_output(&mut self, stream: Stream, bytes: Vec<u8>) {
-        if stream == Stream::Main { self.stdout.extend(bytes) } else { self.stderr.extend(bytes) }
-    }
-
-    /// Says whether the program or its compiler reached the memory limit.
-    pub(crate) fn is_out_of_memory(&self) -> bool {
-        self.compilation.as_ref().map_or(self.status, |compilation| compilation.status) == Status::MemoryLimit
-    }
 }
 
 impl CellSandbox {
@@ -75,6 +50,7 @@ impl CellSandbox {
             image: run.image_name().into(),
             spec,
             previous_cell: None,
+            rewinding: None,
             is_used: false,
         }
     }
@@ -141,7 +117,53 @@ impl CellSandbox {
         }
     }
 
+    /// Runs the first of the upcoming cases in a rewound process. Returns `None` if it needs a fresh cell.
+    pub async fn run_rewound(
+        &mut self,
+        spec: &RunSpec,
+        upcoming: UpcomingCases<'_>,
+    ) -> Result<Option<CellRun>, RuntimeError> {
+        let running = async {
+            let (cell, sandbox) = self.rewinding_cell(spec).await?;
+            cell.run_case(sandbox, spec, upcoming).await
+        };
+        running.await.map_err(|error| RuntimeError::from_run(error, spec, &self.sandbox))
+    }
+
+    /// Runs a program in a rewound process, beside its tests. Returns both runs, or `None` if they need fresh cells.
+    pub async fn run_rewound_with_tests(
+        &mut self,
+        spec: &RunSpec,
+        stdin: &[u8],
+        tests: TestsBeside<'_>,
+    ) -> Result<Option<(CellRun, CellRun)>, RuntimeError> {
+        let running = async {
+            let (cell, sandbox) = self.rewinding_cell(spec).await?;
+            cell.run_with_tests(sandbox, spec, stdin, tests).await
+        };
+        running.await.map_err(|error| RuntimeError::from_run(error, spec, &self.sandbox))
+    }
+
+    /// Stops any cases that are being run ahead, since the next run is of another program.
+    pub fn end_program(&mut self) {
+        if let Some(cell) = &mut self.rewinding {
+            cell.end_program(&self.sandbox);
+        }
+    }
+
+    async fn rewinding_cell(&mut self, spec: &RunSpec) -> Result<(&mut RewindingCell, &Sandbox)> {
+        if !self.rewinding.as_ref().is_some_and(|cell| cell.suits(spec)) {
+            self.wait_for_fresh_cell(spec).await?;
+            self.is_used = true;
+        }
+        Ok((self.rewinding.get_or_insert_with(|| RewindingCell::new(spec)), &self.sandbox))
+    }
+
     async fn wait_for_fresh_cell(&mut self, spec: &RunSpec) -> Result<()> {
+        if let Some(memory_mib) = self.rewinding.take().map(|cell| cell.memory_mib) {
+            self.previous_cell =
+                Some(PreviousCell { leaving: self.sandbox.agent.open(Request::NextCell), memory_mib });
+        }
         let Some(mut previous) = self.previous_cell.take() else { return Ok(()) };
         let leaving = async {
             previous.leaving.expect(&Reply::Done).await?;

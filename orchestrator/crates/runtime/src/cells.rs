@@ -1,4 +1,4 @@
-//! Runs many programs of one caller, one after another, each in a fresh cell.
+//! Runs many programs of one caller, one after another, each in a fresh cell or in a process that is rewound.
 //!
 //! On a backend that has no cells, each program gets a whole sandbox instead.
 
@@ -15,13 +15,16 @@ use flashpan_types::{RunRules, Status};
 use tokio::time::timeout;
 
 use crate::admission::{QueuePlace, Slot, Wait};
-use crate::cell_sandbox::{CellRun, CellSandbox};
+use crate::cell_run::CellRun;
+use crate::cell_sandbox::CellSandbox;
 use crate::error::RuntimeError;
-use crate::link::{LinkedRuns, Peer, PeerRemains, PeerRequest};
+use crate::link::{LinkedRuns, OFFER_WORD, Peer, PeerRemains, PeerRequest};
 use crate::outcome::{Execution, Outcome};
 use crate::pool::Pool;
 use crate::principal::Principal;
 use crate::receipt::Receipt;
+use crate::rewind_choice::RewindChoice;
+use crate::rewinding_cell::{MAX_CASE_BYTES, TestsBeside, UpcomingCases};
 use crate::run::Runner;
 use crate::scheduler::Scheduler;
 use crate::scrub::Scrubber;
@@ -34,7 +37,8 @@ const YIELD_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 /// A `CellPurpose` says which of a caller's two sandboxes a program runs in.
 ///
-/// The program under test never shares a sandbox with its checker or its tests, because they hold the right answers.
+/// The program under test is kept from the sandbox of its checker or its tests, because they hold the right answers. It
+/// runs there only as a rewound process, which can make too few system calls to reach them.
 #[derive(Debug, Clone, Copy)]
 pub enum CellPurpose {
     Program,
@@ -54,6 +58,7 @@ pub struct Cells {
     reservations_mib: [u64; 2],
     /// A peer that has stayed for the next program holds the judge's sandbox.
     peer: Option<Box<Peer>>,
+    rewinding: RewindChoice,
     /// The slot is not asked for until the first run shows how much memory to reserve.
     slot: Option<Arc<Slot>>,
     queue_time: Option<Duration>,
@@ -86,6 +91,7 @@ impl Cells {
             sandboxes: [None, None],
             reservations_mib: [0, 0],
             peer: None,
+            rewinding: RewindChoice::default(),
             slot: None,
             queue_time: None,
             admitted: Instant::now(),
@@ -103,6 +109,11 @@ impl Cells {
     /// Returns the rules that the caller's programs are validated against.
     pub fn rules(&self) -> Result<&RunRules, RuntimeError> {
         Ok(self.caller.rules()?)
+    }
+
+    /// Gives every case a fresh cell from now on.
+    pub fn disable_rewinding(&mut self) {
+        self.rewinding.is_disabled = true;
     }
 
     /// Destroys the sandboxes, so that the next program gets a new one.
@@ -137,11 +148,22 @@ impl Cells {
         pool.backend().check_run(spec).map_err(RuntimeError::Unenforceable)
     }
 
-    /// Opens the one receipt for a program that may then be run many times, once for each case.
-    pub async fn open_receipt(&mut self, spec: &Arc<RunSpec>) -> Result<Receipt, RuntimeError> {
+    /// Opens the one receipt for a program that may then be run many times, once for each case. `tests` are any
+    /// that could run beside it.
+    pub async fn open_receipt(
+        &mut self,
+        spec: &Arc<RunSpec>,
+        tests: Option<&RunSpec>,
+    ) -> Result<Receipt, RuntimeError> {
+        self.rewinding.start_program();
+        self.end_program();
         let slot = self.hold_slot().await?;
-        let taken = self.take_sandbox(CellPurpose::Program, spec, slot).await?;
-        let current = self.sandboxes[CellPurpose::Program as usize].insert(taken);
+        // Both sandboxes have the same controls, so none is taken that the program may never run in.
+        let is_beside = self.peer.is_none() && tests.is_some_and(|tests| self.can_run_beside(spec, tests));
+        let purpose = if is_beside { CellPurpose::Judge } else { CellPurpose::Program };
+        let taken = self.take_sandbox(purpose, spec, slot).await?;
+        self.rewinding.is_disabled |= !taken.spec.cells;
+        let current = self.sandboxes[purpose as usize].insert(taken);
         self.log.check_writable().map_err(RuntimeError::AuditLogFailed)?;
         let platform = Arc::clone(&current.pool.platform);
         let mut receipt =
@@ -173,13 +195,92 @@ impl Cells {
         }
     }
 
-    /// Runs a compiled program in a fresh cell, linked to a peer that has the judge's sandbox.
+    /// Runs a compiled program on the first of its upcoming cases. Later ones may be run ahead, so the caller must ask
+    /// for them in order, and call [`Cells::end_cases`] when it wants no more.
+    pub async fn run_case(
+        &mut self,
+        spec: &RunSpec,
+        upcoming: UpcomingCases<'_>,
+    ) -> Result<CellRun, RuntimeError> {
+        if self.rewinding.should_try(spec, upcoming.count, self.is_job()) {
+            let slot = self.hold_slot().await?;
+            let mut current = self.take_sandbox(CellPurpose::Program, spec, slot).await?;
+            let run = current.run_rewound(spec, upcoming).await?;
+            self.sandboxes[CellPurpose::Program as usize] = Some(current);
+            self.rewinding.record(spec, run.is_some());
+            if let Some(run) = run {
+                self.first_start.get_or_insert(run.started);
+                return Ok(run);
+            }
+        }
+        self.run(CellPurpose::Program, spec, &(upcoming.input)(0)).await
+    }
+
+    /// Stops running a program's cases ahead. If any was rewound, the receipt says so.
+    pub fn end_cases(&mut self, receipt: &mut Receipt) {
+        self.end_program();
+        if self.rewinding.rewound > 0 {
+            receipt.subject.enforced.add_rewinding();
+        }
+    }
+
+    /// Returns how many cases of the latest program were rewound.
+    pub fn rewound_cases(&self) -> usize {
+        self.rewinding.rewound
+    }
+
+    fn end_program(&mut self) {
+        self.sandboxes.iter_mut().flatten().for_each(CellSandbox::end_program);
+    }
+
+    /// Says whether one cell can hold both a program and its tests. Neither may have a file that the other could see.
+    fn can_run_beside(&self, spec: &RunSpec, tests: &RunSpec) -> bool {
+        self.rewinding.allows(spec)
+            && (spec.image_name(), &spec.limits) == (tests.image_name(), &tests.limits)
+            && [spec, tests].iter().all(|spec| spec.files().len() == 1)
+    }
+
+    /// Runs a program as a rewound process beside its tests, in the judge's sandbox, if both allow that.
+    async fn run_beside_tests(
+        &mut self,
+        spec: &RunSpec,
+        stdin: &[u8],
+        request: &PeerRequest<'_>,
+    ) -> Result<Option<LinkedRuns>, RuntimeError> {
+        let (Some(last_argument), Some(marker)) = (request.beside_argument, request.next_marker) else {
+            return Ok(None);
+        };
+        let fits =
+            stdin.len() + request.stdin.len() <= MAX_CASE_BYTES && self.can_run_beside(spec, request.spec);
+        if !(fits && self.rewinding.should_try(spec, 1, self.is_job())) {
+            return Ok(None);
+        }
+        let slot = self.hold_slot().await?;
+        if let Some(peer) = self.peer.take() {
+            self.sandboxes[CellPurpose::Judge as usize] = peer.retire().await;
+        }
+        let mut current = self.take_sandbox(CellPurpose::Judge, spec, slot).await?;
+        let offer = &format!("{marker}{OFFER_WORD}");
+        let tests = TestsBeside { spec: request.spec, last_argument, request: request.stdin, offer };
+        let runs = current.run_rewound_with_tests(spec, stdin, tests).await?;
+        self.sandboxes[CellPurpose::Judge as usize] = Some(current);
+        self.rewinding.record(spec, runs.is_some());
+        Ok(runs.map(|(program, peer)| {
+            self.first_start.get_or_insert(program.started);
+            LinkedRuns { program, peer, did_program_hang_up: false }
+        }))
+    }
+
+    /// Runs a compiled program, linked to a peer that has the judge's sandbox.
     pub async fn run_linked(
         &mut self,
         spec: &RunSpec,
         stdin: &[u8],
         request: &PeerRequest<'_>,
     ) -> Result<LinkedRuns, RuntimeError> {
+        if let Some(runs) = self.run_beside_tests(spec, stdin, request).await? {
+            return Ok(runs);
+        }
         loop {
             let slot = self.hold_slot().await?;
             let mut current = self.take_sandbox(CellPurpose::Program, spec, Arc::clone(&slot)).await?;
@@ -236,9 +337,13 @@ impl Cells {
         held.map(|held| &held.pool).or_else(|| self.peer.as_ref()?.pool_of(image))
     }
 
+    fn is_job(&self) -> bool {
+        self.place.is_none()
+    }
+
     /// Says whether this is a job that has had its time slice while others wait.
     fn must_yield(&self) -> bool {
-        self.place.is_none()
+        self.is_job()
             && tokio::time::Instant::now() > self.time_slice_ends
             && self.scheduler.load().waiting > 0
     }
@@ -260,7 +365,7 @@ impl Cells {
         }
         self.release_slot();
         let queued = Instant::now();
-        let wait = if self.place.is_none() { Wait::Job } else { Wait::Bounded };
+        let wait = if self.is_job() { Wait::Job } else { Wait::Bounded };
         let slot = self.scheduler.admission.admit(&self.caller, needed_mib, wait).await?;
         self.admitted = Instant::now();
         self.time_slice_ends = tokio::time::Instant::now() + scaled_timeout(TIME_SLICE_SECONDS);

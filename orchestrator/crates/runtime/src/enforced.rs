@@ -57,6 +57,12 @@ impl Enforced {
         }
     }
 
+    /// Says that cases ran in a rewound process, which is in a cell and so on the same kernel.
+    pub fn add_rewinding(&mut self) {
+        let names = if self.guest.contains(&"cell") { &mut self.guest } else { &mut self.host };
+        names.push("rewind");
+    }
+
     /// Returns all the names, the host's first.
     pub fn all(&self) -> Vec<&'static str> {
         [&self.host[..], &self.guest].concat()

@@ -13,6 +13,7 @@
 
 mod admission;
 mod build_step;
+mod cell_run;
 mod cell_sandbox;
 mod cells;
 mod compiler;
@@ -36,6 +37,8 @@ mod principals;
 mod proxy;
 mod quota;
 mod receipt;
+mod rewind_choice;
+mod rewinding_cell;
 mod run;
 #[cfg(test)]
 mod run_tests;
@@ -52,7 +55,7 @@ pub use flashpan_backend::TenantId;
 
 pub use self::admission::Load;
 pub use self::build_step::{BuildSandboxes, BuildStep, LayerTooLarge};
-pub use self::cell_sandbox::CellRun;
+pub use self::cell_run::CellRun;
 pub use self::cells::{CellPurpose, Cells};
 pub use self::error::RuntimeError;
 pub use self::link::{LinkedRuns, PeerRequest};
@@ -64,6 +67,7 @@ pub use self::principals::Principals;
 pub use self::proxy::Proxy;
 pub use self::quota::{Permit, Quota};
 pub use self::receipt::Receipt;
+pub use self::rewinding_cell::UpcomingCases;
 pub use self::run::{AdmittedRun, Queueing, Runner};
 pub use self::scheduler::{HostResources, Scheduler};
 pub use self::scrub::Scrubber;

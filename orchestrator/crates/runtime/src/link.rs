@@ -12,19 +12,24 @@ use std::time::{Duration, Instant};
 use anyhow::anyhow;
 use flashpan_backend::agent::{Channel, ChannelEvent, ChannelInput};
 use flashpan_backend::{Stdin, host_deadline};
-use flashpan_protocol::{ExitReason, ExitReport, LinkPlacement, Request, Stream};
+use flashpan_host::scaled_timeout;
+use flashpan_protocol::{LinkPlacement, Request, Stream};
 use flashpan_types::Status;
 use flashpan_types::policy::RunSpec;
 use futures_util::future::BoxFuture;
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
-use crate::cell_sandbox::{CellRun, CellSandbox};
+use crate::cell_run::CellRun;
+use crate::cell_sandbox::CellSandbox;
 use crate::error::RuntimeError;
 use crate::pool::Pool;
 
 /// Once its peer has finished, a program that is not waited for has this long to end by itself.
 const EXIT_GRACE: Duration = Duration::from_millis(50);
+
+/// This follows the marker in a peer's offer to stay.
+pub(crate) const OFFER_WORD: &str = "next ";
 
 /// A `PeerRequest` says which peer a program gets, and what the peer is to do.
 #[derive(Debug)]
@@ -38,6 +43,9 @@ pub struct PeerRequest<'a> {
     /// consumed from and written to the link in all, as in `MARKnext 10 20`. It gets its whole time limits
     /// for each request.
     pub next_marker: Option<&'a str>,
+    /// With this last argument, the peer can run in the cell of a program that is rewound. It then exits with a code
+    /// above 1 unless its request only computes. It must have a `next_marker`.
+    pub beside_argument: Option<&'a str>,
     /// Says, given how the peer ended, whether the program is left to run to its own end. Otherwise it is killed.
     pub waits_for_program: fn(&CellRun) -> bool,
 }
@@ -156,6 +164,15 @@ impl Peer {
             && self.spec.is_same_run(request.spec)
     }
 
+    /// Has this peer, which has stayed, exit. Returns its sandbox if that can serve another cell.
+    pub async fn retire(self: Box<Self>) -> Option<CellSandbox> {
+        let Peer { spec, link, process: PeerProcess { running, stdin, .. }, .. } = *self;
+        drop(stdin);
+        let (sandbox, run) = timeout(scaled_timeout(5), running).await.ok()?.ok()?;
+        drop(link);
+        sandbox.leave_cell(&spec, &run)
+    }
+
     /// Runs `spec` in `sandbox`, linked to this peer, until both have finished.
     pub async fn serve(
         mut self: Box<Self>,
@@ -248,17 +265,7 @@ impl PeerProcess {
         if request.next_marker.is_none() {
             self.stdin = None;
         }
-        let mut served = CellRun {
-            status: Status::Ok,
-            exit: ExitReport { reason: ExitReason::Code(0), ..ExitReport::killed(Duration::ZERO) },
-            started: Instant::now(),
-            stdout: Vec::new(),
-            stderr: Vec::new(),
-            compilation: None,
-            files: Vec::new(),
-            observations: Vec::new(),
-            is_agent_lost: false,
-        };
+        let mut served = CellRun::empty(Instant::now());
         loop {
             tokio::select! {
                 biased;
@@ -299,7 +306,7 @@ fn take_offer(stderr: &mut Vec<u8>, marker: &str) -> Option<Traffic> {
     let text = stderr.strip_suffix(b"\n")?;
     let length = text.iter().rev().take(MAX_OFFER_BYTES).take_while(|byte| **byte != b'\n').count();
     let start = text.len() - length;
-    let counts = str::from_utf8(&text[start..]).ok()?.strip_prefix(marker)?.strip_prefix("next ")?;
+    let counts = str::from_utf8(&text[start..]).ok()?.strip_prefix(marker)?.strip_prefix(OFFER_WORD)?;
     let (to_peer, from_peer) = counts.split_once(' ')?;
     let seen = Traffic { to_peer: to_peer.parse().ok()?, from_peer: from_peer.parse().ok()? };
     stderr.truncate(start);

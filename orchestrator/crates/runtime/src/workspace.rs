@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use flashpan_backend::Sandbox;
 use flashpan_backend::agent::{Channel, ChannelEvent};
 use flashpan_host::scaled_timeout;
-use flashpan_protocol::{CollectRequest, Reply, Request, WorkspacePath};
+use flashpan_protocol::{CollectRequest, Reply, Request, WorkspacePath, is_executable};
 use flashpan_types::policy::{MAX_COLLECTED_BYTES, MAX_COLLECTED_FILES, RunSpec};
 use tokio::time::{Instant, timeout, timeout_at};
 
@@ -20,7 +20,7 @@ pub(crate) struct CollectedFiles {
 pub(crate) async fn send_files(sandbox: &Sandbox, spec: &RunSpec) -> Result<Vec<Channel>> {
     let mut pending_writes = Vec::new();
     for (path, content) in spec.files() {
-        let executable = content.starts_with(b"#!") || content.starts_with(b"\x7fELF");
+        let executable = is_executable(content);
         let mut write = sandbox.agent.open(Request::Write { path: path.clone(), executable });
         timeout(scaled_timeout(60), write.send(content)).await.context("sending the files")??;
         write.input().end();

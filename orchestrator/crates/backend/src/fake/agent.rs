@@ -149,6 +149,7 @@ impl FakeAgent {
                 return Some(request);
             }
             Request::Hello => replier.reply(Reply::Hello { version: VERSION, since_epoch: None }),
+            Request::RunCases(_) => replier.reply(Reply::NeedsCell { reason: "it is a fake".into() }),
             Request::Kill => {
                 self.kills.send_replace(());
                 replier.reply(Reply::Done);
