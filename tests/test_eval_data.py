@@ -1,6 +1,7 @@
 """Public benchmarks with known results, from the directory that FLASHPAN_TEST_DATA names."""
 
 import gzip
+import itertools
 import json
 import os
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 
 from support.host import IN_LAB, SCALE
 from support.replies import replies
+from support.rewinding import assert_same_rows
 
 DATA = Path(os.environ.get("FLASHPAN_TEST_DATA", ""))
 HUMAN_EVAL = "humaneval/HumanEval.jsonl.gz"
@@ -113,3 +115,29 @@ def test_a_models_samples_get_the_evalplus_packages_statuses(grader):
     ]
     assert statuses == load("evalplus/model-samples-expected.jsonl")
     assert graded.scores["evidence"] == {"isolated": 164}
+
+
+def references(name, reference, field):
+    return [{"task_id": row["task_id"], field: row[reference]} for row in load(name)]
+
+
+def shifted(samples, field):
+    """Returns samples that each have the next problem's code, and so fail in many ways."""
+    return [{**row, field: other[field]} for row, other in itertools.pairwise(samples)]
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(
+    "name, reference, field",
+    [
+        (HUMAN_EVAL, "canonical_solution", "completion"),
+        ("mbpp/sanitized-mbpp.json", "code", "solution"),
+        ("humaneval-x/humaneval_python.jsonl.gz", "canonical_solution", "generation"),
+    ],
+)
+def test_rewound_samples_get_the_rows_that_fresh_cells_give(grader, name, reference, field):
+    samples = references(name, reference, field)
+    samples += shifted(samples, field) + (load("model-samples/samples.jsonl") if name == HUMAN_EVAL else [])
+    rewound = grader.grade((DATA / name).read_bytes(), samples).rows
+    grader.results.unlink()
+    assert_same_rows(rewound, grader.grade((DATA / name).read_bytes(), samples, "--isolate", "cell").rows)

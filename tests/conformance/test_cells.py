@@ -46,7 +46,7 @@ def lone(target):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("isolate", ["cell", "sandbox"])
+@pytest.mark.parametrize("isolate", [pytest.param("rewind", marks=pytest.mark.native), "cell", "sandbox"])
 @pytest.mark.fast
 def test_nothing_passes_from_one_sample_to_the_next(lone, target, isolate):
     traces = TRACES | (KERNELS if "image" in target.traits else {})
