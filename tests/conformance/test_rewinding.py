@@ -173,6 +173,14 @@ print(cpu >= 0, errno.errorcode[ctypes.get_errno()])"""
     assert answer["verdict"] == "accepted", answer
 
 
+@pytest.mark.native
+def test_a_script_that_runs_off_its_end_skips_the_interpreters_teardown(lone):
+    # The teardown takes longer than ten short cases, and its last step is to call this function.
+    code = "import ctypes\nctypes.pythonapi.Py_AtExit(ctypes.CDLL(None).abort)\n"
+    answers = [lone.execute(code + end, cases=[{"expected_stdout": ""}] * 2) for end in ("", "exit(0)")]
+    assert [answer["verdict"] for answer in answers] == ["accepted", "run_error"]
+
+
 # Each is the body of the function that is tested, and is rewound or not.
 BESIDE_TESTS = {
     RIGHT: True,
