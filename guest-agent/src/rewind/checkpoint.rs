@@ -1,17 +1,15 @@
 //! A checkpoint is the state of a process where the program's own code begins.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use flashpan_confine::trace::{ProcessorState, Tracee};
+use anyhow::Result;
+use flashpan_confine::trace::{ProcessorState, SignalAction, Tracee};
 
 use super::calls::TracedProcess;
 use super::memory::{MemoryMap, MemoryUse, PAGE, PAGE_BYTES};
 use super::streams::Output;
-
-/// A checkpoint keeps copies of at most this many pages.
-pub const MAX_SAVED_PAGES: usize = 4096;
 
 /// A `Checkpoint` holds what a rewind puts back, and what it took to get there.
 #[derive(Debug)]
@@ -21,7 +19,22 @@ pub struct Checkpoint {
     pub mapped_pages: u64,
     pub program_break: u64,
     pub pages: SavedPages,
+    /// This has an entry for each descriptor, from 0 on.
+    pub descriptors: Vec<SpareDescriptor>,
+    pub signal_actions: HashMap<i32, SignalAction>,
     pub start_up: StartUp,
+    /// This is how many pages the latest worker had written by its first rewind.
+    pub first_pages: usize,
+}
+
+/// A `SpareDescriptor` says whether a worker can get back a descriptor that it has changed.
+#[derive(Debug, Clone, Copy)]
+pub enum SpareDescriptor {
+    Kept {
+        closes_on_exec: bool,
+    },
+    /// The descriptor had been replaced by the time of the checkpoint.
+    Outdated,
 }
 
 /// A `StartUp` is what a process had used and printed by a checkpoint. Each case is charged for it, as it would be in a
@@ -34,7 +47,7 @@ pub struct StartUp {
 }
 
 impl Checkpoint {
-    /// Takes a checkpoint of a stopped process that has this `map`, without any of its pages. This changes the process's
+    /// Takes a checkpoint of a stopped process that has this `map`, without its descriptors. This changes the process's
     /// registers.
     pub fn take(process: &mut TracedProcess, map: MemoryMap, start_up: StartUp) -> Result<Checkpoint> {
         Ok(Checkpoint {
@@ -43,7 +56,18 @@ impl Checkpoint {
             mapped_pages: process.memory.usage()?.mapped,
             program_break: process.tracee.set_break(0)?,
             pages: SavedPages::default(),
+            descriptors: Vec::new(),
+            signal_actions: HashMap::new(),
             start_up,
+            first_pages: 0,
+        })
+    }
+
+    /// Returns what `process`, which is stopped at this checkpoint, does on a signal.
+    pub fn signal_action(&mut self, process: &mut Tracee, signal: i32) -> Result<SignalAction> {
+        Ok(match self.signal_actions.entry(signal) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(unknown) => *unknown.insert(process.signal_action(signal)?),
         })
     }
 }
@@ -56,15 +80,14 @@ pub struct SavedPages {
 }
 
 impl SavedPages {
-    /// Returns the copy of a page.
-    pub fn get(&self, page: u64) -> Option<&[u8]> {
-        self.offsets.get(&page).map(|&offset| &self.content[offset..][..PAGE_BYTES])
+    /// Returns the copy of a page that has been saved.
+    pub fn get(&self, page: u64) -> &[u8] {
+        &self.content[self.offsets[&page]..][..PAGE_BYTES]
     }
 
     /// Copies those of the `pages` from `source` that have no copy yet. They must be in order.
-    pub fn save(&mut self, source: &Tracee, pages: impl Iterator<Item = u64>) -> Result<()> {
-        let missing: Vec<_> = pages.filter(|page| !self.offsets.contains_key(page)).collect();
-        ensure!(self.offsets.len() + missing.len() <= MAX_SAVED_PAGES, "it has written to too many pages");
+    pub fn save(&mut self, source: &Tracee, pages: &[u64]) -> Result<()> {
+        let missing: Vec<_> = pages.iter().copied().filter(|page| !self.offsets.contains_key(page)).collect();
         for run in missing.chunk_by(|page, next| page + PAGE == *next) {
             let start = self.content.len();
             self.content.resize(start + run.len() * PAGE_BYTES, 0);

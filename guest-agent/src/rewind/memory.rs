@@ -25,6 +25,7 @@ struct Mapping {
     is_vdso: bool,
     /// A fork gets zeroes here. The C library keeps its random generator in such a mapping.
     is_wiped_on_fork: bool,
+    may_get_huge_pages: bool,
 }
 
 impl MemoryMap {
@@ -46,11 +47,30 @@ impl MemoryMap {
                 // A written page that the kernel has merged with another looks unwritten.
                 ensure!(!flags.contains(" mg"), "the host merges equal pages");
                 mapping.is_wiped_on_fork = flags.contains(" wf");
+            } else if let (Some(value), Some(mapping)) =
+                (line.strip_prefix("THPeligible:"), mappings.last_mut())
+            {
+                mapping.may_get_huge_pages = value.trim() != "0";
             } else if !line.starts_with(|first: char| first.is_ascii_uppercase()) {
                 mappings.push(Mapping::parse(line)?);
             }
         }
         Ok(MemoryMap(mappings))
+    }
+
+    /// Gives each mapping the flags that it had in an `earlier` map of the same process.
+    pub fn with_flags_of(mut self, earlier: &MemoryMap) -> MemoryMap {
+        let may_get_huge_pages = earlier.may_get_huge_pages();
+        for mapping in &mut self.0 {
+            mapping.is_wiped_on_fork = earlier.is_wiped_on_fork(mapping.range.start);
+            mapping.may_get_huge_pages = may_get_huge_pages;
+        }
+        self
+    }
+
+    /// Says whether the kernel may join any of the writable pages into a huge page.
+    pub fn may_get_huge_pages(&self) -> bool {
+        self.0.iter().any(|mapping| mapping.is_writable && mapping.may_get_huge_pages)
     }
 
     /// Returns the range of the vDSO.
@@ -107,18 +127,20 @@ impl Mapping {
             is_writable: permissions.contains('w'),
             is_vdso: path == "[vdso]",
             is_wiped_on_fork: false,
+            may_get_huge_pages: false,
         })
     }
 }
 
 /// Returns the address of each page in `range`.
-pub fn pages_of(range: &Range<u64>) -> impl Iterator<Item = u64> + use<> {
+fn pages_of(range: &Range<u64>) -> impl Iterator<Item = u64> + use<> {
     range.clone().step_by(PAGE_BYTES)
 }
 
 /// `MemoryFiles` holds the open files of `/proc` that are read for each case.
 #[derive(Debug)]
 pub struct MemoryFiles {
+    stat: File,
     statm: File,
     pagemap: File,
     /// This is kept between scans, to save allocating it.
@@ -153,7 +175,12 @@ impl MemoryFiles {
     /// Opens a process's files.
     pub fn open(pid: u32) -> Result<MemoryFiles> {
         let open = |name| File::open(format!("/proc/{pid}/{name}"));
-        Ok(MemoryFiles { statm: open("statm")?, pagemap: open("pagemap")?, entries: Vec::new() })
+        Ok(MemoryFiles {
+            stat: open("stat")?,
+            statm: open("statm")?,
+            pagemap: open("pagemap")?,
+            entries: Vec::new(),
+        })
     }
 
     /// Returns how much memory the process has now.
@@ -164,6 +191,17 @@ impl MemoryFiles {
         let mut next = || anyhow::Ok(counts.next().context("statm is cut short")??);
         let (mapped, resident, from_files) = (next()?, next()?, next()?);
         Ok(MemoryUse { mapped, anonymous: resident.saturating_sub(from_files), from_files })
+    }
+
+    /// Returns how many page faults the process has taken.
+    pub fn faults(&self) -> Result<u64> {
+        let mut text = [0; 512];
+        let length = self.stat.read_at(&mut text, 0)?;
+        let text = String::from_utf8_lossy(&text[..length]);
+        // The fields after the name start with the third. The tenth and the twelfth count minor and major faults.
+        let mut counts = text.rsplit_once(") ").context("stat has no name")?.1.split(' ').skip(7).step_by(2);
+        let mut next = || anyhow::Ok(counts.next().context("stat is cut short")?.parse::<u64>()?);
+        Ok(next()? + next()?)
     }
 
     /// Returns the writable pages of `map` that a fork may have changed, in order. The pages in `suspect` always count.

@@ -4,16 +4,16 @@ use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use flashpan_confine::trace::Stop;
+use flashpan_confine::trace::{Stop, Tracee};
 use flashpan_protocol::{ExceededLimit, ExitReason, ExitReport, LinkedTests, RunRequest};
 
 use super::calls::CallRules;
-use super::checkpoint::StartUp;
+use super::checkpoint::{Checkpoint, StartUp};
 use super::streams::{AfterInput, Output, Streams};
 use super::supervision::{Ending, Supervision, Surroundings};
 use super::template::{CASE_CHECKPOINT, Template, TemplateKind};
 use super::tests_process::{DirectLink, TestsEnding, TestsProcess};
-use super::worker::Worker;
+use super::worker::{Parent, Worker};
 use crate::guest::Guest;
 use crate::run::meter::SAMPLE_INTERVAL;
 
@@ -23,6 +23,10 @@ pub struct LoadedProgram {
     tests: Option<TestsProcess>,
     /// A worker is here only while it is stopped.
     worker: Option<Worker>,
+    /// Where the template is one that prepares programs, this worker of its does that. Once it has the checkpoint of a
+    /// prepared program, it is the parent of `worker`.
+    preparer: Option<Worker>,
+    prepared: Option<Checkpoint>,
     template: Template,
     streams: Streams,
     link: Option<DirectLink>,
@@ -57,7 +61,16 @@ impl LoadedProgram {
             case.tests.map(|_| DirectLink::open(guest.program_user())).transpose()?.unzip();
         let link_ends = Vec::from_iter(link_ends.into_iter().flatten());
         let (template, streams) = Template::start(guest, case.run, &link_ends, case.workspace, around)?;
-        Ok(LoadedProgram { tests: None, worker: None, template, streams, link, run: case.run.clone() })
+        Ok(LoadedProgram {
+            tests: None,
+            worker: None,
+            preparer: None,
+            prepared: None,
+            template,
+            streams,
+            link,
+            run: case.run.clone(),
+        })
     }
 
     /// Has the template serve another program, whose files are in the workspace, if it can.
@@ -68,8 +81,8 @@ impl LoadedProgram {
             // These words are the interpreter, the harness and the style.
             TemplateKind::PreparingPython => self.run.argv.iter().take(3).eq(run.argv.iter().take(3)),
         };
-        if let Some(worker) = &mut self.worker {
-            worker.forget_prepared();
+        if self.prepared.take().is_some() {
+            self.worker = None;
         }
         let has_same_setting = self.run.env == run.env && self.run.limits == run.limits;
         (has_same_command && has_same_setting && self.link.is_some() == has_tests).then_some(self)
@@ -101,8 +114,7 @@ impl LoadedProgram {
         around: &mut Surroundings<'_, '_>,
     ) -> Result<(FinishedRun, Option<TestsEnding>)> {
         let mut worker = self.take_rewound_worker(case, around)?;
-        let prepared = worker.prepared.as_ref().map(|prepared| &prepared.checkpoint);
-        let checkpoint = prepared.unwrap_or(&self.template.checkpoint);
+        let checkpoint = self.prepared.as_ref().unwrap_or(&self.template.checkpoint);
         let start_up = &checkpoint.start_up;
         self.streams.clear()?;
         self.streams.start(case.input, AfterInput::End, &start_up.output)?;
@@ -157,25 +169,21 @@ impl LoadedProgram {
 
     /// Returns a worker that is stopped where a case starts.
     fn take_rewound_worker(&mut self, case: Case<'_>, around: &mut Surroundings<'_, '_>) -> Result<Worker> {
-        let used = self.worker.take();
-        let mut worker =
-            match used.and_then(|mut worker| worker.rewind(&mut self.template).ok().map(|()| worker)) {
-                Some(worker) => worker,
-                None => Worker::fork(&mut self.template).context("forking a worker")?,
-            };
-        if self.template.kind == TemplateKind::PreparingPython && worker.prepared.is_none() {
-            self.prepare(&mut worker, case, around)?;
+        if self.template.kind == TemplateKind::PreparingPython && self.prepared.is_none() {
+            self.prepare(case, around)?;
         }
-        Ok(worker)
+        match (&mut self.preparer, &mut self.prepared) {
+            (Some(preparer), Some(prepared)) => {
+                rewind_or_fork(self.worker.take(), &mut preparer.process.tracee, prepared)
+            }
+            _ => rewind_or_fork(self.worker.take(), &mut self.template.tracee, &mut self.template.checkpoint),
+        }
     }
 
     /// Has the harness compile the program and set the interpreter up for it, with no case's input in reach.
-    fn prepare(
-        &mut self,
-        worker: &mut Worker,
-        case: Case<'_>,
-        around: &mut Surroundings<'_, '_>,
-    ) -> Result<()> {
+    fn prepare(&mut self, case: Case<'_>, around: &mut Surroundings<'_, '_>) -> Result<()> {
+        let mut worker =
+            rewind_or_fork(self.preparer.take(), &mut self.template.tracee, &mut self.template.checkpoint)?;
         let base = &self.template.checkpoint;
         // `await_arguments` in `preload.py` reads this.
         let arguments = case.run.argv[1..].join("\0");
@@ -196,7 +204,9 @@ impl LoadedProgram {
             memory: worker.process.changes.peak_memory.max(base.start_up.memory),
             output: self.streams.output.clone(),
         };
-        worker.keep_prepared(&self.template, start_up)
+        self.prepared = Some(worker.take_checkpoint(base, start_up)?);
+        self.preparer = Some(worker);
+        Ok(())
     }
 
     /// Returns the run of tests that have finished with a program.
@@ -231,6 +241,16 @@ impl LoadedProgram {
             ensure!(is_in_budget, "its tests have not reported");
         }
     }
+}
+
+/// Returns the `used` worker rewound, or a new one if that fails.
+fn rewind_or_fork(used: Option<Worker>, tracee: &mut Tracee, checkpoint: &mut Checkpoint) -> Result<Worker> {
+    if let Some(mut worker) = used
+        && worker.rewind(Parent { tracee, checkpoint }).is_ok()
+    {
+        return Ok(worker);
+    }
+    Worker::fork(Parent { tracee, checkpoint }).context("forking a worker")
 }
 
 fn tests_run(tests: &mut TestsProcess, code: u8) -> FinishedRun {

@@ -4,7 +4,6 @@
 //! Stopping any later would be unsound even with the input withheld: every case would see the clock readings and the
 //! random numbers that the program had got by then.
 
-use std::collections::HashMap;
 use std::fs;
 use std::os::fd::{OwnedFd, RawFd};
 use std::os::unix::fs::FileTypeExt;
@@ -12,12 +11,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use flashpan_confine::seccomp::{FIRST_SPARE_DESCRIPTOR, SyscallFilter};
-use flashpan_confine::trace::{SignalAction, Tracee};
+use flashpan_confine::trace::Tracee;
 use flashpan_protocol::RunRequest;
 use rustix::process::Signal;
 
 use super::calls::{CallRules, TracedProcess};
-use super::checkpoint::{Checkpoint, StartUp};
+use super::checkpoint::{Checkpoint, SpareDescriptor, StartUp};
 use super::memory::MemoryMap;
 use super::streams::Streams;
 use super::supervision::{Ending, Supervision, Surroundings};
@@ -46,11 +45,6 @@ pub struct Template {
     pub tracee: Tracee,
     pub checkpoint: Checkpoint,
     pub kind: TemplateKind,
-    /// This says for each descriptor, from 0 on, whether `exec` would close it.
-    pub descriptors: Vec<bool>,
-    /// This is how many pages the latest worker had written by its first rewind.
-    pub first_case_pages: usize,
-    signal_actions: HashMap<i32, SignalAction>,
 }
 
 /// A `TemplateKind` says where a template has stopped, and so which programs it can serve.
@@ -130,27 +124,9 @@ impl Template {
 
         let start_up = StartUp { cpu_time, memory: process.sample_memory()?, output: streams.output.clone() };
         let map = MemoryMap::read_with_flags(process.tracee.pid())?;
-        let checkpoint = Checkpoint::take(&mut process, map, start_up)?;
-        let descriptors = copy_descriptors(&mut process.tracee)?;
-        let template = Template {
-            tracee: process.tracee,
-            checkpoint,
-            kind,
-            descriptors,
-            first_case_pages: 0,
-            signal_actions: HashMap::new(),
-        };
-        Ok((template, streams))
-    }
-
-    /// Returns what the template does on a signal.
-    pub fn signal_action(&mut self, signal: i32) -> Result<SignalAction> {
-        if let Some(action) = self.signal_actions.get(&signal) {
-            return Ok(*action);
-        }
-        let action = self.tracee.signal_action(signal)?;
-        self.signal_actions.insert(signal, action);
-        Ok(action)
+        let mut checkpoint = Checkpoint::take(&mut process, map, start_up)?;
+        checkpoint.descriptors = copy_descriptors(&mut process.tracee)?;
+        Ok((Template { tracee: process.tracee, checkpoint, kind }, streams))
     }
 }
 
@@ -181,18 +157,17 @@ pub fn open_descriptors(pid: u32) -> Result<Vec<RawFd>> {
     Ok(descriptors)
 }
 
-/// Gives a template a spare copy of each descriptor, from which a worker gets back one that it has closed. Returns for
-/// each whether `exec` would close it.
-fn copy_descriptors(tracee: &mut Tracee) -> Result<Vec<bool>> {
+/// Gives a template a spare copy of each descriptor, from which a worker gets back one that it has closed.
+fn copy_descriptors(tracee: &mut Tracee) -> Result<Vec<SpareDescriptor>> {
     let descriptors = open_descriptors(tracee.pid())?;
     ensure!(descriptors.len() <= MAX_DESCRIPTORS, "it has too many descriptors");
-    let mut flags = Vec::new();
+    let mut spares = Vec::new();
     for (descriptor, expected) in descriptors.into_iter().zip(0..) {
         // Forks would share an open file's offset.
         let is_pipe = fs::metadata(format!("/proc/{}/fd/{descriptor}", tracee.pid()))?.file_type().is_fifo();
         ensure!(is_pipe && descriptor == expected, "it has opened or closed a file before it starts");
-        flags.push(tracee.closes_on_exec(descriptor)?);
+        spares.push(SpareDescriptor::Kept { closes_on_exec: tracee.closes_on_exec(descriptor)? });
         tracee.duplicate(descriptor, FIRST_SPARE_DESCRIPTOR + descriptor, true)?;
     }
-    Ok(flags)
+    Ok(spares)
 }

@@ -1,16 +1,16 @@
-//! A worker is a fork of a template that runs case after case, and is rewound between them.
+//! A worker is a fork of a stopped process, and is rewound to that process's checkpoint after each piece of work.
 
-use std::collections::BTreeSet;
 use std::mem::{replace, take};
 use std::os::fd::RawFd;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use flashpan_confine::seccomp::FIRST_SPARE_DESCRIPTOR;
+use flashpan_confine::trace::Tracee;
 
 use super::calls::{Changes, TracedProcess};
-use super::checkpoint::{Checkpoint, MAX_SAVED_PAGES, StartUp};
-use super::memory::{MemoryMap, PAGE, PAGE_BYTES, pages_of};
-use super::template::{Template, open_descriptors};
+use super::checkpoint::{Checkpoint, SpareDescriptor, StartUp};
+use super::memory::{MemoryMap, PAGE, PAGE_BYTES};
+use super::template::open_descriptors;
 
 /// A new fork, with the page faults that follow it, costs about as much as putting this many pages back.
 const FORK_COST_IN_PAGES: usize = 3000;
@@ -18,124 +18,121 @@ const FORK_COST_IN_PAGES: usize = 3000;
 /// Past this many writable pages, a new fork costs less than finding those that were written.
 const MAX_SCANNED_PAGES: u64 = 16384;
 
-/// A `Worker` is a traced fork of a [`Template`].
+/// A `Parent` is a process that is stopped at its checkpoint, and so holds the clean copy of every page.
+#[derive(Debug)]
+pub struct Parent<'a> {
+    pub tracee: &'a mut Tracee,
+    pub checkpoint: &'a mut Checkpoint,
+}
+
+/// A `Worker` is a traced fork of a [`Parent`].
 #[derive(Debug)]
 pub struct Worker {
     pub process: TracedProcess,
-    /// This is set while the worker has a program that it has prepared for its cases.
-    pub prepared: Option<PreparedProgram>,
-    /// The heap above this address has been given back at some time, and so has lost its content with no write.
-    lowest_break: u64,
-    /// A page that one case has written is put back after every later one too. This is how many a single case writes.
-    pages_per_case: Option<usize>,
+    /// These are all the pages that the worker has ever changed, in order. It has them to itself from then on, so later
+    /// writes to them cannot be seen, and each is put back every time.
+    written: Vec<u64>,
+    /// The worker had taken this many page faults when `written` was last brought up to date.
+    faults_at_scan: Option<u64>,
+    /// This is how many pages a single piece of work writes.
+    usual_pages: Option<usize>,
     /// This is how many more pages than that have been put back in all.
     surplus_pages: usize,
 }
 
-/// A `PreparedProgram` is a second checkpoint, whose saved pages are those that differ from the template's.
-#[derive(Debug)]
-pub struct PreparedProgram {
-    pub checkpoint: Checkpoint,
-    /// Preparing has replaced these of the template's descriptors.
-    descriptors: BTreeSet<RawFd>,
-}
-
 impl Worker {
-    /// Forks a worker, which is stopped at the template's checkpoint.
-    pub fn fork(template: &mut Template) -> Result<Worker> {
-        let process = TracedProcess::new(template.tracee.fork()?)?;
-        process.tracee.set_processor_state(&mut template.checkpoint.processor)?;
+    /// Forks a worker, which is stopped at its parent's checkpoint.
+    pub fn fork(parent: Parent<'_>) -> Result<Worker> {
+        let process = TracedProcess::new(parent.tracee.fork()?)?;
+        process.tracee.set_processor_state(&mut parent.checkpoint.processor)?;
         // These are read again as they are needed, so only those that this worker writes to take up memory.
-        template.checkpoint.pages.clear();
-        Ok(Worker {
-            process,
-            prepared: None,
-            lowest_break: template.checkpoint.program_break,
-            pages_per_case: None,
-            surplus_pages: 0,
-        })
+        parent.checkpoint.pages.clear();
+        Ok(Worker { process, written: Vec::new(), faults_at_scan: None, usual_pages: None, surplus_pages: 0 })
     }
 
-    /// Takes the second checkpoint, at which the worker has stopped after preparing a program.
-    pub fn keep_prepared(&mut self, template: &Template, start_up: StartUp) -> Result<()> {
-        let changes = take(&mut self.process.changes);
+    /// Takes a checkpoint of this worker, which has run from `base` to prepare a program. It can then be the parent of
+    /// that program's workers, until it is rewound.
+    pub fn take_checkpoint(&mut self, base: &Checkpoint, start_up: StartUp) -> Result<Checkpoint> {
+        // Once the worker has a fork, its pages no longer look written.
+        self.find_written_pages(base)?;
+        let changes = &self.process.changes;
         let pid = self.process.tracee.pid();
-        let has_only_own_descriptors =
-            open_descriptors(pid)?.into_iter().eq((0..).take(template.descriptors.len()));
+        let has_no_new_descriptor = open_descriptors(pid)?.into_iter().eq((0..).take(base.descriptors.len()));
         ensure!(
-            !changes.are_lasting && changes.signals.is_empty() && has_only_own_descriptors,
-            "preparing it has changed more than memory"
+            !changes.are_lasting && has_no_new_descriptor,
+            "preparing it has changed the process for good"
         );
-        self.note_break(&changes);
-        let mut checkpoint = Checkpoint::take(&mut self.process, MemoryMap::read(pid)?, start_up)?;
-        self.process.tracee.set_processor_state(&mut checkpoint.processor)?;
-
-        let base = &template.checkpoint;
-        let mut differing = self.written_pages(&checkpoint.map, base.program_break)?;
-        let is_new = |page: &u64| !base.map.overlaps(&(*page..page + PAGE));
-        differing
-            .extend(checkpoint.map.writable().flat_map(pages_of).filter(is_new).take(MAX_SAVED_PAGES + 1));
-        differing.retain(|page| !base.map.is_wiped_on_fork(*page));
-        differing.sort_unstable();
-        differing.dedup();
-        checkpoint.pages.save(&self.process.tracee, differing.into_iter())?;
-
-        let descriptors = changes
-            .descriptors
-            .into_iter()
-            .filter(|descriptor| is_template_descriptor(template, *descriptor));
-        self.prepared = Some(PreparedProgram { checkpoint, descriptors: descriptors.collect() });
-        Ok(())
+        let still_spare = |(spare, number): (&SpareDescriptor, RawFd)| {
+            if changes.descriptors.contains(&number) { SpareDescriptor::Outdated } else { *spare }
+        };
+        let descriptors = base.descriptors.iter().zip(0..).map(still_spare).collect();
+        let map = MemoryMap::read(pid)?.with_flags_of(&base.map);
+        let checkpoint = Checkpoint::take(&mut self.process, map, start_up)?;
+        Ok(Checkpoint { descriptors, first_pages: usize::MAX, ..checkpoint })
     }
 
-    /// Has the next rewind go back to the template's checkpoint, because the prepared program is no longer wanted.
-    pub fn forget_prepared(&mut self) {
-        if let Some(PreparedProgram { checkpoint, descriptors }) = self.prepared.take() {
-            self.process.changes.descriptors.extend(descriptors);
-            self.process.changes.lowest_break.get_or_insert(checkpoint.program_break);
-        }
-    }
-
-    /// Puts the stopped worker back to its latest checkpoint. After a failure the worker must not run again.
-    pub fn rewind(&mut self, template: &mut Template) -> Result<()> {
-        let changed = &self.process.changes.descriptors;
-        if self.prepared.as_ref().is_some_and(|prepared| !prepared.descriptors.is_disjoint(changed)) {
-            self.forget_prepared();
-        }
+    /// Puts the stopped worker back to its parent's checkpoint. After a failure the worker must not run again.
+    pub fn rewind(&mut self, Parent { tracee: parent, checkpoint }: Parent<'_>) -> Result<()> {
+        ensure!(!self.process.changes.are_lasting, "it has made a lasting change");
+        self.find_written_pages(checkpoint)?;
+        ensure!(self.is_cheaper_than_fork(checkpoint), "it has written to many pages");
         let changes = take(&mut self.process.changes);
-        ensure!(!changes.are_lasting, "it has made a lasting change");
-        self.note_break(&changes);
-        // These calls write to the worker's stack, so they come before its memory is put back.
-        self.restore_descriptors(template, &changes)?;
+        self.restore_descriptors(checkpoint, &changes)?;
         for &signal in &changes.signals {
-            self.process.tracee.set_signal_action(signal, &template.signal_action(signal)?)?;
+            self.process.tracee.set_signal_action(signal, &checkpoint.signal_action(parent, signal)?)?;
+            // That has borrowed a page of the worker's choice, to which it can now write without a fault.
+            self.faults_at_scan = None;
         }
-        let mut prepared = self.prepared.take();
-        let own = prepared.as_mut().map(|prepared| &mut prepared.checkpoint);
-        self.restore_mappings(own.as_deref().unwrap_or(&template.checkpoint), &changes)?;
-        self.restore_pages(template, own.as_deref())?;
-        self.process.tracee.set_processor_state(&mut own.unwrap_or(&mut template.checkpoint).processor)?;
-        self.prepared = prepared;
+        self.restore_mappings(checkpoint, &changes)?;
+        self.restore_pages(parent, checkpoint)?;
+        Ok(self.process.tracee.set_processor_state(&mut checkpoint.processor)?)
+    }
+
+    /// Adds to `written` the pages of the checkpoint that the worker has changed since the last call.
+    fn find_written_pages(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        let TracedProcess { memory, changes, .. } = &mut self.process;
+        let map = &checkpoint.map;
+        // A part of the heap that has been given back has lost its content with no write.
+        let lost =
+            changes.lowest_break.map_or(u64::MAX, |lowest| lowest / PAGE * PAGE)..checkpoint.program_break;
+        // The first write to any other page faults, unless the kernel has copied it to make a huge page.
+        let faults = Some(memory.faults()?);
+        if replace(&mut self.faults_at_scan, faults) == faults && lost.is_empty() && !map.may_get_huge_pages()
+        {
+            return Ok(());
+        }
+        let writable_pages: u64 = map.writable().map(|range| (range.end - range.start) / PAGE).sum();
+        ensure!(writable_pages <= MAX_SCANNED_PAGES, "it has many pages that it could have written to");
+        self.written.extend(memory.written_pages(map, &lost)?);
+        self.written.sort();
+        self.written.dedup();
         Ok(())
     }
 
-    fn note_break(&mut self, changes: &Changes) {
-        self.lowest_break = self.lowest_break.min(changes.lowest_break.unwrap_or(u64::MAX));
+    /// Says whether to put the written pages back. A worker is replaced once its surplus has cost as much as that does.
+    fn is_cheaper_than_fork(&mut self, checkpoint: &mut Checkpoint) -> bool {
+        let pages = self.written.len();
+        // A worker's first piece of work may be an unusual one, so the last worker's counts too.
+        let usual_pages =
+            *self.usual_pages.get_or_insert_with(|| replace(&mut checkpoint.first_pages, pages).min(pages));
+        self.surplus_pages += pages - usual_pages;
+        pages.max(self.surplus_pages) < FORK_COST_IN_PAGES
     }
 
-    fn restore_descriptors(&mut self, template: &Template, changes: &Changes) -> Result<()> {
+    fn restore_descriptors(&mut self, checkpoint: &Checkpoint, changes: &Changes) -> Result<()> {
         let tracee = &mut self.process.tracee;
         let mut has_others = changes.new_descriptors > 0;
         for &descriptor in &changes.descriptors {
-            match usize::try_from(descriptor).ok().and_then(|index| template.descriptors.get(index)) {
-                Some(&closes_on_exec) => {
+            match usize::try_from(descriptor).ok().and_then(|index| checkpoint.descriptors.get(index)) {
+                Some(&SpareDescriptor::Kept { closes_on_exec }) => {
                     tracee.duplicate(FIRST_SPARE_DESCRIPTOR + descriptor, descriptor, closes_on_exec)?;
                 }
+                Some(SpareDescriptor::Outdated) => bail!("it has changed a descriptor that has no spare"),
                 None => has_others = true,
             }
         }
         if has_others {
-            tracee.close(RawFd::try_from(template.descriptors.len())?..FIRST_SPARE_DESCRIPTOR)?;
+            tracee.close(RawFd::try_from(checkpoint.descriptors.len())?..FIRST_SPARE_DESCRIPTOR)?;
         }
         Ok(())
     }
@@ -157,41 +154,12 @@ impl Worker {
         Ok(())
     }
 
-    fn restore_pages(&mut self, template: &mut Template, prepared: Option<&Checkpoint>) -> Result<()> {
-        let target = prepared.unwrap_or(&template.checkpoint);
-        let written = self.written_pages(&target.map, target.program_break)?;
-        ensure!(self.is_cheaper_than_fork(template, written.len()), "it has written to many pages");
-        let prepared_page = |page| prepared.and_then(|checkpoint| checkpoint.pages.get(page));
-        let base = &mut template.checkpoint;
-        base.pages
-            .save(&template.tracee, written.iter().copied().filter(|page| prepared_page(*page).is_none()))?;
-        let content = |page| match prepared_page(page) {
-            Some(content) => Some(content),
-            None if base.map.is_wiped_on_fork(page) => Some(&[0; PAGE_BYTES][..]),
-            None => base.pages.get(page),
+    fn restore_pages(&self, parent: &Tracee, Checkpoint { pages, map, .. }: &mut Checkpoint) -> Result<()> {
+        pages.save(parent, &self.written)?;
+        let piece = |&page: &u64| {
+            let content = if map.is_wiped_on_fork(page) { &[0; PAGE_BYTES] } else { pages.get(page) };
+            (page, content)
         };
-        let pieces: Vec<_> = written.iter().filter_map(|&page| Some((page, content(page)?))).collect();
-        Ok(self.process.tracee.write(&pieces)?)
+        Ok(self.process.tracee.write(&self.written.iter().map(piece).collect::<Vec<_>>())?)
     }
-
-    /// Says whether to put this many pages back. A worker is replaced once its surplus has cost as much as that does.
-    fn is_cheaper_than_fork(&mut self, template: &mut Template, pages: usize) -> bool {
-        // A worker's first case may be an unusual one, so the last worker's counts too.
-        let pages_per_case = *self
-            .pages_per_case
-            .get_or_insert_with(|| replace(&mut template.first_case_pages, pages).min(pages));
-        self.surplus_pages += pages.saturating_sub(pages_per_case);
-        pages.max(self.surplus_pages) < FORK_COST_IN_PAGES
-    }
-
-    /// Returns the pages of `map` that may differ from the template's, given the end of the heap that `map` has.
-    fn written_pages(&mut self, map: &MemoryMap, program_break: u64) -> Result<Vec<u64>> {
-        let writable_pages: u64 = map.writable().map(|range| (range.end - range.start) / PAGE).sum();
-        ensure!(writable_pages <= MAX_SCANNED_PAGES, "it has many pages that it could have written to");
-        self.process.memory.written_pages(map, &(self.lowest_break / PAGE * PAGE..program_break))
-    }
-}
-
-fn is_template_descriptor(template: &Template, descriptor: RawFd) -> bool {
-    usize::try_from(descriptor).is_ok_and(|index| index < template.descriptors.len())
 }
