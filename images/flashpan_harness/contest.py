@@ -235,7 +235,8 @@ class Sample:
                 raise
             return "passed", None
         finally:
-            finish_script(names)
+            # LiveCodeBench judges only the value, and looking for streams would write to every imported object.
+            finish_script({} if style == "livecodebench" else names)
 
     def run_and_exit(self, reporter: Reporter, real_stdout: int) -> NoReturn:
         """Runs the sample, writes the report and exits."""

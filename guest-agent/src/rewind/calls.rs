@@ -35,6 +35,8 @@ pub struct TracedProcess {
 pub struct Changes {
     /// The process has done something that a rewind does not undo.
     pub are_lasting: bool,
+    /// The process has moved its program break, or changed any mapping.
+    pub has_remapped: bool,
     /// This is the lowest address to which the process has moved its program break.
     pub lowest_break: Option<u64>,
     /// The process has closed, replaced or flagged these descriptors.
@@ -101,10 +103,12 @@ impl TracedProcess {
             TracedCall::Break(address) => {
                 // Memory is given back only by these calls, so the peak is among their samples and the last.
                 self.sample_memory()?;
+                self.changes.has_remapped = true;
                 self.changes.lowest_break = Some(self.changes.lowest_break.unwrap_or(u64::MAX).min(address));
             }
             TracedCall::Remap(ranges) => {
                 self.sample_memory()?;
+                self.changes.has_remapped = true;
                 for range in ranges {
                     let whole_pages =
                         range.start..range.end.checked_next_multiple_of(PAGE).unwrap_or(u64::MAX);

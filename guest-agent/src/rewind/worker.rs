@@ -95,10 +95,11 @@ impl Worker {
         // A part of the heap that has been given back has lost its content with no write.
         let lost =
             changes.lowest_break.map_or(u64::MAX, |lowest| lowest / PAGE * PAGE)..checkpoint.program_break;
-        // The first write to any other page faults, unless the kernel has copied it to make a huge page.
-        let faults = Some(memory.faults()?);
-        if replace(&mut self.faults_at_scan, faults) == faults && lost.is_empty() && !map.may_get_huge_pages()
-        {
+        // The first write to any other page faults, unless the kernel has copied it to make a huge page. It can do that in
+        // a small mapping too, once that has grown.
+        let has_same_mappings = !changes.has_remapped && memory.usage()?.mapped == checkpoint.mapped_pages;
+        let faults = (has_same_mappings && !map.may_get_huge_pages()).then(|| memory.faults()).transpose()?;
+        if replace(&mut self.faults_at_scan, faults) == faults && faults.is_some() {
             return Ok(());
         }
         let writable_pages: u64 = map.writable().map(|range| (range.end - range.start) / PAGE).sum();

@@ -27,6 +27,11 @@ pub async fn run(
     known: Arc<Mutex<DriveLimit>>,
 ) {
     let mut applied = (*lock(&known) == DriveLimit::Highest).then_some(MAX_BYTES_PER_SECOND);
+    // A restored microVM has the limit that it was saved with, which may be none.
+    if applied.is_none() && api.limit_drives(MAX_BYTES_PER_SECOND).await.is_ok() {
+        applied = Some(MAX_BYTES_PER_SECOND);
+        *lock(&known) = DriveLimit::Highest;
+    }
     let mut counted = process.storage_bytes().unwrap_or(0);
     loop {
         sleep(INTERVAL).await;
