@@ -235,7 +235,7 @@ class Sample:
                 raise
             return "passed", None
         finally:
-            # LiveCodeBench judges only the value, and looking for streams would write to every imported object.
+            # LiveCodeBench judges only the value, and a search for streams writes to every imported object.
             finish_script({} if style == "livecodebench" else names)
 
     def run_and_exit(self, reporter: Reporter, real_stdout: int) -> NoReturn:

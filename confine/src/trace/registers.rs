@@ -26,8 +26,9 @@ pub struct Registers(pub(super) [u64; 27]);
 #[derive(Debug)]
 pub struct ProcessorState {
     pub(super) general: Registers,
-    /// This is the `XSAVE` area, with the floating-point, vector and protection key registers.
+    /// These are the floating-point, vector and protection key registers, and the next is the number of their set.
     pub(super) extended: Vec<u8>,
+    pub(super) extended_set: usize,
     pub(super) blocked_signals: u64,
 }
 

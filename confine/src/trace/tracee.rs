@@ -17,6 +17,7 @@ const OPTIONS: libc::c_int = libc::PTRACE_O_EXITKILL
     | libc::PTRACE_O_TRACEEXEC;
 
 const GENERAL_REGISTERS: usize = 1;
+const FLOATING_POINT_REGISTERS: usize = 2;
 const EXTENDED_REGISTERS: usize = 0x202;
 /// No processor's `XSAVE` area is this large.
 const MAX_EXTENDED_BYTES: usize = 64 << 10;
@@ -164,11 +165,23 @@ impl Tracee {
     /// Returns the state with which the tracee would go on, outside any system call.
     pub fn processor_state(&self) -> io::Result<ProcessorState> {
         let mut extended = vec![0u8; MAX_EXTENDED_BYTES];
-        let length = self.transfer_registers(libc::PTRACE_GETREGSET, EXTENDED_REGISTERS, &mut extended)?;
+        let mut read = |set| {
+            self.transfer_registers(libc::PTRACE_GETREGSET, set, &mut extended).map(|length| (set, length))
+        };
+        let (extended_set, length) = match read(EXTENDED_REGISTERS) {
+            // A kernel that does not use `XSAVE` gives programs no registers beyond these.
+            Err(error) if error.raw_os_error() == Some(libc::ENODEV) => read(FLOATING_POINT_REGISTERS)?,
+            other => other?,
+        };
         extended.truncate(length);
         let mut blocked_signals = 0u64;
         self.request(PTRACE_GETSIGMASK, size_of::<u64>(), (&raw mut blocked_signals).expose_provenance())?;
-        Ok(ProcessorState { general: self.registers()?.outside_call(), extended, blocked_signals })
+        Ok(ProcessorState {
+            general: self.registers()?.outside_call(),
+            extended,
+            extended_set,
+            blocked_signals,
+        })
     }
 
     /// Puts the whole of `state` back, or fails.
@@ -177,7 +190,7 @@ impl Tracee {
             return Err(io::Error::other("the process has changed a flag that cannot be put back"));
         }
         self.set_registers(state.general)?;
-        self.transfer_registers(libc::PTRACE_SETREGSET, EXTENDED_REGISTERS, &mut state.extended)?;
+        self.transfer_registers(libc::PTRACE_SETREGSET, state.extended_set, &mut state.extended)?;
         self.request(
             PTRACE_SETSIGMASK,
             size_of::<u64>(),
