@@ -53,7 +53,7 @@ def problem_in(format, inputs, outputs):
     }
 
 
-@pytest.mark.core
+@pytest.mark.lab("vm", "container")
 @pytest.mark.parametrize("format", ["plain", pytest.param("apps", marks=pytest.mark.native)])
 def test_after_random_calls_and_writes_the_next_case_observes_what_a_fresh_cell_does(lone, format):
     def grade(codes, outputs, **options):
@@ -112,6 +112,7 @@ ECHO = "print(input())"
 
 
 @pytest.mark.native
+@pytest.mark.per_tier
 @pytest.mark.parametrize("format", ["plain", "livecodebench"])
 def test_every_kind_of_program_gets_the_row_that_fresh_cells_give(lone, format):
     problem = problem_in(format, ECHO_CASES, ECHO_CASES)
@@ -142,6 +143,7 @@ def test_a_case_that_loops_runs_once_and_keeps_what_it_printed(lone):
 
 
 @pytest.mark.native
+@pytest.mark.per_tier
 def test_large_inputs_and_many_cases_take_several_requests(lone):
     inputs = [*(str(number) for number in range(300)), "x" * 400_000, "y" * 200_000, "z"]
     problem = problem_in("plain", inputs, inputs)
@@ -196,7 +198,7 @@ BESIDE_TESTS = {
 }
 
 
-@pytest.mark.core
+@pytest.mark.lab("vm")
 def test_a_sample_beside_its_tests_gets_the_row_that_two_sandboxes_give(lone):
     bodies = dict(list(BESIDE_TESTS.items())[:: 3 if IS_REDUCED_LAB else 1])
     # The sample that changes a module comes twice in a row.
@@ -207,6 +209,7 @@ def test_a_sample_beside_its_tests_gets_the_row_that_two_sandboxes_give(lone):
 
 
 @pytest.mark.native
+@pytest.mark.per_tier
 def test_a_sample_that_loops_or_waits_beside_its_tests_is_stopped(lone):
     codes = ["    while True: pass\n", RIGHT, "    import os; os.read(3, 1)\n", RIGHT]
     rewound, fresh = graded_both_ways(lone, ADD, codes, timeout=0.4 * SCALE)
