@@ -126,4 +126,5 @@ def test_a_shape_that_is_asked_for_again_and_again_gets_a_pool(target):
             time.sleep(1)
             return len(descendants(server.process.pid))
 
-        assert resting_processes_after(0) == resting_processes_after(3) < resting_processes_after(1)
+        # The first request also starts the zygote that has the harness.
+        assert resting_processes_after(1) == resting_processes_after(2) < resting_processes_after(1)

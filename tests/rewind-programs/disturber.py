@@ -99,7 +99,10 @@ def observe():
 
 
 def disturbances(draw):
-    """Returns the kinds of disturbance. Each makes its steps, or acts at once."""
+    """Returns the kinds of disturbance. Each makes its steps, or acts at once.
+
+    They happen in this order, so that none writes to a page that another has taken away.
+    """
     known = mappings()
     [stack] = [low for low, _, _, path in known if path == "[stack]"]
     [heap, *_] = [low for low, _, _, path in known if path == "[heap]"]
@@ -144,11 +147,11 @@ def disturbances(draw):
         "segment": lambda: call(SET_GS) and [],
         # These cost the worker.
         "flip": lambda: call(FLIP_ID_FLAG) and [],
+        "patch": lambda: [(MPROTECT, (address := page(library)), PAGE, 7), mark(address)],
         "unmap": lambda: [(MUNMAP, page(library), PAGE)],
         "replace": lambda: [(MMAP, page(), PAGE, 3, 0x32, STORE)],
         "clear": lambda: [(MADVISE, page(), PAGE, 4)],
         "move": lambda: [(MREMAP, page(), PAGE, PAGE, 3, spare + 99 * PAGE)],
-        "patch": lambda: [(MPROTECT, (address := page(library)), PAGE, 7), mark(address)],
         # These need a fresh cell.
         "alarm": lambda: [(ALARM, 1)],
         "fork": lambda: [(FORK,)],
