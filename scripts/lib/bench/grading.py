@@ -85,6 +85,17 @@ def race(ours: Side, baseline: str, theirs: Callable[[int], float], tier: str) -
     return {"Flashpan": our_times, f"{baseline}, {workers} at once": their_times}
 
 
+def race_grader(workload: Workload, tier: str, baseline: str, grader: str, timeout: object) -> Times:
+    """Times `flashpan eval` against one of `graders.py`, which the figure calls `baseline`."""
+    warm_up(workload, "--tier", tier)
+    return race(
+        lambda: time_eval(workload, "--tier", tier),
+        baseline,
+        lambda workers: time_grader(grader, workload, workers, timeout),
+        tier,
+    )
+
+
 def compare_rates(name: str, times: Times, count: int, what: str, target: float, note: str) -> Figure:
     """Returns the first side's rate over the second's, where each has done `count` of `what` in its times."""
     rates = {side.split(",")[0]: count * 1000 / statistics.median(taken) for side, taken in times.items()}
@@ -105,13 +116,7 @@ def compare_humaneval(tier: str, target: float) -> Figure:
     count = 164 if EMULATED else 1640
     workload = workloads.humaneval(count)
     timeout = EMULATED_TIMEOUT if EMULATED else 3
-    warm_up(workload, "--tier", tier)
-    times = race(
-        lambda: time_eval(workload, "--tier", tier),
-        "human-eval",
-        lambda workers: time_grader("human_eval", workload, workers, timeout),
-        tier,
-    )
+    times = race_grader(workload, tier, "human-eval", "human_eval", timeout)
     note = f"{count:,} samples, from start to exit"
     return compare_rates(f"{tier}, eval of HumanEval", times, count, "samples", target, note)
 
@@ -122,13 +127,7 @@ def compare_python_cases(tier: str, target: float) -> Figure:
     workload = workloads.python_cases(10, 2, CASES) if EMULATED else workloads.python_cases(50, 4, CASES)
     count = len(workload.samples)
     timeout = EMULATED_TIMEOUT if EMULATED else 6
-    warm_up(workload, "--tier", tier)
-    times = race(
-        lambda: time_eval(workload, "--tier", tier),
-        "LiveCodeBench",
-        lambda workers: time_grader("livecodebench", workload, workers, timeout),
-        tier,
-    )
+    times = race_grader(workload, tier, "LiveCodeBench", "livecodebench", timeout)
     note = f"{count} samples of {CASES} cases, from start to exit"
     return compare_rates(f"{tier}, short cases in Python", times, count * CASES, "cases", target, note)
 
